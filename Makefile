@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*)
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/.demo
+	$(BIN)/kungfu-run -q -np 4 $(BIN)/python examples/digits.py
+
+test: $(VENV)/.test
+	$(BIN)/pytest $(ARGS)
+
+# mypy cannot follow the mapping of folders to packages, so it reads a tree of links.
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typing && mkdir -p build/typing/kungfu
+	ln -sr api/* native transport collective cluster cli bench build/typing/kungfu
+	$(BIN)/mypy
+
+clean:
+	rm -rf build dist *.egg-info native/*.so $(VENV)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,30 @@
+"""What a collective or peer-to-peer call raises when the fault is not in its own arguments."""
+
+from collections.abc import Iterable
+
+from kungfu.native import KungFuError
+
+
+class _RanksError(KungFuError):
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(sorted(ranks))
+
+
+class PeerLostError(_RanksError):
+    """The ranks in `.ranks` died, became unreachable, or left without making the call."""
+
+
+class CollectiveTimeoutError(_RanksError):
+    """The call's deadline passed. `.ranks` holds the ranks known not to have made it."""
+
+
+class MismatchError(KungFuError):
+    """Ranks passed arguments that do not fit together. The group stays usable."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Spells out "rank 1, rank 4", so that a search of the logs for one rank finds it."""
+    ordered = sorted(ranks)
+    named = ", ".join(f"rank {rank}" for rank in ordered[:16])
+    return named if len(ordered) <= 16 else f"{named} and {len(ordered) - 16} more"

@@ -1,0 +1,23 @@
+/* A byte stream that never blocks: a socket, or two shared-memory rings beside a Unix socket.
+ *
+ * With rings, the socket carries only wake-ups, and tells of the peer's death by closing.
+ * One thread at a time may use a link. */
+#pragma once
+#include <stdint.h>
+
+typedef struct kf_ring kf_ring;
+
+typedef struct {
+    int fd;
+    kf_ring *incoming; /* both NULL on a plain socket */
+    kf_ring *outgoing;
+    int peer_closed;
+} kf_link;
+
+/* Both return the bytes moved, 0 if none can move now, or -errno. `size` must not be 0.
+ * The end of the stream is -EPIPE, and comes only after everything sent has been received. */
+int64_t kf_link_send(kf_link *link, const void *data, uint64_t size);
+int64_t kf_link_receive(kf_link *link, void *data, uint64_t size);
+
+/* Call before sleeping. Returns the poll(2) events to wait for on `fd`, or 0 to try again now. */
+int kf_link_prepare_wait(kf_link *link, int to_receive, int to_send);

@@ -1,0 +1,20 @@
+"""Installs each top-level folder as one layer of the package `kungfu`, and builds the C library."""
+
+from pathlib import Path
+
+from setuptools import setup
+
+LAYERS = ["native", "transport", "collective", "cluster", "cli", "bench"]
+FOLDERS = {"kungfu": "api"} | {f"kungfu.{layer}": layer for layer in LAYERS}
+
+setup(
+    package_dir=FOLDERS,
+    packages=[
+        ".".join([package, *marker.parent.relative_to(folder).parts])
+        for package, folder in FOLDERS.items()
+        for marker in sorted(Path(folder).rglob("__init__.py"))
+    ],
+    package_data={"kungfu": ["py.typed"]},
+    include_package_data=False,
+    cffi_modules=["native/_build.py:builder"],
+)
