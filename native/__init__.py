@@ -2,5 +2,6 @@
 
 from kungfu.native._errors import KungFuError
 from kungfu.native._library import ffi, lib
+from kungfu.native._memory import Mapping, create_shared
 
-__all__ = ["KungFuError", "ffi", "lib"]
+__all__ = ["KungFuError", "Mapping", "create_shared", "ffi", "lib"]

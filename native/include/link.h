@@ -12,7 +12,15 @@ typedef struct {
     kf_ring *incoming; /* both NULL on a plain socket */
     kf_ring *outgoing;
     int peer_closed;
+    /* Private, and zero at first. Kept out of shared memory, where the peer could change them. */
+    uint64_t sent, received, known_consumed;
+    uint64_t reader_nap_ended, writer_nap_ended;
 } kf_link;
+
+/* Bytes of zeroed shared memory that hold both rings. */
+uint64_t kf_link_rings_size(void);
+/* Moves the stream to rings in `memory`. One end passes `side` 0, and the other 1. */
+void kf_link_attach_rings(kf_link *link, void *memory, int side);
 
 /* Both return the bytes moved, 0 if none can move now, or -errno. `size` must not be 0.
  * The end of the stream is -EPIPE, and comes only after everything sent has been received. */

@@ -1,0 +1,139 @@
+/* Sockets and single-producer, single-consumer rings behind one interface.
+ *
+ * Every shared word has one writer. Positions count bytes from the start of the stream.
+ *
+ * A side that wants to sleep counts a new "nap", then looks at the ring once more. The other side
+ * moves its position, then looks at the nap count, and writes one byte to the socket for each nap
+ * it has not yet ended. A full fence stands between the store and the load on both sides, so at
+ * least one of them sees the other, and no wake-up is lost. */
+#include "link.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#define CAPACITY ((uint64_t)1 << 20)
+/* Large copies are published in pieces, so that both sides copy at once. */
+#define PIECE ((uint64_t)32 << 10)
+/* Two cache lines, because processors prefetch lines in pairs. */
+#define APART _Alignas(128)
+
+struct kf_ring {
+    APART _Atomic uint64_t produced;
+    APART _Atomic uint64_t consumed;
+    APART _Atomic uint64_t reader_naps;
+    APART _Atomic uint64_t writer_naps;
+    APART char data[CAPACITY];
+};
+
+uint64_t kf_link_rings_size(void) { return 2 * sizeof(kf_ring); }
+
+void kf_link_attach_rings(kf_link *link, void *memory, int side) {
+    kf_ring *rings = memory;
+    link->outgoing = &rings[side != 0];
+    link->incoming = &rings[side == 0];
+}
+
+static uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+/* Never crosses the end of the ring, whatever the peer has stored in shared memory. */
+static uint64_t next_piece(uint64_t position, uint64_t possible, uint64_t wanted) {
+    return smaller(smaller(possible, wanted), smaller(PIECE, CAPACITY - position % CAPACITY));
+}
+
+static void wake_if_napping(int fd, _Atomic uint64_t *naps, uint64_t *ended) {
+    atomic_thread_fence(memory_order_seq_cst);
+    uint64_t latest = atomic_load_explicit(naps, memory_order_relaxed);
+    if (latest == *ended) return;
+    /* A full socket wakes the peer already, and a closed one is noticed before we sleep. */
+    if (send(fd, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT) == 1 || errno == EAGAIN || errno == EPIPE)
+        *ended = latest;
+}
+
+static int64_t ring_send(kf_link *link, const char *data, uint64_t size) {
+    kf_ring *ring = link->outgoing;
+    if (link->peer_closed) return -EPIPE;
+    uint64_t moved = 0;
+    while (moved < size) {
+        /* The reader's line is fetched only when the last known position leaves too little room. */
+        if (link->sent - link->known_consumed + smaller(size - moved, PIECE) > CAPACITY)
+            link->known_consumed = atomic_load_explicit(&ring->consumed, memory_order_acquire);
+        uint64_t used = link->sent - link->known_consumed;
+        if (used > CAPACITY) return -EPROTO;
+        uint64_t piece = next_piece(link->sent, CAPACITY - used, size - moved);
+        if (piece == 0) break;
+        memcpy(ring->data + link->sent % CAPACITY, data + moved, piece);
+        moved += piece;
+        link->sent += piece;
+        atomic_store_explicit(&ring->produced, link->sent, memory_order_release);
+        wake_if_napping(link->fd, &ring->reader_naps, &link->reader_nap_ended);
+    }
+    return (int64_t)moved;
+}
+
+static int64_t ring_receive(kf_link *link, char *data, uint64_t size) {
+    kf_ring *ring = link->incoming;
+    uint64_t moved = 0;
+    while (moved < size) {
+        uint64_t produced = atomic_load_explicit(&ring->produced, memory_order_acquire);
+        uint64_t ready = produced - link->received;
+        if (ready > CAPACITY) return -EPROTO;
+        uint64_t piece = next_piece(link->received, ready, size - moved);
+        if (piece == 0) break;
+        memcpy(data + moved, ring->data + link->received % CAPACITY, piece);
+        moved += piece;
+        link->received += piece;
+        atomic_store_explicit(&ring->consumed, link->received, memory_order_release);
+        wake_if_napping(link->fd, &ring->writer_naps, &link->writer_nap_ended);
+    }
+    return moved == 0 && link->peer_closed ? -EPIPE : (int64_t)moved;
+}
+
+static int64_t socket_failure(void) { return errno == EAGAIN || errno == EINTR ? 0 : -errno; }
+
+int64_t kf_link_send(kf_link *link, const void *data, uint64_t size) {
+    if (link->outgoing) return ring_send(link, data, size);
+    ssize_t moved = send(link->fd, data, size, MSG_NOSIGNAL | MSG_DONTWAIT);
+    return moved < 0 ? socket_failure() : moved;
+}
+
+int64_t kf_link_receive(kf_link *link, void *data, uint64_t size) {
+    if (link->incoming) return ring_receive(link, data, size);
+    ssize_t moved = recv(link->fd, data, size, MSG_DONTWAIT);
+    if (moved != 0) return moved < 0 ? socket_failure() : moved;
+    link->peer_closed = 1;
+    return -EPIPE;
+}
+
+static int ring_can_move(const kf_link *link, int to_receive, int to_send) {
+    if (to_receive &&
+        atomic_load_explicit(&link->incoming->produced, memory_order_relaxed) != link->received)
+        return 1;
+    if (!to_send) return 0;
+    uint64_t consumed = atomic_load_explicit(&link->outgoing->consumed, memory_order_relaxed);
+    return link->sent - consumed != CAPACITY;
+}
+
+static void count_nap(_Atomic uint64_t *naps) {
+    uint64_t before = atomic_load_explicit(naps, memory_order_relaxed);
+    atomic_store_explicit(naps, before + 1, memory_order_relaxed);
+}
+
+int kf_link_prepare_wait(kf_link *link, int to_receive, int to_send) {
+    if (!link->incoming) return (to_receive ? POLLIN : 0) | (to_send ? POLLOUT : 0);
+    if (link->peer_closed || ring_can_move(link, to_receive, to_send)) return 0;
+
+    /* Old wake-ups go before the nap is counted, so that the one for this nap stays. */
+    char stale[256];
+    ssize_t count = recv(link->fd, stale, sizeof stale, MSG_DONTWAIT);
+    if (count == 0 || (count < 0 && socket_failure() != 0)) {
+        link->peer_closed = 1;
+        return 0;
+    }
+    if (to_receive) count_nap(&link->incoming->reader_naps);
+    if (to_send) count_nap(&link->outgoing->writer_naps);
+    atomic_thread_fence(memory_order_seq_cst);
+    return ring_can_move(link, to_receive, to_send) ? 0 : POLLIN;
+}
