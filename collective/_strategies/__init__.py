@@ -1,0 +1,19 @@
+"""Strategies: pure functions from (collective, hosts, rank, root) to that rank's plan."""
+
+from kungfu.collective._strategies._hosts import number_hosts
+from kungfu.collective._strategies._strategy import (
+    STRATEGY_NAMES,
+    Strategy,
+    StrategyChoice,
+    auto_medium,
+    resolve_strategy,
+)
+
+__all__ = [
+    "STRATEGY_NAMES",
+    "Strategy",
+    "StrategyChoice",
+    "auto_medium",
+    "number_hosts",
+    "resolve_strategy",
+]
