@@ -1,0 +1,236 @@
+"""One growing file of shared memory, from which long-lived arrays are cut.
+
+Peers get the descriptor once and learn where an array lies by its offset. Each array has a
+mapping of its own, so none moves when the file grows.
+
+An array's finalizer can run on any thread between any two lines, including lines here. It
+therefore only queues its range, and whoever next finds the free list idle merges the queue in.
+"""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import operator
+import os
+import threading
+import weakref
+from bisect import bisect_left, bisect_right, insort
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Half of Linux's default limit on mappings. Using them all up would break malloc too.
+_MOST_ARRAYS = 32768
+# Reserving more than the machine has does not fail: it calls the OOM killer. Looking first
+# costs too much for small arrays.
+_CHECKED_SIZE = 16 << 20
+_END_OF_FILE = 1 << 62
+_PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
+_MAP_FIXED = 0x10
+_MAP_FAILED = ctypes.c_size_t(-1).value
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+
+# Python's own mmap would keep a descriptor for every array.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_size_t
+_libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_size_t] * 2
+_libc.fallocate.argtypes = [ctypes.c_int] * 2 + [ctypes.c_int64] * 2
+
+_arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+
+
+class _Owner:
+    """The base of an array and all its views. The memory goes when this does."""
+
+    def __init__(self, address: int, nbytes: int) -> None:
+        layout = {"shape": (nbytes,), "typestr": "|u1"}
+        self.__array_interface__ = {"version": 3, "data": (address, False), **layout}
+
+
+class Arena:
+    """Thread-safe. `fd` closes when the Arena and all its arrays are gone."""
+
+    def __init__(self) -> None:
+        self.fd = os.memfd_create("kungfu-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._close = weakref.finalize(self, os.close, self.fd)
+        self._close.atexit = False
+        # Whatever a peer has mapped stays inside the file.
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._editing = False
+        self._free = [(0, _END_OF_FILE)]  # (start, end), sorted
+        self._live: dict[int, tuple[int, int]] = {}  # address -> (offset, nbytes)
+        self._addresses: list[int] = []  # Sorted. Replaced, never changed: `locate` has no lock.
+        self._released: deque[tuple[int, int, int]] = deque()  # (address, offset, size)
+        _arenas.add(self)
+
+    @property
+    def inherited(self) -> bool:
+        """True in a forked child, which needs an Arena of its own."""
+        return os.getpid() != self._process
+
+    @property
+    def size(self) -> int:
+        """The length of the file, which never shrinks."""
+        return os.fstat(self.fd).st_size
+
+    def allocate(self, nbytes: int) -> NDArray[np.uint8]:
+        """Page-aligned memory, reserved now so that touching it never raises SIGBUS."""
+        nbytes = operator.index(nbytes)
+        if nbytes < 0:
+            raise ValueError(f"cannot allocate {nbytes} bytes")
+        if self.inherited:
+            raise OSError(errno.EBADF, "this shared memory belongs to the parent process")
+        if not nbytes:
+            return np.empty(0, np.uint8)
+        if len(self._live) >= _MOST_ARRAYS:
+            raise MemoryError(f"at most {_MOST_ARRAYS} arrays can be in shared memory at once")
+        if nbytes >= _CHECKED_SIZE and nbytes > (available := _available_memory()):
+            raise MemoryError(f"cannot reserve {nbytes} bytes of shared memory: {available} remain")
+
+        size = _whole_pages(nbytes)
+        with self._edit():
+            offset = self._take(size)
+        try:
+            address = self._reserve_and_map(offset, size)
+        except BaseException:
+            self._give_back(0, offset, size)
+            raise
+        owner = _Owner(address, nbytes)
+        weakref.finalize(owner, self._release, address, offset, size).atexit = False
+        with self._edit():
+            self._live[address] = (offset, nbytes)
+            addresses = self._addresses.copy()
+            insort(addresses, address)
+            self._addresses = addresses
+        return np.asarray(owner)
+
+    def locate(self, address: int, nbytes: int) -> int:
+        """The offset in the file of a range that lies in one live array, else -1."""
+        addresses = self._addresses
+        if addresses and (index := bisect_right(addresses, address)):
+            start = addresses[index - 1]
+            found = self._live.get(start)
+            if found is not None and address + nbytes <= start + found[1]:
+                return found[0] + address - start
+        return -1
+
+    def _reserve_and_map(self, offset: int, size: int) -> int:
+        try:
+            os.posix_fallocate(self.fd, offset, size)
+            address: int = _libc.mmap(0, size, _READ_WRITE, mmap.MAP_SHARED, self.fd, offset)
+            if address == _MAP_FAILED:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        except OSError as error:
+            message = f"cannot reserve {size} bytes of shared memory: {error.strerror}"
+            raise OSError(error.errno, message) from None
+        return address
+
+    def _release(self, address: int, offset: int, size: int) -> None:
+        if self.inherited:
+            _libc.munmap(address, size)
+        else:
+            self._give_back(address, offset, size)
+
+    def _give_back(self, address: int, offset: int, size: int) -> None:
+        _libc.fallocate(self.fd, _PUNCH_HOLE, offset, size)
+        self._released.append((address, offset, size))
+        self._collect()
+
+    @contextmanager
+    def _edit(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                if self._editing:
+                    raise OSError(errno.EDEADLK, "a finalizer or signal interrupted an allocation")
+                try:
+                    self._editing = True
+                    self._merge_released()
+                    yield
+                finally:
+                    self._editing = False
+        finally:
+            self._collect()
+
+    def _collect(self) -> None:
+        """Never waits. Whoever is in the way calls this again when done."""
+        while self._released and self._lock.acquire(blocking=False):
+            try:
+                if self._editing:
+                    return
+                try:
+                    self._editing = True
+                    self._merge_released()
+                finally:
+                    self._editing = False
+            finally:
+                self._lock.release()
+
+    def _take(self, size: int) -> int:
+        """The lowest range that fits, which keeps the file short."""
+        for index, (start, end) in enumerate(self._free):
+            if end - start >= size:
+                self._free[index : index + 1] = [(start + size, end)] if end - start > size else []
+                return start
+        raise MemoryError(f"cannot reserve {size} bytes of shared memory")
+
+    def _merge_released(self) -> None:
+        while self._released:
+            address, start, size = self._released.popleft()
+            if self._live.pop(address, None) is not None:
+                addresses = self._addresses.copy()
+                del addresses[bisect_left(addresses, address)]
+                self._addresses = addresses
+            # Only now, or `locate` could take this address's next user for ours.
+            if address:
+                _libc.munmap(address, size)
+            end = start + size
+            first = last = bisect_left(self._free, (start, end))
+            if first and self._free[first - 1][1] == start:
+                first -= 1
+                start = self._free[first][0]
+            if last < len(self._free) and self._free[last][0] == end:
+                end = self._free[last][1]
+                last += 1
+            self._free[first:last] = [(start, end)]
+
+    def _detach_from_parent(self) -> None:
+        """As with any other array, what a forked child writes must not reach its parent."""
+        live, self._live, self._addresses = self._live.copy(), {}, []
+        for address, (offset, nbytes) in live.items():
+            flags = mmap.MAP_PRIVATE | _MAP_FIXED
+            _libc.mmap(address, _whole_pages(nbytes), _READ_WRITE, flags, self.fd, offset)
+        self._close()
+        self.fd = -1
+
+
+def _whole_pages(nbytes: int) -> int:
+    return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _available_memory() -> int:
+    """An upper bound: what the machine can spare, and no more than the container's limit."""
+    bounds = [_END_OF_FILE]
+    with suppress(OSError, KeyError):
+        rows = map(str.split, Path("/proc/meminfo").read_text().splitlines())
+        kibibytes = {row[0]: int(row[1]) for row in rows}
+        bounds.append((kibibytes["MemAvailable:"] + kibibytes["SwapFree:"]) * 1024)
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            bounds.append(int(Path("/sys/fs/cgroup", limit).read_text()))
+    return min(bounds)
+
+
+def _after_fork() -> None:
+    for arena in list(_arenas):
+        arena._detach_from_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)
