@@ -30,3 +30,11 @@ int kf_partial_type(int type);
  * divides nothing, and any other needs a floating or complex type. */
 void kf_reduce(void *target, int target_type, const kf_operand *operands, int operand_count,
                uint64_t count, int op, uint32_t divisor);
+
+/* The instruction sets that this processor can reduce with, best first, then NULL.
+ * All give the same bits. The best is in use until another is selected. */
+const char *kf_instructions_available(int index);
+const char *kf_instructions_selected(void);
+
+/* Returns 0, or -1 if `name` is not available. */
+int kf_instructions_select(const char *name);
