@@ -1,1 +1,29 @@
-__all__: list[str] = []
+"""Who is in the job: its hosts, its environment, and the stores where its ranks meet."""
+
+from kungfu.cluster._discovery import discover_job
+from kungfu.cluster._errors import ConfigurationError, RendezvousError, StoreError
+from kungfu.cluster._job import Job, read_secret
+from kungfu.cluster._open_store import open_store
+from kungfu.cluster._rendezvous import Rendezvous
+from kungfu.cluster._reports import lost_reports, mark_exited
+from kungfu.cluster._settings import Settings
+from kungfu.cluster._store import Store
+from kungfu.cluster._store_server import StoreServer
+from kungfu.cluster._variables import parse_duration
+
+__all__ = [
+    "ConfigurationError",
+    "Job",
+    "Rendezvous",
+    "RendezvousError",
+    "Settings",
+    "Store",
+    "StoreError",
+    "StoreServer",
+    "discover_job",
+    "lost_reports",
+    "mark_exited",
+    "open_store",
+    "parse_duration",
+    "read_secret",
+]

@@ -1,0 +1,140 @@
+"""Works out a process's place in its job from the environment, whoever launched it."""
+
+import ipaddress
+import re
+
+from kungfu.cluster import _network as network
+from kungfu.cluster._errors import ConfigurationError
+from kungfu.cluster._job import Job, read_secret
+from kungfu.cluster._launchers import (
+    BY_HAND,
+    KUNGFU_RUN,
+    Launcher,
+    innermost_launcher,
+    is_present,
+)
+from kungfu.cluster._network import Family
+from kungfu.cluster._settings import read_family
+from kungfu.cluster._url import StoreUrl, parse_store_url
+from kungfu.cluster._variables import Environ, read_integer, read_text
+
+_DEFAULT_JOB_ID = "default"
+# Far beyond any real job. It stops a typing error from making rank 0 watch a billion keys.
+_LARGEST_SIZE = 1 << 16
+
+
+def discover_job(environ: Environ) -> Job:
+    """The job that `environ` describes. With no launcher's variables, that is rank 0 of 1."""
+    family = read_family(environ)
+    launcher = innermost_launcher(environ)
+    if launcher is None:
+        if (read_integer(environ, "KUNGFU_SIZE") or 1) > 1:
+            raise ConfigurationError("KUNGFU_SIZE is set, so KUNGFU_RANK must be set too.")
+        job_id = read_text(environ, "KUNGFU_JOB_ID") or _DEFAULT_JOB_ID
+        host = network.loopback(family)
+        return Job(0, 1, host, 0, job_id, read_secret(environ), None, 0, 0, 1, launcher="none")
+    if launcher is not KUNGFU_RUN and is_present(KUNGFU_RUN, environ):
+        # These describe the outer job, of which our launcher is a single rank.
+        outer = ("JOB_ID", "RENDEZVOUS", "SELF_SPEC", "INIT_CLUSTER_VERSION")
+        environ = {**environ, **{f"KUNGFU_{name}": "" for name in outer}}
+
+    rank, size, local_rank, local_size = _read_place(environ, launcher)
+    one_host = size in (1, local_size)
+    rendezvous = read_text(environ, "KUNGFU_RENDEZVOUS")
+    if rendezvous is None and size > 1:
+        rendezvous = launcher.default_store(environ, one_host, family)
+    try:
+        url = parse_store_url(rendezvous) if rendezvous else None
+    except ConfigurationError as error:
+        raise ConfigurationError(f"KUNGFU_RENDEZVOUS: {error}") from None
+    host, port = _read_self_spec(environ) or (_choose_host(environ, url, one_host, family), 0)
+    launch = launcher.name_run(environ)
+    return Job(
+        rank=rank,
+        size=size,
+        host=host,
+        port=port,
+        job_id=read_text(environ, "KUNGFU_JOB_ID") or launch or _DEFAULT_JOB_ID,
+        secret=read_secret(environ),
+        rendezvous=rendezvous,
+        version=read_integer(environ, "KUNGFU_INIT_CLUSTER_VERSION") or 0,
+        local_rank=local_rank,
+        local_size=local_size,
+        launcher=launcher.name,
+        launch=launch,
+    )
+
+
+def _read_place(environ: Environ, launcher: Launcher) -> tuple[int, int, int | None, int | None]:
+    rank = read_integer(environ, launcher.rank) or 0
+    size = read_integer(environ, launcher.size)
+    if size is None:
+        raise ConfigurationError(f"{launcher.rank} is set, so {launcher.size} must be set too.")
+    if not 1 <= size <= _LARGEST_SIZE:
+        raise ConfigurationError(f"{launcher.size} is {size}, but must be 1 to {_LARGEST_SIZE}.")
+    if rank >= size:
+        raise ConfigurationError(
+            f"{launcher.rank} is {rank}, but {launcher.size} is {size}: ranks run from 0 to "
+            f"{size - 1}."
+        )
+    local_rank = read_integer(environ, launcher.local_rank)
+    local_size = launcher.read_local_size(environ)
+    if local_size is not None and not (local_rank or 0) < local_size <= size:
+        raise ConfigurationError(
+            f"{launcher.local_size} is {local_size}, but must be above {launcher.local_rank} "
+            f"({local_rank or 0}) and at most {launcher.size} ({size})."
+        )
+    if launcher is BY_HAND and local_rank is None and local_size == size:
+        local_rank = rank
+    return rank, size, local_rank, local_size
+
+
+def _read_self_spec(environ: Environ) -> tuple[str, int] | None:
+    text = read_text(environ, "KUNGFU_SELF_SPEC")
+    if text is None:
+        return None
+    match = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\s]+)):([0-9]{1,5})", text)
+    if match is None or int(match[3]) > 65535:
+        raise ConfigurationError(
+            f"KUNGFU_SELF_SPEC is {text!r}, but must look like 10.0.0.1:10000 or [fd00::1]:10000."
+        )
+    return match[1] or match[2], int(match[3])
+
+
+def _choose_host(environ: Environ, url: StoreUrl | None, one_host: bool, family: Family) -> str:
+    if host := read_text(environ, "KUNGFU_HOST"):
+        return _check_own_host(host.strip("[]"), family)
+    if interface := read_text(environ, "KUNGFU_NIC"):
+        addresses = network.interface_addresses(family)
+        if interface not in addresses:
+            raise ConfigurationError(
+                f"KUNGFU_NIC is {interface!r}, but the interfaces that are up and have an "
+                f"address are {', '.join(addresses) or 'none'}."
+            )
+        return addresses[interface]
+    if url is None or one_host or url.scheme == "unix":
+        return network.loopback(family)
+    if network.is_loopback(url.host):
+        return network.loopback(family or network.family_of(url.host))
+    try:
+        found = network.resolve(url.host, family) if url.host else []
+    except OSError:
+        # In Kubernetes, the name appears only once its pod is up. Joining retries, and reports.
+        found = []
+    # A name that means loopback here is this machine's own, and says nothing of its address.
+    remote = [address for address in found if not network.is_loopback(address)]
+    return network.address_towards(remote) or network.outward_address(family)
+
+
+def _check_own_host(host: str, family: Family) -> str:
+    try:
+        addresses = network.resolve(host, family)
+    except OSError as error:
+        raise ConfigurationError(f"KUNGFU_HOST is {host!r}: {error.strerror}.") from error
+    for address in addresses:
+        if not ipaddress.ip_address(address).is_unspecified and network.is_own(address):
+            return address
+    raise ConfigurationError(
+        f"KUNGFU_HOST is {host!r}, which is not an address of this machine. To give all hosts "
+        "the same setting, name the interface in KUNGFU_NIC."
+    )

@@ -1,0 +1,37 @@
+"""What goes wrong before ranks can talk to each other."""
+
+from collections.abc import Iterable
+
+from kungfu.native import KungFuError
+
+
+class ConfigurationError(KungFuError, ValueError):
+    """A variable or URL is wrong or missing. The message names it."""
+
+
+class RendezvousError(KungFuError):
+    """The ranks did not meet.
+
+    `.ranks` holds the ranks at fault, where known. `.lost` says that they ended, as opposed to
+    being late.
+    """
+
+    def __init__(self, message: str, ranks: Iterable[int] = (), lost: bool = False) -> None:
+        super().__init__(message)
+        self.ranks = tuple(sorted(ranks))
+        self.lost = lost
+
+
+class StoreError(RendezvousError):
+    """The store refused us, or failed."""
+
+
+class StoreUnreachableError(StoreError):
+    """The store is not up yet, or went away. Unlike other store errors, this may pass."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Spells out "rank 1, rank 4", so that a search of the logs for one rank finds it."""
+    ordered = sorted(ranks)
+    named = ", ".join(f"rank {rank}" for rank in ordered[:16])
+    return named if len(ordered) <= 16 else f"{named} and {len(ordered) - 16} more"

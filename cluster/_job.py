@@ -1,0 +1,95 @@
+"""Who a process is in its job, and how the launcher tells it."""
+
+import codecs
+import os
+from dataclasses import dataclass, fields
+
+from kungfu.cluster._errors import ConfigurationError
+from kungfu.cluster._network import join_address
+from kungfu.cluster._url import hide_password
+from kungfu.cluster._variables import Environ
+
+OUR_LAUNCHER = "kungfu-run"
+_LONGEST_SECRET_FILE = 4096
+
+
+@dataclass(frozen=True, repr=False)
+class Job:
+    """`host` is the address to bind and advertise, and port 0 means any free one.
+
+    `launch` is another launcher's own name for this run. It tells apart two runs that were
+    given one `job_id`.
+    """
+
+    rank: int
+    size: int
+    host: str
+    port: int
+    job_id: str
+    secret: bytes
+    rendezvous: str | None
+    version: int = 0
+    local_rank: int | None = None
+    local_size: int | None = None
+    launcher: str = OUR_LAUNCHER
+    launch: str = ""
+
+    def __repr__(self) -> str:
+        shown = {field.name: getattr(self, field.name) for field in fields(self)}
+        del shown["secret"]
+        shown["rendezvous"] = self.rendezvous and hide_password(self.rendezvous)
+        return f"Job({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+    def to_environ(self) -> dict[str, str]:
+        """The variables from which `discover_job` rebuilds this job.
+
+        What is unknown is set to the empty string, which hides any inherited value.
+        """
+        if b"\0" in self.secret:
+            raise ConfigurationError(
+                "The job secret holds a zero byte, which a variable cannot carry. "
+                "Use text, such as secrets.token_hex().encode()."
+            )
+        values = {
+            "KUNGFU_RANK": self.rank,
+            "KUNGFU_SIZE": self.size,
+            "KUNGFU_LOCAL_RANK": self.local_rank,
+            "KUNGFU_LOCAL_SIZE": self.local_size,
+            "KUNGFU_SELF_SPEC": join_address(self.host, self.port),
+            "KUNGFU_JOB_ID": self.job_id,
+            "KUNGFU_JOB_SECRET": os.fsdecode(self.secret),
+            "KUNGFU_RENDEZVOUS": self.rendezvous,
+            "KUNGFU_INIT_CLUSTER_VERSION": self.version,
+        }
+        return {name: "" if value is None else str(value) for name, value in values.items()}
+
+
+def read_secret(environ: Environ) -> bytes:
+    """The secret in KUNGFU_JOB_SECRET, else in KUNGFU_JOB_SECRET_FILE, else `b""`."""
+    # Trimmed like the file, so that a secret is the same whichever way it reaches a host.
+    if secret := os.fsencode(environ.get("KUNGFU_JOB_SECRET", "")).strip():
+        return secret
+    path = environ.get("KUNGFU_JOB_SECRET_FILE")
+    if not path:
+        return b""
+    subject = f"KUNGFU_JOB_SECRET_FILE is {path!r}, which"
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            content = file.read(_LONGEST_SECRET_FILE + 1)
+    except OSError as error:
+        raise ConfigurationError(f"{subject} cannot be read: {error.strerror}.") from error
+    if len(content) > _LONGEST_SECRET_FILE:
+        raise ConfigurationError(f"{subject} is over the limit of {_LONGEST_SECRET_FILE} bytes.")
+    if not (secret := _secret_in(content)):
+        raise ConfigurationError(f"{subject} is empty. Fill it with `openssl rand -hex 32`.")
+    return secret
+
+
+def _secret_in(content: bytes) -> bytes:
+    """Drops what editors add. Random bytes become hex, which a variable can carry."""
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        return content.hex().encode()
+    return content.hex().encode() if "\0" in text else text.encode().strip()

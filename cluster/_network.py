@@ -1,0 +1,130 @@
+"""Finds this machine's addresses from its routes and interfaces, never from its name."""
+
+import ipaddress
+import socket
+from collections.abc import Iterable
+
+from kungfu.cluster._errors import ConfigurationError
+
+Family = socket.AddressFamily
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def loopback(family: Family) -> str:
+    return "::1" if family == socket.AF_INET6 else "127.0.0.1"
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` means "this machine" to whoever reads it. No name is looked up."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def resolve(host: str, family: Family = socket.AF_UNSPEC) -> list[str]:
+    """Every address of `host`, in the resolver's order. Raises `OSError` if it has none."""
+    try:
+        found = socket.getaddrinfo(host, None, family, socket.SOCK_STREAM)
+    except UnicodeError as error:
+        raise socket.gaierror(socket.EAI_NONAME, "Not a valid host name") from error
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def family_of(address: str) -> Family:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def is_own(address: str) -> bool:
+    try:
+        with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True
+
+
+def address_towards(destinations: Iterable[str]) -> str | None:
+    """The local address from which the first routable destination would be reached."""
+    for destination in destinations:
+        try:
+            # Connecting a datagram socket consults the routing table and sends nothing.
+            with socket.socket(family_of(destination), socket.SOCK_DGRAM) as probe:
+                probe.connect((destination, 9))
+                return str(probe.getsockname()[0])
+        except OSError:
+            continue
+    return None
+
+
+def interface_addresses(family: Family) -> dict[str, str]:
+    """One address for each interface that is up. IPv4 is preferred, and link-local is useless."""
+    import psutil
+
+    states = psutil.net_if_stats()
+    chosen = {}
+    for name, entries in psutil.net_if_addrs().items():
+        usable = [
+            entry.address
+            for wanted in ([family] if family else [socket.AF_INET, socket.AF_INET6])
+            for entry in entries
+            if entry.family == wanted and not ipaddress.ip_address(entry.address).is_link_local
+        ]
+        if usable and (name not in states or states[name].isup):
+            chosen[name] = usable[0]
+    return chosen
+
+
+def outward_address(family: Family) -> str:
+    """The address that other hosts most likely reach, for when there is no peer to route to."""
+    found = {
+        name: address
+        for name, address in interface_addresses(family).items()
+        if not is_loopback(address)
+    }
+    for name in _default_route_interfaces():
+        if name in found:
+            return found[name]
+    if len(found) > 1:
+        choices = ", ".join(f"{name} ({address})" for name, address in found.items())
+        raise ConfigurationError(
+            f"Cannot tell which of {choices} the other hosts reach. "
+            "Set KUNGFU_NIC to the interface, or KUNGFU_HOST to the address."
+        )
+    return next(iter(found.values()), loopback(family))
+
+
+def _default_route_interfaces() -> list[str]:
+    # The kernel lists routes to one destination by rising metric.
+    version4 = [row[0] for row in _table("route") if row[1] == row[7] == "00000000"]
+    return version4 + [row[9] for row in _table("ipv6_route") if row[1] == "00"]
+
+
+def _table(name: str) -> list[list[str]]:
+    try:
+        with open(f"/proc/net/{name}") as file:
+            return [line.split() for line in file]
+    except OSError:
+        return []
+
+
+def dial(host: str, port: int, family: Family, timeout: float) -> socket.socket:
+    """Connects to each address of `host` in turn. The error lists what each one said."""
+    failures = []
+    for address in resolve(host, family):
+        try:
+            connection = socket.create_connection((address, port), timeout)
+        except OSError as error:
+            failures.append(f"{join_address(address, port)}: {error.strerror or error}")
+            continue
+        # Dialling a free local port in a loop ends up connecting a socket to itself.
+        if connection.getsockname() == connection.getpeername():
+            connection.close()
+            failures.append(f"{join_address(address, port)}: Connection refused")
+            continue
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
+    raise ConnectionError("; ".join(failures))

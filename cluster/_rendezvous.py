@@ -1,0 +1,196 @@
+"""One rank's use of the store, from joining its job to leaving it."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from kungfu.cluster._errors import (
+    ConfigurationError,
+    RendezvousError,
+    StoreError,
+    StoreUnreachableError,
+)
+from kungfu.cluster._follower import Follower
+from kungfu.cluster._job import OUR_LAUNCHER, Job
+from kungfu.cluster._leader import Leader
+from kungfu.cluster._meeting import TICK, Meeting, Patience
+from kungfu.cluster._network import is_loopback
+from kungfu.cluster._open_store import connect_once, pause_before_retry
+from kungfu.cluster._records import KNOCK
+from kungfu.cluster._reports import report_loss
+from kungfu.cluster._served_store import ServedStore
+from kungfu.cluster._settings import Settings
+from kungfu.cluster._store import Store
+from kungfu.cluster._store_server import ForeignAddressError, PortTakenError
+from kungfu.cluster._url import StoreUrl, parse_store_url
+
+logger = logging.getLogger("kungfu")
+
+# The most that a dead store may delay a rank that is failing or leaving.
+_BEST_EFFORT_TIMEOUT = 1.0
+# Rank 0 waits this long for whatever holds its port to answer as a store.
+_PORT_HOLDER_TIMEOUT = 2.0
+
+
+class Rendezvous:
+    """Finds the other ranks. It holds this rank's claim from `exchange` until `close`.
+
+    `generation` counts the earlier `Rendezvous` objects that this process made for this job.
+    """
+
+    def __init__(self, job: Job, settings: Settings, generation: int = 0) -> None:
+        self._job = job
+        self._settings = settings
+        self._generation = generation
+        self._store: Store | None = None
+        self._served: ServedStore | None = None
+        self._torch_server: object = None
+        self._meeting: Meeting | None = None
+        self._doorman: threading.Thread | None = None
+        self._closing = threading.Event()
+        self._used = False
+        self._abandoned = False
+
+    def exchange(self, address: str) -> list[str]:
+        """Publishes this rank's address, and returns every rank's in rank order."""
+        job = self._job
+        if self._used or self._abandoned or self._closing.is_set():
+            raise RendezvousError("A Rendezvous serves one exchange. Make a new one.")
+        self._used = True
+        if job.size == 1:
+            return [address]
+        if job.rendezvous is None:
+            raise ConfigurationError(f"A job of {job.size} ranks needs KUNGFU_RENDEZVOUS.")
+        url = parse_store_url(job.rendezvous)
+        try:
+            addresses = self._meet(url, address)
+        except BaseException:
+            # The store stays open for `report_lost`.
+            self._leave()
+            raise
+        if isinstance(self._meeting, Leader):
+            self._doorman = threading.Thread(
+                target=self._answer_knocks, args=[self._meeting], name="kungfu-knock", daemon=True
+            )
+            self._doorman.start()
+            self._warn_if_unauthenticated(addresses)
+        return addresses
+
+    def report_lost(self, ranks: Iterable[int]) -> None:
+        """Tells the launcher that this rank fails because of `ranks`. Quick, and never raises."""
+        if (store := self._store) is not None and not self._abandoned:
+            _best_effort(lambda: report_loss(store, self._job.rank, self._job.size, ranks))
+
+    def close(self) -> None:
+        if self._abandoned:
+            return
+        self._closing.set()
+        if self._doorman is not None:
+            self._doorman.join(_BEST_EFFORT_TIMEOUT)
+        self._leave()
+        self._disconnect()
+        served, self._served, self._torch_server = self._served, None, None
+        if served is not None:
+            served.close()
+
+    def abandon_after_fork(self) -> None:
+        """In a forked child, drops the inherited descriptors without disturbing the parent."""
+        self._abandoned = True
+        for owner in (self._store, self._served):
+            if owner is not None:
+                owner.abandon_after_fork()
+
+    def _meet(self, url: StoreUrl, address: str) -> list[str]:
+        job, settings = self._job, self._settings
+        patience = Patience(job, settings.join_timeout)
+        rank_0_serves = url.scheme in ("tcp", "unix") and job.launcher != OUR_LAUNCHER
+        while True:
+            taken = self._serve(url) if job.rank == 0 else None
+            must_answer_soon = taken is not None and rank_0_serves
+            time_left = _PORT_HOLDER_TIMEOUT if must_answer_soon else patience.left
+            try:
+                self._store = connect_once(
+                    url, job.job_id, job.secret, settings.family, settings.join_timeout, time_left
+                )
+                role = Leader if job.rank == 0 else Follower
+                self._meeting = role(self._store, job, self._generation, patience)
+                return self._meeting.run(address)
+            except StoreUnreachableError as error:
+                meeting, self._meeting = self._meeting, None
+                self._disconnect()
+                if meeting is not None and meeting.committed:
+                    if rank_0_serves and job.rank != 0:
+                        raise RendezvousError(
+                            f"rank 0 left before job {job.job_id!r} had formed. {error}", [0], True
+                        ) from error
+                    raise
+                if must_answer_soon and meeting is None and patience.waited > _PORT_HOLDER_TIMEOUT:
+                    raise StoreError(f"{taken} Name another in KUNGFU_RENDEZVOUS.") from error
+                # It is not up yet, or it was the store of rank 0's previous session.
+                if rank_0_serves and job.rank != 0:
+                    patience.check(lambda: [0], f"{error} It is rank 0 that serves it.")
+                elif rank_0_serves:
+                    patience.check(list, f"{error} Its host must be the one that runs rank 0.")
+                else:
+                    patience.check(list, str(error))
+                pause_before_retry(patience.waited)
+
+    def _serve(self, url: StoreUrl) -> PortTakenError | None:
+        """Starts the store unless someone else, such as our launcher, has its address."""
+        if url.scheme in ("tcp", "unix") and self._served is None:
+            try:
+                self._served = ServedStore(url, self._job, self._settings.family)
+            except ForeignAddressError as error:
+                logger.debug("%s", error)
+            except PortTakenError as error:
+                return error
+        elif url.scheme == "torch" and self._torch_server is None:
+            from kungfu.cluster._torch_store import serve_torch_store_if_absent
+
+            self._torch_server = serve_torch_store_if_absent(url, self._settings.family)
+        return None
+
+    def _answer_knocks(self, leader: Leader) -> None:
+        """Shows a second job with our id, on another machine, that this one still runs."""
+        while not self._closing.wait(TICK):
+            with suppress(StoreError):
+                leader.answer(leader.store.get(KNOCK))
+
+    def _warn_if_unauthenticated(self, addresses: list[str]) -> None:
+        hosts = (address.rpartition(":")[0].strip("[]") for address in addresses)
+        if not self._job.secret and self._generation == 0 and not all(map(is_loopback, hosts)):
+            logger.warning(
+                "Job %r is unauthenticated: anyone who reaches its ports can join it. "
+                "Set KUNGFU_JOB_SECRET or KUNGFU_JOB_SECRET_FILE on every host.",
+                self._job.job_id,
+            )
+
+    def _leave(self) -> None:
+        meeting, self._meeting = self._meeting, None
+        if meeting is not None:
+            _best_effort(meeting.leave)
+
+    def _disconnect(self) -> None:
+        store, self._store = self._store, None
+        if store is not None:
+            store.close()
+
+
+def _best_effort(action: Callable[[], None]) -> None:
+    """Runs `action` on a thread, since not every store can be told to hurry."""
+
+    def attempt() -> None:
+        try:
+            action()
+        except Exception as error:
+            logger.debug("Could not update the rendezvous store: %s", error)
+
+    thread = threading.Thread(target=attempt, name="kungfu-store-update", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        # Python 3.12 starts no thread once it has begun to exit.
+        attempt()
+    else:
+        thread.join(_BEST_EFFORT_TIMEOUT)

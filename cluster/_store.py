@@ -1,0 +1,92 @@
+"""The interface of every rendezvous store."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
+from urllib.parse import quote
+
+# etcd, the strictest of the servers, takes 1.5 MiB a request, and a swap carries two values.
+LARGEST_VALUE = 512 * 1024
+# Keeps the news of a lost rank well within a second.
+_LONGEST_POLL_INTERVAL = 0.2
+
+
+class Store(ABC):
+    """Small values under text keys, seen by one job. Calls block, and threads may share a store.
+
+    A call raises `StoreError` if the server does not answer within the `timeout` that the store
+    was opened with. A write that raised may or may not have happened.
+    """
+
+    # Whether keys outlive the job, so that a later job with the same id finds them.
+    persistent = True
+
+    @abstractmethod
+    def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        """The value of each key, or None where it has none. Not an atomic snapshot."""
+
+    @abstractmethod
+    def set(self, key: str, value: bytes) -> None: ...
+
+    @abstractmethod
+    def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
+        """Atomically sets `key` if it holds `expected` (None: nothing). Says whether it did."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Removes `key`, if it is there."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def abandon_after_fork(self) -> None:
+        """In a forked child, lets go of the parent's connection. The store is unusable after."""
+
+    def get(self, key: str) -> bytes | None:
+        return self.get_many([key])[0]
+
+    def wait(self, known: Mapping[str, bytes | None], timeout: float) -> dict[str, bytes | None]:
+        """Waits until some keys differ from their `known` values, and returns those keys' values.
+
+        None stands for an absent key. After `timeout` seconds with no change, returns `{}`.
+        """
+        start = time.monotonic()
+        while True:
+            current = zip(known, self.get_many(list(known)), strict=True)
+            changed = {key: value for key, value in current if value != known[key]}
+            waited = time.monotonic() - start
+            if changed or waited >= timeout:
+                return changed
+            # Quick while the others are likely just behind, and cheap once they are not.
+            time.sleep(min(0.002 + waited / 2, _LONGEST_POLL_INTERVAL, timeout - waited))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def check_value(value: bytes) -> bytes:
+    if not isinstance(value, bytes):
+        raise TypeError(f"A store holds bytes, not {type(value).__name__}.")
+    if len(value) > LARGEST_VALUE:
+        raise ValueError(f"A value of {len(value)} bytes is over the limit of {LARGEST_VALUE}.")
+    return value
+
+
+def scope_of(job_id: str) -> str:
+    """The prefix of a job's keys in a shared server. No job's is a prefix of another's."""
+    return f"kungfu/{quote(os.fsencode(job_id), safe='')}/"
+
+
+def replace_with_null(descriptors: Iterable[int]) -> None:
+    """Drops descriptors but keeps their numbers taken, since their owners will close them."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in descriptors:
+        if descriptor >= 0:
+            os.dup2(null, descriptor, inheritable=False)
+    os.close(null)
