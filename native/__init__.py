@@ -1,6 +1,8 @@
 """The C library and its thin wrappers. Internal: only the other layers use it."""
 
 from kungfu.native._arena import Arena
+from kungfu.native._cuda import CudaError, cuda_error_text
+from kungfu.native._cuda_mirror import CudaTimeoutError, DeviceMemory, Mirror
 from kungfu.native._errors import KungFuError
 from kungfu.native._instructions import (
     available_instructions,
@@ -11,14 +13,19 @@ from kungfu.native._library import ffi, lib
 from kungfu.native._memory import Mapping, create_shared
 from kungfu.native._types import OP_CODES, TYPE_CODES
 
-__all__ = ["CudaTimeoutError", "DeviceMemory", "Mirror", "CudaError", "cuda_error_text", 
+__all__ = [
     "OP_CODES",
     "TYPE_CODES",
     "Arena",
+    "CudaError",
+    "CudaTimeoutError",
+    "DeviceMemory",
     "KungFuError",
     "Mapping",
+    "Mirror",
     "available_instructions",
     "create_shared",
+    "cuda_error_text",
     "ffi",
     "lib",
     "select_instructions",

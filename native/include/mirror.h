@@ -12,8 +12,34 @@ typedef struct kf_mirror kf_mirror;
  * A number past the end of the row means all of it. */
 int kf_mirror_loaded(kf_mirror *mirror, uint64_t row_bytes);
 
-/* Starts copying to the device what is new of the first `row_bytes` of every output row. */
+/* Starts copying to the device what is new of the first `row_bytes` of every output row.
+ * A copy that is small, or could not run yet, is left to a later call or to kf_mirror_settled. */
 int kf_mirror_store(kf_mirror *mirror, uint64_t row_bytes);
 
-/* 1 once every copy started so far has ended, else 0. */
+/* 1 once every copy asked for so far has ended, else 0. */
 int kf_mirror_settled(kf_mirror *mirror);
+
+typedef struct {
+    uint64_t address;
+    uint64_t size;
+    uint64_t rows;   /* at least 1, and divides `size` */
+    int device;      /* -1: ask the runtime */
+    int has_stream;  /* whether work queued on `stream` must end before the array is touched */
+    uint64_t stream;
+} kf_device_array;
+
+/* Starts loading `source`. Either array may be NULL. Needs kf_cuda_load to have succeeded, and
+ * blocks while the pool of pinned memory grows.
+ *
+ * Arrays of the same address and size share their host memory. No byte of it may then be written
+ * before kf_mirror_loaded has reported that byte. */
+int kf_mirror_open(const kf_device_array *source, const kf_device_array *target,
+                   kf_mirror **opened);
+
+/* The host memory, or NULL for an absent array. */
+void *kf_mirror_source(kf_mirror *mirror);
+void *kf_mirror_target(kf_mirror *mirror);
+
+/* Drops the stores that have not started, and waits briefly for those that have. Host memory is
+ * reused only after its copies have ended. */
+void kf_mirror_close(kf_mirror *mirror);

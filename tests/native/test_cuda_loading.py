@@ -1,0 +1,95 @@
+"""Which CUDA runtime is adopted, and what is said when none will do."""
+
+import ctypes.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# Opens the runtimes named as arguments, each failing with the code after its "=".
+PROGRAM = """
+import ctypes, sys
+from kungfu.native import DeviceMemory, KungFuError, Mirror
+
+def runtimes():
+    return sorted({line.split()[-1] for line in open("/proc/self/maps") if "libcudart" in line})
+
+assert not runtimes()
+sys.path = sys.argv[1].split(":")
+for file, code in (argument.split("=") for argument in sys.argv[2:]):
+    if int(code):
+        ctypes.CDLL(file).fake_fail(b"cudaGetDeviceCount", 0, int(code))
+    else:
+        ctypes.CDLL(file)
+try:
+    Mirror(None, DeviceMemory(4096, 1, 0, None))
+except (KungFuError, ValueError) as error:
+    print(error)
+else:
+    pinned = lambda file: ctypes.c_int64.in_dll(ctypes.CDLL(file), "fake_pinned_bytes").value
+    print(*filter(pinned, runtimes()))
+"""
+
+
+def load(*opened, packages="", **settings):
+    inherited = {name: value for name, value in os.environ.items() if "CUDA" not in name}
+    command = [sys.executable, "-c", PROGRAM, str(packages), *opened]
+    environment = inherited | {name: str(value) for name, value in settings.items()}
+    return subprocess.check_output(command, env=environment, text=True, timeout=60).strip()
+
+
+@pytest.fixture
+def install(fake_runtime, tmp_path):
+    def copy(name):
+        (tmp_path / name).parent.mkdir(parents=True)
+        return str(shutil.copy(fake_runtime, tmp_path / name))
+
+    return copy
+
+
+@pytest.fixture
+def without_system_runtime():
+    if ctypes.util.find_library("cudart") or Path("/usr/local/cuda").exists():
+        pytest.skip("this machine has a CUDA runtime")
+
+
+def test_order_of_search(install, tmp_path, without_system_runtime):
+    named = install("named/runtime-libcudart.so")
+    opened = install("opened/libcudart.so.12")
+    wheel12 = install("nvidia/cuda_runtime/lib/libcudart.so.12")
+    system = install("system/libcudart.so.12")
+    toolkit = install("toolkit/lib64/libcudart.so.13")
+
+    settings = {"CUDA_HOME": tmp_path / "toolkit"}
+    assert load(**settings) == toolkit
+    settings["LD_LIBRARY_PATH"] = f"{Path(system).parent}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    assert load(**settings) == system
+    assert load(packages=tmp_path, **settings) == wheel12
+    wheel13 = install("nvidia/cu13/lib/libcudart.so.13")
+    assert load(packages=tmp_path, **settings) == wheel13
+    assert load(f"{opened}=0", packages=tmp_path, **settings) == opened
+    assert load(f"{opened}=35", packages=tmp_path, **settings) == wheel13
+    assert load(f"{opened}=0", KUNGFU_CUDA_RUNTIME=named) == named
+
+
+def test_no_runtime(without_system_runtime):
+    assert "pip install nvidia-cuda-runtime" in load()
+
+
+def test_a_named_file_that_is_no_runtime(tmp_path):
+    missing = load(KUNGFU_CUDA_RUNTIME=tmp_path / "missing.so")
+    assert "KUNGFU_CUDA_RUNTIME" in missing and "No such file" in missing
+    assert "undefined symbol: cudaGetDeviceCount" in load(KUNGFU_CUDA_RUNTIME="libm.so.6")
+
+
+@pytest.mark.parametrize(("code", "advice"), [(35, "driver is missing"), (100, "nvidia-smi")])
+def test_no_driver_or_no_gpu(fake_runtime, code, advice):
+    message = load(f"{fake_runtime}={code}", KUNGFU_CUDA_RUNTIME=fake_runtime)
+    assert str(fake_runtime) in message and f"CUDA error {code}" in message and advice in message
+
+
+def test_a_limit_that_is_no_number():
+    assert "whole number of bytes, not 'lots'" in load(KUNGFU_PINNED_BYTES="lots")
