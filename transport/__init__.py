@@ -1,1 +1,27 @@
-__all__: list[str] = []
+"""Named messages between addresses, on the caller's event loop."""
+
+from kungfu.transport._address import host_of, join_address, split_address
+from kungfu.transport._errors import (
+    HandshakeError,
+    PeerGoneError,
+    TransportError,
+    TransportTimeoutError,
+)
+from kungfu.transport._frames import Kind
+from kungfu.transport._lanes import Lane
+from kungfu.transport._router import Router
+from kungfu.transport._tls import TLS
+
+__all__ = [
+    "TLS",
+    "HandshakeError",
+    "Kind",
+    "Lane",
+    "PeerGoneError",
+    "Router",
+    "TransportError",
+    "TransportTimeoutError",
+    "host_of",
+    "join_address",
+    "split_address",
+]

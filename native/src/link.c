@@ -121,17 +121,25 @@ static void count_nap(_Atomic uint64_t *naps) {
     atomic_store_explicit(naps, before + 1, memory_order_relaxed);
 }
 
+/* True once the socket is empty and open. Reading that far finds an end hidden behind wake-ups. */
+static int discard_wake_ups(kf_link *link) {
+    for (int round = 0; round < 4; round++) {
+        char stale[256];
+        ssize_t count = recv(link->fd, stale, sizeof stale, MSG_DONTWAIT);
+        if (count > 0) continue;
+        if (count < 0 && socket_failure() == 0) return 1;
+        link->peer_closed = 1;
+        break;
+    }
+    return 0;
+}
+
 int kf_link_prepare_wait(kf_link *link, int to_receive, int to_send) {
     if (!link->incoming) return (to_receive ? POLLIN : 0) | (to_send ? POLLOUT : 0);
     if (link->peer_closed || ring_can_move(link, to_receive, to_send)) return 0;
 
     /* Old wake-ups go before the nap is counted, so that the one for this nap stays. */
-    char stale[256];
-    ssize_t count = recv(link->fd, stale, sizeof stale, MSG_DONTWAIT);
-    if (count == 0 || (count < 0 && socket_failure() != 0)) {
-        link->peer_closed = 1;
-        return 0;
-    }
+    if (!discard_wake_ups(link)) return 0;
     if (to_receive) count_nap(&link->incoming->reader_naps);
     if (to_send) count_nap(&link->outgoing->writer_naps);
     atomic_thread_fence(memory_order_seq_cst);

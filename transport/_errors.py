@@ -1,0 +1,27 @@
+"""What the router raises when the fault is not in a call's own arguments."""
+
+from kungfu.native import KungFuError
+
+
+class TransportError(KungFuError):
+    """The router could not listen, connect or deliver."""
+
+
+class PeerGoneError(TransportError):
+    """The router at the address `.peer` closed, died or became unreachable."""
+
+    def __init__(self, message: str, peer: str = "") -> None:
+        super().__init__(message)
+        self.peer = peer
+
+
+class TransportTimeoutError(TransportError):
+    """The call's deadline passed. If dialling failed, `__cause__` is the last reason."""
+
+
+class HandshakeError(TransportError):
+    """The two ends differ in secret, job id, membership version, protocol version or TLS."""
+
+
+class ProtocolError(TransportError):
+    """A member broke the rules of the wire. Callers see it as the reason the peer is gone."""

@@ -1,0 +1,79 @@
+"""Calls the handlers of control messages: in order for each sender, and senders side by side."""
+
+import inspect
+import logging
+import math
+from collections.abc import Callable
+
+from kungfu.transport._errors import TransportError
+from kungfu.transport._frames import Kind
+from kungfu.transport._mailbox import Mailbox, Receive, Topic
+from kungfu.transport._network import Network
+
+logger = logging.getLogger("kungfu")
+
+Handler = Callable[[str, bytes], object]
+
+
+class Handlers:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.network: Network | None = None
+        self._mailbox = mailbox
+        self._handlers: dict[Topic, Handler] = {}
+        self._serving: dict[tuple[str, Topic], Receive | None] = {}
+        mailbox.on_unclaimed = self._on_unclaimed
+
+    def set(self, name: bytes, handler: Handler | None) -> None:
+        topic = (Kind.CONTROL, name)
+        if handler is not None:
+            self._handlers[topic] = handler
+            for peer in self._mailbox.senders(topic):
+                self._on_unclaimed(peer, topic)
+            return
+        self._handlers.pop(topic, None)
+        for (_, served), receive in self._serving.items():
+            if served == topic and receive is not None:
+                receive.retract()
+                receive.finish(TransportError("the handler was removed"))
+
+    def _on_unclaimed(self, peer: str, topic: Topic) -> None:
+        if topic in self._handlers and (peer, topic) not in self._serving and self.network:
+            self._serving[peer, topic] = None
+            self.network.resources.spawn(self._serve(self.network, peer, topic))
+
+    async def _serve(self, network: Network, peer: str, topic: Topic) -> None:
+        try:
+            while self.network and topic in self._handlers and self._mailbox.holds(peer, topic):
+                data = await self._receive(network, peer, topic)
+                if data is not None:
+                    await self._handle(peer, topic, data)
+        finally:
+            del self._serving[peer, topic]
+
+    async def _receive(self, network: Network, peer: str, topic: Topic) -> bytes | None:
+        """Waits only for a message that is on its way, or, if that is withdrawn, the next one."""
+        receive = self._serving[peer, topic] = Receive(self._mailbox, topic, None)
+        try:
+            await network.run(
+                receive,
+                network.peer(peer),
+                lambda sender: self._mailbox.post(receive, sender.address),
+                math.inf,
+                lambda: "a control handler",
+            )
+        except TransportError:
+            return None
+        finally:
+            self._serving[peer, topic] = None
+        assert receive.message is not None
+        return bytes(receive.message.take())
+
+    async def _handle(self, peer: str, topic: Topic, data: bytes) -> None:
+        try:
+            outcome = self._handlers[topic](peer, data)
+            if inspect.isawaitable(outcome):
+                await outcome
+        except Exception:
+            logger.exception(
+                "the handler for %r failed on a message from %s", topic[1].decode(), peer
+            )

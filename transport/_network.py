@@ -1,0 +1,191 @@
+"""The state of a started router: its peers, its listeners, and the calls in progress."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+
+from kungfu.transport._address import normalise, split_address
+from kungfu.transport._call import Call
+from kungfu.transport._dialler import Dialler
+from kungfu.transport._errors import TransportError, TransportTimeoutError
+from kungfu.transport._greeting import Greeter, Identity, Purpose
+from kungfu.transport._lanes import Lane, LaneDesk, OpenLane
+from kungfu.transport._listener import Listener
+from kungfu.transport._mailbox import Mailbox
+from kungfu.transport._outbox import Send
+from kungfu.transport._peer import Peer
+from kungfu.transport._resources import Resources
+from kungfu.transport._stream import Stream
+
+# A server may see any number of clients come and go.
+_MOST_REMEMBERED_GONE = 16384
+# Calls that need not wait still yield now and then, so a tight loop starves no other task.
+_CALLS_PER_YIELD = 64
+
+
+class Network:
+    def __init__(
+        self, greeter: Greeter, family: int, timeout: float, mailbox: Mailbox, lanes: LaneDesk
+    ) -> None:
+        self.resources = Resources()
+        self.mailbox, self.lanes = mailbox, lanes
+        self.dialler = Dialler(self.resources, greeter, family)
+        patience = max(timeout, greeter.link_timeout)
+        self.listener = Listener(self.resources, greeter, patience, self._is_busy, self._on_member)
+        # A peer appears under each spelling of its address that has been used.
+        self._peers: dict[str, Peer] = {}
+        self._gone: deque[Peer] = deque()
+        self._calls: set[Call] = set()
+        self._calls_until_yield = _CALLS_PER_YIELD
+
+    def peer(self, address: str) -> Peer:
+        if isinstance(address, str) and address in self._peers:
+            return self._peers[address]
+        if split_address(address)[1] == 0:
+            raise ValueError(f"{address} has no port. Use the .address of the started router.")
+        address = normalise(address)
+        if address not in self._peers:
+            self._peers[address] = Peer(self, address)
+        return self._peers[address]
+
+    def identify(self, identity: Identity, dialled: Peer | None = None) -> Peer:
+        """The peer by its own address. If we dialled another, that one becomes an alias."""
+        peer = self._peers.setdefault(identity.address, Peer(self, identity.address))
+        peer.recognise(identity)
+        if dialled is not None and dialled is not peer:
+            self._peers[dialled.address] = peer
+            calls, dialled.calls = dialled.calls, {}
+            peer.calls.update(calls)
+            for call, begin in calls.items():
+                if not call.done and not isinstance(call, OpenLane):
+                    call.retract()
+                    begin(peer)
+                    if peer.is_gone:
+                        call.fail(peer.gone_error())
+        return peer
+
+    def remember_gone(self, peer: Peer) -> None:
+        self._gone.append(peer)
+        if len(self._gone) > _MOST_REMEMBERED_GONE and (oldest := self._gone.popleft()).is_gone:
+            self._peers.pop(oldest.address, None)
+
+    async def run(
+        self,
+        call: Call,
+        peer: Peer,
+        begin: Callable[[Peer], None],
+        timeout: float,
+        describe: Callable[[], str],
+        watch_after: float | None = None,
+    ) -> None:
+        """Begins a call that depends on `peer`, and waits for it."""
+        begin(peer)
+        if call.done:
+            await self.wait(call, timeout, describe)
+            return
+        if peer.is_gone:
+            call.fail(peer.gone_error())
+        peer.calls[call] = begin
+        timer = None
+        if watch_after == 0:
+            peer.watch()
+        elif watch_after is not None:
+            timer = self.resources.loop.call_later(watch_after, peer.watch)
+        try:
+            await self.wait(call, timeout, describe, peer)
+        finally:
+            if timer is not None and not self.resources.abandoned:
+                timer.cancel()
+            self._peers.get(peer.address, peer).calls.pop(call, None)
+
+    async def wait(
+        self, call: Call, timeout: float, describe: Callable[[], str], peer: Peer | None = None
+    ) -> None:
+        try:
+            if not call.done:
+                await self._sleep(call, timeout)
+            elif self._calls_until_yield:
+                self._calls_until_yield -= 1
+            else:
+                self._calls_until_yield = _CALLS_PER_YIELD
+                await asyncio.sleep(0)
+        except BaseException:
+            if not self.resources.abandoned:
+                call.retract()
+            raise
+        if not call.done:
+            dial_status = peer.dial_status if peer else ""
+            text = f"{describe()} timed out after {timeout:g} s. {dial_status or call.progress()}"
+            call.retract()
+            raise TransportTimeoutError(text.rstrip()) from (peer.dial_failure if peer else None)
+        if call.error is not None:
+            raise call.error
+
+    async def _sleep(self, call: Call, timeout: float) -> None:
+        loop = self.resources.loop
+        woken = loop.create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        call.wake = wake
+        timer = loop.call_later(timeout, wake)
+        self._calls.add(call)
+        try:
+            await woken
+        finally:
+            call.wake = None
+            self._calls.discard(call)
+            if not self.resources.abandoned:
+                timer.cancel()
+
+    async def close(self, timeout: float) -> None:
+        self.listener.close()
+        tasks = self.resources.cancel_tasks()
+        peers = set(self._peers.values())
+        channels = [channel for peer in peers for channel in peer.channels]
+        outboxes = {channel.outbox for channel in channels}
+        lanes = list(self.lanes.open)
+        for peer in peers:
+            peer.why_leaving = peer.why_leaving or "this router was closed"
+        # Sends that have a connection get their chance to be flushed.
+        self._fail_calls(unless=lambda call: isinstance(call, Send) and call.outbox in outboxes)
+        try:
+            await asyncio.gather(
+                *(channel.leave(timeout) for channel in channels),
+                *(lane.finish(timeout) for lane in lanes),
+            )
+            if tasks:
+                # Ours end at once. The deadline is for a handler that resists cancelling.
+                await asyncio.wait(tasks, timeout=max(timeout, 1))
+        finally:
+            for channel in channels:
+                channel.stop()
+                channel.stream.close()
+            for lane in lanes:
+                lane.close()
+            for owned in list(self.resources.sockets):
+                with contextlib.suppress(OSError):
+                    owned.close()
+            for peer in peers:
+                peer.stop_timer()
+                peer.channels.clear()
+            self._fail_calls(unless=lambda call: False)
+            self.mailbox.clear()
+
+    def _fail_calls(self, unless: Callable[[Call], bool]) -> None:
+        for call in list(self._calls):
+            if not unless(call):
+                call.fail(TransportError("the router was closed during the call"))
+
+    def _is_busy(self, address: str, purpose: Purpose) -> bool:
+        return purpose.lane is not None and not self.lanes.has_room(address, purpose.lane)
+
+    def _on_member(self, stream: Stream, identity: Identity, purpose: Purpose) -> None:
+        peer = self.identify(identity)
+        if purpose.lane is None:
+            peer.attach(stream, purpose.kind)
+        else:
+            self.lanes.deliver(purpose.lane, Lane(stream, peer.address, self.lanes.open))

@@ -1,0 +1,198 @@
+"""One other router: the connections to it, the calls that wait on it, and whether it is gone.
+
+Connections carry messages both ways. When both ends dial at once both connections stay, and each
+end sends on the one it got first, which keeps its messages in order.
+
+    present --(goodbye, broken connection, mark_lost)--> leaving --(all is read)--> gone
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from kungfu.transport._call import Call
+from kungfu.transport._channel import Channel
+from kungfu.transport._errors import HandshakeError, PeerGoneError
+from kungfu.transport._greeting import WATCH, Identity, Purpose
+from kungfu.transport._inbox import Inbox
+from kungfu.transport._lanes import Lane, OpenLane
+from kungfu.transport._outbox import Outbox, Outgoing
+from kungfu.transport._stream import Stream
+
+if TYPE_CHECKING:
+    from kungfu.transport._network import Network
+
+# How long a lost peer's last messages get to arrive on its other connections.
+_GRACE = 0.25
+
+
+class Peer:
+    def __init__(self, network: "Network", address: str) -> None:
+        self._network, self.address = network, address
+        self.channels: set[Channel] = set()
+        # With each call, how to begin it again should this turn out to be another peer's alias.
+        self.calls: dict[Call, Callable[[Peer], None]] = {}
+        self.why_leaving: str | None = None
+        self.is_gone = False
+        self.dial_status = ""
+        self.dial_failure: OSError | None = None
+        self._incarnation: bytes | None = None
+        self._left_at = 0.0
+        self._outboxes: dict[int, Outbox] = {}
+        self._connected: set[int] = set()
+        self._dials: dict[int | OpenLane, asyncio.Task[None]] = {}
+        self._grace: asyncio.TimerHandle | None = None
+
+    def gone_error(self) -> PeerGoneError:
+        return PeerGoneError(f"{self.address} is gone: {self.why_leaving}", self.address)
+
+    def submit(self, kind: int, call: Outgoing) -> None:
+        if self.why_leaving is not None:
+            call.finish(self.gone_error())
+            return
+        if kind not in self._connected:
+            self._dial(kind)
+        self._outbox(kind).submit(call)
+
+    def watch(self) -> None:
+        """Makes sure of a connection, because only a connection can tell of the peer's death."""
+        if not self.channels and not self._dials and self.why_leaving is None and self.calls:
+            self._dial(WATCH)
+
+    def open_lane(self, call: OpenLane, purpose: Purpose) -> None:
+        if self.why_leaving is not None:
+            call.finish(self.gone_error())
+        elif call.task is None:
+            call.task = self._start_dial(call, purpose, lambda: not call.done)
+
+    def recognise(self, identity: Identity) -> None:
+        """A router that replaces the one we knew at this address is a fresh peer."""
+        if self._incarnation is not None:
+            is_new = identity.incarnation != self._incarnation
+        else:
+            is_new = self.why_leaving is not None and identity.started_at > self._left_at
+        if is_new:
+            self.lose("another router has taken its address")
+            self._bury()
+            self.why_leaving, self.is_gone = None, False
+        self._incarnation = identity.incarnation
+        self._report("", None)
+
+    def attach(self, stream: Stream, kind: int) -> None:
+        if self.is_gone:
+            stream.close()
+            return
+        outbox = Outbox() if kind in self._connected else self._outbox(kind)
+        self._connected.add(kind)
+        inbox = Inbox(self.address, kind, self._network.mailbox, outbox)
+        self.channels.add(Channel(stream, inbox, outbox, self._on_channel_end))
+
+    def lose(self, reason: str, *, orderly: bool = False) -> None:
+        if self.is_gone:
+            return
+        if self.why_leaving is None:
+            self.why_leaving, self._left_at = reason, time.monotonic()
+        if not self.channels and not self._dials:
+            self._bury()
+        # After a goodbye, the other connections may take their time to flush.
+        elif self._grace is None and not (orderly and self.channels):
+            self._grace = self._network.resources.loop.call_later(_GRACE, self._bury)
+
+    def stop_timer(self) -> None:
+        if self._grace is not None:
+            self._grace.cancel()
+            self._grace = None
+
+    def _bury(self) -> None:
+        if self.is_gone:
+            return
+        self.is_gone = True
+        self.stop_timer()
+        for channel in list(self.channels):
+            channel.cut()
+        for task in self._dials.values():
+            if task is not asyncio.current_task():
+                task.cancel()
+        self._dials.clear()
+        self._outboxes.clear()
+        self._connected.clear()
+        for call in list(self.calls):
+            call.fail(self.gone_error())
+        self._network.remember_gone(self)
+
+    def _on_channel_end(self, channel: Channel, fault: str | None) -> None:
+        self.channels.discard(channel)
+        self.lose(fault or "it closed its router", orderly=fault is None)
+
+    def _outbox(self, kind: int) -> Outbox:
+        if kind not in self._outboxes:
+            self._outboxes[kind] = Outbox()
+        return self._outboxes[kind]
+
+    def _report(self, status: str, failure: OSError | None) -> None:
+        self.dial_status, self.dial_failure = status, failure
+
+    def _dial(self, kind: int) -> None:
+        def is_wanted() -> bool:
+            return kind not in self._connected and bool(self.calls or self.channels)
+
+        if kind not in self._dials and kind not in self._connected:
+            self._start_dial(kind, Purpose(kind, rings=kind != WATCH), is_wanted)
+
+    def _start_dial(
+        self, key: int | OpenLane, purpose: Purpose, is_wanted: Callable[[], bool]
+    ) -> asyncio.Task[None]:
+        """The dial belongs to no call: the peer would take an abandoned one for our death."""
+
+        def forget(task: asyncio.Task[None] | None) -> None:
+            if task is not None and self._dials.get(key) is task:
+                del self._dials[key]
+                if self.why_leaving is not None:
+                    self.lose(self.why_leaving, orderly=True)
+
+        async def dial() -> None:
+            try:
+                reached = await self._network.dialler.dial(
+                    self.address,
+                    purpose,
+                    lambda: is_wanted() and not self.why_leaving,
+                    self._report,
+                )
+            except (HandshakeError, ValueError) as error:
+                self._on_refusal(key, error)
+            else:
+                if reached is not None:
+                    self._on_reached(key, purpose, *reached)
+                elif isinstance(key, OpenLane):
+                    key.fail(self.gone_error())
+            # At once, so that the very next call can dial anew.
+            forget(asyncio.current_task())
+
+        task = self._dials[key] = self._network.resources.spawn(dial())
+        task.add_done_callback(forget)
+        return task
+
+    def _on_reached(
+        self, key: int | OpenLane, purpose: Purpose, stream: Stream, identity: Identity
+    ) -> None:
+        peer = self._network.identify(identity, dialled=self)
+        if isinstance(key, OpenLane):
+            if key.done:
+                stream.close()
+            else:
+                key.lane = Lane(stream, self.address, self._network.lanes.open)
+                key.finish()
+            return
+        peer.attach(stream, purpose.kind)
+        if not stream.is_local and peer.why_leaving is None:
+            peer._dial(WATCH)
+
+    def _on_refusal(self, key: int | OpenLane, error: Exception) -> None:
+        if isinstance(key, OpenLane):
+            key.finish(error)
+            return
+        for call in list(self.calls):
+            waits_on_it = isinstance(call, Outgoing) and call.outbox is self._outboxes.get(key)
+            if waits_on_it or not self.channels:
+                call.fail(type(error)(*error.args))

@@ -1,0 +1,107 @@
+"""Every socket and task of one router, so that closing and forking miss none."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable, Coroutine
+from select import POLLIN, POLLOUT
+from typing import Any
+
+logger = logging.getLogger("kungfu")
+
+
+class Resources:
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.sockets: set[OwnedSocket] = set()
+        self.abandoned = False
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self.loop.create_task(work, name="kungfu-router")
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception() is not None:
+            logger.error("a task of the router failed", exc_info=task.exception())
+
+    def cancel_tasks(self) -> set[asyncio.Task[None]]:
+        # A control handler may be the one that closes the router.
+        others = {task for task in self._tasks if task is not asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        return others
+
+    def abandon(self) -> None:
+        """The numbers stay taken, so objects that still hold them can never hit another file."""
+        self.abandoned = True
+        null = os.open(os.devnull, os.O_RDWR)
+        for owned in self.sockets:
+            if owned.socket.fileno() >= 0:
+                os.dup2(null, owned.socket.fileno(), inheritable=False)
+        os.close(null)
+
+
+class OwnedSocket:
+    """A non-blocking socket, and its registration with the loop.
+
+    When a socket has an error, uvloop calls back once and then forgets it. So a callback must go
+    on until an operation would block, or else arrange its own next call.
+    """
+
+    def __init__(self, resources: Resources, sock: socket.socket) -> None:
+        self.resources, self.socket, self.fd = resources, sock, sock.fileno()
+        self.closed = False
+        self._events = 0
+        self._callback: Callable[[], None] | None = None
+        resources.sockets.add(self)
+        sock.setblocking(False)
+
+    def watch(self, events: int, callback: Callable[[], None] | None = None) -> None:
+        """Calls back whenever one of the poll(2) `events` holds, until told otherwise."""
+        self._callback = callback
+        changed, self._events = self._events ^ events, events
+        # A forked child shares the loop's epoll set with its parent.
+        if not changed or self.resources.abandoned:
+            return
+        loop = self.resources.loop
+        if changed & POLLIN:
+            loop.add_reader(self.fd, self._fire) if events & POLLIN else loop.remove_reader(self.fd)
+        if changed & POLLOUT:
+            loop.add_writer(self.fd, self._fire) if events & POLLOUT else loop.remove_writer(
+                self.fd
+            )
+
+    def _fire(self) -> None:
+        if self._callback is not None:
+            self._callback()
+
+    async def wait(self, events: int, timeout: float | None = None) -> None:
+        """Returns when one of `events` holds or the time is up."""
+        loop = self.resources.loop
+        woken = loop.create_future()
+
+        def wake() -> None:
+            self.watch(0)
+            if not woken.done():
+                woken.set_result(None)
+
+        timer = None if timeout is None else loop.call_later(timeout, wake)
+        self.watch(events, wake)
+        try:
+            await woken
+        finally:
+            self.watch(0)
+            if timer is not None and not self.resources.abandoned:
+                timer.cancel()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.watch(0)
+            self.resources.sockets.discard(self)
+            self.socket.close()

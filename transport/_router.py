@@ -1,0 +1,287 @@
+"""The public face of the transport."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from inspect import iscoroutinefunction
+from typing import Any, Self, overload
+
+from kungfu.transport._address import host_of
+from kungfu.transport._arguments import (
+    check_kind,
+    check_seconds,
+    encode_name,
+    readable_bytes,
+    writable_bytes,
+)
+from kungfu.transport._errors import TransportError
+from kungfu.transport._frames import LARGEST_CONTROL_MESSAGE, Kind
+from kungfu.transport._greeting import Greeter, Purpose
+from kungfu.transport._handlers import Handler, Handlers
+from kungfu.transport._lanes import AcceptLane, Lane, LaneDesk, OpenLane
+from kungfu.transport._listener import advertised
+from kungfu.transport._mailbox import Mailbox, Receive
+from kungfu.transport._network import Network
+from kungfu.transport._outbox import Ping, Send
+from kungfu.transport._tls import TLS
+
+# A lane usually comes sooner, and then no connection is spent on watching its peer.
+_WATCH_LANE_PEER_AFTER = 0.25
+
+
+class Router:
+    """Sends named messages to other routers, on the loop that starts it and from no other thread.
+
+    `timeout` is the default deadline of calls, and a dark link is noticed within `link_timeout`.
+    Peers must agree on `secret`, `job_id`, `version` and the use of `tls`. `advertise` is the
+    address that they dial, where that is not the one bound.
+    """
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:0",
+        *,
+        secret: bytes = b"",
+        job_id: str = "",
+        version: int = 0,
+        advertise: str | None = None,
+        shared_memory: bool = True,
+        timeout: float = 1800,
+        link_timeout: float = 30,
+        tls: TLS | None = None,
+        family: int = socket.AF_UNSPEC,
+    ) -> None:
+        if host_of(advertised(address, advertise, 0)) in ("0.0.0.0", "::"):
+            raise ValueError(
+                f"peers cannot dial {advertise or address}. Bind one address, or pass advertise= "
+                "with the host that they should use."
+            )
+        if not isinstance(secret, bytes):
+            raise TypeError(f"secret= is bytes, not {type(secret).__name__}")
+        encode_name(job_id, "a job id")
+        if not isinstance(version, int):
+            raise TypeError(f"version= is an integer, not {version!r}")
+        if not 0 <= version < 1 << 64:
+            raise ValueError(f"version= must be from 0 to 2**64 - 1, not {version}")
+        if family not in (socket.AF_UNSPEC, socket.AF_INET, socket.AF_INET6):
+            raise ValueError(f"family= is socket.AF_UNSPEC, AF_INET or AF_INET6, not {family!r}")
+        if tls is not None and not isinstance(tls, TLS):
+            raise TypeError(f"tls= is TLS(certificate, key, authority), not {type(tls).__name__}")
+        if check_seconds(link_timeout, "link_timeout=") == 0:
+            raise ValueError("link_timeout= must be more than 0 seconds")
+        self.shared_memory = bool(shared_memory)
+        self.timeout = check_seconds(timeout, "timeout=")
+        self._bind, self._advertise, self._family = address, advertise, family
+        self._greeter = Greeter(secret, job_id, version, self.shared_memory, link_timeout, tls)
+        self._mailbox, self._lanes = Mailbox(), LaneDesk()
+        self._handlers = Handlers(self._mailbox)
+        self._network: Network | None = None
+        self._closed: asyncio.Event | None = None
+        self._why_unusable: str | None = "has not started. Use `async with`, or await start()."
+
+    @property
+    def address(self) -> str:
+        """What peers call this router: "host:port"."""
+        if not self._greeter.address:
+            raise TransportError(f"the router {self._why_unusable}")
+        return self._greeter.address
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        if self._network is not None or self._closed is not None:
+            raise TransportError("a router starts only once. Make a new one.")
+        network = Network(self._greeter, self._family, self.timeout, self._mailbox, self._lanes)
+        self._network = network
+        try:
+            address = await network.listener.bind(self._bind, self._advertise, self._family)
+            if self._closed is not None:
+                raise TransportError("the router was closed while it started")
+        except BaseException:
+            network.listener.close()
+            self._network = None
+            raise
+        self._greeter.address, self._handlers.network, self._why_unusable = address, network, None
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        """Delivers what was sent, for at most `timeout` (by default `link_timeout`), and closes."""
+        seconds = self._greeter.link_timeout if timeout is None else self._seconds(timeout)
+        if self._network is not None and self._network.resources.abandoned:
+            return
+        if self._closed is not None:
+            await self._closed.wait()
+            return
+        self._closed = asyncio.Event()
+        self._why_unusable, self._handlers.network = "is closed", None
+        try:
+            if self._network is not None:
+                await self._network.close(seconds)
+        finally:
+            self._closed.set()
+
+    def abandon_after_fork(self) -> None:
+        """In a forked child, lets go of every connection without disturbing the parent's."""
+        self._why_unusable = "belongs to the process that this one was forked from"
+        if self._network is not None:
+            self._network.resources.abandon()
+
+    async def send(
+        self,
+        peer: str,
+        name: str,
+        payload: Any,
+        *,
+        kind: Kind = Kind.PEER_TO_PEER,
+        timeout: float | None = None,
+    ) -> None:
+        """Returns when `payload` may be reused. A large one waits for its receiver."""
+        network, seconds = self._running(), self._seconds(timeout)
+        call = Send(encode_name(name), readable_bytes(payload))
+        if check_kind(kind) is Kind.CONTROL and len(call.payload) > LARGEST_CONTROL_MESSAGE:
+            raise ValueError(
+                f"a control message may take {LARGEST_CONTROL_MESSAGE} bytes, but {name!r} takes "
+                f"{len(call.payload)}. Send it as Kind.PEER_TO_PEER."
+            )
+        await network.run(
+            call,
+            network.peer(peer),
+            lambda target: target.submit(kind, call),
+            seconds,
+            lambda: f"sending {name!r} to {peer}",
+        )
+
+    @overload
+    async def recv(
+        self,
+        peer: str,
+        name: str,
+        *,
+        kind: Kind = ...,
+        into: None = ...,
+        timeout: float | None = ...,
+    ) -> bytes: ...
+
+    @overload
+    async def recv(
+        self, peer: str, name: str, *, kind: Kind = ..., into: object, timeout: float | None = ...
+    ) -> bytes | memoryview: ...
+
+    async def recv(
+        self,
+        peer: str,
+        name: str,
+        *,
+        kind: Kind = Kind.PEER_TO_PEER,
+        into: object = None,
+        timeout: float | None = None,
+    ) -> bytes | memoryview:
+        """The peer's next message of this name: bytes, or a view of the part of `into` it fills."""
+        network, seconds = self._running(), self._seconds(timeout)
+        buffer = None if into is None else writable_bytes(into)
+        call = Receive(self._mailbox, (check_kind(kind), encode_name(name)), buffer)
+        await network.run(
+            call,
+            network.peer(peer),
+            lambda source: self._mailbox.post(call, source.address),
+            seconds,
+            lambda: f"receiving {name!r} from {peer}",
+            watch_after=0,
+        )
+        assert call.message is not None
+        return call.message.take()
+
+    async def recv_any(
+        self, name: str, *, kind: Kind = Kind.PEER_TO_PEER, timeout: float | None = None
+    ) -> tuple[str, bytes]:
+        """The oldest message of this name from any peer, after that peer's address."""
+        network, seconds = self._running(), self._seconds(timeout)
+        call = Receive(self._mailbox, (check_kind(kind), encode_name(name)), None)
+        self._mailbox.post(call, None)
+        await network.wait(call, seconds, lambda: f"receiving {name!r} from any peer")
+        assert call.message is not None
+        return call.message.peer, bytes(call.message.take())
+
+    async def ping(self, peer: str, *, timeout: float | None = None) -> float:
+        """The seconds of one round trip to the peer's loop, not counting any dialling."""
+        network, seconds, call = self._running(), self._seconds(timeout), Ping()
+        await network.run(
+            call,
+            network.peer(peer),
+            lambda target: target.submit(Kind.CONTROL, call),
+            seconds,
+            lambda: f"pinging {peer}",
+        )
+        return call.answered_at - call.sent_at
+
+    def on_control(self, name: str, handler: Handler | None) -> None:
+        """Calls `handler(peer, data)`, plain or async, for each control message of this name."""
+        if handler is not None and not callable(handler):
+            raise TypeError(f"a handler is a function of (peer, data) or None, not {handler!r}")
+        self._handlers.set(encode_name(name), handler)
+
+    def mark_lost(self, peer: str, reason: str) -> None:
+        """Fails the calls that need `peer`, once what it has already sent has been read."""
+        if self._closed is None:
+            self._running().peer(peer).lose(reason)
+
+    async def open_lane(
+        self,
+        peer: str,
+        name: str,
+        *,
+        kind: Kind = Kind.PEER_TO_PEER,
+        rings: bool = False,
+        timeout: float | None = None,
+    ) -> Lane:
+        """Dials a new connection, and returns without waiting for the peer to accept it.
+
+        A `Kind.CONTROL` lane fails when its link goes dark. It must be read promptly or stay quiet.
+        """
+        network, seconds, call = self._running(), self._seconds(timeout), OpenLane()
+        purpose = Purpose(check_kind(kind), encode_name(name), rings)
+        await network.run(
+            call,
+            network.peer(peer),
+            lambda target: target.open_lane(call, purpose),
+            seconds,
+            lambda: f"opening the lane {name!r} to {peer}",
+        )
+        assert call.lane is not None
+        return call.lane
+
+    async def accept_lane(self, peer: str, name: str, *, timeout: float | None = None) -> Lane:
+        network, seconds = self._running(), self._seconds(timeout)
+        call = AcceptLane(self._lanes, encode_name(name))
+        await network.run(
+            call,
+            network.peer(peer),
+            lambda source: self._lanes.post(call, source.address),
+            seconds,
+            lambda: f"accepting the lane {name!r} from {peer}",
+            watch_after=_WATCH_LANE_PEER_AFTER,
+        )
+        assert call.lane is not None
+        return call.lane
+
+    def on_lane(self, name: str, callback: Callable[[Lane], object] | None) -> None:
+        """Calls `callback(lane)` for each lane of this name, including those already waiting."""
+        if callback is not None and (not callable(callback) or iscoroutinefunction(callback)):
+            raise TypeError(f"a lane callback is a plain function or None, not {callback!r}")
+        self._lanes.set_callback(encode_name(name), callback)
+
+    def _seconds(self, timeout: float | None) -> float:
+        return self.timeout if timeout is None else check_seconds(timeout, "timeout=")
+
+    def _running(self) -> Network:
+        if self._why_unusable is not None or self._network is None:
+            raise TransportError(f"the router {self._why_unusable}")
+        if asyncio.get_running_loop() is not self._network.resources.loop:
+            raise TransportError(
+                "the router runs on another event loop. Use asyncio.run_coroutine_threadsafe."
+            )
+        return self._network
