@@ -2,6 +2,8 @@
 
 from kungfu.cluster._discovery import discover_job
 from kungfu.cluster._errors import ConfigurationError, RendezvousError, StoreError
+from kungfu.cluster._hostfile import read_hostfile
+from kungfu.cluster._hosts import Host, parse_hosts
 from kungfu.cluster._job import Job, read_secret
 from kungfu.cluster._open_store import open_store
 from kungfu.cluster._rendezvous import Rendezvous
@@ -13,6 +15,7 @@ from kungfu.cluster._variables import parse_duration
 
 __all__ = [
     "ConfigurationError",
+    "Host",
     "Job",
     "Rendezvous",
     "RendezvousError",
@@ -25,5 +28,7 @@ __all__ = [
     "mark_exited",
     "open_store",
     "parse_duration",
+    "parse_hosts",
+    "read_hostfile",
     "read_secret",
 ]

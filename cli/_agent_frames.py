@@ -1,0 +1,41 @@
+"""Messages between the launcher and an agent: a JSON object, then optional raw bytes.
+
+Like every `_agent*` module, this is sent to each host as source and runs on whatever Python 3.8
+or later is there, with the standard library alone.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from typing import Any
+
+# What an agent writes first. Anything before it is the chatter of a shell's start-up files.
+GREETING = b"\0kungfu-agent\0"
+
+_LENGTHS = struct.Struct("<II")
+
+
+def encode(kind: str, data: bytes = b"", **fields: Any) -> bytes:
+    header = json.dumps({"kind": kind, **fields}).encode()
+    return _LENGTHS.pack(len(header), len(data)) + header + data
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[dict[str, Any]]:
+        """Returns the messages that `data` completes, each with its raw bytes under "data"."""
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _LENGTHS.size:
+            header_size, data_size = _LENGTHS.unpack_from(self._buffer)
+            middle = _LENGTHS.size + header_size
+            if len(self._buffer) < middle + data_size:
+                break
+            message = json.loads(self._buffer[_LENGTHS.size : middle])
+            message["data"] = bytes(self._buffer[middle : middle + data_size])
+            del self._buffer[: middle + data_size]
+            messages.append(message)
+        return messages

@@ -1,0 +1,86 @@
+"""Keeping hold of every descendant, including those that start a session or lose their parent."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+_prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
+
+# A process stuck in a driver or on a dead file server can outlast SIGKILL for ever.
+KILL_TIMEOUT = 5.0
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with(parent: int) -> None:
+    """Called between fork and exec."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for entry in os.listdir("/proc"):
+        if entry.isdigit():
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as f:
+                parent = int(f.read().rpartition(b")")[2].split()[1])
+                children.setdefault(parent, []).append(int(entry))
+    found = children.pop(os.getpid(), [])
+    for pid in found:
+        found.extend(children.pop(pid, ()))
+    return found
+
+
+def signal_descendants(*numbers: int) -> None:
+    for pid in descendants():
+        for number in numbers:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+
+
+def reap() -> tuple[dict[int, int], bool]:
+    """Returns the children that ended, with the status or minus the signal, and if any remain."""
+    ended: dict[int, int] = {}
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return ended, False
+        if pid == 0:
+            return ended, True
+        ended[pid] = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def kill_descendants() -> None:
+    deadline = time.monotonic() + KILL_TIMEOUT
+    while reap()[1] and time.monotonic() < deadline:
+        signal_descendants(signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def fork_a_guard() -> None:
+    """Returns in a child. If either process is killed, the other still cleans up."""
+    adopt_orphans()
+    child = os.fork()
+    if child == 0:
+        with contextlib.suppress(OSError):
+            os.setsid()
+        adopt_orphans()
+        return
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: os.kill(child, signal.SIGTERM))
+    _, status = os.waitpid(child, 0)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    kill_descendants()
+    os._exit(1 if status else 0)

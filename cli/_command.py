@@ -1,0 +1,101 @@
+"""What the commands share: from a command line to an exit status."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from kungfu.cli._blame import Verdict
+from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._flag_table import REFUSED, SECTIONS, VARIABLES
+from kungfu.cli._flags import Flag, HelpRequested, describe_flags, parse_flags
+from kungfu.cli._options import Options
+from kungfu.cli._supervisor import Supervisor
+from kungfu.cluster import parse_duration
+
+
+class Command(NamedTuple):
+    name: str
+    description: str
+    examples: str
+    job: Callable[[Options, Supervisor], Awaitable[Verdict]]
+    always_ssh: bool = False
+    fields: Collection[str] | None = None
+    """The options that it takes, if not all."""
+
+    def main(self, argv: Sequence[str] | None) -> int:
+        _fill_closed_descriptors()
+        try:
+            return asyncio.run(self._run(self._parse(sys.argv[1:] if argv is None else argv)))
+        except HelpRequested:
+            _write(1, self._help())
+            return 0
+        except LaunchError as error:
+            _write(2, f"{self.name}: {error}\n")
+            return error.status
+        except KeyboardInterrupt:  # Before anything was started.
+            return 1
+
+    async def _run(self, options: Options) -> int:
+        supervisor = Supervisor(options)
+        return await supervisor.run(lambda: self.job(options, supervisor))
+
+    def _sections(self) -> dict[str, list[Flag]]:
+        sections = {
+            title: [flag for flag in flags if self.fields is None or flag.field in self.fields]
+            for title, flags in SECTIONS.items()
+        }
+        return {title: flags for title, flags in sections.items() if flags}
+
+    def _parse(self, argv: Sequence[str]) -> Options:
+        flags = {flag.field: flag for flags in self._sections().values() for flag in flags}
+        try:
+            values, arguments = parse_flags(list(flags.values()), argv, REFUSED)
+            if not arguments:
+                raise UsageError(f"no program to run. Write: {self.name} [flags] program [args]")
+        except UsageError as error:
+            raise UsageError(f"{error}\n{self.name} -h explains the flags.") from None
+        nested = "KUNGFU_INIT_CLUSTER_VERSION" in os.environ  # We are a worker of another job.
+        for variable, field in VARIABLES.items():
+            outer = nested and field in ("rendezvous", "job_id")
+            if field in flags and field not in values and not outer:
+                _read_variable(variable, flags[field].parse, field, values)
+        _read_variable("KUNGFU_LINK_TIMEOUT", _positive_duration, "link_timeout", values)
+        return Options(arguments, [self.name, *argv], always_ssh=self.always_ssh, **values)
+
+    def _help(self) -> str:
+        return (
+            f"usage: {self.name} [flags] program [arguments]\n\n{self.description}\n\n"
+            "Flags take one dash or two, as -x VALUE or -x=VALUE, and end at the program.\n"
+            f"{describe_flags(self._sections())}\n\nExamples:\n{self.examples}"
+        )
+
+
+def _read_variable(
+    name: str, parse: Callable[[str], Any], field: str, values: dict[str, Any]
+) -> None:
+    if text := os.environ.get(name, "").strip():
+        try:
+            values[field] = parse(text)
+        except ValueError as error:
+            raise UsageError(f"bad value for {name}: {error}") from None
+
+
+def _positive_duration(text: str) -> float:
+    if seconds := parse_duration(text):
+        return seconds
+    raise ValueError("it must be above zero. For a long wait, write 1000h")
+
+
+def _fill_closed_descriptors() -> None:
+    """After `>&-`, the next socket that we open would receive the workers' output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
+def _write(descriptor: int, text: str) -> None:
+    with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as file:
+        file.write(os.fsencode(text))

@@ -1,0 +1,99 @@
+"""Flags in Go's spelling: `-x v`, `--x v`, `-x=v` and `-b=false`, ending at the program.
+
+argparse cannot do this: it takes `-nq` for `-n q`, abbreviates, and has no `-b=false`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kungfu.cli._errors import UsageError
+
+
+class Flag(NamedTuple):
+    names: str
+    """The spellings, separated by spaces. Help shows the first."""
+    field: str
+    value: str
+    """What help calls the value. A flag without one is a switch."""
+    parse: Callable[[str], Any]
+    help: str
+    repeats: bool = False
+
+
+class HelpRequested(Exception):
+    pass
+
+
+def boolean(text: str) -> bool:
+    if text.lower() in ("1", "t", "true", "on", "yes"):
+        return True
+    if text.lower() in ("0", "f", "false", "off", "no"):
+        return False
+    raise ValueError("expected true or false")
+
+
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isascii() and text.isdigit() and len(text) < 20 and low <= int(text) <= high):
+            raise ValueError(f"expected a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def some_text(text: str) -> str:
+    if not text:
+        raise ValueError("the value is empty")
+    return text
+
+
+def parse_flags(
+    flags: Sequence[Flag], argv: Sequence[str], refused: Mapping[str, str]
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns the values by field, and the program with its arguments, untouched."""
+    by_name = {name: flag for flag in flags for name in flag.names.split()}
+    values: dict[str, Any] = {}
+    rest = list(argv)
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        word = rest.pop(0)
+        if word == "--":
+            break
+        name, equals, text = word.removeprefix("-").removeprefix("-").partition("=")
+        if name in ("h", "help"):
+            raise HelpRequested
+        if name in refused:
+            raise UsageError(f"-{name} is not supported: {refused[name]}")
+        if name not in by_name:
+            raise UsageError(f"unknown flag -{name}.{suggest(name, list(by_name), '-')}")
+        flag = by_name[name]
+        if not equals:
+            if flag.value and not rest:
+                raise UsageError(f"-{name} needs a value: -{name} {flag.value}")
+            text = rest.pop(0) if flag.value else "true"
+        try:
+            value = flag.parse(text)
+        except ValueError as error:
+            raise UsageError(f"bad value for -{name}: {error}") from None
+        values[flag.field] = [*values.get(flag.field, []), value] if flag.repeats else value
+    return values, rest
+
+
+def suggest(word: str, known: Sequence[str], prefix: str = "") -> str:
+    import difflib
+
+    close = difflib.get_close_matches(word, known, n=1)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""
+
+
+def describe_flags(sections: Mapping[str, Sequence[Flag]]) -> str:
+    import textwrap
+
+    lines = []
+    for title, flags in sections.items():
+        lines += ["", f"{title}:"]
+        for flag in flags:
+            spellings = ", ".join(f"-{name}" for name in flag.names.split())
+            lines.append(f"  {spellings} {flag.value}".rstrip())
+            text = textwrap.wrap(flag.help, 80, break_on_hyphens=False, break_long_words=False)
+            lines += [f"        {line}" for line in text]
+    return "\n".join(lines)

@@ -1,0 +1,210 @@
+"""A job from start to end: place the ranks, ready the hosts, meet, start, and judge."""
+
+import contextlib
+import hashlib
+import os
+import socket
+import time
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from kungfu.cli._blame import Verdict
+from kungfu.cli._environment import (
+    chosen_by_user,
+    describe_job,
+    describe_worker,
+    port_of,
+    search_path,
+)
+from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._machine import Machine, Worker
+from kungfu.cli._network import is_local, join_address, resolve
+from kungfu.cli._options import Options
+from kungfu.cli._placement import Site, leave_loopback, place
+from kungfu.cli._resources import cpus_for
+from kungfu.cli._startup import connect_all, describe_start, prepare, wait_until_ready
+from kungfu.cli._store_access import StoreClient, serve_store
+from kungfu.cli._supervisor import Supervisor
+from kungfu.cli._team import Follower, Leader, Roster
+from kungfu.cluster import ConfigurationError, Job, StoreServer, mark_exited, read_secret
+
+DEFAULT_PORT = 38080
+
+
+async def launch(options: Options, supervisor: Supervisor) -> Verdict:
+    if options.start_time is None:
+        options.start_time = int(time.time())
+    sites = place(options)
+    if not any(site.ours for site in sites):
+        supervisor.console.warn(f"-np {options.size} leaves no worker for this host")
+        return Verdict(0)
+    return await _Launch(options, supervisor, sites).run()
+
+
+class _Launch:
+    def __init__(self, options: Options, supervisor: Supervisor, sites: Sequence[Site]) -> None:
+        self._options = options
+        self._supervisor = supervisor
+        self._sites = sites
+        self._alone = all(site.ours for site in sites)
+        self._secret = self._choose_secret()
+        self._job_id = options.job_id or self._default_job_id()
+        self._loopback = "::1" if options.family == socket.AF_INET6 else "127.0.0.1"
+        self._machines: dict[Site, Machine] = {}
+        self._server: StoreServer | None = None
+        self._url = ""
+
+    def _choose_secret(self) -> bytes:
+        file = self._options.secret_file
+        try:
+            given = read_secret({"KUNGFU_JOB_SECRET_FILE": file} if file else os.environ)
+        except ConfigurationError as error:
+            message = str(error).replace("KUNGFU_JOB_SECRET_FILE", "-secret-file", 1 if file else 0)
+            raise UsageError(message) from error
+        return os.urandom(32).hex().encode() if self._alone and not file else given
+
+    def _default_job_id(self) -> str:
+        if self._alone:
+            return f"job-{os.urandom(6).hex()}"
+        if not self._options.rendezvous:
+            return "default"  # The port tells jobs apart.
+        names = ",".join(site.host.name for site in self._sites)
+        return f"job-{hashlib.sha256(names.encode()).hexdigest()[:12]}"
+
+    async def run(self) -> Verdict:
+        describe_start(self._options, self._supervisor.console)
+        await self._ready_hosts()
+        async with contextlib.AsyncExitStack() as stack:
+            await self._find_store()
+            if self._server is not None:
+                stack.push_async_callback(self._server.close)
+            role = Leader if self._sites[0].ours else Follower
+            team = role(self._sites, self._supervisor, self._connect_to_store)
+            ready = [machine.ready for machine in self._machines.values()]
+            try:
+                own = Roster([answer["address"] for answer in ready], ready[0]["free_port"])
+                roster = await team.meet(own)
+                self._supervisor.on_end = lambda worker: team.store.submit(
+                    lambda store: mark_exited(store, worker.rank)
+                )
+                self._start_workers(roster)
+                verdict = await team.await_verdict()
+            except LaunchError as error:
+                verdict = Verdict(error.status, str(error))
+            self._supervisor.begin_stopping()
+            await team.leave(verdict)
+            # Workers that outlived the store would fill the screen with errors about it.
+            await self._supervisor.stop()
+            return verdict
+
+    async def _ready_hosts(self) -> None:
+        options = self._options
+        ours = [site for site in self._sites if site.ours]
+        machines = await connect_all(self._supervisor, [(s.host, s.remote) for s in ours])
+        self._machines = dict(zip(ours, machines, strict=True))
+        for site, machine in self._machines.items():
+            site.addresses = site.addresses or _address_seen_by_sshd(machine)
+        leave_loopback(self._sites, options)
+        for site, machine in self._machines.items():
+            chosen = chosen_by_user(options, machine.facts, site.remote)
+            relayed = site.remote and not options.rendezvous
+            prepare(
+                machine,
+                options,
+                _working_directory(options, site.remote),
+                search_path({**machine.facts["environment"], **chosen}),
+                addresses=site.addresses,
+                ports=(options.port_range or [])[: len(site.ranks)],
+                relay=self._loopback if relayed else None,
+            )
+        await wait_until_ready(self._supervisor)
+
+    async def _find_store(self) -> None:
+        """Sets the store's URL, and serves it if that falls to us."""
+        options, first = self._options, self._sites[0]
+        address, port = None, options.port or (0 if self._alone else DEFAULT_PORT)
+        if options.rendezvous:
+            self._url = options.rendezvous
+            url = urlsplit(self._url)
+            if url.scheme == "tcp":
+                address, port = self._address_to_serve(url.hostname or ""), url.port or DEFAULT_PORT
+        elif self._alone:
+            address = self._loopback
+        elif first.ours:
+            address = self._machines[first].ready["address"]
+        else:
+            self._url = f"tcp://{join_address(first.host.name, port)}"
+        if address is not None:
+            self._server = await serve_store(address, port, self._job_id, self._secret)
+            self._url = self._server.url
+            for machine in self._machines.values():
+                machine.connection.store_address = address, self._server.port
+
+    def _address_to_serve(self, name: str) -> str | None:
+        """A tcp:// store is served by the launcher of the host that it names."""
+        addresses = resolve(name, self._options.family)
+        for site in self._sites:
+            if name == site.host.name or set(addresses) & set(site.addresses):
+                if site.ours and not site.remote:
+                    return str(self._machines[site].ready["address"])
+                if not site.ours:
+                    return None
+        return next(filter(is_local, addresses), None) if self._sites[0].ours else None
+
+    def _connect_to_store(self) -> StoreClient:
+        return StoreClient(self._url, self._job_id, self._secret, self._supervisor)
+
+    def _start_workers(self, roster: Roster) -> None:
+        options = self._options
+        port = self._server.port if self._server else options.port or DEFAULT_PORT
+        shared = describe_job(options, self._sites, roster.addresses, roster.master_port, port)
+        for site, machine in self._machines.items():
+            chosen = chosen_by_user(options, machine.facts, site.remote)
+            address, url = machine.ready["address"], self._url
+            if machine.ready["relay_port"]:
+                url = f"tcp://{join_address(self._loopback, machine.ready['relay_port'])}"
+            # Pretend hosts share this machine's CPUs.
+            sharing = [site] if site.remote else [s for s in self._machines if not s.remote]
+            neighbours = [rank for other in sharing for rank in other.ranks]
+            facts = {**machine.facts, "neighbours": len(neighbours)}
+            for slot, rank in enumerate(site.ranks):
+                job = Job(
+                    rank=rank,
+                    size=options.size,
+                    host=address,
+                    port=port_of(slot, options),
+                    job_id=self._job_id,
+                    secret=self._secret,
+                    rendezvous=url,
+                    local_rank=slot,
+                    local_size=len(site.ranks),
+                )
+                own = describe_worker(options, job, facts, chosen, port)
+                label = f"{site.host.name}.{job.port or rank}"
+                worker = Worker(rank, label, options.arguments, chosen | shared | own)
+                if options.affinity:
+                    worker.cpus = cpus_for(neighbours.index(rank), len(neighbours), facts["cpus"])
+                self._supervisor.start(machine, worker)
+
+
+def _working_directory(options: Options, remote: bool) -> str | None:
+    if not remote or os.path.isabs(options.directory or ""):
+        return options.directory
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        raise LaunchError("the working directory was deleted. Change to another one") from None
+    # The path as the user typed it: where a link points often differs between hosts.
+    with contextlib.suppress(OSError, KeyError):
+        if os.path.isabs(os.environ["PWD"]) and os.path.samefile(os.environ["PWD"], here):
+            here = os.environ["PWD"]
+    return os.path.join(here, options.directory) if options.directory else here
+
+
+def _address_seen_by_sshd(machine: Machine) -> list[str]:
+    """For a name that only ssh's configuration knows."""
+    fields = machine.facts["environment"].get("SSH_CONNECTION", "").split()
+    if len(fields) == 4:
+        return [fields[2]]
+    name = machine.host.name
+    raise LaunchError(f"cannot resolve the host name {name}. List it as ADDRESS:SLOTS:{name}")

@@ -1,0 +1,57 @@
+"""What a command line asks for."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kungfu.cluster import Host
+
+LOG_LEVELS = ("DEBUG", "INFO", "WARN", "ERROR")
+
+
+@dataclass
+class Options:
+    arguments: Sequence[str]
+    argv: Sequence[str] = ()
+
+    size: int = 1
+    hosts: Sequence[Host] = ()
+    hostfile: Sequence[Host] = ()
+    own_host: str | None = None
+    interface: str | None = None
+    family: socket.AddressFamily = socket.AF_UNSPEC
+
+    port: int | None = None
+    port_range: range | None = None
+    rendezvous: str | None = None
+    job_id: str | None = None
+    secret_file: str | None = None
+    start_timeout: float = 300.0
+    link_timeout: float = 30.0
+
+    always_ssh: bool = False
+    remote_shell: Sequence[str] = ("ssh",)
+    user: str | None = None
+    ssh_port: int | None = None
+    identity_file: str | None = None
+
+    directory: str | None = None
+    exports: Sequence[tuple[str, str]] = ()
+    strategy: str | None = None
+    tuning: str | None = None
+    allow_nvlink: bool = False
+    affinity: bool = False
+    timeout: float = 0.0
+    delay: float = 0.0
+    start_time: int | None = None
+
+    echo: bool = True
+    quiet: bool = False
+    log_level: str = "INFO"
+    log_directory: str | None = None
+    log_file: str | None = None
+    ignored: str | None = None
+
+    @property
+    def started_on_each_host(self) -> bool:
+        return not self.always_ssh and bool(self.own_host or self.interface)

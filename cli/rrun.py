@@ -1,0 +1,28 @@
+"""`kungfu-rrun`: `kungfu-run`, with every host reached over ssh."""
+
+import sys
+from collections.abc import Sequence
+
+from kungfu.cli._command import Command
+from kungfu.cli._launch import launch
+
+__all__ = ["main"]
+
+_DESCRIPTION = """\
+Like kungfu-run, but logs in to every host, at its public address, even one that is
+this machine. The hosts need not be able to connect back. -self and -nic have no
+effect, since the host list already gives every worker its address."""
+
+_EXAMPLES = """\
+  From a laptop, on two cloud machines with private and public addresses:
+    kungfu-rrun -np 8 -H 10.0.0.2:4:203.0.113.2,10.0.0.3:4:203.0.113.3 \\
+        -u ubuntu -wdir /home/ubuntu/project python3 train.py
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return Command("kungfu-rrun", _DESCRIPTION, _EXAMPLES, launch, always_ssh=True).main(argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,35 @@
+"""`kungfu-run`: starts the workers of a job, on this machine and over ssh."""
+
+import sys
+from collections.abc import Sequence
+
+from kungfu.cli._command import Command
+from kungfu.cli._launch import launch
+
+__all__ = ["main"]
+
+_DESCRIPTION = """\
+Runs N workers of a program as one job. Hosts that are this machine start directly,
+and the others over ssh. The status is 0 if every worker succeeds; otherwise the job
+is stopped everywhere, and the status is that of the worker that failed it."""
+
+_EXAMPLES = """\
+  Four workers on this machine:
+    kungfu-run -np 4 python train.py --epochs 3
+  Eight on two hosts, over ssh:
+    kungfu-run -np 8 -H node1:4,node2:4 -x HF_HOME python train.py
+  The same without ssh. Run this on both, with the same KUNGFU_JOB_SECRET:
+    kungfu-run -np 8 -H node1:4,node2:4 -nic eth0 python train.py
+  Two pretend hosts, to try the network path on one machine:
+    kungfu-run -np 4 -H 127.0.0.1:2,127.0.0.2:2 python train.py
+  Output in files only, and at most two hours:
+    kungfu-run -np 16 -hostfile hosts -v=false -logdir logs -timeout 2h python train.py
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return Command("kungfu-run", _DESCRIPTION, _EXAMPLES, launch).main(argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
