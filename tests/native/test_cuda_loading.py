@@ -1,6 +1,5 @@
 """Which CUDA runtime is adopted, and what is said when none will do."""
 
-import ctypes.util
 import os
 import shutil
 import subprocess
@@ -8,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from support.fake_cuda import has_gpu
 
 # Opens the runtimes named as arguments, each failing with the code after its "=".
 PROGRAM = """
@@ -29,14 +30,16 @@ try:
 except (KungFuError, ValueError) as error:
     print(error)
 else:
-    pinned = lambda file: ctypes.c_int64.in_dll(ctypes.CDLL(file), "fake_pinned_bytes").value
-    print(*filter(pinned, runtimes()))
+    for file in runtimes():
+        if hasattr(ctypes.CDLL(file), "fake_pinned_bytes"):
+            if ctypes.c_int64.in_dll(ctypes.CDLL(file), "fake_pinned_bytes").value:
+                print(file)
 """
 
 
-def load(*opened, packages="", **settings):
+def load(*opened, packages="", prologue="", **settings):
     inherited = {name: value for name, value in os.environ.items() if "CUDA" not in name}
-    command = [sys.executable, "-c", PROGRAM, str(packages), *opened]
+    command = [sys.executable, "-c", prologue + PROGRAM, str(packages), *opened]
     environment = inherited | {name: str(value) for name, value in settings.items()}
     return subprocess.check_output(command, env=environment, text=True, timeout=60).strip()
 
@@ -50,13 +53,9 @@ def install(fake_runtime, tmp_path):
     return copy
 
 
-@pytest.fixture
-def without_system_runtime():
-    if ctypes.util.find_library("cudart") or Path("/usr/local/cuda").exists():
-        pytest.skip("this machine has a CUDA runtime")
-
-
-def test_order_of_search(install, tmp_path, without_system_runtime):
+def test_order_of_search(install, tmp_path):
+    if has_gpu():
+        pytest.skip("a real runtime on this machine would be adopted")
     named = install("named/runtime-libcudart.so")
     opened = install("opened/libcudart.so.12")
     wheel12 = install("nvidia/cuda_runtime/lib/libcudart.so.12")
@@ -75,8 +74,9 @@ def test_order_of_search(install, tmp_path, without_system_runtime):
     assert load(f"{opened}=0", KUNGFU_CUDA_RUNTIME=named) == named
 
 
-def test_no_runtime(without_system_runtime):
-    assert "pip install nvidia-cuda-runtime" in load()
+def test_no_runtime(tmp_path):
+    hide = "from kungfu.native import _cuda; _cuda._NAMES = ['libcudart.so.0']"
+    assert "pip install nvidia-cuda-runtime" in load(packages=tmp_path, prologue=hide)
 
 
 def test_a_named_file_that_is_no_runtime(tmp_path):

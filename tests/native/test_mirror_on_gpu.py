@@ -1,12 +1,12 @@
 """Mirrors on a real GPU. Skipped without one, in CI too."""
 
 import ctypes
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from kungfu.native import DeviceMemory, Mirror
+from support.fake_cuda import has_gpu
 
 # GPU clock cycles: about a second.
 LONG_KERNEL = 2_000_000_000
@@ -14,8 +14,7 @@ LONG_KERNEL = 2_000_000_000
 
 @pytest.fixture
 def torch():
-    # Looking for the driver first saves importing torch.
-    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
+    if not has_gpu():
         pytest.skip("needs a GPU")
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():

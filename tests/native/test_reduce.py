@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import platform
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 
 from kungfu import native
 from kungfu.native import OP_CODES, TYPE_CODES, ffi, lib
+from support import ROOT, require_program
 
 HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
@@ -134,18 +136,22 @@ def test_halves_mix_with_float32_partials(instructions, half):
                 assert_same_bits(actual, expected(dtype, operands, op, 3))
 
 
+def conversions(half):
+    """Every half value to widen, and the floats at and around every rounding boundary to narrow."""
+    values = np.arange(1 << 16, dtype=np.uint16).view(half)
+    exact = values.astype(np.float64)
+    ties = np.append((exact[:-1] + exact[1:]) / 2, [65520, -65520]).astype(np.float32)
+    bits = np.concatenate([values.astype(np.float32), ties]).view(np.uint32)
+    bits = np.append(bits, np.uint32([0x7F7F8000, 0xFF7F8000]))  # bfloat16 overflows here
+    near = np.concatenate([bits - 1, bits, bits + 1]).view(np.float32)
+    return [(near.dtype, [values]), (half, [near])]
+
+
 @pytest.mark.parametrize("half", HALVES, ids=str)
 def test_every_half_value_and_rounding_boundary_converts(instructions, half):
-    single = np.dtype(np.float32)
-    values = np.arange(1 << 16, dtype=np.uint16).view(half)
-    assert_same_bits(reduce(np.empty(values.size, single), [values]), expected(single, [values]))
-
-    exact = values.astype(np.float64)
-    ties = np.append((exact[:-1] + exact[1:]) / 2, [65520, -65520]).astype(single)
-    bits = np.concatenate([values.astype(single), ties]).view(np.uint32)
-    bits = np.append(bits, np.uint32([0x7F7F8000, 0xFF7F8000]))  # bfloat16 overflows here
-    near = np.concatenate([bits - 1, bits, bits + 1]).view(single)
-    assert_same_bits(reduce(np.empty(near.size, half), [near]), expected(half, [near]))
+    for dtype, operands in conversions(half):
+        actual = reduce(np.empty(operands[0].size, dtype), operands)
+        assert_same_bits(actual, expected(dtype, operands))
 
 
 def test_half_average_neither_overflows_nor_vanishes(instructions):
@@ -191,3 +197,35 @@ def test_the_environment_selects_the_instructions():
     assert run("Portable").stdout.strip() == "portable"
     refusal = run("mmx").stderr
     assert "'mmx'" in refusal and "portable, or unset it" in refusal
+
+
+@pytest.mark.skipif(platform.machine() == "aarch64", reason="the other tests run NEON itself")
+@np.errstate(all="ignore")
+def test_neon_under_emulation(tmp_path):
+    compiler, emulator = map(require_program, ["aarch64-linux-gnu-gcc", "qemu-aarch64"])
+    sources = [ROOT / "tests/native/reduce_filter.c", *ROOT.glob("native/src/reduce*.c")]
+    flags = ["-O3", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-static"]
+    program = tmp_path / "reduce_filter"
+    subprocess.run(
+        [compiler, *flags, f"-I{ROOT}/native/include", *sources, "-o", program], check=True
+    )
+
+    random = np.random.default_rng(4)
+    cases = [(*case, "sum", 1) for half in HALVES for case in conversions(half)]
+    for dtype, op in itertools.product(map(np.dtype, TYPE_CODES), UFUNCS):
+        for count, length in [(2, 1), (2, 333), (3, 333), (4, 70)]:
+            operands = [sample(random, dtype, length) for _ in range(count)]
+            if dtype in HALVES and count == 3:
+                operands[0] = sample(random, np.dtype(np.float32), length)
+            cases.append((dtype, operands, op, count if is_inexact(dtype) else 1))
+
+    requests = bytearray()
+    for dtype, operands, op, divisor in cases:
+        header = [TYPE_CODES[dtype.name], len(operands), operands[0].size, OP_CODES[op], divisor]
+        requests += np.int32(header).tobytes()
+        for operand in operands:
+            requests += np.int32(TYPE_CODES[operand.dtype.name]).tobytes() + operand.tobytes()
+    wanted = np.concatenate([expected(*case).view(np.uint8) for case in cases])
+    for path in ("neon", "portable"):
+        results = subprocess.check_output([emulator, program, path], input=requests)
+        assert_same_bits(np.frombuffer(results, np.uint8), wanted)

@@ -22,6 +22,11 @@ _COUNTERS = [
 ]
 
 
+def has_gpu():
+    """Whether this machine has a real one. Quicker than importing torch to ask."""
+    return any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))
+
+
 def build_fake_runtime(directory) -> Path:
     library = Path(directory) / "libcudart.so.12"
     source = Path(__file__).with_suffix(".c")
