@@ -169,7 +169,10 @@ int cudaGetDevice(int *device) { CALL; *device = current_device; return 0; }
 int cudaGetLastError(void) { int code = last_error; last_error = 0; return code; }
 int cudaDeviceSynchronize(void) { CALL; fake_device_synchronizes++; return 0; }
 int cudaFreeHost(void *memory) { (void)memory; return cudaDeviceSynchronize(); }
-const char *cudaGetErrorString(int code) { return code == OUT_OF_MEMORY ? "out of memory" : "fake"; }
+
+const char *cudaGetErrorString(int code) {
+    return code == OUT_OF_MEMORY ? "out of memory" : "fake";
+}
 
 int cudaSetDevice(int device) {
     CALL;
@@ -276,7 +279,11 @@ void *fake_allocate(size_t size, int device) { LOCKED; return add_region(size, d
 void *fake_new_stream(int device) { LOCKED; return new_stream(device); }
 void fake_capture(stream *queue, int capturing) { LOCKED; queue->capturing = capturing; }
 void fake_allow(int kind, int64_t commands) { LOCKED; allowed[kind] = commands; }
-void fake_read(void *to, char *from, size_t size) { LOCKED; memcpy(to, bytes_at(from, size), size); }
+
+void fake_read(void *to, char *from, size_t size) {
+    LOCKED;
+    memcpy(to, bytes_at(from, size), size);
+}
 
 void fake_fail(const char *call, int after, int code) {
     LOCKED;
