@@ -8,12 +8,15 @@ import socket
 from collections.abc import Callable
 from select import POLLOUT
 
+from kungfu.native import lib
 from kungfu.transport._address import Endpoint, host_of, join_address, local_endpoint, resolve
 from kungfu.transport._errors import HandshakeError
+from kungfu.transport._frames import GOODBYE, encode
 from kungfu.transport._greeting import Greeter, Identity, Purpose
 from kungfu.transport._resources import Resources
 from kungfu.transport._stream import Stream
 
+_GOODBYE = encode(GOODBYE)
 _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.5
 # Enough for one lost SYN, yet short, so that a dark address does not hide the next. It grows.
@@ -40,13 +43,18 @@ class Dialler:
                 report(f"{address} accepted a connection, but has not answered on it.", None)
                 try:
                     return stream, await self._greeter.greet(stream, purpose)
-                except BaseException as error:
+                except HandshakeError as error:
                     stream.close()
-                    if isinstance(error, HandshakeError):
-                        raise HandshakeError(f"cannot connect to {address}: {error}") from None
-                    if not isinstance(error, OSError):
-                        raise
+                    raise HandshakeError(f"cannot connect to {address}: {error}") from None
+                except OSError as error:
+                    stream.close()
                     report(f"The last handshake with {address} failed: {error}.", error)
+                except BaseException:
+                    # The peer may count the connection already, and take a bare end for a crash.
+                    if purpose.lane is None and not self._resources.abandoned:
+                        lib.kf_link_send(stream.link, _GOODBYE, len(_GOODBYE))
+                    stream.close()
+                    raise
             await asyncio.sleep(pause * self._random.uniform(0.5, 1))
             pause = min(1.5 * pause, _LONGEST_PAUSE)
             connect_timeout = min(connect_timeout + 1, 15)

@@ -1,7 +1,6 @@
 """The state of a started router: its peers, its listeners, and the calls in progress."""
 
 import asyncio
-import contextlib
 from collections import deque
 from collections.abc import Callable
 
@@ -167,8 +166,7 @@ class Network:
             for lane in lanes:
                 lane.close()
             for owned in list(self.resources.sockets):
-                with contextlib.suppress(OSError):
-                    owned.close()
+                owned.close()
             for peer in peers:
                 peer.stop_timer()
                 peer.channels.clear()

@@ -23,8 +23,10 @@ from kungfu.transport._stream import Stream
 if TYPE_CHECKING:
     from kungfu.transport._network import Network
 
-# How long a lost peer's last messages get to arrive on its other connections.
-_GRACE = 0.25
+# How long a lost peer's last messages get to arrive on its other connections. It passes in
+# several steps, so that even a starved loop gets the turns that it needs to read them.
+_GRACE_STEPS = 5
+_GRACE_STEP = 0.05
 
 
 class Peer:
@@ -57,7 +59,8 @@ class Peer:
 
     def watch(self) -> None:
         """Makes sure of a connection, because only a connection can tell of the peer's death."""
-        if not self.channels and not self._dials and self.why_leaving is None and self.calls:
+        is_dialling = any(isinstance(key, int) for key in self._dials)
+        if self.calls and not self.channels and not is_dialling and self.why_leaving is None:
             self._dial(WATCH)
 
     def open_lane(self, call: OpenLane, purpose: Purpose) -> None:
@@ -97,12 +100,19 @@ class Peer:
             self._bury()
         # After a goodbye, the other connections may take their time to flush.
         elif self._grace is None and not (orderly and self.channels):
-            self._grace = self._network.resources.loop.call_later(_GRACE, self._bury)
+            self._count_down(_GRACE_STEPS)
 
     def stop_timer(self) -> None:
         if self._grace is not None:
             self._grace.cancel()
             self._grace = None
+
+    def _count_down(self, steps: int) -> None:
+        if steps == 0:
+            self._bury()
+        else:
+            loop = self._network.resources.loop
+            self._grace = loop.call_later(_GRACE_STEP, self._count_down, steps - 1)
 
     def _bury(self) -> None:
         if self.is_gone:
@@ -148,6 +158,8 @@ class Peer:
         def forget(task: asyncio.Task[None] | None) -> None:
             if task is not None and self._dials.get(key) is task:
                 del self._dials[key]
+                if self.channels and not self._dials:
+                    self._report("", None)
                 if self.why_leaving is not None:
                     self.lose(self.why_leaving, orderly=True)
 

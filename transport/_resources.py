@@ -19,7 +19,8 @@ class Resources:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = self.loop.create_task(work, name="kungfu-router")
+        # Not through the loop's factory, which may start it before the caller has recorded it.
+        task = asyncio.Task(work, loop=self.loop, name="kungfu-router")
         self._tasks.add(task)
         task.add_done_callback(self._reap)
         return task

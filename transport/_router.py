@@ -6,6 +6,7 @@ from collections.abc import Callable
 from inspect import iscoroutinefunction
 from typing import Any, Self, overload
 
+from kungfu.native import ffi
 from kungfu.transport._address import host_of
 from kungfu.transport._arguments import (
     check_kind,
@@ -127,8 +128,12 @@ class Router:
     def abandon_after_fork(self) -> None:
         """In a forked child, lets go of every connection without disturbing the parent's."""
         self._why_unusable = "belongs to the process that this one was forked from"
+        self._handlers.network = None
         if self._network is not None:
             self._network.resources.abandon()
+        for lane in self._lanes.open:
+            # The child lacks the rings' memory.
+            lane.link.incoming = lane.link.outgoing = ffi.NULL
 
     async def send(
         self,

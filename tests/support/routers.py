@@ -45,12 +45,13 @@ async def until(condition):
 
 def held():
     """Everything that a closed router must have given back."""
-    return {
-        "descriptors": len(os.listdir("/proc/self/fd")),
-        "mappings": Path("/proc/self/maps").read_text().count("memfd:kungfu"),
-        "threads": threading.active_count(),
-        "tasks": len(asyncio.all_tasks()),
-    }
+    descriptors = set()
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # The listing's own.
+            descriptors.add((path.name, os.readlink(path)))
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    mappings = [line for line in maps if "memfd:kungfu" in line]
+    return {*descriptors, *mappings, *threading.enumerate(), *asyncio.all_tasks()}
 
 
 class Routers:
@@ -88,8 +89,9 @@ def on_each_loop(test):
         finally:
             for router in arguments["routers"].started:
                 await router.close(timeout=5)
-        assert held() == before
-        assert unhandled == []
+        leaked = held() - before
+        assert not leaked, leaked
+        assert not unhandled, unhandled
 
     @functools.wraps(test)
     def run(loop_factory, **arguments):

@@ -292,3 +292,19 @@ async def test_control_handlers_keep_each_senders_order(routers):
     await b.send(a.address, "stop", b"", kind=Kind.CONTROL)
     with pytest.raises(PeerGoneError, match="closed its router"):
         await b.recv(a.address, "never")
+
+
+@on_each_loop
+async def test_closing_in_the_middle_of_a_dial_is_not_taken_for_a_crash(routers):
+    b = await routers.start()
+    for turns in range(16):
+        a = await routers.start()
+        await a.send(b.address, "x", b"sent")
+        dialling = asyncio.create_task(a.ping(b.address))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await a.close()
+        await asyncio.gather(dialling, return_exceptions=True)
+        assert await b.recv(a.address, "x") == b"sent"
+        with pytest.raises(PeerGoneError, match="closed its router"):
+            await b.recv(a.address, "x")

@@ -1,0 +1,172 @@
+"""Peers that are killed, frozen, forked or cut off, as real processes."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kungfu.transport import PeerGoneError, TransportTimeoutError
+from support import ROOT, require, require_program, require_root
+from support.routers import on_each_loop, reserved_address
+
+PEER = """
+import asyncio, json, os, sys, uvloop
+from kungfu.transport import *
+address, parent, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+options["secret"] = b"test"
+if "tls" in options:
+    options["tls"] = TLS(*options["tls"])
+
+async def main():
+    async with Router(address, **options) as router:
+{}
+
+uvloop.run(main())
+"""
+
+
+@contextlib.contextmanager
+def peer_process(routers, parent, body):
+    """Runs `body` with a `router` of its own. Yields the process and the router's address."""
+    options = {key: value for key, value in routers.options.items() if key != "secret"}
+    if "tls" in options:
+        options["tls"] = [str(path) for path in vars(options["tls"]).values()]
+    script = PEER.format(body)
+    with reserved_address(routers.next_host()) as address:
+        command = [sys.executable, "-c", script, address, parent.address, json.dumps(options)]
+        with subprocess.Popen(command) as process:
+            try:
+                yield process, address
+            finally:
+                process.kill()
+
+
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+
+@on_each_loop
+async def test_a_late_then_frozen_then_killed_peer(routers):
+    router = await routers.start(link_timeout=0.1)
+    body = """
+        await router.send(parent, "x", await router.recv(parent, "x"))
+        await router.recv(parent, "go")
+        await router.send(parent, "x", b"last words")
+        asyncio.ensure_future(router.send(parent, "cut off", bytes(64 << 20)))
+        await asyncio.sleep(0)
+        await router.send(parent, "ready", b"")
+        await asyncio.sleep(100)
+    """
+    with peer_process(routers, router, body) as (process, peer):
+        await router.send(peer, "x", b"echo")
+        assert await router.recv(peer, "x") == b"echo"
+
+        freeze(process)
+        with pytest.raises(TransportTimeoutError, match="has not answered"):
+            await router.open_lane(peer, "x", timeout=0.2)
+        slow = asyncio.gather(router.ping(peer), router.open_lane(peer, "x", rings=True))
+        await asyncio.sleep(0.3)
+        assert not slow.done()
+        process.send_signal(signal.SIGCONT)
+        await slow
+
+        await router.send(peer, "go", b"")
+        await router.recv(peer, "ready")
+        freeze(process)
+        calls = [
+            router.recv(peer, "cut off"),
+            router.recv(peer, "never"),
+            router.accept_lane(peer, "never"),
+            router.ping(peer),
+            *(router.send(peer, "unread", bytes(200_000)) for _ in range(30)),
+        ]
+        outcomes = asyncio.gather(*calls, return_exceptions=True)
+        await asyncio.sleep(0.05)
+        process.kill()
+        outcomes = await outcomes
+        for outcome in [*outcomes[:4], outcomes[-1]]:
+            assert isinstance(outcome, PeerGoneError)
+            assert outcome.peer == peer
+            assert "without a goodbye" in str(outcome)
+        assert await router.recv(peer, "x") == b"last words"
+
+
+@pytest.mark.parametrize("routers", ["shm", "tls"], indirect=True)
+@on_each_loop
+async def test_a_forked_child_neither_disturbs_its_parent_nor_hides_its_death(routers):
+    router = await routers.start()
+    body = """
+        import gc
+        from kungfu.native import lib
+        await router.recv(parent, "x")
+        lane = await router.open_lane(parent, "x", rings=True)
+        waiting = asyncio.ensure_future(router.recv(parent, "after"))
+        (verdict, report), (lifeline, held) = os.pipe(), os.pipe()
+        if os.fork() == 0:
+            router.abandon_after_fork()
+            good = lib.kf_link_send(lane.link, b"x", 1) < 0
+            lane.close()
+            await router.close()
+            try:
+                await router.ping(parent)
+                good = False
+            except TransportError as error:
+                good &= "forked" in str(error)
+            gc.collect()
+            os.write(report, b"good" if good else b"bad")
+            # Outlives the parent, for as long as the test's router is open.
+            os.close(held)
+            os.read(lifeline, 1)
+            async def linger():
+                async with Router(address.rpartition(":")[0] + ":0", **options) as own:
+                    await own.send(parent, "orphan", b"")
+                    await asyncio.wait([asyncio.ensure_future(own.recv(parent, "never"))])
+            from concurrent.futures import ThreadPoolExecutor
+            ThreadPoolExecutor().submit(asyncio.run, linger()).exception()
+            os._exit(0)
+        await router.send(parent, "verdict", os.read(verdict, 4))
+        await router.send(parent, "echo", await waiting)
+        await asyncio.sleep(100)
+    """
+    with peer_process(routers, router, body) as (process, peer):
+        await router.send(peer, "x", b"")
+        assert await router.recv(peer, "verdict") == b"good"
+        await router.send(peer, "after", b"still here")
+        assert await router.recv(peer, "echo") == b"still here"
+        await router.ping(peer)
+        process.kill()
+        with pytest.raises(PeerGoneError):
+            await router.recv(peer, "never")
+        orphan, _ = await router.recv_any("orphan")
+        await router.ping(orphan)
+
+
+def test_a_dark_link_is_noticed_and_a_frozen_peer_is_not():
+    require_root()
+    require_program("ip")
+    unshare = [require_program("unshare"), "--net"]
+    require(subprocess.run([*unshare, "true"]).returncode == 0, "network namespaces")
+    script = Path(__file__).with_name("dark_link.py")
+    result = subprocess.run([*unshare, sys.executable, script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split() == ["survived", "recv", "send", "lane"]
+
+
+def test_the_parameter_server_example_learns_the_true_weights():
+    example = ROOT / "examples" / "parameter_server.py"
+    output = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
+    learned = json.loads(output.stdout.splitlines()[-1].partition(":")[2])
+    assert learned == pytest.approx([2.0, -3.0, 0.5, 1.0], abs=0.02)
+
+
+def test_the_manuals_first_example_runs():
+    example = (ROOT / "docs" / "embedding.md").read_text().split("```")[1].removeprefix("python")
+    output = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
+    assert (output.stdout, output.stderr) == ("b'worker 7' [1, 2, 3, 4]\n", "")
