@@ -71,6 +71,7 @@ def kill_descendants() -> None:
 def fork_a_guard() -> None:
     """Returns in a child. If either process is killed, the other still cleans up."""
     adopt_orphans()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # While it is ignored, there is no waiting.
     child = os.fork()
     if child == 0:
         with contextlib.suppress(OSError):

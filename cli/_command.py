@@ -27,6 +27,9 @@ class Command(NamedTuple):
 
     def main(self, argv: Sequence[str] | None) -> int:
         _fill_closed_descriptors()
+        for file in (sys.stdout, sys.stderr):  # We write past their buffers.
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                file.flush()
         try:
             return asyncio.run(self._run(self._parse(sys.argv[1:] if argv is None else argv)))
         except HelpRequested:

@@ -11,7 +11,7 @@ from kungfu.cli._placement import Site
 from kungfu.cli._resources import gpu_for, threads_for
 from kungfu.cluster import Job
 
-_FORWARDED = ("PYTHONPATH", "OMP_NUM_THREADS", "PYTHONUNBUFFERED")
+_FORWARDED = ("PYTHONPATH", "OMP_NUM_THREADS")
 # These describe the launcher's own host or place in an outer job, not our workers'.
 _NOT_FORWARDED = ("KUNGFU_JOB_SECRET", "KUNGFU_JOB_SECRET_FILE", "KUNGFU_HOST", "KUNGFU_RSH")
 # Linux refuses to start a program with one variable over 128 KiB.

@@ -25,7 +25,9 @@ from kungfu.cli._resources import cpus_for
 from kungfu.cli._startup import connect_all, describe_start, prepare, wait_until_ready
 from kungfu.cli._store_access import StoreClient, serve_store
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cli._team import Follower, Leader, Roster
+from kungfu.cli._team import Roster
+from kungfu.cli._team_follower import Follower
+from kungfu.cli._team_leader import Leader
 from kungfu.cluster import ConfigurationError, Job, StoreServer, mark_exited, read_secret
 
 DEFAULT_PORT = 38080

@@ -59,10 +59,11 @@ class Screen:
         if self._unfinished is not None and self._unfinished is not source:
             self._interrupted.add(self._unfinished)
             lead = b"\n"
-        at_margin = self._unfinished is not source or self._at_margin
-        if at_margin and not text.startswith(b"\r"):
-            if self._unfinished is not source or not text.startswith(b"\n"):
-                lead += prefix
+        # Text that opens with a carriage return gets its prefix after that.
+        if self._unfinished is not source:
+            lead += prefix if text.startswith(b"\r\n") or not text.startswith(b"\r") else b""
+        elif self._at_margin and not text.startswith((b"\r", b"\n")):
+            lead += prefix
         self._unfinished = None if text.endswith(b"\n") else source
         self._at_margin = text.endswith(b"\r")
         if b"\r" in text:

@@ -52,6 +52,7 @@ class Machine:
         self._asked_to_stop = False
         self._stopping = False
         self._chatter = b""
+        self._pinging = True
         self._unanswered_pings = 0
         self._ping_timer: asyncio.TimerHandle | None = None
 
@@ -96,8 +97,12 @@ class Machine:
             self._console.warn(f"{self.host.name} did not confirm that its processes ended")
             self.connection.close()
 
+    def suspend(self) -> None:
+        self._pinging = False
+        self.send("suspend")
+
     def resume(self) -> None:
-        self.suspended = False
+        self._pinging, self.suspended = True, False
         self.send("continue")
 
     def _on_message(self, message: Message) -> None:
@@ -186,7 +191,7 @@ class Machine:
             self._fail(f"lost {self._describe()}: no answer for {timeout:g}s")
             return self.connection.close()
         self._unanswered_pings += 1
-        if not self.suspended:
+        if self._pinging:
             self.send("ping", patience=timeout)
         self._ping_timer = asyncio.get_running_loop().call_later(
             timeout / _PINGS_PER_TIMEOUT, self._ping

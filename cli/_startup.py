@@ -33,7 +33,8 @@ def describe_start(options: Options, console: Console) -> None:
 
 def hide_secrets(text: str) -> str:
     """Removes the password of any URL."""
-    return re.sub(r"(?<=://)([^/\s:@]*):\S*@", r"\1:***@", text)
+    text = re.sub(r"(?<=://)\S*@", "***@", text)
+    return re.sub(r"(?<=[?&]password=)[^&\s']*", "***", text)
 
 
 def _without_exported_values(options: Options) -> list[str]:

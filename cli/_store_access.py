@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import queue
 import threading
 import time
@@ -33,7 +34,8 @@ class StoreClient:
 
     def __init__(self, url: str, job_id: str, secret: bytes, supervisor: Supervisor) -> None:
         self.last_error: Exception | None = None
-        self._open = lambda: open_store(
+        self._open = functools.partial(
+            open_store,
             url,
             job_id=job_id,
             secret=secret,
@@ -75,6 +77,7 @@ class StoreClient:
     def _run(self) -> None:
         while (call := self._calls.get()) and not self._closed:
             action, future = call
+            outcome: tuple[Any, Exception | None]
             try:
                 outcome = action(self._connect()), None
             except Exception as error:

@@ -163,7 +163,7 @@ class Supervisor:
     async def _suspend(self) -> None:
         """Ctrl-Z and `fg` act on the whole job."""
         for machine in self.machines:
-            machine.send("suspend")
+            machine.suspend()
         await self.wait(lambda: all(machine.suspended for machine in self.machines), 2.0)
         os.kill(os.getpid(), signal.SIGSTOP)
         for machine in self.machines:

@@ -1,0 +1,94 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kungfu.cli import distribute, rrun, run
+from kungfu.cli._flag_table import REFUSED, SECTIONS
+from kungfu.cli._flags import parse_flags
+from support import ROOT
+
+FLAGS = [flag for flags in SECTIONS.values() for flag in flags]
+
+
+@pytest.mark.parametrize(
+    ("argv", "values", "program"),
+    [
+        ("-np 2 prog -np 9", {"size": 2}, "prog -np 9"),
+        ("--np=2 -v=false --q prog", {"size": 2, "echo": False, "quiet": True}, "prog"),
+        ("-q false", {"quiet": True}, "false"),
+        ("-np 1 --np 3 -- -prog -h", {"size": 3}, "-prog -h"),
+        ("-timeout=1m30s -delay 200ms p", {"timeout": 90, "delay": 0.2}, "p"),
+        ("-x A=b=c -x=B= p", {"exports": [("A", "b=c"), ("B", "")]}, "p"),
+        ("-port-range 7-9 -self ::1 p", {"port_range": range(7, 10), "own_host": "::1"}, "p"),
+    ],
+)
+def test_go_spelling(argv, values, program):
+    assert parse_flags(FLAGS, argv.split(), REFUSED) == (values, program.split())
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("-hostfil x PROG", "unknown flag -hostfil. Did you mean -hostfile?"),
+        ("-np", "-np needs a value"),
+        ("-np 2", "no program to run"),
+        ("-np 0 PROG", "bad value for -np: expected a whole number from 1 to 65535"),
+        ("-np 99999999 PROG", "from 1 to 65535"),
+        ("-v=maybe PROG", "expected true or false"),
+        ("-timeout soon PROG", "'soon' is not a duration"),
+        ("-H 127.0.0.1:x PROG", "bad host '127.0.0.1:x'"),
+        ("-hostfile bad PROG", "bad, line 2 ('127.0.0.2 slots=x')"),
+        ("-np 5 -H 127.0.0.1:2,127.0.0.2 PROG", "-np 5 needs 2 more than the hosts' 3 slots"),
+        ("-np 3 -port-range 9000-9001 PROG", "-port-range has 2 port(s), but 127.0.0.1 runs 3"),
+        ("-port-range 9-8 PROG", "expected FIRST-LAST"),
+        ("-H 127.0.0.1 -self 127.0.0.2 PROG", "-self 127.0.0.2 is none of the hosts (127.0.0.1)"),
+        ("-nic none0 PROG", "-nic none0 has no address here. These do: lo"),
+        ("-H 127.0.0.1 -ip-family 6 PROG", "127.0.0.1 has no IPv6 address"),
+        ("-x NOT_SET_ANYWHERE PROG", "NOT_SET_ANYWHERE is not set"),
+        ("-x KUNGFU_JOB_SECRET=hunter2 PROG", "Export the secret instead"),
+        ("-rendezvous zk://me:hunter2@127.0.0.1 PROG", "must look like tcp://HOST:PORT"),
+        ("-secret-file /dev/null PROG", "there is no file"),
+        ("-strategy RINGS PROG", "Did you mean RING?"),
+        ("-tuning missing.json PROG", "there is no file 'missing.json'"),
+        ("-logdir bad/logs PROG", "cannot write logs to bad/logs"),
+        *((f"-{name} PROG", f"-{name} is not supported") for name in REFUSED),
+    ],
+)
+def test_bad_command_lines_start_nothing(argv, message, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bad").write_text("127.0.0.1\n127.0.0.2 slots=x\n")
+    assert run.main(argv.replace("PROG", "touch started").split()) == 2
+    out, err = capfd.readouterr()
+    assert message in err
+    assert "hunter2" not in out + err
+    assert os.listdir(tmp_path) == ["bad"]
+
+
+def test_a_bad_variable_is_named(monkeypatch, capfd):
+    monkeypatch.setenv("KUNGFU_USE_AFFINITY", "sometimes")
+    assert run.main(["true"]) == 2
+    assert "bad value for KUNGFU_USE_AFFINITY" in capfd.readouterr().err
+
+
+def test_help_and_manual_cover_every_flag(capfd):
+    from kungfu.collective import STRATEGY_NAMES
+
+    manual = (ROOT / "docs/launcher.md").read_text()
+    for command in (run, rrun):
+        assert command.main(["--help"]) == 0
+        text = capfd.readouterr().out
+        assert all(name in text for name in STRATEGY_NAMES)
+        for flag in FLAGS:
+            assert f"\n  -{flag.names.split()[0]}" in text
+            assert f"`-{flag.names.split()[0]}" in manual
+    assert distribute.main(["-h"]) == 0
+    text = capfd.readouterr().out
+    assert "\n  -H" in text and "\n  -np" not in text
+
+
+@pytest.mark.parametrize("module", ["run", "rrun", "distribute"])
+def test_runs_as_a_module(module):
+    text = subprocess.check_output([sys.executable, "-m", f"kungfu.cli.{module}", "-h"], text=True)
+    assert text.startswith(f"usage: kungfu-{module} ")
