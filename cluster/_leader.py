@@ -50,7 +50,7 @@ class Leader(Meeting):
 
     def answer(self, knock: bytes | None) -> None:
         if knock not in (self._last_knock, None):
-            self.store.set(ANSWER, os.urandom(8).hex().encode())
+            self.store.set(ANSWER, f"{self.token} {os.urandom(8).hex()}".encode())
         self._last_knock = knock
 
     def _open_round(self) -> Round:

@@ -129,7 +129,8 @@ class Meeting(ABC):
         waited = time.monotonic() - since
         if waited < _GRACE and self.patience.left:
             return None
-        if visible or self.store.get(ANSWER) not in (old_answer, None):
+        answer = self.store.get(ANSWER) or b""
+        if visible or (answer != old_answer and answer.startswith(rival.token.encode())):
             return True
         return None if waited < _ANSWER_TIMEOUT else False
 

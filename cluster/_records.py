@@ -12,7 +12,7 @@ from typing import Any, Self
 from kungfu.cluster._process import Process
 
 ROUND = "round"
-# Whoever doubts that rank 0 still runs writes to KNOCK, and rank 0 then writes to ANSWER.
+# Whoever doubts that rank 0 still runs writes to KNOCK, and rank 0 then changes ANSWER.
 KNOCK = "knock"
 ANSWER = "answer"
 

@@ -1,9 +1,10 @@
 """One rank's use of the store, from joining its job to leaving it."""
 
+import atexit
 import logging
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from kungfu.cluster._errors import (
     ConfigurationError,
@@ -21,6 +22,7 @@ from kungfu.cluster._records import KNOCK
 from kungfu.cluster._reports import report_loss
 from kungfu.cluster._served_store import ServedStore
 from kungfu.cluster._settings import Settings
+from kungfu.cluster._socket_store import SocketStore
 from kungfu.cluster._store import Store
 from kungfu.cluster._store_server import ForeignAddressError, PortTakenError
 from kungfu.cluster._url import StoreUrl, parse_store_url
@@ -55,7 +57,7 @@ class Rendezvous:
     def exchange(self, address: str) -> list[str]:
         """Publishes this rank's address, and returns every rank's in rank order."""
         job = self._job
-        if self._used or self._abandoned or self._closing.is_set():
+        if self._used or self._abandoned:
             raise RendezvousError("A Rendezvous serves one exchange. Make a new one.")
         self._used = True
         if job.size == 1:
@@ -74,6 +76,8 @@ class Rendezvous:
                 target=self._answer_knocks, args=[self._meeting], name="kungfu-knock", daemon=True
             )
             self._doorman.start()
+            # A daemon thread that is inside PyTorch when Python ends aborts the process.
+            atexit.register(self._stop_answering)
             self._warn_if_unauthenticated(addresses)
         return addresses
 
@@ -85,9 +89,8 @@ class Rendezvous:
     def close(self) -> None:
         if self._abandoned:
             return
-        self._closing.set()
-        if self._doorman is not None:
-            self._doorman.join(_BEST_EFFORT_TIMEOUT)
+        atexit.unregister(self._stop_answering)
+        self._stop_answering()
         self._leave()
         self._disconnect()
         served, self._served, self._torch_server = self._served, None, None
@@ -105,6 +108,13 @@ class Rendezvous:
         job, settings = self._job, self._settings
         patience = Patience(job, settings.join_timeout)
         rank_0_serves = url.scheme in ("tcp", "unix") and job.launcher != OUR_LAUNCHER
+        server = [0] if rank_0_serves and job.rank != 0 else []
+
+        def blame_store(problem: str) -> None:
+            if rank_0_serves:
+                problem += " It is rank 0 that serves it, so its host must be rank 0's."
+            patience.check(lambda: server, problem)
+
         while True:
             taken = self._serve(url) if job.rank == 0 else None
             must_answer_soon = taken is not None and rank_0_serves
@@ -115,12 +125,13 @@ class Rendezvous:
                 )
                 role = Leader if job.rank == 0 else Follower
                 self._meeting = role(self._store, job, self._generation, patience)
-                return self._meeting.run(address)
+                with _on_silence(self._store, lambda: blame_store(f"{url} does not answer.")):
+                    return self._meeting.run(address)
             except StoreUnreachableError as error:
                 meeting, self._meeting = self._meeting, None
                 self._disconnect()
                 if meeting is not None and meeting.committed:
-                    if rank_0_serves and job.rank != 0:
+                    if server:
                         raise RendezvousError(
                             f"rank 0 left before job {job.job_id!r} had formed. {error}", [0], True
                         ) from error
@@ -128,12 +139,7 @@ class Rendezvous:
                 if must_answer_soon and meeting is None and patience.waited > _PORT_HOLDER_TIMEOUT:
                     raise StoreError(f"{taken} Name another in KUNGFU_RENDEZVOUS.") from error
                 # It is not up yet, or it was the store of rank 0's previous session.
-                if rank_0_serves and job.rank != 0:
-                    patience.check(lambda: [0], f"{error} It is rank 0 that serves it.")
-                elif rank_0_serves:
-                    patience.check(list, f"{error} Its host must be the one that runs rank 0.")
-                else:
-                    patience.check(list, str(error))
+                blame_store(str(error))
                 pause_before_retry(patience.waited)
 
     def _serve(self, url: StoreUrl) -> PortTakenError | None:
@@ -154,8 +160,16 @@ class Rendezvous:
     def _answer_knocks(self, leader: Leader) -> None:
         """Shows a second job with our id, on another machine, that this one still runs."""
         while not self._closing.wait(TICK):
-            with suppress(StoreError):
+            try:
                 leader.answer(leader.store.get(KNOCK))
+            except StoreError:
+                # A job that has formed does not need its store, which may be back later.
+                self._closing.wait(10 * TICK)
+
+    def _stop_answering(self) -> None:
+        if self._doorman is not None and not self._abandoned:
+            self._closing.set()
+            self._doorman.join(_BEST_EFFORT_TIMEOUT)
 
     def _warn_if_unauthenticated(self, addresses: list[str]) -> None:
         hosts = (address.rpartition(":")[0].strip("[]") for address in addresses)
@@ -175,6 +189,19 @@ class Rendezvous:
         store, self._store = self._store, None
         if store is not None:
             store.close()
+
+
+@contextmanager
+def _on_silence(store: Store, action: Callable[[], None]) -> Iterator[None]:
+    """Our own store freezes with the rank or launcher that serves it, which must not be silent."""
+    if not isinstance(store, SocketStore):
+        yield
+        return
+    store.on_silence = action
+    try:
+        yield
+    finally:
+        store.on_silence = None
 
 
 def _best_effort(action: Callable[[], None]) -> None:

@@ -2,10 +2,11 @@
 
 import hmac
 import os
+import select
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,6 +18,7 @@ from kungfu.cluster._url import StoreUrl
 
 # A long wait is cut into turns, between which other threads get the connection.
 _LONGEST_TURN = 0.25
+_OVERDUE_MILLISECONDS = 1000
 
 
 class SocketStore(Store):
@@ -34,6 +36,8 @@ class SocketStore(Store):
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._closed = False
+        # Called each second that a reply is overdue. It may raise, which ends the request.
+        self.on_silence: Callable[[], None] | None = None
 
     def connect(self, timeout: float) -> None:
         try:
@@ -101,6 +105,7 @@ class SocketStore(Store):
             try:
                 self._socket.settimeout(self._timeout + extra_time)
                 self._socket.sendall(message, socket.MSG_NOSIGNAL)
+                self._report_silence(self._socket)
                 (length,) = protocol.LENGTH.unpack(_read(self._socket, protocol.LENGTH.size))
                 return protocol.unpack(_read(self._socket, length))
             except BaseException as error:
@@ -111,6 +116,12 @@ class SocketStore(Store):
                         f"Lost the rendezvous store at {self._url} ({error})."
                     ) from error
                 raise
+
+    def _report_silence(self, connection: socket.socket) -> None:
+        poller = select.poll()
+        poller.register(connection, select.POLLIN)
+        while (on_silence := self.on_silence) and not poller.poll(_OVERDUE_MILLISECONDS):
+            on_silence()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 # etcd, the strictest of the servers, takes 1.5 MiB a request, and a swap carries two values.
 LARGEST_VALUE = 512 * 1024
 # Keeps the news of a lost rank well within a second.
-_LONGEST_POLL_INTERVAL = 0.2
+_LONGEST_POLL_INTERVAL = 0.25
 
 
 class Store(ABC):
@@ -22,6 +22,7 @@ class Store(ABC):
 
     # Whether keys outlive the job, so that a later job with the same id finds them.
     persistent = True
+    _last_news: float | None = None
 
     @abstractmethod
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
@@ -53,15 +54,18 @@ class Store(ABC):
 
         None stands for an absent key. After `timeout` seconds with no change, returns `{}`.
         """
-        start = time.monotonic()
+        deadline = time.monotonic() + timeout
         while True:
             current = zip(known, self.get_many(list(known)), strict=True)
             changed = {key: value for key, value in current if value != known[key]}
-            waited = time.monotonic() - start
-            if changed or waited >= timeout:
+            now = time.monotonic()
+            if changed or self._last_news is None:
+                self._last_news = now
+            if changed or now >= deadline:
                 return changed
+            quiet = now - self._last_news
             # Quick while the others are likely just behind, and cheap once they are not.
-            time.sleep(min(0.002 + waited / 2, _LONGEST_POLL_INTERVAL, timeout - waited))
+            time.sleep(min(0.002 + quiet / 2, _LONGEST_POLL_INTERVAL, deadline - now))
 
     def __enter__(self) -> Self:
         return self
