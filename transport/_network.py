@@ -114,10 +114,10 @@ class Network:
                 call.retract()
             raise
         if not call.done:
-            dial_status = peer.dial_status if peer else ""
-            text = f"{describe()} timed out after {timeout:g} s. {dial_status or call.progress()}"
+            status, cause = (peer and peer.obstacle(call)) or (call.progress(), None)
+            text = f"{describe()} timed out after {timeout:g} s. {status}"
             call.retract()
-            raise TransportTimeoutError(text.rstrip()) from (peer.dial_failure if peer else None)
+            raise TransportTimeoutError(text.rstrip()) from cause
         if call.error is not None:
             raise call.error
 

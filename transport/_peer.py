@@ -37,17 +37,31 @@ class Peer:
         self.calls: dict[Call, Callable[[Peer], None]] = {}
         self.why_leaving: str | None = None
         self.is_gone = False
-        self.dial_status = ""
-        self.dial_failure: OSError | None = None
         self._incarnation: bytes | None = None
         self._left_at = 0.0
         self._outboxes: dict[int, Outbox] = {}
         self._connected: set[int] = set()
         self._dials: dict[int | OpenLane, asyncio.Task[None]] = {}
+        self._dial_reports: dict[int | OpenLane, tuple[str, OSError | None]] = {}
         self._grace: asyncio.TimerHandle | None = None
 
     def gone_error(self) -> PeerGoneError:
         return PeerGoneError(f"{self.address} is gone: {self.why_leaving}", self.address)
+
+    def obstacle(self, call: Call) -> tuple[str, OSError | None] | None:
+        """The state and the last error of the dial that `call` waits on, if there is one."""
+        for key, report in self._dial_reports.items():
+            if isinstance(key, OpenLane):
+                if key is call:
+                    return report
+            elif key not in self._connected and self._depends_on(call, key):
+                return report
+        return None
+
+    def _depends_on(self, call: Call, kind: int) -> bool:
+        if isinstance(call, Outgoing):
+            return call.outbox is self._outboxes.get(kind)
+        return not self.channels and not isinstance(call, OpenLane)
 
     def submit(self, kind: int, call: Outgoing) -> None:
         if self.why_leaving is not None:
@@ -80,7 +94,6 @@ class Peer:
             self._bury()
             self.why_leaving, self.is_gone = None, False
         self._incarnation = identity.incarnation
-        self._report("", None)
 
     def attach(self, stream: Stream, kind: int) -> None:
         if self.is_gone:
@@ -125,6 +138,7 @@ class Peer:
             if task is not asyncio.current_task():
                 task.cancel()
         self._dials.clear()
+        self._dial_reports.clear()
         self._outboxes.clear()
         self._connected.clear()
         for call in list(self.calls):
@@ -139,9 +153,6 @@ class Peer:
         if kind not in self._outboxes:
             self._outboxes[kind] = Outbox()
         return self._outboxes[kind]
-
-    def _report(self, status: str, failure: OSError | None) -> None:
-        self.dial_status, self.dial_failure = status, failure
 
     def _dial(self, kind: int) -> None:
         def is_wanted() -> bool:
@@ -158,10 +169,12 @@ class Peer:
         def forget(task: asyncio.Task[None] | None) -> None:
             if task is not None and self._dials.get(key) is task:
                 del self._dials[key]
-                if self.channels and not self._dials:
-                    self._report("", None)
+                self._dial_reports.pop(key, None)
                 if self.why_leaving is not None:
                     self.lose(self.why_leaving, orderly=True)
+
+        def report(status: str, failure: OSError | None) -> None:
+            self._dial_reports[key] = status, failure
 
         async def dial() -> None:
             try:
@@ -169,7 +182,7 @@ class Peer:
                     self.address,
                     purpose,
                     lambda: is_wanted() and not self.why_leaving,
-                    self._report,
+                    report,
                 )
             except (HandshakeError, ValueError) as error:
                 self._on_refusal(key, error)
@@ -205,6 +218,5 @@ class Peer:
             key.finish(error)
             return
         for call in list(self.calls):
-            waits_on_it = isinstance(call, Outgoing) and call.outbox is self._outboxes.get(key)
-            if waits_on_it or not self.channels:
+            if self._depends_on(call, key):
                 call.fail(type(error)(*error.args))

@@ -308,3 +308,22 @@ async def test_closing_in_the_middle_of_a_dial_is_not_taken_for_a_crash(routers)
         assert await b.recv(a.address, "x") == b"sent"
         with pytest.raises(PeerGoneError, match="closed its router"):
             await b.recv(a.address, "x")
+
+
+@on_each_loop
+async def test_a_timeout_blames_only_the_dial_that_the_call_needs(routers):
+    a = await routers.start()
+    with reserved_address("127.0.0.9") as unreachable:
+        b = await routers.start(advertise=unreachable)
+        await b.send(a.address, "connect", b"")
+        calls = [
+            a.ping(unreachable, timeout=0.3),
+            a.open_lane(unreachable, "x", timeout=0.3),
+            a.send(unreachable, "x", LARGE, timeout=0.2),
+            a.recv(unreachable, "x", timeout=0.2),
+        ]
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+    reasons = ["refused", "refused", "never asked", "No such message"]
+    assert [
+        reason for reason, e in zip(reasons, errors, strict=True) if reason in str(e)
+    ] == reasons
