@@ -13,6 +13,19 @@ import selectors
 import socket
 from collections.abc import Callable
 
+# The store's handshake takes two answers. Until then, a connection may be a stranger's.
+_HANDSHAKE_ANSWERS = 2
+_HANDSHAKE_BYTES = 4096
+
+
+class _Client:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.unsent = bytearray()
+        self.received = 0
+        self.answers = 0
+        self.closing = False
+
 
 class Relay:
     def __init__(
@@ -21,9 +34,7 @@ class Relay:
         self._selector = selector
         self._send = send
         self._numbers = itertools.count()
-        self._sockets: dict[int, socket.socket] = {}
-        self._unsent: dict[int, bytearray] = {}
-        self._closing: set[int] = set()
+        self._clients: dict[int, _Client] = {}
         family = socket.AF_INET6 if ":" in loopback else socket.AF_INET
         self._listener = socket.create_server((loopback, 0), family=family, backlog=1024)
         self._listener.setblocking(False)
@@ -32,10 +43,10 @@ class Relay:
 
     def deliver(self, number: int, data: bytes) -> None:
         """Passes on what the store sent. No data means that it hung up."""
-        if number in self._sockets:
-            self._unsent[number] += data
-            if not data:
-                self._closing.add(number)
+        if client := self._clients.get(number):
+            client.unsent += data
+            client.answers += 1
+            client.closing = not data
             self._serve(number, selectors.EVENT_WRITE)
 
     def _accept(self, events: int) -> None:
@@ -44,37 +55,37 @@ class Relay:
             connection.setblocking(False)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             number = next(self._numbers)
-            self._sockets[number] = connection
-            self._unsent[number] = bytearray()
+            self._clients[number] = _Client(connection)
             serve = functools.partial(self._serve, number)
             self._selector.register(connection, selectors.EVENT_READ, serve)
             self._send("relay_open", number=number)
 
     def _serve(self, number: int, events: int) -> None:
-        if number not in self._sockets:
+        client = self._clients.get(number)
+        if client is None:
             return
-        connection, unsent = self._sockets[number], self._unsent[number]
+        connection = client.connection
         try:
             if events & selectors.EVENT_READ:
                 data = connection.recv(65536)
-                if not data:
+                client.received += len(data)
+                unproven = client.answers < _HANDSHAKE_ANSWERS
+                if not data or (unproven and client.received > _HANDSHAKE_BYTES):
                     return self._close(number)
                 self._send("relay", data, number=number)
-            if unsent:
-                del unsent[: connection.send(unsent)]
+            if client.unsent:
+                del client.unsent[: connection.send(client.unsent)]
         except BlockingIOError:
             pass
         except OSError:
             return self._close(number)
-        if number in self._closing and not unsent:
+        if client.closing and not client.unsent:
             return self._close(number)
-        wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if unsent else 0)
+        wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if client.unsent else 0)
         self._selector.modify(connection, wanted, self._selector.get_key(connection).data)
 
     def _close(self, number: int) -> None:
-        connection = self._sockets.pop(number)
-        del self._unsent[number]
-        self._closing.discard(number)
+        connection = self._clients.pop(number).connection
         self._selector.unregister(connection)
         connection.close()
         self._send("relay", number=number)

@@ -5,6 +5,7 @@ record that is seen to change is known to be alive, so those of dead jobs do no 
 """
 
 import asyncio
+import errno
 import json
 import os
 from collections.abc import Sequence
@@ -117,8 +118,8 @@ class Board:
             try:
                 return store.wait(known, _BEAT), None
             except StoreError as error:
-                # Redis and etcd come back. A launcher's store has lost its keys for good.
-                if store.persistent:
+                # Redis, etcd and links come back. A launcher whose port is closed does not.
+                if store.persistent or os.strerror(errno.ECONNREFUSED) not in str(error):
                     raise
                 return {}, error
 
@@ -127,7 +128,7 @@ class Board:
                 changed, self.store_error = await reader.submit(wait)
             except StoreError as error:
                 self._supervisor.console.debug(str(error))
-                await asyncio.sleep(_BEAT / 2)
+                await asyncio.sleep(_BEAT / 4)
                 continue
             for key, raw in changed.items():
                 record = _decode(raw)

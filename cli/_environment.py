@@ -11,6 +11,7 @@ from kungfu.cli._placement import Site
 from kungfu.cli._resources import gpu_for, threads_for
 from kungfu.cluster import Job
 
+_STRATEGY = "KUNGFU_ALLREDUCE_STRATEGY"
 _FORWARDED = ("PYTHONPATH", "OMP_NUM_THREADS")
 # These describe the launcher's own host or place in an outer job, not our workers'.
 _NOT_FORWARDED = ("KUNGFU_JOB_SECRET", "KUNGFU_JOB_SECRET_FILE", "KUNGFU_HOST", "KUNGFU_RSH")
@@ -43,6 +44,7 @@ def describe_job(
     options: Options, sites: Sequence[Site], addresses: Sequence[str], master_port: int, port: int
 ) -> dict[str, str]:
     """The variables that are the same for all workers. `port` is the launchers' own."""
+    exported = dict(options.exports)
     peers = [
         join_address(address, port_of(slot, options))
         for site, address in zip(sites, addresses, strict=True)
@@ -58,7 +60,7 @@ def describe_job(
         "KUNGFU_CONFIG_SERVER": "",
         "KUNGFU_ELASTIC_MODE": "",
         "KUNGFU_ALLOW_NVLINK": "true" if options.allow_nvlink else "false",
-        "KUNGFU_ALLREDUCE_STRATEGY": options.strategy or "AUTO",
+        _STRATEGY: options.strategy or exported.get(_STRATEGY, "AUTO"),
         "KUNGFU_JOB_START_TIMESTAMP": str(options.start_time),
         "WORLD_SIZE": str(options.size),
     }
@@ -67,7 +69,6 @@ def describe_job(
     if options.family:
         variables["KUNGFU_IP_FAMILY"] = "6" if options.family.name == "AF_INET6" else "4"
     # For scripts that also use torch.distributed. An inherited pair belongs to another job.
-    exported = dict(options.exports)
     variables["MASTER_ADDR"] = exported.get("MASTER_ADDR", addresses[0])
     variables["MASTER_PORT"] = exported.get("MASTER_PORT", str(master_port))
     return variables

@@ -36,7 +36,7 @@ DEFAULT_PORT = 38080
 async def launch(options: Options, supervisor: Supervisor) -> Verdict:
     if options.start_time is None:
         options.start_time = int(time.time())
-    sites = place(options)
+    sites = await supervisor.off_the_loop(lambda: place(options))
     if not any(site.ours for site in sites):
         supervisor.console.warn(f"-np {options.size} leaves no worker for this host")
         return Verdict(0)
@@ -129,7 +129,10 @@ class _Launch:
             self._url = options.rendezvous
             url = urlsplit(self._url)
             if url.scheme == "tcp":
-                address, port = self._address_to_serve(url.hostname or ""), url.port or DEFAULT_PORT
+                port = url.port or DEFAULT_PORT
+                address = await self._supervisor.off_the_loop(
+                    lambda: self._address_to_serve(url.hostname or "")
+                )
         elif self._alone:
             address = self._loopback
         elif first.ours:

@@ -1,6 +1,7 @@
 """Starts, watches and stops processes on any hosts. It knows nothing of ranks or stores."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import itertools
 import os
@@ -8,6 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
 
 from kungfu.cli._blame import Verdict
 from kungfu.cli._console import Console
@@ -16,12 +18,16 @@ from kungfu.cli._machine import Machine, Worker
 from kungfu.cli._options import Options
 from kungfu.cluster import Host
 
+T = TypeVar("T")
+
 NOTICE_AFTER = 10.0
 
 # An agent needs at most 3.5 s to get to SIGKILL, and waits 5 s more for that to work.
 _STOP_TIMEOUT = 9.0
 # After an interrupt, output that nobody takes for this long is dropped.
 _OUTPUT_PATIENCE = 1.0
+# A second Ctrl-C kills at once. One this soon is only the first, passed on by a wrapper.
+_ECHO = 0.1
 
 
 class Supervisor:
@@ -35,7 +41,7 @@ class Supervisor:
         self.aborted: Verdict | None = None
         self._changed = asyncio.Event()
         self._paused = False
-        self._impatient = False
+        self._interrupted_at: float | None = None
         self._worker_numbers = itertools.count()
         self._broken_outlets: set[int] = set()
         self._suspending: asyncio.Task[None] | None = None
@@ -94,6 +100,23 @@ class Supervisor:
                 )
             self.console.warn(f"still waiting for {names} after {waited:g}s. {advice}")
 
+    async def off_the_loop(self, action: Callable[[], T]) -> T:
+        """For name look-ups, which can outlast the user's patience and cannot be interrupted."""
+        result: concurrent.futures.Future[T] = concurrent.futures.Future()
+        loop = asyncio.get_running_loop()
+
+        def work() -> None:
+            try:
+                result.set_result(action())
+            except Exception as error:
+                result.set_exception(error)
+            with contextlib.suppress(RuntimeError):  # The loop is closed.
+                loop.call_soon_threadsafe(self.notify)
+
+        threading.Thread(target=work, name="kungfu-resolver", daemon=True).start()
+        await self.wait_unless_aborted(result.done)
+        return result.result()
+
     def abort(self, verdict: Verdict) -> None:
         self.aborted = self.aborted or verdict
         self.notify()
@@ -143,13 +166,14 @@ class Supervisor:
                 signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
     def _on_stop_signal(self, number: signal.Signals) -> None:
-        if self._impatient and number == signal.SIGINT:  # A second Ctrl-C.
+        again = time.monotonic() > (self._interrupted_at or float("inf")) + _ECHO
+        if again and number == signal.SIGINT:
             for machine in self.machines:
                 machine.stop(at_once=True)
         self._interrupt(f"the launcher was stopped by {number.name}")
 
     def _interrupt(self, reason: str) -> None:
-        self._impatient = True
+        self._interrupted_at = self._interrupted_at or time.monotonic()
         self.abort(Verdict(1, reason))
 
     def _forward(self, number: signal.Signals) -> None:
@@ -190,7 +214,7 @@ class Supervisor:
         """Like any program, waits for a pager for as long as the user leaves it open."""
         while waiting := [outlet for outlet in self.console.outlets if outlet.unwritten]:
             progress = max(outlet.last_progress for outlet in waiting)
-            if self._impatient and time.monotonic() > progress + _OUTPUT_PATIENCE:
+            if self._interrupted_at and time.monotonic() > progress + _OUTPUT_PATIENCE:
                 return False
             await self.wait(lambda: not any(outlet.unwritten for outlet in waiting), 0.25)
         return True

@@ -66,6 +66,16 @@ def test_interrupting_the_start(launcher, number):
     assert not (launcher.folder / "started").exists()
 
 
+def test_interrupting_a_name_lookup(launcher):
+    (launcher.folder / "sitecustomize.py").write_text(
+        "import socket, time\n"
+        "socket.getaddrinfo = lambda *_: (print('looking up', flush=True), time.sleep(1000))\n"
+    )
+    job = launcher.start("-H slow true", env={"PYTHONPATH": str(launcher.folder)})
+    job.wait_for("looking up").process.send_signal(signal.SIGINT)
+    assert job.wait(1).err == "[E] the launcher was stopped by SIGINT\n"
+
+
 def test_a_successful_job_leaves_nothing_and_lets_a_pipe_finish(launcher):
     program = "setsid sleep 100 & echo $!; exec > >(tac); echo 1; echo 2"
     job = launcher.start("-q", ["bash", "-c", program]).wait()

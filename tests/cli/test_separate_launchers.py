@@ -73,6 +73,17 @@ def test_losing_a_launcher_ends_the_job_on_all(start, victim, number):
         assert (killed if number == signal.SIGKILL else stopped) in job.wait(1).err
 
 
+def test_a_launcher_that_stalls_for_less_than_the_link_timeout_is_not_lost(launcher, start):
+    program = ["sh", "-c", "echo up; until [ -e finish ]; do sleep 0.1; done"]
+    first, second = start(0, program, hosts=2), start(1, "-log-level debug", program, hosts=2)
+    second.wait_for("stdout] up")
+    first.process.send_signal(signal.SIGSTOP)
+    second.wait_for("timed out")
+    first.process.send_signal(signal.SIGCONT)
+    (launcher.folder / "finish").touch()
+    assert first.wait().err == second.wait().err == ""
+
+
 def test_a_wrong_launcher_is_refused_and_harms_nobody(launcher, start):
     program = ["sh", "-c", "echo up; until [ -e finish ]; do sleep 0.1; done"]
     first = start(0, program, hosts=2)

@@ -98,6 +98,30 @@ def test_the_secret_is_on_no_command_line_and_in_no_log(launcher, sshd):
     assert not any(secret in text or "hunter2" in text for text in seen)
 
 
+def test_strangers_at_the_relayed_store_do_not_disturb_a_member(launcher, sshd):
+    script = """
+        import os, socket
+        from kungfu.cluster import discover_job, open_store
+        job = discover_job(os.environ)
+        address = "127.0.0.1", int(job.rendezvous.rpartition(":")[2])
+        silent = [socket.create_connection(address) for _ in range(20)]
+        socket.create_connection(address).close()
+        for junk in (b"GET / HTTP/1.1\\r\\n\\r\\n" * 4, b"\\xff" * 64, b"\\xff" * 2**20):
+            with socket.create_connection(address, 30) as stranger:
+                try:
+                    stranger.sendall(junk)
+                    assert stranger.recv(100) == b""
+                except ConnectionError:
+                    pass
+        with open_store(job.rendezvous, job_id=job.job_id, secret=job.secret, timeout=30) as store:
+            value = os.urandom(500_000)
+            store.set("large", value)
+            print(all(found == value for found in store.get_many(["large"] * 2)))
+    """
+    job = launcher.start("-H 127.0.0.2", sshd.flags, script=script, command="kungfu-rrun").wait()
+    assert (job.lines, job.err) == (["True"], "")
+
+
 def test_a_remote_failure_ends_the_job(launcher, sshd):
     program = ["sh", "-c", '[ "$RANK" = 1 ] && { echo oops >&2; exit 255; }; sleep 100']
     job = launcher.start(HOSTS, sshd.flags, program, env=launcher.mock_names({})).wait(255)

@@ -27,7 +27,9 @@ def test_default_environment(launcher):
     before = int(time.time())
     first, second = (
         launcher.start("-np 3 -H 127.0.0.1:2,127.0.0.2:4,127.0.0.3", script=SHOW),
-        launcher.start("-q", script=SHOW, env={"KUNGFU_JOB_SECRET": "old"}),
+        launcher.start(
+            "-q -x KUNGFU_ALLREDUCE_STRATEGY=TREE", script=SHOW, env={"KUNGFU_JOB_SECRET": "old"}
+        ),
     )
     job = first.wait()
     for names, values in {
@@ -56,6 +58,7 @@ def test_default_environment(launcher):
     for name in ("KUNGFU_JOB_SECRET", "KUNGFU_JOB_ID"):
         assert len(set(column(job, name))) == 1 and worker[name] != other[name]
     assert "[I] command: kungfu-run -np 3" in job.out and "[I] interfaces: lo 127.0.0.1" in job.out
+    assert other["KUNGFU_ALLREDUCE_STRATEGY"] == "TREE"
     assert "[I]" not in second.out
 
 
