@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from support.services import etcd_server, redis_server
 from support.sshd import two_machines
 
 HOSTS = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]
@@ -112,6 +113,18 @@ def test_a_shared_store_keeps_live_jobs_apart_and_ignores_dead_ones(launcher, st
     assert [job.wait().lines for job in again] == [
         [f"{r}  127.0.0.1:1 127.0.0.2:1"] for r in (1, 0)
     ]
+
+
+@pytest.mark.parametrize("kind", ["redis", "etcd"])
+def test_meeting_in_a_server(launcher, start, kind):
+    folder = launcher.folder
+    redis = kind == "redis"
+    with redis_server(folder, "--requirepass", "hunter2") if redis else etcd_server(folder) as url:
+        store = "-q=false -rendezvous " + url.replace("redis://", "redis://:hunter2@")
+        jobs = [start(index, store, script=EXCHANGE, hosts=2) for index in range(2)]
+        for rank, job in enumerate(jobs):
+            assert job.wait().lines == [f"{rank}  127.0.0.1:1 127.0.0.2:1"]
+            assert f"-rendezvous {kind}://" in job.out and "hunter2" not in job.out + job.err
 
 
 def test_a_tcp_store_is_served_by_the_host_that_it_names(start, port):
