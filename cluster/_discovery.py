@@ -19,8 +19,8 @@ from kungfu.cluster._url import StoreUrl, parse_store_url
 from kungfu.cluster._variables import Environ, read_integer, read_text
 
 _DEFAULT_JOB_ID = "default"
-# Far beyond any real job. It stops a typing error from making rank 0 watch a billion keys.
-_LARGEST_SIZE = 1 << 16
+# All addresses go in one value of the store, which holds this many of the longest kind.
+_LARGEST_SIZE = 8192
 
 
 def discover_job(environ: Environ) -> Job:

@@ -22,7 +22,7 @@ class Follower(Meeting):
             if current and self._seat and self._seat.round == current.token:
                 if current.failure:
                     raise RendezvousError(*current.failure)
-                if current.addresses and current.seats[rank] == self.token:
+                if current.addresses and current.addresses[rank] == address:
                     self._confirm(self._seat)
                     return current.addresses
             if exited := self.exited(exits):

@@ -34,8 +34,7 @@ class Leader(Meeting):
                 self._await_readers(time.monotonic() + _FAREWELL)
             raise
         addresses = [address, *(seat.address for seat in seats)]
-        tokens = [self.token, *(seat.token for seat in seats)]
-        self._publish(replace(opened, addresses=addresses, seats=tokens))
+        self._publish(replace(opened, addresses=addresses))
         # Once we return, the round may be replaced, and a store that we serve may end with us.
         self._await_readers(None)
         self.store.delete(arrival_key(0))

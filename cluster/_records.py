@@ -50,8 +50,6 @@ class Round(Record):
     # Differs between runs that have different secrets or were launched separately.
     fingerprint: str
     addresses: list[str] = field(default_factory=list)
-    # Each rank's token, so that a rank knows whether the address is its own.
-    seats: list[str] = field(default_factory=list)
     # The arguments of the RendezvousError with which rank 0 gave up.
     failure: tuple[str, list[int], bool] | None = None
 

@@ -79,7 +79,7 @@ def test_ancestors_show_the_innermost_launcher_in_an_unusual_nesting():
         ({"KUNGFU_RANK": "2"}, "ranks run from 0 to 1"),
         ({"KUNGFU_RANK": ""}, "KUNGFU_RANK must be set too"),
         ({"KUNGFU_SIZE": ""}, "KUNGFU_SIZE must be set too"),
-        ({"KUNGFU_SIZE": "1000000000"}, "KUNGFU_SIZE .* 1 to 65536"),
+        ({"KUNGFU_SIZE": "1000000000"}, "KUNGFU_SIZE .* 1 to 8192"),
         ({"KUNGFU_LOCAL_SIZE": "3"}, "KUNGFU_LOCAL_SIZE is 3"),
         ({"KUNGFU_RENDEZVOUS": ""}, "Set KUNGFU_RENDEZVOUS"),
         ({"KUNGFU_RENDEZVOUS": "node1:4000"}, "KUNGFU_RENDEZVOUS: .* must look like"),

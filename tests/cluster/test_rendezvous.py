@@ -21,6 +21,9 @@ from kungfu.cluster import (
     mark_exited,
     open_store,
 )
+from kungfu.cluster._discovery import _LARGEST_SIZE
+from kungfu.cluster._process import this_process
+from kungfu.cluster._records import Round
 from kungfu.cluster._socket_store import SocketStore
 from support.services import store_server
 
@@ -96,6 +99,15 @@ def test_requests_grow_no_faster_than_the_job(place, join, monkeypatch):
     ranks = [join(place.job(rank, 48)) for rank in range(48)]
     assert [rank.result() for rank in ranks] == [addresses(48)] * 48
     assert len(requests) < 48 * 48
+
+
+@only("etcd")
+def test_the_strictest_store_holds_the_addresses_of_the_largest_job(place):
+    longest = [f"[{':'.join(['ffff'] * 8)}]:65535"] * _LARGEST_SIZE
+    record = Round(this_process(), "0" * 16, 0, _LARGEST_SIZE, "0" * 16, longest).encode()
+    with place.open() as store:
+        store.set("round", record)
+        assert store.compare_and_set("round", record, record)
 
 
 def test_alone_needs_no_store():
