@@ -1,0 +1,5 @@
+import sys
+
+from kungfu.bench.main import main
+
+sys.exit(main())

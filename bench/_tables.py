@@ -1,0 +1,88 @@
+"""Prints a report."""
+
+import itertools
+from collections.abc import Callable
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from kungfu.bench._report import Report, Row, hardware
+from kungfu.bench._units import spell_number
+
+# A heading, and what to show under it. None leaves the cell empty.
+_Columns = dict[str, Callable[[Row], str | None]]
+
+# Wide enough that no figure is ever cut short, whatever the terminal.
+_WIDTH = 1000
+
+
+def print_report(report: Report) -> None:
+    assert report.layout is not None
+    console = Console(markup=False, highlight=False, emoji=False, width=_WIDTH)
+    if report.mode != "predict":
+        machine = hardware()
+        console.print(f"{machine['cpu']}, {machine['usable_cpus']} CPUs, Linux {machine['kernel']}")
+        console.print(", ".join(report.libraries.values()))
+    for collective, group in itertools.groupby(report.rows, lambda row: row.get("collective")):
+        rows = list(group)
+        subject = f"{collective} of {rows[0]['dtype']}" if collective else "a trivial job"
+        rounds = report.settings.get("rounds")
+        method = f", {rounds} round{'s' * (rounds > 1)}" if rounds else ""
+        kind = "PREDICTED: " if report.mode == "predict" else ""
+        console.print(f"\n{kind}{subject}, {report.layout.describe()}{method}", style="bold")
+        console.print(_table(rows, _columns(report.mode, rows)))
+    for note in report.notes:
+        console.print(note)
+
+
+def _table(rows: list[Row], columns: _Columns) -> Table:
+    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, collapse_padding=True)
+    columns = {name: cell for name, cell in columns.items() if any(map(cell, rows))}
+    for heading in columns:
+        table.add_column(heading, justify="left" if heading == "contender" else "right")
+    cases = [list(group) for _, group in itertools.groupby(rows, lambda row: row.get("bytes"))]
+    for case in cases:
+        for row in case:
+            table.add_row(*(cell(row) for cell in columns.values()))
+        if len(case) > 1:
+            table.add_section()
+    return table
+
+
+def _columns(mode: str, rows: list[Row]) -> _Columns:
+    names: _Columns = {
+        "size": lambda row: row.get("case"),
+        "contender": lambda row: row["contender"],
+    }
+    rivals = dict.fromkeys(rival for row in rows for rival in row.get("ratios", ()))
+    ratios = {f"time /\n{rival}": _ratio(rival) for rival in rivals}
+    if mode == "startup":
+        return names | {
+            "median\ns": _scaled("seconds", 1),
+            "slowest\ns": lambda row: spell_number(max(row["round_seconds"])),
+            "most sockets\nof a rank": lambda row: str(max(row["sockets"])),
+            **ratios,
+        }
+    if mode == "memory":
+        return names | {
+            "extra peak MiB,\ncalling": _scaled("calling_bytes", 2**-20),
+            "extra peak MiB,\njoining and calling": _scaled("joining_and_calling_bytes", 2**-20),
+        }
+    return names | {
+        "predicted\nus" if mode == "predict" else "median\nus": _scaled("seconds", 1e6),
+        "p99\nus": _scaled("p99_seconds", 1e6),
+        "algorithm\nMB/s": _scaled("algorithm_bytes_per_second", 1e-6),
+        "bus\nMB/s": _scaled("bus_bytes_per_second", 1e-6),
+        **ratios,
+        "bus, % of\nplain TCP": _scaled("share_of_plain_tcp", 100),
+        "predicted\ntime, us": _scaled("predicted_seconds", 1e6),
+    }
+
+
+def _scaled(key: str, factor: float) -> Callable[[Row], str | None]:
+    return lambda row: spell_number(row[key] * factor) if key in row else None
+
+
+def _ratio(rival: str) -> Callable[[Row], str | None]:
+    return lambda row: spell_number(row["ratios"][rival]) if rival in row["ratios"] else None
