@@ -13,7 +13,7 @@ from kungfu.bench._processes import Processes
 from kungfu.bench._progress import Progress
 from kungfu.bench._report import Report, case_row
 from kungfu.bench._rounds import Timings, in_turn
-from kungfu.bench._setup import cases_of, layout_of, libraries_of, variants_of
+from kungfu.bench._setup import cases_of, layout_of, libraries_of, require_memory, variants_of
 
 # Connections are made on demand, so count after AUTO has run each of its plans.
 _SIZES_BEFORE_COUNTING = (4, 256 << 10, 8 << 20)
@@ -71,6 +71,7 @@ def measure_memory(options: Options, report: Report, progress: Progress) -> None
     entrants = [(each, variant) for each in libraries for variant in variants_of(options, each)]
     if "shared" in options.arrays:
         report.notes.append("With shared arrays, the pages read of other ranks' arrays count too.")
+    require_memory(cases_of(options), layout, 1)
     work = [(case, *entrant) for case in cases_of(options) for entrant in entrants]
     for case, library, variant in progress.track(work):
         name = variant.label(library.name)

@@ -6,7 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from kungfu.bench._errors import UsageError
+from kungfu.bench._errors import UsageError, pip_command
 from kungfu.bench._layout import Layout
 
 
@@ -53,7 +53,7 @@ class Gloo(Library):
 
     def __init__(self) -> None:
         if importlib.util.find_spec("torch") is None:
-            raise UsageError(f"--compare gloo needs PyTorch: {sys.executable} -m pip install torch")
+            raise UsageError(f"--compare gloo needs PyTorch: {pip_command('torch')}")
 
     def launch(self, layout: Layout, arguments: list[str]) -> Launch:
         # kungfu-run sets the variables that torchrun would.

@@ -3,13 +3,12 @@
 import argparse
 import importlib.util
 import os
-import sys
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from kungfu.bench._cases import COLLECTIVES, DTYPES, ELEMENTWISE, POINT_TO_POINT
-from kungfu.bench._errors import UsageError
+from kungfu.bench._errors import UsageError, pip_command
 from kungfu.bench._models import MODELS
 from kungfu.bench._units import parse_rate, parse_sizes
 from kungfu.cluster import parse_duration, parse_hosts
@@ -88,6 +87,9 @@ def parse_options(argv: Sequence[str]) -> Options:
         for given in options.collective
         for name in (POINT_TO_POINT if given == "p2p" else [given])
     ]
+    outputs = [path.resolve() for path in (options.json, options.plot, options.tune) if path]
+    if len(set(outputs)) < len(outputs):
+        raise UsageError("two of --json, --plot and --tune name the same file. Change one")
     _check_cases(options)
     _check_ranks(options)
     return options
@@ -265,5 +267,5 @@ def _plot_file(text: str) -> Path:
     if Path(text).suffix.lower() not in _PLOT_SUFFIXES:
         raise ValueError(f"{text!r} must end in one of {', '.join(_PLOT_SUFFIXES)}")
     if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError(f"plots need Matplotlib: {sys.executable} -m pip install matplotlib")
+        raise ValueError(f"plots need Matplotlib: {pip_command('matplotlib')}")
     return _new_file(text)

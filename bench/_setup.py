@@ -2,12 +2,16 @@
 
 import itertools
 
-from kungfu.bench._cases import Case
+import psutil
+
+from kungfu.bench._cases import ELEMENTWISE, Case
 from kungfu.bench._contenders import Variant
+from kungfu.bench._errors import UsageError
 from kungfu.bench._layout import Layout
 from kungfu.bench._libraries import Gloo, KungFu, Library
 from kungfu.bench._mpi import Mpi
 from kungfu.bench._options import Options
+from kungfu.bench._units import spell_size
 from kungfu.cluster import Host, parse_hosts
 
 
@@ -41,3 +45,18 @@ def cases_of(options: Options) -> list[Case]:
         if options.model:
             cases.append(Case.of_model(name, options.dtype, options.model))
     return list(dict.fromkeys(cases))
+
+
+def require_memory(cases: list[Case], layout: Layout, sets_of_buffers: int) -> None:
+    """Refuses buffers that cannot fit here, before the kernel would kill something for them."""
+    if layout.outward_address is not None:
+        return
+    available = psutil.virtual_memory().available
+    for case in cases:
+        arrays = case.repeats * (1 if case.collective in ELEMENTWISE else 2)
+        needed = case.nbytes * arrays * layout.ranks * sets_of_buffers
+        if needed > available:
+            raise UsageError(
+                f"{case.collective} of {case.label} needs up to {spell_size(needed)} of memory for "
+                f"all ranks and contenders, but {spell_size(available)} is free. Lower --sizes"
+            )

@@ -13,7 +13,7 @@ from kungfu.bench._predict import Network, predict
 from kungfu.bench._progress import Progress
 from kungfu.bench._report import Report, Row, speed_row
 from kungfu.bench._rounds import race
-from kungfu.bench._setup import cases_of, layout_of, libraries_of, variants_of
+from kungfu.bench._setup import cases_of, layout_of, libraries_of, require_memory, variants_of
 
 
 def measure_times(options: Options, report: Report, progress: Progress) -> None:
@@ -37,6 +37,8 @@ def _compare(
     progress: Progress,
     limited_network: Network | None = None,
 ) -> None:
+    cases = cases_of(options)
+    require_memory(cases, layout, len(options.arrays) + len(options.compare))
     progress.show(f"starting {', '.join(library.name for library in libraries)}")
     with running(libraries, layout, options.timeout) as jobs:
         report.introduce(jobs)
@@ -46,7 +48,7 @@ def _compare(
         ]
         if limited_network:
             peers.append(PlainTcp(jobs[0]))
-        for case in progress.track(cases_of(options)):
+        for case in progress.track(cases):
             rows = time_case(case, ours, peers, options, report, progress)
             if limited_network:
                 for contender, row in zip(ours, rows, strict=False):

@@ -1,0 +1,256 @@
+"""kungfu-bench with real jobs."""
+
+import importlib.util
+import os
+import re
+import signal
+import statistics
+import time
+
+import psutil
+import pytest
+
+from kungfu.bench._cases import COLLECTIVES, Case
+from kungfu.bench._contenders import Calls, Variant
+from kungfu.bench._job import running
+from kungfu.bench._layout import Layout
+from kungfu.bench._libraries import KungFu
+from kungfu.bench._mpi import Mpi
+from kungfu.bench._namespaces import limited_hosts
+from kungfu.cluster import Host
+from kungfu.collective import STRATEGY_NAMES, Tuning
+from support import require, require_program, require_root
+from support.bench import BRIEF, measure, run_bench, run_first_in_ranks, started_bench
+
+TWO_HOSTS = ["-H", "127.0.0.1,127.0.0.2"]
+
+
+@pytest.fixture
+def mpi():
+    require(importlib.util.find_spec("mpi4py"), "mpi4py")
+    require_program("mpiexec")
+
+
+@pytest.fixture
+def namespaces():
+    require_root()
+    require_program("tc")
+
+
+def column(document, key):
+    return list(dict.fromkeys(row[key] for row in document["results"]))
+
+
+def test_every_collective_of_every_library(tmp_path, mpi):
+    require(importlib.util.find_spec("torch"), "torch")
+    document, tables = measure(
+        *(tmp_path, *TWO_HOSTS, "--collective", "all,p2p", "--sizes", "70000", *BRIEF),
+        *("--compare", "mpi,gloo", "--plot", tmp_path / "plot.png"),
+    )
+    assert (document["format"], document["version"], document["ranks"]) == ("kungfu-bench", 1, 2)
+    assert document["hardware"]["usable_cpus"] == len(os.sched_getaffinity(0))
+    assert column(document, "collective") == [*COLLECTIVES, "p2p_latency", "p2p_bandwidth"]
+    _, mpi_name, _ = column(document, "contender")
+    assert mpi_name in ("Open MPI", "MPICH")
+    assert re.match(rf"{mpi_name} \d", document["libraries"][mpi_name])
+    assert f"{mpi_name} uses TCP on loopback" in tables
+    rows = document["results"]
+    for ours, *peers in zip(rows[0::3], rows[1::3], rows[2::3], strict=True):
+        assert ours["ratios"] == {p["contender"]: ours["seconds"] / p["seconds"] for p in peers}
+    for row in rows:
+        assert len(row["round_seconds"]) == 2
+        assert 0 < statistics.median(row["round_seconds"]) == row["seconds"] <= row["p99_seconds"]
+    printed = re.search(r"68.36 KiB +kungfu +([\d,.]+) ", tables)[1].replace(",", "")
+    assert float(printed) == pytest.approx(rows[0]["seconds"] * 1e6, rel=0.01)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_strategy_and_bus_bandwidth_on_three_ranks(tmp_path):
+    document, _ = measure(
+        *(tmp_path, "-H", "127.0.0.1:2,127.0.0.2", "--strategy", "all", "--dtype", "bfloat16"),
+        *("--collective", "all_reduce,all_gather,broadcast", "--sizes", "1000", *BRIEF),
+    )
+    assert column(document, "contender") == [f"kungfu {name}" for name in STRATEGY_NAMES]
+    moved = {"all_reduce": 1000 * 4 / 3, "all_gather": 1002 * 2 / 3, "broadcast": 1000}
+    for row in document["results"]:
+        assert row["bus_bytes_per_second"] == pytest.approx(
+            moved[row["collective"]] / row["seconds"]
+        )
+
+
+def test_every_form_of_call_on_both_kinds_of_array_and_a_model(tmp_path):
+    document, _ = measure(
+        *(tmp_path, "--calls", "all", "--arrays", "all", "--sizes", "64K", "--model", "resnet50"),
+        *("--dtype", "int8", "--rounds", "1", "--budget", "1ms"),
+    )
+    forms = ["", " named", " async", " busy"]
+    names = [f"kungfu{arrays}{form}" for arrays in ("", " shared") for form in forms]
+    assert column(document, "contender") == names
+    assert column(document, "bytes") == [65536, 25_557_032]
+    assert [list(row["ratios"]) for row in document["results"][:3]] == [[], ["kungfu"], ["kungfu"]]
+
+
+def test_a_waiting_contender_uses_no_cpu(mpi):
+    with running([KungFu(), Mpi(None)], Layout((Host("127.0.0.1", 2),)), 60) as jobs:
+        for job in jobs:
+            Calls(job, Variant()).measure(Case.of_size("all_reduce", "float32", 4, 2), 1)
+        processes = psutil.Process().children(recursive=True)
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(0.5)
+        assert len(processes) >= 6
+        assert sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.05
+    assert not any(process.is_running() for process in processes)
+
+
+SPOIL_ONE_RESULT = """
+import itertools, kungfu as kf
+real, calls = kf.all_reduce, itertools.count(1)
+def all_reduce(x, out):
+    real(x, out=out)
+    if x.size == 1024 and next(calls) == 70 and kf.rank() == 1:
+        out[1000] += 1
+kf.all_reduce = all_reduce
+"""
+
+
+def test_one_wrong_element_fails_the_run_and_keeps_earlier_sizes(tmp_path):
+    variables = run_first_in_ranks(tmp_path, "kungfu", SPOIL_ONE_RESULT)
+    result = run_bench("--sizes", "4,4K", *BRIEF, variables=variables)
+    assert result.returncode == 1
+    assert "wrong result of all_reduce of 4 KiB by kungfu on rank 1" in result.stderr
+    assert "element 1000 of call 5 is" in result.stderr
+    assert re.search(r"4 B +kungfu", result.stdout)
+    assert "4 KiB" not in result.stdout
+    assert "cut short" in result.stdout
+
+
+MAXIMUM_FOR_SUM_AND_NO_KUNGFU = """
+import sys, mpi4py
+sys.modules["kungfu"] = sys.modules["kungfu.native"] = sys.modules["kungfu.collective"] = None
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+class World(MPI.Intracomm):
+    def Allreduce(self, source, target):
+        super().Allreduce(source, target, MPI.MAX)
+MPI.COMM_WORLD = World(MPI.COMM_WORLD)
+"""
+
+
+def test_a_peer_runs_without_kungfu_and_is_checked_too(tmp_path, mpi):
+    variables = run_first_in_ranks(tmp_path, "mpi", MAXIMUM_FOR_SUM_AND_NO_KUNGFU)
+    result = run_bench("--sizes", "4", "--compare", "mpi", *BRIEF, variables=variables)
+    assert result.returncode == 1
+    assert re.search("wrong result of all_reduce of 4 B by (Open MPI|MPICH) on", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("os.kill(os.getpid(), 9)", "the kungfu job ended early"),
+        ("1 / 0", "ZeroDivisionError"),
+    ],
+)
+def test_a_failing_rank_is_reported(tmp_path, fault, message):
+    code = f"import os, kungfu\nkungfu.all_reduce = lambda x, out: {fault}"
+    result = run_bench("--sizes", "4", variables=run_first_in_ranks(tmp_path, "kungfu", code))
+    assert (result.returncode, result.stdout) == (1, "")
+    assert message in result.stderr
+
+
+def test_a_job_that_hangs_meets_the_timeout(tmp_path):
+    variables = run_first_in_ranks(tmp_path, "kungfu", "import time; time.sleep(100)")
+    result = run_bench("--timeout", "1s", variables=variables)
+    assert result.returncode == 1
+    assert "the kungfu job did not start within 1 s" in result.stderr
+
+
+def test_startup(tmp_path, mpi):
+    document, tables = measure(tmp_path, "--startup", "--rounds", "1", "--compare", "mpi")
+    ours, peer = document["results"]
+    assert ours["ratios"] == {peer["contender"]: ours["seconds"] / peer["seconds"]}
+    assert len(ours["sockets"]) == 2
+    assert min(ours["sockets"]) >= 2  # a listener, and a connection to the other rank
+    assert "most sockets" in tables
+
+
+BORROW_SHARED_PAGES = """
+import mmap, kungfu as kf
+real = kf.all_reduce
+def all_reduce(x, out):
+    with mmap.mmap(-1, (100 << 20) * kf.rank() + 1) as pages:
+        for start in range(0, len(pages), 4096):
+            pages[start] = 1
+        real(x, out=out)
+kf.all_reduce = all_reduce
+"""
+
+
+def test_memory_counts_a_passing_peak_of_shared_pages_but_not_the_array(tmp_path):
+    variables = run_first_in_ranks(tmp_path, "kungfu", BORROW_SHARED_PAGES)
+    document, _ = measure(tmp_path, "--memory", "--sizes", "128M", variables=variables)
+    (row,) = document["results"]
+    assert 95 << 20 < row["calling_bytes"] <= row["joining_and_calling_bytes"] < 164 << 20
+
+
+def test_tuning_writes_the_thresholds_that_the_layout_uses(tmp_path):
+    path = tmp_path / "tuning.json"
+    document, tables = measure(tmp_path, *TWO_HOSTS, "--tune", path, *BRIEF)
+    tuning = Tuning.load(path)
+    assert tuning == Tuning(**document["settings"]["thresholds"])
+    assert tuning.local_small_bytes == Tuning().local_small_bytes
+    assert tuning.network_small_bytes != Tuning().network_small_bytes
+    assert tuning.ring_block_bytes != Tuning().ring_block_bytes
+    assert f"kungfu-run -tuning {path}" in tables
+
+
+def test_limited_links_limit_and_are_predicted(tmp_path, namespaces):
+    arguments = ["-np", "3", "--sizes", "1536K", "--strategy", "ring"]
+    document, tables = measure(
+        tmp_path, *arguments, "--limited-links", "200mbit", "--rounds", "1", "--budget", "1ms"
+    )
+    ours, plain = document["results"]
+    assert plain["contender"] == "plain TCP"
+    # 2 MiB cross each link, of which one burst may pass at once.
+    assert min(ours["seconds"], plain["seconds"]) > ((2048 - 128) << 10) / 25e6
+    assert ours["share_of_plain_tcp"] == plain["seconds"] / ours["seconds"]
+    assert "predicted" in tables
+    prediction, _ = measure(tmp_path, *arguments, "--predict", "--bandwidth", "200mbit")
+    assert ours["predicted_seconds"] == prediction["results"][0]["seconds"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_no_process_or_namespace_outlives_the_command(tmp_path, namespaces, number):
+    arguments = ["--limited-links", "100mbit", "--sizes", "4", "--rounds", "1000"]
+    with started_bench(*arguments) as process:
+        assert any("all_reduce" in line for line in process.stderr)
+        descendants = process.children(recursive=True)
+        made = {os.readlink(f"/proc/{child.pid}/ns/net") for child in descendants}
+        assert len(made - {os.readlink("/proc/self/ns/net")}) == 3
+        process.send_signal(number)
+        process.wait(60)
+    # A namespace with no name ends with its last process.
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, descendants)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_host_that_is_another_machine(tmp_path, namespaces):
+    with limited_hosts(2, 125e6) as layout:
+        shell = tmp_path / "shell"
+        shell.write_text(f'#!/bin/sh\nshift\nexec {" ".join(layout.entrances[1])} sh -c "$*"\n')
+        shell.chmod(0o755)
+        document, _ = measure(
+            *(tmp_path, "-H", layout.host_list, "--sizes", "4K", *BRIEF),
+            variables={"KUNGFU_RSH": str(shell)},
+            entrance=layout.entrances[0],
+        )
+    assert list(document["hosts"]) == [host.name for host in layout.hosts]
+    assert column(document, "case") == ["4 KiB"]
