@@ -1,0 +1,106 @@
+"""Sends and receives, which keep the order in which they start."""
+
+import asyncio
+from typing import Any
+
+from kungfu.collective._errors import MismatchError
+from kungfu.collective._p2p._buffers import Bytes, Source, Target
+from kungfu.collective._p2p._channels import Channel, Channels
+from kungfu.collective._p2p._queues import Queues
+from kungfu.collective._p2p._supervisor import Call, Supervisor
+from kungfu.collective._p2p._turns import Lines, Turn
+
+_STILL_THERE = "The message is still there: receive it with an out of that dtype and shape, or none."
+
+
+class Messages:
+    """A source that is `queued` is a snapshot, and does not wait for its receiver."""
+
+    def __init__(self, channels: Channels, queues: Queues, supervisor: Supervisor) -> None:
+        self._channels, self._queues, self._supervisor = channels, queues, supervisor
+        self._senders: Lines = {}
+        self._receivers: Lines = {}
+
+    async def send(
+        self, channel: Channel, source: Source, queued: bool, turn: Turn | None = None
+    ) -> None:
+        with turn or Turn(self._senders, channel) as turn:
+            await turn.wait()
+            await source.load()
+            await (self._queues.put if queued else self._channels.send)(channel, source)
+
+    async def receive(self, channel: Channel, target: Target) -> Any:
+        with Turn(self._receivers, channel) as turn:
+            await turn.wait()
+            space = await self._fill(channel, target, hold_misfit=False)
+            try:
+                result = await target.result()
+            except BaseException:
+                # Interrupted on the way to a GPU. The next receive gets the array instead.
+                self._channels.keep(channel, space.tobytes())
+                raise
+            self._channels.drop(channel)
+            return result
+
+    async def exchange(
+        self,
+        call: Call,
+        outward: Channel,
+        source: Source,
+        queued: bool,
+        inward: Channel,
+        target: Target,
+    ) -> Any:
+        async def send(turn: Turn) -> None:
+            try:
+                await self.send(outward, source, queued, turn)
+            except Exception as error:
+                call.abort(error)
+            else:
+                if outward[0] != inward[0]:
+                    call.ranks.discard(outward[0])
+
+        misfit = None
+        with Turn(self._senders, outward) as sending_turn:
+            sending = self._supervisor.spawn(send(sending_turn))
+            try:
+                with Turn(self._receivers, inward) as turn:
+                    await turn.wait()
+                    try:
+                        # If both ranks' outs are wrong, neither send would otherwise end.
+                        await self._fill(inward, target, hold_misfit=True)
+                        self._channels.drop(inward)
+                    except MismatchError as error:
+                        misfit = error
+                call.ranks.intersection_update(outward[:1])
+                if not sending.done():
+                    await asyncio.wait([sending])
+            finally:
+                await _stop(sending)
+        if misfit is not None:
+            raise misfit
+        # Only now, because it may write to the memory that was being sent.
+        return await target.result()
+
+    async def _fill(self, channel: Channel, target: Target, *, hold_misfit: bool) -> Bytes:
+        while True:
+            layout = (await self._channels.peek(channel)).layout
+            if target.fits(layout):
+                space = target.space(layout)
+                if await self._channels.read(channel, space):
+                    return space
+            elif await (self._channels.fetch if hold_misfit else self._channels.confirm)(channel):
+                raise target.mismatch(layout, channel[0], "sent", _STILL_THERE)
+
+
+async def _stop(task: asyncio.Task[None]) -> None:
+    """Outlasts further cancellations, because the task may be reading the caller's buffer."""
+    interruption = None
+    task.cancel()
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            interruption = error
+    if interruption is not None:
+        raise interruption
