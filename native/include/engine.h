@@ -1,0 +1,96 @@
+/* The engine of one rank in one group: it agrees with the other ranks on calls, then runs them.
+ *
+ * It is a resumable state machine that one thread drives at a time: a caller that waits, or else
+ * the engine's own worker, which never takes the GIL. Any thread may call these functions. */
+#pragma once
+#include <stdint.h>
+#include "link.h"
+#include "mirror.h"
+#include "program.h"
+
+/* Calls with a key of their own that may be in flight. All must fit in one ballot. */
+#define KF_MAX_KEYED_CALLS 8192
+
+typedef struct kf_engine kf_engine;
+
+enum kf_hop_send { KF_SEND_NOTHING, KF_SEND_POKE, KF_SEND_BALLOT };
+enum kf_hop_receive {
+    KF_RECEIVE_NOTHING, KF_RECEIVE_POKE, KF_MERGE_BEFORE, KF_MERGE_AFTER, KF_ADOPT
+};
+
+/* One step of the fixed pattern on which signatures travel between hosts. */
+typedef struct {
+    int peer, send, receive;
+} kf_hop;
+
+typedef struct {
+    int rank, size;
+    int doorbell; /* an eventfd that wakes the driving thread */
+    int notifier; /* an eventfd that the engine signals on a fault or a watched call's end */
+    int crowded;  /* ranks outnumber cores, so spinning only delays the rank we wait for */
+    const kf_hop *hops;
+    int hop_count;
+    /* The ranks that share a board. With one member there is none. Member 0 has the hops. */
+    char *board;
+    int member, members;
+    const int *doorbells, *arenas;
+} kf_setup;
+
+enum kf_state { KF_DONE, KF_MISMATCHED, KF_STOPPED, KF_PENDING };
+
+typedef struct {
+    const kf_program *program;
+    void *input, *output;
+    kf_mirror *mirror;
+    int64_t shared_input, shared_output; /* offsets in this rank's arena, or -1 */
+    uint64_t key;                        /* 0: the next unnamed call, which is given its key here */
+    /* Set by the engine, and valid once the call has ended. */
+    uint64_t order;
+    int ranks[2]; /* two ranks that disagree, and what they passed */
+    char descriptions[2][KF_DESCRIPTION_BYTES];
+} kf_call;
+
+enum kf_fault_kind { KF_NO_FAULT, KF_LANE_FAULT, KF_SYSTEM_FAULT, KF_DEVICE_FAULT };
+
+typedef struct {
+    int kind, peer, code;
+} kf_fault;
+
+uint64_t kf_board_bytes(int members);
+
+/* Everything that `setup` points to must outlive the engine. NULL if memory is short. */
+kf_engine *kf_engine_new(const kf_setup *setup);
+/* Ends every call and the worker. Afterwards no lane, board or descriptor is touched again. */
+void kf_engine_close(kf_engine *engine);
+void kf_engine_free(kf_engine *engine);
+void kf_engine_attach(kf_engine *engine, int peer, kf_link *link);
+/* Once `finished` calls have ended, every other call ends as KF_STOPPED. */
+void kf_engine_stop(kf_engine *engine, uint64_t finished);
+uint64_t kf_engine_finished(kf_engine *engine);
+uint64_t kf_engine_unnamed(kf_engine *engine);
+/* Grows whenever anything moves. */
+uint64_t kf_engine_progress(kf_engine *engine);
+/* The first fault. After a lane fault the engine waits to be stopped; any other stops it. */
+kf_fault kf_engine_fault(kf_engine *engine);
+
+kf_call *kf_call_new(const kf_program *program, void *input, void *output);
+/* Only for a call that has ended or was never submitted. */
+void kf_call_free(kf_call *call);
+int kf_call_state(kf_call *call);
+int kf_call_is_agreed(kf_call *call);
+/* With `background` 0, the caller must go on to kf_wait. */
+void kf_submit(kf_engine *engine, kf_call *call, int background);
+/* Returns the call's state: when it ends, on a signal, or after about `seconds`. While that is
+ * KF_PENDING, nobody may be driving: the caller must go on to kf_wait, kf_watch or kf_detach. */
+int kf_wait(kf_engine *engine, kf_call *call, double seconds);
+/* Asks for the notifier to be signalled when the call ends. Returns its state. */
+int kf_watch(kf_engine *engine, kf_call *call);
+/* Moves the call onto private copies of its arrays, to finish for the other ranks' sake.
+ * Returns 0 if it cannot, because memory is short or others reach the arrays directly. */
+int kf_detach(kf_engine *engine, kf_call *call);
+
+/* A whole unnamed call in one step. Unless it returns KF_DONE, the call is left parked. */
+int kf_run(kf_engine *engine, const kf_program *program, void *input, void *output);
+/* Whether this thread has a parked call, and the handing over of it. */
+int kf_parked(void);
+kf_call *kf_unpark(void);

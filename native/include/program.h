@@ -1,0 +1,83 @@
+/* A program is everything one rank does in one collective call, as read-only data.
+ * Python compiles it once for each signature. Offsets and counts are in elements unless named. */
+#pragma once
+#include <stdint.h>
+
+/* Segments of a block that may be under way at once, and that scratch has room for. */
+#define KF_WINDOW 8
+#define KF_DESCRIPTION_BYTES 512
+/* The largest payload that can travel with the signatures, in its partial type. */
+#define KF_RIDE_BYTES 262144
+/* A rank's staging memory on the board is two slots of this size. */
+#define KF_SLOT_BYTES 1048576
+
+enum kf_buffer { KF_INPUT, KF_OUTPUT, KF_SCRATCH };
+enum kf_action { KF_SEND, KF_RECEIVE, KF_REDUCE, KF_COPY };
+
+typedef struct {
+    uint64_t offset, count;
+} kf_span;
+
+/* A plan's step with its block resolved. */
+typedef struct {
+    int action, peer, source, target, wire, incoming_first;
+    uint64_t source_offset, target_offset, count;
+    int first_dependency, dependency_count;
+    int next; /* the next step of the same queue, or -1 */
+} kf_step;
+
+/* Steps run in queues: one for the sends to each peer, one for the receives, one for copies. */
+typedef struct {
+    const kf_step *steps;
+    const int *dependencies;
+    const int *queue_heads;
+    int step_count, queue_count;
+    uint64_t segment, scratch_count;
+} kf_plan;
+
+enum kf_exchange_mode {
+    KF_DEAL,           /* give[j] goes to member j; take[j] comes from member j */
+    KF_SHARE,          /* give[self] goes to everyone; take[j] comes from member j */
+    KF_COMBINE,        /* member j reduces everyone's give[j] into its take[j] */
+    KF_COMBINE_SHARE   /* member j reduces everyone's give[j]; take[j] is that result */
+};
+
+/* A whole collective among the members of one host, through the board. */
+typedef struct {
+    int mode;
+    const kf_span *give, *take;
+    uint64_t chunk;      /* elements of each span that move in one step */
+    uint64_t chunks;     /* the same on all members */
+    uint64_t cell_bytes; /* a slot has one cell for each member */
+} kf_exchange;
+
+/* One plan or exchange, on one tile of the call's arrays. */
+typedef struct {
+    const kf_plan *plan; /* exactly one of these two is set */
+    const kf_exchange *exchange;
+    /* KF_INPUT, KF_OUTPUT, or KF_SCRATCH for partial results that pass from stage to stage. */
+    int input, output;
+    uint64_t input_offset_bytes, output_offset_bytes;
+    int input_type, output_type, op;
+    uint32_t divisor;
+    /* For mirrors: how much of each row the stage needs, and how much is final after it. */
+    uint64_t needed_bytes, final_bytes;
+} kf_stage;
+
+/* A small call as one reduction of `count` elements. This rank gives a span, with zeros around it,
+ * and takes a span of the result. A maximum of bytes thus moves data unchanged. */
+typedef struct {
+    uint64_t count;
+    int type, op;
+    uint32_t divisor;
+    kf_span give, take;
+} kf_ride;
+
+typedef struct {
+    uint64_t digest; /* of the signature: equal on all ranks, or the call is a mismatch */
+    kf_ride ride;    /* count 0: the stages do the work */
+    const kf_stage *stages;
+    int stage_count;
+    uint64_t input_bytes, output_bytes, carry_bytes;
+    char description[KF_DESCRIPTION_BYTES];
+} kf_program;

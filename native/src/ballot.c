@@ -1,0 +1,69 @@
+#include "ballot.h"
+
+#include <string.h>
+
+#include "reduce.h"
+
+_Static_assert(MAX_BALLOT_BYTES <= KF_SLOT_BYTES, "a ballot must fit in a board slot");
+
+uint32_t ride_write(void *payload, const kf_ride *ride, const void *input) {
+    if (!ride->give.count) return 0;
+    uint64_t size = kf_type_size(ride->type);
+    if (ride->give.count < ride->count) memset(payload, 0, ride->count * size);
+    memcpy((char *)payload + ride->give.offset * size, input, ride->give.count * size);
+    return (uint32_t)(ride->count * size);
+}
+
+void ballot_copy_without_payload(ballot *into, const ballot *from) {
+    *into = *from;
+    into->payload_bytes = 0;
+    memcpy(ballot_entries(into), ballot_entries(from), from->entry_count * sizeof(ballot_entry));
+}
+
+void ballot_resize_payload(ballot *b, uint32_t payload_bytes) {
+    const ballot_entry *entries = ballot_entries(b);
+    b->payload_bytes = payload_bytes;
+    memmove(ballot_entries(b), entries, b->entry_count * sizeof *entries);
+}
+
+static ballot_entry merge_entries(ballot_entry first, ballot_entry second) {
+    first.shared &= second.shared;
+    if (first.dissenter < 0)
+        first.dissenter = first.digest != second.digest ? second.rank : second.dissenter;
+    return first;
+}
+
+void ballot_intersect(ballot *into, const ballot *other, int other_first) {
+    ballot_entry *ours = ballot_entries(into);
+    const ballot_entry *theirs = ballot_entries(other);
+    uint32_t kept = 0;
+    for (uint32_t i = 0, j = 0; i < into->entry_count && j < other->entry_count;) {
+        if (ours[i].key < theirs[j].key) {
+            i++;
+        } else if (ours[i].key > theirs[j].key) {
+            j++;
+        } else {
+            ours[kept++] =
+                other_first ? merge_entries(theirs[j], ours[i]) : merge_entries(ours[i], theirs[j]);
+            i++, j++;
+        }
+    }
+    into->entry_count = kept;
+}
+
+void ballot_merge(ballot *into, const ballot *other, int other_first, const kf_ride *ride) {
+    ballot_intersect(into, other, other_first);
+    if (!ballots_ride_together(into, other)) {
+        into->ride_key = 0;
+        ballot_resize_payload(into, 0);
+    } else if (other->payload_bytes && !into->payload_bytes) {
+        ballot_resize_payload(into, other->payload_bytes);
+        memcpy(ballot_payload(into), ballot_payload(other), other->payload_bytes);
+    } else if (other->payload_bytes) {
+        int type = kf_partial_type(ride->type);
+        kf_operand operands[2];
+        operands[other_first] = (kf_operand){ballot_payload(into), type};
+        operands[!other_first] = (kf_operand){ballot_payload(other), type};
+        kf_reduce(ballot_payload(into), type, operands, 2, ride->count, ride->op, 1);
+    }
+}

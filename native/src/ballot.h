@@ -1,0 +1,57 @@
+/* A ballot lists the calls that some set of ranks have all submitted. Merging two keeps what both
+ * list, so merging everyone's gives the calls that can run. Ballots do no I/O.
+ *
+ * Layout: header, the riding payload padded to 8 bytes, then entries in order of key. */
+#pragma once
+#include "engine.h"
+
+/* Unnamed calls match in order, so listing the oldest few is enough. */
+#define UNNAMED_WINDOW 256
+#define MAX_ENTRIES (KF_MAX_KEYED_CALLS + UNNAMED_WINDOW)
+
+typedef struct {
+    uint64_t key, digest;
+    uint32_t position; /* in `rank`'s queue; agreed calls run in this order */
+    uint32_t shared;   /* all arrays live in arenas */
+    int32_t rank;      /* whose digest this is */
+    int32_t dissenter; /* a rank with another digest, or -1 */
+} ballot_entry;
+
+typedef struct {
+    uint64_t ride_key, ride_digest; /* the call that the payload belongs to; key 0 if none */
+    uint32_t payload_bytes, entry_count;
+} ballot;
+
+#define MAX_BALLOT_BYTES (sizeof(ballot) + KF_RIDE_BYTES + MAX_ENTRIES * sizeof(ballot_entry))
+
+static inline char *ballot_payload(const ballot *b) { return (char *)(b + 1); }
+
+static inline ballot_entry *ballot_entries(const ballot *b) {
+    return (ballot_entry *)(ballot_payload(b) + ((b->payload_bytes + 7u) & ~7u));
+}
+
+static inline uint64_t ballot_bytes(const ballot *b) {
+    return (uint64_t)((char *)(ballot_entries(b) + b->entry_count) - (char *)b);
+}
+
+static inline int ballot_fits(const ballot *b) {
+    return b->payload_bytes <= KF_RIDE_BYTES && b->entry_count <= MAX_ENTRIES;
+}
+
+static inline int ballots_ride_together(const ballot *a, const ballot *b) {
+    return a->ride_key && a->ride_key == b->ride_key && a->ride_digest == b->ride_digest;
+}
+
+/* Writes the ride's frame for this rank, and returns its size: 0 if the rank gives nothing. */
+uint32_t ride_write(void *payload, const kf_ride *ride, const void *input);
+
+void ballot_copy_without_payload(ballot *into, const ballot *from);
+
+/* Moves the entries to make room for a payload of another size. */
+void ballot_resize_payload(ballot *b, uint32_t payload_bytes);
+
+/* Keeps in `into` the entries that `other` has too. The earlier of the two decides their order. */
+void ballot_intersect(ballot *into, const ballot *other, int other_first);
+
+/* Intersects, and combines payloads of the ride's partial type, or drops them if they differ. */
+void ballot_merge(ballot *into, const ballot *other, int other_first, const kf_ride *ride);

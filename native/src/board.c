@@ -1,0 +1,94 @@
+/* The board: shared memory in which the ranks of one host, its members, move in steps.
+ *
+ * In each step a member fills one of its two slots, publishes it, waits until all have published,
+ * and reads theirs. Publishing step t+1 says that it has read step t, so a member that has seen
+ * everyone's t+1 may fill the slot of step t again. Every word has a single writer. */
+#include "state.h"
+
+/* Two lines, because processors fetch cache lines in pairs. */
+#define LINE 128
+
+typedef struct {
+    _Alignas(LINE) _Atomic int waits_for; /* as in `wants.member` */
+    _Atomic int withdrew;
+} member_flags;
+
+/* The step number shares its line with the start of the data: a small call costs one cache miss. */
+typedef struct {
+    _Alignas(LINE) _Atomic uint64_t step;
+    char data[KF_SLOT_BYTES + LINE - sizeof(uint64_t)];
+} slot;
+
+typedef struct {
+    member_flags flags;
+    slot slots[2];
+} member_area;
+
+uint64_t kf_board_bytes(int members) { return (uint64_t)members * sizeof(member_area); }
+
+static member_area *area(kf_engine *e, int member) {
+    return (member_area *)e->setup.board + member;
+}
+
+static int has_published(kf_engine *e, int member, uint64_t step) {
+    return atomic_load(&area(e, member)->slots[step & 1].step) >= step;
+}
+
+char *board_next_slot(kf_engine *e) {
+    return area(e, e->setup.member)->slots[(e->board_step + 1) & 1].data;
+}
+
+const char *board_slot(kf_engine *e, int member) {
+    return area(e, member)->slots[e->board_step & 1].data;
+}
+
+void board_publish(kf_engine *e) {
+    int self = e->setup.member;
+    uint64_t step = ++e->board_step;
+    e->members_seen = 0;
+    /* Sequentially consistent, like the sleeper's side: one of the two sees the other's store. */
+    atomic_store(&area(e, self)->slots[step & 1].step, step);
+    for (int member = 0; member < e->setup.members; member++) {
+        if (member == self) continue;
+        int waits_for = atomic_load(&area(e, member)->flags.waits_for);
+        if (waits_for == self + 1 || waits_for == ANY_MEMBER)
+            signal_eventfd(e->setup.doorbells[member]);
+    }
+}
+
+int board_all_published(kf_engine *e) {
+    for (; e->members_seen < e->setup.members; e->members_seen++) {
+        if (!has_published(e, e->members_seen, e->board_step)) {
+            e->wants.member = e->members_seen + 1;
+            return 0;
+        }
+    }
+    return 1;
+}
+
+int board_someone_is_ahead(kf_engine *e) {
+    for (int member = 0; member < e->setup.members; member++)
+        if (has_published(e, member, e->board_step + 1)) return 1;
+    e->wants.member = ANY_MEMBER;
+    return 0;
+}
+
+/* Returns 0 if what we would sleep for has happened meanwhile. */
+int board_announce_wait(kf_engine *e, int member) {
+    atomic_store(&area(e, e->setup.member)->flags.waits_for, member);
+    if (member == ANY_MEMBER) return !board_someone_is_ahead(e);
+    return member && !has_published(e, member - 1, e->board_step);
+}
+
+/* Says that our arrays go back to their owner while others may still be reading them. */
+void board_withdraw(kf_engine *e) {
+    atomic_store(&area(e, e->setup.member)->flags.withdrew, 1);
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+int board_someone_withdrew(kf_engine *e) {
+    atomic_thread_fence(memory_order_seq_cst);
+    for (int member = 0; member < e->setup.members; member++)
+        if (atomic_load(&area(e, member)->flags.withdrew)) return 1;
+    return 0;
+}

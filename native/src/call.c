@@ -1,0 +1,74 @@
+/* Making, detaching and freeing calls. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "state.h"
+
+/* How long kf_run waits before Python gets to look at signals and deadlines. */
+#define RUN_SECONDS 0.05
+
+kf_call *kf_call_new(const kf_program *program, void *input, void *output) {
+    call *c = malloc(sizeof *c);
+    if (!c) return NULL;
+    /* The descriptions are large, and are written before they are read. */
+    memset(c, 0, offsetof(kf_call, descriptions));
+    memset((char *)c + sizeof c->public, 0, sizeof *c - sizeof c->public);
+    c->public.program = program;
+    c->public.input = input;
+    c->public.output = output;
+    c->public.shared_input = c->public.shared_output = -1;
+    atomic_init(&c->state, KF_PENDING);
+    return &c->public;
+}
+
+void kf_call_free(kf_call *public) {
+    free(((call *)public)->private_copy);
+    free(public);
+}
+
+int kf_call_state(kf_call *public) { return state_of((call *)public); }
+int kf_call_is_agreed(kf_call *public) { return atomic_load(&((call *)public)->agreed); }
+
+static int move_to_private_copy(call *c) {
+    kf_call *public = &c->public;
+    if (public->mirror || is_shared(c)) return 0;
+    uint64_t input_bytes = public->program->input_bytes,
+             output_bytes = public->program->output_bytes;
+    char *copy = malloc(input_bytes + output_bytes + 1);
+    if (!copy) return 0;
+    if (input_bytes) memcpy(copy, public->input, input_bytes);
+    /* A running call forwards what it has already written. */
+    if (output_bytes && c->phase != PROPOSED)
+        memcpy(copy + input_bytes, public->output, output_bytes);
+    public->input = c->private_copy = copy;
+    public->output = copy + input_bytes;
+    return 1;
+}
+
+int kf_detach(kf_engine *e, kf_call *public) {
+    call *c = (call *)public;
+    claim_role(e);
+    int detached = state_of(c) != KF_PENDING || c->private_copy || move_to_private_copy(c);
+    release_role(e);
+    return detached;
+}
+
+static _Thread_local kf_call *parked;
+
+int kf_run(kf_engine *e, const kf_program *program, void *input, void *output) {
+    kf_call *c = kf_call_new(program, input, output);
+    if (!c) return KF_STOPPED;
+    kf_submit(e, c, 0);
+    int state = kf_wait(e, c, RUN_SECONDS);
+    if (state == KF_DONE) kf_call_free(c);
+    else parked = c;
+    return state;
+}
+
+int kf_parked(void) { return parked != NULL; }
+
+kf_call *kf_unpark(void) {
+    kf_call *c = parked;
+    parked = NULL;
+    return c;
+}

@@ -1,0 +1,152 @@
+/* Runs any plan over the lanes, in pipelined segments.
+ *
+ * Each block is cut into segments, and pass p of the plan handles segment p of every block. Each
+ * queue walks its steps pass after pass, at its own pace. A step counts the elements it is done
+ * with, and may go as far as its dependencies have, so data flows on before a segment is whole. */
+#include <string.h>
+
+#include "state.h"
+
+/* Small enough to stay in cache between the kernel's copy and our reduction. */
+#define BOUNCE_BYTES 262144
+
+typedef struct {
+    kf_engine *engine;
+    const kf_stage *stage;
+    stage_arrays arrays;
+    uint64_t *done;
+} context;
+
+static int type_of(const kf_stage *stage, int buffer) {
+    if (buffer == KF_SCRATCH) return kf_partial_type(stage->input_type);
+    return buffer == KF_INPUT ? stage->input_type : stage->output_type;
+}
+
+static char *locate(const context *x, int buffer, uint64_t offset, uint64_t element) {
+    uint64_t size = kf_type_size(type_of(x->stage, buffer));
+    if (buffer != KF_SCRATCH)
+        return (buffer == KF_INPUT ? x->arrays.input : x->arrays.output) +
+               (offset + element) * size;
+    uint64_t depth = KF_WINDOW * x->stage->plan->segment;
+    return x->engine->executor.scratch.data + (offset + element % depth) * size;
+}
+
+static uint64_t end_of_pass(const kf_plan *plan, const queue_cursor *cursor) {
+    return smaller(plan->steps[cursor->step].count, (cursor->pass + 1) * plan->segment);
+}
+
+/* Moves the cursor on to the next step with work left in its pass, or to -1. */
+static void find_work(const kf_plan *plan, const uint64_t *done, queue_cursor *cursor, int head) {
+    for (int wraps = 0; wraps < 2; wraps++, cursor->pass++, cursor->step = head)
+        for (; cursor->step >= 0; cursor->step = plan->steps[cursor->step].next)
+            if (done[cursor->step] < end_of_pass(plan, cursor)) return;
+    cursor->step = -1;
+}
+
+int executor_begin(kf_engine *e, const kf_stage *stage) {
+    const kf_plan *plan = stage->plan;
+    executor_state *s = &e->executor;
+    uint64_t scratch_bytes = plan->scratch_count * kf_type_size(type_of(stage, KF_SCRATCH));
+    uint64_t done_bytes = (uint64_t)plan->step_count * sizeof(uint64_t);
+    if (!reserve(e, &s->done, done_bytes) ||
+        !reserve(e, &s->cursors, (uint64_t)plan->queue_count * sizeof(queue_cursor)) ||
+        !reserve(e, &s->scratch, scratch_bytes) || !reserve(e, &s->bounce, BOUNCE_BYTES))
+        return 0;
+    if (done_bytes) memset(s->done.data, 0, done_bytes);
+    for (int queue = 0; queue < plan->queue_count; queue++) {
+        queue_cursor *cursor = (queue_cursor *)s->cursors.data + queue;
+        *cursor = (queue_cursor){.step = plan->queue_heads[queue]};
+        find_work(plan, (uint64_t *)s->done.data, cursor, cursor->step);
+    }
+    s->lowest_pass = 0;
+    return 1;
+}
+
+static uint64_t elements_allowed(const context *x, const queue_cursor *cursor) {
+    const kf_plan *plan = x->stage->plan;
+    const kf_step *step = &plan->steps[cursor->step];
+    /* Scratch is a ring of segments, and the oldest may still be in use. */
+    if (step->target == KF_SCRATCH && cursor->pass >= x->engine->executor.lowest_pass + KF_WINDOW)
+        return 0;
+    uint64_t limit = end_of_pass(plan, cursor);
+    for (int i = 0; i < step->dependency_count; i++)
+        limit = smaller(limit, x->done[plan->dependencies[step->first_dependency + i]]);
+    return limit - x->done[cursor->step];
+}
+
+static uint32_t divisor_for(const kf_stage *stage, const kf_step *step, int from) {
+    return step->target == KF_OUTPUT && from != KF_OUTPUT ? stage->divisor : 1;
+}
+
+static void compute(const context *x, const kf_step *step, uint64_t start, uint64_t count) {
+    const kf_stage *stage = x->stage;
+    kf_operand operands[2];
+    int operand_count = 0, incoming_first = step->action == KF_REDUCE && step->incoming_first;
+    if (step->action != KF_RECEIVE)
+        operands[operand_count++ + incoming_first] = (kf_operand){
+            locate(x, step->source, step->source_offset, start), type_of(stage, step->source)};
+    if (step->action != KF_COPY)
+        operands[operand_count++ - incoming_first] =
+            (kf_operand){x->engine->executor.bounce.data, type_of(stage, step->wire)};
+    kf_reduce(locate(x, step->target, step->target_offset, start), type_of(stage, step->target),
+              operands, operand_count, count, stage->op,
+              divisor_for(stage, step, step->action == KF_COPY ? step->source : step->wire));
+}
+
+static int lands_in_place(const kf_stage *stage, const kf_step *step) {
+    return step->action == KF_RECEIVE &&
+           type_of(stage, step->wire) == type_of(stage, step->target) &&
+           divisor_for(stage, step, step->wire) == 1;
+}
+
+/* Returns whether anything moved. A lane may stop in the middle of an element. */
+static int advance_step(const context *x, queue_cursor *cursor, uint64_t allowed) {
+    kf_engine *e = x->engine;
+    const kf_step *step = &x->stage->plan->steps[cursor->step];
+    uint64_t *done = &x->done[cursor->step], partial = cursor->partial_bytes, moved;
+    if (step->action == KF_COPY) {
+        compute(x, step, *done, allowed);
+        *done += allowed;
+        return 1;
+    }
+    uint64_t size =
+        kf_type_size(type_of(x->stage, step->action == KF_SEND ? step->source : step->wire));
+    if (step->action == KF_SEND) {
+        const char *source = locate(x, step->source, step->source_offset, *done);
+        moved = lane_send(e, step->peer, source + partial, allowed * size - partial);
+    } else if (lands_in_place(x->stage, step)) {
+        char *target = locate(x, step->target, step->target_offset, *done);
+        moved = lane_receive(e, step->peer, target + partial, allowed * size - partial);
+    } else {
+        char *bounce = e->executor.bounce.data;
+        moved = lane_receive(e, step->peer, bounce + partial,
+                             smaller(allowed * size, BOUNCE_BYTES) - partial);
+        uint64_t whole = (partial + moved) / size;
+        memcpy(bounce, cursor->partial, partial);
+        if (whole) compute(x, step, *done, whole);
+        memcpy(cursor->partial, bounce + whole * size, (partial + moved) % size);
+    }
+    *done += (partial + moved) / size;
+    cursor->partial_bytes = (uint32_t)((partial + moved) % size);
+    return moved > 0;
+}
+
+outcome executor_advance(kf_engine *e, const kf_stage *stage, stage_arrays arrays) {
+    const kf_plan *plan = stage->plan;
+    executor_state *s = &e->executor;
+    context x = {e, stage, arrays, (uint64_t *)s->done.data};
+    uint64_t lowest_pass = UINT64_MAX;
+    int moved = 0;
+    for (int queue = 0; queue < plan->queue_count; queue++) {
+        queue_cursor *cursor = (queue_cursor *)s->cursors.data + queue;
+        if (cursor->step < 0) continue;
+        uint64_t allowed = elements_allowed(&x, cursor);
+        if (allowed && advance_step(&x, cursor, allowed)) {
+            moved = 1;
+            find_work(plan, x.done, cursor, plan->queue_heads[queue]);
+        }
+        if (cursor->step >= 0) lowest_pass = smaller(lowest_pass, cursor->pass);
+    }
+    s->lowest_pass = lowest_pass;
+    return lowest_pass == UINT64_MAX ? FINISHED : moved ? MOVED : BLOCKED;
+}

@@ -1,0 +1,233 @@
+/* A round merges every rank's ballot and leaves the same result in `round.ours` on all of them.
+ *
+ * The members of a host gather on the board, member 0 of each host hops to the other hosts, and
+ * the result spreads back over the board. The pattern depends on no call's arguments, so ranks
+ * that disagree still meet. If all ballots carry a payload of the same call, it is reduced too. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "state.h"
+
+static int has_board(kf_engine *e) { return e->setup.members > 1; }
+static int spans_hosts(kf_engine *e) { return e->setup.members < e->setup.size; }
+
+/* A rank whose calls found no partner last time sits out until it, or another rank, has news. */
+int round_is_wanted(kf_engine *e) {
+    if (e->has_news || (has_board(e) && board_someone_is_ahead(e))) return 1;
+    for (int i = 0; i < e->setup.hop_count; i++)
+        if (lane_has_input(e, e->setup.hops[i].peer)) return 1;
+    return 0;
+}
+
+static ballot *open_ballot(kf_engine *e, call *rider, const kf_ride *ride, const void *input) {
+    round_state *r = &e->round;
+    ballot *b = has_board(e) ? (ballot *)board_next_slot(e) : r->theirs;
+    r->rider = rider;
+    r->ride = ride;
+    /* The header comes last: peers poll its cache line, and would take it from us meanwhile. */
+    uint32_t payload_bytes = ride ? ride_write(ballot_payload(b), ride, input) : 0;
+    *b = (ballot){.payload_bytes = payload_bytes};
+    if (ride) {
+        b->ride_key = rider->public.key;
+        b->ride_digest = rider->phase == DISPUTED ? 0 : rider->public.program->digest;
+    }
+    return b;
+}
+
+static void cast_ballot(kf_engine *e) {
+    if (has_board(e)) board_publish(e);
+    e->round.phase = GATHERING;
+}
+
+static int by_key(const void *a, const void *b) {
+    uint64_t first = (*(call *const *)a)->public.key, second = (*(call *const *)b)->public.key;
+    return (first > second) - (first < second);
+}
+
+static void list_proposed_calls(kf_engine *e) {
+    uint32_t count = 0, unnamed = 0;
+    e->has_news = e->has_unlisted = 0;
+    for (call *c = e->proposed.head; c; c = c->next) {
+        if (count == MAX_ENTRIES || (c->unnamed && ++unnamed > UNNAMED_WINDOW)) {
+            e->has_unlisted = 1;
+            continue;
+        }
+        c->position = count;
+        e->listed[count++] = c;
+    }
+    if (count > 1) qsort(e->listed, count, sizeof *e->listed, by_key);
+    e->listed_count = count;
+}
+
+void round_begin_agreement(kf_engine *e) {
+    call *oldest = e->proposed.head;
+    const kf_ride *ride = &oldest->public.program->ride;
+    kf_mirror *mirror = oldest->public.mirror;
+    if (!ride->count || (mirror && kf_mirror_loaded(mirror, UINT64_MAX) != 1)) ride = NULL;
+    list_proposed_calls(e);
+    ballot *b = open_ballot(e, oldest, ride, oldest->public.input);
+    ballot_entry *entries = ballot_entries(b);
+    for (uint32_t i = 0; i < e->listed_count; i++) {
+        const call *c = e->listed[i];
+        entries[i] = (ballot_entry){
+            .key = c->public.key,
+            .digest = c->public.program->digest,
+            .position = c->position,
+            .shared = is_shared(c),
+            .rank = e->setup.rank,
+            .dissenter = -1,
+        };
+    }
+    b->entry_count = e->listed_count;
+    cast_ballot(e);
+}
+
+/* For a small call that missed its ride. The pattern is the same, and so are the result's bits. */
+void round_begin_ride(kf_engine *e, call *c) {
+    open_ballot(e, c, &c->public.program->ride, c->public.input);
+    cast_ballot(e);
+}
+
+/* The two ranks that disagree tell everyone what they passed. */
+void round_begin_explanation(kf_engine *e, call *c) {
+    kf_ride *ride = &e->round.explanation;
+    uint64_t count = sizeof c->public.descriptions;
+    *ride =
+        (kf_ride){.count = count, .type = KF_UINT8, .op = KF_MAX, .divisor = 1, .take = {0, count}};
+    for (uint64_t side = 0; side < 2; side++)
+        if (c->public.ranks[side] == e->setup.rank)
+            ride->give = (kf_span){side * KF_DESCRIPTION_BYTES, KF_DESCRIPTION_BYTES};
+    open_ballot(e, c, ride, c->public.program->description);
+    cast_ballot(e);
+}
+
+/* Reduces this rank's span of the payloads in `e->operands` into the rider's output. */
+static void deliver(kf_engine *e, int operand_count) {
+    const kf_ride *ride = e->round.ride;
+    call *rider = e->round.rider;
+    if (!ride->take.count) return;
+    for (int i = 0; ride->take.offset && i < operand_count; i++)
+        e->operands[i].data = (const char *)e->operands[i].data +
+                              ride->take.offset * kf_type_size(e->operands[i].type);
+    void *output = rider->phase == DISPUTED ? rider->public.descriptions : rider->public.output;
+    kf_reduce(output, ride->type, e->operands, operand_count, ride->take.count, ride->op,
+              ride->divisor);
+}
+
+static const ballot *member_ballot(kf_engine *e, int member) {
+    return has_board(e) ? (const ballot *)board_slot(e, member) : e->round.theirs;
+}
+
+/* Merges the host's entries into `ours`. Returns how many payloads it put in `e->operands`. */
+static int merge_members(kf_engine *e) {
+    round_state *r = &e->round;
+    int payloads = 0;
+    ballot_copy_without_payload(r->ours, member_ballot(e, 0));
+    for (int member = 0; member < e->setup.members; member++) {
+        const ballot *b = member_ballot(e, member);
+        if (member) ballot_intersect(r->ours, b, 0);
+        if (!r->ride || !ballots_ride_together(r->ours, b)) r->ours->ride_key = 0;
+        else if (b->payload_bytes)
+            e->operands[payloads++] = (kf_operand){ballot_payload(b), r->ride->type};
+    }
+    return r->ours->ride_key ? payloads : 0;
+}
+
+static outcome gather(kf_engine *e) {
+    round_state *r = &e->round;
+    if (has_board(e) && !board_all_published(e)) return BLOCKED;
+    if (e->setup.member && spans_hosts(e)) {
+        board_publish(e);
+        r->phase = SPREADING;
+        return MOVED;
+    }
+    int payloads = merge_members(e);
+    if (!spans_hosts(e)) {
+        if (payloads) deliver(e, payloads);
+        return FINISHED;
+    }
+    if (payloads) {
+        int type = kf_partial_type(r->ride->type);
+        ballot_resize_payload(r->ours, (uint32_t)(r->ride->count * kf_type_size(type)));
+        kf_reduce(ballot_payload(r->ours), type, e->operands, payloads, r->ride->count, r->ride->op,
+                  1);
+    }
+    r->phase = HOPPING;
+    r->hop = 0;
+    r->sent = r->received = 0;
+    return MOVED;
+}
+
+static outcome conclude(kf_engine *e, const ballot *result) {
+    if (result->ride_key) {
+        e->operands[0] = (kf_operand){ballot_payload(result), kf_partial_type(e->round.ride->type)};
+        deliver(e, 1);
+    }
+    return FINISHED;
+}
+
+static outcome send_ballot(kf_engine *e, const kf_hop *hop) {
+    static const ballot poke;
+    round_state *r = &e->round;
+    const ballot *b = hop->send == KF_SEND_POKE ? &poke : r->ours;
+    uint64_t total = hop->send == KF_SEND_NOTHING ? 0 : ballot_bytes(b), moved = 0;
+    if (r->sent < total)
+        moved = lane_send(e, hop->peer, (const char *)b + r->sent, total - r->sent);
+    r->sent += moved;
+    return r->sent == total ? FINISHED : moved ? MOVED : BLOCKED;
+}
+
+static outcome receive_ballot(kf_engine *e, const kf_hop *hop) {
+    round_state *r = &e->round;
+    if (hop->receive == KF_RECEIVE_NOTHING) return FINISHED;
+    for (outcome result = BLOCKED;; result = MOVED) {
+        int has_header = r->received >= sizeof(ballot);
+        if (has_header && !ballot_fits(r->theirs)) {
+            report_fault(e, KF_SYSTEM_FAULT, hop->peer, EPROTO);
+            return BLOCKED;
+        }
+        uint64_t total = has_header ? ballot_bytes(r->theirs) : sizeof(ballot);
+        if (r->received == total) return FINISHED;
+        uint64_t moved =
+            lane_receive(e, hop->peer, (char *)r->theirs + r->received, total - r->received);
+        if (!moved) return result;
+        r->received += moved;
+    }
+}
+
+static outcome hop(kf_engine *e) {
+    round_state *r = &e->round;
+    const kf_hop *hop = &e->setup.hops[r->hop];
+    outcome sending = send_ballot(e, hop), receiving = receive_ballot(e, hop);
+    if (sending != FINISHED || receiving != FINISHED)
+        return sending == MOVED || receiving == MOVED ? MOVED : BLOCKED;
+    if (hop->receive == KF_ADOPT) {
+        ballot *adopted = r->theirs;
+        r->theirs = r->ours;
+        r->ours = adopted;
+    } else if (hop->receive == KF_MERGE_BEFORE || hop->receive == KF_MERGE_AFTER) {
+        ballot_merge(r->ours, r->theirs, hop->receive == KF_MERGE_BEFORE, r->ride);
+    }
+    r->sent = r->received = 0;
+    if (++r->hop < e->setup.hop_count) return MOVED;
+    if (!has_board(e)) return conclude(e, r->ours);
+    memcpy(board_next_slot(e), r->ours, ballot_bytes(r->ours));
+    board_publish(e);
+    r->phase = SPREADING;
+    return MOVED;
+}
+
+static outcome spread(kf_engine *e) {
+    if (!board_all_published(e)) return BLOCKED;
+    const ballot *result = member_ballot(e, 0);
+    ballot_copy_without_payload(e->round.ours, result);
+    return conclude(e, result);
+}
+
+outcome round_advance(kf_engine *e) {
+    round_phase phase = e->round.phase;
+    outcome result = phase == GATHERING ? gather(e) : phase == HOPPING ? hop(e) : spread(e);
+    if (result == FINISHED) e->round.phase = NO_ROUND;
+    return result;
+}

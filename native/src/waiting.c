@@ -1,0 +1,98 @@
+/* What a driver does when nothing can move: spin for a moment, then sleep until something can.
+ *
+ * It sleeps in poll rather than on a futex, because it may need the board and sockets at once. */
+#include <errno.h>
+#include <sched.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "state.h"
+
+/* A peer that runs on another core answers within this; yielding first would only add delay. */
+#define SPIN_NS 5000
+/* Waking from sleep costs tens of microseconds, which is little beside a wait this long. */
+#define YIELD_NS 1000000
+/* The worker never yields: a busy Python thread would keep the core for a whole time slice. */
+#define BACKGROUND_SPIN_NS 50000
+/* CUDA events have no descriptor to sleep on. */
+#define DEVICE_POLL_NS 100000
+
+uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
+}
+
+void signal_eventfd(int fd) {
+    uint64_t one = 1;
+    ssize_t ignored = write(fd, &one, sizeof one); /* fails only when already signalled */
+    (void)ignored;
+}
+
+void call_for_attention(kf_engine *e) {
+    atomic_store(&e->attention, 1);
+    if (atomic_load(&e->sleeping)) signal_eventfd(e->setup.doorbell);
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Returns the number of descriptors to poll, or 0 if there is no need to sleep after all. */
+static nfds_t prepare_to_sleep(kf_engine *e) {
+    if (atomic_load(&e->attention)) return 0;
+    if (e->wants.member && !board_announce_wait(e, e->wants.member)) return 0;
+    nfds_t count = 0;
+    e->polls[count++] = (struct pollfd){.fd = e->setup.doorbell, .events = POLLIN};
+    for (int i = 0; i < e->wants.lane_count; i++) {
+        lane *l = &e->lanes[e->wants.lanes[i]];
+        if (l->failed) continue;
+        kf_link *link = l->link;
+        int events = kf_link_prepare_wait(link, !!(l->wanted & POLLIN), !!(l->wanted & POLLOUT));
+        if (!events) return 0;
+        e->polls[count++] = (struct pollfd){.fd = link->fd, .events = (short)events};
+    }
+    return count;
+}
+
+static int sleep_for(kf_engine *e, uint64_t nanoseconds) {
+    int interrupted = 0;
+    atomic_store(&e->sleeping, 1);
+    nfds_t count = prepare_to_sleep(e);
+    if (count) {
+        struct timespec span = timespec_of(nanoseconds);
+        interrupted = ppoll(e->polls, count, &span, NULL) < 0 && errno == EINTR;
+        if (e->polls[0].revents) {
+            uint64_t rings;
+            ssize_t ignored = read(e->setup.doorbell, &rings, sizeof rings);
+            (void)ignored;
+        }
+    }
+    atomic_store(&e->sleeping, 0);
+    if (e->wants.member) board_announce_wait(e, 0);
+    return !interrupted;
+}
+
+/* Returns 0 at the deadline or on a signal. */
+int wait_for_wants(kf_engine *e, uint64_t deadline, int in_background) {
+    uint64_t now = now_ns();
+    if (now >= deadline) return 0;
+    if (!e->blocked_since) e->blocked_since = now;
+    uint64_t blocked = now - e->blocked_since;
+    if (!e->setup.crowded && blocked < (in_background ? BACKGROUND_SPIN_NS : SPIN_NS)) {
+        relax();
+        return 1;
+    }
+    if (!in_background && blocked < YIELD_NS) {
+        sched_yield();
+        return 1;
+    }
+    uint64_t longest = smaller(deadline - now, 3600000000000u);
+    /* A long kernel may stand before our copies, so look less often the longer it takes. */
+    if (e->wants.device) longest = smaller(DEVICE_POLL_NS + blocked / 16, 20 * DEVICE_POLL_NS);
+    return sleep_for(e, longest);
+}
