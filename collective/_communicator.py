@@ -1,0 +1,266 @@
+"""A group of routers that make collective calls together, awaited on the routers' own loop."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from kungfu.collective import _operations as operations
+from kungfu.collective._arguments import check_addresses, check_name, check_ranks, check_timeout
+from kungfu.collective._arrays import shared_array
+from kungfu.collective._configuring import announce, check_tuning, switch_strategy
+from kungfu.collective._joining import Joined, join
+from kungfu.collective._membership import Cause
+from kungfu.collective._operations import Operation, Place
+from kungfu.collective._p2p import PeerCalls
+from kungfu.collective._programs import Compiler, name_choice
+from kungfu.collective._running import Engine, Task
+from kungfu.collective._signature import hash_text
+from kungfu.collective._strategies import StrategyChoice, resolve_strategy
+from kungfu.collective._tuning import Tuning
+from kungfu.native import Arena
+from kungfu.transport import Router
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Awaited = Callable[Concatenate["Communicator", P], Coroutine[Any, Any, T]]
+
+# Calls that nobody waited for get this long at closing, since other ranks may be waiting for them.
+_UNFINISHED_CALLS_SECONDS = 5.0
+_CLOSE_SECONDS = 30.0
+# Once the group is broken, what it still has to send is only the reason.
+_BROKEN_CLOSE_SECONDS = 0.5
+
+
+def _awaited(operation: Callable[Concatenate[Place, P], Operation[T]]) -> Awaited[P, T]:
+    @wraps(operation)
+    async def method(self: "Communicator", /, *args: P.args, **options: P.kwargs) -> T:
+        return await self._run(operation(self, *args, **options))
+
+    return method
+
+
+def _between_two(
+    call: Callable[Concatenate[PeerCalls, P], Coroutine[Any, Any, T]],
+) -> Awaited[P, T]:
+    @wraps(call)
+    async def method(self: "Communicator", /, *args: P.args, **options: P.kwargs) -> T:
+        return await call(self._peer_calls, *args, **options)
+
+    return method
+
+
+class Communicator:
+    """Made by `connect`. `rank` is this router's place among the `size` addresses."""
+
+    def __init__(
+        self, router: Router, addresses: list[str], joined: Joined, engine: Engine
+    ) -> None:
+        self.rank, self.size = joined.layout.rank, joined.layout.size
+        self._router, self._addresses, self._joined, self._engine = (
+            router,
+            addresses,
+            joined,
+            engine,
+        )
+        self._peer_calls = PeerCalls(router, addresses, self.rank, joined.label, engine.timeout)
+        self._peer_calls.stall_warning = engine.stall_warning
+        self._subgroups: list[Communicator] = []
+        self._subgroup_counts: Counter[int] = Counter()
+        self._closing: asyncio.Task[None] | None = None
+        self._owns_routers = False
+
+    @classmethod
+    async def connect(
+        cls,
+        router: Router,
+        addresses: Sequence[str],
+        *,
+        name: str = "world",
+        strategy: StrategyChoice = "AUTO",
+        tuning: Tuning | None = None,
+        timeout: float | None = None,
+        join_timeout: float | None = None,
+        stall_warning: float = 30.0,
+    ) -> Self:
+        """Joins the routers at `addresses`, which all make this call with the same arguments.
+
+        `timeout` is the default deadline of calls, and by default the router's.
+        """
+        try:
+            arena = Arena()
+        except OSError:
+            arena = None
+        timeout = check_timeout(timeout, router.timeout)
+        limits = timeout, check_timeout(join_timeout, timeout), check_timeout(stall_warning, 0)
+        return await cls._connect(router, addresses, name, strategy, tuning, arena, *limits)
+
+    @classmethod
+    async def _connect(
+        cls,
+        router: Router,
+        addresses: Sequence[str],
+        name: str,
+        choice: StrategyChoice,
+        tuning: Tuning | None,
+        arena: Arena | None,
+        timeout: float,
+        join_timeout: float,
+        stall_warning: float,
+    ) -> Self:
+        addresses = check_addresses(addresses, router.address)
+        strategy, tuning = resolve_strategy(choice, len(addresses)), check_tuning(tuning)
+        joined = await join(
+            router, addresses, check_name(name), name_choice(strategy, tuning), arena, join_timeout
+        )
+        membership, layout, board, doorbell, label = joined
+        compiler = Compiler(layout, strategy, tuning)
+        limits = {"timeout": timeout, "stall_warning": stall_warning}
+        engine = Engine(membership, layout, compiler, board, doorbell, arena, **limits)
+        engine.start(router, addresses, f"{label}/data")
+        self = cls(router, addresses, joined, engine)
+        membership.on_cause = self._on_cause
+        self._replay_causes()
+        await self._peer_calls.start()
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        """Leaves the group and its subgroups. Other ranks can finish the calls that we finished."""
+        seconds = check_timeout(timeout, _CLOSE_SECONDS)
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close(seconds))
+        await asyncio.shield(self._closing)
+
+    async def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> Self | None:
+        """Every rank calls this with the same list. Those that are not in it get None."""
+        members = check_ranks(ranks, self.size)
+        await self._run(announce("new_group", str(members), timeout))
+        return await self._connect_subgroup(members, timeout)
+
+    async def set_strategy(
+        self,
+        strategy: StrategyChoice,
+        *,
+        tuning: Tuning | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Every rank calls this. It applies to the calls made after it returns."""
+        await self._run(switch_strategy(self._engine, strategy, tuning, timeout))
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
+        """An uninitialised array that this group's ranks on one host reduce with no staging."""
+        return shared_array(self._engine.arena, shape, dtype)
+
+    def on_control(self, name: str, handler: Callable[[int, bytes], Any] | None) -> None:
+        """Calls `handler(rank, data)` for each `send_control` of this name."""
+        self._peer_calls.on_control(name, handler)
+
+    all_reduce = _awaited(operations.all_reduce)
+    grouped_all_reduce = _awaited(operations.grouped_all_reduce)
+    reduce = _awaited(operations.reduce)
+    reduce_scatter = _awaited(operations.reduce_scatter)
+    broadcast = _awaited(operations.broadcast)
+    all_gather = _awaited(operations.all_gather)
+    gather = _awaited(operations.gather)
+    scatter = _awaited(operations.scatter)
+    all_to_all = _awaited(operations.all_to_all)
+    barrier = _awaited(operations.barrier)
+    consensus = _awaited(operations.consensus)
+    broadcast_object = _awaited(operations.broadcast_object)
+    all_gather_object = _awaited(operations.all_gather_object)
+
+    send = _between_two(PeerCalls.send)
+    recv = _between_two(PeerCalls.recv)
+    sendrecv = _between_two(PeerCalls.sendrecv)
+    put = _between_two(PeerCalls.put)
+    get = _between_two(PeerCalls.get)
+    save = _between_two(PeerCalls.save)
+    request = _between_two(PeerCalls.request)
+    ping = _between_two(PeerCalls.ping)
+    send_control = _between_two(PeerCalls.send_control)
+
+    async def _run(self, operation: Operation[T]) -> T:
+        task = Task(self._engine, operation)
+        try:
+            task.start(background=True)
+            result: T = await task.wait_on_loop()
+        except BaseException:
+            task.abandon()
+            raise
+        return result
+
+    async def _connect_subgroup(self, members: list[int], timeout: float | None) -> Self | None:
+        if self.rank not in members:
+            return None
+        # Counted for each list, so that calls made at the same time cannot mix up their lanes.
+        self._subgroup_counts[key := hash_text(f"{self._joined.label}{members}")] += 1
+        name = f"subgroup {key:x}-{self._subgroup_counts[key]}"
+        engine = self._engine
+        strategy = engine.compiler.strategy
+        connecting = self._connect(
+            self._router,
+            [self._addresses[rank] for rank in members],
+            name,
+            # A tree is made for one set of ranks.
+            strategy if strategy.size is None else "AUTO",
+            engine.compiler.tuning,
+            engine.arena,
+            *(engine.timeout, timeout or engine.timeout, engine.stall_warning),
+        )
+        group: Self = await engine.membership.unless_lost(asyncio.create_task(connecting))
+        self._subgroups = [*(old for old in self._subgroups if old._closing is None), group]
+        return group
+
+    @property
+    def _is_broken(self) -> bool:
+        history = self._joined.membership.history
+        return self._engine.has_failed or any(cause.kind != "left" for _, cause in history)
+
+    def _own_the_routers(self) -> None:
+        """Declares that a rank which leaves this group takes its router with it."""
+        self._owns_routers = True
+        self._replay_causes()
+
+    def _replay_causes(self) -> None:
+        for _, cause in self._joined.membership.history:
+            self._on_cause(cause)
+
+    def _on_cause(self, cause: Cause) -> None:
+        self._engine.stop_because_of(cause)
+        is_gone = cause.kind == "lost" or (cause.kind == "left" and self._owns_routers)
+        if is_gone and cause.rank != self.rank:
+            self._router.mark_lost(self._addresses[cause.rank], cause.text or "it has left")
+
+    async def _close(self, seconds: float) -> None:
+        engine, membership = self._engine, self._joined.membership
+        loop = asyncio.get_running_loop()
+        if self._is_broken:
+            seconds = min(seconds, _BROKEN_CLOSE_SECONDS)
+        subgroups = asyncio.gather(*(group.close(timeout=seconds) for group in self._subgroups))
+        deadline = loop.time() + min(seconds, _UNFINISHED_CALLS_SECONDS)
+        while any(task.is_running for task in tuple(engine.tasks)) and loop.time() < deadline:
+            await asyncio.sleep(0.002)
+        try:
+            await self._peer_calls.close(timeout=seconds)
+            await subgroups
+        finally:
+            membership.on_cause = lambda cause: None
+            finished = engine.close()
+            self._joined.board.close()
+            os.close(self._joined.doorbell)
+            await membership.leave(finished, seconds, is_victim=engine.has_failed)
+            await engine.lanes.finish(seconds)
+
+    def _abandon_after_fork(self) -> None:
+        self._engine.abandon_after_fork()
+        self._joined.board.close()
+        for group in self._subgroups:
+            group._abandon_after_fork()

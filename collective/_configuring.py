@@ -1,0 +1,29 @@
+"""Operations that change a group rather than move data."""
+
+from kungfu.collective._operations import Operation, Request
+from kungfu.collective._programs import Compiler, name_choice
+from kungfu.collective._running import Engine
+from kungfu.collective._signature import Signature
+from kungfu.collective._strategies import StrategyChoice, resolve_strategy
+from kungfu.collective._tuning import Tuning
+
+
+def check_tuning(tuning: Tuning | None) -> Tuning:
+    if not isinstance(tuning, Tuning | None):
+        raise TypeError(f"tuning is a Tuning, as from Tuning.load(path), not {tuning!r}")
+    return tuning or Tuning()
+
+
+def announce(call: str, detail: str, timeout: float | None) -> Operation[None]:
+    """A barrier that also makes sure that every rank has the same `detail`."""
+    yield Request(Signature(call, detail=detail), timeout=timeout)
+
+
+def switch_strategy(
+    engine: Engine, choice: StrategyChoice, tuning: Tuning | None, timeout: float | None
+) -> Operation[None]:
+    strategy = resolve_strategy(choice, engine.layout.size)
+    tuning = engine.compiler.tuning if tuning is None else check_tuning(tuning)
+    yield from announce("set_strategy", name_choice(strategy, tuning), timeout)
+    engine.compiler = Compiler(engine.layout, strategy, tuning)
+    engine.shortcuts.clear()

@@ -1,0 +1,115 @@
+"""Forms a group: links its ranks, checks that they agree, and gets each host its board."""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections.abc import Coroutine
+from typing import Any, NamedTuple
+
+from kungfu.collective._errors import MismatchError, PeerLostError
+from kungfu.collective._layout import Layout
+from kungfu.collective._membership import Board, Cause, Membership, share_board
+from kungfu.collective._signature import hash_text
+from kungfu.collective._strategies import number_hosts
+from kungfu.native import Arena
+from kungfu.transport import Router, TransportError, host_of
+
+logger = logging.getLogger("kungfu")
+
+# How long a rank that fails to join spends on telling the others.
+_FAREWELL_SECONDS = 1.0
+
+
+class Joined(NamedTuple):
+    membership: Membership
+    layout: Layout
+    board: Board
+    doorbell: int
+    # The group's name, made unique so that nothing of an earlier group of that name gets in.
+    label: str
+
+
+async def join(
+    router: Router,
+    addresses: list[str],
+    name: str,
+    choice: str,
+    arena: Arena | None,
+    timeout: float,
+) -> Joined:
+    """`choice` names the strategy, which must be the same on all ranks."""
+    rank = addresses.index(router.address)
+    membership, board = Membership(router, addresses, rank, name), Board()
+    doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+    hosts = number_hosts([host_of(address) for address in addresses])
+    members = [
+        address for address, host in zip(addresses, hosts, strict=True) if host == hosts[rank]
+    ]
+    try:
+        try:
+            async with asyncio.timeout(timeout) as deadline:
+                # The transport's own deadline comes first, since its error has the cause.
+                await membership.join(timeout * 0.95)
+                label = f"{name[:64]}/{await _compare(membership, name, addresses, choice)}"
+                if len(members) > 1:
+                    sharing = share_board(board, router, members, label, doorbell, arena, timeout)
+                    await _unless_lost(membership, sharing)
+                is_ready = len(members) == 1 or board.mapping is not None
+                has_boards = await membership.combine(is_ready, min)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise membership.join_timeout_error(timeout) from None
+    except BaseException as error:
+        # Ranks that disagree all find out by themselves, and a lost rank is already known.
+        if not isinstance(error, MismatchError | PeerLostError):
+            reason = str(error) or "it was cancelled."
+            membership.announce(Cause("failed", rank, text=f"could not join: {reason}"))
+        board.close()
+        os.close(doorbell)
+        await membership.leave(0, _FAREWELL_SECONDS, is_victim=True)
+        raise
+    if not has_boards:
+        if board.failure is not None and router.shared_memory:
+            logger.warning(
+                "rank %d cannot use shared memory, so the group %r uses slower sockets: %s",
+                *(rank, name, board.failure),
+            )
+        board.close()
+    return Joined(membership, Layout(hosts, rank, has_boards=has_boards), board, doorbell, label)
+
+
+async def _unless_lost(membership: Membership, work: Coroutine[Any, Any, None]) -> None:
+    try:
+        await membership.unless_lost(asyncio.create_task(work))
+    except (ConnectionError, TransportError):
+        # A lane closes before the membership hears whose fault that is.
+        await membership.unless_lost(asyncio.create_task(asyncio.sleep(_FAREWELL_SECONDS)))
+        raise
+
+
+async def _compare(membership: Membership, name: str, addresses: list[str], choice: str) -> str:
+    """Returns a random word that all ranks share."""
+    terms = [f"{hash_text(repr(addresses)):x}", hash_text(choice), choice[:100], membership.rank]
+    least, greatest, word = await membership.combine(
+        [terms, terms, secrets.token_hex(6)],
+        lambda ours, theirs: [
+            min(ours[0], theirs[0]),
+            max(ours[1], theirs[1]),
+            max(ours[2], theirs[2]),
+        ],
+    )
+    first, second = sorted([least, greatest], key=lambda side: side[-1])
+    if first[0] != second[0]:
+        raise MismatchError(
+            f"The group {name!r} does not match across ranks: rank {first[-1]} and rank "
+            f"{second[-1]} passed different addresses.\nEvery rank must pass the same list."
+        )
+    if first[1] != second[1]:
+        raise MismatchError(
+            f"The group {name!r} does not match across ranks: rank {first[-1]} has the strategy "
+            f"{first[2]}, rank {second[-1]} has {second[2]}.\n"
+            "Every rank must use the same strategy and tuning."
+        )
+    return str(word)

@@ -1,0 +1,60 @@
+"""Where a group's ranks are, and the fixed pattern on which their signatures travel."""
+
+from typing import NamedTuple
+
+from kungfu.native import lib
+
+
+class Hop(NamedTuple):
+    peer: int
+    send: int
+    receive: int
+
+
+class Layout:
+    """`boards` lists the ranks that share each board. A rank alone on one has no real board."""
+
+    def __init__(self, hosts: tuple[int, ...], rank: int, *, has_boards: bool) -> None:
+        self.hosts = hosts
+        self.rank = rank
+        self.size = len(hosts)
+        boards: dict[int, list[int]] = {}
+        for other, host in enumerate(hosts):
+            boards.setdefault(host if has_boards else other, []).append(other)
+        self.boards = list(boards.values())
+        self.board = next(index for index, ranks in enumerate(self.boards) if rank in ranks)
+        self.members = self.boards[self.board]
+        self.member = self.members.index(rank)
+        self.most_members = max(map(len, self.boards))
+
+    def hops(self) -> list[Hop]:
+        """Recursive doubling among each board's first rank.
+
+        Beyond the largest power of two, ranks pair up first: the second of a pair hands its ballot
+        to the first, and gets the result back. It is poked as well, to learn that a round is on.
+        """
+        if self.member:
+            return []
+        leaders = [ranks[0] for ranks in self.boards]
+        pairs = len(leaders) - (1 << len(leaders).bit_length() - 1)
+        before, after = [], []
+        if self.board < 2 * pairs:
+            partner = leaders[self.board ^ 1]
+            if self.board % 2:
+                return [
+                    Hop(partner, lib.KF_SEND_BALLOT, lib.KF_RECEIVE_POKE),
+                    Hop(partner, lib.KF_SEND_NOTHING, lib.KF_ADOPT),
+                ]
+            before = [Hop(partner, lib.KF_SEND_POKE, lib.KF_MERGE_AFTER)]
+            after = [Hop(partner, lib.KF_SEND_BALLOT, lib.KF_RECEIVE_NOTHING)]
+        doubling = leaders[: 2 * pairs : 2] + leaders[2 * pairs :]
+        place = doubling.index(self.rank)
+        middle = [
+            Hop(
+                doubling[place ^ 1 << bit],
+                lib.KF_SEND_BALLOT,
+                lib.KF_MERGE_BEFORE if place >> bit & 1 else lib.KF_MERGE_AFTER,
+            )
+            for bit in range(len(doubling).bit_length() - 1)
+        ]
+        return before + middle + after

@@ -1,0 +1,121 @@
+"""Gets the ranks of one host a board, and each other's doorbells and arenas.
+
+The descriptors pass over Unix sockets, through the host's first rank. Any rank may fail to get
+them, so the exchange always runs to its end and then says whether it worked here.
+"""
+
+import array
+import asyncio
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from kungfu.native import Arena, Mapping, create_shared, lib
+from kungfu.transport import Kind, Lane, Router
+
+# The kernel passes at most 253 descriptors in one message.
+_BATCH = 200
+# Each member needs a cache line of every slot.
+MOST_MEMBERS = lib.KF_SLOT_BYTES // 64
+
+
+class Board:
+    def __init__(self) -> None:
+        self.mapping: Mapping | None = None
+        # For each member in turn, its doorbell and its arena.
+        self.descriptors: list[int] = []
+        self.failure: str | None = None
+
+    def close(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+        if self.mapping is not None:
+            self.mapping.close()
+
+
+async def share_board(
+    board: Board,
+    router: Router,
+    members: Sequence[str],
+    name: str,
+    doorbell: int,
+    arena: Arena | None,
+    timeout: float,
+) -> None:
+    """Fills `board` in. Its mapping stays None if this or another member could not take part."""
+    if arena is None:
+        board.failure = "memfd_create failed"
+    own = [doorbell, arena.fd] if arena is not None and router.shared_memory else []
+    size = lib.kf_board_bytes(len(members))
+    count = 2 * len(members) + 1
+    with ExitStack() as lanes:
+        if router.address == members[0]:
+            others = []
+            try:
+                board.descriptors += map(os.dup, own)
+            except OSError as error:
+                board.failure = str(error)
+            for member in members[1:]:
+                others.append(lane := await router.accept_lane(member, name, timeout=timeout))
+                lanes.callback(lane.close)
+                await _receive(board, lane, 2)
+            if len(board.descriptors) == count - 1 and len(members) <= MOST_MEMBERS:
+                try:
+                    board.descriptors.append(create_shared(size))
+                except OSError as error:
+                    board.failure = str(error)
+            for lane in others:
+                await _send(
+                    board, lane, board.descriptors if len(board.descriptors) == count else []
+                )
+        else:
+            lane = await router.open_lane(members[0], name, kind=Kind.COLLECTIVE, timeout=timeout)
+            lanes.callback(lane.close)
+            await _send(board, lane, own)
+            await _receive(board, lane, count)
+    if len(board.descriptors) == count:
+        try:
+            board.mapping = Mapping(board.descriptors[-1], size)
+        except OSError as error:
+            board.failure = str(error)
+        os.close(board.descriptors.pop())
+
+
+async def _send(board: Board, lane: Lane, descriptors: list[int]) -> None:
+    """One byte says whether a batch follows. Batches are acknowledged, as few may be in flight."""
+    if descriptors and not lane.is_local:
+        board.failure, descriptors = f"{lane.peer} has no Unix socket that we can reach", []
+    for start in range(0, len(descriptors), _BATCH):
+        try:
+            socket.send_fds(lane.socket, [b"+"], descriptors[start : start + _BATCH])
+        except OSError as error:
+            board.failure = str(error)
+            break
+        await _read_byte(lane)
+    lane.socket.send(b".")
+
+
+async def _receive(board: Board, lane: Lane, expected: int) -> None:
+    before = len(board.descriptors)
+    while await _read_byte(lane, board.descriptors) == b"+":
+        lane.socket.send(b"+")
+        if len(board.descriptors) - before not in (expected, *range(_BATCH, expected, _BATCH)):
+            board.failure = "this process has too many open files (see ulimit -n)"
+
+
+async def _read_byte(lane: Lane, descriptors: list[int] | None = None) -> bytes:
+    loop, fd, readable = asyncio.get_running_loop(), lane.socket.fileno(), asyncio.Event()
+    loop.add_reader(fd, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(fd)
+    room = socket.CMSG_SPACE(_BATCH * array.array("i").itemsize)
+    data, ancillary, _, _ = lane.socket.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
+    for _, kind, payload in ancillary:
+        if kind == socket.SCM_RIGHTS and descriptors is not None:
+            descriptors += array.array("i", payload)
+    if not data:
+        raise ConnectionResetError(f"{lane.peer} closed its connection while sharing memory")
+    return data

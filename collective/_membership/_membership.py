@@ -1,0 +1,193 @@
+"""The quiet connections on which a group's ranks join, say goodbye and relay losses.
+
+Each rank is linked to those 1, 2, 4, ... places before and after it. News floods along these
+links, so it gets round a frozen or busy rank. The kernel tells of a death: there are no heartbeats.
+
+Everything here runs on the router's loop, except where it says otherwise.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import msgpack
+
+from kungfu.collective._errors import CollectiveTimeoutError, name_ranks
+from kungfu.collective._membership._causes import Cause, explain
+from kungfu.collective._membership._wire import Wire
+from kungfu.transport import Kind, Lane, Router, TransportError
+
+_STEP, _CAUSE, _ROLL_CALL, _PRESENT = range(4)
+_ROLL_CALLS_KEPT = 256
+# Ranks that wait for the same call ask at about the same time. They share answers this fresh.
+_FRESH_SECONDS = 0.25
+
+
+class Membership:
+    def __init__(self, router: Router, addresses: Sequence[str], rank: int, name: str) -> None:
+        self.rank, self.size = rank, len(addresses)
+        # Appended to from any thread.
+        self.history: list[tuple[float, Cause]] = []
+        self.on_cause: Callable[[Cause], None] = lambda cause: None
+        self.has_call: Callable[[int], bool] = lambda key: False
+        self._router, self._addresses, self._name = router, addresses, name
+        self._distances = [1 << bit for bit in range((self.size - 1).bit_length())]
+        self._wires: dict[int, Wire] = {}
+        self._heard: set[tuple[str, int]] = set()
+        self._steps: defaultdict[int, list[Any]] = defaultdict(list)
+        self._news = asyncio.Event()
+        self._waiting_for: set[int] = set()
+        self._roll_calls: dict[tuple[int, int], set[int]] = {}
+        self._last_roll_call = (0.0, 0, 0)  # when, key, occasion
+
+    async def join(self, timeout: float) -> None:
+        neighbours = {
+            (self.rank + d * sign) % self.size for d in self._distances for sign in (1, -1)
+        }
+        self._waiting_for = set(neighbours)
+        name = f"{self._name}/membership"
+        ranks = {self._addresses[rank]: rank for rank in neighbours}
+
+        def adopt(lane: Lane) -> None:
+            if (peer := ranks.get(lane.peer)) is None or peer in self._wires:
+                return lane.close()
+            self._wires[peer] = Wire(lane, partial(self._receive, peer), partial(self._end, peer))
+            self._waiting_for.discard(peer)
+            for _, cause in self.history:
+                self._wires[peer].send(msgpack.packb([_CAUSE, *cause]))
+            self._news.set()
+
+        async def dial(peer: int) -> None:
+            address = self._addresses[peer]
+            try:
+                adopt(
+                    await self._router.open_lane(address, name, kind=Kind.CONTROL, timeout=timeout)
+                )
+            except TransportError as error:
+                error.add_note(f"That address is rank {peer} of the group {self._name!r}.")
+                failures.append(error)
+                self._news.set()
+
+        failures: list[TransportError] = []
+        self._router.on_lane(name, adopt)
+        dials = [asyncio.create_task(dial(peer)) for peer in neighbours if peer > self.rank]
+        try:
+            await self._until(lambda: bool(failures) or not self._waiting_for)
+        finally:
+            self._router.on_lane(name, None)
+            for task in dials:
+                task.cancel()
+            await asyncio.gather(*dials, return_exceptions=True)
+        if failures:
+            raise failures[0]
+
+    async def combine(self, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
+        """Everyone's `value` merged, while joining. A value may be merged in more than once."""
+        for distance in self._distances:
+            self._wires[(self.rank + distance) % self.size].send(msgpack.packb([_STEP, value]))
+            source = (self.rank - distance) % self.size
+            self._waiting_for = {source}
+            await self._until(partial(self._has_step, source))
+            value = merge(value, self._steps[source].pop(0))
+        self._waiting_for = set()
+        return value
+
+    async def unless_lost(self, task: asyncio.Task[Any]) -> Any:
+        """Awaits a part of joining that needs other ranks, for as long as none has gone."""
+        task.add_done_callback(lambda _: self._news.set())
+        try:
+            await self._until(task.done)
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    def join_timeout_error(self, seconds: float) -> CollectiveTimeoutError:
+        missing = self._waiting_for
+        where = ", ".join(self._addresses[rank] for rank in sorted(missing)[:4])
+        waiting = f", waiting for {name_ranks(missing)} ({where})" if missing else ""
+        return CollectiveTimeoutError(
+            f"The group {self._name!r} did not form within {seconds:g} s{waiting}. Every rank must "
+            "connect with the same name and addresses, and be able to reach the others.",
+            missing,
+        )
+
+    def announce(self, cause: Cause, *, origin: int | None = None) -> None:
+        if (cause.kind, cause.rank) in self._heard:
+            return
+        self._heard.add((cause.kind, cause.rank))
+        self.history.append((time.monotonic(), cause))
+        self._flood([_CAUSE, *cause], origin)
+        self._news.set()
+        self.on_cause(cause)
+
+    def roll_call_occasion(self, key: int) -> int:
+        """What to pass to `call_roll` and `absent`. For any thread."""
+        when, last_key, occasion = self._last_roll_call
+        is_fresh = key == last_key and time.monotonic() - when < _FRESH_SECONDS
+        return occasion if is_fresh else occasion + 1
+
+    def call_roll(self, key: int, occasion: int, origin: int | None = None) -> None:
+        """Asks who has made the call with this key."""
+        if (key, occasion) in self._roll_calls:
+            return
+        self._roll_calls[key, occasion] = set()
+        if occasion >= self._last_roll_call[2]:
+            self._last_roll_call = time.monotonic(), key, occasion
+        if len(self._roll_calls) > _ROLL_CALLS_KEPT:
+            del self._roll_calls[next(iter(self._roll_calls))]
+        self._flood([_ROLL_CALL, key, occasion], origin)
+        if self.has_call(key):
+            self._note_present(key, occasion, self.rank, None)
+
+    def absent(self, key: int, occasion: int) -> set[int] | None:
+        """Who has not answered the roll call, or None if there was none. For any thread."""
+        present = self._roll_calls.get((key, occasion))
+        return None if present is None else set(range(self.size)) - {self.rank, *present}
+
+    async def leave(self, finished: int, timeout: float, *, is_victim: bool) -> None:
+        self.on_cause = lambda cause: None
+        self.announce(Cause("left", self.rank, finished, is_victim=is_victim))
+        await asyncio.gather(*(wire.finish(timeout) for wire in self._wires.values()))
+
+    def _has_step(self, source: int) -> bool:
+        return bool(self._steps[source])
+
+    async def _until(self, is_met: Callable[[], bool]) -> None:
+        while not is_met():
+            # A rank that leaves in good order has finished joining, so all we need is on its way.
+            if fatal := [entry for entry in self.history if entry[1].kind != "left"]:
+                raise explain(f"Joining the group {self._name!r}", self.rank, 0, fatal)
+            self._news.clear()
+            await self._news.wait()
+
+    def _note_present(self, key: int, occasion: int, rank: int, origin: int | None) -> None:
+        present = self._roll_calls.get((key, occasion))
+        if present is not None and rank not in present:
+            present.add(rank)
+            self._flood([_PRESENT, key, occasion, rank], origin)
+
+    def _flood(self, message: list[Any], origin: int | None) -> None:
+        packed = msgpack.packb(message)
+        for peer, wire in self._wires.items():
+            if peer != origin and ("left", peer) not in self._heard:
+                wire.send(packed)
+
+    def _receive(self, peer: int, message: list[Any]) -> None:
+        kind, *fields = message
+        if kind == _STEP:
+            self._steps[peer].append(fields[0])
+            self._news.set()
+        elif kind == _CAUSE:
+            self.announce(Cause(*fields), origin=peer)
+        elif kind == _ROLL_CALL:
+            self.call_roll(fields[0], fields[1], peer)
+        else:
+            self._note_present(fields[0], fields[1], fields[2], peer)
+
+    def _end(self, peer: int, reason: str) -> None:
+        if ("left", peer) not in self._heard:
+            self.announce(Cause("lost", peer, text=reason))

@@ -1,0 +1,84 @@
+"""Small msgpack messages on a control lane, in order, with no task of its own."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+
+from kungfu.transport import Lane
+
+
+class Wire:
+    def __init__(
+        self, lane: Lane, on_message: Callable[[list[Any]], None], on_end: Callable[[str], None]
+    ) -> None:
+        self._lane, self._fd = lane, lane.socket.fileno()
+        self._on_message, self._on_end = on_message, on_end
+        self._loop = asyncio.get_running_loop()
+        self._unpacker = msgpack.Unpacker(read_size=4096, max_buffer_size=1 << 20)
+        self._unsent = bytearray()
+        self._flushed = asyncio.Event()
+        self._flushed.set()
+        self._is_open = True
+        self._loop.add_reader(self._fd, self._read)
+
+    def send(self, packed: bytes) -> None:
+        # Deferred, so that the many notices of a job's end share system calls.
+        if self._is_open and not self._unsent:
+            self._flushed.clear()
+            self._loop.call_soon(self._write)
+        self._unsent += packed
+
+    async def finish(self, timeout: float) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                await self._flushed.wait()
+        except TimeoutError:
+            timeout = 0
+        finally:
+            self._stop()
+        await self._lane.finish(timeout)
+
+    def _write(self) -> None:
+        if not self._is_open:
+            return
+        try:
+            del self._unsent[: self._lane.socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            # The reader reports it, after any goodbye that came first.
+            self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._fd, self._write)
+        else:
+            self._loop.remove_writer(self._fd)
+            self._flushed.set()
+
+    def _read(self) -> None:
+        try:
+            data = self._lane.socket.recv(65536)
+            self._unpacker.feed(data)
+            messages = list(self._unpacker)
+        except BlockingIOError:
+            return
+        except ConnectionResetError:
+            data = b""
+        except (OSError, ValueError, msgpack.UnpackException) as error:
+            return self._end(f"its link failed ({error})")
+        if not data:
+            return self._end("its connection closed without a goodbye, so it crashed or was killed")
+        for message in messages:
+            self._on_message(message)
+
+    def _end(self, reason: str) -> None:
+        self._stop()
+        self._on_end(reason)
+
+    def _stop(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._loop.remove_reader(self._fd)
+            self._loop.remove_writer(self._fd)
+            self._flushed.set()

@@ -1,0 +1,21 @@
+"""A program, with the memory that its C form points into."""
+
+from typing import Any
+
+from kungfu.native import ffi
+
+
+class Program:
+    __slots__ = ("_memory", "input_rows", "may_go_direct", "native", "output_rows", "peers")
+
+    def __init__(self, digest: int, description: bytes) -> None:
+        self._memory: list[Any] = []
+        self.native = self.new("kf_program *", {"digest": digest, "description": description})
+        self.peers: set[int] = set()  # to whom it needs lanes
+        self.may_go_direct = False  # whether arrays in arenas can skip staging
+        self.input_rows = self.output_rows = 1  # how a mirror should see the arrays
+
+    def new(self, c_type: str, contents: Any) -> Any:
+        """C memory that lives as long as the program."""
+        self._memory.append(memory := ffi.new(c_type, contents))
+        return memory

@@ -1,0 +1,74 @@
+"""The engine's lanes: one to each rank that its programs use, dialled by the lower of the two."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+
+from kungfu.transport import Kind, Lane, Router, TransportError
+
+
+class Lanes:
+    def __init__(
+        self,
+        router: Router,
+        addresses: Sequence[str],
+        rank: int,
+        name: str,
+        timeout: float,
+        on_lane: Callable[[int, Lane], None],
+        on_failure: Callable[[int, TransportError], None],
+    ) -> None:
+        self._router, self._addresses, self._rank, self._name = router, addresses, rank, name
+        self._timeout, self._on_lane, self._on_failure = timeout, on_lane, on_failure
+        self._loop = asyncio.get_running_loop()
+        self._ranks = {address: rank for rank, address in enumerate(addresses)}
+        self._lanes: dict[int, Lane] = {}
+        self._dials: dict[int, asyncio.Task[None]] = {}
+        self._is_closed = False
+        self.needed: set[int] = set()
+        router.on_lane(name, self._adopt)
+
+    def need(self, peers: Iterable[int]) -> None:
+        """For any thread. The engine waits for a lane that is not there yet."""
+        peers = set(peers)
+        self.needed |= peers
+        if not self._is_closed:
+            self._loop.call_soon_threadsafe(self._dial_all, peers)
+
+    def unconnected(self) -> set[int]:
+        """For any thread."""
+        return {peer for peer in tuple(self.needed) if peer not in self._lanes}
+
+    async def finish(self, timeout: float) -> None:
+        """Call once the engine is closed."""
+        self._is_closed = True
+        self._router.on_lane(self._name, None)
+        for dial in self._dials.values():
+            dial.cancel()
+        endings = [lane.finish(timeout) for lane in self._lanes.values()]
+        await asyncio.gather(*self._dials.values(), *endings, return_exceptions=True)
+
+    def _dial_all(self, peers: set[int]) -> None:
+        for peer in peers:
+            if peer > self._rank and peer not in self._dials and not self._is_closed:
+                self._dials[peer] = self._loop.create_task(self._dial(peer))
+
+    async def _dial(self, peer: int) -> None:
+        try:
+            lane = await self._router.open_lane(
+                self._addresses[peer],
+                self._name,
+                kind=Kind.COLLECTIVE,
+                rings=True,
+                timeout=self._timeout,
+            )
+        except TransportError as error:
+            self._on_failure(peer, error)
+        else:
+            self._adopt(lane)
+
+    def _adopt(self, lane: Lane) -> None:
+        peer = self._ranks.get(lane.peer)
+        if peer is None or peer in self._lanes or self._is_closed:
+            return lane.close()
+        self._lanes[peer] = lane
+        self._on_lane(peer, lane)

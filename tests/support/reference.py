@@ -1,0 +1,50 @@
+"""Inputs that any rank can rebuild, and NumPy's answers for them."""
+
+import ml_dtypes
+import numpy as np
+
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+HALVES = ["float16", "bfloat16"]
+DTYPES = ["bool", *INTEGERS, *HALVES, "float32", "float64", "complex64", "complex128"]
+_UFUNCS = {"sum": np.add, "avg": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
+
+
+def ops_for(dtype):
+    return [op for op in _UFUNCS if op != "avg" or dtype not in ("bool", *INTEGERS)]
+
+
+def values(rank, shape, dtype="float32", op="sum"):
+    """Distinct values whose reduction over 8 ranks is exact in float32, whatever the order.
+
+    Sums of the half types are not exact in those types, so rounding a partial sum shows.
+    """
+    random = np.random.default_rng([rank, 7])
+    dtype = np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    if dtype.kind == "b":
+        return np.asarray(random.random(shape) < (0.9 if op in ("min", "prod") else 0.1))
+    if dtype.kind in "iu":
+        return np.asarray(random.integers(0, 2**64, shape, np.uint64)).astype(dtype)
+    limit = 3 if op == "prod" else 2000
+    numbers = random.integers(-limit, limit + 1, shape, np.int16)
+    if dtype.kind == "c":
+        numbers = numbers + 1j * random.integers(-limit, limit + 1, shape, np.int16)
+    return np.asarray(numbers).astype(dtype)
+
+
+def reduced(inputs, op="sum"):
+    dtype = inputs[0].dtype
+    wide = np.float32 if dtype.name in HALVES else dtype
+    result = _UFUNCS[op].reduce(np.stack(inputs).astype(wide), axis=0, dtype=wide)
+    if op == "avg" and dtype.kind == "c":
+        # NumPy's complex division multiplies by a rounded reciprocal.
+        result = result.real / len(inputs) + 1j * (result.imag / len(inputs))
+    elif op == "avg":
+        result = result / wide(len(inputs)) if dtype.name in HALVES else result / len(inputs)
+    return np.asarray(result).astype(dtype)
+
+
+def assert_same(actual, expected, context=""):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), context
+    if not np.array_equal(actual, expected):
+        wrong = np.flatnonzero(actual != expected)
+        raise AssertionError(f"{context}: {wrong.size} wrong values, the first at {wrong[0]}")
