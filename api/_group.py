@@ -1,0 +1,205 @@
+"""A group as a blocking script sees it: every call in a blocking and a handle form."""
+
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from numpy import ndarray
+
+from kungfu._handle import CollectiveHandle, Handle, PeerHandle
+from kungfu._queue import Queue
+from kungfu._session import Session
+from kungfu.collective import Communicator, PeerLostError, Tuning
+from kungfu.collective import _operations as operations
+from kungfu.collective._arguments import check_rank, check_ranks
+from kungfu.collective._configuring import announce, switch_strategy
+from kungfu.collective._operations import Operation, Place
+from kungfu.collective._p2p import PeerCalls
+from kungfu.collective._running import FORKED, Engine, Task, all_reduce_by_shortcut, run_blocking
+from kungfu.collective._strategies import StrategyChoice
+from kungfu.native import KungFuError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Method = Callable[Concatenate["Group", P], T]
+
+
+def _both_forms(
+    operation: Callable[Concatenate[Place, P], Operation[T]],
+) -> tuple[Method[P, T], Method[P, Handle[T]]]:
+    @wraps(operation)
+    def blocking(self: "Group", /, *args: P.args, **options: P.kwargs) -> T:
+        engine = self._engine
+        result: T = run_blocking(engine, operation(engine.layout, *args, **options))
+        return result
+
+    @wraps(operation)
+    def in_background(self: "Group", /, *args: P.args, **options: P.kwargs) -> Handle[T]:
+        engine = self._engine
+        task = Task(engine, operation(engine.layout, *args, **options))
+        task.start(background=True)
+        return CollectiveHandle(task)
+
+    return blocking, in_background
+
+
+def _both_peer_forms(
+    call: Callable[Concatenate[PeerCalls, P], Coroutine[Any, Any, T]],
+) -> tuple[Method[P, T], Method[P, Handle[T]]]:
+    @wraps(call)
+    def blocking(self: "Group", /, *args: P.args, **options: P.kwargs) -> T:
+        return self._on_loop(call(self._communicator._peer_calls, *args, **options))
+
+    @wraps(call)
+    def in_background(self: "Group", /, *args: P.args, **options: P.kwargs) -> Handle[T]:
+        started = self._session.thread.start(call(self._communicator._peer_calls, *args, **options))
+        return PeerHandle(started, self._refuse_if_forked, self._report_lost)
+
+    return blocking, in_background
+
+
+class Group:
+    """Some of the job's ranks. Ranks and roots in its calls count from 0 within it.
+
+    On a rank that is not a member it is false, `rank()` is -1, and its calls raise.
+    """
+
+    _engine: Engine
+
+    def __init__(self, session: Session, ranks: list[int], member: Communicator | None) -> None:
+        self.ranks = tuple(ranks)  # in the whole job
+        self._session, self._member = session, member
+        self._queue_counts: Counter[tuple[int, int]] = Counter()
+        if member is not None:
+            self._engine = member._engine
+            self._engine.on_peer_lost = self._report_lost
+
+    def __bool__(self) -> bool:
+        return self._member is not None
+
+    def __repr__(self) -> str:
+        return f"<Group of ranks {list(self.ranks)}>"
+
+    def rank(self) -> int:
+        """This process's number, from 0."""
+        return -1 if self._member is None else self._member.rank
+
+    def size(self) -> int:
+        """The number of ranks."""
+        return len(self.ranks)
+
+    def local_rank(self) -> int:
+        """This process's number among the ranks on its host."""
+        layout = self._engine.layout
+        return layout.hosts[: layout.rank].count(layout.hosts[layout.rank])
+
+    def local_size(self) -> int:
+        """The number of ranks on this host."""
+        layout = self._engine.layout
+        return layout.hosts.count(layout.hosts[layout.rank])
+
+    def all_reduce(
+        self,
+        x: Any,
+        *,
+        op: str = "sum",
+        out: Any = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
+        if type(x) is ndarray and (out is x or out is None) and name is None and timeout is None:
+            return all_reduce_by_shortcut(self._engine, x, op, out)
+        return self._all_reduce(x, op=op, out=out, name=name, timeout=timeout)
+
+    def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> "Group":
+        """Every rank calls this with the same list, whose order gives the new group's ranks."""
+        members = check_ranks(ranks, self.size())
+        run_blocking(self._engine, announce("new_group", str(members), timeout))
+        member = self._on_loop(self._communicator._connect_subgroup(members, timeout))
+        kind = _Outsider if member is None else Group
+        return kind(self._session, [self.ranks[rank] for rank in members], member)
+
+    def set_strategy(
+        self,
+        strategy: StrategyChoice,
+        *,
+        tuning: Tuning | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Every rank calls this with the same name, list of parents or plan function."""
+        run_blocking(self._engine, switch_strategy(self._engine, strategy, tuning, timeout))
+
+    def new_queue(self, src: int, dst: int) -> Queue | None:
+        """A FIFO from `src` to `dst`, or None on other ranks. The two pair theirs up in order."""
+        pair = check_rank(src, self.size(), "src"), check_rank(dst, self.size(), "dst")
+        if self.rank() not in pair:
+            return None
+        self._queue_counts[pair] += 1
+        return Queue(self, *pair, self._queue_counts[pair])
+
+    def on_control(self, name: str, handler: Callable[[int, bytes], Any] | None) -> None:
+        """Calls `handler(rank, data)` on the router's thread for each `send_control` of `name`."""
+        self._communicator.on_control(name, handler)
+
+    def close(self) -> None:
+        """Frees a subgroup's connections and memory. `kf.shutdown()` closes all that are left."""
+        if self._member is not None and self._member._closing is None:
+            self._on_loop(self._communicator.close())
+
+    _all_reduce, all_reduce_async = _both_forms(operations.all_reduce)
+    grouped_all_reduce, grouped_all_reduce_async = _both_forms(operations.grouped_all_reduce)
+    reduce, reduce_async = _both_forms(operations.reduce)
+    reduce_scatter, reduce_scatter_async = _both_forms(operations.reduce_scatter)
+    broadcast, broadcast_async = _both_forms(operations.broadcast)
+    all_gather, all_gather_async = _both_forms(operations.all_gather)
+    gather, gather_async = _both_forms(operations.gather)
+    scatter, scatter_async = _both_forms(operations.scatter)
+    all_to_all, all_to_all_async = _both_forms(operations.all_to_all)
+    barrier, barrier_async = _both_forms(operations.barrier)
+    consensus, consensus_async = _both_forms(operations.consensus)
+    broadcast_object, broadcast_object_async = _both_forms(operations.broadcast_object)
+    all_gather_object, all_gather_object_async = _both_forms(operations.all_gather_object)
+
+    send, send_async = _both_peer_forms(PeerCalls.send)
+    recv, recv_async = _both_peer_forms(PeerCalls.recv)
+    sendrecv, sendrecv_async = _both_peer_forms(PeerCalls.sendrecv)
+    put, put_async = _both_peer_forms(PeerCalls.put)
+    get, get_async = _both_peer_forms(PeerCalls.get)
+    save, save_async = _both_peer_forms(PeerCalls.save)
+    request, request_async = _both_peer_forms(PeerCalls.request)
+    ping, ping_async = _both_peer_forms(PeerCalls.ping)
+    send_control, send_control_async = _both_peer_forms(PeerCalls.send_control)
+
+    @property
+    def _communicator(self) -> Communicator:
+        self._refuse_if_forked()
+        if self._member is None:
+            raise ValueError(
+                f"This rank is not in the group of ranks {list(self.ranks)}, so it cannot make "
+                "its calls. Put them under `if group:`."
+            )
+        return self._member
+
+    def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            return self._session.thread.run(coroutine)
+        except PeerLostError as error:
+            self._report_lost(error.ranks)
+            raise
+
+    def _refuse_if_forked(self) -> None:
+        if self._session.is_forked:
+            raise KungFuError(FORKED)
+
+    def _report_lost(self, ranks: Iterable[int]) -> None:
+        self._session.report_lost([self.ranks[rank] for rank in ranks])
+
+
+class _Outsider(Group):
+    """Its own class, so that members reach their engine without a property's cost."""
+
+    @property
+    def _engine(self) -> Engine:  # type: ignore[override]
+        return self._communicator._engine

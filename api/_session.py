@@ -1,0 +1,109 @@
+"""One stay in the job, from `kf.init()` to `kf.shutdown()`: a loop, a router and the world."""
+
+import dataclasses
+import logging
+import os
+import secrets
+from collections.abc import Iterable
+
+from kungfu._loop import LoopThread
+from kungfu.cluster import Rendezvous, RendezvousError, Settings, discover_job
+from kungfu.collective import Communicator, PeerLostError, Tuning
+from kungfu.collective._strategies import resolve_strategy
+from kungfu.native import Arena
+from kungfu.transport import TLS, Router, join_address
+
+# A rank that is failing should not keep the job waiting.
+_HURRIED_SECONDS = 0.5
+
+
+class Session:
+    world: Communicator
+
+    def __init__(self, generation: int) -> None:
+        self._settings = settings = Settings.from_environ(os.environ)
+        self._job = job = discover_job(os.environ)
+        if job.size == 1 and not job.secret:
+            self._job = job = dataclasses.replace(job, secret=secrets.token_bytes(16))
+        if settings.log_level is not None:
+            _show_log(settings.log_level)
+        self._strategy = resolve_strategy(settings.strategy, job.size)
+        self._tuning = Tuning.load(settings.tuning_file) if settings.tuning_file else None
+        self._router = Router(
+            join_address(job.host, job.port),
+            secret=job.secret,
+            job_id=job.job_id,
+            version=job.version,
+            shared_memory=settings.shared_memory,
+            timeout=settings.timeout,
+            link_timeout=settings.link_timeout,
+            tls=settings.tls and TLS(*settings.tls),
+            family=settings.family,
+        )
+        self._rendezvous = Rendezvous(job, settings, generation)
+        self._has_reported = False
+        self._has_joined = False
+        self.is_forked = False
+        self.thread = LoopThread()
+
+    def join(self, arena: Arena | None) -> None:
+        settings = self._settings
+        try:
+            self.thread.run(self._router.start())
+            addresses = self._exchange()
+            limits = settings.timeout, settings.join_timeout, settings.stall_warning
+            choices = self._strategy, self._tuning
+            self.world = self.thread.run(
+                Communicator._connect(self._router, addresses, "world", *choices, arena, *limits)
+            )
+        except BaseException as error:
+            if isinstance(error, PeerLostError):
+                self.report_lost(error.ranks)
+            self.leave(in_a_hurry=True)
+            raise
+        self._has_joined = True
+        self.thread.loop.call_soon_threadsafe(self.world._own_the_routers)
+
+    def leave(self, *, in_a_hurry: bool) -> None:
+        try:
+            self.thread.run(self._close(_HURRIED_SECONDS if in_a_hurry else None))
+        finally:
+            self.thread.stop()
+            self._rendezvous.close()
+
+    def report_lost(self, ranks: Iterable[int]) -> None:
+        """Tells the launcher, once, that this rank is a victim."""
+        if not self._has_reported:
+            self._has_reported = True
+            self._rendezvous.report_lost(ranks)
+
+    def abandon_after_fork(self) -> None:
+        self.is_forked = True
+        self._router.abandon_after_fork()
+        self._rendezvous.abandon_after_fork()
+        if self._has_joined:
+            self.world._abandon_after_fork()
+
+    def _exchange(self) -> list[str]:
+        try:
+            return self._rendezvous.exchange(self._router.address)
+        except RendezvousError as error:
+            if error.lost:
+                raise PeerLostError(str(error), error.ranks) from None
+            raise
+
+    async def _close(self, timeout: float | None) -> None:
+        try:
+            if self._has_joined:
+                if self._has_reported or self.world._is_broken:
+                    timeout = _HURRIED_SECONDS
+                await self.world.close(timeout=timeout)
+        finally:
+            await self._router.close(timeout=timeout)
+
+
+def _show_log(level: int) -> None:
+    logger = logging.getLogger("kungfu")
+    logger.setLevel(level)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())

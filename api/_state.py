@@ -1,0 +1,104 @@
+"""The process's one session: joined on first use, left at exit, and let go of in a forked child."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from kungfu._group import Group
+from kungfu._session import Session
+from kungfu.collective._arrays import shared_array
+from kungfu.collective._running import FORKED
+from kungfu.native import Arena, KungFuError
+
+world: Group | None = None
+_session: Session | None = None
+_generation = 0
+_arena: Arena | None = None
+_lock = threading.RLock()
+_arena_lock = threading.Lock()
+
+
+def join() -> Group:
+    global world, _session, _generation
+    with _lock:
+        if world is not None:
+            return world
+        if _session is not None:
+            raise KungFuError(FORKED if _session.is_forked else "kf.init() is already under way.")
+        _session = session = Session(_generation)
+        _generation += 1
+        try:
+            session.join(_own_arena())
+        except BaseException:
+            _session = None
+            raise
+        world = Group(session, list(range(session.world.size)), session.world)
+        _leave_at_exit()
+        return world
+
+
+def init() -> None:
+    """Joins the job now, rather than on first use. Alone, a process is rank 0 of 1."""
+    join()._refuse_if_forked()
+
+
+def shutdown() -> None:
+    """Leaves the job, as happens anyway at exit. If all ranks leave, they can join again."""
+    _leave(in_a_hurry=False)
+
+
+def empty(shape: int | Sequence[int], dtype: Any = "float32") -> Any:
+    """An uninitialised array in shared memory, which one host's ranks reduce with no staging."""
+    return shared_array(_own_arena(), shape, dtype)
+
+
+def _leave(*, in_a_hurry: bool) -> None:
+    global world, _session
+    with _lock:
+        if _session is None or _session.is_forked:
+            return
+        if _session.thread.is_current:
+            raise KungFuError("A control handler cannot call kf.shutdown(). Use another thread.")
+        session, _session, world = _session, None, None
+        session.leave(in_a_hurry=in_a_hurry)
+
+
+def _on_exit() -> None:
+    # The interpreter sets this when it prints an uncaught exception.
+    _leave(in_a_hurry=hasattr(sys, "last_value"))
+
+
+def _leave_at_exit() -> None:
+    # Registered last, so that it runs before the engines' own hooks.
+    atexit.unregister(_on_exit)
+    atexit.register(_on_exit)
+    # A child of multiprocessing may end without running atexit.
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _on_exit, exitpriority=-100)
+
+
+def _own_arena() -> Arena | None:
+    global _arena
+    with _arena_lock:
+        if _arena is None or _arena.inherited:
+            try:
+                _arena = Arena()
+            except OSError:
+                _arena = None
+        return _arena
+
+
+def _after_fork() -> None:
+    global _lock, _arena_lock
+    _lock, _arena_lock = threading.RLock(), threading.Lock()
+    # The session is kept for good: freeing its loop would change the parent's epoll set.
+    if _session is not None and not _session.is_forked:
+        _session.abandon_after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
