@@ -133,6 +133,7 @@ class Engine:
         self._close_native()
         atexit.unregister(self._close_native)
         self.shortcuts.clear()
+        self.arena = None
         for timer in self._timers.values():
             timer.cancel()
         self.loop.remove_reader(self._notifier)

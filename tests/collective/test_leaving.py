@@ -1,0 +1,126 @@
+"""Leaving, deadlines, and what a closed group leaves behind."""
+
+import asyncio
+import errno
+import gc
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kungfu.collective import CollectiveTimeoutError, Communicator, PeerLostError
+from kungfu.collective._membership import _board
+from kungfu.native import KungFuError
+from support.groups import connect_all, each, group, outcomes, routers
+from support.reference import assert_same, reduced, values
+
+LAYOUTS = [(0, 0, 0), (0, 1, 2), (0, 0, 1, 1, 2, 2, 3)]
+
+
+@pytest.mark.parametrize("hosts", LAYOUTS, ids=str)
+@pytest.mark.parametrize("strategy", ["AUTO", "BINARY_TREE"])
+async def test_only_calls_that_the_leaver_never_completed_raise(hosts, strategy):
+    x = values(0, 1_000_000)
+
+    async def work(comm):
+        assert_same(await comm.broadcast(x, root=1), x)
+        try:
+            if comm.rank != 1:
+                await comm.barrier()
+        finally:
+            await comm.close()
+
+    async with group(hosts, strategy=strategy) as comms:
+        errors = await outcomes(comms, work)
+    assert errors.pop(1) is None
+    for error in errors:
+        # Not the ranks that left because of it.
+        assert isinstance(error, PeerLostError), error
+        assert error.ranks == (1,)
+        assert "rank 1 left without making it" in str(error)
+
+
+@pytest.mark.parametrize("hosts", LAYOUTS, ids=str)
+@pytest.mark.parametrize("name", [None, "loss"])
+async def test_one_warning_and_then_a_timeout_name_the_missing_rank(hosts, name, caplog):
+    async with group(hosts, stall_warning=1, timeout=2.5) as comms:
+        present = comms[:-1]
+        errors = await outcomes(present, lambda c: c.all_reduce(1, name=name))
+        errors += await outcomes(comms[-1:], lambda c: c.all_reduce(1, name=name))
+    missing = len(hosts) - 1
+    for error in errors:
+        assert isinstance(error, CollectiveTimeoutError)
+        assert error.ranks == (missing,)
+    assert len(caplog.messages) == len(present)
+    for message in caplog.messages:
+        assert f"has waited 1 s for rank {missing}, which" in message
+        assert ('all_reduce "loss"' if name else "all_reduce") in message
+
+
+async def test_a_rank_that_connects_late_is_waited_for_and_one_that_never_does_is_named():
+    async with routers((0, 0, 1)) as members:
+        addresses = [router.address for router in members]
+
+        async def connect(router):
+            await asyncio.sleep(0.3 * addresses.index(router.address))
+            return await Communicator.connect(router, addresses)
+
+        comms = await each(members, connect)
+        await each(comms, lambda c: c.close())
+        errors = await outcomes(
+            members[:2], lambda r: Communicator.connect(r, addresses, name="b", join_timeout=0.5)
+        )
+    assert all("rank 2" in str(error) for error in errors), errors
+
+
+async def test_closing_ends_a_call_that_can_never_complete():
+    async with group((0, 1)) as comms:
+        waiting = asyncio.ensure_future(comms[0].barrier())
+        await asyncio.sleep(0)
+        await comms[0].close(timeout=0.1)
+        for call in (waiting, comms[0].barrier()):
+            with pytest.raises(KungFuError, match="the group is closed"):
+                await call
+
+
+@pytest.mark.parametrize("function", ["create_shared", "Mapping"])
+async def test_if_one_rank_gets_no_shared_memory_all_fall_back(function, monkeypatch, caplog):
+    real, calls = getattr(_board, function), []
+
+    def fail_once(*arguments):
+        calls.append(arguments)
+        if len(calls) == 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(*arguments)
+
+    monkeypatch.setattr(_board, function, fail_once)
+    xs = [values(rank, 1_000_000) for rank in range(4)]
+    async with group((0, 0, 1, 1)) as comms:
+        for total in await each(comms, lambda c: c.all_reduce(xs[c.rank])):
+            assert_same(total, reduced(xs))
+    (warning,) = caplog.messages
+    assert "No space left" in warning
+
+
+def resources():
+    gc.collect()
+    return (
+        sorted(os.listdir("/proc/self/fd")),
+        sorted(os.listdir("/proc/self/task")),
+        Path("/proc/self/maps").read_text().count("memfd:"),
+        asyncio.all_tasks(),
+    )
+
+
+async def test_nothing_is_left_behind_and_a_name_can_be_used_again():
+    before = resources()
+    async with routers((0, 0, 1)) as members:
+        for strategy in ("AUTO", "CLIQUE"):
+            comms = await connect_all(members, strategy=strategy)
+            pairs = await each(comms, lambda c: c.new_group([0, 1]))
+            await each(comms, lambda c: c.all_reduce(np.ones(500_000)))
+            await each(pairs[:2], lambda c: c.all_reduce(x := c.empty(500_000), op="max", out=x))
+            await asyncio.gather(comms[0].send(b"x", 2), comms[2].recv(0))
+            await each(comms, lambda c: c.close())
+    assert resources() == before
