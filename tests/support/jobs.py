@@ -51,7 +51,7 @@ class Rank:
 
     def __init__(self, command, env, log):
         self._log = log
-        with log.open("w") as output:
+        with log.open("a") as output:
             self.process = subprocess.Popen(command, env=env, stdout=output, stderr=output)
 
     @property
@@ -103,7 +103,8 @@ def ranks(function, hosts, *arguments, env=None, prefixes=None):
 
 def report(event, **facts):
     """From a rank to its test. The clock is the same in every process."""
-    print(json.dumps({"event": event, "time": time.monotonic(), **facts}), flush=True)
+    line = json.dumps({"event": event, "time": time.monotonic(), **facts}) + "\n"
+    os.write(1, line.encode())
 
 
 def report_error(error):

@@ -1,0 +1,262 @@
+"""The blocking API in real processes, against NumPy."""
+
+import gc
+import hashlib
+import random
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import kungfu as kf
+from support import BIN, ROOT
+from support.jobs import launch
+from support.reference import DTYPES, assert_same, ops_for, reduced, values
+
+
+def everyones(*arguments):
+    return [values(rank, *arguments) for rank in range(kf.size())]
+
+
+def reduce_every_type():
+    for strategy in ("AUTO", "RING", "TREE", "BINARY_TREE_STAR"):
+        kf.set_strategy(strategy)
+        for dtype in DTYPES:
+            for op in ops_for(dtype):
+                for length in (0, 1, 333):
+                    xs = everyones(length, dtype, op)
+                    assert_same(kf.all_reduce(xs[kf.rank()], op=op), reduced(xs, op), (dtype, op))
+    strategies = ["AUTO", "RING", "AUTO", "TREE", "AUTO", "BINARY_TREE_STAR"]
+    for dtype in DTYPES:
+        for op in ops_for(dtype):
+            kf.set_strategy(strategies[0])
+            strategies.append(strategies.pop(0))
+            # A prime period, so that data in the wrong place shows, and past several segments.
+            xs = everyones(1009, dtype, op)
+            length = 1_200_000 // xs[0].itemsize + 3
+            x = np.resize(xs[kf.rank()], length)
+            assert kf.all_reduce(x, op=op, out=x) is x
+            assert_same(x, np.resize(reduced(xs, op), length), (dtype, op))
+
+
+@pytest.mark.parametrize(
+    "slots", [[1], [2], [1, 1], [3], [2, 2], [1, 1, 1, 2], [6], [3, 3, 1], [8], [1] * 8], ids=str
+)
+def test_every_dtype_and_op(slots):
+    launch(reduce_every_type, slots)
+
+
+def use_every_form(slots):
+    rank, size = kf.rank(), kf.size()
+    places = [(local, count) for count in slots for local in range(count)]
+    assert (kf.local_rank(), kf.local_size()) == places[rank]
+    xs = everyones((size, 5))
+    x, total = xs[rank], reduced(xs)
+    cases = [
+        ("all_reduce", (x,), total),
+        ("grouped_all_reduce", ([x, x[0]],), [total, total[0]]),
+        ("reduce", (x,), None if rank else total),
+        ("reduce_scatter", (x,), total[rank : rank + 1]),
+        ("broadcast", (x,), xs[0]),
+        ("all_gather", (x,), np.stack(xs)),
+        ("gather", (x,), None if rank else np.stack(xs)),
+        ("scatter", (x,), xs[0][rank]),
+        ("all_to_all", (x,), np.stack(xs)[:, rank]),
+        ("barrier", (), None),
+        ("consensus", (x,), False),
+        ("broadcast_object", ({"rank": rank},), {"rank": 0}),
+        ("all_gather_object", (rank,), list(range(size))),
+        ("sendrecv", (x, (rank + 1) % size, (rank - 1) % size), xs[rank - 1]),
+    ]
+    for turn in range(3):
+        for name, arguments, expected in cases:
+            # Any form matches any other.
+            if (rank + turn) % 2:
+                result = getattr(kf, name)(*arguments)
+            else:
+                result = getattr(kf, f"{name}_async")(*arguments).wait()
+            np.testing.assert_equal(result, expected, name)
+
+    # A call of two requests goes on while its rank is doing something else.
+    if rank == 0:
+        handle = kf.all_gather_object_async(rank)
+        kf.recv(1, name="finished")
+        assert handle.wait() == handle.wait() == list(range(size))
+    else:
+        kf.all_gather_object(rank)
+    if rank == 1:
+        kf.send(1, 0, name="finished")
+
+    group = kf.new_group([size - 1, 0])
+    assert (bool(group), group.size()) == (rank in (0, size - 1), 2)
+    if group:
+        assert group.rank() == int(rank == 0)
+        assert_same(group.broadcast(x, root=0), xs[-1])
+        group.close()
+    else:
+        with pytest.raises(ValueError, match="not in the group"):
+            group.all_reduce(x)
+
+    kf.save("weights", x, version=3)
+    kf.barrier()
+    assert_same(kf.request((rank + 1) % size, "weights", version=3), xs[(rank + 1) % size])
+    with pytest.raises(kf.NotSavedError):
+        kf.request(0, "weights", version=4)
+    queue = kf.new_queue(0, 2)
+    assert (queue is None) == (rank not in (0, 2))
+    for number in range(5):
+        if rank == 0:
+            queue.put(number)
+        elif rank == 2:
+            assert queue.get() == number
+    heard = threading.Event()
+    kf.on_control("hello", lambda source, data: (source, data) == (1, b"!") and heard.set())
+    if rank == 1:
+        kf.send_control(0, "hello", b"!")
+    assert rank != 0 or heard.wait(30)
+    assert kf.ping(0) >= 0
+    kf.barrier()
+
+    shared = kf.empty(500_000)
+    for session in range(2):
+        shared[:] = rank + session
+        kf.all_reduce(shared, out=shared)
+        assert (shared == sum(range(session, size + session))).all()
+        kf.shutdown()
+        assert threading.active_count() == 1
+    with pytest.raises(kf.KungFuError if group else ValueError):
+        group.barrier()
+
+
+@pytest.mark.parametrize("slots", [[3], [1, 2, 1]], ids=str)
+def test_every_call_in_both_forms(slots):
+    launch(use_every_form, slots, slots)
+
+
+def call_from_threads():
+    lengths = np.random.default_rng(0).choice([1, 500, 20_000, 200_000], 50)
+    tensors = [
+        [np.random.default_rng([r, i]).normal(size=n).astype("f4") for i, n in enumerate(lengths)]
+        for r in range(kf.size())
+    ]
+
+    def submit(index):
+        time.sleep(random.random() * 0.003)
+        call = kf.all_reduce_async if random.random() < 0.5 else kf.all_reduce
+        result = call(tensors[kf.rank()][index], name=f"grad/{index}")
+        return index, result.wait() if isinstance(result, kf.Handle) else result
+
+    hashes = set()
+    with ThreadPoolExecutor(50) as pool:
+        for _ in range(5):
+            results = dict(pool.map(submit, random.sample(range(50), 50)))
+            hashes.add(hashlib.sha256(b"".join(results[i].tobytes() for i in range(50))).digest())
+    assert len(hashes) == 1
+    assert kf.consensus(hashes.pop())
+    for index in range(50):
+        np.testing.assert_allclose(results[index], sum(row[index] for row in tensors), atol=1e-5)
+
+    handle = kf.barrier_async(name="twice")
+    with pytest.raises(ValueError, match="still in flight"):
+        kf.barrier(name="twice")
+    handle.wait()
+    kf.barrier(name="twice")
+
+
+@pytest.mark.parametrize("slots", [[3], [2, 1]], ids=str)
+def test_named_calls_from_many_threads(slots):
+    launch(call_from_threads, slots)
+
+
+def memory(field):
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(field)) / 1024
+
+
+def reduce_a_gibibyte(strategies):
+    x = np.ones(2**28, "float32")
+    before = memory("VmRSS")
+    for turn, strategy in enumerate(strategies, 1):
+        kf.set_strategy(strategy)
+        kf.all_reduce(x, out=x)
+        assert x.min() == x.max() == kf.size() ** turn
+    assert memory("VmHWM") - before < 64
+
+
+@pytest.mark.parametrize("slots", [[2], [2, 1]], ids=str)
+def test_a_gibibyte_in_place_needs_little_more_memory(slots):
+    launch(reduce_a_gibibyte, slots, ["AUTO", "BINARY_TREE_STAR"])
+
+
+def pass_two_gibibytes():
+    length = 2**31 + 8
+    marks = [0, 2**31 - 1, 2**31, length - 1]
+    x = np.zeros(length, "uint8")
+    x[marks] = [9] * 4 if kf.rank() else [1, 2, 3, 4]
+    kf.broadcast(x, out=x)
+    kf.all_reduce(x, out=x)
+    assert (x[marks].tolist(), np.count_nonzero(x)) == ([2, 4, 6, 8], 4)
+    payload = None if kf.rank() else x.tobytes()
+    del x
+    payload = kf.broadcast_object(payload)
+    assert (len(payload), [payload[mark] for mark in marks]) == (length, [2, 4, 6, 8])
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("slots", [[2], [1, 1]], ids=str)
+def test_sizes_are_64_bit(slots):
+    launch(pass_two_gibibytes, slots, timeout=280)
+
+
+def run_long():
+    def work(turns):
+        for turn in turns:
+            x = np.ones(turn % 3000 + 1)
+            kf.all_reduce(x, out=x)
+            kf.all_reduce_async(x, name=f"step {turn}").wait()
+            kf.broadcast_async(np.ones(5000))  # Never waited for.
+            if turn % 10 == 0:
+                kf.all_gather_object("x" * turn)
+                kf.sendrecv(x, 1 - kf.rank(), 1 - kf.rank(), name=str(turn))
+        gc.collect()
+        return memory("VmRSS")
+
+    # By then every cache is full.
+    warm = work(range(17_000))
+    assert work(range(17_000, 27_000)) - warm < 2
+
+
+def test_memory_stays_flat():
+    launch(run_long, [2])
+
+
+def test_importing_starts_nothing_and_a_lone_process_is_a_job():
+    script = """if True:
+        import os, sys
+        import kungfu as kf
+        assert "numpy" not in sys.modules
+        from kungfu import *
+        links = [os.readlink(f"/proc/self/fd/{fd}") for fd in range(3, 50) if os.path.exists(f"/proc/self/fd/{fd}")]
+        assert not [link for link in links if "socket" in link], links
+        assert __import__("threading").active_count() == 1
+        assert not {"torch", "tensorflow"} & set(sys.modules)
+        print(kf.rank(), kf.size(), kf.all_reduce([1.5], op="avg"))
+    """  # noqa: E501
+    done = subprocess.run([sys.executable, "-Pc", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("0 1 [1.5]\n", "")
+
+
+def test_the_demo_reaches_the_weights_of_one_process(tmp_path):
+    demo = [sys.executable, ROOT / "examples/digits.py", "--save"]
+    subprocess.run([*demo, tmp_path / "1.npz"], check=True, capture_output=True)
+    job = [BIN / "kungfu-run", "-np", "4", *demo, tmp_path / "4.npz"]
+    output = subprocess.run(job, check=True, capture_output=True, text=True).stdout
+    assert "4 ranks ended with identical weights" in output
+    assert float(output.rpartition("accuracy ")[2].partition("%")[0]) > 95
+    alone, together = np.load(tmp_path / "1.npz"), np.load(tmp_path / "4.npz")
+    for name in alone:
+        np.testing.assert_allclose(together[name], alone[name], atol=1e-10)
