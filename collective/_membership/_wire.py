@@ -57,20 +57,22 @@ class Wire:
             self._flushed.set()
 
     def _read(self) -> None:
-        try:
-            data = self._lane.socket.recv(65536)
-            self._unpacker.feed(data)
-            messages = list(self._unpacker)
-        except BlockingIOError:
-            return
-        except ConnectionResetError:
-            data = b""
-        except (OSError, ValueError, msgpack.UnpackException) as error:
-            return self._end(f"its link failed ({error})")
-        if not data:
-            return self._end("its connection closed without a goodbye, so it crashed or was killed")
-        for message in messages:
-            self._on_message(message)
+        # To the end, because uvloop reports a reset socket only once.
+        while self._is_open:
+            try:
+                data = self._lane.socket.recv(65536)
+                self._unpacker.feed(data)
+                messages = list(self._unpacker)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:
+                data = b""
+            except (OSError, ValueError, msgpack.UnpackException) as error:
+                return self._end(f"its link failed ({error})")
+            if not data:
+                return self._end("it closed its connection with no goodbye, as in a crash or kill")
+            for message in messages:
+                self._on_message(message)
 
     def _end(self, reason: str) -> None:
         self._stop()
