@@ -1,6 +1,7 @@
 """The launchers of one job, and their output."""
 
 import contextlib
+import ctypes
 import os
 import secrets
 import select
@@ -15,6 +16,7 @@ from kungfu.bench._libraries import Launch
 _OUTPUT_SHOWN = 4000
 # A launcher gives its ranks a few seconds of its own before it kills them.
 _STOP_TIMEOUT = 15.0
+_PR_SET_PDEATHSIG = 1
 
 
 class Processes:
@@ -25,6 +27,7 @@ class Processes:
         # Each becomes readable when its process ends, so that waiting takes no CPU.
         self.exits: list[int] = []
         secret = {"KUNGFU_JOB_SECRET": secrets.token_hex(16)}
+        prctl = ctypes.CDLL(None).prctl
         try:
             for command in launch.commands:
                 process = subprocess.Popen(
@@ -34,6 +37,8 @@ class Processes:
                     stdout=self._output,
                     stderr=subprocess.STDOUT,
                     start_new_session=True,
+                    # So that the job is stopped even if this command is killed.
+                    preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)),
                 )
                 self._processes.append(process)
                 self.exits.append(os.pidfd_open(process.pid))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kungfu.bench._cases import Case
-from kungfu.bench._contenders import Calls, Contender, PlainTcp
+from kungfu.bench._contenders import Calls, Contender, PlainTcp, Variant
 from kungfu.bench._job import running
 from kungfu.bench._layout import Layout
 from kungfu.bench._libraries import Library
@@ -43,9 +43,7 @@ def _compare(
     with running(libraries, layout, options.timeout) as jobs:
         report.introduce(jobs)
         ours = [Calls(jobs[0], variant) for variant in variants_of(options, libraries[0])]
-        peers: list[Contender] = [
-            Calls(job, *variants_of(options, job.library)) for job in jobs[1:]
-        ]
+        peers: list[Contender] = [Calls(job, Variant()) for job in jobs[1:]]
         if limited_network:
             peers.append(PlainTcp(jobs[0]))
         for case in progress.track(cases):

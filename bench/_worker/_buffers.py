@@ -6,6 +6,7 @@ The table's length is a prime, which no segment or block lines up with, and ever
 another place in it, so a stale result is wrong too. Any rank can work out any answer by itself.
 """
 
+import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -128,9 +129,7 @@ class Buffers:
 @lru_cache
 def _numpy_type(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name
     return np.dtype(name)
 
 

@@ -82,10 +82,10 @@ class KungFuAdapter(Adapter):
             self._choice = strategy, thresholds
 
 
-def _work_until(handle: Any) -> None:
+def _work_until(handle: Any) -> Any:
     """Never gives up the GIL of its own accord until the call has ended."""
     while not handle.done():
         total = 0
         for step in range(_BUSY_STEPS):
             total += step
-    handle.wait()
+    return handle.wait()

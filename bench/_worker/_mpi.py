@@ -1,5 +1,7 @@
 """MPI, through the buffer calls of mpi4py."""
 
+from typing import Any
+
 import numpy as np
 
 from kungfu.bench._cases import Case
@@ -15,7 +17,7 @@ class MpiAdapter(Adapter):
         mpi4py.rc.initialize = False
         from mpi4py import MPI
 
-        self._mpi = MPI
+        self._mpi: Any = MPI
         self._binding = f"mpi4py {mpi4py.__version__}"
 
     def join(self) -> None:

@@ -129,10 +129,13 @@ import sys, mpi4py
 sys.modules["kungfu"] = sys.modules["kungfu.native"] = sys.modules["kungfu.collective"] = None
 mpi4py.rc.initialize = False
 from mpi4py import MPI
-class World(MPI.Intracomm):
+real = MPI.COMM_WORLD
+class World:
+    def __getattr__(self, name):
+        return getattr(real, name)
     def Allreduce(self, source, target):
-        super().Allreduce(source, target, MPI.MAX)
-MPI.COMM_WORLD = World(MPI.COMM_WORLD)
+        real.Allreduce(source, target, MPI.MAX)
+MPI.COMM_WORLD = World()
 """
 
 
@@ -151,7 +154,7 @@ def test_a_peer_runs_without_kungfu_and_is_checked_too(tmp_path, mpi):
     ],
 )
 def test_a_failing_rank_is_reported(tmp_path, fault, message):
-    code = f"import os, kungfu\nkungfu.all_reduce = lambda x, out: {fault}"
+    code = f"import os, kungfu as kf\nkf.init()\nkf.all_reduce = lambda x, out: {fault}"
     result = run_bench("--sizes", "4", variables=run_first_in_ranks(tmp_path, "kungfu", code))
     assert (result.returncode, result.stdout) == (1, "")
     assert message in result.stderr
