@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterable
 
 from kungfu._loop import LoopThread
-from kungfu.cluster import Rendezvous, RendezvousError, Settings, discover_job
+from kungfu.cluster import Job, Rendezvous, RendezvousError, Settings, discover_job
 from kungfu.collective import Communicator, PeerLostError, Tuning
 from kungfu.collective._strategies import resolve_strategy
 from kungfu.native import Arena
@@ -20,9 +20,16 @@ _HURRIED_SECONDS = 0.5
 class Session:
     world: Communicator
 
-    def __init__(self, generation: int) -> None:
-        self._settings = settings = Settings.from_environ(os.environ)
-        self._job = job = discover_job(os.environ)
+    def __init__(
+        self,
+        generation: int,
+        job: Job | None = None,
+        settings: Settings | None = None,
+        rendezvous: Rendezvous | None = None,
+    ) -> None:
+        """What is not given comes from the environment."""
+        self._settings = settings = settings or Settings.from_environ(os.environ)
+        self._job = job = job or discover_job(os.environ)
         if job.size == 1 and not job.secret:
             self._job = job = dataclasses.replace(job, secret=secrets.token_bytes(16))
         if settings.log_level is not None:
@@ -40,7 +47,7 @@ class Session:
             tls=settings.tls and TLS(*settings.tls),
             family=settings.family,
         )
-        self._rendezvous = Rendezvous(job, settings, generation)
+        self._rendezvous = rendezvous or Rendezvous(job, settings, generation)
         self._has_reported = False
         self._has_joined = False
         self.is_forked = False
