@@ -164,6 +164,7 @@ class Group:
 
     send, send_async = _both_peer_forms(PeerCalls.send)
     recv, recv_async = _both_peer_forms(PeerCalls.recv)
+    _recv_any, _recv_any_async = _both_peer_forms(PeerCalls.recv_any)
     sendrecv, sendrecv_async = _both_peer_forms(PeerCalls.sendrecv)
     put, put_async = _both_peer_forms(PeerCalls.put)
     get, get_async = _both_peer_forms(PeerCalls.get)

@@ -1,9 +1,10 @@
 """Sends and receives, which keep the order in which they start."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
-from kungfu.collective._errors import MismatchError
+from kungfu.collective._errors import MismatchError, PeerLostError
 from kungfu.collective._p2p._buffers import Bytes, Source, Target
 from kungfu.collective._p2p._channels import Channel, Channels
 from kungfu.collective._p2p._queues import Queues
@@ -11,6 +12,8 @@ from kungfu.collective._p2p._supervisor import Call, Supervisor
 from kungfu.collective._p2p._turns import Lines, Turn
 
 _STILL_THERE = "The message is still there: receive it with an out of that dtype and shape, or none."
+# A connection may close before the news arrives that its rank left in good order.
+_GOODBYE_SECONDS = 0.4
 
 
 class Messages:
@@ -29,8 +32,8 @@ class Messages:
             await source.load()
             await (self._queues.put if queued else self._channels.send)(channel, source)
 
-    async def receive(self, channel: Channel, target: Target) -> Any:
-        with Turn(self._receivers, channel) as turn:
+    async def receive(self, channel: Channel, target: Target, turn: Turn | None = None) -> Any:
+        with turn or Turn(self._receivers, channel) as turn:
             await turn.wait()
             space = await self._fill(channel, target, hold_misfit=False)
             try:
@@ -41,6 +44,40 @@ class Messages:
                 raise
             self._channels.drop(channel)
             return result
+
+    async def receive_any(self, channels: list[Channel], target: Target, left: set[int]) -> int:
+        """Receives from the first rank that has a message, and returns that rank."""
+        # Taking a turn on every channel puts this receive ahead of all that start later.
+        turns = {channel: Turn(self._receivers, channel) for channel in channels}
+        watchers = {
+            self._supervisor.spawn(self._watch(channel, turn, left)): channel
+            for channel, turn in turns.items()
+        }
+        try:
+            try:
+                channel = await _first_with_message(watchers)
+            finally:
+                for watcher in watchers:
+                    watcher.cancel()
+                await asyncio.gather(*watchers, return_exceptions=True)
+            for other in turns.keys() - {channel}:
+                turns[other].__exit__()
+            await self.receive(channel, target, turns[channel])
+        finally:
+            for turn in turns.values():
+                turn.__exit__()
+        return channel[0]
+
+    async def _watch(self, channel: Channel, turn: Turn, left: set[int]) -> None:
+        await turn.wait()
+        try:
+            await self._channels.peek(channel)
+        except PeerLostError:
+            if channel[0] not in left:
+                await asyncio.sleep(_GOODBYE_SECONDS)
+            if channel[0] in left:
+                raise _HasLeft from None
+            raise
 
     async def exchange(
         self,
@@ -91,6 +128,22 @@ class Messages:
                     return space
             elif await (self._channels.fetch if hold_misfit else self._channels.confirm)(channel):
                 raise target.mismatch(layout, channel[0], "sent", _STILL_THERE)
+
+
+class _HasLeft(Exception):
+    """A rank that left in good order is no reason to stop waiting for the others."""
+
+
+async def _first_with_message(watchers: dict[asyncio.Task[None], Channel]) -> Channel:
+    waiting = set(watchers)
+    while waiting:
+        ended, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        in_order = [watcher for watcher in watchers if watcher in ended]
+        for watcher in sorted(in_order, key=lambda watcher: watcher.exception() is not None):
+            with suppress(_HasLeft):
+                watcher.result()
+                return watchers[watcher]
+    raise PeerLostError("every other rank has left", [rank for rank, _ in watchers.values()])
 
 
 async def _stop(task: asyncio.Task[None]) -> None:

@@ -35,6 +35,7 @@ _MESSAGE, _CONTROL, _NAMED_QUEUE, _NUMBERED_QUEUE = "mcqn"
 
 _NOT_RECEIVING = "Does that rank receive with this name?"
 _NOT_SENDING = "Does that rank send with this name?"
+_NO_SENDER = "Does any rank send with this name?"
 _NOT_EXCHANGING = "Do those ranks send and receive with this name?"
 _QUEUE_FULL = "The queue is full. Does that rank get from it?"
 _QUEUE_EMPTY = "Does that rank put to this queue?"
@@ -48,6 +49,8 @@ class PeerCalls:
     ) -> None:
         self.timeout = timeout
         self.stall_warning: float | None = 30.0
+        self.left: set[int] = set()  # The ranks that have left the group in good order.
+        self._first_source = 0
         self._links = Links(router, addresses, rank, prefix)
         self._supervisor = Supervisor()
         self._channels = Channels(self._links)
@@ -103,6 +106,18 @@ class PeerCalls:
         call = self._call(f"recv{_quoted(name)} from rank {src}", {src}, timeout, _NOT_SENDING)
         target = Target(out)
         return _run(call, [target], self._messages.receive, (src, _MESSAGE + name), target)
+
+    def recv_any(self, out: Any, *, name: str = "", timeout: float | None = None) -> Pending[int]:
+        """Fills `out` from whichever other rank sends first, and returns that rank."""
+        name, rank, size = check_name(name), self._links.rank, self._links.size
+        if size == 1:
+            raise ValueError("cannot receive from any other rank: the group has only one")
+        # Starting elsewhere each time, so that a busy sender cannot starve the others.
+        self._first_source = first = (self._first_source + 1) % size
+        sources = [src for src in (*range(first, size), *range(first)) if src != rank]
+        call = self._call(f"recv{_quoted(name)} from any rank", set(sources), timeout, _NO_SENDER)
+        channels, target = [(src, _MESSAGE + name) for src in sources], Target(out)
+        return _run(call, [target], self._messages.receive_any, channels, target, self.left)
 
     def sendrecv(
         self,
