@@ -14,6 +14,7 @@ from kungfu.cluster._errors import (
 )
 from kungfu.cluster._follower import Follower
 from kungfu.cluster._job import OUR_LAUNCHER, Job
+from kungfu.cluster._launchers import TORCHRUN
 from kungfu.cluster._leader import Leader
 from kungfu.cluster._meeting import TICK, Meeting, Patience
 from kungfu.cluster._network import is_loopback
@@ -47,7 +48,6 @@ class Rendezvous:
         self._generation = generation
         self._store: Store | None = None
         self._served: ServedStore | None = None
-        self._torch_server: object = None
         self._meeting: Meeting | None = None
         self._doorman: threading.Thread | None = None
         self._closing = threading.Event()
@@ -79,6 +79,11 @@ class Rendezvous:
             # A daemon thread that is inside PyTorch when Python ends aborts the process.
             atexit.register(self._stop_answering)
             self._warn_if_unauthenticated(addresses)
+        elif job.launcher == TORCHRUN.name and url.scheme == "torch":
+            # That store may end with rank 0, and PyTorch prints a stack trace if we use it then.
+            # torchrun reads no reports, and restarts all ranks together.
+            self._meeting = None
+            self._disconnect()
         return addresses
 
     def report_lost(self, ranks: Iterable[int]) -> None:
@@ -93,7 +98,7 @@ class Rendezvous:
         self._stop_answering()
         self._leave()
         self._disconnect()
-        served, self._served, self._torch_server = self._served, None, None
+        served, self._served = self._served, None
         if served is not None:
             served.close()
 
@@ -151,10 +156,10 @@ class Rendezvous:
                 logger.debug("%s", error)
             except PortTakenError as error:
                 return error
-        elif url.scheme == "torch" and self._torch_server is None:
+        elif url.scheme == "torch":
             from kungfu.cluster._torch_store import serve_torch_store_if_absent
 
-            self._torch_server = serve_torch_store_if_absent(url, self._settings.family)
+            serve_torch_store_if_absent(url, self._settings.family)
         return None
 
     def _answer_knocks(self, leader: Leader) -> None:

@@ -17,6 +17,9 @@ from kungfu.cluster._url import StoreUrl
 _STAMP_SIZE = 16
 # Shorter than a stamp, so no key holds it.
 _ABSENT = b"?"
+# Kept until the process ends: a client that loses its server prints a stack trace, and one that
+# finds it gone between two sessions backs off for many seconds.
+_servers: list[object] = []
 
 
 def _import_tcp_store(url: StoreUrl) -> Any:
@@ -30,21 +33,22 @@ def _import_tcp_store(url: StoreUrl) -> Any:
     return TCPStore
 
 
-def serve_torch_store_if_absent(url: StoreUrl, family: Family) -> object:
-    """Some of torchrun's modes leave the store to rank 0. Serves until the result is dropped."""
+def serve_torch_store_if_absent(url: StoreUrl, family: Family) -> None:
+    """Some of torchrun's modes leave the store to rank 0."""
     tcp_store = _import_tcp_store(url)
     try:
         dial(url.host, url.port, family, 5).close()
-        return None
+        return
     except OSError:
         pass
     try:
         # As a tenant, so that `init_process_group` can share the server.
-        return tcp_store(
+        server = tcp_store(
             url.host, url.port, is_master=True, wait_for_workers=False, multi_tenant=True
         )
     except RuntimeError as error:
         raise StoreError(f"Cannot serve the rendezvous store at {url} ({error}).") from error
+    _servers.append(server)
 
 
 class TorchStore(Store):
