@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import trustme
 
 from support import require, require_program
 from support.services import clean_environ, free_port, running, wait_until
@@ -34,13 +35,20 @@ def launch(*commands, succeeds=True, **variables):
     return outputs
 
 
-def check(output, *hosts):
-    """Each rank must have been on its entry of `hosts`, and have the sum of 10**rank."""
+def check(output, *hosts, also_at=()):
+    """Each rank has the sum of 10**rank, and listens only at its entry of `hosts`.
+
+    A store that rank 0 serves may listen `also_at` other addresses.
+    """
+    reports = sorted(
+        map(json.loads, re.findall(r"found (\{.*\})", output)), key=lambda r: r["place"]
+    )
     size = len(hosts)
-    expected = [
-        [rank, size, hosts.count(host), int("1" * size), host] for rank, host in enumerate(hosts)
-    ]
-    assert sorted(map(json.loads, re.findall(r"found (\[.*\])", output))) == expected, output
+    places = [[rank, size, hosts.count(host), int("1" * size)] for rank, host in enumerate(hosts)]
+    assert [report["place"] for report in reports] == places, output
+    for rank, host in enumerate(hosts):
+        listening = set(reports[rank]["listening"])
+        assert listening - set(also_at if rank == 0 else ()) == {host}, output
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +126,7 @@ def test_mpi_on_two_hosts_needs_an_address_and_says_so(launcher, hosts, remote_s
     (refusal,) = launch([*command, *TRAIN], succeeds=False)
     assert f"Set KUNGFU_RENDEZVOUS on every rank ({hint}" in refusal
     (output,) = launch([*command, *passing, *TRAIN])
-    check(output, FIRST, FIRST, SECOND)
+    check(output, FIRST, FIRST, SECOND, also_at=["127.0.1.1"])
     assert output.count("is unauthenticated") == 1
 
 
@@ -138,8 +146,8 @@ def test_torchrun_on_two_hosts(hosts, agent_serves):
         TORCH_DISABLE_SHARE_RDZV_TCP_STORE=int(not agent_serves),
         KUNGFU_JOB_SECRET="secret",
     )
-    check("".join(outputs), FIRST, SECOND)
-    assert "unauthenticated" not in "".join(outputs)
+    check("".join(outputs), FIRST, SECOND, also_at=[] if agent_serves else ["::", "0.0.0.0"])
+    assert not re.search("unauthenticated|TCPStore::compareSet", "".join(outputs))
 
 
 def test_srun_jobs_side_by_side_on_one_node_and_on_two(slurm):
@@ -179,8 +187,9 @@ def test_a_batch_script_is_alone_and_its_steps_are_not(slurm, tmp_path):
     output = {name: (tmp_path / name).read_text() for name in steps}
     check(output["alone"], LOOPBACK)
     check(output["part"], LOOPBACK, LOOPBACK)
-    for name in ("whole", "file", "mpirun"):
-        check(output[name], FIRST, FIRST, SECOND, SECOND)
+    check(output["whole"], FIRST, FIRST, SECOND, SECOND)
+    check(output["file"], FIRST, FIRST, SECOND, SECOND)
+    check(output["mpirun"], FIRST, FIRST, SECOND, SECOND, also_at=["127.0.1.1"])
 
 
 @pytest.mark.parametrize("inner", ["torchrun", "kungfu-run"])
@@ -208,3 +217,41 @@ def test_a_loopback_address_across_hosts_is_an_error_on_every_rank(hosts, tmp_pa
     )
     for output in outputs:
         assert "rank 1 listens on the loopback address 127.0.1.1" in output
+
+
+def test_tls_and_a_secret_file_are_taken_from_the_environment(slurm, tmp_path):
+    (tmp_path / "secret").write_text("open sesame\r\n")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "authority")
+    for name, signer in [("trusted", authority), ("foreign", trustme.CA())]:
+        signer.issue_cert("job.invalid").private_key_and_cert_chain_pem.write_to_path(
+            tmp_path / name
+        )
+
+    def run(certificate, **options):
+        return launch(
+            [*slurm, "srun", "-N2", "-n2", *TRAIN],
+            KUNGFU_JOB_SECRET_FILE=tmp_path / "secret",
+            KUNGFU_TLS_CERT=tmp_path / certificate,
+            KUNGFU_TLS_KEY=tmp_path / certificate,
+            KUNGFU_TLS_CA=tmp_path / "authority",
+            **options,
+        )[0]
+
+    output = run("trusted")
+    check(output, FIRST, SECOND)
+    assert "unauthenticated" not in output
+    assert "TLS failed" in run("foreign", succeeds=False, SLURM_KILL_BAD_EXIT=1)
+
+
+def test_a_subprocess_of_a_rank_is_refused_and_the_job_goes_on():
+    script = """
+import subprocess, sys
+import kungfu as kf
+kf.init()
+child = subprocess.run([sys.executable, sys.argv[1]], capture_output=True, text=True)
+assert f"rank {kf.rank()} of job" in child.stderr and "claimed twice" in child.stderr, child
+exec(open(sys.argv[1]).read())
+"""
+    command = [*open_mpi(), "-n", 2, sys.executable, "-P", "-c", script, TRAIN[1]]
+    check(*launch(command), LOOPBACK, LOOPBACK)
