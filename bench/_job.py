@@ -45,7 +45,8 @@ class Job:
         self.has_one_clock = False
         self._channels: dict[int, Channel] = {}
         self._token = secrets.token_hex(16)
-        self._listener, address = _listen(layout, stack)
+        self._door = stack.enter_context(contextlib.ExitStack())
+        self._listener, address = _listen(layout, self._door)
         control = {CONTROL_VARIABLE: json.dumps([self._token, *address])}
         launch = library.launch(layout, ["-P", str(_WORKER), library.adapter])
         self.processes = Processes(library.name, launch, control)
@@ -71,7 +72,7 @@ class Job:
             self.version = greeting["version"]
             clocks.add(greeting["clock"])
         self.has_one_clock = len(clocks) == 1
-        self._listener.close()
+        self._door.close()
 
     def ask(self, what: str, do: str, **arguments: object) -> list[Message]:
         """Returns the replies by rank. `what` names the work in errors."""

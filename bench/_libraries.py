@@ -9,6 +9,10 @@ from typing import NamedTuple
 from kungfu.bench._errors import UsageError, pip_command
 from kungfu.bench._layout import Layout
 
+# Where launchers meet in our namespaces. These lie below the ports that the kernel hands out.
+_KUNGFU_PORT = 20000
+_GLOO_PORT = 21000
+
 
 class Launch(NamedTuple):
     """Commands that run at the same time, and what they add to the environment."""
@@ -40,7 +44,7 @@ class KungFu(Library):
     )
 
     def launch(self, layout: Layout, arguments: list[str]) -> Launch:
-        return Launch(_kungfu_run(layout, [], arguments), {})
+        return Launch(_kungfu_run(layout, [], arguments, _KUNGFU_PORT), {})
 
 
 class Gloo(Library):
@@ -61,10 +65,12 @@ class Gloo(Library):
         if interface is None and layout.outward_address is None:
             interface = "lo"
         flags = ["-x", f"GLOO_SOCKET_IFNAME={interface}"] if interface else []
-        return Launch(_kungfu_run(layout, flags, arguments), {})
+        return Launch(_kungfu_run(layout, flags, arguments, _GLOO_PORT), {})
 
 
-def _kungfu_run(layout: Layout, flags: list[str], arguments: list[str]) -> list[list[str]]:
+def _kungfu_run(
+    layout: Layout, flags: list[str], arguments: list[str], port: int
+) -> list[list[str]]:
     launcher = [
         sys.executable,
         "-P",
@@ -81,6 +87,6 @@ def _kungfu_run(layout: Layout, flags: list[str], arguments: list[str]) -> list[
     if not layout.entrances:
         return [launcher + program]
     return [
-        [*entrance, *launcher, "-self", host.name, *program]
+        [*entrance, *launcher, "-self", host.name, "-port", str(port), *program]
         for host, entrance in zip(layout.hosts, layout.entrances, strict=True)
     ]

@@ -35,8 +35,11 @@ class MpiAdapter(Adapter):
         self._world.Barrier()
 
     def bind(self, case: Case, buffers: Buffers, variant: Message) -> Run:
-        world, in_place, inputs = self._world, self._mpi.IN_PLACE, buffers.inputs
-        pairs = list(zip(inputs, buffers.outputs, strict=True))
+        world, in_place = self._world, self._mpi.IN_PLACE
+        # Naming the type saves mpi4py from working it out at every call.
+        datatype = self._mpi.Datatype.fromcode(buffers.inputs[0].dtype.char)
+        inputs = [[x, datatype] for x in buffers.inputs]
+        pairs = [(x, [out, datatype]) for x, out in zip(inputs, buffers.outputs, strict=True)]
         receipt = np.zeros(1, np.uint8)
         match case.collective, self.rank:
             case "all_reduce", _:

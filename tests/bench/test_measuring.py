@@ -208,13 +208,13 @@ def test_tuning_writes_the_thresholds_that_the_layout_uses(tmp_path):
 
 def test_limited_links_limit_and_are_predicted(tmp_path, namespaces):
     arguments = ["-np", "3", "--sizes", "1536K", "--strategy", "ring"]
-    document, tables = measure(
-        tmp_path, *arguments, "--limited-links", "200mbit", "--rounds", "1", "--budget", "1ms"
-    )
-    ours, plain = document["results"]
+    require(importlib.util.find_spec("torch"), "torch")
+    limits = ["--limited-links", "200mbit", "--rounds", "1", "--budget", "1ms"]
+    document, tables = measure(tmp_path, *arguments, *limits, "--compare", "gloo")
+    ours, gloo, plain = document["results"]
     assert plain["contender"] == "plain TCP"
     # 2 MiB cross each link, of which one burst may pass at once.
-    assert min(ours["seconds"], plain["seconds"]) > ((2048 - 128) << 10) / 25e6
+    assert min(ours["seconds"], gloo["seconds"], plain["seconds"]) > ((2048 - 128) << 10) / 25e6
     assert ours["share_of_plain_tcp"] == plain["seconds"] / ours["seconds"]
     assert "predicted" in tables
     prediction, _ = measure(tmp_path, *arguments, "--predict", "--bandwidth", "200mbit")
