@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kungfu import native
 from kungfu.collective._arrays._dtypes import DataType, from_numpy, resolve_dtype
 from kungfu.collective._arrays._view import READ, Access, View, read_only_error
+from kungfu.native import DeviceMemory
 
 LEGACY_STREAM = 1
 
@@ -59,7 +59,7 @@ def view_device(
                 )
             expected *= length
     nbytes = count * dtype.itemsize
-    memory = native.DeviceMemory(address, nbytes, device, stream)
+    memory = DeviceMemory(address, nbytes, device, stream)
     return View(dtype, shape, count, nbytes, address, owner, original, memory)
 
 

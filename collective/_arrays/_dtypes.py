@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kungfu import native
+from kungfu.native import TYPE_CODES
 
 
 class DataType(NamedTuple):
@@ -55,7 +55,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DataType:
         )
     spelling = _spell(dtype)
     name = spelling if isinstance(spelling, str) else json.dumps(spelling, ensure_ascii=False)
-    result = DataType(name, dtype.itemsize, native.TYPE_CODES.get(name))
+    result = DataType(name, dtype.itemsize, TYPE_CODES.get(name))
     # There is no end to string lengths and structures, so those are not remembered.
     if dtype.isnative and not issubclass(dtype.type, np.flexible):
         NUMPY_TYPES[dtype] = result
@@ -71,7 +71,7 @@ def from_torch(dtype: Any) -> DataType:
             f"a quantized tensor ({dtype}) means nothing without its scale. "
             "Pass x.dequantize() or x.int_repr()."
         )
-    TORCH_TYPES[dtype] = result = DataType(name, dtype.itemsize, native.TYPE_CODES.get(name))
+    TORCH_TYPES[dtype] = result = DataType(name, dtype.itemsize, TYPE_CODES.get(name))
     return result
 
 

@@ -7,13 +7,12 @@ import sys
 from contextlib import nullcontext
 from typing import Any
 
-from kungfu import native
 from kungfu.collective._arrays._dtypes import TORCH_TYPES, from_torch
 from kungfu.collective._arrays._view import READ, WRITE, Access, View, refuse_overlap
+from kungfu.native import DeviceMemory
 
 # The classes of tensor seen so far that keep their own elements.
 TENSOR_CLASSES: set[type] = set()
-_LEGACY_STREAM = 1  # CUDA's explicit name for the stream that torch calls 0.
 
 
 class TensorView(View):
@@ -88,8 +87,7 @@ def view_any_tensor(tensor: Any, access: Access) -> View:
     stream = device = None
     if tensor.is_cuda:
         stream = torch.cuda.current_stream(tensor.device)
-        handle = stream.cuda_stream or _LEGACY_STREAM
-        device = native.DeviceMemory(address, nbytes, tensor.device.index, handle)
+        device = DeviceMemory(address, nbytes, tensor.device.index, stream.cuda_stream)
     storage = memory.untyped_storage()
     fields = (dtype, tuple(tensor.shape), count, nbytes, address, storage, tensor, device)
     if access is READ:

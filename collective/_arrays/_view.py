@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable
 from enum import Enum
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kungfu.collective._arrays._dtypes import DataType
-
-if TYPE_CHECKING:
-    from kungfu.native import DeviceMemory
+from kungfu.native import DeviceMemory
 
 
 class Access(Enum):
@@ -38,7 +36,7 @@ class View:
         address: int,
         memory: Any,
         original: Any,
-        device: "DeviceMemory | None" = None,
+        device: DeviceMemory | None = None,
     ) -> None:
         self.dtype = dtype
         self.shape = shape

@@ -81,16 +81,6 @@ class Channels:
             arrival.data = data
         return True
 
-    async def confirm(self, channel: Channel) -> bool:
-        """Like `read`, but leaves the bytes where they are."""
-        if self._held[channel].data is not None:
-            return True
-        try:
-            message = await self._links.recv(*channel, bytearray())
-        except ValueError:  # There are bytes, and the router keeps them for a larger buffer.
-            return True
-        return self._check(channel, message)
-
     def drop(self, channel: Channel) -> None:
         del self._held[channel]
 

@@ -1,49 +1,44 @@
 """The router as one group sees it: ranks for addresses, and names that no other group uses."""
 
+import asyncio
 import hashlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
 
 from kungfu.collective._errors import PeerLostError
+from kungfu.collective._p2p._supervisor import Supervisor
 from kungfu.native import KungFuError
 from kungfu.transport import Kind, PeerGoneError, Router
 
 ControlHandler = Callable[[int, bytes], object]
+_Result = TypeVar("_Result")
 
 _RANK_BYTES = 4
 
 
 class Links:
-    """Nothing here times out: the callers set the deadlines."""
-
-    def __init__(self, router: Router, addresses: Sequence[str], rank: int, prefix: str) -> None:
-        self._router, self._addresses = router, tuple(addresses)
+    def __init__(
+        self,
+        router: Router,
+        addresses: Sequence[str],
+        rank: int,
+        prefix: str,
+        supervisor: Supervisor,
+    ) -> None:
+        self._router, self._addresses, self._supervisor = router, tuple(addresses), supervisor
         self.rank, self.size = rank, len(addresses)
         # Of fixed length, so that no choice of names can make two groups collide.
         self._prefix = hashlib.blake2b(prefix.encode(), digest_size=8).hexdigest()
 
     async def send(self, rank: int, name: str, data: Any, kind: Kind = Kind.PEER_TO_PEER) -> None:
-        address = self._addresses[rank]
-        try:
-            await self._router.send(address, self._prefix + name, data, kind=kind, timeout=math.inf)
-        except PeerGoneError as error:
-            raise _lost(rank, error) from error
+        await self._call(self._router.send, rank, self._prefix + name, data, kind=kind)
 
     async def recv(self, rank: int, name: str, into: Any = None) -> bytes | memoryview:
-        address = self._addresses[rank]
-        try:
-            return await self._router.recv(
-                address, self._prefix + name, into=into, timeout=math.inf
-            )
-        except PeerGoneError as error:
-            raise _lost(rank, error) from error
+        return await self._call(self._router.recv, rank, self._prefix + name, into=into)
 
     async def ping(self, rank: int) -> float:
-        try:
-            return await self._router.ping(self._addresses[rank], timeout=math.inf)
-        except PeerGoneError as error:
-            raise _lost(rank, error) from error
+        return await self._call(self._router.ping, rank)
 
     async def send_control(self, rank: int, name: str, data: bytes) -> None:
         # Our rank goes along, since the group may spell our address otherwise than the router.
@@ -62,6 +57,18 @@ class Links:
 
         self._router.on_control(self._prefix + name, with_rank)
 
-
-def _lost(rank: int, error: PeerGoneError) -> PeerLostError:
-    return PeerLostError(f"lost rank {rank}: {error}", [rank])
+    async def _call(
+        self, method: Callable[..., Awaitable[_Result]], rank: int, *arguments: Any, **options: Any
+    ) -> _Result:
+        """Background work belongs to no call. It lasts until its peer is lost or we close."""
+        call = self._supervisor.calls.get(asyncio.current_task())
+        seconds = math.inf
+        if call is not None:
+            seconds, call.is_in_router = call.time_left(), True
+        try:
+            return await method(self._addresses[rank], *arguments, timeout=seconds, **options)
+        except PeerGoneError as error:
+            raise PeerLostError(f"lost rank {rank}: {error}", [rank]) from error
+        finally:
+            if call is not None:
+                call.is_in_router = False

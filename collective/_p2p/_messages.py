@@ -11,9 +11,11 @@ from kungfu.collective._p2p._queues import Queues
 from kungfu.collective._p2p._supervisor import Call, Supervisor
 from kungfu.collective._p2p._turns import Lines, Turn
 
-_STILL_THERE = "The message is still there: receive it with an out of that dtype and shape, or none."
 # A connection may close before the news arrives that its rank left in good order.
 _GOODBYE_SECONDS = 0.4
+_STILL_THERE = (
+    "The message is still there: receive it with an out of that dtype and shape, or none."
+)
 
 
 class Messages:
@@ -35,7 +37,7 @@ class Messages:
     async def receive(self, channel: Channel, target: Target, turn: Turn | None = None) -> Any:
         with turn or Turn(self._receivers, channel) as turn:
             await turn.wait()
-            space = await self._fill(channel, target, hold_misfit=False)
+            space = await self._fill(channel, target)
             try:
                 result = await target.result()
             except BaseException:
@@ -104,8 +106,7 @@ class Messages:
                 with Turn(self._receivers, inward) as turn:
                     await turn.wait()
                     try:
-                        # If both ranks' outs are wrong, neither send would otherwise end.
-                        await self._fill(inward, target, hold_misfit=True)
+                        await self._fill(inward, target)
                         self._channels.drop(inward)
                     except MismatchError as error:
                         misfit = error
@@ -119,14 +120,16 @@ class Messages:
         # Only now, because it may write to the memory that was being sent.
         return await target.result()
 
-    async def _fill(self, channel: Channel, target: Target, *, hold_misfit: bool) -> Bytes:
+    async def _fill(self, channel: Channel, target: Target) -> Bytes:
         while True:
             layout = (await self._channels.peek(channel)).layout
             if target.fits(layout):
                 space = target.space(layout)
                 if await self._channels.read(channel, space):
                     return space
-            elif await (self._channels.fetch if hold_misfit else self._channels.confirm)(channel):
+            # Only its bytes prove that a misfit was not withdrawn. Taking them also ends the
+            # send, which two ranks that exchange with wrong outs would both wait for.
+            elif await self._channels.fetch(channel):
                 raise target.mismatch(layout, channel[0], "sent", _STILL_THERE)
 
 

@@ -51,8 +51,8 @@ class PeerCalls:
         self.stall_warning: float | None = 30.0
         self.left: set[int] = set()  # The ranks that have left the group in good order.
         self._first_source = 0
-        self._links = Links(router, addresses, rank, prefix)
         self._supervisor = Supervisor()
+        self._links = Links(router, addresses, rank, prefix, self._supervisor)
         self._channels = Channels(self._links)
         self._queues = Queues(self._channels, self._supervisor)
         self._messages = Messages(self._channels, self._queues, self._supervisor)

@@ -2,19 +2,24 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Coroutine
 from typing import Any, Self
 
 from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.native import KungFuError
+from kungfu.transport import TransportTimeoutError
 
 logger = logging.getLogger("kungfu")
+
+# Lets a call with no time left still finish what is ready for it.
+_GRACE_SECONDS = 0.01
 
 
 class Supervisor:
     def __init__(self) -> None:
         self.why_unusable: str | None = "the group has not started"
-        self.calls: dict[Call, asyncio.Future[None] | None] = {}
+        self.calls: dict[asyncio.Task[Any] | None, Call] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -27,10 +32,10 @@ class Supervisor:
         """Returns once no call holds a user's buffer."""
         self.why_unusable = "the group is closed"
         ended = []
-        for call, waiter in list(self.calls.items()):
+        for call in self.calls.values():
             call.abort(KungFuError(f"{call.what} failed: the group was closed during the call"))
-            self.calls[call] = waiter = waiter or asyncio.get_running_loop().create_future()
-            ended.append(waiter)
+            call.ended = asyncio.get_running_loop().create_future()
+            ended.append(call.ended)
         if ended:
             await asyncio.wait(ended)
 
@@ -44,6 +49,10 @@ class Supervisor:
 class Call:
     """The body of one user's call. It is interrupted by cancelling, so it needs no other care."""
 
+    is_in_router = False
+    ended: asyncio.Future[None] | None = None
+    _error: BaseException | None = None
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -56,7 +65,6 @@ class Call:
         self.what, self.ranks = what, ranks
         self._supervisor, self._hint = supervisor, hint
         self._timeout, self._stall_warning = timeout, stall_warning
-        self._error: BaseException | None = None
 
     def __enter__(self) -> Self:
         if self._supervisor.why_unusable is not None:
@@ -64,26 +72,33 @@ class Call:
         task = asyncio.current_task()
         assert task is not None
         self._task, self._earlier_cancels = task, task.cancelling()
-        self._supervisor.calls[self] = None
+        self._deadline = time.monotonic() + self._timeout
+        self._supervisor.calls[task] = self
         if self._stall_warning and self._stall_warning < self._timeout:
             self._timer = task.get_loop().call_later(self._stall_warning, self._warn)
         else:
-            self._timer = task.get_loop().call_later(self._timeout, self._expire)
+            self._set_expiry()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._timer.cancel()
-        if (waiter := self._supervisor.calls.pop(self)) is not None:
-            waiter.set_result(None)
+        del self._supervisor.calls[self._task]
+        if self.ended is not None:
+            self.ended.set_result(None)
         if self._error is not None:
             only_ours = self._task.uncancel() <= self._earlier_cancels
             if only_ours and isinstance(error, asyncio.CancelledError):
                 raise self._explained(self._error) from self._error.__cause__
+        if isinstance(error, TransportTimeoutError):
+            raise self._timeout_error(error.__cause__) from error.__cause__
         if error is not None:
             self._explained(error)
 
+    def time_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0.0)
+
     def abort(self, error: BaseException) -> None:
-        if self._error is None and self in self._supervisor.calls:
+        if self._error is None and self._supervisor.calls.get(self._task) is self:
             self._error = error
             self._task.cancel()
 
@@ -93,10 +108,20 @@ class Call:
         return error
 
     def _warn(self) -> None:
-        waited = self._stall_warning or 0
-        logger.warning("%s has waited %g s. %s", self.what, waited, self._hint)
-        self._timer = self._task.get_loop().call_later(self._timeout - waited, self._expire)
+        logger.warning("%s has waited %g s. %s", self.what, self._stall_warning, self._hint)
+        self._set_expiry()
+
+    def _set_expiry(self) -> None:
+        delay = self.time_left() + _GRACE_SECONDS
+        self._timer = self._task.get_loop().call_later(delay, self._expire)
 
     def _expire(self) -> None:
-        message = f"{self.what} timed out after {self._timeout:g} s. {self._hint}"
-        self.abort(CollectiveTimeoutError(message, self.ranks))
+        if self.is_in_router:  # It times out there, which knows why a dial has failed.
+            self._set_expiry()
+        else:
+            self.abort(self._timeout_error(None))
+
+    def _timeout_error(self, dial_failure: BaseException | None) -> CollectiveTimeoutError:
+        reason = self._hint if dial_failure is None else f"Could not connect: {dial_failure}"
+        message = f"{self.what} timed out after {self._timeout:g} s. {reason}"
+        return CollectiveTimeoutError(message, self.ranks)
