@@ -1,0 +1,213 @@
+"""Every call of the torch front ends passes through here, so that `join` can stand in for it.
+
+A rank that has joined tells the others, who from then on describe each call to it, beginning with
+those still open. A call is known by its name and by how often that name has been used, which lets
+the joined rank pass over those that it has made already. Until a rank joins, nothing is sent.
+"""
+
+import queue
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgpack
+import torch
+
+from kungfu import Group, Handle, MismatchError, _state
+from kungfu.collective._errors import name_ranks
+from kungfu.torch import _adasum
+
+_CHANNEL = "kungfu.torch.join"
+# Bounds the memory of scripts that put the step number in their names.
+_NAMES_REMEMBERED = 1 << 16
+
+
+class Call(NamedTuple):
+    name: str | None
+    use: int
+    method: str
+    arrays: list[tuple[Any, Any]]  # dtypes and shapes
+    options: dict[str, Any]
+    tag: str
+
+    @property
+    def has_stand_in(self) -> bool:
+        """Whether the call means something without a joined rank's data."""
+        if self.method == "all_gather":
+            return bool(self.options.get("concat"))
+        return self.method in ("all_reduce", "grouped_all_reduce", "adasum", "barrier")
+
+
+class Pending(Handle[Any]):
+    __slots__ = ("_call", "_inner", "_ledger")
+
+    def __init__(self, ledger: "Ledger", call: Call, inner: Handle[Any]) -> None:
+        self._ledger, self._call, self._inner = ledger, call, inner
+
+    def wait(self, *, timeout: float | None = None) -> Any:
+        try:
+            result = self._inner.wait(timeout=timeout)
+        except Exception as error:
+            self._ledger.close(self._call, error)
+            raise
+        self._ledger.close(self._call)
+        return result
+
+    def done(self) -> bool:
+        return self._inner.done()
+
+
+class Ledger:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        # (rank, a call of its), or (rank, None) once it has joined and so will make no more.
+        self.inbox: queue.SimpleQueue[tuple[int, Call | None]] = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._uses: OrderedDict[str | None, int] = OrderedDict()
+        self._open: dict[tuple[str | None, int], tuple[Call, Handle[Any] | None]] = {}
+        self._joined: set[int] = set()
+        self._has_joined = False
+        self._sends: deque[Handle[None]] = deque()
+        group.on_control(_CHANNEL, self._hear)
+
+    def run(
+        self, method: str, *x: Any, name: str | None = None, tag: str = "", **options: Any
+    ) -> Any:
+        """As the group's `method`. A `tag` tells a joined rank what the call is for."""
+        call = self._enter(method, x, name, tag, options)
+        try:
+            result = self.function(call, background=False)(*x, name=name, **options)
+        except BaseException as error:
+            self._undo_if_refused(call, error)
+            self.close(call, error)
+            raise
+        self.close(call)
+        return result
+
+    def start(
+        self, method: str, *x: Any, name: str | None = None, tag: str = "", **options: Any
+    ) -> Handle[Any]:
+        call = self._enter(method, x, name, tag, options)
+        try:
+            handle = self.function(call, background=True)(*x, name=name, **options)
+        except BaseException as error:
+            self._undo_if_refused(call, error)
+            self.close(call)
+            raise
+        with self._lock:
+            self._open[call[:2]] = call, handle
+        return Pending(self, call, handle)
+
+    def function(self, call: Call, *, background: bool) -> Callable[..., Any]:
+        if call.method == "adasum":
+            return _adasum.bind(self.group, f"{call.name or ''}/adasum {call.use}", background)
+        function: Callable[..., Any] = getattr(self.group, call.method + "_async" * background)
+        return function
+
+    def close(self, call: Call, error: BaseException | None = None) -> None:
+        with self._lock:
+            self._open.pop(call[:2], None)
+            joined = set(self._joined)
+        if isinstance(error, MismatchError) and joined and not call.has_stand_in:
+            raise MismatchError(
+                f"{call.method} needs every rank, but join() was called by {name_ranks(joined)}. "
+                "Make this call after join()."
+            ) from error
+
+    def announce_joining(self) -> None:
+        with self._lock:
+            self._has_joined = True
+            for rank in range(self.group.size()):
+                if rank != self.group.rank():
+                    self._tell_open_calls(rank)
+                    self._tell(rank, None)
+
+    def finish_joining(self) -> None:
+        """Call before the last collective of a join, after which a rank may join again."""
+        with self._lock:
+            self._has_joined = False
+            self._joined.clear()
+            sends, self._sends = self._sends, deque()
+        for send in sends:
+            send.wait()
+
+    def claim(self, call: Call) -> bool:
+        """Counts another rank's call as made here too. False if it had been already."""
+        with self._lock:
+            if call.use <= self._uses.get(call.name, 0):
+                return False
+            self._count(call.name)
+            return True
+
+    def open_handles(self, name: str) -> list[Handle[Any]]:
+        with self._lock:
+            return [handle for call, handle in self._open.values() if handle and call.name == name]
+
+    def _enter(
+        self, method: str, x: tuple[Any, ...], name: str | None, tag: str, options: dict[str, Any]
+    ) -> Call:
+        tensors = x[0] if x and method in ("grouped_all_reduce", "adasum") else x
+        arrays = [(each.dtype, each.shape) for each in tensors if isinstance(each, torch.Tensor)]
+        shared = {key: options[key] for key in ("op", "concat") if key in options}
+        with self._lock:
+            call = Call(name, self._count(name), method, arrays, shared, tag)
+            self._open[call[:2]] = call, None
+            for rank in self._joined:
+                self._tell(rank, call)
+        return call
+
+    def _count(self, name: str | None) -> int:
+        self._uses[name] = use = self._uses.pop(name, 0) + 1
+        if len(self._uses) > _NAMES_REMEMBERED:
+            if None in self._uses:
+                self._uses.move_to_end(None)
+            self._uses.popitem(last=False)
+        return use
+
+    def _undo_if_refused(self, call: Call, error: BaseException) -> None:
+        if isinstance(error, TypeError | ValueError):
+            with self._lock:
+                self._uses[call.name] = call.use - 1
+
+    def _hear(self, rank: int, data: bytes) -> None:
+        fields = msgpack.unpackb(data)
+        if fields is None:
+            with self._lock:
+                self._joined.add(rank)
+                if not self._has_joined:
+                    self._tell_open_calls(rank)
+        self.inbox.put((rank, fields and Call(*fields)))
+
+    def _tell_open_calls(self, rank: int) -> None:
+        for call, _ in self._open.values():
+            self._tell(rank, call)
+
+    def _tell(self, rank: int, call: Call | None) -> None:
+        # A failed send means a lost rank, which the call itself reports.
+        while self._sends and self._sends[0].done():
+            self._sends.popleft()
+        data = msgpack.packb(call, default=str)
+        self._sends.append(self.group.send_control_async(rank, _CHANNEL, data))
+
+
+_making = threading.Lock()
+
+
+def resolve_group(group: Group | None) -> Group:
+    if group is None:
+        return _state.join() if _state.world is None else _state.world
+    if not isinstance(group, Group):
+        raise TypeError(f"group must come from kungfu.new_group(), or be None, not {group!r}")
+    return group
+
+
+def ledger_of(group: Group | None) -> Ledger:
+    # Kept on the group, so that the two are freed together.
+    attributes = vars(group := resolve_group(group))
+    if "_torch_ledger" not in attributes:
+        with _making:
+            if "_torch_ledger" not in attributes:
+                attributes["_torch_ledger"] = Ledger(group)
+    ledger: Ledger = attributes["_torch_ledger"]
+    return ledger

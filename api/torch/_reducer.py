@@ -1,0 +1,268 @@
+"""Makes an optimizer's gradients the same on every rank.
+
+The rule: `reduce` combines each `.grad` as it stands at that moment, and a missing one counts as
+zero. Hooks only start that work early, so ranks may differ in which hooks fire, and how often.
+Everything that must be the same on all ranks is decided from the vote, never from local state:
+
+- A bucket that any rank launched early is launched by all, so that every call finds its match.
+- If any rank's gradients have changed since it launched, the bucket is reduced again.
+- Buckets hold the parameters that have ever had a dense gradient on any rank. The first step
+  makes them, and a step that brings a new parameter makes them anew.
+"""
+
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from kungfu import Group, _state
+from kungfu.torch._bucket import Bucket, Slot, gradient_dtype, partition, wire_dtype
+from kungfu.torch._ledger import Ledger, ledger_of
+from kungfu.torch._unbucketed import sparse_gradient, start_compressed, start_sparse_sum
+from kungfu.torch._vote import Vote, fingerprint, hold
+
+logger = logging.getLogger("kungfu")
+
+
+class Options(NamedTuple):
+    op: str
+    compression: Any  # a dtype, or None
+    compressor: Any  # an object with compress and decompress, or None
+    predivide: float
+    sparse_as_dense: bool
+    bucket_bytes: int
+
+
+class Reducer:
+    def __init__(
+        self, label: str, names: dict[Any, str], group: Group | None, options: Options
+    ) -> None:
+        self.label, self.group, self.options = label, group, options
+        self.passes_per_step: int | None = None
+        self._names = names
+        self._ledger: Ledger | None = None
+        self._parameters: list[Any] = []  # in the order in which backward is likely to reach them
+        self._description: list[tuple[Any, ...]] = []
+        self._layout = 0, 0
+        self._is_changed = self._has_warned = False
+        self._buckets: list[Bucket] = []
+        self._slots: dict[int, Slot] = {}  # by the parameter's id, as are the hooks
+        self._hooks: dict[int, list[Any]] = {}
+        # What `reduce` left in each `.grad`, until a step, zero_grad or backward.
+        self._results: list[Any] | None = None
+        weakref.finalize(self, _remove_hooks, self._hooks)
+
+    def reduce(
+        self, param_groups: list[Any], *, stepping: bool, again: bool = False, loss: Any = None
+    ) -> float | None:
+        """Returns the ranks' combined `loss`. Only `again` repeats a finished reduction."""
+        ledger = ledger_of(self.group)
+        if ledger is not self._ledger:
+            self.reset()
+            self._ledger = ledger
+        if ledger.group.size() == 1:
+            return None
+        self._survey(param_groups)
+        tally = hold(ledger, self.label, self._vote(param_groups, stepping, again, loss))
+        if not (tally.rates_agree or self._has_warned):
+            self._has_warned = True
+            logger.warning(
+                "Ranks have different learning rates in %s, so their weights will drift apart. "
+                "Step every rank's scheduler alike, and pass it to join().",
+                self.label,
+            )
+        if tally.unreduced or any(tally.launched):
+            # Outside inference mode, or the buckets could never be written again.
+            with torch.inference_mode(False), torch.no_grad():
+                self._become_local()
+                self._reduce_dense(ledger, tally)
+                self._reduce_others(ledger, tally)
+            self._results = [parameter.grad for parameter in self._parameters]
+        if not tally.losses:
+            return None
+        return tally.loss / (ledger.group.size() if self.options.op == "avg" else 1)
+
+    def note_step(self) -> None:
+        self._results = None
+
+    def note_zero_grad(self) -> None:
+        self._results = None
+        for bucket in self._buckets:
+            bucket.forget()
+            if self.passes_per_step:
+                bucket.count_passes_afresh()
+
+    def abstention(self) -> Any:
+        """A joined rank's first vote, which disowns the buckets that it launched early."""
+        launched = [float(bucket.handle is not None) for bucket in self._buckets]
+        if not any(launched):
+            return None
+        nothing = [0.0] * len(self._parameters)
+        return Vote(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, *[nothing] * 3, launched, launched).pack()
+
+    def finish_early_calls(self) -> None:
+        """Call only once every rank is known to have matched them."""
+        for bucket in self._buckets:
+            bucket.finish()
+            bucket.count_passes_afresh()
+
+    def reset(self) -> None:
+        """Returns to the state of a new optimizer. All ranks must do so between the same steps."""
+        _remove_hooks(self._hooks)
+        self._buckets, self._slots, self._results = [], {}, None
+
+    def _survey(self, param_groups: list[Any]) -> None:
+        parameters = [parameter for group in param_groups for parameter in group["params"]]
+        description = [(id(p), p.dtype, p.shape, p.stride(), p.device) for p in parameters]
+        if description == self._description:
+            return
+        self._description, self._is_changed, self._results = description, True, None
+        known = set(parameters)
+        ordered = [*(p for p in self._names if p in known), *parameters]
+        self._parameters = list(dict.fromkeys(ordered))[::-1]
+        facts = [
+            (self._names.get(p), gradient_dtype(p), p.shape, _memory_order(p))
+            for p in self._parameters
+        ]
+        options = self.options._replace(compressor=self.options.compressor is not None)
+        self._layout = fingerprint((self.label, options, facts))
+
+    def _vote(self, param_groups: list[Any], stepping: bool, again: bool, loss: Any) -> Vote:
+        grads = [parameter.grad for parameter in self._parameters]
+        results = self._results
+        is_reduced = results is not None and all(
+            grad is result for grad, result in zip(grads, results, strict=True)
+        )
+        sparse = [grad is not None and grad.is_sparse for grad in grads]
+        rates = [float(rate) for g in param_groups if isinstance(rate := g.get("lr"), int | float)]
+        return Vote(
+            1,
+            stepping,
+            again or not is_reduced,
+            self._is_changed,
+            loss is not None,
+            0 if loss is None else loss,
+            *self._layout,
+            *fingerprint(rates),
+            [grad is not None and not grad.is_sparse for grad in grads],
+            list(sparse),
+            [grad.sparse_dim() if flag else 0 for grad, flag in zip(grads, sparse, strict=True)],
+            [bucket.handle is not None for bucket in self._buckets],
+            [bucket.handle is not None and not bucket.is_current() for bucket in self._buckets],
+        )
+
+    def _reduce_dense(self, ledger: Ledger, tally: Vote) -> None:
+        options, wanted = self.options, set()
+        for parameter, dense, sparse in zip(
+            self._parameters, tally.dense, tally.sparse, strict=True
+        ):
+            if not options.compressor and (dense or (sparse and options.sparse_as_dense)):
+                wanted.add(id(parameter))
+        is_outdated = bool(tally.changed) or not wanted <= self._slots.keys()
+        for bucket, launched in zip(self._buckets, tally.launched, strict=True):
+            if launched and bucket.handle is None:
+                bucket.launch(ledger, options.op)
+        for bucket, stale in zip(self._buckets, tally.stale, strict=True):
+            if stale or is_outdated:
+                bucket.finish()
+        if is_outdated:
+            self._make_buckets(wanted | self._slots.keys())
+        for bucket in self._buckets:
+            if bucket.handle is None and any(id(s.parameter) in wanted for s in bucket.slots):
+                bucket.launch(ledger, options.op)
+        for bucket in self._buckets:
+            bucket.finish()
+            for slot in bucket.slots:
+                slot.expected_passes = slot.passes or slot.expected_passes
+                if id(slot.parameter) in wanted:
+                    slot.deliver()
+            bucket.count_passes_afresh()
+
+    def _reduce_others(self, ledger: Ledger, tally: Vote) -> None:
+        op, _, compressor, predivide, sparse_as_dense, _ = self.options
+        waiting: list[tuple[Any, Callable[[], Any]]] = []
+        densified = []
+        for index, parameter in enumerate(self._parameters):
+            dense, sparse = tally.dense[index], tally.sparse[index]
+            if not (dense or sparse):
+                continue
+            self._hook(parameter)
+            if dense and not compressor:
+                continue
+            name = f"{self.label}/{index} {self._names.get(parameter, '')}"[:200]
+            dimensions = int(tally.sparse_dimensions[index] // (sparse or 1))
+            if not (dense or sparse_as_dense):
+                own = sparse_gradient(parameter, dimensions)
+                waiting.append((parameter, start_sparse_sum(ledger, own, name, op)))
+                continue
+            if compressor:
+                finish = start_compressed(ledger, parameter, name, op, compressor, predivide)
+                waiting.append((parameter, finish))
+            if not dense:
+                densified.append((parameter, dimensions))
+        for parameter, finish in waiting:
+            parameter.grad = finish()
+        for parameter, dimensions in densified:
+            parameter.grad = parameter.grad.to_sparse(dimensions)
+
+    def _make_buckets(self, ids: set[int]) -> None:
+        options, members = self.options, [p for p in self._parameters if id(p) in ids]
+        self.reset()
+        self._is_changed = False
+        for index, run in enumerate(partition(members, options.compression, options.bucket_bytes)):
+            dtype = wire_dtype(run[0], options.compression)
+            bucket = Bucket(f"{self.label}/bucket {index}", run, dtype, options.predivide)
+            self._buckets.append(bucket)
+            for slot in bucket.slots:
+                self._slots[id(slot.parameter)] = slot
+                self._hook(slot.parameter)
+
+    def _hook(self, parameter: Any) -> None:
+        if id(parameter) in self._hooks:
+            return
+        # Weak, so that the model does not keep a discarded optimizer at work.
+        reducer = weakref.proxy(self)
+        was_trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        hooks = [parameter.register_post_accumulate_grad_hook(lambda p: reducer._on_gradient(p))]
+        if self.options.op == "sum":
+            hooks.append(parameter.register_hook(lambda _: reducer._become_local()))
+        parameter.requires_grad_(was_trainable)
+        self._hooks[id(parameter)] = hooks
+
+    def _become_local(self) -> None:
+        """Before more is added to a finished sum, leaves each rank with only its share of it."""
+        results, self._results = self._results, None
+        if results is not None and self.options.op == "sum" and self._ledger:
+            for parameter, result in zip(self._parameters, results, strict=True):
+                if result is not None and parameter.grad is not None:
+                    parameter.grad.detach().div_(self._ledger.group.size())
+
+    def _on_gradient(self, parameter: Any) -> None:
+        self._results = None
+        slot, ledger = self._slots.get(id(parameter)), self._ledger
+        if slot is None or ledger is None:
+            return
+        slot.passes += 1
+        bucket = slot.bucket
+        if bucket.handle is not None:
+            slot.forget()
+        elif slot.passes == (self.passes_per_step or slot.expected_passes):
+            slot.stage()
+            bucket.unready -= 1
+            world = _state.world
+            if not bucket.unready and world and ledger.group._session is world._session:
+                bucket.launch(ledger, self.options.op)
+
+
+def _memory_order(parameter: Any) -> list[int]:
+    axes = [axis for axis, length in enumerate(parameter.shape) if length > 1]
+    return sorted(axes, key=torch.empty_like(parameter, device="meta").stride)
+
+
+def _remove_hooks(hooks: dict[int, list[Any]]) -> None:
+    while hooks:
+        for hook in hooks.popitem()[1]:
+            hook.remove()

@@ -1,0 +1,47 @@
+"""Gradients that fit no bucket: sparse ones, and those that the user's own code compresses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kungfu.torch._bucket import gradient_dtype
+from kungfu.torch._ledger import Ledger
+
+
+def start_sparse_sum(ledger: Ledger, x: Any, name: str | None, op: str) -> Callable[[], Any]:
+    """Gathers every rank's entries. The function returned waits for their sum or average."""
+    x = x.detach().coalesce()
+    parts = {"indices": x.indices().T.contiguous(), "values": x.values()}
+    handles = [
+        ledger.start("all_gather", part, concat=True, name=name and f"{name}/{kind}")
+        for kind, part in parts.items()
+    ]
+
+    def finish() -> Any:
+        indices, values = (handle.wait() for handle in handles)
+        if op == "avg":
+            values = values / ledger.group.size()
+        return torch.sparse_coo_tensor(indices.T, values, x.shape, check_invariants=True).coalesce()
+
+    return finish
+
+
+def sparse_gradient(parameter: Any, sparse_dimensions: int) -> Any:
+    if parameter.grad is not None:
+        return parameter.grad
+    indices = parameter.new_empty((sparse_dimensions, 0), dtype=torch.int64)
+    shape = (0, *parameter.shape[sparse_dimensions:])
+    values = parameter.new_empty(shape, dtype=gradient_dtype(parameter))
+    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+
+
+def start_compressed(
+    ledger: Ledger, parameter: Any, name: str, op: str, compressor: Any, predivide: float
+) -> Callable[[], Any]:
+    grad = parameter.grad
+    if grad is None:
+        grad = torch.zeros_like(parameter, dtype=gradient_dtype(parameter))
+    compressed, context = compressor.compress(grad.detach().to_dense() / predivide)
+    handle = ledger.start("all_reduce", compressed, op=op, name=name)
+    return lambda: compressor.decompress(handle.wait(), context) * predivide

@@ -1,0 +1,83 @@
+"""The one small all-reduce with which ranks settle what a step has to reduce.
+
+Every field is summed over the ranks, so a vote of zeros is that of a rank that has joined.
+"""
+
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
+import torch
+
+from kungfu import MismatchError
+from kungfu.torch._ledger import Ledger
+
+_SAME_CALLS = (
+    "Every rank must create the same optimizers over the same parameters, and call their step() "
+    "and synchronize() in the same order. If ranks have unequal numbers of batches, call join()."
+)
+
+
+class Vote(NamedTuple):
+    voters: float
+    stepping: float  # the others are only synchronizing
+    unreduced: float
+    changed: float  # the optimizer's parameters are not those that the buckets were made for
+    losses: float
+    loss: float
+    layout: float
+    layout_squared: float
+    rates: float
+    rates_squared: float
+    # For each parameter.
+    dense: list[float]
+    sparse: list[float]
+    sparse_dimensions: list[float]
+    # For each bucket.
+    launched: list[float]
+    stale: list[float]
+
+    def pack(self) -> Any:
+        numbers = [*self[:-5], *(number for part in self[-5:] for number in part)]  # type: ignore[attr-defined]
+        return torch.from_numpy(np.array(numbers, np.float64))
+
+    @property
+    def rates_agree(self) -> bool:
+        return _all_equal(self.voters, self.rates, self.rates_squared)
+
+
+def fingerprint(facts: object) -> tuple[int, int]:
+    """A number and its square, both small enough to be summed exactly."""
+    number = crc32(repr(facts).encode()) >> 12
+    return number, number * number
+
+
+def _all_equal(count: float, total: float, total_of_squares: float) -> bool:
+    return int(count) * int(total_of_squares) == int(total) ** 2
+
+
+def hold(ledger: Ledger, label: str, own: Vote) -> Vote:
+    # Unnamed, so that a rank that has gone on to another call causes an error and not a wait.
+    numbers = own.pack()
+    try:
+        ledger.run("all_reduce", numbers, out=numbers, tag=label)
+    except MismatchError as error:
+        raise MismatchError(f"Ranks are out of step in {label}. {_SAME_CALLS}\n{error}") from None
+    rest = numbers.tolist()
+    fields, start = rest[: len(own) - 5], len(own) - 5
+    for part in (own.dense, own.sparse, own.sparse_dimensions, own.launched, own.stale):
+        fields.append(rest[start : start + len(part)])
+        start += len(part)
+    tally = Vote(*fields)
+    if not _all_equal(tally.voters, tally.layout, tally.layout_squared):
+        raise MismatchError(
+            f"Ranks disagree about {label}: its options, or the names, order, shapes, dtypes or "
+            f"memory formats of its parameters. {_SAME_CALLS}"
+        )
+    if 0 < tally.stepping < tally.voters:
+        raise MismatchError(
+            f"In {label}, {tally.stepping:.0f} of {tally.voters:.0f} ranks called step() while the "
+            "others called synchronize() or skipped a step. With a GradScaler, call "
+            "optimizer.synchronize() before scaler.unscale_(), so that all see the same overflow."
+        )
+    return tally
