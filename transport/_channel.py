@@ -1,8 +1,10 @@
 """Moves bytes between a stream and the I/O-free inbox and outbox."""
 
 import asyncio
+import contextlib
 import errno
 import os
+import socket
 from collections.abc import Callable
 
 from kungfu.native import ffi, lib
@@ -15,6 +17,7 @@ from kungfu.transport._stream import Stream
 # After this much, the rest of the loop gets its turn.
 _BYTES_PER_TURN = 4 << 20
 _READS_PER_TURN = 32
+_PEER_HAS_CLOSED = (errno.EPIPE, errno.ECONNRESET)
 
 
 class Channel:
@@ -37,7 +40,8 @@ class Channel:
         self._take_another_turn()
 
     def pump(self) -> None:
-        if self._ended:
+        # A forked child may run the loop that it inherited, and it lacks the rings' memory.
+        if self._ended or self.stream.resources.abandoned:
             return
         if self._next_turn is not None:
             self._next_turn.cancel()
@@ -125,15 +129,22 @@ class Channel:
             if count == 0:
                 return True
             if count < 0:
-                # What the peer sent before it went is still to be read, and reading ends it.
-                self._write_error = -count
-                self._take_another_turn()
+                self._stop_writing(-count)
                 return False
             outbox.advance(count)
             budget -= count
         if self._flushed is not None and outbox.said_goodbye:
             self._flushed.set()
         return False
+
+    def _stop_writing(self, code: int) -> None:
+        """What the peer has sent is still to be read, and reading ends the connection."""
+        self._write_error = code
+        if code not in _PEER_HAS_CLOSED:
+            # After ENOBUFS or EFAULT the socket lives on, and neither end would ever read its end.
+            with contextlib.suppress(OSError):
+                self.stream.plain.socket.shutdown(socket.SHUT_RDWR)
+        self._take_another_turn()
 
     def _sleep(self, *, to_send: bool) -> None:
         if events := lib.kf_link_prepare_wait(self.stream.link, True, to_send):
@@ -158,7 +169,7 @@ class Channel:
         tunnel_failure = self.stream.tunnel and self.stream.tunnel.failure
         written = self._write_error and OSError(self._write_error, os.strerror(self._write_error))
         for failure in (tunnel_failure, written, error):
-            if failure and failure.errno not in (errno.EPIPE, errno.ECONNRESET):
+            if failure and failure.errno not in _PEER_HAS_CLOSED:
                 return f"the link to it failed ({failure.strerror})"
         return "its connection ended without a goodbye, as when a process is killed"
 

@@ -1,5 +1,6 @@
 """Calls the handlers of control messages: in order for each sender, and senders side by side."""
 
+import asyncio
 import inspect
 import logging
 import math
@@ -73,7 +74,10 @@ class Handlers:
             outcome = self._handlers[topic](peer, data)
             if inspect.isawaitable(outcome):
                 await outcome
-        except Exception:
+        except (Exception, asyncio.CancelledError):
+            # Unless this task is the one cancelled, the handler only awaited something that was.
+            if (task := asyncio.current_task()) is not None and task.cancelling():
+                raise
             logger.exception(
                 "the handler for %r failed on a message from %s", topic[1].decode(), peer
             )

@@ -11,6 +11,7 @@ import io
 import itertools
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from kungfu.transport._call import Call
@@ -87,6 +88,7 @@ class Receive(Call):
 
 
 _Item = TypeVar("_Item", Message, Receive)
+_order_of = attrgetter("order")
 
 
 class _Queues(Generic[_Item]):
@@ -100,15 +102,18 @@ class _Queues(Generic[_Item]):
         if not queue or queue[-1].order < item.order:
             queue.append(item)
         else:
-            bisect.insort(queue, item, key=lambda other: other.order)
+            bisect.insort(queue, item, key=_order_of)
 
     def remove(self, item: _Item) -> None:
         peers = self.topics.get(item.topic, {})
-        try:
-            peers[item.peer].remove(item)
-        except (KeyError, ValueError):
+        queue = peers.get(item.peer)
+        if not queue:
             return
-        if not peers[item.peer]:
+        # Not a scan: a peer that leaves withdraws thousands, from behind thousands more.
+        index = 0 if queue[0] is item else bisect.bisect_left(queue, item.order, key=_order_of)
+        if index < len(queue) and queue[index] is item:
+            del queue[index]
+        if not queue:
             del peers[item.peer]
             if not peers:
                 del self.topics[item.topic]
@@ -174,9 +179,9 @@ class Mailbox:
 
     def cut_off(self, message: Message) -> None:
         """Its sender died. Later messages of the name go too: none may pass for this one."""
-        queue = self._messages.topics.get(message.topic, {}).get(message.peer, ())
-        for later in [other for other in queue if other.order > message.order]:
-            self._messages.remove(later)
+        queue = self._messages.topics.get(message.topic, {}).get(message.peer)
+        while queue and queue[-1].order > message.order:
+            self._messages.remove(queue[-1])
         self.withdraw(message)
 
     def clear(self) -> None:

@@ -89,9 +89,13 @@ class Peer:
             is_new = identity.incarnation != self._incarnation
         else:
             is_new = self.why_leaving is not None and identity.started_at > self._left_at
-        if is_new:
+        # With no connection to the old router and no news of its end, no call depends on it.
+        if is_new and (self.channels or self.why_leaving is not None):
+            # These dials reach the new router, which would take an abandoned one for our end.
+            dials = {key: self._dials.pop(key) for key in list(self._dials) if isinstance(key, int)}
             self.lose("another router has taken its address")
             self._bury()
+            self._dials.update(dials)
             self.why_leaving, self.is_gone = None, False
         self._incarnation = identity.incarnation
 
@@ -208,6 +212,9 @@ class Peer:
             else:
                 key.lane = Lane(stream, self.address, self._network.lanes.open)
                 key.finish()
+            if peer is not self:
+                # It has taken over our calls, but not the dial that was to watch for them.
+                peer.watch()
             return
         peer.attach(stream, purpose.kind)
         if not stream.is_local and peer.why_leaving is None:
@@ -216,7 +223,7 @@ class Peer:
     def _on_refusal(self, key: int | OpenLane, error: Exception) -> None:
         if isinstance(key, OpenLane):
             key.finish(error)
-            return
-        for call in list(self.calls):
-            if self._depends_on(call, key):
-                call.fail(type(error)(*error.args))
+        elif key not in self._connected:
+            for call in list(self.calls):
+                if self._depends_on(call, key):
+                    call.fail(type(error)(*error.args))

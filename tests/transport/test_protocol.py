@@ -12,7 +12,7 @@ from kungfu.transport import _frames as frames
 from kungfu.transport._errors import ProtocolError
 from kungfu.transport._handshake import Handshake, StrangerError, refusal
 from kungfu.transport._inbox import Inbox
-from kungfu.transport._mailbox import Mailbox, Receive
+from kungfu.transport._mailbox import Mailbox, Message, Receive
 from kungfu.transport._outbox import Outbox, Send
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -200,6 +200,24 @@ def test_too_many_waiting_sends_are_refused_and_the_rest_arrive():
     receives = [b.receive(b"x") for _ in sends]
     settle(a, b)
     assert [int.from_bytes(call.message.take()) for call in receives] == list(range(len(sends)))
+
+
+@pytest.mark.parametrize("says_goodbye", [False, True])
+def test_a_peer_with_a_full_backlog_goes_without_a_scan_for_each_offer(says_goodbye, monkeypatch):
+    a, b, sends = End(), End(), []
+    for number in range(24_000):
+        sends.append(a.send(b"x", number.to_bytes(4)))
+        settle(a, b)
+    monkeypatch.setattr(Message, "__eq__", lambda *_: pytest.fail("the queue was scanned"))
+    if says_goodbye:
+        a.outbox.leave()
+        settle(a, b)
+    b.inbox.end()
+    received = []
+    while (call := b.receive(b"x")).done:
+        received.append(int.from_bytes(call.message.take()))
+    assert received == [number for number, send in enumerate(sends) if send.done]
+    assert len(received) == frames.CREDIT_WINDOW // frames.credit_cost(b"x", 4)
 
 
 IDENTITY = {"address": "a:1", "incarnation": b"i", "age": 0.0}
