@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from kungfu.transport import PeerGoneError, TransportTimeoutError
+from kungfu.transport import Kind, PeerGoneError, TransportTimeoutError
 from support import ROOT, require, require_program, require_root
 from support.routers import on_each_loop, reserved_address
 
@@ -148,6 +148,63 @@ async def test_a_forked_child_neither_disturbs_its_parent_nor_hides_its_death(ro
         await router.ping(orphan)
 
 
+@pytest.mark.parametrize("routers", ["shm"], indirect=True)
+@on_each_loop
+async def test_a_forked_child_survives_a_turn_that_its_parent_had_scheduled(routers):
+    router = await routers.start()
+    body = """
+        await router.recv(parent, "x")
+        if (child := os.fork()) == 0:
+            router.abandon_after_fork()
+            for channel in list(router._network.peer(parent).channels):
+                channel.pump()
+            os._exit(0)
+        await router.send(parent, "status", str(os.waitpid(child, 0)[1]).encode())
+    """
+    with peer_process(routers, router, body) as (_, peer):
+        await router.send(peer, "x", b"")
+        assert await router.recv(peer, "status") == b"0"
+
+
+@pytest.mark.parametrize("routers", ["shm", "tls"], indirect=True)
+@on_each_loop
+async def test_a_peer_may_hold_the_gil_at_every_step_of_a_handshake(routers):
+    """Its router has a thread of its own, which gets a few turns between long holds."""
+    router = await routers.start(link_timeout=0.05)
+    body = """
+        import ctypes, threading
+        options["link_timeout"] = 0.05
+        async def echo():
+            async with Router(address.rpartition(":")[0] + ":0", **options) as own:
+                await own.send(parent, "dialled", b"")
+                await own.send(parent, "echo", await own.recv(parent, "x", kind=Kind.CONTROL))
+                await own.accept_lane(parent, "x")
+        def stop_before(step):
+            async def stopped(*arguments, **keywords):
+                if next(holds, False):
+                    ready.release()
+                    held.acquire()
+                return await step(*arguments, **keywords)
+            return stopped
+        from kungfu.transport import _greeting
+        holds, ready, held = iter([True] * 12), threading.Semaphore(0), threading.Semaphore(0)
+        _greeting._read, _greeting._write = map(stop_before, (_greeting._read, _greeting._write))
+        thread = threading.Thread(target=uvloop.run, args=(echo(),))
+        thread.start()
+        while thread.is_alive():
+            if ready.acquire(timeout=0.01):
+                held.release()
+                ctypes.PyDLL(None).usleep(80_000)  # A PyDLL call keeps the GIL.
+    """
+    with peer_process(routers, router, body):
+        peer, _ = await router.recv_any("dialled")
+        await router.send(peer, "x", b"slow, not gone", kind=Kind.CONTROL)
+        assert await router.recv(peer, "echo") == b"slow, not gone"
+        await router.open_lane(peer, "x", rings=True)
+        with pytest.raises(PeerGoneError, match="closed its router"):
+            await router.recv(peer, "never")
+
+
 def test_a_dark_link_is_noticed_and_a_frozen_peer_is_not():
     require_root()
     require_program("ip")
@@ -166,7 +223,15 @@ def test_the_parameter_server_example_learns_the_true_weights():
     assert learned == pytest.approx([2.0, -3.0, 0.5, 1.0], abs=0.02)
 
 
-def test_the_manuals_first_example_runs():
-    example = (ROOT / "docs" / "embedding.md").read_text().split("```")[1].removeprefix("python")
+@pytest.mark.parametrize(
+    ("heading", "printed"),
+    [
+        ("# Embedding", "b'worker 7' [1, 2, 3, 4]\n"),
+        ("## Collectives", "[[3.0, 3.0], [3.0, 3.0]]\n"),
+    ],
+)
+def test_the_manuals_examples_run(heading, printed):
+    section = (ROOT / "docs" / "embedding.md").read_text().partition(f"{heading}\n")[2]
+    example = section.split("```")[1].removeprefix("python")
     output = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
-    assert (output.stdout, output.stderr) == ("b'worker 7' [1, 2, 3, 4]\n", "")
+    assert (output.stdout, output.stderr) == (printed, "")
