@@ -1,0 +1,93 @@
+"""Makes the session of one process group. It shares only memory with `kf.*` and other groups."""
+
+import dataclasses
+import os
+import secrets
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from kungfu._backend._meeting import Meeting
+from kungfu._session import Session
+from kungfu._state import _own_arena
+from kungfu.cluster import Job, Rendezvous, Settings, discover_job, open_store, read_secret
+from kungfu.cluster._job import OUR_LAUNCHER
+from kungfu.cluster._network import is_loopback
+from kungfu.cluster._process import this_process
+from kungfu.cluster._rendezvous import _BEST_EFFORT_TIMEOUT, _best_effort
+from kungfu.cluster._reports import report_loss
+from kungfu.native import KungFuError
+from kungfu.transport import join_address
+
+_ADDRESS_VARIABLES = ("KUNGFU_SELF_SPEC", "KUNGFU_HOST", "KUNGFU_NIC", "KUNGFU_IP_FAMILY")
+
+
+def join(options: Any) -> Session:
+    rank, size = options.group_rank, options.group_size
+    if not 0 <= rank < size:
+        raise ValueError(f"rank is {rank}, but world_size is {size}: ranks run from 0 to size - 1")
+    settings = Settings.from_environ(os.environ)
+    if options.timeout != dist.default_pg_timeout:
+        seconds = options.timeout.total_seconds()
+        settings = dataclasses.replace(settings, timeout=seconds, join_timeout=seconds)
+    meeting = Meeting(options.store, rank, size, settings.join_timeout, settings.stall_warning)
+    word = secrets.token_hex(16)
+    networks, words = zip(*meeting.share("hosts", [this_process().network, word]), strict=True)
+    one_host = size == 1 or (all(networks) and len(set(networks)) == 1)
+    # Without a secret of the job's, the group admits those who can read the store.
+    secret = read_secret(os.environ) or words[0].encode()
+    host = _choose_host(options.store, one_host)
+    job = Job(rank, size, host, 0, f"torch-{words[0][:8]}", secret, None)
+    in_world = options.global_ranks_in_group or range(size)
+    world_size = dist.get_world_size() if dist.is_initialized() else size
+    session = Session(0, job, settings, _Rendezvous(job, settings, meeting, in_world, world_size))
+    session.join(_own_arena())
+    return session
+
+
+def _choose_host(store: Any, one_host: bool) -> str:
+    """By the rules for ranks that were started by hand, with PyTorch's store as theirs."""
+    environ = {name: os.environ.get(name, "") for name in _ADDRESS_VARIABLES}
+    gloo_interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    environ["KUNGFU_NIC"] = environ["KUNGFU_NIC"] or gloo_interface
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    shows_the_way = isinstance(store, dist.TCPStore) and not is_loopback(store.host)
+    url = f"tcp://{join_address(store.host, store.port)}" if shows_the_way else "file:///"
+    place = {"KUNGFU_RANK": "0", "KUNGFU_SIZE": "1" if one_host else "2", "KUNGFU_RENDEZVOUS": url}
+    return discover_job(environ | place).host
+
+
+class _Rendezvous(Rendezvous):
+    def __init__(
+        self,
+        job: Job,
+        settings: Settings,
+        meeting: Meeting,
+        in_world: Sequence[int],
+        world_size: int,
+    ) -> None:
+        super().__init__(job, settings)
+        self._meetings = [meeting]
+        self._in_world, self._world_size = in_world, world_size
+
+    def exchange(self, address: str) -> list[str]:
+        # Popped, so that the store can close when PyTorch lets go of it.
+        return self._meetings.pop().share("addresses", address)
+
+    def report_lost(self, ranks: Iterable[int]) -> None:
+        """Lets kungfu-run blame the rank that was lost, if it numbers ranks as PyTorch does."""
+        with suppress(KungFuError):
+            job, lost = discover_job(os.environ), [self._in_world[rank] for rank in ranks]
+            place = OUR_LAUNCHER, self._in_world[self._job.rank], self._world_size
+            if (job.launcher, job.rank, job.size) == place:
+                _best_effort(lambda: _tell_launcher(job, lost))
+
+
+def _tell_launcher(job: Job, lost: list[int]) -> None:
+    assert job.rendezvous is not None
+    identity: dict[str, Any] = {"job_id": job.job_id, "secret": job.secret}
+    with open_store(job.rendezvous, **identity, timeout=_BEST_EFFORT_TIMEOUT) as store:
+        report_loss(store, job.rank, job.size, lost)

@@ -1,0 +1,98 @@
+"""How a group's ranks find each other through PyTorch's store.
+
+PyTorch gives a group the same keys after `destroy_process_group` or a restart by torchrun, so any
+key may hold an earlier group's value. No value counts unless it echoes its reader's random word:
+
+1. Rank 0 sets `call` to its word.
+2. Every other rank answers, in its `seat`, with that word, its own word and its value.
+3. Rank 0 sets `roster` to everyone's words and values.
+"""
+
+import json
+import logging
+import secrets
+import time
+from typing import Any
+
+from kungfu.cluster import StoreError
+from kungfu.collective import CollectiveTimeoutError
+from kungfu.collective._errors import name_ranks
+
+logger = logging.getLogger("kungfu")
+
+_LONGEST_PAUSE = 0.2
+
+
+class Meeting:
+    """Polls, because the store's own waits are deaf to Ctrl-C and cannot wait for a change."""
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: float, warn_after: float) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._timeout, self._warn_after = timeout, warn_after
+        self._started = time.monotonic()
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        """Gives every rank each rank's value."""
+        if self._size == 1:
+            return [value]
+        try:
+            role = self._lead if self._rank == 0 else self._follow
+            return role(f"kungfu/{topic}", secrets.token_hex(8), value)
+        except CollectiveTimeoutError:
+            raise
+        except RuntimeError as error:
+            raise StoreError(
+                f"rank {self._rank} lost PyTorch's store while the group formed. If rank 0 serves "
+                f"it, that rank has ended. {error}"
+            ) from error
+
+    def _lead(self, topic: str, word: str, value: Any) -> list[Any]:
+        self._set(f"{topic}/call", word)
+        words, values = [word], [value]
+        for rank in range(1, self._size):
+            while (seat := self._seat(topic, rank, word)) is None:
+                self._pause(topic, word)
+            words.append(seat[1])
+            values.append(seat[2])
+        self._set(f"{topic}/roster", [words, values])
+        return values
+
+    def _follow(self, topic: str, word: str, value: Any) -> list[Any]:
+        answered = None
+        while True:
+            if (call := self._get(f"{topic}/call")) != answered:
+                self._set(f"{topic}/seat/{self._rank}", [answered := call, word, value])
+            words, values = self._get(f"{topic}/roster") or ([], [])
+            if word in words:
+                return list(values)
+            # A call that already has its roster is an earlier group's.
+            self._pause(topic, None if call in words else call)
+
+    def _seat(self, topic: str, rank: int, call: str) -> Any:
+        seat = self._get(f"{topic}/seat/{rank}")
+        return seat if seat is not None and seat[0] == call else None
+
+    def _absent(self, topic: str, call: str | None) -> list[int]:
+        if call is None:
+            return [0]
+        return [rank for rank in range(1, self._size) if not self._seat(topic, rank, call)] or [0]
+
+    def _pause(self, topic: str, call: str | None) -> None:
+        waited = time.monotonic() - self._started
+        if waited >= min(self._timeout, self._warn_after):
+            absent = self._absent(topic, call)
+            text = (
+                f"waited {waited:.0f} s for {name_ranks(absent)} to join a process group. Every "
+                "rank must make the same init_process_group and new_group calls, in the same order."
+            )
+            if waited >= self._timeout:
+                raise CollectiveTimeoutError(f"rank {self._rank} gave up, having {text}", absent)
+            logger.warning("rank %d has %s", self._rank, text)
+            self._warn_after = self._timeout
+        time.sleep(min(0.001 + waited / 16, _LONGEST_PAUSE))
+
+    def _get(self, key: str) -> Any:
+        return json.loads(self._store.get(key)) if self._store.check([key]) else None
+
+    def _set(self, key: str, value: Any) -> None:
+        self._store.set(key, json.dumps(value))

@@ -1,0 +1,135 @@
+"""PyTorch's collectives that do no arithmetic, as operations."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from kungfu._backend._tensors import Tensor, check_list, check_size, fill, flatten, write_back
+from kungfu.collective import Collective, MismatchError
+from kungfu.collective import _operations as operations
+from kungfu.collective._arguments import check_rank
+from kungfu.collective._arrays import read_array, write_array
+from kungfu.collective._operations import Operation, Place, Request
+from kungfu.collective._operations._request import share_numbers
+from kungfu.collective._signature import Signature
+
+
+def broadcast(group: Place, tensor: Tensor, root: int) -> Operation[None]:
+    flat = flatten(tensor)
+    if group.rank == root and not flat.is_contiguous():
+        flat = flat.contiguous()  # It may be expanded, and so not writable.
+    yield from operations.broadcast(group, flat, root=root, out=flat)
+    if group.rank != root:
+        write_back(tensor, flat)
+
+
+def all_gather(group: Place, outputs: Sequence[Tensor], tensor: Tensor) -> Operation[None]:
+    check_list("all_gather", outputs, group.size, tensor)
+    fill(outputs, (yield from operations.all_gather(group, flatten(tensor))))
+
+
+def all_gather_single(group: Place, output: Tensor, tensor: Tensor) -> Operation[None]:
+    check_size("all_gather", "its output", output, tensor, group.size)
+    out = flatten(output)
+    yield from operations.all_gather(
+        group, flatten(tensor), out=out.view(group.size, tensor.numel())
+    )
+    write_back(output, out)
+
+
+def all_gather_coalesced(
+    group: Place, outputs: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor]
+) -> Operation[None]:
+    """`outputs[r][i]` gets rank r's `tensors[i]`."""
+    call = "all_gather_coalesced"
+    if not tensors or [len(each) for each in outputs] != [len(tensors)] * group.size:
+        raise ValueError(
+            f"{call} needs one or more inputs, and as many outputs for each of {group.size} ranks"
+        )
+    for index, tensor in enumerate(tensors):
+        check_list(call, [each[index] for each in outputs], group.size, tensor)
+    rows = yield from operations.all_gather(group, _join(tensors))
+    for each, row in zip(outputs, rows, strict=True):
+        fill(each, row.split([tensor.numel() for tensor in tensors]))
+
+
+def gather(group: Place, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Operation[None]:
+    if group.rank == root:
+        check_list("gather", outputs, group.size, tensor)
+    if (rows := (yield from operations.gather(group, flatten(tensor), root=root))) is not None:
+        fill(outputs, rows)
+
+
+def scatter(group: Place, output: Tensor, tensors: Sequence[Tensor], root: int) -> Operation[None]:
+    # Unlike in kf.scatter, every rank knows the size, so one request does it.
+    source = None
+    if group.rank == check_rank(root, group.size, "src"):
+        check_list("scatter", tensors, group.size, output)
+        source = read_array(_join(tensors).view(group.size, output.numel()))
+    target = write_array(out := flatten(output))
+    shape = (group.size, output.numel())
+    signature = Signature("scatter", Collective.SCATTER, target.dtype, shape, None, root)
+    yield Request(signature, source, target)
+    target.result()
+    write_back(output, out)
+
+
+def all_to_all(
+    group: Place, outputs: Sequence[Tensor], tensors: Sequence[Tensor]
+) -> Operation[None]:
+    check_list("all_to_all", outputs, group.size, None)
+    check_list("all_to_all", tensors, group.size, None)
+    sent, expected = ([tensor.numel() for tensor in each] for each in (tensors, outputs))
+    out = outputs[0].new_empty(sum(expected))
+    yield from _exchange(group, out, _join(tensors), expected, sent)
+    fill(outputs, out.split(expected))
+
+
+def all_to_all_single(
+    group: Place, output: Tensor, tensor: Tensor, rows_in: Sequence[int], rows_out: Sequence[int]
+) -> Operation[None]:
+    expected = _counts(output, rows_in, group.size, "output")
+    sent = _counts(tensor, rows_out, group.size, "input")
+    out = flatten(output)
+    yield from _exchange(group, out, flatten(tensor), expected, sent)
+    write_back(output, out)
+
+
+def _counts(tensor: Tensor, rows: Sequence[int], size: int, what: str) -> list[int]:
+    if not tensor.dim():
+        raise ValueError(f"all_to_all works along the first axis, and its {what} has none")
+    rows = list(rows) or [len(tensor) // size] * size
+    if len(rows) != size or min(rows) < 0 or sum(rows) != len(tensor):
+        raise ValueError(
+            f"all_to_all cannot split the {len(tensor)} rows of its {what} among {size} ranks as "
+            f"{rows}. Pass {what}_split_sizes, the number of rows for each rank."
+        )
+    return [int(count) * math.prod(tensor.shape[1:]) for count in rows]
+
+
+def _exchange(
+    group: Place, out: Tensor, flat: Tensor, expected: list[int], sent: list[int]
+) -> Operation[None]:
+    """Ranks first compare splits, since wrong ones with the right total would misplace data."""
+    source = read_array(flat)
+    target = write_array(out, source.dtype)
+    detail = f"{source.dtype.name} elements"
+    table = yield from share_numbers(group, "all_to_all", sent + expected, detail, None, None)
+    sends, expects = table[:, : group.size], table[:, group.size :].T
+    for src, dst in zip(*(sends != expects).nonzero(), strict=True):
+        raise MismatchError(
+            f"all_to_all does not match across ranks: rank {src} sends {sends[src, dst]} elements "
+            f"to rank {dst}, which expects {expects[src, dst]}.\n"
+            "Each rank's output splits must be what the others send it."
+        )
+    rows = tuple(sends.ravel().tolist())
+    signature = Signature(
+        "all_to_all", Collective.ALL_TO_ALL, source.dtype, rows=rows, detail=detail
+    )
+    yield Request(signature, source, target)
+    target.result()
+
+
+def _join(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([flatten(tensor) for tensor in tensors])

@@ -1,0 +1,187 @@
+"""Runs one process group's calls, from joining to leaving.
+
+Ranks pair their collectives by order, and a future's callback may make one, as PowerSGD's do. It
+would race with the main thread's next call, and ranks would pair the wrong ones. So while the
+completer holds a call, later ones from other threads queue behind it, and its callbacks go first.
+"""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from kungfu._backend._completer import Completer
+from kungfu._backend._steps import amend, on_side_stream
+from kungfu._backend._tensors import Tensor, flatten, write_back
+from kungfu._backend._work import DoneWork, ReceiveWork, Work
+from kungfu._group import Group
+from kungfu._handle import CollectiveHandle, Handle
+from kungfu._session import Session
+from kungfu.collective import _operations as operations
+from kungfu.collective._operations import Operation
+from kungfu.collective._running import Task, run_blocking
+from kungfu.native import KungFuError
+
+# Queued calls get this long at closing, since other ranks may be waiting for them.
+_UNFINISHED_CALLS_SECONDS = 5.0
+
+_open: list["Runner"] = []
+# Kept for good in a forked child: freeing their loops would change the parent's epoll sets.
+_inherited: list["Runner"] = []
+
+
+class Runner:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._group = Group(session, list(range(session.world.size)), session.world)
+        self._engine = session.world._engine
+        self.place = self._engine.layout
+        self._threads: set[threading.Thread] = set()
+        self._completer = Completer(self._threads, lingers=True)
+        self._unfinished: dict[Work, None] = {}
+        self._is_closed = False
+        _open.append(self)
+        _close_at_exit()
+
+    def run(self, operation: Operation[None], options: Any, tensors: list[Tensor]) -> DoneWork:
+        self._refuse_if_closed()
+        if self._unfinished:
+            self._sweep()
+        if (seconds := options.timeout.total_seconds()) > 0:
+            operation = amend(operation, timeout=seconds)
+        completer, is_async = self._completer, getattr(options, "asyncOp", True)
+        if completer.is_current or not (is_async or completer.is_busy):
+            run_blocking(self._engine, operation)
+            return DoneWork(tensors)
+        if tensors and tensors[0].is_cuda:
+            operation = on_side_stream(operation, tensors[0].device)
+        task = Task(self._engine, operation)
+        if completer.is_busy:
+            work = Work(tensors, _Queued(task), completer, self._forget)
+            work.hand_over()
+        else:
+            task.start(background=True)
+            work = Work(tensors, CollectiveHandle(task), completer, self._forget)
+            self._unfinished[work] = None
+        if not is_async:
+            work.wait()
+        return work
+
+    def barrier(self) -> Operation[None]:
+        """As in Gloo, the calls made before it have filled their outputs when it ends."""
+        earlier = tuple(self._unfinished)
+        yield from operations.barrier(self.place)
+        for work in earlier:
+            if not work.is_handed_over:
+                work.complete()
+
+    def send(self, tensor: Tensor, dst: int, tag: int) -> Work:
+        self._refuse_if_closed()
+        handle = self._group.send_async(flatten(tensor), dst, name=f"tag {tag}")
+        return Work([tensor], handle, self._own_completer())
+
+    def receive(self, tensor: Tensor, src: int | None, tag: int) -> Work:
+        self._refuse_if_closed()
+        flat, name = flatten(tensor), f"tag {tag}"
+        if src is None:
+            handle = self._group._recv_any_async(flat, name=name)
+        else:
+            handle = self._group.recv_async(src, name=name, out=flat)
+
+        def finish(result: Any) -> Any:
+            write_back(tensor, flat)
+            return result if src is None else src
+
+        return ReceiveWork([tensor], _Then(handle, finish), self._own_completer())
+
+    def set_timeout(self, seconds: float) -> None:
+        self._engine.timeout = self._session.world._peer_calls.timeout = seconds
+
+    def close(self, *, in_a_hurry: bool) -> None:
+        if self._is_closed or self._session.is_forked:
+            return
+        self._completer.wind_down(0 if in_a_hurry else _UNFINISHED_CALLS_SECONDS)
+        self._is_closed = True
+        _open.remove(self)
+        try:
+            self._session.leave(in_a_hurry=in_a_hurry)
+        finally:
+            # A daemon thread that is inside PyTorch when Python ends aborts the process.
+            deadline = time.monotonic() + _UNFINISHED_CALLS_SECONDS
+            for thread in self._threads - {threading.current_thread()}:
+                thread.join(max(0, deadline - time.monotonic()))
+            for work in tuple(self._unfinished):
+                work.is_completed()
+            self._unfinished.clear()
+
+    def _own_completer(self) -> Completer:
+        """Sends and receives end in any order, so none may queue behind another."""
+        return Completer(self._threads, lingers=False)
+
+    def _refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise KungFuError("This process group has been destroyed. Make a new one.")
+
+    def _forget(self, work: Work) -> None:
+        self._unfinished.pop(work, None)
+
+    def _sweep(self) -> None:
+        """Completes the oldest calls that nobody waited for, so that their tensors are freed."""
+        with suppress(StopIteration, RuntimeError):  # The completer may empty or change it.
+            while (oldest := next(iter(self._unfinished))).is_completed():
+                self._forget(oldest)
+
+
+class _Queued(Handle[None]):
+    """A call that starts when the completer comes to it."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def wait(self, *, timeout: float | None = None) -> None:
+        self._task.start(background=False)
+        self._task.wait(timeout)
+
+    def done(self) -> bool:
+        return False
+
+
+class _Then(Handle[Any]):
+    def __init__(self, handle: Handle[Any], finish: Callable[[Any], Any]) -> None:
+        self._handle, self._finish = handle, finish
+
+    def wait(self, *, timeout: float | None = None) -> Any:
+        return self._finish(self._handle.wait(timeout=timeout))
+
+    def done(self) -> bool:
+        return self._handle.done()
+
+
+def _close_all() -> None:
+    for runner in reversed(tuple(_open)):
+        # The interpreter sets this when it prints an uncaught exception.
+        runner.close(in_a_hurry=hasattr(sys, "last_value"))
+
+
+def _close_at_exit() -> None:
+    # Registered last, so that it runs before the engines' own hooks.
+    atexit.unregister(_close_all)
+    atexit.register(_close_all)
+    # A child of multiprocessing may end without running atexit.
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _close_all, exitpriority=-100)
+
+
+def _after_fork() -> None:
+    while _open:
+        _inherited.append(runner := _open.pop())
+        runner._session.abandon_after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,61 @@
+"""Builds one operation out of several, so that it takes a single place in the group's order."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+
+from kungfu.collective._operations import Operation, Request
+from kungfu.collective._signature import Signature
+
+T = TypeVar("T")
+
+
+def amend(
+    operation: Operation[T],
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    **changes: Any,
+) -> Operation[T]:
+    """Changes fields of every request, and runs the code between requests within `context`."""
+    error = None
+    while True:
+        try:
+            with context():
+                request = next(operation) if error is None else operation.throw(error)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        try:
+            error = None
+            yield request._replace(**changes)
+        except Exception as thrown:
+            error = thrown
+
+
+def not_last(operation: Operation[T]) -> Operation[T]:
+    return amend(operation, is_last=False)
+
+
+def agree(call: str, detail: str, op: str | None = None) -> Operation[None]:
+    """Raises `MismatchError` on terms that the requests which follow do not show."""
+    yield Request(Signature(call, op=op, detail=detail), is_last=False)
+
+
+def in_turn(call: str, operations: Sequence[Operation[None]]) -> Operation[None]:
+    if not operations:
+        raise ValueError(f"{call} needs one or more tensors")
+    if len(operations) > 1:
+        yield from agree(call, f"{len(operations)} tensors")
+    for operation in operations[:-1]:
+        yield from not_last(operation)
+    yield from operations[-1]
+
+
+def on_side_stream(operation: Operation[T], device: Any) -> Operation[T]:
+    """For an operation on a GPU that other threads may start or finish, at any later time."""
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    result = yield from amend(operation, lambda: torch.cuda.stream(stream))
+    stream.synchronize()
+    return result

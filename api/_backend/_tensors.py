@@ -1,0 +1,55 @@
+"""Brings tensors to the form in which Gloo compares them: a dtype and a number of elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+Tensor = Any
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The same memory, unknown to autograd, which Gloo's writes also bypass."""
+    if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
+        tensor = tensor.trigger_wait()  # The pending result of a functional collective.
+    if tensor.layout != torch.strided:
+        raise TypeError(
+            f"a tensor of layout {tensor.layout} is not dense. Only all_reduce takes sparse "
+            "tensors, in COO layout. Pass x.to_dense()."
+        )
+    return tensor.data
+
+
+def flatten(tensor: Tensor) -> Tensor:
+    """A view if one is possible. If it is written to, `write_back` must follow."""
+    return plain(tensor).reshape(-1)
+
+
+def write_back(tensor: Tensor, flat: Tensor) -> None:
+    if not tensor.is_contiguous() and tensor.data_ptr() != flat.data_ptr():
+        fill([tensor], [flat])
+
+
+def fill(tensors: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    # Inference mode is the one in which every tensor may be overwritten.
+    with torch.inference_mode():
+        for tensor, part in zip(tensors, parts, strict=True):
+            plain(tensor).copy_(part.view(tensor.shape))
+
+
+def check_list(call: str, tensors: Sequence[Tensor], size: int, like: Tensor | None) -> None:
+    if len(tensors) != size:
+        raise ValueError(
+            f"{call} needs a list with a tensor for each of {size} ranks, but got {len(tensors)}"
+        )
+    for tensor in tensors if like is not None else ():
+        check_size(call, "each tensor of the list", tensor, like, 1)
+
+
+def check_size(call: str, what: str, tensor: Tensor, like: Tensor, times: int) -> None:
+    count = like.numel() * times
+    if tensor.dtype != like.dtype or tensor.numel() != count:
+        raise (TypeError if tensor.dtype != like.dtype else ValueError)(
+            f"{call} needs {what} to have {count} elements of {like.dtype}, "
+            f"but got {tensor.numel()} of {tensor.dtype}"
+        )

@@ -1,0 +1,283 @@
+"""Stock DDP, DTensor and FSDP2 on the backend, against one process that sees all the batches."""
+
+import copy
+import subprocess
+import sys
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from support.jobs import _command, _environment, launch
+
+assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-11)
+assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+def test_ddp_under_kungfu_run():
+    launch(check_ddp, [3], env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_sharding_under_torchrun():
+    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    flags = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*torchrun, *flags, "--no-python", *_command(check_sharding, ())]
+    done = subprocess.run(
+        command, env=_environment({}), capture_output=True, text=True, timeout=110
+    )
+    assert done.returncode == 0, done.stderr[-8000:]
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    layers = [nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3)]
+    return nn.Sequential(*layers).double()
+
+
+def batch(step, rank):
+    generator = torch.Generator().manual_seed(1000 * step + rank)
+    return torch.randn(4, 8, dtype=torch.float64, generator=generator)
+
+
+def loss(model, step, rank):
+    return (model(batch(step, rank)) - 1).square().mean()
+
+
+def combined_loss(model, step, ranks, size, loss=loss):
+    return sum(loss(model, step, rank) for rank in ranks) / size
+
+
+def train(model, loss_at, steps=4):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.1)
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss_at(model, step).backward()
+        optimizer.step()
+    return optimizer
+
+
+def weights(model):
+    return torch.cat([parameter.detach().reshape(-1) for parameter in model.parameters()])
+
+
+def assert_replicas_equal(model, group=None):
+    own = weights(model)
+    every = [own * 0 for _ in range(dist.get_world_size(group))]
+    dist.all_gather(every, own, group)
+    assert all(other.equal(own) for other in every)
+
+
+def check_ddp():
+    dist.init_process_group("kungfu")
+    rank, size = dist.get_rank(), dist.get_world_size()
+    train(expected := network(), lambda model, step: combined_loss(model, step, range(size), size))
+    for options in [{}, {"gradient_as_bucket_view": True}, {"static_graph": True}]:
+        # Other ranks start elsewhere, and must take rank 0's weights.
+        model = DistributedDataParallel(network(rank), bucket_cap_mb=1e-4, **options)
+        train(model, partial(loss, rank=rank))
+        assert_close(weights(model), weights(expected))
+        assert_replicas_equal(model)
+    for check in (hooks, uneven_inputs, unused_parameters, sparse_and_buffers, checkpoint, alone):
+        check(rank, size)
+    for leftover in ("step early", "zero_grad", "carry over"):
+        accumulation(rank, size, leftover)
+    # It ends with no destroy_process_group, and with a future still open.
+    dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future()
+
+
+def hooks(rank, size):
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+    def gradients(hook, state=None, group=None):
+        model = DistributedDataParallel(network().float(), process_group=group, bucket_cap_mb=1e-4)
+        if hook is not None:
+            model.register_comm_hook(state, hook)
+        for step in range(4):
+            model.zero_grad()
+            model(batch(step, rank).float()).square().mean().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    def bfloat16_hook(group, bucket):
+        return default_hooks.bf16_compress_hook(group, bucket)
+
+    exact = gradients(None, group=dist.new_group(backend="gloo"))
+    assert_close(gradients(None), exact, rtol=0, atol=1e-7)
+    assert_close(gradients(default_hooks.allreduce_hook), exact, rtol=0, atol=1e-7)
+    assert_close(gradients(default_hooks.fp16_compress_hook), exact, rtol=0, atol=3e-4)
+    assert_close(gradients(bfloat16_hook), exact, rtol=0, atol=3e-3)
+    # At full rank it loses nothing. Its callbacks make calls of their own, for several buckets.
+    state = powerSGD_hook.PowerSGDState(
+        None, start_powerSGD_iter=2, min_compression_rate=0.1, matrix_approximation_rank=8
+    )
+    assert_close(gradients(powerSGD_hook.powerSGD_hook, state), exact, rtol=0, atol=1e-4)
+
+
+def uneven_inputs(rank, size):
+    """A rank that has run out adds zeros, and the divisor stays the number of ranks."""
+    from torch.distributed.algorithms.join import Join
+
+    counts = [5, 3, 0]
+    expected, model = network(), DistributedDataParallel(network())
+    ours, theirs = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, expected))
+    for _ in range(2):
+        with Join([model]):
+            for step in range(counts[rank]):
+                ours.zero_grad()
+                loss(model, step, rank).backward()
+                ours.step()
+        for step in range(max(counts)):
+            theirs.zero_grad()
+            active = [other for other in range(size) if step < counts[other]]
+            combined_loss(expected, step, active, size).backward()
+            theirs.step()
+    assert_close(weights(model), weights(expected))
+    assert_replicas_equal(model)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = network()
+        self.heads = nn.ModuleList(nn.Linear(3, 1).double() for _ in "ABC")
+
+    def forward(self, x, head):
+        return self.heads[head](self.body(x))
+
+
+def unused_parameters(rank, size):
+    def own_loss(model, step, rank):
+        return model(batch(step, rank), rank % 2).square().mean()
+
+    expected, model = Heads(), DistributedDataParallel(Heads(), find_unused_parameters=True)
+    train(model, partial(own_loss, rank=rank), 5)
+    train(expected, partial(combined_loss, ranks=range(size), size=size, loss=own_loss), 5)
+    assert_close(weights(model), weights(expected))
+    assert_equal(weights(model.module.heads[2]), weights(Heads().heads[2]))
+    assert_replicas_equal(model)
+
+
+def accumulation(rank, size, leftover):
+    def run(model, loss_at, no_sync):
+        optimizer, pending = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), 0
+        for step in range(20):
+            pending, ends_epoch = pending + 1, step % 10 == 9
+            steps = pending == 4 or (ends_epoch and leftover == "step early")
+            with nullcontext() if steps else no_sync():
+                loss_at(model, step).backward()
+            if steps:
+                optimizer.step()
+            if steps or (ends_epoch and leftover == "zero_grad"):
+                optimizer.zero_grad()
+                pending = 0
+        return weights(model)
+
+    model = DistributedDataParallel(network())
+    expected = run(network(), partial(combined_loss, ranks=range(size), size=size), nullcontext)
+    assert_close(run(model, partial(loss, rank=rank), model.no_sync), expected)
+
+
+def sparse_and_buffers(rank, size):
+    def embedding():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(10, 8, sparse=True), network()).double()
+
+    def own_loss(model, step, rank):
+        return model(torch.tensor([rank, step, 7, 7])).square().mean()
+
+    expected, model = embedding(), DistributedDataParallel(embedding())
+    for step in range(3):
+        own_loss(model, step, rank).backward()
+        combined_loss(expected, step, range(size), size, own_loss).backward()
+        for each in (model, expected):
+            assert next(each.parameters()).grad.is_sparse
+            torch.optim.SGD(each.parameters(), lr=0.1).step()
+            each.zero_grad()
+    assert_close(weights(model), weights(expected))
+
+    normalised = DistributedDataParallel(nn.BatchNorm1d(8).double())
+    normalised(batch(0, rank)).sum().backward()
+    normalised.eval()(batch(1, rank))
+    assert_close(normalised.module.running_mean, 0.1 * batch(0, 0).mean(0))
+
+
+def checkpoint(rank, size):
+    """Only rank 0 has loaded it."""
+    saved = train(trained := network(), partial(loss, rank=0))
+    saved.param_groups[0]["lr"] = 0.5
+    model = DistributedDataParallel(copy.deepcopy(trained) if rank == 0 else network(1))
+    optimizer = torch.optim.AdamW(model.parameters())
+    dist.broadcast_object_list(state := [saved.state_dict() if rank == 0 else None], 0)
+    optimizer.load_state_dict(state[0])
+    assert_equal(weights(model), weights(trained))
+    assert_equal(optimizer.state_dict()["state"], saved.state_dict()["state"])
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def alone(rank, size):
+    """A group of one changes no bit."""
+    group = dist.new_group([rank], use_local_synchronization=True)
+
+    def own_loss(model, step):
+        return model(batch(step, rank).float()).square().mean()
+
+    model = DistributedDataParallel(network().float(), process_group=group)
+    train(model, own_loss, 5)
+    train(expected := network().float(), own_loss, 5)
+    assert_equal(weights(model), weights(expected))
+
+
+def check_sharding():
+    from torch.distributed import _functional_collectives as functional
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    for _ in range(2):  # torchrun's store still holds the first group's keys.
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        dist.init_process_group("kungfu")
+    rank, size, world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+
+    x = torch.tensor([rank, 10.0 + rank])
+    assert functional.all_reduce(x, "avg", world).tolist() == [0.5, 10.5]
+    assert functional.all_gather_tensor(x, 0, world).tolist() == [0, 10, 1, 11]
+    assert functional.reduce_scatter_tensor(x, "sum", 0, world).tolist() == [1 + 20 * rank]
+    swapped = functional.all_to_all_single(x, None, None, world)
+    assert swapped.tolist() == [10 * rank, 10 * rank + 1]
+    dist.all_reduce(pending := functional.broadcast(x, 1, world))
+    assert pending.tolist() == [2, 22]
+
+    line, grid = (init_device_mesh("cpu", shape) for shape in [(2,), (1, 2)])
+    whole = torch.arange(35.0).view(5, 7)
+    sharded = distribute_tensor(whole * (rank == 0), line, [Shard(0)])
+    assert_equal(sharded.to_local(), whole.chunk(2)[rank])
+    assert_equal(sharded.redistribute(line, [Shard(1)]).to_local(), whole.chunk(2, 1)[rank])
+    assert_equal((sharded.t() @ sharded).full_tensor(), whole.t() @ whole)
+    summed = DTensor.from_local(whole, grid, [Replicate(), Partial()])
+    assert_equal(summed.redistribute(grid, [Replicate(), Shard(0)]).full_tensor(), 2 * whole)
+
+    def full_weights(model):
+        parts = (getattr(each, "full_tensor", each.detach)() for each in model.parameters())
+        return torch.cat([part.reshape(-1) for part in parts])
+
+    train(expected := network(), lambda model, step: combined_loss(model, step, range(size), size))
+    for mesh in (line, init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))):
+        model = network()
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=mesh)
+        train(model, partial(loss, rank=rank))
+        assert_close(full_weights(model), weights(expected))
+
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    train(model := parallelize_module(network(), line, plan), partial(loss, rank=0))
+    train(expected := network(), partial(loss, rank=0))
+    assert_close(full_weights(model), weights(expected))
+    dist.destroy_process_group()
