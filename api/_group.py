@@ -16,7 +16,8 @@ from kungfu.collective._arguments import check_rank, check_ranks
 from kungfu.collective._configuring import announce, switch_strategy
 from kungfu.collective._operations import Operation, Place
 from kungfu.collective._p2p import PeerCalls
-from kungfu.collective._running import FORKED, Engine, Task, all_reduce_by_shortcut, run_blocking
+from kungfu.collective._running import FORKED, Engine, Task, run_blocking
+from kungfu.collective._running._shortcut import HAVE_SHORTCUTS, barrier, run_quickly
 from kungfu.collective._strategies import StrategyChoice
 from kungfu.native import KungFuError
 
@@ -28,18 +29,28 @@ Method = Callable[Concatenate["Group", P], T]
 def _both_forms(
     operation: Callable[Concatenate[Place, P], Operation[T]],
 ) -> tuple[Method[P, T], Method[P, Handle[T]]]:
+    has_shortcut = operation in HAVE_SHORTCUTS
+
     @wraps(operation)
-    def blocking(self: "Group", /, *args: P.args, **options: P.kwargs) -> T:
+    def blocking(self: "Group", /, *args: P.args, **options: P.kwargs) -> Any:
         engine = self._engine
-        result: T = run_blocking(engine, operation(engine.layout, *args, **options))
-        return result
+        if has_shortcut and len(args) == 1 and type(x := args[0]) is ndarray:
+            out = options.get("out")
+            others = len(options) - ("out" in options)
+            if not others:
+                return run_quickly(engine, operation, x, out, None, None)
+            if others == 1 and (option := "op" if "op" in options else "root") in options:
+                return run_quickly(engine, operation, x, out, option, options[option])
+        return run_blocking(engine, operation(engine.layout, *args, **options))
 
     @wraps(operation)
     def in_background(self: "Group", /, *args: P.args, **options: P.kwargs) -> Handle[T]:
         engine = self._engine
         task = Task(engine, operation(engine.layout, *args, **options))
+        # Made first, so that an interrupt cannot leave a task with no owner.
+        handle: Handle[T] = CollectiveHandle(task)
         task.start(background=True)
-        return CollectiveHandle(task)
+        return handle
 
     return blocking, in_background
 
@@ -109,15 +120,21 @@ class Group:
         timeout: float | None = None,
     ) -> Any:
         """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
-        if type(x) is ndarray and (out is x or out is None) and name is None and timeout is None:
-            return all_reduce_by_shortcut(self._engine, x, op, out)
+        if type(x) is ndarray and name is None and timeout is None:
+            return run_quickly(self._engine, operations.all_reduce, x, out, "op", op)
         return self._all_reduce(x, op=op, out=out, name=name, timeout=timeout)
+
+    def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
+        """Returns once every rank has called it."""
+        if name is None and timeout is None:
+            return barrier(self._engine)
+        return self._barrier(name=name, timeout=timeout)
 
     def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> "Group":
         """Every rank calls this with the same list, whose order gives the new group's ranks."""
         members = check_ranks(ranks, self.size())
-        run_blocking(self._engine, announce("new_group", str(members), timeout))
-        member = self._on_loop(self._communicator._connect_subgroup(members, timeout))
+        order = run_blocking(self._engine, announce("new_group", str(members), timeout))
+        member = self._on_loop(self._communicator._connect_subgroup(members, order, timeout))
         kind = _Outsider if member is None else Group
         return kind(self._session, [self.ranks[rank] for rank in members], member)
 
@@ -157,7 +174,7 @@ class Group:
     gather, gather_async = _both_forms(operations.gather)
     scatter, scatter_async = _both_forms(operations.scatter)
     all_to_all, all_to_all_async = _both_forms(operations.all_to_all)
-    barrier, barrier_async = _both_forms(operations.barrier)
+    _barrier, barrier_async = _both_forms(operations.barrier)
     consensus, consensus_async = _both_forms(operations.consensus)
     broadcast_object, broadcast_object_async = _both_forms(operations.broadcast_object)
     all_gather_object, all_gather_object_async = _both_forms(operations.all_gather_object)

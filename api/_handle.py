@@ -2,14 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from threading import TIMEOUT_MAX
+from time import monotonic
 from typing import Generic, TypeVar
 
 from kungfu._loop import LoopCall
 from kungfu.collective import PeerLostError
 from kungfu.collective._arguments import check_timeout
 from kungfu.collective._running import Task
+from kungfu.native import KungFuError
 
 T = TypeVar("T")
+
+
+class _StillRunningError(KungFuError, TimeoutError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"The call has not ended after {seconds:g} s. It can be waited for again.")
 
 
 class Handle(ABC, Generic[T]):
@@ -19,7 +27,10 @@ class Handle(ABC, Generic[T]):
 
     @abstractmethod
     def wait(self, *, timeout: float | None = None) -> T:
-        """Returns the call's result, or raises its error. `timeout` brings its deadline forward."""
+        """Returns the call's result, or raises its error.
+
+        After `timeout` seconds it raises `TimeoutError`, and the call goes on.
+        """
 
     @abstractmethod
     def done(self) -> bool:
@@ -34,7 +45,12 @@ class CollectiveHandle(Handle[T]):
 
     def wait(self, *, timeout: float | None = None) -> T:
         try:
-            result: T = self._task.wait(timeout)
+            if timeout is not None:
+                deadline = monotonic() + check_timeout(timeout, 0)
+                while not self._task.drive(max(0, deadline - monotonic())):
+                    if monotonic() >= deadline:
+                        raise _StillRunningError(timeout)
+            result: T = self._task.wait()
         except BaseException:
             self._task.keep_going()
             raise
@@ -60,8 +76,11 @@ class PeerHandle(Handle[T]):
 
     def wait(self, *, timeout: float | None = None) -> T:
         self.done()
+        if timeout is not None:
+            if not self._call.wait_at_most(min(check_timeout(timeout, 0), TIMEOUT_MAX)):
+                raise _StillRunningError(timeout)
         try:
-            return self._call.wait(None if timeout is None else check_timeout(timeout, 0))
+            return self._call.wait()
         except PeerLostError as error:
             self._on_lost(error.ranks)
             raise

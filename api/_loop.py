@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import uvloop
 
-from kungfu.collective import CollectiveTimeoutError
+from kungfu.collective._running import ON_THE_LOOP
 from kungfu.native import KungFuError
 
 T = TypeVar("T")
@@ -76,18 +76,13 @@ class LoopCall(Generic[T]):
     def done(self) -> bool:
         return self._ended.is_set()
 
-    def wait(self, timeout: float | None = None) -> T:
+    def wait_at_most(self, seconds: float | None) -> bool:
         if self._thread.is_current and not self.done():
-            raise KungFuError(
-                "A control handler runs on the router's thread, so it cannot wait for a call. "
-                "Use the *_async form without waiting, or hand the work to another thread."
-            )
-        if not self._ended.wait(timeout):
-            self.cancel()
-            if not self.done() or self._task.cancelled():
-                raise CollectiveTimeoutError(
-                    f"The call did not end within the {timeout:g} s given."
-                )
+            raise KungFuError(ON_THE_LOOP)
+        return self._ended.wait(seconds)
+
+    def wait(self) -> T:
+        self.wait_at_most(None)
         if self._task.cancelled():
             raise KungFuError("The call was cancelled.")
         return self._task.result()

@@ -14,6 +14,7 @@ from kungfu.collective._running import FORKED
 from kungfu.native import Arena, KungFuError
 
 world: Group | None = None
+_last_world: Group | None = None
 _session: Session | None = None
 _generation = 0
 _arena: Arena | None = None
@@ -22,7 +23,10 @@ _arena_lock = threading.Lock()
 
 
 def join() -> Group:
-    global world, _session, _generation
+    global world, _last_world, _session, _generation
+    # Without the lock, which a thread that is leaving holds while it waits for the router's.
+    if (joined := world) is not None:
+        return joined
     with _lock:
         if world is not None:
             return world
@@ -35,9 +39,14 @@ def join() -> Group:
         except BaseException:
             _session = None
             raise
-        world = Group(session, list(range(session.world.size)), session.world)
+        world = _last_world = Group(session, list(range(session.world.size)), session.world)
         _leave_at_exit()
         return world
+
+
+def last_world() -> Group:
+    """For questions such as `rank()`, which should not join again after a shutdown."""
+    return join() if _last_world is None else _last_world
 
 
 def init() -> None:
@@ -57,13 +66,15 @@ def empty(shape: int | Sequence[int], dtype: Any = "float32") -> Any:
 
 def _leave(*, in_a_hurry: bool) -> None:
     global world, _session
+    if (session := _session) is not None and session.thread.is_current:
+        raise KungFuError("A control handler cannot call kf.shutdown(). Use another thread.")
     with _lock:
         if _session is None or _session.is_forked:
             return
-        if _session.thread.is_current:
-            raise KungFuError("A control handler cannot call kf.shutdown(). Use another thread.")
-        session, _session, world = _session, None, None
-        session.leave(in_a_hurry=in_a_hurry)
+        try:
+            _session.leave(in_a_hurry=in_a_hurry)
+        finally:
+            _session = world = None
 
 
 def _on_exit() -> None:
@@ -72,7 +83,6 @@ def _on_exit() -> None:
 
 
 def _leave_at_exit() -> None:
-    # Registered last, so that it runs before the engines' own hooks.
     atexit.unregister(_on_exit)
     atexit.register(_on_exit)
     # A child of multiprocessing may end without running atexit.

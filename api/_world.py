@@ -5,18 +5,24 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from numpy import ndarray
+
 from kungfu import _state
 from kungfu._group import Group
+from kungfu.collective._operations import all_reduce as _all_reduce
+from kungfu.collective._running._shortcut import run_quickly
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _on_world(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
+def _on_world(
+    method: Callable[Concatenate[Group, P], T], find: Callable[[], Group] = _state.join
+) -> Callable[P, T]:
     @wraps(method)
     def function(*args: P.args, **options: P.kwargs) -> T:
         world = _state.world
-        return method(_state.join() if world is None else world, *args, **options)
+        return method(find() if world is None else world, *args, **options)
 
     _, *parameters = inspect.signature(method).parameters.values()
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -36,13 +42,15 @@ def all_reduce(
     world = _state.world
     if world is None:
         world = _state.join()
+    if type(x) is ndarray and name is None and timeout is None:
+        return run_quickly(world._engine, _all_reduce, x, out, "op", op)
     return world.all_reduce(x, op=op, out=out, name=name, timeout=timeout)
 
 
-rank = _on_world(Group.rank)
-size = _on_world(Group.size)
-local_rank = _on_world(Group.local_rank)
-local_size = _on_world(Group.local_size)
+rank = _on_world(Group.rank, _state.last_world)
+size = _on_world(Group.size, _state.last_world)
+local_rank = _on_world(Group.local_rank, _state.last_world)
+local_size = _on_world(Group.local_size, _state.last_world)
 new_group = _on_world(Group.new_group)
 new_queue = _on_world(Group.new_queue)
 set_strategy = _on_world(Group.set_strategy)

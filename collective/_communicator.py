@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -68,7 +67,6 @@ class Communicator:
         self._peer_calls = PeerCalls(router, addresses, self.rank, joined.label, engine.timeout)
         self._peer_calls.stall_warning = engine.stall_warning
         self._subgroups: list[Communicator] = []
-        self._subgroup_counts: Counter[int] = Counter()
         self._closing: asyncio.Task[None] | None = None
         self._owns_routers = False
 
@@ -113,7 +111,13 @@ class Communicator:
         addresses = check_addresses(addresses, router.address)
         strategy, tuning = resolve_strategy(choice, len(addresses)), check_tuning(tuning)
         joined = await join(
-            router, addresses, check_name(name), name_choice(strategy, tuning), arena, join_timeout
+            router,
+            addresses,
+            check_name(name),
+            name_choice(strategy, tuning),
+            arena,
+            join_timeout,
+            stall_warning,
         )
         membership, layout, board, doorbell, label = joined
         compiler = Compiler(layout, strategy, tuning)
@@ -123,6 +127,7 @@ class Communicator:
         self = cls(router, addresses, joined, engine)
         membership.on_cause = self._on_cause
         self._replay_causes()
+        router._dependents.append(self._close_with_router)
         await self._peer_calls.start()
         return self
 
@@ -142,8 +147,8 @@ class Communicator:
     async def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> Self | None:
         """Every rank calls this with the same list. Those that are not in it get None."""
         members = check_ranks(ranks, self.size)
-        await self._run(announce("new_group", str(members), timeout))
-        return await self._connect_subgroup(members, timeout)
+        order = await self._run(announce("new_group", str(members), timeout))
+        return await self._connect_subgroup(members, order, timeout)
 
     async def set_strategy(
         self,
@@ -197,12 +202,12 @@ class Communicator:
             raise
         return result
 
-    async def _connect_subgroup(self, members: list[int], timeout: float | None) -> Self | None:
+    async def _connect_subgroup(
+        self, members: list[int], order: int, timeout: float | None
+    ) -> Self | None:
         if self.rank not in members:
             return None
-        # Counted for each list, so that calls made at the same time cannot mix up their lanes.
-        self._subgroup_counts[key := hash_text(f"{self._joined.label}{members}")] += 1
-        name = f"subgroup {key:x}-{self._subgroup_counts[key]}"
+        name = f"subgroup {hash_text(self._joined.label):x}-{order}"
         engine = self._engine
         strategy = engine.compiler.strategy
         connecting = self._connect(
@@ -215,7 +220,7 @@ class Communicator:
             engine.arena,
             *(engine.timeout, timeout or engine.timeout, engine.stall_warning),
         )
-        group: Self = await engine.membership.unless_lost(asyncio.create_task(connecting))
+        group: Self = await engine.membership.unless_lost(asyncio.create_task(connecting), members)
         self._subgroups = [*(old for old in self._subgroups if old._closing is None), group]
         return group
 
@@ -241,6 +246,13 @@ class Communicator:
         if is_gone and cause.rank != self.rank:
             self._router.mark_lost(self._addresses[cause.rank], cause.text or "it has left")
 
+    async def _close_with_router(self, seconds: float) -> None:
+        try:
+            await self.close(timeout=seconds)
+        finally:
+            # Even if that was cancelled: the router is about to close our lanes.
+            self._engine.halt()
+
     async def _close(self, seconds: float) -> None:
         engine, membership = self._engine, self._joined.membership
         loop = asyncio.get_running_loop()
@@ -248,9 +260,9 @@ class Communicator:
             seconds = min(seconds, _BROKEN_CLOSE_SECONDS)
         subgroups = asyncio.gather(*(group.close(timeout=seconds) for group in self._subgroups))
         deadline = loop.time() + min(seconds, _UNFINISHED_CALLS_SECONDS)
-        while any(task.is_running for task in tuple(engine.tasks)) and loop.time() < deadline:
-            await asyncio.sleep(0.002)
         try:
+            while any(task.is_running for task in tuple(engine.tasks)) and loop.time() < deadline:
+                await asyncio.sleep(0.002)
             await self._peer_calls.close(timeout=seconds)
             await subgroups
         finally:
@@ -260,6 +272,7 @@ class Communicator:
             os.close(self._joined.doorbell)
             await membership.leave(finished, seconds, is_victim=engine.has_failed)
             await engine.lanes.finish(seconds)
+            self._router._dependents.remove(self._close_with_router)
 
     def _abandon_after_fork(self) -> None:
         self._engine.abandon_after_fork()

@@ -14,9 +14,9 @@ def check_tuning(tuning: Tuning | None) -> Tuning:
     return tuning or Tuning()
 
 
-def announce(call: str, detail: str, timeout: float | None) -> Operation[None]:
-    """A barrier that also makes sure that every rank has the same `detail`."""
-    yield Request(Signature(call, detail=detail), timeout=timeout)
+def announce(call: str, detail: str, timeout: float | None) -> Operation[int]:
+    """A barrier at which all must have the same `detail`. Returns a number that is its alone."""
+    return (yield Request(Signature(call, detail=detail), timeout=timeout))
 
 
 def switch_strategy(

@@ -7,7 +7,8 @@ import secrets
 from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
-from kungfu.collective._errors import MismatchError, PeerLostError
+from kungfu.collective._crowding import is_crowded, merge_censuses, own_census
+from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.collective._layout import Layout
 from kungfu.collective._membership import Board, Cause, Membership, share_board
 from kungfu.collective._signature import hash_text
@@ -37,6 +38,7 @@ async def join(
     choice: str,
     arena: Arena | None,
     timeout: float,
+    stall_warning: float,
 ) -> Joined:
     """`choice` names the strategy, which must be the same on all ranks."""
     rank = addresses.index(router.address)
@@ -46,6 +48,10 @@ async def join(
     members = [
         address for address, host in zip(addresses, hosts, strict=True) if host == hosts[rank]
     ]
+    warning = asyncio.get_running_loop().call_later(
+        stall_warning or timeout + 1,
+        lambda: logger.warning("On rank %d: %s", rank, membership.describe_join(stall_warning)),
+    )
     try:
         try:
             async with asyncio.timeout(timeout) as deadline:
@@ -56,11 +62,20 @@ async def join(
                     sharing = share_board(board, router, members, label, doorbell, arena, timeout)
                     await _unless_lost(membership, sharing)
                 is_ready = len(members) == 1 or board.mapping is not None
-                has_boards = await membership.combine(is_ready, min)
+                has_boards, census = await membership.combine(
+                    [is_ready, own_census(rank, host_of(router.address))],
+                    lambda ours, theirs: [
+                        ours[0] and theirs[0],
+                        merge_censuses(ours[1], theirs[1]),
+                    ],
+                )
         except TimeoutError:
             if not deadline.expired():
                 raise
-            raise membership.join_timeout_error(timeout) from None
+            message = membership.describe_join(timeout)
+            raise CollectiveTimeoutError(message, membership.waiting_for) from None
+        finally:
+            warning.cancel()
     except BaseException as error:
         # Ranks that disagree all find out by themselves, and a lost rank is already known.
         if not isinstance(error, MismatchError | PeerLostError):
@@ -77,7 +92,8 @@ async def join(
                 *(rank, name, board.failure),
             )
         board.close()
-    return Joined(membership, Layout(hosts, rank, has_boards=has_boards), board, doorbell, label)
+    layout = Layout(hosts, rank, has_boards=has_boards, is_crowded=is_crowded(census, rank))
+    return Joined(membership, layout, board, doorbell, label)
 
 
 async def _unless_lost(membership: Membership, work: Coroutine[Any, Any, None]) -> None:

@@ -14,7 +14,10 @@ class Hop(NamedTuple):
 class Layout:
     """`boards` lists the ranks that share each board. A rank alone on one has no real board."""
 
-    def __init__(self, hosts: tuple[int, ...], rank: int, *, has_boards: bool) -> None:
+    def __init__(
+        self, hosts: tuple[int, ...], rank: int, *, has_boards: bool, is_crowded: bool
+    ) -> None:
+        self.is_crowded = is_crowded
         self.hosts = hosts
         self.rank = rank
         self.size = len(hosts)

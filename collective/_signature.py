@@ -23,7 +23,8 @@ class Signature(NamedTuple):
     detail: str = ""  # stands for the array in errors
 
     def digest(self, strategy: str) -> int:
-        return hash_text(repr((*self, strategy)))
+        # A subclass of str, such as an enum's member, has a repr of its own.
+        return hash_text(repr((*self._replace(op="".join(self.op or "")), strategy)))
 
     def description(self, strategy: str) -> bytes:
         fields = (

@@ -20,9 +20,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 # Half of Linux's default limit on mappings. Using them all up would break malloc too.
 _MOST_ARRAYS = 32768
@@ -81,8 +83,11 @@ class Arena:
         """The length of the file, which never shrinks."""
         return os.fstat(self.fd).st_size
 
-    def allocate(self, nbytes: int) -> NDArray[np.uint8]:
+    def allocate(self, nbytes: int) -> "NDArray[np.uint8]":
         """Page-aligned memory, reserved now so that touching it never raises SIGBUS."""
+        # Not at the top, since the launcher and the router import this package and need no NumPy.
+        import numpy as np
+
         nbytes = operator.index(nbytes)
         if nbytes < 0:
             raise ValueError(f"cannot allocate {nbytes} bytes")

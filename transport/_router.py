@@ -2,7 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from inspect import iscoroutinefunction
 from typing import Any, Self, overload
 
@@ -77,6 +78,8 @@ class Router:
         self._mailbox, self._lanes = Mailbox(), LaneDesk()
         self._handlers = Handlers(self._mailbox)
         self._network: Network | None = None
+        # What uses our lanes from other threads, and so must be closed before them.
+        self._dependents: list[Callable[[float], Awaitable[None]]] = []
         self._closed: asyncio.Event | None = None
         self._why_unusable: str | None = "has not started. Use `async with`, or await start()."
 
@@ -114,6 +117,12 @@ class Router:
         seconds = self._greeter.link_timeout if timeout is None else self._seconds(timeout)
         if self._network is not None and self._network.resources.abandoned:
             return
+        async with AsyncExitStack() as closing:
+            closing.push_async_callback(self._close, seconds)
+            for close_dependent in self._dependents:
+                closing.push_async_callback(close_dependent, seconds)
+
+    async def _close(self, seconds: float) -> None:
         if self._closed is not None:
             await self._closed.wait()
             return

@@ -10,12 +10,13 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import msgpack
 
-from kungfu.collective._errors import CollectiveTimeoutError, name_ranks
+from kungfu.collective._errors import name_ranks
 from kungfu.collective._membership._causes import Cause, explain
 from kungfu.collective._membership._wire import Wire
 from kungfu.transport import Kind, Lane, Router, TransportError
@@ -24,6 +25,8 @@ _STEP, _CAUSE, _ROLL_CALL, _PRESENT = range(4)
 _ROLL_CALLS_KEPT = 256
 # Ranks that wait for the same call ask at about the same time. They share answers this fresh.
 _FRESH_SECONDS = 0.25
+# A rank may leave just after its part in forming a subgroup, which is then on its way to us.
+_LEAVER_SECONDS = 0.7
 
 
 class Membership:
@@ -39,7 +42,7 @@ class Membership:
         self._heard: set[tuple[str, int]] = set()
         self._steps: defaultdict[int, list[Any]] = defaultdict(list)
         self._news = asyncio.Event()
-        self._waiting_for: set[int] = set()
+        self.waiting_for: set[int] = set()
         self._roll_calls: dict[tuple[int, int], set[int]] = {}
         self._last_roll_call = (0.0, 0, 0)  # when, key, occasion
 
@@ -47,7 +50,7 @@ class Membership:
         neighbours = {
             (self.rank + d * sign) % self.size for d in self._distances for sign in (1, -1)
         }
-        self._waiting_for = set(neighbours)
+        self.waiting_for = set(neighbours)
         name = f"{self._name}/membership"
         ranks = {self._addresses[rank]: rank for rank in neighbours}
 
@@ -55,7 +58,7 @@ class Membership:
             if (peer := ranks.get(lane.peer)) is None or peer in self._wires:
                 return lane.close()
             self._wires[peer] = Wire(lane, partial(self._receive, peer), partial(self._end, peer))
-            self._waiting_for.discard(peer)
+            self.waiting_for.discard(peer)
             for _, cause in self.history:
                 self._wires[peer].send(msgpack.packb([_CAUSE, *cause]))
             self._news.set()
@@ -75,7 +78,7 @@ class Membership:
         self._router.on_lane(name, adopt)
         dials = [asyncio.create_task(dial(peer)) for peer in neighbours if peer > self.rank]
         try:
-            await self._until(lambda: bool(failures) or not self._waiting_for)
+            await self._until(lambda: bool(failures) or not self.waiting_for)
         finally:
             self._router.on_lane(name, None)
             for task in dials:
@@ -89,30 +92,29 @@ class Membership:
         for distance in self._distances:
             self._wires[(self.rank + distance) % self.size].send(msgpack.packb([_STEP, value]))
             source = (self.rank - distance) % self.size
-            self._waiting_for = {source}
+            self.waiting_for = {source}
             await self._until(partial(self._has_step, source))
             value = merge(value, self._steps[source].pop(0))
-        self._waiting_for = set()
+        self.waiting_for = set()
         return value
 
-    async def unless_lost(self, task: asyncio.Task[Any]) -> Any:
+    async def unless_lost(self, task: asyncio.Task[Any], needed: Sequence[int] = ()) -> Any:
         """Awaits a part of joining that needs other ranks, for as long as none has gone."""
         task.add_done_callback(lambda _: self._news.set())
         try:
-            await self._until(task.done)
+            await self._until(task.done, needed)
             return task.result()
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
-    def join_timeout_error(self, seconds: float) -> CollectiveTimeoutError:
-        missing = self._waiting_for
+    def describe_join(self, seconds: float) -> str:
+        missing = self.waiting_for
         where = ", ".join(self._addresses[rank] for rank in sorted(missing)[:4])
         waiting = f", waiting for {name_ranks(missing)} ({where})" if missing else ""
-        return CollectiveTimeoutError(
-            f"The group {self._name!r} did not form within {seconds:g} s{waiting}. Every rank must "
-            "connect with the same name and addresses, and be able to reach the others.",
-            missing,
+        return (
+            f"The group {self._name!r} has not formed after {seconds:g} s{waiting}. Every rank "
+            "must connect with the same name and addresses, and be able to reach the others."
         )
 
     def announce(self, cause: Cause, *, origin: int | None = None) -> None:
@@ -156,13 +158,18 @@ class Membership:
     def _has_step(self, source: int) -> bool:
         return bool(self._steps[source])
 
-    async def _until(self, is_met: Callable[[], bool]) -> None:
+    async def _until(self, is_met: Callable[[], bool], needed: Sequence[int] = ()) -> None:
+        """Raises if a rank fails, or one that is `needed` leaves."""
         while not is_met():
-            # A rank that leaves in good order has finished joining, so all we need is on its way.
-            if fatal := [entry for entry in self.history if entry[1].kind != "left"]:
-                raise explain(f"Joining the group {self._name!r}", self.rank, 0, fatal)
+            fatal = [entry for entry in self.history if entry[1].kind != "left"]
+            leavers = [entry for entry in self.history if entry[1].rank in needed]
+            grace = leavers[0][0] + _LEAVER_SECONDS - time.monotonic() if leavers else None
+            if fatal or (grace is not None and grace <= 0):
+                raise explain(f"Joining the group {self._name!r}", self.rank, 0, fatal or leavers)
             self._news.clear()
-            await self._news.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    await self._news.wait()
 
     def _note_present(self, key: int, occasion: int, rank: int, origin: int | None) -> None:
         present = self._roll_calls.get((key, occasion))

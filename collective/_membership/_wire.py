@@ -16,7 +16,7 @@ class Wire:
         self._lane, self._fd = lane, lane.socket.fileno()
         self._on_message, self._on_end = on_message, on_end
         self._loop = asyncio.get_running_loop()
-        self._unpacker = msgpack.Unpacker(read_size=4096, max_buffer_size=1 << 20)
+        self._unpacker = msgpack.Unpacker(read_size=4096, max_buffer_size=16 << 20)
         self._unsent = bytearray()
         self._flushed = asyncio.Event()
         self._flushed.set()

@@ -15,7 +15,6 @@ from kungfu.collective._operations._request import (
     Place,
     Request,
     check_root,
-    or_refuse,
     share_numbers,
 )
 from kungfu.collective._plan import Collective
@@ -73,7 +72,7 @@ def broadcast_object(
     view = update_array(length)
     signature = Signature(call, Collective.BROADCAST, view.dtype, (), None, root, None, _AN_OBJECT)
     yield Request(signature, view, view, name, timeout, is_last=False)
-    data = source or (yield from or_refuse(group, call, lambda: _room_for(int(length))))
+    data = source or _room_for(int(length))
     yield Request(signature._replace(dtype=data.dtype, shape=data.shape), source, data)
     return obj if group.rank == root else pickle.loads(data.bytes().data)
 
@@ -85,7 +84,7 @@ def all_gather_object(
     call, source = "all_gather_object", _pickled(obj)
     table = yield from share_numbers(group, call, [source.nbytes], _AN_OBJECT, name, timeout)
     lengths = tuple(table[:, 0].tolist())
-    target = yield from or_refuse(group, call, lambda: _room_for(sum(lengths)))
+    target = _room_for(sum(lengths))
     signature = Signature(
         call, Collective.ALL_GATHER, source.dtype, rows=lengths, detail=_AN_OBJECT
     )

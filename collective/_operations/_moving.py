@@ -23,7 +23,6 @@ from kungfu.collective._operations._request import (
     check_root,
     elementwise_views,
     first_axis,
-    or_refuse,
     share_numbers,
     target_for,
 )
@@ -99,9 +98,7 @@ def _gather(
         table = yield from share_numbers(group, call, [count], _rows_of(source), name, timeout)
         rows, row = tuple(table[:, 0].tolist()), source.shape[1:]
         signature = signature._replace(shape=row, rows=rows, detail=_rows_of(source))
-        target = yield from or_refuse(
-            group, call, lambda: target_for(source, out, (sum(rows), *row)) if receives else None
-        )
+        target = target_for(source, out, (sum(rows), *row)) if receives else None
     else:
         target = target_for(source, out, (group.size, *source.shape)) if receives else None
     yield Request(signature, source, target, name, timeout)
@@ -136,19 +133,17 @@ def scatter(
         "scatter", Collective.BROADCAST, view.dtype, view.shape, None, root, detail="an array"
     )
     yield Request(signature, view, view, name, timeout, is_last=False)
-
-    def prepare() -> tuple[tuple[int, ...], View]:
-        if source is not None:
-            return source.shape, target_for(source, out, source.shape[1:])
+    if source is not None:
+        shape, target = source.shape, target_for(source, out, source.shape[1:])
+    else:
         unpacker = msgpack.Unpacker(use_list=False)
         unpacker.feed(header)
         dtype_name, shape, is_tensor = unpacker.unpack()
         dtype = resolve_dtype(dtype_name)
         if out is None:
-            return shape, new_host_array(dtype, shape[1:], prefer_tensor=is_tensor)
-        return shape, write_array(out, dtype, shape[1:])
-
-    shape, target = yield from or_refuse(group, "scatter", prepare)
+            target = new_host_array(dtype, shape[1:], prefer_tensor=is_tensor)
+        else:
+            target = write_array(out, dtype, shape[1:])
     signature = Signature("scatter", Collective.SCATTER, target.dtype, shape, None, root)
     yield Request(signature, source if group.rank == root else None, target)
     return target.result()
@@ -181,7 +176,7 @@ def all_to_all(
         rows, row = tuple(table.ravel().tolist()), source.shape[1:]
         signature = signature._replace(shape=row, rows=rows, detail=detail)
         shape = (sum(rows[group.rank :: group.size]), *row)
-        target = yield from or_refuse(group, "all_to_all", lambda: target_for(source, out, shape))
+        target = target_for(source, out, shape)
     yield Request(signature, source, target, name, timeout)
     return target.result()
 

@@ -17,7 +17,7 @@ from kungfu.collective._operations._request import (
     target_for,
 )
 from kungfu.collective._plan import Collective
-from kungfu.collective._signature import Signature
+from kungfu.collective._signature import Signature, hash_text
 from kungfu.native import OP_CODES, lib
 
 
@@ -121,7 +121,11 @@ def grouped_all_reduce(
         by_dtype.setdefault(source.dtype, []).append((source, target))
     fused = [_fuse([source for source, _ in members]) for members in by_dtype.values()]
     listing = ", ".join(describe(source.dtype, source.shape) for source, _ in pairs)
-    signature = Signature("grouped_all_reduce", op=op, detail=f"{len(pairs)} arrays ({listing})")
+    # Errors cut a long listing short, so its fingerprint comes first.
+    mark = f" with shapes #{hash_text(listing) & 0xFFFF:04x}" if len(listing) > 60 else ""
+    signature = Signature(
+        "grouped_all_reduce", op=op, detail=f"{len(pairs)} arrays{mark} ({listing})"
+    )
 
     if not fused:
         yield Request(signature, name=name, timeout=timeout)

@@ -1,11 +1,11 @@
 """An operation is a generator with no I/O: it yields requests, and returns the user's result.
 
 Everything up to its first request runs in the user's call, so that is where arguments are checked.
-An operation that must first learn sizes from other ranks yields more than one request.
+An operation that must first learn sizes from other ranks yields more than one request. Each
+yield evaluates to the request's place in the order that the ranks agreed on.
 """
 
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections.abc import Generator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -19,7 +19,6 @@ from kungfu.collective._arrays import (
     update_array,
     write_array,
 )
-from kungfu.collective._errors import MismatchError
 from kungfu.collective._plan import Collective
 from kungfu.collective._signature import Signature
 
@@ -41,7 +40,7 @@ class Request(NamedTuple):
     is_last: bool = True
 
 
-Operation = Generator[Request, None, T]
+Operation = Generator[Request, int, T]
 
 
 def check_root(group: Place, root: int) -> int:
@@ -69,16 +68,6 @@ def elementwise_views(x: Any, out: Any) -> tuple[View, View]:
 def refusal(call: str, rank: int, reason: str) -> Request:
     """A request that matches no other rank's, so that they raise rather than wait for ours."""
     return Request(Signature(call, detail=f"nothing (rank {rank}: {reason})"))
-
-
-def or_refuse(group: Place, call: str, prepare: Callable[[], T]) -> Operation[T]:
-    """For what can fail on one rank alone after the call has begun."""
-    try:
-        return prepare()
-    except Exception as error:
-        with suppress(MismatchError):
-            yield refusal(call, group.rank, str(error) or type(error).__name__)
-        raise
 
 
 def share_numbers(

@@ -38,14 +38,16 @@ class Compiler:
 
     def _compile(self, signature: Signature) -> Program:
         layout, collective, name = self._layout, signature.collective, self._name
-        if collective is not None and self.strategy.name.startswith("function "):
+        if collective is None:
+            # So that ranks whose strategies have come apart can still agree on a new one.
+            return Program(signature.digest(""), signature.description(name))
+        if self.strategy.name.startswith("function "):
             name = f"{name} ({self._proof(collective, signature.root or 0)})"
         program = Program(signature.digest(name), signature.description(name))
-        if collective is None:
-            return program
         extent = Extent(signature, layout.size, layout.rank)
         program.native.input_bytes = extent.input * extent.unit_bytes
         program.native.output_bytes = extent.output * extent.unit_bytes
+        program.native.may_run_in_place = collective in ELEMENTWISE
         program.input_rows, program.output_rows = extent.input_rows, extent.output_rows
         is_auto = self.strategy.name == "AUTO"
         if is_auto and self._is_small(signature, extent):

@@ -18,10 +18,7 @@ class Call:
     __slots__ = ("mirror", "native", "program", "request")
 
     def __init__(self, request: Request, program: Program, native: Any) -> None:
-        if not native:
-            raise MemoryError("no memory is left for a collective call")
-        self.request, self.program = request, program
-        self.native = ffi.gc(native, lib.kf_call_free)
+        self.request, self.program, self.native = request, program, native
         self.mirror: Mirror | None = None
 
     def release_arrays(self) -> None:
@@ -50,9 +47,9 @@ def prepare_call(request: Request, program: Program, arena: Arena | None) -> Cal
         reads = mirror.source_address if loads else reads
         writes = mirror.target_address if stores else writes
 
-    call = Call(
-        request, program, lib.kf_call_new(program.native, _ORIGIN + reads, _ORIGIN + writes)
-    )
+    if not (native := lib.kf_call_new(program.native, _ORIGIN + reads, _ORIGIN + writes)):
+        raise MemoryError("no memory is left for a collective call")
+    call = Call(request, program, ffi.gc(native, lib.kf_call_free))
     if mirror is not None:
         call.mirror, call.native.mirror = mirror, mirror.handle
     elif program.may_go_direct and arena is not None and target is not None:

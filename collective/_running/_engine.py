@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -18,6 +19,7 @@ from kungfu.native import Arena, KungFuError, cuda_error_text, ffi, lib
 from kungfu.transport import Lane, Router, TransportError
 
 if TYPE_CHECKING:
+    from kungfu.collective._running._shortcut import Shortcut
     from kungfu.collective._running._task import Task
 
 # A rank may exit without a goodbye just after its last call, which others are still finishing.
@@ -27,6 +29,16 @@ _LOSS_GRACE_SECONDS = 0.25
 _LANE_GRACE_SECONDS = 0.4
 # Keys of unnamed calls count up from 1. The other two kinds have a high bit set.
 NAMED_KEY, CONTINUATION_KEY = 1 << 63, 1 << 62
+
+_open_engines: set["Engine"] = set()
+
+
+# Registered on import, so that it runs after any hook that leaves in good order.
+@atexit.register
+def _halt_open_engines() -> None:
+    """A worker must end before the interpreter frees the arrays that it works on."""
+    for engine in tuple(_open_engines):
+        engine.halt()
 
 
 class Engine:
@@ -51,15 +63,16 @@ class Engine:
             arena,
         )
         self.timeout, self.stall_warning = timeout, stall_warning
-        self.loop = asyncio.get_running_loop()
+        self.loop, self.loop_thread = asyncio.get_running_loop(), threading.get_ident()
         # Every task that the C engine may know, which keeps its memory alive.
         self.tasks: set[Task] = set()
         # Those that need a key of their own: by that of their name, or else by their id.
         self.keyed_tasks: dict[int, Task] = {}
         self.dropped: deque[Task] = deque()
         self.watched: set[Task] = set()
-        # Programs that a blocking all-reduce may run with no task, by (dtype, shape, op).
-        self.shortcuts: dict[tuple[Any, ...], Program] = {}
+        self.shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+        # Those of interrupted shortcuts, which have no task to keep them alive.
+        self.programs_in_use: set[Program] = set()
         self.on_peer_lost: Callable[[Iterable[int]], None] | None = None
         self.has_failed = False
         self.is_forked = False
@@ -73,7 +86,7 @@ class Engine:
             "size": layout.size,
             "doorbell": doorbell,
             "notifier": self._notifier,
-            "crowded": layout.hosts.count(layout.hosts[layout.rank]) > len(os.sched_getaffinity(0)),
+            "crowded": layout.is_crowded,
             "hops": ffi.new("kf_hop[]", hops),
             "hop_count": len(hops),
             "board": ffi.NULL if board.mapping is None else board.mapping.pointer,
@@ -87,8 +100,7 @@ class Engine:
             os.close(self._notifier)
             raise MemoryError("no memory is left for a group")
         self.native = ffi.gc(native, lib.kf_engine_free)
-        # If nobody closes it, the worker must still end before the interpreter frees the arrays.
-        atexit.register(self._close_native)
+        _open_engines.add(self)
 
     def start(self, router: Router, addresses: list[str], lane_name: str) -> None:
         rank = self.layout.rank
@@ -112,6 +124,14 @@ class Engine:
         lib.kf_engine_stop(self.native, 0)
         self.call_on_loop(self.membership.announce, cause)
 
+    def detach(self, call: Any, label: str) -> None:
+        """For any thread: returns once the engine has no more use for the call's arrays."""
+        if not lib.kf_detach(self.native, call):
+            text = f"was interrupted in {label}, whose arrays cannot be set aside."
+            self.give_up(Cause("failed", self.layout.rank, text=text))
+            while lib.kf_wait(self.native, call, _LOSS_GRACE_SECONDS) == lib.KF_PENDING:
+                pass
+
     def call_on_loop(self, function: Callable[..., object], *arguments: object) -> None:
         with suppress(RuntimeError):  # The loop has closed, and the group with it.
             self.loop.call_soon_threadsafe(function, *arguments)
@@ -130,8 +150,8 @@ class Engine:
 
     def close(self) -> int:
         """Ends every call. Returns how many had finished."""
-        self._close_native()
-        atexit.unregister(self._close_native)
+        self.halt()
+        _open_engines.discard(self)
         self.shortcuts.clear()
         self.arena = None
         for timer in self._timers.values():
@@ -145,7 +165,8 @@ class Engine:
         self.is_forked = True
         self.shortcuts.clear()
 
-    def _close_native(self) -> None:
+    def halt(self) -> None:
+        """Ends every call and the worker, after which no lane is touched. For any thread."""
         if os.getpid() == self._process:
             lib.kf_engine_close(self.native)
 

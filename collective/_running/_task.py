@@ -2,16 +2,21 @@
 
 A task ends when its result is collected. One that is interrupted keeps its place in the queue and
 finishes on private copies, so that later calls still pair up with the right ones on other ranks.
+If it still owes them a request, it sends a refusal, so that they raise rather than wait.
+
+A signal's handler can raise at any line here. A call is therefore stored before it is submitted,
+and the C engine is asked whether it was.
 """
 
 import asyncio
+import logging
 import threading
 from functools import lru_cache
 from time import monotonic
 from typing import Any
 
 from kungfu.collective._arguments import check_name, check_timeout
-from kungfu.collective._membership import Cause
+from kungfu.collective._errors import MismatchError
 from kungfu.collective._operations import Operation, Request, refusal
 from kungfu.collective._running._call import Call, prepare_call
 from kungfu.collective._running._engine import CONTINUATION_KEY, NAMED_KEY, Engine
@@ -22,9 +27,14 @@ from kungfu.native import KungFuError, ffi, lib
 # Python runs signal handlers only between waits, and a signal may have gone to another thread.
 _WAIT_SECONDS = 0.05
 _PENDING, _DONE = lib.KF_PENDING, lib.KF_DONE
+_INTERRUPTED = "the call was interrupted"
 FORKED = (
     "This process was forked from a rank, and is not one itself. "
     "Make collective calls in the parent, not in DataLoader workers or other children."
+)
+ON_THE_LOOP = (
+    "A control handler runs on the router's thread, so it cannot wait for a call. "
+    "Use the *_async form without waiting, or hand the work to another thread."
 )
 
 
@@ -35,61 +45,72 @@ def _key_of(name: str) -> int:
 
 class Task:
     _call: Call | None = None
+    _newest_call: Call | None = None  # perhaps not yet submitted
     _key: int | None = None
     _patience: Patience | None = None
     _waker: asyncio.Event | None = None
-    _is_abandoned = _is_over = False
+    _abandoned_because: str | None = None
+    _is_over = False
     _result: Any = None
     _error: BaseException | None = None
 
     def __init__(self, engine: Engine, operation: Operation[Any]) -> None:
         if engine.is_forked:
             raise KungFuError(FORKED)
-        self._engine, self._operation = engine, operation
-        self._first = first = next(operation)
+        # Kept, because all ranks must use one strategy for all of a task's requests.
+        self._engine, self._compiler, self._operation = engine, engine.compiler, operation
+        self.first = first = next(operation)
         self._timeout = check_timeout(first.timeout, engine.timeout)
         self._started = monotonic()
         self._lock = threading.RLock()
 
     def start(self, *, background: bool) -> None:
         """Without `background`, the caller must go on to `wait` or `abandon`."""
-        engine, first = self._engine, self._first
+        engine, first = self._engine, self.first
         if engine.dropped:
             _sweep(engine)
         name_key = 0 if first.name is None else _key_of(check_name(first.name))
-        if name_key or not first.is_last:
-            self._reserve(name_key or id(self))
-        engine.tasks.add(self)
         try:
+            if name_key or not first.is_last:
+                self._reserve(name_key or id(self))
+            engine.tasks.add(self)
             self._submit(first, name_key, background)
-        except Exception:
-            self._retire()
+            if background and not first.is_last:
+                self._watch()
+        except BaseException:
+            self.abandon()
             raise
-        if background and not first.is_last:
-            self._watch()
 
-    def adopt(self, call: Call) -> None:
-        """Takes over a call that is already in the engine, in place of `start`."""
+    def wait_for(self, call: Call) -> Any:
+        """In place of `start` and `wait`, for a call that someone else has submitted and owns."""
         self._call = call
-        self._engine.tasks.add(self)
+        return self.wait()
 
     def wait(self, timeout: float | None = None) -> Any:
-        engine = self._engine
+        """`timeout` brings the deadline forward."""
         if timeout is not None:
-            self._timeout = min(
-                self._timeout, monotonic() - self._started + check_timeout(timeout, 0)
-            )
-        seconds = min(_WAIT_SECONDS, self._timeout)
+            limit = monotonic() - self._started + check_timeout(timeout, 0)
+            self._timeout = min(self._timeout, limit)
+        while not self.drive(min(_WAIT_SECONDS, self._timeout)):
+            pass
+        return self._outcome()
+
+    def drive(self, seconds: float) -> bool:
+        """Waits a little, and returns whether the result is ready. If not, call again or leave
+        the rest to `keep_going`."""
+        engine = self._engine
         while not self._is_over:
             if engine.is_forked:
                 raise KungFuError(FORKED)
             call = self._call
             assert call is not None
-            if lib.kf_wait(engine.native, call.native, seconds) == _PENDING:
-                seconds = min(_WAIT_SECONDS, self._be_patient(call))
-            else:
-                self._proceed(call, background=False)
-        return self._outcome()
+            if lib.kf_wait(engine.native, call.native, min(seconds, _WAIT_SECONDS)) == _PENDING:
+                if threading.get_ident() == engine.loop_thread:
+                    raise KungFuError(ON_THE_LOOP)
+                self._be_patient(call)
+                return False
+            self._proceed(call, background=False)
+        return True
 
     async def wait_on_loop(self) -> Any:
         self._waker = waker = asyncio.Event()
@@ -122,28 +143,26 @@ class Task:
         if not self._is_over and not self._engine.is_forked:
             self._watch()
 
-    def abandon(self) -> None:
+    def abandon(self, reason: str = _INTERRUPTED) -> None:
         """Gives the arrays back to the caller at once."""
         engine = self._engine
         with self._lock:
+            if self._newest_call is not None and lib.kf_call_is_submitted(self._newest_call.native):
+                self._call = self._newest_call
             call = self._call
-            if self._is_over or engine.is_forked:
+            if engine.is_forked:
                 return
-            if call is None:
+            if call is None or self._is_over:
                 return self._retire()
-            self._is_abandoned = True
-            if not lib.kf_detach(engine.native, call.native):
-                text = f"was interrupted in {self._label()}, whose arrays cannot be set aside."
-                engine.give_up(Cause("failed", engine.layout.rank, text=text))
-                while lib.kf_wait(engine.native, call.native, _WAIT_SECONDS) == _PENDING:
-                    pass
+            self._abandoned_because = self._abandoned_because or reason
+            engine.detach(call.native, self._label())
             call.release_arrays()
             self._operation.close()
             self._watch()
 
     def drop(self) -> None:
         """Nobody will collect the result. Safe inside a finalizer."""
-        if not self._is_over:
+        if self._call is not None and not self._is_over:
             self._engine.dropped.append(self)
 
     def notice_end(self) -> None:
@@ -155,21 +174,21 @@ class Task:
             if call is not self._call:
                 return
             self._engine.watched.discard(self)
-            if self._is_abandoned or (self._waker is None and not call.request.is_last):
-                self._proceed(call, background=True)
-            elif self._waker is not None:
+            if self._waker is not None:
                 self._waker.set()
+            if self._abandoned_because or (self._waker is None and not call.request.is_last):
+                self._proceed(call, background=True)
 
     @property
     def is_running(self) -> bool:
         """Whether other ranks still need something of it."""
         call = self._call
-        if call is None or self._is_over or self._is_abandoned:
+        if call is None or self._is_over or self._abandoned_because:
             return False
         return bool(lib.kf_call_state(call.native) == _PENDING or not call.request.is_last)
 
     def _label(self) -> str:
-        call, name = self._first.signature.call, self._first.name
+        call, name = self.first.signature.call, self.first.name
         return call if name is None else f'{call} "{name}"'
 
     def _reserve(self, key: int) -> None:
@@ -181,22 +200,21 @@ class Task:
                 f"{lib.KF_MAX_KEYED_CALLS} named calls are already in flight, which is the limit. "
                 "Wait for some of them, or use grouped_all_reduce."
             )
+        self._key = key
         if engine.keyed_tasks.setdefault(key, self) is not self:
             raise ValueError(
-                f'the name "{self._first.name}" is still in flight. '
+                f'the name "{self.first.name}" is still in flight. '
                 "Wait for the earlier call, or give this one another name."
             )
-        self._key = key
 
     def _submit(self, request: Request, key: int, background: bool) -> None:
         engine = self._engine
-        program = engine.compiler.program(request.signature)
+        program = self._compiler.program(request.signature)
         if program.peers and not program.peers <= engine.lanes.needed:
             engine.lanes.need(program.peers)
-        call = prepare_call(request, program, engine.arena)
-        call.native.key = key
+        self._newest_call = call = prepare_call(request, program, engine.arena)
+        lib.kf_submit(engine.native, call.native, key, background)
         self._call = call
-        lib.kf_submit(engine.native, call.native, background)
 
     def _watch(self) -> None:
         engine, call = self._engine, self._call
@@ -216,51 +234,48 @@ class Task:
         with self._lock:
             if call is not self._call or self._is_over:
                 return
-            if call.mirror is not None:
-                call.mirror.close()
             try:
-                request = self._next_request(call)
-                key = CONTINUATION_KEY | call.native.order
-                try:
-                    self._submit(request, key, background)
-                except Exception as error:
-                    # The other ranks are waiting for this request.
-                    self._submit(self._refusal(str(error)), key, background)
-                    self._error = error
-            except StopIteration as stop:
-                self._result = stop.value
-                self._retire()
+                if call.mirror is not None:
+                    call.mirror.close()
+                if (request := self._next_request(call)) is None:
+                    return self._retire()
+                self._submit(request, CONTINUATION_KEY | call.native.order, background)
+                if background and (self._abandoned_because or not request.is_last):
+                    self._watch()
             except Exception as error:
                 self._error = self._error or error
-                self._retire()
-            else:
-                if background and (self._is_abandoned or not request.is_last):
-                    self._watch()
+                self.abandon(str(error) or type(error).__name__)
+            except BaseException:
+                self._error = KungFuError(f"{self._label()} was interrupted, and has no result.")
+                self.abandon()
+                raise
 
-    def _next_request(self, call: Call) -> Request:
-        state = lib.kf_call_state(call.native)
-        if self._is_abandoned:
+    def _next_request(self, call: Call) -> Request | None:
+        native, state = call.native, lib.kf_call_state(call.native)
+        if self._abandoned_because:
             if state != _DONE or call.request.is_last:
-                raise StopIteration
-            return self._refusal("the call was interrupted")
+                return None
+            rank = self._engine.layout.rank
+            return refusal(self.first.signature.call, rank, self._abandoned_because)
         if state == _DONE:
-            return next(self._operation)
-        if state == lib.KF_STOPPED:
-            raise self._engine.error_for(self._label())
-        native = call.native
-        sides = {native.ranks[side]: ffi.string(native.descriptions[side]) for side in (0, 1)}
-        return self._operation.throw(mismatch_error(self._label(), sides))
-
-    def _refusal(self, reason: str) -> Request:
-        return refusal(self._first.signature.call, self._engine.layout.rank, reason)
+            try:
+                return self._operation.send(native.order)
+            except StopIteration as stop:
+                self._result = stop.value
+        elif state == lib.KF_STOPPED:
+            self._error = self._engine.error_for(self._label())
+        else:
+            sides = {native.ranks[side]: ffi.string(native.descriptions[side]) for side in (0, 1)}
+            self._error = mismatch_error(self._label(), sides)
+        return None
 
     def _retire(self) -> None:
         engine = self._engine
         self._is_over = True
         engine.tasks.discard(self)
         engine.watched.discard(self)
-        if self._key is not None:
-            engine.keyed_tasks.pop(self._key, None)
+        if self._key is not None and engine.keyed_tasks.get(self._key) is self:
+            del engine.keyed_tasks[self._key]
 
     def _outcome(self) -> Any:
         if self._error is not None:
@@ -277,10 +292,17 @@ def _sweep(engine: Engine, most: int = 2) -> None:
             return
         if task.is_running or not task.poll():
             engine.dropped.append(task)
+        elif isinstance(task._error, MismatchError):
+            logging.getLogger("kungfu").warning(
+                "A call that nobody waited for failed: %s", task._error
+            )
 
 
 def run_blocking(engine: Engine, operation: Operation[Any]) -> Any:
-    task = Task(engine, operation)
+    return run_task(Task(engine, operation))
+
+
+def run_task(task: Task) -> Any:
     try:
         task.start(background=False)
         return task.wait()

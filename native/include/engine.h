@@ -36,14 +36,14 @@ typedef struct {
     const int *doorbells, *arenas;
 } kf_setup;
 
-enum kf_state { KF_DONE, KF_MISMATCHED, KF_STOPPED, KF_PENDING };
+enum kf_state { KF_DONE, KF_MISMATCHED, KF_STOPPED, KF_PENDING, KF_DECLINED };
 
 typedef struct {
     const kf_program *program;
     void *input, *output;
     kf_mirror *mirror;
     int64_t shared_input, shared_output; /* offsets in this rank's arena, or -1 */
-    uint64_t key;                        /* 0: the next unnamed call, which is given its key here */
+    uint64_t key;
     /* Set by the engine, and valid once the call has ended. */
     uint64_t order;
     int ranks[2]; /* two ranks that disagree, and what they passed */
@@ -78,8 +78,9 @@ kf_call *kf_call_new(const kf_program *program, void *input, void *output);
 void kf_call_free(kf_call *call);
 int kf_call_state(kf_call *call);
 int kf_call_is_agreed(kf_call *call);
-/* With `background` 0, the caller must go on to kf_wait. */
-void kf_submit(kf_engine *engine, kf_call *call, int background);
+int kf_call_is_submitted(kf_call *call);
+/* Key 0 makes it the next unnamed call. With `background` 0, the caller must go on to kf_wait. */
+void kf_submit(kf_engine *engine, kf_call *call, uint64_t key, int background);
 /* Returns the call's state: when it ends, on a signal, or after about `seconds`. While that is
  * KF_PENDING, nobody may be driving: the caller must go on to kf_wait, kf_watch or kf_detach. */
 int kf_wait(kf_engine *engine, kf_call *call, double seconds);
@@ -89,8 +90,12 @@ int kf_watch(kf_engine *engine, kf_call *call);
  * Returns 0 if it cannot, because memory is short or others reach the arrays directly. */
 int kf_detach(kf_engine *engine, kf_call *call);
 
-/* A whole unnamed call in one step. Unless it returns KF_DONE, the call is left parked. */
+/* A whole unnamed call in one step. KF_DECLINED: no call was made, as when the arrays overlap.
+ * With any other result but KF_DONE, the call is left parked with this thread. */
 int kf_run(kf_engine *engine, const kf_program *program, void *input, void *output);
-/* Whether this thread has a parked call, and the handing over of it. */
-int kf_parked(void);
-kf_call *kf_unpark(void);
+int kf_run_shared(kf_engine *engine, const kf_program *program, void *input, void *output,
+                  int64_t shared_input, int64_t shared_output);
+/* The call that this thread parked last, if it was made with these arguments. Otherwise NULL. */
+kf_call *kf_parked(const kf_program *program, void *output);
+/* Frees that call, or has the engine do so when it ends. */
+void kf_unpark(kf_engine *engine, kf_call *call);

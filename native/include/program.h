@@ -78,6 +78,7 @@ typedef struct {
     kf_ride ride;    /* count 0: the stages do the work */
     const kf_stage *stages;
     int stage_count;
+    int may_run_in_place;
     uint64_t input_bytes, output_bytes, carry_bytes;
     char description[KF_DESCRIPTION_BYTES];
 } kf_program;

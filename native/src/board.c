@@ -2,7 +2,10 @@
  *
  * In each step a member fills one of its two slots, publishes it, waits until all have published,
  * and reads theirs. Publishing step t+1 says that it has read step t, so a member that has seen
- * everyone's t+1 may fill the slot of step t again. Every word has a single writer. */
+ * everyone's t+1 may fill the slot of step t again. In any step, a word has a single writer.
+ *
+ * Memory that had one reader is next written by that reader, whose cache already owns it. Between
+ * cores that share no cache, this is over twice as fast as writing to a fixed place. */
 #include "state.h"
 
 /* Two lines, because processors fetch cache lines in pairs. */
@@ -30,16 +33,26 @@ static member_area *area(kf_engine *e, int member) {
     return (member_area *)e->setup.board + member;
 }
 
+static int is_swapped(uint64_t step) { return step >> 1 & 1; }
+
+static slot *slot_of(kf_engine *e, int member, uint64_t step) {
+    return &area(e, e->setup.members == 2 ? member ^ is_swapped(step) : member)->slots[step & 1];
+}
+
 static int has_published(kf_engine *e, int member, uint64_t step) {
-    return atomic_load(&area(e, member)->slots[step & 1].step) >= step;
+    return atomic_load(&slot_of(e, member, step)->step) >= step;
 }
 
-char *board_next_slot(kf_engine *e) {
-    return area(e, e->setup.member)->slots[(e->board_step + 1) & 1].data;
-}
+char *board_next_slot(kf_engine *e) { return slot_of(e, e->setup.member, e->board_step + 1)->data; }
 
-const char *board_slot(kf_engine *e, int member) {
-    return area(e, member)->slots[e->board_step & 1].data;
+const char *board_slot(kf_engine *e, int member) { return slot_of(e, member, e->board_step)->data; }
+
+char *board_cell(kf_engine *e, int from, int to, uint64_t cell_bytes, int of_next_step) {
+    uint64_t step = e->board_step + (uint64_t)of_next_step;
+    /* The cell between two members changes direction. A pair's whole slots already do. */
+    int owner = is_swapped(step) && e->setup.members > 2 ? to : from;
+    int place = e->setup.members == 2 ? from != to : from + to - owner;
+    return (char *)slot_of(e, owner, step) + LINE + (uint64_t)place * cell_bytes;
 }
 
 void board_publish(kf_engine *e) {
@@ -47,7 +60,7 @@ void board_publish(kf_engine *e) {
     uint64_t step = ++e->board_step;
     e->members_seen = 0;
     /* Sequentially consistent, like the sleeper's side: one of the two sees the other's store. */
-    atomic_store(&area(e, self)->slots[step & 1].step, step);
+    atomic_store(&slot_of(e, self, step)->step, step);
     for (int member = 0; member < e->setup.members; member++) {
         if (member == self) continue;
         int waits_for = atomic_load(&area(e, member)->flags.waits_for);
@@ -58,7 +71,8 @@ void board_publish(kf_engine *e) {
 
 int board_all_published(kf_engine *e) {
     for (; e->members_seen < e->setup.members; e->members_seen++) {
-        if (!has_published(e, e->members_seen, e->board_step)) {
+        if (e->members_seen != e->setup.member &&
+            !has_published(e, e->members_seen, e->board_step)) {
             e->wants.member = e->members_seen + 1;
             return 0;
         }

@@ -10,10 +10,11 @@
 /* The call's owner may free it as soon as its state is stored. */
 void end_call(kf_engine *e, call *c, int state) {
     pthread_mutex_lock(&e->lock);
-    int watched = c->watched, awaited = c->awaited;
+    int watched = c->watched, awaited = c->awaited, orphaned = c->orphaned;
     e->open_calls--;
     atomic_store_explicit(&c->state, state, memory_order_release);
     pthread_mutex_unlock(&e->lock);
+    if (orphaned) kf_call_free(&c->public);
     if (awaited) pthread_cond_broadcast(&e->call_ended);
     if (watched) signal_eventfd(e->setup.notifier);
 }
@@ -66,6 +67,8 @@ static int start_worker(kf_engine *e) {
     /* Signals must reach Python's threads, and a new thread inherits our mask. */
     sigset_t all, before;
     sigfillset(&all);
+    sigdelset(&all, SIGSEGV);
+    sigdelset(&all, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(&e->worker, NULL, work, e);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -98,14 +101,15 @@ void release_role(kf_engine *e) {
     unlock_and_delegate(e, 0);
 }
 
-void kf_submit(kf_engine *e, kf_call *public, int background) {
+void kf_submit(kf_engine *e, kf_call *public, uint64_t key, int background) {
     call *c = (call *)public;
+    c->submitted = 1;
     pthread_mutex_lock(&e->lock);
     if (e->closing) {
         atomic_store(&c->state, KF_STOPPED);
     } else {
-        c->unnamed = !public->key;
-        if (c->unnamed) public->key = atomic_fetch_add(&e->unnamed, 1) + 1;
+        c->unnamed = !key;
+        public->key = key ? key : atomic_fetch_add(&e->unnamed, 1) + 1;
         queue_push(&e->inbox, c);
         e->open_calls++;
         call_for_attention(e);

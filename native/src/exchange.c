@@ -1,25 +1,20 @@
 /* A collective among the members of one host, staged through the board a chunk at a time.
  *
- * Cell j of a slot holds the chunk meant for member j. A member's own cell holds what it shares
+ * There is a cell from each member to each other. The cell to itself holds what a member shares
  * with all. A reduced chunk is shared one step later, so each chunk costs a single wait. */
 #include <string.h>
 
 #include "state.h"
 
-/* Cells start on a cache line, past the ones that peers poll. */
-static uint64_t cell(const kf_exchange *x, int member) {
-    return 120 + (uint64_t)member * x->cell_bytes;
-}
-
 static void give(kf_engine *e, const kf_stage *stage, const char *input, uint64_t index) {
     const kf_exchange *x = stage->exchange;
     uint64_t size = kf_type_size(stage->input_type);
-    char *slot = board_next_slot(e);
     for (int member = 0; member < e->setup.members; member++) {
         if ((member == e->setup.member) != (x->mode == KF_SHARE)) continue;
         kf_span span = chunk_of(x->give[member], x->chunk, index);
         if (span.count)
-            memcpy(slot + cell(x, member), input + span.offset * size, span.count * size);
+            memcpy(board_cell(e, e->setup.member, member, x->cell_bytes, 1),
+                   input + span.offset * size, span.count * size);
     }
 }
 
@@ -40,7 +35,8 @@ static void take(kf_engine *e, const kf_stage *stage, char *output, uint64_t ind
     for (int turn = 1; turn < e->setup.members; turn++) {
         int member = (self + turn) % e->setup.members;
         kf_span span = chunk_of(x->take[member], x->chunk, index);
-        const char *source = board_slot(e, member) + cell(x, x->mode == KF_DEAL ? self : member);
+        const char *source =
+            board_cell(e, member, x->mode == KF_DEAL ? self : member, x->cell_bytes, 0);
         if (span.count) memcpy(output + span.offset * size, source, span.count * size);
     }
 }
@@ -53,10 +49,10 @@ static void combine(kf_engine *e, const kf_stage *stage, stage_arrays arrays, ui
     if (!from.count) return;
     for (int member = 0; member < e->setup.members; member++)
         e->operands[member] =
-            (kf_operand){board_slot(e, member) + cell(x, self), stage->input_type};
+            (kf_operand){board_cell(e, member, self, x->cell_bytes, 0), stage->input_type};
     e->operands[self].data = arrays.input + from.offset * kf_type_size(stage->input_type);
     uint64_t size = kf_type_size(stage->output_type);
-    char *shared = board_next_slot(e) + cell(x, self);
+    char *shared = board_cell(e, self, self, x->cell_bytes, 1);
     char *target = to.count ? arrays.output + to.offset * size : shared;
     kf_reduce(target, stage->output_type, e->operands, e->setup.members, from.count, stage->op,
               stage->divisor);

@@ -119,6 +119,13 @@ static const ballot *member_ballot(kf_engine *e, int member) {
     return has_board(e) ? (const ballot *)board_slot(e, member) : e->round.theirs;
 }
 
+/* Our own is best read from the input: the slot's cache lines are on their way to other cores. */
+static const void *payload_of(kf_engine *e, int member) {
+    const round_state *r = &e->round;
+    int is_input = member == e->setup.member && r->ride->give.count == r->ride->count;
+    return is_input ? r->rider->public.input : ballot_payload(member_ballot(e, member));
+}
+
 /* Merges the host's entries into `ours`. Returns how many payloads it put in `e->operands`. */
 static int merge_members(kf_engine *e) {
     round_state *r = &e->round;
@@ -129,7 +136,7 @@ static int merge_members(kf_engine *e) {
         if (member) ballot_intersect(r->ours, b, 0);
         if (!r->ride || !ballots_ride_together(r->ours, b)) r->ours->ride_key = 0;
         else if (b->payload_bytes)
-            e->operands[payloads++] = (kf_operand){ballot_payload(b), r->ride->type};
+            e->operands[payloads++] = (kf_operand){payload_of(e, member), r->ride->type};
     }
     return r->ours->ride_key ? payloads : 0;
 }

@@ -21,12 +21,13 @@ typedef struct call {
     kf_call public;
     _Atomic int state;
     _Atomic int agreed;
-    int watched, awaited; /* under the engine's lock */
-    int unnamed, direct, stage;
+    int watched, awaited, orphaned; /* under the engine's lock */
+    int submitted, unnamed, direct, stage;
     call_phase phase;
     uint32_t position;
     char *private_copy;
-    struct call *next;
+    void *parked_output;
+    struct call *next, *parked_before;
 } call;
 
 typedef struct {
@@ -170,6 +171,7 @@ int lane_has_input(kf_engine *e, int peer);
 /* board.c */
 char *board_next_slot(kf_engine *e);
 const char *board_slot(kf_engine *e, int member);
+char *board_cell(kf_engine *e, int from, int to, uint64_t cell_bytes, int of_next_step);
 void board_publish(kf_engine *e);
 int board_all_published(kf_engine *e);
 int board_someone_is_ahead(kf_engine *e);

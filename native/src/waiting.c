@@ -8,11 +8,11 @@
 
 #include "state.h"
 
-/* A peer that runs on another core answers within this; yielding first would only add delay. */
-#define SPIN_NS 5000
-/* Waking from sleep costs tens of microseconds, which is little beside a wait this long. */
-#define YIELD_NS 1000000
-/* The worker never yields: a busy Python thread would keep the core for a whole time slice. */
+/* Waking from sleep costs tens of microseconds, which is little beside a wait this long. A caller
+ * yields meanwhile only if ranks outnumber cores: any other busy process that it yields to keeps
+ * the core for a whole time slice. */
+#define SPIN_NS 500000
+/* The worker shares its core with its rank's Python thread, so it spins less and never yields. */
 #define BACKGROUND_SPIN_NS 50000
 /* CUDA events have no descriptor to sleep on. */
 #define DEVICE_POLL_NS 100000
@@ -83,12 +83,9 @@ int wait_for_wants(kf_engine *e, uint64_t deadline, int in_background) {
     if (now >= deadline) return 0;
     if (!e->blocked_since) e->blocked_since = now;
     uint64_t blocked = now - e->blocked_since;
-    if (!e->setup.crowded && blocked < (in_background ? BACKGROUND_SPIN_NS : SPIN_NS)) {
-        relax();
-        return 1;
-    }
-    if (!in_background && blocked < YIELD_NS) {
-        sched_yield();
+    if (in_background ? !e->setup.crowded && blocked < BACKGROUND_SPIN_NS : blocked < SPIN_NS) {
+        if (e->setup.crowded) sched_yield();
+        else relax();
         return 1;
     }
     uint64_t longest = smaller(deadline - now, 3600000000000u);

@@ -1,4 +1,4 @@
-"""Collectives on GPU arrays: on a fake runtime whose copies are late, and on a GPU if there is one."""
+"""Collectives on GPU arrays: on a fake runtime whose copies are late, and on any real GPU."""
 
 import numpy as np
 import pytest

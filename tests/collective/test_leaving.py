@@ -74,6 +74,30 @@ async def test_a_rank_that_connects_late_is_waited_for_and_one_that_never_does_i
     assert all("rank 2" in str(error) for error in errors), errors
 
 
+async def test_closing_a_router_leaves_its_groups_first():
+    x = np.ones(3_000_000)
+    for delay in (0, 0.001, 0.003):
+        async with routers((0, 0)) as members:
+            comms = await connect_all(members, strategy="RING")
+            running = [asyncio.ensure_future(comm.all_reduce(x)) for comm in comms]
+            await asyncio.sleep(delay)
+            await members[0].close()
+            assert all((total == 2).all() for total in await asyncio.gather(*running))
+            with pytest.raises(PeerLostError, match="rank 0 left"):
+                await comms[1].barrier()
+
+
+async def test_a_subgroup_does_not_wait_for_a_member_that_left():
+    async with group((0, 1)) as comms:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(comms[0].new_group([0, 1]), 0.01)
+        forming = asyncio.ensure_future(comms[1].new_group([0, 1]))
+        await each(comms, lambda c: c.barrier())
+        await comms[0].close()
+        with pytest.raises(PeerLostError, match="rank 0 left"):
+            await asyncio.wait_for(forming, 10)
+
+
 async def test_closing_ends_a_call_that_can_never_complete():
     async with group((0, 1)) as comms:
         waiting = asyncio.ensure_future(comms[0].barrier())
