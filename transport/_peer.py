@@ -95,7 +95,7 @@ class Peer:
             dials = {key: self._dials.pop(key) for key in list(self._dials) if isinstance(key, int)}
             self.lose("another router has taken its address")
             self._bury()
-            self._dials.update(dials)
+            self._dials.update(dials.items())
             self.why_leaving, self.is_gone = None, False
         self._incarnation = identity.incarnation
 
