@@ -147,15 +147,15 @@ class Bucket:
 
 
 def partition(parameters: Iterable[Any], compression: Any, limit: int) -> Iterator[list[Any]]:
-    """Runs of one device and dtype, each of at most `limit` bytes or else of one parameter."""
+    """Runs of one device and dtype, each of which ends once it holds `limit` bytes."""
     filling: dict[tuple[Any, Any], tuple[list[Any], int]] = {}
     for parameter in parameters:
         dtype = wire_dtype(parameter, compression)
-        kind, nbytes = (parameter.device, dtype), parameter.numel() * dtype.itemsize
-        run, filled = filling.get(kind, ([], 0))
-        if run and filled + nbytes > limit:
-            yield run
-            run, filled = [], 0
+        run, filled = filling.pop((parameter.device, dtype), ([], 0))
         run.append(parameter)
-        filling[kind] = run, filled + nbytes
+        filled += parameter.numel() * dtype.itemsize
+        if filled >= limit:
+            yield run
+        else:
+            filling[parameter.device, dtype] = run, filled
     yield from (run for run, _ in filling.values())

@@ -149,7 +149,7 @@ class Ledger:
     ) -> Call:
         tensors = x[0] if x and method in ("grouped_all_reduce", "adasum") else x
         arrays = [(each.dtype, each.shape) for each in tensors if isinstance(each, torch.Tensor)]
-        shared = {key: options[key] for key in ("op", "concat") if key in options}
+        shared: dict[str, Any] = {key: options[key] for key in ("op", "concat") if key in options}
         with self._lock:
             call = Call(name, self._count(name), method, arrays, shared, tag)
             self._open[call[:2]] = call, None

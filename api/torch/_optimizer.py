@@ -168,7 +168,8 @@ def distribute(
     if ranks is not None:
         label += f" of group {hash(ranks) & 0xFFFFFFFF:x}"
     optimizer._reducer = Reducer(label, names, group, options)
-    optimizer.__class__ = _subclass(mixin, type(optimizer))
+    plain: type = type(optimizer)
+    optimizer.__class__ = _subclass(mixin, plain)
     live_optimizers[label] = optimizer
     # A scheduler has put a step on the instance, which goes straight to the plain class.
     if (patched := vars(optimizer).get("step")) is not None:

@@ -99,8 +99,8 @@ class Reducer:
         launched = [float(bucket.handle is not None) for bucket in self._buckets]
         if not any(launched):
             return None
-        nothing = [0.0] * len(self._parameters)
-        return Vote(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, *[nothing] * 3, launched, launched).pack()
+        none = [0.0] * len(self._parameters)
+        return Vote(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, none, none, none, launched, launched).pack()
 
     def finish_early_calls(self) -> None:
         """Call only once every rank is known to have matched them."""

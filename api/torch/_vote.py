@@ -38,12 +38,12 @@ class Vote(NamedTuple):
     stale: list[float]
 
     def pack(self) -> Any:
-        numbers = [*self[:-5], *(number for part in self[-5:] for number in part)]  # type: ignore[attr-defined]
+        numbers = [*self[:-5], *(number for part in self[-5:] for number in part)]
         return torch.from_numpy(np.array(numbers, np.float64))
 
     @property
     def rates_agree(self) -> bool:
-        return _all_equal(self.voters, self.rates, self.rates_squared)
+        return all_equal(self.voters, self.rates, self.rates_squared)
 
 
 def fingerprint(facts: object) -> tuple[int, int]:
@@ -52,7 +52,7 @@ def fingerprint(facts: object) -> tuple[int, int]:
     return number, number * number
 
 
-def _all_equal(count: float, total: float, total_of_squares: float) -> bool:
+def all_equal(count: float, total: float, total_of_squares: float) -> bool:
     return int(count) * int(total_of_squares) == int(total) ** 2
 
 
@@ -69,7 +69,7 @@ def hold(ledger: Ledger, label: str, own: Vote) -> Vote:
         fields.append(rest[start : start + len(part)])
         start += len(part)
     tally = Vote(*fields)
-    if not _all_equal(tally.voters, tally.layout, tally.layout_squared):
+    if not all_equal(tally.voters, tally.layout, tally.layout_squared):
         raise MismatchError(
             f"Ranks disagree about {label}: its options, or the names, order, shapes, dtypes or "
             f"memory formats of its parameters. {_SAME_CALLS}"

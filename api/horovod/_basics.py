@@ -1,0 +1,81 @@
+"""Starting, stopping, and a worker's place in the job."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import kungfu
+from kungfu import _state, local_rank, local_size, rank, size
+from kungfu.horovod._process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    registered,
+    remove_process_set,
+)
+
+__all__ = ["local_rank", "local_size", "rank", "size"]
+
+
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+    """Joins the job. Process sets can always be added later, so "dynamic" changes nothing."""
+    if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
+        raise ValueError(f'process_sets must be a list or "dynamic", not {process_sets!r}')
+    kungfu.init()
+    if comm not in (None, [], ()) and comm not in (list(range(size())), range(size())):
+        raise NotImplementedError(
+            "hvd.init(comm=...) with an MPI communicator or only some ranks is not supported. "
+            "Call hvd.init() on every rank, and use process sets."
+        )
+    for process_set in (
+        () if process_sets is None or isinstance(process_sets, str) else process_sets
+    ):
+        if process_set is not global_process_set and process_set not in registered.values():
+            add_process_set(process_set)
+
+
+def shutdown() -> None:
+    for process_set in list(registered.values()):
+        remove_process_set(process_set)
+    kungfu.shutdown()
+
+
+def is_initialized() -> bool:
+    return _state.world is not None
+
+
+def _hosts() -> list[Any]:
+    return list(_state.join()._engine.layout.hosts)
+
+
+def _hosts_with_our_local_rank() -> list[Any]:
+    return [host for host, ranks in Counter(_hosts()).items() if ranks > local_rank()]
+
+
+def cross_rank() -> int:
+    """This process's place among those with the same local rank."""
+    return _hosts_with_our_local_rank().index(_hosts()[rank()])
+
+
+def cross_size() -> int:
+    """The number of processes with this one's local rank."""
+    return len(_hosts_with_our_local_rank())
+
+
+def is_homogeneous() -> bool:
+    """Whether every host has as many ranks as the others."""
+    return len(set(Counter(_hosts()).values())) == 1
+
+
+def cuda_built() -> bool:
+    """True: CUDA tensors need no special build."""
+    return True
+
+
+def _not_used() -> bool:
+    """False: KungFu has its own transport."""
+    return False
+
+
+mpi_built = mpi_enabled = mpi_threads_supported = gloo_built = gloo_enabled = _not_used
+nccl_built = ddl_built = ccl_built = rocm_built = _not_used

@@ -1,0 +1,14 @@
+"""Horovod's exception types."""
+
+from kungfu import KungFuError
+
+# The same class, so that `except` catches every failed collective and keeps its details.
+HorovodInternalError = KungFuError
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Horovod raises this when an elastic job's hosts change. Here they never do."""
+
+    def __init__(self, skip_sync: bool) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync

@@ -1,0 +1,161 @@
+"""Horovod's allgather, broadcast and alltoall.
+
+As in Horovod, the gradients of allgather and broadcast are averaged over the ranks, not summed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kungfu import Handle
+from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
+from kungfu.horovod.torch._handles import new_handle, part_name, synchronize
+from kungfu.torch._collectives import (
+    all_reduce,
+    check_tensor,
+    only_on_root,
+    own_rows,
+    with_gradient,
+    with_gradients,
+)
+from kungfu.torch._ledger import ledger_of
+
+
+def _start_gather(tensor: Any, name: str | None, process_set: ProcessSet) -> Handle[Any]:
+    check_tensor(tensor)
+    rows = tensor if tensor.dim() else tensor[None]
+    return ledger_of(group_of(process_set)).start("all_gather", rows, concat=True, name=name)
+
+
+def allgather_async(
+    tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    return new_handle([_start_gather(tensor, part_name(name, 0), process_set)])
+
+
+def grouped_allgather_async(
+    tensors: Sequence[Any], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    calls = [
+        _start_gather(x, part_name(name, index), process_set) for index, x in enumerate(tensors)
+    ]
+    return new_handle(calls, lambda *results: list(results))
+
+
+def allgather(
+    tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Any:
+    """Joins every rank's tensor along the first axis, in which they may differ. Differentiable."""
+    return grouped_allgather([tensor], name, process_set)[0]
+
+
+def grouped_allgather(
+    tensors: Sequence[Any], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Any]:
+    def backward(*grads: Any) -> list[Any]:
+        group = group_of(process_set)
+        return [
+            own_rows(grad, len(x) if x.dim() else 1, "avg", group).reshape(x.shape)
+            for grad, x in zip(grads, tensors, strict=True)
+        ]
+
+    return with_gradients(
+        lambda *xs: synchronize(grouped_allgather_async(xs, name, process_set)), backward, *tensors
+    )
+
+
+def _start_broadcast(
+    tensor: Any, out: Any, root_rank: int, name: str | None, process_set: ProcessSet
+) -> int:
+    check_tensor(tensor)
+    ledger = ledger_of(group_of(process_set))
+    root = rank_within(process_set, root_rank, "root_rank")
+    return new_handle([ledger.start("broadcast", tensor, root=root, out=out, name=name or None)])
+
+
+def broadcast_async(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    return _start_broadcast(tensor, None, root_rank, name, process_set)
+
+
+def broadcast_async_(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    return _start_broadcast(tensor, tensor, root_rank, name, process_set)
+
+
+def broadcast_(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    return synchronize(broadcast_async_(tensor, root_rank, name, process_set))
+
+
+def broadcast(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """The tensor of `root_rank`, which is a rank in the whole job. Differentiable."""
+    group, root = group_of(process_set), rank_within(process_set, root_rank, "root_rank")
+    return with_gradient(
+        lambda x: synchronize(broadcast_async(x, root_rank, name, process_set)),
+        lambda grad: only_on_root(all_reduce(grad, op="avg", group=group), root, group),
+        tensor,
+    )
+
+
+def alltoall_async(
+    tensor: Any,
+    splits: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Synchronizing gives the output, and the number of rows that came from each rank."""
+    check_tensor(tensor)
+    ledger = ledger_of(group_of(process_set))
+    size, device = ledger.group.size(), getattr(splits, "device", "cpu")
+    if splits is None or not len(splits):
+        if not tensor.dim() or len(tensor) % size:
+            raise ValueError(
+                f"alltoall cannot share a tensor of shape {list(tensor.shape)} equally among "
+                f"{size} ranks. Pass splits, the number of rows for each rank."
+            )
+        # Still sent as splits, because ranks may differ in their number of rows.
+        splits = [len(tensor) // size] * size
+    sent = splits.tolist() if hasattr(splits, "tolist") else list(splits)
+    rows = ledger.start("all_to_all", tensor, splits=sent, name=part_name(name, "rows"))
+    counts = torch.tensor(sent, dtype=torch.int32, device="cpu")
+    calls = [rows, ledger.start("all_to_all", counts, name=part_name(name, "splits"))]
+    return new_handle(calls, lambda output, received: (output, received.to(device)))
+
+
+def alltoall(
+    tensor: Any,
+    splits: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends rank r the next `splits[r]` rows. Given `splits`, also returns those received."""
+    received = None
+
+    def forward(x: Any) -> Any:
+        nonlocal received
+        output, received = synchronize(alltoall_async(x, splits, name, process_set))
+        return output
+
+    output = with_gradient(
+        forward, lambda grad: alltoall(grad, received, None, process_set)[0], tensor
+    )
+    return output if splits is None else (output, received)

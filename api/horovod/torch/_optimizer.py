@@ -1,0 +1,90 @@
+"""Horovod's optimizer: its options for `kungfu.torch.DistributedOptimizer`, and Adasum."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import kungfu.torch
+from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of
+from kungfu.horovod._reduce_ops import Average, op_name
+from kungfu.horovod.torch._compression import Compression, for_optimizer
+from kungfu.torch._ledger import ledger_of
+from kungfu.torch._optimizer import Distributed, distribute
+from kungfu.torch._reducer import Options
+
+
+class _Adasum(Distributed):
+    """Each rank steps by itself, and the changes to each parameter are then combined."""
+
+    _state_is_shared = False
+    _compression: Any
+
+    def _reduce(self, **options: Any) -> None:
+        """Gradients stay local."""
+
+    def _step_together(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        group = self._reducer.group
+        if (group is not None and not group) or ledger_of(group).group.size() == 1:
+            return step(*args, **options)
+        if self._skips_synchronize:
+            raise ValueError(
+                "Adasum combines the steps themselves, so it cannot skip synchronizing"
+            )
+        parameters = [p for each in self.param_groups for p in each["params"] if p.requires_grad]
+        starts = [parameter.detach().clone() for parameter in parameters]
+        loss = step(*args, **options)
+        with torch.no_grad():
+            pairs = list(zip(parameters, starts, strict=True))
+            packed = [self._compression.compress(parameter - start) for parameter, start in pairs]
+            changes = ledger_of(group).run("adasum", [change for change, _ in packed])
+            for (parameter, start), change, (_, ctx) in zip(pairs, changes, packed, strict=True):
+                parameter.copy_(start.add_(self._compression.decompress(change, ctx)))
+        return loss
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    named_parameters: Any = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Makes `optimizer` apply the ranks' average gradient, and returns it.
+
+    `groups` has no effect: gradients always travel in fixed buckets.
+    """
+    name, group = op_name(op), group_of(process_set)
+    if gradient_predivide_factor != 1 and name != "avg":
+        raise ValueError("gradient_predivide_factor needs op=hvd.Average")
+    if not isinstance(backward_passes_per_step, int) or backward_passes_per_step < 1:
+        raise ValueError(
+            f"backward_passes_per_step must be a positive integer, not {backward_passes_per_step!r}"
+        )
+    if num_groups:
+        warnings.warn("num_groups is deprecated. Pass groups.", DeprecationWarning, stacklevel=2)
+    if not (groups is None or isinstance(groups, list) or (isinstance(groups, int) and groups > 0)):
+        raise ValueError(f"groups must be a positive integer or lists of tensors, not {groups!r}")
+    if name == "adasum":
+        unused = Options(name, None, None, 1.0, False, 1)
+        distribute(optimizer, _Adasum, named_parameters, group, unused)
+        optimizer._compression = compression
+        optimizer.set_backward_passes_per_step(backward_passes_per_step)
+        return optimizer
+    return kungfu.torch.DistributedOptimizer(
+        optimizer,
+        named_parameters,
+        op=name,
+        compression=for_optimizer(compression),
+        # Horovod's default forbids more passes. Here they are allowed, and their number is learnt.
+        backward_passes_per_step=backward_passes_per_step if backward_passes_per_step > 1 else None,
+        predivide=gradient_predivide_factor,
+        sparse_as_dense=sparse_as_dense,
+        group=group,
+    )

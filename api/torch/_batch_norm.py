@@ -1,0 +1,126 @@
+"""Batch normalisation over all ranks' batches, in plain torch operations, for any device."""
+
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from kungfu import Group
+from kungfu.torch._ledger import Ledger, ledger_of, resolve_group
+
+
+class _Shared:
+    """Lets `copy.deepcopy(model)` keep the group, which cannot be copied."""
+
+    def __init__(self, group: Group | None) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: Any) -> "_Shared":
+        return self
+
+
+class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
+    """`BatchNorm1d`, `2d` or `3d` on the ranks' batches together. They may differ in size."""
+
+    def __init__(self, *args: Any, group: Group | None = None, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._members = _Shared(group)
+
+    @classmethod
+    def convert(cls, module: Any, *, group: Group | None = None) -> Any:
+        """Returns `module` with every batch norm replaced. Parameters and buffers are kept."""
+        if not isinstance(module, _BatchNorm):
+            # Not named_children(), which lists a layer only once however often it is used.
+            for name, child in list(module._modules.items()):
+                if child is not None:
+                    module.add_module(name, cls.convert(child, group=group))
+            return module
+        if any(map(torch.nn.parameter.is_lazy, (module.weight, module.running_mean))):
+            raise ValueError("this lazy batch norm has no size yet. Run a forward pass first.")
+        options = module.eps, module.momentum, module.affine, module.track_running_stats
+        converted = cls(module.num_features, *options, group=group)
+        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+            setattr(converted, name, getattr(module, name))
+        return converted.train(module.training)
+
+    def _check_input_dim(self, input: Any) -> None:
+        if input.dim() < 2 or input.shape[1] != self.num_features:
+            raise ValueError(
+                f"expected an input of shape [batch, {self.num_features}, ...], "
+                f"but got {list(input.shape)}"
+            )
+
+    def forward(self, input: Any) -> Any:
+        group = self._members.group
+        if not self.training or resolve_group(group).size() == 1:
+            return super().forward(input)
+        self._check_input_dim(input)
+        ledger = ledger_of(group)
+        count, mean, variance = _statistics(ledger, input.detach())
+        if count == 1:
+            raise ValueError("Expected more than 1 value per channel, on all ranks together")
+        if self.track_running_stats and self.running_mean is not None:
+            self.num_batches_tracked.add_(1)
+            rate = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+            if count:
+                unbiased = variance * (count / (count - 1))
+                self.running_mean.data.lerp_(mean.to(self.running_mean), rate)
+                self.running_var.data.lerp_(unbiased.to(self.running_var), rate)
+        dtype = _working_dtype(input)
+        moments = mean.to(dtype), (variance + self.eps).rsqrt().to(dtype)
+        return _Normalize.apply(input, self.weight, self.bias, *moments, count, ledger)
+
+
+def _working_dtype(x: Any) -> Any:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _other_axes(x: Any) -> list[int]:
+    return [0, *range(2, x.dim())]
+
+
+def _per_channel(values: Any, x: Any) -> Any:
+    return values.view(-1, *[1] * (x.dim() - 2))
+
+
+def _statistics(ledger: Ledger, x: Any) -> tuple[int, Any, Any]:
+    """Raw moments add up, so one all-reduce does. Float64 absorbs their cancellation."""
+    sums = x.new_zeros((3, x.shape[1]), dtype=torch.float64)
+    if x.numel():
+        moments = torch.var_mean(x.to(_working_dtype(x)), _other_axes(x), correction=0)
+        variance, mean = (moment.double() for moment in moments)
+        sums = torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
+        sums *= x.numel() // x.shape[1]
+    ledger.run("all_reduce", sums, out=sums)
+    count = int(sums[0, 0])
+    mean, mean_square = sums[1:] / max(count, 1)
+    return count, mean, (mean_square - mean * mean).clamp_min(0)
+
+
+class _Normalize(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        context: Any, x: Any, weight: Any, bias: Any, mean: Any, scale: Any, count: int, ledger: Any
+    ) -> Any:
+        gain = scale if weight is None else scale * weight
+        context.save_for_backward(x, mean, scale, gain)
+        context.count, context.ledger = count, ledger
+        y = (x - _per_channel(mean, x)).mul_(_per_channel(gain, x))
+        return (y if bias is None else y.add_(_per_channel(bias, x))).to(x.dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(context: Any, grad: Any) -> Any:
+        x, mean, scale, gain = context.saved_tensors
+        normalized = (x - _per_channel(mean, x)).mul_(_per_channel(scale, x))
+        grad, axes = grad.to(mean.dtype), _other_axes(x)
+        sums = torch.stack([(grad * normalized).sum(axes), grad.sum(axes)])
+        wants_x, wants_weight, wants_bias = context.needs_input_grad[:3]
+        x_grad = None
+        if wants_x:
+            slope, offset = context.ledger.run("all_reduce", sums) / max(context.count, 1)
+            x_grad = normalized.mul_(_per_channel(-slope, x)).add_(grad)
+            x_grad.sub_(_per_channel(offset, x)).mul_(_per_channel(gain, x))
+        # The optimizer reduces these two, like any other parameter's gradient.
+        own = sums[0] if wants_weight else None, sums[1] if wants_bias else None
+        return x_grad, *own, None, None, None, None

@@ -1,0 +1,141 @@
+"""Collectives that autograd can pass through.
+
+The gradient is that of the sum of every rank's loss. A backward pass makes collective calls of its
+own, so every rank must run it, through the same calls.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from kungfu import Group
+from kungfu.torch._ledger import ledger_of, resolve_group
+
+
+class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, forward: Any, backward: Any, *xs: Any) -> Any:
+        context.rule = backward
+        return tuple(forward(*xs))
+
+    @staticmethod
+    def backward(context: Any, *grads: Any) -> Any:
+        return None, None, *context.rule(*grads)
+
+
+def with_gradients(
+    forward: Callable[..., Iterable[Any]], backward: Callable[..., Iterable[Any]], *xs: Any
+) -> list[Any]:
+    for x in xs:
+        check_tensor(x)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in xs):
+        return list(_WithGradient.apply(forward, backward, *xs))
+    return list(forward(*xs))
+
+
+def with_gradient(forward: Callable[[Any], Any], backward: Callable[[Any], Any], x: Any) -> Any:
+    return with_gradients(lambda x: [forward(x)], lambda grad: [backward(grad)], x)[0]
+
+
+def check_tensor(x: Any) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"expected a torch.Tensor, not a {type(x).__name__}")
+
+
+def all_reduce(
+    x: Any, *, op: str = "sum", name: str | None = None, group: Group | None = None
+) -> Any:
+    """The sum, avg, min, max or prod of every rank's `x`."""
+    return with_gradient(
+        lambda x: ledger_of(group).run("all_reduce", x, op=op, name=name),
+        lambda grad: reduction_gradient(grad, x, op, group),
+        x,
+    )
+
+
+def reduction_gradient(grad: Any, x: Any, op: str, group: Group | None) -> Any:
+    if op in ("sum", "avg"):
+        return all_reduce(grad, op=op, group=group)
+    total = all_reduce(grad, group=group)
+    if op != "prod":
+        # Ranks that tie share the gradient, as in torch.amax.
+        wins = x == all_reduce(x.detach(), op=op, group=group)
+        return total * wins / all_reduce(wins.int(), group=group)
+    is_zero = x == 0
+    factor = torch.where(is_zero, 1, x)
+    others_have_zero = all_reduce(is_zero.int(), group=group) > is_zero.int()
+    others = all_reduce(factor, op="prod", group=group) / factor
+    return total * torch.where(others_have_zero, 0, others).conj()
+
+
+def all_gather(
+    x: Any, *, concat: bool = False, name: str | None = None, group: Group | None = None
+) -> Any:
+    """Stacks every rank's `x`. With `concat`, joins them along a first axis that may differ."""
+    return with_gradient(
+        lambda x: ledger_of(group).run("all_gather", x, concat=concat, name=name),
+        lambda grad: (
+            own_rows(grad, len(x), "sum", group) if concat else reduce_scatter(grad, group=group)[0]
+        ),
+        x,
+    )
+
+
+def own_rows(grad: Any, count: int, op: str, group: Group | None) -> Any:
+    """The gradient of a concatenation, by calls for which a joined rank can stand in."""
+    members = resolve_group(group)
+    counts = torch.zeros(members.size(), dtype=torch.int64, device="cpu")
+    counts[members.rank()] = count
+    start = int(all_reduce(counts, group=group)[: members.rank()].sum())
+    return all_reduce(grad, op=op, group=group)[start : start + count]
+
+
+def broadcast(x: Any, *, root: int = 0, name: str | None = None, group: Group | None = None) -> Any:
+    """The root's `x`. That of other ranks gives the dtype and shape, and gets a zero gradient."""
+    return with_gradient(
+        lambda x: ledger_of(group).run("broadcast", x, root=root, name=name),
+        lambda grad: only_on_root(all_reduce(grad, group=group), root, group),
+        x,
+    )
+
+
+def only_on_root(grad: Any, root: int, group: Group | None) -> Any:
+    # Selected, so that a second derivative passes through the collective on every rank.
+    return torch.where(torch.tensor(resolve_group(group).rank() == root), grad, 0)
+
+
+def reduce_scatter(
+    x: Any, *, op: str = "sum", name: str | None = None, group: Group | None = None
+) -> Any:
+    """This rank's part of the reduction, cut along the first axis as by `torch.tensor_split`."""
+    members = resolve_group(group)
+    if op in ("min", "max", "prod") and getattr(x, "requires_grad", False):
+        raise ValueError(f'reduce_scatter has no gradient for op="{op}". Use all_reduce and slice.')
+    divisor = members.size() if op == "avg" else 1
+    return with_gradient(
+        lambda x: ledger_of(group).run("reduce_scatter", x, op=op, name=name),
+        lambda grad: all_gather(grad / divisor, concat=True, group=group),
+        x,
+    )
+
+
+def all_to_all(
+    x: Any,
+    *,
+    splits: Iterable[int] | None = None,
+    name: str | None = None,
+    group: Group | None = None,
+) -> Any:
+    """Sends rank r the next `splits[r]` rows of `x`, or an equal share. Joins what arrives."""
+    sent = None if splits is None else list(splits)
+
+    def backward(grad: Any) -> Any:
+        if sent is None:
+            return all_to_all(grad, group=group)
+        received = all_to_all(torch.tensor(sent, device="cpu"), group=group)
+        return all_to_all(grad, splits=received.tolist(), group=group)
+
+    return with_gradient(
+        lambda x: ledger_of(group).run("all_to_all", x, splits=sent, name=name), backward, x
+    )

@@ -1,0 +1,44 @@
+"""KungFu's names for a worker's place in the job."""
+
+import os
+
+import kungfu
+from kungfu.torch._ledger import ledger_of
+
+
+def current_rank() -> int:
+    return kungfu.rank()
+
+
+def current_cluster_size() -> int:
+    return kungfu.size()
+
+
+def current_local_rank() -> int:
+    return kungfu.local_rank()
+
+
+def current_local_size() -> int:
+    return kungfu.local_size()
+
+
+def run_barrier() -> None:
+    ledger_of(None).run("barrier")
+
+
+def nccl_built() -> bool:
+    """False: GPU tensors travel through host memory."""
+    return False
+
+
+def get_cuda_index() -> int:
+    """The index, among the GPUs that this process can see, of the one that it should use."""
+    own = os.environ.get("KUNGFU_CUDA_VISIBLE_DEVICES")
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return int(own) if own and own.isdecimal() else kungfu.local_rank()
+    visible = [entry.strip() for entry in listed.split(",")]
+    if own in visible:
+        return visible.index(own)
+    # Other launchers show a rank either its own GPU or all of the host's.
+    return 0 if len(visible) == 1 else kungfu.local_rank()
