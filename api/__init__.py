@@ -142,17 +142,25 @@ __all__ = [
     "size",
 ]
 
-_HOMES = ("kungfu.native", "kungfu.collective", "kungfu._state", "kungfu._group", "kungfu._world")
+# Where each name lives, if not in `_world`.
+_HOMES = {
+    "Group": "_group",
+    "Handle": "_handle",
+    "Queue": "_queue",
+    "KungFuError": "native",
+    **dict.fromkeys(["empty", "init", "shutdown"], "_state"),
+    **dict.fromkeys(
+        ["CollectiveTimeoutError", "MismatchError", "NotSavedError", "PeerLostError"], "collective"
+    ),
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'kungfu' has no attribute {name!r}")
-        for home in _HOMES:
-            found = vars(import_module(home))
-            globals().update({public: found[public] for public in __all__ if public in found})
-        return globals()[name]
+        home = import_module(f"kungfu.{_HOMES.get(name, '_world')}")
+        return globals().setdefault(name, getattr(home, name))
 
     def __dir__():
         return sorted({*globals(), *__all__})

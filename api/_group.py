@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from numpy import ndarray
+from numpy import empty, ndarray
 
 from kungfu._handle import CollectiveHandle, Handle, PeerHandle
 from kungfu._queue import Queue
@@ -17,13 +17,15 @@ from kungfu.collective._configuring import announce, switch_strategy
 from kungfu.collective._operations import Operation, Place
 from kungfu.collective._p2p import PeerCalls
 from kungfu.collective._running import FORKED, Engine, Task, run_blocking
-from kungfu.collective._running._shortcut import HAVE_SHORTCUTS, barrier, run_quickly
+from kungfu.collective._running._shortcut import HAVE_SHORTCUTS, run_and_learn
 from kungfu.collective._strategies import StrategyChoice
-from kungfu.native import KungFuError
+from kungfu.native import KungFuError, repeat_call
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate["Group", P], T]
+
+_NO_DATA = empty(0)
 
 
 def _both_forms(
@@ -35,12 +37,15 @@ def _both_forms(
     def blocking(self: "Group", /, *args: P.args, **options: P.kwargs) -> Any:
         engine = self._engine
         if has_shortcut and len(args) == 1 and type(x := args[0]) is ndarray:
-            out = options.get("out")
-            others = len(options) - ("out" in options)
-            if not others:
-                return run_quickly(engine, operation, x, out, None, None)
-            if others == 1 and (option := "op" if "op" in options else "root") in options:
-                return run_quickly(engine, operation, x, out, option, options[option])
+            if "name" not in options and "timeout" not in options and "splits" not in options:
+                out = options.pop("out", None)
+                tag = (operation, *options.items())
+                if (result := repeat_call(engine.shortcuts, tag, x, out)) is not None:
+                    return result
+                options["out"] = out
+                return run_and_learn(
+                    engine, operation(engine.layout, *args, **options), tag, x, out
+                )
         return run_blocking(engine, operation(engine.layout, *args, **options))
 
     @wraps(operation)
@@ -121,14 +126,21 @@ class Group:
     ) -> Any:
         """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
         if type(x) is ndarray and name is None and timeout is None:
-            return run_quickly(self._engine, operations.all_reduce, x, out, "op", op)
+            engine = self._engine
+            if (result := repeat_call(engine.shortcuts, op, x, out)) is not None:
+                return result
+            operation = operations.all_reduce(engine.layout, x, op=op, out=out)
+            return run_and_learn(engine, operation, op, x, out)
         return self._all_reduce(x, op=op, out=out, name=name, timeout=timeout)
 
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
         """Returns once every rank has called it."""
-        if name is None and timeout is None:
-            return barrier(self._engine)
-        return self._barrier(name=name, timeout=timeout)
+        engine = self._engine
+        if name is not None or timeout is not None:
+            self._barrier(name=name, timeout=timeout)
+        elif repeat_call(engine.shortcuts, operations.barrier, _NO_DATA, _NO_DATA) is None:
+            operation = operations.barrier(engine.layout)
+            run_and_learn(engine, operation, operations.barrier, _NO_DATA, _NO_DATA)
 
     def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> "Group":
         """Every rank calls this with the same list, whose order gives the new group's ranks."""

@@ -9,8 +9,7 @@ from numpy import ndarray
 
 from kungfu import _state
 from kungfu._group import Group
-from kungfu.collective._operations import all_reduce as _all_reduce
-from kungfu.collective._running._shortcut import run_quickly
+from kungfu.native import repeat_call
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,7 +42,8 @@ def all_reduce(
     if world is None:
         world = _state.join()
     if type(x) is ndarray and name is None and timeout is None:
-        return run_quickly(world._engine, _all_reduce, x, out, "op", op)
+        if (result := repeat_call(world._engine.shortcuts, op, x, out)) is not None:
+            return result
     return world.all_reduce(x, op=op, out=out, name=name, timeout=timeout)
 
 

@@ -9,7 +9,8 @@ from kungfu.cli._flags import Flag, boolean, some_text, suggest, whole_number
 from kungfu.cli._options import LOG_LEVELS
 from kungfu.cluster import discover_job, parse_duration, parse_hosts, read_hostfile
 
-MAX_RANKS = 65535
+# The rendezvous store holds every rank's address in one value.
+MAX_RANKS = 8192
 
 _port = whole_number(1, 65535)
 

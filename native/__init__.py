@@ -11,6 +11,7 @@ from kungfu.native._instructions import (
 )
 from kungfu.native._library import ffi, lib
 from kungfu.native._memory import Mapping, create_shared
+from kungfu.native._shortcut import Shortcut, repeat_call, shortcut_key
 from kungfu.native._types import OP_CODES, TYPE_CODES
 
 __all__ = [
@@ -23,11 +24,14 @@ __all__ = [
     "KungFuError",
     "Mapping",
     "Mirror",
+    "Shortcut",
     "available_instructions",
     "create_shared",
     "cuda_error_text",
     "ffi",
     "lib",
+    "repeat_call",
     "select_instructions",
     "selected_instructions",
+    "shortcut_key",
 ]

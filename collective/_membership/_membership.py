@@ -18,7 +18,7 @@ import msgpack
 
 from kungfu.collective._errors import name_ranks
 from kungfu.collective._membership._causes import Cause, explain
-from kungfu.collective._membership._wire import Wire
+from kungfu.collective._membership._wire import Wire, is_stale
 from kungfu.transport import Kind, Lane, Router, TransportError
 
 _STEP, _CAUSE, _ROLL_CALL, _PRESENT = range(4)
@@ -55,7 +55,7 @@ class Membership:
         ranks = {self._addresses[rank]: rank for rank in neighbours}
 
         def adopt(lane: Lane) -> None:
-            if (peer := ranks.get(lane.peer)) is None or peer in self._wires:
+            if (peer := ranks.get(lane.peer)) is None or peer in self._wires or is_stale(lane):
                 return lane.close()
             self._wires[peer] = Wire(lane, partial(self._receive, peer), partial(self._end, peer))
             self.waiting_for.discard(peer)

@@ -1,12 +1,20 @@
 """Small msgpack messages on a control lane, in order, with no task of its own."""
 
 import asyncio
+import select
 from collections.abc import Callable
 from typing import Any
 
 import msgpack
 
 from kungfu.transport import Lane
+
+
+def is_stale(lane: Lane) -> bool:
+    """Whether the peer has hung up already, as after an earlier attempt to join that timed out."""
+    poll = select.poll()
+    poll.register(lane.socket, select.POLLRDHUP)
+    return bool(poll.poll(0))
 
 
 class Wire:

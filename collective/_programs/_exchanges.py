@@ -9,6 +9,7 @@ from kungfu.native import lib
 
 # A chunk should still be in the writer's cache when it is read, yet be worth a wait.
 CHUNK_BYTES = 128 * 1024
+_ONE_WAY = (Collective.BROADCAST, Collective.GATHER, Collective.SCATTER)
 _NOTHING = Block(0, 0, 0)
 
 
@@ -62,6 +63,8 @@ def lower_exchange(
         "kf_exchange *",
         {
             "mode": mode,
+            "root": root if collective == Collective.REDUCE else -1,
+            "is_one_way": collective in _ONE_WAY or (mode == lib.KF_SHARE and size > 2),
             "give": program.new("kf_span[]", [(block.input, block.length) for block in give]),
             "take": program.new("kf_span[]", [(block.output, block.length) for block in take]),
             "chunk": chunk,

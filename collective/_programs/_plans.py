@@ -9,7 +9,7 @@ from kungfu.collective._programs._program import Program
 from kungfu.native import lib
 
 # Large enough to hide a system call, and small enough to be forwarded while still in cache.
-SEGMENT_BYTES = 256 * 1024
+SEGMENT_BYTES = 512 * 1024
 
 
 def lower_plan(

@@ -6,20 +6,19 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective._layout import Layout
 from kungfu.collective._membership import Board, Cause, Membership, explain
-from kungfu.collective._programs import Compiler, Program
+from kungfu.collective._programs import Compiler
 from kungfu.collective._running._lanes import Lanes
-from kungfu.native import Arena, KungFuError, cuda_error_text, ffi, lib
+from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
 from kungfu.transport import Lane, Router, TransportError
 
 if TYPE_CHECKING:
-    from kungfu.collective._running._shortcut import Shortcut
     from kungfu.collective._running._task import Task
 
 # A rank may exit without a goodbye just after its last call, which others are still finishing.
@@ -70,9 +69,7 @@ class Engine:
         self.keyed_tasks: dict[int, Task] = {}
         self.dropped: deque[Task] = deque()
         self.watched: set[Task] = set()
-        self.shortcuts: dict[tuple[Any, ...], Shortcut] = {}
-        # Those of interrupted shortcuts, which have no task to keep them alive.
-        self.programs_in_use: set[Program] = set()
+        self.shortcuts: dict[Hashable, Shortcut] = {}
         self.on_peer_lost: Callable[[Iterable[int]], None] | None = None
         self.has_failed = False
         self.is_forked = False

@@ -36,7 +36,7 @@ typedef struct {
     const int *doorbells, *arenas;
 } kf_setup;
 
-enum kf_state { KF_DONE, KF_MISMATCHED, KF_STOPPED, KF_PENDING, KF_DECLINED };
+enum kf_state { KF_DONE, KF_MISMATCHED, KF_STOPPED, KF_PENDING };
 
 typedef struct {
     const kf_program *program;
@@ -89,13 +89,3 @@ int kf_watch(kf_engine *engine, kf_call *call);
 /* Moves the call onto private copies of its arrays, to finish for the other ranks' sake.
  * Returns 0 if it cannot, because memory is short or others reach the arrays directly. */
 int kf_detach(kf_engine *engine, kf_call *call);
-
-/* A whole unnamed call in one step. KF_DECLINED: no call was made, as when the arrays overlap.
- * With any other result but KF_DONE, the call is left parked with this thread. */
-int kf_run(kf_engine *engine, const kf_program *program, void *input, void *output);
-int kf_run_shared(kf_engine *engine, const kf_program *program, void *input, void *output,
-                  int64_t shared_input, int64_t shared_output);
-/* The call that this thread parked last, if it was made with these arguments. Otherwise NULL. */
-kf_call *kf_parked(const kf_program *program, void *output);
-/* Frees that call, or has the engine do so when it ends. */
-void kf_unpark(kf_engine *engine, kf_call *call);

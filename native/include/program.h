@@ -45,6 +45,8 @@ enum kf_exchange_mode {
 /* A whole collective among the members of one host, through the board. */
 typedef struct {
     int mode;
+    int root;       /* the only member that takes a KF_COMBINE_SHARE's result, or -1 */
+    int is_one_way; /* the cells that a member writes are not those that it last read */
     const kf_span *give, *take;
     uint64_t chunk;      /* elements of each span that move in one step */
     uint64_t chunks;     /* the same on all members */

@@ -33,10 +33,8 @@ static member_area *area(kf_engine *e, int member) {
     return (member_area *)e->setup.board + member;
 }
 
-static int is_swapped(uint64_t step) { return step >> 1 & 1; }
-
 static slot *slot_of(kf_engine *e, int member, uint64_t step) {
-    return &area(e, e->setup.members == 2 ? member ^ is_swapped(step) : member)->slots[step & 1];
+    return &area(e, e->setup.members == 2 ? member ^ e->turned[step & 3] : member)->slots[step & 1];
 }
 
 static int has_published(kf_engine *e, int member, uint64_t step) {
@@ -47,18 +45,23 @@ char *board_next_slot(kf_engine *e) { return slot_of(e, e->setup.member, e->boar
 
 const char *board_slot(kf_engine *e, int member) { return slot_of(e, member, e->board_step)->data; }
 
-char *board_cell(kf_engine *e, int from, int to, uint64_t cell_bytes, int of_next_step) {
-    uint64_t step = e->board_step + (uint64_t)of_next_step;
-    /* The cell between two members changes direction. A pair's whole slots already do. */
-    int owner = is_swapped(step) && e->setup.members > 2 ? to : from;
-    int place = e->setup.members == 2 ? from != to : from + to - owner;
-    return (char *)slot_of(e, owner, step) + LINE + (uint64_t)place * cell_bytes;
+/* `steps_ahead` is -1, 0 or 1. */
+char *board_cell(kf_engine *e, int from, int to, uint64_t cell_bytes, int steps_ahead) {
+    uint64_t step = e->board_step + (uint64_t)steps_ahead;
+    /* A pair turns its whole slots round, and needs only one cell in each. */
+    if (e->setup.members == 2) return (char *)slot_of(e, from, step) + LINE;
+    int owner = e->turned[step & 3] ? to : from;
+    return (char *)slot_of(e, owner, step) + LINE + (uint64_t)(from + to - owner) * cell_bytes;
 }
+
+/* Gives each cell of this step to its reader, for the step after next. All members must call it. */
+void board_turn_cells(kf_engine *e) { e->turned[(e->board_step + 2) & 3] ^= 1; }
 
 void board_publish(kf_engine *e) {
     int self = e->setup.member;
     uint64_t step = ++e->board_step;
     e->members_seen = 0;
+    e->turned[(step + 2) & 3] = e->turned[step & 3];
     /* Sequentially consistent, like the sleeper's side: one of the two sees the other's store. */
     atomic_store(&slot_of(e, self, step)->step, step);
     for (int member = 0; member < e->setup.members; member++) {

@@ -4,9 +4,6 @@
 
 #include "state.h"
 
-/* How long kf_run waits before Python gets to look at signals and deadlines. */
-#define RUN_SECONDS 0.05
-
 kf_call *kf_call_new(const kf_program *program, void *input, void *output) {
     call *c = malloc(sizeof *c);
     if (!c) return NULL;
@@ -54,44 +51,12 @@ int kf_detach(kf_engine *e, kf_call *public) {
     return detached;
 }
 
-/* A stack, because a signal's handler may make calls of its own. */
-static _Thread_local call *parked;
-
-int kf_run_shared(kf_engine *e, const kf_program *program, void *input, void *output,
-                  int64_t shared_input, int64_t shared_output) {
-    uintptr_t reads = (uintptr_t)input, writes = (uintptr_t)output;
-    int overlaps = reads < writes + program->output_bytes && writes < reads + program->input_bytes;
-    if (overlaps && !(reads == writes && program->may_run_in_place)) return KF_DECLINED;
-    call *c = (call *)kf_call_new(program, input, output);
-    if (!c) return KF_DECLINED;
-    c->public.shared_input = shared_input;
-    c->public.shared_output = shared_output;
-    kf_submit(e, &c->public, 0, 0);
-    int state = kf_wait(e, &c->public, RUN_SECONDS);
-    if (state == KF_DONE) {
-        kf_call_free(&c->public);
-    } else {
-        c->parked_output = output;
-        c->parked_before = parked;
-        parked = c;
-    }
-    return state;
-}
-
-int kf_run(kf_engine *e, const kf_program *program, void *input, void *output) {
-    return kf_run_shared(e, program, input, output, -1, -1);
-}
-
-kf_call *kf_parked(const kf_program *program, void *output) {
-    int matches = parked && parked->public.program == program && parked->parked_output == output;
-    return matches ? &parked->public : NULL;
-}
-
-void kf_unpark(kf_engine *e, kf_call *public) {
+/* Frees the call, or returns 1 and leaves that to the engine if it has not ended. */
+int orphan_call(kf_engine *e, kf_call *public) {
     call *c = (call *)public;
-    parked = c->parked_before;
     pthread_mutex_lock(&e->lock);
     int is_pending = c->orphaned = state_of(c) == KF_PENDING;
     pthread_mutex_unlock(&e->lock);
     if (!is_pending) kf_call_free(public);
+    return is_pending;
 }

@@ -56,8 +56,9 @@ static void take(kf_engine *e, const kf_stage *stage, char *output, uint64_t ind
         int member = (e->setup.member + turn) % e->setup.members;
         kf_span span = chunk_of(stage->exchange->take[member], stage->exchange->chunk, index);
         uint64_t start = span.offset * size;
-        if (span.count)
-            memcpy(output + start, e->exchange.outputs[member] + start, span.count * size);
+        if (!span.count) continue;
+        const char *source = e->exchange.outputs[member] + start;
+        copy_for_others(&e->exchange.take_timing, output + start, source, span.count * size);
     }
 }
 

@@ -18,6 +18,7 @@ kf_engine *kf_engine_new(const kf_setup *setup) {
     pthread_cond_init(&e->work_waiting, NULL);
     pthread_condattr_destroy(&monotonic);
     e->setup = *setup;
+    e->process = getpid();
     atomic_init(&e->stop_after, UINT64_MAX);
     if ((e->lanes = calloc(size, sizeof *e->lanes)) &&
         (e->wants.lanes = calloc(size, sizeof *e->wants.lanes)) &&
@@ -66,6 +67,7 @@ void kf_engine_close(kf_engine *e) {
         e->arenas[member] = (arena_view){0};
     }
     release(&e->carry);
+    release(&e->exchange.spare);
     release(&e->executor.done);
     release(&e->executor.cursors);
     release(&e->executor.scratch);

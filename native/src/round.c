@@ -152,6 +152,7 @@ static outcome gather(kf_engine *e) {
     int payloads = merge_members(e);
     if (!spans_hosts(e)) {
         if (payloads) deliver(e, payloads);
+        if (payloads == 2 && e->setup.members == 2) board_turn_cells(e);
         return FINISHED;
     }
     if (payloads) {

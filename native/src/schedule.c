@@ -121,7 +121,7 @@ static outcome advance_stage(kf_engine *e, call *c) {
                            array_of(e, c, stage->output, stage->output_offset_bytes)};
     outcome result = stage->plan ? executor_advance(e, stage, arrays)
                      : c->direct ? direct_advance(e, stage, arrays, c)
-                                 : exchange_advance(e, stage, arrays);
+                                 : exchange_advance(e, stage, arrays, c);
     if (result != FINISHED) return result;
     c->stage++;
     c->phase = AGREED;

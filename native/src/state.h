@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stddef.h>
+#include <unistd.h>
 
 #include "ballot.h"
 #include "engine.h"
@@ -26,8 +27,7 @@ typedef struct call {
     call_phase phase;
     uint32_t position;
     char *private_copy;
-    void *parked_output;
-    struct call *next, *parked_before;
+    struct call *next;
 } call;
 
 typedef struct {
@@ -71,7 +71,18 @@ typedef struct {
 } round_state;
 
 typedef struct {
+    char *data;
+    uint64_t bytes;
+} growing;
+
+typedef struct {
+    uint64_t copies, cost[2]; /* nanoseconds per KiB: through the cache, and round it */
+} copy_timing;
+
+typedef struct {
     uint64_t step;
+    growing spare;
+    copy_timing give_timing, take_timing;
     int published;
     int exposed; /* peers may be reading our arrays */
     const char **inputs, **outputs;
@@ -83,11 +94,6 @@ typedef struct {
     uint32_t partial_bytes; /* of an element that has only partly moved */
     char partial[16];
 } queue_cursor;
-
-typedef struct {
-    char *data;
-    uint64_t bytes;
-} growing;
 
 typedef struct {
     growing done, cursors, scratch, bounce;
@@ -105,6 +111,8 @@ struct kf_engine {
     struct pollfd *polls;
     uint64_t board_step;
     int members_seen;
+    int turned[4]; /* by step: whether cells lie with their readers */
+    pid_t process;
     arena_view *arenas;
     kf_operand *operands;
 
@@ -171,7 +179,8 @@ int lane_has_input(kf_engine *e, int peer);
 /* board.c */
 char *board_next_slot(kf_engine *e);
 const char *board_slot(kf_engine *e, int member);
-char *board_cell(kf_engine *e, int from, int to, uint64_t cell_bytes, int of_next_step);
+char *board_cell(kf_engine *e, int from, int to, uint64_t cell_bytes, int steps_ahead);
+void board_turn_cells(kf_engine *e);
 void board_publish(kf_engine *e);
 int board_all_published(kf_engine *e);
 int board_someone_is_ahead(kf_engine *e);
@@ -187,7 +196,7 @@ void round_begin_explanation(kf_engine *e, call *c);
 outcome round_advance(kf_engine *e);
 
 /* exchange.c, direct.c, executor.c */
-outcome exchange_advance(kf_engine *e, const kf_stage *stage, stage_arrays arrays);
+outcome exchange_advance(kf_engine *e, const kf_stage *stage, stage_arrays arrays, const call *c);
 outcome direct_advance(kf_engine *e, const kf_stage *stage, stage_arrays arrays, const call *c);
 int executor_begin(kf_engine *e, const kf_stage *stage);
 outcome executor_advance(kf_engine *e, const kf_stage *stage, stage_arrays arrays);
@@ -204,6 +213,13 @@ int wait_for_wants(kf_engine *e, uint64_t deadline, int in_background);
 /* engine.c */
 void report_fault(kf_engine *e, int kind, int peer, int code);
 int reserve(kf_engine *e, growing *memory, uint64_t bytes);
+
+/* copying.c */
+void copy_streaming(char *target, const char *source, uint64_t bytes);
+void copy_for_others(copy_timing *timing, char *target, const char *source, uint64_t bytes);
+
+/* call.c */
+int orphan_call(kf_engine *e, kf_call *c);
 
 /* driver.c */
 void end_call(kf_engine *e, call *c, int state);

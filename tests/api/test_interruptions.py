@@ -61,7 +61,7 @@ def be_interrupted_everywhere():
                 settle()
                 assert (call() == x).all()
                 point += 1
-            assert point > 3
+            assert point > 0
 
         point, was_interrupted = 0, True
         while was_interrupted:

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,6 +127,10 @@ def use_every_form(slots):
         shared[:] = rank + session
         kf.all_reduce(shared, out=shared)
         assert (shared == sum(range(session, size + session))).all()
+        if len(slots) == 1:
+            maps = Path("/proc/self/maps").read_text().splitlines()
+            modes = sorted(line.split()[1] for line in maps if "kungfu-arena" in line)
+            assert modes == ["r--s"] * (size - 1) + ["rw-s"]
         kf.shutdown()
         assert threading.active_count() == 1
     with pytest.raises(kf.KungFuError if group else ValueError):
@@ -135,6 +140,43 @@ def use_every_form(slots):
 @pytest.mark.parametrize("slots", [[3], [1, 2, 1]], ids=str)
 def test_every_call_in_both_forms(slots):
     launch(use_every_form, slots, slots)
+
+
+def repeat_calls():
+    """The second time, a call takes a shortcut, which must notice whatever has changed."""
+    rank, xs = kf.rank(), everyones((2, 6))
+    x, total = xs[rank], reduced(xs)
+    for _ in range(3):
+        for op in ("sum", "max"):
+            assert_same(kf.all_reduce(x, op=op), reduced(xs, op))
+            assert_same(kf.reduce_scatter(x, op=op), reduced(xs, op)[rank : rank + 1])
+        for root in (0, 1):
+            assert_same(kf.broadcast(x, root=root, out=np.empty_like(x)), xs[root])
+        assert_same(kf.all_gather(x), np.stack(xs))
+        assert_same(kf.all_gather(x, concat=True), np.concatenate(xs))
+        assert_same(kf.all_to_all(y := x.copy(), out=y), np.stack(xs)[:, rank])
+        assert_same(kf.all_reduce(x.astype("int32")), total.astype("int32"))
+        assert_same(kf.all_reduce(x.astype(">f4")).astype("f4"), total)
+        assert_same(kf.all_reduce(np.asfortranarray(x)), total)
+        assert_same(kf.all_reduce(x, out=np.empty((2, 6), "f4", order="F")), total)
+        both = np.resize(x, 13)
+        assert_same(kf.all_reduce(both[:12], out=both[1:]), total.ravel())
+        assert_same(kf.all_reduce(x.ravel(), out=np.empty(12, "f4")), total.ravel())
+        kf.all_reduce(y := x.copy(), out=y)
+        y.flags.writeable = False
+        with pytest.raises(ValueError, match="read-only"):
+            kf.all_reduce(y, out=y)
+        with pytest.raises(ValueError, match="out is"):
+            kf.all_reduce(x, out=np.empty((6, 2), "f4"))
+        with pytest.raises(kf.MismatchError):
+            kf.all_reduce(x, op="max" if rank else "sum")
+        time.sleep(0.1 * rank)
+        assert_same(kf.all_reduce(x), total)
+
+
+@pytest.mark.parametrize("slots", [[2], [1, 1]], ids=str)
+def test_repeated_calls(slots):
+    launch(repeat_calls, slots)
 
 
 def call_from_threads():

@@ -71,7 +71,9 @@ async def test_a_rank_that_connects_late_is_waited_for_and_one_that_never_does_i
         errors = await outcomes(
             members[:2], lambda r: Communicator.connect(r, addresses, name="b", join_timeout=0.5)
         )
-    assert all("rank 2" in str(error) for error in errors), errors
+        assert all("rank 2" in str(error) for error in errors), errors
+        comms = await connect_all(members, name="b")
+        assert await each(comms, lambda c: c.all_reduce(1)) == [3] * 3
 
 
 async def test_closing_a_router_leaves_its_groups_first():
