@@ -1,5 +1,6 @@
 """The methods that `torch.distributed` calls, under the names that it gives them."""
 
+import sys
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from kungfu._backend import _moving as moving
 from kungfu._backend import _reducing as reducing
 from kungfu._backend._arguments import only, only_list, read_options
+from kungfu._backend._buckets import share_if_bucket
 from kungfu._backend._joining import join
 from kungfu._backend._runner import Runner
 from kungfu._backend._steps import in_turn
@@ -39,6 +41,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
 
     def allreduce(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts, tensor = read_options(rest, named), only(tensors, "all_reduce")
+        share_if_bucket(tensor, sys._getframe().f_back, self._runner.arena)
         return self._run(reducing.all_reduce(self._place, tensor, opts.reduceOp), opts, [tensor])
 
     def allreduce_coalesced(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:

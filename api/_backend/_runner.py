@@ -40,6 +40,7 @@ class Runner:
         self._group = Group(session, list(range(session.world.size)), session.world)
         self._engine = session.world._engine
         self.place = self._engine.layout
+        self.arena = self._engine.arena if len(self.place.members) > 1 else None
         self._threads: set[threading.Thread] = set()
         self._completer = Completer(self._threads, lingers=True)
         self._unfinished: dict[Work, None] = {}

@@ -107,7 +107,7 @@ def init_methods(rank, size, port):
     descriptors = []
     for way in [*ways, *ways, {"init_method": f"file://{os.getcwd()}/store"}]:
         dist.init_process_group("kungfu", rank=rank, world_size=size, **way)
-        assert dist.group.WORLD._place.members == (0, 1)
+        assert dist.group.WORLD._place.most_members == 2
         assert_sums(size)
         assert_sums(size, dist.new_group())
         dist.destroy_process_group()
