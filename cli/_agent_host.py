@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import fcntl
+import ipaddress
 import os
 import shutil
 import socket
 from typing import Any
+
+_SIOCGIFADDR = 0x8915
 
 
 def original_environment() -> dict[str, str]:
@@ -16,9 +21,26 @@ def original_environment() -> dict[str, str]:
     return {name: value for name, equals, value in entries if name and equals}
 
 
+def interface_addresses() -> dict[str, list[str]]:
+    """Each interface's first IPv4 address, then its IPv6 addresses that are not link-local."""
+    interfaces: dict[str, list[str]] = {name: [] for _, name in socket.if_nameindex()}
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        for name, addresses in interfaces.items():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+                addresses.append(socket.inet_ntoa(answer[20:24]))
+    with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
+        for row in map(str.split, table):
+            address = ipaddress.IPv6Address(int(row[0], 16))
+            if not address.is_link_local:
+                interfaces.setdefault(row[-1], []).append(str(address))
+    return interfaces
+
+
 def describe_host(environment: dict[str, str]) -> dict[str, Any]:
     names = ("PATH", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "SSH_CONNECTION")
     return {
+        "interfaces": interface_addresses(),
         "environment": {name: environment[name] for name in names if name in environment},
         "cpus": sorted(os.sched_getaffinity(0), key=_place_of_cpu),
         "cpu_quota": _cpu_quota(),

@@ -66,6 +66,10 @@ def describe_job(
     }
     if options.tuning:
         variables["KUNGFU_TUNING"] = options.tuning
+    if options.stall_warning:
+        variables["KUNGFU_STALL_WARNING"] = f"{options.stall_warning:.9f}"
+    if options.call_timeout:
+        variables["KUNGFU_TIMEOUT"] = f"{options.call_timeout:.9f}"
     if options.family:
         variables["KUNGFU_IP_FAMILY"] = "6" if options.family.name == "AF_INET6" else "4"
     # For scripts that also use torch.distributed. An inherited pair belongs to another job.

@@ -82,8 +82,13 @@ def _job_id(text: str) -> str:
     return text
 
 
+def _interfaces(text: str) -> list[str]:
+    return [some_text(name.strip()) for name in text.split(",")]
+
+
 def _log_level(text: str) -> str:
     level = text.upper().removesuffix("ING")
+    level = {"TRACE": "DEBUG", "FATAL": "ERROR"}.get(level, level)
     if level not in LOG_LEVELS:
         raise ValueError(f"expected one of {', '.join(LOG_LEVELS)}")
     return level
@@ -92,7 +97,7 @@ def _log_level(text: str) -> str:
 # fmt: off
 SECTIONS = {
     "Where to run": [
-        Flag("np n", "size", "N", whole_number(1, MAX_RANKS),
+        Flag("np n num-proc", "size", "N", whole_number(1, MAX_RANKS),
              "The number of workers in all (default 1). They fill the hosts in order."),
         Flag("H hosts", "hosts", "HOST[:SLOTS[:PUBLIC]],...", parse_hosts,
              "The hosts, as in -H node1:4,10.0.0.2:4,[fd00::3]:4. Workers talk at HOST, and ssh "
@@ -105,6 +110,9 @@ SECTIONS = {
              "command on every host; they meet at the first one."),
         Flag("nic", "interface", "NAME", some_text,
              "Like -self, with the host that has this interface's address, as in -nic eth0."),
+        Flag("network-interfaces network-interface", "network_interfaces", "NAME,...", _interfaces,
+             "Workers talk at their host's address on the first of these interfaces that it has, "
+             "as in -network-interfaces ib0,eth0, and not at HOST."),
         Flag("ip-family", "family", "4|6", _family,
              "Use only IPv4 or only IPv6, as in -ip-family 4 (default: each address in turn)."),
     ],
@@ -130,7 +138,7 @@ SECTIONS = {
     "Reaching other hosts": [
         Flag("u user", "user", "USER", some_text, "Log in as USER, as in -u ubuntu."),
         Flag("p ssh-port", "ssh_port", "PORT", _port, "The port of sshd, as in -p 2222."),
-        Flag("i identity", "identity_file", "FILE", _existing_file,
+        Flag("i identity ssh-identity-file", "identity_file", "FILE", _existing_file,
              "The private key for ssh, as in -i ~/.ssh/cluster."),
         Flag("rsh", "remote_shell", "COMMAND", _command,
              "Run 'COMMAND HOST SHELL-COMMAND' in place of ssh. Also the way to pass options: "
@@ -166,7 +174,7 @@ SECTIONS = {
         Flag("v", "echo", "", boolean, "Show the workers' output (default). -v=false hides it."),
         Flag("q", "quiet", "", boolean,
              "Leave out the summary of arguments, environment and interfaces at the start."),
-        Flag("logdir", "log_directory", "FOLDER", some_text,
+        Flag("logdir output-filename", "log_directory", "FOLDER", some_text,
              "Also write each worker's stdout and stderr to files there, as in -logdir logs."),
         Flag("logfile", "log_file", "FILE", some_text,
              "Also write the launcher's own messages to FILE within -logdir, as in "
@@ -174,6 +182,17 @@ SECTIONS = {
         Flag("log-level", "log_level", "LEVEL", _log_level,
              "How much the launcher says: DEBUG, INFO (default), WARN or ERROR."),
         Flag("P", "ignored", "TEXT", str, "Accepted for old scripts, and ignored."),
+    ],
+    "For horovodrun's command lines": [
+        Flag("verbose", "verbose", "", boolean, "The same as -log-level DEBUG."),
+        Flag("stall-check-warning-time-seconds", "stall_warning", "SECONDS", parse_duration,
+             "Set KUNGFU_STALL_WARNING for all workers. 0 leaves it alone."),
+        Flag("stall-check-shutdown-time-seconds", "call_timeout", "SECONDS", parse_duration,
+             "Set KUNGFU_TIMEOUT for all workers. 0 leaves it alone."),
+        Flag("gloo mpi disable-cache autotune no-autotune", "ignored_switch", "", boolean,
+             "Ignored: they choose among parts of Horovod, and change no result."),
+        Flag("fusion-threshold-mb cycle-time-ms cache-capacity", "ignored_tuning", "NUMBER", str,
+             "Ignored likewise."),
     ],
 }
 # fmt: on
@@ -195,6 +214,13 @@ REFUSED = dict.fromkeys(
     [
         *("w", "k", "config-server", "init-version", "elastic-mode", "debug-port"),
         *("builtin-config-port", "auto-recover", "min-np", "max-np", "host-discovery-script"),
+        *("min-num-proc", "max-num-proc", "slots-per-host", "elastic-timeout", "reset-limit"),
+        "blacklist-cooldown-range",
     ],
     "a job keeps the workers that it starts with. Run it with a fixed -np",
-)
+) | {
+    "config-file": "give its settings as flags",
+    "mpi-args": "no MPI is involved. Use -x for variables, and -affinity for binding",
+    "timeline-filename": "no timeline is recorded. Leave it out",
+    **dict.fromkeys(["check-build", "cb"], "every installation has every feature. Leave it out"),
+}

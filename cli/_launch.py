@@ -20,7 +20,7 @@ from kungfu.cli._errors import LaunchError, UsageError
 from kungfu.cli._machine import Machine, Worker
 from kungfu.cli._network import is_local, join_address, resolve
 from kungfu.cli._options import Options
-from kungfu.cli._placement import Site, leave_loopback, place
+from kungfu.cli._placement import Site, addresses_on_interfaces, leave_loopback, place
 from kungfu.cli._resources import cpus_for
 from kungfu.cli._startup import connect_all, describe_start, prepare, wait_until_ready
 from kungfu.cli._store_access import StoreClient, serve_store
@@ -105,6 +105,8 @@ class _Launch:
         machines = await connect_all(self._supervisor, [(s.host, s.remote) for s in ours])
         self._machines = dict(zip(ours, machines, strict=True))
         for site, machine in self._machines.items():
+            if options.network_interfaces:
+                site.addresses = addresses_on_interfaces(site, machine.facts["interfaces"], options)
             site.addresses = site.addresses or _address_seen_by_sshd(machine)
         leave_loopback(self._sites, options)
         for site, machine in self._machines.items():

@@ -1,11 +1,8 @@
 """What addresses a name has, and which of them belong to this machine."""
 
 import contextlib
-import fcntl
 import ipaddress
 import socket
-
-_SIOCGIFADDR = 0x8915
 
 
 def resolve(name: str, family: int) -> list[str]:
@@ -38,22 +35,6 @@ def source_address(destination: str) -> str | None:
         probe.connect(_socket_address(destination, 9))
         return str(probe.getsockname()[0]).partition("%")[0]
     return None
-
-
-def interface_addresses() -> dict[str, list[str]]:
-    """Each interface's first IPv4 address, then its IPv6 addresses that are not link-local."""
-    interfaces: dict[str, list[str]] = {name: [] for _, name in socket.if_nameindex()}
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        for name, addresses in interfaces.items():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
-                addresses.append(socket.inet_ntoa(answer[20:24]))
-    with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
-        for row in map(str.split, table):
-            address = ipaddress.IPv6Address(int(row[0], 16))
-            if not address.is_link_local:
-                interfaces.setdefault(row[-1], []).append(str(address))
-    return interfaces
 
 
 def join_address(host: str, port: int) -> str:

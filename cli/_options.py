@@ -19,6 +19,7 @@ class Options:
     hostfile: Sequence[Host] = ()
     own_host: str | None = None
     interface: str | None = None
+    network_interfaces: Sequence[str] = ()
     family: socket.AddressFamily = socket.AF_UNSPEC
 
     port: int | None = None
@@ -42,6 +43,8 @@ class Options:
     allow_nvlink: bool = False
     affinity: bool = False
     timeout: float = 0.0
+    stall_warning: float | None = None
+    call_timeout: float | None = None
     delay: float = 0.0
     start_time: int | None = None
 
@@ -50,7 +53,14 @@ class Options:
     log_level: str = "INFO"
     log_directory: str | None = None
     log_file: str | None = None
+    verbose: bool = False
     ignored: str | None = None
+    ignored_switch: bool = False
+    ignored_tuning: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.verbose:
+            self.log_level = "DEBUG"
 
     @property
     def started_on_each_host(self) -> bool:

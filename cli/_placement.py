@@ -1,12 +1,12 @@
 """Which ranks run on which host, how each host is reached, and the addresses its ranks use."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kungfu.cli._agent_host import interface_addresses
 from kungfu.cli._errors import LaunchError, UsageError
 from kungfu.cli._network import (
-    interface_addresses,
     is_local,
     is_loopback,
     resolve,
@@ -41,6 +41,11 @@ def place(options: Options) -> list[Site]:
             f"-np {options.size} needs {options.size - slots} more than the hosts' {slots} "
             f"slot{'s' * (slots > 1)}. Lower -np, or add slots, as in "
             f"{_spell(hosts[0].name)}:{hosts[0].slots + options.size - slots}"
+        )
+    if options.network_interfaces and options.started_on_each_host:
+        raise UsageError(
+            "-network-interfaces does not go with -self or -nic. "
+            "List each host by its address on that network"
         )
     own = _own_host(hosts, options) if options.started_on_each_host else None
     sites = _fill(hosts, options, merge=own is None)
@@ -128,6 +133,19 @@ def _own_host(hosts: list[Host], options: Options) -> Host:
                 return host
     names = ", ".join(host.name for host in hosts[:8]) + ", ..." * (len(hosts) > 8)
     raise UsageError(f"{what} is none of the hosts ({names}). Name one of them with -self")
+
+
+def addresses_on_interfaces(
+    site: Site, interfaces: Mapping[str, list[str]], options: Options
+) -> list[str]:
+    """The host's addresses on those of -network-interfaces that it has, in the order given."""
+    found = [address for name in options.network_interfaces for address in interfaces.get(name, [])]
+    if usable := [address for address in found if resolve(address, options.family)]:
+        return usable
+    raise LaunchError(
+        f"{site.host.name} has no usable address on {' or '.join(options.network_interfaces)}. "
+        f"These interfaces have addresses: {', '.join(filter(interfaces.get, interfaces))}"
+    )
 
 
 def leave_loopback(sites: Sequence[Site], options: Options) -> None:

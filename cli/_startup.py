@@ -5,10 +5,10 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from kungfu.cli._agent_host import interface_addresses
 from kungfu.cli._connection import as_bytes
 from kungfu.cli._console import Console
 from kungfu.cli._machine import Machine
-from kungfu.cli._network import interface_addresses
 from kungfu.cli._options import Options
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster import Host

@@ -21,6 +21,7 @@ FLAGS = [flag for flags in SECTIONS.values() for flag in flags]
         ("-np 1 --np 3 -- -prog -h", {"size": 3}, "-prog -h"),
         ("-timeout=1m30s -delay 200ms p", {"timeout": 90, "delay": 0.2}, "p"),
         ("-x A=b=c -x=B= p", {"exports": [("A", "b=c"), ("B", "")]}, "p"),
+        ("--num-proc 2 --log-level TRACE p", {"size": 2, "log_level": "DEBUG"}, "p"),
         ("-port-range 7-9 -self ::1 p", {"port_range": range(7, 10), "own_host": "::1"}, "p"),
     ],
 )
@@ -42,6 +43,8 @@ def test_go_spelling(argv, values, program):
         ("-hostfile bad PROG", "bad, line 2 ('127.0.0.2 slots=x')"),
         ("-np 5 -H 127.0.0.1:2,127.0.0.2 PROG", "-np 5 needs 2 more than the hosts' 3 slots"),
         ("-np 3 -port-range 9000-9001 PROG", "-port-range has 2 port(s), but 127.0.0.1 runs 3"),
+        ("-network-interfaces lo, PROG", "the value is empty"),
+        ("-network-interfaces lo -self 127.0.0.1 PROG", "does not go with -self or -nic"),
         ("-port-range 9-8 PROG", "expected FIRST-LAST"),
         ("-H 127.0.0.1 -self 127.0.0.2 PROG", "-self 127.0.0.2 is none of the hosts (127.0.0.1)"),
         ("-nic none0 PROG", "-nic none0 has no address here. These do: lo"),

@@ -9,6 +9,7 @@ import pytest
 
 from kungfu.cli import run
 from kungfu.cli._resources import cpus_for, gpu_for, threads_for
+from kungfu.cluster import Settings
 
 SHOW = """
     import json, os, sys
@@ -60,6 +61,22 @@ def test_default_environment(launcher):
     assert "[I] command: kungfu-run -np 3" in job.out and "[I] interfaces: lo 127.0.0.1" in job.out
     assert other["KUNGFU_ALLREDUCE_STRATEGY"] == "TREE"
     assert "[I]" not in second.out
+
+
+def test_a_horovodrun_command_line(launcher):
+    job = launcher.start(
+        "--num-proc 2 --hosts 127.0.0.2:2 --network-interfaces none0,lo --gloo --verbose",
+        "--start-timeout 300 --output-filename logs --fusion-threshold-mb 32",
+        "--stall-check-warning-time-seconds 7 --stall-check-shutdown-time-seconds=90",
+        script=SHOW,
+    ).wait()
+    assert column(job, "KUNGFU_SELF_SPEC") == ["127.0.0.1:0"] * 2
+    assert column(job, "MASTER_ADDR") == ["127.0.0.1"] * 2
+    settings = Settings.from_environ(job.objects[0])
+    assert (settings.stall_warning, settings.timeout) == (7, 90)
+    assert "[D] " in job.out and len(list((launcher.folder / "logs").glob("*.stdout.log"))) == 2
+    failed = launcher.start("--network-interfaces none0", script=SHOW).wait(1)
+    assert "127.0.0.1 has no usable address on none0. These interfaces have" in failed.err
 
 
 def test_flags_reach_workers(launcher, port):
