@@ -99,7 +99,7 @@ class Work(DoneWork):
                 self._promise = promise = self._new_future()
                 # `set_exception` only stores a value, which DDP would take for tensors and crash
                 # on. An exception in a callback is what fails a future in a way that C++ sees.
-                self._future = promise.then(_unwrap)
+                self._future = promise.then(lambda _: self._outcome())
         if self._handle is None:
             self._keep_promise()
         elif self._completer.is_current:
@@ -134,7 +134,12 @@ class Work(DoneWork):
         with self._lock:
             promise, self._promise = self._promise, None
         if promise is not None:
-            promise.set_result(self._error or self._tensors)
+            promise.set_result(None)
+
+    def _outcome(self) -> list[Tensor]:
+        if self._error is not None:
+            raise self._error
+        return self._tensors
 
 
 class ReceiveWork(Work):
@@ -145,12 +150,6 @@ class ReceiveWork(Work):
         return int(self._value)
 
     source_rank = _source_rank
-
-
-def _unwrap(promise: Any) -> Any:
-    if isinstance(outcome := promise.value(), Exception):
-        raise outcome
-    return outcome
 
 
 def _has_ended(handle: Handle[Any]) -> bool:

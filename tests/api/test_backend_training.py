@@ -82,10 +82,28 @@ def check_ddp():
         assert_replicas_equal(model)
     for check in (hooks, uneven_inputs, unused_parameters, sparse_and_buffers, checkpoint, alone):
         check(rank, size)
+    shared_buckets(rank, size)
     for leftover in ("step early", "zero_grad", "carry over"):
         accumulation(rank, size, leftover)
     # It ends with no destroy_process_group, and with a future still open.
     dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future()
+
+
+def shared_buckets(rank, size):
+    def wide():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 300), nn.Tanh(), nn.Linear(300, 300)).double()
+
+    train(expected := wide(), partial(combined_loss, ranks=range(size), size=size))
+    for as_view in (False, True):
+        model = DistributedDataParallel(wide(), gradient_as_bucket_view=as_view)
+        # A tensor of the user's stays where it is, even if it is reduced during backward.
+        address = (own := torch.zeros(1 << 18)).data_ptr()
+        model.module[0].weight.register_hook(lambda grad, own=own: dist.all_reduce(own))
+        train(model, partial(loss, rank=rank))
+        assert_close(weights(model), weights(expected))
+        assert own.data_ptr() == address
+    assert dist.group.WORLD._runner.arena.locate(model.module[2].weight.grad.data_ptr(), 8) >= 0
 
 
 def hooks(rank, size):
