@@ -18,17 +18,18 @@ def amend(
     **changes: Any,
 ) -> Operation[T]:
     """Changes fields of every request, and runs the code between requests within `context`."""
+    answer: Any = None
     error = None
     while True:
         try:
             with context():
-                request = next(operation) if error is None else operation.throw(error)
+                request = operation.send(answer) if error is None else operation.throw(error)
         except StopIteration as stop:
             result: T = stop.value
             return result
         try:
             error = None
-            yield request._replace(**changes)
+            answer = yield request._replace(**changes)
         except Exception as thrown:
             error = thrown
 
