@@ -18,10 +18,12 @@ from typing import Any, NamedTuple
 import torch
 
 from kungfu import Group, _state
-from kungfu.torch._bucket import Bucket, Slot, gradient_dtype, partition, wire_dtype
+from kungfu.torch._bucket import Bucket, partition, wire_dtype
 from kungfu.torch._ledger import Ledger, ledger_of
+from kungfu.torch._slot import Slot, gradient_dtype
 from kungfu.torch._unbucketed import sparse_gradient, start_compressed, start_sparse_sum
 from kungfu.torch._vote import Vote, fingerprint, hold
+from kungfu.torch._watching import is_sparse
 
 logger = logging.getLogger("kungfu")
 
@@ -48,7 +50,7 @@ class Reducer:
         self._layout = 0, 0
         self._is_changed = self._has_warned = False
         self._buckets: list[Bucket] = []
-        self._slots: dict[int, Slot] = {}  # by the parameter's id, as are the hooks
+        self._slots: dict[int, tuple[Bucket, Slot]] = {}  # by the parameter's id, as are the hooks
         self._hooks: dict[int, list[Any]] = {}
         # What `reduce` left in each `.grad`, until a step, zero_grad or backward.
         self._results: list[Any] | None = None
@@ -111,6 +113,8 @@ class Reducer:
     def reset(self) -> None:
         """Returns to the state of a new optimizer. All ranks must do so between the same steps."""
         _remove_hooks(self._hooks)
+        for _, slot in self._slots.values():
+            slot.vacate()
         self._buckets, self._slots, self._results = [], {}, None
 
     def _survey(self, param_groups: list[Any]) -> None:
@@ -135,7 +139,7 @@ class Reducer:
         is_reduced = results is not None and all(
             grad is result for grad, result in zip(grads, results, strict=True)
         )
-        sparse = [grad is not None and grad.is_sparse for grad in grads]
+        sparse = [is_sparse(grad) for grad in grads]
         rates = [float(rate) for g in param_groups if isinstance(rate := g.get("lr"), int | float)]
         return Vote(
             1,
@@ -146,7 +150,7 @@ class Reducer:
             0 if loss is None else loss,
             *self._layout,
             *fingerprint(rates),
-            [grad is not None and not grad.is_sparse for grad in grads],
+            [grad is not None and not is_sparse(grad) for grad in grads],
             list(sparse),
             [grad.sparse_dim() if flag else 0 for grad, flag in zip(grads, sparse, strict=True)],
             [bucket.handle is not None for bucket in self._buckets],
@@ -216,7 +220,7 @@ class Reducer:
             bucket = Bucket(f"{self.label}/bucket {index}", run, dtype, options.predivide)
             self._buckets.append(bucket)
             for slot in bucket.slots:
-                self._slots[id(slot.parameter)] = slot
+                self._slots[id(slot.parameter)] = bucket, slot
                 self._hook(slot.parameter)
 
     def _hook(self, parameter: Any) -> None:
@@ -242,14 +246,14 @@ class Reducer:
 
     def _on_gradient(self, parameter: Any) -> None:
         self._results = None
-        slot, ledger = self._slots.get(id(parameter)), self._ledger
-        if slot is None or ledger is None:
+        place, ledger = self._slots.get(id(parameter)), self._ledger
+        if place is None or ledger is None:
             return
+        bucket, slot = place
         slot.passes += 1
-        bucket = slot.bucket
-        if bucket.handle is not None:
-            slot.forget()
-        elif slot.passes == (self.passes_per_step or slot.expected_passes):
+        slot.forget()
+        is_due = slot.passes == (self.passes_per_step or slot.expected_passes)
+        if is_due and bucket.handle is None and slot.can_stage_early():
             slot.stage()
             bucket.unready -= 1
             world = _state.world

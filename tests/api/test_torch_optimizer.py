@@ -39,6 +39,8 @@ from support.training import (
 )
 
 SMALL_BUCKETS = partial(kt.DistributedOptimizer, bucket_bytes=100)
+# Reduces in one buffer, as compression and GPUs do, but without their rounding.
+IN_PLACE = partial(SMALL_BUCKETS, predivide=2)
 FRONT_ENDS = SMALL_BUCKETS, hvd.DistributedOptimizer
 SUMMING = kt.optimizers.SynchronousSGDOptimizer
 
@@ -106,6 +108,7 @@ def check_that_reducing_begins_in_backward_and_happens_once():
                 for _ in range(passes):
                     loss_of(model, kf.rank(), step).backward()
                 during_backward = buckets.call_count
+                assert model.body[0].bias.grad.norm() > 0  # Reading spoils nothing.
                 optimizer.step()
             if step >= 2:
                 assert (during_backward, buckets.call_count, votes.call_count) == (3, 3, 1)
@@ -133,7 +136,8 @@ def _do_at_random(choose, model, optimizer, rank):
 
 def check_ranks_that_each_do_something_else():
     """The answer comes from one plain replica per rank, whose gradients are combined by hand."""
-    for seed, wrap in enumerate([*FRONT_ENDS, partial(SMALL_BUCKETS, backward_passes_per_step=1)]):
+    eager = [partial(wrap, backward_passes_per_step=1) for wrap in (SMALL_BUCKETS, IN_PLACE)]
+    for seed, wrap in enumerate([*FRONT_ENDS, IN_PLACE, *eager]):
         model, replicas = Heads(), [Heads() for _ in range(kf.size())]
         optimizer, plain = wrap(sgd(model.parameters())), [sgd(m.parameters()) for m in replicas]
         for step in range(60):
@@ -151,6 +155,77 @@ def check_ranks_that_each_do_something_else():
             for _, _, its_optimizer in players:
                 its_optimizer.step()
             assert_trained_alike(model, replicas[0])
+
+
+def check_gradients_that_the_script_keeps():
+    def in_a_list(job, model):
+        optimizer, kept = job.wrap(sgd(model.parameters())), []
+        for step in range(4):
+            model.zero_grad()
+            job.mean(lambda r: loss_of(model, r, step)).backward()
+            first = [parameter.grad for parameter in model.body.parameters()]
+            model.zero_grad()
+            job.mean(lambda r: loss_of(model, r, 10 + step)).backward()
+            for parameter, grad in zip(model.body.parameters(), first, strict=True):
+                parameter.grad.sub_(grad, alpha=0.5)
+            optimizer.step()
+            kept.append(model.body[0].weight.grad)
+        return kept
+
+    def in_one_flat_tensor(job, model):
+        optimizer, flat = job.wrap(sgd(model.parameters())), torch.zeros_like(weights(model))
+        parts = flat.split([parameter.numel() for parameter in model.parameters()])
+        for parameter, part in zip(model.parameters(), parts, strict=True):
+            parameter.grad = part.view_as(parameter)
+        for step in range(4):
+            flat.zero_()
+            job.mean(lambda r: loss_of(model, r, step)).backward()
+            flat.data.mul_(0.5)
+            optimizer.step()
+        return flat
+
+    def under_other_names(job, model):
+        optimizer = job.wrap(sgd(model.parameters()))
+        loss_of(model, 0, 0).backward()
+        aliases = [model.body[0].weight.grad.data, model.body[0].bias.grad.numpy()]
+        for step in range(4):
+            model.zero_grad(set_to_none=False)
+            job.mean(lambda r: loss_of(model, r, step)).backward()
+            for alias in aliases:
+                alias *= 0.5
+            optimizer.step()
+        return aliases
+
+    for wrap in (SMALL_BUCKETS, partial(SMALL_BUCKETS, backward_passes_per_step=1), IN_PLACE):
+        compare(in_a_list, wrap)
+        compare(in_one_flat_tensor, wrap)
+        compare(under_other_names, wrap)
+
+
+def check_a_compiled_model():
+    def loop(job, model):
+        optimizer = job.wrap(sgd(model.parameters()))
+        forward = torch.compile(model, backend="eager") if len(job.ranks) == 1 else model
+        for step in range(3):
+            optimizer.zero_grad()
+            job.mean(lambda r: loss_of(model, r, step)).backward()
+            # It is traced while gradients lie in their buckets.
+            job.mean(lambda r: loss_of(forward if step else model, r, 10 + step)).backward()
+            optimizer.step()
+
+    compare(loop, partial(SMALL_BUCKETS, backward_passes_per_step=1))
+
+
+def check_a_parameter_in_two_optimizers():
+    def loop(job, model):
+        optimizers = [job.wrap(sgd(part.parameters())) for part in (model, model.body)]
+        for step in range(5):
+            model.zero_grad(set_to_none=step != 3)
+            job.mean(lambda r: loss_of(model, r, step)).backward()
+            for optimizer in optimizers[:: 1 if step % 2 else -1]:
+                optimizer.step()
+
+    compare(loop, SMALL_BUCKETS)
 
 
 def check_clipping():

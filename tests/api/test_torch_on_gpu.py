@@ -1,0 +1,68 @@
+"""Training with CUDA tensors. One GPU is enough: the ranks share it."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import kungfu as kf
+import kungfu.horovod.torch as hvd
+import kungfu.torch as kt
+from support.jobs import launch
+from support.training import Heads, adamw, compare, loss_of, plain_loop, sgd, weights
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_two_ranks_on_a_gpu():
+    launch(train_on, [2], "cuda:0", flags=["-allow-nvlink"])
+
+
+def train_on(device):
+    small_buckets = partial(kt.DistributedOptimizer, bucket_bytes=100)
+    for wrap in (small_buckets, hvd.DistributedOptimizer):
+        compare(plain_loop, wrap, adamw, "AB", model=Heads().to(device))
+    halved = partial(small_buckets, compression="fp16")
+    compare(plain_loop, halved, sgd, model=Heads().to(device), tolerance=1e-3)
+    compare(
+        scaled_accumulation, small_buckets, model=Heads(torch.float32).to(device), tolerance=1e-5
+    )
+
+    model = Heads().to(device)
+    optimizer = kt.DistributedOptimizer(adamw(model.parameters()))
+    for step in range(1 + 2 * kf.rank()):
+        optimizer.zero_grad()
+        loss_of(model, kf.rank(), step).backward()
+        optimizer.step()
+    assert kt.join(model) == 1
+    assert kf.consensus(weights(model))
+    assert kf.consensus(optimizer.state[model.body[0].bias]["exp_avg"])
+
+    reference = nn.BatchNorm2d(3).to(device, torch.float64)
+    layer = kt.SyncBatchNorm.convert(copy.deepcopy(reference))
+    whole = torch.arange(48.0, device=device).double().sin().view(4, 3, 2, 2).requires_grad_()
+    x = whole.detach().chunk(2)[kf.rank()].requires_grad_()
+    layer(x).exp().sum().backward()
+    reference(whole).exp().sum().backward()
+    assert_close(x.grad, whole.grad.chunk(2)[kf.rank()])
+    assert_close(layer.state_dict(), reference.state_dict())
+
+    basis = torch.eye(2, device=device)
+    assert_close(hvd.allreduce(basis[kf.rank()], op=hvd.Adasum), basis.sum(0))
+    assert_close(hvd.allgather(basis[kf.rank()]), basis.ravel())
+
+
+def scaled_accumulation(job, model):
+    optimizer = job.wrap(sgd(model.parameters()))
+    scaler = torch.amp.GradScaler(weights(model).device.type, init_scale=64)
+    for number in range(8):
+        blowup = [1, torch.inf if number == 3 else 1]
+        loss = job.mean(lambda r, n=number, by=blowup: loss_of(model, r, n) * by[r])
+        scaler.scale(loss).backward()
+        if number % 2:
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad(set_to_none=False)
+    return scaler.get_scale()
