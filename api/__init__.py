@@ -159,8 +159,12 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'kungfu' has no attribute {name!r}")
-        home = import_module(f"kungfu.{_HOMES.get(name, '_world')}")
-        return globals().setdefault(name, getattr(home, name))
+        for public in __all__:
+            home = import_module(f"kungfu.{_HOMES.get(public, '_world')}")
+            globals().setdefault(public, getattr(home, public))
+        # While this hook exists, every `kf.name` takes the interpreter's slow path.
+        globals().pop("__getattr__", None)
+        return globals()[name]
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -4,16 +4,18 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from kungfu._group import Group
 from kungfu._session import Session
 from kungfu.collective._arrays import shared_array
 from kungfu.collective._running import FORKED
-from kungfu.native import Arena, KungFuError
+from kungfu.native import Arena, KungFuError, Shortcut
 
 world: Group | None = None
+# The world's, where `kf.all_reduce` can reach them in one step.
+shortcuts: dict[Hashable, Shortcut] = {}
 _last_world: Group | None = None
 _session: Session | None = None
 _generation = 0
@@ -23,7 +25,7 @@ _arena_lock = threading.Lock()
 
 
 def join() -> Group:
-    global world, _last_world, _session, _generation
+    global world, shortcuts, _last_world, _session, _generation
     # Without the lock, which a thread that is leaving holds while it waits for the router's.
     if (joined := world) is not None:
         return joined
@@ -40,6 +42,7 @@ def join() -> Group:
             _session = None
             raise
         world = _last_world = Group(session, list(range(session.world.size)), session.world)
+        shortcuts = world._engine.shortcuts
         _leave_at_exit()
         return world
 

@@ -38,13 +38,10 @@ def all_reduce(
 ) -> Any:
     """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
     # Spelled out, because passing arguments on in general form costs as much as a small call.
-    world = _state.world
-    if world is None:
-        world = _state.join()
-    if type(x) is ndarray and name is None and timeout is None:
-        if (result := repeat_call(world._engine.shortcuts, op, x, out)) is not None:
+    if name is None and timeout is None and type(x) is ndarray:
+        if (result := repeat_call(_state.shortcuts, op, x, out)) is not None:
             return result
-    return world.all_reduce(x, op=op, out=out, name=name, timeout=timeout)
+    return _state.join().all_reduce(x, op=op, out=out, name=name, timeout=timeout)
 
 
 rank = _on_world(Group.rank, _state.last_world)

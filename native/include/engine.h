@@ -47,7 +47,7 @@ typedef struct {
     /* Set by the engine, and valid once the call has ended. */
     uint64_t order;
     int ranks[2]; /* two ranks that disagree, and what they passed */
-    char descriptions[2][KF_DESCRIPTION_BYTES];
+    char (*descriptions)[KF_DESCRIPTION_BYTES];
 } kf_call;
 
 enum kf_fault_kind { KF_NO_FAULT, KF_LANE_FAULT, KF_SYSTEM_FAULT, KF_DEVICE_FAULT };

@@ -7,19 +7,14 @@
 kf_call *kf_call_new(const kf_program *program, void *input, void *output) {
     call *c = malloc(sizeof *c);
     if (!c) return NULL;
-    /* The descriptions are large, and are written before they are read. */
-    memset(c, 0, offsetof(kf_call, descriptions));
-    memset((char *)c + sizeof c->public, 0, sizeof *c - sizeof c->public);
-    c->public.program = program;
-    c->public.input = input;
-    c->public.output = output;
-    c->public.shared_input = c->public.shared_output = -1;
+    *c = (call){.public = {program, input, output, .shared_input = -1, .shared_output = -1}};
     atomic_init(&c->state, KF_PENDING);
     return &c->public;
 }
 
 void kf_call_free(kf_call *public) {
     free(((call *)public)->private_copy);
+    free(public->descriptions);
     free(public);
 }
 

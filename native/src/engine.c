@@ -15,7 +15,7 @@ kf_engine *kf_engine_new(const kf_setup *setup) {
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->call_ended, &monotonic);
     pthread_cond_init(&e->role_free, NULL);
-    pthread_cond_init(&e->work_waiting, NULL);
+    pthread_cond_init(&e->work_waiting, &monotonic);
     pthread_condattr_destroy(&monotonic);
     e->setup = *setup;
     e->process = getpid();

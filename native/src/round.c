@@ -92,7 +92,11 @@ void round_begin_ride(kf_engine *e, call *c) {
 /* The two ranks that disagree tell everyone what they passed. */
 void round_begin_explanation(kf_engine *e, call *c) {
     kf_ride *ride = &e->round.explanation;
-    uint64_t count = sizeof c->public.descriptions;
+    uint64_t count = 2 * KF_DESCRIPTION_BYTES;
+    if (!(c->public.descriptions = malloc(count))) {
+        report_fault(e, KF_SYSTEM_FAULT, -1, ENOMEM);
+        return;
+    }
     *ride =
         (kf_ride){.count = count, .type = KF_UINT8, .op = KF_MAX, .divisor = 1, .take = {0, count}};
     for (uint64_t side = 0; side < 2; side++)

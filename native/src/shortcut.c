@@ -95,8 +95,7 @@ static int make_call(PyObject *shortcut, const Py_buffer *source, const Py_buffe
 
     pid_t process = e->process;
     PyThreadState *thread = PyEval_SaveThread();
-    kf_submit(e, c, 0, 0);
-    int state = kf_wait(e, c, FIRST_WAIT_SECONDS);
+    int state = submit_and_wait(e, c, FIRST_WAIT_SECONDS);
     PyEval_RestoreThread(thread);
     if (state != KF_DONE) {
         PyObject *result =

@@ -1,6 +1,6 @@
 /* The engine's state, and the functions that its parts call on each other.
  *
- * Only the thread that holds the driver's role touches it, except where a field says otherwise.
+ * Only the thread that holds the driver's role touches it, or the lock while nobody has the role.
  * No `advance` function blocks, and each does a bounded amount of work. One that cannot go on
  * notes what it lacks in `wants`, which is what the driver then sleeps on. */
 #pragma once
@@ -134,7 +134,9 @@ struct kf_engine {
     pthread_cond_t call_ended, role_free, work_waiting;
     call_queue inbox;
     uint64_t open_calls;
-    int driving, closing, has_worker;
+    enum { NOBODY, CALLER, WORKER } driving;
+    int closing, has_worker, standing_by;
+    uint64_t stand_by_until;
     pthread_t worker;
     kf_fault fault;
 };
@@ -208,7 +210,8 @@ outcome schedule_advance(kf_engine *e);
 uint64_t now_ns(void);
 void signal_eventfd(int fd);
 void call_for_attention(kf_engine *e);
-int wait_for_wants(kf_engine *e, uint64_t deadline, int in_background);
+int wait_for_wants(kf_engine *e, uint64_t now, uint64_t deadline, int in_background);
+void ask_for_short_time_slices(void);
 
 /* engine.c */
 void report_fault(kf_engine *e, int kind, int peer, int code);
@@ -223,5 +226,6 @@ int orphan_call(kf_engine *e, kf_call *c);
 
 /* driver.c */
 void end_call(kf_engine *e, call *c, int state);
+int submit_and_wait(kf_engine *e, kf_call *c, double seconds);
 void claim_role(kf_engine *e);
 void release_role(kf_engine *e);

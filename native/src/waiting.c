@@ -3,6 +3,7 @@
  * It sleeps in poll rather than on a futex, because it may need the board and sockets at once. */
 #include <errno.h>
 #include <sched.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -14,6 +15,8 @@
 #define SPIN_NS 500000
 /* The worker shares its core with its rank's Python thread, so it spins less and never yields. */
 #define BACKGROUND_SPIN_NS 50000
+/* The least that the kernel allows. */
+#define WORKER_SLICE_NS 100000
 /* CUDA events have no descriptor to sleep on. */
 #define DEVICE_POLL_NS 100000
 
@@ -77,10 +80,25 @@ static int sleep_for(kf_engine *e, uint64_t nanoseconds) {
     return !interrupted;
 }
 
-/* Returns 0 at the deadline or on a signal. */
-int wait_for_wants(kf_engine *e, uint64_t deadline, int in_background) {
-    uint64_t now = now_ns();
-    if (now >= deadline) return 0;
+/* From Linux 6.12, a thread with shorter slices runs as soon as it wakes, rather than after a busy
+ * Python thread's slice. Its share of the core stays the same. Older kernels ignore this. */
+void ask_for_short_time_slices(void) {
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attributes;
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) ||
+        attributes.policy != SCHED_OTHER)
+        return;
+    attributes.runtime = WORKER_SLICE_NS;
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+/* Returns 0 on a signal. */
+int wait_for_wants(kf_engine *e, uint64_t now, uint64_t deadline, int in_background) {
     if (!e->blocked_since) e->blocked_since = now;
     uint64_t blocked = now - e->blocked_since;
     if (in_background ? !e->setup.crowded && blocked < BACKGROUND_SPIN_NS : blocked < SPIN_NS) {
