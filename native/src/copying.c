@@ -34,8 +34,7 @@ void copy_for_others(copy_timing *timing, char *target, const char *source, uint
         memcpy(target, source, bytes);
         return;
     }
-    /* Streaming must win clearly, since it also sends the readers to main memory. */
-    int streams = timing->cost[1] * 3 < timing->cost[0] * 2;
+    int streams = timing->cost[1] * (100 + timing->margin_percent) < timing->cost[0] * 100;
     int is_trial = ++timing->copies % TRIAL_PERIOD == 0;
     streams ^= is_trial;
     uint64_t start = now_ns();

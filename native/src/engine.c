@@ -19,6 +19,8 @@ kf_engine *kf_engine_new(const kf_setup *setup) {
     pthread_condattr_destroy(&monotonic);
     e->setup = *setup;
     e->process = getpid();
+    /* Streaming into a cell also sends its readers to main memory, which the timing misses. */
+    e->exchange.give_timing.margin_percent = 50;
     atomic_init(&e->stop_after, UINT64_MAX);
     if ((e->lanes = calloc(size, sizeof *e->lanes)) &&
         (e->wants.lanes = calloc(size, sizeof *e->wants.lanes)) &&

@@ -77,6 +77,7 @@ typedef struct {
 
 typedef struct {
     uint64_t copies, cost[2]; /* nanoseconds per KiB: through the cache, and round it */
+    uint64_t margin_percent;  /* by which streaming must win */
 } copy_timing;
 
 typedef struct {
