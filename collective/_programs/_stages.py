@@ -96,9 +96,46 @@ class StageBuilder:
         if self._use_boards and len(layout.boards) == 1:
             self._program.may_go_direct = collective == Collective.ALL_REDUCE
             return [whole | self._exchange(collective, blocks, length, self._root, self._type)]
+        is_even = layout.most_members * len(layout.boards) == layout.size
+        if self._use_boards and is_even and collective == Collective.ALL_REDUCE:
+            return self._in_slices(whole, length)
         if self._use_boards and collective in ELEMENTWISE:
             return self._in_two_levels(whole, blocks, length)
         return [whole | self._plan(blocks, layout.hosts, range(layout.size))]
+
+    def _in_slices(self, whole: Stage, length: int) -> list[Stage]:
+        """Each member reduces one slice, first on its host and then with its like on the others.
+
+        No more crosses the network than with one speaker for each host, and all ranks share the work.
+        """
+        layout, rank = self._layout, self._layout.rank
+        parts = slices(length, len(layout.members))
+        own, longest = parts[layout.member], max(part.length for part in parts.values())
+        to_carry = {member: part._replace(output=0) for member, part in parts.items()}
+        peers = [ranks[layout.member] for ranks in layout.boards]
+        plan = self._plans(self._collective, tuple(range(len(peers))), layout.board, 0)
+        blocks = {
+            number: block._replace(output=own.output + block.output)
+            for number, block in slices(own.length, plan.blocks).items()
+        }
+        into_carry, from_carry = self._through_carry(whole, own.length)
+        return [
+            into_carry
+            | self._exchange(Collective.REDUCE_SCATTER, to_carry, longest, rank, self._partial),
+            from_carry | self._lowered(plan, blocks, peers),
+            whole
+            | {"input": lib.KF_OUTPUT}
+            | self._exchange(Collective.ALL_GATHER, parts, longest, rank, self._type),
+        ]
+
+    def _through_carry(self, whole: Stage, length: int) -> tuple[Stage, Stage]:
+        """Two stages, of which the first leaves `length` partial results for the second."""
+        native = self._program.native
+        native.carry_bytes = max(native.carry_bytes, length * self._partial_bytes)
+        return (
+            whole | {"output": lib.KF_SCRATCH, "output_type": self._partial, "divisor": 1},
+            whole | {"input": lib.KF_SCRATCH, "input_type": self._partial},
+        )
 
     def _in_two_levels(self, whole: Stage, blocks: Blocks, length: int) -> list[Stage]:
         """One rank speaks for each host: reduce to it, run the plan among hosts, and spread."""
@@ -108,16 +145,12 @@ class StageBuilder:
         has_board = len(layout.members) > 1
         # All speakers must start from the same type, since it is the type on the wire.
         if self._collective in REDUCING and (has_board or self._type != self._partial):
-            local = whole | {"output": lib.KF_SCRATCH, "output_type": self._partial, "divisor": 1}
+            local, whole = self._through_carry(whole, length if speaker == layout.rank else 0)
             if has_board:
                 local |= self._exchange(Collective.REDUCE, blocks, length, speaker, self._partial)
             else:
                 local |= self._lowered(_CONVERSION, blocks, ())
             stages.append(local)
-            whole = whole | {"input": lib.KF_SCRATCH, "input_type": self._partial}
-            if speaker == layout.rank:
-                native = self._program.native
-                native.carry_bytes = max(native.carry_bytes, length * self._partial_bytes)
         if speaker == layout.rank:
             stages.append(whole | self._plan(blocks, tuple(range(len(speakers))), speakers))
         if has_board and self._collective != Collective.REDUCE:

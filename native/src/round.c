@@ -145,12 +145,26 @@ static int merge_members(kf_engine *e) {
     return r->ours->ride_key ? payloads : 0;
 }
 
+static void adopt_theirs(round_state *r) {
+    ballot *adopted = r->theirs;
+    r->theirs = r->ours;
+    r->ours = adopted;
+}
+
 static outcome gather(kf_engine *e) {
     round_state *r = &e->round;
     if (has_board(e) && !board_all_published(e)) return BLOCKED;
     if (e->setup.member && spans_hosts(e)) {
         board_publish(e);
         r->phase = SPREADING;
+        return MOVED;
+    }
+    r->hop = 0;
+    r->sent = r->received = 0;
+    if (!has_board(e) && spans_hosts(e) &&
+        (!r->ride || r->ride->type == kf_partial_type(r->ride->type))) {
+        adopt_theirs(r); /* which holds our own ballot, already fit for the wire */
+        r->phase = HOPPING;
         return MOVED;
     }
     int payloads = merge_members(e);
@@ -166,8 +180,6 @@ static outcome gather(kf_engine *e) {
                   1);
     }
     r->phase = HOPPING;
-    r->hop = 0;
-    r->sent = r->received = 0;
     return MOVED;
 }
 
@@ -215,9 +227,7 @@ static outcome hop(kf_engine *e) {
     if (sending != FINISHED || receiving != FINISHED)
         return sending == MOVED || receiving == MOVED ? MOVED : BLOCKED;
     if (hop->receive == KF_ADOPT) {
-        ballot *adopted = r->theirs;
-        r->theirs = r->ours;
-        r->ours = adopted;
+        adopt_theirs(r);
     } else if (hop->receive == KF_MERGE_BEFORE || hop->receive == KF_MERGE_AFTER) {
         ballot_merge(r->ours, r->theirs, hop->receive == KF_MERGE_BEFORE, r->ride);
     }

@@ -7,7 +7,16 @@ from kungfu.collective import STRATEGY_NAMES
 from support.groups import each, group
 from support.reference import assert_same, reduced, values
 
-LAYOUTS = [(0,), (0, 0), (0, 1), (0, 0, 0), (0, 1, 2), (0, 1, 0, 2, 1), (0, 0, 0, 1, 1, 2, 3, 4)]
+LAYOUTS = [
+    (0,),
+    (0, 0),
+    (0, 1),
+    (0, 0, 0),
+    (0, 1, 2),
+    (0, 1, 0, 2, 1),
+    (0, 1, 0, 1, 0, 1),
+    (0, 0, 0, 1, 1, 2, 3, 4),
+]
 # Nothing, a ride, one segment and a bit, and past a tile.
 LENGTHS = [0, 1, 1001, 70_001]
 
@@ -92,7 +101,7 @@ async def test_every_strategy(hosts):
                 await check_every_collective(comms, length, dtype, op, root, strategy)
 
 
-@pytest.mark.parametrize("hosts", [(0, 0, 0), (0, 1), (0, 1, 1, 2)], ids=str)
+@pytest.mark.parametrize("hosts", [(0, 0, 0), (0, 1), (0, 1, 1, 2), (0, 1, 1, 0)], ids=str)
 @pytest.mark.parametrize("strategy", ["AUTO", "BINARY_TREE"])
 async def test_arrays_of_several_tiles(hosts, strategy):
     async with group(hosts, strategy=strategy) as comms:

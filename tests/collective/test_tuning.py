@@ -47,7 +47,7 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, text, cause):
         Tuning.load(path)
 
 
-@pytest.mark.parametrize("hosts", [(0, 0, 0), (0, 1, 1, 2)], ids=str)
+@pytest.mark.parametrize("hosts", [(0, 0, 0), (0, 1, 1, 2), (0, 0, 1, 1, 2, 2)], ids=str)
 async def test_extreme_thresholds_give_the_same_results(hosts):
     async with group(hosts) as comms:
         for small, ring in [(0, 0), (0, 2**40), (2**40, 0)]:
