@@ -56,8 +56,7 @@ class Gloo(Library):
     )
 
     def __init__(self) -> None:
-        if importlib.util.find_spec("torch") is None:
-            raise UsageError(f"--compare gloo needs PyTorch: {pip_command('torch')}")
+        require_torch("--compare gloo")
 
     def launch(self, layout: Layout, arguments: list[str]) -> Launch:
         # kungfu-run sets the variables that torchrun would.
@@ -66,6 +65,11 @@ class Gloo(Library):
             interface = "lo"
         flags = ["-x", f"GLOO_SOCKET_IFNAME={interface}"] if interface else []
         return Launch(_kungfu_run(layout, flags, arguments, _GLOO_PORT), {})
+
+
+def require_torch(flag: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError(f"{flag} needs PyTorch: {pip_command('torch')}")
 
 
 def _kungfu_run(

@@ -1,4 +1,4 @@
-"""The shapes of real models' gradients, in the order of their parameters."""
+"""The shapes of real models' gradients, in the order of their parameters, and --train's model."""
 
 from collections.abc import Callable
 
@@ -23,3 +23,18 @@ def resnet50() -> list[Shape]:
 
 
 MODELS: dict[str, Callable[[], list[Shape]]] = {"resnet50": resnet50}
+
+# The model of --train is a stack of square linear layers.
+TRAINED_LAYERS = 24
+TRAINED_BATCH = 8
+_WIDTH_STEP = 16  # a cache line of float32
+
+
+def trained_width(parameters: int) -> int:
+    """The width that comes close to this many parameters."""
+    width: float = (parameters / TRAINED_LAYERS) ** 0.5
+    return max(1, round(width / _WIDTH_STEP)) * _WIDTH_STEP
+
+
+def trained_parameters(width: int) -> int:
+    return TRAINED_LAYERS * (width + 1) * width

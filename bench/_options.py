@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 from kungfu.bench._cases import COLLECTIVES, DTYPES, ELEMENTWISE, POINT_TO_POINT
 from kungfu.bench._errors import UsageError, pip_command
 from kungfu.bench._models import MODELS
-from kungfu.bench._units import parse_rate, parse_sizes
+from kungfu.bench._units import parse_parameters, parse_rate, parse_sizes
 from kungfu.cluster import parse_duration, parse_hosts
 from kungfu.collective import STRATEGY_NAMES
 
@@ -25,6 +25,7 @@ examples:
   kungfu-bench -np 2 --compare mpi,gloo --sizes 4,64K,16M --model resnet50
   kungfu-bench -np 4 -H 127.0.0.1:2,127.0.0.2:2 --strategy all --plot speed.png
   kungfu-bench -np 2 --collective p2p --json p2p.json
+  kungfu-bench -np 2 --train
   kungfu-bench -np 8 -H node1:4,node2:4 --tune tuning.json
   kungfu-bench -np 1024 --ranks-per-host 8 --predict --bandwidth 100gbit
 """
@@ -38,6 +39,7 @@ _USED_BY = {
     "limited_links": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot", "latency"},
     "startup": {"strategy", "compare", "rounds"},
     "memory": {*_CASES, *_CONTENDERS},
+    "train": {"parameters", "rounds", "budget"},
     "tune": {"dtype", "rounds", "budget", "plot"},
     "predict": {*_CASES, *_NETWORK, "strategy", "plot"},
 }
@@ -49,12 +51,14 @@ _DEFAULTS = {
     "compare": [],
     "rounds": 5,
     "budget": 0.1,
+    "parameters": 25_000_000,
     "latency": 25e-6,
     "bandwidth": parse_rate("10gbit"),
     "local_latency": 1e-6,
     "local_bandwidth": parse_rate("10GB/s"),
 }
 _DEFAULT_SIZES = {"memory": "1G", "limited_links": "64M"}
+_DEFAULTS_BY_MODE = {"train": {"budget": 1.0}}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,8 +72,9 @@ def parse_options(argv: Sequence[str]) -> Options:
     options.mode = next((mode for mode in _USED_BY if getattr(options, mode, None)), "time")
     for name in sorted(set().union(*_USED_BY.values()) - _USED_BY[options.mode]):
         if getattr(options, name) is not None:
+            home = next(mode for mode in reversed(_USED_BY) if name in _USED_BY[mode])
             fault = (
-                "needs --predict"
+                f"needs {_flag(home)}"
                 if options.mode == "time"
                 else f"has no effect with {_flag(options.mode)}"
             )
@@ -77,7 +82,7 @@ def parse_options(argv: Sequence[str]) -> Options:
     if options.sizes is None:
         default = _DEFAULT_SIZES.get(options.mode, "4,4K,64K,1M,16M,128M")
         options.sizes = [] if options.model else parse_sizes(default)
-    for name, value in _DEFAULTS.items():
+    for name, value in (_DEFAULTS | _DEFAULTS_BY_MODE.get(options.mode, {})).items():
         if getattr(options, name) is None:
             setattr(options, name, value)
     if options.np is None:
@@ -145,6 +150,8 @@ def _parser() -> _Parser:
         help="bytes of the largest buffer, as in 4,64K,1M..16M (default 4,4K,64K,1M,16M,128M)")
     add("--model", choices=MODELS, help="a model's gradients, one call for each")
     add("--dtype", choices=DTYPES, metavar="TYPE", help=f"{', '.join(DTYPES)} (default float32)")
+    add("--parameters", type=_checked(parse_parameters), metavar="COUNT",
+        help="the rough size of the model of --train (default 25M)")
 
     add = parser.add_argument_group("contenders").add_argument
     add("--compare", type=_checked(_peers), metavar="LIST",
@@ -159,7 +166,7 @@ def _parser() -> _Parser:
     add = parser.add_argument_group("how long").add_argument
     add("--rounds", type=_count(1000), metavar="N", help="turns for each contender (default 5)")
     add("--budget", type=_checked(_duration), metavar="DURATION",
-        help="the time for one turn at one size (default 100ms)")
+        help="the time for one turn at one size (default 100ms, or 1s with --train)")
     add("--timeout", type=_checked(_duration), default=300.0, metavar="DURATION",
         help="give up on a start or a turn after this long (default 5m)")
 
@@ -169,6 +176,8 @@ def _parser() -> _Parser:
         help=f"draw time and bandwidth against size: {', '.join(_PLOT_SUFFIXES)}")
 
     add = parser.add_argument_group("other modes").add_mutually_exclusive_group().add_argument
+    add("--train", action="store_true",
+        help="time training steps under DDP on Gloo, DDP on kungfu and DistributedOptimizer")
     add("--startup", action="store_true", help="time a trivial job, and count sockets")
     add("--memory", action="store_true", help="measure extra peak memory (default size 1G)")
     add("--tune", type=_checked(_new_file), metavar="FILE",

@@ -48,15 +48,17 @@ def cases_of(options: Options) -> list[Case]:
 
 
 def require_memory(cases: list[Case], layout: Layout, sets_of_buffers: int) -> None:
-    """Refuses buffers that cannot fit here, before the kernel would kill something for them."""
-    if layout.outward_address is not None:
-        return
-    available = psutil.virtual_memory().available
     for case in cases:
         arrays = case.repeats * (1 if case.collective in ELEMENTWISE else 2)
         needed = case.nbytes * arrays * layout.ranks * sets_of_buffers
-        if needed > available:
-            raise UsageError(
-                f"{case.collective} of {case.label} needs up to {spell_size(needed)} of memory for "
-                f"all ranks and contenders, but {spell_size(available)} is free. Lower --sizes"
-            )
+        require_free_memory(f"{case.collective} of {case.label}", needed, layout, "--sizes")
+
+
+def require_free_memory(what: str, needed: int, layout: Layout, flags: str) -> None:
+    """Refuses what cannot fit here, before the kernel would kill something for it."""
+    available = psutil.virtual_memory().available
+    if layout.outward_address is None and needed > available:
+        raise UsageError(
+            f"{what} needs up to {spell_size(needed)} of memory for all ranks and contenders, "
+            f"but {spell_size(available)} is free. Lower {flags}"
+        )

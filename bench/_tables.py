@@ -23,10 +23,12 @@ def print_report(report: Report) -> None:
     if report.mode != "predict":
         machine = hardware()
         console.print(f"{machine['cpu']}, {machine['usable_cpus']} CPUs, Linux {machine['kernel']}")
-        console.print(", ".join(report.libraries.values()))
+        console.print(", ".join(dict.fromkeys(report.libraries.values())))
     for collective, group in itertools.groupby(report.rows, lambda row: row.get("collective")):
         rows = list(group)
         subject = f"{collective} of {rows[0]['dtype']}" if collective else "a trivial job"
+        if report.mode == "train":
+            subject = "a training step"
         rounds = report.settings.get("rounds")
         method = f", {rounds} round{'s' * (rounds > 1)}" if rounds else ""
         kind = "PREDICTED: " if report.mode == "predict" else ""
@@ -63,6 +65,14 @@ def _columns(mode: str, rows: list[Row]) -> _Columns:
             "slowest\ns": lambda row: spell_number(max(row["round_seconds"])),
             "most sockets\nof a rank": lambda row: str(max(row["sockets"])),
             **ratios,
+        }
+    if mode == "train":
+        return {
+            "contender": names["contender"],
+            "step\nms": _scaled("seconds", 1e3),
+            "p99\nms": _scaled("p99_seconds", 1e3),
+            "added\nms": _scaled("added_seconds", 1e3),
+            "added /\nGloo's": _scaled("added_over_gloo", 1),
         }
     if mode == "memory":
         return names | {

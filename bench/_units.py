@@ -1,4 +1,4 @@
-"""Reads and spells sizes, link speeds and times."""
+"""Reads and spells sizes, counts, link speeds and times."""
 
 import re
 from fractions import Fraction
@@ -30,6 +30,15 @@ def parse_sizes(text: str) -> list[int]:
             sizes.append(size)
             size *= 2
     return list(dict.fromkeys(sizes))
+
+
+def parse_parameters(text: str) -> int:
+    """The count in `500K` or `25M`. Every prefix is a power of 1,000."""
+    match = re.fullmatch(_NUMBER + "([kmg]?)", text.strip().lower())
+    count = int(Fraction(match[1]) * 1000 ** " kmg".index(match[2] or " ")) if match else 0
+    if not 10**5 <= count <= 10**11:
+        raise ValueError(f"{text!r} is not a count from 100K to 100G. Write it like 500K or 25M")
+    return count
 
 
 def parse_rate(text: str) -> float:

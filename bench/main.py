@@ -1,4 +1,4 @@
-"""`kungfu-bench`: times collectives, alone or against MPI and Gloo."""
+"""`kungfu-bench`: times collectives and training steps, alone or against MPI and Gloo."""
 
 import signal
 import sys
@@ -12,6 +12,7 @@ from kungfu.bench._progress import Progress
 from kungfu.bench._report import Report
 from kungfu.bench._tables import print_report
 from kungfu.bench._timing import measure_on_limited_links, measure_times
+from kungfu.bench._training import measure_training
 from kungfu.bench._tune import tune
 
 __all__ = ["main"]
@@ -21,6 +22,7 @@ _MODES = {
     "limited_links": measure_on_limited_links,
     "startup": measure_startup,
     "memory": measure_memory,
+    "train": measure_training,
     "tune": tune,
     "predict": predict_times,
 }

@@ -1,5 +1,5 @@
 """The program that every contender's ranks run.
 
-Peers run it in environments that hold only NumPy and their own library. So, but for `_kungfu`, it
-imports nothing of `kungfu` outside `kungfu.bench`.
+An MPI may run it in an environment that holds only NumPy and mpi4py. So, but for `_kungfu` and
+`_training`, it imports nothing of `kungfu` outside `kungfu.bench`.
 """

@@ -9,13 +9,13 @@ from kungfu.bench._worker._buffers import Array, Buffers
 
 
 class GlooAdapter(Adapter):
-    def __init__(self) -> None:
+    def __init__(self, backend: str = "gloo") -> None:
         import torch.distributed
 
-        self._torch = torch
+        self._torch, self._backend = torch, backend
 
     def join(self) -> None:
-        self._torch.distributed.init_process_group("gloo")
+        self._torch.distributed.init_process_group(self._backend)
         self.rank = self._torch.distributed.get_rank()
         self.size = self._torch.distributed.get_world_size()
 

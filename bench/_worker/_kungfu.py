@@ -24,7 +24,7 @@ class KungFuAdapter(Adapter):
         self.rank, self.size = kf.rank(), kf.size()
 
     def version(self) -> str:
-        return f"KungFu {version('kungfu-collective')}"
+        return kungfu_version()
 
     def barrier(self) -> None:
         kf.barrier()
@@ -80,6 +80,10 @@ class KungFuAdapter(Adapter):
             else:
                 kf.set_strategy(strategy, tuning=Tuning(**thresholds))
             self._choice = strategy, thresholds
+
+
+def kungfu_version() -> str:
+    return f"KungFu {version('kungfu-collective')}"
 
 
 def _work_until(handle: Any) -> Any:

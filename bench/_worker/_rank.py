@@ -20,9 +20,8 @@ from kungfu.bench._worker._plain_tcp import PlainTcp
 _CONNECT_TIMEOUT = 60.0
 
 
-def serve(library: str) -> int:
+def serve(rank: "Rank") -> int:
     token, *address = json.loads(os.environ[CONTROL_VARIABLE])
-    rank = _Rank(_load(library))
     if len(address) == 1:
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(address[0])
@@ -48,7 +47,7 @@ def serve(library: str) -> int:
     return 0
 
 
-def _load(library: str) -> Adapter:
+def load_adapter(library: str) -> Adapter:
     if library == "mpi":
         from kungfu.bench._worker._mpi import MpiAdapter
 
@@ -62,7 +61,7 @@ def _load(library: str) -> Adapter:
     return KungFuAdapter()
 
 
-class _Rank:
+class Rank:
     """Each public method is a command, and returns the reply."""
 
     def __init__(self, adapter: Adapter) -> None:
@@ -84,20 +83,7 @@ class _Rank:
 
     def measure(self, case: list[object], variant: Message, samples: int) -> Message:
         buffers, run = self._prepare(Case._make(case), variant)
-        timer_overhead = _timer_overhead()
-        starts, ends = [], []
-        gc.collect(0)
-        gc.disable()
-        try:
-            for _ in range(samples):
-                buffers.refill()
-                start, end = _time(run, self.adapter.barrier)
-                buffers.check()
-                starts.append(start)
-                ends.append(max(start + 1, end - timer_overhead))
-        finally:
-            gc.enable()
-        return {"starts": starts, "ends": ends}
+        return take_samples(samples, run, self.adapter.barrier, buffers.refill, buffers.check)
 
     def weigh(self, case: list[object], variant: Message, samples: int) -> Message:
         """Meant for a new job, whose peak so far is what it holds now."""
@@ -139,6 +125,29 @@ class _Rank:
             allocate = partial(self.adapter.allocate, shared=shared)
             self._buffers[shared] = Buffers(case, self.adapter.rank, self.adapter.size, allocate)
         return self._buffers[shared], self.adapter.bind(case, self._buffers[shared], variant)
+
+
+def take_samples(
+    samples: int,
+    run: Run,
+    barrier: Callable[[], None],
+    refill: Callable[[], None],
+    check: Callable[[], None] = lambda: None,
+) -> Message:
+    timer_overhead = _timer_overhead()
+    starts, ends = [], []
+    gc.collect(0)
+    gc.disable()
+    try:
+        for _ in range(samples):
+            refill()
+            start, end = _time(run, barrier)
+            check()
+            starts.append(start)
+            ends.append(max(start + 1, end - timer_overhead))
+    finally:
+        gc.enable()
+    return {"starts": starts, "ends": ends}
 
 
 def _time(run: Run, barrier: Callable[[], None]) -> tuple[int, int]:

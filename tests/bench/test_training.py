@@ -1,0 +1,67 @@
+"""kungfu-bench --train."""
+
+import importlib.util
+import re
+import statistics
+
+import pytest
+
+from kungfu.bench._cases import Case
+from kungfu.bench._contenders import Calls, Variant
+from kungfu.bench._errors import BenchError
+from kungfu.bench._job import running
+from kungfu.bench._layout import Layout
+from kungfu.bench._rounds import Timings
+from kungfu.bench._training import (
+    Training,
+    compare_with_one_process,
+    require_identical_weights,
+    step_times,
+)
+from kungfu.cluster import Host
+from support import require
+from support.bench import BRIEF, measure
+
+
+@pytest.fixture
+def torch():
+    require(importlib.util.find_spec("torch"), "torch")
+
+
+def test_every_contender_is_timed_and_ends_with_the_right_weights(tmp_path, torch):
+    document, table = measure(tmp_path, "--train", "--parameters", "400K", *BRIEF)
+    assert (document["mode"], document["ranks"]) == ("train", 2)
+    assert document["settings"]["parameters"] == 24 * (128 * 128 + 128)
+    alone, *others = document["results"]
+    assert alone["contender"] == "no distribution"
+    assert "added_seconds" not in alone
+    names = ["DDP on Gloo", "DDP on kungfu", "DistributedOptimizer"]
+    for name, row in zip(names, others, strict=True):
+        first, second = row["round_seconds"]
+        added = [first - alone["round_seconds"][0], second - alone["round_seconds"][1]]
+        assert (row["contender"], row["added_seconds"]) == (name, statistics.median(added))
+        assert row["steps"] > row["samples"] >= 2
+        assert row["deviation"] < 1e-3
+        step, _, printed = re.search(rf"{name} +(\S+) +(\S+) +(\S+)", table).groups()
+        shown = [float(figure.replace(",", "")) / 1e3 for figure in (step, printed)]
+        assert shown == pytest.approx([row["seconds"], row["added_seconds"]], rel=0.01, abs=1e-7)
+
+
+def test_ranks_that_share_no_gradients_fail_both_checks(torch):
+    with pytest.raises(BenchError, match=r"on rank 0: after 9 steps, tensor 0 differs"):
+        with running([Training("no distribution")], Layout((Host("127.0.0.1", 2),)), 100) as (job,):
+            job.ask("building", "build", width=64)
+            require_identical_weights(job)
+            Calls(job, Variant()).measure(Case("training", "float32", 1, "mlp"), 9)
+            with pytest.raises(BenchError, match="ranks 0 and 1 have different weights"):
+                require_identical_weights(job)
+            compare_with_one_process(job)
+
+
+def test_added_time_is_taken_within_each_round():
+    steps = {"no distribution": [1, 5, 9], "DDP on Gloo": [5, 13, 12], "ours": [2, 8, 10]}
+    timings = {name: Timings([[each] for each in rounds]) for name, rounds in steps.items()}
+    row = step_times("ours", timings)
+    assert (row["seconds"], row["added_seconds"], row["added_over_gloo"]) == (8, 1, 0.25)
+    timings["DDP on Gloo"] = timings["no distribution"]
+    assert "added_over_gloo" not in step_times("ours", timings)
