@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import random
 import time
 from functools import partial
 
@@ -231,6 +232,27 @@ def check_uneven_inputs():
                 (sum(loss_of(reference, r, 10 * epoch + step) for r in active) / SIZE).backward()
                 plain.step()
             assert_trained_alike(model, reference)
+
+
+def check_uneven_inputs_at_random():
+    model, reference, own = Heads(), Heads(), random.Random(kf.rank())
+    optimizer = kt.DistributedOptimizer(sgd(model.parameters()), bucket_bytes=100)
+    plain, shared = sgd(reference.parameters()), random.Random("shared")
+    for _ in range(20):
+        heads = [shared.choices("AAAB", k=shared.randrange(4)) for _ in range(SIZE)]
+        for step, head in enumerate(heads[kf.rank()]):
+            optimizer.zero_grad()
+            loss_of(model, kf.rank(), step, head).backward()
+            optimizer.step()
+            if own.random() < 0.4:
+                loss_of(model, kf.rank(), 99).backward()
+        kt.join()
+        for step in range(max(map(len, heads))):
+            plain.zero_grad()
+            for rank in (rank for rank in range(SIZE) if step < len(heads[rank])):
+                (loss_of(reference, rank, step, heads[rank][step]) / SIZE).backward()
+            plain.step()
+        assert_trained_alike(model, reference)
 
 
 def check_uneven_inputs_with_everything_else():
