@@ -17,10 +17,17 @@ void copy_streaming(char *target, const char *source, uint64_t bytes) {
 #ifdef __x86_64__
     if (bytes >= LEAST_STREAMED_BYTES) {
         memcpy(target, source, done = -(uintptr_t)target & 63);
-        for (; done + 64 <= bytes; done += 64)
-            for (uint64_t at = done; at < done + 64; at += 16)
-                _mm_stream_si128((__m128i *)(target + at),
-                                 _mm_loadu_si128((const __m128i *)(source + at)));
+        uint64_t lines = (bytes - done) / 64;
+        /* A load stalls behind a recent store whose address has the same last 12 bits. */
+        int backwards = (((uintptr_t)target - (uintptr_t)source - 1) & 4095) < 1024;
+        for (uint64_t line = 0; line < lines; line++) {
+            uint64_t at = done + 64 * (backwards ? lines - 1 - line : line);
+            __m128i parts[4];
+            for (int i = 0; i < 4; i++)
+                parts[i] = _mm_loadu_si128((const __m128i *)(source + at) + i);
+            for (int i = 0; i < 4; i++) _mm_stream_si128((__m128i *)(target + at) + i, parts[i]);
+        }
+        done += 64 * lines;
         _mm_sfence();
     }
 #endif
