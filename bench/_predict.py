@@ -11,7 +11,8 @@ from kungfu.bench._progress import Progress
 from kungfu.bench._report import Report, speed_row
 from kungfu.bench._setup import cases_of, layout_of
 from kungfu.cluster import Host
-from kungfu.collective import Tuning, predict_seconds
+from kungfu.collective import Tuning
+from kungfu.collective._cost import predict_seconds
 
 _DEFAULT_STRATEGIES = ("RING", "HALVING_DOUBLING", "BINARY_TREE_STAR")
 

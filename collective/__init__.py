@@ -2,7 +2,6 @@
 
 from kungfu.collective._checker import PlanError, check_strategy
 from kungfu.collective._communicator import Communicator
-from kungfu.collective._cost import predict_seconds
 from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.collective._p2p import NotSavedError
 from kungfu.collective._plan import Action, Buffer, Collective, Plan, Step
@@ -24,5 +23,4 @@ __all__ = [
     "Step",
     "Tuning",
     "check_strategy",
-    "predict_seconds",
 ]

@@ -1,12 +1,43 @@
 """Checks of what users pass to a group, made on their own thread and before anything is sent."""
 
+import numbers
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kungfu.collective._p2p._arguments import check_name, check_rank, check_timeout
 from kungfu.transport import join_address, split_address
 
-__all__ = ["check_addresses", "check_name", "check_rank", "check_ranks", "check_timeout"]
+# The router allows a little more, which a group's prefix takes.
+LONGEST_NAME = 1000
+
+
+def check_rank(rank: Any, size: int, what: str) -> int:
+    if isinstance(rank, bool) or not hasattr(rank, "__index__"):
+        raise TypeError(f"{what} must be a rank, which is an integer, not {rank!r}")
+    number = operator.index(rank)
+    if not 0 <= number < size:
+        raise ValueError(f"{what} is {number}, but the group's ranks run from 0 to {size - 1}")
+    return number
+
+
+def check_name(name: Any, what: str = "name") -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a string, not {type(name).__name__}")
+    if (length := len(name.encode())) > LONGEST_NAME:
+        raise ValueError(
+            f"{what} may take {LONGEST_NAME} bytes of UTF-8, but {name[:32]!r}... takes {length}"
+        )
+    return str(name)
+
+
+def check_timeout(timeout: Any, default: float) -> float:
+    if timeout is None:
+        return default
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not float(timeout) >= 0:
+        raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
+    return float(timeout)
 
 
 def check_ranks(ranks: Iterable[Any], size: int) -> list[int]:

@@ -242,6 +242,8 @@ class Communicator:
         self._engine.stop_because_of(cause)
         if cause.kind == "left" and not cause.is_victim:
             self._peer_calls.left.add(cause.rank)
+        if cause.kind == "left" and not self._owns_routers:
+            self._peer_calls.note_leaver(cause.rank)
         is_gone = cause.kind == "lost" or (cause.kind == "left" and self._owns_routers)
         if is_gone and cause.rank != self.rank:
             self._router.mark_lost(self._addresses[cause.rank], cause.text or "it has left")

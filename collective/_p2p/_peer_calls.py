@@ -8,13 +8,8 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from kungfu.collective._p2p._arguments import (
-    check_control_data,
-    check_label,
-    check_name,
-    check_rank,
-    check_timeout,
-)
+from kungfu.collective._arguments import check_name, check_rank, check_timeout
+from kungfu.collective._p2p._arguments import check_control_data, check_label
 from kungfu.collective._p2p._buffers import Source, Target
 from kungfu.collective._p2p._channels import Channels
 from kungfu.collective._p2p._links import ControlHandler, Links
@@ -89,6 +84,12 @@ class PeerCalls:
             finally:
                 self._closed.set()
 
+    def note_leaver(self, rank: int) -> None:
+        """A rank has closed the group. Its router may live on, so nothing else would tell us."""
+        self._supervisor.leavers.add(rank)
+        for call in self._supervisor.calls.values():
+            call.mind_leavers()
+
     def send(
         self, x: Any, dst: int, *, name: str = "", timeout: float | None = None
     ) -> Pending[None]:
@@ -116,6 +117,7 @@ class PeerCalls:
         self._first_source = first = (self._first_source + 1) % size
         sources = [src for src in (*range(first, size), *range(first)) if src != rank]
         call = self._call(f"recv{_quoted(name)} from any rank", set(sources), timeout, _NO_SENDER)
+        call.needs_every_rank = False
         channels, target = [(src, _MESSAGE + name) for src in sources], Target(out)
         return _run(call, [target], self._messages.receive_any, channels, target, self.left)
 

@@ -6,7 +6,12 @@ import time
 from collections.abc import Coroutine
 from typing import Any, Self
 
-from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
+from kungfu.collective._errors import (
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerLostError,
+    name_ranks,
+)
 from kungfu.native import KungFuError
 from kungfu.transport import TransportTimeoutError
 
@@ -14,12 +19,15 @@ logger = logging.getLogger("kungfu")
 
 # Lets a call with no time left still finish what is ready for it.
 _GRACE_SECONDS = 0.01
+# What a rank sent before it left may still be on its way.
+_LEAVER_SECONDS = 2.0
 
 
 class Supervisor:
     def __init__(self) -> None:
         self.why_unusable: str | None = "the group has not started"
         self.calls: dict[asyncio.Task[Any] | None, Call] = {}
+        self.leavers: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -50,6 +58,8 @@ class Call:
     """The body of one user's call. It is interrupted by cancelling, so it needs no other care."""
 
     is_in_router = False
+    needs_every_rank = True
+    _leaver_timer: asyncio.TimerHandle | None = None
     ended: asyncio.Future[None] | None = None
     _error: BaseException | None = None
 
@@ -78,10 +88,13 @@ class Call:
             self._timer = task.get_loop().call_later(self._stall_warning, self._warn)
         else:
             self._set_expiry()
+        self.mind_leavers()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._timer.cancel()
+        if self._leaver_timer is not None:
+            self._leaver_timer.cancel()
         del self._supervisor.calls[self._task]
         if self.ended is not None:
             self.ended.set_result(None)
@@ -96,6 +109,14 @@ class Call:
 
     def time_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0.0)
+
+    def mind_leavers(self) -> None:
+        gone = self.ranks & self._supervisor.leavers
+        if gone and (self.needs_every_rank or gone == self.ranks) and self._leaver_timer is None:
+            error = PeerLostError(f"{name_ranks(gone)} left the group", gone)
+            self._leaver_timer = self._task.get_loop().call_later(
+                _LEAVER_SECONDS, self.abort, error
+            )
 
     def abort(self, error: BaseException) -> None:
         if self._error is None and self._supervisor.calls.get(self._task) is self:

@@ -106,7 +106,7 @@ class StageBuilder:
     def _in_slices(self, whole: Stage, length: int) -> list[Stage]:
         """Each member reduces one slice, first on its host and then with its like on the others.
 
-        No more crosses the network than with one speaker for each host, and all ranks share the work.
+        No more crosses the network than with one speaker for each host, and all share the work.
         """
         layout, rank = self._layout, self._layout.rank
         parts = slices(length, len(layout.members))

@@ -3,13 +3,16 @@
 import ctypes
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import kungfu as kf
@@ -131,6 +134,38 @@ def test_a_loss_is_relayed_to_ranks_with_no_connection_to_it():
         killed = time.monotonic()
         job.pop(5).process.kill()
         expect_errors(job, "PeerLostError", 5, killed, 1)
+
+
+def reduce_among_strangers(done_file):
+    x, turns = np.ones(100_000), 0
+    while not kf.all_reduce(Path(done_file).exists(), op="max"):
+        assert (kf.all_reduce(x) == 2).all()
+        turns += 1
+        if turns == 1:
+            report("calling")
+
+
+def test_strangers_during_start_up_and_calls_change_nothing(tmp_path):
+    with (
+        ranks(reduce_among_strangers, (0, 1), str(tmp_path / "done")) as job,
+        ExitStack() as silent,
+    ):
+        processes, visits = [psutil.Process(rank.process.pid) for rank in job], 0
+        while visits < 20:
+            is_calling = bool(job[0].reports("calling"))
+            assert all(rank.process.poll() is None for rank in job)
+            for own in (own for process in processes for own in process.net_connections()):
+                if own.status == psutil.CONN_LISTEN:
+                    silent.enter_context(socket.create_connection(own.laddr, 10))
+                    for data in (b"", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 64):
+                        with socket.create_connection(own.laddr, 10) as stranger:
+                            stranger.sendall(data)
+            visits += is_calling
+            time.sleep(0.02)
+        assert all(process.memory_info().rss < 200 << 20 for process in processes)
+        (tmp_path / "done").touch()
+        for rank in job:
+            rank.succeed()
 
 
 def test_a_dark_link_is_noticed():

@@ -214,6 +214,27 @@ def test_named_calls_from_many_threads(slots):
     launch(call_from_threads, slots)
 
 
+def test_64_ranks_keep_few_connections():
+    # A script, because 64 imports of this module would take most of the time.
+    script = """if True:
+        import os, stat, numpy as np, kungfu as kf
+        for length in (1, 40_000, 540_000):
+            x = np.ones(length, "float32")
+            assert (kf.all_reduce(x, out=x) == 64).all()
+        assert kf.broadcast(x + kf.rank()).max() == 64
+        assert kf.all_gather(kf.rank()).tolist() == list(range(64))
+        paths = filter(os.path.exists, (f"/proc/self/fd/{fd}" for fd in range(500)))
+        print(sum(stat.S_ISSOCK(os.stat(path).st_mode) for path in paths))
+        kf.barrier()
+    """
+    hosts = ",".join(f"127.0.0.{host}:2" for host in range(1, 33))
+    job = [BIN / "kungfu-run", "-q", "-np", "64", "-H", hosts, sys.executable, "-Pc", script]
+    lines = subprocess.run(job, check=True, capture_output=True, text=True).stdout.splitlines()
+    assert len(lines) == 64
+    # Six doublings, each with a control connection both ways and about as many lanes.
+    assert max(int(line.split()[-1]) for line in lines) <= 4 * 6 + 10
+
+
 def memory(field):
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(field)) / 1024

@@ -89,6 +89,17 @@ async def test_closing_a_router_leaves_its_groups_first():
                 await comms[1].barrier()
 
 
+async def test_a_receive_from_a_rank_that_closed_the_group_but_not_its_router_ends():
+    async with group((0, 1)) as comms:
+        early = asyncio.ensure_future(comms[1].recv(0, name="never"))
+        await comms[0].send(7, 1)
+        await comms[0].close()
+        assert await comms[1].recv(0) == 7
+        for error in await asyncio.gather(early, comms[1].recv(0), return_exceptions=True):
+            assert isinstance(error, PeerLostError)
+            assert error.ranks == (0,)
+
+
 async def test_a_subgroup_does_not_wait_for_a_member_that_left():
     async with group((0, 1)) as comms:
         with pytest.raises(TimeoutError):
