@@ -1,5 +1,6 @@
 """The ranks of `--train`. All train the same model, and differ only in how they distribute it."""
 
+import ctypes
 import gc
 import hashlib
 from functools import cached_property, partial
@@ -18,11 +19,13 @@ _LEARNING_RATE = 0.1
 # A share of how far training has moved a tensor. Beside the weights themselves, even a lost
 # gradient would look like rounding.
 _MOST_DEVIATION = 1e-3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class TrainingRank(Rank):
     def __init__(self, way: str) -> None:
         torch.set_num_threads(1)
+        _keep_freed_memory()
         self._way = way
         # Training alone uses the job only for the barriers around a step.
         backend = {"gloo": "gloo", "backend": "kungfu"}.get(way)
@@ -103,6 +106,13 @@ class _Trainer:
         torch.nn.functional.mse_loss(self.model(self._inputs), self._targets).backward()
         self.optimizer.step()
         self.steps += 1
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise the heap's layout decides which contenders fault their gradients in every step."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    mallopt(_M_MMAP_MAX, 0)
 
 
 def _make_model(width: int) -> Any:
