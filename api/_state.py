@@ -68,7 +68,7 @@ def empty(shape: int | Sequence[int], dtype: Any = "float32") -> Any:
 
 
 def _leave(*, in_a_hurry: bool) -> None:
-    global world, _session
+    global world, shortcuts, _session
     if (session := _session) is not None and session.thread.is_current:
         raise KungFuError("A control handler cannot call kf.shutdown(). Use another thread.")
     with _lock:
@@ -78,6 +78,7 @@ def _leave(*, in_a_hurry: bool) -> None:
             _session.leave(in_a_hurry=in_a_hurry)
         finally:
             _session = world = None
+            shortcuts = {}
 
 
 def _on_exit() -> None:

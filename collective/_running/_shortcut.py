@@ -6,6 +6,7 @@ its cost. A shortcut makes them only if the call turns out to be slow or to fail
 
 from collections.abc import Hashable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,8 @@ def run_and_learn(
     result = run_task(task)
     dtypes = x.dtype, getattr(out, "dtype", x.dtype)
     key = shortcut_key(tag, x, out)
-    if key is None or not task.first.is_last or not all(dtype.isnative for dtype in dtypes):
+    is_plain = _is_constant(tag) and all(dtype.isnative for dtype in dtypes)
+    if key is None or not task.first.is_last or not is_plain:
         return result
     request = Request(task.first.signature)
     program, arena = compiler.program(request.signature), engine.arena
@@ -56,6 +58,13 @@ def run_and_learn(
     if compiler is not engine.compiler:
         engine.shortcuts.clear()
     return result
+
+
+def _is_constant(tag: object) -> bool:
+    """A root given as a tensor, say, hashes the same after its value has changed."""
+    if isinstance(tag, tuple):
+        return all(map(_is_constant, tag))
+    return tag is None or isinstance(tag, str | int | np.integer | FunctionType)
 
 
 def _wait(engine: Engine, request: Request, program: Program, address: int) -> None:

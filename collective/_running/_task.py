@@ -83,8 +83,15 @@ class Task:
 
     def wait_for(self, call: Call) -> Any:
         """In place of `start` and `wait`, for a call that someone else has submitted and owns."""
-        self._call = call
-        return self.wait()
+        try:
+            self._call = call
+            self._engine.tasks.add(self)
+            return self.wait()
+        finally:
+            # Its owner is about to free it, so no other thread may still be looking.
+            with self._lock:
+                self._call = None
+                self._retire()
 
     def wait(self, timeout: float | None = None) -> Any:
         """`timeout` brings the deadline forward."""
@@ -167,11 +174,9 @@ class Task:
 
     def notice_end(self) -> None:
         """On the loop, when a watched call may have ended."""
-        call = self._call
-        if call is None or lib.kf_call_state(call.native) == _PENDING:
-            return
         with self._lock:
-            if call is not self._call:
+            call = self._call
+            if call is None or lib.kf_call_state(call.native) == _PENDING:
                 return
             self._engine.watched.discard(self)
             if self._waker is not None:
@@ -182,10 +187,11 @@ class Task:
     @property
     def is_running(self) -> bool:
         """Whether other ranks still need something of it."""
-        call = self._call
-        if call is None or self._is_over or self._abandoned_because:
-            return False
-        return bool(lib.kf_call_state(call.native) == _PENDING or not call.request.is_last)
+        with self._lock:
+            call = self._call
+            if call is None or self._is_over or self._abandoned_because:
+                return False
+            return bool(lib.kf_call_state(call.native) == _PENDING or not call.request.is_last)
 
     def _label(self) -> str:
         call, name = self.first.signature.call, self.first.name
