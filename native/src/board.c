@@ -6,6 +6,8 @@
  *
  * Memory that had one reader is next written by that reader, whose cache already owns it. Between
  * cores that share no cache, this is over twice as fast as writing to a fixed place. */
+#include <sched.h>
+
 #include "state.h"
 
 /* Two lines, because processors fetch cache lines in pairs. */
@@ -14,6 +16,7 @@
 typedef struct {
     _Alignas(LINE) _Atomic int waits_for; /* as in `wants.member` */
     _Atomic int withdrew;
+    _Atomic int core; /* on which it last published, plus 1 */
 } member_flags;
 
 /* The step number shares its line with the start of the data: a small call costs one cache miss. */
@@ -57,8 +60,15 @@ char *board_cell(kf_engine *e, int from, int to, uint64_t cell_bytes, int steps_
 /* Gives each cell of this step to its reader, for the step after next. All members must call it. */
 void board_turn_cells(kf_engine *e) { e->turned[(e->board_step + 2) & 3] ^= 1; }
 
+/* Puts the next step's cells in their writers' slots, which is needed if they are to be read one
+ * step late: by then any other slot's owner may be filling it again. All members must call it. */
+void board_keep_cells_at_home(kf_engine *e) {
+    if (e->setup.members > 2) e->turned[(e->board_step + 1) & 3] = 0;
+}
+
 void board_publish(kf_engine *e) {
-    int self = e->setup.member;
+    int self = e->setup.member, core = sched_getcpu() + 1;
+    if (core != e->core) atomic_store(&area(e, self)->flags.core, e->core = core);
     uint64_t step = ++e->board_step;
     e->members_seen = 0;
     e->turned[(step + 2) & 3] = e->turned[step & 3];
@@ -88,6 +98,11 @@ int board_someone_is_ahead(kf_engine *e) {
         if (has_published(e, member, e->board_step + 1)) return 1;
     e->wants.member = ANY_MEMBER;
     return 0;
+}
+
+/* Other processes can push two members onto one core, even where there are cores enough. */
+int board_shares_our_core(kf_engine *e, int member) {
+    return atomic_load(&area(e, member)->flags.core) == sched_getcpu() + 1;
 }
 
 /* Returns 0 if what we would sleep for has happened meanwhile. */

@@ -125,6 +125,7 @@ outcome exchange_advance(kf_engine *e, const kf_stage *stage, stage_arrays array
     if (!s->published) {
         if (returns && exchange->root >= 0 && !reserve(e, &s->spare, exchange->cell_bytes))
             return BLOCKED;
+        if (returns) board_keep_cells_at_home(e);
         give(&x, s->step);
         board_publish(e);
         s->published = 1;

@@ -111,7 +111,7 @@ struct kf_engine {
     wants wants;
     struct pollfd *polls;
     uint64_t board_step;
-    int members_seen;
+    int members_seen, core;
     int turned[4]; /* by step: whether cells lie with their readers */
     pid_t process;
     arena_view *arenas;
@@ -184,9 +184,11 @@ char *board_next_slot(kf_engine *e);
 const char *board_slot(kf_engine *e, int member);
 char *board_cell(kf_engine *e, int from, int to, uint64_t cell_bytes, int steps_ahead);
 void board_turn_cells(kf_engine *e);
+void board_keep_cells_at_home(kf_engine *e);
 void board_publish(kf_engine *e);
 int board_all_published(kf_engine *e);
 int board_someone_is_ahead(kf_engine *e);
+int board_shares_our_core(kf_engine *e, int member);
 int board_announce_wait(kf_engine *e, int member);
 void board_withdraw(kf_engine *e);
 int board_someone_withdrew(kf_engine *e);

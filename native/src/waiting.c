@@ -10,9 +10,11 @@
 #include "state.h"
 
 /* Waking from sleep costs tens of microseconds, which is little beside a wait this long. A caller
- * yields meanwhile only if ranks outnumber cores: any other busy process that it yields to keeps
- * the core for a whole time slice. */
+ * yields meanwhile only if it shares its core with a rank: any other busy process that it yields
+ * to keeps the core for a whole time slice. */
 #define SPIN_NS 500000
+/* Most waits are over before it is worth a cache miss to see where the awaited rank runs. */
+#define BLIND_SPIN_NS 3000
 /* The worker shares its core with its rank's Python thread, so it spins less and never yields. */
 #define BACKGROUND_SPIN_NS 50000
 /* The least that the kernel allows. */
@@ -101,8 +103,10 @@ void ask_for_short_time_slices(void) {
 int wait_for_wants(kf_engine *e, uint64_t now, uint64_t deadline, int in_background) {
     if (!e->blocked_since) e->blocked_since = now;
     uint64_t blocked = now - e->blocked_since;
-    if (in_background ? !e->setup.crowded && blocked < BACKGROUND_SPIN_NS : blocked < SPIN_NS) {
-        if (e->setup.crowded) sched_yield();
+    int crowded = e->setup.crowded || (blocked > BLIND_SPIN_NS && e->wants.member > 0 &&
+                                       board_shares_our_core(e, e->wants.member - 1));
+    if (in_background ? !crowded && blocked < BACKGROUND_SPIN_NS : blocked < SPIN_NS) {
+        if (crowded) sched_yield();
         else relax();
         return 1;
     }

@@ -152,6 +152,10 @@ def repeat_calls():
             assert_same(kf.reduce_scatter(x, op=op), reduced(xs, op)[rank : rank + 1])
         for root in (0, 1):
             assert_same(kf.broadcast(x, root=root, out=np.empty_like(x)), xs[root])
+        root = np.array(0)
+        for _ in range(2):
+            assert_same(kf.broadcast(x, root=root), xs[root])
+            root += 1
         assert_same(kf.all_gather(x), np.stack(xs))
         assert_same(kf.all_gather(x, concat=True), np.concatenate(xs))
         assert_same(kf.all_to_all(y := x.copy(), out=y), np.stack(xs)[:, rank])
@@ -177,6 +181,50 @@ def repeat_calls():
 @pytest.mark.parametrize("slots", [[2], [1, 1]], ids=str)
 def test_repeated_calls(slots):
     launch(repeat_calls, slots)
+
+
+def call_back_to_back():
+    """Nothing is checked between calls, so a fast rank is always treading on a slow one's heels."""
+    rank, size, chance = kf.rank(), kf.size(), random.Random(0)
+    pattern = np.arange(400_000, dtype="float32") % 1009
+    shared = kf.empty(len(pattern))
+    names = ["all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"]
+    for _ in range(12):
+        calls = []
+        for turn in range(12):
+            name, root = chance.choice([*names, "all_reduce"]), chance.randrange(size)
+            shape = size, chance.choice([1, 80, 5000, 30_000, 40_000, 70_000])
+            xs = [
+                pattern[turn + 7 * r :][: shape[0] * shape[1]].reshape(shape) for r in range(size)
+            ]
+            options = {"root": root} if name in ("reduce", "broadcast") else {}
+            x = xs[rank]
+            if name == "all_reduce" and turn == 5:
+                x = options["out"] = shared[: x.size].reshape(shape)
+                x[:] = xs[rank]
+            calls.append((name, xs, root, x, options, chance.choice(["", "", "_async"])))
+        results = [getattr(kf, name + form)(x, **options) for name, _, _, x, options, form in calls]
+        for (name, xs, root, *_, form), result in zip(calls, results, strict=True):
+            expected = {
+                "all_reduce": lambda xs, root: sum(xs),
+                "reduce": lambda xs, root: sum(xs) if rank == root else None,
+                "broadcast": lambda xs, root: xs[root],
+                "all_gather": lambda xs, root: xs,
+                "reduce_scatter": lambda xs, root: sum(x[rank : rank + 1] for x in xs),
+                "all_to_all": lambda xs, root: [x[rank] for x in xs],
+            }[name](xs, root)
+            assert np.array_equal(result.wait() if form else result, expected), name
+    # A broadcast of 1, 2 or 3 chunks leaves the board's cells turned in each possible way.
+    large, small = pattern[:90_000], pattern[1:257]
+    for length in (50_000, 100_000, 150_000):
+        kf.broadcast(pattern[:length])
+        results = [(kf.all_reduce(large), kf.all_reduce(small)) for _ in range(50)]
+        assert all((a == size * large).all() and (b == size * small).all() for a, b in results)
+
+
+@pytest.mark.parametrize("slots", [[2], [3], [3, 2], [2, 2]], ids=str)
+def test_random_calls_back_to_back(slots):
+    launch(call_back_to_back, slots)
 
 
 def call_from_threads():
