@@ -1,0 +1,11 @@
+"""Ways to train one model on many ranks, on flat NumPy arrays. The frameworks' optimizers use them.
+
+algorithm.before_step(weights, gradients)
+weights -= learning_rate * gradients
+algorithm.after_step(weights)
+"""
+
+from kungfu.algorithms._algorithm import Algorithm
+from kungfu.algorithms._averaging import AdaptiveSGD, LocalSGD, SynchronousAveraging
+
+__all__ = ["AdaptiveSGD", "Algorithm", "LocalSGD", "SynchronousAveraging"]
