@@ -100,10 +100,7 @@ int board_someone_is_ahead(kf_engine *e) {
     return 0;
 }
 
-/* Other processes can push two members onto one core, even where there are cores enough. */
-int board_shares_our_core(kf_engine *e, int member) {
-    return atomic_load(&area(e, member)->flags.core) == sched_getcpu() + 1;
-}
+int board_core(kf_engine *e, int member) { return atomic_load(&area(e, member)->flags.core) - 1; }
 
 /* Returns 0 if what we would sleep for has happened meanwhile. */
 int board_announce_wait(kf_engine *e, int member) {

@@ -188,7 +188,7 @@ void board_keep_cells_at_home(kf_engine *e);
 void board_publish(kf_engine *e);
 int board_all_published(kf_engine *e);
 int board_someone_is_ahead(kf_engine *e);
-int board_shares_our_core(kf_engine *e, int member);
+int board_core(kf_engine *e, int member);
 int board_announce_wait(kf_engine *e, int member);
 void board_withdraw(kf_engine *e);
 int board_someone_withdrew(kf_engine *e);

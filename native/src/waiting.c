@@ -3,6 +3,7 @@
  * It sleeps in poll rather than on a futex, because it may need the board and sockets at once. */
 #include <errno.h>
 #include <sched.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -13,8 +14,9 @@
  * yields meanwhile only if it shares its core with a rank: any other busy process that it yields
  * to keeps the core for a whole time slice. */
 #define SPIN_NS 500000
-/* Most waits are over before it is worth a cache miss to see where the awaited rank runs. */
-#define BLIND_SPIN_NS 3000
+/* Most waits are over before it is worth seeing where the awaited rank runs. */
+#define BLIND_BOARD_NS 3000
+#define BLIND_LANE_NS 15000
 /* The worker shares its core with its rank's Python thread, so it spins less and never yields. */
 #define BACKGROUND_SPIN_NS 50000
 /* The least that the kernel allows. */
@@ -99,12 +101,25 @@ void ask_for_short_time_slices(void) {
     syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
+/* Other processes can push two ranks onto one core, even where there are cores enough. */
+static int holds_up_a_peer(kf_engine *e, uint64_t blocked) {
+    if (blocked < (e->wants.lane_count ? BLIND_LANE_NS : BLIND_BOARD_NS)) return 0;
+    int own = sched_getcpu();
+    for (int member = 0; e->setup.board && member < e->setup.members; member++)
+        if (member != e->setup.member && board_core(e, member) == own) return 1;
+    if (!e->wants.lane_count) return 0;
+    /* Within a machine, a packet is received on its sender's core. */
+    kf_link *link = e->lanes[e->wants.lanes[0]].link;
+    int core;
+    socklen_t size = sizeof core;
+    return link && !getsockopt(link->fd, SOL_SOCKET, SO_INCOMING_CPU, &core, &size) && core == own;
+}
+
 /* Returns 0 on a signal. */
 int wait_for_wants(kf_engine *e, uint64_t now, uint64_t deadline, int in_background) {
     if (!e->blocked_since) e->blocked_since = now;
     uint64_t blocked = now - e->blocked_since;
-    int crowded = e->setup.crowded || (blocked > BLIND_SPIN_NS && e->wants.member > 0 &&
-                                       board_shares_our_core(e, e->wants.member - 1));
+    int crowded = e->setup.crowded || holds_up_a_peer(e, blocked);
     if (in_background ? !crowded && blocked < BACKGROUND_SPIN_NS : blocked < SPIN_NS) {
         if (crowded) sched_yield();
         else relax();
