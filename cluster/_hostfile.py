@@ -44,7 +44,7 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is over {MAX_BYTES >> 20} MiB, too large to be a hostfile")
     hosts: dict[str, Host] = {}
-    for number, line in enumerate(re.split(r"\r*\n|\r", _decode(data)), start=1):
+    for number, line in enumerate(re.split(r"\r*\n|\r", decode_text(data)), start=1):
         try:
             for host in _parse_line(line):
                 add_host(hosts, host)
@@ -55,7 +55,7 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
     return list(hosts.values())
 
 
-def _decode(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

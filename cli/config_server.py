@@ -1,0 +1,128 @@
+"""`kungfu-config-server`: serves the cluster config that a job under `-w` follows."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._flags import (
+    Flag,
+    HelpRequested,
+    describe_flags,
+    parse_flags,
+    some_text,
+    whole_number,
+)
+from kungfu.cluster import ConfigurationError, parse_duration, read_secret
+from kungfu.cluster._config import ClusterConfig
+from kungfu.cluster._config_server import ConfigServer
+from kungfu.cluster._config_source import ConfigServerError, read_config_file
+
+__all__ = ["main"]
+
+_NAME = "kungfu-config-server"
+
+
+def _endpoint(text: str) -> str:
+    path = "/" + text.removeprefix("/")
+    if not re.fullmatch(r"[A-Za-z0-9_./~-]+", path) or path == "/stop":
+        raise ValueError("expected a path such as /config, other than /stop")
+    return path
+
+
+def _config_file(text: str) -> ClusterConfig:
+    try:
+        return read_config_file(os.path.expanduser(text))
+    except OSError as error:
+        raise ValueError(f"cannot read {text!r}: {error.strerror}") from None
+
+
+# fmt: off
+_FLAGS = [
+    Flag("host", "host", "ADDRESS", some_text,
+         "The address to bind (default 127.0.0.1). For other hosts to reach the server, give "
+         "one of this machine's, or 0.0.0.0 for all."),
+    Flag("port", "port", "PORT", whole_number(0, 65535),
+         "The port to bind (default 9100). 0 takes a free one."),
+    Flag("endpoint", "endpoint", "PATH", _endpoint, "Where the config is (default /config)."),
+    Flag("init", "config", "FILE", _config_file, "Start with the config in FILE, not with none."),
+    Flag("ttl", "ttl", "DURATION", parse_duration,
+         "Stop after this long, as in -ttl 2h (default 0: never)."),
+    Flag("secret-file", "secret_file", "FILE", some_text,
+         "Read the job's secret from FILE, in place of KUNGFU_JOB_SECRET. Beyond loopback, "
+         "every write must prove it."),
+]
+# fmt: on
+
+_HELP = f"""\
+usage: {_NAME} [flags]
+
+Serves the list of a job's runners and workers. GET reads it, PUT replaces it, and
+DELETE unsets it. A request for /stop ends the server.
+{describe_flags({"Flags": _FLAGS})}
+
+Example:
+  {_NAME} -init cluster.json &
+  kungfu-run -w -config-server http://127.0.0.1:9100/config -np 2 python train.py"""
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # A reader that left must not fail a request.
+        os.write(1, f"{text}\n".encode())
+
+
+def _report(config: ClusterConfig | None) -> None:
+    if config is None:
+        _say("No config is set.")
+    else:
+        _say(f"The config has {len(config.workers)} worker(s), {len(config.runners)} runner(s).")
+
+
+async def _serve(secret: bytes, ttl: float = 0, **options: Any) -> None:
+    stopped = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    server = ConfigServer(secret=secret, on_change=_report, on_stop=stopped.set, **options)
+    try:
+        await server.start()
+    except ConfigServerError as error:
+        raise LaunchError(f"{error} Choose another with -host and -port.") from error
+    _say(f"Serving {server.url}")
+    if server.beyond_loopback and not secret:
+        _say("Whoever reaches this address can resize or end the job. Set KUNGFU_JOB_SECRET.")
+    _report(server.config)
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(stopped.wait(), ttl or None)
+    await server.close()
+
+
+def _parse(argv: Sequence[str]) -> dict[str, Any]:
+    try:
+        values, rest = parse_flags(_FLAGS, argv, {})
+        if rest:
+            raise UsageError(f"unexpected {rest[0]!r}. To start with a file, write -init FILE")
+        path = values.pop("secret_file", None)
+        values["secret"] = read_secret({"KUNGFU_JOB_SECRET_FILE": path} if path else os.environ)
+    except (UsageError, ConfigurationError) as error:
+        raise UsageError(f"{error}\n{_NAME} -h explains the flags.") from None
+    return values
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        asyncio.run(_serve(**_parse(sys.argv[1:] if argv is None else argv)))
+    except HelpRequested:
+        _say(_HELP)
+    except LaunchError as error:
+        print(f"{_NAME}: {error}", file=sys.stderr)
+        return error.status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

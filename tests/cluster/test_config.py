@@ -1,0 +1,111 @@
+"""KungFu's cluster JSON: reading, validating, writing and resizing."""
+
+import codecs
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kungfu.cluster import ConfigurationError
+from kungfu.cluster._config import MAX_CONFIG_BYTES, ClusterConfig, Endpoint
+
+ORIGINAL = (
+    '{"Runners":[{"IPv4":2130706433,"Port":38080}],"Workers":[{"IPv4":2130706433,"Port":10000}]}'
+)
+PRETTY = json.dumps(json.loads(ORIGINAL), indent=2)
+A, B = "10.0.0.1", "10.0.0.2"
+
+
+def cluster(*workers, hosts=(A, B)):
+    runners = tuple(Endpoint(host, 38080) for host in hosts)
+    return ClusterConfig(runners, tuple(Endpoint(*worker) for worker in workers))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        ORIGINAL.encode(),
+        PRETTY.replace("\n", "\r\n").encode("utf-8-sig"),
+        PRETTY.encode("utf-16"),
+        PRETTY.encode("utf-16-le"),
+        codecs.BOM_UTF16_BE + PRETTY.encode("utf-16-be"),
+        PRETTY.replace("  ", "\xa0\xa0").encode() + b"\n\n\x1a",
+        ORIGINAL.lower().encode(),
+        ORIGINAL.replace("2130706433", '"127.0.0.1"').replace("10000", '"10000"').encode(),
+        ORIGINAL.replace("10000", "10000.0").encode(),
+        ORIGINAL.replace('{"R', '{"Note":"caf\xe9","R').encode("latin-1"),
+    ],
+)
+def test_a_config_is_read_as_people_save_it_and_written_as_kungfu_does(data):
+    config = ClusterConfig.parse(data)
+    assert config == cluster(("127.0.0.1", 10000), hosts=["127.0.0.1"])
+    assert config.to_json() == ORIGINAL.encode() + b"\n"
+
+
+def test_names_ipv6_and_null_survive_a_round_trip():
+    config = cluster(("node1", 10000), ("fd00::2", 10000), hosts=["node1", "fd00::2"])
+    assert ClusterConfig.parse(config.to_json()) == config
+    assert ClusterConfig.parse(b'{"Runners":null,"Workers":null}') == ClusterConfig((), ())
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("", "is empty"),
+        (PRETTY[:-3], "not JSON: .* at line 1[23]"),
+        ("[]", "is a list, but must look like"),
+        ("{}", 'has no "Runners"'),
+        (ORIGINAL.replace("Workers", "Worker"), 'has no "Workers"'),
+        (ORIGINAL[:-1] + ',"workers":[]}', 'gives "workers" twice'),
+        ('{"Runners":{},"Workers":[]}', "Runners is an object, but must be a list"),
+        ('{"Runners":[3],"Workers":[]}', r"Runners\[0\] is 3"),
+        (ORIGINAL.replace(',"Port":10000', ""), r"Workers\[0\] needs a Port"),
+        *[(ORIGINAL.replace("10000", bad), f"the Port {bad}") for bad in ("0", "65536", "true")],
+        *[(ORIGINAL.replace("10000", bad), f"the Port {bad}") for bad in ("1.5", "NaN", "null")],
+        *[
+            (ORIGINAL.replace("2130706433", bad), "not a host's address")
+            for bad in ("0", "-1", "4294967296", '"10.1"', '"-oProxyCommand=x"', "[]", "false")
+        ],
+        (ORIGINAL.replace("10000", "38080"), "127.0.0.1:38080 is listed 2 times"),
+        (ORIGINAL.replace("2130706433", "2130706434", 1), "worker 127.0.0.1:10000 has no runner"),
+        (ORIGINAL.replace("[", '[{"IPv4":2130706433,"Port":1},', 1), "127.0.0.1 has 2 runners"),
+        pytest.param("[" * 100_000, "nests too deeply", id="deep"),
+        pytest.param("9" * 5000, "too long a number", id="number"),
+        pytest.param(" " * MAX_CONFIG_BYTES + ORIGINAL, "limit of 4 MiB", id="large"),
+        pytest.param(json.dumps({"Runners": [0] * 9000}), "limit of 8192", id="many"),
+    ],
+)
+def test_an_invalid_config_is_refused_with_the_reason(text, reason):
+    with pytest.raises(ConfigurationError, match=reason):
+        ClusterConfig.parse(text.encode())
+
+
+def test_resize_keeps_the_first_and_fills_the_emptiest_host():
+    config = cluster((A, 10000), (A, 10005))
+    grown = cluster((A, 10000), (A, 10005), (B, 10000), (B, 10001), (A, 10006))
+    assert config.resize(5) == grown
+    assert grown.resize(1) == cluster((A, 10000))
+    assert grown.resize(0) == cluster()
+
+
+def test_resize_honours_slots_and_ports():
+    assert cluster().resize(3, slots={A: 1}) == cluster((A, 10000), (B, 10000), (B, 10001))
+    at_the_end = cluster((A, 38081), hosts=[A]).resize(2, ports=range(38079, 38082))
+    assert at_the_end == cluster((A, 38081), (A, 38079), hosts=[A])
+    with pytest.raises(ConfigurationError, match="ports 38079-38081 have room for 2"):
+        at_the_end.resize(3, ports=range(38079, 38082))
+    for size, reason in [(-1, "0 or more"), (4, "room for 3"), (10**12, "limit of 8192")]:
+        with pytest.raises(ConfigurationError, match=reason):
+            cluster().resize(size, slots={A: 1, B: 2})
+
+
+@given(st.lists(st.integers(0, 5), max_size=8))
+def test_any_resizes_within_the_slots_succeed_and_move_nobody(sizes):
+    config, slots = cluster(), {A: 2, B: 3}
+    for size in sizes:
+        old, config = config, config.resize(size, slots=slots, ports=range(7, 10))
+        kept = min(size, len(old.workers))
+        assert len(set(config.workers)) == size and config.workers[:kept] == old.workers[:kept]
+        assert all(7 <= worker.port < 10 for worker in config.workers)
+        assert all(sum(w.host == host for w in config.workers) <= slots[host] for host in slots)
