@@ -57,6 +57,8 @@ class Agent:
         self._decoder = Decoder()
         self._unsent = bytearray(GREETING)
         self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+        self._sessions: dict[int, int] = {}  # By worker. What it started may outlive it.
+        self._session_signals: list[tuple[float, int, tuple[int, ...]]] = []
         self._paused = False
         self._patience = _NEVER
         self._last_heard = time.monotonic()
@@ -87,10 +89,12 @@ class Agent:
                 self._terminate_at = _NEVER
                 signal_descendants(signal.SIGTERM, signal.SIGCONT)
             self._flush()
+            self._signal_sessions(now)
             self._watch(1, selectors.EVENT_WRITE, bool(self._unsent), lambda _: self._flush())
             wanted = not self._paused and len(self._unsent) < _MAX_UNSENT
             self._watch(self._outputs.fileno(), selectors.EVENT_READ, wanted, self._read_outputs)
-            for key, events in self._control.select(1.0 if self._kill_at == _NEVER else 0.05):
+            idle = self._kill_at == _NEVER and not self._session_signals
+            for key, events in self._control.select(1.0 if idle else 0.05):
                 key.data(events)
         self._drain(None)
         self._send("goodbye")
@@ -188,6 +192,8 @@ class Agent:
             self._send("output", reason, worker=worker, stream="stderr")
             return self._send("exit", worker=worker, status=126)
         self._workers[process.pid] = worker, process
+        self._sessions = {w: pid for w, pid in self._sessions.items() if pid != process.pid}
+        self._sessions[worker] = process.pid
         for stream, pipe in (("stdout", process.stdout), ("stderr", process.stderr)):
             assert pipe is not None
             os.set_blocking(pipe.fileno(), False)
@@ -197,6 +203,21 @@ class Agent:
         for pid in self._workers:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.Signals[command["name"]])
+
+    def _on_stop_worker(self, command: dict[str, Any]) -> None:
+        """Ends one worker and what it started, or what it left behind."""
+        worker = command["worker"]
+        start = time.monotonic() + (0 if self._sessions.get(worker) in self._workers else _LINGER)
+        self._session_signals += [
+            (start, worker, (signal.SIGTERM, signal.SIGCONT)),
+            (start + STOP_GRACE, worker, (signal.SIGKILL,)),
+        ]
+
+    def _signal_sessions(self, now: float) -> None:
+        for when, worker, numbers in self._session_signals:
+            if when <= now and worker in self._sessions:
+                signal_descendants(*numbers, session=self._sessions[worker])
+        self._session_signals = [entry for entry in self._session_signals if entry[0] > now]
 
     def _on_suspend(self, command: dict[str, Any]) -> None:
         self._patience = _NEVER

@@ -28,21 +28,27 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
 
-def descendants() -> list[int]:
+def descendants(session: int | None = None) -> list[int]:
+    """All of ours, or only those in one worker's session and their own descendants."""
     children: dict[int, list[int]] = {}
+    members = set()
     for entry in os.listdir("/proc"):
         if entry.isdigit():
             with contextlib.suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as f:
-                parent = int(f.read().rpartition(b")")[2].split()[1])
-                children.setdefault(parent, []).append(int(entry))
+                fields = f.read().rpartition(b")")[2].split()
+                children.setdefault(int(fields[1]), []).append(int(entry))
+                if int(fields[3]) == session:
+                    members.add(int(entry))
     found = children.pop(os.getpid(), [])
     for pid in found:
+        if pid in members:
+            members.update(children.get(pid, ()))
         found.extend(children.pop(pid, ()))
-    return found
+    return found if session is None else [pid for pid in found if pid in members]
 
 
-def signal_descendants(*numbers: int) -> None:
-    for pid in descendants():
+def signal_descendants(*numbers: int, session: int | None = None) -> None:
+    for pid in descendants(session):
         for number in numbers:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 class Verdict(NamedTuple):
     status: int
     message: str = ""
+    restart_after: int | None = None
+    """With -auto-recover, the epochs finished by a job that is to start again."""
 
 
 def shell_status(status: int) -> int:

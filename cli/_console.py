@@ -18,6 +18,7 @@ class Console:
     def __init__(self, options: Options, on_change: Callable[[], None]) -> None:
         self._options = options
         self._log = None
+        self._worker_logs: dict[str, LogFile] = {}  # A restarted worker adds to its old files.
         if options.log_directory or options.log_file:
             path = os.path.join(options.log_directory or ".", options.log_file or "")
             try:
@@ -74,7 +75,8 @@ class Console:
             name = f"\x1b[1;{_COLOURS[colour % len(_COLOURS)]}m{label}\x1b[m" if coloured else label
             prefix = f"[{name}::{stream}] ".encode()
         if self._options.log_directory:
-            log = LogFile(os.path.join(self._options.log_directory, f"{label}.{stream}.log"), self)
+            path = os.path.join(self._options.log_directory, f"{label}.{stream}.log")
+            log = self._worker_logs.setdefault(path, LogFile(path, self))
         return Stream(self, stream, prefix, log)
 
     def close(self) -> None:

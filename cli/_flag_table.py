@@ -170,6 +170,13 @@ SECTIONS = {
         Flag("delay", "delay", "DURATION", parse_duration,
              "Sleep this long before starting, as in -delay 500ms."),
     ],
+    "Restarting": [
+        Flag("auto-recover", "auto_recover", "DURATION", parse_duration,
+             "Start the whole job again when a worker fails, or when a batch that the script "
+             "reports with kungfu.cmd.monitor_batch_begin lasts longer, as in -auto-recover 10s."),
+        Flag("reset-limit", "reset_limit", "N", whole_number(0, 2**31),
+             "Give up after recovering N times, as in -reset-limit 20 (default: no limit)."),
+    ],
     "Output": [
         Flag("v", "echo", "", boolean, "Show the workers' output (default). -v=false hides it."),
         Flag("q", "quiet", "", boolean,
@@ -213,8 +220,8 @@ VARIABLES = {
 REFUSED = dict.fromkeys(
     [
         *("w", "k", "config-server", "init-version", "elastic-mode", "debug-port"),
-        *("builtin-config-port", "auto-recover", "min-np", "max-np", "host-discovery-script"),
-        *("min-num-proc", "max-num-proc", "slots-per-host", "elastic-timeout", "reset-limit"),
+        *("builtin-config-port", "min-np", "max-np", "host-discovery-script"),
+        *("min-num-proc", "max-num-proc", "slots-per-host", "elastic-timeout"),
         "blacklist-cooldown-range",
     ],
     "a job keeps the workers that it starts with. Run it with a fixed -np",

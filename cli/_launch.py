@@ -5,7 +5,7 @@ import hashlib
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from urllib.parse import urlsplit
 
 from kungfu.cli._blame import Verdict
@@ -21,16 +21,26 @@ from kungfu.cli._machine import Machine, Worker
 from kungfu.cli._network import is_local, join_address, resolve
 from kungfu.cli._options import Options
 from kungfu.cli._placement import Site, addresses_on_interfaces, leave_loopback, place
+from kungfu.cli._recovery import History, Watchdog, arguments_after
 from kungfu.cli._resources import cpus_for
 from kungfu.cli._startup import connect_all, describe_start, prepare, wait_until_ready
 from kungfu.cli._store_access import StoreClient, serve_store
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cli._team import Roster
+from kungfu.cli._team import ANSWER_TIMEOUT, Roster, Team
 from kungfu.cli._team_follower import Follower
 from kungfu.cli._team_leader import Leader
-from kungfu.cluster import ConfigurationError, Job, StoreServer, mark_exited, read_secret
+from kungfu.cluster import (
+    MONITOR_VARIABLE,
+    ConfigurationError,
+    Job,
+    StoreServer,
+    mark_exited,
+    read_secret,
+)
 
 DEFAULT_PORT = 38080
+# The launcher that serves the store keeps it until its workers are gone.
+_STORE_CLOSING = 15.0
 
 
 async def launch(options: Options, supervisor: Supervisor) -> Verdict:
@@ -40,7 +50,16 @@ async def launch(options: Options, supervisor: Supervisor) -> Verdict:
     if not any(site.ours for site in sites):
         supervisor.console.warn(f"-np {options.size} leaves no worker for this host")
         return Verdict(0)
-    return await _Launch(options, supervisor, sites).run()
+    describe_start(options, supervisor.console)
+    job, arguments = _Launch(options, supervisor, sites), options.arguments
+    while (verdict := await job.run()).restart_after is not None:
+        await supervisor.wait_unless_aborted(lambda: True)
+        job.history.record(verdict.restart_after)
+        done = f"{job.history.epochs} epoch{'s' * (job.history.epochs != 1)}"
+        supervisor.console.warn(f"{verdict.message}. Restarting the job, with {done} done")
+        options.arguments = arguments_after(arguments, job.history.epochs)
+        supervisor.start_afresh()
+    return verdict
 
 
 class _Launch:
@@ -55,6 +74,7 @@ class _Launch:
         self._machines: dict[Site, Machine] = {}
         self._server: StoreServer | None = None
         self._url = ""
+        self.history = History()
 
     def _choose_secret(self) -> bytes:
         file = self._options.secret_file
@@ -74,7 +94,6 @@ class _Launch:
         return f"job-{hashlib.sha256(names.encode()).hexdigest()[:12]}"
 
     async def run(self) -> Verdict:
-        describe_start(self._options, self._supervisor.console)
         await self._ready_hosts()
         async with contextlib.AsyncExitStack() as stack:
             await self._find_store()
@@ -90,14 +109,41 @@ class _Launch:
                     lambda store: mark_exited(store, worker.rank)
                 )
                 self._start_workers(roster)
-                verdict = await team.await_verdict()
+                verdict = await self._await_verdict(team, roster)
             except LaunchError as error:
                 verdict = Verdict(error.status, str(error))
             self._supervisor.begin_stopping()
+            served_elsewhere = self._server is None and self._url.startswith("tcp://")
+            if verdict.restart_after is not None and served_elsewhere:
+                await stack.enter_async_context(self._outlasting_the_store())
             await team.leave(verdict)
             # Workers that outlived the store would fill the screen with errors about it.
             await self._supervisor.stop()
             return verdict
+
+    async def _await_verdict(self, team: Team, roster: Roster) -> Verdict:
+        if not self._options.auto_recover or not isinstance(team, Leader):
+            return await team.await_verdict()
+        watchdog = Watchdog(self._options, team.store, self._name_run(roster), team.report_stall)
+        try:
+            verdict = await team.await_verdict()
+        finally:
+            watchdog.stop()
+        return await watchdog.judge(verdict, self.history)
+
+    def _name_run(self, roster: Roster) -> str:
+        return f"{self.history.restarts}-{roster.master_port}" if self._options.auto_recover else ""
+
+    @contextlib.asynccontextmanager
+    async def _outlasting_the_store(self) -> AsyncIterator[None]:
+        """Ends once the store has closed, so that a restart does not meet in the old one."""
+        with contextlib.closing(self._connect_to_store()) as client:
+            await client.attempt(lambda store: None, ANSWER_TIMEOUT)
+            yield
+            if client.connected.done():
+                await client.attempt(
+                    lambda store: store.wait({"never": None}, _STORE_CLOSING), _STORE_CLOSING
+                )
 
     async def _ready_hosts(self) -> None:
         options = self._options
@@ -165,6 +211,7 @@ class _Launch:
         options = self._options
         port = self._server.port if self._server else options.port or DEFAULT_PORT
         shared = describe_job(options, self._sites, roster.addresses, roster.master_port, port)
+        shared[MONITOR_VARIABLE] = self._name_run(roster)
         for site, machine in self._machines.items():
             chosen = chosen_by_user(options, machine.facts, site.remote)
             address, url = machine.ready["address"], self._url

@@ -114,6 +114,8 @@ class Machine:
                 return self._on_chatter(message["data"])
             case "hello":
                 self.facts = message
+                if self._console.congested:
+                    self.send("pause", paused=True)
                 if self.remote:
                     self._ping()
             case "ready":

@@ -48,6 +48,9 @@ class Options:
     delay: float = 0.0
     start_time: int | None = None
 
+    auto_recover: float = 0.0
+    reset_limit: int | None = None
+
     echo: bool = True
     quiet: bool = False
     log_level: str = "INFO"

@@ -141,6 +141,11 @@ class Supervisor:
             machine.abandon()
         await self.wait(self._all_closed, 1.0)
 
+    def start_afresh(self) -> None:
+        """After `stop`, for another start of the same job."""
+        self.machines, self.ended = [], []
+        self.on_end = lambda worker: None
+
     def _all_closed(self) -> bool:
         return all(machine.closed for machine in self.machines)
 

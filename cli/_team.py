@@ -50,7 +50,8 @@ class Team(ABC):
         self._board = Board(self.store, key, supervisor)
         self._own_ranks = [rank for site in sites if site.ours for rank in site.ranks]
         layout = [(site.host.name, len(site.ranks)) for site in sites]
-        plan = json.dumps([layout, str(self._options.port_range), self._options.strategy])
+        options = self._options
+        plan = json.dumps([layout, str(options.port_range), options.strategy, options.auto_recover])
         self._plan = hashlib.sha256(plan.encode()).hexdigest()[:16]
 
     @abstractmethod

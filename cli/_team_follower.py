@@ -51,7 +51,8 @@ class Follower(Team):
             if record.get("plan") != self._plan:
                 raise LaunchError(
                     f"the launcher on {self._first} runs another job. Give every host the same "
-                    "-np, hosts, -port-range and -strategy, and each job its own -port or -job-id"
+                    "-np, hosts, -port-range, -strategy and -auto-recover, and each job its own "
+                    "-port or -job-id"
                 )
             if "roster" in record:
                 raise LaunchError("this job is already running. Give each job its own -job-id")
@@ -81,8 +82,10 @@ class Follower(Team):
         record = self._board.records.get(LEADER_KEY, {})
         if "verdict" not in record or self._board.owner not in record.get("members", ()):
             return None
-        status, message = record["verdict"]
-        return Verdict(status, f"{self._first}: {message}" if record.get("aborted") else message)
+        verdict = Verdict(*record["verdict"])
+        if record.get("aborted"):
+            return Verdict(verdict.status, f"{self._first}: {verdict.message}")
+        return verdict
 
     def _decided(self) -> bool:
         if self._verdict() is not None:

@@ -19,6 +19,11 @@ class Leader(Team):
         super().__init__(sites, supervisor, connect, LEADER_KEY)
         self._others = {key_of(site): site for site in sites if not site.ours}
         self._members: dict[str, str] = {}
+        self._stall = ""
+
+    def report_stall(self, message: str) -> None:
+        self._stall = message
+        self._supervisor.notify()
 
     async def meet(self, own: Roster) -> Roster:
         if not self._others and not self._options.rendezvous:
@@ -65,12 +70,14 @@ class Leader(Team):
         def all_answered() -> bool:
             return all("result" in record for record in self._check_members())
 
-        await supervisor.wait_unless_aborted(
-            lambda: self._failure() is not None or (self._own_workers_ended() and all_answered())
-        )
+        def ending() -> bool:
+            finished = self._own_workers_ended() and all_answered()
+            return finished or self._failure() is not None or bool(self._stall)
+
+        await supervisor.wait_unless_aborted(ending)
         first_failed = self._failure()
         if first_failed is None:
-            return Verdict(0)
+            return Verdict(1, self._stall) if self._stall else Verdict(0)
         self._board.publish(failing=True)
         results = [await self._own_result()]
         await supervisor.wait_unless_aborted(all_answered, REPORT_GRACE + ANSWER_TIMEOUT)
@@ -97,7 +104,7 @@ class Leader(Team):
             if self._is_gone(key, owner):
                 raise LaunchError(f"lost the launcher on {name}: it was killed, or is cut off")
             if "aborted" in record:
-                status, message = record["aborted"]
+                status, message, *_ = record["aborted"]
                 raise LaunchError(f"{name}: {message}", status)
         return [self._board.records[key] for key in self._members]
 
