@@ -1,0 +1,100 @@
+"""A job of forked children, with no launcher."""
+
+import ctypes
+import multiprocessing
+import operator
+import os
+import secrets
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+
+import kungfu
+from kungfu.cluster import Job
+from kungfu.native import KungFuError
+
+_MOST_RANKS = 8192
+_PR_SET_PDEATHSIG = 1
+# The status of a rank that failed only because it lost another: EX_TEMPFAIL.
+_VICTIM = 75
+# How long the rank at fault has to end after its victims, and every rank after SIGTERM.
+_GRACE = 3.0
+
+
+def launch_multiprocess(f: Callable[[int], object], np: int) -> None:
+    """Calls `f(rank)` in `np` forked processes, which form a job on this machine.
+
+    If one fails, the others are stopped, and a `KungFuError` names it.
+    """
+    from kungfu import _state
+
+    if not callable(f):
+        raise TypeError(f"f must be a function of the rank, not {type(f).__name__}.")
+    if not 1 <= operator.index(np) <= _MOST_RANKS:
+        raise ValueError(f"np is {np}, but must be from 1 to {_MOST_RANKS}.")
+    if _state.world is not None:
+        raise KungFuError(
+            "This process has joined a job, so its forked children cannot join another. "
+            "Call launch_multiprocess before any other call, or after kf.shutdown()."
+        )
+    name, secret = f"kungfu-{secrets.token_hex(8)}", secrets.token_hex(32).encode()
+    context = multiprocessing.get_context("fork")
+    children: list[BaseProcess] = []
+    try:
+        for rank in range(np):
+            job = Job(rank, np, "127.0.0.1", 0, name, secret, f"unix://{name}", 0, rank, np)
+            child = context.Process(target=_work, args=(f, job, os.getpid()), name=f"rank {rank}")
+            child.start()
+            children.append(child)
+        culprit = _find_failure(children)
+    finally:
+        _stop(children)
+    if culprit is not None:
+        status = culprit.exitcode or 0
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        if status == _VICTIM:
+            how = "lost another rank"
+        raise KungFuError(f"{culprit.name} {how}, so the job was stopped.")
+
+
+def _work(f: Callable[[int], object], job: Job, parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+    # An outer job's variables must not steer this one.
+    os.environ.update(job.to_environ(), KUNGFU_CONFIG_SERVER="", KUNGFU_ELASTIC_MODE="")
+    try:
+        kungfu.init()
+        f(job.rank)
+    except kungfu.PeerLostError:
+        traceback.print_exc()
+        sys.exit(_VICTIM)
+
+
+def _find_failure(children: Sequence[BaseProcess]) -> BaseProcess | None:
+    """Waits for all to succeed. The first to fail is often only a victim."""
+    deadline = float("inf")
+    while True:
+        statuses = {child: child.exitcode for child in children}
+        failed = [child for child, status in statuses.items() if status]
+        running = [child.sentinel for child, status in statuses.items() if status is None]
+        if at_fault := [child for child in failed if statuses[child] != _VICTIM]:
+            return at_fault[0]
+        if failed:
+            deadline = min(deadline, time.monotonic() + _GRACE)
+        if not running or time.monotonic() >= deadline:
+            return failed[0] if failed else None
+        wait(running, 0.1)  # A grandchild can hold a sentinel open after its parent's death.
+
+
+def _stop(children: Sequence[BaseProcess]) -> None:
+    for end in (BaseProcess.terminate, BaseProcess.kill):
+        for child in children:
+            end(child)
+        deadline = time.monotonic() + _GRACE
+        for child in children:
+            child.join(max(0, deadline - time.monotonic()))

@@ -1,0 +1,53 @@
+"""`python -m kungfu.info` prints the versions that a bug report needs. It joins no job."""
+
+import platform
+from importlib import metadata
+
+from kungfu.native import CudaError, selected_instructions
+from kungfu.native._cuda import load_runtime
+
+__all__ = ["main"]
+
+
+def _installed(*distributions: str) -> str:
+    """From the packages' records, because importing a framework takes seconds and can fail."""
+    for name in distributions:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return "not installed"
+
+
+def _cuda() -> str:
+    import psutil
+
+    try:
+        load_runtime()
+    except (CudaError, ValueError) as error:
+        return f"unavailable. {error}"
+    # The file's name holds the version.
+    mapped = (each.path for each in psutil.Process().memory_maps())
+    return next((path for path in mapped if "libcudart" in path), "available")
+
+
+def main() -> None:
+    facts = {
+        "KungFu": _installed("kungfu-collective"),
+        "Python": platform.python_version(),
+        "System": platform.platform(),
+        "Instructions": selected_instructions(),
+        "CUDA": _cuda(),
+        "NCCL": "not used",
+        "NumPy": _installed("numpy"),
+        "PyTorch": _installed("torch"),
+        "TensorFlow": _installed("tensorflow", "tensorflow-cpu", "tf-nightly"),
+        "Keras": _installed("keras"),
+        "Ray": _installed("ray"),
+    }
+    for name, value in facts.items():
+        print(f"{name}: {value}")
+
+
+if __name__ == "__main__":
+    main()
