@@ -1,13 +1,6 @@
-"""How the backend's groups form without a launcher, and how they fail and end.
+"""How the backend's groups form without a launcher, and how they fail and end."""
 
-Importing torch takes seconds, so one process imports it and forks the ranks of every scenario.
-Those end as any script does, through the interpreter's own exit.
-"""
-
-import gc
-import json
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -22,56 +15,20 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import kungfu as kf
-from support.jobs import _command, _environment
 from support.namespaces import bridged_hosts
-
-
-@pytest.fixture(scope="module")
-def nursery():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(_command(fork_on_request, ()), env=_environment({}), **pipes) as process:
-        yield process
+from support.nursery import fork
 
 
 @pytest.fixture
-def run(nursery, tmp_path):
+def run(tmp_path):
     """Returns the output of each rank, having checked its exit status."""
 
     def run(scenario, statuses, *arguments):
-        request = [scenario.__name__, len(statuses), str(tmp_path), arguments]
-        print(json.dumps(request), file=nursery.stdin, flush=True)
-        got = json.loads(nursery.stdout.readline())
-        outputs = [(tmp_path / f"{rank}.log").read_text() for rank in range(len(statuses))]
-        assert got == statuses, "\n".join(outputs)
-        return outputs
+        size = len(statuses)
+        children = [([rank, size, *arguments], {}) for rank in range(size)]
+        return fork(scenario, children, statuses, tmp_path)
 
     return run
-
-
-def fork_on_request():
-    import torch._dynamo  # noqa: F401  DDP needs it, and it is slow to import.
-
-    gc.freeze()  # Otherwise each rank spends a second on collecting at its exit.
-    for line in sys.stdin:
-        name, size, folder, arguments = json.loads(line)
-        children = []
-        for rank in range(size):
-            if not (pid := os.fork()):
-                log = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-                for descriptor in (1, 2):
-                    os.dup2(log, descriptor)
-                os.chdir(folder)
-                return globals()[name](rank, size, *arguments)
-            children.append(pid)
-        deadline = time.monotonic() + 50
-        print(json.dumps([end(pid, deadline) for pid in children]), flush=True)
-
-
-def end(pid, deadline):
-    with open(os.pidfd_open(pid)) as process:
-        if not select.select([process], [], [], max(0, deadline - time.monotonic()))[0]:
-            os.kill(pid, signal.SIGABRT)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def init(rank, size, **options):

@@ -1,6 +1,7 @@
 """Stock DDP, DTensor and FSDP2 on the backend, against one process that sees all the batches."""
 
 import copy
+import os
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -11,14 +12,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from support.jobs import _command, _environment, launch
+from support.jobs import _command, _environment
+from support.nursery import fork_job
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-11)
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
-def test_ddp_under_kungfu_run():
-    launch(check_ddp, [3], env={"GLOO_SOCKET_IFNAME": "lo"})
+def test_ddp():
+    fork_job(check_ddp, [0, 0, 0], env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def test_sharding_under_torchrun():
@@ -71,8 +73,8 @@ def assert_replicas_equal(model, group=None):
 
 
 def check_ddp():
-    dist.init_process_group("kungfu")
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank, size = int(os.environ["KUNGFU_RANK"]), 3
+    dist.init_process_group("kungfu", f"file://{os.getcwd()}/torch", rank=rank, world_size=size)
     train(expected := network(), lambda model, step: combined_loss(model, step, range(size), size))
     for options in [{}, {"gradient_as_bucket_view": True}, {"static_graph": True}]:
         # Other ranks start elsewhere, and must take rank 0's weights.

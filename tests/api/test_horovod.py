@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import kungfu as kf
 import kungfu.horovod.torch as hvd
-from support.jobs import launch
+from support.nursery import fork_job
 from support.training import Heads, adamw, assert_trained_alike, loss_of, run_checks
 
 SIZE = 4
@@ -18,7 +18,7 @@ EVEN, THREE = hvd.ProcessSet([2, 0]), hvd.ProcessSet([1, 2, 3])
 
 
 def test_four_ranks():
-    launch(run_every_check, [3, 1])
+    fork_job(run_every_check, [0, 0, 0, 1])
 
 
 def run_every_check():

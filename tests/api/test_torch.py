@@ -6,6 +6,7 @@ import os
 import random
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
-from support.jobs import ranks, report, report_error
+from support.nursery import fork_job
 from support.training import Heads, adamw, assert_trained_alike, loss_of, run_checks, sgd
 
 SIZE = 3
@@ -23,12 +24,7 @@ BATCHES = 5, 3, 0
 
 
 def test_three_ranks_and_then_one_leaves_without_joining():
-    with ranks(run_checks_and_leave, [0, 0, 1]) as (stepping, joining, leaving):
-        left = leaving.await_report("leaving", timeout=110)
-        for rank in (stepping, joining):
-            error = rank.await_report("error")
-            assert error["type"] == "PeerLostError" and "rank 2" in error["text"], error
-            assert error["time"] - left["time"] < 10
+    fork_job(run_checks_and_leave, [0, 0, 1])
 
 
 def run_checks_and_leave():
@@ -36,17 +32,19 @@ def run_checks_and_leave():
     model = Heads()
     optimizer = kt.DistributedOptimizer(sgd(model.parameters()))
     kf.barrier()
-    if kf.rank() == 2:
-        report("leaving")
+    rank, left = kf.rank(), time.monotonic()
+    if rank == 2:
         return kf.shutdown()
-    try:
-        if kf.rank() == 1:
+    with pytest.raises(kf.PeerLostError, match="rank 2"):
+        if rank == 1:
             kt.join()
         loss_of(model, 0, 0).backward()
         optimizer.step()
-    except kf.KungFuError as error:
-        report_error(error)
-        time.sleep(60)  # So that the other learns of rank 2's leaving, and not of ours.
+    assert time.monotonic() - left < 10
+    # Both stay, so that the other learns of rank 2's leaving, and not of ours.
+    Path(f"noticed {rank}").touch()
+    while not Path(f"noticed {1 - rank}").exists() and time.monotonic() - left < 20:
+        time.sleep(0.01)
 
 
 def seeded(seed, *shape):

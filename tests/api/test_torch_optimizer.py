@@ -24,7 +24,7 @@ import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
 from support import BIN, ROOT
-from support.jobs import launch
+from support.nursery import fork_job
 from support.training import (
     Heads,
     adamw,
@@ -46,7 +46,7 @@ SUMMING = kt.optimizers.SynchronousSGDOptimizer
 
 
 def test_two_ranks():
-    launch(run_every_check, [2])
+    fork_job(run_every_check, [0, 0])
 
 
 def run_every_check():

@@ -76,26 +76,27 @@ class Rank:
         assert self.process.wait(timeout) == 0, self.output
 
 
+def identity(rank, hosts, folder):
+    host = hosts[rank]
+    return {
+        "KUNGFU_RANK": str(rank),
+        "KUNGFU_SIZE": str(len(hosts)),
+        "KUNGFU_SELF_SPEC": f"127.0.0.{host + 1}:0" if isinstance(host, int) else f"{host}:0",
+        "KUNGFU_RENDEZVOUS": f"file://{folder}/store",
+        "KUNGFU_JOB_ID": "test",
+        "KUNGFU_JOB_SECRET": "test",
+    }
+
+
 @contextmanager
 def ranks(function, hosts, *arguments, env=None, prefixes=None):
     """`hosts` gives each rank's host, as a number or an address. Ends those that are left."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         started = []
-        for rank, host in enumerate(hosts):
-            identity = {
-                "KUNGFU_RANK": str(rank),
-                "KUNGFU_SIZE": str(len(hosts)),
-                "KUNGFU_SELF_SPEC": f"127.0.0.{host + 1}:0"
-                if isinstance(host, int)
-                else f"{host}:0",
-                "KUNGFU_RENDEZVOUS": f"file://{folder}/store",
-                "KUNGFU_JOB_ID": "test",
-                "KUNGFU_JOB_SECRET": "test",
-            }
+        for rank in range(len(hosts)):
+            variables = identity(rank, hosts, folder) | (env or {})
             command = [*(prefixes[rank] if prefixes else ()), *_command(function, arguments)]
-            started.append(
-                Rank(command, _environment(identity | (env or {})), Path(folder, str(rank)))
-            )
+            started.append(Rank(command, _environment(variables), Path(folder, str(rank))))
             stack.callback(started[-1].process.wait)
             stack.callback(started[-1].process.kill)
         yield started
