@@ -1,0 +1,89 @@
+"""The steps that events and the decision share. Each changes a draft of the record in place."""
+
+from kungfu.cluster.membership._record import Health, Outcome, Record, Status, Worker
+
+_FAILURES_BEFORE_COOLING = 3
+# Workers that die together are one failure of their host.
+_SAME_FAILURE_SECONDS = 0.2
+_FORGIVEN_AFTER_SECONDS = 600.0
+_LONGEST_COOLDOWN_SECONDS = 300.0
+
+
+def count(number: int, noun: str = "worker") -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def describe(record: Record, worker: Worker) -> str:
+    if worker.id in record.members:
+        return f"rank {record.members.index(worker.id)} ({worker})"
+    return str(worker)
+
+
+def dismiss(record: Record, worker: Worker) -> None:
+    """A worker keeps its slot until it has exited, so only one that never started goes at once."""
+    if worker.status is Status.QUEUED:
+        del record.workers[worker.id]
+    worker.status, worker.is_leaving = Status.DISMISSED, False
+
+
+def give_up_place(record: Record, worker: Worker) -> None:
+    """Keeps the job from starting another in its stead, which nobody has asked for."""
+    if record.policy.replace or worker.is_leaving:
+        return
+    if record.places is None:
+        record.size = max(record.size - 1, 0)
+    elif (worker.host, worker.port) in record.places:
+        record.places.remove((worker.host, worker.port))
+        record.size = len(record.places)
+
+
+def lose(record: Record, worker: Worker, what_happened: str, status: int = 1) -> None:
+    """Takes out a member or a joiner. `decide` then gives the survivors a new version."""
+    reason = f"{describe(record, worker)} {what_happened}"
+    record.say(reason)
+    if worker.status is Status.MEMBER:
+        record.broken = record.version
+        record.last_failure = Outcome(status, reason)
+    if (site := record.site_of(worker)) and not site.is_draining:
+        give_up_place(record, worker)
+    dismiss(record, worker)
+
+
+def blame_host(record: Record, name: str, now: float) -> None:
+    health = record.health.setdefault(name, Health())
+    since = now - health.last_failure
+    if health.failures and abs(since) < _SAME_FAILURE_SECONDS:
+        return
+    health.failures = 1 if since > _FORGIVEN_AFTER_SECONDS else health.failures + 1
+    health.last_failure = now
+    if (excess := health.failures - _FAILURES_BEFORE_COOLING) >= 0 and record.policy.cooldown:
+        pause = min(record.policy.cooldown * 2 ** min(excess, 20), _LONGEST_COOLDOWN_SECONDS)
+        health.cool_until = now + pause
+        record.say(f"{name} has failed {health.failures} times: no new workers for {pause:g} s")
+
+
+def next_version(record: Record) -> None:
+    """Lets the leavers go and the entrants in, after the survivors."""
+    before = len(record.members)
+    for worker in record.ranked:
+        if worker.is_leaving:
+            worker.status, worker.is_leaving = Status.DETACHED, False
+    members = [*record.ranked, *record.entrants]
+    for worker in members:
+        worker.status = Status.MEMBER
+    record.members = [worker.id for worker in members]
+    record.version += 1
+    record.say(f"version {record.version} has {count(len(members))}, after {before}")
+
+
+def start_over(record: Record) -> None:
+    """Clears the way for new first workers, who start once the old ones have exited."""
+    record.members, record.phase, record.last_failure = [], 0, None
+    record.is_closing, record.short_since = False, None
+
+
+def end(record: Record, outcome: Outcome) -> None:
+    record.outcome = outcome
+    for worker in list(record.workers.values()):
+        if worker.is_joiner or (worker.status is Status.MEMBER and outcome.status):
+            dismiss(record, worker)

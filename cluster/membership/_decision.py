@@ -1,0 +1,164 @@
+"""What follows from events and the passing of time. Free of I/O."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kungfu.cluster.membership import _changes as changes
+from kungfu.cluster.membership._changes import count
+from kungfu.cluster.membership._events import Event
+from kungfu.cluster.membership._placement import new_workers, wanted_workers
+from kungfu.cluster.membership._record import Outcome, Record, Status, Worker
+
+
+class Decision(NamedTuple):
+    record: Record
+    reasons: list[str]
+
+
+def decide(record: Record, events: Iterable[Event], now: float) -> Decision:
+    """The next record, or `record` itself if nothing changes. Raises `RefusedError`.
+
+    `now` is a wall clock, of whichever host decides. Skew only stretches timeouts of minutes.
+    """
+    draft = Record.decode(record.encode())
+    for event in events:
+        event.apply(draft, now)
+    if draft.members and draft.outcome is None:
+        _steer(draft, now)
+    if not draft.members and draft.outcome is None:
+        _found(draft, now)
+    occupied = {(worker.agent, worker.host) for worker in draft.workers.values()}
+    draft.sites = [s for s in draft.sites if not s.is_draining or (s.agent, s.name) in occupied]
+    if draft == record:
+        return Decision(record, [])
+    draft.serial += 1
+    return Decision(draft, draft.news_since(record.serial))
+
+
+def _found(record: Record, now: float) -> None:
+    """Starts the first workers, all at once, when there is room and their forerunners are gone."""
+    if record.places == []:
+        return changes.end(record, Outcome(0, "every worker was asked to leave"))
+    if record.workers or not record.size:
+        return
+    founders = list(new_workers(record, [], now))
+    # A job that starts over makes do with the hosts that are left.
+    is_shrunk = record.next_id > 0 and len(founders) == record.slots >= record.policy.min_size
+    if len(founders) < record.size and not is_shrunk:
+        return _wait_for_more(record, len(founders), record.size, "slot", now)
+    for worker in founders:
+        worker.status, worker.holds_state, worker.started = Status.MEMBER, True, now
+        _add(record, worker)
+    record.members, record.short_since = [worker.id for worker in founders], None
+    record.version += 1
+    record.say(f"version {record.version} starts with {count(len(founders))}")
+
+
+def _steer(record: Record, now: float) -> None:
+    for joiner in record.joiners:
+        limit = record.policy.join_timeout
+        if joiner.status is Status.STARTING and now - joiner.started > limit:
+            changes.lose(record, joiner, f"was not ready after {limit:g} s (KUNGFU_JOIN_TIMEOUT)")
+            changes.blame_host(record, joiner.host, now)
+    if not any(worker.holds_state for worker in record.ranked):
+        return _conclude(record)
+    if record.is_closing:
+        for joiner in record.joiners:
+            changes.dismiss(record, joiner)
+    else:
+        _plan(record, now)
+    # Members that wait for more workers reach no commit, and lose nothing by changing now.
+    is_short = len(record.members) < record.policy.min_size
+    if record.broken == record.version or (is_short and record.has_plan):
+        is_reload = record.policy.reload and record.has_plan
+        changes.next_version(record)
+        if is_reload and record.size:
+            return changes.start_over(record)
+        if not record.members:
+            return changes.end(record, Outcome(0, "every worker was asked to leave"))
+        if not record.is_closing:
+            _plan(record, now)
+    if len(record.members) < record.policy.min_size:
+        _wait_for_more(record, len(record.members), record.policy.min_size, "worker", now)
+    else:
+        record.short_since = None
+
+
+def _plan(record: Record, now: float) -> None:
+    kept = wanted_workers(record)
+    added = list(new_workers(record, kept, now))
+    if record.policy.reload:
+        differs = bool(added) or len(kept) < len(record.ranked)
+        for worker in record.ranked:
+            worker.is_leaving = differs
+        return
+    kept_ids = {worker.id for worker in kept}
+    for joiner in record.joiners:
+        if joiner.id not in kept_ids:
+            changes.dismiss(record, joiner)
+    for worker in added:
+        _add(record, worker)
+    _start_queued(record, now)
+
+    # A request that adds and removes makes one change, unless a slot must be freed first.
+    statuses = {joiner.status for joiner in record.joiners}
+    is_early = Status.STARTING in statuses and Status.QUEUED not in statuses
+    for worker in record.ranked:
+        site = record.site_of(worker)
+        is_urgent = site is None or site.is_draining
+        worker.is_leaving = worker.id not in kept_ids and (is_urgent or not is_early)
+    has_heirs = bool(kept or added or record.places)
+    if has_heirs and not any(w.holds_state and not w.is_leaving for w in record.ranked):
+        next(worker for worker in record.ranked if worker.holds_state).is_leaving = False
+
+
+def _start_queued(record: Record, now: float) -> None:
+    def seat(worker: Worker) -> tuple[str, str, int]:
+        return worker.agent, worker.host, worker.slot
+
+    running = [worker for worker in record.workers.values() if worker.status is not Status.QUEUED]
+    seats = {seat(worker) for worker in running}
+    ports = {(worker.host, worker.port) for worker in running}
+    for joiner in record.joiners:
+        is_free = seat(joiner) not in seats and (joiner.host, joiner.port) not in ports
+        if joiner.status is Status.QUEUED and is_free:
+            joiner.status, joiner.started = Status.STARTING, now
+            record.say(f"starting {joiner}")
+
+
+def _conclude(record: Record) -> None:
+    """No member that holds the state is left."""
+    failure = record.last_failure
+    if failure is None:
+        return changes.end(record, Outcome(0, "every worker has finished"))
+    if record.restarts < record.policy.restarts and not record.is_closing:
+        record.restarts += 1
+        record.broken = record.version
+        for worker in (*record.ranked, *record.joiners):
+            changes.dismiss(record, worker)
+        record.say(f"starting over ({record.restarts} of {record.policy.restarts} times)")
+        return changes.start_over(record)
+    ending = "" if record.is_closing else ", and no worker that holds the state is left"
+    changes.end(record, Outcome(failure.status, failure.reason + ending))
+
+
+def _wait_for_more(record: Record, have: int, need: int, noun: str, now: float) -> None:
+    limit = record.policy.join_timeout
+    if record.short_since is None:
+        record.short_since = now
+        if record.next_id:
+            record.say(
+                f"waiting up to {limit:g} s for more workers: the job has {count(have, noun)} "
+                f"and needs {need}. Add a host, or ask with kungfu-ctl resize"
+            )
+    elif now - record.short_since > limit and not record.joiners:
+        reason = (
+            f"the job has {count(have, noun)} and needs {need}, after waiting {limit:g} s "
+            "(KUNGFU_JOIN_TIMEOUT)"
+        )
+        changes.end(record, Outcome(1, reason))
+
+
+def _add(record: Record, worker: Worker) -> None:
+    record.workers[worker.id] = worker
+    record.next_id = worker.id + 1

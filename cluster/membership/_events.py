@@ -1,0 +1,268 @@
+"""Everything that can happen to a job. Any event may be sent again if its fate is unknown."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kungfu.cluster.membership import _changes as changes
+from kungfu.cluster.membership._changes import count
+from kungfu.cluster.membership._record import HostOffer, Outcome, Record, Site, Status
+from kungfu.native import KungFuError
+
+
+class RefusedError(KungFuError, ValueError):
+    """The request cannot be met, and has changed nothing."""
+
+
+class Event(ABC):
+    @abstractmethod
+    def apply(self, record: Record, now: float) -> None:
+        """Changes a draft of the record."""
+
+
+@dataclass(frozen=True)
+class Resize(Event):
+    """Asks for a size. With `fit`, one that is out of reach becomes the nearest that is not."""
+
+    size: int
+    fit: bool = False
+
+    def apply(self, record: Record, now: float) -> None:
+        size, policy = self.size, record.policy
+        if self.fit:
+            size = max(min(size, policy.max_size, record.slots), policy.min_size)
+        else:
+            _check_size(record, size)
+            if size > record.slots:
+                raise RefusedError(
+                    f"Cannot have {count(size)}: the job's hosts have "
+                    f"{count(record.slots, 'slot')}. Add a host first."
+                )
+        if size != record.size:
+            _ask(record, size, None)
+
+
+@dataclass(frozen=True)
+class Place(Event):
+    """Asks for exactly these (host, port). Those on hosts that nobody offers yet start later."""
+
+    places: Sequence[tuple[str, int]]
+
+    def apply(self, record: Record, now: float) -> None:
+        places = [(host, port) for host, port in self.places]
+        _check_size(record, len(places))
+        if len(set(places)) < len(places):
+            raise RefusedError("The list of workers names one host and port twice.")
+        for name in dict.fromkeys(site.name for site in record.sites):
+            slots = sum(site.slots for site in record.sites if site.name == name)
+            if (asked := sum(host == name for host, _ in places)) > slots:
+                raise RefusedError(
+                    f"Cannot have {count(asked)} on {name}, which has {count(slots, 'slot')}."
+                )
+        if places != record.places:
+            _ask(record, len(places), places)
+
+
+@dataclass(frozen=True)
+class Stop(Event):
+    """Every member leaves at its next commit, and the job ends well."""
+
+    def apply(self, record: Record, now: float) -> None:
+        if record.places != []:
+            _ask(record, 0, [])
+
+
+@dataclass(frozen=True)
+class Offer(Event):
+    """All of an agent's hosts. Members on any that it no longer lists leave at their next commit.
+
+    With `grow`, it also asks for a worker in each new slot, as far as the job may grow.
+    """
+
+    agent: str
+    hosts: Sequence[HostOffer]
+    grow: bool = False
+
+    def apply(self, record: Record, now: float) -> None:
+        offered, before = {host.name: host for host in self.hosts}, record.slots
+        for site in record.sites:
+            if site.agent != self.agent:
+                continue
+            if host := offered.pop(site.name, None):
+                site.slots, site.first_port, site.is_draining = host.slots, host.first_port, False
+            else:
+                _drain(record, site)
+        record.sites += [Site(self.agent, *host) for host in offered.values()]
+        if self.grow and record.members and record.places != [] and record.slots > before:
+            size = min(min(record.size, before) + record.slots - before, record.policy.max_size)
+            if size > record.size:
+                _ask(record, size, None)
+
+
+@dataclass(frozen=True)
+class Drain(Event):
+    """The members on an agent's hosts, or on one of them, leave at their next commit."""
+
+    agent: str
+    host: str | None = None
+
+    def apply(self, record: Record, now: float) -> None:
+        for site in record.sites:
+            if site.agent == self.agent and self.host in (None, site.name):
+                _drain(record, site)
+
+
+@dataclass(frozen=True)
+class Withdraw(Event):
+    """An agent's hosts, or one of them, are gone, with any workers that they still had."""
+
+    agent: str
+    host: str | None = None
+    reason: str = "its launcher left"
+
+    def apply(self, record: Record, now: float) -> None:
+        for site in list(record.sites):
+            if site.agent != self.agent or self.host not in (None, site.name):
+                continue
+            for worker in list(record.workers.values()):
+                if record.site_of(worker) is site:
+                    if worker.should_run and record.outcome is None:
+                        changes.lose(record, worker, f"was lost: {self.reason}")
+                        changes.blame_host(record, site.name, now)
+                    record.workers.pop(worker.id, None)
+            record.sites.remove(site)
+
+
+@dataclass(frozen=True)
+class Exited(Event):
+    """A worker's process has ended, or will never start. `how` reads "was killed by SIGKILL"."""
+
+    worker: int
+    status: int
+    how: str = ""
+
+    def apply(self, record: Record, now: float) -> None:
+        if (worker := record.workers.get(self.worker)) is None:
+            return
+        how = self.how or f"exited with status {self.status}"
+        if worker.status is Status.MEMBER and self.status == 0:
+            if record.phase % 2:
+                changes.give_up_place(record, worker)
+            else:
+                record.is_closing = True
+        elif worker.should_run and record.outcome is None:
+            changes.lose(record, worker, how, self.status)
+            changes.blame_host(record, worker.host, now)
+        del record.workers[worker.id]
+
+
+@dataclass(frozen=True)
+class Finish(Event):
+    """Ends the job now. The first outcome stands."""
+
+    status: int
+    reason: str
+
+    def apply(self, record: Record, now: float) -> None:
+        if record.outcome is None:
+            changes.end(record, Outcome(self.status, self.reason))
+
+
+@dataclass(frozen=True)
+class Ready(Event):
+    worker: int
+
+    def apply(self, record: Record, now: float) -> None:
+        if (worker := record.workers.get(self.worker)) and worker.status is Status.STARTING:
+            worker.status = Status.READY
+
+
+@dataclass(frozen=True)
+class Synced(Event):
+    """A newcomer has the job's state."""
+
+    worker: int
+
+    def apply(self, record: Record, now: float) -> None:
+        if (worker := record.workers.get(self.worker)) and worker.status is Status.MEMBER:
+            worker.holds_state = True
+
+
+@dataclass(frozen=True)
+class Phase(Event):
+    """The members of `version` enter or leave `kf.elastic.run`, or say that they use none."""
+
+    version: int
+    phase: int = 0
+    is_plain: bool = False
+
+    def apply(self, record: Record, now: float) -> None:
+        record.is_plain |= self.is_plain
+        if self.version == record.version and self.phase > record.phase:
+            # The job has got over whatever failed before.
+            record.phase, record.last_failure = self.phase, None
+
+
+@dataclass(frozen=True)
+class Commit(Event):
+    """The members of `version` have agreed to stop here for the planned change."""
+
+    version: int
+    progress: int = 0
+
+    def apply(self, record: Record, now: float) -> None:
+        if self.version != record.version or record.outcome:
+            return
+        # Even if the plan was called off, since the members may disagree about that.
+        record.progress, record.last_failure = self.progress, None
+        is_reload = record.policy.reload and record.has_plan
+        changes.next_version(record)
+        if is_reload and record.size:
+            record.say(f"reloading with {count(record.size)} from progress {self.progress}")
+            changes.start_over(record)
+        elif not record.members:
+            changes.end(record, Outcome(0, "every worker was asked to leave"))
+
+
+@dataclass(frozen=True)
+class Broke(Event):
+    """A member cannot go on in `version`, because of `suspects`."""
+
+    version: int
+    suspects: Sequence[int] = ()
+    what_happened: str = "was lost"
+
+    def apply(self, record: Record, now: float) -> None:
+        if self.version != record.version or record.outcome:
+            return
+        record.broken = record.version
+        for worker in record.ranked:
+            if worker.id in self.suspects:
+                changes.lose(record, worker, self.what_happened)
+                changes.blame_host(record, worker.host, now)
+
+
+def _check_size(record: Record, size: int) -> None:
+    policy = record.policy
+    if not policy.min_size <= size <= policy.max_size:
+        raise RefusedError(
+            f"Cannot have {count(size)}: the job was started for {policy.min_size} to "
+            f"{policy.max_size} (-min-np and -max-np)."
+        )
+    if record.outcome or record.is_closing:
+        raise RefusedError(f"Cannot have {count(size)}: the job is ending.")
+
+
+def _ask(record: Record, size: int, places: list[tuple[str, int]] | None) -> None:
+    record.size, record.places = size, places
+    record.request += 1
+    record.say(f"asked for {count(size)}")
+
+
+def _drain(record: Record, site: Site) -> None:
+    if not site.is_draining:
+        site.is_draining = True
+        record.say(f"{site.name} is leaving")
+        for worker in (*record.ranked, *record.joiners):
+            if record.site_of(worker) is site:
+                changes.give_up_place(record, worker)

@@ -1,0 +1,243 @@
+"""The decision on its own, and the record in real stores."""
+
+import queue
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kungfu.cluster import StoreError
+from kungfu.cluster.membership import (
+    Broke,
+    Commit,
+    Drain,
+    Exited,
+    HostOffer,
+    Offer,
+    Phase,
+    Place,
+    Policy,
+    Ready,
+    Record,
+    RefusedError,
+    Registry,
+    Resize,
+    Status,
+    Stop,
+    Synced,
+    Watch,
+    Withdraw,
+    decide,
+)
+
+
+def offer(name, slots=4, **options):
+    return Offer(name.upper(), [HostOffer(name, slots)], **options)
+
+
+class Job:
+    def __init__(self, size, hosts="ab", slots=4, **policy):
+        self.record, self.now = Record("token", Policy(**policy), size), 1000.0
+        self.send(*(offer(name, slots) for name in hosts))
+        self.send(Phase(0, 1))
+
+    def send(self, *events, after=1):
+        self.now += after
+        before = self.record.encode()
+        decision = decide(self.record, events, self.now)
+        assert self.record.encode() == before
+        self.record = decision.record
+        assert Record.decode(self.record.encode()) == self.record
+        return "\n".join(decision.reasons)
+
+    def ids(self, status):
+        return [worker.id for worker in self.record.workers.values() if worker.status is status]
+
+    def settle(self):
+        """Plays workers that do everything right."""
+        for _ in range(6):
+            self.send(*(Exited(w, 0) for w in self.ids(Status.DETACHED)), after=0)
+            self.send(*(Exited(w, 137) for w in self.ids(Status.DISMISSED)), after=0)
+            self.send(*map(Ready, self.ids(Status.STARTING)), after=0)
+            if self.record.has_plan:
+                self.send(Commit(self.record.version), after=0)
+            self.send(*map(Synced, self.record.members), after=0)
+
+    @property
+    def hosts(self):
+        return "".join(worker.host for worker in self.record.ranked)
+
+
+def test_first_workers_wait_for_all_hosts_and_fill_them_in_order():
+    job = Job(3, hosts="b", slots=2, host_order=("a", "b"))
+    assert not job.record.workers
+    job.send(offer("a", 2, grow=True))
+    assert (job.hosts, job.record.version, job.record.size) == ("aab", 0, 3)
+
+
+def test_joiners_of_one_request_enter_together_after_the_survivors():
+    job = Job(2)
+    job.send(Resize(4), Ready(2))
+    job.send(Ready(2))
+    assert not job.record.has_plan
+    job.send(Resize(5))
+    job.send(Ready(3))
+    assert job.record.has_plan and job.record.members == [0, 1]
+    job.send(Commit(0))
+    job.send(Commit(0))
+    assert (job.record.version, job.record.members, job.hosts) == (1, [0, 1, 2, 3], "aabb")
+    assert job.record.expected_place(job.record.workers[4]) == (4, 5)
+
+
+def test_a_loss_shrinks_the_job_and_only_the_first_report_counts():
+    job = Job(3)
+    assert "rank 0 (worker 0 on a) was lost" in job.send(Broke(0, [0]))
+    job.send(Broke(0, [1, 2]), Exited(0, 137), offer("c"), after=1000)
+    assert (job.record.members, job.record.broken, job.record.joiners) == ([1, 2], 0, [])
+
+
+def test_below_the_minimum_it_waits_says_so_and_gives_up_in_the_end():
+    job = Job(2, min_size=2)
+    assert "has 1 worker and needs 2" in job.send(Exited(1, 137))
+    job.send(Resize(2))
+    job.send(Ready(2))
+    assert job.record.members == [0, 2]
+    job.send(Exited(2, 137))
+    job.send(after=301)
+    assert job.record.outcome.status == 1 and job.ids(Status.DISMISSED) == [0]
+
+
+def test_a_host_that_keeps_failing_cools_down():
+    job = Job(2, slots=1, replace=True)
+    said = [job.send(Exited(worker, 1)) for worker in (1, 2, 3)]
+    assert "b has failed 3 times" in said[2] and not job.record.joiners
+    assert "starting worker 4 on b" in job.send(after=10)
+    assert "for 20 s" in job.send(Exited(4, 1))
+
+
+def test_the_last_holder_of_the_state_stays_until_it_has_handed_it_on():
+    job = Job(2)
+    job.send(Place([("b", 10000), ("b", 7)]))
+    assert not job.record.has_plan
+    job.send(Ready(2), Ready(3))
+    job.send(Commit(0))
+    assert job.record.members == [0, 2, 3] and not job.record.has_plan
+    job.settle()
+    assert job.record.members == [2, 3]
+
+
+def test_joiners_alone_do_not_carry_on_a_job():
+    job = Job(1)
+    job.send(Resize(2))
+    job.send(Ready(1))
+    job.send(Commit(0), Exited(0, 3))
+    assert job.record.outcome.status == 3 and job.ids(Status.DISMISSED) == [1]
+
+
+def test_a_drained_host_leaves_at_a_commit_and_can_come_back():
+    job = Job(4, slots=2)
+    job.send(Drain("A"))
+    assert job.record.members == [0, 1, 2, 3]
+    job.settle()
+    assert (job.hosts, job.record.broken, job.record.agents) == ("bb", -1, ["B"])
+    job.send(offer("a", 2, grow=True))
+    job.settle()
+    assert job.hosts == "bbaa"
+    job.send(Drain("A"), Drain("B"))
+    job.settle()
+    assert job.record.outcome.status == 0
+
+
+def test_a_slot_is_reused_only_once_its_worker_has_exited():
+    job = Job(2, hosts="a", slots=2)
+    job.send(Resize(1))
+    job.send(Commit(0), Resize(2))
+    assert job.ids(Status.QUEUED) == [2]
+    job.send(Exited(1, 0))
+    assert job.ids(Status.STARTING) == [2] and job.record.workers[2].slot == 1
+
+
+@pytest.mark.parametrize("status", [0, 5])
+def test_a_job_ends_with_its_members_whatever_joiners_do(status):
+    job = Job(2)
+    job.send(Exited(1, 137), Resize(3))
+    job.send(Ready(2), Ready(3), Phase(1, 2))
+    job.send(Exited(0, status))
+    assert job.record.outcome.status == status and job.ids(Status.DISMISSED) == [2, 3]
+
+
+def test_reload_and_restart_begin_anew_once_the_old_workers_are_gone():
+    job = Job(2, reload=True, replace=True, restarts=1)
+    job.send(Resize(3))
+    job.send(Commit(0, progress=7))
+    assert job.ids(Status.DETACHED) == [0, 1] and not job.record.members
+    job.settle()
+    assert (job.record.members, job.record.progress) == ([2, 3, 4], 7)
+    assert "starting over" in job.send(Withdraw("A"))
+    assert job.hosts == "bbb"
+    job.send(Withdraw("B"))
+    assert job.record.outcome.status == 1
+
+
+@pytest.mark.parametrize(
+    ("event", "reason"),
+    [
+        (Resize(1), "2 to 12"),
+        (Resize(9), "have 8 slots"),
+        (Place([("a", 1), ("a", 1)]), "twice"),
+        (Place([("a", port) for port in range(5)]), "on a, which has 4 slots"),
+    ],
+)
+def test_an_impossible_request_is_refused(event, reason):
+    with pytest.raises(RefusedError, match=reason):
+        Job(2, min_size=2, max_size=12).send(event)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_order_of_events_keeps_the_rules(seed):
+    choose, job = random.Random(seed), Job(3, "abc", 2, cooldown=0, replace=seed % 2 == 0)
+    for _ in range(200):
+        before, name = job.record, choose.choice("bc")
+        worker = choose.choice(list(before.workers)[1:] or [-1])
+        job.send(
+            choose.choice(
+                [
+                    *(Resize(choose.randint(1, 6), fit=True), offer(name, 2, grow=True)),
+                    *(Ready(worker), Synced(worker), Exited(worker, 1), Commit(before.version)),
+                    *(Broke(before.version, [worker]), Drain(name.upper()), Withdraw(name.upper())),
+                ]
+            )
+        )
+        after = job.record
+        survivors = [member for member in before.members if member in after.members]
+        assert after.members[: len(survivors)] == survivors and survivors[0] == 0
+        assert after.version > before.version or after.members == before.members
+        seats = [(w.host, w.slot) for w in after.workers.values() if w.status != Status.QUEUED]
+        assert len(set(seats)) == len(seats)
+    job.settle()
+    assert len(job.record.members) == min(job.record.size, job.record.slots)
+    job.send(Stop())
+    job.settle()
+    assert job.record.outcome.status == 0 and not job.record.workers
+
+
+def test_a_record_of_another_format_is_refused():
+    with pytest.raises(StoreError, match="format 2, not 1"):
+        Record.decode(b"[2, {}]")
+
+
+@pytest.mark.parametrize("place", ["tcp", "redis"], indirect=True)
+def test_racing_agents_lose_no_event_and_a_silent_one_loses_its_hosts(place):
+    records = queue.SimpleQueue()
+    with place.open() as store, ThreadPoolExecutor(6) as pool:
+        registry = Registry(store)
+        registry.open(Policy(beat_timeout=0.5), 7, offer("a", 1))
+        list(pool.map(lambda name: registry.apply(offer(name, 1)), "bcdefg"))
+        assert len(registry.read().members) == 7
+        watch = Watch(place.open(), records.put, agent="A")
+        while (record := records.get(timeout=30)).agents != ["A"]:
+            pass
+        watch.close()
+        assert record.members == [0] and "silent" in record.last_failure.reason
+        if store.persistent:
+            assert registry.open(Policy(), 1, offer("z")).token != record.token
