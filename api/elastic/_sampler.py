@@ -1,0 +1,166 @@
+"""Gives each sample to one committed step of an epoch, whatever happens to the ranks.
+
+An epoch's order depends only on the seed and the epoch. A step takes the next stretch of it, and
+deals that out to the ranks. So the whole state is one position, the same on every rank.
+
+A loader may read ahead as far as it likes: only `steps` moves the position.
+"""
+
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from typing import Any, NamedTuple
+
+import kungfu
+from kungfu.elastic._batches import check_loader, emptied
+from kungfu.elastic._checks import check_format, check_integer
+from kungfu.elastic._order import Order, epoch_order
+
+_END: Any = object()
+_USAGE = (
+    "Loop over sampler.steps(loader), where loader is as DataLoader(data, batch_sampler=sampler)."
+)
+
+
+class _Plan(NamedTuple):
+    """What is left of an epoch, for one rank of one membership."""
+
+    seed: int
+    epoch: int
+    starts: range  # of the steps, in the epoch's order
+    rank: int
+    size: int
+
+
+class Sampler:
+    """Pass `global_batch` to fix the samples of a step, or `local_batch` to fix each rank's.
+
+    During a step, `indices` are this rank's samples and `total` counts those of all ranks. A loss
+    that is a mean over this rank's samples must be multiplied by `weight`.
+    """
+
+    def __init__(
+        self,
+        data: Sized | int,
+        *,
+        global_batch: int | None = None,
+        local_batch: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        if (global_batch is None) == (local_batch is None):
+            raise ValueError("pass one of global_batch, for all ranks together, and local_batch")
+        self._is_global = local_batch is None
+        self._batch = (
+            check_integer(global_batch, "global_batch", 1)
+            if self._is_global
+            else check_integer(local_batch, "local_batch", 1)
+        )
+        self._length = check_integer(
+            len(data) if isinstance(data, Sized) else data, "data, if it has no length,", 0
+        )
+        self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
+        self._seed = check_integer(seed, "seed", 0)
+        self.epoch = self.position = 0
+        self.indices: list[int] = []
+        self.total, self.weight = 0, 0.0
+        self._ordered: tuple[object, Order] | None = None
+        self._lent: _Plan | None = None  # to a loader
+        self._has_stepped = self._is_drawn_from = False
+
+    def steps(self, loader: Iterable[Any] | None = None) -> Iterator[Any]:
+        """The rest of the epoch: this rank's indices for each step, or `loader`'s batch of them.
+
+        A step counts as done from when it is yielded, so commit at the end of the loop's body.
+        When the loop ends, the next epoch begins.
+        """
+        check_loader(loader, self, _USAGE)
+        self._has_stepped = True
+        while not (yield from self._follow(self._plan(), loader)):
+            pass
+        self.set_epoch(self.epoch + 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of `epoch`, unless that is the present one."""
+        if check_integer(epoch, "epoch", 0) != self.epoch:
+            self.epoch, self.position = int(epoch), 0
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """For loaders. A rank with no share of a step gets a stand-in, which `steps` removes."""
+        self._lent = plan = self._plan()
+        return self._lend(plan, self._order(plan))
+
+    def __len__(self) -> int:
+        """The steps that are left in this epoch, at the present size."""
+        return len(self._plan().starts)
+
+    def state_dict(self) -> dict[str, Any]:
+        order = {"length": self._length, "shuffle": self._shuffle, "seed": self._seed}
+        place = {"epoch": self.epoch, "position": self.position}
+        return {"kind": "Sampler", "version": 1, **order, **place}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_format(state, "Sampler")
+        if state["length"] != self._length and state["position"]:
+            raise ValueError(
+                f"the Sampler was saved in an epoch of {state['length']} samples, but this one "
+                f"has {self._length}. Use the same data on every rank, and when resuming."
+            )
+        self._shuffle, self._seed = state["shuffle"], state["seed"]
+        self.epoch, self.position = state["epoch"], state["position"]
+
+    def _on_new_membership(self) -> None:
+        self._is_drawn_from = False
+
+    def _on_commit(self) -> None:
+        if self._is_drawn_from and not self._has_stepped:
+            raise ValueError(f"The Sampler cannot tell which batches were trained on. {_USAGE}")
+
+    def _plan(self) -> _Plan:
+        rank, size = kungfu.rank(), kungfu.size()
+        stride = self._batch if self._is_global else self._batch * size
+        stop = self._length - (stride - 1 if self._drop_last else 0)
+        starts = range(self.position, stop if rank >= 0 else 0, stride)
+        return _Plan(self._seed, self.epoch, starts, rank, size)
+
+    def _order(self, plan: _Plan) -> Order:
+        """Kept, because shuffling again would lengthen the pause of a resize."""
+        key = self._length, self._shuffle, plan.seed, plan.epoch
+        if self._ordered is None or self._ordered[0] != key:
+            self._ordered = key, epoch_order(*key)
+        return self._ordered[1]
+
+    def _lend(self, plan: _Plan, order: Order) -> Iterator[list[int]]:
+        for start in plan.starts:
+            self._is_drawn_from = True
+            yield _share(plan, order, start) or [int(order[start])]
+
+    def _follow(self, plan: _Plan, loader: Iterable[Any] | None) -> Generator[Any, None, bool]:
+        """False if the plan stopped being right: the job was resized, or the sampler moved."""
+        if not plan.starts:
+            return True
+        order, batches = self._order(plan), None if loader is None else iter(loader)
+        for start in plan.starts:
+            batch = indices = _share(plan, order, start)
+            if batches is not None:
+                batch = next(batches, _END)
+                if batch is _END or (start == plan.starts[0] and self._lent != plan):
+                    raise ValueError(
+                        "The loader does not yield one batch for each of the Sampler's. One that "
+                        f"can be read only once must be made anew for each loop. {_USAGE}"
+                    )
+                batch = batch if indices else emptied(batch)
+            self.position = end = min(start + plan.starts.step, self._length)
+            self.indices, self.total = indices, end - start
+            self.weight = len(indices) * plan.size / self.total
+            yield batch
+            present = self._seed, self.epoch, self.position, kungfu.rank(), kungfu.size()
+            if present != (plan.seed, plan.epoch, end, plan.rank, plan.size):
+                return False
+        if batches is not None and next(batches, _END) is not _END:
+            raise ValueError(f"The loader yields more batches than the Sampler gave it. {_USAGE}")
+        return True
+
+
+def _share(plan: _Plan, order: Order, start: int) -> list[int]:
+    share = order[start + plan.rank : start + plan.starts.step : plan.size]
+    return list(share) if isinstance(share, range) else share.tolist()
