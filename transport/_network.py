@@ -1,6 +1,7 @@
 """The state of a started router: its peers, its listeners, and the calls in progress."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -28,6 +29,7 @@ class Network:
         self, greeter: Greeter, family: int, timeout: float, mailbox: Mailbox, lanes: LaneDesk
     ) -> None:
         self.resources = Resources()
+        self.started_at = time.monotonic()
         self.mailbox, self.lanes = mailbox, lanes
         self.dialler = Dialler(self.resources, greeter, family)
         patience = max(timeout, greeter.link_timeout)
@@ -183,6 +185,7 @@ class Network:
 
     def _on_member(self, stream: Stream, identity: Identity, purpose: Purpose) -> None:
         peer = self.identify(identity)
+        peer.count_traffic(stream)
         if purpose.lane is None:
             peer.attach(stream, purpose.kind)
         else:

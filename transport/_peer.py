@@ -9,7 +9,7 @@ end sends on the one it got first, which keeps its messages in order.
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kungfu.transport._call import Call
 from kungfu.transport._channel import Channel
@@ -44,6 +44,17 @@ class Peer:
         self._dials: dict[int | OpenLane, asyncio.Task[None]] = {}
         self._dial_reports: dict[int | OpenLane, tuple[str, OSError | None]] = {}
         self._grace: asyncio.TimerHandle | None = None
+        self._links: list[Any] = []
+        self._sent_on_closed_links = 0
+
+    def count_traffic(self, stream: Stream) -> None:
+        self._sent_on_closed_links += sum(link.sent for link in self._links if link.fd < 0)
+        self._links = [*(link for link in self._links if link.fd >= 0), stream.link]
+
+    @property
+    def bytes_sent(self) -> int:
+        """On all connections, lanes included."""
+        return self._sent_on_closed_links + sum(int(link.sent) for link in self._links)
 
     def gone_error(self) -> PeerGoneError:
         return PeerGoneError(f"{self.address} is gone: {self.why_leaving}", self.address)
@@ -206,6 +217,7 @@ class Peer:
         self, key: int | OpenLane, purpose: Purpose, stream: Stream, identity: Identity
     ) -> None:
         peer = self._network.identify(identity, dialled=self)
+        peer.count_traffic(stream)
         if isinstance(key, OpenLane):
             if key.done:
                 stream.close()

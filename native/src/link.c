@@ -96,7 +96,9 @@ static int64_t socket_failure(void) { return errno == EAGAIN || errno == EINTR ?
 int64_t kf_link_send(kf_link *link, const void *data, uint64_t size) {
     if (link->outgoing) return ring_send(link, data, size);
     ssize_t moved = send(link->fd, data, size, MSG_NOSIGNAL | MSG_DONTWAIT);
-    return moved < 0 ? socket_failure() : moved;
+    if (moved < 0) return socket_failure();
+    link->sent += (uint64_t)moved;
+    return moved;
 }
 
 int64_t kf_link_receive(kf_link *link, void *data, uint64_t size) {
