@@ -1,25 +1,25 @@
 """What every algorithm is: two hooks around a rank's own optimizer step, on flat arrays."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kungfu import _state
+from kungfu._checks import Flat, check_count, check_flat, check_stamp, stamp
+from kungfu._following import check_group, resolve
 from kungfu._group import Group
-from kungfu.algorithms._checks import Flat, check_count, check_flat, check_stamp, stamp
 from kungfu.collective import MismatchError
 
-
-def resolve(group: Group | None) -> Group:
-    """The world is looked up each time, because a resize replaces it."""
-    return _state.join() if group is None else group
+_names_given: WeakKeyDictionary[Group, Counter[str]] = WeakKeyDictionary()
 
 
-def check_group(group: Any) -> Group | None:
-    if not isinstance(group, Group | None):
-        raise TypeError(f"group must come from kungfu.new_group(), or be None, not {group!r}")
-    return group
+def next_name(group: Group, kind: str) -> str:
+    """By order of first use in this group, which is the same on joiners as on survivors."""
+    counts = _names_given.setdefault(group, Counter())
+    counts[kind] += 1
+    return f"kungfu/{kind}/{counts[kind]}"
 
 
 class Algorithm:
@@ -92,7 +92,7 @@ class Algorithm:
         return stamp(self, step=self.step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes the state of any rank, from a job of any size."""
+        """Takes any rank's state, from a job of any size."""
         check_stamp(self, state)
         self.step = check_count(state["step"], "the state's step", 0)
         self._forget()

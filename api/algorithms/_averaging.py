@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from kungfu._checks import Flat, check_count, check_number
 from kungfu._group import Group
 from kungfu.algorithms._algorithm import Algorithm
-from kungfu.algorithms._checks import Flat, check_count, check_number
 
 
 class SynchronousAveraging(Algorithm):

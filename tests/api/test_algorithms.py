@@ -1,55 +1,31 @@
-"""Each algorithm against a simulation of its equations, in which row r of a matrix is rank r."""
+"""Each algorithm against a simulation of its equations."""
 
 import numpy as np
+import pytest
 
 import kungfu as kf
 from kungfu import algorithms
-from support import jobs
-
-RATE, STEPS, WIDTH = 0.1, 9, 5
-
-
-def start(n):
-    return np.random.default_rng(0).normal(size=(n, WIDTH))
+from kungfu.algorithms import DecentralizedSGD, PairAveraging, StochasticGradientPush
+from kungfu.algorithms._graphs import GRAPHS, offsets_at
+from support import jobs, simulation
+from support.simulation import RATE, STEPS, start
 
 
-def gradients(models, step):
-    """Depends on the rank, the step and the point at which it is taken."""
-    return np.sin(models) + np.random.default_rng(step).normal(size=models.shape)
+def take_step(algorithm, weights, step):
+    gradient = simulation.own_gradient(weights, step, kf.rank(), kf.size())
+    algorithm.before_step(weights, gradient)
+    weights -= RATE * gradient
+    algorithm.after_step(weights)
 
 
 def train(algorithm, weights=None, steps=range(STEPS)):
-    rank, n = kf.rank(), kf.size()
-    weights = start(n)[rank] if weights is None else weights
+    weights = start(kf.size())[kf.rank()] if weights is None else weights
     for step in steps:
-        gradient = gradients(np.tile(weights, (n, 1)), step)[rank]
-        algorithm.before_step(weights, gradient)
-        weights -= RATE * gradient
-        algorithm.after_step(weights)
+        take_step(algorithm, weights, step)
     return weights
 
 
-def simulate_adaptive(n, alpha, change_step):
-    w = start(n)
-    for step in range(STEPS):
-        g = gradients(w, step)
-        if step < change_step:
-            w = (1 - alpha) * w + alpha * w.mean(0) - RATE * g
-        else:
-            w = np.tile(w[0] - RATE * g.mean(0), (n, 1))
-    return w
-
-
-def simulate_local(n, period):
-    w = start(n)
-    for step in range(STEPS):
-        w = w - RATE * gradients(w, step)
-        if step % period == period - 1:
-            w = np.tile(w.mean(0), (n, 1))
-    return w
-
-
-def check(make, expected):
+def check(make, expected, mean=None):
     algorithm = make()
     weights = train(algorithm)
     np.testing.assert_allclose(weights, expected[kf.rank()], atol=1e-12)
@@ -58,15 +34,153 @@ def check(make, expected):
     resumed = train(first, steps=range(5))
     second.load_state_dict(first.state_dict())
     assert train(second, resumed, range(5, STEPS)).tolist() == weights.tolist()
-    np.testing.assert_allclose(algorithm.average(weights), expected.mean(0), atol=1e-12)
+    mean = expected.mean(0) if mean is None else mean
+    np.testing.assert_allclose(algorithm.average(weights), mean, atol=1e-12)
+    algorithm.synchronize(weights)
+    np.testing.assert_allclose(algorithm.average(weights), mean, atol=1e-12)
+    assert kf.consensus(weights)
 
 
-def all_reducing_rank():
+def check_gossip():
+    def gossip(kind, nodes, offsets, *graph, **options):
+        expected = simulation.push_sum(nodes, offsets, options.get("overlap", 0))
+        check(lambda: kind(*graph, **options), *expected)
+
+    push, ranks, hosts = StochasticGradientPush, [0, 1, 2, 3, 4], [0, 0, 1, 1, 2]
+    gossip(push, ranks, [[1], [2], [4]])
+    gossip(push, ranks, [[1], [2], [4]], overlap=1)
+    gossip(push, ranks, [[1, 2], [3, 1]], peers_per_step=2, overlap=3)
+    gossip(push, ranks, [[1], [-1], [3], [-3]], "directed_linear")
+    gossip(push, hosts, [[1], [2]], within_hosts=True)
+    gossip(push, hosts, [[1], [2]], within_hosts=True, overlap=2)
+    gossip(DecentralizedSGD, ranks, [[1, -1]])
+    gossip(DecentralizedSGD, ranks, [[1, -1], [2, -2], [4, -4]], "n_peer_exponential", overlap=1)
+
+
+def check_scripted_pairs():
+    rank, n = kf.rank(), kf.size()
+
+    def make():
+        return PairAveraging(
+            prefetch=False, choose_peer=lambda t: simulation.scripted_peer(rank, t, n)
+        )
+
+    algorithm, weights = make(), start(n)[rank]
+    for step in range(STEPS):
+        for turn in range(n):
+            if turn == rank:
+                take_step(algorithm, weights, step)
+            kf.barrier()
+    np.testing.assert_allclose(weights, simulation.pairs(n)[rank], atol=1e-12)
+    assert algorithm.exchanges == STEPS - 1
+    resumed = make()
+    resumed.load_state_dict(algorithm.state_dict())
+    assert resumed.step == STEPS
+
+
+def check_mismatches():
+    with pytest.raises(kf.MismatchError, match=r"same algorithm: rank . has LocalSGD\(period="):
+        train(algorithms.LocalSGD(2 + kf.rank()))
+    with pytest.raises(kf.MismatchError, match="models of different sizes"):
+        StochasticGradientPush().after_step(np.zeros(1 + kf.rank()))
+    with pytest.raises(ValueError, match=r"must be flat, but has shape \(2, 2\)"):
+        algorithms.SynchronousAveraging().before_step(np.zeros((2, 2)))
+    with pytest.raises(TypeError, match="gradients must be a NumPy array"):
+        algorithms.SynchronousSGD().before_step(np.zeros(2))
+
+
+def simulated_rank():
     n = kf.size()
-    check(lambda: algorithms.SynchronousAveraging(0.3), simulate_adaptive(n, 0.3, STEPS))
-    check(lambda: algorithms.AdaptiveSGD(6, 0.2), simulate_adaptive(n, 0.2, 6))
-    check(lambda: algorithms.LocalSGD(4), simulate_local(n, 4))
+    check(algorithms.SynchronousSGD, simulation.synchronous(n))
+    check(lambda: algorithms.SynchronousAveraging(0.3), simulation.adaptive(n, 0.3))
+    check(lambda: algorithms.AdaptiveSGD(6, 0.2), simulation.adaptive(n, 0.2, 6))
+    check(lambda: algorithms.LocalSGD(4), simulation.local(n, 4))
+    check_gossip()
+    check_scripted_pairs()
+    check_mismatches()
+    kf.barrier()
 
 
 def test_the_algorithms_match_their_equations_and_resume_exactly():
-    jobs.launch(all_reducing_rank, [2, 1])
+    jobs.launch(simulated_rank, [2, 2, 1])
+
+
+def mix(algorithm, weights, steps):
+    for _ in range(steps):
+        algorithm.before_step(weights)
+        algorithm.after_step(weights)
+
+
+def conserving_rank():
+    rank = kf.rank()
+    for n in range(1, 17):
+        if not (group := kf.new_group(range(n))):
+            continue
+        for index, graph in enumerate(GRAPHS):
+            options = {"peers_per_step": 1 + (n + index) % 2, "overlap": (n + index) % 3}
+            algorithm, z = StochasticGradientPush(graph, group=group, **options), start(n)[rank]
+            mix(algorithm, z, 3)
+            state = algorithm.state_dict()
+            held = np.append(z, 1) * state["weight"]
+            held += sum(np.append(each["numerator"], each["weight"]) for each in state["shares"])
+            np.testing.assert_allclose(group.all_reduce(held), [*start(n).sum(0), n], atol=1e-12)
+        if n.bit_count() == 1:
+            mix(StochasticGradientPush(group=group), z := start(n)[rank], n.bit_length() - 1)
+            np.testing.assert_allclose(z, start(n).mean(0), atol=1e-15)
+    kf.barrier()
+
+
+def test_push_sum_conserves_mass_and_weight_for_1_to_16_ranks_and_is_exact_for_powers_of_two():
+    jobs.launch(conserving_rank, [16])
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_every_graph_has_peers_and_reaches_the_mean_at_every_size(graph):
+    for n in range(2, 17):
+        for peers in (1, 2, 3, 20):
+            mixed = np.eye(n)
+            for step in range(24):
+                offsets = offsets_at(graph, n, peers, step)
+                assert 0 < len(set(offsets)) == len(offsets) <= peers
+                assert all(0 < offset < n for offset in offsets)
+                mixed = np.mean([np.roll(mixed, each, 0) for each in (0, *offsets)], axis=0)
+            np.testing.assert_allclose(np.linalg.matrix_power(mixed, 64), 1 / n)
+
+
+def test_the_graphs_are_those_of_the_paper():
+    expected = {
+        "n_peer_exponential": [1, 2, 4],
+        "directed_exponential": [1, 7, 2, 6, 4, 4],
+        "bipartite_exponential": [1, 7, 3, 5, 5, 3],
+        "directed_linear": [1, 7, 3, 5, 5, 3, 7, 1],
+        "bipartite_linear": [1, 7, 3, 5, 5, 3, 7, 1],
+        "ring": [1],
+    }
+    for graph, peers in expected.items():
+        steps = range(2 * len(peers))
+        assert [offsets_at(graph, 8, 1, step) for step in steps] == [[each] for each in 2 * peers]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: algorithms.LocalSGD(0), "period must be at least 1"),
+        (lambda: algorithms.SynchronousAveraging(float("nan")), "alpha must be finite"),
+        (lambda: StochasticGradientPush("star"), "graph must be one of n_peer_exponential"),
+        (lambda: StochasticGradientPush(overlap=9), "at most 8 steps"),
+        (lambda: PairAveraging(choose_peer=1), "function of the step"),
+        (lambda: PairAveraging(group=[0, 1]), "new_group"),
+        (lambda: PairAveraging().load_state_dict({}), "what its state_dict"),
+        (
+            lambda: PairAveraging().load_state_dict(algorithms.LocalSGD().state_dict()),
+            "saved by LocalSGD",
+        ),
+        (
+            lambda: PairAveraging().load_state_dict(PairAveraging().state_dict() | {"version": 2}),
+            "format version 2",
+        ),
+    ],
+)
+def test_bad_settings_and_states_are_refused(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()

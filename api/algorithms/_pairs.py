@@ -1,0 +1,194 @@
+"""Pair averaging (AD-PSGD): w = (w + a random peer's w) / 2, then apply g.
+
+Each rank saves its model after every step, and pulls a peer's in the background. No step waits.
+A model that takes several steps to arrive is averaged with the weights that this rank had when it
+asked. Averaging it with the present ones would undo half of the steps made since.
+
+A peer that has saved nothing new is skipped. Otherwise one that pauses, to evaluate say, would
+pull the others back to its old model for as long as it did.
+"""
+
+import logging
+import random
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from kungfu._checks import Flat
+from kungfu._group import Group
+from kungfu._loop import LoopCall
+from kungfu.algorithms._algorithm import Algorithm, next_name
+from kungfu.collective import CollectiveTimeoutError, MismatchError, NotSavedError, PeerLostError
+from kungfu.collective._arguments import check_name, check_rank
+from kungfu.collective._p2p import PeerCalls
+
+logger = logging.getLogger("kungfu")
+
+# A peer is passed over once it has taken this long, and several times as long as is usual.
+_LEAST_PATIENCE_SECONDS = 0.25
+_PATIENCE_IN_FETCHES = 4
+
+
+@dataclass
+class _Fetch:
+    peer: int
+    call: LoopCall[Flat | None]
+    started: float
+    asked_at: Flat | None = None  # Our weights then, once they have moved on.
+
+
+async def _in_turn(*calls: Coroutine[Any, Any, None]) -> None:
+    try:
+        for call in calls:
+            await call
+    finally:
+        for call in calls:
+            call.close()
+
+
+class PairAveraging(Algorithm):
+    """Each rank runs at its own pace, and a slow, frozen, finished or lost peer stalls nobody.
+
+    `choose_peer(step)` replaces the random choice, and may return None for no exchange. Without
+    `prefetch`, each step waits for its peer's model, new or not. `name` is the key in the store.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        prefetch: bool = True,
+        choose_peer: Callable[[int], int | None] | None = None,
+        group: Group | None = None,
+    ) -> None:
+        super().__init__(group=group)
+        if choose_peer is not None and not callable(choose_peer):
+            raise TypeError(f"choose_peer must be a function of the step, not {choose_peer!r}")
+        self.exchanges = 0  # How many peers' models this rank has averaged with.
+        self._given_name = None if name is None else check_name(name)
+        self._prefetches, self._choose_peer = bool(prefetch), choose_peer
+        self._random = random.Random()  # Not the user's, who may have seeded all ranks alike.
+        self._fetch: _Fetch | None = None
+        self._passed_over: dict[int, _Fetch] = {}
+        self._usual_seconds = 0.0
+        self._saves = 0
+        self._spare: list[Flat] = []
+
+    @property
+    def needs_weights_before(self) -> bool:
+        return True
+
+    @property
+    def needs_weights_after(self) -> bool:
+        return True
+
+    def _enter(self, group: Group) -> None:
+        # No collective, for which a rank would have to wait.
+        self._fetch, self._passed_over, self._has_saved = None, {}, False
+        self._name = self._given_name or next_name(group, "pair averaging")
+        self._count_name = next_name(group, "pair averaging's saves")
+        self._saves_seen: dict[int, int] = {}
+        self._peers = [rank for rank in range(group.size()) if rank != group.rank()]
+
+    def _before(self, group: Group, weights: Flat) -> None:
+        if not self._has_saved:
+            self._save(group, weights)
+        if not self._prefetches:
+            self._start_fetch(group, weights, self.step)
+        if (fetch := self._fetch) is None:
+            return
+        if fetch.call.done() or not self._prefetches:
+            self._fetch = None
+            if (theirs := self._result(fetch)) is not None:
+                theirs -= weights if fetch.asked_at is None else fetch.asked_at
+                theirs *= 0.5
+                weights += theirs
+                self.exchanges += 1
+                self._spare = [theirs]
+        elif monotonic() - fetch.started > self._patience():
+            self._pass_over()
+        elif fetch.asked_at is None:
+            fetch.asked_at = self._scratch_like(weights)
+            fetch.asked_at[:] = weights
+
+    def _after(self, group: Group, weights: Flat) -> None:
+        self._save(group, weights)
+        if self._prefetches and self._fetch is None:
+            self._start_fetch(group, weights, self.step + 1)
+
+    def _save(self, group: Group, weights: Flat) -> None:
+        if group.size() > 1:
+            calls, thread = group._communicator._peer_calls, group._session.thread
+            self._saves += 1
+            both = _in_turn(
+                calls.save(self._name, weights),
+                calls.save(self._count_name, np.array([self._saves])),
+            )
+            (thread.start if self._prefetches else thread.run)(both)
+        self._has_saved = True
+
+    def _start_fetch(self, group: Group, like: Flat, step: int) -> None:
+        for late in [fetch for fetch in self._passed_over.values() if fetch.call.done()]:
+            del self._passed_over[late.peer]
+            self._result(late)
+        if (peer := self._pick(group, step)) is None:
+            return
+        out = self._spare.pop() if self._spare else None
+        if out is None or (out.shape, out.dtype) != (like.shape, like.dtype):
+            out = np.empty(like.shape, like.dtype)
+        # Not through the group, which would tell the launcher that a lost peer made us fail.
+        pull = self._pull(group._communicator._peer_calls, peer, out)
+        self._fetch = _Fetch(peer, group._session.thread.start(pull), monotonic())
+
+    async def _pull(self, calls: PeerCalls, peer: int, out: Flat) -> Flat | None:
+        started, seen = monotonic(), self._saves_seen
+        if self._prefetches:
+            if (saves := int((await calls.request(peer, self._count_name))[0])) == seen.get(peer):
+                return None
+            seen[peer] = saves
+        await calls.request(peer, self._name, out=out)
+        # Bounded, so that one peer's long freeze does not become what is usual.
+        self._usual_seconds = min(monotonic() - started, self._patience())
+        return out
+
+    def _pick(self, group: Group, step: int) -> int | None:
+        free = [peer for peer in self._peers if peer not in self._passed_over]
+        if self._choose_peer is None:
+            return self._random.choice(free) if free else None
+        if (peer := self._choose_peer(step)) is not None:
+            peer = check_rank(peer, group.size(), "the result of choose_peer")
+        return peer if peer in free else None
+
+    def _result(self, fetch: _Fetch) -> Flat | None:
+        try:
+            return fetch.call.wait()
+        except (NotSavedError, CollectiveTimeoutError):  # It has not begun, or is still frozen.
+            pass
+        except PeerLostError as error:
+            self._peers.remove(fetch.peer)
+            logger.info("pair averaging goes on without rank %d: %s", fetch.peer, error)
+        except MismatchError as error:
+            if self.exchanges:  # One of us has unfrozen layers, and the other has yet to.
+                return None
+            raise MismatchError(
+                f"Pair averaging needs the same parameters on every rank, but rank {fetch.peer}'s "
+                "differ in size or dtype from this rank's."
+            ) from error
+        return None
+
+    def _patience(self) -> float:
+        # It doubles for each peer passed over, in case the cause is our own thin link.
+        usual = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_FETCHES * self._usual_seconds)
+        return usual * float(1 << min(len(self._passed_over), 16))
+
+    def _pass_over(self) -> None:
+        """The peer is not asked again until it has answered, and that answer is too old to use."""
+        if self._fetch is not None:
+            self._passed_over[self._fetch.peer], self._fetch = self._fetch, None
+
+    def _forget(self) -> None:
+        self._pass_over()
+        self._has_saved = False

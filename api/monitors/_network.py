@@ -1,0 +1,84 @@
+"""The links from this rank to the others."""
+
+import math
+from time import monotonic
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from kungfu._checks import check_count
+from kungfu._following import check_group, resolve
+from kungfu._group import Group
+from kungfu.collective import CollectiveTimeoutError
+
+Row = NDArray[np.float64]
+
+_last_counts: WeakKeyDictionary[Group, tuple[float, Row]] = WeakKeyDictionary()
+
+
+def peer_latencies(*, pings: int = 3, timeout: float = 5.0, group: Group | None = None) -> Row:
+    """The seconds of the fastest round trip to each rank. The others need not call it.
+
+    It is 0 for this rank, and infinite for one that does not answer within `timeout`.
+    """
+    pings, group = check_count(pings, "pings"), resolve(check_group(group))
+    latencies = np.zeros(group.size())
+    # Each rank starts with its neighbour, so that all of them do not ping rank 0 at once.
+    for offset in range(1, group.size()):
+        peer = (group.rank() + offset) % group.size()
+        try:
+            latencies[peer] = min(group.ping(peer, timeout=timeout) for _ in range(pings))
+        except CollectiveTimeoutError:
+            latencies[peer] = math.inf
+    return latencies
+
+
+def minimum_spanning_tree(
+    costs: ArrayLike | None = None, *, group: Group | None = None
+) -> list[int]:
+    """The cheapest tree, as the list of parents that `set_strategy` takes. Rank 0 is its root.
+
+    Every rank calls it with its cost of reaching each rank. By default that is `peer_latencies()`.
+    """
+    group = resolve(check_group(group))
+    if costs is None:
+        group.barrier()  # A rank that is still computing is slow to answer.
+        costs = peer_latencies(group=group)
+    row = np.asarray(costs, np.float64)
+    if row.shape != (group.size(),) or np.isnan(row).any():
+        raise ValueError(f"costs must hold a number for each of {group.size()} ranks, not {costs}")
+    return spanning_tree(group.all_gather(row))
+
+
+def spanning_tree(costs: NDArray[Any]) -> list[int]:
+    """Prim's algorithm, on the mean of each link's two directions."""
+    costs = (costs + costs.T) / 2
+    parents, cheapest = np.zeros(len(costs), int), costs[0].copy()
+    outside = np.arange(1, len(costs))
+    while outside.size:
+        nearest = outside[cheapest[outside].argmin()]
+        outside = outside[outside != nearest]
+        closer = outside[costs[nearest, outside] < cheapest[outside]]
+        parents[closer], cheapest[closer] = nearest, costs[nearest, closer]
+    return [int(parent) for parent in parents]
+
+
+def egress_rates(*, group: Group | None = None) -> Row:
+    """The bytes per second sent to each rank since the last call, or at first since joining.
+
+    What collectives move through a host's common memory goes to no one rank, and is left out.
+    """
+    group = resolve(check_group(group))
+    member = group._communicator
+
+    async def count() -> tuple[Row, float, float]:
+        network = member._router._running()
+        sent = [network.peer(address).bytes_sent for address in member._addresses]
+        return np.array(sent, np.float64), network.started_at, monotonic()
+
+    counts, joined, now = group._on_loop(count())
+    then, earlier = _last_counts.get(group, (joined, 0 * counts))
+    _last_counts[group] = now, counts
+    return (counts - earlier) / (now - then)

@@ -1,0 +1,64 @@
+"""Work done per second, period by period."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from kungfu._checks import check_number, check_stamp, stamp
+from kungfu._following import check_group, resolve
+from kungfu._group import Group
+
+
+class Throughput:
+    """This rank's rate, in any unit, such as samples or bytes. `value` is the last period's."""
+
+    def __init__(self, *, group: Group | None = None) -> None:
+        self._chosen_group = check_group(group)
+        self.reset()
+
+    def reset(self) -> None:
+        self.value = 0.0
+        self.reference: float | None = None
+        self._amount = self._seconds = 0.0
+
+    def add(self, amount: float, seconds: float) -> None:
+        amount, seconds = check_number(amount, "amount"), check_number(seconds, "seconds")
+        self._amount += amount
+        self._seconds += seconds
+
+    @contextmanager
+    def measure(self, amount: float) -> Iterator[None]:
+        """Times the block, unless it raises."""
+        started = perf_counter()
+        yield
+        self.add(amount, perf_counter() - started)
+
+    def end_period(self) -> float:
+        """The rate since the last call, or 0 if nothing was measured."""
+        self.value = self._amount / self._seconds if self._seconds else 0.0
+        self._amount = self._seconds = 0.0
+        return self.value
+
+    def has_dropped(self, threshold: float = 0.8) -> bool:
+        """Whether over half of the ranks are below `threshold` times their `reference`.
+
+        Every rank must call it. The first `value` other than 0 that it sees becomes the reference.
+        """
+        threshold = check_number(threshold, "threshold", 0, 1)
+        if self.reference is None and self.value:
+            self.reference = self.value
+        is_slow = self.reference is not None and self.value < threshold * self.reference
+        group = resolve(self._chosen_group)
+        return bool(2 * group.all_reduce(np.array([int(is_slow)]))[0] > group.size())
+
+    def state_dict(self) -> dict[str, Any]:
+        period = [self._amount, self._seconds]
+        return stamp(self, value=self.value, reference=self.reference, period=period)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_stamp(self, state)
+        self.value, self.reference = state["value"], state["reference"]
+        self._amount, self._seconds = state["period"]

@@ -1,0 +1,169 @@
+"""Runs policies' hooks, and makes what any rank proposes happen on all ranks at the same step."""
+
+from collections.abc import Iterable, Mapping
+from importlib import import_module
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from kungfu._checks import check_count, check_stamp, stamp
+from kungfu._following import adopt_newest, resolve
+from kungfu._group import Group
+from kungfu.collective._strategies import StrategyChoice, resolve_strategy
+
+
+class Policy:
+    """Override the hooks that you need. All ranks run them, so they may make collective calls."""
+
+    def before_train(self, run: "PolicyRunner") -> None: ...
+    def before_epoch(self, run: "PolicyRunner") -> None: ...
+    def before_step(self, run: "PolicyRunner") -> None: ...
+    def after_step(self, run: "PolicyRunner") -> None: ...
+    def after_epoch(self, run: "PolicyRunner") -> None: ...
+    def after_train(self, run: "PolicyRunner") -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps and a joiner takes over."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class PolicyRunner:
+    """Every rank calls the six hooks from its training loop. `batch_size` is one rank's.
+
+    The ranks agree on proposals after every `agree_every` steps, and around epochs. `step`, `epoch`
+    and `samples` count what is complete, the last over all ranks and as of the last agreement.
+    """
+
+    def __init__(
+        self, policies: Iterable[Policy], *, batch_size: int, agree_every: int = 1
+    ) -> None:
+        self.policies = list(policies) if isinstance(policies, Iterable) else [policies]
+        for policy in self.policies:
+            if not isinstance(policy, Policy):
+                raise TypeError(f"policies must hold instances of Policy, not {policy!r}")
+        self.batch_size = check_count(batch_size, "batch_size")
+        self.agree_every = check_count(agree_every, "agree_every")
+        self.step = self.epoch = self.samples = 0
+        self.stopped = False
+        self.step_samples, self.step_seconds = 0, 0.0  # This rank's, in the last step.
+        # An elastic loop starts again from the top after a resize, in the middle of both.
+        self._is_training = self._is_in_epoch = False
+        self._proposals: dict[str, Any] = {}
+        self._uncounted_samples = 0
+        self._step_began = perf_counter()
+        self._group: Group | None = None
+
+    def propose(
+        self,
+        *,
+        batch_size: int | None = None,
+        size: int | None = None,
+        strategy: StrategyChoice | None = None,
+        stop: bool = False,
+    ) -> None:
+        """Any one rank may call it. Where ranks propose different values, the lowest rank wins."""
+        proposals: dict[str, Any] = {"stop": True} if stop else {}
+        if batch_size is not None:
+            proposals["batch_size"] = check_count(batch_size, "batch_size")
+        if size is not None:
+            proposals["size"] = check_count(size, "size")
+        if strategy is not None:
+            resolve_strategy(strategy, resolve(None).size())  # So that only its author fails.
+            proposals["strategy"] = strategy
+        self._proposals |= proposals
+
+    def before_train(self) -> None:
+        """Runs the hooks each time, so that a joiner's or a resumed job's policies see it too."""
+        group = self._world()
+        if not self._is_training:
+            self._is_training, self.stopped = True, False
+        self._run("before_train")
+        self._agree(group)
+
+    def before_epoch(self) -> None:
+        """Does nothing if the epoch has begun already, before a resize or a checkpoint."""
+        group = self._world()
+        if not self._is_in_epoch:
+            self._is_in_epoch = True
+            self._run("before_epoch")
+            self._agree(group)
+
+    def before_step(self) -> None:
+        self._world()
+        self._run("before_step")
+        self._step_began = perf_counter()
+
+    def after_step(self, samples: int | None = None) -> None:
+        """`samples` is how many this rank trained on, if not `batch_size`."""
+        self.step_seconds = perf_counter() - self._step_began
+        group = self._world()
+        self.step_samples = (
+            self.batch_size if samples is None else check_count(samples, "samples", 0)
+        )
+        self._uncounted_samples += self.step_samples
+        self.step += 1
+        self._run("after_step")
+        if self.step % self.agree_every == 0:
+            self._agree(group)
+        self._step_began = perf_counter()
+
+    def after_epoch(self) -> None:
+        group = self._world()
+        self.epoch += 1
+        self._is_in_epoch = False
+        self._run("after_epoch")
+        self._agree(group)
+
+    def after_train(self) -> None:
+        group = self._world()
+        self._is_training = self._is_in_epoch = False
+        self._run("after_train")
+        self._agree(group)
+
+    def state_dict(self) -> dict[str, Any]:
+        policies = [[type(policy).__name__, policy.state_dict()] for policy in self.policies]
+        return stamp(self, policies=policies, **{name: getattr(self, name) for name in _SAVED})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_stamp(self, state)
+        saved = [name for name, _ in state["policies"]]
+        if saved != (own := [type(policy).__name__ for policy in self.policies]):
+            raise ValueError(f"this state is of the policies {saved}, but the runner has {own}")
+        for name in _SAVED:
+            setattr(self, name, state[name])
+        for policy, (_, policy_state) in zip(self.policies, state["policies"], strict=True):
+            policy.load_state_dict(policy_state)
+        self._proposals, self._uncounted_samples = {}, 0
+
+    def _world(self) -> Group:
+        if (group := resolve(None)) is not self._group:
+            adopt_newest(self, group, self.step, self.epoch, self._is_in_epoch)
+            self._group = group
+        return group
+
+    def _run(self, hook: str) -> None:
+        for policy in self.policies[:: -1 if hook.startswith("after") else 1]:
+            getattr(policy, hook)(self)
+
+    def _agree(self, group: Group) -> None:
+        own = np.array([len(self._proposals), self._uncounted_samples])
+        proposals, samples = group.all_reduce(own).tolist()
+        self.samples, self._uncounted_samples = self.samples + samples, 0
+        if not proposals:
+            return
+        decided: dict[str, Any] = {}
+        for theirs in group.all_gather_object(self._proposals):
+            decided = theirs | decided
+        self._proposals = {}
+        self.batch_size = decided.get("batch_size", self.batch_size)
+        self.stopped |= "stop" in decided
+        if "strategy" in decided:
+            group.set_strategy(decided["strategy"])
+        if "size" in decided and group.rank() == 0:
+            import_module("kungfu.elastic").propose_size(decided["size"])
+
+
+_SAVED = "step", "epoch", "samples", "batch_size", "stopped", "_is_training", "_is_in_epoch"
