@@ -41,17 +41,22 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read the hostfile {path}: {error.strerror}") from error
+    if hosts := parse_hostfile(data, str(path)):
+        return hosts
+    raise ValueError(f"{path} lists no hosts. Write one on each line, like: node1 slots=4")
+
+
+def parse_hostfile(data: bytes, path: str, slots: int = 1) -> list[Host]:
+    """A host whose line gives no number has `slots`."""
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is over {MAX_BYTES >> 20} MiB, too large to be a hostfile")
     hosts: dict[str, Host] = {}
     for number, line in enumerate(re.split(r"\r*\n|\r", decode_text(data)), start=1):
         try:
-            for host in _parse_line(line):
+            for host in _parse_line(line, slots):
                 add_host(hosts, host)
         except ValueError as error:
             raise ValueError(f"{path}, line {number} ({shorten(line.strip())}): {error}") from None
-    if not hosts:
-        raise ValueError(f"{path} lists no hosts. Write one on each line, like: node1 slots=4")
     return list(hosts.values())
 
 
@@ -70,7 +75,7 @@ def decode_text(data: bytes) -> str:
     return data.decode(encoding, errors="replace")
 
 
-def _parse_line(line: str) -> list[Host]:
+def _parse_line(line: str, default_slots: int) -> list[Host]:
     line = unicodedata.normalize("NFKC", line).partition("#")[0]
     # Byte-order marks, zero-width spaces and DOS's end mark cannot be seen in an editor.
     line = " ".join(re.sub("[\ufeff\u200b-\u200f\u2060\x1a]", "", line).split())
@@ -80,10 +85,12 @@ def _parse_line(line: str) -> list[Host]:
     if not words:
         return []
     if "," in line and not any("=" in word or word.isdigit() for word in words):
-        return [parse_entry(entry.strip()) for entry in line.split(",") if entry.strip()]
-    host = parse_entry(words[0])
-    counted = re.fullmatch(r"(.*\]|[^:]*):\d+(:.*)?", words[0]) is not None
+        entries = filter(None, map(str.strip, line.split(",")))
+        return [_parse_entry(entry, default_slots) for entry in entries]
+    host, counted = parse_entry(words[0]), _gives_slots(words[0])
     settings = _parse_settings(words[1:])
+    if not counted and not {"slots", "max_slots"} & settings.keys():
+        host = replace(host, slots=default_slots)
     if "slots" in settings:
         slots = parse_number("slots", settings["slots"])
         if counted and host.slots != slots:
@@ -104,6 +111,15 @@ def _parse_line(line: str) -> list[Host]:
     if "port" in settings:
         host = replace(host, ssh_port=parse_number("port", settings["port"]))
     return [host]
+
+
+def _gives_slots(entry: str) -> bool:
+    return re.fullmatch(r"(.*\]|[^:]*):\d+(:.*)?", entry) is not None
+
+
+def _parse_entry(entry: str, default_slots: int) -> Host:
+    host = parse_entry(entry)
+    return host if _gives_slots(entry) else replace(host, slots=default_slots)
 
 
 def _parse_settings(words: list[str]) -> dict[str, str]:

@@ -1,0 +1,84 @@
+"""How `kungfu-ctl` finds the jobs that a user runs on this machine, and their secrets.
+
+A launcher listens on an abstract Unix socket, and tells its own user how to reach the job's store.
+Nothing is written to disk, so nothing is left behind.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import re
+import socket
+from typing import NamedTuple
+
+from kungfu.cluster._store_protocol import is_other_user
+
+_FORMAT = 1
+_ANSWER_TIMEOUT = 5.0
+
+
+class Access(NamedTuple):
+    rendezvous: str
+    job_id: str
+    secret: bytes
+
+
+class LocalJob(NamedTuple):
+    """As one launcher runs it. Several launchers of a job have the same `access`."""
+
+    pid: int
+    job_id: str
+    program: str = ""
+    access: Access | None = None
+    """None if the launcher does not answer, as after Ctrl-Z."""
+
+
+def _prefix() -> str:
+    scope = hashlib.sha256(os.fsencode(os.environ.get("KUNGFU_CTL_SCOPE", ""))).hexdigest()
+    return f"kungfu-ctl/{os.geteuid()}/{scope[:8]}/"
+
+
+async def announce(access: Access, program: str) -> asyncio.Server:
+    answer = json.dumps([_FORMAT, program, access.rendezvous, access.secret.hex()]).encode()
+
+    class Teller(asyncio.Protocol):
+        def connection_made(self, transport: asyncio.BaseTransport) -> None:
+            assert isinstance(transport, asyncio.WriteTransport)
+            if not is_other_user(transport.get_extra_info("socket")):
+                transport.write(answer)
+            transport.close()
+
+    # Containers that share a network may use the same process id.
+    name = f"\0{_prefix()}{os.getpid()}.{os.urandom(2).hex()}/{access.job_id}"
+    return await asyncio.get_running_loop().create_unix_server(Teller, name)
+
+
+def find_local_jobs(job_id: str | None, pid: int | None) -> list[LocalJob]:
+    with open("/proc/net/unix", errors="replace") as table:
+        pattern = rf" @({_prefix()}(\d+)\.[0-9a-f]+/(\S+))$"
+        listed = sorted(set(re.findall(pattern, table.read(), re.MULTILINE)))
+    wanted = [
+        (name, LocalJob(int(number), its_id))
+        for name, number, its_id in listed
+        if job_id in (None, its_id) and pid in (None, int(number))
+    ]
+    return [job for entry in wanted if (job := _ask(*entry))]
+
+
+def _ask(name: str, job: LocalJob) -> LocalJob | None:
+    with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError, ValueError):
+        connection.settimeout(_ANSWER_TIMEOUT)
+        connection.connect(f"\0{name}")
+        if is_other_user(connection):  # Anybody may take any name.
+            return None
+        try:
+            with connection.makefile("rb") as file:
+                version, program, rendezvous, secret = json.loads(file.read(1 << 20))
+        except TimeoutError:
+            return job
+        if version == _FORMAT:
+            access = Access(rendezvous, job.job_id, bytes.fromhex(secret))
+            return job._replace(program=program, access=access)
+    return None
