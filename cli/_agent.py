@@ -60,6 +60,7 @@ class Agent:
         self._sessions: dict[int, int] = {}  # By worker. What it started may outlive it.
         self._session_signals: list[tuple[float, int, tuple[int, ...]]] = []
         self._paused = False
+        self._reports_sigterm = False
         self._patience = _NEVER
         self._last_heard = time.monotonic()
         self._terminate_at = _NEVER
@@ -109,7 +110,10 @@ class Agent:
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
 
         def on_wakeup(events: int) -> None:
-            if set(os.read(wakeups, 4096)) - {signal.SIGCHLD}:
+            numbers = set(os.read(wakeups, 4096)) - {signal.SIGCHLD}
+            if self._reports_sigterm and numbers == {signal.SIGTERM}:
+                self._send("sigterm")
+            elif numbers:
                 self._stop()
 
         self._control.register(wakeups, selectors.EVENT_READ, on_wakeup)
@@ -218,6 +222,10 @@ class Agent:
             if when <= now and worker in self._sessions:
                 signal_descendants(*numbers, session=self._sessions[worker])
         self._session_signals = [entry for entry in self._session_signals if entry[0] > now]
+
+    def _on_report_sigterm(self, command: dict[str, Any]) -> None:
+        """In an elastic job, SIGTERM asks this host to leave in good order."""
+        self._reports_sigterm = True
 
     def _on_suspend(self, command: dict[str, Any]) -> None:
         self._patience = _NEVER

@@ -85,7 +85,7 @@ def fork_a_guard() -> None:
         adopt_orphans()
         return
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: os.kill(child, signal.SIGTERM))
+        signal.signal(number, lambda received, _: os.kill(child, received))
     _, status = os.waitpid(child, 0)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kungfu.cli._blame import Verdict
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli._flag_table import REFUSED, SECTIONS, VARIABLES
+from kungfu.cli._flag_table import ELASTIC_ONLY, REFUSED, SECTIONS, VARIABLES
 from kungfu.cli._flags import Flag, HelpRequested, describe_flags, parse_flags
 from kungfu.cli._options import Options
 from kungfu.cli._supervisor import Supervisor
@@ -66,7 +66,13 @@ class Command(NamedTuple):
             if field in flags and field not in values and not outer:
                 _read_variable(variable, flags[field].parse, field, values)
         _read_variable("KUNGFU_LINK_TIMEOUT", _positive_duration, "link_timeout", values)
-        return Options(arguments, [self.name, *argv], always_ssh=self.always_ssh, **values)
+        options = Options(arguments, [self.name, *argv], always_ssh=self.always_ssh, **values)
+        for flag in ELASTIC_ONLY:
+            is_given = getattr(options, flag.field) != getattr(Options, flag.field)
+            if is_given and not options.is_elastic:
+                name = flag.names.split()[0]
+                raise UsageError(f"-{name} is for elastic jobs. Add -min-np, -max-np or -w")
+        return options
 
     def _help(self) -> str:
         return (

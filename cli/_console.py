@@ -66,7 +66,7 @@ class Console:
         outlet, screen = self._places[stream]
         outlet.write(screen.finish(source))
 
-    def open_stream(self, label: str, stream: str, colour: int) -> "Stream":
+    def open_stream(self, label: str, stream: str, colour: int, log_name: str | None) -> "Stream":
         prefix, log = None, None
         if self._options.echo:
             coloured = os.isatty(self._places[stream][0].descriptor)
@@ -75,7 +75,7 @@ class Console:
             name = f"\x1b[1;{_COLOURS[colour % len(_COLOURS)]}m{label}\x1b[m" if coloured else label
             prefix = f"[{name}::{stream}] ".encode()
         if self._options.log_directory:
-            path = os.path.join(self._options.log_directory, f"{label}.{stream}.log")
+            path = os.path.join(self._options.log_directory, f"{log_name or label}.{stream}.log")
             log = self._worker_logs.setdefault(path, LogFile(path, self))
         return Stream(self, stream, prefix, log)
 

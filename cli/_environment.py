@@ -50,19 +50,28 @@ def describe_job(
         for site, address in zip(sites, addresses, strict=True)
         for slot in range(len(site.ranks))
     ]
-    lists = {
-        "KUNGFU_INIT_PEERS": ",".join(peers),
-        "KUNGFU_INIT_RUNNERS": ",".join(join_address(address, port) for address in addresses),
-    }
+    variables = describe_members(options, peers, [join_address(a, port) for a in addresses])
+    # For scripts that also use torch.distributed. An inherited pair belongs to another job.
+    variables["MASTER_ADDR"] = exported.get("MASTER_ADDR", addresses[0])
+    variables["MASTER_PORT"] = exported.get("MASTER_PORT", str(master_port))
+    return variables
+
+
+def describe_members(
+    options: Options, peers: Sequence[str], runners: Sequence[str]
+) -> dict[str, str]:
+    """The part of `describe_job` that elastic jobs have too."""
+    lists = {"KUNGFU_INIT_PEERS": ",".join(peers), "KUNGFU_INIT_RUNNERS": ",".join(runners)}
     variables = {name: text if len(text) < _LONGEST_LIST else "" for name, text in lists.items()}
     variables |= {
         "KUNGFU_INIT_PROGRESS": "0",
-        "KUNGFU_CONFIG_SERVER": "",
+        "KUNGFU_WORKER_ID": "",
+        "KUNGFU_CONFIG_SERVER": options.config_url or "",
         "KUNGFU_ELASTIC_MODE": "",
         "KUNGFU_ALLOW_NVLINK": "true" if options.allow_nvlink else "false",
-        _STRATEGY: options.strategy or exported.get(_STRATEGY, "AUTO"),
+        _STRATEGY: options.strategy or dict(options.exports).get(_STRATEGY, "AUTO"),
         "KUNGFU_JOB_START_TIMESTAMP": str(options.start_time),
-        "WORLD_SIZE": str(options.size),
+        "WORLD_SIZE": str(len(peers)),
     }
     if options.tuning:
         variables["KUNGFU_TUNING"] = options.tuning
@@ -72,18 +81,20 @@ def describe_job(
         variables["KUNGFU_TIMEOUT"] = f"{options.call_timeout:.9f}"
     if options.family:
         variables["KUNGFU_IP_FAMILY"] = "6" if options.family.name == "AF_INET6" else "4"
-    # For scripts that also use torch.distributed. An inherited pair belongs to another job.
-    variables["MASTER_ADDR"] = exported.get("MASTER_ADDR", addresses[0])
-    variables["MASTER_PORT"] = exported.get("MASTER_PORT", str(master_port))
     return variables
 
 
 def describe_worker(
-    options: Options, job: Job, facts: Mapping[str, Any], chosen: Mapping[str, str], port: int
+    options: Options,
+    job: Job,
+    slot: int,
+    facts: Mapping[str, Any],
+    chosen: Mapping[str, str],
+    port: int,
 ) -> dict[str, str]:
-    assert job.local_rank is not None and job.local_size is not None
+    assert job.local_size is not None
     inherited = {**facts["environment"], **chosen}
-    gpu = gpu_for(job.local_rank, inherited.get("CUDA_VISIBLE_DEVICES"))
+    gpu = gpu_for(slot, inherited.get("CUDA_VISIBLE_DEVICES"))
     variables = {
         **job.to_environ(),
         "KUNGFU_JOB_SECRET_FILE": "",
@@ -91,7 +102,7 @@ def describe_worker(
         "KUNGFU_PROC_START_TIMESTAMP": str(int(time.time())),
         "KUNGFU_CUDA_VISIBLE_DEVICES": gpu,
         "RANK": str(job.rank),
-        "LOCAL_RANK": str(job.local_rank),
+        "LOCAL_RANK": str(slot),
         "LOCAL_WORLD_SIZE": str(job.local_size),
         "PYTHONUNBUFFERED": dict(options.exports).get("PYTHONUNBUFFERED", "1"),
     }

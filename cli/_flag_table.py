@@ -5,6 +5,7 @@ import re
 import shlex
 import socket
 
+from kungfu.cli._elastic_flags import ELASTIC, KUNGFU_ELASTIC
 from kungfu.cli._flags import Flag, boolean, some_text, suggest, whole_number
 from kungfu.cli._options import LOG_LEVELS
 from kungfu.cluster import discover_job, parse_duration, parse_hosts, read_hostfile
@@ -46,7 +47,7 @@ def _strategy(text: str) -> str:
     return name
 
 
-def _existing_file(text: str) -> str:
+def existing_file(text: str) -> str:
     path = os.path.abspath(os.path.expanduser(text))
     if not os.path.isfile(path):
         raise ValueError(f"there is no file {text!r}")
@@ -68,7 +69,7 @@ def _command(text: str) -> list[str]:
     return shlex.split(some_text(text.strip()))
 
 
-def _store_url(text: str) -> str:
+def store_url(text: str) -> str:
     try:
         discover_job({"KUNGFU_RANK": "0", "KUNGFU_SIZE": "1", "KUNGFU_RENDEZVOUS": some_text(text)})
     except ValueError as error:
@@ -76,7 +77,7 @@ def _store_url(text: str) -> str:
     return text
 
 
-def _job_id(text: str) -> str:
+def job_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", text):
         raise ValueError("expected up to 64 letters, digits, dots, dashes and underscores")
     return text
@@ -98,7 +99,8 @@ def _log_level(text: str) -> str:
 SECTIONS = {
     "Where to run": [
         Flag("np n num-proc", "size", "N", whole_number(1, MAX_RANKS),
-             "The number of workers in all (default 1). They fill the hosts in order."),
+             "The number of workers in all (default 1), or at the start of an elastic job. They "
+             "fill the hosts in order."),
         Flag("H hosts", "hosts", "HOST[:SLOTS[:PUBLIC]],...", parse_hosts,
              "The hosts, as in -H node1:4,10.0.0.2:4,[fd00::3]:4. Workers talk at HOST, and ssh "
              "connects to PUBLIC (default HOST). SLOTS defaults to 1. Without -H, all workers run "
@@ -123,12 +125,12 @@ SECTIONS = {
         Flag("port-range", "port_range", "FIRST-LAST", _port_range,
              "Give a host's workers the ports from FIRST up, as a firewall may need: "
              "-port-range 10000-11000. By default they take free ports."),
-        Flag("rendezvous", "rendezvous", "URL", _store_url,
+        Flag("rendezvous", "rendezvous", "URL", store_url,
              "Meet in this store: tcp://node1:4000, file:///shared/folder, redis://host:6379 or "
              "etcd://host:2379. By default the launcher is the store."),
-        Flag("job-id", "job_id", "NAME", _job_id,
+        Flag("job-id", "job_id", "NAME", job_name,
              "Tell this job from others in the same store, as in -job-id resnet-7."),
-        Flag("secret-file", "secret_file", "FILE", _existing_file,
+        Flag("secret-file", "secret_file", "FILE", existing_file,
              "Read the job's secret from FILE, the same on every host. Needed only with -self or "
              "-nic, where KUNGFU_JOB_SECRET also serves."),
         Flag("start-timeout", "start_timeout", "DURATION", parse_duration,
@@ -138,7 +140,7 @@ SECTIONS = {
     "Reaching other hosts": [
         Flag("u user", "user", "USER", some_text, "Log in as USER, as in -u ubuntu."),
         Flag("p ssh-port", "ssh_port", "PORT", _port, "The port of sshd, as in -p 2222."),
-        Flag("i identity ssh-identity-file", "identity_file", "FILE", _existing_file,
+        Flag("i identity ssh-identity-file", "identity_file", "FILE", existing_file,
              "The private key for ssh, as in -i ~/.ssh/cluster."),
         Flag("rsh", "remote_shell", "COMMAND", _command,
              "Run 'COMMAND HOST SHELL-COMMAND' in place of ssh. Also the way to pass options: "
@@ -154,7 +156,7 @@ SECTIONS = {
              "The all-reduce algorithm: AUTO (default), RING, TREE, BINARY_TREE, "
              "BINARY_TREE_STAR, MULTI_BINARY_TREE_STAR, STAR, MULTI_STAR, CLIQUE or "
              "HALVING_DOUBLING."),
-        Flag("tuning", "tuning", "FILE", _existing_file,
+        Flag("tuning", "tuning", "FILE", existing_file,
              "The measurements by which AUTO chooses, as in -tuning tuning.json. It must be at "
              "the same path on every host."),
         Flag("allow-nvlink", "allow_nvlink", "", boolean,
@@ -177,6 +179,8 @@ SECTIONS = {
         Flag("reset-limit", "reset_limit", "N", whole_number(0, 2**31),
              "Give up after recovering N times, as in -reset-limit 20 (default: no limit)."),
     ],
+    "Elastic jobs": ELASTIC,
+    "Elastic jobs that follow a config": KUNGFU_ELASTIC,
     "Output": [
         Flag("v", "echo", "", boolean, "Show the workers' output (default). -v=false hides it."),
         Flag("q", "quiet", "", boolean,
@@ -204,6 +208,8 @@ SECTIONS = {
 }
 # fmt: on
 
+ELASTIC_ONLY = [*ELASTIC, *KUNGFU_ELASTIC]
+
 # Variables that give a flag's default.
 VARIABLES = {
     "KUNGFU_RENDEZVOUS": "rendezvous",
@@ -217,15 +223,7 @@ VARIABLES = {
     "KUNGFU_RSH": "remote_shell",
 }
 
-REFUSED = dict.fromkeys(
-    [
-        *("w", "k", "config-server", "init-version", "elastic-mode", "debug-port"),
-        *("builtin-config-port", "min-np", "max-np", "host-discovery-script"),
-        *("min-num-proc", "max-num-proc", "slots-per-host", "elastic-timeout"),
-        "blacklist-cooldown-range",
-    ],
-    "a job keeps the workers that it starts with. Run it with a fixed -np",
-) | {
+REFUSED = {
     "config-file": "give its settings as flags",
     "mpi-args": "no MPI is involved. Use -x for variables, and -affinity for binding",
     "timeline-filename": "no timeline is recorded. Leave it out",

@@ -14,7 +14,7 @@ class Flag(NamedTuple):
     """The spellings, separated by spaces. Help shows the first."""
     field: str
     value: str
-    """What help calls the value. A flag without one is a switch."""
+    """What help calls the value, in as many words as it has. A flag without one is a switch."""
     parse: Callable[[str], Any]
     help: str
     repeats: bool = False
@@ -67,9 +67,9 @@ def parse_flags(
             raise UsageError(f"unknown flag -{name}.{suggest(name, list(by_name), '-')}")
         flag = by_name[name]
         if not equals:
-            if flag.value and not rest:
+            if len(rest) < (words := len(flag.value.split())):
                 raise UsageError(f"-{name} needs a value: -{name} {flag.value}")
-            text = rest.pop(0) if flag.value else "true"
+            text, rest = " ".join(rest[:words]) if words else "true", rest[words:]
         try:
             value = flag.parse(text)
         except ValueError as error:

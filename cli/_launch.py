@@ -46,6 +46,10 @@ _STORE_CLOSING = 15.0
 async def launch(options: Options, supervisor: Supervisor) -> Verdict:
     if options.start_time is None:
         options.start_time = int(time.time())
+    if options.is_elastic:
+        from kungfu.cli._elastic._job import run_elastic  # Here, to spare other jobs the import.
+
+        return await run_elastic(options, supervisor)
     sites = await supervisor.off_the_loop(lambda: place(options))
     if not any(site.ours for site in sites):
         supervisor.console.warn(f"-np {options.size} leaves no worker for this host")
@@ -77,12 +81,7 @@ class _Launch:
         self.history = History()
 
     def _choose_secret(self) -> bytes:
-        file = self._options.secret_file
-        try:
-            given = read_secret({"KUNGFU_JOB_SECRET_FILE": file} if file else os.environ)
-        except ConfigurationError as error:
-            message = str(error).replace("KUNGFU_JOB_SECRET_FILE", "-secret-file", 1 if file else 0)
-            raise UsageError(message) from error
+        given, file = given_secret(self._options), self._options.secret_file
         return os.urandom(32).hex().encode() if self._alone and not file else given
 
     def _default_job_id(self) -> str:
@@ -153,7 +152,7 @@ class _Launch:
         for site, machine in self._machines.items():
             if options.network_interfaces:
                 site.addresses = addresses_on_interfaces(site, machine.facts["interfaces"], options)
-            site.addresses = site.addresses or _address_seen_by_sshd(machine)
+            site.addresses = site.addresses or address_seen_by_sshd(machine)
         leave_loopback(self._sites, options)
         for site, machine in self._machines.items():
             chosen = chosen_by_user(options, machine.facts, site.remote)
@@ -161,7 +160,7 @@ class _Launch:
             prepare(
                 machine,
                 options,
-                _working_directory(options, site.remote),
+                working_directory(options, site.remote),
                 search_path({**machine.facts["environment"], **chosen}),
                 addresses=site.addresses,
                 ports=(options.port_range or [])[: len(site.ranks)],
@@ -233,7 +232,7 @@ class _Launch:
                     local_rank=slot,
                     local_size=len(site.ranks),
                 )
-                own = describe_worker(options, job, facts, chosen, port)
+                own = describe_worker(options, job, slot, facts, chosen, port)
                 label = f"{site.host.name}.{job.port or rank}"
                 worker = Worker(rank, label, options.arguments, chosen | shared | own)
                 if options.affinity:
@@ -241,7 +240,16 @@ class _Launch:
                 self._supervisor.start(machine, worker)
 
 
-def _working_directory(options: Options, remote: bool) -> str | None:
+def given_secret(options: Options) -> bytes:
+    file = options.secret_file
+    try:
+        return read_secret({"KUNGFU_JOB_SECRET_FILE": file} if file else os.environ)
+    except ConfigurationError as error:
+        message = str(error).replace("KUNGFU_JOB_SECRET_FILE", "-secret-file", 1 if file else 0)
+        raise UsageError(message) from error
+
+
+def working_directory(options: Options, remote: bool) -> str | None:
     if not remote or os.path.isabs(options.directory or ""):
         return options.directory
     try:
@@ -255,7 +263,7 @@ def _working_directory(options: Options, remote: bool) -> str | None:
     return os.path.join(here, options.directory) if options.directory else here
 
 
-def _address_seen_by_sshd(machine: Machine) -> list[str]:
+def address_seen_by_sshd(machine: Machine) -> list[str]:
     """For a name that only ssh's configuration knows."""
     fields = machine.facts["environment"].get("SSH_CONNECTION", "").split()
     if len(fields) == 4:

@@ -30,6 +30,8 @@ class Worker:
     arguments: Sequence[str]
     environment: dict[str, str] = field(repr=False)
     cpus: Sequence[int] = ()
+    log_name: str | None = None
+    """Where its log files do not carry its label."""
     status: int | None = None
     reruns: int = 0
     stderr_opening: bytes = b""
@@ -45,6 +47,7 @@ class Machine:
         self.ready: Message = {}
         self.closed = False
         self.suspended = False
+        self.is_asked_to_leave = False
         self.connection = AgentConnection(self._on_message)
         self._supervisor = supervisor
         self._console = supervisor.console
@@ -76,7 +79,9 @@ class Machine:
         self._workers[number] = worker
         for name in ("stdout", "stderr"):
             if name not in worker.streams:
-                worker.streams[name] = self._console.open_stream(worker.label, name, worker.rank)
+                worker.streams[name] = self._console.open_stream(
+                    worker.label, name, worker.rank, worker.log_name
+                )
         self.send(
             "start",
             worker=number,
@@ -126,6 +131,8 @@ class Machine:
                 self._on_exit(message["worker"], message["status"])
             case "suspended":
                 self.suspended = True
+            case "sigterm":
+                self.is_asked_to_leave = True
             case "stopping":
                 self._stopping = True
                 self._fail(f"the agent on {self.host.name} was stopped from outside")

@@ -51,6 +51,26 @@ class Options:
     auto_recover: float = 0.0
     reset_limit: int | None = None
 
+    min_size: int | None = None
+    max_size: int | None = None
+    discovery_script: str | None = None
+    discovery_interval: float = 1.0
+    slots_per_host: int | None = None
+    replace: bool | None = None
+    max_restarts: int = 0
+    elastic_mode: str = ""
+    elastic_timeout: float | None = None
+    leave_timeout: float = 60.0
+    heartbeat_timeout: float = 10.0
+    cooldown: tuple[float, float] = (10.0, 300.0)
+
+    watch: bool = False
+    keep: bool = False
+    init_version: int = 0
+    config_url: str | None = None
+    config_port: int = 0
+    debug_port: int = 0
+
     echo: bool = True
     quiet: bool = False
     log_level: str = "INFO"
@@ -64,6 +84,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.verbose:
             self.log_level = "DEBUG"
+
+    @property
+    def is_elastic(self) -> bool:
+        return bool(self.watch or self.min_size or self.max_size or self.discovery_script)
 
     @property
     def started_on_each_host(self) -> bool:

@@ -15,7 +15,7 @@ from kungfu.cluster import Host
 
 # By default, sshd drops logins beyond ten unfinished ones. That limit counts when all hosts are
 # behind one gateway.
-_LOGINS_AT_ONCE = 10
+LOGINS_AT_ONCE = 10
 _ADVICE = "Check that it is up, and that ssh logs in to it without a prompt."
 
 
@@ -55,7 +55,7 @@ async def connect_all(supervisor: Supervisor, hosts: Sequence[tuple[Host, bool]]
 
     for host, remote in hosts:
         await supervisor.wait_for_hosts(
-            lambda: names if len(names := silent()) >= _LOGINS_AT_ONCE else [], _ADVICE
+            lambda: names if len(names := silent()) >= LOGINS_AT_ONCE else [], _ADVICE
         )
         machines.append(await supervisor.connect(host, remote))
     await supervisor.wait_for_hosts(silent, _ADVICE)

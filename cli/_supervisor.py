@@ -8,8 +8,9 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, TypeVar
 
 from kungfu.cli._blame import Verdict
 from kungfu.cli._console import Console
@@ -38,6 +39,8 @@ class Supervisor:
         self.ended: list[Worker] = []
         """The workers that ended by themselves, in the order that we heard of it."""
         self.on_end: Callable[[Worker], object] = lambda worker: None
+        self.on_sigterm: Callable[[], object] | None = None
+        """While this is set, SIGTERM does not stop the job."""
         self.aborted: Verdict | None = None
         self._changed = asyncio.Event()
         self._paused = False
@@ -87,6 +90,10 @@ class Supervisor:
             raise LaunchError(self.aborted.message, self.aborted.status)
         return bool(condition())
 
+    async def wait_for_change(self, timeout: float) -> None:
+        changed = self._changed
+        await self.wait_unless_aborted(changed.is_set, timeout)
+
     async def wait_for_hosts(self, missing: Callable[[], list[str]], advice: str) -> None:
         """Waits until no host is missing, and says which ones are."""
         limit = self.options.start_timeout or float("inf")
@@ -117,6 +124,17 @@ class Supervisor:
         await self.wait_unless_aborted(result.done)
         return result.result()
 
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Runs `work` until its caller cancels it. The job does not go on without it."""
+
+        def check(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self.abort(Verdict(1, "".join(traceback.format_exception(error)).strip()))
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(check)
+        return task
+
     def abort(self, verdict: Verdict) -> None:
         self.aborted = self.aborted or verdict
         self.notify()
@@ -127,8 +145,10 @@ class Supervisor:
         await machine.open()
         return machine
 
-    def start(self, machine: Machine, worker: Worker) -> None:
-        machine.start(next(self._worker_numbers), worker)
+    def start(self, machine: Machine, worker: Worker) -> int:
+        """Returns the number by which the agent knows it."""
+        machine.start(number := next(self._worker_numbers), worker)
+        return number
 
     def begin_stopping(self) -> None:
         for machine in self.machines:
@@ -171,6 +191,9 @@ class Supervisor:
                 signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
     def _on_stop_signal(self, number: signal.Signals) -> None:
+        if number == signal.SIGTERM and self.on_sigterm is not None:
+            self.on_sigterm()
+            return
         again = time.monotonic() > (self._interrupted_at or float("inf")) + _ECHO
         if again and number == signal.SIGINT:
             for machine in self.machines:

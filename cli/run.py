@@ -11,7 +11,9 @@ __all__ = ["main"]
 _DESCRIPTION = """\
 Runs N workers of a program as one job. Hosts that are this machine start directly,
 and the others over ssh. The status is 0 if every worker succeeds; otherwise the job
-is stopped everywhere, and the status is that of the worker that failed it."""
+is stopped everywhere, and the status is that of the worker that failed it.
+With -min-np, -max-np, -host-discovery-script or -w the job is elastic: it grows,
+shrinks and outlives its workers."""
 
 _EXAMPLES = """\
   Four workers on this machine:
@@ -22,6 +24,9 @@ _EXAMPLES = """\
     kungfu-run -np 8 -H node1:4,node2:4 -nic eth0 python train.py
   Two pretend hosts, to try the network path on one machine:
     kungfu-run -np 4 -H 127.0.0.1:2,127.0.0.2:2 python train.py
+  An elastic job, resized from another terminal:
+    kungfu-run -np 3 -min-np 1 -max-np 8 python train.py
+    kungfu-ctl resize 6
   Output in files only, and at most two hours:
     kungfu-run -np 16 -hostfile hosts -v=false -logdir logs -timeout 2h python train.py
 """

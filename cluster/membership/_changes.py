@@ -6,7 +6,6 @@ _FAILURES_BEFORE_COOLING = 3
 # Workers that die together are one failure of their host.
 _SAME_FAILURE_SECONDS = 0.2
 _FORGIVEN_AFTER_SECONDS = 600.0
-_LONGEST_COOLDOWN_SECONDS = 300.0
 
 
 def count(number: int, noun: str = "worker") -> str:
@@ -57,7 +56,7 @@ def blame_host(record: Record, name: str, now: float) -> None:
     health.failures = 1 if since > _FORGIVEN_AFTER_SECONDS else health.failures + 1
     health.last_failure = now
     if (excess := health.failures - _FAILURES_BEFORE_COOLING) >= 0 and record.policy.cooldown:
-        pause = min(record.policy.cooldown * 2 ** min(excess, 20), _LONGEST_COOLDOWN_SECONDS)
+        pause = min(record.policy.cooldown * 2 ** min(excess, 20), record.policy.longest_cooldown)
         health.cool_until = now + pause
         record.say(f"{name} has failed {health.failures} times: no new workers for {pause:g} s")
 

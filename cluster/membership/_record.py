@@ -40,6 +40,7 @@ class Policy(NamedTuple):
     beat_timeout: float = 10.0
     # The first pause of a host that keeps failing. Each further failure doubles it.
     cooldown: float = 10.0
+    longest_cooldown: float = 300.0
 
     @property
     def lease(self) -> float:

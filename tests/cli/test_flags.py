@@ -78,7 +78,7 @@ def test_a_bad_variable_is_named(monkeypatch, capfd):
 def test_help_and_manual_cover_every_flag(capfd):
     from kungfu.collective import STRATEGY_NAMES
 
-    manual = (ROOT / "docs/launcher.md").read_text()
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*launcher.md"))
     for command in (run, rrun):
         assert command.main(["--help"]) == 0
         text = capfd.readouterr().out

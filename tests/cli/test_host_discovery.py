@@ -47,8 +47,12 @@ async def test_a_bad_run_gives_no_hosts(command, message):
 async def test_a_script_has_a_deadline_and_leaves_nothing_running(tmp_path):
     with pytest.raises(DiscoveryError, match=r"no answer in 0\.1s"):
         await discover_hosts("sleep 100", 1, 0.1)
-    assert await discover_hosts(f"sleep 100 & echo $! >{tmp_path}/pid; echo a", 1, 60) == [Host("a")]
-    await asyncio.to_thread(wait_until, lambda: has_ended(int((tmp_path / "pid").read_text())), "it")
+    assert await discover_hosts(f"sleep 100 & echo $! >{tmp_path}/pid; echo a", 1, 60) == [
+        Host("a")
+    ]
+    await asyncio.to_thread(
+        wait_until, lambda: has_ended(int((tmp_path / "pid").read_text())), "it"
+    )
 
 
 def test_a_script_dies_with_its_launcher():

@@ -1,0 +1,157 @@
+"""Getting into the job: serving or reaching its store, then founding it or joining it."""
+
+import contextlib
+import hmac
+import json
+import os
+from collections.abc import Sequence
+
+from kungfu.cli._elastic._link import Link
+from kungfu.cli._elastic._plan import Plan
+from kungfu.cli._errors import LaunchError
+from kungfu.cli._store_access import StoreClient, serve_store
+from kungfu.cli._supervisor import Supervisor
+from kungfu.cluster import Store, StoreServer, open_store
+from kungfu.cluster._store_server import PortTakenError
+from kungfu.cluster.membership import HostOffer, Offer, Record, Registry, Withdraw
+from kungfu.cluster.membership._registry import RECORD
+
+_TERMS_FORMAT = 1
+_REQUEST_TIMEOUT = 5.0
+_ADVICE = "Start the job's first launcher, and check that -rendezvous, -port and -job-id match."
+
+
+class Entry:
+    def __init__(self, plan: Plan, supervisor: Supervisor) -> None:
+        self.agent = os.urandom(6).hex()
+        self.server: StoreServer | None = None
+        self._plan = plan
+        self._supervisor = supervisor
+        self._options = supervisor.options
+
+    async def serve(self, stack: contextlib.AsyncExitStack) -> None:
+        """Serves the store if that falls to us. Of rivals for a -rendezvous, the first does."""
+        plan = self._plan
+        if plan.serve_at is not None:
+            try:
+                self.server = await serve_store(*plan.serve_at, plan.job_id, plan.secret)
+            except LaunchError as error:
+                if not (self._options.rendezvous and isinstance(error.__cause__, PortTakenError)):
+                    raise
+                plan.may_found = False
+            else:
+                stack.push_async_callback(self.server.close)
+                plan.url = self.server.url
+
+    def connect(self, stack: contextlib.AsyncExitStack) -> StoreClient:
+        plan = self._plan
+        client = StoreClient(plan.url, plan.job_id, plan.secret, self._supervisor)
+        stack.callback(client.close)
+        return client
+
+    async def enter(self, stack: contextlib.AsyncExitStack, hosts: Sequence[HostOffer]) -> Link:
+        client, supervisor = self.connect(stack), self._supervisor
+
+        def missing() -> list[str]:
+            cause = f" ({client.last_error})" if client.last_error else ""
+            return [] if client.connected.done() else [f"the job's store{cause}"]
+
+        await supervisor.wait_for_hosts(missing, _ADVICE)
+        if error := client.connected.exception():
+            raise LaunchError(str(error)) from error
+        watched = await client.call(lambda _: self._open_store())
+        stack.callback(watched.close)
+        if not self._plan.may_found:
+            await self._wait_for_job(client)
+        try:
+            record, told = await client.call(lambda store: self._offer(store, hosts))
+        except LaunchError:
+            # An interrupt does not stop the offer, and the job must not wait for our workers.
+            await client.attempt(lambda store: Registry(store).apply(Withdraw(self.agent)), 2.0)
+            raise
+        link = Link(supervisor, client, watched, self.agent, record, told)
+        stack.callback(link.close)
+        return link
+
+    def _open_store(self) -> Store:
+        plan, family = self._plan, self._options.family
+        return open_store(
+            plan.url,
+            job_id=plan.job_id,
+            secret=plan.secret,
+            timeout=_REQUEST_TIMEOUT,
+            family=family,
+        )
+
+    async def _wait_for_job(self, client: StoreClient) -> None:
+        def wait(store: Store) -> None:
+            raw = None
+            while not self._supervisor.aborted:
+                record = None if raw is None else Record.decode(raw)
+                if record and self._is_our_turn(record) and Registry(store).is_live(record):
+                    return
+                raw = store.wait({RECORD: raw}, 1.0).get(RECORD, raw)
+
+        found = client.submit(wait)
+        name = f"the job {self._plan.job_id!r} to start"
+        await self._supervisor.wait_for_hosts(lambda: [] if found.done() else [name], _ADVICE)
+        if error := found.exception():
+            raise LaunchError(str(error)) from error
+
+    def _is_our_turn(self, record: Record) -> bool:
+        """Under -w, a config names the first workers, so no spare host may take their place."""
+        is_spare = all(site.ranks.start >= record.size for site in self._plan.sites if site.ours)
+        return not (self._options.watch and is_spare and record.size and not record.next_id)
+
+    def _offer(self, store: Store, hosts: Sequence[HostOffer]) -> tuple[Record, int]:
+        """Returns the record, and the serial that it had before."""
+        registry, options, policy = Registry(store), self._options, self._plan.policy
+        before = registry.read()
+        if before and (conflict := self._conflict(store, before)) and registry.is_live(before):
+            raise LaunchError(conflict)
+        grow = not options.watch and options.init_version >= 0
+        if self._plan.may_found:
+            size = max(options.size, policy.min_size) if options.init_version >= 0 else 0
+            if options.discovery_script and size:
+                size = max(size, min(sum(host.slots for host in hosts), policy.max_size))
+            offer = Offer(self.agent, hosts, grow)
+            record = registry.open(policy, size, offer, version=max(options.init_version, 0))
+        else:
+            is_expected = before is not None and self._is_expected(store, before, hosts)
+            record = registry.apply(Offer(self.agent, hosts, grow and not is_expected))
+        store.compare_and_set(_terms_key(record), None, json.dumps(self._terms(record)).encode())
+        if conflict := self._conflict(store, record):
+            raise LaunchError(conflict)
+        return record, before.serial if before and before.token == record.token else 0
+
+    def _is_expected(self, store: Store, record: Record, hosts: Sequence[HostOffer]) -> bool:
+        """A host of the first launcher's list is already counted in -np, the first time."""
+        return any(
+            host.name in record.policy.host_order[1:]
+            and store.compare_and_set(f"launchers/{record.token}/came/{host.name}", None, b"1")
+            for host in hosts
+        )
+
+    def _terms(self, record: Record) -> dict[str, object]:
+        """What workers must share in order to connect. Only our own store checks the secret."""
+        return {
+            "version of KungFu": _TERMS_FORMAT,
+            "secret": hmac.new(self._plan.secret, record.token.encode(), "sha256").hexdigest(),
+            "-strategy": self._options.strategy or "AUTO",
+        }
+
+    def _conflict(self, store: Store, record: Record) -> str | None:
+        if (raw := store.get(_terms_key(record))) is None:
+            return None
+        theirs = json.loads(raw)
+        for name, value in self._terms(record).items():
+            if theirs.get(name) != value:
+                return (
+                    f"the job {self._plan.job_id!r} runs with another {name}. "
+                    "Give this launcher the same, or start a job with another -job-id"
+                )
+        return None
+
+
+def _terms_key(record: Record) -> str:
+    return f"launchers/{record.token}/terms"

@@ -1,0 +1,70 @@
+"""`kungfu-ctl`: acts on a running job."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+
+from kungfu.cli._ctl_resize import RESIZE
+from kungfu.cli._ctl_subcommand import JOB_FLAGS, Subcommand
+from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._flags import HelpRequested, describe_flags, parse_flags, suggest
+from kungfu.native import KungFuError
+
+__all__ = ["main"]
+
+_NAME = "kungfu-ctl"
+_SUBCOMMANDS: dict[str, Subcommand] = {"resize": RESIZE}
+
+_EXAMPLES = """\
+  The only elastic job that you run on this machine:
+    kungfu-ctl resize 4
+  One of several, waiting until it has changed:
+    kungfu-ctl resize 4 -job-id resnet-7 -wait 5m
+  From another machine, with the job's KUNGFU_JOB_SECRET:
+    kungfu-ctl resize 4 -rendezvous tcp://node1:38080"""
+
+
+def _help() -> str:
+    lines = [f"usage: {_NAME} [flags] COMMAND [arguments]", "", "Commands:"]
+    sections = {"Which job": JOB_FLAGS}
+    for name, subcommand in _SUBCOMMANDS.items():
+        lines += [f"  {name} {subcommand.arguments}".rstrip(), f"        {subcommand.help}"]
+        if subcommand.flags:
+            sections[f"For {name}"] = subcommand.flags
+    return "\n".join([*lines, describe_flags(sections), "", "Examples:", _EXAMPLES])
+
+
+def _run(argv: Sequence[str]) -> None:
+    values, rest = parse_flags(JOB_FLAGS, argv, {})
+    if not rest:
+        raise UsageError(f"no command. These exist: {', '.join(_SUBCOMMANDS)}")
+    name, *rest = rest
+    if name not in _SUBCOMMANDS:
+        raise UsageError(f"unknown command {name!r}.{suggest(name, list(_SUBCOMMANDS))}")
+    subcommand = _SUBCOMMANDS[name]
+    words: list[str] = []
+    while rest:
+        more, rest = parse_flags([*JOB_FLAGS, *subcommand.flags], rest, {})
+        values, words, rest = values | more, words + rest[:1], rest[1:]
+    if len(words) != len(subcommand.arguments.split()):
+        raise UsageError(f"write: {_NAME} {name} {subcommand.arguments}")
+    subcommand.run(words, values)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _run(sys.argv[1:] if argv is None else argv)
+    except HelpRequested:
+        with contextlib.suppress(OSError):
+            print(_help(), flush=True)
+    except (LaunchError, KungFuError) as error:
+        hint = f"\n{_NAME} -h explains the commands." * isinstance(error, UsageError)
+        print(f"{_NAME}: {error}{hint}", file=sys.stderr)
+        return error.status if isinstance(error, LaunchError) else 1
+    except KeyboardInterrupt:
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
