@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from kungfu import elastic as elastic
     from kungfu._group import Group
     from kungfu._handle import Handle
     from kungfu._queue import Queue
@@ -157,6 +158,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name):
+        if name == "elastic":
+            return import_module("kungfu.elastic")
         if name not in __all__:
             raise AttributeError(f"module 'kungfu' has no attribute {name!r}")
         for public in __all__:
@@ -164,6 +167,8 @@ if not TYPE_CHECKING:
             globals().setdefault(public, getattr(home, public))
         # While this hook exists, every `kf.name` takes the interpreter's slow path.
         globals().pop("__getattr__", None)
+        # So `kf.elastic` must exist by then. It is cheap, since its own names load on first use.
+        import_module("kungfu.elastic")
         return globals()[name]
 
     def __dir__():

@@ -1,16 +1,18 @@
 """One stay in the job, from `kf.init()` to `kf.shutdown()`: a loop, a router and the world."""
 
+import asyncio
 import dataclasses
 import logging
 import os
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 
 from kungfu._loop import LoopThread
 from kungfu.cluster import Job, Rendezvous, RendezvousError, Settings, discover_job
 from kungfu.collective import Communicator, PeerLostError, Tuning
 from kungfu.collective._strategies import resolve_strategy
-from kungfu.native import Arena
+from kungfu.native import Arena, KungFuError
 from kungfu.transport import TLS, Router, join_address
 
 # A rank that is failing should not keep the job waiting.
@@ -50,26 +52,29 @@ class Session:
         self._rendezvous = rendezvous or Rendezvous(job, settings, generation)
         self._has_reported = False
         self._has_joined = False
+        self._addresses: list[str] = []
+        self._connecting: asyncio.Task[object] | None = None
+        self.is_interrupted = False
         self.is_forked = False
         self.thread = LoopThread()
 
     def join(self, arena: Arena | None) -> None:
-        settings = self._settings
         try:
             self.thread.run(self._router.start())
-            addresses = self._exchange()
-            limits = settings.timeout, settings.join_timeout, settings.stall_warning
-            choices = self._strategy, self._tuning
-            self.world = self.thread.run(
-                Communicator._connect(self._router, addresses, "world", *choices, arena, *limits)
-            )
+            self._addresses = self._exchange()
+            self.thread.run(self._connect(arena))
         except BaseException as error:
             if isinstance(error, PeerLostError):
                 self.report_lost(error.ranks)
             self.leave(in_a_hurry=True)
             raise
-        self._has_joined = True
-        self.thread.loop.call_soon_threadsafe(self.world._own_the_routers)
+
+    def interrupt(self, lost: list[int], reason: str) -> None:
+        """For any thread: fails the joining and every call, now and from now on."""
+        if not self.is_interrupted:
+            self.is_interrupted = True
+            with suppress(RuntimeError):  # The loop has closed.
+                self.thread.loop.call_soon_threadsafe(self._interrupt, lost, reason)
 
     def leave(self, *, in_a_hurry: bool) -> None:
         try:
@@ -98,6 +103,25 @@ class Session:
             if error.lost:
                 raise PeerLostError(str(error), error.ranks) from None
             raise
+
+    async def _connect(self, arena: Arena | None) -> None:
+        if self.is_interrupted:
+            raise KungFuError("The job changed while it formed.")
+        settings = self._settings
+        limits = settings.timeout, settings.join_timeout, settings.stall_warning
+        choices = self._strategy, self._tuning
+        self._connecting = asyncio.current_task()
+        self.world = await Communicator._connect(
+            self._router, self._addresses, "world", *choices, arena, *limits
+        )
+        self._has_joined = True
+        self.world._own_the_routers()
+
+    def _interrupt(self, lost: list[int], reason: str) -> None:
+        if self._has_joined:
+            self.world._interrupt({self._addresses[rank] for rank in lost}, reason)
+        elif self._connecting is not None:
+            self._connecting.cancel()
 
     async def _close(self, timeout: float | None) -> None:
         try:

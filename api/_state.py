@@ -25,7 +25,8 @@ _arena_lock = threading.Lock()
 
 
 def join() -> Group:
-    global world, shortcuts, _last_world, _session, _generation
+    """The world. An elastic worker that is not one of its ranks gets a stand-in, which is false."""
+    global _generation
     # Without the lock, which a thread that is leaving holds while it waits for the router's.
     if (joined := world) is not None:
         return joined
@@ -34,8 +35,20 @@ def join() -> Group:
             return world
         if _session is not None:
             raise KungFuError(FORKED if _session.is_forked else "kf.init() is already under way.")
-        _session = session = Session(_generation)
+        if os.environ.get("KUNGFU_WORKER_ID"):
+            from kungfu.elastic._worker import own_worker
+
+            if (worker := own_worker()) is not None:
+                return worker.world()
+        session = Session(_generation)
         _generation += 1
+        return enter(session)
+
+
+def enter(session: Session) -> Group:
+    global world, shortcuts, _last_world, _session
+    with _lock:
+        _session = session
         try:
             session.join(_own_arena())
         except BaseException:

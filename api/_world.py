@@ -15,13 +15,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _on_world(
-    method: Callable[Concatenate[Group, P], T], find: Callable[[], Group] = _state.join
-) -> Callable[P, T]:
+def _on_world(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
     @wraps(method)
     def function(*args: P.args, **options: P.kwargs) -> T:
         world = _state.world
-        return method(find() if world is None else world, *args, **options)
+        return method(_state.join() if world is None else world, *args, **options)
 
     _, *parameters = inspect.signature(method).parameters.values()
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -44,10 +42,32 @@ def all_reduce(
     return _state.join().all_reduce(x, op=op, out=out, name=name, timeout=timeout)
 
 
-rank = _on_world(Group.rank, _state.last_world)
-size = _on_world(Group.size, _state.last_world)
-local_rank = _on_world(Group.local_rank, _state.last_world)
-local_size = _on_world(Group.local_size, _state.last_world)
+def rank() -> int:
+    """This process's number, from 0. It is -1 once an elastic job has removed the process."""
+    return _state.last_world().rank()
+
+
+def size() -> int:
+    """The number of ranks."""
+    return _state.last_world().size()
+
+
+def local_rank() -> int:
+    """This process's number among the ranks on its host."""
+    return _state.last_world().local_rank()
+
+
+def local_size() -> int:
+    """The number of ranks on this host."""
+    return _state.last_world().local_size()
+
+
+def barrier(*, name: str | None = None, timeout: float | None = None) -> None:
+    """Returns once every rank has called it."""
+    world = _state.world
+    (_state.join() if world is None else world).barrier(name=name, timeout=timeout)
+
+
 new_group = _on_world(Group.new_group)
 new_queue = _on_world(Group.new_queue)
 set_strategy = _on_world(Group.set_strategy)
@@ -69,7 +89,6 @@ scatter = _on_world(Group.scatter)
 scatter_async = _on_world(Group.scatter_async)
 all_to_all = _on_world(Group.all_to_all)
 all_to_all_async = _on_world(Group.all_to_all_async)
-barrier = _on_world(Group.barrier)
 barrier_async = _on_world(Group.barrier_async)
 consensus = _on_world(Group.consensus)
 consensus_async = _on_world(Group.consensus_async)

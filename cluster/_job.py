@@ -60,6 +60,8 @@ class Job:
             "KUNGFU_JOB_SECRET": os.fsdecode(self.secret),
             "KUNGFU_RENDEZVOUS": self.rendezvous,
             "KUNGFU_INIT_CLUSTER_VERSION": self.version,
+            # An elastic launcher sets it afterwards.
+            "KUNGFU_WORKER_ID": None,
         }
         return {name: "" if value is None else str(value) for name, value in values.items()}
 

@@ -19,7 +19,7 @@ from kungfu.collective._running import Engine, Task
 from kungfu.collective._signature import hash_text
 from kungfu.collective._strategies import StrategyChoice, resolve_strategy
 from kungfu.collective._tuning import Tuning
-from kungfu.native import Arena
+from kungfu.native import Arena, lib
 from kungfu.transport import Router
 
 P = ParamSpec("P")
@@ -228,6 +228,26 @@ class Communicator:
     def _is_broken(self) -> bool:
         history = self._joined.membership.history
         return self._engine.has_failed or any(cause.kind != "left" for _, cause in history)
+
+    def _late_addresses(self) -> set[str]:
+        """Those that a call timed out on, here or in a subgroup."""
+        history = tuple(self._joined.membership.history) + tuple(self._engine._own_causes)
+        late = {self._addresses[rank] for _, cause in history for rank in cause.missing}
+        return late.union(*(group._late_addresses() for group in self._subgroups))
+
+    def _interrupt(self, lost: set[str], reason: str) -> None:
+        """Ends every call now, here and in the subgroups, on the word of a higher authority."""
+        if self._closing is not None:
+            return
+        for group in self._subgroups:
+            group._interrupt(lost, reason)
+        others = lost - {self._router.address}
+        for rank, address in enumerate(self._addresses):
+            if address in others:
+                self._joined.membership.announce(Cause("lost", rank, text=reason))
+        if others.isdisjoint(self._addresses):
+            self._engine.give_up(Cause("failed", self.rank, text=f"stopped, since {reason}."))
+        lib.kf_engine_stop(self._engine.native, 0)
 
     def _own_the_routers(self) -> None:
         """Declares that a rank which leaves this group takes its router with it."""

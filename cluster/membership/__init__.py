@@ -51,6 +51,7 @@ from kungfu.cluster.membership._events import (
     Synced,
     Withdraw,
 )
+from kungfu.cluster.membership._member import Member
 from kungfu.cluster.membership._record import HostOffer, Outcome, Policy, Record, Status, Worker
 from kungfu.cluster.membership._registry import WORKER_VARIABLE, Registry
 from kungfu.cluster.membership._watch import Watch
@@ -65,6 +66,7 @@ __all__ = [
     "Exited",
     "Finish",
     "HostOffer",
+    "Member",
     "Offer",
     "Outcome",
     "Phase",

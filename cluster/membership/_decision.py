@@ -70,6 +70,7 @@ def _steer(record: Record, now: float) -> None:
     # Members that wait for more workers reach no commit, and lose nothing by changing now.
     is_short = len(record.members) < record.policy.min_size
     if record.broken == record.version or (is_short and record.has_plan):
+        record.broken = record.version
         is_reload = record.policy.reload and record.has_plan
         changes.next_version(record)
         if is_reload and record.size:

@@ -171,21 +171,26 @@ class Finish(Event):
 @dataclass(frozen=True)
 class Ready(Event):
     worker: int
+    phase: int = 0
 
     def apply(self, record: Record, now: float) -> None:
-        if (worker := record.workers.get(self.worker)) and worker.status is Status.STARTING:
-            worker.status = Status.READY
+        worker = record.workers.get(self.worker)
+        if worker and worker.status in (Status.STARTING, Status.READY):
+            worker.status, worker.phase = Status.READY, self.phase
 
 
 @dataclass(frozen=True)
 class Synced(Event):
-    """A newcomer has the job's state."""
+    """A member has the job's state, so `version` has got over whatever failed before it."""
 
     worker: int
+    version: int | None = None
 
     def apply(self, record: Record, now: float) -> None:
         if (worker := record.workers.get(self.worker)) and worker.status is Status.MEMBER:
             worker.holds_state = True
+            if self.version == record.version:
+                record.last_failure = None
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,8 @@ class Worker:
     started: float = 0.0
     holds_state: bool = False
     is_leaving: bool = False
+    # The call of `kf.elastic.run` at which a joiner waits, as in `Record.phase`. 0 means any.
+    phase: int = 0
 
     def __str__(self) -> str:
         return f"worker {self.id} on {self.host}"
@@ -153,8 +155,12 @@ class Record:
 
     @property
     def entrants(self) -> list[Worker]:
-        """The joiners whose whole request is ready."""
-        late = {joiner.request for joiner in self.joiners if joiner.status is not Status.READY}
+        """The joiners whose whole request is ready, at the place in the script where the job is."""
+        late = {
+            joiner.request
+            for joiner in self.joiners
+            if joiner.status is not Status.READY or joiner.phase not in (0, self.phase)
+        }
         return [joiner for joiner in self.joiners if joiner.request not in late]
 
     @property

@@ -19,8 +19,18 @@ def beat_key(agent: str) -> str:
 
 
 class Registry:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    """With a `token`, it refuses to touch the record of any other run."""
+
+    def __init__(self, store: Store, token: str | None = None) -> None:
+        self.store, self._token = store, token
+
+    def decode(self, raw: bytes | None) -> Record:
+        if raw is None:
+            raise StoreError("The store holds no elastic job. Start one with -min-np or -w.")
+        record = Record.decode(raw)
+        if self._token not in (None, record.token):
+            raise StoreError("This job has ended, and a later one with the same id has its store.")
+        return record
 
     def read(self) -> Record | None:
         raw = self.store.get(RECORD)
@@ -59,9 +69,7 @@ class Registry:
     def apply(self, *events: Event) -> Record:
         """Decides, and returns the record that results. A refused request changes nothing."""
         while True:
-            if (raw := self.store.get(RECORD)) is None:
-                raise StoreError("The store holds no elastic job. Start one with -min-np or -w.")
-            before = Record.decode(raw)
+            before = self.decode(raw := self.store.get(RECORD))
             after = decide(before, events, time.time()).record
             # Each lost race is another's success, so this ends.
             if after is before or self.store.compare_and_set(RECORD, raw, after.encode()):

@@ -60,8 +60,8 @@ class Watch:
                 if changed := self._store.wait({RECORD: raw}, _TURN_SECONDS):
                     if (latest := changed[RECORD]) is None:
                         raise StoreError("The store has lost the job's membership record.")
-                    raw, record = latest, Record.decode(latest)
-                    self._on_record(record)
+                    self._on_record(record := Record.decode(latest))
+                    raw = latest
                 self._heard, self.last_error = asked, None
                 if record is not None and self._agent is not None:
                     self._beat(self._agent, record)

@@ -71,6 +71,10 @@ class Membership:
                 )
             except TransportError as error:
                 error.add_note(f"That address is rank {peer} of the group {self._name!r}.")
+                # An elastic job goes on without them.
+                vars(error)["ranks"] = tuple(
+                    sorted(each for each in self.waiting_for if each >= peer)
+                )
                 failures.append(error)
                 self._news.set()
 

@@ -1,0 +1,113 @@
+"""`kf.elastic.run`: calls the training function once for each membership."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from kungfu import _state
+from kungfu._group import Group
+from kungfu.collective import MismatchError
+from kungfu.elastic._state import State
+from kungfu.elastic._worker import Worker, own_worker
+from kungfu.native import KungFuError
+
+P = ParamSpec("P")
+S = TypeVar("S", bound=State)
+T = TypeVar("T")
+
+
+class _MembershipChanges(BaseException):
+    """Unwinds the training function. A script's `except Exception` must not stop it."""
+
+
+def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T | None]:
+    """Decorates `function(state, ...)`, so that it goes on when workers come and go.
+
+    Each new membership calls it again from the top, with the state of the last commit on every
+    rank. On a worker that was removed, the call returns None.
+    """
+    if not callable(function):
+        raise TypeError(f"kf.elastic.run decorates a function, not {function!r}")
+
+    @wraps(function)
+    def elastic(state: S, /, *args: P.args, **options: P.kwargs) -> T | None:
+        if not isinstance(state, State):
+            raise TypeError(
+                "The first argument of a function with @kf.elastic.run is a kf.elastic.State, "
+                f"not {type(state).__name__}."
+            )
+        train = partial(function, state, *args, **options)
+        if (worker := own_worker()) is None:
+            state._sync(_state.join(), 0)
+            state._on_new_membership()
+            return train()
+        if worker.phase % 2:
+            raise KungFuError("A function with @kf.elastic.run cannot call another.")
+        worker.phase += 1
+        try:
+            return _keep_training(worker, state, train) if worker.await_admission() else None
+        finally:
+            worker.phase += 1
+            state._after_commit = None
+
+    return elastic
+
+
+def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | None:
+    while world := worker.settle():
+        results: list[T] = []
+        has_begun = False
+        try:
+            state._sync(world, _find_source(worker, state, world))
+            worker.note_synced()
+            has_begun = True
+            state._after_commit = partial(_vote, worker, world)
+            state._on_new_membership()
+            results.append(train())
+            # Nobody leaves while another rank may still have to roll back.
+            world.barrier()
+            if worker.finish():
+                return results[0]
+            worker.leave()
+        except _MembershipChanges:
+            worker.commit(state._commits)
+            has_begun = False
+        except Exception as error:
+            if not worker.survive(error):
+                raise
+            if results and worker.member.record.phase > worker.phase:
+                return results[0]
+        state._after_commit = None
+        if has_begun:
+            state._restore()
+        if _must_save(worker):
+            state._save_now()
+    return None
+
+
+def _find_source(worker: Worker, state: State, world: Group) -> int:
+    """The lowest rank of those survivors that have the newest commit."""
+    facts: list[Any] = world.all_gather_object((worker.phase, worker.has_state, state._commits))
+    for rank, (phase, _, _) in enumerate(facts):
+        if phase != facts[0][0]:
+            raise MismatchError(
+                f"kf.elastic.run does not match across ranks: rank 0 is in its call number "
+                f"{facts[0][0] // 2 + 1}, rank {rank} in number {phase // 2 + 1}.\n"
+                "Every rank must call it equally often."
+            )
+    return facts.index(max(facts))
+
+
+def _vote(worker: Worker, world: Group) -> None:
+    if worker.vote(world):
+        raise _MembershipChanges
+
+
+def _must_save(worker: Worker) -> bool:
+    """Whether the job stops or stands still here, and this worker is the one to save its state."""
+    record = worker.member.record
+    survivors = [member for member in worker.version.members if member in record.members]
+    if survivors and len(record.members) >= record.policy.min_size:
+        return False
+    is_first = (survivors or worker.version.members)[0] == worker.member.id
+    return is_first and worker.has_state and worker.is_in_good_standing

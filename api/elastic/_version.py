@@ -1,0 +1,63 @@
+"""The session of one version of an elastic job."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from kungfu._session import Session
+from kungfu.cluster import Job, Rendezvous, Settings
+from kungfu.cluster.membership import Member, Record, Status
+
+# Once all have given their addresses, only a dark link or a frozen rank makes connecting slow.
+_LEAST_CONNECT_SECONDS = 5.0
+
+
+class _Exchange(Rendezvous):
+    def __init__(self, member: Member, record: Record, attempt: int, timeout: float) -> None:
+        self._member, self._record, self._attempt, self._timeout = member, record, attempt, timeout
+        self.lost: list[int] = []
+
+    def exchange(self, address: str) -> list[str]:
+        return self._member.exchange(self._record, self._attempt, address, self._timeout)
+
+    def report_lost(self, ranks: Iterable[int]) -> None:
+        self.lost = list(ranks)
+
+    def close(self) -> None:
+        """The member's connection outlives each version."""
+
+    def abandon_after_fork(self) -> None:
+        """The member's connection outlives each version."""
+
+
+class Version(Session):
+    def __init__(
+        self, job: Job, settings: Settings, member: Member, record: Record, attempt: int
+    ) -> None:
+        self.number, self.members, self._own_id = record.version, record.members, member.id
+        rank, size = self.members.index(member.id), len(self.members)
+        job = dataclasses.replace(job, rank=rank, size=size, version=self.number)
+        # A survivor comes at its next call, which may be as far off as any call's deadline.
+        is_start = record.phase == 0 and not record.is_plain
+        patience = settings.join_timeout if is_start else settings.timeout
+        self._exchanger = _Exchange(member, record, attempt, patience)
+        connect = max(settings.link_timeout, _LEAST_CONNECT_SECONDS)
+        super().__init__(
+            0, job, dataclasses.replace(settings, join_timeout=connect), self._exchanger
+        )
+
+    def follow(self, record: Record) -> None:
+        """For any thread: ends every call once the record says that they cannot complete."""
+        dropped = [
+            rank
+            for rank, member in enumerate(self.members)
+            if member not in record.workers or record.workers[member].status is Status.DISMISSED
+        ]
+        if record.broken >= self.number or self._job.rank in dropped:
+            self.interrupt(dropped, f"version {self.number} of the job has ended")
+
+    def suspects(self) -> list[int]:
+        """The ranks because of which calls have failed."""
+        late = self.world._late_addresses() if self._has_joined else set()
+        return self._exchanger.lost or [
+            rank for rank, address in enumerate(self._addresses) if address in late
+        ]

@@ -1,0 +1,247 @@
+"""This process as a worker of an elastic job: from one version of the membership to the next."""
+
+import atexit
+import os
+import threading
+import time
+
+import numpy as np
+
+from kungfu import _state
+from kungfu._group import Group
+from kungfu.cluster import Job, Settings, StoreError, discover_job
+from kungfu.cluster._job import OUR_LAUNCHER
+from kungfu.cluster.membership import (
+    WORKER_VARIABLE,
+    Broke,
+    Commit,
+    Member,
+    Phase,
+    Ready,
+    Record,
+    Status,
+    Synced,
+)
+from kungfu.collective import MismatchError, PeerLostError
+from kungfu.collective._running import FORKED
+from kungfu.elastic._stand_in import Detached, Lobby
+from kungfu.elastic._version import Version
+from kungfu.native import KungFuError
+
+# While a version forms, a rank that gives up looks lost. It gets this long to say who is at fault.
+_REPORT_SECONDS = 3.0
+# Their shape keeps a commit from pairing up with one of the script's own calls.
+_STAY, _CHANGE = np.zeros((1, 1, 1), np.uint8), np.ones((1, 1, 1), np.uint8)
+
+
+class Worker:
+    def __init__(self, job: Job, name: str) -> None:
+        self._job, self._settings = job, Settings.from_environ(os.environ)
+        self._version: Version | None = None
+        self._attempts = -1, 0  # a version, and how often it has formed here
+        self._planned = -1  # the newest version that is due to end at a commit
+        self.is_forked = False
+        # Odd inside `kf.elastic.run`, as the record's is.
+        self.phase = 0
+        self.detached: Detached | None = None
+        self.member = Member(job, self._settings, name, self._on_record)
+        own = self.member.record.workers.get(self.member.id)
+        self.has_state = own is not None and own.holds_state
+        self._has_entered = self.has_state
+        # Its name in a KungFu config.
+        self.place = (job.host, job.port) if own is None else (own.host, own.port)
+
+    def world(self) -> Group:
+        """For a call that finds no world."""
+        member, record = self.member, self.member.record
+        while not (self._has_entered or record.phase or record.is_plain):
+            self._check_wanted(record)
+            record = member.wait()
+        if self._has_entered or (record.is_plain and not record.phase):
+            return self.settle(is_training=False)
+        self._check_wanted(record)
+        workers = [each for each in (*record.ranked, *record.joiners) if not each.is_leaving]
+        return Lobby(workers.index(record.workers[member.id]), [each.host for each in workers])
+
+    def await_admission(self) -> bool:
+        """False if the members have gone on to a later call of `kf.elastic.run`."""
+        if not self._has_entered:
+            record = self.member.apply(Ready(self.member.id, self.phase))
+            while self.member.status(record) is Status.READY:
+                if record.phase > self.phase and record.phase % 2:
+                    return False
+                record = self.member.wait()
+            self._check_wanted(record)
+            self._has_entered = True
+        return True
+
+    def settle(self, *, is_training: bool = True) -> Group:
+        """The world of the newest version, or `detached`. Training waits for -min-np workers."""
+        with _state._lock:
+            if not self.await_admission():
+                raise KungFuError("A job cannot use both kungfu.python.resize and kf.elastic.run.")
+            return self._settle(is_training)
+
+    def _settle(self, is_training: bool) -> Group:
+        member = self.member
+        while self.detached is None:
+            record = member.record
+            self._check_wanted(record)
+            is_short = is_training and len(record.members) < record.policy.min_size
+            if member.status(record) is Status.DETACHED:
+                self.leave()
+                self.detached = Detached(-1, [each.host for each in record.ranked])
+                _state._last_world = self.detached
+            elif self.phase % 2 and record.phase < self.phase:
+                member.apply(Phase(record.version, self.phase))
+            elif is_short:
+                self.leave()
+                member.wait()
+            elif _state.world is not None and self.version.number == record.version:
+                return _state.world
+            else:
+                self.leave()
+                self._form(record)
+        return self.detached
+
+    @property
+    def version(self) -> Version:
+        assert self._version is not None
+        return self._version
+
+    @property
+    def is_in_good_standing(self) -> bool:
+        return self.member.status(self.member.record) is not Status.DISMISSED
+
+    def vote(self, world: Group) -> bool:
+        """Whether any member has seen that the membership should change."""
+        self.member.hold_lease()
+        ballot = _CHANGE if self._planned >= self.version.number else _STAY
+        return bool(world.all_reduce(ballot, op="max").item())
+
+    def commit(self, progress: int) -> None:
+        """Ends the version, as the members have voted to."""
+        self.member.apply(Commit(self.version.number, progress))
+        self.leave()
+
+    def note_synced(self) -> None:
+        record, own_id = self.member.record, self.member.id
+        is_recovery = record.last_failure is not None and self.version.members[0] == own_id
+        if is_recovery or not self.has_state:
+            self.has_state = True
+            self.member.apply(Synced(own_id, self.version.number))
+
+    def finish(self) -> bool:
+        """Call once all have returned from their function. False: a loss was reported first."""
+        return self.member.apply(Phase(self.version.number, self.phase + 1)).phase > self.phase
+
+    def survive(self, error: Exception) -> bool:
+        """Ends the version if `error` comes from a loss, and says whether it did."""
+        version = self.version
+        suspects = version.suspects()
+        if isinstance(error, StoreError | MismatchError):
+            return False
+        if not (suspects or version.is_interrupted):
+            return False
+        # First, so that nobody can blame us for the connections that we close.
+        self._report(version, suspects, error)
+        self.leave()
+        return True
+
+    def leave(self) -> None:
+        _state._leave(in_a_hurry=True)
+
+    def _form(self, record: Record) -> None:
+        attempt = self._attempts[1] if self._attempts[0] == record.version else 0
+        self._version = version = Version(self._job, self._settings, self.member, record, attempt)
+        version.follow(self.member.record)
+        try:
+            _state.enter(version)
+        except (KungFuError, OSError) as error:
+            if isinstance(error, StoreError):
+                raise
+            suspects = list(getattr(error, "ranks", ()))
+            if isinstance(error, PeerLostError) or (self.has_state and not suspects):
+                self._await_end(version, _REPORT_SECONDS)
+            if not suspects and self._stands(version, self.member.refresh()):
+                raise
+            self._report(version, suspects, error)
+        else:
+            self._attempts = record.version, attempt + 1
+
+    def _report(self, version: Version, ranks: list[int], error: Exception) -> None:
+        own_id, suspects = self.member.id, [version.members[rank] for rank in ranks]
+        cause = str(error).partition("\n")[0].rstrip(".")[:300]
+        what = f"was dropped on the word of rank {version.members.index(own_id)}: {cause}"
+        if not self.has_state:
+            # A newcomer's word must not cost the job the last worker that has its state.
+            self._await_end(version, self._settings.link_timeout + _REPORT_SECONDS)
+            suspects, what = [own_id], f"could not join: {cause}"
+        if self._stands(version, self.member.record):
+            self.member.apply(Broke(version.number, suspects, what))
+
+    def _await_end(self, version: Version, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._stands(version, self.member.record) and time.monotonic() < deadline:
+            self.member.wait()
+
+    def _stands(self, version: Version, record: Record) -> bool:
+        is_member = self.member.status(record) is Status.MEMBER
+        return is_member and record.version == version.number and record.outcome is None
+
+    def _check_wanted(self, record: Record) -> None:
+        status = self.member.status(record)
+        has_ended = record.outcome is not None and status is not Status.DETACHED
+        if status is not Status.DISMISSED and not has_ended:
+            return
+        if not self._has_entered:
+            raise SystemExit(0)
+        self.leave()
+        name = f"worker {self.member.id} on "
+        news = [text for _, text in record.news if name in text and "starting" not in text]
+        if news or record.outcome is None:
+            raise KungFuError(f"The job goes on without this worker. {' '.join(news[-1:])}".strip())
+        raise KungFuError(f"The job has ended: {record.outcome.reason}.")
+
+    def _on_record(self, record: Record) -> None:
+        self._planned = record.version if record.has_plan else record.version - 1
+        if (version := self._version) is not None:
+            version.follow(record)
+
+
+_worker: Worker | None = None
+_lock = threading.Lock()
+
+
+def own_worker() -> Worker | None:
+    """None unless an elastic launcher started this process."""
+    global _worker
+    if _worker is None and (name := os.environ.get(WORKER_VARIABLE)):
+        with _lock:
+            if _worker is None and (job := discover_job(os.environ)).launcher == OUR_LAUNCHER:
+                _worker = Worker(job, name)
+                atexit.register(_close, _worker)
+    if _worker is not None and _worker.is_forked:
+        raise KungFuError(FORKED)
+    return _worker
+
+
+def detached() -> bool:
+    """Whether this worker was removed from the job. Its rank is then -1, and it should exit."""
+    return _worker is not None and _worker.detached is not None
+
+
+def _close(worker: Worker) -> None:
+    if not worker.is_forked:
+        worker.member.close()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    if _worker is not None and not _worker.is_forked:
+        _worker.is_forked = True
+        _worker.member.abandon_after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

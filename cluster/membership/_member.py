@@ -1,0 +1,191 @@
+"""One worker's use of the record. Calls block, and outlast an outage of the store for a while."""
+
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from kungfu.cluster._errors import (
+    ConfigurationError,
+    RendezvousError,
+    StoreError,
+    StoreUnreachableError,
+    name_ranks,
+)
+from kungfu.cluster._job import Job
+from kungfu.cluster._open_store import connect_once, pause_before_retry
+from kungfu.cluster._rendezvous import _best_effort
+from kungfu.cluster._settings import Settings
+from kungfu.cluster._store import Store
+from kungfu.cluster._url import parse_store_url
+from kungfu.cluster.membership._events import Event
+from kungfu.cluster.membership._record import Record, Status
+from kungfu.cluster.membership._registry import RECORD, WORKER_VARIABLE, Registry
+from kungfu.cluster.membership._watch import Watch
+
+logger = logging.getLogger("kungfu")
+
+T = TypeVar("T")
+
+_REQUEST_SECONDS = 5.0
+_TURN_SECONDS = 0.25
+# Shared stores are polled, and the members stand still until a joiner has seen its admission.
+_EAGER_TURN_SECONDS = 0.02
+
+
+class Member:
+    """`on_record` is called with each newer record, on whichever thread found it."""
+
+    record: Record
+
+    def __init__(
+        self, job: Job, settings: Settings, name: str, on_record: Callable[[Record], None]
+    ) -> None:
+        self._token, _, number = name.partition("/")
+        if not number.isdecimal() or job.rendezvous is None:
+            raise ConfigurationError(
+                f"{WORKER_VARIABLE} is {name!r}, but only an elastic launcher may set it, along "
+                "with KUNGFU_RENDEZVOUS. Unset it, or start the job with kungfu-run -min-np."
+            )
+        self.id = int(number)
+        self._job, self._settings, self._url = job, settings, parse_store_url(job.rendezvous)
+        self._on_record = on_record
+        self._lock = threading.Lock()
+        self._serial = -1
+        self._heard = 0.0
+        self._raw: bytes | None = None
+        self._store = self._patiently(self._connect)
+        self._registry = Registry(self._store, self._token)
+        self.refresh()
+        self._patiently(self._claim)
+        self._watch = Watch(self._patiently(self._connect), self._note)
+
+    def status(self, record: Record) -> Status:
+        worker = record.workers.get(self.id)
+        return Status.DISMISSED if worker is None else worker.status
+
+    def apply(self, *events: Event) -> Record:
+        self._note(self._patiently(lambda: self._registry.apply(*events)))
+        return self.record
+
+    def refresh(self) -> Record:
+        asked = time.monotonic()
+        self._take(self._patiently(lambda: self._store.get(RECORD)))
+        self._heard = asked
+        return self.record
+
+    def wait(self) -> Record:
+        """Returns once the record may have changed, and within a moment anyway."""
+        self._wait({})
+        return self.record
+
+    def hold_lease(self) -> None:
+        """Returns once `record` is too recent for the others to have given up on our host."""
+        while min(self._watch.silence, time.monotonic() - self._heard) > self.record.policy.lease:
+            self.refresh()
+
+    def exchange(self, record: Record, attempt: int, address: str, timeout: float) -> list[str]:
+        """The addresses of the members of `record`. `attempt` counts the version's earlier uses.
+
+        Raises `RendezvousError` with the ranks that are late, or with none if the version is over.
+        """
+        stamp = [record.version, attempt]
+        mine = json.dumps([os.getpid(), stamp, address]).encode()
+        self._patiently(lambda: self._store.set(self._key(self.id), mine))
+        ranks = {self._key(member): rank for rank, member in enumerate(record.members)}
+        awaited: dict[str, bytes | None] = dict.fromkeys(ranks)
+        addresses = [""] * len(ranks)
+        start, warn_after = time.monotonic(), self._settings.stall_warning or timeout
+        while awaited:
+            for key, raw in self._wait(awaited).items():
+                awaited[key] = raw
+                if raw is not None and (entry := json.loads(raw))[1] == stamp:
+                    addresses[ranks[key]] = entry[2]
+                    del awaited[key]
+            latest, waited = self.record, time.monotonic() - start
+            if latest.version != record.version or latest.outcome:
+                raise RendezvousError(f"Version {record.version} ended before it had formed.")
+            missing = [ranks[key] for key in awaited]
+            if gone := [rank for rank in missing if record.members[rank] not in latest.workers]:
+                raise RendezvousError(f"{name_ranks(gone)} exited without joining", gone)
+            if missing and waited > timeout:
+                raise RendezvousError(f"it had not joined after {timeout:g} s", missing)
+            if missing and waited > warn_after:
+                warn_after = timeout
+                logger.warning(
+                    "rank %d has waited %.0f s for %s to join version %d of the job. "
+                    "The job goes on without them after %g s.",
+                    *(ranks[self._key(self.id)], waited, name_ranks(missing)),
+                    *(record.version, timeout),
+                )
+        return addresses
+
+    def close(self) -> None:
+        if self._store.persistent:
+            _best_effort(lambda: self._store.delete(self._key(self.id)))
+        self._watch.close()
+        self._store.close()
+
+    def abandon_after_fork(self) -> None:
+        self._store.abandon_after_fork()
+        self._watch.abandon_after_fork()
+
+    def _key(self, worker: int) -> str:
+        return f"worker/{self._token}/{worker}"
+
+    def _connect(self) -> Store:
+        job, family = self._job, self._settings.family
+        return connect_once(self._url, job.job_id, job.secret, family, *[_REQUEST_SECONDS] * 2)
+
+    def _claim(self) -> None:
+        key = self._key(self.id)
+        self._store.compare_and_set(key, None, json.dumps([os.getpid(), None, None]).encode())
+        if (holder := json.loads(self._store.get(key) or b"[0]")[0]) != os.getpid():
+            raise RendezvousError(
+                f"worker {self.id} of job {self._job.job_id!r} is claimed twice: process {holder} "
+                "already holds it. A worker's subprocess inherits its variables, and must not join."
+            )
+
+    def _wait(self, others: dict[str, bytes | None]) -> dict[str, bytes | None]:
+        is_eager = self._store.persistent and self.status(self.record) is not Status.STARTING
+        turn = _EAGER_TURN_SECONDS if is_eager else _TURN_SECONDS
+        changed = self._patiently(lambda: self._store.wait({**others, RECORD: self._raw}, turn))
+        if RECORD in changed:
+            self._take(changed.pop(RECORD))
+        return changed
+
+    def _take(self, raw: bytes | None) -> None:
+        self._note(self._registry.decode(raw))
+        self._raw = raw
+
+    def _note(self, record: Record) -> None:
+        if record.token != self._token:
+            # The watch then counts as silent, so the lease runs out.
+            raise StoreError("The store holds another job's record.")
+        with self._lock:
+            if record.serial > self._serial:
+                self.record, self._serial = record, record.serial
+                self._on_record(record)
+
+    def _patiently(self, action: Callable[[], T]) -> T:
+        start, limit, has_warned = time.monotonic(), self._settings.join_timeout, False
+        while True:
+            try:
+                return action()
+            except StoreUnreachableError as error:
+                waited = time.monotonic() - start
+                if waited > limit:
+                    raise StoreUnreachableError(
+                        f"worker {self.id} gave up after {limit:g} s (KUNGFU_JOIN_TIMEOUT). {error}"
+                    ) from error
+                if waited > 1 and not has_warned:
+                    has_warned = True
+                    logger.warning(
+                        "worker %d stands still, for up to %g s, since the job may go on without "
+                        "it. %s",
+                        *(self.id, limit, error),
+                    )
+                pause_before_retry(waited)
