@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import json
 import time
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from kungfu.cli._elastic._entry import Entry
@@ -22,6 +23,7 @@ from kungfu.cluster import ConfigurationError, Store, StoreError
 from kungfu.cluster._config import ClusterConfig, Endpoint
 from kungfu.cluster._config_server import ConfigServer
 from kungfu.cluster._config_source import ConfigServerError, ConfigSource
+from kungfu.cluster._http_server import Request, Response
 from kungfu.cluster.membership import Event, Place, Record, RefusedError, Registry, Stop, decide
 
 _POLL_INTERVAL = 0.1
@@ -38,6 +40,23 @@ def as_config(places: Places, record: Record, runner_port: int) -> ClusterConfig
         for host in hosts
     ]
     return ClusterConfig(tuple(runners), tuple(Endpoint(*place) for place in places))
+
+
+class _BuiltInServer(ConfigServer):
+    """It knows its job, so it also refuses a valid config that the job cannot follow."""
+
+    check: Callable[[ClusterConfig], None]
+
+    async def _put(self, request: Request) -> Response:
+        try:
+            return await super()._put(request)
+        except RefusedError as error:
+            return Response(400, f"{error}\n".encode())
+
+    def _set(self, config: ClusterConfig | None) -> None:
+        if config is not None:
+            self.check(config)
+        super()._set(config)
 
 
 class Configs:
@@ -70,12 +89,13 @@ class Configs:
             others = {a for site in plan.sites if not site.ours for a in site.addresses}
             if own := [a for a in named if is_local(a) and a not in others]:
                 addresses, self._url = own, None
-        server = self._server = ConfigServer(
+        server = self._server = _BuiltInServer(
             addresses[0],
             options.config_port,
             secret=plan.secret,
             on_change=self._on_write,
         )
+        server.check = self._check
         try:
             await server.start()
         except ConfigServerError as error:
@@ -99,10 +119,7 @@ class Configs:
 
     def _check(self, config: ClusterConfig) -> None:
         if self._link is not None:
-            try:
-                decide(self._link.record, [_request(self._places(config))], time.time())
-            except RefusedError as error:
-                raise ConfigurationError(str(error)) from None
+            decide(self._link.record, [_request(self._places(config))], time.time())
 
     def _on_write(self, config: ClusterConfig | None) -> None:
         self._unserved = config is not None
@@ -213,7 +230,8 @@ def _has_begun(record: Record) -> bool:
 def _wanted(record: Record) -> Places:
     if record.places is not None:
         return record.places
-    return [(w.host, w.port) for w in (*record.ranked, *record.joiners) if not w.is_leaving]
+    staying = [worker for worker in (*record.ranked, *record.joiners) if not worker.is_leaving]
+    return list(dict.fromkeys((worker.host, worker.port) for worker in staying))
 
 
 def _absent_hosts(places: Places, record: Record) -> str:

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from kungfu.cli._elastic._link import Link
 from kungfu.cli._elastic._plan import Plan
 from kungfu.cli._errors import LaunchError
+from kungfu.cli._network import is_loopback
 from kungfu.cli._store_access import StoreClient, serve_store
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster import Store, StoreServer, open_store
+from kungfu.cluster._process import this_process
 from kungfu.cluster._store_server import PortTakenError
 from kungfu.cluster.membership import HostOffer, Offer, Record, Registry, Withdraw
 from kungfu.cluster.membership._registry import RECORD
@@ -107,7 +109,8 @@ class Entry:
         """Returns the record, and the serial that it had before."""
         registry, options, policy = Registry(store), self._options, self._plan.policy
         before = registry.read()
-        if before and (conflict := self._conflict(store, before)) and registry.is_live(before):
+        conflict = before and self._conflict(store, before, hosts)
+        if before and conflict and registry.is_live(before):
             raise LaunchError(conflict)
         grow = not options.watch and options.init_version >= 0
         if self._plan.may_found:
@@ -119,8 +122,9 @@ class Entry:
         else:
             is_expected = before is not None and self._is_expected(store, before, hosts)
             record = registry.apply(Offer(self.agent, hosts, grow and not is_expected))
-        store.compare_and_set(_terms_key(record), None, json.dumps(self._terms(record)).encode())
-        if conflict := self._conflict(store, record):
+        terms = json.dumps(self._terms(record) | {"network": this_process().network}).encode()
+        store.compare_and_set(_terms_key(record), None, terms)
+        if conflict := self._conflict(store, record, hosts):
             raise LaunchError(conflict)
         return record, before.serial if before and before.token == record.token else 0
 
@@ -140,7 +144,7 @@ class Entry:
             "-strategy": self._options.strategy or "AUTO",
         }
 
-    def _conflict(self, store: Store, record: Record) -> str | None:
+    def _conflict(self, store: Store, record: Record, hosts: Sequence[HostOffer]) -> str | None:
         if (raw := store.get(_terms_key(record))) is None:
             return None
         theirs = json.loads(raw)
@@ -150,7 +154,20 @@ class Entry:
                     f"the job {self._plan.job_id!r} runs with another {name}. "
                     "Give this launcher the same, or start a job with another -job-id"
                 )
+        names = [*(site.name for site in record.sites), *(offer.name for offer in hosts)]
+        private = [name for name in names if name == "localhost" or _is_loopback_address(name)]
+        if private and theirs.get("network") != this_process().network:
+            return (
+                f"the job {self._plan.job_id!r} would span machines, which cannot reach "
+                f"{private[0]}. Give every launcher its address with -self or -nic"
+            )
         return None
+
+
+def _is_loopback_address(name: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return is_loopback(name)
+    return False
 
 
 def _terms_key(record: Record) -> str:

@@ -21,7 +21,16 @@ from kungfu.cli._local_jobs import Access, announce
 from kungfu.cli._options import Options
 from kungfu.cli._startup import describe_start
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster.membership import Drain, Event, Finish, HostOffer, Offer, Resize, Withdraw
+from kungfu.cluster.membership import (
+    Drain,
+    Event,
+    Finish,
+    HostOffer,
+    Offer,
+    Record,
+    Resize,
+    Withdraw,
+)
 from kungfu.cluster.membership._changes import count
 
 _LAST_WORD = 2.0
@@ -109,7 +118,9 @@ class _Job:
         self._was_signalled = False
         self._leave_by = float("inf")
         self._say_waiting_at = time.monotonic() + _WORTH_SAYING
-        self._last_broken, self._recoveries = link.record.broken, 0
+        self._last_loss = link.record.broken, link.record.last_failure
+        self._recoveries = 0
+        link.on_record.append(self._count_recoveries)
 
     async def run(self) -> Verdict:
         supervisor = self._supervisor
@@ -138,12 +149,11 @@ class _Job:
         link, record = self._link, self._link.record
         self._crew.follow(record)
         self._was_signalled |= any(b.is_asked_to_leave for b in self._fleet.ready.values())
-        if self._crew.running and time.monotonic() > self._leave_by:
+        if (self._crew.running or not link.is_settled) and time.monotonic() > self._leave_by:
             self._give_up_leaving()
         if record.outcome:
             is_needed = self._serves_store and link.other_agents and not record.outcome.status
             return None if self._crew.running or is_needed else self._verdict()
-        self._count_recoveries()
         if not self._is_leaving:
             self._offer_hosts()
         if not link.is_settled:
@@ -174,12 +184,13 @@ class _Job:
             events.append(Resize(slots, fit=True))
         self._link.send(*events)
 
-    def _count_recoveries(self) -> None:
-        record, limit = self._link.record, self._options.reset_limit
-        if record.broken > self._last_broken:
-            self._last_broken, self._recoveries = record.broken, self._recoveries + 1
+    def _count_recoveries(self, record: Record) -> None:
+        (broken, failure), limit = self._last_loss, self._options.reset_limit
+        if record.broken > broken and record.last_failure and record.last_failure != failure:
+            self._last_loss = record.broken, record.last_failure
+            self._recoveries += 1
             if limit is not None and self._recoveries > limit:
-                status, reason = record.last_failure or (1, "the job broke")
+                status, reason = record.last_failure
                 self._link.send(Finish(status, f"{reason}. No recovery: -reset-limit is {limit}"))
 
     def _say_if_waiting(self) -> None:
@@ -239,6 +250,7 @@ class _Job:
         record = self._link.record
         if record.outcome and record.outcome.status:
             return Verdict(*record.outcome)
-        if self._was_signalled and not self._has_left and not record.is_closing:
+        is_deserted = record.outcome and not record.members and record.places != []
+        if is_deserted or (self._was_signalled and not self._has_left and not record.is_closing):
             return Verdict(128 + signal.SIGTERM, "the job's last workers left after SIGTERM")
         return Verdict(0)

@@ -61,10 +61,12 @@ def make_plan(options: Options) -> Plan:
         hosts = options.hostfile or options.hosts or [_this_machine(options, plan)]
         plan.sites = survey(hosts, options, plan)
         slots = sum(site.host.slots for site in plan.sites)
-        if not is_open and options.init_version >= 0 and options.size > slots:
+        size = max(options.size, plan.policy.min_size)
+        if not is_open and options.init_version >= 0 and size > slots:
+            flag = "-np" if size == options.size else "-min-np"
             raise UsageError(
-                f"-np {options.size} needs {options.size - slots} more than the hosts' {slots} "
-                "slot(s). Lower -np, or add slots" + " and widen -port-range" * bool(plan.ports)
+                f"{flag} {size} needs {size - slots} more than the hosts' {slots} slot(s). "
+                "Lower it, or add slots" + " and widen -port-range" * bool(options.port_range)
             )
     if options.started_on_each_host:
         order = tuple(site.host.name for site in plan.sites)
@@ -148,8 +150,11 @@ def _choose_store(options: Options, plan: Plan, is_shared: bool) -> None:
         plan.url, plan.may_found = options.rendezvous or "", would_found
         return
     if options.rendezvous:
-        plan.url, port = options.rendezvous, urlsplit(options.rendezvous).port or DEFAULT_PORT
-        named = _store_addresses(options)
+        url, named = urlsplit(options.rendezvous), _store_addresses(options)
+        plan.url, port = options.rendezvous, url.port or DEFAULT_PORT
+        # Debian resolves a machine's own name to loopback, which is not what the others dial.
+        if named and all(map(is_loopback, named)) and url.hostname not in (*named, "localhost"):
+            named = [address for address in own if not is_loopback(address)] or named
         others = {a for site in plan.sites if not site.ours for a in site.addresses}
         is_named = options.started_on_each_host and bool(set(named) & set(own))
         addresses = own if is_named else named if would_found and others.isdisjoint(named) else []

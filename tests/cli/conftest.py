@@ -30,6 +30,33 @@ FAMILY = """
 """
 
 
+# Trains until the file `stop` appears, and reports on entering each membership and at its end.
+TRAINING = """
+    import json, os, time
+    import numpy as np
+    import kungfu as kf
+
+    me, steps_run = int(os.environ["KUNGFU_WORKER_ID"].split("/")[1]), 0
+
+    def report(state, **facts):
+        facts |= {"id": me, "step": state.step, "undone": max(steps_run - state.step, 0)}
+        print(json.dumps({"pid": os.getpid(), "parent": os.getppid(), **facts}))
+
+    @kf.elastic.run
+    def train(state):
+        global steps_run
+        report(state, members=kf.all_gather_object(me), environ=dict(os.environ))
+        steps_run = state.step
+        while not kf.all_reduce(np.array([os.path.exists("stop")], np.int32))[0]:
+            time.sleep(0.03)
+            state.step = steps_run = state.step + 1
+            state.commit()
+
+    train(state := kf.elastic.State(step=0))
+    report(state, final_rank=kf.rank())
+"""
+
+
 def wait_until(condition, timeout=60):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
@@ -88,6 +115,23 @@ class Launched:
         wait_until(seen)
         return self
 
+    def reports(self, key):
+        """For a job that runs `TRAINING`."""
+        found = re.findall(r"^\[\S+::stdout\] (\{.*\})\n", self.out, re.MULTILINE)
+        return [report for report in map(json.loads, found) if key in report]
+
+    def entered(self, worker, members):
+        """Waits until `worker` was last seen among `members`, and returns what it said then."""
+
+        def latest():
+            ended = self.process.poll() is not None
+            own = [report for report in self.reports("members") if report["id"] == worker]
+            found = own and own[-1]["members"] == members
+            assert found or not ended, self.err
+            return found and own[-1]
+
+        return wait_until(latest)
+
     def record_family(self, workers):
         """For a job that runs `FAMILY`: notes every process that must not survive it."""
         self.wait_for("] store ", workers)
@@ -103,6 +147,7 @@ class Launched:
 
 class Launcher:
     family = FAMILY
+    training = TRAINING
     wait_until = staticmethod(wait_until)
 
     def __init__(self, folder):
@@ -128,6 +173,14 @@ class Launcher:
         )
         self.started.append(launched)
         return launched
+
+    def train(self, *words, **options):
+        return self.start("-q", *words, script=TRAINING, **options)
+
+    def finish_training(self, *launched):
+        (self.folder / "stop").touch()
+        for each in launched:
+            each.wait()
 
     def mock_names(self, names, hostname=None):
         """The environment in which only `names` and numeric addresses resolve."""
