@@ -4,14 +4,20 @@ Every `import torch` runs `register`, by entry point, and fails if it does. So t
 imports nothing until a group is made.
 """
 
+import logging
 from typing import Any
 
 
 def register() -> None:
-    import torch.distributed as dist
+    try:
+        import torch.distributed as dist
 
-    if dist.is_available():
-        dist.Backend.register_backend("kungfu", _create, extended_api=True, devices=["cpu", "cuda"])
+        if dist.is_available():
+            devices = ["cpu", "cuda"]
+            dist.Backend.register_backend("kungfu", _create, extended_api=True, devices=devices)
+    except Exception as error:
+        # Not a warning, which a filter could turn into an error again.
+        logging.getLogger("kungfu").warning("This PyTorch refused the kungfu backend: %r", error)
 
 
 def _create(options: Any, backend_options: Any) -> Any:

@@ -26,6 +26,7 @@ def share_if_bucket(tensor: Tensor, caller: FrameType | None, arena: Arena | Non
     storage = tensor.untyped_storage()
     # A storage that NumPy has seen, or that has been moved before, is not resizable.
     if storage.resizable() and not storage.is_shared() and hasattr(storage, "_swap_data_ptr_"):
-        with suppress(MemoryError, OSError):  # It is as correct where it is.
+        # It is as correct where it is, and the private call may change or refuse.
+        with suppress(MemoryError, OSError, RuntimeError, TypeError):
             memory = torch.frombuffer(arena.allocate(storage.nbytes()), dtype=torch.uint8)
             storage._swap_data_ptr_(memory.untyped_storage().copy_(storage))

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 
 from kungfu._backend._work import Work
 
@@ -12,35 +13,61 @@ _IDLE_SECONDS = 10.0
 class Completer:
     """`threads` collects the running threads, for the owner to join before Python ends."""
 
-    def __init__(self, threads: set[threading.Thread], *, lingers: bool) -> None:
-        self._threads, self._lingers = threads, lingers
+    def __init__(
+        self,
+        threads: set[threading.Thread],
+        *,
+        lingers: bool,
+        on_start: Callable[["Completer"], None] | None = None,
+    ) -> None:
+        self._threads, self._lingers, self._on_start = threads, lingers, on_start
         self._waiting: deque[Work] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
+        self._work: Work | None = None  # the one that the thread is completing
+        self._callback: object = None
         self.is_busy = False
 
     @property
     def is_current(self) -> bool:
-        return self._thread is not None and self._thread.ident == threading.get_ident()
+        thread = self._thread
+        return thread is not None and thread.ident == threading.get_ident()
+
+    @property
+    def is_serving(self) -> bool:
+        return self._thread is not None
+
+    @property
+    def obstacle(self) -> object:
+        """The same object for as long as one callback holds up calls or a wait, or else None."""
+        is_awaited = (work := self._work) is not None and work.is_awaited
+        return self._callback if self._waiting or is_awaited else None
+
+    def note(self, *, in_callback: bool) -> None:
+        """Time in a call is not a callback's, since the call has a deadline of its own."""
+        if self.is_current:
+            self._callback = object() if in_callback else None
 
     def take(self, work: Work) -> None:
         with self._changed:
             if self._thread is None:
-                self._threads -= {old for old in tuple(self._threads) if not old.is_alive()}
-                # A daemon, because the interpreter joins other threads before calls can be ended.
-                thread = threading.Thread(target=self._serve, name="kungfu-futures", daemon=True)
-                thread.start()
-                self._thread = thread
-                self._threads.add(thread)
+                self._start_thread()
             self._waiting.append(work)
             self.is_busy = True
             self._changed.notify_all()
 
     def catch_up(self, work: Work) -> None:
         """For a callback that needs `work`, which nobody else would then complete."""
-        while work in tuple(self._waiting):
-            self._waiting.popleft().complete()
+        while (earlier := self._next_up_to(work)) is not None:
+            earlier.complete()
         work.complete()
+
+    def pass_obstacle(self) -> None:
+        """Leaves a callback behind with its thread. Only for a group whose calls can only fail."""
+        with self._changed:
+            if self.obstacle is not None and self._work is not None:
+                self._work.release_waiters()
+                self._start_thread()
 
     def wind_down(self, seconds: float) -> None:
         """Gives what it holds `seconds` to complete. The thread ends as soon as that has."""
@@ -50,16 +77,36 @@ class Completer:
             if not self.is_current:
                 self._changed.wait_for(lambda: not self.is_busy, seconds)
 
-    def _serve(self) -> None:
-        while self._has_more():
-            self._waiting.popleft().complete()
+    def _start_thread(self) -> None:
+        self._threads -= {old for old in tuple(self._threads) if not old.is_alive()}
+        # A daemon, because the interpreter joins other threads before calls can be ended.
+        thread = threading.Thread(target=self._serve, name="kungfu-futures", daemon=True)
+        thread.start()
+        self._thread, self._callback = thread, None
+        self._threads.add(thread)
+        if self._on_start is not None:
+            self._on_start(self)
 
-    def _has_more(self) -> bool:
+    def _serve(self) -> None:
+        while (work := self._next()) is not None:
+            work.complete()
+            del work  # Its tensors must not outlive it while this thread is idle.
+
+    def _next(self) -> Work | None:
         with self._changed:
+            if not self.is_current:
+                return None
+            self._work = self._callback = None
             if not self._waiting:
                 self.is_busy = False
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._waiting or not self._lingers, _IDLE_SECONDS)
-            if not self._waiting:
-                self._thread = None
-            return bool(self._waiting)
+            if self._waiting:
+                self._work = self._waiting.popleft()
+                return self._work
+            self._thread = None
+            return None
+
+    def _next_up_to(self, work: Work) -> Work | None:
+        with self._changed:
+            return self._waiting.popleft() if work in self._waiting else None

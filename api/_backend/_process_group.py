@@ -198,7 +198,8 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         store, self._store = self._store, None
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
-        is_ours = self is dist.group.WORLD and dist.distributed_c10d._default_pg_init_method
+        has_url = getattr(dist.distributed_c10d, "_default_pg_init_method", True)
+        is_ours = self is dist.group.WORLD and has_url
         if is_ours and self.rank() == 0 and self.size() > 1 and isinstance(store, dist.TCPStore):
             _kept_stores[:] = [store]
         self._runner.close(in_a_hurry=in_a_hurry)

@@ -17,6 +17,7 @@ from typing import Any
 from kungfu._backend._completer import Completer
 from kungfu._backend._steps import amend, on_side_stream
 from kungfu._backend._tensors import Tensor, flatten, write_back
+from kungfu._backend._watchdog import Watchdog
 from kungfu._backend._work import DoneWork, ReceiveWork, Work
 from kungfu._group import Group
 from kungfu._handle import CollectiveHandle, Handle
@@ -28,6 +29,8 @@ from kungfu.native import KungFuError
 
 # Queued calls get this long at closing, since other ranks may be waiting for them.
 _UNFINISHED_CALLS_SECONDS = 5.0
+# Once the group has closed, a callback holds up the errors of later calls for only this long.
+_CALLBACK_SECONDS = 0.05
 
 _open: list["Runner"] = []
 # Kept for good in a forked child: freeing their loops would change the parent's epoll sets.
@@ -42,7 +45,8 @@ class Runner:
         self.place = self._engine.layout
         self.arena = self._engine.arena if len(self.place.members) > 1 else None
         self._threads: set[threading.Thread] = set()
-        self._completer = Completer(self._threads, lingers=True)
+        self._watchdog = Watchdog(self._engine)
+        self._completer = Completer(self._threads, lingers=True, on_start=self._watchdog.watch)
         self._unfinished: dict[Work, None] = {}
         self._is_closed = False
         _open.append(self)
@@ -55,7 +59,14 @@ class Runner:
         if (seconds := options.timeout.total_seconds()) > 0:
             operation = amend(operation, timeout=seconds)
         completer, is_async = self._completer, getattr(options, "asyncOp", True)
-        if completer.is_current or not (is_async or completer.is_busy):
+        if completer.is_current:
+            completer.note(in_callback=False)
+            try:
+                run_blocking(self._engine, operation)
+            finally:
+                completer.note(in_callback=True)
+            return DoneWork(tensors)
+        if not (is_async or completer.is_busy):
             run_blocking(self._engine, operation)
             return DoneWork(tensors)
         if tensors and tensors[0].is_cuda:
@@ -107,17 +118,25 @@ class Runner:
             return
         self._completer.wind_down(0 if in_a_hurry else _UNFINISHED_CALLS_SECONDS)
         self._is_closed = True
+        self._watchdog.stop()
         _open.remove(self)
         try:
             self._session.leave(in_a_hurry=in_a_hurry)
         finally:
-            # A daemon thread that is inside PyTorch when Python ends aborts the process.
-            deadline = time.monotonic() + _UNFINISHED_CALLS_SECONDS
-            for thread in self._threads - {threading.current_thread()}:
-                thread.join(max(0, deadline - time.monotonic()))
+            self._join_threads()
             for work in tuple(self._unfinished):
                 work.is_completed()
             self._unfinished.clear()
+
+    def _join_threads(self) -> None:
+        """A daemon thread that is inside PyTorch when Python ends aborts the process."""
+        deadline = time.monotonic() + _UNFINISHED_CALLS_SECONDS
+        while time.monotonic() < deadline:
+            others = self._threads - {threading.current_thread()}
+            if (thread := next((each for each in others if each.is_alive()), None)) is None:
+                return
+            thread.join(_CALLBACK_SECONDS)
+            self._completer.pass_obstacle()
 
     def _own_completer(self) -> Completer:
         """Sends and receives end in any order, so none may queue behind another."""

@@ -64,7 +64,7 @@ class Work(DoneWork):
         self._handle: Handle[Any] | None = handle
         self._completer, self._on_end = completer, on_end
         self._lock, self._ended = threading.RLock(), threading.Event()
-        self.is_handed_over = False
+        self.is_handed_over = self.is_awaited = False
         self._value: Any = None
         self._error: Exception | None = None
         self._promise = self._future = None
@@ -74,6 +74,7 @@ class Work(DoneWork):
             self._completer.catch_up(self)
         elif timeout or self.is_handed_over:
             self.hand_over()
+            self.is_awaited |= not timeout
             if not self._ended.wait(seconds := timeout.total_seconds() if timeout else None):
                 raise CollectiveTimeoutError(
                     f"The call did not end within the {seconds:g} s given to wait(). It goes on "
@@ -117,6 +118,7 @@ class Work(DoneWork):
     def complete(self) -> None:
         """Waits for the call, and then runs its future's callbacks."""
         if (handle := self._handle) is not None:
+            self._completer.note(in_callback=False)
             try:
                 self._value = handle.wait()
             except Exception as error:
@@ -125,10 +127,16 @@ class Work(DoneWork):
                     raise
                 self._error = error
             self._handle = None
+        self._completer.note(in_callback=True)
         self._keep_promise()
         self._ended.set()
         if self._on_end is not None:
             self._on_end(self)
+
+    def release_waiters(self) -> None:
+        """Without waiting for the callbacks, if the call itself has ended."""
+        if self._handle is None:
+            self._ended.set()
 
     def _keep_promise(self) -> None:
         with self._lock:

@@ -5,9 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import kungfu as kf
+from kungfu._backend import register
 from support.namespaces import bridged_hosts
 from support.nursery import fork
 
@@ -202,6 +205,65 @@ def times_out(rank, size):
     Path("done").touch()
 
 
+def test_a_callback_that_waits_for_a_later_call_times_out(run):
+    assert "On rank 0, a future's callback has held up" in run(waits_in_a_callback, [0, 0])[0]
+
+
+def waits_in_a_callback(rank, size):
+    os.environ["KUNGFU_STALL_WARNING"] = "0.1"
+    init(rank, size)
+    group, later = dist.new_group(), torch.futures.Future()
+    if rank == 1:  # Late, so that rank 0 attaches its callbacks before their calls end.
+        dist.barrier()
+        assert_sums(size, group)
+        with pytest.raises(kf.CollectiveTimeoutError, match="on rank 0, a future's callback"):
+            dist.barrier(group)
+    else:
+        futures = [dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()]
+        futures += [dist.barrier(group, async_op=True).get_future() for _ in range(2)]
+        chains = [future.then(lambda _: later.wait().wait()) for future in futures[:2]]
+        later.set_result(futures[2])
+        group.set_timeout(timedelta(seconds=0.2))  # The calls themselves keep the longer one.
+        dist.barrier()
+        for future in (*chains, futures[2]):
+            with pytest.raises(RuntimeError, match="must not wait for a later call"):
+                future.wait()
+    assert_sums(size)
+
+
+def test_a_stuck_callback_holds_up_neither_its_own_work_nor_an_abort(run):
+    run(stuck_callbacks, [0, 0])
+
+
+def stuck_callbacks(rank, size):
+    init(rank, size)
+    waited, aborted = dist.new_group(), dist.new_group()
+    if rank == 1:
+        for group in (waited, aborted):
+            dist.barrier()
+            dist.barrier(group)
+        return dist.barrier()
+    work, released = dist.barrier(waited, async_op=True), threading.Event()
+    chain = work.get_future().then(lambda _: released.wait())
+    waited.set_timeout(timedelta(seconds=0.2))
+    dist.barrier()
+    assert work.wait() and not chain.done()
+    released.set()
+    assert chain.wait()
+    with pytest.raises(kf.CollectiveTimeoutError, match="a future's callback"):
+        dist.barrier(waited)
+
+    first, later = (dist.barrier(aborted, async_op=True).get_future() for _ in range(2))
+    chain = first.then(lambda _: later.wait())
+    dist.barrier()
+    first.wait()
+    aborted.abort()
+    assert chain.done()
+    with pytest.raises(RuntimeError):
+        chain.wait()
+    dist.barrier()
+
+
 @pytest.mark.parametrize(("how", "status"), [("raises", 1), ("interrupted", -signal.SIGINT)])
 def test_a_script_ends_cleanly_with_calls_open(run, how, status):
     _, other = run(ends_with_calls_open, [status, 1], how)
@@ -222,6 +284,12 @@ def ends_with_calls_open(rank, size, how):
         signal.setitimer(signal.ITIMER_REAL, 0.1)
         dist.barrier()
     raise ValueError("a mistake in the script")
+
+
+def test_a_torch_that_refuses_the_backend_can_still_be_imported(caplog):
+    with mock.patch.object(dist.Backend, "register_backend", side_effect=TypeError("no devices")):
+        register()
+    assert "refused the kungfu backend: TypeError('no devices')" in caplog.text
 
 
 def test_the_entry_point_may_be_imported_before_torch():

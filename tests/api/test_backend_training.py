@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -106,6 +107,10 @@ def shared_buckets(rank, size):
         assert_close(weights(model), weights(expected))
         assert own.data_ptr() == address
     assert dist.group.WORLD._runner.arena.locate(model.module[2].weight.grad.data_ptr(), 8) >= 0
+    with mock.patch.object(torch.UntypedStorage, "_swap_data_ptr_", side_effect=TypeError) as swap:
+        train(model := DistributedDataParallel(wide()), partial(loss, rank=rank))
+    assert swap.called
+    assert_close(weights(model), weights(expected))
 
 
 def hooks(rank, size):
