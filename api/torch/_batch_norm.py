@@ -35,6 +35,12 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
                 if child is not None:
                     module.add_module(name, cls.convert(child, group=group))
             return module
+        plain = _BatchNorm, torch.nn.SyncBatchNorm, SyncBatchNorm
+        if all(type(module).forward is not kind.forward for kind in plain):
+            raise TypeError(
+                f"a {type(module).__name__} has a forward() of its own, which converting would "
+                "drop. Build that layer from a SyncBatchNorm instead."
+            )
         if any(map(torch.nn.parameter.is_lazy, (module.weight, module.running_mean))):
             raise ValueError("this lazy batch norm has no size yet. Run a forward pass first.")
         options = module.eps, module.momentum, module.affine, module.track_running_stats

@@ -9,7 +9,11 @@ from typing import Any
 import torch
 
 from kungfu import CollectiveTimeoutError, Group, Handle, MismatchError
+from kungfu._handle import CollectiveHandle
 from kungfu.collective._errors import name_ranks
+from kungfu.collective._operations import Operation, Request
+from kungfu.collective._running import Task
+from kungfu.collective._signature import Signature
 from kungfu.torch._broadcast import (
     broadcast_optimizer_state,
     broadcast_parameters,
@@ -109,8 +113,11 @@ def _finish(handle: Handle[Any]) -> None:
 
 
 def _match(ledger: Ledger, call: Call, vote: Any) -> Handle[Any]:
-    if call.method == "barrier" or not call.has_stand_in:
-        # A barrier matches no other call, so those that need this rank raise at once.
+    if not call.has_stand_in:
+        refusal: Handle[Any] = CollectiveHandle(task := Task(ledger.group._engine, _refuse(call)))
+        task.start(background=True)
+        return refusal
+    if call.method == "barrier":
         return ledger.group.barrier_async(name=call.name)
     tensors = []
     for dtype_name, shape in call.arrays:
@@ -121,6 +128,11 @@ def _match(ledger: Ledger, call: Call, vote: Any) -> Handle[Any]:
     start = ledger.function(call, background=True)
     handle: Handle[Any] = start(x if vote is None else vote, name=call.name, **call.options)
     return handle
+
+
+def _refuse(call: Call) -> Operation[None]:
+    """Matches no other call, so those that need this rank raise at once."""
+    yield Request(Signature("join"), name=call.name)
 
 
 def _neutral(op: str | None, dtype: Any) -> Any:

@@ -6,6 +6,7 @@ the joined rank pass over those that it has made already. Until a rank joins, no
 """
 
 import queue
+import re
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -15,10 +16,10 @@ import msgpack
 import torch
 
 from kungfu import Group, Handle, MismatchError, _state
-from kungfu.collective._errors import name_ranks
 from kungfu.torch import _adasum
 
 _CHANNEL = "kungfu.torch.join"
+_JOINED = re.compile(r"(rank \d+) called join\b")
 # Bounds the memory of scripts that put the step number in their names.
 _NAMES_REMEMBERED = 1 << 16
 
@@ -49,7 +50,9 @@ class Pending(Handle[Any]):
         try:
             result = self._inner.wait(timeout=timeout)
         except Exception as error:
-            self._ledger.close(self._call, error)
+            # If only the wait has ended, a rank that joins later must still hear of the call.
+            if self._inner.done():
+                self._ledger.close(self._call, error)
             raise
         self._ledger.close(self._call)
         return result
@@ -108,10 +111,10 @@ class Ledger:
     def close(self, call: Call, error: BaseException | None = None) -> None:
         with self._lock:
             self._open.pop(call[:2], None)
-            joined = set(self._joined)
-        if isinstance(error, MismatchError) and joined and not call.has_stand_in:
+        # Read from the error, which may arrive before the news that the rank has joined.
+        if isinstance(error, MismatchError) and (found := _JOINED.search(str(error))):
             raise MismatchError(
-                f"{call.method} needs every rank, but join() was called by {name_ranks(joined)}. "
+                f"{call.method} needs every rank, but join() was called by {found[1]}. "
                 "Make this call after join()."
             ) from error
 

@@ -67,12 +67,22 @@ class Distributed:
         # Reducing here makes every rank skip the same steps and keep the same scale.
         if not self._skips_synchronize:
             self._reduce(stepping=False)
-        inherited = getattr(super(), "_step_supports_amp_scaling", False)
-        return vars(self).get("_step_supports_amp_scaling", inherited)
+            self._reducer.expect_skip_if_overflowed()
+        return self._is_fused or self._must_step_after_overflow()
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: Any) -> None:
         vars(self)["_step_supports_amp_scaling"] = value
+
+    @property
+    def _is_fused(self) -> Any:
+        """Whether the plain optimizer unscales and skips by itself."""
+        inherited = getattr(super(), "_step_supports_amp_scaling", False)
+        return vars(self).get("_step_supports_amp_scaling", inherited)
+
+    def _must_step_after_overflow(self) -> bool:
+        """For steps on local gradients, which the other ranks would otherwise wait in."""
+        return False
 
     def __dir__(self) -> list[str]:
         # Debuggers read every attribute that is listed, on one rank.
@@ -96,7 +106,8 @@ class Distributed:
         elif options.get("closure") is not None:
             options["closure"] = self._reducing(options["closure"])
         else:
-            self._reduce(stepping=True)
+            # A fused optimizer is stepped even after an overflow, and told to skip by itself.
+            self._reduce(stepping=not getattr(self, "found_inf", None))
         result = step(*args, **options)
         self._reducer.note_step()
         return result

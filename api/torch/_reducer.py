@@ -10,6 +10,7 @@ Everything that must be the same on all ranks is decided from the vote, never fr
   makes them, and a step that brings a new parameter makes them anew.
 """
 
+import cmath
 import logging
 import weakref
 from collections.abc import Callable
@@ -88,6 +89,12 @@ class Reducer:
 
     def note_step(self) -> None:
         self._results = None
+
+    def expect_skip_if_overflowed(self) -> None:
+        """No step will mark such results as spent, and the next may be written over them."""
+        sums = [grad.detach().sum() for grad in self._results or () if grad is not None]
+        if not all(cmath.isfinite(total.item()) for total in sums):
+            self._become_local()
 
     def note_zero_grad(self) -> None:
         self._results = None

@@ -14,6 +14,7 @@ import torch
 
 from kungfu.torch._watching import (
     Lodger,
+    can_watch,
     has_aliases,
     is_unwritten,
     mark,
@@ -34,8 +35,10 @@ class Slot:
         self._source, self._result, self._predivide = source, result, predivide
         # The tensor that was last given our memory. The script may have kept it.
         self._guest: weakref.ref[Any] | None = None
+        self._can_watch = can_watch()
         # A gradient that the script also reaches through another tensor must stay where it is.
-        self._pinned = weakref.ref(parameter.grad) if has_aliases(parameter.grad) else None
+        is_pinned = self._can_watch and has_aliases(parameter.grad)
+        self._pinned = weakref.ref(parameter.grad) if is_pinned else None
         self.forget()
 
     def forget(self) -> None:
@@ -98,7 +101,7 @@ class Slot:
     def vacate(self) -> None:
         guest, self._guest = self._guest and self._guest(), None
         if guest is not None:
-            move_out(guest)
+            move_out(guest, marked=self._can_watch)
 
     def _is_guest(self, grad: Any) -> bool:
         return grad is not None and self._guest is not None and self._guest() is grad
@@ -109,7 +112,7 @@ class Slot:
 
     def _is_movable(self, grad: Any) -> bool:
         """False for a part of a larger tensor, through which the script may read and write it."""
-        if grad.is_sparse or grad.requires_grad or grad.is_inference():
+        if not self._can_watch or grad.is_sparse or grad.requires_grad or grad.is_inference():
             return False
         if (grad.shape, grad.device) != (self._source.shape, self._source.device):
             return False

@@ -44,4 +44,10 @@ def start_compressed(
         grad = torch.zeros_like(parameter, dtype=gradient_dtype(parameter))
     compressed, context = compressor.compress(grad.detach().to_dense() / predivide)
     handle = ledger.start("all_reduce", compressed, op=op, name=name)
-    return lambda: compressor.decompress(handle.wait(), context) * predivide
+
+    def finish() -> Any:
+        # Fused optimizers need a gradient laid out as its parameter is.
+        result = torch.empty_like(parameter, dtype=gradient_dtype(parameter))
+        return torch.mul(compressor.decompress(handle.wait(), context), predivide, out=result)
+
+    return finish

@@ -209,6 +209,31 @@ def check_adasum():
     assert_trained_alike(model, replicas[0])
 
 
+def check_adasum_when_one_rank_overflows():
+    """That rank adds no change, as if it had no gradients, and misses no call."""
+
+    def train(scaled, fused=False, unscales=False):
+        model, scaler = Heads(torch.float32), torch.amp.GradScaler("cpu", enabled=scaled)
+        plain = torch.optim.SGD(model.parameters(), lr=0.1, fused=fused)
+        optimizer = hvd.DistributedOptimizer(plain, op=hvd.Adasum)
+        for step in range(3):
+            optimizer.zero_grad()
+            loss = scaler.scale(loss_of(model, hvd.rank(), step))
+            if hvd.rank() != step:
+                loss.backward()
+            elif scaled:
+                (loss * torch.inf).backward()
+            if unscales:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+        return model
+
+    expected = train(scaled=False)
+    for options in ({}, {"unscales": True}, {"fused": True}):
+        assert_trained_alike(train(scaled=True, **options), expected, 1e-6)
+
+
 def check_process_sets():
     rank, x = hvd.rank(), torch.tensor([float(hvd.rank())])
     assert (EVEN.ranks, EVEN.size(), EVEN.included()) == ([0, 2], 2, rank % 2 == 0)

@@ -300,6 +300,30 @@ def check_calls_while_a_rank_has_joined():
         assert kt.join() != 1
 
 
+def check_joining_after_a_wait_gave_up():
+    handle = None
+    if kf.rank() == 0:
+        handle = kt.ops.inplace_all_reduce_async_op(x := torch.ones(1), "polled")
+        with pytest.raises(TimeoutError):
+            handle.wait(timeout=0)
+    kf.barrier(name="gave up")
+    if handle is not None:
+        handle.wait(timeout=20)
+        assert x.item() == 1
+    kt.join()
+
+
+def test_converting_drops_no_activation():
+    class WithActivation(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    with pytest.raises(TypeError, match="WithActivation has a forward"):
+        kt.SyncBatchNorm.convert(nn.Sequential(WithActivation(2)))
+    for kind in (nn.SyncBatchNorm, hvd.SyncBatchNorm):
+        assert type(kt.SyncBatchNorm.convert(kind(2))) is kt.SyncBatchNorm
+
+
 @pytest.mark.parametrize(
     ("own", "visible", "index"), [("5", "5", 0), ("5", "4,5,6", 1), ("2", None, 2), (None, "7", 0)]
 )

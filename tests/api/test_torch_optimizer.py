@@ -12,6 +12,7 @@ import random
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -23,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
+from kungfu.torch import _watching
 from support import BIN, ROOT
 from support.nursery import fork_job
 from support.training import (
@@ -202,6 +204,36 @@ def check_gradients_that_the_script_keeps():
         compare(under_other_names, wrap)
 
 
+def check_a_torch_whose_private_calls_differ():
+    """Only rank 0 has it, so the ranks also differ in when they send."""
+
+    def loop(job, model):
+        optimizer, kept = job.wrap(sgd(model.parameters())), []
+        for step in range(4):
+            optimizer.zero_grad(set_to_none=step != 2)
+            job.mean(lambda r: loss_of(model, r, step, "AB"[r])).backward()
+            model.body[0].bias.grad.data.mul_(0.5)
+            optimizer.step()
+            kept.append(model.heads["B"].bias.grad)
+        return kept
+
+    for owner, name, stand_in in [
+        (torch, "_lazy_clone", None),
+        (torch._C, "_is_cow_tensor", lambda tensor: True),
+        (torch._C, "_storage_Use_Count", lambda storage: 2),
+        (_watching, "_untraced", nullcontext),
+    ]:
+        _watching.can_watch.cache_clear()
+        with (
+            mock.patch.object(owner, name, getattr(owner, name) if kf.rank() else stand_in),
+            mock.patch.object(logging.getLogger("kungfu"), "warning") as warning,
+        ):
+            compare(loop, SMALL_BUCKETS)
+            compare(loop, IN_PLACE)
+        assert warning.call_count == (kf.rank() == 0)
+    _watching.can_watch.cache_clear()
+
+
 def check_a_compiled_model():
     def loop(job, model):
         optimizer = job.wrap(sgd(model.parameters()))
@@ -291,16 +323,36 @@ def check_grad_scaler():
 
 
 def check_an_overflow_that_one_rank_saw_alone():
-    model, scaler = Heads(torch.float32), torch.amp.GradScaler("cpu")
-    optimizer, before = SMALL_BUCKETS(sgd(model.parameters())), weights(model)
-    with pytest.raises(kf.MismatchError, match=r"synchronize\(\) before scaler.unscale_"):
-        for step in range(2):
-            optimizer.zero_grad()
-            scaler.scale(loss_of(model, 0, step) * (torch.inf if kf.rank() else 1)).backward()
-            scaler.unscale_(optimizer)
+    for fused in (False, True):
+        model, scaler = Heads(torch.float32), torch.amp.GradScaler("cpu")
+        optimizer = SMALL_BUCKETS(torch.optim.SGD(model.parameters(), lr=0.1, fused=fused))
+        before = weights(model)
+        with pytest.raises(kf.MismatchError, match=r"synchronize\(\) before scaler.unscale_"):
+            for step in range(2):
+                optimizer.zero_grad()
+                scaler.scale(loss_of(model, 0, step) * (torch.inf if kf.rank() else 1)).backward()
+                scaler.unscale_(optimizer)
+                scaler.step(optimizer)
+                scaler.update()
+        assert torch.equal(weights(model), before)
+
+
+def check_master_weights_after_a_skipped_step():
+    """Their gradients are overwritten in place, with no backward pass or zero_grad to show it."""
+
+    def loop(job, masters):
+        optimizer, scaler = job.wrap(sgd(masters.parameters()), None), torch.amp.GradScaler("cpu")
+        for step in range(4):
+            model = copy.deepcopy(masters)
+            loss = job.mean(lambda r: loss_of(model, r, step))
+            scaler.scale(loss * (torch.inf if step == 1 else 1)).backward()
+            for master, own in zip(masters.body.parameters(), model.body.parameters(), strict=True):
+                master.grad = own.grad if master.grad is None else master.grad.copy_(own.grad)
             scaler.step(optimizer)
             scaler.update()
-    assert torch.equal(weights(model), before)
+
+    compare(loop, SMALL_BUCKETS)
+    compare(loop, SUMMING, divisor=1)
 
 
 def check_schedulers_and_step_hooks():
@@ -426,7 +478,9 @@ def check_memory_formats_and_odd_parameters():
     torch.manual_seed(0)
     convolution = nn.Conv2d(3, 4, 2).double().to(memory_format=torch.channels_last)
     others = [torch.randn(3, dtype=torch.complex128), torch.ones(()).double(), torch.ones(0, 2)]
-    compare(loop, SMALL_BUCKETS, model=nn.ModuleList([convolution, nn.ParameterList(others)]))
+    for wrap in (SMALL_BUCKETS, partial(SMALL_BUCKETS, compression=hvd.Compressor)):
+        model = copy.deepcopy(nn.ModuleList([convolution, nn.ParameterList(others)]))
+        compare(loop, wrap, model=model)
 
 
 def check_sparse_gradients():

@@ -10,7 +10,7 @@ import kungfu.torch
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of
 from kungfu.horovod._reduce_ops import Average, op_name
 from kungfu.horovod.torch._compression import Compression, for_optimizer
-from kungfu.torch._ledger import ledger_of
+from kungfu.torch._ledger import ledger_of, resolve_group
 from kungfu.torch._optimizer import Distributed, distribute
 from kungfu.torch._reducer import Options
 
@@ -24,9 +24,17 @@ class _Adasum(Distributed):
     def _reduce(self, **options: Any) -> None:
         """Gradients stay local."""
 
+    @property
+    def _is_alone(self) -> bool:
+        group = self._reducer.group
+        return (group is not None and not group) or resolve_group(group).size() == 1
+
+    def _must_step_after_overflow(self) -> bool:
+        return not self._is_alone
+
     def _step_together(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         group = self._reducer.group
-        if (group is not None and not group) or ledger_of(group).group.size() == 1:
+        if self._is_alone:
             return step(*args, **options)
         if self._skips_synchronize:
             raise ValueError(
@@ -34,7 +42,7 @@ class _Adasum(Distributed):
             )
         parameters = [p for each in self.param_groups for p in each["params"] if p.requires_grad]
         starts = [parameter.detach().clone() for parameter in parameters]
-        loss = step(*args, **options)
+        loss = self._step_unless_overflowed(step, *args, **options)
         with torch.no_grad():
             pairs = list(zip(parameters, starts, strict=True))
             packed = [self._compression.compress(parameter - start) for parameter, start in pairs]
@@ -42,6 +50,23 @@ class _Adasum(Distributed):
             for (parameter, start), change, (_, ctx) in zip(pairs, changes, packed, strict=True):
                 parameter.copy_(start.add_(self._compression.decompress(change, ctx)))
         return loss
+
+    def _step_unless_overflowed(
+        self, step: Callable[..., Any], /, *args: Any, **options: Any
+    ) -> Any:
+        """Does with what a GradScaler has left here as a fused optimizer would."""
+        state = vars(self)
+        if "found_inf" not in state or self._is_fused:
+            return step(*args, **options)
+        found_inf, scale = state["found_inf"], state["grad_scale"]
+        if found_inf:
+            return None
+        if scale is not None:
+            for parameter in (p for each in self.param_groups for p in each["params"]):
+                if parameter.grad is not None:
+                    parameter.grad.detach().div_(scale.to(parameter.device))
+        state.update(found_inf=None, grad_scale=None)
+        return step(*args, **options)
 
 
 def DistributedOptimizer(
