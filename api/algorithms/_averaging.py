@@ -34,6 +34,7 @@ class AdaptiveSGD(SynchronousAveraging):
     def __init__(self, change_step: int, alpha: float = 0.1, *, group: Group | None = None) -> None:
         super().__init__(alpha, group=group)
         self.change_step = check_count(change_step, "change_step", 0)
+        self._first_step_in_group = 0
 
     @property
     def needs_gradients(self) -> bool:
@@ -41,14 +42,19 @@ class AdaptiveSGD(SynchronousAveraging):
 
     @property
     def needs_weights_before(self) -> bool:
-        return self.step <= self.change_step
+        return self.step < self.change_step or self.needs_same_optimizer_state
 
     @property
     def needs_same_optimizer_state(self) -> bool:
-        return self.step == self.change_step
+        # Again after a resize, when ranks may have rolled back to different steps.
+        return self.step == max(self.change_step, self._first_step_in_group)
 
     def _settings(self) -> dict[str, Any]:
         return {"change_step": self.change_step, "alpha": self.alpha}
+
+    def _enter(self, group: Group) -> None:
+        super()._enter(group)
+        self._first_step_in_group = self.step
 
     def _before(self, group: Group, weights: Flat) -> None:
         if self.step < self.change_step:

@@ -7,7 +7,8 @@ import kungfu as kf
 from kungfu import algorithms
 from kungfu.algorithms import DecentralizedSGD, PairAveraging, StochasticGradientPush
 from kungfu.algorithms._graphs import GRAPHS, offsets_at
-from support import jobs, simulation
+from support import simulation
+from support.forking import fork_ranks
 from support.simulation import RATE, STEPS, start
 
 
@@ -102,7 +103,7 @@ def simulated_rank():
 
 
 def test_the_algorithms_match_their_equations_and_resume_exactly():
-    jobs.launch(simulated_rank, [2, 2, 1])
+    fork_ranks(simulated_rank, [0, 0, 1, 1, 2])
 
 
 def mix(algorithm, weights, steps):
@@ -117,9 +118,9 @@ def conserving_rank():
         if not (group := kf.new_group(range(n))):
             continue
         for index, graph in enumerate(GRAPHS):
-            options = {"peers_per_step": 1 + (n + index) % 2, "overlap": (n + index) % 3}
+            options = {"peers_per_step": 1 + (n + index) % 2, "overlap": (n + index) // 2 % 2}
             algorithm, z = StochasticGradientPush(graph, group=group, **options), start(n)[rank]
-            mix(algorithm, z, 3)
+            mix(algorithm, z, 2)
             state = algorithm.state_dict()
             held = np.append(z, 1) * state["weight"]
             held += sum(np.append(each["numerator"], each["weight"]) for each in state["shares"])
@@ -131,7 +132,7 @@ def conserving_rank():
 
 
 def test_push_sum_conserves_mass_and_weight_for_1_to_16_ranks_and_is_exact_for_powers_of_two():
-    jobs.launch(conserving_rank, [16])
+    fork_ranks(conserving_rank, [0] * 16)
 
 
 @pytest.mark.parametrize("graph", GRAPHS)

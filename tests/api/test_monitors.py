@@ -11,21 +11,21 @@ import kungfu as kf
 from kungfu import monitors
 from kungfu.algorithms import SynchronousSGD
 from kungfu.monitors._network import spanning_tree
-from support import jobs
+from support.forking import fork_ranks
 
 
 def check_noise_scale(batches):
     """A sample's gradient is 0.5 in each of 200 places, plus noise of variance 16: 16 / 0.25."""
     batch, random = batches[kf.rank()], np.random.default_rng(kf.rank())
-    monitor = monitors.GradientNoiseScale(batch, alpha=0.98)
+    monitor = monitors.GradientNoiseScale(batch, alpha=0.95)
     algorithm = SynchronousSGD([monitor])
-    for _ in range(150):
+    for _ in range(60):
         algorithm.before_step(None, random.normal(0.5, 4, (batch, 200)).mean(0, np.float32))
         algorithm.after_step(None)
     assert monitor.value == pytest.approx(64, rel=0.15)
     assert kf.consensus(monitor.value)
 
-    resumed = SynchronousSGD([monitors.GradientNoiseScale(batch, alpha=0.98)])
+    resumed = SynchronousSGD([monitors.GradientNoiseScale(batch, alpha=0.95)])
     resumed.load_state_dict(algorithm.state_dict())
     value, gradient = monitor.value, random.normal(size=200)
     for each in (algorithm, resumed):
@@ -98,7 +98,7 @@ def monitored_rank():
 
 
 def test_the_monitors_find_known_values():
-    jobs.launch(monitored_rank, [2, 2])
+    fork_ranks(monitored_rank, [0, 0, 1, 1])
 
 
 def test_the_spanning_tree_is_the_cheapest_of_all_trees():

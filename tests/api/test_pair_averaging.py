@@ -9,7 +9,7 @@ import psutil
 
 import kungfu as kf
 from kungfu.algorithms import PairAveraging
-from support import jobs
+from support.forking import fork_ranks
 
 PAUSED, FROZEN, KILLED, FINISHED = 1, 2, 3, 4
 
@@ -79,7 +79,4 @@ def troubled_rank():
 
 
 def test_no_peer_stalls_a_rank_or_pulls_it_back():
-    with jobs.ranks(troubled_rank, [0, 0, 1, 0, 1]) as ranks:
-        for rank in (0, PAUSED, FROZEN, FINISHED):
-            ranks[rank].succeed()
-            assert ranks[rank].output == ""
+    assert fork_ranks(troubled_rank, [0, 0, 1, 0, 1], [0, 0, 0, -signal.SIGKILL, 0]) == [""] * 5

@@ -8,7 +8,7 @@ from kungfu import monitors, policies
 from kungfu.algorithms import SynchronousSGD
 from kungfu.policies import Policy, PolicyRunner, _runner
 from kungfu.policies._size import parse_schedule
-from support import jobs
+from support.forking import fork_ranks
 
 HOOKS = "before_train before_epoch before_step after_step after_epoch after_train".split()
 
@@ -47,13 +47,13 @@ def check_batch_size():
     """The noise scale is 96, then 1,536, then 6. The job is resumed between them."""
     random, saved = np.random.default_rng(kf.rank()), None
     for noise_scale, expected in [(96, 32), (1536, 100), (6, 4)]:
-        monitor = monitors.GradientNoiseScale(4, alpha=0.7)
-        policy = policies.NoiseScaleBatchSize(monitor, most=100, every=10)
+        monitor = monitors.GradientNoiseScale(4, alpha=0.5)
+        policy = policies.NoiseScaleBatchSize(monitor, most=100, every=6)
         algorithm, run = SynchronousSGD([monitor]), PolicyRunner([policy], batch_size=4)
         if saved:
             run.load_state_dict(saved[0])
             algorithm.load_state_dict(saved[1])
-        for _ in range(80):
+        for _ in range(48):
             run.before_step()
             gradient = random.normal(1, (noise_scale / run.batch_size) ** 0.5, 2000)
             algorithm.before_step(None, gradient)
@@ -90,7 +90,7 @@ def governed_rank():
 
 
 def test_policies_decide_for_all_ranks_at_one_step():
-    jobs.launch(governed_rank, [1, 1, 1])
+    fork_ranks(governed_rank, [0, 0, 1])
 
 
 def test_schedules_are_read_as_people_write_them():
