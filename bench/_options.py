@@ -39,6 +39,7 @@ _USED_BY = {
     "limited_links": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot", "latency"},
     "startup": {"strategy", "compare", "rounds"},
     "memory": {*_CASES, *_CONTENDERS},
+    "straggler": {"parameters", "rounds", "budget"},
     "train": {"parameters", "rounds", "budget"},
     "tune": {"dtype", "rounds", "budget", "plot"},
     "predict": {*_CASES, *_NETWORK, "strategy", "plot"},
@@ -58,7 +59,10 @@ _DEFAULTS = {
     "local_bandwidth": parse_rate("10GB/s"),
 }
 _DEFAULT_SIZES = {"memory": "1G", "limited_links": "64M"}
-_DEFAULTS_BY_MODE = {"train": {"budget": 1.0}}
+_DEFAULTS_BY_MODE = {
+    "train": {"budget": 1.0},
+    "straggler": {"budget": 0.3, "parameters": 1_000_000},
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,6 +73,10 @@ class _Parser(argparse.ArgumentParser):
 def parse_options(argv: Sequence[str]) -> Options:
     options = _parser().parse_args(argv)
     options.argv = list(argv)
+    if options.straggler and not options.train:
+        raise UsageError("--straggler needs --train")
+    if options.straggler and options.np is None and not options.hosts:
+        options.np = 4
     options.mode = next((mode for mode in _USED_BY if getattr(options, mode, None)), "time")
     for name in sorted(set().union(*_USED_BY.values()) - _USED_BY[options.mode]):
         if getattr(options, name) is not None:
@@ -127,7 +135,7 @@ def _check_ranks(options: Options) -> None:
         raise UsageError(f"{flag} lays out hosts of its own. Leave out -H")
     if options.limited_links and not 2 <= options.np <= _MOST_NAMESPACES:
         raise UsageError(f"--limited-links takes -np from 2 to {_MOST_NAMESPACES}")
-    if options.mode in ("tune", "predict") and options.np < 2:
+    if options.mode in ("tune", "predict", "straggler") and options.np < 2:
         raise UsageError(f"{_flag(options.mode)} needs -np 2 or more")
 
 
@@ -151,7 +159,9 @@ def _parser() -> _Parser:
     add("--model", choices=MODELS, help="a model's gradients, one call for each")
     add("--dtype", choices=DTYPES, metavar="TYPE", help=f"{', '.join(DTYPES)} (default float32)")
     add("--parameters", type=_checked(parse_parameters), metavar="COUNT",
-        help="the rough size of the model of --train (default 25M)")
+        help="the rough size of the model of --train (default 25M, or 1M with --straggler)")
+    add("--straggler", action="store_true",
+        help="with --train: make one rank, by default of 4, five times slower")
 
     add = parser.add_argument_group("contenders").add_argument
     add("--compare", type=_checked(_peers), metavar="LIST",

@@ -27,7 +27,7 @@ def print_report(report: Report) -> None:
     for collective, group in itertools.groupby(report.rows, lambda row: row.get("collective")):
         rows = list(group)
         subject = f"{collective} of {rows[0]['dtype']}" if collective else "a trivial job"
-        if report.mode == "train":
+        if report.mode in ("train", "straggler"):
             subject = "a training step"
         rounds = report.settings.get("rounds")
         method = f", {rounds} round{'s' * (rounds > 1)}" if rounds else ""
@@ -73,6 +73,15 @@ def _columns(mode: str, rows: list[Row]) -> _Columns:
             "p99\nms": _scaled("p99_seconds", 1e3),
             "added\nms": _scaled("added_seconds", 1e3),
             "added /\nGloo's": _scaled("added_over_gloo", 1),
+        }
+    if mode == "straggler":
+        return {
+            "contender": names["contender"],
+            "steps/s,\nno straggler": _scaled("steps_per_second", 1),
+            "steps/s,\nbeside one": _scaled("steps_per_second_beside_straggler", 1),
+            "kept\n%": _scaled("kept", 100),
+            "straggler's\nsteps/s": _scaled("stragglers_steps_per_second", 1),
+            "exchanges\nper step": _scaled("exchanges_per_step", 1),
         }
     if mode == "memory":
         return names | {

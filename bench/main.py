@@ -10,6 +10,7 @@ from kungfu.bench._options import Options, parse_options
 from kungfu.bench._predict import predict_times
 from kungfu.bench._progress import Progress
 from kungfu.bench._report import Report
+from kungfu.bench._straggler import measure_straggler
 from kungfu.bench._tables import print_report
 from kungfu.bench._timing import measure_on_limited_links, measure_times
 from kungfu.bench._training import measure_training
@@ -23,6 +24,7 @@ _MODES = {
     "startup": measure_startup,
     "memory": measure_memory,
     "train": measure_training,
+    "straggler": measure_straggler,
     "tune": tune,
     "predict": predict_times,
 }

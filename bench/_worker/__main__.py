@@ -21,4 +21,9 @@ if library.startswith("train-"):
     from kungfu.bench._worker._training import TrainingRank
 
     sys.exit(serve(TrainingRank(library.removeprefix("train-"))))
+if library == "straggler":
+    gc.disable()
+    from kungfu.bench._worker._straggler import StragglerRank
+
+    sys.exit(serve(StragglerRank()))
 sys.exit(serve(Rank(load_adapter(library))))

@@ -101,9 +101,12 @@ class _Trainer:
         batches = [self._draw(generator=generator) for generator in self._generators]
         self._inputs, self._targets = torch.cat(batches, dim=1)
 
-    def step(self) -> None:
+    def take_gradients(self) -> None:
         self.optimizer.zero_grad()
         torch.nn.functional.mse_loss(self.model(self._inputs), self._targets).backward()
+
+    def step(self) -> None:
+        self.take_gradients()
         self.optimizer.step()
         self.steps += 1
 
