@@ -7,7 +7,7 @@ HorovodInternalError = KungFuError
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Horovod raises this when an elastic job's hosts change. Here they never do."""
+    """Never raised: a planned change unwinds with an exception that scripts cannot catch."""
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)

@@ -4,7 +4,7 @@ optimizer = kungfu.torch.DistributedOptimizer(optimizer, model.named_parameters(
 kungfu.torch.broadcast_parameters(model)
 """
 
-from kungfu.torch import ops, optimizers
+from kungfu.torch import elastic, ops, optimizers
 from kungfu.torch._batch_norm import SyncBatchNorm
 from kungfu.torch._broadcast import broadcast_optimizer_state, broadcast_parameters, broadcast_state
 from kungfu.torch._collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
@@ -38,6 +38,7 @@ __all__ = [
     "current_local_rank",
     "current_local_size",
     "current_rank",
+    "elastic",
     "get_cuda_index",
     "join",
     "nccl_built",

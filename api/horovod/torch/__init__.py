@@ -33,6 +33,7 @@ from kungfu.horovod._process_sets import (
     remove_process_set,
 )
 from kungfu.horovod._reduce_ops import Adasum, Average, Max, Min, Product, Sum
+from kungfu.horovod.torch import elastic
 from kungfu.horovod.torch._allreduce import (
     allreduce,
     allreduce_,
@@ -112,6 +113,7 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
