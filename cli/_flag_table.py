@@ -177,7 +177,8 @@ SECTIONS = {
              "Start the whole job again when a worker fails, or when a batch that the script "
              "reports with kungfu.cmd.monitor_batch_begin lasts longer, as in -auto-recover 10s."),
         Flag("reset-limit", "reset_limit", "N", whole_number(0, 2**31),
-             "Give up after recovering N times, as in -reset-limit 20 (default: no limit)."),
+             "Give up after N restarts, or N recoveries of an elastic job, as in "
+             "-reset-limit 20 (default: no limit)."),
     ],
     "Elastic jobs": ELASTIC,
     "Elastic jobs that follow a config": KUNGFU_ELASTIC,

@@ -1,6 +1,7 @@
 """This launcher's workers: it runs exactly those that the record gives it."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 
 from kungfu.cli import _machine
@@ -17,6 +18,8 @@ from kungfu.cluster.membership import Exited, Record, Registry, Status, Worker
 
 # Peers often notice a failure before the worker has printed its traceback.
 _LAST_WORDS = 2.0
+# A process stuck in a driver can outlast SIGKILL for ever.
+_STOP_TIMEOUT = 10.0
 
 
 @dataclass
@@ -25,7 +28,8 @@ class _Process:
     number: int
     was_member: bool = False
     stop: asyncio.TimerHandle | None = None
-    is_stopped: bool = False
+    abandon_at: float | None = None
+    """Set once it has been told to stop."""
 
 
 class Crew:
@@ -58,6 +62,10 @@ class Crew:
         for worker_id, process in list(self.running.items()):
             if process.berth.failure:
                 del self.running[worker_id]
+            elif process.abandon_at is not None and time.monotonic() > process.abandon_at:
+                del self.running[worker_id]
+                self._supervisor.console.warn(f"worker {worker_id} did not end after SIGKILL")
+                self._link.send(Exited(worker_id, 1))
             else:
                 self._mind(process, record.workers.get(worker_id), record)
 
@@ -79,8 +87,8 @@ class Crew:
     def _stop(self, process: _Process, name: str) -> None:
         if process.was_member:
             self._supervisor.console.warn(f"stopping {name}, which has left the job")
-        process.is_stopped = True
         process.berth.send("stop_worker", worker=process.number)
+        process.abandon_at = time.monotonic() + _STOP_TIMEOUT
 
     def _on_end(self, ended: _machine.Worker) -> None:
         self._supervisor.ended.clear()
@@ -91,7 +99,7 @@ class Crew:
         self.last_status, how = ended.status, describe_status(ended.status)
         if process.stop is not None:
             process.stop.cancel()
-            if ended.status and not process.is_stopped:  # The record no longer cares.
+            if ended.status and process.abandon_at is None:  # The record no longer cares.
                 name = process.berth.host.name
                 self._supervisor.console.warn(f"worker {ended.rank} on {name} {how}")
         process.berth.send("stop_worker", worker=process.number)  # For what it left behind.

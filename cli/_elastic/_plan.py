@@ -128,6 +128,8 @@ def _policy(options: Options) -> Policy:
 def _this_machine(options: Options, plan: Plan) -> Host:
     slots = options.slots_per_host or options.size
     if not plan.is_open and not options.slots_per_host:
+        if options.affinity and not options.max_size:
+            raise UsageError("-affinity divides the CPUs among all slots. Give -max-np")
         slots = options.max_size or max(slots, plan.policy.min_size, _SLOTS_OF_ONE_MACHINE)
     names = [source_address(a) for a in _store_addresses(options) if not is_loopback(a)]
     if options.started_on_each_host:

@@ -63,6 +63,7 @@ def test_go_spelling(argv, values, program):
         ("-min-np 3 -H 127.0.0.1:2 PROG", "needs 1 more than the hosts' 2 slot(s)"),
         ("-w -np 3 -port-range 9000-9001 PROG", "widen -port-range"),
         ("-w -config-server file://cluster.json PROG", "three slashes"),
+        ("-w -affinity PROG", "Give -max-np"),
         ("-w -elastic-mode restart PROG", "expected reload"),
         ("-w --blacklist-cooldown-range 10 PROG", "bad value for -blacklist-cooldown-range"),
         ("-w -self 127.0.0.1 -rendezvous file:///none PROG", "Give -job-id"),
