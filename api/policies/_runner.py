@@ -1,16 +1,19 @@
 """Runs policies' hooks, and makes what any rank proposes happen on all ranks at the same step."""
 
+import logging
 from collections.abc import Iterable, Mapping
-from importlib import import_module
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from kungfu import elastic
 from kungfu._checks import check_count, check_stamp, stamp
 from kungfu._following import adopt_newest, resolve
 from kungfu._group import Group
 from kungfu.collective._strategies import StrategyChoice, resolve_strategy
+
+logger = logging.getLogger("kungfu")
 
 
 class Policy:
@@ -77,7 +80,9 @@ class PolicyRunner:
 
     def before_train(self) -> None:
         """Runs the hooks each time, so that a joiner's or a resumed job's policies see it too."""
-        group = self._world()
+        group = resolve(None)
+        if group is not self._group and not self._enter(group, is_starting=True):
+            return  # We have joined ranks that are in the middle of their loop.
         if not self._is_training:
             self._is_training, self.stopped = True, False
         self._run("before_train")
@@ -140,9 +145,14 @@ class PolicyRunner:
 
     def _world(self) -> Group:
         if (group := resolve(None)) is not self._group:
-            adopt_newest(self, group, self.step, self.epoch, self._is_in_epoch)
-            self._group = group
+            self._enter(group, is_starting=False)
         return group
+
+    def _enter(self, group: Group, *, is_starting: bool) -> bool:
+        """Returns whether all ranks are in `before_train`."""
+        adopt_newest(self, group, self.step, self.epoch, self._is_training, self._is_in_epoch)
+        self._group = group
+        return bool(group.all_reduce(np.array([int(is_starting)]), op="min")[0])
 
     def _run(self, hook: str) -> None:
         for policy in self.policies[:: -1 if hook.startswith("after") else 1]:
@@ -163,7 +173,10 @@ class PolicyRunner:
         if "strategy" in decided:
             group.set_strategy(decided["strategy"])
         if "size" in decided and group.rank() == 0:
-            import_module("kungfu.elastic").propose_size(decided["size"])
+            try:
+                elastic.propose_size(decided["size"])
+            except ValueError as error:  # Hosts come and go, which must not end the training.
+                logger.warning("A policy's proposal was refused. %s", error)
 
 
 _SAVED = "step", "epoch", "samples", "batch_size", "stopped", "_is_training", "_is_in_epoch"

@@ -43,6 +43,12 @@ def check_decisions(agree_every, expected):
     assert (batches, run.samples) == (expected, 3 * sum(expected))
 
 
+def check_a_size_that_cannot_be_had():
+    run = PolicyRunner([policies.ScheduledSize("3:1,4:1")], batch_size=1)
+    for _ in range(3):
+        run.after_step()
+
+
 def check_batch_size():
     """The noise scale is 96, then 1,536, then 6. The job is resumed between them."""
     random, saved = np.random.default_rng(kf.rank()), None
@@ -84,13 +90,16 @@ def governed_rank():
     check_order()
     check_decisions(1, [1, 1, 1, 10, 10])
     check_decisions(4, [1] * 4 + [10] * 4)
+    check_a_size_that_cannot_be_had()
     check_batch_size()
     assert check_strategy(3) == list(range(13, 17))
     assert check_strategy(1.5) == list(range(13, 31))
 
 
 def test_policies_decide_for_all_ranks_at_one_step():
-    fork_ranks(governed_rank, [0, 0, 1])
+    first, *others = fork_ranks(governed_rank, [0, 0, 1])
+    assert first.count("refused. Cannot have 4 workers: the job has a fixed size of 3") == 1
+    assert others == ["", ""]
 
 
 def test_schedules_are_read_as_people_write_them():
