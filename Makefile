@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*)
 
-.PHONY: demo test lint clean
+.PHONY: demo test churn lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kungfu-run -q -np 4 $(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
+
+churn: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m support.churn $(ARGS)
 
 # mypy cannot follow the mapping of folders to packages, so it reads a tree of links.
 lint: $(VENV)/.test

@@ -37,6 +37,7 @@ _NETWORK = ("ranks_per_host", "latency", "bandwidth", "local_latency", "local_ba
 _USED_BY = {
     "time": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot"},
     "limited_links": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot", "latency"},
+    "elastic": {"sizes", "rounds"},
     "startup": {"strategy", "compare", "rounds"},
     "memory": {*_CASES, *_CONTENDERS},
     "straggler": {"parameters", "rounds", "budget"},
@@ -58,7 +59,7 @@ _DEFAULTS = {
     "local_latency": 1e-6,
     "local_bandwidth": parse_rate("10GB/s"),
 }
-_DEFAULT_SIZES = {"memory": "1G", "limited_links": "64M"}
+_DEFAULT_SIZES = {"memory": "1G", "limited_links": "64M", "elastic": "10M"}
 _DEFAULTS_BY_MODE = {
     "train": {"budget": 1.0},
     "straggler": {"budget": 0.3, "parameters": 1_000_000},
@@ -189,6 +190,8 @@ def _parser() -> _Parser:
     add("--train", action="store_true",
         help="time training steps under DDP on Gloo, DDP on kungfu and DistributedOptimizer")
     add("--startup", action="store_true", help="time a trivial job, and count sockets")
+    add("--elastic", action="store_true",
+        help="time the pause of resizes and crashes, with a state of --sizes (default 10M)")
     add("--memory", action="store_true", help="measure extra peak memory (default size 1G)")
     add("--tune", type=_checked(_new_file), metavar="FILE",
         help="write AUTO's thresholds, for kungfu-run -tuning FILE")

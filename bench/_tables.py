@@ -29,6 +29,8 @@ def print_report(report: Report) -> None:
         subject = f"{collective} of {rows[0]['dtype']}" if collective else "a trivial job"
         if report.mode in ("train", "straggler"):
             subject = "a training step"
+        if report.mode == "elastic":
+            subject = "the pause in training"
         rounds = report.settings.get("rounds")
         method = f", {rounds} round{'s' * (rounds > 1)}" if rounds else ""
         kind = "PREDICTED: " if report.mode == "predict" else ""
@@ -82,6 +84,12 @@ def _columns(mode: str, rows: list[Row]) -> _Columns:
             "kept\n%": _scaled("kept", 100),
             "straggler's\nsteps/s": _scaled("stragglers_steps_per_second", 1),
             "exchanges\nper step": _scaled("exchanges_per_step", 1),
+        }
+    if mode == "elastic":
+        return names | {
+            "median\nms": _scaled("seconds", 1e3),
+            "slowest\nms": _scaled("slowest_seconds", 1e3),
+            "collectives": _scaled("collectives", 1),
         }
     if mode == "memory":
         return names | {

@@ -4,6 +4,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from kungfu.bench._elastic import measure_elasticity
 from kungfu.bench._errors import BenchError
 from kungfu.bench._footprint import measure_memory, measure_startup
 from kungfu.bench._options import Options, parse_options
@@ -21,6 +22,7 @@ __all__ = ["main"]
 _MODES = {
     "time": measure_times,
     "limited_links": measure_on_limited_links,
+    "elastic": measure_elasticity,
     "startup": measure_startup,
     "memory": measure_memory,
     "train": measure_training,

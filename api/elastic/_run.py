@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
+
+import numpy as np
 
 from kungfu import _state
 from kungfu._group import Group
@@ -43,6 +45,8 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
             return train()
         if worker.phase % 2:
             raise KungFuError("A function with @kf.elastic.run cannot call another.")
+        if not worker.has_state:
+            _warm_up(state)
         worker.phase += 1
         try:
             return _keep_training(worker, state, train) if worker.await_admission() else None
@@ -85,9 +89,16 @@ def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | 
     return None
 
 
+def _warm_up(state: State) -> None:
+    """A joiner gets the memory of both snapshots now, while the members still train."""
+    for _ in range(2):
+        state._take_snapshot(-1)
+
+
 def _find_source(worker: Worker, state: State, world: Group) -> int:
     """The lowest rank of those survivors that have the newest commit."""
-    facts: list[Any] = world.all_gather_object((worker.phase, worker.has_state, state._commits))
+    own = np.array([worker.phase, worker.has_state, state._commits], np.int64)
+    facts: list[list[int]] = world.all_gather(own).tolist()
     for rank, (phase, _, _) in enumerate(facts):
         if phase != facts[0][0]:
             raise MismatchError(

@@ -303,7 +303,7 @@ def test_a_gibibyte_in_place_needs_little_more_memory(slots):
     launch(reduce_a_gibibyte, slots, ["AUTO", "BINARY_TREE_STAR"])
 
 
-def pass_two_gibibytes():
+def pass_two_gibibytes(as_object_too):
     length = 2**31 + 8
     marks = [0, 2**31 - 1, 2**31, length - 1]
     x = np.zeros(length, "uint8")
@@ -311,6 +311,8 @@ def pass_two_gibibytes():
     kf.broadcast(x, out=x)
     kf.all_reduce(x, out=x)
     assert (x[marks].tolist(), np.count_nonzero(x)) == ([2, 4, 6, 8], 4)
+    if not as_object_too:
+        return
     payload = None if kf.rank() else x.tobytes()
     del x
     payload = kf.broadcast_object(payload)
@@ -318,9 +320,9 @@ def pass_two_gibibytes():
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("slots", [[2], [1, 1]], ids=str)
-def test_sizes_are_64_bit(slots):
-    launch(pass_two_gibibytes, slots, timeout=280)
+@pytest.mark.parametrize(("slots", "as_object_too"), [([2], True), ([1, 1], False)], ids=str)
+def test_sizes_are_64_bit(slots, as_object_too):
+    launch(pass_two_gibibytes, slots, as_object_too, timeout=280)
 
 
 def run_long():

@@ -1,0 +1,121 @@
+"""The programs of support.elastic's jobs. They import little, since each test starts many."""
+
+import hashlib
+import json
+import os
+import sys
+import time
+
+import numpy as np
+
+import kungfu as kf
+
+SAMPLES, FEATURES, BATCH = 101, 8, 12
+_PRIME = 2**61 - 1
+_data = np.sin(np.arange(SAMPLES * (FEATURES + 1)) ** 2).reshape(SAMPLES, -1)
+X, Y = _data[:, :-1], _data[:, -1]
+
+
+def own_id():
+    return int(os.environ["KUNGFU_WORKER_ID"].partition("/")[2])
+
+
+def version():
+    return kf._state.world._session._job.version
+
+
+def report(event, **facts):
+    line = {"event": event, "worker": own_id(), "time": time.monotonic(), **facts}
+    with open(f"{FOLDER}/reports", "ab", buffering=0) as reports:
+        reports.write(json.dumps(line).encode() + b"\n")
+
+
+def exists(name):
+    return os.path.exists(f"{FOLDER}/{name}")
+
+
+def place():
+    return {"version": version(), "rank": kf.rank(), "size": kf.size()}
+
+
+def digest(weights):
+    return hashlib.sha256(weights.tobytes()).hexdigest()[:16]
+
+
+def gradient_and_mark(weights, indices):
+    """The mark is exact. Training forgets an old mistake, but the trail of marks does not."""
+    x, y = X[indices], Y[indices]
+    return np.append(x.T @ (x @ weights - y), sum(index**3 + 1 for index in indices))
+
+
+def take_step(state, total, samples):
+    state.momentum = 0.9 * state.momentum + total[:-1] / samples
+    state.weights -= 0.01 * state.momentum
+    state.trail = (state.trail * 1000003 + int(total[-1])) % _PRIME
+    state.step += 1
+
+
+def new_state(is_founder=True):
+    # A joiner's own values would show in every check, if they got into the job.
+    return kf.elastic.State(
+        step=0 if is_founder else 10**6,
+        weights=np.full(FEATURES, 0.5 if is_founder else np.nan),
+        momentum=np.zeros(FEATURES),
+        trail=0,
+        sampler=kf.elastic.Sampler(SAMPLES, global_batch=BATCH, seed=0 if is_founder else 1),
+    )
+
+
+def replay(steps):
+    """In one process, with no commit and no collective."""
+    state = new_state()
+    while state.step < steps:
+        for indices in state.sampler.steps():
+            take_step(state, gradient_and_mark(state.weights, indices), len(indices))
+            if state.step == steps:
+                break
+    return state.weights.tolist(), state.trail
+
+
+def _loop(state):
+    report("entered", **place(), step=state.step, digest=digest(state.weights))
+    first = state.step
+    while True:
+        for indices in state.sampler.steps():
+            own = np.append(gradient_and_mark(state.weights, indices), exists("stop"))
+            total = kf.all_reduce(own)
+            take_step(state, total[:-1], state.sampler.total)
+            if total[-1]:
+                return
+            # Here a loss leaves half a step to roll back.
+            time.sleep(0.02)
+            kf.barrier()
+            state.commit()
+            if state.step == first + 1:
+                report("stepped", **place(), step=state.step)
+            if exists("verbose"):
+                report("committed", **place(), step=state.step)
+
+
+def train(checkpoints=False):
+    state = new_state(is_founder=os.environ["KUNGFU_INIT_CLUSTER_VERSION"] == "0")
+    if checkpoints:
+        state.checkpoint_to(f"{FOLDER}/checkpoints")
+    try:
+        kf.elastic.run(_loop)(state)
+    except kf.KungFuError as error:
+        report("error", text=str(error))
+        raise
+    if kf.elastic.detached():
+        report("detached", rank=kf.rank(), local_rank=kf.local_rank(), step=state.step)
+        kf.barrier()
+        report("outlived its barrier")
+    weights = state.weights
+    facts = {"digest": digest(weights), "weights": weights.tolist(), "trail": state.trail}
+    report("finished", step=state.step, **facts)
+
+
+if __name__ == "__main__":
+    FOLDER = sys.argv[1]
+    report("started", pid=os.getpid())
+    globals()[sys.argv[2]](*json.loads(sys.argv[3]))
