@@ -91,10 +91,11 @@ def test_every_form_of_call_on_both_kinds_of_array_and_a_model(tmp_path):
 
 
 def test_a_waiting_contender_uses_no_cpu(mpi):
+    of_other_tests = set(psutil.Process().children(recursive=True))
     with running([KungFu(), Mpi(None)], Layout((Host("127.0.0.1", 2),)), 60) as jobs:
         for job in jobs:
             Calls(job, Variant()).measure(Case.of_size("all_reduce", "float32", 4, 2), 1)
-        processes = psutil.Process().children(recursive=True)
+        processes = set(psutil.Process().children(recursive=True)) - of_other_tests
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(0.5)
         assert len(processes) >= 6
