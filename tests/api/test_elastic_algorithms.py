@@ -25,7 +25,7 @@ HOSTS = "-H", "127.0.0.1:2,127.0.0.2:3"
 def make_algorithms():
     return [
         algorithms.SynchronousSGD([monitors.GradientNoiseScale(4, interval=2)]),
-        algorithms.AdaptiveSGD(2),
+        algorithms.AdaptiveSGD(0),  # Its switch would take rank 0's model, not the mean.
         algorithms.SynchronousAveraging(),
         algorithms.LocalSGD(4),
         algorithms.StochasticGradientPush(overlap=2),

@@ -10,8 +10,7 @@ import tempfile
 import time
 from collections import Counter
 
-from support.elastic import SECRET, elastic_job, kill_tree
-from support.services import store_server
+from support.elastic import elastic_job, kill_tree
 
 HOSTS, SLOTS = (1, 2, 3), 2
 _FLAGS = ["-np", SLOTS, "-min-np", 1, "-max-np", len(HOSTS) * SLOTS, "-heartbeat-timeout"]
@@ -62,7 +61,7 @@ class Churn:
             has_hosts = sorted(hosts) == sorted(site.name for site in record.sites)
             return is_whole and has_hosts and len(has_stepped) == len(record.members) and record
 
-        return self.job.until(settled, "settled job", timeout=180)
+        return self.job.until(settled, "settled job", timeout=60)
 
     def await_version(self, record):
         """Returns somewhere in the forming of the next version."""
@@ -115,7 +114,7 @@ class Churn:
 
 
 def churn(folder, events, seed, *, silence="5s", say=lambda text: None):
-    with elastic_job(folder) as job, store_server(job.job_id, SECRET.encode()) as job.url:
+    with elastic_job(folder) as job:
         run = Churn(job, seed)
         run.flags = [*_FLAGS, silence]
         for host in HOSTS:

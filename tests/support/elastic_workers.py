@@ -9,6 +9,8 @@ import time
 import numpy as np
 
 import kungfu as kf
+from kungfu import python as classic
+from kungfu.python.elastic_state import ElasticContext, ElasticState
 
 SAMPLES, FEATURES, BATCH = 101, 8, 12
 _PRIME = 2**61 - 1
@@ -113,6 +115,43 @@ def train(checkpoints=False):
     weights = state.weights
     facts = {"digest": digest(weights), "weights": weights.tolist(), "trail": state.trail}
     report("finished", step=state.step, **facts)
+
+
+def follow_schedule(sizes):
+    """As a script for KungFu would: it has no State, and takes its own from rank 0."""
+    elastic, total, uid = ElasticState(max_progress=len(sizes)), np.zeros(1), classic.uid()
+    while not elastic.stopped():
+        with ElasticContext(elastic) as must_sync:
+            if must_sync:
+                kf.broadcast(total, out=total)
+            step = elastic._progress
+            total += kf.all_reduce(np.array([10.0**step]))
+            if classic.current_rank() == 0 and step + 1 < len(sizes):
+                classic.propose_new_size(sizes[step + 1])
+    assert classic.uid() == uid
+    report("ended", reason=elastic.stop_reason(), total=total[0], uid=uid)
+
+
+def resize_directly():
+    if os.environ["KUNGFU_INIT_CLUSTER_VERSION"] == "0":
+        assert classic.resize() == (False, False)
+        try:
+            classic.resize(99)
+        except ValueError as error:
+            report("refused", text=str(error))
+        report("resized", answer=classic.resize(1), rank=classic.current_rank())
+
+
+def reload_on_schedule(sizes):
+    elastic = ElasticState(max_progress=len(sizes), full_reload=True)
+    first = step = classic.init_progress()
+    while not elastic.stopped():
+        with ElasticContext(elastic):
+            assert kf.all_reduce(np.ones(1)) == sizes[step]
+            step += 1
+            if kf.rank() == 0 and step < len(sizes):
+                classic.propose_new_size(sizes[step])
+    report("ended", reason=elastic.stop_reason(), steps=[first, step])
 
 
 if __name__ == "__main__":
