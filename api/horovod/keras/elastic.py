@@ -1,0 +1,77 @@
+"""Horovod's elastic state and callbacks for Keras."""
+
+from typing import Any
+
+from kungfu._checks import check_count
+from kungfu.horovod._elastic import ObjectState, State, run
+from kungfu.tensorflow._callbacks import Callback
+from kungfu.tensorflow.elastic import prepare
+
+__all__ = [
+    "CommitStateCallback",
+    "KerasState",
+    "ObjectState",
+    "State",
+    "UpdateBatchStateCallback",
+    "UpdateEpochStateCallback",
+    "run",
+]
+
+
+class KerasState(ObjectState):
+    """Keeps a model, its optimizer, and the attributes named here."""
+
+    def __init__(
+        self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
+    ) -> None:
+        own = getattr(model, "optimizer", None)
+        if optimizer is None or optimizer is own:
+            super().__init__(model=prepare(model, None)["model"], **kwargs)
+            self.optimizer = own
+        else:
+            super().__init__(**prepare(model, optimizer), **kwargs)
+
+
+class _OnState(Callback):
+    def __init__(self, state: Any) -> None:
+        super().__init__()
+        self.state = state
+
+
+class CommitStateCallback(_OnState):
+    """Commits after every `batches_per_commit` batches, and after each epoch."""
+
+    def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
+        super().__init__(state)
+        self.batches_per_commit = check_count(batches_per_commit, "batches_per_commit")
+        self._batches = 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        self._batches = 0
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._batches += 1
+        if self._batches % self.batches_per_commit == 0:
+            self.read_back()
+            self.state.commit()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.state.commit()
+
+
+class UpdateBatchStateCallback(_OnState):
+    """Keeps the number of the last batch in `state.batch`, and 0 between epochs."""
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.state.batch = batch
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.state.batch = 0
+
+
+class UpdateEpochStateCallback(_OnState):
+    """Counts completed epochs in `state.epoch`, over all calls of `fit`."""
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.state.epoch += 1

@@ -1,0 +1,145 @@
+"""Horovod's wrappers for a custom training loop. `name` and the `device` and `groups` options have
+no effect: the gradients of a step always travel together.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kungfu.horovod._process_sets import ProcessSet, global_process_set
+from kungfu.horovod._reduce_ops import Average
+from kungfu.horovod.keras._compression import Compression
+from kungfu.horovod.keras._shared import (
+    broadcast_variables,
+    distributed_optimizer,
+    gradient_reduction,
+)
+from kungfu.tensorflow._collectives import Among, all_reduce, is_whole
+from kungfu.tensorflow._gradients import GradientReduction
+from kungfu.tensorflow._graph import plain_python
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Makes a Keras optimizer apply the ranks' average gradient, and returns it."""
+    reduction = gradient_reduction(
+        op, process_set, compression, gradient_predivide_factor, sparse_as_dense
+    )
+    return distributed_optimizer(
+        optimizer, reduction, backward_passes_per_step, average_aggregated_gradients
+    )
+
+
+class _Tape:
+    def __init__(self, tape: Any, reduction: GradientReduction, scales_local: bool) -> None:
+        self._tape, self._reduce, self._scales_local = tape, reduction, scales_local
+        self._local: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tape, name)
+
+    def __enter__(self) -> "_Tape":
+        self._tape.__enter__()
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        self._tape.__exit__(*details)
+
+    def register_local_source(self, source: Any) -> None:
+        """The gradient for `source` will stay on this rank."""
+        self._local.append(_unwrapped(source))
+
+    @plain_python
+    def gradient(self, target: Any, sources: Any, *args: Any, **options: Any) -> Any:
+        flat = tf.nest.flatten(sources)
+        grads = self._tape.gradient(target, flat, *args, **options)
+        flat = [_unwrapped(source) for source in flat]
+        local = [i for i, x in enumerate(flat) if any(x is other for other in self._local)]
+        shared = [i for i, x in enumerate(flat) if i not in local and not is_whole(x)]
+        reduced = self._reduce([grads[i] for i in shared], [flat[i] for i in shared])
+        for index, grad in zip(shared, reduced, strict=True):
+            grads[index] = grad
+        for index in local if self._scales_local else ():
+            if (grad := grads[index]) is not None:
+                size = tf.cast(Among(self._reduce.group).size(), grad.dtype)
+                grads[index] = tf.scalar_mul(1 / size, grad)
+        return tf.nest.pack_sequence_as(sources, grads)
+
+
+def _unwrapped(source: Any) -> Any:
+    return source.value if isinstance(source, keras.Variable) else source
+
+
+def DistributedGradientTape(
+    gradtape: Any,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """A tape whose `gradient` is the average over the ranks."""
+    if not isinstance(gradtape, tf.GradientTape):
+        raise TypeError(f"expected a tf.GradientTape, not {gradtape!r}")
+    reduction = gradient_reduction(
+        op, process_set, compression, gradient_predivide_factor, sparse_as_dense
+    )
+    return _Tape(gradtape, reduction, scale_local_gradients)
+
+
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    variables = list(variables)
+    broadcast_variables(variables, root_rank, process_set)
+    return variables
+
+
+@keras.saving.register_keras_serializable("kungfu")
+class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
+    """Normalises by the statistics of all ranks' batches, whose sizes may differ."""
+
+    def __init__(self, *args: Any, fused: bool = False, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.supports_jit = False
+
+    @plain_python
+    def _moments(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
+        weights = tf.ones_like(inputs)
+        if mask is not None:
+            weights *= tf.cast(mask, inputs.dtype)[..., None]
+
+        def total(*xs: Any) -> Any:
+            sums = [tf.reduce_sum(x, self._reduction_axes, keepdims=True) for x in xs]
+            return tf.unstack(all_reduce(tf.stack(sums), "sum", Among()), len(xs))
+
+        sums, count = total(inputs * weights, weights)
+        mean = tf.math.divide_no_nan(sums, count)
+        # A second pass, because the mean of squares loses the variance of data far from zero.
+        (squares,) = total(tf.square(inputs - mean) * weights)
+        return tf.reshape(mean, [-1]), tf.reshape(tf.math.divide_no_nan(squares, count), [-1])

@@ -1,0 +1,134 @@
+"""Runs one of `kungfu.algorithms` around a Keras optimizer's step.
+
+A step is compiled once, but which arrays the algorithm needs changes from step to step. So the
+step asks first, and copies arrays to the host only in a branch that it takes if they are needed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kungfu.algorithms import Algorithm
+from kungfu.monitors import GradientVariance
+from kungfu.tensorflow import _host
+from kungfu.tensorflow._gradients import Gaps
+from kungfu.tensorflow._optimizer import Apply, Rule, innermost
+
+
+def flatten(arrays: Sequence[Any]) -> Any:
+    """A new array, in float64 if any of them is. None if there are none."""
+    if not arrays:
+        return None
+    dtype = np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32
+    return np.concatenate([np.ravel(x) for x in arrays], dtype=dtype, casting="same_kind")
+
+
+def unflatten(flat: Any, like: Sequence[Any]) -> list[Any]:
+    if not like:
+        return []
+    parts = np.split(flat, np.cumsum([x.size for x in like])[:-1])
+    return [part.reshape(x.shape) for part, x in zip(parts, like, strict=True)]
+
+
+def assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+class Hooked(Rule):
+    algorithm: Algorithm
+
+    def __init__(self, algorithm: Algorithm, on_step: Callable[[], Any] = lambda: None) -> None:
+        self.algorithm, self._on_step = algorithm, on_step
+
+    @_host.plain_python
+    def synchronize(self, variables: Sequence[Any]) -> None:
+        def replace(*weights: Any) -> list[Any]:
+            self.algorithm.synchronize(flat := flatten(weights))
+            return unflatten(flat, weights)
+
+        assign(variables, _host.call(replace, variables, variables))
+
+    def _may_need(self, what: str) -> bool:
+        return getattr(type(self.algorithm), what) is not getattr(Algorithm, what)
+
+    def _step(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
+        weights = variables if self._may_need("needs_weights_before") else []
+        slots = list(optimizer.variables) if self._may_need("needs_same_optimizer_state") else []
+        gaps = Gaps(grads, variables) if self._may_need("needs_gradients") else Gaps([], [])
+        # Ranks that have stepped apart may have different loss scales.
+        scale = getattr(optimizer, "dynamic_scale", None)
+        sent = [_host.as_dense(grad) for grad in gaps.filled]
+        if scale is not None:
+            sent = [grad / ops.cast(scale, grad.dtype) for grad in sent]
+        first_slot = len(weights)
+        first_gradient = first_slot + len(slots)
+
+        def before(*arrays: Any) -> list[Any]:
+            parts = arrays[:first_slot], arrays[first_slot:first_gradient], arrays[first_gradient:]
+            results = self._before(*parts)
+            gaps.note(lambda index: results[first_gradient + index].any())
+            return results
+
+        iterations = innermost(optimizer)._iterations
+        results = _if_needed(self._skip_before, [iterations], before, [*weights, *slots, *sent])
+        assign([*weights, *slots], results[:first_gradient])
+        if sent:
+            grads = results[first_gradient:]
+            if scale is not None:
+                grads = [grad * ops.cast(scale, grad.dtype) for grad in grads]
+            grads = gaps.restore(grads)
+        apply(grads)
+        weights = variables if self._may_need("needs_weights_after") else []
+        assign(weights, _if_needed(self._skip_after, [], self._after, weights))
+
+    def _skip_before(self, iterations: Any) -> bool:
+        algorithm = self.algorithm
+        # A model that was loaded from a file goes on from its optimizer's count.
+        algorithm.step = algorithm.step or int(iterations)
+        algorithm.prepare()
+        if (
+            algorithm.needs_weights_before
+            or algorithm.needs_gradients
+            or algorithm.needs_same_optimizer_state
+        ):
+            return False
+        algorithm.before_step(None)
+        return True
+
+    def _before(self, weights: Any, slots: Any, grads: Any) -> list[Any]:
+        algorithm = self.algorithm
+        if algorithm.needs_same_optimizer_state:
+            slots = [algorithm.prepare().broadcast(slot) for slot in slots]
+        else:
+            slots = [slot.copy() for slot in slots]
+        for monitor in getattr(algorithm, "monitors", ()):
+            if isinstance(monitor, GradientVariance):
+                monitor.sizes = [grad.size for grad in grads]
+        flat_weights, flat_grads = flatten(weights), flatten(grads)
+        algorithm.before_step(flat_weights, flat_grads)
+        self._on_step()
+        return [*unflatten(flat_weights, weights), *slots, *unflatten(flat_grads, grads)]
+
+    def _skip_after(self) -> bool:
+        if self.algorithm.needs_weights_after:
+            return False
+        self.algorithm.after_step(None)
+        return True
+
+    def _after(self, *weights: Any) -> list[Any]:
+        self.algorithm.after_step(flat := flatten(weights))
+        return unflatten(flat, weights)
+
+
+def _if_needed(
+    skip: Callable[..., bool], facts: list[Any], function: _host.Function, arrays: list[Any]
+) -> list[Any]:
+    """`arrays` if `skip(*facts)`, otherwise `function(*arrays)`."""
+    (is_skipped,) = _host.call(lambda *xs: [skip(*xs)], facts, [_host.Spec("bool", ())])
+    if not arrays:
+        return []
+    tensors = [ops.convert_to_tensor(x) for x in arrays]
+    return _host.branch(is_skipped, lambda: tensors, lambda: _host.call(function, tensors, tensors))

@@ -1,0 +1,98 @@
+"""The ranks' mean or sum of a list of gradients, in one call from the training step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kungfu import Group, MismatchError, _state
+from kungfu.tensorflow import _host
+from kungfu.tensorflow._host import Spec, dtype_of, is_sparse
+
+
+class Gaps:
+    """Zeros stand in for a gradient that is None. It is None again if no rank had one."""
+
+    def __init__(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+        self.missing = {index for index, grad in enumerate(grads) if grad is None}
+        pairs = zip(grads, variables, strict=True)
+        self.filled = [ops.zeros_like(v) if grad is None else grad for grad, v in pairs]
+        self._names = {
+            index: getattr(variables[index], "path", f"number {index}") for index in self.missing
+        }
+        self._is_traced = False
+
+    def note(self, others_have: Callable[[int], Any]) -> None:
+        """Called on the host, once the gradients are combined."""
+        found = set(filter(others_have, self.missing))
+        if found and self._is_traced:
+            raise MismatchError(
+                f"Another rank has a gradient for variable {self._names[min(found)]}, and this "
+                "rank's compiled step has none. Use the same variables on every rank."
+            )
+        self.missing -= found
+
+    def restore(self, grads: Sequence[Any]) -> list[Any]:
+        # In eager code `note` has run by now. If it runs later, this answer is already compiled.
+        self._is_traced = True
+        return [None if index in self.missing else grad for index, grad in enumerate(grads)]
+
+
+@dataclass(frozen=True)
+class GradientReduction:
+    op: str = "avg"  # or "sum"
+    group: Callable[[], Group] = _state.join
+    compression: Any = None  # one of Horovod's compressors
+    predivide: float = 1.0
+    sparse_as_dense: bool = False
+
+    def __call__(
+        self, grads: Sequence[Any], variables: Sequence[Any], when: Any = True
+    ) -> list[Any]:
+        """`when` is a boolean tensor, the same on all ranks. If it is false, nothing is sent."""
+        gaps = Gaps(grads, variables)
+        grads = [_host.as_dense(g) if self.sparse_as_dense else g for g in gaps.filled]
+        sparse = [index for index, grad in enumerate(grads) if is_sparse(grad)]
+        dense = [index for index, grad in enumerate(grads) if not is_sparse(grad)]
+        packed = [self._pack(grad.values if is_sparse(grad) else grad) for grad in grads]
+        inputs = [value for value, _ in packed] + [grads[index].indices for index in sparse]
+        outputs = [
+            x if index in dense else Spec(dtype_of(x), (None, *x.shape[1:]))
+            for index, x in enumerate(inputs)
+        ]
+        has_gradient = np.array([i not in gaps.missing for i in range(len(grads))], "float32")
+
+        def combine(is_due: Any, *arrays: Any) -> list[Any]:
+            group = self.group()
+            if not (is_due and group):
+                return [x.copy() for x in arrays]
+            *reduced, used = group.grouped_all_reduce(
+                [*(arrays[index] for index in dense), has_gradient], op=self.op
+            )
+            gaps.note(lambda index: used[index])
+            results = dict(zip(dense, reduced, strict=True))
+            for index, x in enumerate(arrays):
+                if index not in results:
+                    # Slices add up where they are applied, so they are only gathered.
+                    results[index] = group.all_gather(x, concat=True)
+                    if self.op == "avg" and index < len(grads):
+                        results[index] /= group.size()
+            return [results[index] for index in range(len(arrays))]
+
+        results = _host.call(combine, [when, *inputs], outputs)
+        values = [
+            self._unpack(y, context) for y, (_, context) in zip(results, packed, strict=False)
+        ]
+        for index, indices in zip(sparse, results[len(grads) :], strict=True):
+            values[index] = type(grads[index])(values[index], indices, grads[index].dense_shape)
+        return gaps.restore(values)
+
+    def _pack(self, x: Any) -> Any:
+        x = x if self.predivide == 1 else x / self.predivide
+        return (x, None) if self.compression is None else self.compression.compress(x)
+
+    def _unpack(self, x: Any, context: Any) -> Any:
+        x = x if self.compression is None else self.compression.decompress(x, context)
+        return x if self.predivide == 1 else x * self.predivide

@@ -1,0 +1,44 @@
+"""KungFu's ops that change the number of ranks. After a change, broadcast from rank 0."""
+
+from itertools import count
+from typing import Any
+
+import tensorflow as tf
+
+from kungfu import python
+from kungfu.policies._size import parse_schedule
+from kungfu.tensorflow._graph import call, call_for_one, plain_python
+from kungfu.tensorflow.ops._local import stateful
+
+
+@plain_python
+def resize(n: Any) -> Any:
+    """Every rank calls it, and rank 0's `n` counts. Gives whether the job changed."""
+    return call_for_one(lambda size: python.resize(size.item())[0], [n], tf.bool)
+
+
+@plain_python
+def resize_cluster_from_url() -> tuple[Any, Any]:
+    """Makes the change that has been asked for, if any. Gives (changed, detached)."""
+    changed, detached = call(python.resize, [], [tf.TensorSpec((), tf.bool)] * 2)
+    return changed, detached
+
+
+@plain_python
+def step_based_schedule(config: str, step: Any = None) -> Any:
+    """The size that "size:steps,size:steps" gives `step`, or 1 past its end.
+
+    Without `step`, it counts the times that the graph has run.
+    """
+    stages, runs = parse_schedule(config), count()
+
+    def size_at(step: Any) -> int:
+        left = int(step)
+        for size, steps in stages:
+            if (left := left - steps) < 0:
+                return size
+        return 1
+
+    if step is None:
+        return stateful("step_based_schedule", lambda: size_at(next(runs)), [], tf.int32)
+    return call_for_one(size_at, [step], tf.int32)

@@ -1,0 +1,101 @@
+"""Ops on trees of ranks. A tree lists each rank's parent, and a root is its own."""
+
+from time import perf_counter
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import tensorflow as tf
+
+import kungfu
+from kungfu import Group, _state
+from kungfu.python._throughput import note_call
+from kungfu.tensorflow._collectives import as_tensor
+from kungfu.tensorflow._graph import call_for_one, plain_python
+
+# A group costs connections and shared memory, so each world keeps those of its last few forests.
+_KEPT_FORESTS = 4
+_groups: WeakKeyDictionary[Group, dict[tuple[int, ...], Group]] = WeakKeyDictionary()
+
+
+@plain_python
+def set_tree(tree: Any) -> Any:
+    """Makes later calls use this tree. Every rank must pass the same."""
+
+    def switch(parents: Any) -> bool:
+        kungfu.set_strategy(parents.tolist())
+        return True
+
+    return call_for_one(switch, [tree], tf.bool)
+
+
+@plain_python
+def subset_all_reduce(t: Any, topology: Any, op: str = "sum") -> Any:
+    """Reduces within each tree of the forest `topology`. Every rank must pass the same forest."""
+    t = as_tensor(t)
+    return call_for_one(
+        lambda x, parents: group_on(parents).all_reduce(x, op=op), [t, topology], t.dtype, t.shape
+    )
+
+
+@plain_python
+def monitored_all_reduce(t: Any, tree: Any = None, op: str = "sum") -> Any:
+    """An all-reduce, along `tree` if given, that `kungfu.python.calc_stats` counts."""
+    t = as_tensor(t)
+
+    def timed(x: Any, *parents: Any) -> Any:
+        group = group_on(parents[0]) if parents and parents[0].size else _state.join()
+        if group.size() != kungfu.size():
+            raise ValueError("tree must have one root. For several, use subset_all_reduce.")
+        start = perf_counter()
+        result = group.all_reduce(x, op=op)
+        note_call(x.nbytes, perf_counter() - start)
+        return result
+
+    return call_for_one(timed, [t] if tree is None else [t, tree], t.dtype, t.shape)
+
+
+@plain_python
+def get_neighbour_mask(edges: Any) -> Any:
+    """For each rank, whether one of `edges`, which are pairs of ranks, joins it to this one."""
+
+    def mask(edges: Any) -> Any:
+        pairs, own = edges.reshape(-1, 2), kungfu.rank()
+        neighbours = [*pairs[pairs[:, 0] == own, 1], *pairs[pairs[:, 1] == own, 0]]
+        return np.isin(range(kungfu.size()), neighbours)
+
+    return call_for_one(mask, [edges], tf.bool, [None])
+
+
+def group_on(forest: Any) -> Group:
+    """The group of this rank's tree, which reduces along that tree's edges."""
+    world = _state.join()
+    parents = tuple(np.ravel(forest).tolist())
+    roots = _roots(parents, world.size())
+    if not world.consensus(str(parents)):
+        raise kungfu.MismatchError(
+            f"The ranks passed different trees: rank {world.rank()} has {list(parents)}."
+        )
+    known = _groups.setdefault(world, {})
+    if parents not in known:
+        if len(known) == _KEPT_FORESTS:
+            known.pop(next(iter(known))).close()
+        for root in sorted(set(roots)):
+            members = [rank for rank, its_root in enumerate(roots) if its_root == root]
+            if group := world.new_group(members):
+                group.set_strategy([members.index(parents[rank]) for rank in members])
+                known[parents] = group
+    return known[parents]
+
+
+def _roots(parents: tuple[int, ...], size: int) -> list[int]:
+    if len(parents) == size and all(type(p) is int and 0 <= p < size for p in parents):
+        roots = list(parents)
+        for _ in range(size.bit_length()):
+            roots = [roots[root] for root in roots]
+        if all(parents[root] == root for root in roots):
+            return roots
+    raise ValueError(
+        f"{list(parents)} is not a forest of {size} ranks. List each rank's parent, with each "
+        "root as its own, and no cycle."
+    )

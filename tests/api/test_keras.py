@@ -1,0 +1,115 @@
+"""TensorFlow and Keras. Importing them is slow, so each job runs many checks, from keras_ranks/."""
+
+import gc
+import json
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from kungfu.elastic._order import epoch_order
+from support.jobs import _command, _environment, identity, launch
+
+RANKS = Path(__file__).with_name("keras_ranks")
+NEEDS = {"tensorflow": {"tensorflow"}, "torch": {"torch"}, "jax": {"jax", "scipy"}}
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def environment(backend, tmp_path):
+    return {
+        "KERAS_BACKEND": backend,
+        "KERAS_HOME": str(tmp_path),
+        "KUNGFU_TIMEOUT": "100s",
+        "CUDA_VISIBLE_DEVICES": "",
+        "JAX_PLATFORMS": "cpu",
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",
+        # With one thread, two blocking ops that ran in different orders would never end.
+        "TF_NUM_INTEROP_THREADS": "1",
+        "TF_NUM_INTRAOP_THREADS": "1",
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+    }
+
+
+def import_keras():
+    """As if only its back end were installed. It would otherwise import all that it finds."""
+    hidden = {"matplotlib", "pandas", "sklearn"}.union(*NEEDS.values())
+    hidden -= NEEDS[os.environ["KERAS_BACKEND"]]
+
+    class Finder(PathFinder):
+        @classmethod
+        def find_spec(cls, name, *rest):
+            return None if name in hidden else super().find_spec(name, *rest)
+
+    sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
+    sys.path.append(str(RANKS))
+    gc.disable()
+    import keras  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+
+
+def run_checks(*names):
+    """Forks two ranks, which then share one import."""
+    import_keras()
+    pids = []
+    for rank in (0, 1):
+        if not (pid := os.fork()):
+            signal.alarm(280)
+            os.environ.update(identity(rank, [0, 0], os.environ["KERAS_HOME"]))
+            for name in names:
+                for title, check in vars(__import__(name)).items():
+                    if title.startswith("check_"):
+                        check()
+            return
+        pids.append(pid)
+    assert [os.waitpid(pid, 0)[1] for pid in pids] == [0, 0]
+
+
+@pytest.mark.parametrize("backend", NEEDS)
+def test_two_ranks(backend, tmp_path):
+    names = ["ops", "horovod_tensorflow"] if backend == "tensorflow" else []
+    done = subprocess.run(
+        _command(run_checks, [*names, "training", "decentralised"]),
+        env=_environment(environment(backend, tmp_path)),
+        capture_output=True,
+        text=True,
+        timeout=290,
+    )
+    assert done.returncode == 0, done.stderr[-8000:]
+
+
+def elastic_worker(name, *arguments):
+    import_keras()
+    runpy.run_path(str(RANKS / "elastic.py"))[name](*arguments)
+
+
+@pytest.mark.parametrize("backend", NEEDS)
+def test_fit_through_resizes_and_a_kill_matches_one_process(backend, tmp_path):
+    # An epoch's last step has one sample, which leaves all ranks but one without.
+    random, batch, epochs = np.random.default_rng(0), 4, 3
+    x, y = random.normal(size=(13, 4)), random.normal(size=(13, 2))
+    arguments = "fit_through_changes", x.tolist(), y.tolist(), batch, epochs
+    flags = "-np", "1", "-min-np", "1", "-max-np", "3"
+    env = environment(backend, tmp_path)
+    done = launch(elastic_worker, [3], *arguments, flags=flags, env=env, timeout=290)
+    *entries, end = [
+        json.loads(line[line.index("{") :]) for line in done.stdout.splitlines() if "event" in line
+    ]
+    assert [(e["size"], e["step"]) for e in entries] == [(1, 0), (3, 2), (2, 4), (1, 8)]
+
+    x, w, velocity = np.column_stack([x, np.ones(len(x))]), np.zeros((5, 2)), 0
+    for epoch in range(epochs):
+        order = epoch_order(len(x), True, 0, epoch)
+        for rows in (order[start : start + batch] for start in range(0, len(x), batch)):
+            velocity = 0.5 * velocity - 0.1 * 2 * x[rows].T @ (x[rows] @ w - y[rows]) / y[rows].size
+            w += velocity
+    assert_allclose(end["weights"], w, atol=1e-5)
