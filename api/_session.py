@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 
+from kungfu import _watching
 from kungfu._loop import LoopThread
 from kungfu.cluster import Job, Rendezvous, RendezvousError, Settings, discover_job
 from kungfu.collective import Communicator, PeerLostError, Tuning
@@ -38,17 +39,7 @@ class Session:
             _show_log(settings.log_level)
         self._strategy = resolve_strategy(settings.strategy, job.size)
         self._tuning = Tuning.load(settings.tuning_file) if settings.tuning_file else None
-        self._router = Router(
-            join_address(job.host, job.port),
-            secret=job.secret,
-            job_id=job.job_id,
-            version=job.version,
-            shared_memory=settings.shared_memory,
-            timeout=settings.timeout,
-            link_timeout=settings.link_timeout,
-            tls=settings.tls and TLS(*settings.tls),
-            family=settings.family,
-        )
+        self._router = make_router(job, settings)
         self._rendezvous = rendezvous or Rendezvous(job, settings, generation)
         self._has_reported = False
         self._has_joined = False
@@ -58,11 +49,17 @@ class Session:
         self.is_forked = False
         self.thread = LoopThread()
 
-    def join(self, arena: Arena | None) -> None:
+    def join(self, arena: Arena | None, *, is_whole_job: bool = True) -> None:
         try:
+            if is_whole_job:
+                _watching.note_joining(self._job, self._settings)
             self.thread.run(self._router.start())
+            if _watching.metrics is not None:
+                _watching.metrics.add_router(self._router)
             self._addresses = self._exchange()
             self.thread.run(self._connect(arena))
+            if is_whole_job:
+                _watching.note_state("joined")
         except BaseException as error:
             if isinstance(error, PeerLostError):
                 self.report_lost(error.ranks)
@@ -81,6 +78,8 @@ class Session:
             self.thread.run(self._close(_HURRIED_SECONDS if in_a_hurry else None))
         finally:
             self.thread.stop()
+            if _watching.metrics is not None:
+                _watching.metrics.remove_router(self._router)
             self._rendezvous.close()
 
     def report_lost(self, ranks: Iterable[int]) -> None:
@@ -112,7 +111,7 @@ class Session:
         choices = self._strategy, self._tuning
         self._connecting = asyncio.current_task()
         self.world = await Communicator._connect(
-            self._router, self._addresses, "world", *choices, arena, *limits
+            self._router, self._addresses, "world", *choices, arena, *limits, _watching.journal
         )
         self._has_joined = True
         self.world._own_the_routers()
@@ -131,6 +130,20 @@ class Session:
                 await self.world.close(timeout=timeout)
         finally:
             await self._router.close(timeout=timeout)
+
+
+def make_router(job: Job, settings: Settings) -> Router:
+    return Router(
+        join_address(job.host, job.port),
+        secret=job.secret,
+        job_id=job.job_id,
+        version=job.version,
+        shared_memory=settings.shared_memory,
+        timeout=settings.timeout,
+        link_timeout=settings.link_timeout,
+        tls=settings.tls and TLS(*settings.tls),
+        family=settings.family,
+    )
 
 
 def _show_log(level: int) -> None:

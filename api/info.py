@@ -19,31 +19,39 @@ def _installed(*distributions: str) -> str:
     return "not installed"
 
 
-def _cuda() -> str:
+def _versions() -> dict[str, str]:
+    return {
+        "KungFu": _installed("kungfu-collective"),
+        "Python": platform.python_version(),
+        "NumPy": _installed("numpy"),
+        "PyTorch": _installed("torch"),
+        "TensorFlow": _installed("tensorflow", "tensorflow-cpu", "tf-nightly"),
+        "Keras": _installed("keras"),
+        "JAX": _installed("jax"),
+        "Ray": _installed("ray"),
+    }
+
+
+def _cuda() -> tuple[bool, str]:
+    """Whether it works, and its file or else why not."""
     import psutil
 
     try:
         load_runtime()
     except (CudaError, ValueError) as error:
-        return f"unavailable. {error}"
+        return False, str(error)
     # The file's name holds the version.
     mapped = (each.path for each in psutil.Process().memory_maps())
-    return next((path for path in mapped if "libcudart" in path), "available")
+    return True, next((path for path in mapped if "libcudart" in path), "available")
 
 
 def main() -> None:
-    facts = {
-        "KungFu": _installed("kungfu-collective"),
-        "Python": platform.python_version(),
+    is_usable, cuda = _cuda()
+    facts = _versions() | {
         "System": platform.platform(),
         "Instructions": selected_instructions(),
-        "CUDA": _cuda(),
+        "CUDA": cuda if is_usable else f"unavailable. {cuda}",
         "NCCL": "not used",
-        "NumPy": _installed("numpy"),
-        "PyTorch": _installed("torch"),
-        "TensorFlow": _installed("tensorflow", "tensorflow-cpu", "tf-nightly"),
-        "Keras": _installed("keras"),
-        "Ray": _installed("ray"),
     }
     for name, value in facts.items():
         print(f"{name}: {value}")

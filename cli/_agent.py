@@ -28,6 +28,7 @@ from kungfu.cli._agent_host import (
     enter_directory,
     original_environment,
 )
+from kungfu.cli._agent_journals import Journals
 from kungfu.cli._agent_processes import (
     KILL_TIMEOUT,
     die_with,
@@ -67,7 +68,8 @@ class Agent:
         self._kill_at = _NEVER
         self._reservation: socket.socket | None = None
         self._relay: Relay | None = None
-        # Each worker costs two descriptors here, but gets the limit that the user set.
+        self._journals = Journals(self._send)
+        # Each worker costs three descriptors here, but gets the limit that the user set.
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limit[1],) * 2)
@@ -89,12 +91,15 @@ class Agent:
             elif now >= self._terminate_at:
                 self._terminate_at = _NEVER
                 signal_descendants(signal.SIGTERM, signal.SIGCONT)
+            if len(self._unsent) < _MAX_UNSENT:
+                self._journals.report_if_due()
             self._flush()
             self._signal_sessions(now)
             self._watch(1, selectors.EVENT_WRITE, bool(self._unsent), lambda _: self._flush())
             wanted = not self._paused and len(self._unsent) < _MAX_UNSENT
             self._watch(self._outputs.fileno(), selectors.EVENT_READ, wanted, self._read_outputs)
             idle = self._kill_at == _NEVER and not self._session_signals
+            idle = idle and not self._journals.has_timeline
             for key, events in self._control.select(1.0 if idle else 0.05):
                 key.data(events)
         self._drain(None)
@@ -174,6 +179,7 @@ class Agent:
             return
         worker, agent = command["worker"], os.getpid()
         added = {_native(name): _native(value) for name, value in command["environment"].items()}
+        added.update(self._journals.open(worker, command["ring"]))
 
         def set_up() -> None:
             die_with(agent)
@@ -194,7 +200,9 @@ class Agent:
         except (OSError, subprocess.SubprocessError) as error:
             reason = os.fsencode(f"cannot start the program: {error}\n")
             self._send("output", reason, worker=worker, stream="stderr")
+            self._journals.close(worker)
             return self._send("exit", worker=worker, status=126)
+        self._send("started", worker=worker, pid=process.pid)
         self._workers[process.pid] = worker, process
         self._sessions = {w: pid for w, pid in self._sessions.items() if pid != process.pid}
         self._sessions[worker] = process.pid
@@ -202,6 +210,10 @@ class Agent:
             assert pipe is not None
             os.set_blocking(pipe.fileno(), False)
             self._outputs.register(pipe, selectors.EVENT_READ, (worker, stream, pipe))
+
+    def _on_look(self, command: dict[str, Any]) -> None:
+        self._journals.report_all()
+        self._send("looked")
 
     def _on_signal(self, command: dict[str, Any]) -> None:
         for pid in self._workers:
@@ -267,6 +279,7 @@ class Agent:
                 worker, process = self._workers.pop(pid)
                 process.returncode = status
                 self._drain(worker)
+                self._journals.close(worker)
                 self._send("exit", worker=worker, status=status)
         return remain
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,7 +12,11 @@ from typing import Any, cast
 
 from kungfu.cli._agent_frames import GREETING, Decoder, encode
 
-_AGENT_MODULES = ("_agent_frames", "_agent_host", "_agent_processes", "_agent_relay", "_agent")
+_AGENT_MODULES = (
+    "kungfu.native._journal_file",
+    *(f"kungfu.cli._agent_{part}" for part in ("frames", "host", "journals", "processes", "relay")),
+    "kungfu.cli._agent",
+)
 
 # Reads the agent's source from stdin, so that a host needs no copy of it and no version differs.
 # It holds no quote, backslash or `!`: every login shell must pass it on unchanged.
@@ -29,8 +34,10 @@ def as_bytes(text: str) -> str:
 def _agent_source() -> bytes:
     sources = []
     for name in _AGENT_MODULES:
-        with open(os.path.join(os.path.dirname(__file__), f"{name}.py"), encoding="utf-8") as file:
-            sources.append((f"kungfu.cli.{name}", file.read()))
+        spec = importlib.util.find_spec(name)
+        assert spec is not None and spec.origin is not None
+        with open(spec.origin, encoding="utf-8") as file:
+            sources.append((name, file.read()))
     program = (
         "if sys.version_info < (3, 8): sys.exit('KungFu needs Python 3.8 or later on this host')\n"
         f"for name, source in {sources!a}:\n"

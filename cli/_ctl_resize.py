@@ -18,7 +18,7 @@ def _resize(words: list[str], values: Mapping[str, Any]) -> None:
         size = whole_number(0, 2**31)(words[0])
     except ValueError:
         raise UsageError(f"{words[0]!r} is not a number of workers") from None
-    with open_job(values) as store:
+    with open_job(values, elastic_only=True) as store:
         registry = Registry(store)
         before = registry.read()
         if before is None or not registry.is_live(before):

@@ -26,6 +26,10 @@ JOB_FLAGS = [
 # fmt: on
 
 
+class NoJobError(LaunchError):
+    pass
+
+
 class Subcommand(NamedTuple):
     arguments: str
     """Their names, separated by spaces."""
@@ -35,27 +39,29 @@ class Subcommand(NamedTuple):
     """Takes the arguments, and the flags' values by field."""
 
 
-def open_job(values: Mapping[str, Any]) -> Store:
+def open_job(values: Mapping[str, Any], *, elastic_only: bool = False) -> Store:
     """The store of the job that `JOB_FLAGS` select."""
-    access = _find_job(values)
+    access = _find_job(values, elastic_only)
     return open_store(
         access.rendezvous, job_id=access.job_id, secret=access.secret, timeout=_STORE_TIMEOUT
     )
 
 
-def _find_job(values: Mapping[str, Any]) -> Access:
+def _find_job(values: Mapping[str, Any], elastic_only: bool) -> Access:
     pid, url, file = values.get("pid"), values.get("rendezvous"), values.get("secret_file")
     if pid and url:
         raise UsageError("-pid and -rendezvous each name a job. Give one of them")
     job_id = values.get("job_id") or (None if pid else os.environ.get("KUNGFU_JOB_ID") or None)
     jobs = [] if url else find_local_jobs(job_id, pid)
+    jobs = [job for job in jobs if job.is_elastic or not elastic_only]
     if not jobs and not pid and (url := url or os.environ.get("KUNGFU_RENDEZVOUS")):
         secret = read_secret({"KUNGFU_JOB_SECRET_FILE": file} if file else os.environ)
         return Access(url, job_id or "default", secret)
     if not jobs:
         which = f" with the id {job_id!r}" * bool(job_id) + f" in process {pid}" * bool(pid)
-        raise LaunchError(
-            f"you run no elastic job{which} on this machine. Start one with kungfu-run -min-np, "
+        kind, flag = ("elastic job", " -min-np") if elastic_only else ("job", "")
+        raise NoJobError(
+            f"you run no {kind}{which} on this machine. Start one with kungfu-run{flag}, "
             "or reach one elsewhere with -rendezvous"
         )
     # Launchers of one job may spell its store's address differently, and then the user chooses.

@@ -191,6 +191,8 @@ SECTIONS = {
         Flag("logfile", "log_file", "FILE", some_text,
              "Also write the launcher's own messages to FILE within -logdir, as in "
              "-logfile run.log."),
+        Flag("timeline timeline-filename", "timeline", "FILE", some_text,
+             "Write every rank's calls as a Chrome trace, as in -timeline trace.json."),
         Flag("log-level", "log_level", "LEVEL", _log_level,
              "How much the launcher says: DEBUG, INFO (default), WARN or ERROR."),
         Flag("P", "ignored", "TEXT", str, "Accepted for old scripts, and ignored."),
@@ -227,6 +229,5 @@ VARIABLES = {
 REFUSED = {
     "config-file": "give its settings as flags",
     "mpi-args": "no MPI is involved. Use -x for variables, and -affinity for binding",
-    "timeline-filename": "no timeline is recorded. Leave it out",
     **dict.fromkeys(["check-build", "cb"], "every installation has every feature. Leave it out"),
 }

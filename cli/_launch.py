@@ -17,6 +17,7 @@ from kungfu.cli._environment import (
     search_path,
 )
 from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._local_jobs import Access
 from kungfu.cli._machine import Machine, Worker
 from kungfu.cli._network import is_local, join_address, resolve
 from kungfu.cli._options import Options
@@ -24,6 +25,7 @@ from kungfu.cli._placement import Site, addresses_on_interfaces, leave_loopback,
 from kungfu.cli._recovery import History, Watchdog, arguments_after
 from kungfu.cli._resources import cpus_for
 from kungfu.cli._startup import connect_all, describe_start, prepare, wait_until_ready
+from kungfu.cli._status_desk import open_desk
 from kungfu.cli._store_access import StoreClient, serve_store
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cli._team import ANSWER_TIMEOUT, Roster, Team
@@ -107,7 +109,12 @@ class _Launch:
                 self._supervisor.on_end = lambda worker: team.store.submit(
                     lambda store: mark_exited(store, worker.rank)
                 )
+                if self._supervisor.timeline is not None:
+                    self._supervisor.timeline.begin(f"{self._job_id}/{roster.master_port}")
                 self._start_workers(roster)
+                await open_desk(
+                    stack, self._supervisor, Access(self._url, self._job_id, self._secret)
+                )
                 verdict = await self._await_verdict(team, roster)
             except LaunchError as error:
                 verdict = Verdict(error.status, str(error))

@@ -33,6 +33,7 @@ class LocalJob(NamedTuple):
     program: str = ""
     access: Access | None = None
     """None if the launcher does not answer, as after Ctrl-Z."""
+    is_elastic: bool = True
 
 
 def _prefix() -> str:
@@ -40,8 +41,9 @@ def _prefix() -> str:
     return f"kungfu-ctl/{os.geteuid()}/{scope[:8]}/"
 
 
-async def announce(access: Access, program: str) -> asyncio.Server:
-    answer = json.dumps([_FORMAT, program, access.rendezvous, access.secret.hex()]).encode()
+async def announce(access: Access, program: str, is_elastic: bool) -> asyncio.Server:
+    facts = [_FORMAT, program, is_elastic, access.rendezvous, access.secret.hex()]
+    answer = json.dumps(facts).encode()
 
     class Teller(asyncio.Protocol):
         def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -75,10 +77,10 @@ def _ask(name: str, job: LocalJob) -> LocalJob | None:
             return None
         try:
             with connection.makefile("rb") as file:
-                version, program, rendezvous, secret = json.loads(file.read(1 << 20))
+                version, program, is_elastic, rendezvous, secret = json.loads(file.read(1 << 20))
         except TimeoutError:
             return job
         if version == _FORMAT:
             access = Access(rendezvous, job.job_id, bytes.fromhex(secret))
-            return job._replace(program=program, access=access)
+            return job._replace(program=program, access=access, is_elastic=is_elastic)
     return None

@@ -12,7 +12,9 @@ from kungfu.cli._connection import LOCAL_COMMAND, AgentConnection, Message, as_b
 from kungfu.cli._console import Stream
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._remote_shell import remote_command
+from kungfu.cli._sighting import Sighting
 from kungfu.cluster import Host
+from kungfu.native._journal_file import LONG_RING, SHORT_RING
 
 if TYPE_CHECKING:
     from kungfu.cli._supervisor import Supervisor
@@ -33,6 +35,8 @@ class Worker:
     log_name: str | None = None
     """Where its log files do not carry its label."""
     status: int | None = None
+    pid: int | None = None
+    sighting: Sighting = field(default_factory=Sighting)
     reruns: int = 0
     stderr_opening: bytes = b""
     streams: dict[str, Stream] = field(default_factory=dict)
@@ -48,10 +52,11 @@ class Machine:
         self.closed = False
         self.suspended = False
         self.is_asked_to_leave = False
+        self.looks_awaited = 0
         self.connection = AgentConnection(self._on_message)
         self._supervisor = supervisor
         self._console = supervisor.console
-        self._workers: dict[int, Worker] = {}
+        self.workers: dict[int, Worker] = {}
         self._asked_to_stop = False
         self._stopping = False
         self._chatter = b""
@@ -76,7 +81,7 @@ class Machine:
         self.connection.send(kind, **fields)
 
     def start(self, number: int, worker: Worker) -> None:
-        self._workers[number] = worker
+        self.workers[number] = worker
         for name in ("stdout", "stderr"):
             if name not in worker.streams:
                 worker.streams[name] = self._console.open_stream(
@@ -88,7 +93,14 @@ class Machine:
             arguments=[as_bytes(word) for word in worker.arguments],
             environment={as_bytes(k): as_bytes(v) for k, v in worker.environment.items()},
             cpus=list(worker.cpus),
+            ring=LONG_RING if self._supervisor.timeline else SHORT_RING,
         )
+
+    def look(self) -> None:
+        """Brings each worker's `sighting` up to date, once `looks_awaited` is 0."""
+        if self.facts:
+            self.looks_awaited += 1
+            self.send("look")
 
     def stop(self, at_once: bool = False) -> None:
         self._asked_to_stop = True
@@ -114,9 +126,15 @@ class Machine:
         self._unanswered_pings = 0
         match message["kind"]:
             case "output":
-                return self._on_output(self._workers[message["worker"]], message)
+                return self._on_output(self.workers[message["worker"]], message)
             case "chatter":
                 return self._on_chatter(message["data"])
+            case "journal":
+                return self._on_journal(self.workers[message["worker"]], message)
+            case "started":
+                self.workers[message["worker"]].pid = message["pid"]
+            case "looked":
+                self.looks_awaited -= 1
             case "hello":
                 self.facts = message
                 if self._console.congested:
@@ -152,12 +170,17 @@ class Machine:
         if message["stream"] == "stderr" and len(worker.stderr_opening) < len(_LOADER_FAULT):
             worker.stderr_opening += data[: len(_LOADER_FAULT)]
 
+    def _on_journal(self, worker: Worker, look: Message) -> None:
+        worker.sighting.update(look)
+        if timeline := self._supervisor.timeline:
+            timeline.add(look, worker.sighting.open_calls if look["is_last"] else [])
+
     def _on_chatter(self, data: bytes) -> None:
         self._chatter = (self._chatter + data)[-4096:]
         self._console.debug(f"{self.host.name}: {os.fsdecode(data).strip()}")
 
     def _on_exit(self, number: int, status: int) -> None:
-        worker = self._workers[number]
+        worker = self.workers[number]
         self._console.debug(f"{worker.label} {describe_status(status)}")
         loader_fault = status != 0 and worker.stderr_opening.startswith(_LOADER_FAULT)
         if loader_fault and worker.reruns < _LOADER_RERUNS and not self._stopping:
@@ -165,8 +188,12 @@ class Machine:
             worker.stderr_opening = b""
             self._console.warn(f"the dynamic loader failed for {worker.label}; running it again")
             return self.start(number, worker)
-        worker.status = status
+        worker.status, sighting, worker.sighting = status, worker.sighting, Sighting()
         if not self._stopping:
+            # A rank that ends in an exception has printed them itself.
+            if status and not sighting.header.get("has_printed") and sighting.last_calls():
+                rank = sighting.header.get("rank")
+                self._console.warn(f"the last calls of rank {rank}:\n{sighting.last_calls()}")
             self._supervisor.ended.append(worker)
             self._supervisor.on_end(worker)
 
@@ -174,7 +201,7 @@ class Machine:
         self.closed = True
         if self._ping_timer is not None:
             self._ping_timer.cancel()
-        for worker in self._workers.values():
+        for worker in self.workers.values():
             for stream in worker.streams.values():
                 stream.end_line()
         what = "the remote shell" if self.remote else "the agent"
@@ -190,7 +217,7 @@ class Machine:
         )
 
     def _describe(self) -> str:
-        ranks = [str(worker.rank) for worker in self._workers.values() if worker.status is None]
+        ranks = [str(worker.rank) for worker in self.workers.values() if worker.status is None]
         return self.host.name + (f" (rank {', rank '.join(ranks)})" if ranks else "")
 
     def _ping(self) -> None:

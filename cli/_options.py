@@ -76,6 +76,7 @@ class Options:
     log_level: str = "INFO"
     log_directory: str | None = None
     log_file: str | None = None
+    timeline: str | None = None
     verbose: bool = False
     ignored: str | None = None
     ignored_switch: bool = False

@@ -17,6 +17,7 @@ from kungfu.cli._console import Console
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._machine import Machine, Worker
 from kungfu.cli._options import Options
+from kungfu.cli._timeline import Timeline
 from kungfu.cluster import Host
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class Supervisor:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.console = Console(options, self._on_output_change)
+        self.timeline: Timeline | None = None
         self.machines: list[Machine] = []
         self.ended: list[Worker] = []
         """The workers that ended by themselves, in the order that we heard of it."""
@@ -58,12 +60,16 @@ class Supervisor:
                 delay = self.options.delay + self.options.timeout
                 timer = asyncio.get_running_loop().call_later(delay, self._interrupt, reason)
             try:
+                if self.options.timeline:
+                    self.timeline = Timeline(self.options.timeline, self.console.warn)
                 await self.wait_unless_aborted(lambda: False, self.options.delay)
                 verdict = await job()
             except LaunchError as error:
                 verdict = Verdict(error.status, str(error))
             finally:
                 await self.stop()
+                if self.timeline is not None:
+                    self.timeline.close()
             if verdict.message:
                 self.console.error(verdict.message)
             flushed = await self._flush_output()

@@ -1,10 +1,12 @@
-"""`kungfu-ctl`: acts on a running job."""
+"""`kungfu-ctl`: looks into a running job, resizes it, or checks the hosts for one."""
 
 import contextlib
 import sys
 from collections.abc import Sequence
 
+from kungfu.cli._ctl_doctor import DOCTOR
 from kungfu.cli._ctl_resize import RESIZE
+from kungfu.cli._ctl_status import STATUS
 from kungfu.cli._ctl_subcommand import JOB_FLAGS, Subcommand
 from kungfu.cli._errors import LaunchError, UsageError
 from kungfu.cli._flags import HelpRequested, describe_flags, parse_flags, suggest
@@ -13,15 +15,17 @@ from kungfu.native import KungFuError
 __all__ = ["main"]
 
 _NAME = "kungfu-ctl"
-_SUBCOMMANDS: dict[str, Subcommand] = {"resize": RESIZE}
+_SUBCOMMANDS: dict[str, Subcommand] = {"status": STATUS, "resize": RESIZE, "doctor": DOCTOR}
 
 _EXAMPLES = """\
-  The only elastic job that you run on this machine:
-    kungfu-ctl resize 4
+  The only job that you run on this machine:
+    kungfu-ctl status
   One of several, waiting until it has changed:
     kungfu-ctl resize 4 -job-id resnet-7 -wait 5m
   From another machine, with the job's KUNGFU_JOB_SECRET:
-    kungfu-ctl resize 4 -rendezvous tcp://node1:38080"""
+    kungfu-ctl resize 4 -rendezvous tcp://node1:38080
+  Before a first job on two hosts:
+    kungfu-ctl doctor -H node1,node2"""
 
 
 def _help() -> str:
@@ -47,7 +51,7 @@ def _run(argv: Sequence[str]) -> None:
         more, rest = parse_flags([*JOB_FLAGS, *subcommand.flags], rest, {})
         values, words, rest = values | more, words + rest[:1], rest[1:]
     if len(words) != len(subcommand.arguments.split()):
-        raise UsageError(f"write: {_NAME} {name} {subcommand.arguments}")
+        raise UsageError(f"write: {_NAME} {name} {subcommand.arguments}".rstrip())
     subcommand.run(words, values)
 
 
@@ -61,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = f"\n{_NAME} -h explains the commands." * isinstance(error, UsageError)
         print(f"{_NAME}: {error}{hint}", file=sys.stderr)
         return error.status if isinstance(error, LaunchError) else 1
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, BrokenPipeError):
         return 1
     return 0
 

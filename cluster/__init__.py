@@ -1,7 +1,7 @@
 """Who is in the job: its hosts, its environment, and the stores where its ranks meet."""
 
 from kungfu.cluster._discovery import discover_job
-from kungfu.cluster._errors import ConfigurationError, RendezvousError, StoreError, name_ranks
+from kungfu.cluster._errors import ConfigurationError, RendezvousError, StoreError
 from kungfu.cluster._hostfile import read_hostfile
 from kungfu.cluster._hosts import Host, parse_hosts
 from kungfu.cluster._job import Job, read_secret
@@ -13,6 +13,7 @@ from kungfu.cluster._settings import Settings
 from kungfu.cluster._store import Store
 from kungfu.cluster._store_server import StoreServer
 from kungfu.cluster._variables import parse_duration
+from kungfu.native._wording import name_ranks
 
 __all__ = [
     "MONITOR_VARIABLE",

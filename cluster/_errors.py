@@ -28,10 +28,3 @@ class StoreError(RendezvousError):
 
 class StoreUnreachableError(StoreError):
     """The store is not up yet, or went away. Unlike other store errors, this may pass."""
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Spells out "rank 1, rank 4", so that a search of the logs for one rank finds it."""
-    ordered = sorted(ranks)
-    named = ", ".join(f"rank {rank}" for rank in ordered[:16])
-    return named if len(ordered) <= 16 else f"{named} and {len(ordered) - 16} more"

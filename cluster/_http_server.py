@@ -15,6 +15,7 @@ from urllib.parse import unquote
 import h11
 
 from kungfu.cluster._network import family_of, is_own, join_address, resolve
+from kungfu.cluster._store import replace_with_null
 
 _DEADLINE = 10.0
 _MOST_CONNECTIONS = 256
@@ -47,6 +48,7 @@ class HttpServer:
         self.addresses: list[str] = []
         self._answer = answer
         self._servers: list[asyncio.Server] = []
+        self._listeners: list[int] = []
         # A dictionary for its order.
         self._clients: dict[asyncio.Task[None], None] = {}
 
@@ -63,6 +65,7 @@ class HttpServer:
             for address in self.addresses:
                 listener = socket.create_server((address, self.port), family=family_of(address))
                 self.port = listener.getsockname()[1]
+                self._listeners.append(listener.fileno())
                 server = await asyncio.start_server(self._accept, sock=listener, backlog=1024)
                 self._servers.append(server)
         except OSError:
@@ -70,11 +73,16 @@ class HttpServer:
             raise
 
     async def close(self) -> None:
+        self._listeners.clear()
         while self._servers:
             self._servers.pop().close()
         for task in self._clients:
             task.cancel()
         await asyncio.gather(*self._clients, return_exceptions=True)
+
+    def abandon_after_fork(self) -> None:
+        """So that a child which outlives us does not keep the port."""
+        replace_with_null(self._listeners)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         def forget(task: asyncio.Task[None]) -> None:

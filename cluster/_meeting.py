@@ -7,12 +7,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 
-from kungfu.cluster._errors import RendezvousError, name_ranks
+from kungfu.cluster._errors import RendezvousError
 from kungfu.cluster._job import Job
 from kungfu.cluster._process import is_running, this_process
 from kungfu.cluster._records import ANSWER, KNOCK, Arrival, Round, Seat, arrival_key
 from kungfu.cluster._reports import EXITS, exited_ranks, loss_key
 from kungfu.cluster._store import Store
+from kungfu.native._wording import name_ranks
 
 logger = logging.getLogger("kungfu")
 

@@ -33,6 +33,8 @@ class Settings:
     tls: tuple[str, str, str] | None = None
     tuning_file: str | None = None
     log_level: int | None = None
+    monitoring: bool = False
+    monitoring_period: float = 1.0
 
     @classmethod
     def from_environ(cls, environ: Environ) -> "Settings":
@@ -52,6 +54,10 @@ class Settings:
             tls=_read_tls(environ),
             tuning_file=read_text(environ, "KUNGFU_TUNING"),
             log_level=read_choice(environ, "KUNGFU_CONFIG_LOG_LEVEL", _LOG_LEVELS, None),
+            monitoring=read_choice(environ, "KUNGFU_CONFIG_ENABLE_MONITORING", BOOLEANS, False),
+            monitoring_period=max(
+                read_duration(environ, "KUNGFU_CONFIG_MONITORING_PERIOD", 1), 0.01
+            ),
         )
 
 

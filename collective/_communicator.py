@@ -19,7 +19,7 @@ from kungfu.collective._running import Engine, Task
 from kungfu.collective._signature import hash_text
 from kungfu.collective._strategies import StrategyChoice, resolve_strategy
 from kungfu.collective._tuning import Tuning
-from kungfu.native import Arena, lib
+from kungfu.native import Arena, Journal, ffi, lib
 from kungfu.transport import Router
 
 P = ParamSpec("P")
@@ -69,6 +69,8 @@ class Communicator:
         self._subgroups: list[Communicator] = []
         self._closing: asyncio.Task[None] | None = None
         self._owns_routers = False
+        self._journal: Journal | None = None
+        self._recorders: list[Any] = []
 
     @classmethod
     async def connect(
@@ -107,6 +109,7 @@ class Communicator:
         timeout: float,
         join_timeout: float,
         stall_warning: float,
+        journal: Journal | None = None,
     ) -> Self:
         addresses = check_addresses(addresses, router.address)
         strategy, tuning = resolve_strategy(choice, len(addresses)), check_tuning(tuning)
@@ -122,9 +125,17 @@ class Communicator:
         membership, layout, board, doorbell, label = joined
         compiler = Compiler(layout, strategy, tuning)
         limits = {"timeout": timeout, "stall_warning": stall_warning}
-        engine = Engine(membership, layout, compiler, board, doorbell, arena, **limits)
+        recorders = [
+            journal.recorder(label, is_collective=kind) if journal else ffi.NULL
+            for kind in (True, False)
+        ]
+        engine = Engine(
+            membership, layout, compiler, board, doorbell, arena, recorders[0], **limits
+        )
         engine.start(router, addresses, f"{label}/data")
         self = cls(router, addresses, joined, engine)
+        self._journal, self._recorders = journal, recorders
+        self._peer_calls.record_with(recorders[1])
         membership.on_cause = self._on_cause
         self._replay_causes()
         router._dependents.append(self._close_with_router)
@@ -219,6 +230,7 @@ class Communicator:
             engine.compiler.tuning,
             engine.arena,
             *(engine.timeout, timeout or engine.timeout, engine.stall_warning),
+            self._journal,
         )
         group: Self = await engine.membership.unless_lost(asyncio.create_task(connecting), members)
         self._subgroups = [*(old for old in self._subgroups if old._closing is None), group]
@@ -290,6 +302,9 @@ class Communicator:
         finally:
             membership.on_cause = lambda cause: None
             finished = engine.close()
+            self._peer_calls.record_with(ffi.NULL)
+            while self._journal is not None and self._recorders:
+                self._journal.release(self._recorders.pop())
             self._joined.board.close()
             os.close(self._joined.doorbell)
             await membership.leave(finished, seconds, is_victim=engine.has_failed)

@@ -21,10 +21,3 @@ class CollectiveTimeoutError(_RanksError):
 
 class MismatchError(KungFuError):
     """Ranks passed arguments that do not fit together. The group stays usable."""
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Spells out "rank 1, rank 4", so that a search of the logs for one rank finds it."""
-    ordered = sorted(ranks)
-    named = ", ".join(f"rank {rank}" for rank in ordered[:16])
-    return named if len(ordered) <= 16 else f"{named} and {len(ordered) - 16} more"

@@ -26,10 +26,16 @@ class Signature(NamedTuple):
         # A subclass of str, such as an enum's member, has a repr of its own.
         return hash_text(repr((*self._replace(op="".join(self.op or "")), strategy)))
 
+    def label(self) -> str:
+        return f"{self.call} {self._array()}".rstrip()
+
+    def _array(self) -> str:
+        return self.detail or (describe(self.dtype, self.shape) if self.collective else "")
+
     def description(self, strategy: str) -> bytes:
         fields = (
             self.call,
-            self.detail or (describe(self.dtype, self.shape) if self.collective else ""),
+            self._array(),
             f'op="{self.op}"' if self.op else "",
             "" if self.root is None else f"root={self.root}",
             f"strategy {strategy}",

@@ -9,6 +9,7 @@ from kungfu.native._instructions import (
     select_instructions,
     selected_instructions,
 )
+from kungfu.native._journal import Journal, Note, journal_text
 from kungfu.native._library import ffi, lib
 from kungfu.native._memory import Mapping, create_shared
 from kungfu.native._shortcut import Shortcut, repeat_call, shortcut_key
@@ -21,14 +22,17 @@ __all__ = [
     "CudaError",
     "CudaTimeoutError",
     "DeviceMemory",
+    "Journal",
     "KungFuError",
     "Mapping",
     "Mirror",
+    "Note",
     "Shortcut",
     "available_instructions",
     "create_shared",
     "cuda_error_text",
     "ffi",
+    "journal_text",
     "lib",
     "repeat_call",
     "select_instructions",

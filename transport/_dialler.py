@@ -31,6 +31,7 @@ class Dialler:
         self._resources, self._greeter, self._family = resources, greeter, family
         # Our own generator: the global one belongs to the user, who may have seeded it.
         self._random = random.Random()
+        self.retries = 0
 
     async def dial(
         self, address: str, purpose: Purpose, is_wanted: Callable[[], bool], report: Report
@@ -55,6 +56,7 @@ class Dialler:
                         lib.kf_link_send(stream.link, _GOODBYE, len(_GOODBYE))
                     stream.close()
                     raise
+            self.retries += 1
             await asyncio.sleep(pause * self._random.uniform(0.5, 1))
             pause = min(1.5 * pause, _LONGEST_PAUSE)
             connect_timeout = min(connect_timeout + 1, 15)

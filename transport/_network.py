@@ -66,6 +66,10 @@ class Network:
                         call.fail(peer.gone_error())
         return peer
 
+    def traffic(self) -> dict[str, tuple[int, int]]:
+        """For any thread: the bytes sent to and received from each peer."""
+        return {peer.address: peer.traffic for peer in self._peers.copy().values()}
+
     def remember_gone(self, peer: Peer) -> None:
         self._gone.append(peer)
         if len(self._gone) > _MOST_REMEMBERED_GONE and (oldest := self._gone.popleft()).is_gone:

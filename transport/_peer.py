@@ -44,17 +44,23 @@ class Peer:
         self._dials: dict[int | OpenLane, asyncio.Task[None]] = {}
         self._dial_reports: dict[int | OpenLane, tuple[str, OSError | None]] = {}
         self._grace: asyncio.TimerHandle | None = None
-        self._links: list[Any] = []
-        self._sent_on_closed_links = 0
+        # The open links, and what closed ones sent and received. Other threads read it whole.
+        self._traffic: tuple[list[Any], int, int] = [], 0, 0
 
     def count_traffic(self, stream: Stream) -> None:
-        self._sent_on_closed_links += sum(link.sent for link in self._links if link.fd < 0)
-        self._links = [*(link for link in self._links if link.fd >= 0), stream.link]
+        links, sent, received = self._traffic
+        closed = [link for link in links if link.fd < 0]
+        self._traffic = (
+            [*(link for link in links if link.fd >= 0), stream.link],
+            sent + sum(link.sent for link in closed),
+            received + sum(link.received for link in closed),
+        )
 
     @property
-    def bytes_sent(self) -> int:
-        """On all connections, lanes included."""
-        return self._sent_on_closed_links + sum(int(link.sent) for link in self._links)
+    def traffic(self) -> tuple[int, int]:
+        """The bytes sent and received on all connections, lanes included. For any thread."""
+        links, sent, received = self._traffic
+        return sent + sum(k.sent for k in links), received + sum(k.received for k in links)
 
     def gone_error(self) -> PeerGoneError:
         return PeerGoneError(f"{self.address} is gone: {self.why_leaving}", self.address)

@@ -291,6 +291,12 @@ class Router:
     def _seconds(self, timeout: float | None) -> float:
         return self.timeout if timeout is None else check_seconds(timeout, "timeout=")
 
+    def _traffic(self) -> dict[str, tuple[int, int]]:
+        return {} if self._network is None else self._network.traffic()
+
+    def _retries(self) -> int:
+        return 0 if self._network is None else self._network.dialler.retries
+
     def _running(self) -> Network:
         if self._why_unusable is not None or self._network is None:
             raise TransportError(f"the router {self._why_unusable}")

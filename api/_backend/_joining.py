@@ -43,7 +43,7 @@ def join(options: Any) -> Session:
     in_world = options.global_ranks_in_group or range(size)
     world_size = dist.get_world_size() if dist.is_initialized() else size
     session = Session(0, job, settings, _Rendezvous(job, settings, meeting, in_world, world_size))
-    session.join(_own_arena())
+    session.join(_own_arena(), is_whole_job=not dist.is_initialized())
     return session
 
 

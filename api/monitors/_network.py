@@ -75,7 +75,7 @@ def egress_rates(*, group: Group | None = None) -> Row:
 
     async def count() -> tuple[Row, float, float]:
         network = member._router._running()
-        sent = [network.peer(address).bytes_sent for address in member._addresses]
+        sent = [network.peer(address).traffic[0] for address in member._addresses]
         return np.array(sent, np.float64), network.started_at, monotonic()
 
     counts, joined, now = group._on_loop(count())

@@ -10,10 +10,10 @@ import torch
 
 from kungfu import CollectiveTimeoutError, Group, Handle, MismatchError
 from kungfu._handle import CollectiveHandle
-from kungfu.collective._errors import name_ranks
 from kungfu.collective._operations import Operation, Request
 from kungfu.collective._running import Task
 from kungfu.collective._signature import Signature
+from kungfu.native._wording import name_ranks
 from kungfu.torch._broadcast import (
     broadcast_optimizer_state,
     broadcast_parameters,

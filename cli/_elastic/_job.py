@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import shlex
 import signal
 import time
 
@@ -17,9 +16,10 @@ from kungfu.cli._elastic._link import Link
 from kungfu.cli._elastic._plan import make_plan
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._launch import DEFAULT_PORT
-from kungfu.cli._local_jobs import Access, announce
+from kungfu.cli._local_jobs import Access
 from kungfu.cli._options import Options
 from kungfu.cli._startup import describe_start
+from kungfu.cli._status_desk import open_desk
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster.membership import (
     Drain,
@@ -72,8 +72,9 @@ async def run_elastic(options: Options, supervisor: Supervisor) -> Verdict:
         crew = Crew(plan, supervisor, fleet, link, port)
         job = _Job(supervisor, fleet, link, crew, offered, entry.server is not None)
         try:
-            access = Access(plan.url, plan.job_id, plan.secret)
-            stack.callback((await announce(access, shlex.join(options.arguments))).close)
+            if supervisor.timeline is not None:
+                supervisor.timeline.begin(f"{plan.job_id}/{link.record.token}")
+            await open_desk(stack, supervisor, Access(plan.url, plan.job_id, plan.secret))
             verdict = await job.run()
         except LaunchError as error:
             verdict = Verdict(error.status, str(error))

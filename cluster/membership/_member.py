@@ -13,7 +13,6 @@ from kungfu.cluster._errors import (
     RendezvousError,
     StoreError,
     StoreUnreachableError,
-    name_ranks,
 )
 from kungfu.cluster._job import Job
 from kungfu.cluster._open_store import connect_once, pause_before_retry
@@ -25,6 +24,7 @@ from kungfu.cluster.membership._events import Event
 from kungfu.cluster.membership._record import Record, Status
 from kungfu.cluster.membership._registry import RECORD, WORKER_VARIABLE, Registry
 from kungfu.cluster.membership._watch import Watch
+from kungfu.native._wording import name_ranks
 
 logger = logging.getLogger("kungfu")
 

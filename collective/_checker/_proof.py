@@ -13,10 +13,10 @@ from collections.abc import Hashable, Iterable
 
 from kungfu.collective._checker._schedule import Operation, describe, execution_order
 from kungfu.collective._checker._validation import PlanError, held_blocks, is_integer, validate_plan
-from kungfu.collective._errors import name_ranks
 from kungfu.collective._plan import ELEMENTWISE, REDUCING, Buffer, Collective, Plan
 from kungfu.collective._strategies import StrategyChoice, number_hosts, resolve_strategy
 from kungfu.collective._strategies._steps import INPUT, OUTPUT, REDUCE
+from kungfu.native._wording import name_ranks
 
 
 def _ranks_in(mask: int) -> str:

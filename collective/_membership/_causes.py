@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from kungfu.collective._errors import CollectiveTimeoutError, PeerLostError, name_ranks
+from kungfu.collective._errors import CollectiveTimeoutError, PeerLostError
 from kungfu.native import KungFuError
+from kungfu.native._wording import name_ranks
 
 # Ranks lost this soon after the first went with it. Later ones may have failed because of it.
 _SAME_EVENT_SECONDS = 0.2

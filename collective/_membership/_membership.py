@@ -16,9 +16,9 @@ from typing import Any
 
 import msgpack
 
-from kungfu.collective._errors import name_ranks
 from kungfu.collective._membership._causes import Cause, explain
 from kungfu.collective._membership._wire import Wire, is_stale
+from kungfu.native._wording import name_ranks
 from kungfu.transport import Kind, Lane, Router, TransportError
 
 _STEP, _CAUSE, _ROLL_CALL, _PRESENT = range(4)

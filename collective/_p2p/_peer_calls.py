@@ -84,6 +84,9 @@ class PeerCalls:
             finally:
                 self._closed.set()
 
+    def record_with(self, recorder: Any) -> None:
+        self._supervisor.recorder = recorder
+
     def note_leaver(self, rank: int) -> None:
         """A rank has closed the group. Its router may live on, so nothing else would tell us."""
         self._supervisor.leavers.add(rank)

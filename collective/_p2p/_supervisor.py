@@ -10,9 +10,9 @@ from kungfu.collective._errors import (
     CollectiveTimeoutError,
     MismatchError,
     PeerLostError,
-    name_ranks,
 )
-from kungfu.native import KungFuError
+from kungfu.native import KungFuError, Note
+from kungfu.native._wording import name_ranks
 from kungfu.transport import TransportTimeoutError
 
 logger = logging.getLogger("kungfu")
@@ -28,6 +28,7 @@ class Supervisor:
         self.why_unusable: str | None = "the group has not started"
         self.calls: dict[asyncio.Task[Any] | None, Call] = {}
         self.leavers: set[int] = set()
+        self.recorder: Any = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -62,6 +63,7 @@ class Call:
     _leaver_timer: asyncio.TimerHandle | None = None
     ended: asyncio.Future[None] | None = None
     _error: BaseException | None = None
+    _note: Note | None = None
 
     def __init__(
         self,
@@ -89,9 +91,13 @@ class Call:
         else:
             self._set_expiry()
         self.mind_leavers()
+        if self._supervisor.recorder:
+            self._note = Note(self._supervisor.recorder, self.what)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._note is not None:
+            self._note.end(has_failed=error is not None)
         self._timer.cancel()
         if self._leaver_timer is not None:
             self._leaver_timer.cancel()

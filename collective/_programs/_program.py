@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from kungfu.native import ffi
+from kungfu.native import ffi, journal_text, lib
 
 
 class Program:
     __slots__ = ("_memory", "input_rows", "may_go_direct", "native", "output_rows", "peers")
 
-    def __init__(self, digest: int, description: bytes) -> None:
+    def __init__(self, digest: int, description: bytes, label: str) -> None:
         self._memory: list[Any] = []
         self.native = self.new("kf_program *", {"digest": digest, "description": description})
+        self.native.label = ffi.string(journal_text(label, lib.KF_LABEL_BYTES))
         self.peers: set[int] = set()  # to whom it needs lanes
         self.may_go_direct = False  # whether arrays in arenas can skip staging
         self.input_rows = self.output_rows = 1  # how a mirror should see the arrays

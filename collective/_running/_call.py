@@ -15,11 +15,12 @@ _ORIGIN = ffi.cast("char *", 0)
 
 
 class Call:
-    __slots__ = ("mirror", "native", "program", "request")
+    __slots__ = ("mirror", "name", "native", "program", "request")
 
     def __init__(self, request: Request, program: Program, native: Any) -> None:
         self.request, self.program, self.native = request, program, native
         self.mirror: Mirror | None = None
+        self.name: Any = None
 
     def release_arrays(self) -> None:
         """Call once the engine is done with them."""

@@ -51,6 +51,7 @@ class Engine:
         board: Board,
         doorbell: int,
         arena: Arena | None,
+        recorder: Any,
         *,
         timeout: float,
         stall_warning: float,
@@ -91,6 +92,7 @@ class Engine:
             "members": len(layout.members),
             "doorbells": ffi.new("int[]", board.descriptors[::2]),
             "arenas": ffi.new("int[]", board.descriptors[1::2]),
+            "recorder": recorder,
         }
         self._setup = setup
         if not (native := lib.kf_engine_new(ffi.new("kf_setup *", setup))):

@@ -3,11 +3,11 @@
 import logging
 import time
 
-from kungfu.collective._errors import name_ranks
 from kungfu.collective._membership import Cause
 from kungfu.collective._running._call import Call
 from kungfu.collective._running._engine import Engine
 from kungfu.native import lib
+from kungfu.native._wording import name_ranks
 
 logger = logging.getLogger("kungfu")
 

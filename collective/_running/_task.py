@@ -22,7 +22,8 @@ from kungfu.collective._running._call import Call, prepare_call
 from kungfu.collective._running._engine import CONTINUATION_KEY, NAMED_KEY, Engine
 from kungfu.collective._running._patience import Patience
 from kungfu.collective._signature import hash_text, mismatch_error
-from kungfu.native import KungFuError, ffi, lib
+from kungfu.native import KungFuError, ffi, journal_text, lib
+from kungfu.native._wording import printable
 
 # Python runs signal handlers only between waits, and a signal may have gone to another thread.
 _WAIT_SECONDS = 0.05
@@ -39,14 +40,15 @@ ON_THE_LOOP = (
 
 
 @lru_cache(maxsize=2 * int(lib.KF_MAX_KEYED_CALLS))
-def _key_of(name: str) -> int:
-    return hash_text(name) | NAMED_KEY
+def _key_and_text_of(name: str) -> tuple[int, Any]:
+    return hash_text(name) | NAMED_KEY, journal_text(name, lib.KF_NAME_BYTES)
 
 
 class Task:
     _call: Call | None = None
     _newest_call: Call | None = None  # perhaps not yet submitted
     _key: int | None = None
+    _name_text: Any = None
     _patience: Patience | None = None
     _waker: asyncio.Event | None = None
     _abandoned_because: str | None = None
@@ -69,7 +71,9 @@ class Task:
         engine, first = self._engine, self.first
         if engine.dropped:
             _sweep(engine)
-        name_key = 0 if first.name is None else _key_of(check_name(first.name))
+        name_key = 0
+        if first.name is not None:
+            name_key, self._name_text = _key_and_text_of(check_name(first.name))
         try:
             if name_key or not first.is_last:
                 self._reserve(name_key or id(self))
@@ -195,7 +199,7 @@ class Task:
 
     def _label(self) -> str:
         call, name = self.first.signature.call, self.first.name
-        return call if name is None else f'{call} "{name}"'
+        return call if name is None else f'{call} "{printable(name)}"'
 
     def _reserve(self, key: int) -> None:
         engine = self._engine
@@ -209,7 +213,7 @@ class Task:
         self._key = key
         if engine.keyed_tasks.setdefault(key, self) is not self:
             raise ValueError(
-                f'the name "{self.first.name}" is still in flight. '
+                f'the name "{printable(str(self.first.name))}" is still in flight. '
                 "Wait for the earlier call, or give this one another name."
             )
 
@@ -219,6 +223,8 @@ class Task:
         if program.peers and not program.peers <= engine.lanes.needed:
             engine.lanes.need(program.peers)
         self._newest_call = call = prepare_call(request, program, engine.arena)
+        if self._name_text is not None:
+            call.name = call.native.name = self._name_text
         lib.kf_submit(engine.native, call.native, key, background)
         self._call = call
 

@@ -4,6 +4,7 @@
  * the engine's own worker, which never takes the GIL. Any thread may call these functions. */
 #pragma once
 #include <stdint.h>
+#include "journal.h"
 #include "link.h"
 #include "mirror.h"
 #include "program.h"
@@ -34,6 +35,7 @@ typedef struct {
     char *board;
     int member, members;
     const int *doorbells, *arenas;
+    kf_recorder *recorder; /* or NULL */
 } kf_setup;
 
 enum kf_state { KF_DONE, KF_MISMATCHED, KF_STOPPED, KF_PENDING };
@@ -44,6 +46,7 @@ typedef struct {
     kf_mirror *mirror;
     int64_t shared_input, shared_output; /* offsets in this rank's arena, or -1 */
     uint64_t key;
+    const char *name; /* for the journal: KF_NAME_BYTES, or NULL */
     /* Set by the engine, and valid once the call has ended. */
     uint64_t order;
     int ranks[2]; /* two ranks that disagree, and what they passed */

@@ -12,9 +12,9 @@ typedef struct {
     kf_ring *incoming; /* both NULL on a plain socket */
     kf_ring *outgoing;
     int peer_closed;
-    uint64_t sent; /* bytes so far, which others may read */
+    uint64_t sent, received; /* bytes so far, which others may read */
     /* Private, and zero at first. Kept out of shared memory, where the peer could change them. */
-    uint64_t received, known_consumed;
+    uint64_t known_consumed;
     uint64_t reader_nap_ended, writer_nap_ended;
 } kf_link;
 

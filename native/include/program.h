@@ -2,6 +2,7 @@
  * Python compiles it once for each signature. Offsets and counts are in elements unless named. */
 #pragma once
 #include <stdint.h>
+#include "journal.h"
 
 /* Segments of a block that may be under way at once, and that scratch has room for. */
 #define KF_WINDOW 8
@@ -82,5 +83,6 @@ typedef struct {
     int stage_count;
     int may_run_in_place;
     uint64_t input_bytes, output_bytes, carry_bytes;
+    char label[KF_LABEL_BYTES]; /* for the journal */
     char description[KF_DESCRIPTION_BYTES];
 } kf_program;

@@ -18,6 +18,7 @@ void end_call(kf_engine *e, call *c, int state) {
     pthread_mutex_lock(&e->lock);
     int watched = c->watched, awaited = c->awaited, orphaned = c->orphaned;
     e->open_calls--;
+    if (e->setup.recorder) kf_note_end(e->setup.recorder, &c->note, state);
     atomic_store_explicit(&c->state, state, memory_order_release);
     pthread_mutex_unlock(&e->lock);
     if (orphaned) kf_call_free(&c->public);
@@ -138,6 +139,12 @@ static void enqueue(kf_engine *e, call *c, uint64_t key) {
     if (!key) atomic_store_explicit(&e->unnamed, key = e->unnamed + 1, memory_order_relaxed);
     c->public.key = key;
     e->open_calls++;
+    if (e->setup.recorder) {
+        c->note.label = c->public.program->label;
+        c->note.name = c->public.name;
+        c->note.bytes = c->public.program->input_bytes;
+        kf_note_begin(e->setup.recorder, &c->note);
+    }
     if (e->driving || e->inbox.head) {
         queue_push(&e->inbox, c);
         call_for_attention(e);

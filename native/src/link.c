@@ -104,6 +104,7 @@ int64_t kf_link_send(kf_link *link, const void *data, uint64_t size) {
 int64_t kf_link_receive(kf_link *link, void *data, uint64_t size) {
     if (link->incoming) return ring_receive(link, data, size);
     ssize_t moved = recv(link->fd, data, size, MSG_DONTWAIT);
+    if (moved > 0) link->received += (uint64_t)moved;
     if (moved != 0) return moved < 0 ? socket_failure() : moved;
     link->peer_closed = 1;
     return -EPIPE;

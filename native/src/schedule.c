@@ -43,6 +43,7 @@ static void accept_agreement(kf_engine *e) {
         c->public.ranks[0] = entry->rank;
         c->public.ranks[1] = entry->dissenter;
         atomic_store_explicit(&c->agreed, 1, memory_order_relaxed);
+        note_agreement(e->setup.recorder, &c->note);
         e->listed[count++] = c;
     }
     if (!count) return;

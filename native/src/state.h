@@ -27,6 +27,7 @@ typedef struct call {
     call_phase phase;
     uint32_t position;
     char *private_copy;
+    kf_note note;
     struct call *next;
 } call;
 
@@ -223,6 +224,9 @@ int reserve(kf_engine *e, growing *memory, uint64_t bytes);
 /* copying.c */
 void copy_streaming(char *target, const char *source, uint64_t bytes);
 void copy_for_others(copy_timing *timing, char *target, const char *source, uint64_t bytes);
+
+/* journal.c */
+void note_agreement(const kf_recorder *recorder, kf_note *note);
 
 /* call.c */
 int orphan_call(kf_engine *e, kf_call *c);

@@ -1,0 +1,46 @@
+"""The journals of an agent's workers. The agent holds them, so they outlast a worker's death."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+
+from kungfu.native._journal_file import FORMAT, SHORT_RING, VARIABLE, JournalFile, create
+
+_TIMELINE_PERIOD = 0.1
+
+
+class Journals:
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._send = send
+        self._files: dict[int, JournalFile] = {}
+        self._next_read = 0.0
+
+    def open(self, worker: int, ring: int) -> dict[str, str]:
+        """Returns the variable that offers it. A path, unlike a descriptor, survives wrappers."""
+        try:
+            descriptor = create(ring)
+        except (OSError, AttributeError):  # A Python that was built for an old libc lacks memfd.
+            return {VARIABLE: ""}
+        self._files[worker] = JournalFile(descriptor)
+        inode = os.fstat(descriptor).st_ino
+        return {VARIABLE: f"{FORMAT}:{inode}:/proc/{os.getpid()}/fd/{descriptor}"}
+
+    @property
+    def has_timeline(self) -> bool:
+        return any(file.ring > SHORT_RING for file in self._files.values())
+
+    def report_if_due(self) -> None:
+        if self.has_timeline and time.monotonic() >= self._next_read:
+            self.report_all()
+            self._next_read = time.monotonic() + _TIMELINE_PERIOD
+
+    def report_all(self) -> None:
+        for worker, file in self._files.items():
+            self._send("journal", worker=worker, is_last=False, **file.look())
+
+    def close(self, worker: int) -> None:
+        if file := self._files.pop(worker, None):
+            self._send("journal", worker=worker, is_last=True, **file.look())
+            os.close(file.descriptor)

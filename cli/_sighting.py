@@ -1,0 +1,58 @@
+"""What is known of one worker from its journal."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from kungfu.native._journal_file import SHORT_RING, Entry
+from kungfu.native._wording import describe_call, describe_last_calls
+
+
+class Sighting:
+    def __init__(self) -> None:
+        self._look: Mapping[str, Any] = {"header": {}, "groups": [], "is_stopped": False}
+        self._ended: deque[Entry] = deque(maxlen=SHORT_RING)
+
+    def update(self, look: Mapping[str, Any]) -> None:
+        """Takes what `JournalFile.look` gave."""
+        self._look = {**look, "entries": None}
+        self._ended.extend(Entry(*entry) for entry in look["entries"][-SHORT_RING:])
+
+    @property
+    def header(self) -> Mapping[str, Any]:
+        return dict(self._look["header"])
+
+    @property
+    def open_calls(self) -> list[Entry]:
+        """The oldest of each group, oldest first."""
+        return sorted(Entry(*group[-1]) for group in self._look["groups"] if group[-1])
+
+    def last_calls(self) -> str:
+        entries = [*self._ended, *self.open_calls]
+        return describe_last_calls(entries, self._look["now_ns"]) if entries else ""
+
+    def status(self) -> dict[str, Any]:
+        """The fields that `kungfu-ctl status` takes from the journal."""
+        header, groups = self.header, self._look["groups"]
+        if not header:
+            return {"state": "starting"}
+        state, call, since = header.get("state", "joining"), None, header.get("since_ns", 0)
+        if open_calls := self.open_calls:
+            state, call, since = "in a call", describe_call(open_calls[0]), open_calls[0].begun_ns
+        elif state == "joined":
+            state = "between calls"
+            if self._ended:
+                call, since = describe_call(self._ended[-1]), max(since, self._ended[-1].ended_ns)
+        return {
+            **{key: header.get(key) for key in ("rank", "size", "pid", "version", "metrics")},
+            "state": state,
+            "is_stopped": self._look["is_stopped"],
+            "call": call,
+            "seconds": round(max(self._look["now_ns"] - since, 0) / 1e9, 3),
+            "open_calls": sum(count for _, _, _, count, _ in groups),
+            "groups": {
+                name: {"begun": begun, "open": count}
+                for name, is_collective, begun, count, _ in groups
+                if is_collective
+            },
+        }

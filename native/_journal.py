@@ -1,0 +1,119 @@
+"""The writing side of a rank's journal. `_journal_file.py` has the layout."""
+
+import fcntl
+import json
+import os
+import threading
+from typing import Any
+
+from kungfu.native._journal_file import (
+    ENTRY,
+    FORMAT,
+    HEADER_BYTES,
+    RINGS_OFFSET,
+    SHORT_RING,
+    TRACK,
+    TRACKS,
+    JournalFile,
+    create,
+)
+from kungfu.native._library import ffi, lib
+from kungfu.native._memory import Mapping
+
+
+def journal_text(text: str, size: int) -> Any:
+    """C memory of `size` bytes, with as much of `text` as fits."""
+    encoded = text.replace("\0", "\\0").encode(errors="backslashreplace")
+    if len(encoded) >= size:
+        encoded = encoded[: size - 4].decode(errors="ignore").encode() + b"..."
+    return ffi.new(f"char[{size}]", encoded)
+
+
+class Journal:
+    """Writes to the file that a launcher has `offered`, or else to one of its own.
+
+    It lasts as long as the process, and a forked child must not use it.
+    """
+
+    def __init__(self, offered: str, *, is_precise: bool) -> None:
+        descriptor = _accept(offered)
+        self.file = JournalFile(create(SHORT_RING) if descriptor is None else descriptor)
+        self.rank = -1
+        self._is_precise = is_precise or self.file.ring > SHORT_RING
+        self._header: dict[str, Any] = {"format": FORMAT, "pid": os.getpid()}
+        self._lock = threading.Lock()
+        try:
+            os.posix_fallocate(self.file.descriptor, 0, RINGS_OFFSET)
+            self._memory = Mapping(self.file.descriptor, self.file.ring_offset(TRACKS))
+        except OSError:
+            os.close(self.file.descriptor)
+            raise
+        self._base = ffi.cast("char *", self._memory.pointer)
+        self._tracks = ffi.cast("kf_track *", self._base + HEADER_BYTES)
+        assert (ffi.sizeof("kf_track"), ffi.sizeof("kf_entry")) == (TRACK.size, ENTRY.size)
+        # A script may run several programs in turn, as one worker.
+        for index in range(TRACKS):
+            self._tracks[index].group, self._tracks[index].open = b"", 0
+
+    def tell(self, **facts: Any) -> None:
+        with self._lock:
+            self._header |= facts
+            text = json.dumps(self._header).encode()
+            os.pwrite(self.file.descriptor, text.ljust(HEADER_BYTES, b"\0")[:HEADER_BYTES], 0)
+
+    def recorder(self, group: str, *, is_collective: bool) -> Any:
+        """A `kf_recorder *`, or NULL if there is no room for another. Give it to `release`."""
+        with self._lock:
+            for index in range(TRACKS):
+                track = self._tracks + index
+                # A track keeps to one kind of call, so that its totals do.
+                if track.group[0] == b"\0" and (
+                    not track.ended or track.is_collective == is_collective
+                ):
+                    break
+            else:
+                return ffi.NULL
+            offset, ring = self.file.ring_offset(index), self.file.ring
+            try:
+                os.posix_fallocate(self.file.descriptor, offset, ring * ENTRY.size)
+            except OSError:
+                return ffi.NULL
+            track.begun, track.rank, track.is_collective = 0, self.rank, is_collective
+            track.group = ffi.string(journal_text(group, len(track.group)))
+            entries = ffi.cast("kf_entry *", self._base + offset)
+            return ffi.new("kf_recorder *", [track, entries, ring - 1, self._is_precise])
+
+    def release(self, recorder: Any) -> None:
+        """Once its last call has ended."""
+        if recorder:
+            recorder.track.group = b""
+
+
+class Note:
+    """Records a call that the engine does not run."""
+
+    def __init__(self, recorder: Any, label: str) -> None:
+        self._recorder, self._label = recorder, journal_text(label, lib.KF_LABEL_BYTES)
+        self._native = ffi.new("kf_note *", [self._label])
+        lib.kf_note_begin(recorder, self._native)
+
+    def end(self, *, has_failed: bool) -> None:
+        lib.kf_note_end(self._recorder, self._native, lib.KF_STOPPED if has_failed else lib.KF_DONE)
+
+
+def _accept(offered: str) -> int | None:
+    """`offered` is "FORMAT:INODE:PATH". In a container, the path may lead to something else."""
+    try:
+        version, inode, path = offered.split(":", 2)
+        if int(version) != FORMAT or os.stat(path).st_ino != int(inode):
+            return None
+        descriptor = os.open(path, os.O_RDWR)
+    except (OSError, ValueError):
+        return None
+    try:
+        # The worker's subprocesses inherit the offer.
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor

@@ -1,0 +1,53 @@
+/* Keeps a recorder's open calls in the order that they began, and its ended ones in a ring. */
+#include <string.h>
+
+#include "state.h"
+
+static uint64_t read_clock(const kf_recorder *r) {
+    struct timespec now;
+    clock_gettime(r->is_precise ? CLOCK_MONOTONIC : CLOCK_MONOTONIC_COARSE, &now);
+    return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
+}
+
+static void describe(kf_entry *entry, const kf_note *note) {
+    entry->begun_ns = note->begun_ns;
+    memcpy(entry->label, note->label, KF_LABEL_BYTES);
+    if (note->name) memcpy(entry->name, note->name, KF_NAME_BYTES);
+    else entry->name[0] = 0;
+}
+
+void kf_note_begin(kf_recorder *r, kf_note *note) {
+    note->begun_ns = note->agreed_ns = read_clock(r);
+    note->older = r->newest;
+    note->newer = NULL;
+    if (!r->oldest) describe(&r->track->oldest, note);
+    *(r->oldest ? &r->newest->newer : &r->oldest) = note;
+    r->newest = note;
+    atomic_thread_fence(memory_order_release);
+    r->track->begun++;
+    r->track->open++;
+}
+
+void note_agreement(const kf_recorder *r, kf_note *note) {
+    if (r && r->is_precise) note->agreed_ns = read_clock(r);
+}
+
+void kf_note_end(kf_recorder *r, kf_note *note, int state) {
+    kf_track *track = r->track;
+    kf_entry *entry = &r->ring[track->ended & r->ring_mask];
+    describe(entry, note);
+    entry->agreed_ns = note->agreed_ns;
+    entry->ended_ns = read_clock(r);
+    entry->rank = track->rank;
+    entry->state = state;
+    /* A reader takes only the entries that `ended` counts. */
+    atomic_thread_fence(memory_order_release);
+    track->ended++;
+    track->open--;
+    track->busy_ns += entry->ended_ns - note->begun_ns;
+    track->waited_ns += note->agreed_ns - note->begun_ns;
+    track->bytes += note->bytes;
+    *(note->older ? &note->older->newer : &r->oldest) = note->newer;
+    *(note->newer ? &note->newer->older : &r->newest) = note->older;
+    if (!note->older && r->oldest) describe(&track->oldest, r->oldest);
+}
