@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "copying.h"
 #include "reduce.h"
 
 _Static_assert(MAX_BALLOT_BYTES <= KF_SLOT_BYTES, "a ballot must fit in a board slot");
@@ -10,7 +11,7 @@ uint32_t ride_write(void *payload, const kf_ride *ride, const void *input) {
     if (!ride->give.count) return 0;
     uint64_t size = kf_type_size(ride->type);
     if (ride->give.count < ride->count) memset(payload, 0, ride->count * size);
-    memcpy((char *)payload + ride->give.offset * size, input, ride->give.count * size);
+    copy_payload((char *)payload + ride->give.offset * size, input, ride->give.count * size);
     return (uint32_t)(ride->count * size);
 }
 

@@ -1,10 +1,10 @@
-/* Copies that go round the cache, for data that this core will not read again soon. */
+/* Copies of payloads: through the cache, or round it if this core will not read them again soon. */
 #include <string.h>
 
 #include "state.h"
 
 #ifdef __x86_64__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 /* Below this, the fence that follows a streaming copy costs more than it can save. */
@@ -12,14 +12,50 @@
 /* The slower way is tried again this often, because ranks move between cores. */
 #define TRIAL_PERIOD 32
 
+#ifdef __x86_64__
+/* From this size on, glibc may copy with `rep movsb`. */
+#define LEAST_STRING_BYTES 2048
+
+/* A load stalls behind a recent store whose address has the same last 12 bits. */
+static int must_go_backwards(const char *target, const char *source) {
+    return (((uintptr_t)target - (uintptr_t)source - 1) & 4095) < 1024;
+}
+
+static __attribute__((target("avx2"))) void copy_vectors(char *target, const char *source,
+                                                         uint64_t bytes) {
+    uint64_t head = -(uintptr_t)target & 63, blocks = (bytes - head) / 128;
+    uint64_t tail = head + 128 * blocks;
+    int backwards = must_go_backwards(target, source);
+    memcpy(target, source, head);
+    for (uint64_t block = 0; block < blocks; block++) {
+        uint64_t at = head + 128 * (backwards ? blocks - 1 - block : block);
+        __m256i parts[4];
+        for (int i = 0; i < 4; i++)
+            parts[i] = _mm256_loadu_si256((const __m256i *)(source + at) + i);
+        for (int i = 0; i < 4; i++) _mm256_store_si256((__m256i *)(target + at) + i, parts[i]);
+    }
+    memcpy(target + tail, source + tail, bytes - tail);
+}
+#endif
+
+void copy_payload(char *target, const char *source, uint64_t bytes) {
+#ifdef __x86_64__
+    /* On AMD, `rep movsb` is several times slower for some offsets of the two within a page. */
+    if (bytes >= LEAST_STRING_BYTES && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) {
+        copy_vectors(target, source, bytes);
+        return;
+    }
+#endif
+    memcpy(target, source, bytes);
+}
+
 void copy_streaming(char *target, const char *source, uint64_t bytes) {
     uint64_t done = 0;
 #ifdef __x86_64__
     if (bytes >= LEAST_STREAMED_BYTES) {
         memcpy(target, source, done = -(uintptr_t)target & 63);
         uint64_t lines = (bytes - done) / 64;
-        /* A load stalls behind a recent store whose address has the same last 12 bits. */
-        int backwards = (((uintptr_t)target - (uintptr_t)source - 1) & 4095) < 1024;
+        int backwards = must_go_backwards(target, source);
         for (uint64_t line = 0; line < lines; line++) {
             uint64_t at = done + 64 * (backwards ? lines - 1 - line : line);
             __m128i parts[4];
@@ -38,7 +74,7 @@ void copy_streaming(char *target, const char *source, uint64_t bytes) {
  * otherwise slower than streaming. A virtual machine hides which it is, so this times both. */
 void copy_for_others(copy_timing *timing, char *target, const char *source, uint64_t bytes) {
     if (bytes < LEAST_STREAMED_BYTES) {
-        memcpy(target, source, bytes);
+        copy_payload(target, source, bytes);
         return;
     }
     int streams = timing->cost[1] * (100 + timing->margin_percent) < timing->cost[0] * 100;
@@ -46,7 +82,7 @@ void copy_for_others(copy_timing *timing, char *target, const char *source, uint
     streams ^= is_trial;
     uint64_t start = now_ns();
     if (streams) copy_streaming(target, source, bytes);
-    else memcpy(target, source, bytes);
+    else copy_payload(target, source, bytes);
     uint64_t cost = (now_ns() - start) * 1024 / bytes + 1, before = timing->cost[streams];
     /* One slow copy may only have been interrupted. */
     timing->cost[streams] = before ? (before + smaller(cost, 2 * before)) / 2 : cost;

@@ -3,8 +3,6 @@
  * There is a cell from each member to each other. The cell to itself holds what a member shares
  * with all. A reduced chunk goes back in the cells that its parts came in, and is taken one step
  * later, so each chunk costs a single wait and each cache line moves as seldom as it can. */
-#include <string.h>
-
 #include "state.h"
 
 /* An output this large would only push everything else out of the cache. */
@@ -42,14 +40,14 @@ static void give(const context *x, uint64_t index) {
         uint64_t bytes = span.count * x->input_size;
         if (x->exchange->is_one_way)
             copy_for_others(&x->engine->exchange.give_timing, target, source, bytes);
-        else memcpy(target, source, bytes);
+        else copy_payload(target, source, bytes);
     }
 }
 
 static void write_output(const context *x, kf_span span, const char *source) {
     char *target = x->arrays.output + span.offset * x->output_size;
     if (x->streams_output) copy_streaming(target, source, span.count * x->output_size);
-    else if (target != source) memcpy(target, source, span.count * x->output_size);
+    else if (target != source) copy_payload(target, source, span.count * x->output_size);
 }
 
 static void take_own(const context *x, uint64_t index) {
@@ -100,8 +98,8 @@ static void combine(const context *x, uint64_t index) {
         const char *result = combine_piece(x, index, start, count);
         for (int member = 0; returns && member < x->members; member++)
             if (member != x->self && (root < 0 || member == root))
-                memcpy(cell(x, member, x->self, 0) + start * x->output_size, result,
-                       count * x->output_size);
+                copy_payload(cell(x, member, x->self, 0) + start * x->output_size, result,
+                             count * x->output_size);
     }
 }
 

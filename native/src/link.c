@@ -11,8 +11,9 @@
 #include <errno.h>
 #include <poll.h>
 #include <stdatomic.h>
-#include <string.h>
 #include <sys/socket.h>
+
+#include "copying.h"
 
 #define CAPACITY ((uint64_t)1 << 20)
 /* Large copies are published in pieces, so that both sides copy at once. */
@@ -64,7 +65,7 @@ static int64_t ring_send(kf_link *link, const char *data, uint64_t size) {
         if (used > CAPACITY) return -EPROTO;
         uint64_t piece = next_piece(link->sent, CAPACITY - used, size - moved);
         if (piece == 0) break;
-        memcpy(ring->data + link->sent % CAPACITY, data + moved, piece);
+        copy_payload(ring->data + link->sent % CAPACITY, data + moved, piece);
         moved += piece;
         link->sent += piece;
         atomic_store_explicit(&ring->produced, link->sent, memory_order_release);
@@ -82,7 +83,7 @@ static int64_t ring_receive(kf_link *link, char *data, uint64_t size) {
         if (ready > CAPACITY) return -EPROTO;
         uint64_t piece = next_piece(link->received, ready, size - moved);
         if (piece == 0) break;
-        memcpy(data + moved, ring->data + link->received % CAPACITY, piece);
+        copy_payload(data + moved, ring->data + link->received % CAPACITY, piece);
         moved += piece;
         link->received += piece;
         atomic_store_explicit(&ring->consumed, link->received, memory_order_release);

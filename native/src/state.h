@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "ballot.h"
+#include "copying.h"
 #include "engine.h"
 #include "reduce.h"
 
