@@ -120,4 +120,4 @@ def _is_ipv6(text: str) -> bool:
         ipaddress.IPv6Address(text)
     except ValueError:
         return False
-    return re.fullmatch(r"[0-9A-Fa-f:.]+(%[\w.-]+)?", text) is not None
+    return re.fullmatch(r"[0-9A-Fa-f:.]+(%[\w.-]{1,15})?", text, re.ASCII) is not None

@@ -1,0 +1,156 @@
+"""`make fuzz`: feeds each parser with Atheris. A parser may raise only its own kind of error."""
+
+import argparse
+import contextlib
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+with (
+    __import__("atheris").instrument_imports(include=["kungfu"])
+    if __name__ == "__main__"
+    else contextlib.nullcontext()
+):
+    from kungfu.cluster import ConfigurationError, parse_hosts
+    from kungfu.cluster._config import ClusterConfig
+    from kungfu.cluster._hostfile import parse_hostfile
+    from kungfu.transport import HandshakeError, Kind
+    from kungfu.transport import _frames as frames
+    from kungfu.transport import _handshake as handshake
+    from kungfu.transport._errors import ProtocolError
+    from kungfu.transport._inbox import Inbox
+    from kungfu.transport._mailbox import Mailbox, Receive
+    from kungfu.transport._outbox import Outbox, Ping, Send
+
+
+def feed_frames(data):
+    """The first byte says how the stream is cut, and which calls wait."""
+    choice, data = data[0] if data else 0, data[1:]
+    kind, mailbox, outbox = Kind(choice % 3), Mailbox(), Outbox()
+    inbox = Inbox("peer", kind, mailbox, outbox)
+    parser, guarded = frames.Parser(inbox.on_frame), bytearray(b"?" * 40)
+    receive = Receive(mailbox, (kind, b"x"), memoryview(guarded)[10:30])
+    mailbox.post(receive, "peer")
+    if choice & 4:
+        outbox.submit(Send(b"y", memoryview(bytes(frames.LARGEST_EAGER_MESSAGE + 1))))
+        outbox.submit(Ping())
+    with contextlib.suppress(ProtocolError):
+        while data:
+            while choice & 8 and (piece := outbox.pending()) is not None:
+                outbox.advance(len(piece))
+            space = parser.space()
+            count = min(len(space), len(data), 1 + 7 * (choice >> 4))
+            assert count, "the parser takes no more, and would spin"
+            space[:count], data = data[:count], data[count:]
+            del space
+            parser.fill(count)
+    inbox.end()
+    assert guarded[:10] == guarded[30:] == b"?" * 10
+
+
+def feed_handshake(data):
+    """Once as it is, and once as the body of a record with a valid HMAC."""
+    step = handshake.HELLO + (data[0] if data else 0) % 4
+    signer = handshake.Handshake(b"secret")
+    signer._step, body = step, data[1:4000]
+    prelude = handshake._PRELUDE.pack(b"KungFu", handshake.PROTOCOL_VERSION, step, 32 + len(body))
+    for is_signed, rest in enumerate([data[1:], prelude + signer._sign(prelude, body) + body]):
+        reader, fields = handshake.Handshake(b"secret"), None
+        reader._step = step
+        try:
+            while rest and fields is None:
+                count = reader.missing()
+                assert count > 0
+                fields, rest = reader.feed(rest[:count]), rest[count:]
+            assert fields is None or is_signed
+            if fields is not None and step == handshake.HELLO:
+                handshake.check_membership(fields, "job", 0)
+        except HandshakeError as error:
+            assert str(error).isprintable()
+
+
+def feed_hostfile(data):
+    for parse in (lambda: parse_hostfile(data, "hosts"), lambda: parse_hosts(data.decode())):
+        try:
+            hosts = parse()
+        except UnicodeDecodeError:
+            continue
+        except ValueError as error:
+            assert str(error).isprintable() and len(str(error)) < 1000, error
+            assert "line " in str(error) or "host" in str(error) or "listed" in str(error), error
+            continue
+        assert len({host.name for host in hosts}) == len(hosts)
+        for host in hosts:
+            assert host.slots >= 1 and 1 <= (host.ssh_port or 22) <= 65535
+            # These go on ssh's command line.
+            for word in filter(None, [host.name, host.public_address, host.user]):
+                assert word.isascii() and word.isprintable() and word.split() == [word], word
+                assert not word.startswith("-"), word
+
+
+def feed_config(data):
+    try:
+        config = ClusterConfig.parse(data)
+    except ConfigurationError as error:
+        assert str(error).isprintable() and len(str(error)) < 1000, error
+    else:
+        assert ClusterConfig.parse(config.to_json()) == config
+
+
+_IDENTITY = {"nonce": b"1", "address": "a:1", "incarnation": b"i", "age": 0.0}
+_HELLO = handshake.Handshake(b"").write(job="job", version=0, kind=0, lane=None, **_IDENTITY)
+TARGETS = {
+    "frames": (
+        feed_frames,
+        [
+            b"\x00" + frames.encode(frames.MESSAGE, 0, 3, b"x") + b"abc",
+            b"\x1d" + b"".join(frames.encode(frame, 1, 0) for frame in range(1, 10)),
+            b"\xfe" + frames.encode(frames.OFFER, 1, 4, b"x") + frames.encode(frames.DATA, 1, 4),
+        ],
+    ),
+    "handshake": (
+        feed_handshake,
+        [b"\x00" + _HELLO, b"\x00" + _HELLO[43:], b"\x01" + handshake.refusal("no")],
+    ),
+    "hostfile": (
+        feed_hostfile,
+        [
+            b"# hosts\r\nnode1 slots=4 max-slots=8 user=a port=22\nnode2:2 ifhn=b binding=user:1,2\n",
+            b"me@[fe80::1%eth0]:2:10.0.0.1, node3, ::1",
+            "10.0.0.2 2 public_addr='c'\n".encode("utf-16"),
+        ],
+    ),
+    "config": (
+        feed_config,
+        [
+            b'{"Runners": [{"IPv4": 2130706433, "Port": 38080}, {"host": "[::1]", "port": "1"}],'
+            b' "Workers": [{"IPv4": "127.0.0.1", "Port": 1e4}], "more": null}'
+        ],
+    ),
+}
+
+
+def _fuzz(name, seconds):
+    import atheris
+
+    function, seeds = TARGETS[name]
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate(seeds):
+            Path(corpus, str(number)).write_bytes(seed)
+        limits = [f"-max_total_time={seconds}", "-timeout=5", "-artifact_prefix=build/"]
+        atheris.Setup([name, corpus, "-verbosity=0", "-print_final_stats=1", *limits], function)
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", nargs="?", choices=TARGETS)
+    parser.add_argument("--seconds", type=int, default=180)
+    options = parser.parse_args()
+    Path("build").mkdir(exist_ok=True)
+    if options.target:
+        _fuzz(options.target, options.seconds)
+    # Atheris ends the process, so each target has its own.
+    again = [sys.executable, "-m", "support.fuzz", f"--seconds={options.seconds}"]
+    sys.exit(max(subprocess.run([*again, name]).returncode != 0 for name in TARGETS))
