@@ -3,16 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*)
 
-.PHONY: demo test churn lint clean
+.PHONY: demo test churn fuzz lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kungfu-run -q -np 4 $(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 churn: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.churn $(ARGS)
+
+fuzz: $(VENV)/.fuzz
+	PYTHONPATH=tests $(BIN)/python -m support.fuzz $(ARGS)
 
 # mypy cannot follow the mapping of folders to packages, so it reads a tree of links.
 lint: $(VENV)/.test
@@ -28,6 +31,6 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(INPUTS) | $(BIN)/pip
+$(VENV)/.demo $(VENV)/.test $(VENV)/.fuzz: $(VENV)/.%: $(INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
-	touch $@
+	touch $@ $(if $(filter test,$*),$(VENV)/.demo)

@@ -1,6 +1,33 @@
+import fcntl
+import os
 import signal
+from contextlib import ExitStack
+
+import pytest
 
 # A shell's background job ignores SIGINT, and nohup SIGHUP. Children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for number in (signal.SIGHUP, signal.SIGQUIT):
     signal.signal(number, signal.SIG_DFL)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Among xdist's workers, keeps other tests from running beside one that is marked `alone`."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        return (yield)
+    folder = os.path.dirname(item.config.option.basetemp)
+    with ExitStack() as stack:
+
+        def lock(name, how):
+            file = stack.enter_context(open(f"{folder}/{name}.lock", "w"))
+            fcntl.flock(file, how)
+            # Closing would not do: a forked child may still have the file.
+            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
+            return file
+
+        # Whoever waits holds the gate, so that a stream of shared tests cannot keep it out.
+        gate = lock("gate", fcntl.LOCK_EX)
+        lock("machine", fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        return (yield)

@@ -19,6 +19,8 @@ import kungfu as kf
 from support.jobs import ranks, report, report_error
 from support.namespaces import bridged_hosts
 
+pytestmark = pytest.mark.alone
+
 LINKS = {
     "shared memory": ((0, 0, 0), {}),
     "rings": ((0, 0, 0), {"KUNGFU_ALLREDUCE_STRATEGY": "RING"}),

@@ -262,6 +262,7 @@ def test_named_calls_from_many_threads(slots):
     launch(call_from_threads, slots)
 
 
+@pytest.mark.alone
 def test_64_ranks_keep_few_connections():
     # A script, because 64 imports of this module would take most of the time.
     script = """if True:
@@ -298,6 +299,7 @@ def reduce_a_gibibyte(strategies):
     assert memory("VmHWM") - before < 64
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("slots", [[2], [2, 1]], ids=str)
 def test_a_gibibyte_in_place_needs_little_more_memory(slots):
     launch(reduce_a_gibibyte, slots, ["AUTO", "BINARY_TREE_STAR"])
@@ -319,6 +321,7 @@ def pass_two_gibibytes(as_object_too):
     assert (len(payload), [payload[mark] for mark in marks]) == (length, [2, 4, 6, 8])
 
 
+@pytest.mark.alone
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("slots", "as_object_too"), [([2], True), ([1, 1], False)], ids=str)
 def test_sizes_are_64_bit(slots, as_object_too):
