@@ -1,4 +1,4 @@
-"""Runs a function as a job on Ray's actors. docs/ray.md."""
+"""Runs a function as a job on Ray's actors. docs/schedulers.md."""
 
 import math
 import operator
