@@ -116,7 +116,7 @@ TARGETS = {
     "hostfile": (
         feed_hostfile,
         [
-            b"# hosts\r\nnode1 slots=4 max-slots=8 user=a port=22\nnode2:2 ifhn=b binding=user:1,2\n",
+            b"# hosts\r\nnode1 slots=4 max-slots=8 user=a port=22\nb:2 ifhn=c binding=user:1,2\n",
             b"me@[fe80::1%eth0]:2:10.0.0.1, node3, ::1",
             "10.0.0.2 2 public_addr='c'\n".encode("utf-16"),
         ],
