@@ -12,6 +12,7 @@ import time
 
 from kungfu.bench._errors import BenchError
 from kungfu.bench._libraries import Launch
+from kungfu.native._system_calls import pidfd_open
 
 _OUTPUT_SHOWN = 4000
 # A launcher gives its ranks a few seconds of its own before it kills them.
@@ -41,7 +42,7 @@ class Processes:
                     preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)),
                 )
                 self._processes.append(process)
-                self.exits.append(os.pidfd_open(process.pid))
+                self.exits.append(pidfd_open(process.pid))
         except BaseException:
             self.close()
             raise

@@ -21,7 +21,7 @@ class Journals:
         """Returns the variable that offers it. A path, unlike a descriptor, survives wrappers."""
         try:
             descriptor = create(ring)
-        except (OSError, AttributeError):  # A Python that was built for an old libc lacks memfd.
+        except OSError:
             return {VARIABLE: ""}
         self._files[worker] = JournalFile(descriptor)
         inode = os.fstat(descriptor).st_ino

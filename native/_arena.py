@@ -9,7 +9,6 @@ therefore only queues its range, and whoever next finds the free list idle merge
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import operator
 import os
@@ -21,6 +20,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from kungfu.native._system_calls import SEAL_SHRINK, memfd_create, seal
 
 if TYPE_CHECKING:
     import numpy as np
@@ -59,11 +60,11 @@ class Arena:
     """Thread-safe. `fd` closes when the Arena and all its arrays are gone."""
 
     def __init__(self) -> None:
-        self.fd = os.memfd_create("kungfu-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = memfd_create("kungfu-arena")
         self._close = weakref.finalize(self, os.close, self.fd)
         self._close.atexit = False
         # Whatever a peer has mapped stays inside the file.
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        seal(self.fd, SEAL_SHRINK)
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._editing = False

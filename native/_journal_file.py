@@ -15,6 +15,8 @@ import struct
 import time
 from typing import Any, NamedTuple
 
+from kungfu.native._system_calls import memfd_create
+
 FORMAT = 1
 NAME = "kungfu-journal"
 VARIABLE = "KUNGFU_JOURNAL"
@@ -53,7 +55,7 @@ class Track(NamedTuple):
 
 def create(ring: int) -> int:
     """Returns a descriptor. Only the pages that get written take memory."""
-    descriptor = os.memfd_create(NAME)
+    descriptor = memfd_create(NAME)
     try:
         os.ftruncate(descriptor, RINGS_OFFSET + TRACKS * ring * ENTRY.size)
     except OSError:

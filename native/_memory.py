@@ -1,11 +1,11 @@
 """Shared memory with no name: it cannot outlive its users, and takes no room in /dev/shm."""
 
 import errno
-import fcntl
 import os
 from typing import Any
 
 from kungfu.native._library import ffi, lib
+from kungfu.native._system_calls import SEAL_GROW, SEAL_SHRINK, memfd_create, seal
 
 
 def create_shared(size: int) -> int:
@@ -15,10 +15,10 @@ def create_shared(size: int) -> int:
     """
     if size <= 0:
         raise ValueError(f"shared memory needs a positive size, not {size}")
-    fd = os.memfd_create("kungfu", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = memfd_create("kungfu")
     try:
         os.posix_fallocate(fd, 0, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        seal(fd, SEAL_SHRINK | SEAL_GROW)
     except BaseException:
         os.close(fd)
         raise

@@ -12,6 +12,7 @@ import pytest
 
 import kungfu as kf
 from kungfu import cmd
+from kungfu.native._system_calls import pidfd_open
 from support import jobs
 
 
@@ -63,7 +64,7 @@ def fork_jobs():
 
 def test_launch_multiprocess_forms_a_job_names_a_failure_and_leaves_nobody():
     with jobs.ranks(fork_jobs, [0]) as [parent]:
-        child = os.pidfd_open(parent.await_report("idle")["pid"])
+        child = pidfd_open(parent.await_report("idle")["pid"])
         sums = sorted((each["place"], each["total"]) for each in parent.reports("sum"))
         assert sums == [([rank, rank, 3, rank], 6) for rank in range(3)]
         assert "ValueError: on purpose" in parent.output

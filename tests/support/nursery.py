@@ -17,6 +17,7 @@ import time
 from functools import cache
 from pathlib import Path
 
+from kungfu.native._system_calls import pidfd_open
 from support.jobs import _command, _environment, identity
 
 _SECONDS = 100
@@ -74,7 +75,7 @@ def _fork_on_request():
 
 
 def _end(pid, deadline):
-    with open(os.pidfd_open(pid)) as process:
+    with open(pidfd_open(pid)) as process:
         if not select.select([process], [], [], max(0, deadline - time.monotonic()))[0]:
             os.kill(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
