@@ -35,9 +35,11 @@ class LoopThread:
             self.loop.call_soon_threadsafe(call.begin)
         return call
 
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def run(self, coroutine: Coroutine[Any, Any, T], *, at_most: float | None = None) -> T:
         call = self.start(coroutine)
         try:
+            if not call.wait_at_most(at_most):
+                raise TimeoutError
             return call.wait()
         except BaseException:
             call.cancel()

@@ -18,6 +18,7 @@ from kungfu.transport import TLS, Router, join_address
 
 # A rank that is failing should not keep the job waiting.
 _HURRIED_SECONDS = 0.5
+_STUCK_SECONDS = 10.0
 
 
 class Session:
@@ -74,8 +75,21 @@ class Session:
                 self.thread.loop.call_soon_threadsafe(self._interrupt, lost, reason)
 
     def leave(self, *, in_a_hurry: bool) -> None:
+        # Closing has deadlines of its own, but they need the loop.
+        limit = (
+            _STUCK_SECONDS
+            if in_a_hurry
+            else _STUCK_SECONDS + 2 * (30 + self._settings.link_timeout)
+        )
         try:
-            self.thread.run(self._close(_HURRIED_SECONDS if in_a_hurry else None))
+            self.thread.run(self._close(_HURRIED_SECONDS if in_a_hurry else None), at_most=limit)
+        except TimeoutError:
+            logging.getLogger("kungfu").warning(
+                "rank %d leaves with no goodbye, since its router's thread has been busy for %g s. "
+                "Does a control handler block?",
+                self._job.rank,
+                limit,
+            )
         finally:
             self.thread.stop()
             if _watching.metrics is not None:

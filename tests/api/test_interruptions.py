@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import kungfu as kf
-from support.jobs import launch
+from support.jobs import launch, ranks
 
 
 def interrupt_at(point, error, call):
@@ -20,6 +20,9 @@ def interrupt_at(point, error, call):
 
     def hook(frame, event, argument):
         nonlocal left
+        # From Python 3.14 a profiler sees this return, but no handler runs there.
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return
         if event in ("call", "c_return") and frame.f_code.co_filename != __file__:
             left -= 1
             if left < 0:
@@ -151,3 +154,19 @@ def run_the_odd_cases():
 
 def test_handlers_timeouts_and_exit():
     launch(run_the_odd_cases, [2])
+
+
+def fail_while_a_handler_blocks():
+    kf.init()
+    kf._session._STUCK_SECONDS = kf._loop._CANCEL_SECONDS = 0.2
+    is_blocked = threading.Event()
+    kf.on_control("block", lambda *_: (is_blocked.set(), time.sleep(100)))
+    kf.send_control_async(0, "block", b"")
+    assert is_blocked.wait(30)
+    raise KeyError
+
+
+def test_a_blocked_handler_does_not_keep_a_failing_rank_alive():
+    with ranks(fail_while_a_handler_blocks, [0]) as (rank,):
+        assert rank.process.wait(60) == 1
+        assert "Does a control handler block?" in rank.output
