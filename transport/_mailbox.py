@@ -21,6 +21,11 @@ from kungfu.transport._errors import TransportError
 Topic = tuple[int, bytes]
 
 
+class _Store(io.BytesIO):
+    def __del__(self) -> None:
+        """From Python 3.13, the usual one complains if it is collected before a view of it."""
+
+
 class Message:
     order = 0
     received = 0
@@ -41,7 +46,7 @@ class Message:
         elif self._store is None:
             self._target = None  # The caller's buffer is let go even if memory runs out.
             # Unlike a bytearray, a BytesIO turns into bytes without a copy.
-            self._store = io.BytesIO(bytes(self.size))
+            self._store = _Store(bytes(self.size))
             self._target = self._store.getbuffer()
         else:
             return
