@@ -1,8 +1,8 @@
 """Collectives on TensorFlow tensors, with gradients. The group is looked up each time one runs.
 
 The gradient is that of the sum of every rank's loss, and makes collective calls of its own.
-TensorFlow may run those of two nested functions in either order, so they are matched by a name,
-which the forward call hands them.
+Their order depends on the shape of a rank's graph, so they are matched by a name, which the forward
+call hands them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ _numbers: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
 
 
 class Among(NamedTuple):
-    """Who takes part in a call, and its name: None, text or a string tensor."""
+    """Who takes part in a call, and its name: None, text or a tensor of UTF-8 bytes."""
 
     group: Callable[[], Group] = _state.join
     name: Any = None
@@ -60,14 +60,14 @@ def _collective(
     specs = [tf.TensorSpec(shape, x.dtype) for x, shape in zip(xs, shapes, strict=True)]
 
     def run(label: Any, *arrays: Any) -> list[Any]:
-        group, name = among.group(), label.item().decode() or None
+        group, name = among.group(), label.tobytes().decode() or None
         results = forward(group, name, *arrays)
         stem = name or f"call {next(_numbers.setdefault(group._engine, count()))}"
-        return [*results, f"gradient of {stem}".encode()]
+        return [*results, _as_bytes(f"gradient of {stem}")]
 
     def with_gradient(*xs: Any) -> Any:
-        label = "" if among.name is None else among.name
-        *ys, name = call(run, [label, *xs, *settings], [*specs, tf.TensorSpec((), tf.string)])
+        label = among.name if tf.is_tensor(among.name) else _as_bytes(among.name or "")
+        *ys, name = call(run, [label, *xs, *settings], [*specs, tf.TensorSpec([None], tf.uint8)])
 
         def gradient(*grads: Any) -> list[Any]:
             pairs = zip(grads, ys, strict=True)
@@ -80,6 +80,11 @@ def _collective(
     if all(map(is_whole, xs)):
         return list(with_gradient(*xs)[0])
     return list(tf.custom_gradient(with_gradient)(*xs))
+
+
+def _as_bytes(name: str) -> Any:
+    """A tape cannot carry a string out of a branch or a loop."""
+    return np.frombuffer(str.encode(name), np.uint8)
 
 
 def _any_rows(x: Any) -> Any:

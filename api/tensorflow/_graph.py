@@ -1,17 +1,18 @@
 """Calls a function of NumPy arrays from TensorFlow code, eager or traced.
 
 The calls block, so all ranks must make them in one order. `tf.function` orders a branch, a loop or a
-nested function only by the variables that it uses, so every call writes to one variable. The graphs
-that it builds for gradients are not ordered at all, so each call also depends on the one before it
-in its graph. A graph thus blocks one thread at a time.
+nested function only by the variables that it uses, and the graphs that it builds for a tape not at
+all. So as any graph is traced, each op that calls Python, at any depth, is made to wait for the one
+before it. A graph thus blocks one thread at a time.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from kungfu.tensorflow._errors import remembering_errors
@@ -23,6 +24,8 @@ _UNDER_XLA = (
     "to model.compile() or tf.function(). Keras turns XLA on by default when it sees a GPU. "
     "A nested function that makes no KungFu call can keep jit_compile=True."
 )
+_create_op = FuncGraph._create_op_internal
+_calls_python: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def plain_python(function: F) -> F:
@@ -43,21 +46,17 @@ def call(
 
     if tf.executing_eagerly():
         return [tf.convert_to_tensor(y) for y in run(*tensors)]
-    graph = tf.compat.v1.get_default_graph()
-    if GraphOrParentsInXlaContext(graph):
+    if GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
         raise ValueError(_UNDER_XLA)
 
     @remembering_errors()
     def run_and_mark(*values: Any) -> list[Any]:
-        return [*run(*values), np.True_]
+        return [*run(*values), np.True_]  # A call with no results would give an op, not a list.
 
-    with tf.control_dependencies([*getattr(graph, "_kungfu_last_call", []), _take_turn()]):
-        # XLA's own error shows this name, if it meets a graph that was traced earlier.
-        *results, mark = tf.numpy_function(
-            run_and_mark, tensors, [*dtypes, tf.bool], name="KungFuNeedsJitCompileFalse"
-        )
-    with tf.control_dependencies([mark]):
-        graph._kungfu_last_call = [_take_turn()]
+    # XLA's own error shows this name, if it meets a graph that was traced earlier.
+    *results, _ = tf.numpy_function(
+        run_and_mark, tensors, [*dtypes, tf.bool], name="KungFuNeedsJitCompileFalse"
+    )
     for result, output in zip(results, outputs, strict=True):
         result.set_shape(output.shape)
     return cast(list[Any], results)
@@ -69,14 +68,45 @@ def call_for_one(
     return call(lambda *xs: [function(*xs)], inputs, [tf.TensorSpec(shape, dtype)])[0]
 
 
-@cache
-def _turns() -> Any:
-    with tf.init_scope(), tf.device("CPU"):
-        return tf.Variable(0, trainable=False, dtype=tf.int64, name="kungfu_turns")
+def _create_op_in_turn(
+    graph: Any,
+    op_type: str,
+    inputs: Any,
+    dtypes: Any = None,
+    input_types: Any = None,
+    name: Any = None,
+    attrs: Any = None,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    op = _create_op(graph, op_type, inputs, dtypes, input_types, name, attrs, *more, **options)
+    if op._get_control_flow_context() is not None:  # TensorFlow 1's branches allow no such edges.
+        return op
+    if op_type == "PyFunc" or any(map(_has_calls, _functions_in(graph, attrs or {}))):
+        if (last := getattr(graph, "_kungfu_last_call", None)) is not None:
+            op._add_control_input(last)
+        graph._kungfu_last_call = op
+        # Otherwise what waits for this graph, once it is inlined, would not wait for the op.
+        with graph.control_dependencies([op]):
+            graph.control_outputs.append(_create_op(graph, "NoOp", [], [], name="KungFuDone"))
+    return op
 
 
-def _take_turn() -> Any:
-    return _turns().assign_add(1, read_value=False)
+def _functions_in(graph: Any, attrs: Any) -> list[Any]:
+    names = [f.name for value in attrs.values() for f in (value.func, *value.list.func) if f.name]
+    return [function for name in names if (function := graph._get_function(name)) is not None]
+
+
+def _has_calls(function: Any) -> bool:
+    if function not in _calls_python:
+        is_own = any(node.op == "PyFunc" for node in function.cached_definition.node_def)
+        _calls_python[function] = is_own or any(map(_has_calls, function.children))
+    return _calls_python[function]
+
+
+# A variable that every call wrote to would need no hook, but would leave a tape's graphs unordered,
+# and the gradient of a branch or a loop cannot use one that it has not been handed.
+FuncGraph._create_op_internal = _create_op_in_turn
 
 
 def _read_only(value: Any) -> Any:

@@ -109,14 +109,30 @@ def check_gradients_that_are_ready_in_different_orders():
 
         return delay(x)
 
-    def forward(a, b):
-        first = with_slow_gradient(ops.all_reduce(a), 10**6 * RANK)
-        return first + 10 * with_slow_gradient(ops.all_reduce(b), 10**6 * OTHER)
+    @tf.custom_gradient
+    def summing_gradients(x):
+        return tf.identity(x), ops.all_reduce
 
-    a, b = tf.Variable(1.0), tf.Variable(1.0)
-    with tf.GradientTape() as tape:
-        loss = traced(forward)(a, b)
-    assert_array_equal(tape.gradient(loss, [a, b]), [2, 20])
+    def in_a_branch(x):
+        return tf.cond(x > 0, lambda: ops.all_reduce(x), lambda: x)
+
+    def in_a_loop(x):
+        def step(count, total):
+            return count + 1, total + (ops.all_reduce(x) + summing_gradients(x)) / 4
+
+        return tf.while_loop(lambda count, _: count < 2, step, (0, 0.0))[1]
+
+    for call in (ops.all_reduce, traced(summing_gradients), in_a_branch, in_a_loop):
+
+        def forward(a, b, call=call):
+            first = with_slow_gradient(call(a), 10**6 * RANK)
+            return first + 10 * with_slow_gradient(call(b), 10**6 * OTHER)
+
+        inputs = [tf.constant(1.0), tf.constant(1.0)]
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            loss = traced(forward)(*inputs)
+        assert_array_equal(tape.gradient(loss, inputs), [2, 20])
 
 
 def check_errors():
