@@ -1,15 +1,20 @@
 """Calls a function of NumPy arrays from a training step, on whichever back end Keras uses."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar, cast
 
 import keras
 import numpy as np
 
-from kungfu.tensorflow._errors import remembering_errors
+from kungfu.collective._running._engine import add_fence
+from kungfu.tensorflow._errors import original_errors, remembering_errors
 
 F = TypeVar("F", bound=Callable[..., Any])
 Function = Callable[..., Sequence[Any]]
+
+_this_thread = threading.local()
 
 
 class Spec(NamedTuple):
@@ -52,10 +57,28 @@ def call(function: Function, inputs: Sequence[Any], outputs: Sequence[Any]) -> l
         if any(isinstance(x, jax.core.Tracer) for x in [*tensors, jax.numpy.add(0, 0)]):
             pairs = zip(outputs, dtypes, strict=True)
             specs = [jax.ShapeDtypeStruct(output.shape, dtype) for output, dtype in pairs]
-            return list(io_callback(remembering_errors()(run), specs, *tensors, ordered=True))
+            add_fence(_wait_for_steps)
+            return list(io_callback(_in_a_step()(run), specs, *tensors, ordered=True))
     settle()
     pairs = zip(run(*tensors), dtypes, strict=True)
     return [keras.ops.convert_to_tensor(y, dtype) for y, dtype in pairs]
+
+
+@contextmanager
+def _in_a_step() -> Iterator[None]:
+    _this_thread.is_in_a_step = True
+    try:
+        with remembering_errors():
+            yield
+    finally:
+        _this_thread.is_in_a_step = False
+
+
+def _wait_for_steps() -> None:
+    """A jitted step returns before it has run, so the script's next call would overtake it."""
+    if not getattr(_this_thread, "is_in_a_step", False):
+        with original_errors():
+            settle()
 
 
 def branch(condition: Any, if_so: Callable[[], Any], if_not: Callable[[], Any]) -> list[Any]:

@@ -30,6 +30,14 @@ _LANE_GRACE_SECONDS = 0.4
 NAMED_KEY, CONTINUATION_KEY = 1 << 63, 1 << 62
 
 _open_engines: set["Engine"] = set()
+fences: set[Callable[[], None]] = set()
+
+
+def add_fence(fence: Callable[[], None]) -> None:
+    """Has each call wait first for those that its thread has left to another, as JAX's steps do."""
+    fences.add(fence)
+    for engine in tuple(_open_engines):
+        engine.shortcuts.clear()
 
 
 # Registered on import, so that it runs after any hook that leaves in good order.

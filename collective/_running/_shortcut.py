@@ -15,7 +15,7 @@ from kungfu.collective import _operations as operations
 from kungfu.collective._operations import Operation, Request
 from kungfu.collective._programs import Program
 from kungfu.collective._running._call import Call
-from kungfu.collective._running._engine import Engine
+from kungfu.collective._running._engine import Engine, fences
 from kungfu.collective._running._task import Task, run_task
 from kungfu.native import Shortcut, ffi, lib, shortcut_key
 
@@ -40,7 +40,7 @@ def run_and_learn(
     dtypes = x.dtype, getattr(out, "dtype", x.dtype)
     key = shortcut_key(tag, x, out)
     is_plain = _is_constant(tag) and all(dtype.isnative for dtype in dtypes)
-    if key is None or not task.first.is_last or not is_plain:
+    if key is None or not task.first.is_last or not is_plain or fences:
         return result
     request = Request(task.first.signature)
     program, arena = compiler.program(request.signature), engine.arena

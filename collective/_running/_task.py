@@ -19,7 +19,7 @@ from kungfu.collective._arguments import check_name, check_timeout
 from kungfu.collective._errors import MismatchError
 from kungfu.collective._operations import Operation, Request, refusal
 from kungfu.collective._running._call import Call, prepare_call
-from kungfu.collective._running._engine import CONTINUATION_KEY, NAMED_KEY, Engine
+from kungfu.collective._running._engine import CONTINUATION_KEY, NAMED_KEY, Engine, fences
 from kungfu.collective._running._patience import Patience
 from kungfu.collective._signature import hash_text, mismatch_error
 from kungfu.native import KungFuError, ffi, journal_text, lib
@@ -69,6 +69,8 @@ class Task:
     def start(self, *, background: bool) -> None:
         """Without `background`, the caller must go on to `wait` or `abandon`."""
         engine, first = self._engine, self.first
+        for fence in tuple(fences):
+            fence()
         if engine.dropped:
             _sweep(engine)
         name_key = 0

@@ -72,6 +72,27 @@ def check_adaptive_sgd_with_loss_scales_that_differ():
     ranks.assert_matches(trained(lambda sgd: optimizers.AdaptiveSGDOptimizer(sgd, 2), scaled=True))
 
 
+def check_that_a_call_does_not_overtake_a_jitted_step():
+    if keras.backend.backend() != "jax":
+        return
+    import jax
+
+    variable = keras.Variable(np.zeros(1, "float32"))
+    optimizer = optimizers.SynchronousAveragingOptimizer(keras.optimizers.SGD(1.0), alpha=1)
+    optimizer.build([variable])
+
+    @jax.jit
+    def step(weights, state, load):
+        return optimizer.stateless_apply(state, [(load @ load).max()[None] + 1], weights)
+
+    weights, state = [variable.value], [each.value for each in optimizer.variables]
+    load = jax.numpy.zeros((700 if RANK else 2,) * 2)
+    for _ in range(3):
+        weights, state = step(weights, state, load @ load)
+        assert kf.all_reduce(np.full(1, 100, "float32"), op="avg") == 100
+    assert weights[0] == -3
+
+
 def check_local_sgd():
     ranks = Ranks()
     for step in range(STEPS):
