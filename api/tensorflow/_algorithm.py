@@ -69,7 +69,8 @@ class Hooked(Rule):
         def before(*arrays: Any) -> list[Any]:
             parts = arrays[:first_slot], arrays[first_slot:first_gradient], arrays[first_gradient:]
             results = self._before(*parts)
-            gaps.note(lambda index: results[first_gradient + index].any())
+            if self.algorithm.needs_gradients:
+                gaps.note(self.algorithm.prepare().all_reduce(gaps.has_gradient, op="max"))
             return results
 
         iterations = innermost(optimizer)._iterations

@@ -11,22 +11,31 @@ from kungfu import Group, MismatchError, _state
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._host import Spec, dtype_of, is_sparse
 
+Fill = Callable[[Any], Any]
+
+
+def _zeros_like(variable: Any) -> Any:
+    return ops.zeros_like(ops.convert_to_tensor(variable))  # JAX takes no Keras variable.
+
 
 class Gaps:
-    """Zeros stand in for a gradient that is None. It is None again if no rank had one."""
+    """`fill(variable)` stands in for a gradient that is None. If no rank had one, it stays None."""
 
-    def __init__(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+    def __init__(
+        self, grads: Sequence[Any], variables: Sequence[Any], fill: Fill = _zeros_like
+    ) -> None:
         self.missing = {index for index, grad in enumerate(grads) if grad is None}
         pairs = zip(grads, variables, strict=True)
-        self.filled = [ops.zeros_like(v) if grad is None else grad for grad, v in pairs]
+        self.filled = [fill(v) if grad is None else grad for grad, v in pairs]
+        self.has_gradient = np.array([grad is not None for grad in grads], "float32")
         self._names = {
             index: getattr(variables[index], "path", f"number {index}") for index in self.missing
         }
         self._is_traced = False
 
-    def note(self, others_have: Callable[[int], Any]) -> None:
-        """Called on the host, once the gradients are combined."""
-        found = set(filter(others_have, self.missing))
+    def note(self, used: Any) -> None:
+        """Called on the host, with the ranks' `has_gradient` combined."""
+        found = {index for index in self.missing if used[index]}
         if found and self._is_traced:
             raise MismatchError(
                 f"Another rank has a gradient for variable {self._names[min(found)]}, and this "
@@ -49,10 +58,14 @@ class GradientReduction:
     sparse_as_dense: bool = False
 
     def __call__(
-        self, grads: Sequence[Any], variables: Sequence[Any], when: Any = True
+        self,
+        grads: Sequence[Any],
+        variables: Sequence[Any],
+        when: Any = True,
+        fill: Fill = _zeros_like,
     ) -> list[Any]:
         """`when` is a boolean tensor, the same on all ranks. If it is false, nothing is sent."""
-        gaps = Gaps(grads, variables)
+        gaps = Gaps(grads, variables, fill)
         grads = [_host.as_dense(g) if self.sparse_as_dense else g for g in gaps.filled]
         sparse = [index for index, grad in enumerate(grads) if is_sparse(grad)]
         dense = [index for index, grad in enumerate(grads) if not is_sparse(grad)]
@@ -62,16 +75,15 @@ class GradientReduction:
             x if index in dense else Spec(dtype_of(x), (None, *x.shape[1:]))
             for index, x in enumerate(inputs)
         ]
-        has_gradient = np.array([i not in gaps.missing for i in range(len(grads))], "float32")
 
         def combine(is_due: Any, *arrays: Any) -> list[Any]:
             group = self.group()
             if not (is_due and group):
                 return [x.copy() for x in arrays]
             *reduced, used = group.grouped_all_reduce(
-                [*(arrays[index] for index in dense), has_gradient], op=self.op
+                [*(arrays[index] for index in dense), gaps.has_gradient], op=self.op
             )
-            gaps.note(lambda index: used[index])
+            gaps.note(used)
             results = dict(zip(dense, reduced, strict=True))
             for index, x in enumerate(arrays):
                 if index not in results:

@@ -6,6 +6,7 @@ rule runs around the outer one.
 """
 
 import inspect
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
@@ -24,6 +25,12 @@ register_kinds()
 
 Apply = Callable[[list[Any]], None]
 
+_UNDER_DDP = (
+    "Keras has put this model in a DistributedDataParallel, because torch.distributed is "
+    "initialised. That averages all ranks' gradients, and this optimizer needs each rank's own. "
+    "Leave out init_process_group(), or use SynchronousSGDOptimizer."
+)
+
 
 class Rule(ABC):
     algorithm: Any = None
@@ -34,6 +41,8 @@ class Rule(ABC):
         if self._is_running:
             apply(grads)
             return
+        if (ranks := _ranks_under_ddp()) > 1 and not self._takes_mean_of(ranks):
+            raise ValueError(_UNDER_DDP)
         self._is_running = True
         try:
             self._step(optimizer, grads, variables, apply)
@@ -42,6 +51,10 @@ class Rule(ABC):
 
     def synchronize(self, variables: list[Any]) -> None:  # noqa: B027
         """Gives all ranks the same weights, if the rule lets them differ."""
+
+    def _takes_mean_of(self, ranks: int) -> bool:
+        """Whether it steps the same if so many ranks have averaged their gradients already."""
+        return False
 
     @abstractmethod
     def _step(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
@@ -54,6 +67,9 @@ class Synchronous(Rule):
     def __init__(self, reduction: GradientReduction, factor: int = 1) -> None:
         self._reduce, self._factor = reduction, factor
 
+    def _takes_mean_of(self, ranks: int) -> bool:
+        return self._reduce.group().size() == ranks
+
     def _step(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
         if self._factor != 1:
             grads = [None if grad is None else as_dense(grad) * self._factor for grad in grads]
@@ -63,16 +79,16 @@ class Synchronous(Rule):
             return
         # Only the last pass communicates. It takes over Keras's local sums, and leaves them zero.
         is_last = ops.equal(ops.mod(optimizer._iterations + 1, passes), 0)
-        sums = [
-            optimizer._accumulated_gradients[optimizer._get_variable_index(v)] for v in variables
-        ]
-        totals = [
-            None if grad is None else as_dense(grad) + ops.where(is_last, so_far.value, 0)
-            for grad, so_far in zip(grads, sums, strict=True)
-        ]
-        for so_far in sums:
+        taken = {}
+        for variable in variables:
+            so_far = optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
+            taken[id(variable)] = ops.where(is_last, so_far.value, 0)
             so_far.assign(ops.where(is_last, 0, so_far.value))
-        apply(self._reduce(totals, variables, is_last))
+        totals = [
+            None if grad is None else as_dense(grad) + taken[id(variable)]
+            for grad, variable in zip(grads, variables, strict=True)
+        ]
+        apply(self._reduce(totals, variables, is_last, lambda variable: taken[id(variable)]))
 
 
 def distribute(optimizer: Any, rule: Rule) -> Any:
@@ -187,6 +203,20 @@ def _subclass(base: Any) -> Any:
 
 def _values(variables: list[Any]) -> list[Any]:
     return [variable.value for variable in variables]
+
+
+def _ranks_under_ddp() -> int:
+    """An optimizer is not told its model, so only the stack shows what Keras has done to that."""
+    dist = sys.modules.get("torch.distributed") if keras.backend.backend() == "torch" else None
+    if dist is None or not (dist.is_available() and dist.is_initialized()):
+        return 1
+    frame = inspect.currentframe()
+    while frame is not None:
+        model = frame.f_locals.get("self")
+        if isinstance(model, keras.Model) and getattr(model, "ddp_model", None) is not None:
+            return int(model.ddp_model.process_group.size())
+        frame = frame.f_back
+    return 1
 
 
 def _adopter_of(optimizer: Any) -> Any:

@@ -11,7 +11,11 @@ import kungfu as kf
 import kungfu.horovod.keras as hvd
 from kungfu.tensorflow import callbacks
 from kungfu.tensorflow.initializer import BroadcastGlobalVariablesCallback
-from kungfu.tensorflow.optimizers import SynchronousSGDOptimizer
+from kungfu.tensorflow.optimizers import (
+    LocalSGDOptimizer,
+    MonitorGradientNoiseScaleOptimizer,
+    SynchronousSGDOptimizer,
+)
 
 RANK, BACKEND = kf.rank(), keras.backend.backend()
 STEPS, BATCH = 4, 3
@@ -83,6 +87,40 @@ def check_accumulation_and_several_steps_per_execution():
     fit(model)
     fit(reference, rank=None)
     assert_alike(model, reference)
+
+
+def check_gradients_that_are_none_on_some_ranks():
+    def after(optimizer, *steps):
+        variables = [keras.Variable(0.0), keras.Variable(0.0)]
+        for grads in steps:
+            grad = None if grads[RANK] is None else keras.ops.convert_to_tensor(grads[RANK])
+            optimizer.apply([grad, keras.ops.ones(())], variables)
+        return float(variables[0].numpy())
+
+    accumulating = SynchronousSGDOptimizer(keras.optimizers.SGD(1.0, gradient_accumulation_steps=2))
+    assert after(accumulating, (8.0, 4.0), (None, 4.0)) == -4
+    monitored = MonitorGradientNoiseScaleOptimizer(keras.optimizers.SGD(1.0, momentum=0.5), 1)
+    assert after(monitored, (4.0, 4.0), (None, 0.0), (None, None)) == -6
+
+
+def check_the_ddp_that_keras_adds_by_itself():
+    if BACKEND != "torch":
+        return
+    import torch.distributed as dist
+
+    store = f"file://{os.environ['KERAS_HOME']}/torch-store"
+    reference = new_model(keras.optimizers.SGD(0.1))
+    fit(reference, rank=None)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", store, rank=RANK, world_size=2)
+    fit(model := new_model(SynchronousSGDOptimizer(keras.optimizers.SGD(0.1))))
+    assert_alike(model, reference)
+    if getattr(model, "ddp_model", None) is not None:
+        alone = [hvd.add_process_set([rank]) for rank in (0, 1)][RANK]
+        for wrap in (LocalSGDOptimizer, lambda x: hvd.DistributedOptimizer(x, process_set=alone)):
+            with pytest.raises(ValueError, match="DistributedDataParallel"):
+                fit(new_model(wrap(keras.optimizers.SGD())))
+    dist.destroy_process_group()
 
 
 def check_an_overflow_on_one_rank_is_skipped_by_both():
