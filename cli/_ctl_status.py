@@ -22,6 +22,7 @@ _ANSWER_SECONDS = 4.0
 _BLANK: Row = {
     **dict.fromkeys(["rank", "worker", "host", "pid", "version", "state", "call", "seconds"]),
     "is_stopped": False,
+    "is_partial": False,
     "open_calls": 0,
     "calls": None,
     "behind": 0,
@@ -134,6 +135,7 @@ def _findings(rows: list[Row]) -> list[str]:
     findings = {
         "Behind": [r for r in ranked if r["behind"] or (is_joining and r["state"] == "starting")],
         "Stopped by a signal or a debugger": [row for row in ranked if row["is_stopped"]],
+        "In too many groups, so some calls are not shown": [r for r in ranked if r["is_partial"]],
         "No answer from the host of": [row for row in ranked if row["state"] == "no answer"],
     }
     return [

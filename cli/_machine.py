@@ -189,6 +189,8 @@ class Machine:
             self._console.warn(f"the dynamic loader failed for {worker.label}; running it again")
             return self.start(number, worker)
         worker.status, sighting, worker.sighting = status, worker.sighting, Sighting()
+        if self._supervisor.timeline and not status and not sighting.header:
+            self._supervisor.timeline.note_unseen_worker()
         if not self._stopping:
             # A rank that ends in an exception has printed them itself.
             if status and not sighting.header.get("has_printed") and sighting.last_calls():

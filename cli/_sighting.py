@@ -47,6 +47,7 @@ class Sighting:
             **{key: header.get(key) for key in ("rank", "size", "pid", "version", "metrics")},
             "state": state,
             "is_stopped": self._look["is_stopped"],
+            "is_partial": header.get("is_full", False),
             "call": call,
             "seconds": round(max(self._look["now_ns"] - since, 0) / 1e9, 3),
             "open_calls": sum(count for _, _, _, count, _ in groups),

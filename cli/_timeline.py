@@ -12,6 +12,7 @@ from typing import Any
 
 from kungfu.cli._errors import UsageError
 from kungfu.native._journal_file import Entry
+from kungfu.native._wording import name_ranks
 
 _TAIL = b"\n]}\n"
 _MOST_WAITING = 500_000
@@ -34,7 +35,8 @@ class Timeline:
             raise UsageError(f"the -timeline {path} is not a regular file. Name one")
         self._looks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._queued = self._taken = self._lost = 0
+        self._queued = self._taken = self._lost = self._unseen = 0
+        self._partly_seen: set[int] = set()
         self._failure: OSError | None = None
         # For each rank, when the last event of each of its rows ends.
         self._rows: dict[int, list[int]] = {}
@@ -47,11 +49,16 @@ class Timeline:
 
     def add(self, look: Mapping[str, Any], unfinished: Sequence[Entry]) -> None:
         self._lost += look["lost"]
+        if look["header"].get("is_full"):
+            self._partly_seen.add(look["header"]["rank"])
         if self._failure or self._queued - self._taken > _MOST_WAITING:
             self._lost += len(look["entries"])
         elif entries := [*look["entries"], *unfinished]:
             self._queued += len(entries)
             self._looks.put((entries, look["wall_ns"] - look["now_ns"]))
+
+    def note_unseen_worker(self) -> None:
+        self._unseen += 1
 
     def close(self) -> None:
         self._looks.put(None)
@@ -64,6 +71,14 @@ class Timeline:
             self._warn(f"the timeline {self._path} ends early: {self._failure.strerror}")
         elif self._lost:
             self._warn(f"the timeline lacks {self._lost} calls, which came too fast to record")
+        if self._partly_seen:
+            ranks = name_ranks(self._partly_seen)
+            self._warn(f"the timeline lacks some groups of {ranks}: too many were open at once")
+        if self._unseen:
+            self._warn(
+                f"the timeline has no calls of {self._unseen} of the workers. Either they made "
+                "none, or ulimit -f is too low, or they cannot see the launcher in /proc"
+            )
 
     def _write_all(self, run: str) -> None:
         mark = {"ph": "M", "pid": 0, "name": "kungfu", "args": {"format": 1, "run": run}}
@@ -94,10 +109,11 @@ class Timeline:
         if entry.rank not in self._rows:
             name = {"name": f"rank {entry.rank}"}
             yield {"ph": "M", "pid": entry.rank, "name": "process_name", "args": name}
-        # Viewers need the events of one row to be apart.
+        # Viewers need the events of one row to be apart, and the shift differs from look to look.
+        begun_ns = entry.begun_ns + shift_ns
         rows = self._rows.setdefault(entry.rank, [])
-        row = next((row for row, end in enumerate(rows) if end <= entry.begun_ns), len(rows))
-        rows[row : row + 1] = [entry.ended_ns]
+        row = next((row for row, end in enumerate(rows) if end <= begun_ns), len(rows))
+        rows[row : row + 1] = [entry.ended_ns + shift_ns]
         verb, _, detail = entry.label.partition(" ")
         waited = (entry.agreed_ns - entry.begun_ns) / 1000
         yield {
@@ -105,7 +121,7 @@ class Timeline:
             "pid": entry.rank,
             "tid": row,
             "name": f"{verb} {entry.name}" if entry.name else verb,
-            "ts": (entry.begun_ns + shift_ns) / 1000,
+            "ts": begun_ns / 1000,
             "dur": (entry.ended_ns - entry.begun_ns) / 1000,
             "args": {"detail": detail, "state": entry.state, "waited_us": waited},
         }

@@ -63,6 +63,16 @@ class Journal:
 
     def recorder(self, group: str, *, is_collective: bool) -> Any:
         """A `kf_recorder *`, or NULL if there is no room for another. Give it to `release`."""
+        if not (recorder := self._take_track(group, is_collective)):
+            self.tell(is_full=True)
+        return recorder
+
+    def release(self, recorder: Any) -> None:
+        """Once its last call has ended."""
+        if recorder:
+            recorder.track.group = b""
+
+    def _take_track(self, group: str, is_collective: bool) -> Any:
         with self._lock:
             for index in range(TRACKS):
                 track = self._tracks + index
@@ -82,11 +92,6 @@ class Journal:
             track.group = ffi.string(journal_text(group, len(track.group)))
             entries = ffi.cast("kf_entry *", self._base + offset)
             return ffi.new("kf_recorder *", [track, entries, ring - 1, self._is_precise])
-
-    def release(self, recorder: Any) -> None:
-        """Once its last call has ended."""
-        if recorder:
-            recorder.track.group = b""
 
 
 class Note:

@@ -6,6 +6,9 @@ import time
 from collections import Counter
 from itertools import groupby, pairwise
 
+from kungfu.cli._timeline import Timeline
+from kungfu.native._journal_file import Entry
+
 NAME = 'a "b"\n</script>\\ \N{GREEK SMALL LETTER ALPHA}'
 CALLS = f"""
     import time
@@ -76,6 +79,40 @@ def test_it_is_readable_after_a_crash_of_a_rank_or_the_launcher(launcher):
     job.process.kill()
     job.wait(-9)
     assert len(calls_in(path)) == 2
+
+
+def test_events_stay_apart_when_the_wall_clock_steps_back(tmp_path):
+    timeline = Timeline(str(path := tmp_path / "trace.json"), print)
+    timeline.begin("run")
+    for begun, shift in [(0, 5000), (2000, 3000)]:
+        entry = Entry(begun, begun, begun + 1000, 0, "done", "barrier", "")
+        look = {"header": {}, "entries": [entry], "lost": 0, "now_ns": 0, "wall_ns": shift}
+        timeline.add(look, [])
+    timeline.close()
+    assert [(call["ts"], call["tid"]) for call in calls_in(path)] == [(5, 0), (5, 1)]
+
+
+def test_calls_that_no_journal_holds_are_said_to_be_missing(launcher, tmp_path):
+    script = """
+        import os, time
+
+        if os.environ["KUNGFU_RANK"] == "1":
+            del os.environ["KUNGFU_JOURNAL"]  # As in a container of its own.
+        import kungfu as kf
+
+        groups = [kf.new_group([0]) for _ in range(32)]
+        print("ready")
+        while not os.path.exists("asked"):
+            time.sleep(0.02)
+    """
+    scope = {"KUNGFU_CTL_SCOPE": str(tmp_path)}
+    job = launcher.start("-q -np 2 -timeline trace.json", script=script, env=scope)
+    job.wait_for("ready", 2)
+    table = launcher.start("status", command="kungfu-ctl", env=scope).wait().out
+    (launcher.folder / "asked").touch()
+    assert "so some calls are not shown: rank 0." in table
+    assert "lacks some groups of rank 0" in job.wait().err
+    assert "has no calls of 1 of the workers" in job.err
 
 
 def test_a_bad_or_full_file_costs_no_job(launcher):
