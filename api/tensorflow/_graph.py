@@ -1,9 +1,9 @@
 """Calls a function of NumPy arrays from TensorFlow code, eager or traced.
 
-The calls block, so all ranks must make them in one order. `tf.function` orders a branch, a loop or a
-nested function only by the variables that it uses, and the graphs that it builds for a tape not at
-all. So as any graph is traced, each op that calls Python, at any depth, is made to wait for the one
-before it. A graph thus blocks one thread at a time.
+The calls block, so all ranks must make them in one order. `tf.function` orders a branch, a loop or
+a nested function only by the variables that it uses, and the graphs that it builds for a tape not
+at all. So as any graph is traced, each op that calls Python, at any depth, is made to wait for the
+one before it. A graph thus blocks one thread at a time.
 """
 
 from collections.abc import Callable, Sequence
@@ -100,7 +100,8 @@ def _functions_in(graph: Any, attrs: Any) -> list[Any]:
 def _has_calls(function: Any) -> bool:
     if function not in _calls_python:
         is_own = any(node.op == "PyFunc" for node in function.cached_definition.node_def)
-        _calls_python[function] = is_own or any(map(_has_calls, function.children))
+        children = getattr(function, "children", ())  # TensorFlow 1's functions list none.
+        _calls_python[function] = is_own or any(map(_has_calls, children))
     return _calls_python[function]
 
 

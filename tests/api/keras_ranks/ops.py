@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
+from tensorflow.python.framework.function import Defun
 
 import kungfu as kf
 import kungfu.python
@@ -273,3 +274,10 @@ def check_that_calls_in_branches_and_nested_functions_keep_their_order():
 
     for _ in range(20):
         assert_array_equal(program(tf.constant(1.0)), [2, 20, 200, 2000])
+
+
+def check_that_ordering_calls_leaves_other_graphs_working():
+    old = Defun(tf.float32)(lambda x: x + 1)
+    assert traced(lambda: tf.raw_ops.PartitionedCall(args=[1.0], Tout=[tf.float32], f=old))() == [2]
+    data = tf.data.Dataset.from_generator(lambda: [1, 2], tf.int32)
+    assert traced(lambda: data.reduce(0, lambda total, x: total + x))() == 3
