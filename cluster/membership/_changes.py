@@ -27,12 +27,22 @@ def dismiss(record: Record, worker: Worker) -> None:
 
 def give_up_place(record: Record, worker: Worker) -> None:
     """Keeps the job from starting another in its stead, which nobody has asked for."""
-    if record.policy.replace or worker.is_leaving:
+    if record.policy.replace:
         return
+    others = [
+        other
+        for other in (*record.ranked, *record.joiners)
+        if other is not worker and (site := record.site_of(other)) and not site.is_draining
+    ]
     if record.places is None:
-        record.size = max(record.size - 1, 0)
+        # A member that was about to leave fills the gap, if there is one.
+        if len(others) < record.size:
+            record.size -= 1
     elif (worker.host, worker.port) in record.places:
         record.places.remove((worker.host, worker.port))
+        # One that the list omits stays only if the job could not go on without it.
+        spare = [(o.host, o.port) for o in others if (o.host, o.port) not in record.places]
+        record.places += spare[: max(record.policy.min_size - len(record.places), 0)]
         record.size = len(record.places)
 
 

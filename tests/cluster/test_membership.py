@@ -96,6 +96,26 @@ def test_a_loss_shrinks_the_job_and_only_the_first_report_counts():
     assert (job.record.members, job.record.broken, job.record.joiners) == ([1, 2], 0, [])
 
 
+@pytest.mark.parametrize(
+    ("events", "members"),
+    [
+        ([Resize(2), Exited(0, 137)], [1, 2]),
+        ([Resize(2), Exited(3, 137)], [0, 1]),
+        ([Resize(2), Drain("A")], [2, 3]),
+        ([Resize(3), Withdraw("B")], [0, 1]),
+        ([Resize(3), Withdraw("A")], [2, 3]),
+        ([Place([("c", 1), ("c", 2)]), Exited(4, 1), Exited(5, 1)], [0, 1]),
+        ([Place([("a", 10000), ("a", 10001)]), Withdraw("A")], [2, 3]),
+    ],
+)
+def test_a_loss_during_a_shrink_keeps_members_that_were_to_leave(events, members):
+    job = Job(4, "abc", slots=2, min_size=2)
+    for event in events:
+        job.send(event)
+    job.settle()
+    assert (job.record.members, job.record.outcome) == (members, None)
+
+
 def test_below_the_minimum_it_waits_says_so_and_gives_up_in_the_end():
     job = Job(2, min_size=2)
     assert "has 1 worker and needs 2" in job.send(Exited(1, 137))
