@@ -46,6 +46,9 @@ def _found(record: Record, now: float) -> None:
     is_shrunk = record.next_id > 0 and len(founders) == record.slots >= record.policy.min_size
     if len(founders) < record.size and not is_shrunk:
         return _wait_for_more(record, len(founders), record.size, "slot", now)
+    record.full_size = record.size
+    if not record.policy.replace and record.places is None:
+        record.size = len(founders)
     for worker in founders:
         worker.status, worker.holds_state, worker.started = Status.MEMBER, True, now
         _add(record, worker)
@@ -137,6 +140,8 @@ def _conclude(record: Record) -> None:
         record.broken = record.version
         for worker in (*record.ranked, *record.joiners):
             changes.dismiss(record, worker)
+        if record.size < record.full_size:
+            record.size, record.places = record.full_size, None
         record.say(f"starting over ({record.restarts} of {record.policy.restarts} times)")
         return changes.start_over(record)
     ending = "" if record.is_closing else ", and no worker that holds the state is left"

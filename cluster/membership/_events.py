@@ -38,6 +38,7 @@ class Resize(Event):
                     f"Cannot have {count(size)}: the job's hosts have "
                     f"{count(record.slots, 'slot')}. Add a host first."
                 )
+        record.full_size = size
         if size != record.size:
             _ask(record, size, None)
 
@@ -259,7 +260,7 @@ def _check_size(record: Record, size: int) -> None:
 
 
 def _ask(record: Record, size: int, places: list[tuple[str, int]] | None) -> None:
-    record.size, record.places = size, places
+    record.size, record.full_size, record.places = size, size, places
     record.request += 1
     record.say(f"asked for {count(size)}")
 

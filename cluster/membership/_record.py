@@ -115,6 +115,8 @@ class Record:
     # The size that was asked for, and the (host, port) of each worker if those were given too.
     size: int
     places: list[tuple[str, int]] | None = None
+    # The size before losses lowered it, at which the job starts over.
+    full_size: int = 0
     # Counts every change, so that of two records the newer is known.
     serial: int = 0
     version: int = -1

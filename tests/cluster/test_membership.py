@@ -199,6 +199,18 @@ def test_reload_and_restart_begin_anew_once_the_old_workers_are_gone():
     assert job.record.outcome.status == 1
 
 
+@pytest.mark.parametrize("asked", [[], [Place([("a", 10000), ("a", 10001), ("b", 10000)])]])
+def test_a_restart_has_the_size_from_before_the_losses(asked):
+    job = Job(3, slots=2, restarts=2)
+    job.send(*asked)
+    for worker in range(3):
+        job.send(Exited(worker, 1))
+    assert job.record.members == [3, 4, 5]
+    job.send(Withdraw("A"), Exited(5, 1))
+    job.send(offer("c"))
+    assert (job.hosts, job.record.joiners) == ("bb", [])
+
+
 @pytest.mark.parametrize(
     ("event", "reason"),
     [
