@@ -78,6 +78,9 @@ def next_version(record: Record) -> None:
         if worker.is_leaving:
             worker.status, worker.is_leaving = Status.DETACHED, False
     members = [*record.ranked, *record.entrants]
+    # Scripts copy from rank 0. A loss can cut a hand-over short for one newcomer and not the next.
+    if holder := next((worker for worker in members if worker.holds_state), None):
+        members.sort(key=lambda worker: worker is not holder)
     for worker in members:
         worker.status = Status.MEMBER
     record.members = [worker.id for worker in members]

@@ -154,6 +154,14 @@ def test_joiners_alone_do_not_carry_on_a_job():
     assert job.record.outcome.status == 3 and job.ids(Status.DISMISSED) == [1]
 
 
+def test_rank_0_always_holds_the_state():
+    job = Job(1)
+    job.send(Resize(3))
+    job.send(Ready(1), Ready(2), Commit(0))
+    job.send(Synced(2), Exited(0, 137))
+    assert job.record.members == [2, 1]
+
+
 def test_a_drained_host_leaves_at_a_commit_and_can_come_back():
     job = Job(4, slots=2)
     job.send(Drain("A"))
