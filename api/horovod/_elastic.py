@@ -65,6 +65,8 @@ class State(kungfu.elastic.State):
         # An override copies from rank 0, and both parts must be of the same commit.
         super()._sync(group, source if type(self).sync is State.sync else 0)
         self._call_override(self.sync)
+        # Or a rollback would take a newcomer's part back to what it made itself.
+        self._call_override(self.save)
 
     def _call_back(self) -> None:
         if self._is_continuing:
