@@ -58,7 +58,7 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
 
 
 def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | None:
-    while world := worker.settle():
+    while world := worker.settle(save=state._save_now):
         results: list[T] = []
         has_begun = False
         try:
@@ -84,8 +84,6 @@ def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | 
         state._after_commit = None
         if has_begun:
             state._restore()
-        if _must_save(worker):
-            state._save_now()
     return None
 
 
@@ -112,13 +110,3 @@ def _find_source(worker: Worker, state: State, world: Group) -> int:
 def _vote(worker: Worker, world: Group) -> None:
     if worker.vote(world):
         raise _MembershipChanges
-
-
-def _must_save(worker: Worker) -> bool:
-    """Whether the job stops or stands still here, and this worker is the one to save its state."""
-    record = worker.member.record
-    survivors = [member for member in worker.version.members if member in record.members]
-    if survivors and len(record.members) >= record.policy.min_size:
-        return False
-    is_first = (survivors or worker.version.members)[0] == worker.member.id
-    return is_first and worker.has_state and worker.is_in_good_standing

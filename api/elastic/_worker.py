@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -75,20 +76,27 @@ class Worker:
             self._has_entered = True
         return True
 
-    def settle(self, *, is_training: bool = True) -> Group:
-        """The world of the newest version, or `detached`. Training waits for -min-np workers."""
+    def settle(self, *, is_training: bool = True, save: Callable[[], None] | None = None) -> Group:
+        """The world of the newest version, or `detached`. Training waits for -min-np workers.
+
+        One worker calls `save` if the job stops or stands still here.
+        """
         with _state._lock:
             if not self.await_admission():
                 raise KungFuError("A job cannot use both kungfu.python.resize and kf.elastic.run.")
-            return self._settle(is_training)
+            return self._settle(is_training, save)
 
-    def _settle(self, is_training: bool) -> Group:
+    def _settle(self, is_training: bool, save: Callable[[], None] | None) -> Group:
         member = self.member
         while self.detached is None:
             record = member.record
             self._check_wanted(record)
             is_short = is_training and len(record.members) < record.policy.min_size
-            if member.status(record) is Status.DETACHED:
+            if save and is_short and self._is_saver(record):
+                self.leave()
+                save()
+                save = None
+            elif member.status(record) is Status.DETACHED:
                 self.leave()
                 self.detached = Detached(-1, [each.host for each in record.ranked])
                 _state._last_world = self.detached
@@ -109,9 +117,13 @@ class Worker:
         assert self._version is not None
         return self._version
 
-    @property
-    def is_in_good_standing(self) -> bool:
-        return self.member.status(self.member.record) is not Status.DISMISSED
+    def _is_saver(self, record: Record) -> bool:
+        """Rank 0, or if all have left, the first of them that was not lost."""
+        if self._version is None or not self.has_state:
+            return False
+        left = {each.id for each in record.workers.values() if each.status is Status.DETACHED}
+        ids = record.members or [each for each in self._version.members if each in left]
+        return ids[:1] == [self.member.id]
 
     def vote(self, world: Group) -> bool:
         """Whether any member has seen that the membership should change."""

@@ -84,6 +84,19 @@ def test_below_the_minimum_it_saves_waits_and_goes_on(tmp_path):
         assert {report["size"] for report in job.reports("entered")} == {2}
 
 
+def test_it_saves_when_a_loss_during_a_recovery_leaves_too_few(tmp_path):
+    with elastic_job(tmp_path, "lose_one_during_a_recovery") as job:
+        job.launch(1, "-np", 3, "-min-np", 2)
+
+        def is_forming():
+            record = job.registry.read()
+            return record and job.registry.store.get(f"worker/{record.token}/0")
+
+        job.until(lambda: b"[1, 0]" in (is_forming() or b""), "worker 0 in version 1")
+        job.finish()
+        job.until(lambda: list(tmp_path.glob("checkpoints/*.kungfu")), "checkpoint", timeout=20)
+
+
 def test_a_partition_leaves_one_job(tmp_path):
     env = {"KUNGFU_LINK_TIMEOUT": "3s", "KUNGFU_JOIN_TIMEOUT": "12s"}
     with (

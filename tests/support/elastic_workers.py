@@ -117,6 +117,25 @@ def train(checkpoints=False):
     report("finished", step=state.step, **facts)
 
 
+def lose_one_during_a_recovery():
+    """Worker 1 is still in its step when the others have heard of worker 2's end."""
+
+    @kf.elastic.run
+    def loop(state):
+        state.commit()
+        kf.barrier()
+        deadline = time.monotonic() + 60
+        while own_id() == 1 and not exists("stop") and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if own_id():
+            os._exit(1)
+        kf.barrier()
+
+    state = new_state()
+    state.checkpoint_to(f"{FOLDER}/checkpoints")
+    loop(state)
+
+
 def follow_schedule(sizes):
     """As a script for KungFu would: it has no State, and takes its own from rank 0."""
     elastic, total, uid = ElasticState(max_progress=len(sizes)), np.zeros(1), classic.uid()
