@@ -1,6 +1,7 @@
 """Asking for a size, and changing the membership with no `State`, as KungFu's scripts do."""
 
 import operator
+from collections.abc import Callable
 
 from kungfu import _state
 from kungfu.cluster.membership import Phase, Record, RefusedError, Resize, Status
@@ -31,9 +32,15 @@ def propose_size(size: int) -> None:
         _has_proposed = True
 
 
-def change_if_due(progress: int | None) -> tuple[bool, bool]:
-    """Whether the members changed, and whether this one left. `progress` is for reload mode."""
+def change_if_due(
+    progress: int | None, propose: Callable[[], None] = lambda: None
+) -> tuple[bool, bool]:
+    """Whether the members changed, and whether this one left. `progress` is for reload mode.
+
+    `propose` comes first, and may make collective calls: a loss in them is survived too.
+    """
     if (worker := own_worker()) is None:
+        propose()
         return False, False
     if worker.detached is not None:
         return False, True
@@ -46,6 +53,7 @@ def change_if_due(progress: int | None) -> tuple[bool, bool]:
         try:
             if not worker.has_state:
                 worker.note_synced()
+            propose()
             _await_proposal(worker)
             if not worker.vote(world):
                 worker.note_synced()
@@ -54,7 +62,11 @@ def change_if_due(progress: int | None) -> tuple[bool, bool]:
         except KungFuError as error:
             if not worker.survive(error):
                 raise
-    return True, not worker.settle()
+    if not worker.settle():
+        return True, True
+    # Now, since there may be no later call to say that the job has got over a loss.
+    worker.note_synced()
+    return True, False
 
 
 def _check_mode(worker: Worker, progress: int | None) -> None:

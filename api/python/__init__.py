@@ -85,9 +85,9 @@ def resize(n: int | None = None) -> tuple[bool, bool]:
 
     After a change the survivors come first, so the script takes its state from rank 0.
     """
-    if n is not None and not detached():
-        _propose_together(n)
-    return change_if_due(None)
+    if n is None:
+        return change_if_due(None)
+    return change_if_due(None, lambda: _propose_together(n))
 
 
 def change_cluster(progress: int) -> tuple[bool, bool]:

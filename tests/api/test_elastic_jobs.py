@@ -144,6 +144,16 @@ def test_resize_answers_every_rank(tmp_path):
         assert answers == {0: [True, False], -1: [True, True]}
 
 
+def test_a_loss_inside_resize_does_not_fail_the_job(tmp_path):
+    with elastic_job(tmp_path, "lose_one_in_the_last_resize") as job:
+        job.launch(1, "-np", 2, "-min-np", 1)
+        job.until(lambda: job.reports("resizing"), "call of resize")
+        job.finish(1)
+        assert [(each["answer"], each["size"]) for each in job.reports("resized")] == [
+            ([True, False], 1)
+        ]
+
+
 def test_reload_mode_starts_new_workers_from_the_progress(tmp_path):
     with elastic_job(tmp_path, "reload_on_schedule", [1, 1, 2, 1]) as job:
         job.launch(1, "-min-np", 1, "-slots-per-host", 2, "-elastic-mode", "reload")

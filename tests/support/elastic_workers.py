@@ -161,6 +161,18 @@ def resize_directly():
         report("resized", answer=classic.resize(1), rank=classic.current_rank())
 
 
+def lose_one_in_the_last_resize():
+    # Once rank 0's barrier has returned, the loss can only land in `resize`.
+    kf.barrier()
+    deadline = time.monotonic() + 60
+    while own_id() == 1:
+        if exists("stop") or time.monotonic() > deadline:
+            os._exit(1)
+        time.sleep(0.01)
+    report("resizing")
+    report("resized", answer=classic.resize(1), size=kf.size())
+
+
 def reload_on_schedule(sizes):
     elastic = ElasticState(max_progress=len(sizes), full_reload=True)
     first = step = classic.init_progress()
