@@ -35,6 +35,10 @@ _REPORT_SECONDS = 3.0
 _STAY, _CHANGE = np.zeros((1, 1, 1), np.uint8), np.ones((1, 1, 1), np.uint8)
 
 
+class DroppedError(KungFuError):
+    """The others have given up on this worker. That is a loss, and no fault of the script."""
+
+
 class Worker:
     def __init__(self, job: Job, name: str) -> None:
         self._job, self._settings = job, Settings.from_environ(os.environ)
@@ -212,7 +216,7 @@ class Worker:
         name = f"worker {self.member.id} on "
         news = [text for _, text in record.news if name in text and "starting" not in text]
         if news or record.outcome is None:
-            raise KungFuError(f"The job goes on without this worker. {' '.join(news[-1:])}".strip())
+            raise DroppedError(" ".join(["The job goes on without this worker.", *news[-1:]]))
         raise KungFuError(f"The job has ended: {record.outcome.reason}.")
 
     def _on_record(self, record: Record) -> None:

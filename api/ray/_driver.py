@@ -28,6 +28,7 @@ from kungfu.cluster.membership import (
     Worker,
 )
 from kungfu.collective import PeerLostError
+from kungfu.elastic._worker import DroppedError
 from kungfu.native import KungFuError
 from kungfu.ray._actors import Actors, Call
 
@@ -169,7 +170,9 @@ class _Driver:
             return Exited(worker, 0)
         rank = self._last_ranks.get(worker, -1)
         name = f"rank {rank}" if rank >= 0 else "A replacement"
-        if isinstance(error, ray.exceptions.RayTaskError):
+        if isinstance(error, ray.exceptions.RayTaskError) and not isinstance(
+            error.cause, DroppedError
+        ):
             kind = type(error.cause).__name__
             failure = WorkerError(f"{name} raised {kind}: {error.cause}\n\n{error}", rank)
             failure.__cause__ = error.cause
@@ -178,7 +181,10 @@ class _Driver:
             if self._victim is None:
                 self._victim, self._blame_deadline = failure, time.monotonic() + _BLAME_SECONDS
             return Exited(worker, 1, "lost another")
-        was_dismissed = rank < 0 or self._record.workers[worker].status is Status.DETACHED
+        status = self._record.workers[worker].status
+        # The others can recover from a loss, and finish, before Ray reports it.
+        is_overcome = status is Status.DISMISSED and self._record.last_failure is None
+        was_dismissed = rank < 0 or status is Status.DETACHED or is_overcome
         if self._record.phase % 2:
             self._losses += 1
             if self._losses > self._request.max_replacements:

@@ -7,6 +7,7 @@ import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -55,6 +56,33 @@ def check_replacement(run, folder):
     assert survivor == replacement and survivor[0] == survivor[1] >= 3
 
 
+def check_a_dropped_worker(run):
+    """It raises once the survivor has left the function, and a slow driver has not killed it."""
+
+    def work():
+        import kungfu as kf
+        from kungfu.elastic._worker import own_worker
+
+        member = own_worker().member
+
+        @kf.elastic.run
+        def train(state):
+            if member.id == 1:
+                kf.shutdown()
+                while member.wait().phase < 2:
+                    pass
+                kf.barrier()
+            return "done"
+
+        result = train(kf.elastic.State())
+        while 1 in member.wait().workers:
+            pass
+        return result
+
+    with mock.patch("kungfu.ray._driver._TURN_SECONDS", 30):
+        assert run(work, 2, timeout=60) == ["done"]
+
+
 def check_failures(run, worker_error):
     def fail(how):
         import kungfu as kf
@@ -85,6 +113,7 @@ def drive():
 
         check_results(run)
         check_replacement(run, folder)
+        check_a_dropped_worker(run)
         check_failures(run, WorkerError)
         groups = ray.util.placement_group_table().values()
         assert {group["state"] for group in groups} == {"REMOVED"}
