@@ -19,8 +19,6 @@ import kungfu as kf
 from support.jobs import ranks, report, report_error
 from support.namespaces import bridged_hosts
 
-pytestmark = pytest.mark.alone
-
 LINKS = {
     "shared memory": ((0, 0, 0), {}),
     "rings": ((0, 0, 0), {"KUNGFU_ALLREDUCE_STRATEGY": "RING"}),
@@ -100,6 +98,7 @@ def expect_errors(survivors, kind, culprit, since, within, count=1):
 
 
 @on_every_link
+@pytest.mark.alone
 def test_a_killed_rank_is_named_within_a_second(hosts, env):
     with ranks(call_until_lost, hosts, True, env=env) as job:
         for rank in job:
@@ -110,6 +109,7 @@ def test_a_killed_rank_is_named_within_a_second(hosts, env):
 
 
 @on_every_link
+@pytest.mark.alone
 def test_a_rank_that_exits_without_calling_is_named_within_a_second(hosts, env):
     with ranks(call_until_lost, hosts, False, env=env) as job:
         left = job[2].await_report("leaving")["time"]
@@ -129,6 +129,7 @@ def reduce_until_lost():
         report_error(error)
 
 
+@pytest.mark.alone
 def test_a_loss_is_relayed_to_ranks_with_no_connection_to_it():
     with ranks(reduce_until_lost, range(8)) as job:
         for rank in job:
@@ -170,6 +171,7 @@ def test_strangers_during_start_up_and_calls_change_nothing(tmp_path):
             rank.succeed()
 
 
+@pytest.mark.alone
 def test_a_dark_link_is_noticed():
     with bridged_hosts(3) as hosts:
         addresses, prefixes = [host.address for host in hosts], [host.prefix for host in hosts]
@@ -231,6 +233,7 @@ def be_slow():
     report("idled", load=time.process_time() - used)
 
 
+@pytest.mark.alone
 def test_a_rank_that_holds_the_gil_is_not_dead_and_waiting_for_it_is_cheap():
     with ranks(be_slow, (0, 1, 1), env={"KUNGFU_LINK_TIMEOUT": "2s"}) as job:
         for rank in job:
@@ -264,6 +267,7 @@ def be_interrupted():
     assert kf.all_reduce(10 + kf.rank()) == 21
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("hosts", [(0, 0), (0, 1)], ids=str)
 def test_ctrl_c_ends_a_wait_at_once_and_spoils_no_later_call(hosts):
     with ranks(be_interrupted, hosts) as job:
@@ -312,6 +316,7 @@ def fork_children():
     reduce_until_lost()
 
 
+@pytest.mark.alone
 def test_forked_children_neither_end_a_session_nor_hide_a_death():
     with ranks(fork_children, (0, 1)) as job:
         child = job[1].await_report("forked", timeout=100)["child"]
