@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from kungfu._torch_state import load_optimizer
+
 
 def _telling(method: str) -> Callable[[Any], Any]:
     return lambda thing: hasattr(type(thing), method) and getattr(thing, method)()
@@ -26,18 +28,6 @@ def _has_state_dict(x: Any) -> bool:
 
 def _is_torch(x: Any, package: str, name: str) -> bool:
     return isinstance(x, getattr(sys.modules.get(package), name, ()))
-
-
-def load_optimizer(optimizer: Any, state: Any) -> None:
-    torch = sys.modules["torch"]
-    optimizer.load_state_dict(state)
-    # Loading casts state to its parameter's dtype, after which this rank would round differently.
-    for sent, own in zip(state["param_groups"], optimizer.param_groups, strict=True):
-        for index, parameter in zip(sent["params"], own["params"], strict=True):
-            for key, value in state["state"].get(index, {}).items():
-                loaded = optimizer.state[parameter].get(key)
-                if torch.is_tensor(value) and getattr(loaded, "dtype", value.dtype) != value.dtype:
-                    optimizer.state[parameter][key] = value.to(loaded.device)
 
 
 def _dropping_gradients(then: Callable[[Any], Any]) -> Callable[[Any], None]:

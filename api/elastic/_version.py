@@ -33,7 +33,7 @@ class Version(Session):
     def __init__(
         self, job: Job, settings: Settings, member: Member, record: Record, attempt: int
     ) -> None:
-        self.number, self.members, self._own_id = record.version, record.members, member.id
+        self.number, self.members = record.version, record.members
         rank, size = self.members.index(member.id), len(self.members)
         job = dataclasses.replace(job, rank=rank, size=size, version=self.number)
         # A survivor comes at its next call, which may be as far off as any call's deadline.

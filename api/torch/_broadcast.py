@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kungfu import Group, MismatchError
+from kungfu._torch_state import load_optimizer
 from kungfu.torch._ledger import Ledger, ledger_of
 
 
@@ -30,16 +31,8 @@ def broadcast_optimizer_state(optimizer: Any, root: int = 0, *, group: Group | N
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
     ledger = ledger_of(group)
     state = _roots_state(ledger, optimizer, root)
-    if ledger.group.rank() == root:
-        return
-    optimizer.load_state_dict(state)
-    # Loading casts state to its parameter's dtype, after which this rank would round differently.
-    for sent, own in zip(state["param_groups"], optimizer.param_groups, strict=True):
-        for index, parameter in zip(sent["params"], own["params"], strict=True):
-            for key, value in state["state"].get(index, {}).items():
-                loaded = optimizer.state[parameter].get(key)
-                if torch.is_tensor(value) and getattr(loaded, "dtype", value.dtype) != value.dtype:
-                    optimizer.state[parameter][key] = value.to(loaded.device)
+    if ledger.group.rank() != root:
+        load_optimizer(optimizer, state)
 
 
 def broadcast_state(thing: Any, root: int = 0, *, group: Group | None = None) -> None:

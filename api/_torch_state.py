@@ -1,0 +1,16 @@
+"""Loads a torch optimizer's state exactly. It imports no torch, since an elastic State may not."""
+
+import sys
+from typing import Any
+
+
+def load_optimizer(optimizer: Any, state: Any) -> None:
+    torch = sys.modules["torch"]
+    optimizer.load_state_dict(state)
+    # Loading casts state to its parameter's dtype, after which this rank would round differently.
+    for sent, own in zip(state["param_groups"], optimizer.param_groups, strict=True):
+        for index, parameter in zip(sent["params"], own["params"], strict=True):
+            for key, value in state["state"].get(index, {}).items():
+                loaded = optimizer.state[parameter].get(key)
+                if torch.is_tensor(value) and getattr(loaded, "dtype", value.dtype) != value.dtype:
+                    optimizer.state[parameter][key] = value.to(loaded.device)
