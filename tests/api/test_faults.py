@@ -193,7 +193,8 @@ def wait_for_a_frozen_rank():
         if everyone_is_ready.wait() == 0:
             kf.barrier(timeout=60)
             if kf.rank() == 2:
-                os.kill(os.getpid(), signal.SIGSTOP)
+                # A signal to the process goes to its main thread, and this one would run on.
+                signal.raise_signal(signal.SIGSTOP)
         everyone_is_ready.wait()
         try:
             call()

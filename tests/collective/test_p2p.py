@@ -494,7 +494,7 @@ async def main():
         await calls.request(0, "small")
         reading = asyncio.create_task(calls.request(0, "w"))
         await asyncio.sleep(0)
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
         x = await reading
         await calls.send([x.min(), x.max()], 0)
         await calls.recv(0)
