@@ -12,6 +12,7 @@ from kungfu import _watching
 from kungfu._loop import LoopThread
 from kungfu.cluster import Job, Rendezvous, RendezvousError, Settings, discover_job
 from kungfu.collective import Communicator, PeerLostError, Tuning
+from kungfu.collective._communicator import _CLOSE_SECONDS
 from kungfu.collective._strategies import resolve_strategy
 from kungfu.native import Arena, KungFuError
 from kungfu.transport import TLS, Router, join_address
@@ -60,7 +61,7 @@ class Session:
             self._addresses = self._exchange()
             self.thread.run(self._connect(arena))
             if is_whole_job:
-                _watching.note_state("joined")
+                _watching.note_joined()
         except BaseException as error:
             if isinstance(error, PeerLostError):
                 self.report_lost(error.ranks)
@@ -76,11 +77,8 @@ class Session:
 
     def leave(self, *, in_a_hurry: bool) -> None:
         # Closing has deadlines of its own, but they need the loop.
-        limit = (
-            _STUCK_SECONDS
-            if in_a_hurry
-            else _STUCK_SECONDS + 2 * (30 + self._settings.link_timeout)
-        )
+        orderly = 2 * (_CLOSE_SECONDS + self._settings.link_timeout)
+        limit = _STUCK_SECONDS + (0 if in_a_hurry else orderly)
         try:
             self.thread.run(self._close(_HURRIED_SECONDS if in_a_hurry else None), at_most=limit)
         except TimeoutError:

@@ -49,13 +49,14 @@ def note_joining(job: Job, settings: Settings) -> None:
             size=job.size,
             version=job.version,
             metrics=metrics and metrics.url,
+            state="joining",
+            since_ns=time.monotonic_ns(),
         )
-    note_state("joining")
 
 
-def note_state(state: str) -> None:
+def note_joined() -> None:
     if journal is not None:
-        journal.tell(state=state, since_ns=time.monotonic_ns())
+        journal.tell(state="joined", since_ns=time.monotonic_ns())
 
 
 # Registered on import, so that it runs after the rank has left and its calls have ended.

@@ -18,6 +18,7 @@ from kungfu.cli._launch import launch
 from kungfu.cli._options import Options
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster import Host
+from kungfu.cluster.membership._changes import count
 from kungfu.native._wording import printable
 
 Check = dict[str, Any]
@@ -52,7 +53,7 @@ def _doctor(words: list[str], values: Mapping[str, Any]) -> None:
         checks = _read_checks(Path(folder), hosts, python)
     failures = _report(checks, hosts)
     if failures or status:
-        reason = f"{failures} check{'s' * (failures != 1)} failed"
+        reason = f"{count(failures, 'check')} failed"
         raise LaunchError(reason if failures else "the checks could not run, for the reason above")
     print("Every check passed.")
 

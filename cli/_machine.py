@@ -193,9 +193,13 @@ class Machine:
             self._supervisor.timeline.note_unseen_worker()
         if not self._stopping:
             # A rank that ends in an exception has printed them itself.
-            if status and not sighting.header.get("has_printed") and sighting.last_calls():
+            if (
+                status
+                and not sighting.header.get("has_printed")
+                and (calls := sighting.last_calls())
+            ):
                 rank = sighting.header.get("rank")
-                self._console.warn(f"the last calls of rank {rank}:\n{sighting.last_calls()}")
+                self._console.warn(f"the last calls of rank {rank}:\n{calls}")
             self._supervisor.ended.append(worker)
             self._supervisor.on_end(worker)
 

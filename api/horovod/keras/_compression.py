@@ -4,20 +4,8 @@ from typing import Any
 
 from keras import ops
 
+from kungfu.horovod._compressor import Compressor as Compressor
 from kungfu.tensorflow._host import dtype_of
-
-
-class Compressor:
-    """Changes nothing. A subclass overrides both methods."""
-
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        """Returns the tensor to reduce, and whatever `decompress` needs to know."""
-        return tensor, None
-
-    @staticmethod
-    def decompress(tensor: Any, ctx: Any) -> Any:
-        return tensor
 
 
 def _narrowing(dtype: str) -> type[Compressor]:

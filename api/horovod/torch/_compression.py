@@ -4,18 +4,7 @@ from typing import Any
 
 import torch
 
-
-class Compressor:
-    """Changes nothing. A subclass overrides both methods."""
-
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        """Returns the tensor to reduce, and whatever `decompress` needs to know."""
-        return tensor, None
-
-    @staticmethod
-    def decompress(tensor: Any, ctx: Any) -> Any:
-        return tensor
+from kungfu.horovod._compressor import Compressor as Compressor
 
 
 class _Narrowing(Compressor):

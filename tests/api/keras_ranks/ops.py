@@ -242,7 +242,7 @@ def check_monitors():
     for results in both_ways(lambda: [ops.monitored_all_reduce(x, t) for t in (None, [1, 1])]):
         assert_array_equal(results, [of(0) + of(1)] * 2)
     kungfu.python.calc_stats()
-    assert kungfu.python._throughput._meter().speed > 0
+    assert kungfu.python._throughput._meter().value > 0
 
     # Squared norms of 25 and 16 give G = 7 and S = 72. Then 9 and 9 give G = 9 and S = 0.
     scale = traced(lambda own, mean: ops.global_noise_scale(4, 8, own, mean, alpha=0.5))

@@ -1,0 +1,16 @@
+"""The base of Horovod's compressors, for every framework."""
+
+from typing import Any
+
+
+class Compressor:
+    """Changes nothing. A subclass overrides both methods."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        """Returns the tensor to reduce, and whatever `decompress` needs to know."""
+        return tensor, None
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tensor
