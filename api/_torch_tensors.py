@@ -1,0 +1,100 @@
+"""Tensors that are more than a block of elements. Imports no torch, since an elastic State may not.
+
+What `take_apart` returns is part of the checkpoint format.
+"""
+
+import sys
+from typing import Any
+
+_COMPRESSED = {
+    "sparse_csr": ("crow_indices", "col_indices"),
+    "sparse_bsr": ("crow_indices", "col_indices"),
+    "sparse_csc": ("ccol_indices", "row_indices"),
+    "sparse_bsc": ("ccol_indices", "row_indices"),
+}
+
+
+def refuse_subclass(tensor: Any, what: str) -> None:
+    """A subclass may be a shard, or mean more than its elements, and nothing says which."""
+    torch, kind = sys.modules["torch"], type(tensor)
+    if kind is torch.Tensor or kind is torch.nn.Parameter or tensor.layout == torch.jagged:
+        return
+    if torch.nn.parameter.is_lazy(tensor):
+        raise TypeError(f"{what} is lazy, and has no elements yet. Run a forward pass first")
+    raise TypeError(
+        f"{what} is a {kind.__name__}, which cannot be copied between ranks as a plain tensor. "
+        "Use plain tensors and parameters, and no sharding"
+    )
+
+
+def is_dense(tensor: Any) -> bool:
+    is_strided = tensor.layout == sys.modules["torch"].strided
+    return is_strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def take_apart(tensor: Any) -> tuple[str, list[Any]]:
+    """The form of a tensor that is not dense, and its parts: dense tensors and plain values."""
+    x, layout = tensor.detach(), _name(tensor.layout)
+    if x.is_meta:
+        return "meta", [list(x.shape), _name(x.dtype)]
+    if x.is_nested:
+        return "nested", [layout, _name(x.dtype), *x.unbind()]
+    if x.is_mkldnn:
+        return "mkldnn", [x.to_dense()]
+    if x.is_sparse:
+        # Not coalesced, which would change how later sums round.
+        return layout, [x._indices(), x._values(), list(x.shape), x.is_coalesced()]
+    if layout in _COMPRESSED:
+        indices = [getattr(x, method)() for method in _COMPRESSED[layout]]
+        return layout, [*indices, x.values(), list(x.shape)]
+    if _name(x.dtype) in ("quint4x2", "quint2x4"):
+        raise TypeError(f"PyTorch cannot make a {x.dtype} tensor from its parts. Use quint8")
+    if _name(x.qscheme()) == "per_tensor_affine":
+        return "per_tensor", [x.int_repr(), x.q_scale(), x.q_zero_point()]
+    scales, zeros = x.q_per_channel_scales(), x.q_per_channel_zero_points()
+    return "per_channel", [x.int_repr(), scales, zeros, x.q_per_channel_axis()]
+
+
+def put_together(form: str, parts: list[Any]) -> Any:
+    """The tensor may keep the parts' memory. They are checked, as they may come from a file."""
+    import torch
+
+    match form, parts:
+        case "meta", [shape, dtype]:
+            return torch.empty(shape, dtype=constant(dtype), device="meta")
+        case "nested", [layout, dtype, *rows]:
+            return torch.nested.nested_tensor(rows, dtype=constant(dtype), layout=constant(layout))
+        case "mkldnn", [dense]:
+            return dense.to_mkldnn()
+        case "sparse_coo", [indices, values, shape, is_coalesced]:
+            return torch.sparse_coo_tensor(
+                indices, values, shape, is_coalesced=is_coalesced, check_invariants=True
+            )
+        case _, [_, _, _, _] if form in _COMPRESSED:
+            return torch.sparse_compressed_tensor(
+                *parts, layout=constant(form), check_invariants=True
+            )
+        case "per_tensor", [_, _, _]:
+            return torch._make_per_tensor_quantized_tensor(*parts)
+        case "per_channel", [integers, scales, _, axis] if len(scales) == integers.shape[axis]:
+            return torch._make_per_channel_quantized_tensor(*parts)
+    raise ValueError(f"these are not the parts of a tensor of the form {form!r}")
+
+
+def constant_name(x: Any) -> str | None:
+    """None for anything but a dtype, a layout or a quantization scheme."""
+    torch = sys.modules.get("torch")
+    return _name(x) if torch and isinstance(x, torch.dtype | torch.layout | torch.qscheme) else None
+
+
+def constant(name: str) -> Any:
+    import torch
+
+    # Not getattr, which imports submodules on demand.
+    if constant_name(found := vars(torch).get(name)) is None:
+        raise ValueError(f"PyTorch has no dtype or layout {name!r}")
+    return found
+
+
+def _name(x: Any) -> str:
+    return str(x).removeprefix("torch.")
