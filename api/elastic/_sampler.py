@@ -79,6 +79,8 @@ class Sampler:
             pass
         self.set_epoch(self.epoch + 1)
 
+    _steps = steps  # For callers that count a step after its work.
+
     def set_epoch(self, epoch: int) -> None:
         """Goes to the start of `epoch`, unless that is the present one."""
         if check_integer(epoch, "epoch", 0) != self.epoch:
