@@ -1,25 +1,15 @@
 """What every algorithm is: two hooks around a rank's own optimizer step, on flat arrays."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from kungfu._checks import Flat, check_count, check_flat, check_stamp, stamp
 from kungfu._following import check_group, resolve
 from kungfu._group import Group
+from kungfu._pairing import Identity, calls_for
 from kungfu.collective import MismatchError
-
-_names_given: WeakKeyDictionary[Group, Counter[str]] = WeakKeyDictionary()
-
-
-def next_name(group: Group, kind: str) -> str:
-    """By order of first use in this group, which is the same on joiners as on survivors."""
-    counts = _names_given.setdefault(group, Counter())
-    counts[kind] += 1
-    return f"kungfu/{kind}/{counts[kind]}"
 
 
 class Algorithm:
@@ -33,6 +23,8 @@ class Algorithm:
         self.step = 0  # The number of steps completed.
         self._chosen_group = check_group(group)
         self._group: Group | None = None
+        self._identity = Identity("algorithm")
+        self._contents = ""  # A front end's checksum of what the flat arrays hold, and where.
         self._scratch: Flat | None = None
 
     @property
@@ -79,7 +71,7 @@ class Algorithm:
     def average(self, weights: Flat) -> Flat:
         """The mean of all ranks' models, as a new array. Every rank must call it."""
         check_flat(weights, "weights", writable=False)
-        mean: Flat = self.prepare().all_reduce(weights, op="avg")
+        mean: Flat = self._calls(self.prepare(), "the mean").all_reduce(weights, op="avg")
         return mean
 
     def synchronize(self, weights: Flat) -> None:
@@ -105,18 +97,25 @@ class Algorithm:
         """Runs at the first step, and at the first after each resize, when joiners have theirs."""
         settings = ", ".join(f"{key}={value!r}" for key, value in self._settings().items())
         own = f"{type(self).__name__}({settings})"
-        if not group.consensus(own):
+        if self._contents:
+            own += f" over the parameters {self._contents}"
+        calls = calls_for(group, f"the start of {self._identity.name(group)}")
+        if not calls.consensus(own):
             raise MismatchError(
                 f"The ranks do not all run the same algorithm: rank {group.rank()} has {own}. "
-                "Every rank must pass the same settings."
+                "Every rank must pass the same settings, and train the same parameters."
             )
-        self.step = int(group.all_reduce(np.array([self.step]), op="max")[0])
+        self.step = int(calls.all_reduce(np.array([self.step]), op="max")[0])
+
+    def _calls(self, group: Group, what: str = "a step") -> Group:
+        contents = self._contents and f" over the parameters {self._contents}"
+        return calls_for(group, f"{what} of {self._identity.name(group)}{contents}")
 
     def _before(self, group: Group, weights: Flat) -> None:
         raise NotImplementedError
 
     def _combine(self, group: Group, gradients: Flat) -> None:
-        group.all_reduce(gradients, op="avg", out=gradients)
+        self._calls(group, "the gradients").all_reduce(gradients, op="avg", out=gradients)
 
     def _after(self, group: Group, weights: Flat) -> None:
         raise NotImplementedError

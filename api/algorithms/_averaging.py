@@ -22,7 +22,7 @@ class SynchronousAveraging(Algorithm):
         return {"alpha": self.alpha}
 
     def _before(self, group: Group, weights: Flat) -> None:
-        pull = group.all_reduce(weights, op="avg", out=self._scratch_like(weights))
+        pull = self._calls(group).all_reduce(weights, op="avg", out=self._scratch_like(weights))
         pull -= weights
         pull *= self.alpha
         weights += pull
@@ -60,7 +60,7 @@ class AdaptiveSGD(SynchronousAveraging):
         if self.step < self.change_step:
             super()._before(group, weights)
         else:
-            group.broadcast(weights, out=weights)
+            self._calls(group).broadcast(weights, out=weights)
 
 
 class LocalSGD(Algorithm):
@@ -78,4 +78,4 @@ class LocalSGD(Algorithm):
         return {"period": self.period}
 
     def _after(self, group: Group, weights: Flat) -> None:
-        group.all_reduce(weights, op="avg", out=weights)
+        self._calls(group).all_reduce(weights, op="avg", out=weights)

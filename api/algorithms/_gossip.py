@@ -15,7 +15,8 @@ import numpy as np
 
 from kungfu._checks import Flat, check_count, check_flat
 from kungfu._group import Group
-from kungfu.algorithms._algorithm import Algorithm, next_name
+from kungfu._pairing import calls_for
+from kungfu.algorithms._algorithm import Algorithm
 from kungfu.algorithms._exchanges import Exchanges, Message
 from kungfu.algorithms._graphs import check_graph, offsets_at
 
@@ -75,7 +76,7 @@ class StochasticGradientPush(Algorithm):
 
     def average(self, weights: Flat) -> Flat:
         check_flat(weights, "weights", writable=False)
-        group = self.prepare()
+        group = self._calls(self.prepare(), "the mean")
         self._exchanges.wait()
         numerator, weight = weights * self.weight, self.weight
         for _, message in self._exchanges.arrived():
@@ -112,11 +113,12 @@ class StochasticGradientPush(Algorithm):
 
     def _enter(self, group: Group) -> None:
         super()._enter(group)
-        self._name = next_name(group, "gossip")
+        self._name = f"kungfu/gossip/{self._identity.name(group)}"
         self._host, self._speakers = None, list(range(group.size()))
         if self.within_hosts and len(hosts := _ranks_by_host(group)) < group.size():
-            self._host, self._speakers = _own_host(group, hosts), [ranks[0] for ranks in hosts]
-        self._restore_total_weight(group)
+            self._host = calls_for(_own_host(group, hosts), self._identity.name(group))
+            self._speakers = [ranks[0] for ranks in hosts]
+        self._restore_total_weight(self._calls(group, "the start"))
 
     def _restore_total_weight(self, group: Group) -> None:
         """Lost ranks take weight with them, and a total other than n would scale every update."""

@@ -14,22 +14,25 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from kungfu._checks import Flat
 from kungfu._group import Group
 from kungfu._loop import LoopCall
-from kungfu.algorithms._algorithm import Algorithm, next_name
+from kungfu.algorithms._algorithm import Algorithm
 from kungfu.collective import CollectiveTimeoutError, MismatchError, NotSavedError, PeerLostError
 from kungfu.collective._arguments import check_name, check_rank
 from kungfu.collective._p2p import PeerCalls
+from kungfu.collective._signature import hash_text
 
 logger = logging.getLogger("kungfu")
 
 # A peer is passed over once it has taken this long, and several times as long as is usual.
 _LEAST_PATIENCE_SECONDS = 0.25
 _PATIENCE_IN_FETCHES = 4
+_entered: WeakKeyDictionary[Group, int] = WeakKeyDictionary()
 
 
 @dataclass
@@ -88,8 +91,13 @@ class PairAveraging(Algorithm):
     def _enter(self, group: Group) -> None:
         # No collective, for which a rank would have to wait.
         self._fetch, self._passed_over, self._has_saved = None, {}, False
-        self._name = self._given_name or next_name(group, "pair averaging")
-        self._count_name = next_name(group, "pair averaging's saves")
+        if self._given_name is None:
+            # By order of first use, which is the same on joiners as on survivors.
+            _entered[group] = _entered.get(group, 0) + 1
+        self._name = self._given_name or f"kungfu/pair averaging/{_entered[group]}"
+        self._count_name = f"kungfu/saves/{hash_text(self._name):x}"
+        self._place = self._identity.place()
+        self._places_seen: dict[int, list[int]] = {}
         self._saves_seen: dict[int, int] = {}
         self._peers = [rank for rank in range(group.size()) if rank != group.rank()]
 
@@ -103,6 +111,8 @@ class PairAveraging(Algorithm):
         if fetch.call.done() or not self._prefetches:
             self._fetch = None
             if (theirs := self._result(fetch)) is not None:
+                if self._given_name is None:
+                    self._identity.check([self._place, self._places_seen[fetch.peer]])
                 theirs -= weights if fetch.asked_at is None else fetch.asked_at
                 theirs *= 0.5
                 weights += theirs
@@ -125,7 +135,7 @@ class PairAveraging(Algorithm):
             self._saves += 1
             both = _in_turn(
                 calls.save(self._name, weights),
-                calls.save(self._count_name, np.array([self._saves])),
+                calls.save(self._count_name, np.array([self._saves, *self._place])),
             )
             (thread.start if self._prefetches else thread.run)(both)
         self._has_saved = True
@@ -145,8 +155,9 @@ class PairAveraging(Algorithm):
 
     async def _pull(self, calls: PeerCalls, peer: int, out: Flat) -> Flat | None:
         started, seen = monotonic(), self._saves_seen
-        if self._prefetches:
-            if (saves := int((await calls.request(peer, self._count_name))[0])) == seen.get(peer):
+        if self._prefetches or peer not in seen:
+            saves, *self._places_seen[peer] = (await calls.request(peer, self._count_name)).tolist()
+            if saves == seen.get(peer):
                 return None
             seen[peer] = saves
         await calls.request(peer, self._name, out=out)

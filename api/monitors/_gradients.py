@@ -9,6 +9,7 @@ import numpy as np
 from kungfu._checks import Flat, check_count, check_flat, check_number, check_stamp, stamp
 from kungfu._following import adopt_newest, check_group, resolve
 from kungfu._group import Group
+from kungfu._pairing import Identity, calls_for
 
 
 class GradientMonitor:
@@ -21,11 +22,12 @@ class GradientMonitor:
         self.is_fresh = False  # Whether the last `update` measured.
         self._chosen_group = check_group(group)
         self._group: Group | None = None
+        self._identity = Identity("monitor")
 
     def is_due(self) -> bool:
         """Whether the next `update` will read its arrays. All ranks must ask, or none."""
         if (group := resolve(self._chosen_group)) is not self._group:
-            adopt_newest(self, group, self.step)
+            adopt_newest(self, self._calls(), self.step)
             self._group = group
         return self.step % self.interval == 0
 
@@ -38,7 +40,7 @@ class GradientMonitor:
                 raise ValueError(f"local has {local.size} elements, but mean has {mean.size}")
             # Loss scaling makes gradients overflow now and then. Such a step is left out.
             with np.errstate(over="ignore", invalid="ignore"):
-                value = self._measure(resolve(self._chosen_group), local, mean)
+                value = self._measure(self._calls(), local, mean)
         self.step += 1
         self.is_fresh = value is not None
         if value is not None:
@@ -51,6 +53,10 @@ class GradientMonitor:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_stamp(self, state)
         self.step, self.value = state["step"], state["value"]
+
+    def _calls(self) -> Group:
+        group = resolve(self._chosen_group)
+        return calls_for(group, self._identity.name(group))
 
     def _measure(self, group: Group, local: Flat, mean: Flat) -> float | None:
         raise NotImplementedError

@@ -10,6 +10,7 @@ import numpy as np
 from kungfu._checks import check_number, check_stamp, stamp
 from kungfu._following import check_group, resolve
 from kungfu._group import Group
+from kungfu._pairing import Identity, calls_for
 
 
 class Throughput:
@@ -17,6 +18,7 @@ class Throughput:
 
     def __init__(self, *, group: Group | None = None) -> None:
         self._chosen_group = check_group(group)
+        self._identity = Identity("Throughput")
         self.reset()
 
     def reset(self) -> None:
@@ -52,7 +54,8 @@ class Throughput:
             self.reference = self.value
         is_slow = self.reference is not None and self.value < threshold * self.reference
         group = resolve(self._chosen_group)
-        return bool(2 * group.all_reduce(np.array([int(is_slow)]))[0] > group.size())
+        calls = calls_for(group, self._identity.name(group))
+        return bool(2 * calls.all_reduce(np.array([int(is_slow)]))[0] > group.size())
 
     def state_dict(self) -> dict[str, Any]:
         period = [self._amount, self._seconds]

@@ -11,6 +11,7 @@ from kungfu import elastic
 from kungfu._checks import check_count, check_stamp, stamp
 from kungfu._following import adopt_newest, resolve
 from kungfu._group import Group
+from kungfu._pairing import Identity, calls_for
 from kungfu.collective._strategies import StrategyChoice, resolve_strategy
 
 logger = logging.getLogger("kungfu")
@@ -58,6 +59,7 @@ class PolicyRunner:
         self._uncounted_samples = 0
         self._step_began = perf_counter()
         self._group: Group | None = None
+        self._identity = Identity("PolicyRunner")
 
     def propose(
         self,
@@ -150,9 +152,13 @@ class PolicyRunner:
 
     def _enter(self, group: Group, *, is_starting: bool) -> bool:
         """Returns whether all ranks are in `before_train`."""
-        adopt_newest(self, group, self.step, self.epoch, self._is_training, self._is_in_epoch)
+        calls = self._calls(group)
+        adopt_newest(self, calls, self.step, self.epoch, self._is_training, self._is_in_epoch)
         self._group = group
-        return bool(group.all_reduce(np.array([int(is_starting)]), op="min")[0])
+        return bool(calls.all_reduce(np.array([int(is_starting)]), op="min")[0])
+
+    def _calls(self, group: Group) -> Group:
+        return calls_for(group, self._identity.name(group))
 
     def _run(self, hook: str) -> None:
         for policy in self.policies[:: -1 if hook.startswith("after") else 1]:
@@ -160,7 +166,7 @@ class PolicyRunner:
 
     def _agree(self, group: Group) -> None:
         own = np.array([len(self._proposals), self._uncounted_samples])
-        proposals, samples = group.all_reduce(own).tolist()
+        proposals, samples = self._calls(group).all_reduce(own).tolist()
         self.samples, self._uncounted_samples = self.samples + samples, 0
         if not proposals:
             return

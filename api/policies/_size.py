@@ -9,6 +9,7 @@ import numpy as np
 
 from kungfu._checks import check_count, check_number
 from kungfu._following import resolve
+from kungfu._pairing import calls_for
 from kungfu.policies._runner import Policy, PolicyRunner
 
 
@@ -79,7 +80,7 @@ class ThroughputSize(Policy):
         if len(self._rates) < self._every:
             return
         size, own, self._rates = group.size(), statistics.median(self._rates), []
-        rate = float(group.all_reduce(np.array([own]))[0])
+        rate = float(calls_for(group, "ThroughputSize").all_reduce(np.array([own]))[0])
         if self._best is not None and (smaller := self._best[0]) < size:
             if rate / self._best[1] - 1 < self._efficiency * (size - smaller) / smaller:
                 self._is_settled = True

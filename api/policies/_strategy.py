@@ -8,6 +8,7 @@ import numpy as np
 from kungfu._checks import check_count, check_number
 from kungfu._following import resolve
 from kungfu._group import Group
+from kungfu._pairing import calls_for
 from kungfu.monitors import Throughput, minimum_spanning_tree
 from kungfu.policies._runner import Policy, PolicyRunner
 
@@ -45,7 +46,8 @@ class SwitchStrategy(Policy):
         self._steps += 1
         if self._steps % self._every:
             return
-        rate = float(group.all_reduce(np.array([self._throughput.end_period()]))[0])
+        own = np.array([self._throughput.end_period()])
+        rate = float(calls_for(group, "SwitchStrategy").all_reduce(own)[0])
         if self._trial is not None:
             (to_beat, strategy, tree), self._trial = self._trial, None
             if rate <= to_beat:
