@@ -31,7 +31,7 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
 
     def start_epoch(self) -> None:
         self._follow(self.sampler._plan())
-        self._steps = self.sampler.steps()
+        self._steps = self.sampler._steps()
 
     def note_done(self, steps: int) -> None:
         while self._done < min(steps, len(self)):
