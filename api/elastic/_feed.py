@@ -153,6 +153,11 @@ class Feed:
                     )
 
 
+def has_empty_share() -> bool:
+    """Whether a script's loop is in a step in which this rank has no data."""
+    return any(feed._step is not None and not feed._weight for feed in _feeds)
+
+
 def checking_loops(commit: F) -> F:
     """Decorates `State.commit`, so that it raises where going on from it would miscount data."""
 
