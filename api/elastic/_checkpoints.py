@@ -1,25 +1,57 @@
-"""A folder of checkpoints: when to add one, which to delete, and which to resume from."""
+"""A job's checkpoints: when one is due, and how the ranks together write one or resume from one.
+
+A checkpoint stays due on every rank until all have heard how its write ended. So if the writer is
+lost, the next rank 0 repeats it. Whatever goes wrong on one rank is raised on all.
+"""
 
 import logging
 import os
-import re
-import tempfile
+import secrets
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from kungfu import Group
-from kungfu.elastic import _checkpoint_file
+from kungfu.collective import MismatchError
+from kungfu.elastic import _checkpoint_file, _folder
 from kungfu.elastic._checkpoint_file import Contents, DamagedError
 from kungfu.elastic._checks import check_integer
+from kungfu.elastic._known_checkpoint import KnownCheckpoint
+from kungfu.elastic._loading import LoadOptions
 from kungfu.elastic._snapshot import Snapshot
 from kungfu.native import KungFuError
 
 logger = logging.getLogger("kungfu")
 
-_NAME = re.compile(r"commit-([0-9]+)\.kungfu")
-_TEMPORARY = re.compile(r"\.commit-([0-9]+)\.kungfu\.[0-9a-f]{8}\.tmp")
+T = TypeVar("T")
+
 _DEFAULT_SECONDS = 600
+_MOST_FAILURES = 3
+
+
+class Due(IntEnum):
+    NO = 0
+    PERIODIC = 1  # may fail, if a later one succeeds
+    REQUIRED = 2
+
+
+class Standing(NamedTuple):
+    """What a rank tells the others of its checkpoints when a membership begins."""
+
+    job: int
+    due: Due
+    failures: int
+    has_entered: bool
+
+
+class Loaded(NamedTuple):
+    """The file that `load_checkpoint` read."""
+
+    number: int
+    path: Path
 
 
 class Checkpoints:
@@ -29,110 +61,163 @@ class Checkpoints:
         commits: int | None,
         seconds: float | None,
         keep: int,
-        allow_pickle: bool,
+        options: LoadOptions,
     ) -> None:
         self._commits = commits if commits is None else check_integer(commits, "commits", 1)
         if not (seconds is None or (isinstance(seconds, int | float) and seconds > 0)):
             raise ValueError(f"seconds must be a positive number, not {seconds!r}")
         self._seconds = _DEFAULT_SECONDS if seconds is None and commits is None else seconds
-        self._keep, self.allow_pickle = check_integer(keep, "keep", 1), allow_pickle
-        self.folder = Path(folder).expanduser().absolute()
-        self.is_due, self._last_time = False, time.monotonic()
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.folder).close()
-        except OSError as error:
-            message = f"{error.strerror}. Checkpoints need a folder that can be written"
-            raise OSError(error.errno, message, str(self.folder)) from None
+        self.options, self.due, self._last_time = options, Due.NO, time.monotonic()
+        self.failures = 0  # of periodic writes, since the last that succeeded
+        self._has_entered = False
+        self.known = KnownCheckpoint(Path(folder).expanduser().absolute())
+        with self.known.looking():
+            self._folder = _folder.Folder(self.known.folder, check_integer(keep, "keep", 1))
+            self.known.note(max(self._folder.files(), default=-1))
+        self._job = self.known.job or secrets.randbits(48) + 1
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self._job, self.due, self.failures, self._has_entered)
 
     def note_commit(self, number: int, is_wanted: bool) -> None:
         """Every rank keeps time, since any may become the writer."""
-        now = time.monotonic()
-        is_late = self._seconds is not None and now - self._last_time >= self._seconds
-        if is_wanted or is_late or (self._commits is not None and number % self._commits == 0):
-            self.is_due, self._last_time = True, now
+        is_late = self._seconds is not None and time.monotonic() - self._last_time >= self._seconds
+        if is_wanted:
+            self.due = Due.REQUIRED
+        elif is_late or (self._commits is not None and number % self._commits == 0):
+            self.due = max(self.due, Due.PERIODIC)
 
-    def write(self, number: int, snapshots: list[Snapshot]) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        _checkpoint_file.write(self.folder / f"commit-{number:010}.kungfu", number, snapshots)
-        # Otherwise a write that takes longer than the interval would follow every step.
-        self._last_time = time.monotonic()
-        ours = [path for other, path in newest_first(self.folder) if other <= number]
-        stale = [path for other, path in newest_first(self.folder, _TEMPORARY) if other <= number]
-        for path in (*ours[self._keep :], *stale):
-            path.unlink(missing_ok=True)
+    def enter(self, group: Group, standings: list[Standing], commit: int | None) -> None:
+        """Begins a membership, at `commit` or, with None, before the job has resumed."""
+        self._job = standings[0].job
+        self.due = max(each.due for each in standings)
+        self.failures = max(each.failures for each in standings)
+        lock = partial(self._folder.lock, self._job)
+        if commit is None:
+            _on_all_ranks(group, lock)
+        elif not all(each.has_entered for each in standings):
+            if not self._has_entered:
+                lock()  # Alone: a joiner in another job's folder is no reason to end this one.
+                _on_all_ranks(group, partial(self._folder.refuse_newer, commit))
+            else:
+                _on_all_ranks(group, _do_nothing)
+        self._has_entered = True
+        self.known.renew()
 
+    def resume(
+        self, group: Group, adopt: Callable[[Contents, LoadOptions], None], loaded: Loaded | None
+    ) -> tuple[int, int] | None:
+        """Has one rank `adopt` the newest whole checkpoint. Returns that rank, and the number.
 
-def newest_first(folder: Path, name: re.Pattern[str] = _NAME) -> list[tuple[int, Path]]:
-    matches = ((name.fullmatch(path.name), path) for path in folder.iterdir())
-    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+        Hosts may have a folder each, and rank 0 may have been on any of them.
+        """
+        listings = _on_all_ranks(group, self._folder.files)
+        offers = sorted((-number, rank) for rank, own in enumerate(listings) for number in own)
+        _on_all_ranks(group, partial(self.known.check, -offers[0][0] if offers else -1))
+        damages: dict[tuple[int, Path], str] = {}
+        for negated, rank in offers:
+            path = listings[rank][-negated]
+            load = partial(self._load, path, adopt, loaded)
+            if (damage := _on_one_rank(group, rank, load)) is None:
+                self.known.note(-negated, is_fallback=bool(damages))
+                _on_all_ranks(group, partial(_set_aside, damages, group.rank(), path))
+                return rank, -negated
+            damages[rank, path] = damage
+        if damages:
+            raise _folder.none_is_whole(list(dict.fromkeys(damages.values())))
+        if group.rank() == 0 and loaded is None:
+            logger.warning("No checkpoint is in %s: starting afresh.", self._folder.path)
+        return None
 
-
-def _warn_of(damage: str, fallback: object) -> None:
-    logger.warning("A checkpoint is damaged: %s. Falling back to %s.", damage, fallback)
-
-
-def _none_is_whole(damages: list[str]) -> KungFuError:
-    return KungFuError(
-        f"Every checkpoint is damaged: {'; '.join(damages)}. Put back a good copy, or move them "
-        "away to start afresh."
-    )
-
-
-def read_newest(folder: Path) -> Contents:
-    damages: list[str] = []
-    for _, path in newest_first(folder):
+    def save(self, group: Group | None, number: int, snapshots: list[Snapshot]) -> None:
+        """Rank 0 writes what is due. With no `group`, this process does."""
+        write = partial(self._write, number, snapshots)
         try:
-            found = _checkpoint_file.read(path)
+            write() if group is None else _on_one_rank(group, 0, write)
+        except OSError as error:
+            self._note_failure(error, is_writer=group is None or group.rank() == 0)
+        else:
+            self._note_end(0)
+
+    def _load(
+        self, path: Path, adopt: Callable[[Contents, LoadOptions], None], loaded: Loaded | None
+    ) -> str | None:
+        """Returns what is wrong with the file, if it is damaged."""
+        try:
+            contents = _checkpoint_file.read(path)
         except DamagedError as error:
-            damages.append(str(error))
-            continue
-        for damage in damages:
-            _warn_of(damage, path)
-        return found
-    if damages:
-        raise _none_is_whole(damages)
-    raise FileNotFoundError(f"{folder} holds no checkpoint, which would be a commit-N.kungfu")
+            return str(error)
+        is_ours = loaded is not None and loaded.path.parent == path.parent.resolve()
+        if loaded is not None and is_ours and loaded.number < contents.number:
+            raise ValueError(
+                f"load_checkpoint() read {loaded.path}, but checkpoint_to() resumes from the newer "
+                f"{path}. To go back, move the newer ones away, or write to another folder."
+            )
+        adopt(contents, self.options)
+        instead = f", in place of {loaded.path}" if loaded is not None and not is_ours else ""
+        logger.warning("Resumed from %s%s.", path, instead)
+        return None
+
+    def _write(self, number: int, snapshots: list[Snapshot]) -> None:
+        self._folder.lock(self._job)
+        self._folder.refuse_newer(number)
+        self._folder.write(number, snapshots)
+        self.known.note(number)
+
+    def _note_failure(self, error: OSError, is_writer: bool) -> None:
+        folder, failures = self._folder.path, self.failures + 1
+        if self.due is Due.REQUIRED or failures >= _MOST_FAILURES:
+            self._note_end(0)
+            times = f", {failures} times in a row" * (failures > 1)
+            message = f"Cannot write a checkpoint to {folder}{times}: {error.strerror or error}"
+            raise OSError(error.errno, message) from error
+        self._note_end(failures)
+        if is_writer:
+            logger.warning(
+                "Cannot write a checkpoint to %s: %s. The job ends if %d in a row fail.",
+                *(folder, error, _MOST_FAILURES),
+            )
+
+    def _note_end(self, failures: int) -> None:
+        # From the end, or a write that takes longer than the interval would follow every step.
+        self.due, self.failures, self._last_time = Due.NO, failures, time.monotonic()
 
 
-def find_newest(folder: Path | None, group: Group) -> tuple[int, int, Contents | None] | None:
-    """Who has read the job's newest whole checkpoint, its number, and on that rank its contents.
-
-    Hosts may have a folder each, and rank 0 may have been on any of them.
-    """
-    own = {} if folder is None else dict(newest_first(folder))
-    lists = group.all_gather_object(list(own))
-    offers = sorted((-number, rank) for rank, numbers in enumerate(lists) for number in numbers)
-    damages: dict[str, tuple[int, Path]] = {}
-    for negated, rank in offers:
-        contents, outcome = None, None
-        if rank == group.rank():
-            try:
-                contents = _checkpoint_file.read(own[-negated])
-            except (KungFuError, OSError) as error:
-                outcome = isinstance(error, DamagedError), str(error), own[-negated]
-        outcome = group.broadcast_object(outcome, root=rank)
-        if outcome is None:
-            for damage, (finder, path) in damages.items():
-                if finder == group.rank():
-                    _warn_of(damage, f"commit {-negated}")
-                    # Set aside, so that it is not counted among the ones to keep.
-                    with suppress(OSError):
-                        path.replace(path.with_name(f"{path.name}.damaged"))
-            return rank, -negated, contents
-        is_damage, reason, path = outcome
-        if not is_damage:
-            raise KungFuError(f"rank {rank} cannot resume: {reason}")
-        damages.setdefault(reason, (rank, path))
-    if damages:
-        raise _none_is_whole(list(damages))
-    return None
-
-
-def refuse_pickles(pickled: dict[str, str], where: str) -> None:
-    for name, kind in pickled.items():
-        raise ValueError(
-            f"The field {name!r} of {where} holds a {kind}, which only pickle can store. Loading "
-            "a pickle can run any code. Pass allow_pickle=True if you trust all who can write "
-            "the checkpoints, or give the object state_dict() and load_state_dict()."
+def all_or_none(standings: list[Standing | None]) -> list[Standing]:
+    if any(standings) and not all(standings):
+        caller = next(rank for rank, standing in enumerate(standings) if standing)
+        raise MismatchError(
+            f"Rank {caller} has called checkpoint_to(), but rank {standings.index(None)} has not.\n"
+            "Every rank must call it, since any may become the one that writes."
         )
+    return [standing for standing in standings if standing]
+
+
+def _set_aside(damages: dict[tuple[int, Path], str], rank: int, fallback: Path) -> None:
+    for (finder, path), damage in damages.items():
+        if finder == rank and _folder.set_aside(path):
+            _folder.warn_of(damage, fallback)
+
+
+def _on_one_rank(group: Group, rank: int, action: Callable[[], T]) -> T | None:
+    return _on_all_ranks(group, action if rank == group.rank() else _do_nothing)[rank]
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _on_all_ranks(group: Group, action: Callable[[], T]) -> list[T]:
+    """Every rank's result of `action`. If it raises on any, every rank raises that."""
+    try:
+        result = action()
+    except (KungFuError, OSError, ValueError) as error:
+        group.all_gather_object((None, error))
+        raise
+    outcomes = group.all_gather_object((result, None))
+    for rank, (_, failure) in enumerate(outcomes):
+        if failure is not None:
+            failure.add_note(f"That happened on rank {rank}.")
+            raise failure
+    return [each for each, _ in outcomes]

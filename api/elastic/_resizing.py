@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kungfu import _state
 from kungfu.cluster.membership import Phase, Record, RefusedError, Resize, Status
-from kungfu.elastic._worker import Worker, own_worker
+from kungfu.elastic._worker import Worker, own_worker, vote
 from kungfu.native import KungFuError
 
 _has_proposed = False
@@ -55,7 +55,7 @@ def change_if_due(
                 worker.note_synced()
             propose()
             _await_proposal(worker)
-            if not worker.vote(world):
+            if not vote(world, worker.has_seen_plan())[0]:
                 worker.note_synced()
                 return False, False
             worker.commit(progress or 0)

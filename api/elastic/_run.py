@@ -9,8 +9,9 @@ import numpy as np
 from kungfu import _state
 from kungfu._group import Group
 from kungfu.collective import MismatchError
+from kungfu.elastic._checkpoints import Due
 from kungfu.elastic._state import State
-from kungfu.elastic._worker import Worker, own_worker
+from kungfu.elastic._worker import Worker, own_worker, vote
 from kungfu.native import KungFuError
 
 P = ParamSpec("P")
@@ -40,9 +41,7 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
             )
         train = partial(function, state, *args, **options)
         if (worker := own_worker()) is None:
-            state._sync(_state.join(), 0)
-            state._on_new_membership()
-            return train()
+            return _train_at_fixed_size(state, train)
         if worker.phase % 2:
             raise KungFuError("A function with @kf.elastic.run cannot call another.")
         if not worker.has_state:
@@ -50,6 +49,9 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
         worker.phase += 1
         try:
             return _keep_training(worker, state, train) if worker.await_admission() else None
+        except (Exception, SystemExit) as error:
+            worker.report_error(error)
+            raise
         finally:
             worker.phase += 1
             state._after_commit = None
@@ -57,20 +59,44 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
     return elastic
 
 
+def _train_at_fixed_size(state: State, train: Callable[[], T]) -> T:
+    world, outer = _state.join(), state._after_commit
+    state._sync(world, 0)
+    if state._checkpoints is not None:
+        state._after_commit = partial(_vote, None, state, world)
+    try:
+        return _train(state, world, train)
+    finally:
+        state._after_commit = outer
+
+
+def _train(state: State, world: Group, train: Callable[[], T]) -> T:
+    state._on_new_membership()
+    result = train()
+    if state._checkpoints is not None and state._checkpoints.failures:
+        state._save(world, Due.REQUIRED)
+    return result
+
+
 def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | None:
-    while world := worker.settle(save=state._save_now):
+    def save(is_last: bool) -> None:
+        state._save(None, Due.REQUIRED if is_last else Due.PERIODIC)
+
+    worker.withdraw_error()
+    while world := worker.settle(save=save):
         results: list[T] = []
         has_begun = False
         try:
             state._sync(world, _find_source(worker, state, world))
             worker.note_synced()
             has_begun = True
-            state._after_commit = partial(_vote, worker, world)
-            state._on_new_membership()
-            results.append(train())
+            state._after_commit = partial(_vote, worker, state, world)
+            results.append(_train(state, world, train))
             # Nobody leaves while another rank may still have to roll back.
             world.barrier()
             if worker.finish():
+                if state._checkpoints is not None:
+                    state._checkpoints.known.forget()
                 return results[0]
             worker.leave()
         except _MembershipChanges:
@@ -78,6 +104,9 @@ def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | 
             has_begun = False
         except Exception as error:
             if not worker.survive(error):
+                # Fewer workers would not mend a resume, a checkpoint or calls that do not match.
+                if not has_begun or isinstance(error, MismatchError):
+                    worker.report_error(error, is_fatal=True)
                 raise
             if results and worker.member.record.phase > worker.phase:
                 return results[0]
@@ -107,6 +136,12 @@ def _find_source(worker: Worker, state: State, world: Group) -> int:
     return facts.index(max(facts))
 
 
-def _vote(worker: Worker, world: Group) -> None:
-    if worker.vote(world):
+def _vote(worker: Worker | None, state: State, world: Group) -> None:
+    """Ends a commit: the ranks agree whether to write it, and whether the membership changes."""
+    due = Due.NO if state._checkpoints is None else state._checkpoints.due
+    is_changing, highest = vote(world, worker is not None and worker.has_seen_plan(), due)
+    # Only now, so that a rank that is cut off from the job writes nothing.
+    if highest:
+        state._save(world, Due(highest))
+    if is_changing:
         raise _MembershipChanges

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kungfu import Group, KungFuError, rank
 from kungfu.elastic import _checkpoint_file
-from kungfu.elastic._checkpoints import Checkpoints, find_newest, read_newest, refuse_pickles
+from kungfu.elastic._checkpoints import Checkpoints, Due, Loaded, Standing, all_or_none
+from kungfu.elastic._folder import read_newest
 from kungfu.elastic._kinds import Kind
+from kungfu.elastic._loading import FieldNames, LoadOptions, refuse_pickles
 from kungfu.elastic._outline import Outliner
 from kungfu.elastic._snapshot import Snapshot
 
@@ -34,7 +36,26 @@ class PerRank:
 class Commit(NamedTuple):
     number: int
     shared: Snapshot
-    own: Snapshot
+    inherited: Snapshot  # the per-rank fields that newcomers and checkpoints get
+    own: Snapshot  # the other per-rank fields
+
+    @property
+    def snapshots(self) -> tuple[Snapshot, Snapshot, Snapshot]:
+        return self[1:]
+
+    def release(self) -> None:
+        for snapshot in self.snapshots:
+            snapshot.release()
+
+
+class _Facts(NamedTuple):
+    """What a rank tells the others when a membership begins."""
+
+    has_synced: bool
+    commit: int
+    names: FieldNames
+    loaded: Loaded | None
+    standing: Standing | None
 
 
 class State:
@@ -42,8 +63,11 @@ class State:
 
     def __init__(self, /, **fields: Any) -> None:
         self._per_rank: dict[str, bool] = {}  # whether a newcomer inherits it
-        self._last = Commit(-1, Snapshot(), Snapshot())
-        self._spare = Commit(-1, Snapshot(), Snapshot())
+        self._last = Commit(-1, Snapshot(), Snapshot(), Snapshot())
+        self._spare = Commit(-1, Snapshot(), Snapshot(), Snapshot())
+        self._declared: set[str] = set()  # the fields that the constructor got
+        self._from_files: set[str] = set()  # those that only a checkpoint brought
+        self._loaded: Loaded | None = None
         self._has_synced = self._is_continuing = False
         self._callbacks: list[Callable[[], Any]] = []
         self._checkpoints: Checkpoints | None = None
@@ -54,7 +78,7 @@ class State:
         if not name.startswith("_") and callable(getattr(type(self), name, None)):
             raise ValueError(f"{name!r} is a method of State. Give the field another name.")
         if isinstance(value, PerRank):
-            self._per_rank[name], value = value.inherit, value.value
+            self._per_rank[name], value = bool(value.inherit), value.value
         super().__setattr__(name, value)
 
     if TYPE_CHECKING:
@@ -72,16 +96,16 @@ class State:
         checkpoints = self._checkpoints
         if checkpoint and checkpoints is None:
             raise ValueError("commit(checkpoint=True) needs a folder. Call checkpoint_to() first.")
+        self._prepare_commit()
         self._take_snapshot()
-        for kind, thing in self._objects():
-            kind.on_commit(thing)
         if checkpoints is not None:
-            self._check_storable(checkpoints, self._last.shared.pickled | self._last.own.pickled)
+            if not checkpoints.options.allow_pickle:
+                refuse_pickles(self._last.shared.pickled | self._last.inherited.pickled)
             checkpoints.note_commit(self._commits, checkpoint)
         if self._after_commit is not None:
             self._after_commit()
-        # Only now, so that a rank that is cut off from the job writes nothing.
-        self._save_if_due(must_succeed=checkpoint)
+        elif checkpoints is not None and checkpoints.due:
+            self._save_outside_run(checkpoints)
 
     def checkpoint_to(
         self,
@@ -91,28 +115,37 @@ class State:
         seconds: float | None = None,
         keep: int = 3,
         allow_pickle: bool = False,
+        new_fields: Iterable[str] = (),
     ) -> None:
         """Makes `run` resume from `folder`, and rank 0 write there at an interval.
 
         With no `commits` or `seconds`, that is 10 minutes. Every rank calls this, before `run`.
+        `new_fields` names the fields that a checkpoint may lack, and that then keep their values.
         """
         if self._has_synced:
             raise KungFuError(
                 "checkpoint_to() comes too late to resume. Call it before the function that "
                 "kf.elastic.run wraps."
             )
-        checkpoints, trial = Checkpoints(folder, commits, seconds, keep, allow_pickle), Outliner()
-        for name, value in self._fields().items():
-            trial.field(name, value)
-        self._check_storable(checkpoints, trial.pickled)
-        self._checkpoints = checkpoints
+        options, trial = LoadOptions.of(allow_pickle, new_fields), Outliner()
+        if not allow_pickle:
+            for name, value in self._stored_fields().items():
+                trial.field(name, value)
+            refuse_pickles(trial.pickled)
+        self._checkpoints = Checkpoints(folder, commits, seconds, keep, options)
 
-    def load_checkpoint(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
+    def load_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        allow_pickle: bool = False,
+        new_fields: Iterable[str] = (),
+    ) -> None:
         """Takes the fields of a file, or of a folder's newest whole one. Talks to no other rank."""
-        path = Path(path).expanduser()
-        self._adopt(
-            read_newest(path) if path.is_dir() else _checkpoint_file.read(path), allow_pickle
-        )
+        path, options = Path(path).expanduser(), LoadOptions.of(allow_pickle, new_fields)
+        contents = read_newest(path) if path.is_dir() else _checkpoint_file.read(path)
+        self._adopt(contents, options)
+        self._loaded = Loaded(contents.number, contents.path.resolve())
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
         """Every rank calls each, with no arguments, once a new membership has its state."""
@@ -132,55 +165,94 @@ class State:
             if name.startswith("_"):
                 raise ValueError(f"a field's name cannot start with an underscore: {name!r}")
             setattr(self, name, value)
+            self._declared.add(name)
             Outliner().field(name, getattr(self, name))
 
     def _fields(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
+    def _stored_fields(self) -> dict[str, Any]:
+        """Those that a checkpoint holds, and that a newcomer gets."""
+        return {name: x for name, x in self._fields().items() if self._per_rank.get(name, True)}
+
+    def _prepare_commit(self) -> None:
+        """Lets each object get ready for a snapshot, or refuse it. That may take a collective."""
+        if self._commits < 0:
+            self._take_snapshot(-1)  # It finds the objects.
+        for kind, thing in self._objects():
+            kind.on_commit(thing)
+
+    def _fill_spare(self) -> None:
+        fields, snapshots = self._fields(), self._spare.snapshots
+        for snapshot, mark in zip(snapshots, (None, True, False), strict=True):
+            snapshot.take(
+                {name: x for name, x in fields.items() if self._per_rank.get(name) is mark}
+            )
+
     def _take_snapshot(self, number: int | None = None) -> None:
-        fields, (_, shared, own) = self._fields(), self._spare
-        shared.take({name: x for name, x in fields.items() if name not in self._per_rank})
-        own.take({name: x for name, x in fields.items() if name in self._per_rank})
-        complete = Commit(max(self._commits, 0) + 1 if number is None else number, shared, own)
-        vars(self).update(_last=complete, _spare=self._last)
-        self._spare.shared.release()
-        self._spare.own.release()
+        self._fill_spare()
+        number = max(self._commits, 0) + 1 if number is None else number
+        vars(self).update(_last=self._spare._replace(number=number), _spare=self._last)
+        self._spare.release()
 
     def _restore(self) -> None:
         if self._commits < 0:
             return
-        _, shared, own = self._last
         for kind, thing in self._objects():
             kind.on_rollback(thing)
-        for name in self._fields().keys() - shared.outlines.keys() - own.outlines.keys():
-            delattr(self, name)
-        self._load(shared)
-        self._load(own)
+        self._go_back_to(self._last)
 
-    def _load(self, snapshot: Snapshot) -> None:
-        vars(self).update(snapshot.restore(self._fields()))
+    def _go_back_to(self, commit: Commit) -> None:
+        for name in set(self._fields()).difference(*(each.outlines for each in commit.snapshots)):
+            delattr(self, name)
+        for snapshot in commit.snapshots:
+            self._load(snapshot)
+
+    def _load(self, snapshot: Snapshot, *, allow_pickle: bool = True) -> None:
+        vars(self).update(snapshot.restore(self._fields(), allow_pickle=allow_pickle))
 
     def _sync(self, group: Group, source: int) -> None:
         """Gives every rank the source's present values, which become its last commit."""
-        own = self._has_synced, self._checkpoints is not None, self._commits, self._per_rank
-        facts = group.all_gather_object(own)
-        has_synced, has_folder, number, per_rank = facts[source]
-        if has_folder and not has_synced:
-            source, number = self._resume(group) or (source, number)
+        facts: list[_Facts] = group.all_gather_object(self._facts())
+        has_synced, number = facts[source].has_synced, max(facts[source].commit, 0)
+        standings = all_or_none([each.standing for each in facts])
+        if not self._has_synced:
+            for name in facts[group.rank()].names.match(facts[source].names, source):
+                delattr(self, name)
+        if self._checkpoints is not None:
+            self._checkpoints.enter(group, standings, number if has_synced else None)
+        if not has_synced:
+            source, number = self._start(group, [each.loaded for each in facts]) or (source, number)
         if group.rank() == source:
-            self._take_snapshot(max(number, 0))
+            self._take_snapshot(number)
         if group.size() > 1:
-            self._per_rank |= per_rank
-            has_heirs = any(per_rank.values()) and not all(synced for synced, *_ in facts)
-            self._hand_over(group, source, max(number, 0), has_heirs)
+            self._hand_over(group, source, number, not all(each.has_synced for each in facts))
         self._has_synced, self._is_continuing = True, has_synced
-        self._save_if_due(must_succeed=False)
+        self._save(group, Due.NO)
+
+    def _facts(self) -> _Facts:
+        needed = self._stored_fields().keys() - self._from_files
+        names = FieldNames(frozenset(self._declared), frozenset(self._fields()), frozenset(needed))
+        standing = None if self._checkpoints is None else self._checkpoints.standing
+        return _Facts(self._has_synced, self._commits, names, self._loaded, standing)
+
+    def _start(self, group: Group, loads: list[Loaded | None]) -> tuple[int, int] | None:
+        """The rank that has loaded a checkpoint, and the number of the job's commit."""
+        checkpoints = self._checkpoints
+        loaded = max(filter(None, loads), key=lambda each: each.number, default=None)
+        if checkpoints is not None and (found := checkpoints.resume(group, self._adopt, loaded)):
+            return found
+        if loaded is None:
+            return None
+        if group.rank() == 0:
+            logger.warning("Resumed from %s, which load_checkpoint() read.", loaded.path)
+        return loads.index(loaded), 0
 
     def _hand_over(self, group: Group, source: int, number: int, has_heirs: bool) -> None:
         is_source = group.rank() == source
-        shared = (self._last if is_source else self._spare).shared
+        _, shared, inherited, _ = self._last if is_source else self._spare
+        self._per_rank |= group.broadcast_object(self._per_rank, root=source)
         shared.broadcast(group, source)
-        inherited = self._inheritance() if is_source and has_heirs else Snapshot()
         if has_heirs:
             inherited.broadcast(group, source)
         if is_source:
@@ -191,13 +263,8 @@ class State:
         # Taken anew, so that a rollback finds this rank's own objects.
         self._take_snapshot(number)
 
-    def _inheritance(self) -> Snapshot:
-        snapshot = Snapshot()
-        snapshot.take({name: x for name, x in self._fields().items() if self._per_rank.get(name)})
-        return snapshot
-
     def _objects(self) -> list[tuple[Kind, Any]]:
-        return [*self._last.shared.objects(), *self._last.own.objects()]
+        return [each for snapshot in self._last.snapshots for each in snapshot.objects()]
 
     def _on_new_membership(self) -> None:
         for kind, thing in self._objects():
@@ -208,49 +275,37 @@ class State:
         for callback in self._callbacks:
             callback()
 
-    def _resume(self, group: Group) -> tuple[int, int] | None:
-        """The rank that has loaded a checkpoint, and the number of its commit."""
-        own = self._checkpoints
-        if (found := find_newest(own.folder if own else None, group)) is None:
-            return None
-        reader, number, contents = found
-        if contents is not None and own is not None:
-            self._adopt(contents, own.allow_pickle)
-            logger.info("Resumed from %s.", contents.path)
-        return reader, number
+    def _adopt(self, contents: _checkpoint_file.Contents, options: LoadOptions) -> None:
+        """Loads the whole file, or raises and leaves the State as it was."""
+        before, stored = self._fields().keys(), self._stored_fields().keys()
+        options.check(contents, stored - self._from_files)
+        self._fill_spare()
+        try:
+            for snapshot in (contents.shared, contents.inherited):
+                for name in before - stored:  # The script has since made these each rank's own.
+                    snapshot.outlines.pop(name, None)
+                self._load(snapshot, allow_pickle=options.allow_pickle)
+        except Exception:
+            self._go_back_to(self._spare)
+            raise
+        finally:
+            self._spare.release()
+        self._from_files |= self._fields().keys() - before
+        self._per_rank |= dict.fromkeys(contents.inherited.outlines.keys() - before, True)
 
-    def _adopt(self, contents: _checkpoint_file.Contents, allow_pickle: bool) -> None:
-        for snapshot in (contents.shared, contents.inherited):
-            if not allow_pickle:
-                refuse_pickles(snapshot.pickled, str(contents.path))
-        for snapshot in (contents.shared, contents.inherited):
-            vars(self).update(snapshot.restore(self._fields(), allow_pickle=allow_pickle))
+    def _save(self, group: Group | None, due: Due) -> None:
+        """Writes the last commit if that is due, or `due` makes it so. With no `group`, alone."""
+        if (checkpoints := self._checkpoints) is not None and self._has_synced:
+            checkpoints.due = max(checkpoints.due, due)
+            if checkpoints.due:
+                checkpoints.save(group, self._commits, [self._last.shared, self._last.inherited])
 
-    def _check_storable(self, checkpoints: Checkpoints, pickled: dict[str, str]) -> None:
-        if pickled and not checkpoints.allow_pickle:
-            stored = {name: x for name, x in pickled.items() if self._per_rank.get(name, True)}
-            refuse_pickles(stored, "this State")
-
-    def _save_if_due(self, *, must_succeed: bool) -> None:
-        if self._checkpoints is None or not self._checkpoints.is_due:
-            return
-        self._checkpoints.is_due = False
+    def _save_outside_run(self, checkpoints: Checkpoints) -> None:
+        checkpoints.due = Due.NO
         if not self._has_synced:
             raise KungFuError(
                 "A checkpoint is due, but this State has not resumed from its folder, and would "
                 "overwrite what is there. Train in a function that kf.elastic.run wraps."
             )
         if rank() == 0:
-            self._save_now(must_succeed=must_succeed)
-
-    def _save_now(self, *, must_succeed: bool = False) -> None:
-        """Writes the last commit. Call it before the fields change again."""
-        if self._checkpoints is None or not self._has_synced:
-            return
-        try:
-            self._checkpoints.write(self._commits, [self._last.shared, self._inheritance()])
-        except OSError as error:
-            if must_succeed:
-                raise
-            folder = self._checkpoints.folder
-            logger.warning("Cannot write a checkpoint to %s: %s. Training goes on.", folder, error)
+            self._save(None, Due.REQUIRED)  # Out here, nothing would repeat it.

@@ -2,9 +2,12 @@
 
 import atexit
 import os
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -16,14 +19,17 @@ from kungfu.cluster.membership import (
     WORKER_VARIABLE,
     Broke,
     Commit,
+    Error,
     Member,
     Phase,
+    Raised,
     Ready,
     Record,
+    Saved,
     Status,
     Synced,
 )
-from kungfu.collective import MismatchError, PeerLostError
+from kungfu.collective import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.collective._running import FORKED
 from kungfu.elastic._stand_in import Detached, Lobby
 from kungfu.elastic._version import Version
@@ -31,8 +37,8 @@ from kungfu.native import KungFuError
 
 # While a version forms, a rank that gives up looks lost. It gets this long to say who is at fault.
 _REPORT_SECONDS = 3.0
-# Their shape keeps a commit from pairing up with one of the script's own calls.
-_STAY, _CHANGE = np.zeros((1, 1, 1), np.uint8), np.ones((1, 1, 1), np.uint8)
+
+_Save = Callable[[bool], None]
 
 
 class DroppedError(KungFuError):
@@ -45,6 +51,7 @@ class Worker:
         self._version: Version | None = None
         self._attempts = -1, 0  # a version, and how often it has formed here
         self._planned = -1  # the newest version that is due to end at a commit
+        self._has_reported_error = False
         self.is_forked = False
         # Odd inside `kf.elastic.run`, as the record's is.
         self.phase = 0
@@ -80,26 +87,33 @@ class Worker:
             self._has_entered = True
         return True
 
-    def settle(self, *, is_training: bool = True, save: Callable[[], None] | None = None) -> Group:
+    def settle(self, *, is_training: bool = True, save: _Save | None = None) -> Group:
         """The world of the newest version, or `detached`. Training waits for -min-np workers.
 
-        One worker calls `save` if the job stops or stands still here.
+        One worker calls `save(True)` if the last ones leave here, and `save(False)` if they wait.
         """
         with _state._lock:
             if not self.await_admission():
                 raise KungFuError("A job cannot use both kungfu.python.resize and kf.elastic.run.")
             return self._settle(is_training, save)
 
-    def _settle(self, is_training: bool, save: Callable[[], None] | None) -> Group:
-        member = self.member
+    def _settle(self, is_training: bool, save: _Save | None) -> Group:
+        member, has_saved = self.member, False
         while self.detached is None:
             record = member.record
             self._check_wanted(record)
             is_short = is_training and len(record.members) < record.policy.min_size
-            if save and is_short and self._is_saver(record):
+            if save and member.id in record.savers:
                 self.leave()
-                save()
-                save = None
+                if member.id == record.savers[0]:
+                    save(True)
+                    member.apply(Saved())
+                else:
+                    member.wait()
+            elif save and is_short and record.members[:1] == [member.id] and not has_saved:
+                self.leave()
+                save(False)
+                has_saved = True
             elif member.status(record) is Status.DETACHED:
                 self.leave()
                 self.detached = Detached(-1, [each.host for each in record.ranked])
@@ -121,19 +135,10 @@ class Worker:
         assert self._version is not None
         return self._version
 
-    def _is_saver(self, record: Record) -> bool:
-        """Rank 0, or if all have left, the first of them that was not lost."""
-        if self._version is None or not self.has_state:
-            return False
-        left = {each.id for each in record.workers.values() if each.status is Status.DETACHED}
-        ids = record.members or [each for each in self._version.members if each in left]
-        return ids[:1] == [self.member.id]
-
-    def vote(self, world: Group) -> bool:
-        """Whether any member has seen that the membership should change."""
+    def has_seen_plan(self) -> bool:
+        """Whether the membership should change, by a record that is recent enough to commit on."""
         self.member.hold_lease()
-        ballot = _CHANGE if self._planned >= self.version.number else _STAY
-        return bool(world.all_reduce(ballot, op="max").item())
+        return self._planned >= self.version.number
 
     def commit(self, progress: int) -> None:
         """Ends the version, as the members have voted to."""
@@ -159,10 +164,28 @@ class Worker:
             return False
         if not (suspects or version.is_interrupted):
             return False
+        # Another worker met it first, and its end has merely reached us sooner than ours.
+        if _is_fault(error) and _origin_of(error) in self.member.record.errors:
+            return False
         # First, so that nobody can blame us for the connections that we close.
         self._report(version, suspects, error)
         self.leave()
         return True
+
+    def report_error(self, error: BaseException, *, is_fatal: bool = False) -> None:
+        """Says why this worker may be about to end. That counts once the job has lost it."""
+        record = self.member.record
+        is_member = self.member.status(record) is Status.MEMBER and record.outcome is None
+        if is_member and self.has_state and not self._has_reported_error and _is_fault(error):
+            self._has_reported_error = True
+            text = f"{type(error).__name__}: {_summary_of(error)}"
+            self.member.apply(Raised(self.member.id, Error(_origin_of(error), text, is_fatal)))
+
+    def withdraw_error(self) -> None:
+        """The script has caught it, and trains on."""
+        if self._has_reported_error:
+            self._has_reported_error = False
+            self.member.apply(Raised(self.member.id, None))
 
     def leave(self) -> None:
         _state._leave(in_a_hurry=True)
@@ -184,10 +207,13 @@ class Worker:
             self._report(version, suspects, error)
         else:
             self._attempts = record.version, attempt + 1
+            # Last, so that it runs while the others do not yet miss this worker.
+            atexit.unregister(_report_uncaught)
+            atexit.register(_report_uncaught, self)
 
     def _report(self, version: Version, ranks: list[int], error: Exception) -> None:
         own_id, suspects = self.member.id, [version.members[rank] for rank in ranks]
-        cause = str(error).partition("\n")[0].rstrip(".")[:300]
+        cause = _summary_of(error)
         what = f"was dropped on the word of rank {version.members.index(own_id)}: {cause}"
         if not self.has_state:
             # A newcomer's word must not cost the job the last worker that has its state.
@@ -225,6 +251,33 @@ class Worker:
             version.follow(record)
 
 
+def vote(world: Group, has_seen_plan: bool, due: int = 0) -> tuple[bool, int]:
+    """Whether any rank has seen a plan, and the highest `due` of a checkpoint."""
+    # Its shape keeps a commit from pairing up with one of the script's own calls.
+    ballot = np.frombuffer(bytes((has_seen_plan, due)), np.uint8).reshape(1, 1, 2)
+    is_changing, highest = world.all_reduce(ballot, op="max").tobytes()
+    return bool(is_changing), highest
+
+
+def _summary_of(error: BaseException) -> str:
+    return str(error).partition("\n")[0].rstrip(".")[:300]
+
+
+def _is_fault(error: BaseException) -> bool:
+    """Whether it is this worker's own, and no answer to a loss or to a signal."""
+    if isinstance(error, SystemExit):
+        return bool(error.code) and not (isinstance(error.code, int) and error.code > 128)
+    losses = PeerLostError, CollectiveTimeoutError, DroppedError, StoreError
+    return isinstance(error, Exception) and not isinstance(error, losses)
+
+
+def _origin_of(error: BaseException) -> str:
+    """Its type and the line that raised it, which are the same for a bug on any worker."""
+    places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    where = "".join(f" at {Path(code.co_filename).name}:{line}" for code, line in places[-1:])
+    return type(error).__name__ + where
+
+
 _worker: Worker | None = None
 _lock = threading.Lock()
 
@@ -237,6 +290,7 @@ def own_worker() -> Worker | None:
             if _worker is None and (job := discover_job(os.environ)).launcher == OUR_LAUNCHER:
                 _worker = Worker(job, name)
                 atexit.register(_close, _worker)
+                atexit.register(_report_uncaught, _worker)
     if _worker is not None and _worker.is_forked:
         raise KungFuError(FORKED)
     return _worker
@@ -245,6 +299,15 @@ def own_worker() -> Worker | None:
 def detached() -> bool:
     """Whether this worker was removed from the job. Its rank is then -1, and it should exit."""
     return _worker is not None and _worker.detached is not None
+
+
+def _report_uncaught(worker: Worker) -> None:
+    """Nobody repeats what rank 0 does outside the training function, such as loading or saving."""
+    # The interpreter sets this when it prints an uncaught exception.
+    if (error := getattr(sys, "last_value", None)) is not None and not worker.is_forked:
+        record = worker.member.record
+        is_first = record.members[:1] == [worker.member.id]
+        worker.report_error(error, is_fatal=is_first and not record.is_plain)
 
 
 def _close(worker: Worker) -> None:

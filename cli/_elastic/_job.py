@@ -154,7 +154,7 @@ class _Job:
             self._give_up_leaving()
         if record.outcome:
             is_needed = self._serves_store and link.other_agents and not record.outcome.status
-            return None if self._crew.running or is_needed else self._verdict()
+            return None if self._crew.running or record.savers or is_needed else self._verdict()
         if not self._is_leaving:
             self._offer_hosts()
         if not link.is_settled:

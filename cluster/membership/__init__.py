@@ -28,6 +28,9 @@ A version ends in one of two ways:
 Members of the new version then swap addresses through the store, and take the newest snapshot that
 any of them holds. The last holder of the state never leaves before it has handed it on.
 
+A member that raises says so before it ends. The job goes on without it, unless the error is one
+that fewer workers would not mend, or has ended a member before.
+
 A partition cannot yield two jobs. A new version exists only once it is in the store, a worker that
 is not in it stops, and a member commits only while it has heard from the store within
 `Policy.lease`, which is shorter than the silence that costs a host its place.
@@ -36,6 +39,7 @@ is not in it stops, and a member commits only while it has heard from the store 
 from kungfu.cluster.membership._decision import Decision, decide
 from kungfu.cluster.membership._events import (
     Broke,
+    Checkpointed,
     Commit,
     Drain,
     Event,
@@ -44,24 +48,38 @@ from kungfu.cluster.membership._events import (
     Offer,
     Phase,
     Place,
+    Raised,
     Ready,
     RefusedError,
     Resize,
+    Saved,
     Stop,
     Synced,
     Withdraw,
 )
 from kungfu.cluster.membership._member import Member
-from kungfu.cluster.membership._record import HostOffer, Outcome, Policy, Record, Status, Worker
+from kungfu.cluster.membership._record import (
+    Checkpoint,
+    Error,
+    HostOffer,
+    Outcome,
+    Policy,
+    Record,
+    Status,
+    Worker,
+)
 from kungfu.cluster.membership._registry import WORKER_VARIABLE, Registry
 from kungfu.cluster.membership._watch import Watch
 
 __all__ = [
     "WORKER_VARIABLE",
     "Broke",
+    "Checkpoint",
+    "Checkpointed",
     "Commit",
     "Decision",
     "Drain",
+    "Error",
     "Event",
     "Exited",
     "Finish",
@@ -72,11 +90,13 @@ __all__ = [
     "Phase",
     "Place",
     "Policy",
+    "Raised",
     "Ready",
     "Record",
     "RefusedError",
     "Registry",
     "Resize",
+    "Saved",
     "Status",
     "Stop",
     "Synced",

@@ -1,11 +1,12 @@
 """The steps that events and the decision share. Each changes a draft of the record in place."""
 
-from kungfu.cluster.membership._record import Health, Outcome, Record, Status, Worker
+from kungfu.cluster.membership._record import Error, Health, Outcome, Record, Status, Worker
 
 _FAILURES_BEFORE_COOLING = 3
 # Workers that die together are one failure of their host.
 _SAME_FAILURE_SECONDS = 0.2
 _FORGIVEN_AFTER_SECONDS = 600.0
+_ERRORS_KEPT = 32
 
 
 def count(number: int, noun: str = "worker") -> str:
@@ -48,14 +49,29 @@ def give_up_place(record: Record, worker: Worker) -> None:
 
 def lose(record: Record, worker: Worker, what_happened: str, status: int = 1) -> None:
     """Takes out a member or a joiner. `decide` then gives the survivors a new version."""
+    if worker.error:
+        what_happened = f"raised {worker.error.text}"
     reason = f"{describe(record, worker)} {what_happened}"
     record.say(reason)
     if worker.status is Status.MEMBER:
         record.broken = record.version
         record.last_failure = Outcome(status, reason)
+        if worker.error:
+            count_error(record, worker.error, record.last_failure)
     if (site := record.site_of(worker)) and not site.is_draining:
         give_up_place(record, worker)
     dismiss(record, worker)
+
+
+def count_error(record: Record, error: Error, failure: Outcome) -> None:
+    """One worker's error may be its host's fault. The same on a second would end each in turn."""
+    if error.is_fatal:
+        record.fatal_failure = record.fatal_failure or failure
+    elif error.origin in record.errors:
+        reason = f"{failure.reason}. A second worker has now met {error.origin}"
+        record.fatal_failure = record.fatal_failure or failure._replace(reason=reason)
+    else:
+        record.errors = [*record.errors[1 - _ERRORS_KEPT :], error.origin]
 
 
 def blame_host(record: Record, name: str, now: float) -> None:
@@ -73,7 +89,7 @@ def blame_host(record: Record, name: str, now: float) -> None:
 
 def next_version(record: Record) -> None:
     """Lets the leavers go and the entrants in, after the survivors."""
-    before = len(record.members)
+    before, holders = len(record.members), [w.id for w in record.ranked if w.holds_state]
     for worker in record.ranked:
         if worker.is_leaving:
             worker.status, worker.is_leaving = Status.DETACHED, False
@@ -84,6 +100,8 @@ def next_version(record: Record) -> None:
     for worker in members:
         worker.status = Status.MEMBER
     record.members = [worker.id for worker in members]
+    if not members and record.checkpoints and record.phase % 2:
+        record.savers = holders
     record.version += 1
     record.say(f"version {record.version} has {count(len(members))}, after {before}")
 
@@ -91,7 +109,7 @@ def next_version(record: Record) -> None:
 def start_over(record: Record) -> None:
     """Clears the way for new first workers, who start once the old ones have exited."""
     record.members, record.phase, record.last_failure = [], 0, None
-    record.is_closing, record.short_since = False, None
+    record.is_closing, record.short_since, record.fatal_failure = False, None, None
 
 
 def end(record: Record, outcome: Outcome) -> None:

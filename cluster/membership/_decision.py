@@ -23,6 +23,8 @@ def decide(record: Record, events: Iterable[Event], now: float) -> Decision:
     draft = Record.decode(record.encode())
     for event in events:
         event.apply(draft, now)
+    if draft.savers:
+        _await_last_checkpoint(draft)
     if draft.members and draft.outcome is None:
         _steer(draft, now)
     if not draft.members and draft.outcome is None:
@@ -33,6 +35,13 @@ def decide(record: Record, events: Iterable[Event], now: float) -> Decision:
         return Decision(record, [])
     draft.serial += 1
     return Decision(draft, draft.news_since(record.serial))
+
+
+def _await_last_checkpoint(record: Record) -> None:
+    """A saver that ends leaves the write to the next. With none left, the job has failed."""
+    record.savers = [saver for saver in record.savers if saver in record.workers]
+    if not record.savers:
+        changes.end(record, Outcome(1, "the last workers left, and none could write a checkpoint"))
 
 
 def _found(record: Record, now: float) -> None:
@@ -63,7 +72,7 @@ def _steer(record: Record, now: float) -> None:
         if joiner.status is Status.STARTING and now - joiner.started > limit:
             changes.lose(record, joiner, f"was not ready after {limit:g} s (KUNGFU_JOIN_TIMEOUT)")
             changes.blame_host(record, joiner.host, now)
-    if not any(worker.holds_state for worker in record.ranked):
+    if record.fatal_failure or not any(worker.holds_state for worker in record.ranked):
         return _conclude(record)
     if record.is_closing:
         for joiner in record.joiners:
@@ -131,8 +140,8 @@ def _start_queued(record: Record, now: float) -> None:
 
 
 def _conclude(record: Record) -> None:
-    """No member that holds the state is left."""
-    failure = record.last_failure
+    """No member that holds the state is left, or those that are must not go on."""
+    failure = record.fatal_failure or record.last_failure
     if failure is None:
         return changes.end(record, Outcome(0, "every worker has finished"))
     if record.restarts < record.policy.restarts and not record.is_closing:
@@ -144,7 +153,8 @@ def _conclude(record: Record) -> None:
             record.size, record.places = record.full_size, None
         record.say(f"starting over ({record.restarts} of {record.policy.restarts} times)")
         return changes.start_over(record)
-    ending = "" if record.is_closing else ", and no worker that holds the state is left"
+    is_explained = record.is_closing or record.fatal_failure
+    ending = "" if is_explained else ", and no worker that holds the state is left"
     changes.end(record, Outcome(failure.status, failure.reason + ending))
 
 

@@ -1,13 +1,28 @@
 """Everything that can happen to a job. Any event may be sent again if its fate is unknown."""
 
+import signal
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kungfu.cluster.membership import _changes as changes
 from kungfu.cluster.membership._changes import count
-from kungfu.cluster.membership._record import HostOffer, Outcome, Record, Site, Status
+from kungfu.cluster.membership._record import (
+    Checkpoint,
+    Error,
+    HostOffer,
+    Outcome,
+    Record,
+    Site,
+    Status,
+)
 from kungfu.native import KungFuError
+
+# The statuses of a process that a fault of its own has ended, as opposed to a kill from outside.
+_CRASHES = {
+    128 + number: number.name
+    for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
+}
 
 
 class RefusedError(KungFuError, ValueError):
@@ -146,6 +161,11 @@ class Exited(Event):
         if (worker := record.workers.get(self.worker)) is None:
             return
         how = self.how or f"exited with status {self.status}"
+        # Even if a peer has already reported it lost.
+        if self.status in _CRASHES and worker.holds_state and not worker.error:
+            failure = Outcome(self.status, f"{worker} {how}")
+            if worker.status is not Status.DETACHED and record.members:
+                changes.count_error(record, Error(_CRASHES[self.status], how), failure)
         if worker.status is Status.MEMBER and self.status == 0:
             if record.phase % 2:
                 changes.give_up_place(record, worker)
@@ -155,6 +175,45 @@ class Exited(Event):
             changes.lose(record, worker, how, self.status)
             changes.blame_host(record, worker.host, now)
         del record.workers[worker.id]
+
+
+@dataclass(frozen=True)
+class Raised(Event):
+    """A member has raised `error`, which counts if it is then lost. None: the script caught it."""
+
+    worker: int
+    error: Error | None
+
+    def apply(self, record: Record, now: float) -> None:
+        if (worker := record.workers.get(self.worker)) and worker.status is Status.MEMBER:
+            worker.error = self.error
+
+
+@dataclass(frozen=True)
+class Checkpointed(Event):
+    """A member has found or written a State's checkpoint. None: that State has finished training.
+
+    An older one takes the place of a newer only with `is_fallback`.
+    """
+
+    key: str
+    checkpoint: Checkpoint | None
+    is_fallback: bool = False
+
+    def apply(self, record: Record, now: float) -> None:
+        known = record.checkpoints.get(self.key)
+        if self.checkpoint is None:
+            record.checkpoints.pop(self.key, None)
+        elif known is None or known.number < self.checkpoint.number or self.is_fallback:
+            record.checkpoints[self.key] = self.checkpoint
+
+
+@dataclass(frozen=True)
+class Saved(Event):
+    """One of `Record.savers` has written the last checkpoint."""
+
+    def apply(self, record: Record, now: float) -> None:
+        record.savers = []
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kungfu.cluster._errors import StoreError
 
-_FORMAT = 1
+_FORMAT = 2
 # The record must fit in one value of the store.
 MOST_WORKERS = 2048
 _NEWS_KEPT = 32
@@ -58,6 +58,23 @@ class Outcome(NamedTuple):
     reason: str
 
 
+class Error(NamedTuple):
+    """What a worker raised."""
+
+    # Its type and place, by which the same error is known on another worker.
+    origin: str
+    text: str
+    # Whether the job fails at once, where it would go on without the worker.
+    is_fatal: bool = False
+
+
+class Checkpoint(NamedTuple):
+    # -1 for an empty folder.
+    number: int
+    host: str
+    folder: str
+
+
 @dataclass
 class Site:
     """A host as one agent offers it. Two agents may offer the same name."""
@@ -93,6 +110,7 @@ class Worker:
     is_leaving: bool = False
     # The call of `kf.elastic.run` at which a joiner waits, as in `Record.phase`. 0 means any.
     phase: int = 0
+    error: Error | None = None
 
     def __str__(self) -> str:
         return f"worker {self.id} on {self.host}"
@@ -141,6 +159,14 @@ class Record:
     # Since when it has had fewer members than it needs.
     short_since: float | None = None
     last_failure: Outcome | None = None
+    # The origins of the latest errors that ended a member.
+    errors: list[str] = field(default_factory=list)
+    # Why the members must not go on, although some hold the state.
+    fatal_failure: Outcome | None = None
+    # For each State that trains with a folder, the newest checkpoint that a member has seen.
+    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    # The last members, who have left but stay until one has written a checkpoint. The first tries.
+    savers: list[int] = field(default_factory=list)
     outcome: Outcome | None = None
     # The latest reasons for changes, each with the serial of its change.
     news: list[tuple[int, str]] = field(default_factory=list)
@@ -214,11 +240,14 @@ class Record:
             record.workers = {row[0]: Worker(*row) for row in values["workers"]}
             for worker in record.workers.values():
                 worker.status = Status(worker.status)
+                worker.error = worker.error and Error(*worker.error)
+            record.checkpoints = {key: Checkpoint(*row) for key, row in record.checkpoints.items()}
             record.sites = [Site(*row) for row in values["sites"]]
             record.health = {name: Health(*row) for name, row in values["health"].items()}
             record.places = record.places and [(host, port) for host, port in record.places]
             record.news = [(serial, text) for serial, text in record.news]
             record.last_failure = record.last_failure and Outcome(*record.last_failure)
+            record.fatal_failure = record.fatal_failure and Outcome(*record.fatal_failure)
             record.outcome = record.outcome and Outcome(*record.outcome)
         except (ValueError, TypeError, KeyError) as error:
             raise StoreError(

@@ -17,6 +17,7 @@ import pytest
 
 import kungfu as kf
 from kungfu.elastic import PerRank, Sampler, State, TaskQueue, run
+from kungfu.elastic._checkpoints import Due
 
 VERSION_1 = Path(__file__).with_name("checkpoint-version-1.kungfu")
 
@@ -50,13 +51,17 @@ def numbers(folder):
     return sorted(int(path.stem.removeprefix("commit-")) for path in folder.glob("*.kungfu"))
 
 
+def others(folder):
+    return sorted(name for name in os.listdir(folder) if not name.endswith(".kungfu"))
+
+
 def test_it_writes_at_the_interval_keeps_the_newest_and_resumes(tmp_path):
     folder = tmp_path / "made" / "with späce"
     train(started(folder, commits=2, keep=2), 1)
     (folder / "notes.txt").write_text("mine")
     (folder / ".commit-0000000002.kungfu.0123abcd.tmp").write_text("left by a crash")
     train(started(folder, commits=2, keep=2), 7)
-    assert numbers(folder) == [4, 6] and len(os.listdir(folder)) == 3
+    assert numbers(folder) == [4, 6] and others(folder) == [".lock", "notes.txt"]
     state = started(folder, commits=2, keep=2)
     assert (state.step, state.weights.tolist()) == (6, [6] * 3)
     train(state, 2).commit(checkpoint=True)
@@ -75,7 +80,7 @@ def test_the_interval_is_ten_minutes_or_as_given(tmp_path, monkeypatch):
 
 def test_a_change_to_any_byte_is_noticed(tmp_path):
     train(started(tmp_path, commits=1), 1)
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob("*.kungfu")
     whole, state = path.read_bytes(), State(step=-1)
     for place in range(len(whole)):
         for damaged in (
@@ -90,7 +95,7 @@ def test_a_change_to_any_byte_is_noticed(tmp_path):
 
 def test_a_damaged_file_falls_back_but_never_to_a_fresh_start(tmp_path, caplog):
     train(started(tmp_path, commits=1), 3)
-    first, second, third = sorted(tmp_path.iterdir())
+    first, second, third = sorted(tmp_path.glob("*.kungfu"))
     third.write_bytes(third.read_bytes()[:-1])
     reader = State()
     reader.load_checkpoint(tmp_path)
@@ -114,7 +119,7 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path):
         started(tmp_path)
 
 
-def test_a_file_gets_its_name_only_once_it_is_on_disk(tmp_path, monkeypatch, caplog):
+def test_a_file_gets_its_name_only_once_it_is_on_disk(tmp_path, monkeypatch):
     state, seen = started(tmp_path, commits=1, keep=1), []
     monkeypatch.setattr(os, "fsync", lambda _: seen.append(numbers(tmp_path)))
     train(state, 2)
@@ -124,11 +129,9 @@ def test_a_file_gets_its_name_only_once_it_is_on_disk(tmp_path, monkeypatch, cap
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    train(state, 1)
-    assert "No space left" in caplog.text
     with pytest.raises(OSError, match="No space left"):
         state.commit(checkpoint=True)
-    assert os.listdir(tmp_path) == ["commit-0000000002.kungfu"]
+    assert (numbers(tmp_path), others(tmp_path)) == ([2], [".lock"])
 
 
 def test_nothing_is_unpickled_unless_that_is_allowed(tmp_path, monkeypatch):
@@ -146,7 +149,7 @@ def test_nothing_is_unpickled_unless_that_is_allowed(tmp_path, monkeypatch):
 
     # The header's list of pickled fields only makes the refusal early.
     state._last.shared.pickled = {}
-    state._save_now()
+    state._save(None, Due.REQUIRED)
     monkeypatch.setattr(pickle, "Unpickler", None)
     with pytest.raises(ValueError, match="needs allow_pickle"):
         State().load_checkpoint(tmp_path)

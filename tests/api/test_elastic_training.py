@@ -121,7 +121,7 @@ def test_a_job_resumes_at_another_size_from_whichever_host_has_the_newest(tmp_pa
     with jobs.ranks(train_until, [0, 0], [str(tmp_path / "b")] * 2, 3) as ranks:
         for rank in ranks:
             rank.succeed()
-    first, _, third = sorted((tmp_path / "b").iterdir())
+    first, _, third = sorted(tmp_path.glob("b/*.kungfu"))
     (tmp_path / "a").mkdir()
     first.rename(tmp_path / "a" / first.name)
     third.write_bytes(third.read_bytes()[:100])

@@ -262,8 +262,8 @@ def test_any_order_of_events_keeps_the_rules(seed):
 
 
 def test_a_record_of_another_format_is_refused():
-    with pytest.raises(StoreError, match="format 2, not 1"):
-        Record.decode(b"[2, {}]")
+    with pytest.raises(StoreError, match="format 1, not 2"):
+        Record.decode(b"[1, {}]")
 
 
 @pytest.mark.parametrize("place", ["tcp", "redis"], indirect=True)

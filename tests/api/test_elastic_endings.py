@@ -1,0 +1,166 @@
+"""A job that exits 0 has written each checkpoint, and has hidden no error by losing workers."""
+
+import errno
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+import kungfu as kf
+from support.checkpointing import (
+    die,
+    during_writes,
+    finish,
+    is_first_time,
+    new_state,
+    run_job,
+    saved_step,
+    start,
+    train,
+)
+
+ELASTIC = "-np 3 -min-np 1"
+
+
+def fill_the_disk():
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def train_on_a_full_disk(folder, is_asked):
+    during_writes(fill_the_disk)
+    state = new_state()
+    state.checkpoint_to(folder, commits=2)
+    train(
+        state, 2 if is_asked else 100, checkpoint=is_asked, after_commit=lambda: print(state.step)
+    )
+
+
+@pytest.mark.parametrize(("flags", "is_asked"), [(ELASTIC, True), ("-np 2", False)])
+def test_a_full_disk_fails_the_job(tmp_path, flags, is_asked):
+    output = run_job(1, train_on_a_full_disk, flags, tmp_path, is_asked)
+    assert "No space left" in output and (is_asked or "3 times in a row" in output)
+    assert f"] {1 if is_asked else 6}\n" not in output
+
+
+@pytest.mark.parametrize(("failing", "saved"), [({2, 4, 8, 10}, 11), ({10, 11}, None)])
+def test_a_last_periodic_write_that_fails_is_made_up_for(tmp_path, monkeypatch, failing, saved):
+    monkeypatch.setattr(os, "fsync", os.fsync)
+    during_writes(lambda: state.step in failing and fill_the_disk())
+    state = new_state()
+    state.checkpoint_to(tmp_path, commits=2)
+    try:
+        if saved is None:
+            with pytest.raises(OSError, match="No space left"):
+                train(state, 11)
+        else:
+            train(state, 11)
+    finally:
+        kf.shutdown()
+    assert saved_step(tmp_path) == (saved or 8)
+
+
+def lose_writers(folder):
+    """The disk has room for `keep` + 1 files."""
+
+    def disturb():
+        if len(list(Path(folder, "saved").glob("*commit*"))) > 3:
+            fill_the_disk()
+        if state.step in (3, 5) and is_first_time(folder, f"write {state.step}"):
+            die()
+
+    during_writes(disturb)
+    state = new_state()
+    state.checkpoint_to(Path(folder, "saved"), keep=2)
+    train(state, 5, checkpoint=True)
+
+
+def test_a_write_is_repeated_if_its_writer_is_killed(tmp_path):
+    assert run_job(0, lose_writers, ELASTIC, tmp_path).count("after 2") == 1
+    assert saved_step(tmp_path / "saved") == 5
+    names = sorted(path.name for path in tmp_path.glob("saved/*commit*"))
+    assert names == ["commit-0000000004.kungfu", "commit-0000000005.kungfu"]
+
+
+def train_until_told_to_leave(folder, is_full):
+    def step():
+        Path(folder, "training").touch()
+        time.sleep(0.02)
+
+    during_writes(fill_the_disk if is_full else lambda: is_first_time(folder, "write") and die())
+    state = new_state()
+    state.checkpoint_to(Path(folder, "saved"))
+    train(state, 3000, after_commit=step)
+    print("left at step", state.step)
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_the_last_workers_leave_only_once_one_has_written(tmp_path, is_full):
+    launcher = start(train_until_told_to_leave, "-np 2 -min-np 1", tmp_path, is_full)
+    deadline = time.monotonic() + 60
+    while not (tmp_path / "training").exists() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    launcher.terminate()
+    if is_full:
+        assert "none could write a checkpoint" in finish(launcher, 1)
+    else:
+        output = finish(launcher, 143)
+        assert f"left at step {saved_step(tmp_path / 'saved')}\n" in output
+
+
+def meet_a_bug(folder, where):
+    def bug(place):
+        if where == place and kf.rank() == 0:
+            if place == "crash":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            raise RuntimeError("a bug")
+
+    def step():
+        # After the commit, so that no rollback comes back to it.
+        if state.step in (1, 2):
+            bug("inside")
+            bug("crash")
+
+    state = new_state()
+    bug("before")
+    train(state, 3, after_commit=step)
+    bug("between")
+    train(state, 4)
+    bug("after")
+
+
+@pytest.mark.parametrize("where", ["before", "inside", "between", "after"])
+def test_a_bug_in_rank_0s_code_fails_the_job(tmp_path, where):
+    assert "raised RuntimeError: a bug" in run_job(1, meet_a_bug, ELASTIC, tmp_path, where)
+
+
+def test_a_crash_in_rank_0s_code_fails_the_job(tmp_path):
+    assert "second worker has now met SIGSEGV" in run_job(
+        139, meet_a_bug, ELASTIC, tmp_path, "crash"
+    )
+
+
+class EnoughError(Exception):
+    pass
+
+
+def meet_errors_that_pass(folder):
+    def step():
+        if state.step == 2:
+            raise EnoughError
+        if state.step == 3 and kf.rank() == 0:
+            raise RuntimeError("this host's GPU has failed")
+        if state.step == 4 and kf.rank() == 0:
+            raise MemoryError
+
+    state = new_state()
+    state.checkpoint_to(folder)
+    with pytest.raises(EnoughError):
+        train(state, 5, after_commit=step)
+    train(state, 5, checkpoint=True, after_commit=step)
+
+
+def test_a_job_outlives_errors_that_are_caught_or_strike_one_worker(tmp_path):
+    run_job(0, meet_errors_that_pass, ELASTIC, tmp_path)
+    assert saved_step(tmp_path) == 5
