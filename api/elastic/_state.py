@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kungfu import Group, KungFuError, rank
 from kungfu.elastic import _checkpoint_file
 from kungfu.elastic._checkpoints import Checkpoints, Due, Loaded, Standing, all_or_none
+from kungfu.elastic._feed import checking_loops
 from kungfu.elastic._folder import read_newest
 from kungfu.elastic._kinds import Kind
 from kungfu.elastic._loading import FieldNames, LoadOptions, refuse_pickles
@@ -88,6 +89,7 @@ class State:
     def __repr__(self) -> str:
         return f"<State of {', '.join(self._fields()) or 'no fields'}>"
 
+    @checking_loops
     def commit(self, *, checkpoint: bool = False) -> None:
         """Marks the point to which a crash rolls back. Planned changes happen here.
 
@@ -183,11 +185,9 @@ class State:
             kind.on_commit(thing)
 
     def _fill_spare(self) -> None:
-        fields, snapshots = self._fields(), self._spare.snapshots
-        for snapshot, mark in zip(snapshots, (None, True, False), strict=True):
-            snapshot.take(
-                {name: x for name, x in fields.items() if self._per_rank.get(name) is mark}
-            )
+        fields, marks = self._fields(), self._per_rank
+        for snapshot, mark in zip(self._spare.snapshots, (None, True, False), strict=True):
+            snapshot.take({name: x for name, x in fields.items() if marks.get(name) is mark})
 
     def _take_snapshot(self, number: int | None = None) -> None:
         self._fill_spare()
