@@ -196,7 +196,8 @@ def all_or_none(standings: list[Standing | None]) -> list[Standing]:
 
 def _set_aside(damages: dict[tuple[int, Path], str], rank: int, fallback: Path) -> None:
     for (finder, path), damage in damages.items():
-        if finder == rank and _folder.set_aside(path):
+        if finder == rank:
+            _folder.set_aside(path)
             _folder.warn_of(damage, fallback)
 
 

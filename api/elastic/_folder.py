@@ -101,12 +101,10 @@ def read_newest(folder: Path) -> Contents:
     raise FileNotFoundError(f"{folder} holds no checkpoint, which would be a commit-N.kungfu")
 
 
-def set_aside(damaged: Path) -> bool:
-    """Keeps a damaged file from being counted. False: a rank that shares the folder was first."""
-    with suppress(FileNotFoundError):
+def set_aside(damaged: Path) -> None:
+    """Keeps a damaged file from being counted among the ones to keep."""
+    with suppress(FileNotFoundError):  # Every rank that shares the folder has found it.
         damaged.replace(damaged.with_name(f"{damaged.name}.damaged"))
-        return True
-    return False
 
 
 def warn_of(damage: str, fallback: object) -> None:
