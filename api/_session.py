@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import logging
 import os
-import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -34,15 +33,14 @@ class Session:
     ) -> None:
         """What is not given comes from the environment."""
         self._settings = settings = settings or Settings.from_environ(os.environ)
-        self._job = job = job or discover_job(os.environ)
-        if job.size == 1 and not job.secret:
-            self._job = job = dataclasses.replace(job, secret=secrets.token_bytes(16))
+        job = job or discover_job(os.environ)
         if settings.log_level is not None:
             _show_log(settings.log_level)
         self._strategy = resolve_strategy(settings.strategy, job.size)
         self._tuning = Tuning.load(settings.tuning_file) if settings.tuning_file else None
-        self._router = make_router(job, settings)
         self._rendezvous = rendezvous or Rendezvous(job, settings, generation)
+        self._job = dataclasses.replace(job, secret=job.secret or self._rendezvous.find_secret())
+        self._router = make_router(self._job, settings)
         self._has_reported = False
         self._has_joined = False
         self._addresses: list[str] = []

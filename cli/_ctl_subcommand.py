@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from kungfu.cli._errors import LaunchError, UsageError
 from kungfu.cli._flag_table import existing_file, job_name, store_url
 from kungfu.cli._flags import Flag, whole_number
+from kungfu.cli._identity import choose_job_id
 from kungfu.cli._local_jobs import Access, find_local_jobs
-from kungfu.cluster import Store, open_store, read_secret
+from kungfu.cluster import Store, open_store
+from kungfu.transport._secret import read_secret_file
 
 _STORE_TIMEOUT = 5.0
 
@@ -21,7 +23,7 @@ JOB_FLAGS = [
     Flag("rendezvous", "rendezvous", "URL", store_url,
          "Reach the job in this store, and not through a launcher on this machine."),
     Flag("secret-file", "secret_file", "FILE", existing_file,
-         "With -rendezvous, read the job's secret from FILE, in place of KUNGFU_JOB_SECRET."),
+         "With -rendezvous, read the job's secret from FILE, in place of the default."),
 ]
 # fmt: on
 
@@ -55,8 +57,8 @@ def _find_job(values: Mapping[str, Any], elastic_only: bool) -> Access:
     jobs = [] if url else find_local_jobs(job_id, pid)
     jobs = [job for job in jobs if job.is_elastic or not elastic_only]
     if not jobs and not pid and (url := url or os.environ.get("KUNGFU_RENDEZVOUS")):
-        secret = read_secret({"KUNGFU_JOB_SECRET_FILE": file} if file else os.environ)
-        return Access(url, job_id or "default", secret)
+        secret = read_secret_file(file, "-secret-file") if file else b""
+        return Access(url, choose_job_id(job_id, url, is_private=False), secret)
     if not jobs:
         which = f" with the id {job_id!r}" * bool(job_id) + f" in process {pid}" * bool(pid)
         kind, flag = ("elastic job", " -min-np") if elastic_only else ("job", "")

@@ -129,10 +129,11 @@ SECTIONS = {
              "Meet in this store: tcp://node1:4000, file:///shared/folder, redis://host:6379 or "
              "etcd://host:2379. By default the launcher is the store."),
         Flag("job-id", "job_id", "NAME", job_name,
-             "Tell this job from others in the same store, as in -job-id resnet-7."),
+             "Tell this job from others in the same store, as in -job-id resnet-7. "
+             "Launchers that are started separately need it in a folder, Redis or etcd."),
         Flag("secret-file", "secret_file", "FILE", existing_file,
-             "Read the job's secret from FILE, the same on every host. Needed only with -self or "
-             "-nic, where KUNGFU_JOB_SECRET also serves."),
+             "Read the job's secret from FILE, the same on every host. Launchers that are started "
+             "separately default to KUNGFU_JOB_SECRET, or else to ~/.config/kungfu/secret."),
         Flag("start-timeout", "start_timeout", "DURATION", parse_duration,
              "Give up if the hosts are not all ready by then, as in -start-timeout 30s "
              "(default 5m)."),

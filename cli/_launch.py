@@ -1,7 +1,6 @@
 """A job from start to end: place the ranks, ready the hosts, meet, start, and judge."""
 
 import contextlib
-import hashlib
 import os
 import socket
 import time
@@ -16,7 +15,8 @@ from kungfu.cli._environment import (
     port_of,
     search_path,
 )
-from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._errors import LaunchError
+from kungfu.cli._identity import choose_job_id, choose_secret, fresh_secret
 from kungfu.cli._local_jobs import Access
 from kungfu.cli._machine import Machine, Worker
 from kungfu.cli._network import is_local, join_address, resolve
@@ -31,14 +31,7 @@ from kungfu.cli._supervisor import Supervisor
 from kungfu.cli._team import ANSWER_TIMEOUT, Roster, Team
 from kungfu.cli._team_follower import Follower
 from kungfu.cli._team_leader import Leader
-from kungfu.cluster import (
-    MONITOR_VARIABLE,
-    ConfigurationError,
-    Job,
-    StoreServer,
-    mark_exited,
-    read_secret,
-)
+from kungfu.cluster import MONITOR_VARIABLE, Job, StoreServer, mark_exited
 
 DEFAULT_PORT = 38080
 # The launcher that serves the store keeps it until its workers are gone.
@@ -74,25 +67,15 @@ class _Launch:
         self._supervisor = supervisor
         self._sites = sites
         self._alone = all(site.ours for site in sites)
-        self._secret = self._choose_secret()
-        self._job_id = options.job_id or self._default_job_id()
+        self._job_id = choose_job_id(options.job_id, options.rendezvous, is_private=self._alone)
+        self._secret = fresh_secret()
+        if options.secret_file or not self._alone:
+            self._secret = choose_secret(options.secret_file, is_private=False)
         self._loopback = "::1" if options.family == socket.AF_INET6 else "127.0.0.1"
         self._machines: dict[Site, Machine] = {}
         self._server: StoreServer | None = None
         self._url = ""
         self.history = History()
-
-    def _choose_secret(self) -> bytes:
-        given, file = given_secret(self._options), self._options.secret_file
-        return os.urandom(32).hex().encode() if self._alone and not file else given
-
-    def _default_job_id(self) -> str:
-        if self._alone:
-            return f"job-{os.urandom(6).hex()}"
-        if not self._options.rendezvous:
-            return "default"  # The port tells jobs apart.
-        names = ",".join(site.host.name for site in self._sites)
-        return f"job-{hashlib.sha256(names.encode()).hexdigest()[:12]}"
 
     async def run(self) -> Verdict:
         await self._ready_hosts()
@@ -105,7 +88,7 @@ class _Launch:
             ready = [machine.ready for machine in self._machines.values()]
             try:
                 own = Roster([answer["address"] for answer in ready], ready[0]["free_port"])
-                roster = await team.meet(own)
+                roster = await team.meet(own, is_first_start=not self.history.restarts)
                 self._supervisor.on_end = lambda worker: team.store.submit(
                     lambda store: mark_exited(store, worker.rank)
                 )
@@ -245,15 +228,6 @@ class _Launch:
                 if options.affinity:
                     worker.cpus = cpus_for(neighbours.index(rank), len(neighbours), facts["cpus"])
                 self._supervisor.start(machine, worker)
-
-
-def given_secret(options: Options) -> bytes:
-    file = options.secret_file
-    try:
-        return read_secret({"KUNGFU_JOB_SECRET_FILE": file} if file else os.environ)
-    except ConfigurationError as error:
-        message = str(error).replace("KUNGFU_JOB_SECRET_FILE", "-secret-file", 1 if file else 0)
-        raise UsageError(message) from error
 
 
 def working_directory(options: Options, remote: bool) -> str | None:

@@ -9,13 +9,16 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from kungfu.cli._blame import Verdict
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster import Store, StoreError, StoreServer, open_store
+from kungfu.cluster._refusals import REFUSAL, Refusals
 
 T = TypeVar("T")
 
 _REQUEST_TIMEOUT = 5.0
+_REFUSAL_POLL_INTERVAL = 0.5
 
 
 async def serve_store(address: str, port: int, job_id: str, secret: bytes) -> StoreServer:
@@ -33,6 +36,7 @@ class StoreClient:
     """One connection, whose calls run in order on a thread that never holds up our exit."""
 
     def __init__(self, url: str, job_id: str, secret: bytes, supervisor: Supervisor) -> None:
+        self.secret = secret
         self.last_error: Exception | None = None
         self._open = functools.partial(
             open_store,
@@ -47,6 +51,7 @@ class StoreClient:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._store: Store | None = None
         self._closed = False
+        self._refusal_watch: asyncio.Task[None] | None = None
         self.connected = self.submit(lambda store: None)
         threading.Thread(target=self._run, name="kungfu-store-client", daemon=True).start()
 
@@ -70,8 +75,22 @@ class StoreClient:
         done = await self._supervisor.wait(future.done, timeout)
         return future.result() if done and future.exception() is None else None
 
+    def abort_on_refusal(self, refusals: Refusals, is_forming: Callable[[], bool]) -> None:
+        """Ends a job that stays short of launchers after one with another secret came."""
+
+        async def watch() -> None:
+            while is_forming():
+                with contextlib.suppress(StoreError):
+                    if await self.submit(lambda _: refusals.are_fatal()) and is_forming():
+                        return self._supervisor.abort(Verdict(1, REFUSAL))
+                await asyncio.sleep(_REFUSAL_POLL_INTERVAL)
+
+        self._refusal_watch = self._supervisor.spawn(watch())
+
     def close(self) -> None:
         self._closed = True
+        if self._refusal_watch is not None:
+            self._refusal_watch.cancel()
         self._calls.put(None)
 
     def _run(self) -> None:

@@ -17,6 +17,7 @@ from kungfu.cli._placement import Site
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster import lost_reports
+from kungfu.cluster._refusals import Refusals
 
 # After a rank fails, the others have this long to notice and to say what they saw.
 REPORT_GRACE = 2.0
@@ -46,6 +47,7 @@ class Team(ABC):
         self._supervisor = supervisor
         self._options = supervisor.options
         self._connect = connect
+        self._secrets_may_differ = False
         self._reader: StoreClient | None = None
         self._board = Board(self.store, key, supervisor)
         self._own_ranks = [rank for site in sites if site.ours for rank in site.ranks]
@@ -54,9 +56,17 @@ class Team(ABC):
         plan = json.dumps([layout, str(options.port_range), options.strategy, options.auto_recover])
         self._plan = hashlib.sha256(plan.encode()).hexdigest()[:16]
 
-    @abstractmethod
-    async def meet(self, own: Roster) -> Roster:
+    async def meet(self, own: Roster, *, is_first_start: bool) -> Roster:
         """Returns once every host is ready to start."""
+        # At a restart the secrets are known to agree, and whoever is refused is a stranger.
+        self._secrets_may_differ = is_first_start and not all(site.ours for site in self._sites)
+        try:
+            return await self._meet(own)
+        finally:
+            self._secrets_may_differ = False
+
+    @abstractmethod
+    async def _meet(self, own: Roster) -> Roster: ...
 
     @abstractmethod
     async def await_verdict(self) -> Verdict:
@@ -80,6 +90,8 @@ class Team(ABC):
         await self._supervisor.wait_for_hosts(missing, advice)
         if error := self.store.connected.exception():
             raise LaunchError(str(error)) from error
+        refusals = await self.store.call(Refusals)
+        self.store.abort_on_refusal(refusals, lambda: self._secrets_may_differ)
 
     def _own_failure(self) -> int | None:
         return next((worker.rank for worker in self._supervisor.ended if worker.status), None)
@@ -109,6 +121,7 @@ def key_of(site: Site) -> str:
 
 def advise(what: str) -> str:
     return (
-        f"Run this command there too, with its own -self or -nic, and check that {what}. "
-        "Or leave out -self and -nic, to start every host from here over ssh."
+        f"Run this command there too, with its own -self or -nic, and check that {what}, "
+        "and that the secret is the same. Or leave out -self and -nic, to start every host from "
+        "here over ssh."
     )

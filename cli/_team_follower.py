@@ -8,6 +8,8 @@ from kungfu.cli._placement import Site
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cli._team import ANSWER_TIMEOUT, LEADER_KEY, Roster, Team, advise, key_of
+from kungfu.cluster._refusals import fingerprint, report_refusal
+from kungfu.transport._secret import HOW_TO_SHARE
 
 
 class Follower(Team):
@@ -20,7 +22,7 @@ class Follower(Team):
         self._leader: str | None = None
         """The owner of the leader's record, once the job has started."""
 
-    async def meet(self, own: Roster) -> Roster:
+    async def _meet(self, own: Roster) -> Roster:
         advice = advise("this host can reach the first one's -port or the -rendezvous")
         store = "the rendezvous store" if self._options.rendezvous else self._first
         await self._wait_for_store(store, advice)
@@ -47,6 +49,8 @@ class Follower(Team):
             self._check_store()
             return missing or [self._first]
         self._check_store()
+        expected = fingerprint(self.store.secret, record.get("owner", ""))
+        has_our_secret = record.get("fingerprint") == expected
         if LEADER_KEY in self._board.alive and "verdict" not in record:
             if record.get("plan") != self._plan:
                 raise LaunchError(
@@ -54,9 +58,12 @@ class Follower(Team):
                     "-np, hosts, -port-range, -strategy and -auto-recover, and each job its own "
                     "-port or -job-id"
                 )
+            if not has_our_secret:
+                self.store.submit(report_refusal)
+                raise LaunchError(f"{self._first} has another secret. {HOW_TO_SHARE}")
             if "roster" in record:
                 raise LaunchError("this job is already running. Give each job its own -job-id")
-        if record.get("plan") == self._plan:
+        if has_our_secret and record.get("plan") == self._plan:
             self._board.publish(leader=record["owner"])
         return [self._first]
 

@@ -10,6 +10,7 @@ from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cli._team import ANSWER_TIMEOUT, LEADER_KEY, REPORT_GRACE, Roster, Team, advise, key_of
 from kungfu.cluster import Store
+from kungfu.cluster._refusals import fingerprint
 
 
 class Leader(Team):
@@ -25,7 +26,7 @@ class Leader(Team):
         self._stall = message
         self._supervisor.notify()
 
-    async def meet(self, own: Roster) -> Roster:
+    async def _meet(self, own: Roster) -> Roster:
         if not self._others and not self._options.rendezvous:
             return own
         await self._wait_for_store("the rendezvous store", "Check -rendezvous, and that it is up.")
@@ -33,6 +34,7 @@ class Leader(Team):
             "a job with this id is already running in the rendezvous store. "
             "Give each job its own -job-id",
             plan=self._plan,
+            fingerprint=fingerprint(self.store.secret, self._board.owner),
         )
         await self.store.call(self._forget_old_reports)
         if not self._others:

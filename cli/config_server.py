@@ -18,10 +18,11 @@ from kungfu.cli._flags import (
     some_text,
     whole_number,
 )
-from kungfu.cluster import ConfigurationError, parse_duration, read_secret
+from kungfu.cluster import ConfigurationError, parse_duration
 from kungfu.cluster._config import ClusterConfig
 from kungfu.cluster._config_server import ConfigServer
 from kungfu.cluster._config_source import ConfigServerError, read_config_file
+from kungfu.transport._secret import default_secret, read_secret_file
 
 __all__ = ["main"]
 
@@ -54,8 +55,8 @@ _FLAGS = [
     Flag("ttl", "ttl", "DURATION", parse_duration,
          "Stop after this long, as in -ttl 2h (default 0: never)."),
     Flag("secret-file", "secret_file", "FILE", some_text,
-         "Read the job's secret from FILE, in place of KUNGFU_JOB_SECRET. Beyond loopback, "
-         "every write must prove it."),
+         "Read the secret, which every write must prove, from FILE. The default is "
+         "KUNGFU_JOB_SECRET, or else your own, in ~/.config/kungfu/secret."),
 ]
 # fmt: on
 
@@ -63,7 +64,8 @@ _HELP = f"""\
 usage: {_NAME} [flags]
 
 Serves the list of a job's runners and workers. GET reads it, PUT replaces it, and
-DELETE unsets it. A request for /stop ends the server.
+DELETE unsets it. A request for /stop ends the server. All but GET need the header
+"Authorization: Bearer SECRET".
 {describe_flags({"Flags": _FLAGS})}
 
 Example:
@@ -93,8 +95,6 @@ async def _serve(secret: bytes, ttl: float = 0, **options: Any) -> None:
     except ConfigServerError as error:
         raise LaunchError(f"{error} Choose another with -host and -port.") from error
     _say(f"Serving {server.url}")
-    if server.beyond_loopback and not secret:
-        _say("Whoever reaches this address can resize or end the job. Set KUNGFU_JOB_SECRET.")
     _report(server.config)
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(stopped.wait(), ttl or None)
@@ -107,7 +107,7 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
         if rest:
             raise UsageError(f"unexpected {rest[0]!r}. To start with a file, write -init FILE")
         path = values.pop("secret_file", None)
-        values["secret"] = read_secret({"KUNGFU_JOB_SECRET_FILE": path} if path else os.environ)
+        values["secret"] = read_secret_file(path, "-secret-file") if path else default_secret()
     except (UsageError, ConfigurationError) as error:
         raise UsageError(f"{error}\n{_NAME} -h explains the flags.") from None
     return values

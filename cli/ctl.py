@@ -22,7 +22,7 @@ _EXAMPLES = """\
     kungfu-ctl status
   One of several, waiting until it has changed:
     kungfu-ctl resize 4 -job-id resnet-7 -wait 5m
-  From another machine, with the job's KUNGFU_JOB_SECRET:
+  From another machine, with the job's secret:
     kungfu-ctl resize 4 -rendezvous tcp://node1:38080
   Before a first job on two hosts:
     kungfu-ctl doctor -H node1,node2"""

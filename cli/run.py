@@ -20,7 +20,7 @@ _EXAMPLES = """\
     kungfu-run -np 4 python train.py --epochs 3
   Eight on two hosts, over ssh:
     kungfu-run -np 8 -H node1:4,node2:4 -x HF_HOME python train.py
-  The same without ssh. Run this on both, with the same KUNGFU_JOB_SECRET:
+  The same without ssh. Run this on both, with one home folder or KUNGFU_JOB_SECRET:
     kungfu-run -np 8 -H node1:4,node2:4 -nic eth0 python train.py
   Two pretend hosts, to try the network path on one machine:
     kungfu-run -np 4 -H 127.0.0.1:2,127.0.0.2:2 python train.py

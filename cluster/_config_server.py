@@ -6,10 +6,11 @@ import logging
 from collections.abc import Callable
 
 from kungfu.cluster._config import MAX_CONFIG_BYTES, ClusterConfig
-from kungfu.cluster._config_source import ConfigServerError, write_token
+from kungfu.cluster._config_source import CHALLENGE, ConfigServerError, write_token
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster._http_server import HttpServer, Request, Response
-from kungfu.cluster._network import is_loopback, join_address
+from kungfu.cluster._network import join_address
+from kungfu.transport._secret import HOW_TO_SHARE, PUBLIC_SECRET, default_secret
 
 logger = logging.getLogger("kungfu")
 
@@ -18,6 +19,7 @@ class ConfigServer:
     """Runs on the caller's loop, where `config` may be read and set.
 
     `on_change` is told of every write that succeeds. `/stop` exists only with `on_stop`.
+    Anyone may read. Writing needs `secret`, which if empty stands for the default one.
     """
 
     def __init__(
@@ -33,7 +35,7 @@ class ConfigServer:
     ) -> None:
         self.config = config
         self._endpoint = endpoint
-        self._secret = secret
+        self._secret = secret or default_secret()
         self._on_change = on_change
         self._on_stop = on_stop
         self._http = HttpServer(host, port, self._answer)
@@ -45,10 +47,6 @@ class ConfigServer:
     @property
     def url(self) -> str:
         return self._http.url + self._endpoint
-
-    @property
-    def beyond_loopback(self) -> bool:
-        return not all(map(is_loopback, self._http.addresses))
 
     async def start(self) -> None:
         try:
@@ -67,9 +65,12 @@ class ConfigServer:
         if request.path != self._endpoint:
             return _text(404, f"There is nothing here. The config is at {self._endpoint}.")
         if request.method in ("GET", "HEAD"):
+            # A reader that offers a secret learns whether it could write.
+            if b"authorization" in request.headers and (refusal := self._refuse_stranger(request)):
+                return refusal
             if self.config is None:
-                return _text(404, "No config is set. PUT one.")
-            return Response(200, self.config.to_json(), "application/json")
+                return _text(404, "No config is set. PUT one.", CHALLENGE)
+            return Response(200, self.config.to_json(), "application/json", (CHALLENGE,))
         if request.method not in ("PUT", "POST", "DELETE"):
             allowed = ("Allow", "GET, HEAD, PUT, POST, DELETE")
             return _text(405, "Use GET to read, PUT to replace or DELETE to unset.", allowed)
@@ -100,7 +101,7 @@ class ConfigServer:
             self._on_change(config)
 
     def _refuse_stranger(self, request: Request) -> Response | None:
-        if not (self._secret and self.beyond_loopback):
+        if self._secret == PUBLIC_SECRET:
             return None
         scheme, _, given = request.headers.get(b"authorization", b"").partition(b" ")
         proofs = (self._secret, write_token(self._secret).encode())
@@ -108,12 +109,8 @@ class ConfigServer:
             hmac.compare_digest(given.strip(), proof) for proof in proofs
         ):
             return None
-        return _text(
-            401,
-            "This needs the job's secret. Give the job the server's KUNGFU_JOB_SECRET, "
-            'or send the header "Authorization: Bearer SECRET".',
-            ("WWW-Authenticate", "Bearer"),
-        )
+        advice = f'Send the header "Authorization: Bearer SECRET". {HOW_TO_SHARE}'
+        return _text(401, f"This needs the server's secret. {advice}", CHALLENGE)
 
 
 def _text(status: int, message: str, *headers: tuple[str, str]) -> Response:

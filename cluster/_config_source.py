@@ -15,7 +15,7 @@ import ssl
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from kungfu.cluster._config import MAX_CONFIG_BYTES, ClusterConfig
@@ -23,12 +23,22 @@ from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster._network import dial
 from kungfu.cluster._url import hide_password
 from kungfu.native import KungFuError
+from kungfu.transport._secret import HOW_TO_SHARE, default_secret
 
 T = TypeVar("T")
+
+# Marks our own server, which checks secrets, in its answers to readers too.
+CHALLENGE = ("WWW-Authenticate", 'Bearer realm="kungfu"')
 
 
 class ConfigServerError(KungFuError):
     """The config could not be read or written. Unlike an invalid config, this may pass."""
+
+
+class _Answer(NamedTuple):
+    status: int
+    body: bytes
+    checks_secrets: bool
 
 
 def write_token(secret: bytes) -> str:
@@ -74,7 +84,7 @@ class ConfigSource:
         """None if it is unset. Raises `ConfigurationError` if what is there is not valid."""
         if (path := self._path) is not None:
             return self._in_time("read", lambda _: _read_file(path))
-        status, body = self._in_time("read", lambda opened: self._request("GET", None, opened))
+        status, body, _ = self._ask("read", "GET")
         if status == 404:
             return None
         if status != 200:
@@ -85,9 +95,29 @@ class ConfigSource:
         data = config.to_json()
         if (path := self._path) is not None:
             return self._in_time("write", lambda _: _replace_file(path, data))
-        status, body = self._in_time("write", lambda opened: self._request("PUT", data, opened))
+        status, body, _ = self._ask("write", "PUT", data, with_secret=True)
         if status not in (200, 201, 204):
             raise self._refusal("write", status, body)
+
+    def check_secret(self) -> None:
+        """Raises `ConfigurationError` if a server is up that would refuse our writes."""
+        with contextlib.suppress(ConfigServerError):
+            # Only our own server is offered the secret.
+            if self._path is None and self._ask("read", "GET").checks_secrets:
+                if self._ask("read", "GET", with_secret=True).status == 401:
+                    raise ConfigurationError(
+                        f"The config server at {self.url} has another secret. {HOW_TO_SHARE}"
+                    )
+
+    def _ask(
+        self, verb: str, method: str, data: bytes | None = None, *, with_secret: bool = False
+    ) -> _Answer:
+        headers = {"Connection": "close"}
+        if data is not None:
+            headers["Content-Type"] = "application/json"
+        if with_secret:
+            headers["Authorization"] = f"Bearer {write_token(self._secret or default_secret())}"
+        return self._in_time(verb, lambda opened: self._request(method, data, headers, opened))
 
     def _in_time(self, verb: str, action: Callable[[list[socket.socket]], T]) -> T:
         """On a thread, because no socket timeout bounds a resolver, a dead mount or a trickle."""
@@ -113,13 +143,8 @@ class ConfigSource:
                     each.shutdown(socket.SHUT_RDWR)
 
     def _request(
-        self, method: str, data: bytes | None, opened: list[socket.socket]
-    ) -> tuple[int, bytes]:
-        headers = {"Connection": "close"}
-        if data is not None:
-            headers["Content-Type"] = "application/json"
-            if self._secret:
-                headers["Authorization"] = f"Bearer {write_token(self._secret)}"
+        self, method: str, data: bytes | None, headers: dict[str, str], opened: list[socket.socket]
+    ) -> _Answer:
         with contextlib.closing(http.client.HTTPConnection(self._host, self._port)) as connection:
             connection.sock = dial(self._host, self._port, socket.AF_UNSPEC, self._timeout)
             if self._tls is not None:
@@ -131,7 +156,7 @@ class ConfigSource:
                 body = response.read(MAX_CONFIG_BYTES + 1)
                 if response.length and len(body) <= MAX_CONFIG_BYTES:
                     raise ConnectionError("the answer was cut short")
-                return response.status, body
+                return _Answer(response.status, body, CHALLENGE in response.getheaders())
 
     def _refusal(self, verb: str, status: int, body: bytes) -> ConfigServerError:
         reason = _printable(body.decode(errors="replace"))

@@ -5,20 +5,23 @@ import re
 
 from kungfu.cluster import _network as network
 from kungfu.cluster._errors import ConfigurationError
-from kungfu.cluster._job import Job, read_secret
+from kungfu.cluster._job import UNNAMED_JOB, Job
 from kungfu.cluster._launchers import (
     BY_HAND,
+    HOW_TO_MEET,
     KUNGFU_RUN,
     Launcher,
     innermost_launcher,
     is_present,
+    known_launchers,
 )
 from kungfu.cluster._network import Family
+from kungfu.cluster._other_launchers import other_launchers, with_json_places
 from kungfu.cluster._settings import read_family
 from kungfu.cluster._url import StoreUrl, parse_store_url
 from kungfu.cluster._variables import Environ, read_integer, read_text
+from kungfu.transport._secret import read_secret
 
-_DEFAULT_JOB_ID = "default"
 # All addresses go in one value of the store, which holds this many of the longest kind.
 _LARGEST_SIZE = 8192
 
@@ -26,11 +29,15 @@ _LARGEST_SIZE = 8192
 def discover_job(environ: Environ) -> Job:
     """The job that `environ` describes. With no launcher's variables, that is rank 0 of 1."""
     family = read_family(environ)
-    launcher = innermost_launcher(environ)
+    environ = with_json_places(environ)
+    present = known_launchers(environ)
+    if KUNGFU_RUN not in present and BY_HAND not in present:
+        present += other_launchers(environ, present)
+    launcher = innermost_launcher(environ, present)
     if launcher is None:
         if (read_integer(environ, "KUNGFU_SIZE") or 1) > 1:
             raise ConfigurationError("KUNGFU_SIZE is set, so KUNGFU_RANK must be set too.")
-        job_id = read_text(environ, "KUNGFU_JOB_ID") or _DEFAULT_JOB_ID
+        job_id = read_text(environ, "KUNGFU_JOB_ID") or UNNAMED_JOB
         host = network.loopback(family)
         return Job(0, 1, host, 0, job_id, read_secret(environ), None, 0, 0, 1, launcher="none")
     if launcher is not KUNGFU_RUN and is_present(KUNGFU_RUN, environ):
@@ -48,28 +55,46 @@ def discover_job(environ: Environ) -> Job:
     except ConfigurationError as error:
         raise ConfigurationError(f"KUNGFU_RENDEZVOUS: {error}") from None
     host, port = _read_self_spec(environ) or (_choose_host(environ, url, one_host, family), 0)
-    launch = launcher.name_run(environ)
     return Job(
         rank=rank,
         size=size,
         host=host,
         port=port,
-        job_id=read_text(environ, "KUNGFU_JOB_ID") or launch or _DEFAULT_JOB_ID,
+        job_id=_choose_job_id(environ, launcher, url if size > 1 else None, one_host),
         secret=read_secret(environ),
         rendezvous=rendezvous,
         version=read_integer(environ, "KUNGFU_INIT_CLUSTER_VERSION") or 0,
         local_rank=local_rank,
         local_size=local_size,
         launcher=launcher.name,
-        launch=launch,
+        launch=launcher.name_run(environ),
+    )
+
+
+def _choose_job_id(
+    environ: Environ, launcher: Launcher, url: StoreUrl | None, one_host: bool
+) -> str:
+    if given := read_text(environ, "KUNGFU_JOB_ID"):
+        return given
+    if url is None or not url.is_shared:
+        return launcher.name_run(environ) or UNNAMED_JOB
+    if unique := launcher.name_run_uniquely(environ, one_host):
+        return unique
+    raise ConfigurationError(
+        f"Jobs share the store at {url}, and nothing tells this one from others. Set "
+        "KUNGFU_JOB_ID: the same on every rank, and another for each job."
     )
 
 
 def _read_place(environ: Environ, launcher: Launcher) -> tuple[int, int, int | None, int | None]:
-    rank = read_integer(environ, launcher.rank) or 0
-    size = read_integer(environ, launcher.size)
-    if size is None:
-        raise ConfigurationError(f"{launcher.rank} is set, so {launcher.size} must be set too.")
+    rank, size = read_integer(environ, launcher.rank), read_integer(environ, launcher.size)
+    if rank is None or size is None:
+        names = launcher.rank, launcher.size
+        given, absent = reversed(names) if rank is None else names
+        raise ConfigurationError(
+            f"{given} is set, so {absent} must be set too. Then set KUNGFU_RENDEZVOUS on every "
+            f"rank: {HOW_TO_MEET}."
+        )
     if not 1 <= size <= _LARGEST_SIZE:
         raise ConfigurationError(f"{launcher.size} is {size}, but must be 1 to {_LARGEST_SIZE}.")
     if rank >= size:

@@ -3,10 +3,7 @@
 from collections.abc import Iterable
 
 from kungfu.native import KungFuError
-
-
-class ConfigurationError(KungFuError, ValueError):
-    """A variable or URL is wrong or missing. The message names it."""
+from kungfu.transport._errors import ConfigurationError as ConfigurationError
 
 
 class RendezvousError(KungFuError):

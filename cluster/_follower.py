@@ -7,11 +7,15 @@ from kungfu.cluster._errors import RendezvousError, StoreError
 from kungfu.cluster._meeting import TICK, Meeting
 from kungfu.cluster._network import is_loopback
 from kungfu.cluster._records import ROUND, Round, Seat, arrival_key, seat_key
+from kungfu.cluster._refusals import report_refusal
 from kungfu.cluster._reports import EXITS
+from kungfu.transport._secret import HOW_TO_SHARE
 
 
 class Follower(Meeting):
     _seat: Seat | None = None
+    # The token of the last round that we saw open, whether or not it had room for us.
+    _awaited = ""
 
     def meet(self, address: str) -> list[str]:
         rank = self.job.rank
@@ -19,9 +23,11 @@ class Follower(Meeting):
             # Exits first: a rank that joined and then exited must not hide the complete round.
             exits, raw_round = self.store.get_many([EXITS, ROUND])
             current = Round.decode(raw_round)
+            if current and current.is_open:
+                self._awaited = current.token
+            if current and current.failure and current.token == self._awaited:
+                raise RendezvousError(*current.failure)
             if current and self._seat and self._seat.round == current.token:
-                if current.failure:
-                    raise RendezvousError(*current.failure)
                 if current.addresses and current.addresses[rank] == address:
                     self._confirm(self._seat)
                     return current.addresses
@@ -43,7 +49,7 @@ class Follower(Meeting):
             return True
         if current.size != self.job.size or current.fingerprint != self.fingerprint(current.token):
             if self.is_live(current):
-                raise self._other_job(current)
+                raise self._refuse(current)
             return True
         key = seat_key(self.job.rank)
         raw = self.store.get(key)
@@ -73,14 +79,19 @@ class Follower(Meeting):
         with suppress(StoreError):
             self.store.set(seat_key(self.job.rank), self._seat.encode())
 
-    def _other_job(self, current: Round) -> RendezvousError:
+    def _refuse(self, current: Round) -> RendezvousError:
         job = self.job
         if current.size != job.size:
             difference = f"{current.size} ranks, while rank {job.rank} expects {job.size}"
+        elif current.fingerprint.partition(" ")[2] != job.launch:
+            difference = f"another launcher than rank {job.rank}"
         else:
-            difference = f"another secret or launcher than rank {job.rank}"
+            report_refusal(self.store)
+            return RendezvousError(
+                f"rank 0 of job {job.job_id!r}, {current.process}, has another secret than rank "
+                f"{job.rank}. {HOW_TO_SHARE} Each job needs its own KUNGFU_JOB_ID."
+            )
         return RendezvousError(
             f"A second live job has the id {job.job_id!r}: its rank 0, {current.process}, has "
-            f"{difference}. Give each job its own KUNGFU_JOB_ID, and all ranks of a job the same "
-            "size and KUNGFU_JOB_SECRET."
+            f"{difference}. Give each job its own KUNGFU_JOB_ID, and all its ranks the same size."
         )

@@ -45,7 +45,6 @@ class HttpServer:
     ) -> None:
         self.host = host.strip("[]")
         self.port = port
-        self.addresses: list[str] = []
         self._answer = answer
         self._servers: list[asyncio.Server] = []
         self._listeners: list[int] = []
@@ -58,11 +57,11 @@ class HttpServer:
 
     async def start(self) -> None:
         """Binds those addresses of `host` that are this machine's, and no others."""
-        self.addresses = [address for address in resolve(self.host) if is_own(address)]
-        if not self.addresses:
+        addresses = [address for address in resolve(self.host) if is_own(address)]
+        if not addresses:
             raise OSError("that is not an address of this machine")
         try:
-            for address in self.addresses:
+            for address in addresses:
                 listener = socket.create_server((address, self.port), family=family_of(address))
                 self.port = listener.getsockname()[1]
                 self._listeners.append(listener.fileno())

@@ -1,16 +1,15 @@
 """Who a process is in its job, and how the launcher tells it."""
 
-import codecs
 import os
 from dataclasses import dataclass, fields
 
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster._network import join_address
 from kungfu.cluster._url import hide_password
-from kungfu.cluster._variables import Environ
 
 OUR_LAUNCHER = "kungfu-run"
-_LONGEST_SECRET_FILE = 4096
+# For a store whose address tells jobs apart. Never for one that jobs share.
+UNNAMED_JOB = "default"
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,7 +17,7 @@ class Job:
     """`host` is the address to bind and advertise, and port 0 means any free one.
 
     `launch` is another launcher's own name for this run. It tells apart two runs that were
-    given one `job_id`.
+    given one `job_id`. An empty `secret` means that none was given: see `Rendezvous.find_secret`.
     """
 
     rank: int
@@ -64,34 +63,3 @@ class Job:
             "KUNGFU_WORKER_ID": None,
         }
         return {name: "" if value is None else str(value) for name, value in values.items()}
-
-
-def read_secret(environ: Environ) -> bytes:
-    """The secret in KUNGFU_JOB_SECRET, else in KUNGFU_JOB_SECRET_FILE, else `b""`."""
-    # Trimmed like the file, so that a secret is the same whichever way it reaches a host.
-    if secret := os.fsencode(environ.get("KUNGFU_JOB_SECRET", "")).strip():
-        return secret
-    path = environ.get("KUNGFU_JOB_SECRET_FILE")
-    if not path:
-        return b""
-    subject = f"KUNGFU_JOB_SECRET_FILE is {path!r}, which"
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            content = file.read(_LONGEST_SECRET_FILE + 1)
-    except OSError as error:
-        raise ConfigurationError(f"{subject} cannot be read: {error.strerror}.") from error
-    if len(content) > _LONGEST_SECRET_FILE:
-        raise ConfigurationError(f"{subject} is over the limit of {_LONGEST_SECRET_FILE} bytes.")
-    if not (secret := _secret_in(content)):
-        raise ConfigurationError(f"{subject} is empty. Fill it with `openssl rand -hex 32`.")
-    return secret
-
-
-def _secret_in(content: bytes) -> bytes:
-    """Drops what editors add. Random bytes become hex, which a variable can carry."""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.hex().encode()
-    return content.hex().encode() if "\0" in text else text.encode().strip()

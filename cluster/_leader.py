@@ -6,9 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kungfu.cluster._errors import RendezvousError, StoreError
+from kungfu.cluster._job import OUR_LAUNCHER
 from kungfu.cluster._meeting import TICK, Meeting
 from kungfu.cluster._network import is_loopback
 from kungfu.cluster._records import ANSWER, KNOCK, ROUND, Round, Seat, arrival_key, seat_key
+from kungfu.cluster._refusals import REFUSAL, REFUSED, Refusals
 from kungfu.cluster._reports import EXITS
 
 # How long rank 0 stays after giving up, so that the others learn why before its store is gone.
@@ -20,10 +22,13 @@ class Leader(Meeting):
     _last_knock: bytes | None = None
 
     def meet(self, address: str) -> list[str]:
+        # Otherwise the ranks are known to share a secret, and whoever is refused is a stranger.
+        may_differ = self.generation == 0 and self.job.launcher != OUR_LAUNCHER
+        refusals = Refusals(self.store) if may_differ else None
         opened = self._open_round()
         self._seats: dict[int, Seat] = {}
         try:
-            self._gather_seats()
+            self._gather_seats(refusals)
             seats = [self._seats[rank] for rank in range(1, self.job.size)]
             self._check_loopback(address)
         except StoreError:
@@ -44,7 +49,7 @@ class Leader(Meeting):
         mine = self._round
         if mine is None or mine.failure or self.store.get(ROUND) != mine.encode():
             return
-        for key in (KNOCK, ANSWER, ROUND):
+        for key in (KNOCK, ANSWER, REFUSED, ROUND):
             self.store.delete(key)
 
     def answer(self, knock: bytes | None) -> None:
@@ -78,7 +83,7 @@ class Leader(Meeting):
             )
         self._round = updated
 
-    def _gather_seats(self) -> None:
+    def _gather_seats(self, refusals: Refusals | None) -> None:
         everyone = range(1, self.job.size)
         known: dict[str, bytes | None] = {}
         exits = None
@@ -104,6 +109,8 @@ class Leader(Meeting):
                 return
             if exited := self.exited(exits):
                 raise self.ended_early(exited)
+            if refusals and refusals.are_fatal(is_last_look=not self.patience.left):
+                raise RendezvousError(REFUSAL, empty.values())
             self.patience.check(lambda: set(everyone) - came or set(everyone) - set(self._seats))
             changed = self._wait({key: known.get(key) for key in empty} | {EXITS: exits})
             exits = changed.pop(EXITS, exits)

@@ -1,6 +1,5 @@
 """What rank 0 and the other ranks have in common while they meet. See _records.py."""
 
-import hmac
 import logging
 import os
 import time
@@ -11,6 +10,7 @@ from kungfu.cluster._errors import RendezvousError
 from kungfu.cluster._job import Job
 from kungfu.cluster._process import is_running, this_process
 from kungfu.cluster._records import ANSWER, KNOCK, Arrival, Round, Seat, arrival_key
+from kungfu.cluster._refusals import fingerprint
 from kungfu.cluster._reports import EXITS, exited_ranks, loss_key
 from kungfu.cluster._store import Store
 from kungfu.native._wording import name_ranks
@@ -108,8 +108,7 @@ class Meeting(ABC):
     def withdraw(self) -> None: ...
 
     def fingerprint(self, round_token: str) -> str:
-        message = os.fsencode(f"round {round_token} of {self.job.launch}")
-        return hmac.digest(self.job.secret, message, "sha256").hex()[:16]
+        return f"{fingerprint(self.job.secret, round_token)} {self.job.launch}"
 
     def has_left(self, record: Round | Seat) -> bool:
         """Whether the writer of `record` is known to be gone."""

@@ -16,11 +16,12 @@ _SHORTEST_ATTEMPT = 0.5
 
 
 def open_store(
-    url: str, *, job_id: str, secret: bytes, timeout: float, family: Family = socket.AF_UNSPEC
+    url: str, *, job_id: str, secret: bytes = b"", timeout: float, family: Family = socket.AF_UNSPEC
 ) -> Store:
     """Connects, retrying for `timeout` seconds until the server is up.
 
-    `timeout` also bounds each later request. Only `tcp://` and `unix://` servers check `secret`.
+    `timeout` also bounds each later request. Only `tcp://` and `unix://` servers check `secret`,
+    which if empty stands for the default one.
     """
     parsed = parse_store_url(url)
     start = time.monotonic()

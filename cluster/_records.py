@@ -47,7 +47,7 @@ class Round(Record):
     token: str
     generation: int
     size: int
-    # Differs between runs that have different secrets or were launched separately.
+    # That of the secret, then a space and the launcher's name for the run.
     fingerprint: str
     addresses: list[str] = field(default_factory=list)
     # The arguments of the RendezvousError with which rank 0 gave up.

@@ -2,9 +2,11 @@
 
 import atexit
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from kungfu.cluster._errors import (
     ConfigurationError,
@@ -17,7 +19,6 @@ from kungfu.cluster._job import OUR_LAUNCHER, Job
 from kungfu.cluster._launchers import TORCHRUN
 from kungfu.cluster._leader import Leader
 from kungfu.cluster._meeting import TICK, Meeting, Patience
-from kungfu.cluster._network import is_loopback
 from kungfu.cluster._open_store import connect_once, pause_before_retry
 from kungfu.cluster._records import KNOCK
 from kungfu.cluster._reports import report_loss
@@ -27,6 +28,7 @@ from kungfu.cluster._socket_store import SocketStore
 from kungfu.cluster._store import Store
 from kungfu.cluster._store_server import ForeignAddressError, PortTakenError
 from kungfu.cluster._url import StoreUrl, parse_store_url
+from kungfu.transport._secret import default_secret
 
 logger = logging.getLogger("kungfu")
 
@@ -54,6 +56,19 @@ class Rendezvous:
         self._used = False
         self._abandoned = False
 
+    def find_secret(self) -> bytes:
+        """The job's secret, whether or not one was given. It may wait for PyTorch's store."""
+        job = self._job
+        if not job.secret:
+            if job.size == 1:
+                secret = os.urandom(16)
+            elif job.rendezvous and (url := parse_store_url(job.rendezvous)).scheme == "torch":
+                secret = self._share_secret(url)
+            else:
+                secret = default_secret()
+            self._job = replace(job, secret=secret)
+        return self._job.secret
+
     def exchange(self, address: str) -> list[str]:
         """Publishes this rank's address, and returns every rank's in rank order."""
         job = self._job
@@ -64,6 +79,7 @@ class Rendezvous:
             return [address]
         if job.rendezvous is None:
             raise ConfigurationError(f"A job of {job.size} ranks needs KUNGFU_RENDEZVOUS.")
+        self.find_secret()
         url = parse_store_url(job.rendezvous)
         try:
             addresses = self._meet(url, address)
@@ -78,7 +94,6 @@ class Rendezvous:
             self._doorman.start()
             # A daemon thread that is inside PyTorch when Python ends aborts the process.
             atexit.register(self._stop_answering)
-            self._warn_if_unauthenticated(addresses)
         elif job.launcher == TORCHRUN.name and url.scheme == "torch":
             # That store may end with rank 0, and PyTorch prints a stack trace if we use it then.
             # torchrun reads no reports, and restarts all ranks together.
@@ -108,6 +123,22 @@ class Rendezvous:
         for owner in (self._store, self._served):
             if owner is not None:
                 owner.abandon_after_fork()
+
+    def _share_secret(self, url: StoreUrl) -> bytes:
+        """Ranks that meet in PyTorch's store trust whoever can read it, as PyTorch does."""
+        job, family, timeout = self._job, self._settings.family, self._settings.join_timeout
+        patience = Patience(job, timeout)
+        if job.rank == 0:
+            self._serve(url)
+        while True:
+            try:
+                with connect_once(url, job.job_id, b"", family, timeout, patience.left) as store:
+                    while not (secret := store.get("secret")):
+                        store.compare_and_set("secret", None, os.urandom(32))
+                    return secret
+            except StoreUnreachableError as error:
+                patience.check(list, str(error))
+                pause_before_retry(patience.waited)
 
     def _meet(self, url: StoreUrl, address: str) -> list[str]:
         job, settings = self._job, self._settings
@@ -175,15 +206,6 @@ class Rendezvous:
         if self._doorman is not None and not self._abandoned:
             self._closing.set()
             self._doorman.join(_BEST_EFFORT_TIMEOUT)
-
-    def _warn_if_unauthenticated(self, addresses: list[str]) -> None:
-        hosts = (address.rpartition(":")[0].strip("[]") for address in addresses)
-        if not self._job.secret and self._generation == 0 and not all(map(is_loopback, hosts)):
-            logger.warning(
-                "Job %r is unauthenticated: anyone who reaches its ports can join it. "
-                "Set KUNGFU_JOB_SECRET or KUNGFU_JOB_SECRET_FILE on every host.",
-                self._job.job_id,
-            )
 
     def _leave(self) -> None:
         meeting, self._meeting = self._meeting, None

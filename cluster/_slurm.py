@@ -8,11 +8,9 @@ from contextlib import suppress
 from itertools import islice
 
 from kungfu.cluster._errors import ConfigurationError
+from kungfu.cluster._launchers import STORE_PORTS
 from kungfu.cluster._network import Family, address_towards, is_loopback, join_address, resolve
 from kungfu.cluster._variables import Environ, read_text
-
-# Below the ports that Linux hands out by itself, and those of Kubernetes and PyTorch.
-_PORTS = range(19000, 29000)
 
 
 def expand_nodes(nodes: str) -> Iterator[str]:
@@ -64,7 +62,7 @@ def _port(environ: Environ) -> int:
         return int(reserved[0])
     # The steps of one job, which often share nodes, get consecutive ports.
     job = zlib.crc32(environ.get("SLURM_JOB_ID", "").encode())
-    return _PORTS[(job + int(environ["SLURM_STEP_ID"])) % len(_PORTS)]
+    return STORE_PORTS[(job + int(environ["SLURM_STEP_ID"])) % len(STORE_PORTS)]
 
 
 def _addresses_of(node: str, family: Family) -> list[str]:

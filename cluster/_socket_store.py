@@ -15,6 +15,7 @@ from kungfu.cluster._errors import StoreError, StoreUnreachableError
 from kungfu.cluster._network import Family, dial
 from kungfu.cluster._store import Store, check_value, replace_with_null
 from kungfu.cluster._url import StoreUrl
+from kungfu.transport._secret import HOW_TO_SHARE, default_secret
 
 # A long wait is cut into turns, between which other threads get the connection.
 _LONGEST_TURN = 0.25
@@ -29,7 +30,7 @@ class SocketStore(Store):
     ) -> None:
         self._url = url
         self._job_id = job_id
-        self._secret = secret
+        self._secret = secret or default_secret()
         self._family = family
         self._timeout = timeout
         self._turnstile = threading.Lock()
@@ -156,8 +157,7 @@ class SocketStore(Store):
         expected = protocol.ACCEPTED + protocol.prove(self._secret, b"server", transcript)
         if not hmac.compare_digest(_read(connection, len(expected)), expected):
             raise StoreError(
-                f"{subject} has another job secret. Every host of a job needs the same "
-                "KUNGFU_JOB_SECRET, and each job its own port."
+                f"{subject} has another job secret. {HOW_TO_SHARE} Each job needs its own port."
             )
 
 

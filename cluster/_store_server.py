@@ -12,6 +12,8 @@ from typing import Any
 from kungfu.cluster import _store_protocol as protocol
 from kungfu.cluster._errors import StoreError
 from kungfu.cluster._network import Family, family_of, join_address, resolve
+from kungfu.cluster._refusals import REFUSED
+from kungfu.transport._secret import default_secret
 
 logger = logging.getLogger("kungfu")
 
@@ -31,14 +33,15 @@ class ForeignAddressError(StoreError):
 class StoreServer:
     """Serves one job's keys from memory, at every address of `host` that is this machine's.
 
+    An empty `secret` stands for the default one.
     Clients block, so one that shares the server's process must not run on the server's loop.
     """
 
-    def __init__(self, host: str, port: int, *, job_id: str, secret: bytes) -> None:
+    def __init__(self, host: str, port: int, *, job_id: str, secret: bytes = b"") -> None:
         self.host = host.strip("[]")
         self.port = port
         self._job_digest = protocol.job_digest(job_id)
-        self._secret = secret
+        self._secret = secret or default_secret()
         self._values: dict[str, bytes] = {}
         self._watchers: dict[str, set[asyncio.Event]] = {}
         self._listeners: list[socket.socket] = []
@@ -139,6 +142,7 @@ class StoreServer:
         transcript = hello + challenge
         proof = await _read(connection, protocol.DIGEST_SIZE)
         if not hmac.compare_digest(proof, protocol.prove(self._secret, b"client", transcript)):
+            self._write(REFUSED, challenge)
             await send(connection, protocol.OTHER_SECRET + bytes(protocol.DIGEST_SIZE))
             return False
         proof = protocol.prove(self._secret, b"server", transcript)

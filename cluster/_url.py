@@ -21,6 +21,11 @@ class StoreUrl:
     port: int = 0
     path: str = ""
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether many jobs use it, so that only their ids keep them apart."""
+        return self.scheme in ("file", "redis", "rediss", "etcd")
+
     def __str__(self) -> str:
         return hide_password(self.text)
 

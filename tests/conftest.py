@@ -1,6 +1,7 @@
 import fcntl
 import os
 import signal
+import tempfile
 from contextlib import ExitStack
 
 import pytest
@@ -9,6 +10,14 @@ import pytest
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for number in (signal.SIGHUP, signal.SIGQUIT):
     signal.signal(number, signal.SIG_DFL)
+
+
+def pytest_configure(config):
+    """Keeps the default secret, and all else, out of the user's own home folder."""
+    home = tempfile.TemporaryDirectory(prefix="home-")
+    config.add_cleanup(home.cleanup)
+    os.environ["HOME"] = home.name
+    os.environ.pop("XDG_CONFIG_HOME", None)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

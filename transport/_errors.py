@@ -3,6 +3,10 @@
 from kungfu.native import KungFuError
 
 
+class ConfigurationError(KungFuError, ValueError):
+    """A variable, URL or secret file is wrong or missing. The message names it."""
+
+
 class TransportError(KungFuError):
     """The router could not listen, connect or deliver."""
 

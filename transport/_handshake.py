@@ -18,6 +18,7 @@ from typing import Any
 import msgpack
 
 from kungfu.transport._errors import HandshakeError
+from kungfu.transport._secret import HOW_TO_SHARE
 
 PROTOCOL_VERSION = 1
 REFUSAL, HELLO, CHALLENGE, PROOF, WELCOME = range(5)
@@ -116,7 +117,7 @@ class Handshake:
             raise HandshakeError("".join(c if c.isprintable() else "?" for c in reason))
         tag, body = rest[:_TAG_LENGTH], rest[_TAG_LENGTH:]
         if not hmac.compare_digest(tag, self._sign(prelude, body)):
-            raise HandshakeError("the job secret differs. Give every member the same secret.")
+            raise HandshakeError(f"the job secret differs. {HOW_TO_SHARE}")
         try:
             fields: dict[str, Any] = msgpack.unpackb(body)
             if all(isinstance(fields[key], types) for key, types in _FIELDS[step].items()):

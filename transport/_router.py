@@ -25,6 +25,7 @@ from kungfu.transport._listener import advertised
 from kungfu.transport._mailbox import Mailbox, Receive
 from kungfu.transport._network import Network
 from kungfu.transport._outbox import Ping, Send
+from kungfu.transport._secret import default_secret
 from kungfu.transport._tls import TLS
 
 # A lane usually comes sooner, and then no connection is spent on watching its peer.
@@ -35,8 +36,8 @@ class Router:
     """Sends named messages to other routers, on the loop that starts it and from no other thread.
 
     `timeout` is the default deadline of calls, and a dark link is noticed within `link_timeout`.
-    Peers must agree on `secret`, `job_id`, `version` and the use of `tls`. `advertise` is the
-    address that they dial, where that is not the one bound.
+    Peers must agree on `secret`, `job_id`, `version` and the use of `tls`. An empty `secret`
+    stands for the default one. `advertise` is the address that peers dial, if not the one bound.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Router:
         self.shared_memory = bool(shared_memory)
         self.timeout = check_seconds(timeout, "timeout=")
         self._bind, self._advertise, self._family = address, advertise, family
+        secret = secret or default_secret()
         self._greeter = Greeter(secret, job_id, version, self.shared_memory, link_timeout, tls)
         self._mailbox, self._lanes = Mailbox(), LaneDesk()
         self._handlers = Handlers(self._mailbox)

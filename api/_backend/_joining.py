@@ -33,7 +33,7 @@ def join(options: Any) -> Session:
         seconds = options.timeout.total_seconds()
         settings = dataclasses.replace(settings, timeout=seconds, join_timeout=seconds)
     meeting = Meeting(options.store, rank, size, settings.join_timeout, settings.stall_warning)
-    word = secrets.token_hex(16)
+    word = secrets.token_hex(32)
     networks, words = zip(*meeting.share("hosts", [this_process().network, word]), strict=True)
     one_host = size == 1 or (all(networks) and len(set(networks)) == 1)
     # Without a secret of the job's, the group admits those who can read the store.
@@ -57,7 +57,7 @@ def _choose_host(store: Any, one_host: bool) -> str:
     shows_the_way = isinstance(store, dist.TCPStore) and not is_loopback(store.host)
     url = f"tcp://{join_address(store.host, store.port)}" if shows_the_way else "file:///"
     place = {"KUNGFU_RANK": "0", "KUNGFU_SIZE": "1" if one_host else "2", "KUNGFU_RENDEZVOUS": url}
-    return discover_job(environ | place).host
+    return discover_job(environ | place | {"KUNGFU_JOB_ID": "torch"}).host
 
 
 class _Rendezvous(Rendezvous):

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from kungfu.cli._elastic._entry import Entry
+from kungfu.cli._elastic._entry import Entry, has_begun
 from kungfu.cli._elastic._link import Link
 from kungfu.cli._elastic._plan import Plan
 from kungfu.cli._errors import LaunchError
@@ -74,10 +74,18 @@ class Configs:
         """Whether the built-in server holds a config that the job has not been given."""
 
     async def serve(self, stack: contextlib.AsyncExitStack) -> None:
-        """Before any worker starts, so that a port in use stops nothing."""
+        """Before any worker starts, so that a port in use or a wrong secret stops nothing."""
+        if self._options.config_port:
+            await self._serve_own(stack)
+        if self._url:
+            source = ConfigSource(self._url, secret=self._plan.secret)
+            try:
+                await self._supervisor.off_the_loop(source.check_secret)
+            except ConfigurationError as error:
+                raise LaunchError(str(error)) from error
+
+    async def _serve_own(self, stack: contextlib.AsyncExitStack) -> None:
         options, plan = self._options, self._plan
-        if not options.config_port:
-            return
         addresses = [plan.serve_at[0]] if plan.serve_at else [plan.loopback]
         if options.started_on_each_host:
             addresses = next(site.addresses for site in plan.sites if site.ours)
@@ -103,10 +111,6 @@ class Configs:
         stack.push_async_callback(server.close)
         options.config_url = options.config_url or server.url
         self._supervisor.console.info(f"serving {server.url}")
-        if server.beyond_loopback and not plan.secret:
-            self._supervisor.console.warn(
-                "whoever reaches that address can resize or end the job. Set KUNGFU_JOB_SECRET"
-            )
 
     def follow(
         self, stack: contextlib.AsyncExitStack, entry: Entry, link: Link, runner_port: int
@@ -137,7 +141,7 @@ class Configs:
                 with contextlib.suppress(LaunchError):  # The job was aborted.
                     await self._supervisor.off_the_loop(lambda: self._look_up(link.record))
             places = None if server.config is None else self._places(server.config)
-            if not _has_begun(record):
+            if not has_begun(record):
                 await asyncio.sleep(_POLL_INTERVAL)
             elif places is not None and (self._unserved or places != given):
                 self._unserved, given = False, places
@@ -185,7 +189,7 @@ class Configs:
             if reader not in record.agents and link.agent in record.agents:
                 note(None)
             return ""
-        if not _has_begun(record) or record.is_closing:
+        if not has_begun(record) or record.is_closing:
             return ""
         self._look_up(record)
         config = source.read()
@@ -220,11 +224,6 @@ class Configs:
 
 def _request(places: Places) -> Event:
     return Place(places) if places else Stop()
-
-
-def _has_begun(record: Record) -> bool:
-    """The first workers are those of -np, whatever the config says."""
-    return bool(record.next_id) or not record.size or record.places is not None
 
 
 def _wanted(record: Record) -> Places:

@@ -1,10 +1,10 @@
 """Getting into the job: serving or reaching its store, then founding it or joining it."""
 
 import contextlib
-import hmac
 import json
 import os
 from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 from kungfu.cli._elastic._link import Link
 from kungfu.cli._elastic._plan import Plan
@@ -14,13 +14,20 @@ from kungfu.cli._store_access import StoreClient, serve_store
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster import Store, StoreServer, open_store
 from kungfu.cluster._process import this_process
+from kungfu.cluster._refusals import Refusals, fingerprint, report_refusal
 from kungfu.cluster._store_server import PortTakenError
 from kungfu.cluster.membership import HostOffer, Offer, Record, Registry, Withdraw
 from kungfu.cluster.membership._registry import RECORD
+from kungfu.transport._secret import HOW_TO_SHARE
 
-_TERMS_FORMAT = 1
+_TERMS_FORMAT = 2
 _REQUEST_TIMEOUT = 5.0
 _ADVICE = "Start the job's first launcher, and check that -rendezvous, -port and -job-id match."
+
+
+class _Conflict(NamedTuple):
+    message: str
+    is_of_secrets: bool = False
 
 
 class Entry:
@@ -65,6 +72,7 @@ class Entry:
         stack.callback(watched.close)
         if not self._plan.may_found:
             await self._wait_for_job(client)
+        refusals = await client.call(Refusals)
         try:
             record, told = await client.call(lambda store: self._offer(store, hosts))
         except LaunchError:
@@ -73,6 +81,8 @@ class Entry:
             raise
         link = Link(supervisor, client, watched, self.agent, record, told)
         stack.callback(link.close)
+        if self._plan.is_open:
+            client.abort_on_refusal(refusals, lambda: not has_begun(link.record))
         return link
 
     def _open_store(self) -> Store:
@@ -111,7 +121,7 @@ class Entry:
         before = registry.read()
         conflict = before and self._conflict(store, before, hosts)
         if before and conflict and registry.is_live(before):
-            raise LaunchError(conflict)
+            _raise_conflict(store, conflict)
         grow = not options.watch and options.init_version >= 0
         if self._plan.may_found:
             size = max(options.size, policy.min_size) if options.init_version >= 0 else 0
@@ -125,7 +135,7 @@ class Entry:
         terms = json.dumps(self._terms(record) | {"network": this_process().network}).encode()
         store.compare_and_set(_terms_key(record), None, terms)
         if conflict := self._conflict(store, record, hosts):
-            raise LaunchError(conflict)
+            _raise_conflict(store, conflict)
         return record, before.serial if before and before.token == record.token else 0
 
     def _is_expected(self, store: Store, record: Record, hosts: Sequence[HostOffer]) -> bool:
@@ -140,28 +150,43 @@ class Entry:
         """What workers must share in order to connect. Only our own store checks the secret."""
         return {
             "version of KungFu": _TERMS_FORMAT,
-            "secret": hmac.new(self._plan.secret, record.token.encode(), "sha256").hexdigest(),
+            "secret": fingerprint(self._plan.secret, record.token),
             "-strategy": self._options.strategy or "AUTO",
         }
 
-    def _conflict(self, store: Store, record: Record, hosts: Sequence[HostOffer]) -> str | None:
+    def _conflict(
+        self, store: Store, record: Record, hosts: Sequence[HostOffer]
+    ) -> _Conflict | None:
         if (raw := store.get(_terms_key(record))) is None:
             return None
         theirs = json.loads(raw)
         for name, value in self._terms(record).items():
             if theirs.get(name) != value:
-                return (
-                    f"the job {self._plan.job_id!r} runs with another {name}. "
-                    "Give this launcher the same, or start a job with another -job-id"
+                fix = HOW_TO_SHARE if name == "secret" else "Give this launcher the same."
+                return _Conflict(
+                    f"the job {self._plan.job_id!r} runs with another {name}. {fix} "
+                    "Or start a job with another -job-id",
+                    is_of_secrets=name == "secret",
                 )
         names = [*(site.name for site in record.sites), *(offer.name for offer in hosts)]
         private = [name for name in names if name == "localhost" or _is_loopback_address(name)]
         if private and theirs.get("network") != this_process().network:
-            return (
+            return _Conflict(
                 f"the job {self._plan.job_id!r} would span machines, which cannot reach "
                 f"{private[0]}. Give every launcher its address with -self or -nic"
             )
         return None
+
+
+def _raise_conflict(store: Store, conflict: _Conflict) -> NoReturn:
+    if conflict.is_of_secrets:
+        report_refusal(store)
+    raise LaunchError(conflict.message)
+
+
+def has_begun(record: Record) -> bool:
+    """Whether the job is past waiting for the slots of its first workers, those of -np."""
+    return bool(record.next_id) or not record.size or record.places is not None
 
 
 def _is_loopback_address(name: str) -> bool:

@@ -3,7 +3,6 @@
 A job is *open* when other launchers can join it. Its id and secret must then be known to them.
 """
 
-import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,8 @@ from urllib.parse import urlsplit
 
 from kungfu.cli._agent_host import interface_addresses
 from kungfu.cli._errors import UsageError
-from kungfu.cli._launch import DEFAULT_PORT, given_secret
+from kungfu.cli._identity import choose_job_id, choose_secret
+from kungfu.cli._launch import DEFAULT_PORT
 from kungfu.cli._network import is_local, is_loopback, join_address, resolve, source_address
 from kungfu.cli._options import Options
 from kungfu.cli._placement import Site, leave_loopback, place
@@ -47,13 +47,14 @@ def make_plan(options: Options) -> Plan:
     is_tcp = (options.rendezvous or "").lower().startswith("tcp://")
     is_shared = bool(options.rendezvous) and not is_tcp
     is_open = options.started_on_each_host or is_tcp or (is_shared and bool(options.job_id))
-    if is_shared and not options.job_id and (is_open or options.init_version < 0):
-        raise UsageError("launchers find an elastic job in a shared store by name. Give -job-id")
+    seeks_a_job = is_open or (is_shared and options.init_version < 0)
+    # A config server and those who write to it need to know the secret.
+    has_config_server = options.config_port or (options.config_url or "").lower().startswith("http")
     plan = Plan(
         _policy(options),
         is_open,
-        options.job_id or ("default" if is_open else f"job-{os.urandom(6).hex()}"),
-        given_secret(options) or (b"" if is_open else os.urandom(32).hex().encode()),
+        choose_job_id(options.job_id, options.rendezvous, is_private=not seeks_a_job),
+        choose_secret(options.secret_file, is_private=not (is_open or has_config_server)),
         "::1" if options.family == socket.AF_INET6 else "127.0.0.1",
         options.port_range or (_KUNGFU_PORTS if options.watch else None),
     )

@@ -99,7 +99,7 @@ def test_the_lost_rank_is_blamed_though_its_victim_exits_first(launcher, sshd):
     assert job.wait(7).err.endswith(f"[E] rank 1 on 127.0.0.1 {BLAMED}")
 
 
-@pytest.mark.parametrize("store", ["-port {port}", "-rendezvous file://{folder}"])
+@pytest.mark.parametrize("store", ["-port {port}", "-rendezvous file://{folder} -job-id a"])
 def test_separate_launchers_agree_on_the_blame(launcher, port, store):
     flags = "-np 2 -H 127.0.0.1,127.0.0.2 " + store.format(port=port, folder=launcher.folder)
     jobs = [launcher.start(flags, f"-self 127.0.0.{n}", script=SLOW_CULPRIT) for n in (1, 2)]

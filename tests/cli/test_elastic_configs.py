@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from kungfu.cli import ctl
+from kungfu.transport._secret import default_secret
 from support.config_server import config_server
 from support.services import is_listening
 
@@ -40,8 +41,9 @@ def config(*workers):
 
 def request(url, body=None):
     parts = urlsplit(url)
+    headers = {"Authorization": b"Bearer " + default_secret()}
     with closing(http.client.HTTPConnection(parts.netloc, timeout=30)) as connection:
-        connection.request("PUT" if body else "GET", parts.path, body)
+        connection.request("PUT" if body else "GET", parts.path, body, headers)
         response = connection.getresponse()
         return response.status, response.read().decode()
 

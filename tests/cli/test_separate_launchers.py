@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from kungfu.transport._secret import default_secret
 from support.services import etcd_server, redis_server
 from support.sshd import two_machines
 
@@ -17,6 +18,10 @@ EXCHANGE = """
     rendezvous.close()
 """
 SLEEP = ["sh", "-c", "echo up; exec sleep 100"]
+
+
+def met(rank, first=HOSTS[0], second=HOSTS[1]):
+    return [f"{rank} {default_secret().decode()} {first}:1 {second}:1"]
 
 
 @pytest.fixture
@@ -89,9 +94,9 @@ def test_a_wrong_launcher_is_refused_and_harms_nobody(launcher, start):
     program = ["sh", "-c", "echo up; until [ -e finish ]; do sleep 0.1; done"]
     first = start(0, program, hosts=2)
     assert "runs another job" in start(1, program, hosts=3).wait(1).err
+    second = start(1, program, hosts=2).wait_for("] up")
     stranger = start(1, program, hosts=2, env={"KUNGFU_JOB_SECRET": "other"})
     assert "another job secret" in stranger.wait(1).err
-    second = start(1, program, hosts=2).wait_for("] up")
     twins = start(0, program, hosts=2), start(1, program, hosts=2)
     assert "-port" in twins[0].wait(1).err
     assert "another launcher already runs 127.0.0.2's part" in twins[1].wait(1).err
@@ -110,9 +115,7 @@ def test_a_shared_store_keeps_live_jobs_apart_and_ignores_dead_ones(launcher, st
     for job in dead:
         job.process.kill()
     again = [start(index, store, "one", script=EXCHANGE, hosts=2) for index in (1, 0)]
-    assert [job.wait().lines for job in again] == [
-        [f"{r}  127.0.0.1:1 127.0.0.2:1"] for r in (1, 0)
-    ]
+    assert [job.wait().lines for job in again] == [met(r) for r in (1, 0)]
 
 
 @pytest.mark.parametrize("kind", ["redis", "etcd"])
@@ -120,17 +123,17 @@ def test_meeting_in_a_server(launcher, start, kind):
     folder = launcher.folder
     redis = kind == "redis"
     with redis_server(folder, "--requirepass", "hunter2") if redis else etcd_server(folder) as url:
-        store = "-q=false -rendezvous " + url.replace("redis://", "redis://:hunter2@")
+        store = "-q=false -job-id one -rendezvous " + url.replace("redis://", "redis://:hunter2@")
         jobs = [start(index, store, script=EXCHANGE, hosts=2) for index in range(2)]
         for rank, job in enumerate(jobs):
-            assert job.wait().lines == [f"{rank}  127.0.0.1:1 127.0.0.2:1"]
+            assert job.wait().lines == met(rank)
             assert f"-rendezvous {kind}://" in job.out and "hunter2" not in job.out + job.err
 
 
 def test_a_tcp_store_is_served_by_the_host_that_it_names(start, port):
     store = f"-rendezvous tcp://127.0.0.2:{port}"
     jobs = [start(index, store, script=EXCHANGE, hosts=2) for index in range(2)]
-    assert [job.wait().lines for job in jobs] == [[f"{r}  127.0.0.1:1 127.0.0.2:1"] for r in (0, 1)]
+    assert [job.wait().lines for job in jobs] == [met(r) for r in (0, 1)]
 
 
 def test_nic_with_names_that_each_machine_resolves_to_its_own_loopback(launcher):
@@ -146,5 +149,4 @@ def test_nic_with_names_that_each_machine_resolves_to_its_own_loopback(launcher)
             for name, machine in (("near", near), ("far", far))
         ]
         for rank, job in enumerate(jobs):
-            assert job.wait().lines == [f"{rank}  {near.address}:1 {far.address}:1"]
-        assert (jobs[0].err + jobs[1].err).count("unauthenticated") == 1
+            assert job.wait().lines == met(rank, near.address, far.address)

@@ -17,14 +17,16 @@ from kungfu.cluster import ConfigurationError, _http_server
 from kungfu.cluster._config import MAX_CONFIG_BYTES, ClusterConfig, Endpoint
 from kungfu.cluster._config_server import ConfigServer
 from kungfu.cluster._config_source import ConfigServerError, ConfigSource
-from support import jobs, namespaces
+from kungfu.transport._secret import default_secret
 from support.config_server import COMMAND, config_server
 
 ONE = ClusterConfig((Endpoint("127.0.0.1", 38080),), (Endpoint("127.0.0.1", 10000),))
 TWO = ONE.resize(2)
 
 
-def ask(url, method="GET", body=None, path=None, **headers):
+def ask(url, method="GET", body=None, path=None, headers=None):
+    if headers is None:
+        headers = {"Authorization": b"Bearer " + default_secret()}
     parts = urlsplit(url)
     with closing(http.client.HTTPConnection(parts.netloc, timeout=30)) as connection:
         connection.request(method, path or parts.path, body, headers)
@@ -35,7 +37,7 @@ def ask(url, method="GET", body=None, path=None, **headers):
 def test_the_command_serves_every_route(tmp_path):
     (tmp_path / "c.json").write_bytes(ONE.to_json())
     flags = ["-init", tmp_path / "c.json", "-endpoint=/job/a"]
-    with config_server(*flags, env={"KUNGFU_JOB_SECRET": "unused on loopback"}) as (url, process):
+    with config_server(*flags) as (url, process):
         port = urlsplit(url).port
         assert url == f"http://127.0.0.1:{port}/job/a"
         with socket.socket() as beside:
@@ -87,24 +89,27 @@ def test_a_bad_flag_starts_nothing(flags, reason, capsys):
     assert reason in capsys.readouterr().err
 
 
-def write_beyond_loopback(address):
-    with config_server("-host", address, env={"KUNGFU_JOB_SECRET": "s3cret"}) as (url, process):
-        ConfigSource(url, secret=b"s3cret").write(ONE)
+def test_writes_need_the_secret_even_on_loopback(tmp_path):
+    with config_server(env={"HOME": str(tmp_path)}) as (url, process):
+        secret = (tmp_path / ".config/kungfu/secret").read_bytes().strip()
+        ConfigSource(url, secret=secret).write(ONE)
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer"}):
             for method in ("PUT", "POST", "DELETE"):
-                assert ask(url, method, TWO.to_json(), **headers)[0] == 401
-            assert ask(url, path="/stop", **headers)[0] == 401
+                assert ask(url, method, TWO.to_json(), headers=headers)[0] == 401
+            assert ask(url, path="/stop", headers=headers)[0] == 401
         with pytest.raises(ConfigServerError, match=r"HTTP 401.*KUNGFU_JOB_SECRET"):
-            ConfigSource(url, secret=b"wrong").write(TWO)
+            ConfigSource(url).write(TWO)
         assert ConfigSource(url).read() == ONE
-        assert ask(url, path="/stop", Authorization="Bearer s3cret")[0] == 200
+        assert ask(url, path="/stop", headers={"Authorization": b"Bearer " + secret})[0] == 200
         assert process.wait(30) == 0
+    with config_server(env={"KUNGFU_JOB_SECRET": "insecure"}) as (url, _):
+        assert ask(url, "PUT", TWO.to_json(), headers={})[0] == 200
 
 
-def test_beyond_loopback_writes_need_the_secret():
-    with namespaces.bridged_hosts(1) as [host]:
-        with jobs.ranks(write_beyond_loopback, [0], host.address, prefixes=[host.prefix]) as [rank]:
-            rank.succeed()
+def test_another_kind_of_server_is_not_offered_the_secret():
+    with one_answer([OK, b"\r\n"]) as (url, heard):
+        ConfigSource(url).check_secret()
+    assert b"Authorization" not in heard[0]
 
 
 @pytest.fixture
@@ -135,6 +140,7 @@ async def test_slow_and_broken_clients_delay_nobody_and_change_nothing(server, m
     monkeypatch.setattr(_http_server, "_DEADLINE", 1000)
     server.config = ONE
     head = b"PUT /config HTTP/1.1\r\nHost: x\r\nContent-Length: 999\r\n"
+    head += b"Authorization: Bearer %s\r\n" % default_secret()
     with ExitStack() as stack:
 
         async def begin(data):
@@ -150,7 +156,7 @@ async def test_slow_and_broken_clients_delay_nobody_and_change_nothing(server, m
             (b"\x16\x03\x01", b"400"),
             (head + b"X: " + b"x" * 100_000, b"431"),
             (head + b"Expect: 100-continue\r\n\r\n", b"100"),
-            (head.replace(b"999", b"9" * 15) + b"\r\n", b"413"),
+            (head.replace(b"999", b"9" * 15, 1) + b"\r\n", b"413"),
         ]:
             assert (await (await begin(data)).readline()).split()[1] == status
         monkeypatch.setattr(_http_server, "_DEADLINE", 0.05)

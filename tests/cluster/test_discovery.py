@@ -13,6 +13,7 @@ from support.services_slurm import two_hosts
 
 OURS = Job(1, 2, "127.0.0.2", 0, "ours", b"secret", "tcp://127.0.0.2:1", 0, 0, 1).to_environ()
 BY_HAND = {"KUNGFU_RANK": "1", "KUNGFU_SIZE": "2", "KUNGFU_RENDEZVOUS": "tcp://127.0.0.1:1"}
+BY_HAND |= {"KUNGFU_JOB_ID": "job"}
 TORCHRUN = {
     "TORCHELASTIC_RUN_ID": "none",
     "RANK": "2",
@@ -43,7 +44,7 @@ SRUN = SBATCH | {
     ("environ", "expected"),
     [
         ({}, (0, 1, None)),
-        ({"RANK": "3", "WORLD_SIZE": "8", "KUNGFU_RENDEZVOUS": "unix://a"}, (0, 1, None)),
+        ({"RANK": "3", "WORLD_SIZE": "8", "KUNGFU_RENDEZVOUS": "unix://a"}, (3, 8, "unix://a")),
         (SBATCH, (0, 1, None)),
         (SRUN | {"SLURM_STEP_ID": "4294967290"}, (0, 1, None)),
         (SRUN, (4, 5, "unix://slurm-7.1")),

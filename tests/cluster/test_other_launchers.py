@@ -108,7 +108,6 @@ def test_two_mpi_jobs_at_once_on_one_host(launcher):
     two, three = launch([*launcher(), "-n", 2, *TRAIN], [*launcher(), "-n", 3, *wrapped])
     check(two, *[LOOPBACK] * 2)
     check(three, *[LOOPBACK] * 3)
-    assert "unauthenticated" not in two + three
 
 
 @pytest.mark.parametrize("launcher", [open_mpi, mpich])
@@ -127,7 +126,6 @@ def test_mpi_on_two_hosts_needs_an_address_and_says_so(launcher, hosts, remote_s
     assert f"Set KUNGFU_RENDEZVOUS on every rank ({hint}" in refusal
     (output,) = launch([*command, *passing, *TRAIN])
     check(output, FIRST, FIRST, SECOND, also_at=["127.0.1.1"])
-    assert output.count("is unauthenticated") == 1
 
 
 def test_torchrun_restarts_a_job_that_crashed(tmp_path):
@@ -144,10 +142,9 @@ def test_torchrun_on_two_hosts(hosts, agent_serves):
     outputs = launch(
         *([*host.enter, *torchrun(*options), TRAIN[1]] for host in hosts),
         TORCH_DISABLE_SHARE_RDZV_TCP_STORE=int(not agent_serves),
-        KUNGFU_JOB_SECRET="secret",
     )
     check("".join(outputs), FIRST, SECOND, also_at=[] if agent_serves else ["::", "0.0.0.0"])
-    assert not re.search("unauthenticated|TCPStore::compareSet", "".join(outputs))
+    assert "TCPStore::compareSet" not in "".join(outputs)
 
 
 def test_srun_jobs_side_by_side_on_one_node_and_on_two(slurm):
@@ -213,6 +210,7 @@ def test_a_loopback_address_across_hosts_is_an_error_on_every_rank(hosts, tmp_pa
         [*hosts[1].enter, "env", "KUNGFU_RANK=1", "KUNGFU_HOST=host2", *TRAIN],
         succeeds=False,
         KUNGFU_SIZE=2,
+        KUNGFU_JOB_ID="job",
         KUNGFU_RENDEZVOUS=f"file://{tmp_path}",
     )
     for output in outputs:
@@ -240,7 +238,6 @@ def test_tls_and_a_secret_file_are_taken_from_the_environment(slurm, tmp_path):
 
     output = run("trusted")
     check(output, FIRST, SECOND)
-    assert "unauthenticated" not in output
     assert "TLS failed" in run("foreign", succeeds=False, SLURM_KILL_BAD_EXIT=1)
 
 

@@ -1,13 +1,11 @@
 """Ranks as threads. test_rendezvous_processes.py has what needs them to die, fork or be far."""
 
-import logging
 import random
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
 import pytest
 
@@ -229,18 +227,3 @@ def test_damaged_keys_do_no_harm(place, join):
         assert lost_reports(store) == {}
     ranks = [join(place.job(rank, 2)) for rank in range(2)]
     assert [rank.result() for rank in ranks] == [addresses(2)] * 2
-
-
-@only("file")
-@pytest.mark.parametrize(
-    ("secret", "address", "warnings"),
-    [(b"", "10.77.0.2:1", 1), (b"", "[::1]:1", 0), (b"secret", "10.77.0.2:1", 0)],
-)
-def test_leaving_loopback_without_a_secret_warns_once(
-    place, join, caplog, secret, address, warnings
-):
-    place = replace(place, secret=secret)
-    for rank in [join(place.job(0, 2)), join(place.job(1, 2), address=address)]:
-        assert rank.result() == ["127.0.0.1:0", address]
-    found = [(record.levelno, "unauthenticated" in record.message) for record in caplog.records]
-    assert found == [(logging.WARNING, True)] * warnings

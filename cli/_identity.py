@@ -1,0 +1,37 @@
+"""The id and secret by which a launcher's job is known."""
+
+import os
+
+from kungfu.cli._errors import UsageError
+from kungfu.cluster import ConfigurationError, read_secret
+from kungfu.cluster._job import UNNAMED_JOB
+from kungfu.cluster._url import parse_store_url
+from kungfu.transport._secret import default_secret, read_secret_file
+
+
+def choose_job_id(given: str | None, rendezvous: str | None, *, is_private: bool) -> str:
+    """A job is private if no other command needs to know its id."""
+    if given:
+        return given
+    if is_private:
+        return f"job-{os.urandom(6).hex()}"
+    if rendezvous and parse_store_url(rendezvous).is_shared:
+        raise UsageError(
+            "jobs share that store, and are found in it by name. Give -job-id or set "
+            "KUNGFU_JOB_ID: the same on every host, and another for each job"
+        )
+    return UNNAMED_JOB
+
+
+def choose_secret(file: str | None, *, is_private: bool) -> bytes:
+    """That of -secret-file or the environment. Otherwise a private job gets a fresh one."""
+    try:
+        if file:
+            return read_secret_file(file, "-secret-file")
+        return (read_secret(os.environ) or fresh_secret()) if is_private else default_secret()
+    except ConfigurationError as error:
+        raise UsageError(str(error)) from error
+
+
+def fresh_secret() -> bytes:
+    return os.urandom(32).hex().encode()
