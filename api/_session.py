@@ -100,7 +100,6 @@ class Session:
 
     def abandon_after_fork(self) -> None:
         self.is_forked = True
-        self._router.abandon_after_fork()
         self._rendezvous.abandon_after_fork()
         if self._has_joined:
             self.world._abandon_after_fork()

@@ -1,7 +1,9 @@
 """The public face of the transport."""
 
 import asyncio
+import os
 import socket
+import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from inspect import iscoroutinefunction
@@ -30,6 +32,8 @@ from kungfu.transport._tls import TLS
 
 # A lane usually comes sooner, and then no connection is spent on watching its peer.
 _WATCH_LANE_PEER_AFTER = 0.25
+
+_started: "weakref.WeakSet[Router]" = weakref.WeakSet()
 
 
 class Router:
@@ -104,6 +108,7 @@ class Router:
             raise TransportError("a router starts only once. Make a new one.")
         network = Network(self._greeter, self._family, self.timeout, self._mailbox, self._lanes)
         self._network = network
+        _started.add(self)
         try:
             address = await network.listener.bind(self._bind, self._advertise, self._family)
             if self._closed is not None:
@@ -137,7 +142,7 @@ class Router:
             self._closed.set()
 
     def abandon_after_fork(self) -> None:
-        """In a forked child, lets go of every connection without disturbing the parent's."""
+        """Lets go of every connection without disturbing the parent's. A fork calls it."""
         self._why_unusable = "belongs to the process that this one was forked from"
         self._handlers.network = None
         if self._network is not None:
@@ -307,3 +312,12 @@ class Router:
                 "the router runs on another event loop. Use asyncio.run_coroutine_threadsafe."
             )
         return self._network
+
+
+def _after_fork() -> None:
+    """A child's copies of the sockets would hide its parent's death from the peers."""
+    for router in _started:
+        router.abandon_after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -110,7 +110,6 @@ async def test_a_forked_child_neither_disturbs_its_parent_nor_hides_its_death(ro
         waiting = asyncio.ensure_future(router.recv(parent, "after"))
         (verdict, report), (lifeline, held) = os.pipe(), os.pipe()
         if os.fork() == 0:
-            router.abandon_after_fork()
             good = lib.kf_link_send(lane.link, b"x", 1) < 0
             lane.close()
             await router.close()
