@@ -6,7 +6,13 @@ from typing import Any
 
 def load_optimizer(optimizer: Any, state: Any) -> None:
     torch = sys.modules["torch"]
+    groups = optimizer.param_groups
     optimizer.load_state_dict(state)
+    # Loading makes new groups, and a script may hold the old ones to set their rates.
+    for group, loaded in zip(groups, list(map(dict, optimizer.param_groups)), strict=True):
+        group.clear()
+        group.update(loaded)
+    optimizer.param_groups = groups
     # Loading casts state to its parameter's dtype, after which this rank would round differently.
     for sent, own in zip(state["param_groups"], optimizer.param_groups, strict=True):
         for index, parameter in zip(sent["params"], own["params"], strict=True):

@@ -17,12 +17,16 @@ _COMPRESSED = {
 def refuse_subclass(tensor: Any, what: str) -> None:
     """A subclass may be a shard, or mean more than its elements, and nothing says which."""
     torch, kind = sys.modules["torch"], type(tensor)
-    if kind is torch.Tensor or kind is torch.nn.Parameter or tensor.layout == torch.jagged:
+    if getattr(tensor, "_fsdp_flattened", False):  # Plain parameters, with use_orig_params.
+        name = "shard of FSDP"
+    elif kind is torch.Tensor or kind is torch.nn.Parameter or tensor.layout == torch.jagged:
         return
-    if torch.nn.parameter.is_lazy(tensor):
+    elif torch.nn.parameter.is_lazy(tensor):
         raise TypeError(f"{what} is lazy, and has no elements yet. Run a forward pass first")
+    else:
+        name = kind.__name__
     raise TypeError(
-        f"{what} is a {kind.__name__}, which cannot be copied between ranks as a plain tensor. "
+        f"{what} is a {name}, which cannot be copied between ranks as a plain tensor. "
         "Use plain tensors and parameters, and no sharding"
     )
 

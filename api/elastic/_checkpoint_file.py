@@ -2,8 +2,8 @@
 
     magic (8 bytes) | version (u32) | ... | CRC-32 of all that comes before (u32)
 
-In version 1 the middle is the commit's number (u64) and two snapshots, of the shared and of the
-inherited fields. Each is its header's length (u64), the header, and the arrays.
+In versions 1 and 2 the middle is the commit's number (u64) and two snapshots, of the shared and
+of the inherited fields. Each is its header's length (u64), the header, and the arrays.
 Integers are little-endian.
 """
 
@@ -18,7 +18,7 @@ from typing import BinaryIO, NamedTuple
 from kungfu.elastic._snapshot import Snapshot
 from kungfu.native import KungFuError
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"\x89KUNGFU\n"
 _START = struct.Struct("<8sI")
 _NUMBER = struct.Struct("<Q")
@@ -62,27 +62,45 @@ def write(path: Path, number: int, snapshots: list[Snapshot]) -> None:
 def read(path: Path) -> Contents:
     with path.open("rb") as file:
         version = _verify(file, path)
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise KungFuError(
                 f"The checkpoint {path} is in format {version}, but this release of KungFu reads "
-                f"only format {VERSION}. Upgrade kungfu-collective."
+                f"formats up to {VERSION}. Upgrade kungfu-collective."
             )
         file.seek(_START.size)
-        (number,) = _NUMBER.unpack(file.read(_NUMBER.size))
-        return Contents(path, number, _read_snapshot(file), _read_snapshot(file))
+        try:
+            (number,) = _NUMBER.unpack(file.read(_NUMBER.size))
+            contents = Contents(path, number, _read_snapshot(file), _read_snapshot(file))
+            if _bytes_left(file):
+                raise ValueError("it goes on after its arrays")
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise KungFuError(
+                f"The checkpoint {path} has the right checksum, but KungFu did not write it: "
+                f"{error}. Move it away to resume from the one before."
+            ) from error
+        return contents
 
 
 def _read_snapshot(file: BinaryIO) -> Snapshot:
     snapshot = Snapshot()
-    snapshot.expect(file.read(*_NUMBER.unpack(file.read(_NUMBER.size))))
+    (length,) = _NUMBER.unpack(file.read(_NUMBER.size))
+    if length > _bytes_left(file):
+        raise ValueError("its header is longer than the file")
+    snapshot.expect(file.read(length), _bytes_left(file))
     file.readinto(snapshot.block.data.data)  # type: ignore[attr-defined]
     return snapshot
+
+
+def _bytes_left(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size - file.tell() - _CHECKSUM.size
 
 
 def _verify(file: BinaryIO, path: Path) -> int:
     """Comes first, so that no damaged length is ever believed."""
     start = file.read(_START.size)
-    left = os.fstat(file.fileno()).st_size - _START.size - _CHECKSUM.size
+    left = _bytes_left(file)
     if left < 0 or not start.startswith(_MAGIC):
         raise DamagedError(f"{path} does not begin as a KungFu checkpoint does")
     checksum = zlib.crc32(start)

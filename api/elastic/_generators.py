@@ -46,7 +46,14 @@ def state_of(x: Any) -> Any:
 def set_state(x: Any, state: Any) -> None:
     if isinstance(x, random.Random):
         x.setstate(state)
-    elif isinstance(x, np.random.Generator):
+        return
+    if isinstance(state, dict):
+        # NumPy reads its buffers at these positions, unchecked.
+        if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+            raise ValueError("the random number generator's position is outside its buffer")
+    if isinstance(x, np.random.Generator):
         x.bit_generator.state = state
-    else:
+    elif isinstance(state, dict) == isinstance(x, np.random.RandomState):
         x.set_state(state)
+    else:
+        raise ValueError(f"a {type(state).__name__} is not the state of a {type(x).__name__}")

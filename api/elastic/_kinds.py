@@ -1,10 +1,12 @@
 """Objects that a State keeps by their contents, so that they stay the same objects."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kungfu._torch_state import load_optimizer
+from kungfu.elastic import _gradients
+from kungfu.elastic._modules import is_torch, load_module, save_module
+from kungfu.elastic._setups import ModuleSetup, OptimizerSetup, Setup
 
 
 def _telling(method: str) -> Callable[[Any], Any]:
@@ -19,6 +21,7 @@ class Kind(NamedTuple):
     # Drops what a failed step left behind. Called before `load` in a rollback.
     on_rollback: Callable[[Any], Any] = _telling("_on_rollback")
     on_commit: Callable[[Any], Any] = _telling("_on_commit")
+    setup: type[Setup] = Setup
 
 
 def _has_state_dict(x: Any) -> bool:
@@ -26,39 +29,30 @@ def _has_state_dict(x: Any) -> bool:
     return all(map(callable, methods)) and not isinstance(x, type)
 
 
-def _is_torch(x: Any, package: str, name: str) -> bool:
-    return isinstance(x, getattr(sys.modules.get(package), name, ()))
-
-
-def _dropping_gradients(then: Callable[[Any], Any]) -> Callable[[Any], None]:
-    """Gradients are no part of a snapshot, so every rank goes on without, as a new one does."""
-
-    def drop(thing: Any) -> None:
-        if _is_torch(thing, "torch.nn", "Module"):
-            parameters = thing.parameters()
-        else:
-            parameters = (p for group in thing.param_groups for p in group["params"])
-            if hasattr(thing, "_reducer"):
-                thing._reducer.reset()
-        for parameter in parameters:
-            parameter.grad = None
-        then(thing)
-
-    return drop
+def _both(first: Callable[[Any], Any], second: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda thing: (first(thing), second(thing))
 
 
 _PLAIN = Kind(_has_state_dict, lambda x: x.state_dict(), lambda x, state: x.load_state_dict(state))
 _WITH_GRADIENTS = _PLAIN._replace(
-    on_new_membership=_dropping_gradients(_PLAIN.on_new_membership),
-    on_rollback=_dropping_gradients(_PLAIN.on_rollback),
+    on_new_membership=_both(_gradients.drop, _PLAIN.on_new_membership),
+    on_rollback=_both(_gradients.roll_back, _PLAIN.on_rollback),
+    on_commit=_both(_gradients.note_commit, _PLAIN.on_commit),
 )
 _KINDS = [
-    _WITH_GRADIENTS._replace(matches=lambda x: _is_torch(x, "torch.nn", "Module")),
     _WITH_GRADIENTS._replace(
-        matches=lambda x: _is_torch(x, "torch.optim", "Optimizer"), load=load_optimizer
+        matches=lambda x: is_torch(x, "nn", "Module"),
+        save=save_module,
+        load=load_module,
+        setup=ModuleSetup,
+    ),
+    _WITH_GRADIENTS._replace(
+        matches=lambda x: is_torch(x, "optim", "Optimizer"),
+        load=load_optimizer,
+        setup=OptimizerSetup,
     ),
     _PLAIN._replace(
-        matches=lambda x: _is_torch(x, "torch.amp", "GradScaler"),
+        matches=lambda x: is_torch(x, "amp", "GradScaler"),
         # Otherwise it remembers the failed step's unscale_() and refuses the next.
         on_rollback=lambda scaler: getattr(scaler, "_per_optimizer_states", {}).clear(),
         # A disabled one saves nothing, and an enabled one refuses to load that.

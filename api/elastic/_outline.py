@@ -5,42 +5,61 @@ None, bool, float, str, bytes and 64-bit int stand for themselves. Anything else
     ["int", hex]                        ["list" or "tuple", outlines]
     ["scalar", dtype, bytes]            ["dict", keys, values]
     ["array", index]                    ["ordered", keys, values, attributes]
-    ["object", state]                   ["pickle", bytes, indices of its arrays]
+    ["object", state, other tensors]    ["pickle", bytes, indices of its arrays]
     ["named", class, outlines]          ["set" or "frozenset", outlines]
     ["complex", real, imaginary]        ["counter", keys, values]
     ["random", family, state]           ["deque", outlines, maximum length]
+    ["tensor", form, outlines]          ["torch", type, value]
 """
 
 import io
 import pickle
+import sys
 from collections import Counter, OrderedDict, deque
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kungfu._torch_tensors import constant_name, take_apart
 from kungfu.collective._arrays._dtypes import from_numpy
 from kungfu.elastic import _generators
 from kungfu.elastic._arrays import Spec, spec_of
 from kungfu.elastic._kinds import Kind, kind_of
+from kungfu.elastic._memory import Location, find_views, locate
+from kungfu.elastic._setups import Parameters, Setup
 
 SCALARS = frozenset([type(None), bool, float, str, bytes, int])
 _INTEGERS = range(-(2**63), 2**63)
 
 
 class Outliner:
-    def __init__(self) -> None:
+    """Outlines `fields`, which are some or all of `every_field`."""
+
+    def __init__(
+        self, fields: Mapping[str, Any], every_field: Mapping[str, Any] | None = None
+    ) -> None:
         self.arrays: list[Any] = []
         self.specs: list[Spec] = []
-        self.objects: dict[int, tuple[Kind, Any]] = {}
+        self.objects: dict[int, tuple[Kind, Setup]] = {}
         # What each outline was made from, by the outline's id.
         self.origins: dict[int, Any] = {}
         self.pickled: dict[str, str] = {}  # by field, the type of a part that needed pickle
         self._field = ""
+        self._parameters = Parameters(every_field or fields)
         self._indices: dict[int, int] = {}
         self._made: list[Any] = []  # so that no id is used twice
         self._open: set[int] = set()
+        self.outlines = {name: self._outline_field(name, value) for name, value in fields.items()}
+        self.locations: list[Location] = list(map(locate, self.arrays))
+        for index, view in find_views(self.arrays, self.locations).items():
+            self.specs[index] = self.specs[index]._replace(view=view)
 
-    def field(self, name: str, value: Any) -> Any:
+    def value_at(self, place: "Place") -> Any:
+        outline = place.outline
+        return self.arrays[outline[1]] if outline[0] == "array" else self.origins[id(outline)]
+
+    def _outline_field(self, name: str, value: Any) -> Any:
         self._field = name
         try:
             try:
@@ -78,7 +97,7 @@ class Outliner:
             return [kind.__name__.lower(), self._each(x), self._each(x.values())]
         if kind is OrderedDict:
             return ["ordered", self._each(x), self._each(x.values()), self._outline(vars(x))]
-        if (index := self.index_of(x)) is not None:
+        if (index := self._index_of(x)) is not None:
             return ["array", index]
         if isinstance(x, np.number | np.bool_):
             return ["scalar", from_numpy(x.dtype).name, x.tobytes()]
@@ -89,8 +108,17 @@ class Outliner:
         if (family := _generators.family_of(x)) is not None:
             return ["random", family, self._outline(_generators.state_of(x))]
         if (keeper := kind_of(x)) is not None:
-            self.objects[id(x)] = keeper, x
-            return ["object", self._outline(keeper.save(x))]
+            setup = keeper.setup(x, self._parameters)
+            self.objects[id(x)] = keeper, setup
+            return ["object", self._outline(keeper.save(x)), self._outline(setup.tensors or None)]
+        if (torch := sys.modules.get("torch")) is not None:
+            if isinstance(x, torch.Tensor):
+                form, parts = take_apart(x)
+                return ["tensor", form, self._each(parts)]
+            if kind is torch.Size or kind is torch.device:
+                return ["torch", kind.__name__, list(x) if kind is torch.Size else str(x)]
+            if (name := constant_name(x)) is not None:
+                return ["torch", "constant", name]
         if isinstance(x, tuple) and hasattr(kind, "_make"):
             return ["named", self._pickle(kind), self._each(x)]
         return self._pickle(x)
@@ -105,7 +133,7 @@ class Outliner:
             return items
         return [self._outline(item) for item in items]
 
-    def index_of(self, x: Any) -> int | None:
+    def _index_of(self, x: Any) -> int | None:
         if (index := self._indices.get(id(x))) is None and (spec := spec_of(x)) is not None:
             index = self._indices[id(x)] = len(self.arrays)
             self.arrays.append(x)
@@ -114,16 +142,62 @@ class Outliner:
 
     def _pickle(self, x: Any) -> list[Any]:
         self.pickled[self._field] = (x if isinstance(x, type) else type(x)).__name__
-        indices: list[int] = []
-        index_of = self.index_of
-
-        class Writer(pickle.Pickler):
-            def persistent_id(self, part: Any) -> int | None:
-                if type(part) in SCALARS or (index := index_of(part)) is None:
-                    return None
-                indices.append(index)
-                return len(indices) - 1
-
         data = io.BytesIO()
-        Writer(data, protocol=5).dump(x)
-        return ["pickle", data.getvalue(), indices]
+        writer = _Pickler(data, self._index_of)
+        writer.dump(x)
+        return ["pickle", data.getvalue(), writer.indices]
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, index_of: Callable[[Any], int | None]) -> None:
+        super().__init__(file, protocol=5)
+        self.indices: list[int] = []
+        self._index_of = index_of
+
+    def persistent_id(self, part: Any) -> int | None:
+        if type(part) in SCALARS or (index := self._index_of(part)) is None:
+            return None
+        self.indices.append(index)
+        return len(self.indices) - 1
+
+
+class Place(NamedTuple):
+    """A part of a field that can be changed in place."""
+
+    field: str
+    path: str  # the same in every process
+    outline: list[Any]
+    is_in_object: bool  # which takes it in `load_state_dict`
+
+
+def places(outlines: Mapping[str, Any]) -> Iterator[Place]:
+    for field, outline in outlines.items():
+        if type(outline) is list:
+            yield from _places(Place(field, field, outline, False))
+
+
+def _places(place: Place) -> Iterator[Place]:
+    field, path, outline, is_in_object = place
+    children: Any = ()
+    match outline:
+        case ["array" | "tensor" | "random", *_]:
+            yield place
+        case ["object", state, *_]:
+            yield place
+            children, is_in_object = [("", state)], True
+        case ["pickle", _, indices]:
+            yield place
+            children = enumerate(["array", index] for index in indices)
+        case ["tuple", items] | ["named", _, items]:
+            children = enumerate(items)
+        case ["list" | "deque" | "set" | "dict" | "counter" | "ordered" as kind, items, *rest]:
+            # An object makes its own anew for each `state_dict`.
+            if not is_in_object:
+                yield place
+            if kind in ("list", "deque"):
+                children = enumerate(items)
+            elif kind != "set":
+                children = zip(items, rest[0], strict=True)
+    for key, child in children:
+        if type(child) is list:
+            yield from _places(Place(field, f"{path}/{key!r}", child, is_in_object))

@@ -40,6 +40,8 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
                 f"not {type(state).__name__}."
             )
         train = partial(function, state, *args, **options)
+        if state._has_synced:
+            state._note_originals()  # Of fields that the script has added since.
         if (worker := own_worker()) is None:
             return _train_at_fixed_size(state, train)
         if worker.phase % 2:

@@ -17,7 +17,10 @@ from kungfu.elastic._feed import checking_loops
 from kungfu.elastic._folder import read_newest
 from kungfu.elastic._kinds import Kind
 from kungfu.elastic._loading import FieldNames, LoadOptions, refuse_pickles
+from kungfu.elastic._originals import Originals
 from kungfu.elastic._outline import Outliner
+from kungfu.elastic._references import release_unused
+from kungfu.elastic._replaced import Replaced
 from kungfu.elastic._snapshot import Snapshot
 
 logger = logging.getLogger("kungfu")
@@ -47,6 +50,7 @@ class Commit(NamedTuple):
     def release(self) -> None:
         for snapshot in self.snapshots:
             snapshot.release()
+        release_unused()
 
 
 class _Facts(NamedTuple):
@@ -66,6 +70,7 @@ class State:
         self._per_rank: dict[str, bool] = {}  # whether a newcomer inherits it
         self._last = Commit(-1, Snapshot(), Snapshot(), Snapshot())
         self._spare = Commit(-1, Snapshot(), Snapshot(), Snapshot())
+        self._originals, self._replaced = Originals(), Replaced()
         self._declared: set[str] = set()  # the fields that the constructor got
         self._from_files: set[str] = set()  # those that only a checkpoint brought
         self._loaded: Loaded | None = None
@@ -129,11 +134,9 @@ class State:
                 "checkpoint_to() comes too late to resume. Call it before the function that "
                 "kf.elastic.run wraps."
             )
-        options, trial = LoadOptions.of(allow_pickle, new_fields), Outliner()
+        options = LoadOptions.of(allow_pickle, new_fields)
         if not allow_pickle:
-            for name, value in self._stored_fields().items():
-                trial.field(name, value)
-            refuse_pickles(trial.pickled)
+            refuse_pickles(Outliner(self._stored_fields()).pickled)
         self._checkpoints = Checkpoints(folder, commits, seconds, keep, options)
 
     def load_checkpoint(
@@ -146,7 +149,8 @@ class State:
         """Takes the fields of a file, or of a folder's newest whole one. Talks to no other rank."""
         path, options = Path(path).expanduser(), LoadOptions.of(allow_pickle, new_fields)
         contents = read_newest(path) if path.is_dir() else _checkpoint_file.read(path)
-        self._adopt(contents, options)
+        self._note_originals()
+        self._adopt(contents, options, is_training=False)
         self._loaded = Loaded(contents.number, contents.path.resolve())
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
@@ -168,7 +172,7 @@ class State:
                 raise ValueError(f"a field's name cannot start with an underscore: {name!r}")
             setattr(self, name, value)
             self._declared.add(name)
-            Outliner().field(name, getattr(self, name))
+            Outliner({name: getattr(self, name)})
 
     def _fields(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -176,6 +180,10 @@ class State:
     def _stored_fields(self) -> dict[str, Any]:
         """Those that a checkpoint holds, and that a newcomer gets."""
         return {name: x for name, x in self._fields().items() if self._per_rank.get(name, True)}
+
+    def _note_originals(self) -> None:
+        """Call where every process's script has made the same fields: before it trains."""
+        self._originals.note(Outliner(self._fields()))
 
     def _prepare_commit(self) -> None:
         """Lets each object get ready for a snapshot, or refuse it. That may take a collective."""
@@ -187,9 +195,11 @@ class State:
     def _fill_spare(self) -> None:
         fields, marks = self._fields(), self._per_rank
         for snapshot, mark in zip(self._spare.snapshots, (None, True, False), strict=True):
-            snapshot.take({name: x for name, x in fields.items() if marks.get(name) is mark})
+            own = {name: x for name, x in fields.items() if marks.get(name) is mark}
+            snapshot.take(Outliner(own, fields), self._originals)
 
     def _take_snapshot(self, number: int | None = None) -> None:
+        self._replaced.check()
         self._fill_spare()
         number = max(self._commits, 0) + 1 if number is None else number
         vars(self).update(_last=self._spare._replace(number=number), _spare=self._last)
@@ -206,10 +216,10 @@ class State:
         for name in set(self._fields()).difference(*(each.outlines for each in commit.snapshots)):
             delattr(self, name)
         for snapshot in commit.snapshots:
-            self._load(snapshot)
+            vars(self).update(snapshot.roll_back(self._replaced))
 
-    def _load(self, snapshot: Snapshot, *, allow_pickle: bool = True) -> None:
-        vars(self).update(snapshot.restore(self._fields(), allow_pickle=allow_pickle))
+    def _load(self, snapshot: Snapshot, **options: bool) -> None:
+        vars(self).update(snapshot.load(self._fields(), self._originals, self._replaced, **options))
 
     def _sync(self, group: Group, source: int) -> None:
         """Gives every rank the source's present values, which become its last commit."""
@@ -217,6 +227,7 @@ class State:
         has_synced, number = facts[source].has_synced, max(facts[source].commit, 0)
         standings = all_or_none([each.standing for each in facts])
         if not self._has_synced:
+            self._note_originals()
             for name in facts[group.rank()].names.match(facts[source].names, source):
                 delattr(self, name)
         if self._checkpoints is not None:
@@ -257,7 +268,7 @@ class State:
             inherited.broadcast(group, source)
         if is_source:
             return
-        self._load(shared)
+        self._load(shared, is_level=self._has_synced and number == self._commits)
         if not self._has_synced:
             self._load(inherited)
         # Taken anew, so that a rollback finds this rank's own objects.
@@ -275,7 +286,9 @@ class State:
         for callback in self._callbacks:
             callback()
 
-    def _adopt(self, contents: _checkpoint_file.Contents, options: LoadOptions) -> None:
+    def _adopt(
+        self, contents: _checkpoint_file.Contents, options: LoadOptions, *, is_training: bool = True
+    ) -> None:
         """Loads the whole file, or raises and leaves the State as it was."""
         before, stored = self._fields().keys(), self._stored_fields().keys()
         options.check(contents, stored - self._from_files)
@@ -284,7 +297,7 @@ class State:
             for snapshot in (contents.shared, contents.inherited):
                 for name in before - stored:  # The script has since made these each rank's own.
                     snapshot.outlines.pop(name, None)
-                self._load(snapshot, allow_pickle=options.allow_pickle)
+                self._load(snapshot, allow_pickle=options.allow_pickle, is_training=is_training)
         except Exception:
             self._go_back_to(self._spare)
             raise

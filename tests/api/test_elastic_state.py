@@ -163,7 +163,7 @@ def hand_over():
     if rank == 0:
         odd._sync(world, 0)
     else:
-        with pytest.raises(ValueError, match=r"'meter'.*NoneType in its place"):
+        with pytest.raises(ValueError, match=r"'meter'.*no such object in its place"):
             odd._sync(world, 0)
 
 
