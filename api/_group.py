@@ -69,8 +69,7 @@ def _both_peer_forms(
 
     @wraps(call)
     def in_background(self: "Group", /, *args: P.args, **options: P.kwargs) -> Handle[T]:
-        started = self._session.thread.start(call(self._communicator._peer_calls, *args, **options))
-        return PeerHandle(started, self._refuse_if_forked, self._report_lost)
+        return self._start(call(self._communicator._peer_calls, *args, **options))
 
     return blocking, in_background
 
@@ -175,7 +174,7 @@ class Group:
     def close(self) -> None:
         """Frees a subgroup's connections and memory. `kf.shutdown()` closes all that are left."""
         if self._member is not None and self._member._closing is None:
-            self._on_loop(self._communicator.close())
+            self._on_loop(self._communicator._leave(None))
 
     _all_reduce, all_reduce_async = _both_forms(operations.all_reduce)
     grouped_all_reduce, grouped_all_reduce_async = _both_forms(operations.grouped_all_reduce)
@@ -193,7 +192,6 @@ class Group:
 
     send, send_async = _both_peer_forms(PeerCalls.send)
     recv, recv_async = _both_peer_forms(PeerCalls.recv)
-    _recv_any, _recv_any_async = _both_peer_forms(PeerCalls.recv_any)
     sendrecv, sendrecv_async = _both_peer_forms(PeerCalls.sendrecv)
     put, put_async = _both_peer_forms(PeerCalls.put)
     get, get_async = _both_peer_forms(PeerCalls.get)
@@ -215,9 +213,23 @@ class Group:
     def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
             return self._session.thread.run(coroutine)
-        except PeerLostError as error:
-            self._report_lost(error.ranks)
+        except KungFuError as error:
+            self._note_raised(error)
             raise
+
+    def _start(self, pending: Coroutine[Any, Any, T]) -> PeerHandle[T]:
+        calls, unreported = self._communicator._peer_calls, self._engine.unreported
+        try:
+            started = self._session.thread.start(calls.with_handle(pending, unreported))
+        except KungFuError:
+            pending.close()
+            raise
+        return PeerHandle(started, self._refuse_if_forked, self._note_raised)
+
+    def _note_raised(self, error: KungFuError) -> None:
+        self._engine.unreported.note_raised()
+        if isinstance(error, PeerLostError):
+            self._report_lost(error.ranks)
 
     def _refuse_if_forked(self) -> None:
         if self._session.is_forked:

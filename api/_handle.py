@@ -2,12 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from threading import TIMEOUT_MAX
 from time import monotonic
 from typing import Generic, TypeVar
 
 from kungfu._loop import LoopCall
-from kungfu.collective import PeerLostError
 from kungfu.collective._arguments import check_timeout
 from kungfu.collective._running import Task
 from kungfu.native import KungFuError
@@ -41,7 +39,7 @@ class CollectiveHandle(Handle[T]):
     __slots__ = ("_task",)
 
     def __init__(self, task: Task) -> None:
-        self._task = task
+        self._task, task.has_handle = task, True
 
     def wait(self, *, timeout: float | None = None) -> T:
         try:
@@ -64,25 +62,25 @@ class CollectiveHandle(Handle[T]):
 
 
 class PeerHandle(Handle[T]):
-    __slots__ = ("_call", "_check", "_on_lost")
+    __slots__ = ("_call", "_check", "_on_error")
 
     def __init__(
         self,
         call: LoopCall[T],
         check: Callable[[], None],
-        on_lost: Callable[[tuple[int, ...]], None],
+        on_error: Callable[[KungFuError], None],
     ) -> None:
-        self._call, self._check, self._on_lost = call, check, on_lost
+        self._call, self._check, self._on_error = call, check, on_error
 
     def wait(self, *, timeout: float | None = None) -> T:
         self.done()
         if timeout is not None:
-            if not self._call.wait_at_most(min(check_timeout(timeout, 0), TIMEOUT_MAX)):
+            if not self._call.wait_at_most(check_timeout(timeout, 0)):
                 raise _StillRunningError(timeout)
         try:
             return self._call.wait()
-        except PeerLostError as error:
-            self._on_lost(error.ranks)
+        except KungFuError as error:
+            self._on_error(error)
             raise
 
     def done(self) -> bool:

@@ -81,7 +81,7 @@ class LoopCall(Generic[T]):
     def wait_at_most(self, seconds: float | None) -> bool:
         if self._thread.is_current and not self.done():
             raise KungFuError(ON_THE_LOOP)
-        return self._ended.wait(seconds)
+        return self._ended.wait(seconds and min(seconds, threading.TIMEOUT_MAX))
 
     def wait(self) -> T:
         self.wait_at_most(None)

@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from kungfu.collective import _operations as operations
 from kungfu.collective._arguments import check_addresses, check_name, check_ranks, check_timeout
 from kungfu.collective._arrays import shared_array
+from kungfu.collective._closing import BROKEN_SECONDS, finish_calls
 from kungfu.collective._configuring import announce, check_tuning, switch_strategy
 from kungfu.collective._joining import Joined, join
 from kungfu.collective._membership import Cause
@@ -26,11 +27,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Awaited = Callable[Concatenate["Communicator", P], Coroutine[Any, Any, T]]
 
-# Calls that nobody waited for get this long at closing, since other ranks may be waiting for them.
-_UNFINISHED_CALLS_SECONDS = 5.0
 _CLOSE_SECONDS = 30.0
-# Once the group is broken, what it still has to send is only the reason.
-_BROKEN_CLOSE_SECONDS = 0.5
 
 
 def _awaited(operation: Callable[Concatenate[Place, P], Operation[T]]) -> Awaited[P, T]:
@@ -149,11 +146,14 @@ class Communicator:
         await self.close()
 
     async def close(self, *, timeout: float | None = None) -> None:
-        """Leaves the group and its subgroups. Other ranks can finish the calls that we finished."""
-        seconds = check_timeout(timeout, _CLOSE_SECONDS)
-        if self._closing is None:
-            self._closing = asyncio.create_task(self._close(seconds))
-        await asyncio.shield(self._closing)
+        """Leaves the group and its subgroups. Other ranks can finish the calls that we finished.
+
+        What was put must be taken within the group's timeout, or this raises. With a `timeout`,
+        what is left after that long is dropped.
+        """
+        await self._leave(None if timeout is None else check_timeout(timeout, 0))
+        if timeout is None:
+            self._engine.unreported.check()
 
     async def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> Self | None:
         """Every rank calls this with the same list. Those that are not in it get None."""
@@ -233,13 +233,13 @@ class Communicator:
             self._journal,
         )
         group: Self = await engine.membership.unless_lost(asyncio.create_task(connecting), members)
+        group._engine.unreported = engine.unreported
         self._subgroups = [*(old for old in self._subgroups if old._closing is None), group]
         return group
 
     @property
     def _is_broken(self) -> bool:
-        history = self._joined.membership.history
-        return self._engine.has_failed or any(cause.kind != "left" for _, cause in history)
+        return self._engine.is_broken
 
     def _late_addresses(self) -> set[str]:
         """Those that a call timed out on, here or in a subgroup."""
@@ -287,21 +287,29 @@ class Communicator:
             # Even if that was cancelled: the router is about to close our lanes.
             self._engine.halt()
 
-    async def _close(self, seconds: float) -> None:
+    async def _leave(self, timeout: float | None) -> None:
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close(timeout))
+        await asyncio.shield(self._closing)
+
+    async def _close(self, timeout: float | None) -> None:
         engine, membership = self._engine, self._joined.membership
-        loop = asyncio.get_running_loop()
+        seconds = _CLOSE_SECONDS if timeout is None else timeout
         if self._is_broken:
-            seconds = min(seconds, _BROKEN_CLOSE_SECONDS)
-        subgroups = asyncio.gather(*(group.close(timeout=seconds) for group in self._subgroups))
-        deadline = loop.time() + min(seconds, _UNFINISHED_CALLS_SECONDS)
+            timeout = seconds = min(seconds, BROKEN_SECONDS)
+        subgroups = asyncio.gather(*(group._leave(timeout) for group in self._subgroups))
         try:
-            while any(task.is_running for task in tuple(engine.tasks)) and loop.time() < deadline:
-                await asyncio.sleep(0.002)
-            await self._peer_calls.close(timeout=seconds)
+            await finish_calls(engine, self._peer_calls, timeout, subgroups)
+            if self._is_broken:
+                seconds = min(seconds, BROKEN_SECONDS)
+            await self._peer_calls.close()
             await subgroups
         finally:
             membership.on_cause = lambda cause: None
             finished = engine.close()
+            for task in tuple(engine.tasks):
+                if task.has_handle:
+                    task.poll()
             self._peer_calls.record_with(ffi.NULL)
             while self._journal is not None and self._recorders:
                 self._journal.release(self._recorders.pop())

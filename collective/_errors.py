@@ -1,5 +1,7 @@
 """What a collective or peer-to-peer call raises when the fault is not in its own arguments."""
 
+import math
+import time
 from collections.abc import Iterable
 
 from kungfu.native import KungFuError
@@ -21,3 +23,27 @@ class CollectiveTimeoutError(_RanksError):
 
 class MismatchError(KungFuError):
     """Ranks passed arguments that do not fit together. The group stays usable."""
+
+
+class Unreported:
+    """Keeps the failure of a call that nobody waited for, so that closing can raise it.
+
+    A script that has been given an error may drop the calls that it had open at the time.
+    """
+
+    def __init__(self) -> None:
+        self._error: BaseException | None = None
+        self._started = self._last_raised = -math.inf
+
+    def note_failure(self, error: BaseException, started: float) -> None:
+        if self._started <= self._last_raised:
+            self._error, self._started = error, started
+
+    def note_raised(self) -> None:
+        self._error, self._last_raised = None, time.monotonic()
+
+    def check(self) -> None:
+        if (error := self._error) is not None and self._started > self._last_raised:
+            self.note_raised()
+            error.args = (f"A call that nobody waited for failed: {error}",)
+            raise error

@@ -53,9 +53,14 @@ def _shorten(field: str) -> bytes:
     return encoded if len(encoded) <= _FIELD_BYTES else encoded[: _FIELD_BYTES - 3] + b"..."
 
 
+def _fields(description: bytes) -> list[str]:
+    """Always five, whatever a peer has sent."""
+    return [*description.decode(errors="replace").split(_SEPARATOR), *[""] * 4][:5]
+
+
 def mismatch_error(label: str, sides: dict[int, bytes]) -> MismatchError:
     """`sides` maps two ranks to their descriptions."""
-    fields = {rank: text.decode(errors="replace").split(_SEPARATOR) for rank, text in sides.items()}
+    fields = {rank: _fields(text) for rank, text in sides.items()}
     (call, *first), (other_call, *second) = fields.values()
     if call != other_call:
         shown = [f"rank {rank} called {name}" for rank, (name, *_) in fields.items()]

@@ -28,6 +28,8 @@ _headers = sorted(_INCLUDE.glob("*.h"))
 _seen: set[Path] = set()
 # Fused multiply-adds round differently, and results must not depend on the instruction set.
 _flags = ["-std=gnu11", "-O3", "-Wall", "-Wextra", "-ffp-contract=off", "-fvisibility=hidden"]
+# A small call makes dozens of calls into Python and the C library. This saves a jump in each.
+_flags.append("-fno-plt")
 _extra = os.environ.get("KUNGFU_BUILD_FLAGS", "").split()
 
 builder = FFI()

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import threading
+import zlib
 from typing import Any
 
 from kungfu.native._journal_file import (
@@ -22,11 +23,11 @@ from kungfu.native._memory import Mapping
 
 
 def journal_text(text: str, size: int) -> Any:
-    """C memory of `size` bytes, with as much of `text` as fits."""
+    """A `kf_text *` with as much of `text` as fits in `size` bytes."""
     encoded = text.replace("\0", "\\0").encode(errors="backslashreplace")
     if len(encoded) >= size:
         encoded = encoded[: size - 4].decode(errors="ignore").encode() + b"..."
-    return ffi.new(f"char[{size}]", encoded)
+    return ffi.new("kf_text *", [zlib.crc32(encoded), encoded])
 
 
 class Journal:
@@ -89,7 +90,7 @@ class Journal:
             except OSError:
                 return ffi.NULL
             track.begun, track.rank, track.is_collective = 0, self.rank, is_collective
-            track.group = ffi.string(journal_text(group, len(track.group)))
+            track.group = ffi.string(journal_text(group, len(track.group)).bytes)
             entries = ffi.cast("kf_entry *", self._base + offset)
             return ffi.new("kf_recorder *", [track, entries, ring - 1, self._is_precise])
 

@@ -9,26 +9,30 @@ keeps to Python 3.8 and the standard library.
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import struct
 import time
+import zlib
 from typing import Any, NamedTuple
 
 from kungfu.native._system_calls import memfd_create
 
-FORMAT = 1
+FORMAT = 2
 NAME = "kungfu-journal"
 VARIABLE = "KUNGFU_JOURNAL"
 HEADER_BYTES = 4096
 TRACKS = 64
-ENTRY = struct.Struct("=3Q2i64s96s")
+ENTRY = struct.Struct("=4Q2i64s96s")
 TRACK = struct.Struct(f"=6Q2i72s{ENTRY.size}s")
 RINGS_OFFSET = HEADER_BYTES + TRACKS * TRACK.size
 # A short ring stays in the cache. A long one holds all that happens between two reads.
 SHORT_RING, LONG_RING = 64, 16384
 # As `enum kf_state`.
 STATES = ("done", "mismatched", "failed", "unfinished")
+# As in `src/journal.c`.
+_MULTIPLIER = 0x2545F491
 
 
 class Entry(NamedTuple):
@@ -68,8 +72,16 @@ def _text(field: bytes) -> str:
     return field.partition(b"\0")[0].decode(errors="replace")
 
 
-def _entry(fields: tuple[Any, ...]) -> Entry:
-    begun, agreed, ended, rank, state, label, name = fields
+def _entry(fields: tuple[Any, ...], number: int | None) -> Entry | None:
+    """None unless it is whole, and is the ended call of that number or, for None, an open one."""
+    checksum, begun, agreed, ended, rank, state, label, name = fields
+    label_crc, name_crc = (zlib.crc32(text.partition(b"\0")[0]) for text in (label, name))
+    ending = () if number is None else (agreed, ended, rank % 2**32, state, number)
+    expected = label_crc | name_crc << 32
+    for word in (begun, *ending):
+        expected = (expected * _MULTIPLIER + word) % 2**64
+    if checksum != expected:
+        return None
     return Entry(begun, agreed, ended, rank, STATES[state % 4], _text(label), _text(name))
 
 
@@ -79,6 +91,8 @@ class JournalFile:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.ring = (os.fstat(descriptor).st_size - RINGS_OFFSET) // (TRACKS * ENTRY.size)
+        if self.ring < 1:
+            raise OSError(errno.EINVAL, "the file is too short to be a journal")
         self._taken = [0] * TRACKS
 
     def ring_offset(self, index: int) -> int:
@@ -87,9 +101,9 @@ class JournalFile:
     def header(self) -> dict[str, Any]:
         """Empty until the rank starts to join."""
         for _ in range(3):  # It may be half rewritten.
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 header = json.loads(_text(os.pread(self.descriptor, HEADER_BYTES, 0)) or "{}")
-                return dict(header) if header.get("format") == FORMAT else {}
+                return header if isinstance(header, dict) and header.get("format") == FORMAT else {}
         return {}
 
     def tracks(self) -> list[Track]:
@@ -97,12 +111,10 @@ class JournalFile:
         found = []
         for row in TRACK.iter_unpack(os.pread(self.descriptor, TRACKS * TRACK.size, HEADER_BYTES)):
             ended, begun, count, busy, waited, size, rank, is_collective, group, raw = row
-            oldest = None
-            if count:
+            oldest = _entry(ENTRY.unpack(raw), None) if count else None
+            if oldest is not None:
                 now = time.monotonic_ns()
-                oldest = _entry(ENTRY.unpack(raw))._replace(
-                    agreed_ns=now, ended_ns=now, rank=rank, state="unfinished"
-                )
+                oldest = oldest._replace(agreed_ns=now, ended_ns=now, rank=rank, state="unfinished")
             totals = ended, begun, count, busy, waited, size
             found.append(Track(*totals, bool(is_collective), _text(group), oldest))
         return found
@@ -112,17 +124,16 @@ class JournalFile:
         entries: list[Entry] = []
         lost = 0
         for index, track in enumerate(self.tracks()):
-            if track.ended == self._taken[index]:
+            if track.ended <= self._taken[index]:
                 continue
             first = max(self._taken[index], track.ended - self.ring)
             start, count = first % self.ring, track.ended - first
             unwrapped = min(count, self.ring - start)
             data = self._read(index, start, unwrapped) + self._read(index, 0, count - unwrapped)
-            # The writer may have gone round meanwhile, and be in the middle of one more.
-            latest = os.pread(self.descriptor, 8, HEADER_BYTES + index * TRACK.size)
-            spoiled = min(count, max(0, struct.unpack("=Q", latest)[0] + 1 - self.ring - first))
-            entries += map(_entry, ENTRY.iter_unpack(data[spoiled * ENTRY.size :]))
-            lost += first + spoiled - self._taken[index]
+            numbers = range(first, track.ended)
+            whole = list(filter(None, map(_entry, ENTRY.iter_unpack(data), numbers)))
+            entries += whole
+            lost += track.ended - self._taken[index] - len(whole)
             self._taken[index] = track.ended
         return sorted(entries, key=lambda entry: entry.ended_ns), lost
 
@@ -152,5 +163,5 @@ def _is_stopped(pid: int | None) -> bool:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()[0] in (b"T", b"t")
-    except (OSError, IndexError):
+    except (OSError, IndexError, ValueError):
         return False

@@ -75,7 +75,9 @@ class Completer:
             self._lingers = False
             self._changed.notify_all()
             if not self.is_current:
-                self._changed.wait_for(lambda: not self.is_busy, seconds)
+                self._changed.wait_for(
+                    lambda: not self.is_busy, min(seconds, threading.TIMEOUT_MAX)
+                )
 
     def _start_thread(self) -> None:
         self._threads -= {old for old in tuple(self._threads) if not old.is_alive()}

@@ -135,7 +135,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(operation, read_options(rest, named), [output])
 
     def barrier(self, *rest: Any, **named: Any) -> DoneWork:
-        return self._run(self._runner.barrier(), read_options(rest, named), [])
+        return self._run(self._runner.messages.barrier(), read_options(rest, named), [])
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
         return self._runner.send(only(tensors, "send"), dstRank, tag)

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from kungfu._backend._steps import agree, not_last
-from kungfu._backend._tensors import Tensor, check_list, check_size, fill, flatten, write_back
+from kungfu._backend._tensors import (
+    Tensor,
+    check_list,
+    check_size,
+    fill,
+    flatten,
+    plain,
+    write_back,
+)
 from kungfu.collective import _operations as operations
 from kungfu.collective._operations import Operation, Place
 
@@ -86,7 +94,7 @@ def _agree_bitwise(call: str, name: str, flat: Tensor) -> Operation[None]:
 def _all_reduce_sparse(group: Place, tensor: Tensor, op: Any) -> Operation[None]:
     if op.op.name != "SUM":
         raise ValueError(f"a sparse all_reduce takes only ReduceOp.SUM, not {op.op.name}")
-    own = tensor.detach().coalesce()
+    own = plain(tensor, allow_sparse=True).coalesce()
     indices, values = own.indices().t().contiguous(), own.values()
     shape, layout = tuple(own.shape), f"{own.sparse_dim()} sparse dimension(s)"
     yield from agree("all_reduce", f"{_dtype_name(own)}{list(shape)} with {layout}")

@@ -5,30 +5,30 @@ would race with the main thread's next call, and ranks would pair the wrong ones
 completer holds a call, later ones from other threads queue behind it, and its callbacks go first.
 """
 
-import atexit
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from kungfu._backend._completer import Completer
+from kungfu._backend._messages import Messages
 from kungfu._backend._steps import amend, on_side_stream
-from kungfu._backend._tensors import Tensor, flatten, write_back
+from kungfu._backend._tensors import Tensor
 from kungfu._backend._watchdog import Watchdog
 from kungfu._backend._work import DoneWork, ReceiveWork, Work
+from kungfu._exit import leave_at_exit
 from kungfu._group import Group
 from kungfu._handle import CollectiveHandle, Handle
 from kungfu._session import Session
-from kungfu.collective import _operations as operations
 from kungfu.collective._operations import Operation
-from kungfu.collective._running import Task, run_blocking
+from kungfu.collective._running import Task, run_blocking, run_task
 from kungfu.native import KungFuError
 
-# Queued calls get this long at closing, since other ranks may be waiting for them.
-_UNFINISHED_CALLS_SECONDS = 5.0
+# Threads get this long to end once the group has closed.
+_JOIN_SECONDS = 5.0
 # Once the group has closed, a callback holds up the errors of later calls for only this long.
 _CALLBACK_SECONDS = 0.05
 
@@ -40,7 +40,7 @@ _inherited: list["Runner"] = []
 class Runner:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._group = Group(session, list(range(session.world.size)), session.world)
+        self.messages = Messages(Group(session, list(range(session.world.size)), session.world))
         self._engine = session.world._engine
         self.place = self._engine.layout
         self.arena = self._engine.arena if len(self.place.members) > 1 else None
@@ -50,7 +50,7 @@ class Runner:
         self._unfinished: dict[Work, None] = {}
         self._is_closed = False
         _open.append(self)
-        _close_at_exit()
+        leave_at_exit(_close_all)
 
     def run(self, operation: Operation[None], options: Any, tensors: list[Tensor]) -> DoneWork:
         self._refuse_if_closed()
@@ -67,48 +67,32 @@ class Runner:
                 completer.note(in_callback=True)
             return DoneWork(tensors)
         if not (is_async or completer.is_busy):
-            run_blocking(self._engine, operation)
+            run_task(task := Task(self._engine, operation))
+            self._finish_calls_before(task)
             return DoneWork(tensors)
         if tensors and tensors[0].is_cuda:
             operation = on_side_stream(operation, tensors[0].device)
         task = Task(self._engine, operation)
+        catch_up = partial(self._finish_calls_before, task)
         if completer.is_busy:
-            work = Work(tensors, _Queued(task), completer, self._forget)
+            work = Work(tensors, _Then(_Queued(task), catch_up), completer, self._forget)
             work.hand_over()
         else:
+            work = Work(tensors, _Then(CollectiveHandle(task), catch_up), completer, self._forget)
             task.start(background=True)
-            work = Work(tensors, CollectiveHandle(task), completer, self._forget)
+            self._engine.finish_unattended(task)
             self._unfinished[work] = None
         if not is_async:
             work.wait()
         return work
 
-    def barrier(self) -> Operation[None]:
-        """As in Gloo, the calls made before it have filled their outputs when it ends."""
-        earlier = tuple(self._unfinished)
-        yield from operations.barrier(self.place)
-        for work in earlier:
-            if not work.is_handed_over:
-                work.complete()
-
     def send(self, tensor: Tensor, dst: int, tag: int) -> Work:
         self._refuse_if_closed()
-        handle = self._group.send_async(flatten(tensor), dst, name=f"tag {tag}")
-        return Work([tensor], handle, self._own_completer())
+        return Work([tensor], self.messages.send(tensor, dst, tag), self._own_completer())
 
     def receive(self, tensor: Tensor, src: int | None, tag: int) -> Work:
         self._refuse_if_closed()
-        flat, name = flatten(tensor), f"tag {tag}"
-        if src is None:
-            handle = self._group._recv_any_async(flat, name=name)
-        else:
-            handle = self._group.recv_async(src, name=name, out=flat)
-
-        def finish(result: Any) -> Any:
-            write_back(tensor, flat)
-            return result if src is None else src
-
-        return ReceiveWork([tensor], _Then(handle, finish), self._own_completer())
+        return ReceiveWork([tensor], self.messages.receive(tensor, src, tag), self._own_completer())
 
     def set_timeout(self, seconds: float) -> None:
         self._engine.timeout = self._session.world._peer_calls.timeout = seconds
@@ -116,7 +100,7 @@ class Runner:
     def close(self, *, in_a_hurry: bool) -> None:
         if self._is_closed or self._session.is_forked:
             return
-        self._completer.wind_down(0 if in_a_hurry else _UNFINISHED_CALLS_SECONDS)
+        self._completer.wind_down(0 if in_a_hurry else self._engine.timeout)
         self._is_closed = True
         self._watchdog.stop()
         _open.remove(self)
@@ -128,9 +112,16 @@ class Runner:
                 work.is_completed()
             self._unfinished.clear()
 
+    def _finish_calls_before(self, task: Task) -> None:
+        """As in Gloo, a call's end means that earlier ones have filled their outputs."""
+        for other in list(self._engine.unattended):
+            if other.started < task.started:
+                other.await_end()
+        self.messages.await_announced()
+
     def _join_threads(self) -> None:
         """A daemon thread that is inside PyTorch when Python ends aborts the process."""
-        deadline = time.monotonic() + _UNFINISHED_CALLS_SECONDS
+        deadline = time.monotonic() + _JOIN_SECONDS
         while time.monotonic() < deadline:
             others = self._threads - {threading.current_thread()}
             if (thread := next((each for each in others if each.is_alive()), None)) is None:
@@ -150,9 +141,9 @@ class Runner:
         self._unfinished.pop(work, None)
 
     def _sweep(self) -> None:
-        """Completes the oldest calls that nobody waited for, so that their tensors are freed."""
+        """Forgets the oldest calls that nobody waited for, so that their tensors are freed."""
         with suppress(StopIteration, RuntimeError):  # The completer may empty or change it.
-            while (oldest := next(iter(self._unfinished))).is_completed():
+            while (oldest := next(iter(self._unfinished))).has_ended:
                 self._forget(oldest)
 
 
@@ -170,32 +161,22 @@ class _Queued(Handle[None]):
         return False
 
 
-class _Then(Handle[Any]):
-    def __init__(self, handle: Handle[Any], finish: Callable[[Any], Any]) -> None:
+class _Then(Handle[None]):
+    def __init__(self, handle: Handle[None], finish: Callable[[], None]) -> None:
         self._handle, self._finish = handle, finish
 
-    def wait(self, *, timeout: float | None = None) -> Any:
-        return self._finish(self._handle.wait(timeout=timeout))
+    def wait(self, *, timeout: float | None = None) -> None:
+        self._handle.wait(timeout=timeout)
+        self._finish()
 
     def done(self) -> bool:
         return self._handle.done()
 
 
-def _close_all() -> None:
-    for runner in reversed(tuple(_open)):
-        # The interpreter sets this when it prints an uncaught exception.
-        runner.close(in_a_hurry=hasattr(sys, "last_value"))
-
-
-def _close_at_exit() -> None:
-    # Registered last, so that it runs before the engines' own hooks.
-    atexit.unregister(_close_all)
-    atexit.register(_close_all)
-    # A child of multiprocessing may end without running atexit.
-    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
-        from multiprocessing.util import Finalize
-
-        Finalize(None, _close_all, exitpriority=-100)
+def _close_all(*, in_a_hurry: bool) -> None:
+    with ExitStack() as newest_first:
+        for runner in _open:
+            newest_first.callback(runner.close, in_a_hurry=in_a_hurry)
 
 
 def _after_fork() -> None:

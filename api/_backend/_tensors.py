@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
+from kungfu.collective._arrays import refuse_exotic
+
 Tensor = Any
 
 
-def plain(tensor: Tensor) -> Tensor:
+def plain(tensor: Tensor, *, allow_sparse: bool = False) -> Tensor:
     """The same memory, unknown to autograd, which Gloo's writes also bypass."""
     if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # The pending result of a functional collective.
-    if tensor.layout != torch.strided:
-        raise TypeError(
-            f"a tensor of layout {tensor.layout} is not dense. Only all_reduce takes sparse "
-            "tensors, in COO layout. Pass x.to_dense()."
-        )
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    if type(tensor) is not torch.Tensor or not is_dense:
+        refuse_exotic(tensor, allow_sparse=allow_sparse)
     return tensor.data
 
 
@@ -42,8 +42,9 @@ def check_list(call: str, tensors: Sequence[Tensor], size: int, like: Tensor | N
         raise ValueError(
             f"{call} needs a list with a tensor for each of {size} ranks, but got {len(tensors)}"
         )
-    for tensor in tensors if like is not None else ():
-        check_size(call, "each tensor of the list", tensor, like, 1)
+    for tensor in map(plain, tensors):
+        if like is not None:
+            check_size(call, "each tensor of the list", tensor, like, 1)
 
 
 def check_size(call: str, what: str, tensor: Tensor, like: Tensor, times: int) -> None:

@@ -91,6 +91,11 @@ class Work(DoneWork):
             self.complete()
         return self._ended.is_set()
 
+    @property
+    def has_ended(self) -> bool:
+        """Unlike `is_completed`, it does not count as having been told of an error."""
+        return (handle := self._handle) is None or (not self.is_handed_over and handle.done())
+
     def exception(self) -> BaseException | None:
         return self._error if self.is_completed() else None
 

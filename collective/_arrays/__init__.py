@@ -9,6 +9,7 @@ from kungfu.collective._arrays._access import (
 )
 from kungfu.collective._arrays._dtypes import DataType, describe, resolve_dtype
 from kungfu.collective._arrays._shared import shared_array
+from kungfu.collective._arrays._torch import refuse_exotic
 from kungfu.collective._arrays._view import View
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "new_array",
     "new_host_array",
     "read_array",
+    "refuse_exotic",
     "resolve_dtype",
     "shared_array",
     "update_array",

@@ -1,6 +1,5 @@
 """NumPy arrays, and through them every host array that is not a torch tensor."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,7 @@ class _StagedView(View):
 def view_ndarray(array: NDArray[Any], original: Any, access: Access) -> View:
     """`array` shares its memory with `original`, which is what the user passed."""
     if type(array) is not np.ndarray:
-        if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        if hasattr(type(array), "mask"):
             raise TypeError(
                 "a masked array would lose its mask. Pass x.filled(value), or x.data and x.mask."
             )

@@ -69,7 +69,7 @@ def view_tensor(tensor: Any, access: Access) -> View:
 
 def view_any_tensor(tensor: Any, access: Access) -> View:
     torch = sys.modules["torch"]
-    _refuse_exotic(torch, tensor)
+    refuse_exotic(tensor)
     dtype = from_torch(tensor.dtype)
     _refuse_missing_memory(tensor, dtype.itemsize)
     TENSOR_CLASSES.add(type(tensor))
@@ -104,7 +104,8 @@ def new_tensor(shape: tuple[int, ...], dtype: Any, device: Any) -> View:
     return view_tensor(tensor, READ)  # No one has seen it, so it needs no new version.
 
 
-def _refuse_exotic(torch: Any, tensor: Any) -> None:
+def refuse_exotic(tensor: Any, *, allow_sparse: bool = False) -> None:
+    torch = sys.modules["torch"]
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(
             f"a {type(tensor).__name__} does not keep its elements as a plain tensor does. "
@@ -114,7 +115,7 @@ def _refuse_exotic(torch: Any, tensor: Any) -> None:
         raise ValueError("this lazy parameter has no elements yet. Run a forward pass first.")
     if tensor.is_nested:
         raise TypeError("a nested tensor has no one shape. Pass the parts of x.unbind().")
-    if tensor.layout != torch.strided:
+    if tensor.layout != torch.strided and not (allow_sparse and tensor.is_sparse):
         raise TypeError(f"a tensor of layout {tensor.layout} is not dense. Pass x.to_dense().")
     if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(

@@ -11,17 +11,27 @@ from kungfu.native._wording import name_ranks
 _SAME_EVENT_SECONDS = 0.2
 _REBUILD = "The group can make no more calls until it is rebuilt."
 
+CauseKind = Literal["left", "lost", "timed out", "failed"]
+
 
 class Cause(NamedTuple):
     """News of one rank. Calls after the first `finished` cannot complete."""
 
-    kind: Literal["left", "lost", "timed out", "failed"]
+    kind: CauseKind
     rank: int
     finished: int = 0
     text: str = ""
     missing: Sequence[int] = ()
     # It left after one of its own calls had failed, so it is a victim.
     is_victim: bool = False
+
+
+class LastCalls(NamedTuple):
+    """All the collective calls of a rank that makes no more, but has some to finish."""
+
+    finished: int
+    unnamed: int
+    open_names: Sequence[int]  # as keys
 
 
 def explain(

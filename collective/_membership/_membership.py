@@ -12,17 +12,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import msgpack
 
-from kungfu.collective._membership._causes import Cause, explain
+from kungfu.collective._membership._causes import Cause, CauseKind, LastCalls, explain
 from kungfu.collective._membership._wire import Wire, is_stale
 from kungfu.native._wording import name_ranks
 from kungfu.transport import Kind, Lane, Router, TransportError
 
-_STEP, _CAUSE, _ROLL_CALL, _PRESENT = range(4)
+_STEP, _CAUSE, _ROLL_CALL, _PRESENT, _LEAVING = range(5)
 _ROLL_CALLS_KEPT = 256
+_WORD = 2**64
 # Ranks that wait for the same call ask at about the same time. They share answers this fresh.
 _FRESH_SECONDS = 0.25
 # A rank may leave just after its part in forming a subgroup, which is then on its way to us.
@@ -35,6 +36,9 @@ class Membership:
         # Appended to from any thread.
         self.history: list[tuple[float, Cause]] = []
         self.on_cause: Callable[[Cause], None] = lambda cause: None
+        # Ranks that are about to leave, and when we heard.
+        self.leaving: dict[int, tuple[float, LastCalls]] = {}
+        self.on_leaving: Callable[[], None] = lambda: None
         self.has_call: Callable[[int], bool] = lambda key: False
         self._router, self._addresses, self._name = router, addresses, name
         self._distances = [1 << bit for bit in range((self.size - 1).bit_length())]
@@ -130,6 +134,12 @@ class Membership:
         self._news.set()
         self.on_cause(cause)
 
+    def announce_leaving(self, rank: int, calls: LastCalls, origin: int | None = None) -> None:
+        if rank not in self.leaving:
+            self.leaving[rank] = time.monotonic(), calls
+            self._flood([_LEAVING, rank, *calls], origin)
+            self.on_leaving()
+
     def roll_call_occasion(self, key: int) -> int:
         """What to pass to `call_roll` and `absent`. For any thread."""
         when, last_key, occasion = self._last_roll_call
@@ -187,18 +197,40 @@ class Membership:
             if peer != origin and ("left", peer) not in self._heard:
                 wire.send(packed)
 
-    def _receive(self, peer: int, message: list[Any]) -> None:
-        kind, *fields = message
-        if kind == _STEP:
-            self._steps[peer].append(fields[0])
-            self._news.set()
-        elif kind == _CAUSE:
-            self.announce(Cause(*fields), origin=peer)
-        elif kind == _ROLL_CALL:
-            self.call_roll(fields[0], fields[1], peer)
-        else:
-            self._note_present(fields[0], fields[1], fields[2], peer)
+    def _receive(self, peer: int, message: Any) -> bool:
+        """Returns whether the message is well formed."""
+        kind, *fields = message if isinstance(message, list) and message else [-1]
+        match fields:
+            case [value] if kind == _STEP:
+                self._steps[peer].append(value)
+                self._news.set()
+            case [str(what), rank, finished, str(), list(missing), bool()] if (
+                kind == _CAUSE
+                and what in get_args(CauseKind)
+                and _all_below(self.size, rank, *missing)
+                and _all_below(_WORD, finished)
+            ):
+                self.announce(Cause(*fields), origin=peer)
+            case [key, int(occasion)] if kind == _ROLL_CALL and _all_below(
+                _WORD, key, occasion + 1
+            ):
+                self.call_roll(key, occasion, peer)
+            case [int(key), int(occasion), rank] if kind == _PRESENT and _all_below(
+                self.size, rank
+            ):
+                self._note_present(key, occasion, rank, peer)
+            case [rank, int(finished), int(unnamed), list(keys)] if kind == _LEAVING and _all_below(
+                self.size, rank
+            ):
+                self.announce_leaving(rank, LastCalls(finished, unnamed, keys), peer)
+            case _:
+                return False
+        return True
 
     def _end(self, peer: int, reason: str) -> None:
         if ("left", peer) not in self._heard:
             self.announce(Cause("lost", peer, text=reason))
+
+
+def _all_below(limit: int, *numbers: Any) -> bool:
+    return all(type(number) is int and 0 <= number < limit for number in numbers)

@@ -18,8 +18,10 @@ def is_stale(lane: Lane) -> bool:
 
 
 class Wire:
+    """`on_message` returns whether the message is well formed. If not, the wire ends."""
+
     def __init__(
-        self, lane: Lane, on_message: Callable[[list[Any]], None], on_end: Callable[[str], None]
+        self, lane: Lane, on_message: Callable[[Any], bool], on_end: Callable[[str], None]
     ) -> None:
         self._lane, self._fd = lane, lane.socket.fileno()
         self._on_message, self._on_end = on_message, on_end
@@ -75,12 +77,12 @@ class Wire:
                 return
             except ConnectionResetError:
                 data = b""
-            except (OSError, ValueError, msgpack.UnpackException) as error:
+            except (OSError, TypeError, ValueError, msgpack.UnpackException) as error:
                 return self._end(f"its link failed ({error})")
             if not data:
                 return self._end("it closed its connection with no goodbye, as in a crash or kill")
-            for message in messages:
-                self._on_message(message)
+            if not all(map(self._on_message, messages)):
+                return self._end("it sent a garbled message")
 
     def _end(self, reason: str) -> None:
         self._stop()

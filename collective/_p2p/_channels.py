@@ -108,6 +108,9 @@ def _parse(message: bytes | memoryview, rank: int) -> Arrival:
         name, itemsize, shape, is_tensor, note = msgpack.unpackb(
             view[_LENGTH_BYTES:end], use_list=False
         )
+        sizes_are_whole = all(type(size) is int and size >= 0 for size in (itemsize, *shape))
+        if not (type(name) is str and type(shape) is tuple and sizes_are_whole):
+            raise ValueError("its header does not describe an array")
         layout = Layout(DataType(name, itemsize, TYPE_CODES.get(name)), shape, is_tensor)
         nbytes = layout.nbytes
         inline = nbytes <= LARGEST_INLINE

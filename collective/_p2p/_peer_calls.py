@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from kungfu.collective._arguments import check_name, check_rank, check_timeout
+from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, Unreported
 from kungfu.collective._p2p._arguments import check_control_data, check_label
 from kungfu.collective._p2p._buffers import Source, Target
 from kungfu.collective._p2p._channels import Channels
@@ -23,8 +24,6 @@ from kungfu.transport import Router
 _Result = TypeVar("_Result")
 Pending = Coroutine[Any, Any, _Result]
 
-# How long closing waits for queues to be emptied. Their receivers may never come.
-_FLUSH_SECONDS = 30.0
 # The first letter of a name on the wire keeps these apart.
 _MESSAGE, _CONTROL, _NAMED_QUEUE, _NUMBERED_QUEUE = "mcqn"
 
@@ -64,16 +63,29 @@ class PeerCalls:
         for name, handler in list(self._handlers.items()):
             self._links.on_control(name, handler)
 
-    async def close(self, *, timeout: float | None = None) -> None:
-        """Fails the pending calls, and gives the queues `timeout` seconds to be emptied."""
-        seconds = check_timeout(timeout, min(self.timeout, _FLUSH_SECONDS))
+    async def with_handle(self, pending: Pending[_Result], unreported: Unreported) -> _Result:
+        """Runs a call that its caller may never wait for."""
+        self._supervisor.unattended[task := asyncio.current_task()] = unreported
+        try:
+            return await pending
+        finally:
+            del self._supervisor.unattended[task]
+
+    def receivers(self) -> set[int]:
+        """The other ranks that have yet to take what was put, or sent with a handle."""
+        calls = filter(None, map(self._supervisor.calls.get, self._supervisor.unattended))
+        ranks = self._queues.receivers().union(*(call.ranks for call in calls if call.sends))
+        return ranks - {self._links.rank}
+
+    async def close(self) -> None:
+        """Fails the pending calls, and drops what the queues hold."""
         if self._closed is not None:
             await self._closed.wait()
             return
         self._closed = asyncio.Event()
         try:
             await self._supervisor.end_calls()
-            await self._queues.flush(self._links.rank, seconds)
+            self._queues.report_what_is_left()
         finally:
             self._store.close()
             while self._handlers:
@@ -98,6 +110,7 @@ class PeerCalls:
     ) -> Pending[None]:
         dst, name = self._rank(dst, "dst"), check_name(name)
         call = self._call(f"send{_quoted(name)} to rank {dst}", {dst}, timeout, _NOT_RECEIVING)
+        call.sends = True
         # A rank that waited for itself would wait for ever.
         queued = dst == self._links.rank
         source = Source(x, snapshot=queued)
@@ -137,6 +150,7 @@ class PeerCalls:
         dst, src, name = self._rank(dst, "dst"), self._rank(src, "src"), check_name(name)
         what = f"sendrecv{_quoted(name)} to rank {dst} and from rank {src}"
         call = self._call(what, {dst, src}, timeout, _NOT_EXCHANGING)
+        call.sends = True
         queued, target = dst == self._links.rank, Target(out)
         source = Source(x, snapshot=queued, apart_from=target.out)
         halves = ((dst, _MESSAGE + name), source, queued, (src, _MESSAGE + name), target)
@@ -147,6 +161,7 @@ class PeerCalls:
     ) -> Pending[None]:
         dst, queue = self._rank(dst, "dst"), check_label(queue, "queue")
         call = self._call(f"put on queue {queue!r} to rank {dst}", {dst}, timeout, _QUEUE_FULL)
+        call.sends = True
         source = Source(x, snapshot=True)
         return _run(call, [source], self._messages.send, (dst, _queue_name(queue)), source, True)
 
@@ -189,6 +204,7 @@ class PeerCalls:
         dst, name, data = self._rank(dst, "dst"), check_name(name), check_control_data(data)
         hint = "Has that rank a handler for this name?"
         call = self._call(f"send_control {name!r} to rank {dst}", {dst}, timeout, hint)
+        call.sends = True
         return _run(call, [], self._links.send_control, dst, _CONTROL + name, data)
 
     def on_control(self, name: str, handler: ControlHandler | None) -> None:
@@ -231,6 +247,9 @@ async def _run(
     try:
         with call:
             return await work(*arguments)
+    except (CollectiveTimeoutError, MismatchError) as error:
+        call.note_failure(error)
+        raise
     finally:
         for buffer in buffers:
             buffer.release()

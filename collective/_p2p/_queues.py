@@ -30,7 +30,6 @@ class Queues:
     def __init__(self, channels: Channels, supervisor: Supervisor) -> None:
         self._channels, self._supervisor = channels, supervisor
         self._backlogs: dict[Channel, _Backlog] = {}  # Never empty, so any one array is admitted.
-        self._pumps: dict[Channel, asyncio.Task[None]] = {}
         self._failures: dict[int, KungFuError] = {}
 
     async def put(self, channel: Channel, source: Source) -> None:
@@ -45,15 +44,14 @@ class Queues:
             raise KungFuError(f"an earlier put to rank {rank} failed: {failure}") from failure
         if backlog is None:
             backlog = self._backlogs[channel] = _Backlog()
-            self._pumps[channel] = self._supervisor.spawn(self._pump(channel, backlog))
+            self._supervisor.spawn(self._pump(channel, backlog))
         backlog.sources.append(source)
         backlog.nbytes += nbytes
 
-    async def flush(self, own_rank: int, timeout: float) -> None:
-        """Waits for the other ranks to take what was put. This one no longer can."""
-        pumps = [pump for (rank, _), pump in self._pumps.items() if rank != own_rank]
-        if pumps:
-            await asyncio.wait(pumps, timeout=timeout)
+    def receivers(self) -> set[int]:
+        return {rank for rank, _ in self._backlogs}
+
+    def report_what_is_left(self) -> None:
         for (rank, _), backlog in self._backlogs.items():
             _report_loss(backlog, rank, "the group closed before it took them")
 
@@ -68,7 +66,7 @@ class Queues:
             # Without the traceback, which would keep the arrays alive.
             self._failures[channel[0]] = type(error)(str(error))
         finally:
-            del self._backlogs[channel], self._pumps[channel]
+            del self._backlogs[channel]
             backlog.changed.set()
 
 

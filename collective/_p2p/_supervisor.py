@@ -10,6 +10,7 @@ from kungfu.collective._errors import (
     CollectiveTimeoutError,
     MismatchError,
     PeerLostError,
+    Unreported,
 )
 from kungfu.native import KungFuError, Note
 from kungfu.native._wording import name_ranks
@@ -27,6 +28,8 @@ class Supervisor:
     def __init__(self) -> None:
         self.why_unusable: str | None = "the group has not started"
         self.calls: dict[asyncio.Task[Any] | None, Call] = {}
+        # The tasks of calls that have a handle, and where their failures go.
+        self.unattended: dict[asyncio.Task[Any] | None, Unreported] = {}
         self.leavers: set[int] = set()
         self.recorder: Any = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -60,6 +63,7 @@ class Call:
 
     is_in_router = False
     needs_every_rank = True
+    sends = False
     _leaver_timer: asyncio.TimerHandle | None = None
     ended: asyncio.Future[None] | None = None
     _error: BaseException | None = None
@@ -84,7 +88,8 @@ class Call:
         task = asyncio.current_task()
         assert task is not None
         self._task, self._earlier_cancels = task, task.cancelling()
-        self._deadline = time.monotonic() + self._timeout
+        self._started = time.monotonic()
+        self._deadline = self._started + self._timeout
         self._supervisor.calls[task] = self
         if self._stall_warning and self._stall_warning < self._timeout:
             self._timer = task.get_loop().call_later(self._stall_warning, self._warn)
@@ -112,6 +117,12 @@ class Call:
             raise self._timeout_error(error.__cause__) from error.__cause__
         if error is not None:
             self._explained(error)
+
+    def note_failure(self, error: KungFuError) -> None:
+        """A receive that nobody waits for may time out, and a receiver may leave without asking."""
+        unreported = self._supervisor.unattended.get(self._task)
+        if unreported is not None and (self.sends or isinstance(error, MismatchError)):
+            unreported.note_failure(error, self._started)
 
     def time_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0.0)

@@ -11,7 +11,8 @@ class Program:
     def __init__(self, digest: int, description: bytes, label: str) -> None:
         self._memory: list[Any] = []
         self.native = self.new("kf_program *", {"digest": digest, "description": description})
-        self.native.label = ffi.string(journal_text(label, lib.KF_LABEL_BYTES))
+        text = journal_text(label, lib.KF_LABEL_BYTES)
+        self.native.label = text[0]
         self.peers: set[int] = set()  # to whom it needs lanes
         self.may_go_direct = False  # whether arrays in arenas can skip staging
         self.input_rows = self.output_rows = 1  # how a mirror should see the arrays

@@ -5,14 +5,13 @@ import atexit
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from kungfu.collective._errors import PeerLostError
+from kungfu.collective._errors import PeerLostError, Unreported
 from kungfu.collective._layout import Layout
-from kungfu.collective._membership import Board, Cause, Membership, explain
+from kungfu.collective._membership import Board, Cause, LastCalls, Membership, explain
 from kungfu.collective._programs import Compiler
 from kungfu.collective._running._lanes import Lanes
 from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
@@ -26,6 +25,8 @@ if TYPE_CHECKING:
 _LOSS_GRACE_SECONDS = 0.25
 # A closed lane does not say whose fault it is. The membership gets this long to say.
 _LANE_GRACE_SECONDS = 0.4
+# How often the loop looks at calls that nobody may be waiting for.
+_POLL_SECONDS = 0.05
 # Keys of unnamed calls count up from 1. The other two kinds have a high bit set.
 NAMED_KEY, CONTINUATION_KEY = 1 << 63, 1 << 62
 
@@ -76,12 +77,15 @@ class Engine:
         self.tasks: set[Task] = set()
         # Those that need a key of their own: by that of their name, or else by their id.
         self.keyed_tasks: dict[int, Task] = {}
-        self.dropped: deque[Task] = deque()
+        # Those that the loop finishes if nobody else does, oldest first.
+        self.unattended: dict[Task, None] = {}
+        self.unreported = Unreported()
         self.watched: set[Task] = set()
         self.shortcuts: dict[Hashable, Shortcut] = {}
         self.on_peer_lost: Callable[[Iterable[int]], None] | None = None
         self.has_failed = False
         self.is_forked = False
+        self._is_polling = False
         self._own_causes: list[tuple[float, Cause]] = []
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._process = os.getpid()
@@ -116,7 +120,22 @@ class Engine:
         )
         self.lanes.need(hop.peer for hop in self.layout.hops())
         self.loop.add_reader(self._notifier, self._notified)
-        self.membership.has_call = self._has_call
+        self.membership.has_call = lambda key: _includes(self.calls_made(), key)
+        self.membership.on_leaving = self._poll_soon
+
+    @property
+    def is_broken(self) -> bool:
+        return self.has_failed or any(cause.kind != "left" for _, cause in self.membership.history)
+
+    def calls_made(self) -> LastCalls:
+        names = list(self.keyed_tasks)  # First, since a name goes once its call has finished.
+        finished, unnamed = lib.kf_engine_finished(self.native), lib.kf_engine_unnamed(self.native)
+        return LastCalls(finished, unnamed, names)
+
+    def finish_unattended(self, task: "Task") -> None:
+        """For any thread, and finalizers. A timer costs a call that is waited for the least."""
+        self.unattended[task] = None
+        self._poll_soon()
 
     def stop_because_of(self, cause: Cause) -> None:
         if cause.kind != "lost":
@@ -183,10 +202,31 @@ class Engine:
     def _cut(self, peer: int, error: TransportError) -> None:
         self._blame_unless_stopped(peer, f"rank {self.layout.rank} cannot reach it: {error}")
 
-    def _has_call(self, key: int) -> bool:
-        if key & NAMED_KEY:
-            return key in self.keyed_tasks
-        return bool(key & CONTINUATION_KEY or key <= lib.kf_engine_unnamed(self.native))
+    def _poll_soon(self) -> None:
+        if not self._is_polling and not self.is_forked:
+            self._is_polling = True
+            self.call_on_loop(self.loop.call_later, _POLL_SECONDS, self._poll)
+
+    def _poll(self) -> None:
+        self._is_polling = False
+        for task in list(self.unattended):
+            task.finish_if_ended()
+        if self not in _open_engines:
+            return
+        self._stop_if_deadlocked()
+        if self.unattended or self.membership.leaving:
+            self._poll_soon()
+
+    def _stop_if_deadlocked(self) -> None:
+        """A rank that waits to leave must not be waited for in a call that it will never make."""
+        finished = lib.kf_engine_finished(self.native)
+        gone = {cause.rank for _, cause in self.membership.history}
+        for rank, (_, calls) in self.membership.leaving.items():
+            if rank != self.layout.rank and rank not in gone and calls.finished <= finished:
+                keys = filter(None, (task.unagreed_key for task in tuple(self.tasks)))
+                if not all(_includes(calls, key) for key in keys):
+                    text = "is leaving, and has not made every call that others have."
+                    return self.give_up(Cause("failed", rank, text=text))
 
     def _stop_once_still(self, progress_before: int | None) -> None:
         progress = lib.kf_engine_progress(self.native)
@@ -222,6 +262,15 @@ class Engine:
         if fault.kind > lib.KF_LANE_FAULT and not self._own_causes:
             if fault.kind == lib.KF_DEVICE_FAULT:
                 text = f"could not copy a GPU array: {cuda_error_text(-fault.code)}"
+            elif fault.kind == lib.KF_PROTOCOL_FAULT:
+                sender = "another rank" if fault.peer < 0 else f"rank {fault.peer}"
+                text = f"got a garbled message from {sender}. Check the hosts' memory and network."
             else:
                 text = f"could not go on: {os.strerror(fault.code)}."
             self.give_up(Cause("failed", self.layout.rank, text=text))
+
+
+def _includes(calls: LastCalls, key: int) -> bool:
+    if key & NAMED_KEY:
+        return key in calls.open_names
+    return bool(key & CONTINUATION_KEY or key <= calls.unnamed)

@@ -52,7 +52,8 @@ class Task:
     _patience: Patience | None = None
     _waker: asyncio.Event | None = None
     _abandoned_because: str | None = None
-    _is_over = False
+    has_handle = False
+    _is_over = _is_collected = _is_dropped = False
     _result: Any = None
     _error: BaseException | None = None
 
@@ -63,7 +64,7 @@ class Task:
         self._engine, self._compiler, self._operation = engine, engine.compiler, operation
         self.first = first = next(operation)
         self._timeout = check_timeout(first.timeout, engine.timeout)
-        self._started = monotonic()
+        self.started = monotonic()
         self._lock = threading.RLock()
 
     def start(self, *, background: bool) -> None:
@@ -71,8 +72,6 @@ class Task:
         engine, first = self._engine, self.first
         for fence in tuple(fences):
             fence()
-        if engine.dropped:
-            _sweep(engine)
         name_key = 0
         if first.name is not None:
             name_key, self._name_text = _key_and_text_of(check_name(first.name))
@@ -102,7 +101,7 @@ class Task:
     def wait(self, timeout: float | None = None) -> Any:
         """`timeout` brings the deadline forward."""
         if timeout is not None:
-            limit = monotonic() - self._started + check_timeout(timeout, 0)
+            limit = monotonic() - self.started + check_timeout(timeout, 0)
             self._timeout = min(self._timeout, limit)
         while not self.drive(min(_WAIT_SECONDS, self._timeout)):
             pass
@@ -175,8 +174,26 @@ class Task:
 
     def drop(self) -> None:
         """Nobody will collect the result. Safe inside a finalizer."""
-        if self._call is not None and not self._is_over:
-            self._engine.dropped.append(self)
+        if self._call is not None and not self._is_collected:
+            self._is_dropped = True
+            self._engine.finish_unattended(self)
+
+    def finish_if_ended(self) -> None:
+        """Writes what remains to be written to the outputs, and lets go of them."""
+        if not self.is_running and self.poll():
+            self._engine.unattended.pop(self, None)
+            if self._is_dropped and isinstance(self._error, MismatchError):
+                logging.getLogger("kungfu").warning(
+                    "A call that nobody waited for failed: %s", self._error
+                )
+
+    def await_end(self) -> None:
+        """As `wait`, but leaves the result or error for the task's owner."""
+        try:
+            while not self.drive(_WAIT_SECONDS):
+                pass
+        finally:
+            self.keep_going()
 
     def notice_end(self) -> None:
         """On the loop, when a watched call may have ended."""
@@ -199,6 +216,14 @@ class Task:
                 return False
             return bool(lib.kf_call_state(call.native) == _PENDING or not call.request.is_last)
 
+    @property
+    def unagreed_key(self) -> int | None:
+        """The key of its call, while some rank has not made that."""
+        with self._lock:
+            if (call := self._call) is None or lib.kf_call_state(call.native) != _PENDING:
+                return None
+            return None if lib.kf_call_is_agreed(call.native) else int(call.native.key)
+
     def _label(self) -> str:
         call, name = self.first.signature.call, self.first.name
         return call if name is None else f'{call} "{printable(name)}"'
@@ -206,7 +231,8 @@ class Task:
     def _reserve(self, key: int) -> None:
         engine = self._engine
         if key in engine.keyed_tasks or len(engine.keyed_tasks) >= lib.KF_MAX_KEYED_CALLS:
-            _sweep(engine, len(engine.dropped))
+            for task in list(engine.unattended):
+                task.finish_if_ended()
         if len(engine.keyed_tasks) >= lib.KF_MAX_KEYED_CALLS:
             raise ValueError(
                 f"{lib.KF_MAX_KEYED_CALLS} named calls are already in flight, which is the limit. "
@@ -240,7 +266,7 @@ class Task:
     def _be_patient(self, call: Call) -> float:
         with self._lock:
             if self._patience is None:
-                self._patience = Patience(self._engine, self._started)
+                self._patience = Patience(self._engine, self.started)
             return self._patience.check(call, self._label(), self._timeout)
 
     def _proceed(self, call: Call, *, background: bool) -> None:
@@ -278,6 +304,11 @@ class Task:
                 self._result = stop.value
         elif state == lib.KF_STOPPED:
             self._error = self._engine.error_for(self._label())
+        elif state == lib.KF_UNORDERED:
+            self._error = ValueError(
+                f"{self._label()} was called while another thread is inside an unnamed call, so "
+                "ranks could pair the wrong ones. Give each thread's calls a name=, or a group."
+            )
         else:
             sides = {native.ranks[side]: ffi.string(native.descriptions[side]) for side in (0, 1)}
             self._error = mismatch_error(self._label(), sides)
@@ -285,31 +316,21 @@ class Task:
 
     def _retire(self) -> None:
         engine = self._engine
+        if self._error is not None and self.has_handle and not self._is_over:
+            engine.unreported.note_failure(self._error, self.started)
         self._is_over = True
+        engine.unattended.pop(self, None)
         engine.tasks.discard(self)
         engine.watched.discard(self)
         if self._key is not None and engine.keyed_tasks.get(self._key) is self:
             del engine.keyed_tasks[self._key]
 
     def _outcome(self) -> Any:
+        self._is_collected = True
         if self._error is not None:
+            self._engine.unreported.note_raised()
             raise self._error
         return self._result
-
-
-def _sweep(engine: Engine, most: int = 2) -> None:
-    """Retires dropped tasks that have ended. Each new task looks at more than it can add."""
-    for _ in range(most):
-        try:
-            task = engine.dropped.popleft()
-        except IndexError:
-            return
-        if task.is_running or not task.poll():
-            engine.dropped.append(task)
-        elif isinstance(task._error, MismatchError):
-            logging.getLogger("kungfu").warning(
-                "A call that nobody waited for failed: %s", task._error
-            )
 
 
 def run_blocking(engine: Engine, operation: Operation[Any]) -> Any:

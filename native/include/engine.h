@@ -38,7 +38,8 @@ typedef struct {
     kf_recorder *recorder; /* or NULL */
 } kf_setup;
 
-enum kf_state { KF_DONE, KF_MISMATCHED, KF_STOPPED, KF_PENDING };
+/* KF_UNORDERED refuses an unnamed call made while another thread is inside a blocking one. */
+enum kf_state { KF_DONE, KF_MISMATCHED, KF_STOPPED, KF_PENDING, KF_UNORDERED };
 
 typedef struct {
     const kf_program *program;
@@ -46,14 +47,16 @@ typedef struct {
     kf_mirror *mirror;
     int64_t shared_input, shared_output; /* offsets in this rank's arena, or -1 */
     uint64_t key;
-    const char *name; /* for the journal: KF_NAME_BYTES, or NULL */
+    const kf_text *name; /* for the journal, or NULL */
     /* Set by the engine, and valid once the call has ended. */
     uint64_t order;
     int ranks[2]; /* two ranks that disagree, and what they passed */
     char (*descriptions)[KF_DESCRIPTION_BYTES];
 } kf_call;
 
-enum kf_fault_kind { KF_NO_FAULT, KF_LANE_FAULT, KF_SYSTEM_FAULT, KF_DEVICE_FAULT };
+enum kf_fault_kind {
+    KF_NO_FAULT, KF_LANE_FAULT, KF_SYSTEM_FAULT, KF_DEVICE_FAULT, KF_PROTOCOL_FAULT
+};
 
 typedef struct {
     int kind, peer, code;

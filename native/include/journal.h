@@ -1,15 +1,24 @@
 /* Writes a rank's calls to shared memory, where others can read them while it is frozen or dead.
  *
- * `native/_journal_file.py` reads these structs. A recorder has one writer at a time. */
+ * `native/_journal_file.py` reads these structs. A recorder has one writer at a time.
+ *
+ * Readers take no lock and cannot issue fences, so each entry has a checksum of its fields. One
+ * that mixes two calls fails it, in whatever order the processor made the stores visible. */
 #pragma once
 #include <stdint.h>
 
 #define KF_LABEL_BYTES 64
 #define KF_NAME_BYTES 96
 
-/* Times are on CLOCK_MONOTONIC. Text ends at its first zero byte. */
+/* Text ends at its first zero byte. Its CRC-32 is worked out once, not for each call. */
 typedef struct {
-    uint64_t begun_ns, agreed_ns, ended_ns;
+    uint64_t crc;
+    char bytes[KF_NAME_BYTES];
+} kf_text;
+
+/* Times are on CLOCK_MONOTONIC. */
+typedef struct {
+    uint64_t checksum, begun_ns, agreed_ns, ended_ns;
     int32_t rank, state;
     char label[KF_LABEL_BYTES], name[KF_NAME_BYTES];
 } kf_entry;
@@ -20,12 +29,12 @@ typedef struct {
     uint64_t begun, open, busy_ns, waited_ns, bytes;
     int32_t rank, is_collective;
     char group[72];
-    kf_entry oldest; /* of the open calls */
+    kf_entry oldest; /* of the open calls: only when it began, its label and its name */
 } kf_track;
 
-/* An open call. `label` and `name` have their full sizes, and `name` may be NULL. */
+/* An open call. `name` may be NULL. */
 typedef struct kf_note {
-    const char *label, *name;
+    const kf_text *label, *name;
     uint64_t begun_ns, agreed_ns, bytes;
     struct kf_note *older, *newer;
 } kf_note;

@@ -83,6 +83,6 @@ typedef struct {
     int stage_count;
     int may_run_in_place;
     uint64_t input_bytes, output_bytes, carry_bytes;
-    char label[KF_LABEL_BYTES]; /* for the journal */
+    kf_text label; /* for the journal */
     char description[KF_DESCRIPTION_BYTES];
 } kf_program;

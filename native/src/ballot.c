@@ -15,10 +15,10 @@ uint32_t ride_write(void *payload, const kf_ride *ride, const void *input) {
     return (uint32_t)(ride->count * size);
 }
 
-void ballot_copy_without_payload(ballot *into, const ballot *from) {
-    *into = *from;
+void ballot_copy_without_payload(ballot *into, const ballot_view *from) {
+    *into = from->header;
     into->payload_bytes = 0;
-    memcpy(ballot_entries(into), ballot_entries(from), from->entry_count * sizeof(ballot_entry));
+    memcpy(ballot_entries(into), view_entries(from), into->entry_count * sizeof(ballot_entry));
 }
 
 void ballot_resize_payload(ballot *b, uint32_t payload_bytes) {
@@ -34,11 +34,11 @@ static ballot_entry merge_entries(ballot_entry first, ballot_entry second) {
     return first;
 }
 
-void ballot_intersect(ballot *into, const ballot *other, int other_first) {
+void ballot_intersect(ballot *into, const ballot_view *other, int other_first) {
     ballot_entry *ours = ballot_entries(into);
-    const ballot_entry *theirs = ballot_entries(other);
+    const ballot_entry *theirs = view_entries(other);
     uint32_t kept = 0;
-    for (uint32_t i = 0, j = 0; i < into->entry_count && j < other->entry_count;) {
+    for (uint32_t i = 0, j = 0; i < into->entry_count && j < other->header.entry_count;) {
         if (ours[i].key < theirs[j].key) {
             i++;
         } else if (ours[i].key > theirs[j].key) {
@@ -53,7 +53,7 @@ void ballot_intersect(ballot *into, const ballot *other, int other_first) {
 }
 
 void ballot_merge(ballot *into, const ballot *other, int other_first, const kf_ride *ride) {
-    ballot_intersect(into, other, other_first);
+    ballot_intersect(into, &(ballot_view){*other, ballot_payload(other)}, other_first);
     if (!ballots_ride_together(into, other)) {
         into->ride_key = 0;
         ballot_resize_payload(into, 0);

@@ -24,14 +24,30 @@ typedef struct {
 
 #define MAX_BALLOT_BYTES (sizeof(ballot) + KF_RIDE_BYTES + MAX_ENTRIES * sizeof(ballot_entry))
 
+static inline uint32_t padded(uint32_t bytes) { return (bytes + 7u) & ~7u; }
+
 static inline char *ballot_payload(const ballot *b) { return (char *)(b + 1); }
 
 static inline ballot_entry *ballot_entries(const ballot *b) {
-    return (ballot_entry *)(ballot_payload(b) + ((b->payload_bytes + 7u) & ~7u));
+    return (ballot_entry *)(ballot_payload(b) + padded(b->payload_bytes));
 }
 
 static inline uint64_t ballot_bytes(const ballot *b) {
     return (uint64_t)((char *)(ballot_entries(b) + b->entry_count) - (char *)b);
+}
+
+/* Others can write to the board at any time, so a header is copied before it is checked or used. */
+typedef struct {
+    ballot header;
+    const char *payload;
+} ballot_view;
+
+static inline ballot_view view_ballot(const ballot *b) {
+    return (ballot_view){*(const volatile ballot *)b, ballot_payload(b)};
+}
+
+static inline const ballot_entry *view_entries(const ballot_view *view) {
+    return (const ballot_entry *)(view->payload + padded(view->header.payload_bytes));
 }
 
 static inline int ballot_fits(const ballot *b) {
@@ -45,13 +61,13 @@ static inline int ballots_ride_together(const ballot *a, const ballot *b) {
 /* Writes the ride's frame for this rank, and returns its size: 0 if the rank gives nothing. */
 uint32_t ride_write(void *payload, const kf_ride *ride, const void *input);
 
-void ballot_copy_without_payload(ballot *into, const ballot *from);
+void ballot_copy_without_payload(ballot *into, const ballot_view *from);
 
 /* Moves the entries to make room for a payload of another size. */
 void ballot_resize_payload(ballot *b, uint32_t payload_bytes);
 
 /* Keeps in `into` the entries that `other` has too. The earlier of the two decides their order. */
-void ballot_intersect(ballot *into, const ballot *other, int other_first);
+void ballot_intersect(ballot *into, const ballot_view *other, int other_first);
 
 /* Intersects, and combines payloads of the ride's partial type, or drops them if they differ. */
 void ballot_merge(ballot *into, const ballot *other, int other_first, const kf_ride *ride);

@@ -41,7 +41,7 @@ static slot *slot_of(kf_engine *e, int member, uint64_t step) {
 }
 
 static int has_published(kf_engine *e, int member, uint64_t step) {
-    return atomic_load(&slot_of(e, member, step)->step) >= step;
+    return atomic_load(&slot_of(e, member, step)->step) == step;
 }
 
 char *board_next_slot(kf_engine *e) { return slot_of(e, e->setup.member, e->board_step + 1)->data; }

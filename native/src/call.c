@@ -13,8 +13,10 @@ kf_call *kf_call_new(const kf_program *program, void *input, void *output) {
 }
 
 void kf_call_free(kf_call *public) {
-    free(((call *)public)->private_copy);
-    free(public->descriptions);
+    if (((call *)public)->private_copy || public->descriptions) { /* seldom */
+        free(((call *)public)->private_copy);
+        free(public->descriptions);
+    }
     free(public);
 }
 
@@ -40,6 +42,9 @@ static int move_to_private_copy(call *c) {
 
 int kf_detach(kf_engine *e, kf_call *public) {
     call *c = (call *)public;
+    pthread_mutex_lock(&e->lock);
+    if (e->blocking == c) e->blocking = NULL;
+    pthread_mutex_unlock(&e->lock);
     claim_role(e);
     int detached = state_of(c) != KF_PENDING || c->private_copy || move_to_private_copy(c);
     release_role(e);

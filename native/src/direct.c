@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include "state.h"
 
@@ -15,6 +16,11 @@ typedef struct {
 static int map_arena(kf_engine *e, int member, uint64_t bytes) {
     arena_view *view = &e->arenas[member];
     if (view->bytes >= bytes) return 1;
+    struct stat file;
+    if (fstat(e->setup.arenas[member], &file) || (uint64_t)file.st_size < bytes) {
+        report_garbled(e, -1);
+        return 0;
+    }
     void *base = view->base ? mremap((void *)view->base, view->bytes, bytes, MREMAP_MAYMOVE)
                             : mmap(NULL, bytes, PROT_READ, MAP_SHARED, e->setup.arenas[member], 0);
     if (base == MAP_FAILED) {
@@ -35,17 +41,27 @@ static void tell_whereabouts(kf_engine *e, const kf_stage *stage, const kf_call 
     };
 }
 
-static int find_arrays(kf_engine *e, stage_arrays own) {
+static int lies_before(uint64_t end, uint64_t start, uint64_t bytes) {
+    return start <= end && bytes <= end - start;
+}
+
+/* `bytes` is what remains of each array from the start of the stage. */
+static int find_arrays(kf_engine *e, stage_arrays own, uint64_t bytes) {
     exchange_state *s = &e->exchange;
     for (int member = 0; member < e->setup.members; member++) {
         if (member == e->setup.member) {
             s->inputs[member] = own.input;
             continue;
         }
-        const whereabouts *where = (const whereabouts *)board_slot(e, member);
-        if (!map_arena(e, member, where->end)) return 0;
-        s->inputs[member] = e->arenas[member].base + where->input;
-        s->outputs[member] = e->arenas[member].base + where->output;
+        whereabouts where = *(const volatile whereabouts *)board_slot(e, member);
+        if (!lies_before(where.end, where.input, bytes) ||
+            !lies_before(where.end, where.output, bytes)) {
+            report_garbled(e, -1);
+            return 0;
+        }
+        if (!map_arena(e, member, where.end)) return 0;
+        s->inputs[member] = e->arenas[member].base + where.input;
+        s->outputs[member] = e->arenas[member].base + where.output;
     }
     return 1;
 }
@@ -88,7 +104,8 @@ outcome direct_advance(kf_engine *e, const kf_stage *stage, stage_arrays arrays,
         return FINISHED;
     }
     if (s->step) take(e, stage, arrays.output, s->step - 1);
-    else if (!find_arrays(e, arrays)) return BLOCKED;
+    else if (!find_arrays(e, arrays, c->public.program->input_bytes - stage->input_offset_bytes))
+        return BLOCKED;
     combine(e, stage, arrays.output, s->step++);
     board_publish(e);
     return MOVED;

@@ -18,6 +18,7 @@ void end_call(kf_engine *e, call *c, int state) {
     pthread_mutex_lock(&e->lock);
     int watched = c->watched, awaited = c->awaited, orphaned = c->orphaned;
     e->open_calls--;
+    if (e->blocking == c) e->blocking = NULL;
     if (e->setup.recorder) kf_note_end(e->setup.recorder, &c->note, state);
     atomic_store_explicit(&c->state, state, memory_order_release);
     pthread_mutex_unlock(&e->lock);
@@ -129,18 +130,26 @@ void release_role(kf_engine *e) {
 }
 
 /* Called with the lock held. */
-static void enqueue(kf_engine *e, call *c, uint64_t key) {
+static void enqueue(kf_engine *e, call *c, uint64_t key, int background) {
     c->submitted = 1;
     if (e->closing) {
         atomic_store(&c->state, KF_STOPPED);
         return;
     }
     c->unnamed = !key;
-    if (!key) atomic_store_explicit(&e->unnamed, key = e->unnamed + 1, memory_order_relaxed);
+    if (!key) {
+        pthread_t thread = pthread_self();
+        if (e->blocking && !pthread_equal(thread, e->blocked_thread)) {
+            atomic_store(&c->state, KF_UNORDERED);
+            return;
+        }
+        if (!background) e->blocking = c, e->blocked_thread = thread;
+        atomic_store_explicit(&e->unnamed, key = e->unnamed + 1, memory_order_relaxed);
+    }
     c->public.key = key;
     e->open_calls++;
     if (e->setup.recorder) {
-        c->note.label = c->public.program->label;
+        c->note.label = &c->public.program->label;
         c->note.name = c->public.name;
         c->note.bytes = c->public.program->input_bytes;
         kf_note_begin(e->setup.recorder, &c->note);
@@ -156,7 +165,7 @@ static void enqueue(kf_engine *e, call *c, uint64_t key) {
 
 void kf_submit(kf_engine *e, kf_call *public, uint64_t key, int background) {
     pthread_mutex_lock(&e->lock);
-    enqueue(e, (call *)public, key);
+    enqueue(e, (call *)public, key, background);
     unlock_and_delegate(e, background ? 0 : UINT64_MAX);
 }
 
@@ -190,7 +199,7 @@ int kf_wait(kf_engine *e, kf_call *public, double seconds) {
 
 int submit_and_wait(kf_engine *e, kf_call *public, double seconds) {
     pthread_mutex_lock(&e->lock);
-    enqueue(e, (call *)public, 0);
+    enqueue(e, (call *)public, 0, 0);
     return wait_for_call(e, (call *)public, (uint64_t)(seconds * 1e9));
 }
 

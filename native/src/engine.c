@@ -116,6 +116,11 @@ void report_fault(kf_engine *e, int kind, int peer, int code) {
     signal_eventfd(e->setup.notifier);
 }
 
+outcome report_garbled(kf_engine *e, int peer) {
+    report_fault(e, KF_PROTOCOL_FAULT, peer, 0);
+    return BLOCKED;
+}
+
 kf_fault kf_engine_fault(kf_engine *e) {
     pthread_mutex_lock(&e->lock);
     kf_fault fault = e->fault;

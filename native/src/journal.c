@@ -9,11 +9,19 @@ static uint64_t read_clock(const kf_recorder *r) {
     return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
 }
 
-static void describe(kf_entry *entry, const kf_note *note) {
+static uint64_t mix(uint64_t checksum, uint64_t word) { return checksum * 0x2545F491 + word; }
+
+static inline void describe(kf_entry *entry, const kf_note *note) {
+    uint64_t crcs = note->label->crc;
+    memcpy(entry->label, note->label->bytes, KF_LABEL_BYTES);
+    if (note->name) {
+        memcpy(entry->name, note->name->bytes, KF_NAME_BYTES);
+        crcs |= note->name->crc << 32;
+    } else {
+        entry->name[0] = 0;
+    }
     entry->begun_ns = note->begun_ns;
-    memcpy(entry->label, note->label, KF_LABEL_BYTES);
-    if (note->name) memcpy(entry->name, note->name, KF_NAME_BYTES);
-    else entry->name[0] = 0;
+    entry->checksum = mix(crcs, note->begun_ns);
 }
 
 void kf_note_begin(kf_recorder *r, kf_note *note) {
@@ -35,16 +43,19 @@ void note_agreement(const kf_recorder *r, kf_note *note) {
 void kf_note_end(kf_recorder *r, kf_note *note, int state) {
     kf_track *track = r->track;
     kf_entry *entry = &r->ring[track->ended & r->ring_mask];
+    uint64_t now = read_clock(r);
     describe(entry, note);
     entry->agreed_ns = note->agreed_ns;
-    entry->ended_ns = read_clock(r);
+    entry->ended_ns = now;
     entry->rank = track->rank;
     entry->state = state;
+    uint64_t timed = mix(mix(entry->checksum, entry->agreed_ns), now);
+    entry->checksum = mix(mix(mix(timed, (uint32_t)entry->rank), (uint32_t)state), track->ended);
     /* A reader takes only the entries that `ended` counts. */
     atomic_thread_fence(memory_order_release);
     track->ended++;
     track->open--;
-    track->busy_ns += entry->ended_ns - note->begun_ns;
+    track->busy_ns += now - note->begun_ns;
     track->waited_ns += note->agreed_ns - note->begun_ns;
     track->bytes += note->bytes;
     *(note->older ? &note->older->newer : &r->oldest) = note->newer;

@@ -124,25 +124,32 @@ static const ballot *member_ballot(kf_engine *e, int member) {
 }
 
 /* Our own is best read from the input: the slot's cache lines are on their way to other cores. */
-static const void *payload_of(kf_engine *e, int member) {
+static const void *payload_of(kf_engine *e, int member, const ballot_view *b) {
     const round_state *r = &e->round;
     int is_input = member == e->setup.member && r->ride->give.count == r->ride->count;
-    return is_input ? r->rider->public.input : ballot_payload(member_ballot(e, member));
+    return is_input ? r->rider->public.input : b->payload;
 }
 
-/* Merges the host's entries into `ours`. Returns how many payloads it put in `e->operands`. */
+/* Merges the host's entries into `ours`. Returns how many payloads it put in `e->operands`, or -1
+ * for a garbled ballot. */
 static int merge_members(kf_engine *e) {
     round_state *r = &e->round;
     int payloads = 0;
-    ballot_copy_without_payload(r->ours, member_ballot(e, 0));
     for (int member = 0; member < e->setup.members; member++) {
-        const ballot *b = member_ballot(e, member);
-        if (member) ballot_intersect(r->ours, b, 0);
-        if (!r->ride || !ballots_ride_together(r->ours, b)) r->ours->ride_key = 0;
-        else if (b->payload_bytes)
-            e->operands[payloads++] = (kf_operand){payload_of(e, member), r->ride->type};
+        ballot_view b = view_ballot(member_ballot(e, member));
+        if (!ballot_fits(&b.header)) return -1;
+        if (member) ballot_intersect(r->ours, &b, 0);
+        else ballot_copy_without_payload(r->ours, &b);
+        if (!r->ride || !ballots_ride_together(r->ours, &b.header)) r->ours->ride_key = 0;
+        else if (b.header.payload_bytes)
+            e->operands[payloads++] = (kf_operand){payload_of(e, member, &b), r->ride->type};
     }
     return r->ours->ride_key ? payloads : 0;
+}
+
+/* The size of a payload that travels between hosts. */
+static uint32_t partial_bytes(const kf_ride *ride) {
+    return (uint32_t)(ride->count * kf_type_size(kf_partial_type(ride->type)));
 }
 
 static void adopt_theirs(round_state *r) {
@@ -168,14 +175,16 @@ static outcome gather(kf_engine *e) {
         return MOVED;
     }
     int payloads = merge_members(e);
+    if (payloads < 0) return report_garbled(e, -1);
     if (!spans_hosts(e)) {
         if (payloads) deliver(e, payloads);
+        else if (r->ours->ride_key) return report_garbled(e, -1);
         if (payloads == 2 && e->setup.members == 2) board_turn_cells(e);
         return FINISHED;
     }
     if (payloads) {
         int type = kf_partial_type(r->ride->type);
-        ballot_resize_payload(r->ours, (uint32_t)(r->ride->count * kf_type_size(type)));
+        ballot_resize_payload(r->ours, partial_bytes(r->ride));
         kf_reduce(ballot_payload(r->ours), type, e->operands, payloads, r->ride->count, r->ride->op,
                   1);
     }
@@ -183,11 +192,12 @@ static outcome gather(kf_engine *e) {
     return MOVED;
 }
 
-static outcome conclude(kf_engine *e, const ballot *result) {
-    if (result->ride_key) {
-        e->operands[0] = (kf_operand){ballot_payload(result), kf_partial_type(e->round.ride->type)};
-        deliver(e, 1);
-    }
+static outcome conclude(kf_engine *e, const ballot *result, const char *payload) {
+    const kf_ride *ride = e->round.ride;
+    if (!result->ride_key) return FINISHED;
+    if (!ride || result->payload_bytes != partial_bytes(ride)) return report_garbled(e, -1);
+    e->operands[0] = (kf_operand){payload, kf_partial_type(ride->type)};
+    deliver(e, 1);
     return FINISHED;
 }
 
@@ -207,10 +217,7 @@ static outcome receive_ballot(kf_engine *e, const kf_hop *hop) {
     if (hop->receive == KF_RECEIVE_NOTHING) return FINISHED;
     for (outcome result = BLOCKED;; result = MOVED) {
         int has_header = r->received >= sizeof(ballot);
-        if (has_header && !ballot_fits(r->theirs)) {
-            report_fault(e, KF_SYSTEM_FAULT, hop->peer, EPROTO);
-            return BLOCKED;
-        }
+        if (has_header && !ballot_fits(r->theirs)) return report_garbled(e, hop->peer);
         uint64_t total = has_header ? ballot_bytes(r->theirs) : sizeof(ballot);
         if (r->received == total) return FINISHED;
         uint64_t moved =
@@ -229,11 +236,14 @@ static outcome hop(kf_engine *e) {
     if (hop->receive == KF_ADOPT) {
         adopt_theirs(r);
     } else if (hop->receive == KF_MERGE_BEFORE || hop->receive == KF_MERGE_AFTER) {
+        uint32_t bytes = r->theirs->payload_bytes;
+        if (bytes && ballots_ride_together(r->ours, r->theirs) && bytes != partial_bytes(r->ride))
+            return report_garbled(e, hop->peer);
         ballot_merge(r->ours, r->theirs, hop->receive == KF_MERGE_BEFORE, r->ride);
     }
     r->sent = r->received = 0;
     if (++r->hop < e->setup.hop_count) return MOVED;
-    if (!has_board(e)) return conclude(e, r->ours);
+    if (!has_board(e)) return conclude(e, r->ours, ballot_payload(r->ours));
     memcpy(board_next_slot(e), r->ours, ballot_bytes(r->ours));
     board_publish(e);
     r->phase = SPREADING;
@@ -242,9 +252,10 @@ static outcome hop(kf_engine *e) {
 
 static outcome spread(kf_engine *e) {
     if (!board_all_published(e)) return BLOCKED;
-    const ballot *result = member_ballot(e, 0);
-    ballot_copy_without_payload(e->round.ours, result);
-    return conclude(e, result);
+    ballot_view result = view_ballot(member_ballot(e, 0));
+    if (!ballot_fits(&result.header)) return report_garbled(e, -1);
+    ballot_copy_without_payload(e->round.ours, &result);
+    return conclude(e, &result.header, result.payload);
 }
 
 outcome round_advance(kf_engine *e) {

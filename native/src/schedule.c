@@ -27,7 +27,18 @@ static int by_position(const void *a, const void *b) {
     return (int)(*(call *const *)a)->position - (int)(*(call *const *)b)->position;
 }
 
-static void accept_agreement(kf_engine *e) {
+static int is_rank(kf_engine *e, int rank) { return (unsigned)rank < (unsigned)e->setup.size; }
+
+/* Whether merging our entry for the call with others could have given this one. */
+static int is_possible(kf_engine *e, const call *c, const ballot_entry *entry) {
+    if (entry->position >= MAX_ENTRIES) return 0;
+    if (entry->dissenter != -1)
+        return is_rank(e, entry->rank) && is_rank(e, entry->dissenter) &&
+               entry->rank != entry->dissenter;
+    return entry->digest == c->public.program->digest && (!entry->shared || is_shared(c));
+}
+
+static outcome accept_agreement(kf_engine *e) {
     const ballot *result = e->round.ours;
     const ballot_entry *entries = ballot_entries(result);
     uint32_t count = 0;
@@ -35,6 +46,7 @@ static void accept_agreement(kf_engine *e) {
         call *c = e->listed[i];
         const ballot_entry *entry = &entries[count];
         if (c->public.key != entry->key) continue;
+        if (!is_possible(e, c, entry)) break;
         c->phase = entry->dissenter >= 0            ? DISPUTED
                    : entry->key == result->ride_key ? COMPUTED
                                                     : AGREED;
@@ -46,7 +58,10 @@ static void accept_agreement(kf_engine *e) {
         note_agreement(e->setup.recorder, &c->note);
         e->listed[count++] = c;
     }
-    if (!count) return;
+    /* A payload that came through has been written to the rider's output. */
+    if (count < result->entry_count || (result->ride_key && e->round.rider->phase != COMPUTED))
+        return report_garbled(e, -1);
+    if (!count) return MOVED;
     call_queue waiting = {0};
     for (call *c; (c = queue_pop(&e->proposed));)
         if (c->phase == PROPOSED) queue_push(&waiting, c);
@@ -54,6 +69,7 @@ static void accept_agreement(kf_engine *e) {
     e->has_news |= e->has_unlisted;
     if (count > 1) qsort(e->listed, count, sizeof *e->listed, by_position);
     for (uint32_t i = 0; i < count; i++) queue_push(&e->agreed, e->listed[i]);
+    return MOVED;
 }
 
 static outcome finish(kf_engine *e, int state) {
@@ -68,9 +84,10 @@ static outcome advance_round(kf_engine *e) {
     outcome result = round_advance(e);
     if (result != FINISHED) return result;
     call *c = e->agreed.head;
-    if (!c) accept_agreement(e);
-    else if (c->phase == DISPUTED) return finish(e, KF_MISMATCHED);
-    else c->phase = COMPUTED;
+    if (!c) return accept_agreement(e);
+    if (e->round.ours->ride_key != c->public.key) return report_garbled(e, -1);
+    if (c->phase == DISPUTED) return finish(e, KF_MISMATCHED);
+    c->phase = COMPUTED;
     return MOVED;
 }
 

@@ -137,6 +137,8 @@ struct kf_engine {
     pthread_cond_t call_ended, role_free, work_waiting;
     call_queue inbox;
     uint64_t open_calls;
+    call *blocking; /* the unnamed call that `blocked_thread` is inside, or NULL */
+    pthread_t blocked_thread;
     enum { NOBODY, CALLER, WORKER } driving;
     int closing, has_worker, standing_by;
     uint64_t stand_by_until;
@@ -220,6 +222,7 @@ void ask_for_short_time_slices(void);
 
 /* engine.c */
 void report_fault(kf_engine *e, int kind, int peer, int code);
+outcome report_garbled(kf_engine *e, int peer); /* -1 if the sender is not known */
 int reserve(kf_engine *e, growing *memory, uint64_t bytes);
 
 /* copying.c */

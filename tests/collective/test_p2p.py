@@ -44,7 +44,7 @@ async def group_on(routers, prefix="world"):
     try:
         yield group
     finally:
-        await asyncio.gather(*(calls.close(timeout=0) for calls in group))
+        await asyncio.gather(*(calls.close() for calls in group))
 
 
 @pytest.fixture(params=HOSTS)
@@ -321,7 +321,7 @@ async def test_more_small_puts_than_every_buffer_holds_stay_in_order(group):
     await producing
 
 
-async def test_close_flushes_queues_fails_calls_and_leaves_no_task(routers, group, caplog):
+async def test_close_fails_calls_counts_what_it_drops_and_leaves_no_task(routers, group, caplog):
     calls = group[0]
     await calls.save("w", values(LARGE))
     for dst in (1, 1, 2):
@@ -343,18 +343,13 @@ async def test_close_flushes_queues_fails_calls_and_leaves_no_task(routers, grou
         with pytest.raises(KungFuError, match="closed during the call"):
             await task
         assert not task.cancelling()
-    for rank in (1, 1, 2):
-        assert not closing.done()
-        assert_equal(await group[rank].get(0, queue=0), values(LARGE))
     await closing
     with pytest.raises(KungFuError, match="ping to rank 1 failed: the group is closed"):
         await calls.ping(1)
-
-    await group[1].put(values(LARGE), 2, queue=0)
-    await group[1].close(timeout=0.02)
     assert [record.getMessage()[:38] for record in caplog.records] == [
-        "dropping 1 queued array(s) for rank 0:",
+        "dropping 2 queued array(s) for rank 1:",
         "dropping 1 queued array(s) for rank 2:",
+        "dropping 1 queued array(s) for rank 0:",
     ]
     assert not [task for task in asyncio.all_tasks() if "/_p2p/" in repr(task.get_coro().cr_code)]
 

@@ -1,0 +1,83 @@
+"""Sends and receives, and the barrier that orders them.
+
+They travel apart from collectives, which can overtake them. In Gloo, a message that was sent before
+a barrier has arrived after it. So if a barrier finds a receive open, ranks list what they sent.
+"""
+
+from collections import Counter
+from threading import TIMEOUT_MAX, Event
+
+import numpy as np
+
+from kungfu._backend._tensors import Tensor, flatten, write_back
+from kungfu._group import Group
+from kungfu._handle import PeerHandle
+from kungfu.collective import Collective
+from kungfu.collective import _operations as operations
+from kungfu.collective._arrays import update_array
+from kungfu.collective._operations import Operation, Request
+from kungfu.collective._signature import Signature
+
+
+class Messages:
+    def __init__(self, group: Group) -> None:
+        self._group, self._calls = group, group._communicator._peer_calls
+        # Messages so far, by the other rank and the tag.
+        self._sent: Counter[tuple[int, int]] = Counter()
+        self._received: Counter[tuple[int, int]] = Counter()
+        self._announced: dict[tuple[int, int], int] = {}
+        # Receives that have not ended, oldest first, with their sources and tags.
+        self._open: dict[Event, tuple[int | None, int]] = {}
+
+    def send(self, tensor: Tensor, dst: int, tag: int) -> PeerHandle[None]:
+        handle = self._group._start(self._calls.send(flatten(tensor), dst, name=f"tag {tag}"))
+        self._sent[dst, tag] += 1
+        return handle
+
+    def receive(self, tensor: Tensor, src: int | None, tag: int) -> PeerHandle[int]:
+        """The handle gives the sender's rank."""
+        self._group._refuse_if_forked()
+        flat, name, ended = flatten(tensor), f"tag {tag}", Event()
+        if src is None:
+            receiving = self._calls.recv_any(flat, name=name)
+        else:
+            receiving = self._calls.recv(src, name=name, out=flat)
+
+        async def fill() -> int:
+            try:
+                result = await receiving
+                write_back(tensor, flat)
+                self._received[sender := result if src is None else src, tag] += 1
+                return sender
+            finally:
+                del self._open[ended]
+                ended.set()
+
+        self._open[ended] = src, tag
+        return self._group._start(fill())
+
+    def barrier(self) -> Operation[None]:
+        """`await_announced` must follow."""
+        place = self._group._engine.layout
+        flag = update_array(any_open := np.array(bool(self._open)))
+        signature = Signature(
+            "barrier", Collective.ALL_REDUCE, flag.dtype, op="max", detail="of all ranks"
+        )
+        yield Request(signature, flag, flag, is_last=False)
+        if any_open:
+            rows = [(place.rank, *key, count) for key, count in self._sent.copy().items()]
+            own = np.array(rows, np.int64).reshape(-1, 4)
+            table = (yield from operations.all_gather(place, own, concat=True)).tolist()
+            self._announced = {(src, tag): n for src, dst, tag, n in table if dst == place.rank}
+
+    def await_announced(self) -> None:
+        """Waits for each open receive whose message was sent before the last barrier."""
+        if announced := self._announced:
+            for ended, (src, tag) in self._open.copy().items():
+                senders = range(self._group.size()) if src is None else [src]
+                if any(
+                    announced.get((each, tag), 0) > self._received[each, tag] for each in senders
+                ):
+                    ended.wait(min(self._group._engine.timeout, TIMEOUT_MAX))
+            if self._announced is announced:
+                self._announced = {}

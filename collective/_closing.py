@@ -1,0 +1,62 @@
+"""What a group waits for before it closes: calls whose failure nobody would hear of."""
+
+import asyncio
+import logging
+import time
+from typing import Any
+
+from kungfu.collective._errors import CollectiveTimeoutError
+from kungfu.collective._p2p import PeerCalls
+from kungfu.collective._running import Engine
+from kungfu.native._wording import name_ranks
+
+logger = logging.getLogger("kungfu")
+
+# Once the group is broken, what it still has to send is only the reason.
+BROKEN_SECONDS = 0.5
+# A call that another thread or task is inside gets this long. Its caller will see the error.
+_ATTENDED_SECONDS = 5.0
+# A rank that is itself leaving takes only what it has already asked for.
+_LEAVER_SECONDS = 2.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
+
+
+async def finish_calls(
+    engine: Engine, peer_calls: PeerCalls, timeout: float | None, subgroups: asyncio.Future[Any]
+) -> None:
+    """Waits for collectives and for receivers, by default for up to the group's timeout."""
+    began, has_warned = time.monotonic(), False
+    limit = engine.timeout if timeout is None else timeout
+    while True:
+        waited, receivers = time.monotonic() - began, _receivers(engine, peer_calls)
+        is_running = [
+            not task.poll() if task.has_handle else task.is_running and waited < _ATTENDED_SECONDS
+            for task in tuple(engine.tasks)
+        ]
+        if not (any(is_running) or receivers or not subgroups.done()):
+            return
+        if waited >= limit or (engine.is_broken and waited >= BROKEN_SECONDS):
+            break
+        if timeout is None and waited > _LONGEST_PAUSE:
+            engine.membership.announce_leaving(engine.layout.rank, engine.calls_made())
+        if receivers and 0 < engine.stall_warning <= waited and not has_warned:
+            has_warned = True
+            text = "Rank %d has waited %g s to leave, for %s to receive what it sent."
+            logger.warning(text, engine.layout.rank, engine.stall_warning, name_ranks(receivers))
+        await asyncio.sleep(min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE))
+    if receivers:
+        text = (
+            f"{name_ranks(receivers)} had not received what rank {engine.layout.rank} sent, "
+            f"{waited:.3g} s after that began to leave."
+        )
+        # Any error at all has told the script that its group is broken.
+        since = 0 if engine.is_broken else began
+        engine.unreported.note_failure(CollectiveTimeoutError(text, receivers), since)
+
+
+def _receivers(engine: Engine, peer_calls: PeerCalls) -> set[int]:
+    """Those that may still come for what was sent to them."""
+    membership, long_ago = engine.membership, time.monotonic() - _LEAVER_SECONDS
+    gone = {cause.rank for _, cause in membership.history if cause.kind in ("left", "lost")}
+    leaving = {rank for rank, (heard, _) in membership.leaving.items() if heard < long_ago}
+    return peer_calls.receivers() - gone - leaving
