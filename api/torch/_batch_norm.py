@@ -6,6 +6,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from kungfu import Group
+from kungfu._pairing import Identity
 from kungfu.torch._ledger import Ledger, ledger_of, resolve_group
 
 
@@ -24,7 +25,12 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
 
     def __init__(self, *args: Any, group: Group | None = None, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._members = _Shared(group)
+        self._members, self._identity = _Shared(group), Identity("SyncBatchNorm")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_identity" not in state:  # It was pickled by a release that had none.
+            self._identity = Identity("SyncBatchNorm")
 
     @classmethod
     def convert(cls, module: Any, *, group: Group | None = None) -> Any:
@@ -62,7 +68,8 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
             return super().forward(input)
         self._check_input_dim(input)
         ledger = ledger_of(group)
-        count, mean, variance = _statistics(ledger, input.detach())
+        name = ledger.name(self._identity)
+        count, mean, variance = _statistics(ledger, name, input.detach())
         if count == 1:
             raise ValueError("Expected more than 1 value per channel, on all ranks together")
         if self.track_running_stats and self.running_mean is not None:
@@ -74,7 +81,8 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
                 self.running_var.data.lerp_(unbiased.to(self.running_var), rate)
         dtype = _working_dtype(input)
         moments = mean.to(dtype), (variance + self.eps).rsqrt().to(dtype)
-        return _Normalize.apply(input, self.weight, self.bias, *moments, count, ledger)
+        origin = ledger, f"the gradient of {ledger.count_forward(name)} of {name}"
+        return _Normalize.apply(input, self.weight, self.bias, *moments, count, origin)
 
 
 def _working_dtype(x: Any) -> Any:
@@ -89,7 +97,7 @@ def _per_channel(values: Any, x: Any) -> Any:
     return values.view(-1, *[1] * (x.dim() - 2))
 
 
-def _statistics(ledger: Ledger, x: Any) -> tuple[int, Any, Any]:
+def _statistics(ledger: Ledger, name: str, x: Any) -> tuple[int, Any, Any]:
     """Raw moments add up, so one all-reduce does. Float64 absorbs their cancellation."""
     sums = x.new_zeros((3, x.shape[1]), dtype=torch.float64)
     if x.numel():
@@ -97,7 +105,7 @@ def _statistics(ledger: Ledger, x: Any) -> tuple[int, Any, Any]:
         variance, mean = (moment.double() for moment in moments)
         sums = torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
         sums *= x.numel() // x.shape[1]
-    ledger.run("all_reduce", sums, out=sums)
+    ledger.run("all_reduce", sums, out=sums, purpose=name)
     count = int(sums[0, 0])
     mean, mean_square = sums[1:] / max(count, 1)
     return count, mean, (mean_square - mean * mean).clamp_min(0)
@@ -106,11 +114,11 @@ def _statistics(ledger: Ledger, x: Any) -> tuple[int, Any, Any]:
 class _Normalize(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        context: Any, x: Any, weight: Any, bias: Any, mean: Any, scale: Any, count: int, ledger: Any
+        context: Any, x: Any, weight: Any, bias: Any, mean: Any, scale: Any, count: int, origin: Any
     ) -> Any:
         gain = scale if weight is None else scale * weight
         context.save_for_backward(x, mean, scale, gain)
-        context.count, context.ledger = count, ledger
+        context.count, context.origin = count, origin
         y = (x - _per_channel(mean, x)).mul_(_per_channel(gain, x))
         return (y if bias is None else y.add_(_per_channel(bias, x))).to(x.dtype)
 
@@ -124,7 +132,9 @@ class _Normalize(torch.autograd.Function):  # type: ignore[misc]
         wants_x, wants_weight, wants_bias = context.needs_input_grad[:3]
         x_grad = None
         if wants_x:
-            slope, offset = context.ledger.run("all_reduce", sums) / max(context.count, 1)
+            ledger, purpose = context.origin
+            slope, offset = ledger.run("all_reduce", sums, purpose=purpose) / max(context.count, 1)
+            ledger.count_backward()
             x_grad = normalized.mul_(_per_channel(-slope, x)).add_(grad)
             x_grad.sub_(_per_channel(offset, x)).mul_(_per_channel(gain, x))
         # The optimizer reduces these two, like any other parameter's gradient.

@@ -8,6 +8,7 @@ import torch
 from kungfu import Handle, empty
 from kungfu.torch._ledger import Ledger
 from kungfu.torch._slot import Slot, gradient_dtype
+from kungfu.torch._watching import can_watch
 
 _ALIGNMENT_BYTES = 64
 
@@ -22,29 +23,39 @@ class Bucket:
     def __init__(self, name: str, parameters: list[Any], dtype: Any, predivide: float) -> None:
         self.name = name
         self.handle: Handle[Any] | None = None
-        step = _ALIGNMENT_BYTES // dtype.itemsize
-        lengths = [-(-parameter.numel() // step) * step for parameter in parameters]
-        device = parameters[0].device
-        if device.type == "cpu":
-            self._input = self._output = empty(sum(lengths), dtype).zero_()
-            if predivide == 1 and all(gradient_dtype(p) == dtype for p in parameters):
-                self._output = empty(sum(lengths), dtype)
-        else:
-            self._input = self._output = torch.zeros(sum(lengths), dtype=dtype, device=device)
-        self.slots = []
-        parts = self._input.split(lengths), self._output.split(lengths)
-        for parameter, source, result in zip(parameters, *parts, strict=True):
-            # Fused optimizers need a gradient laid out as its parameter is.
-            layout = parameter.shape, torch.empty_like(parameter, device="meta").stride()
-            source = source.as_strided(*layout).data
-            result = source if self._output is self._input else result.as_strided(*layout).data
-            self.slots.append(Slot(parameter, source, result, predivide))
+        self.slots = [Slot(parameter, predivide) for parameter in parameters]
         self.unready = len(self.slots)
+        self._dtype, self._device = dtype, parameters[0].device
+        is_exact = predivide == 1 and all(gradient_dtype(p) == dtype for p in parameters)
+        self._allocate(lends=is_exact and self._device.type == "cpu" and can_watch())
+
+    def _allocate(self, *, lends: bool) -> None:
+        """A bucket that lends its memory to the gradients has an output apart from its input."""
+        step = _ALIGNMENT_BYTES // self._dtype.itemsize
+        lengths = [-(-slot.parameter.numel() // step) * step for slot in self.slots]
+        if self._device.type == "cpu":
+            self._input = empty(sum(lengths), self._dtype).zero_()
+        else:
+            self._input = torch.zeros(sum(lengths), dtype=self._dtype, device=self._device)
+        self._output = empty(sum(lengths), self._dtype) if lends else self._input
+        parts = self._input.split(lengths), self._output.split(lengths)
+        for slot, source, result in zip(self.slots, *parts, strict=True):
+            slot.place(source, result if lends else None)
+
+    def stage(self, slot: Slot) -> None:
+        self._leave_kept_memory([slot])
+        slot.stage()
+
+    def _leave_kept_memory(self, slots: list[Slot]) -> None:
+        # For good, or keeping one small gradient of every step would keep as many buckets.
+        if any(slot.is_memory_kept() for slot in slots):
+            self._allocate(lends=False)
 
     def is_current(self) -> bool:
         return all(slot.is_current() for slot in self.slots)
 
     def launch(self, ledger: Ledger, op: str) -> None:
+        self._leave_kept_memory([slot for slot in self.slots if not slot.is_current()])
         for slot in self.slots:
             if not slot.is_current():
                 slot.stage()

@@ -10,18 +10,36 @@ from typing import Any
 import torch
 
 from kungfu import Group
-from kungfu.torch._ledger import ledger_of, resolve_group
+from kungfu.torch._ledger import Ledger, ledger_of, resolve_group, this_thread
 
 
 class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, forward: Any, backward: Any, *xs: Any) -> Any:
+        results, context.ledger, context.origin = _run_forward(forward, xs)
         context.rule = backward
-        return tuple(forward(*xs))
+        return tuple(results)
 
     @staticmethod
     def backward(context: Any, *grads: Any) -> Any:
-        return None, None, *context.rule(*grads)
+        outer, this_thread.purpose = this_thread.purpose, f"the gradient of {context.origin}"
+        try:
+            results = tuple(context.rule(*grads))
+        finally:
+            this_thread.purpose = outer
+        if context.ledger is not None:
+            context.ledger.count_backward()
+        return None, None, *results
+
+
+def _run_forward(forward: Any, xs: tuple[Any, ...]) -> tuple[list[Any], Ledger | None, str]:
+    """Also says which call this was, in words that are the same on every rank."""
+    this_thread.last_call = None
+    results = list(forward(*xs))
+    if this_thread.purpose or this_thread.last_call is None:
+        return results, None, this_thread.purpose
+    ledger, name = this_thread.last_call
+    return results, ledger, ledger.count_forward(name) + (f' of "{name}"' if name else "")
 
 
 def with_gradients(
@@ -31,7 +49,8 @@ def with_gradients(
         check_tensor(x)
     if torch.is_grad_enabled() and any(x.requires_grad for x in xs):
         return list(_WithGradient.apply(forward, backward, *xs))
-    return list(forward(*xs))
+    # Counted all the same, since another rank's tensor may require a gradient.
+    return _run_forward(forward, xs)[0]
 
 
 def with_gradient(forward: Callable[[Any], Any], backward: Callable[[Any], Any], x: Any) -> Any:

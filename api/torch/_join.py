@@ -20,6 +20,7 @@ from kungfu.torch._broadcast import (
     broadcast_state,
     check_stateful,
 )
+from kungfu.torch._drift import parameters_of
 from kungfu.torch._ledger import Call, Ledger, ledger_of, resolve_group
 from kungfu.torch._optimizer import live_optimizers
 
@@ -57,7 +58,7 @@ def join(*stateful: Any, group: Group | None = None) -> int:
         for label in sorted(set(optimizers).intersection(*(labels for _, labels in reports))):
             optimizer = optimizers[label]
             optimizer._reducer.reset()
-            parameters = [p for each in optimizer.param_groups for p in each["params"]]
+            parameters = parameters_of(optimizer)
             broadcast_parameters(parameters, last, group=group)
             if optimizer._state_is_shared:
                 broadcast_optimizer_state(optimizer, last, group=group)
@@ -89,7 +90,7 @@ def _stand_in(ledger: Ledger, votes: dict[str, Any]) -> int:
                 earlier = [handle for other, handle in running if other.name == call.name]
                 for handle in (*earlier, *ledger.open_handles(call.name)):
                     _finish(handle)
-            running.append((call, _match(ledger, call, votes.pop(call.tag, None))))
+            running.append((call, _match(ledger, call, votes.pop(call.purpose, None))))
             # An early bucket is no sign of a step: its backward pass may yet be discarded.
             missed += call.tag != "bucket"
     for _, handle in running:

@@ -8,7 +8,7 @@ the joined rank pass over those that it has made already. Until a rank joins, no
 import queue
 import re
 import threading
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,12 +16,21 @@ import msgpack
 import torch
 
 from kungfu import Group, Handle, MismatchError, _state
+from kungfu._pairing import Identity, calls_for, number_afresh
 from kungfu.torch import _adasum
 
 _CHANNEL = "kungfu.torch.join"
 _JOINED = re.compile(r"(rank \d+) called join\b")
 # Bounds the memory of scripts that put the step number in their names.
 _NAMES_REMEMBERED = 1 << 16
+
+
+class _Thread(threading.local):
+    purpose = ""  # of the calls that give none, during a backward pass
+    last_call: Any = None  # its ledger and its name
+
+
+this_thread = _Thread()
 
 
 class Call(NamedTuple):
@@ -31,6 +40,7 @@ class Call(NamedTuple):
     arrays: list[tuple[Any, Any]]  # dtypes and shapes
     options: dict[str, Any]
     tag: str
+    purpose: str
 
     @property
     def has_stand_in(self) -> bool:
@@ -69,16 +79,18 @@ class Ledger:
         self._lock = threading.RLock()
         self._uses: OrderedDict[str | None, int] = OrderedDict()
         self._open: dict[tuple[str | None, int], tuple[Call, Handle[Any] | None]] = {}
+        self._forwards: Counter[str | None] = Counter()  # since the last backward pass
+        self._backwards = 0
         self._joined: set[int] = set()
         self._has_joined = False
         self._sends: deque[Handle[None]] = deque()
         group.on_control(_CHANNEL, self._hear)
 
     def run(
-        self, method: str, *x: Any, name: str | None = None, tag: str = "", **options: Any
+        self, method: str, *x: Any, name: str | None = None, purpose: str = "", **options: Any
     ) -> Any:
-        """As the group's `method`. A `tag` tells a joined rank what the call is for."""
-        call = self._enter(method, x, name, tag, options)
+        """As the group's `method`. It matches only calls that have the same `purpose`."""
+        call = self._enter(method, x, name, "", purpose, options)
         try:
             result = self.function(call, background=False)(*x, name=name, **options)
         except BaseException as error:
@@ -91,7 +103,8 @@ class Ledger:
     def start(
         self, method: str, *x: Any, name: str | None = None, tag: str = "", **options: Any
     ) -> Handle[Any]:
-        call = self._enter(method, x, name, tag, options)
+        """A `tag` tells a joined rank what the call is for."""
+        call = self._enter(method, x, name, tag, "", options)
         try:
             handle = self.function(call, background=True)(*x, name=name, **options)
         except BaseException as error:
@@ -103,10 +116,33 @@ class Ledger:
         return Pending(self, call, handle)
 
     def function(self, call: Call, *, background: bool) -> Callable[..., Any]:
+        group = calls_for(self.group, call.purpose) if call.purpose else self.group
         if call.method == "adasum":
-            return _adasum.bind(self.group, f"{call.name or ''}/adasum {call.use}", background)
-        function: Callable[..., Any] = getattr(self.group, call.method + "_async" * background)
+            return _adasum.bind(group, f"{call.name or ''}/adasum {call.use}", background)
+        function: Callable[..., Any] = getattr(group, call.method + "_async" * background)
         return function
+
+    def name(self, identity: Identity) -> str:
+        def gather(rows: Any, purpose: str) -> Any:
+            return self.run("all_gather", torch.from_numpy(rows), concat=True, purpose=purpose)
+
+        return identity.name(self.group, gather)
+
+    def count_forward(self, name: str | None) -> str:
+        """Tells a call from the others that a backward pass may reach.
+
+        The numbers come round again as a training loop does, so that purposes stay few.
+        """
+        with self._lock:
+            if len(self._forwards) > _NAMES_REMEMBERED:
+                self._forwards.clear()
+            self._forwards[name] += 1
+            return f"call {self._forwards[name]}{'ab'[self._backwards % 2]}"
+
+    def count_backward(self) -> None:
+        with self._lock:
+            self._backwards += bool(self._forwards)
+            self._forwards.clear()
 
     def close(self, call: Call, error: BaseException | None = None) -> None:
         with self._lock:
@@ -131,6 +167,10 @@ class Ledger:
         with self._lock:
             self._has_joined = False
             self._joined.clear()
+            # A rank that joined early has counted less.
+            self._forwards.clear()
+            self._backwards = 0
+            number_afresh(self.group)
             sends, self._sends = self._sends, deque()
         for send in sends:
             send.wait()
@@ -148,13 +188,20 @@ class Ledger:
             return [handle for call, handle in self._open.values() if handle and call.name == name]
 
     def _enter(
-        self, method: str, x: tuple[Any, ...], name: str | None, tag: str, options: dict[str, Any]
+        self,
+        method: str,
+        x: tuple[Any, ...],
+        name: str | None,
+        tag: str,
+        purpose: str,
+        options: dict[str, Any],
     ) -> Call:
         tensors = x[0] if x and method in ("grouped_all_reduce", "adasum") else x
         arrays = [(each.dtype, each.shape) for each in tensors if isinstance(each, torch.Tensor)]
         shared: dict[str, Any] = {key: options[key] for key in ("op", "concat") if key in options}
+        purpose, this_thread.last_call = purpose or this_thread.purpose, (self, name)
         with self._lock:
-            call = Call(name, self._count(name), method, arrays, shared, tag)
+            call = Call(name, self._count(name), method, arrays, shared, tag, purpose)
             self._open[call[:2]] = call, None
             for rank in self._joined:
                 self._tell(rank, call)

@@ -8,7 +8,6 @@ import torch
 
 from kungfu import Group, MismatchError
 from kungfu.torch._ledger import ledger_of
-from kungfu.torch._vote import all_equal, fingerprint
 
 
 def average_metrics(metrics: Any, weight: float = 1.0, *, group: Group | None = None) -> Any:
@@ -23,12 +22,14 @@ def average_metrics(metrics: Any, weight: float = 1.0, *, group: Group | None = 
     named = dict(metrics) if isinstance(metrics, Mapping) else {"the metric": metrics}
     values = {key: _as_tensor(key, named[key]) for key in sorted(named, key=str)}
     shapes = {str(key): list(value.shape) for key, value in values.items()}
-    header = torch.tensor([1, *fingerprint(shapes), weight], dtype=torch.float64, device="cpu")
+    header = torch.tensor([weight], dtype=torch.float64, device="cpu")
     parts = [(x * weight if weight else torch.zeros_like(x)).ravel() for x in values.values()]
-    sums = ledger_of(group).run("all_reduce", torch.cat([header, *parts]))
-    if not all_equal(*sums[:3].tolist()):
-        raise MismatchError(f"Ranks passed different metrics. This rank's shapes are {shapes}.")
-    means = (sums[4:] / sums[3]).split([part.numel() for part in parts])
+    try:
+        purpose = f"the metrics {shapes}"
+        sums = ledger_of(group).run("all_reduce", torch.cat([header, *parts]), purpose=purpose)
+    except MismatchError as error:
+        raise MismatchError(f"Ranks passed different metrics, or not all did.\n{error}") from None
+    means = (sums[1:] / sums[0]).split([part.numel() for part in parts])
     for (key, value), mean in zip(values.items(), means, strict=True):
         own, mean = named[key], mean.view(value.shape)
         if isinstance(own, torch.Tensor):

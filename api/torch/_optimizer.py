@@ -3,30 +3,31 @@
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
 from typing import Any
 
 import torch
 
 from kungfu import Group
-from kungfu.torch._ledger import resolve_group
+from kungfu.torch._ledger import ledger_of, resolve_group
 from kungfu.torch._reducer import Options, Reducer
+from kungfu.torch._wrapping import Wrapped, check_names, check_optimizer, wrap
 
 _COMPRESSIONS = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
+# A script that never synchronizes must still be told that its ranks drift apart.
+_MOST_SILENT_STEPS = 16
 _made: Counter[tuple[int, ...] | None] = Counter()
 # By label, which is the same on every rank of an optimizer's group.
 live_optimizers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-class Distributed:
+class Distributed(Wrapped):
     """What the wrapped optimizer gains. Other algorithms override `_step_together`."""
 
-    param_groups: list[Any]
-    _plain_class: type
     _reducer: Reducer
     _skips_synchronize = False
+    _silent_steps = 0  # in a row, inside `skip_synchronize`
     _state_is_shared = True  # among the ranks, so that `join` may copy it
 
     def synchronize(self) -> None:
@@ -35,7 +36,7 @@ class Distributed:
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Inside, `step()` applies each `.grad` as it is, and talks to no other rank."""
+        """Inside, `step()` applies each `.grad` as it is, and reduces nothing."""
         before, self._skips_synchronize = self._skips_synchronize, True
         try:
             yield
@@ -50,12 +51,6 @@ class Distributed:
         if passes is not None:
             _check_count(passes, "backward_passes_per_step")
         self._reducer.passes_per_step = passes
-
-    def step(self, *args: Any, **options: Any) -> Any:
-        return self._step_together(super().step, *args, **options)  # type: ignore[misc]
-
-    # Otherwise torch wraps this too, and runs the user's step hooks twice.
-    step.hooked = True  # type: ignore[attr-defined]
 
     def zero_grad(self, *args: Any, **options: Any) -> None:
         self._reducer.note_zero_grad()
@@ -88,19 +83,28 @@ class Distributed:
         # Debuggers read every attribute that is listed, on one rank.
         return [name for name in super().__dir__() if name != "_step_supports_amp_scaling"]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy or a pickle is of the plain optimizer."""
-        return object.__new__, (self._plain_class,), self.__getstate__()
+    @property
+    def _is_one_process(self) -> bool:
+        group = self._reducer.group
+        return group is None or (bool(group) and group.size() > 1)
 
     def _reduce(self, **options: Any) -> float | None:
         group = self._reducer.group
         if group is not None and not group:
             return None
-        return self._reducer.reduce(self.param_groups, **options)
+        self._silent_steps = 0
+        return self._reducer.reduce(self, **options)
+
+    def _step_silently(self) -> None:
+        self._watches.end()
+        self._silent_steps += 1
+        if self._silent_steps % _MOST_SILENT_STEPS == 0 and self.check_replicas:
+            if self._is_one_process and (ledger := ledger_of(self._reducer.group)).group.size() > 1:
+                self._reducer.drift.run(ledger, self)
 
     def _step_together(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if self._skips_synchronize:
-            pass
+            self._step_silently()
         elif args and callable(args[0]):
             args = (self._reducing(args[0]), *args[1:])
         elif options.get("closure") is not None:
@@ -141,7 +145,7 @@ def DistributedOptimizer(
 ) -> Any:
     """Makes `optimizer.step()` apply the average of all ranks' gradients, and returns `optimizer`.
 
-    Call `synchronize()` first to clip or read the averaged gradients. `compression` is "fp16",
+    Call `synchronize()` first to clip or to read the averaged gradients. `compression` is "fp16",
     "bf16", or an object with `compress` and `decompress`. `backward_passes_per_step` only says
     when reducing may begin; by default that is learnt from the step before.
     """
@@ -167,30 +171,17 @@ def DistributedOptimizer(
 def distribute(
     optimizer: Any, mixin: type, named_parameters: Any, group: Group | None, options: Options
 ) -> None:
-    """Changes the optimizer in place, so that its state, hooks and schedulers stay attached."""
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
-    if isinstance(optimizer, Distributed):
-        raise ValueError("this optimizer is distributed already. Wrap it only once.")
-    names = _check_names(named_parameters)
+    check_optimizer(optimizer)
+    names = check_names(named_parameters)
     ranks = None if group is None else resolve_group(group).ranks
     _made[ranks] += 1
     label = f"optimizer {_made[ranks]}"
     if ranks is not None:
         label += f" of group {hash(ranks) & 0xFFFFFFFF:x}"
     optimizer._reducer = Reducer(label, names, group, options)
-    plain: type = type(optimizer)
-    optimizer.__class__ = _subclass(mixin, plain)
+    optimizer._watches = optimizer._reducer.watches
+    wrap(optimizer, mixin)
     live_optimizers[label] = optimizer
-    # A scheduler has put a step on the instance, which goes straight to the plain class.
-    if (patched := vars(optimizer).get("step")) is not None:
-        owner = weakref.proxy(optimizer)
-        optimizer.step = wraps(patched)(lambda *a, **k: owner._step_together(patched, *a, **k))
-
-
-@cache
-def _subclass(mixin: type, plain: type) -> type:
-    return type(plain.__name__, (mixin, plain), {"_plain_class": plain})
 
 
 def _check_count(value: Any, what: str) -> None:
@@ -208,17 +199,3 @@ def _check_compression(compression: Any) -> tuple[Any, Any]:
         'compression must be None, "fp16", "bf16" or an object with compress and decompress, '
         f"not {compression!r}"
     )
-
-
-def _check_names(named_parameters: Any) -> dict[Any, str]:
-    if isinstance(named_parameters, Mapping):
-        named_parameters = named_parameters.items()
-    names: dict[Any, str] = {}
-    for entry in () if named_parameters is None else named_parameters:
-        if not (isinstance(entry, tuple) and len(entry) == 2 and torch.is_tensor(entry[1])):
-            raise ValueError(
-                "named_parameters must hold (name, parameter) pairs, as model.named_parameters() "
-                f"does, but holds a {type(entry).__name__}"
-            )
-        names.setdefault(entry[1], str(entry[0]))
-    return names

@@ -11,7 +11,6 @@ Everything that must be the same on all ranks is decided from the vote, never fr
 """
 
 import cmath
-import logging
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,13 +19,14 @@ import torch
 
 from kungfu import Group, _state
 from kungfu.torch._bucket import Bucket, partition, wire_dtype
+from kungfu.torch._changes import GradientWatches, add_hooks, check_reports
+from kungfu.torch._checksum import fingerprint
+from kungfu.torch._drift import DriftCheck, Sample, parameters_of
 from kungfu.torch._ledger import Ledger, ledger_of
 from kungfu.torch._slot import Slot, gradient_dtype
 from kungfu.torch._unbucketed import sparse_gradient, start_compressed, start_sparse_sum
-from kungfu.torch._vote import Vote, fingerprint, hold
-from kungfu.torch._watching import is_sparse
-
-logger = logging.getLogger("kungfu")
+from kungfu.torch._vote import Vote, hold
+from kungfu.torch._watching import undisturbed
 
 
 class Options(NamedTuple):
@@ -44,12 +44,15 @@ class Reducer:
     ) -> None:
         self.label, self.group, self.options = label, group, options
         self.passes_per_step: int | None = None
+        self.watches, self.drift = GradientWatches(), DriftCheck(label, names)
+        # Parameters whose gradient came from a batch of no rows. If it is zero, this rank lacks it.
+        self.placeholders: set[Any] = set()
         self._names = names
         self._ledger: Ledger | None = None
         self._parameters: list[Any] = []  # in the order in which backward is likely to reach them
         self._description: list[tuple[Any, ...]] = []
         self._layout = 0, 0
-        self._is_changed = self._has_warned = False
+        self._is_changed = False
         self._buckets: list[Bucket] = []
         self._slots: dict[int, tuple[Bucket, Slot]] = {}  # by the parameter's id, as are the hooks
         self._hooks: dict[int, list[Any]] = {}
@@ -58,24 +61,27 @@ class Reducer:
         weakref.finalize(self, _remove_hooks, self._hooks)
 
     def reduce(
-        self, param_groups: list[Any], *, stepping: bool, again: bool = False, loss: Any = None
+        self, optimizer: Any, *, stepping: bool, again: bool = False, loss: Any = None
     ) -> float | None:
         """Returns the ranks' combined `loss`. Only `again` repeats a finished reduction."""
         ledger = ledger_of(self.group)
         if ledger is not self._ledger:
-            self.reset()
+            self._drop_buckets()
             self._ledger = ledger
         if ledger.group.size() == 1:
+            self.watches.end()
             return None
-        self._survey(param_groups)
-        tally = hold(ledger, self.label, self._vote(param_groups, stepping, again, loss))
-        if not (tally.rates_agree or self._has_warned):
-            self._has_warned = True
-            logger.warning(
-                "Ranks have different learning rates in %s, so their weights will drift apart. "
-                "Step every rank's scheduler alike, and pass it to join().",
-                self.label,
-            )
+        self._survey(optimizer)
+        sample = self.drift.sample(ledger, optimizer)
+        with undisturbed():
+            self._drop_placeholders()
+            own = self._vote(sample, stepping, again, loss)
+        tally = hold(ledger, self.label, own)
+        divisor = ledger.group.size() if self.options.op == "avg" else 1
+        shares = (sum(counts) / divisor for counts in zip(tally.dense, tally.sparse, strict=True))
+        check_reports(self.label, tally.edited, tally.shifted, shares)
+        self.drift.judge(ledger, optimizer, Sample(*tally.sample))
+        self.watches.end()
         if tally.unreduced or any(tally.launched):
             # Outside inference mode, or the buckets could never be written again.
             with torch.inference_mode(False), torch.no_grad():
@@ -83,9 +89,7 @@ class Reducer:
                 self._reduce_dense(ledger, tally)
                 self._reduce_others(ledger, tally)
             self._results = [parameter.grad for parameter in self._parameters]
-        if not tally.losses:
-            return None
-        return tally.loss / (ledger.group.size() if self.options.op == "avg" else 1)
+        return tally.loss / divisor if tally.losses else None
 
     def note_step(self) -> None:
         self._results = None
@@ -98,6 +102,8 @@ class Reducer:
 
     def note_zero_grad(self) -> None:
         self._results = None
+        self.watches.end()
+        self.placeholders.clear()
         for bucket in self._buckets:
             bucket.forget()
             if self.passes_per_step:
@@ -109,7 +115,9 @@ class Reducer:
         if not any(launched):
             return None
         none = [0.0] * len(self._parameters)
-        return Vote(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, none, none, none, launched, launched).pack()
+        return Vote(
+            0, 0, 0, 0, 0, 0, 0, 0, 0, 0, Sample(), none, none, none, launched, launched
+        ).pack()
 
     def finish_early_calls(self) -> None:
         """Call only once every rank is known to have matched them."""
@@ -119,16 +127,21 @@ class Reducer:
 
     def reset(self) -> None:
         """Returns to the state of a new optimizer. All ranks must do so between the same steps."""
+        self.watches.end()
+        self._drop_buckets()
+
+    def _drop_buckets(self) -> None:
         _remove_hooks(self._hooks)
         for _, slot in self._slots.values():
             slot.vacate()
         self._buckets, self._slots, self._results = [], {}, None
 
-    def _survey(self, param_groups: list[Any]) -> None:
-        parameters = [parameter for group in param_groups for parameter in group["params"]]
+    def _survey(self, optimizer: Any) -> None:
+        parameters = parameters_of(optimizer)
         description = [(id(p), p.dtype, p.shape, p.stride(), p.device) for p in parameters]
         if description == self._description:
             return
+        optimizer._adopt_parameters()
         self._description, self._is_changed, self._results = description, True, None
         known = set(parameters)
         ordered = [*(p for p in self._names if p in known), *parameters]
@@ -138,16 +151,21 @@ class Reducer:
             for p in self._parameters
         ]
         options = self.options._replace(compressor=self.options.compressor is not None)
-        self._layout = fingerprint((self.label, options, facts))
+        self._layout = fingerprint((options, facts))
 
-    def _vote(self, param_groups: list[Any], stepping: bool, again: bool, loss: Any) -> Vote:
+    def _drop_placeholders(self) -> None:
+        while self.placeholders:
+            grad = (parameter := self.placeholders.pop()).grad
+            if grad is not None and not (grad._values() if grad.is_sparse else grad).any():
+                parameter.grad = None
+
+    def _vote(self, sample: Sample, stepping: bool, again: bool, loss: Any) -> Vote:
         grads = [parameter.grad for parameter in self._parameters]
         results = self._results
         is_reduced = results is not None and all(
             grad is result for grad, result in zip(grads, results, strict=True)
         )
-        sparse = [is_sparse(grad) for grad in grads]
-        rates = [float(rate) for g in param_groups if isinstance(rate := g.get("lr"), int | float)]
+        sparse = [grad is not None and grad.is_sparse for grad in grads]
         return Vote(
             1,
             stepping,
@@ -156,8 +174,9 @@ class Reducer:
             loss is not None,
             0 if loss is None else loss,
             *self._layout,
-            *fingerprint(rates),
-            [grad is not None and not is_sparse(grad) for grad in grads],
+            *self.watches.report(),
+            sample,
+            [grad is not None and not grad.is_sparse for grad in grads],
             list(sparse),
             [grad.sparse_dim() if flag else 0 for grad, flag in zip(grads, sparse, strict=True)],
             [bucket.handle is not None for bucket in self._buckets],
@@ -220,7 +239,7 @@ class Reducer:
 
     def _make_buckets(self, ids: set[int]) -> None:
         options, members = self.options, [p for p in self._parameters if id(p) in ids]
-        self.reset()
+        self._drop_buckets()
         self._is_changed = False
         for index, run in enumerate(partition(members, options.compression, options.bucket_bytes)):
             dtype = wire_dtype(run[0], options.compression)
@@ -235,13 +254,8 @@ class Reducer:
             return
         # Weak, so that the model does not keep a discarded optimizer at work.
         reducer = weakref.proxy(self)
-        was_trainable = parameter.requires_grad
-        parameter.requires_grad_(True)
-        hooks = [parameter.register_post_accumulate_grad_hook(lambda p: reducer._on_gradient(p))]
-        if self.options.op == "sum":
-            hooks.append(parameter.register_hook(lambda _: reducer._become_local()))
-        parameter.requires_grad_(was_trainable)
-        self._hooks[id(parameter)] = hooks
+        before = (lambda _: reducer._become_local()) if self.options.op == "sum" else None
+        self._hooks[id(parameter)] = add_hooks(parameter, before, lambda p: reducer._on_gradient(p))
 
     def _become_local(self) -> None:
         """Before more is added to a finished sum, leaves each rank with only its share of it."""
@@ -261,7 +275,7 @@ class Reducer:
         slot.forget()
         is_due = slot.passes == (self.passes_per_step or slot.expected_passes)
         if is_due and bucket.handle is None and slot.can_stage_early():
-            slot.stage()
+            bucket.stage(slot)
             bucket.unready -= 1
             world = _state.world
             if not bucket.unready and world and ledger.group._session is world._session:

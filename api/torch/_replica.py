@@ -1,105 +1,121 @@
 """Puts one of `kungfu.algorithms` around an optimizer's step. Each rank's model is a replica."""
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, wraps
 from typing import Any
 
 import numpy as np
 import torch
 
+from kungfu._torch_tensors import is_dense, refuse_subclass
 from kungfu.algorithms import Algorithm, SynchronousSGD
 from kungfu.monitors import GradientVariance
 from kungfu.torch._broadcast import broadcast_optimizer_state
+from kungfu.torch._changes import GradientWatches, check_reports
+from kungfu.torch._checksum import checksum, fingerprint
+from kungfu.torch._drift import DriftCheck, Sample, parameters_of
 from kungfu.torch._flat import FlatCopy
+from kungfu.torch._ledger import ledger_of
+from kungfu.torch._sending import overwrite
+from kungfu.torch._wrapping import Wrapped, check_optimizer, wrap
 
 _STATE_KEY = "kungfu_algorithm"
 
 
-class Replica:
+class Replica(Wrapped):
     """What the wrapped optimizer gains."""
 
     algorithm: Algorithm
-    param_groups: list[Any]
-    _plain_class: type
+    _drift: DriftCheck
+    # Ranks differ in a parameter that has been trained, so it is still exchanged once frozen.
+    _ever_trained: set[Any]
     _layout: list[Any] | None = None
     _flat_gradients: FlatCopy | None = None
-    # GradScaler then calls step() even after an overflow, when the peers still expect this rank.
-    _step_supports_amp_scaling = True
+    _combined: list[Any] | None = None  # what `synchronize` left in each `.grad`
 
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        return self._step_together(super().step, closure, **options)  # type: ignore[misc]
-
-    # Otherwise torch wraps this too, and runs the user's step hooks twice.
-    step.hooked = True  # type: ignore[attr-defined]
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # GradScaler reads this before it goes through the gradients itself.
+        self._watches.settle()
+        # It then calls step() even after an overflow, when the peers still expect this rank.
+        return True
 
     @property
     def _weights_are_shared(self) -> bool:
         """Tells an elastic State whether a survivor's copy stands for every rank's."""
         return isinstance(self.algorithm, SynchronousSGD)
 
-    _state_is_shared = _weights_are_shared
+    _state_is_shared = _is_one_process = _weights_are_shared
+
+    def synchronize(self) -> None:
+        """Makes every `.grad` final now. Where the algorithm keeps them local, they already are."""
+        parameters = self._trained()
+        self.algorithm.prepare()
+        if self.algorithm.needs_gradients:
+            self._before_step(parameters, "synchronize()")
+            self._combined = [parameter.grad for parameter in parameters]
 
     def synchronize_weights(self, model: Any = None) -> None:
-        """Gives all ranks the mean of their weights, and of `model`'s floating-point buffers."""
-        parameters, buffers = self._trained(), _float_buffers(model)
+        """Gives all ranks the mean of their weights, and of `model`'s weights and buffers."""
+        parameters = self._trained()
+        others = self._others_that_differ(parameters, model)
         self.algorithm.synchronize(self._flat_weights.read(parameters))
         self._flat_weights.write(parameters)
-        self._average_buffers(buffers)
+        self._average(others)
 
     @contextmanager
     def averaged(self, model: Any = None) -> Iterator[None]:
         """As `synchronize_weights`, but each rank gets its own back afterwards. For evaluation."""
-        parameters, buffers = self._trained(), _float_buffers(model)
-        own = [tensor.detach().to("cpu", copy=True) for tensor in parameters + buffers]
+        parameters = self._trained()
+        others = self._others_that_differ(parameters, model)
+        # Buffers that are the same now may still be changed inside the block.
+        buffers = [] if model is None else [x for x in model.buffers() if x.is_floating_point()]
+        own = {x: x.detach().to("cpu", copy=True) for x in (*parameters, *others, *buffers)}
         try:
             flat = self._flat_weights
             flat.array[:] = self.algorithm.average(flat.read(parameters))
             flat.write(parameters)
-            self._average_buffers(buffers)
+            self._average(others)
             yield
         finally:
-            for tensor, saved in zip(parameters + buffers, own, strict=True):
-                tensor.detach().copy_(saved)
+            for tensor, saved in own.items():
+                overwrite(tensor, saved)
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = super().state_dict()  # type: ignore[misc]
         # As tensors, since torch.load refuses NumPy arrays by default.
         own = _convert(self.algorithm.state_dict(), np.ndarray, torch.from_numpy)
+        own["trained"] = [i for i, p in enumerate(parameters_of(self)) if p in self._ever_trained]
         return state | {_STATE_KEY: own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Also takes the state of a plain optimizer, or of one with another algorithm."""
         super().load_state_dict(state)  # type: ignore[misc]
         if (own := state.get(_STATE_KEY, {})).get("kind") == type(self.algorithm).__name__:
+            parameters = parameters_of(self)
+            self._ever_trained = {parameters[index] for index in own.get("trained", ())}
+            self._layout = self._combined = None
+            self._watches.end()
             self.algorithm.load_state_dict(_convert(own, torch.Tensor, lambda x: x.cpu().numpy()))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy or a pickle is of the plain optimizer."""
-        return object.__new__, (self._plain_class,), self.__getstate__()
+    def zero_grad(self, *args: Any, **options: Any) -> None:
+        self._combined = None
+        self._watches.end()
+        super().zero_grad(*args, **options)  # type: ignore[misc]
 
     def _step_together(self, step: Callable[..., Any], closure: Any = None, **options: Any) -> Any:
         # GradScaler removes these after a step. Left by one that raised, they would spoil the next.
         found, scale = vars(self).pop("found_inf", None), vars(self).pop("grad_scale", None)
         algorithm, loss = self.algorithm, None
-        group = algorithm.prepare()
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-            options["closure"] = _replaying(closure, loss, only_once=algorithm.needs_gradients)
         parameters = self._trained()
-        has_overflowed = _unscale(parameters, found, scale)
-        if algorithm.needs_same_optimizer_state:
-            broadcast_optimizer_state(self, group=group)
-        weights = self._flat_weights.read(parameters) if algorithm.needs_weights_before else None
-        gradients = self._read_gradients(parameters) if algorithm.needs_gradients else None
-        algorithm.before_step(weights, gradients)
-        if weights is not None:
-            self._flat_weights.write(parameters)
-        if gradients is not None:
-            has_overflowed = self._write_gradients(parameters, has_overflowed)
-        if not has_overflowed:
+        algorithm.prepare()
+        if closure is not None:
+            options["closure"] = _replaying(closure, loss, only_once=algorithm.needs_gradients)
+        self._watches.settle()
+        if not self._before_step(parameters, "step()", _unscale(parameters, found, scale)):
             loss = step(**options)
         weights = self._flat_weights.read(parameters) if algorithm.needs_weights_after else None
         algorithm.after_step(weights)
@@ -109,64 +125,112 @@ class Replica:
             self.grad_scale = self.found_inf = None
         return loss
 
+    def _before_step(self, parameters: list[Any], call: str, has_overflowed: bool = False) -> bool:
+        """Returns whether the step must be skipped, for an overflow."""
+        algorithm, gradients = self.algorithm, None
+        if algorithm.needs_gradients:
+            users, is_local, has_overflowed = self._vote(parameters, call, has_overflowed)
+            if not is_local:
+                return has_overflowed
+        if algorithm.needs_same_optimizer_state:
+            broadcast_optimizer_state(self, group=algorithm.prepare())
+        if algorithm.needs_gradients:
+            if self._flat_gradients is None:
+                self._flat_gradients = FlatCopy(parameters)
+            gradients = self._flat_gradients.read([parameter.grad for parameter in parameters])
+        weights = self._flat_weights.read(parameters) if algorithm.needs_weights_before else None
+        algorithm.before_step(weights, gradients)
+        if weights is not None:
+            self._flat_weights.write(parameters)
+        if gradients is not None:
+            self._write_gradients(parameters, users)
+        return has_overflowed
+
+    def _vote(
+        self, parameters: list[Any], call: str, has_overflowed: bool
+    ) -> tuple[Any, bool, bool]:
+        """How many ranks have each gradient, whether any are uncombined, and any overflowed."""
+        algorithm, (combined, self._combined) = self.algorithm, (self._combined, None)
+        group, grads = algorithm.prepare(), [parameter.grad for parameter in parameters]
+        is_local = combined is None or list(map(id, combined)) != list(map(id, grads))
+        is_local |= self._watches.saw_backward()
+        ledger, sample = ledger_of(group), Sample(1, unchecked=1)
+        if group.size() > 1 and not algorithm.needs_same_optimizer_state:
+            sample = self._drift.sample(ledger, self)
+        flags = is_local, has_overflowed, *self._watches.report()
+        own = np.array([*flags, *sample, *(grad is not None for grad in grads)], np.float64)
+        local, overflowed, edited, shifted, *rest = (
+            algorithm._calls(group, call).all_reduce(own).tolist()
+        )
+        users = rest[len(sample) :]
+        if group.size() > 1:
+            check_reports(self._drift.label, edited, shifted, (n / group.size() for n in users))
+            self._drift.judge(ledger, self, Sample(*rest[: len(sample)]))
+        self._watches.end()
+        return users, bool(local), bool(overflowed)
+
     def _trained(self) -> list[Any]:
-        trained = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+        everything = parameters_of(self)
+        self._ever_trained.update(p for p in everything if p.requires_grad or p.grad is not None)
+        places = [i for i, p in enumerate(everything) if p in self._ever_trained]
+        trained = [everything[place] for place in places]
         layout = [(id(p), p.dtype, p.shape) for p in trained]
         if layout != self._layout:
+            self._adopt_parameters()
             if self._layout is not None:
                 self.algorithm._forget()
             self._layout, self._flat_weights, self._flat_gradients = layout, FlatCopy(trained), None
+            self.algorithm._contents = f"{fingerprint([places, [p.shape for p in trained]])[0]:x}"
             for monitor in getattr(self.algorithm, "monitors", ()):
                 if isinstance(monitor, GradientVariance):
                     monitor.sizes = self._flat_weights.sizes
         return trained
 
-    def _read_gradients(self, parameters: list[Any]) -> Any:
-        if self._flat_gradients is None:
-            self._flat_gradients = FlatCopy(parameters)
-        return self._flat_gradients.read([parameter.grad for parameter in parameters])
-
-    def _write_gradients(self, parameters: list[Any], has_overflowed: bool) -> bool:
-        """A parameter that no rank used keeps None. Returns whether any rank overflowed."""
-        flags = np.array([*(p.grad is not None for p in parameters), has_overflowed])
-        *used, has_overflowed = self.algorithm.prepare().all_reduce(flags, op="max").tolist()
-        for parameter, is_used in zip(parameters, used, strict=True):
-            if is_used and (parameter.grad is None or parameter.grad.layout != torch.strided):
+    def _write_gradients(self, parameters: list[Any], users: list[float]) -> None:
+        """A parameter that no rank used keeps None."""
+        for parameter, count in zip(parameters, users, strict=True):
+            if count and (parameter.grad is None or parameter.grad.layout != torch.strided):
                 parameter.grad = torch.empty_like(parameter)
         assert self._flat_gradients is not None
         self._flat_gradients.write([parameter.grad for parameter in parameters])
-        return bool(has_overflowed)
 
-    def _average_buffers(self, buffers: list[Any]) -> None:
-        if buffers:
-            flat = FlatCopy(buffers)
-            self.algorithm.prepare().all_reduce(flat.read(buffers), op="avg", out=flat.array)
-            flat.write(buffers)
+    def _others_that_differ(self, trained: list[Any], model: Any) -> list[Any]:
+        """Those that are the same on all ranks are left alone, since a mean would round them."""
+        if not isinstance(model, torch.nn.Module | None):
+            raise TypeError(f"model must be a torch.nn.Module or None, not {type(model).__name__}")
+        named = dict.fromkeys(parameters_of(self), "a parameter")
+        if model is not None:
+            named |= {x: name for name, x in (*model.named_parameters(), *model.named_buffers())}
+        for tensor in trained:
+            del named[tensor]
+        for tensor, name in named.items():
+            refuse_subclass(tensor, name)
+        others = [x for x in named if x.is_floating_point() or x.is_complex()]
+        if not others:
+            return []
+        calls = self.algorithm._calls(self.algorithm.prepare(), "the mean")
+        sums = calls.all_gather(np.array(list(map(checksum, others)), np.int64))
+        return [x for x, differs in zip(others, (sums != sums[0]).any(0), strict=True) if differs]
+
+    def _average(self, tensors: list[Any]) -> None:
+        calls = self.algorithm._calls(self.algorithm.prepare(), "the mean")
+        for tensor in tensors:
+            mean = calls.all_reduce(tensor.detach().to_dense(), op="avg")
+            overwrite(tensor, mean if is_dense(tensor) else mean.to_sparse(layout=tensor.layout))
 
 
 def AlgorithmOptimizer(optimizer: Any, algorithm: Algorithm) -> Any:
     """Makes `optimizer.step()` run one of `kungfu.algorithms`, and returns `optimizer`."""
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
+    check_optimizer(optimizer)
     if not isinstance(algorithm, Algorithm):
         raise TypeError(f"algorithm must be an instance from kungfu.algorithms, not {algorithm!r}")
-    if hasattr(optimizer, "_plain_class"):
-        raise ValueError("this optimizer is distributed already. Wrap it only once.")
-    # Changed in place, so that its state, hooks and schedulers stay attached.
-    plain: type = type(optimizer)
-    optimizer.algorithm, optimizer.__class__ = algorithm, _subclass(plain)
+    optimizer.algorithm, optimizer._ever_trained = algorithm, set()
+    optimizer._drift = DriftCheck(f"the {type(algorithm).__name__} optimizer", {})
+    optimizer._watches = GradientWatches()
+    wrap(optimizer, Replica)
     if isinstance(algorithm, SynchronousSGD) and algorithm.monitors:
         optimizer.monitor = algorithm.monitors[0]
-    # A scheduler has put a step on the instance, which goes straight to the plain class.
-    if (patched := vars(optimizer).get("step")) is not None:
-        owner = weakref.proxy(optimizer)
-        optimizer.step = wraps(patched)(lambda *a, **k: owner._step_together(patched, *a, **k))
     return optimizer
-
-
-@cache
-def _subclass(plain: type) -> type:
-    return type(plain.__name__, (Replica, plain), {"_plain_class": plain})
 
 
 def _unscale(parameters: list[Any], found_inf: Any, scale: Any) -> bool:
@@ -190,13 +254,6 @@ def _replaying(closure: Callable[[], Any], loss: Any, *, only_once: bool) -> Cal
         return losses.pop() if losses else closure()
 
     return replay
-
-
-def _float_buffers(model: Any) -> list[Any]:
-    if not isinstance(model, torch.nn.Module | None):
-        raise TypeError(f"model must be a torch.nn.Module or None, not {type(model).__name__}")
-    # Masks of -inf and other constants come through a mean unharmed.
-    return [] if model is None else [each for each in model.buffers() if each.is_floating_point()]
 
 
 def _convert(state: Any, kind: type, convert: Callable[[Any], Any]) -> Any:

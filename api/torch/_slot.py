@@ -4,7 +4,8 @@ Until the optimizer synchronizes, `.grad` keeps the rank's own values. A reducti
 backward is only a guess that they are final, and a wrong guess costs a second one.
 
 Where the bucket has an input apart from its output, the gradient itself moves there. That frees its
-memory for the next layer's gradient, which saves more in page faults than the copy costs.
+memory for the next layer's gradient, which saves more in page faults than the copy costs. Each loan
+of memory has a storage of its own, which lives for as long as any view of the gradient does.
 """
 
 import weakref
@@ -21,6 +22,7 @@ from kungfu.torch._watching import (
     move_in,
     move_out,
     undisturbed,
+    watch_of,
 )
 
 
@@ -29,17 +31,24 @@ def gradient_dtype(parameter: Any) -> Any:
 
 
 class Slot:
-    def __init__(self, parameter: Any, source: Any, result: Any, predivide: float) -> None:
+    def __init__(self, parameter: Any, predivide: float) -> None:
         self.parameter, self.passes, self.expected_passes = parameter, 0, 1
         self.stream: Any = None  # on which a GPU gradient was staged
-        self._source, self._result, self._predivide = source, result, predivide
-        # The tensor that was last given our memory. The script may have kept it.
-        self._guest: weakref.ref[Any] | None = None
-        self._can_watch = can_watch()
-        # A gradient that the script also reaches through another tensor must stay where it is.
-        is_pinned = self._can_watch and has_aliases(parameter.grad)
-        self._pinned = weakref.ref(parameter.grad) if is_pinned else None
+        self._predivide, self._can_watch = predivide, can_watch()
+        # Fused optimizers need a gradient laid out as its parameter is.
+        self._layout = parameter.shape, torch.empty_like(parameter, device="meta").stride()
+        # The tensor that was last given our memory, and its storage. The script may keep either.
+        self._loan: tuple[weakref.ref[Any], weakref.ref[Any]] | None = None
+
+    def place(self, source: Any, result: Any | None) -> None:
+        """Takes its flat parts of the bucket. With no `result`, it is reduced where it lies."""
+        self.vacate()
         self.forget()
+        self._source = self._result = source.as_strided(*self._layout).data
+        self._buffers: list[Any] = []
+        if result is not None and self.parameter.numel():
+            self._result = result.as_strided(*self._layout).data
+            self._buffers = [part.view(torch.uint8).numpy() for part in (source, result)]
 
     def forget(self) -> None:
         self._is_staged, self._version = False, 0
@@ -49,11 +58,18 @@ class Slot:
         with undisturbed():
             return self.parameter.grad is not None and self._is_movable(self.parameter.grad)
 
+    def is_memory_kept(self) -> bool:
+        """Whether the script uses our memory through a tensor that cannot be moved out of it."""
+        if self._loan is None or self._loan[1]() is None:
+            return False
+        return (guest := self._guest()) is None or has_aliases(guest, self.parameter)
+
     def stage(self) -> None:
         grad, source = self.parameter.grad, self._source
         with undisturbed(), torch.no_grad():
             is_movable = grad is not None and self._is_movable(grad)
-            if source is self._result or not (is_movable and self._is_guest(grad)):
+            is_guest = is_movable and self._guest() is grad
+            if not is_guest:
                 self.vacate()
             if grad is None or grad.shape != source.shape:
                 source.zero_()
@@ -61,18 +77,18 @@ class Slot:
                 source.zero_().add_((grad / self._predivide).to(source))
             elif self._predivide != 1:
                 torch.div(grad, self._predivide, out=source)
-            else:
-                source.copy_(grad)  # Does nothing if it has moved in already.
+            elif not (is_guest and type(grad) is Lodger):
+                source.copy_(grad)
             if source.is_cuda:
                 self.stream = torch.cuda.current_stream(source.device)
             self.forget()
             if grad is None:
                 self._is_staged = True
             elif is_movable:
-                if source is self._result:
-                    mark(grad)
+                if self._buffers:
+                    self._lend(grad, self._buffers[0], Lodger)
                 else:
-                    self._lend(grad, source, Lodger)
+                    mark(grad)
                 self._is_staged, self._staged, self._version = True, grad, grad._version
 
     def is_current(self) -> bool:
@@ -88,40 +104,45 @@ class Slot:
         grad, dtype = parameter.grad, gradient_dtype(parameter)
         with undisturbed():
             if grad is None or grad.is_sparse or grad.requires_grad or grad.is_inference():
-                self.vacate()
-                parameter.grad = grad = result.to(dtype).data
-                self._guest = weakref.ref(grad) if result.dtype == dtype else None
-            elif result.dtype == dtype and self._is_movable(grad):
-                self._lend(grad, result, torch.Tensor)
+                parameter.grad = grad = torch.empty_like(result, dtype=dtype)
+            if self._buffers and self._is_movable(grad):
+                self._lend(grad, self._buffers[1], torch.Tensor)
             else:
                 grad.copy_(result)
         if self._predivide != 1:
             grad.mul_(self._predivide)
 
     def vacate(self) -> None:
-        guest, self._guest = self._guest and self._guest(), None
-        if guest is not None:
-            move_out(guest, marked=self._can_watch)
+        """A gradient that has aliases stays with them, in memory that must not be used again."""
+        if (guest := self._guest()) is not None and not has_aliases(guest, self.parameter):
+            move_out(guest)
+        self._loan = None
 
-    def _is_guest(self, grad: Any) -> bool:
-        return grad is not None and self._guest is not None and self._guest() is grad
+    def _guest(self) -> Any:
+        if self._loan is None or (tensor := self._loan[0]()) is None:
+            return None
+        with undisturbed():
+            return tensor if tensor.untyped_storage() is self._loan[1]() else None
 
-    def _lend(self, grad: Any, memory: Any, kind: type) -> None:
+    def _lend(self, grad: Any, buffer: Any, kind: type) -> None:
+        memory = torch.frombuffer(buffer, dtype=self._source.dtype).as_strided(*self._layout)
+        self._loan = weakref.ref(grad), weakref.ref(memory.untyped_storage())
         move_in(grad, memory, kind)
-        self._guest = weakref.ref(grad)
 
     def _is_movable(self, grad: Any) -> bool:
-        """False for a part of a larger tensor, through which the script may read and write it."""
+        """False for one that the script may also read and write through another tensor."""
         if not self._can_watch or grad.is_sparse or grad.requires_grad or grad.is_inference():
             return False
         if (grad.shape, grad.device) != (self._source.shape, self._source.device):
             return False
-        if grad.dtype != self._source.dtype and self._source is not self._result:
+        if grad.dtype != self._source.dtype and self._buffers:
             return False
-        if self._is_guest(grad):
-            return True
-        if type(grad) is not torch.Tensor or (self._pinned and self._pinned() is grad):
-            return False
+        # The watch has looked for aliases already, before autograd added its own.
+        if not watch_of(grad):
+            if type(grad) not in (torch.Tensor, Lodger) or has_aliases(grad, self.parameter):
+                return False
         storage = grad.untyped_storage()
+        if self._loan is not None and storage is self._loan[1]():
+            return True
         # Memory that NumPy shares is not resizable.
         return bool(grad._base is None and storage.nbytes() == grad.nbytes and storage.resizable())

@@ -3,15 +3,17 @@
 Every field is summed over the ranks, so a vote of zeros is that of a rank that has joined.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
-from zlib import crc32
 
 import numpy as np
 import torch
 
 from kungfu import MismatchError
+from kungfu.torch._checksum import all_equal
 from kungfu.torch._ledger import Ledger
 
+_LISTS = 6  # The last fields of a vote.
 _SAME_CALLS = (
     "Every rank must create the same optimizers over the same parameters, and call their step() "
     "and synchronize() in the same order. If ranks have unequal numbers of batches, call join()."
@@ -27,8 +29,9 @@ class Vote(NamedTuple):
     loss: float
     layout: float
     layout_squared: float
-    rates: float
-    rates_squared: float
+    edited: float  # a gradient, after reading it
+    shifted: float
+    sample: Sequence[float]  # for the drift check
     # For each parameter.
     dense: list[float]
     sparse: list[float]
@@ -38,34 +41,22 @@ class Vote(NamedTuple):
     stale: list[float]
 
     def pack(self) -> Any:
-        numbers = [*self[:-5], *(number for part in self[-5:] for number in part)]
+        parts: tuple[Any, ...] = self[-_LISTS:]
+        numbers = [*self[:-_LISTS], *(number for part in parts for number in part)]
         return torch.from_numpy(np.array(numbers, np.float64))
-
-    @property
-    def rates_agree(self) -> bool:
-        return all_equal(self.voters, self.rates, self.rates_squared)
-
-
-def fingerprint(facts: object) -> tuple[int, int]:
-    """A number and its square, both small enough to be summed exactly."""
-    number = crc32(repr(facts).encode()) >> 12
-    return number, number * number
-
-
-def all_equal(count: float, total: float, total_of_squares: float) -> bool:
-    return int(count) * int(total_of_squares) == int(total) ** 2
 
 
 def hold(ledger: Ledger, label: str, own: Vote) -> Vote:
     # Unnamed, so that a rank that has gone on to another call causes an error and not a wait.
     numbers = own.pack()
     try:
-        ledger.run("all_reduce", numbers, out=numbers, tag=label)
+        ledger.run("all_reduce", numbers, out=numbers, purpose=label)
     except MismatchError as error:
         raise MismatchError(f"Ranks are out of step in {label}. {_SAME_CALLS}\n{error}") from None
     rest = numbers.tolist()
-    fields, start = rest[: len(own) - 5], len(own) - 5
-    for part in (own.dense, own.sparse, own.sparse_dimensions, own.launched, own.stale):
+    fields, start = rest[: len(own) - _LISTS], len(own) - _LISTS
+    parts: tuple[Any, ...] = own[-_LISTS:]
+    for part in parts:
         fields.append(rest[start : start + len(part)])
         start += len(part)
     tally = Vote(*fields)

@@ -27,6 +27,7 @@ def simulated(wrap, take_turns=False):
     first, last = torch.tensor(simulation.start(n)[rank]).split([4, 1])
     parts = [first.view(2, 2).t().contiguous().t().requires_grad_(), last.requires_grad_()]
     optimizer = wrap(torch.optim.SGD(parts, lr=RATE))
+    optimizer.check_replicas = False  # The simulation's ranks start apart.
 
     def flat():
         return torch.cat([part.detach().reshape(-1) for part in parts]).numpy()

@@ -25,6 +25,7 @@ import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
 from kungfu.torch import _watching
+from kungfu.torch._ledger import Ledger
 from support import BIN, ROOT
 from support.nursery import fork_job
 from support.training import (
@@ -93,18 +94,15 @@ def check_accumulation_across_epochs():
 
 def check_that_reducing_begins_in_backward_and_happens_once():
     """Per step: each bucket once, from a hook, and one vote. That holds for accumulation too."""
-    world = kf.Group
     for passes in (1, 3):
         model = Heads()
         optimizer = SMALL_BUCKETS(sgd(model.parameters()))
         for step in range(4):
             with (
                 mock.patch.object(
-                    world, "all_reduce_async", autospec=True, side_effect=world.all_reduce_async
+                    Ledger, "start", autospec=True, side_effect=Ledger.start
                 ) as buckets,
-                mock.patch.object(
-                    world, "all_reduce", autospec=True, side_effect=world.all_reduce
-                ) as votes,
+                mock.patch.object(Ledger, "run", autospec=True, side_effect=Ledger.run) as votes,
             ):
                 optimizer.zero_grad()
                 for _ in range(passes):
@@ -148,8 +146,9 @@ def check_ranks_that_each_do_something_else():
                 choose = random.Random(f"{seed} {step} {rank}")
                 if choose.random() < 0.7:
                     its_optimizer.zero_grad()
-                for _ in range(choose.choice([0, 1, 1, 2, 2, 3, 4])):
-                    _do_at_random(choose, its_model, its_optimizer, rank)
+                with getattr(its_optimizer, "own_gradients", nullcontext)():
+                    for _ in range(choose.choice([0, 1, 1, 2, 2, 3, 4])):
+                        _do_at_random(choose, its_model, its_optimizer, rank)
             for twins in zip(*(replica.parameters() for replica in replicas), strict=True):
                 if grads := [twin.grad for twin in twins if twin.grad is not None]:
                     for twin in twins:
@@ -182,7 +181,8 @@ def check_gradients_that_the_script_keeps():
         for step in range(4):
             flat.zero_()
             job.mean(lambda r: loss_of(model, r, step)).backward()
-            flat.data.mul_(0.5)
+            with job.on_own_gradients(optimizer):
+                flat.data.mul_(0.5)
             optimizer.step()
         return flat
 
@@ -193,8 +193,9 @@ def check_gradients_that_the_script_keeps():
         for step in range(4):
             model.zero_grad(set_to_none=False)
             job.mean(lambda r: loss_of(model, r, step)).backward()
-            for alias in aliases:
-                alias *= 0.5
+            with job.on_own_gradients(optimizer):
+                for alias in aliases:
+                    alias *= 0.5
             optimizer.step()
         return aliases
 
@@ -212,9 +213,10 @@ def check_a_torch_whose_private_calls_differ():
         for step in range(4):
             optimizer.zero_grad(set_to_none=step != 2)
             job.mean(lambda r: loss_of(model, r, step, "AB"[r])).backward()
-            model.body[0].bias.grad.data.mul_(0.5)
+            with job.on_own_gradients(optimizer):
+                model.body[0].bias.grad.data.mul_(0.5)
             optimizer.step()
-            kept.append(model.heads["B"].bias.grad)
+            kept += [model.heads["B"].bias.grad, model.body[0].bias.grad.detach()]
         return kept
 
     for owner, name, stand_in in [
@@ -230,6 +232,12 @@ def check_a_torch_whose_private_calls_differ():
         ):
             compare(loop, SMALL_BUCKETS)
             compare(loop, IN_PLACE)
+            optimizer = SMALL_BUCKETS(sgd((model := Heads()).parameters()))
+            loss_of(model, kf.rank(), 0).backward()
+            if kf.rank() == 0:
+                model.body[0].bias.grad.data.clamp_(-1e-9, 1e-9)
+            with pytest.raises(kf.MismatchError, match=r"synchronize\(\)"):
+                optimizer.step()
         assert warning.call_count == (kf.rank() == 0)
     _watching.can_watch.cache_clear()
 
@@ -327,7 +335,7 @@ def check_an_overflow_that_one_rank_saw_alone():
         model, scaler = Heads(torch.float32), torch.amp.GradScaler("cpu")
         optimizer = SMALL_BUCKETS(torch.optim.SGD(model.parameters(), lr=0.1, fused=fused))
         before = weights(model)
-        with pytest.raises(kf.MismatchError, match=r"synchronize\(\) before scaler.unscale_"):
+        with pytest.raises(kf.MismatchError, match=r"synchronize\(\)"):
             for step in range(2):
                 optimizer.zero_grad()
                 scaler.scale(loss_of(model, 0, step) * (torch.inf if kf.rank() else 1)).backward()
@@ -573,11 +581,6 @@ def check_ranks_that_disagree():
         step(parameters, op=["sum", "avg"][kf.rank()])
     with pytest.raises(kf.MismatchError, match="same optimizers over the same parameters"):
         step(parameters[kf.rank() :])
-    with mock.patch.object(logging.getLogger("kungfu"), "warning") as warning:
-        optimizer = kt.DistributedOptimizer(torch.optim.SGD(parameters, lr=1 + kf.rank()))
-        optimizer.step()
-        optimizer.step()
-    assert ["learning rates" in call.args[0] for call in warning.call_args_list] == [True]
 
 
 def check_training_across_shutdown_and_init():

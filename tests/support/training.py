@@ -52,6 +52,9 @@ class OneRank:
     def skipping(self, optimizer):
         return optimizer.skip_synchronize()
 
+    def on_own_gradients(self, optimizer):
+        return optimizer.own_gradients()
+
 
 class OneProcess:
     """The independent answer: plain torch on every rank's batch."""
@@ -70,6 +73,8 @@ class OneProcess:
 
     def skipping(self, optimizer):
         return nullcontext()
+
+    on_own_gradients = skipping
 
 
 def compare(loop, wrap, *arguments, model=None, divisor=None, tolerance=1e-10):

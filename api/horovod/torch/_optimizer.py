@@ -10,6 +10,8 @@ import kungfu.torch
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of
 from kungfu.horovod._reduce_ops import Average, op_name
 from kungfu.horovod.torch._compression import Compression, for_optimizer
+from kungfu.torch._checksum import fingerprint
+from kungfu.torch._drift import parameters_of
 from kungfu.torch._ledger import ledger_of, resolve_group
 from kungfu.torch._optimizer import Distributed, distribute
 from kungfu.torch._reducer import Options
@@ -18,7 +20,7 @@ from kungfu.torch._reducer import Options
 class _Adasum(Distributed):
     """Each rank steps by itself, and the changes to each parameter are then combined."""
 
-    _state_is_shared = False
+    _state_is_shared = _is_one_process = False
     _compression: Any
 
     def _reduce(self, **options: Any) -> None:
@@ -40,13 +42,19 @@ class _Adasum(Distributed):
             raise ValueError(
                 "Adasum combines the steps themselves, so it cannot skip synchronizing"
             )
-        parameters = [p for each in self.param_groups for p in each["params"] if p.requires_grad]
+        ledger, label = ledger_of(group), self._reducer.label
+        self._reducer.drift.run(ledger, self)
+        # One that was frozen after backward is still stepped.
+        everything = parameters_of(self)
+        places = [i for i, p in enumerate(everything) if p.requires_grad or p.grad is not None]
+        parameters = [everything[place] for place in places]
         starts = [parameter.detach().clone() for parameter in parameters]
         loss = self._step_unless_overflowed(step, *args, **options)
         with torch.no_grad():
             pairs = list(zip(parameters, starts, strict=True))
             packed = [self._compression.compress(parameter - start) for parameter, start in pairs]
-            changes = ledger_of(group).run("adasum", [change for change, _ in packed])
+            purpose = f"{label} over the parameters {fingerprint(places)[0]:x}"
+            changes = ledger.run("adasum", [change for change, _ in packed], purpose=purpose)
             for (parameter, start), change, (_, ctx) in zip(pairs, changes, packed, strict=True):
                 parameter.copy_(start.add_(self._compression.decompress(change, ctx)))
         return loss
@@ -62,7 +70,7 @@ class _Adasum(Distributed):
         if found_inf:
             return None
         if scale is not None:
-            for parameter in (p for each in self.param_groups for p in each["params"]):
+            for parameter in parameters_of(self):
                 if parameter.grad is not None:
                     parameter.grad.detach().div_(scale.to(parameter.device))
         state.update(found_inf=None, grad_scale=None)
@@ -100,6 +108,7 @@ def DistributedOptimizer(
         unused = Options(name, None, None, 1.0, False, 1)
         distribute(optimizer, _Adasum, named_parameters, group, unused)
         optimizer._compression = compression
+        optimizer._reducer.drift.is_only_of_weights = True
         optimizer.set_backward_passes_per_step(backward_passes_per_step)
         return optimizer
     return kungfu.torch.DistributedOptimizer(

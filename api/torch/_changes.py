@@ -1,0 +1,178 @@
+"""Notices a script that changes its own gradient where one process would change the combined one.
+
+Clipping the ranks' gradients and then averaging them is not clipping their average. The rule: once
+the script has read a gradient from backward, it may only clear it. Until then it may scale, mask,
+shift or replace it, since nothing that it does can depend on the values.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils.hooks import unserializable_hook
+
+from kungfu import MismatchError, _state
+from kungfu.torch._checksum import checksum
+from kungfu.torch._watching import (
+    can_watch,
+    has_aliases,
+    is_unwritten,
+    snapshot,
+    start_watching,
+    stop_watching,
+    undisturbed,
+)
+
+
+class GradientWatch:
+    """One parameter's gradient, from backward until it is combined."""
+
+    def __init__(self, parameter: Any) -> None:
+        self.saw_backward = self.is_shifted = False
+        self._parameter = parameter
+        self._unread: list[weakref.ref[Any]] = []  # the gradient, and linear functions of it
+        # The gradient when it was first read, its version then, and a copy.
+        self._read: tuple[Any, int, Any] | None = None
+        self._was_changed = self._has_aliases = False
+        watch = weakref.proxy(self)
+        hooks = add_hooks(parameter, lambda _: watch._before_pass(), lambda _: watch._after_pass())
+        weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
+
+    def is_changed(self) -> bool:
+        if self._read is None and not self._was_changed:
+            return False
+        with undisturbed(), torch.no_grad():
+            if (grad := self._parameter.grad) is None:
+                return False
+            values = grad._values() if grad.is_sparse else grad
+            return (self._was_changed or self._differs(grad)) and bool(values.count_nonzero())
+
+    def settle(self) -> None:
+        self._was_changed = self.is_changed()
+        self._release()
+
+    def end(self) -> None:
+        self._release()
+        self.saw_backward = self._was_changed = self.is_shifted = False
+
+    def note_linear(self, result: Any, *, shifts: bool) -> None:
+        self.is_shifted |= shifts
+        if start_watching(result, self):
+            self._unread.append(weakref.ref(result))
+
+    def note_read(self, *, is_aliased: bool = False) -> None:
+        self._release()
+        if (grad := self._parameter.grad) is None:
+            self._read = None, 0, None
+        else:
+            self._read = grad, _version(grad), snapshot(grad, lazily=not is_aliased)
+
+    def _release(self) -> None:
+        while self._unread:
+            if (tensor := self._unread.pop()()) is not None:
+                stop_watching(tensor)
+        self._read = None
+
+    def _differs(self, grad: Any) -> bool:
+        assert self._read is not None
+        original, version, copy = self._read
+        # Clipping that did not bind counts, or the error might come only late in a run.
+        if original is None or (grad is original and _version(grad) != version):
+            return True
+        if grad is original and can_watch() and is_unwritten(copy) and is_unwritten(grad):
+            return False
+        pair = grad, copy.to(grad.device, grad.dtype)
+        if grad.is_sparse and copy.is_sparse:
+            grad, copy = (each.coalesce() for each in pair)
+        elif torch.equal(*(pair := tuple(each.to_dense() for each in pair))):
+            return False
+        else:
+            grad, copy = pair
+        return checksum(grad) != checksum(copy)  # NaN equals nothing.
+
+    def _before_pass(self) -> None:
+        self._was_changed = self.is_changed()
+        if (grad := self._parameter.grad) is None:
+            self.is_shifted = self._has_aliases = False
+        else:
+            # Asked now, since autograd holds an alias of its own while the later hook runs.
+            self._has_aliases = not can_watch() or has_aliases(grad, self._parameter)
+
+    def _after_pass(self) -> None:
+        self.saw_backward = True
+        self._release()
+        if (world := _state.world) is not None and world.size() == 1:
+            return
+        if can_watch() and not self._has_aliases:
+            self.note_linear(self._parameter.grad, shifts=False)
+        if not self._unread:
+            with undisturbed():
+                self.note_read(is_aliased=True)
+
+
+# Optimizers that share a parameter share its watch, so that one's reduction is no change.
+_watches: weakref.WeakValueDictionary[int, GradientWatch] = weakref.WeakValueDictionary()
+
+
+class GradientWatches:
+    """Those of one optimizer's parameters."""
+
+    def __init__(self) -> None:
+        self.allows_changes = False
+        self._watches: list[GradientWatch] = []
+
+    def cover(self, parameters: Iterable[Any]) -> None:
+        self._watches = [
+            _watches.get(id(p)) or _watches.setdefault(id(p), GradientWatch(p))
+            for p in parameters
+            if p.dtype.is_floating_point or p.dtype.is_complex
+        ]
+
+    def report(self) -> tuple[bool, bool]:
+        """Whether any gradient was changed after it was read, and whether any was added to."""
+        watches = () if self.allows_changes else self._watches
+        return any(w.is_changed() for w in watches), any(w.is_shifted for w in watches)
+
+    def saw_backward(self) -> bool:
+        return any(watch.saw_backward for watch in self._watches)
+
+    def settle(self) -> None:
+        """Keeps the report as it is now, whatever is done to the gradients next."""
+        for watch in self._watches:
+            watch.settle()
+
+    def end(self) -> None:
+        for watch in self._watches:
+            watch.end()
+
+
+def check_reports(label: str, edited: float, shifted: float, shares: Iterable[float]) -> None:
+    """Judges the ranks' summed reports.
+
+    `shares` says for each parameter how often a shift on every rank that has its gradient would
+    count in the result. One process would make it once.
+    """
+    if edited or (shifted and not set(shares) <= {0, 1}):
+        raise MismatchError(
+            f"A rank changed its own gradients before {label} combined them, as clipping or "
+            "scaler.unscale_() does, so the step would not be that of one process.\nCall "
+            "optimizer.synchronize() after backward and before the change. To change each rank's "
+            "own gradients on purpose, do it inside `with optimizer.own_gradients():`."
+        )
+
+
+def add_hooks(parameter: Any, before: Any, after: Any) -> list[Any]:
+    """Around each accumulation into `.grad`, also for a parameter that is frozen or lazy now."""
+    with undisturbed():
+        was_trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        hooks = [parameter.register_post_accumulate_grad_hook(after)]
+        if before is not None:
+            hooks.append(parameter.register_hook(unserializable_hook(before)))
+        parameter.requires_grad_(was_trainable)
+    return hooks
+
+
+def _version(grad: Any) -> int:
+    return 0 if grad.is_inference() else int(grad._version)

@@ -1,0 +1,195 @@
+"""Notices ranks whose weights or optimizer options are no longer the same.
+
+Each step adds a few numbers to an all-reduce: fingerprints of the options, of how often the weights
+were written, and of the next hundredth of every parameter. Everything is compared only at the first
+step in a group, and when those disagree.
+"""
+
+import logging
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+
+from kungfu import MismatchError
+from kungfu._torch_tensors import is_dense
+from kungfu.torch._checksum import all_equal, checksum, checksum_of_elements, fingerprint
+from kungfu.torch._ledger import Ledger
+
+logger = logging.getLogger("kungfu")
+
+_STEPS_TO_COVER = 100
+_LEAST_ELEMENTS = 1024
+# They choose an implementation, not a result.
+_FREE_OPTIONS = {"foreach", "fused", "capturable", "differentiable"}
+_ON_PURPOSE = "If ranks are meant to differ, set optimizer.check_replicas = False."
+
+
+class Sample(NamedTuple):
+    """Summed over the ranks."""
+
+    ranks: float = 0
+    unchecked: float = 0
+    starting: float = 0
+    value: float = 0
+    value_squared: float = 0
+
+
+class DriftCheck:
+    def __init__(self, label: str, names: dict[Any, str]) -> None:
+        self.label, self._names = label, names
+        self.is_only_of_weights = False
+        self._ledger: Ledger | None = None  # of the group in which all was once the same
+        self._step = self._writes = self._pause = 0
+
+    @property
+    def _purpose(self) -> str:
+        return f"the check of {self.label}"
+
+    def run(self, ledger: Ledger, optimizer: Any) -> None:
+        """For steps that have no vote to carry the sample."""
+        own = torch.tensor(self.sample(ledger, optimizer), dtype=torch.float64, device="cpu")
+        total = ledger.run("all_reduce", own, purpose=self._purpose)
+        self.judge(ledger, optimizer, Sample(*total.tolist()))
+
+    def sample(self, ledger: Ledger, optimizer: Any) -> Sample:
+        if not optimizer.check_replicas or self._step < 0:
+            return Sample(1, unchecked=1)
+        parameters = parameters_of(optimizer)
+        windows = (_window(p, self._step) for p in parameters if is_dense(p))
+        writes = _count_writes(parameters) - self._writes
+        facts = self._options(optimizer), writes, checksum_of_elements(windows)
+        return Sample(1, 0, ledger is not self._ledger, *fingerprint(facts))
+
+    def judge(self, ledger: Ledger, optimizer: Any, total: Sample) -> None:
+        """Raises on every rank, or on none."""
+        self._step += 1
+        is_same = all_equal(total.ranks, total.value, total.value_squared)
+        if not total.unchecked and (total.starting or not is_same):
+            self._step = 0
+            self._compare(ledger, optimizer, is_start=bool(total.starting))
+            self._ledger = ledger
+        self._writes = _count_writes(parameters_of(optimizer))
+
+    def _options(self, optimizer: Any) -> list[tuple[str, float]]:
+        if self.is_only_of_weights:
+            return []
+        keys = sorted({"lr", *optimizer.defaults} - _FREE_OPTIONS)
+        return [
+            (key, number)
+            for group in optimizer.param_groups
+            for key in keys
+            for number in _numbers_in(group.get(key))
+        ]
+
+    def _compare(self, ledger: Ledger, optimizer: Any, *, is_start: bool) -> None:
+        parameters, options = parameters_of(optimizer), self._options(optimizer)
+        known = set(parameters)
+        frozen = [p for p in self._names if is_start and not (p in known or p.requires_grad)]
+        state = [optimizer.state.get(p) or None for p in parameters if not self.is_only_of_weights]
+        own = [ledger.group.rank(), checksum(frozen), checksum(state), *map(checksum, parameters)]
+        row = torch.tensor([own + [n for _, n in options]], dtype=torch.float64, device="cpu")
+        table = ledger.run("all_gather", row, concat=True, purpose=self._purpose)
+        ranks, frozen_sums, state_sums, *columns = table.T.tolist()
+
+        def culprits(column: list[float], tolerance: float = 0) -> tuple[int, int] | None:
+            """Two ranks that differ."""
+            for rank, value in zip(ranks, column, strict=True):
+                if abs(value - column[0]) > tolerance * abs(value):
+                    return int(ranks[0]), int(rank)
+            return None
+
+        for (key, _), column in zip(options, columns[len(parameters) :], strict=True):
+            if pair := culprits(column, 1e-6):
+                what = "learning rates (lr)" if key == "lr" else f"values of {key}"
+                first, other = (column[ranks.index(rank)] for rank in pair)
+                raise MismatchError(
+                    f"Ranks have different {what} in {self.label}, so their weights would drift "
+                    f"apart: rank {pair[0]} has {first:g}, rank {pair[1]} has {other:g}.\nGive "
+                    "every rank the same options. Step every rank's scheduler alike, on a metric "
+                    f"that is averaged over the ranks, and pass it to join(). {_ON_PURPOSE}"
+                )
+        rounded = False
+        for index, (parameter, column) in enumerate(zip(parameters, columns, strict=False)):
+            if pair := culprits(column):
+                if not (rounded := self._undo_rounding(ledger, parameter)):
+                    name = self._names.get(parameter, f"parameter {index}")
+                    raise self._different_weights(name, pair, is_start, bool(culprits(state_sums)))
+        if pair := culprits(frozen_sums):
+            raise self._different_weights("the frozen parameters", pair, True, False)
+        if is_start and (pair := culprits(state_sums)):
+            raise MismatchError(
+                f"Ranks {pair[0]} and {pair[1]} start {self.label} with different optimizer state, "
+                "such as momentum, so their weights would drift apart.\nCall "
+                f"broadcast_optimizer_state(optimizer) after loading it. {_ON_PURPOSE}"
+            )
+        if rounded and not is_start:
+            if not self._pause:
+                logger.warning(
+                    "Ranks round differently in %s, as unlike processors may. Their weights are "
+                    "made equal again at least every %d steps.",
+                    *(self.label, _STEPS_TO_COVER),
+                )
+            # It will happen again, and comparing at every step would be slow.
+            self._step, self._pause = -self._pause, min(2 * self._pause + 1, _STEPS_TO_COVER - 1)
+
+    def _undo_rounding(self, ledger: Ledger, parameter: Any) -> bool:
+        """Makes the parameter the same on all ranks, if they differ only in its last bits."""
+        if not (is_dense(parameter) and parameter.is_floating_point()):
+            return False
+        least, most = (
+            ledger.run("all_reduce", parameter.detach(), op=op, purpose=self._purpose)
+            for op in ("min", "max")
+        )
+        if least.isnan().any():  # NaNs differ in their bits, and spread to the ranks that had none.
+            has_nan = ledger.run("all_reduce", parameter.isnan(), op="min", purpose=self._purpose)
+            if not torch.equal(has_nan, least.isnan()):
+                return False
+        error = torch.finfo(most.dtype).eps * (2 if most.itemsize < 4 else 64)
+        if ((most - least) > error * least.nan_to_num(0, 0, 0).abs().max()).any():
+            return False
+        parameter.data.copy_(most)
+        return True
+
+    def _different_weights(
+        self, name: str, ranks: tuple[int, int], is_start: bool, state_differs: bool
+    ) -> MismatchError:
+        where = f"ranks {ranks[0]} and {ranks[1]} differ in {name}"
+        if is_start:
+            return MismatchError(
+                f"Ranks start {self.label} with different weights: {where}.\nSeed them alike, or "
+                f"call broadcast_parameters(model) before the first step. {_ON_PURPOSE}"
+            )
+        return MismatchError(
+            f"The ranks' weights in {self.label} have drifted apart: {where}"
+            f"{', and in their optimizer state' if state_differs else ''}.\nEvery rank must make "
+            "the same changes to its weights, to its optimizer's state, and to gradients after "
+            f"synchronize(), which must come before skip_synchronize(). {_ON_PURPOSE}"
+        )
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _count_writes(parameters: list[Any]) -> int:
+    return sum(parameter._version for parameter in parameters if parameter.requires_grad)
+
+
+def _window(parameter: Any, step: int) -> Any:
+    x, count = parameter.detach(), parameter.numel()
+    if count <= _LEAST_ELEMENTS:
+        return x
+    if not x.is_contiguous():  # In memory order, which for the usual formats needs no copy.
+        x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
+    width = max(-(-count // _STEPS_TO_COVER), _LEAST_ELEMENTS)
+    start = step % -(-count // width) * width
+    return x.reshape(-1)[start : start + width]
+
+
+def _numbers_in(option: Any) -> list[float]:
+    if isinstance(option, torch.Tensor):
+        option = option.tolist()
+    if isinstance(option, tuple | list):
+        return [number for each in option for number in _numbers_in(each)]
+    return [float(option)] if isinstance(option, numbers.Real) else []

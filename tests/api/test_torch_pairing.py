@@ -1,0 +1,94 @@
+"""Calls made for one layer, gradient or metric never pair with those made for another."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import kungfu as kf
+import kungfu.horovod.torch as hvd
+import kungfu.torch as kt
+from support.nursery import fork_job
+from support.training import run_checks
+
+
+def test_two_ranks():
+    fork_job(run_every_check, [0, 0])
+
+
+def run_every_check():
+    run_checks(globals())
+
+
+def rows():
+    return (torch.tensor([[0.0], [2.0]]) + 100 * kf.rank()).requires_grad_()
+
+
+def check_different_layers():
+    original = kt.SyncBatchNorm(1)
+    for make in [
+        lambda: [kt.SyncBatchNorm(1), hvd.SyncBatchNorm(1)],
+        lambda: [original, copy.deepcopy(original)],
+        lambda: pickle.loads(pickle.dumps([kt.SyncBatchNorm(1), kt.SyncBatchNorm(1)])),
+        lambda: kt.SyncBatchNorm.convert(nn.Sequential(nn.BatchNorm1d(1), nn.BatchNorm1d(1))),
+    ]:
+        layers = make()
+        for steps in range(2):  # Before their first use, and after it.
+            with pytest.raises(kf.MismatchError, match="SyncBatchNorm"):
+                layers[kf.rank()](rows())
+            assert [layer.num_batches_tracked for layer in layers] == [steps] * 2
+            outputs = [layer(rows()) for layer in layers]
+        with pytest.raises(kf.MismatchError, match=r"gradient of .* SyncBatchNorm"):
+            outputs[kf.rank()].sum().backward()
+    twice = [original(rows()) for _ in range(2)]
+    with pytest.raises(kf.MismatchError, match=r"gradient of .* SyncBatchNorm"):
+        twice[kf.rank()].sum().backward()
+
+
+def check_a_rank_that_has_made_more_layers():
+    for _ in range(1 + 2 * kf.rank()):
+        layer = kt.SyncBatchNorm(1, momentum=1)
+    spare = kf.rank() and copy.deepcopy(layer)
+    del vars(layer)["_identity"], spare  # As the first release pickled it.
+    (layer := pickle.loads(pickle.dumps(layer)))(rows()).sum().backward()
+    assert layer.running_mean == 51
+
+
+def check_gradients_of_different_calls():
+    for call in [
+        kt.all_reduce,
+        kt.all_gather,
+        kt.broadcast,
+        kt.reduce_scatter,
+        kt.all_to_all,
+        hvd.allreduce,
+        hvd.allgather,
+        lambda x: hvd.allreduce(x, name="same"),
+    ]:
+        results = [call(rows()) for _ in range(2)]
+        with pytest.raises(kf.MismatchError, match="the gradient of call"):
+            results[kf.rank()].sum().backward()
+    y = kt.all_reduce(x := rows())
+    with pytest.raises(kf.MismatchError):
+        y.sum().backward() if kf.rank() else kt.all_reduce(x)
+
+
+def check_that_counts_agree_after_uneven_work():
+    layer = kt.SyncBatchNorm(1)
+    for _ in range(3 * kf.rank()):
+        kt.all_reduce(layer(rows())).sum().backward()
+    kt.join()
+    kt.all_reduce(rows() if kf.rank() else rows().detach())
+    kt.all_reduce(layer(x := rows()) + x).sum().backward()
+    torch.testing.assert_close(x.grad, torch.full((2, 1), 2.0))
+
+
+def check_different_states_and_metrics():
+    optimizer = torch.optim.SGD([rows()], lr=1)
+    things = torch.optim.lr_scheduler.StepLR(optimizer, 1), torch.amp.GradScaler("cpu")
+    with pytest.raises(kf.MismatchError, match=r"StepLR.*GradScaler"):
+        kt.broadcast_state(things[kf.rank()])
+    with pytest.raises(kf.MismatchError):
+        kt.average_metrics(1.0) if kf.rank() else kt.all_reduce(torch.ones(2).double())
