@@ -36,15 +36,15 @@ def homes_in_rollback(source: Outliner) -> Homes:
 class HomeFinder:
     """For another process's snapshot. Values go to what stands at the same path here.
 
-    `changes` is None for a checkpoint of format 1. With `is_level`, this rank has made the same
-    commit itself, so its fields are bound as the snapshot's are.
+    `changes` is None for a checkpoint of format 1. With `is_lagging`, this rank has trained to
+    another commit than the snapshot's, so what it has bound since may not be the fields' any more.
     """
 
     def __init__(
-        self, block: Block, changes: Changes | None, originals: Originals, *, is_level: bool
+        self, block: Block, changes: Changes | None, originals: Originals, *, is_lagging: bool
     ) -> None:
         self._block, self._changes, self._originals = block, changes, originals
-        self._is_level, self._homes = is_level, Homes()
+        self._is_lagging, self._homes = is_lagging, Homes()
         self._copied: tuple[str, ...] = ()  # how the paths within copied objects begin
 
     def find(self, outlines: dict[str, Any], present: Outliner) -> Homes:
@@ -55,12 +55,12 @@ class HomeFinder:
         # A value in several places goes to the one where the script had put it.
         for own in sorted(places(present.outlines), key=lambda place: place.path in moved):
             value, place = present.value_at(own), saved.get(own.path)
-            if self._is_level:
-                is_home = True
-            elif self._originals.is_original(own.path, value):
+            if self._originals.is_original(own.path, value):
                 is_home = own.path not in rebound
-            else:
+            elif self._is_lagging:
                 is_home = own.is_in_object or own.outline[0] == "object" or _is_parameter(value)
+            else:
+                is_home = True
             if is_home and own.field in outlines:
                 self._homes.expected.append((own, value))
             if place is None or place.outline[0] != own.outline[0]:

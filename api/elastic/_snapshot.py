@@ -54,11 +54,11 @@ class Snapshot:
         *,
         allow_pickle: bool = True,
         is_training: bool = True,
-        is_level: bool = False,
+        is_lagging: bool = False,
     ) -> dict[str, Any]:
         """The fields of another process, in this one's `present` objects where that is right."""
         own = Outliner(present)
-        finder = HomeFinder(self.block, self._changes, originals, is_level=is_level)
+        finder = HomeFinder(self.block, self._changes, originals, is_lagging=is_lagging)
         with _loading("its fields"):
             homes = finder.find(self.outlines, own)
         return self._rebuild(homes, present, replaced, allow_pickle, is_training)

@@ -77,6 +77,7 @@ class State:
         self._has_synced = self._is_continuing = False
         self._callbacks: list[Callable[[], Any]] = []
         self._checkpoints: Checkpoints | None = None
+        self._before_commit: Callable[[], Any] | None = None
         self._after_commit: Callable[[], Any] | None = None
         self._add_fields(fields)
 
@@ -187,6 +188,8 @@ class State:
 
     def _prepare_commit(self) -> None:
         """Lets each object get ready for a snapshot, or refuse it. That may take a collective."""
+        if self._before_commit is not None:
+            self._before_commit()
         if self._commits < 0:
             self._take_snapshot(-1)  # It finds the objects.
         for kind, thing in self._objects():
@@ -268,7 +271,7 @@ class State:
             inherited.broadcast(group, source)
         if is_source:
             return
-        self._load(shared, is_level=self._has_synced and number == self._commits)
+        self._load(shared, is_lagging=self._has_synced and number != self._commits)
         if not self._has_synced:
             self._load(inherited)
         # Taken anew, so that a rollback finds this rank's own objects.
@@ -297,7 +300,12 @@ class State:
             for snapshot in (contents.shared, contents.inherited):
                 for name in before - stored:  # The script has since made these each rank's own.
                     snapshot.outlines.pop(name, None)
-                self._load(snapshot, allow_pickle=options.allow_pickle, is_training=is_training)
+                self._load(
+                    snapshot,
+                    allow_pickle=options.allow_pickle,
+                    is_training=is_training,
+                    is_lagging=self._has_synced,
+                )
         except Exception:
             self._go_back_to(self._spare)
             raise

@@ -258,7 +258,15 @@ def test_on_two_ranks():
 def check_on_two_ranks():
     assert enter(State(model=Holder(kf.rank()))).model.contents() == Holder(0).contents()
     check_views_of_each_ranks_own_data()
+    check_names_taken_after_load_checkpoint()
     check_shards_are_refused()
+
+
+def check_names_taken_after_load_checkpoint():
+    state, data, _ = shared_fields()
+    state.load_checkpoint(Path(__file__).with_name("checkpoint-version-2-shared.kungfu"))
+    centres = state.centres
+    assert enter(state).centres is centres and not data.any()
 
 
 def check_views_of_each_ranks_own_data():
