@@ -67,7 +67,9 @@ async def discover_hosts(script: str, slots: int, timeout: float) -> list[Host]:
     except OSError as error:
         raise DiscoveryError(f"cannot run the host discovery script: {error.strerror}") from error
     try:
-        await asyncio.wait_for(run.answered.wait(), timeout)
+        # Not wait_for, which can swallow a cancellation in Python 3.11.
+        async with asyncio.timeout(timeout):
+            await run.answered.wait()
     except TimeoutError:
         raise DiscoveryError(f"the host discovery script gave no answer in {timeout:g}s") from None
     finally:
