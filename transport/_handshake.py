@@ -20,7 +20,7 @@ import msgpack
 from kungfu.transport._errors import HandshakeError
 from kungfu.transport._secret import HOW_TO_SHARE
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 REFUSAL, HELLO, CHALLENGE, PROOF, WELCOME = range(5)
 
 _MAGIC = b"KungFu"

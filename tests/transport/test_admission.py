@@ -54,7 +54,7 @@ async def test_a_mismatch_says_what_differs(routers):
 @on_each_loop
 async def test_other_services_and_releases_are_named(routers):
     router = await routers.start()
-    newer = struct.pack("!6sHBH", b"KungFu", 2, 1, 0)
+    newer = struct.pack("!6sHBH", b"KungFu", 999, 1, 0)
     for answer, explanation in [(b"HTTP/1.1 400", "not a KungFu"), (newer, "protocol version")]:
         with socket.create_server(("127.0.0.2", 0)) as server:
             server.setblocking(False)
@@ -83,7 +83,7 @@ async def test_strangers_are_dropped_and_delay_no_member(routers):
         b"GET / HTTP/1.1\r\n\r\n",
         b"\xff" * 64,
         b"\x16" + b"\xff" * 64,
-        b"KungFu\0\1\1\xff\xff",
+        b"KungFu\0\2\1\xff\xff",
     ]
     with contextlib.ExitStack() as stack:
         tracemalloc.start()

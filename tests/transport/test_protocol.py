@@ -262,7 +262,7 @@ def test_no_changed_byte_of_a_hello_is_accepted():
 
 
 def test_strangers_are_known_by_their_first_bytes():
-    oversized = struct.pack("!6sHBH", b"KungFu", 1, 1, 65535)
+    oversized = struct.pack("!6sHBH", b"KungFu", 2, 1, 65535)
     for record in (b"G", oversized, Handshake(b"").write(nonce=1), refusal("no")):
         with pytest.raises(StrangerError):
             read(Handshake(b""), record)
