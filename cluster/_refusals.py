@@ -12,9 +12,9 @@ from kungfu.cluster._store import Store
 from kungfu.transport._secret import HOW_TO_SHARE
 
 REFUSED = "refused-secret"
-REFUSAL = f"A process with another secret tried to join, and the job is still short. {HOW_TO_SHARE}"
-# If it was a stranger, the members have this long to come. If not, its like have time to be told.
-_GRACE = 5.0
+REFUSAL = f"The job has not formed, and a process with another secret was refused. {HOW_TO_SHARE}"
+# Time for the members to come if it was a stranger, and else for its host's other ranks to be told.
+GRACE = 5.0
 
 
 def fingerprint(secret: bytes, token: str) -> str:
@@ -41,4 +41,4 @@ class Refusals:
             if self._store.get(REFUSED) in (self._old, None):
                 return False
             self._first_seen = time.monotonic()
-        return is_last_look or time.monotonic() - self._first_seen >= _GRACE
+        return is_last_look or time.monotonic() - self._first_seen >= GRACE

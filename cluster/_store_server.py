@@ -12,7 +12,7 @@ from typing import Any
 from kungfu.cluster import _store_protocol as protocol
 from kungfu.cluster._errors import StoreError
 from kungfu.cluster._network import Family, family_of, join_address, resolve
-from kungfu.cluster._refusals import REFUSED
+from kungfu.cluster._refusals import GRACE, REFUSED
 from kungfu.transport._secret import default_secret
 
 logger = logging.getLogger("kungfu")
@@ -142,12 +142,18 @@ class StoreServer:
         transcript = hello + challenge
         proof = await _read(connection, protocol.DIGEST_SIZE)
         if not hmac.compare_digest(proof, protocol.prove(self._secret, b"client", transcript)):
-            self._write(REFUSED, challenge)
+            self._report_refusal()
             await send(connection, protocol.OTHER_SECRET + bytes(protocol.DIGEST_SIZE))
             return False
         proof = protocol.prove(self._secret, b"server", transcript)
         await send(connection, protocol.ACCEPTED + proof)
         return True
+
+    def _report_refusal(self) -> None:
+        """Only for a moment, so that it is not held against a job that meets here later."""
+        if REFUSED not in self._values:
+            self._write(REFUSED, b"1")
+            asyncio.get_running_loop().call_later(GRACE, self._write, REFUSED, None)
 
     async def _answer(self, request: Any) -> Any:
         match request:

@@ -88,6 +88,7 @@ def test_separate_launchers_answer_through_the_store_and_a_silent_one_is_named(l
 def test_ranks_of_another_launcher_are_found_on_this_machine(launcher, tmp_path):
     scope = {"KUNGFU_CTL_SCOPE": str(tmp_path)}
     shared = scope | {"KUNGFU_SIZE": "4", "KUNGFU_RENDEZVOUS": f"file://{tmp_path}/store"}
+    shared["KUNGFU_JOB_ID"] = "job"
     program = launcher.script(STUCK)[1:]
 
     def start(rank):

@@ -9,7 +9,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from kungfu.cluster import ConfigurationError, StoreError, open_store
+from kungfu.cluster import ConfigurationError, StoreError, _store_server, open_store
+from kungfu.cluster._refusals import REFUSED
 from kungfu.transport import HandshakeError, Router
 from kungfu.transport._secret import default_secret
 from support import require_program, require_root
@@ -86,6 +87,15 @@ async def test_routers_and_stores_admit_only_their_user(move_to, monkeypatch):
                 await anyone.ping(public.address)
 
 
+def test_a_store_forgets_a_refusal_before_a_later_job_meets_there(monkeypatch):
+    monkeypatch.setattr(_store_server, "GRACE", 0.1)
+    with store_server("job", b"ours") as url:
+        with pytest.raises(StoreError):
+            open_store(url, job_id="job", secret=b"theirs", timeout=30)
+        with open_store(url, job_id="job", secret=b"ours", timeout=30) as store:
+            assert store.wait({REFUSED: b"1"}, 30) == {REFUSED: None}
+
+
 def by_hand(url, homes):
     place = {"KUNGFU_SIZE": len(homes), "KUNGFU_RENDEZVOUS": url, "KUNGFU_HOST": "127.0.0.1"}
     return [
@@ -116,7 +126,7 @@ def test_a_stranger_does_not_disturb_a_job_that_has_formed(tmp_path):
     script = """
 import sys, time, kungfu as kf
 from kungfu.cluster import _refusals
-_refusals._GRACE = 0
+_refusals.GRACE = 0
 kf.barrier()
 kf.shutdown()
 print("left", flush=True)
