@@ -77,8 +77,13 @@ class Session:
         # Closing has deadlines of its own, but they need the loop.
         orderly = 2 * (_CLOSE_SECONDS + self._settings.link_timeout)
         limit = _STUCK_SECONDS + (0 if in_a_hurry else orderly)
+        # Calls that nobody has waited for get the group's timeout, if the loop still turns.
+        is_patient = self._has_joined and not in_a_hurry
+        for_calls = self.world._engine.timeout if is_patient else 0
         try:
-            self.thread.run(self._close(_HURRIED_SECONDS if in_a_hurry else None), at_most=limit)
+            self.thread.run(asyncio.sleep(0), at_most=limit)
+            closing = self._close(_HURRIED_SECONDS if in_a_hurry else None)
+            self.thread.run(closing, at_most=limit + for_calls)
         except TimeoutError:
             logging.getLogger("kungfu").warning(
                 "rank %d leaves with no goodbye, since its router's thread has been busy for %g s. "
@@ -91,6 +96,8 @@ class Session:
             if _watching.metrics is not None:
                 _watching.metrics.remove_router(self._router)
             self._rendezvous.close()
+        if is_patient:
+            self.world._engine.unreported.check()
 
     def report_lost(self, ranks: Iterable[int]) -> None:
         """Tells the launcher, once, that this rank is a victim."""

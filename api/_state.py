@@ -1,12 +1,11 @@
 """The process's one session: joined on first use, left at exit, and let go of in a forked child."""
 
-import atexit
 import os
-import sys
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from kungfu._exit import leave_at_exit
 from kungfu._group import Group
 from kungfu._session import Session
 from kungfu.collective._arrays import shared_array
@@ -56,7 +55,7 @@ def enter(session: Session) -> Group:
             raise
         world = _last_world = Group(session, list(range(session.world.size)), session.world)
         shortcuts = world._engine.shortcuts
-        _leave_at_exit()
+        leave_at_exit(_leave)
         return world
 
 
@@ -92,21 +91,6 @@ def _leave(*, in_a_hurry: bool) -> None:
         finally:
             _session = world = None
             shortcuts = {}
-
-
-def _on_exit() -> None:
-    # The interpreter sets this when it prints an uncaught exception.
-    _leave(in_a_hurry=hasattr(sys, "last_value"))
-
-
-def _leave_at_exit() -> None:
-    atexit.unregister(_on_exit)
-    atexit.register(_on_exit)
-    # A child of multiprocessing may end without running atexit.
-    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
-        from multiprocessing.util import Finalize
-
-        Finalize(None, _on_exit, exitpriority=-100)
 
 
 def _own_arena() -> Arena | None:
