@@ -123,11 +123,8 @@ class Feed:
         if step is None:
             return
         step.context.close()
-        if (
-            step.was_left
-            and self._steps_show_work
-            and not (step.was_committed or step.shows_work())
-        ):
+        may_be_unbegun = step.was_left and not step.was_committed
+        if may_be_unbegun and self._steps_show_work and not step.shows_work():
             step.undo()
 
     # A traceback may keep the loop's generator alive.

@@ -1,0 +1,45 @@
+"""What a sampler needs in order to follow a step's backward passes in torch."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+# The first argument of each is the loss, or several.
+BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+def nodes_of(losses: Any) -> list[Any]:
+    """Those that backward will pass, in an order that depends only on the graph."""
+    losses = [losses] if isinstance(losses, torch.Tensor) else losses
+    nodes = list(dict.fromkeys(filter(None, (getattr(x, "grad_fn", None) for x in losses))))
+    seen = set(nodes)
+    for node in nodes:
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return nodes
+
+
+def reduced_parameters(nodes: list[Any]) -> list[tuple[Any, Any]]:
+    """The parameters among the nodes that a `DistributedOptimizer` has, each with its reducer."""
+    from kungfu.torch._optimizer import live_optimizers
+
+    leaves = {node.variable for node in nodes if hasattr(node, "variable")}
+    return [
+        (parameter, optimizer._reducer)
+        for optimizer in live_optimizers.values()
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if parameter in leaves
+    ]
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Inside, torch.compile leaves code as it is, and does not compile it again for one step."""
+    if "torch._dynamo" not in sys.modules or not hasattr(torch.compiler, "set_stance"):
+        return nullcontext()
+    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance
