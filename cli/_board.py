@@ -26,7 +26,7 @@ _PROOF_OF_DEATH = 3.5 * _BEAT
 def _decode(raw: bytes | None) -> Record:
     try:
         record = json.loads(raw or b"{}")
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return record if isinstance(record, dict) else {}
 

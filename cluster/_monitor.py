@@ -49,7 +49,7 @@ def read_progress(store: Store, run: str, size: int) -> list[Progress]:
         try:
             version, writer, fields = json.loads(raw or b"")
             return Progress(**fields) if (version, writer) == (_FORMAT, run) else Progress()
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             return Progress()
 
     return [decode(raw) for raw in store.get_many([_key(rank) for rank in range(size)])]

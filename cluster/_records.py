@@ -38,7 +38,7 @@ class Record:
         try:
             fields: dict[str, Any] = json.loads(raw or b"")
             return cls(**{**fields, "process": Process(*fields["process"])})
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             return None
 
 

@@ -75,5 +75,5 @@ def _decode_exits(raw: bytes | None) -> dict[int, Process]:
     try:
         entries = json.loads(raw or b"[]")
         return {int(rank): Process(*launcher) for launcher, ranks in entries for rank in ranks}
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError, RecursionError):
         return {}

@@ -116,6 +116,10 @@ class SocketStore(Store):
                     raise StoreUnreachableError(
                         f"Lost the rendezvous store at {self._url} ({error})."
                     ) from error
+                if isinstance(error, ValueError):
+                    raise StoreError(
+                        f"The rendezvous store at {self._url} sent a garbled reply."
+                    ) from error
                 raise
 
     def _report_silence(self, connection: socket.socket) -> None:

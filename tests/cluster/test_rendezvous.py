@@ -219,7 +219,7 @@ def test_a_rank_with_another_secret_is_told_so_by_any_store(place, join, monkeyp
 @only("file")
 def test_damaged_keys_do_no_harm(place, join):
     with place.open() as store:
-        damage = [b"", b"\xff", b"[1]", b'{"process": 1}', b"null"]
+        damage = [b"[" * 5000, b"\xff", b"[[[], [Infinity]]]", b'{"process": 1}', b"null"]
         for key, value in zip(
             ["round", "seat/1", "exits", "arrival/0", "lost/size"], damage, strict=True
         ):

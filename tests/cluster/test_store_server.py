@@ -8,6 +8,7 @@ import pytest
 import uvloop
 
 from kungfu.cluster import StoreError, StoreServer, open_store
+from kungfu.cluster import _store_protocol as protocol
 from kungfu.cluster._store_protocol import MAGIC
 from support.services import store_server
 
@@ -121,3 +122,13 @@ def test_each_address_of_a_name_is_tried_and_the_family_can_be_forced(url, monke
         assert store.get("key") is None
     with pytest.raises(StoreError, match=rf"\(\[::1\]:{port_of(url)}: Connection refused\)"):
         open_store(named, **OPTIONS | {"timeout": 0.1}, family=socket.AF_INET6)
+
+
+def test_a_garbled_reply_is_a_store_error(monkeypatch):
+    with store_server("job", b"") as url, open_store(url, job_id="job", timeout=30) as store:
+        store.set("key", b"value")
+        pack = protocol.pack
+        garbled = protocol.LENGTH.pack(1) + b"\xc1"
+        monkeypatch.setattr(protocol, "pack", lambda m: garbled if m == [b"value"] else pack(m))
+        with pytest.raises(StoreError, match="garbled reply"):
+            store.get("key")
