@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kungfu.cli._blame import Verdict
 from kungfu.cli._options import Options
@@ -12,21 +12,24 @@ from kungfu.cluster import Progress, StoreError, name_ranks, read_progress
 _EPOCH_FLAGS = ("--n-epochs", "--num-epochs")
 # A script that fails before it finishes one epoch will do so every time.
 MOST_FRUITLESS_RESTARTS = 3
+_KILLED = 128  # plus the signal
+
+
+def _epoch_counts(arguments: Sequence[str]) -> Iterator[tuple[int, str, int]]:
+    """For each number of epochs: its word's index, what comes before it there, and the number."""
+    for index, word in enumerate(arguments):
+        name, equals, count = word.partition("=")
+        if not equals:
+            index, count = index + 1, "".join(arguments[index + 1 : index + 2])
+        if name in _EPOCH_FLAGS and count.isascii() and count.isdigit():
+            yield index, f"{name}=" if equals else "", int(count)
 
 
 def arguments_after(arguments: Sequence[str], epochs: int) -> list[str]:
     """The command line for a restart, once `epochs` of those that `arguments` ask for are done."""
-
-    def lower(count: str) -> str:
-        return str(max(int(count) - epochs, 0)) if count.isascii() and count.isdigit() else count
-
     words = list(arguments)
-    for index, word in enumerate(arguments):
-        name, equals, value = word.partition("=")
-        if name in _EPOCH_FLAGS and equals:
-            words[index] = f"{name}={lower(value)}"
-        elif name in _EPOCH_FLAGS and index + 1 < len(words):
-            words[index + 1] = lower(words[index + 1])
+    for index, prefix, count in _epoch_counts(arguments):
+        words[index] = f"{prefix}{max(count - epochs, 0)}"
     return [*words, "--restart", "1"]
 
 
@@ -67,8 +70,12 @@ class Watchdog:
         last = await self._store.attempt(lambda store: read_progress(store, self._run, size), 2.0)
         progress = last or self._progress
         epochs = min(rank.epochs for rank in progress)
+        is_done = any(count <= epochs for *_, count in _epoch_counts(self._options.arguments))
         if all(rank.finished for rank in progress):
             reason = "training had ended"
+        elif is_done and epochs and verdict.status < _KILLED:
+            # With no epoch to run, a restart would pass over the code that failed, and exit 0.
+            reason = "no epoch is left"
         elif limit is not None and history.restarts >= limit:
             reason = f"-reset-limit is {limit}"
         elif not epochs and history.fruitless >= MOST_FRUITLESS_RESTARTS:

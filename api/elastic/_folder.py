@@ -64,15 +64,16 @@ class Folder:
         return _list(self.path)
 
     def write(self, number: int, snapshots: list[Snapshot]) -> None:
-        # Also first: what a killed writer left may take the room that this file needs.
+        # First, since what a killed writer left may take the room that this file needs.
+        for path in self.path.iterdir():
+            if _TEMPORARY.fullmatch(path.name):
+                path.unlink(missing_ok=True)
         self._prune(number)
         _checkpoint_file.write(self.path / f"commit-{number:010}.kungfu", number, snapshots)
         self._prune(number)
 
     def _prune(self, newest: int) -> None:
-        old = [path for number, path in self.files().items() if number <= newest][self._keep :]
-        unfinished = [path for path in self.path.iterdir() if _TEMPORARY.fullmatch(path.name)]
-        for path in (*old, *unfinished):
+        for path in [path for n, path in self.files().items() if n <= newest][self._keep :]:
             path.unlink(missing_ok=True)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kungfu import _state
 from kungfu._group import Group
-from kungfu.collective import MismatchError
+from kungfu.collective import MismatchError, PeerLostError
 from kungfu.elastic._checkpoints import Due
 from kungfu.elastic._state import State
 from kungfu.elastic._worker import Worker, own_worker, vote
@@ -56,7 +56,7 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
             raise
         finally:
             worker.phase += 1
-            state._after_commit = None
+            state._before_commit = state._after_commit = None
 
     return elastic
 
@@ -92,6 +92,7 @@ def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | 
             state._sync(world, _find_source(worker, state, world))
             worker.note_synced()
             has_begun = True
+            state._before_commit = partial(_refuse_after_a_loss, worker)
             state._after_commit = partial(_vote, worker, state, world)
             results.append(_train(state, world, train))
             # Nobody leaves while another rank may still have to roll back.
@@ -112,7 +113,7 @@ def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | 
                 raise
             if results and worker.member.record.phase > worker.phase:
                 return results[0]
-        state._after_commit = None
+        state._before_commit = state._after_commit = None
         if has_begun:
             state._restore()
     return None
@@ -136,6 +137,12 @@ def _find_source(worker: Worker, state: State, world: Group) -> int:
                 "Every rank must call it equally often."
             )
     return facts.index(max(facts))
+
+
+def _refuse_after_a_loss(worker: Worker) -> None:
+    """The script may have caught the error of a call, and would commit half a step."""
+    if worker.version.has_failed():
+        raise PeerLostError("The job has lost a worker, so it goes back to its last commit.")
 
 
 def _vote(worker: Worker | None, state: State, world: Group) -> None:

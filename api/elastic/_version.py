@@ -55,6 +55,9 @@ class Version(Session):
         if record.broken >= self.number or self._job.rank in dropped:
             self.interrupt(dropped, f"version {self.number} of the job has ended")
 
+    def has_failed(self) -> bool:
+        return self.is_interrupted or bool(self.world._late_addresses())
+
     def suspects(self) -> list[int]:
         """The ranks because of which calls have failed."""
         late = self.world._late_addresses() if self._has_joined else set()

@@ -63,3 +63,15 @@ def test_a_failure_after_training_is_final(launcher):
     script = "from kungfu.cluster import report_progress; report_progress('trainend'); exit(3)"
     job = launcher.start("-auto-recover 10s", script=script).wait(3)
     assert "No restart: training had ended" in job.err and "Restarting" not in job.err
+
+
+def test_an_error_after_each_epoch_is_not_restarted_away(launcher):
+    script = """
+        import sys
+        from kungfu.cluster import report_progress
+        for epoch in range(int(sys.argv[2])):
+            report_progress("epoch")
+            raise OSError("No space left on device")
+    """
+    job = launcher.start("-auto-recover 10s", [*launcher.script(script), "--n-epochs", "2"]).wait(1)
+    assert job.err.count("Restarting") == 1 and "No restart: no epoch is left" in job.err
