@@ -93,15 +93,14 @@ class Checkpoints:
         self._job = standings[0].job
         self.due = max(each.due for each in standings)
         self.failures = max(each.failures for each in standings)
-        lock = partial(self._folder.lock, self._job)
         if commit is None:
-            _on_all_ranks(group, lock)
-        elif not all(each.has_entered for each in standings):
-            if not self._has_entered:
-                lock()  # Alone: a joiner in another job's folder is no reason to end this one.
-                _on_all_ranks(group, partial(self._folder.refuse_newer, commit))
-            else:
-                _on_all_ranks(group, _do_nothing)
+            _on_all_ranks(group, partial(self._folder.lock, self._job))
+        elif self._has_entered and not all(each.has_entered for each in standings):
+            _on_all_ranks(group, _do_nothing)
+        elif not self._has_entered:
+            # Alone, since a joiner in another job's folder is no reason to end this one.
+            self._folder.lock(self._job)
+            _on_all_ranks(group, partial(self._folder.refuse_newer, commit))
         self._has_entered = True
         self.known.renew()
 

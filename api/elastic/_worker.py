@@ -5,9 +5,7 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
@@ -29,8 +27,9 @@ from kungfu.cluster.membership import (
     Status,
     Synced,
 )
-from kungfu.collective import CollectiveTimeoutError, MismatchError, PeerLostError
+from kungfu.collective import MismatchError, PeerLostError
 from kungfu.collective._running import FORKED
+from kungfu.elastic._errors import is_own_fault, origin_of, summary_of
 from kungfu.elastic._stand_in import Detached, Lobby
 from kungfu.elastic._version import Version
 from kungfu.native import KungFuError
@@ -165,7 +164,7 @@ class Worker:
         if not (suspects or version.is_interrupted):
             return False
         # Another worker met it first, and its end has merely reached us sooner than ours.
-        if _is_fault(error) and _origin_of(error) in self.member.record.errors:
+        if is_own_fault(error) and origin_of(error) in self.member.record.errors:
             return False
         # First, so that nobody can blame us for the connections that we close.
         self._report(version, suspects, error)
@@ -176,10 +175,10 @@ class Worker:
         """Says why this worker may be about to end. That counts once the job has lost it."""
         record = self.member.record
         is_member = self.member.status(record) is Status.MEMBER and record.outcome is None
-        if is_member and self.has_state and not self._has_reported_error and _is_fault(error):
+        if is_member and self.has_state and not self._has_reported_error and is_own_fault(error):
             self._has_reported_error = True
-            text = f"{type(error).__name__}: {_summary_of(error)}"
-            self.member.apply(Raised(self.member.id, Error(_origin_of(error), text, is_fatal)))
+            text = f"{type(error).__name__}: {summary_of(error)}"
+            self.member.apply(Raised(self.member.id, Error(origin_of(error), text, is_fatal)))
 
     def withdraw_error(self) -> None:
         """The script has caught it, and trains on."""
@@ -213,7 +212,7 @@ class Worker:
 
     def _report(self, version: Version, ranks: list[int], error: Exception) -> None:
         own_id, suspects = self.member.id, [version.members[rank] for rank in ranks]
-        cause = _summary_of(error)
+        cause = summary_of(error)
         what = f"was dropped on the word of rank {version.members.index(own_id)}: {cause}"
         if not self.has_state:
             # A newcomer's word must not cost the job the last worker that has its state.
@@ -257,25 +256,6 @@ def vote(world: Group, has_seen_plan: bool, due: int = 0) -> tuple[bool, int]:
     ballot = np.frombuffer(bytes((has_seen_plan, due)), np.uint8).reshape(1, 1, 2)
     is_changing, highest = world.all_reduce(ballot, op="max").tobytes()
     return bool(is_changing), highest
-
-
-def _summary_of(error: BaseException) -> str:
-    return str(error).partition("\n")[0].rstrip(".")[:300]
-
-
-def _is_fault(error: BaseException) -> bool:
-    """Whether it is this worker's own, and no answer to a loss or to a signal."""
-    if isinstance(error, SystemExit):
-        return bool(error.code) and not (isinstance(error.code, int) and error.code > 128)
-    losses = PeerLostError, CollectiveTimeoutError, DroppedError, StoreError
-    return isinstance(error, Exception) and not isinstance(error, losses)
-
-
-def _origin_of(error: BaseException) -> str:
-    """Its type and the line that raised it, which are the same for a bug on any worker."""
-    places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    where = "".join(f" at {Path(code.co_filename).name}:{line}" for code, line in places[-1:])
-    return type(error).__name__ + where
 
 
 _worker: Worker | None = None

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from support.checkpointing import (
     run_job,
     saved_step,
     start,
+    take_step,
     train,
 )
 
@@ -164,3 +166,21 @@ def meet_errors_that_pass(folder):
 def test_a_job_outlives_errors_that_are_caught_or_strike_one_worker(tmp_path):
     run_job(0, meet_errors_that_pass, ELASTIC, tmp_path)
     assert saved_step(tmp_path) == 5
+
+
+def catch_a_loss():
+    @kf.elastic.run
+    def loop(state):
+        while state.step < 4:
+            if state.step == 2 and kf.size() == 2 and kf.rank() == 1:
+                die()
+            with suppress(RuntimeError):  # As scripts do that skip a batch for want of memory.
+                take_step(state)
+            state.commit()
+        print("weights", state.weights[0])
+
+    loop(new_state())
+
+
+def test_a_step_whose_error_was_caught_is_not_committed():
+    assert f"weights {1.0 + sum(range(5))}" in run_job(0, catch_a_loss, "-np 2 -min-np 1")

@@ -9,19 +9,24 @@ import pytest
 from kungfu.cluster import StoreError
 from kungfu.cluster.membership import (
     Broke,
+    Checkpoint,
+    Checkpointed,
     Commit,
     Drain,
+    Error,
     Exited,
     HostOffer,
     Offer,
     Phase,
     Place,
     Policy,
+    Raised,
     Ready,
     Record,
     RefusedError,
     Registry,
     Resize,
+    Saved,
     Status,
     Stop,
     Synced,
@@ -205,6 +210,27 @@ def test_reload_and_restart_begin_anew_once_the_old_workers_are_gone():
     assert job.hosts == "bbb"
     job.send(Withdraw("B"))
     assert job.record.outcome.status == 1
+
+
+def test_an_error_counts_once_its_worker_is_lost_and_the_second_ends_the_attempt():
+    job, bug = Job(4, restarts=1), Error("KeyError at train.py:7", "KeyError: 3")
+    job.send(Raised(0, bug), Raised(1, bug), Raised(1, None), Exited(1, 137))
+    assert "raised KeyError: 3" in job.send(Exited(0, 1)) and job.record.members == [2, 3]
+    assert "starting over" in job.send(Raised(2, bug), Broke(job.record.version, [2]))
+    job.settle()
+    job.send(Raised(5, bug), Exited(5, 9))
+    assert job.record.outcome.status == 9 and "train.py:7" in job.record.outcome.reason
+
+
+@pytest.mark.parametrize(("last", "status"), [([Saved()], 0), ([], 1)])
+def test_a_job_that_is_asked_to_stop_ends_well_only_with_a_checkpoint(last, status):
+    job = Job(3)
+    job.send(Checkpointed("0", Checkpoint(-1, "a", "/saved")), Stop())
+    job.send(Exited(0, 137))
+    job.send(Exited(1, 1))
+    assert job.record.savers == [2]
+    job.send(*last, Exited(2, 0))
+    assert (job.record.outcome.status, job.record.savers) == (status, [])
 
 
 @pytest.mark.parametrize("asked", [[], [Place([("a", 10000), ("a", 10001), ("b", 10000)])]])

@@ -1,0 +1,28 @@
+"""How a worker describes an exception to the job, which judges whether it can go on without it."""
+
+import traceback
+from pathlib import Path
+
+from kungfu.cluster import StoreError
+from kungfu.collective import CollectiveTimeoutError, PeerLostError
+
+_KILLED = 128  # plus the signal, as a script's handler exits
+
+
+def is_own_fault(error: BaseException) -> bool:
+    """False if it only answers a loss or a signal."""
+    if isinstance(error, SystemExit):
+        return bool(error.code) and not (isinstance(error.code, int) and error.code > _KILLED)
+    losses = PeerLostError, CollectiveTimeoutError, StoreError
+    return isinstance(error, Exception) and not isinstance(error, losses)
+
+
+def origin_of(error: BaseException) -> str:
+    """Its type and the line that raised it, which are the same for a bug on any worker."""
+    places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    where = "".join(f" at {Path(code.co_filename).name}:{line}" for code, line in places[-1:])
+    return type(error).__name__ + where
+
+
+def summary_of(error: BaseException) -> str:
+    return str(error).partition("\n")[0].rstrip(".")[:300]
