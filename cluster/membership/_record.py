@@ -249,7 +249,7 @@ class Record:
             record.last_failure = record.last_failure and Outcome(*record.last_failure)
             record.fatal_failure = record.fatal_failure and Outcome(*record.fatal_failure)
             record.outcome = record.outcome and Outcome(*record.outcome)
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise StoreError(
                 f"The job's membership record cannot be read: {error}. "
                 "Every host needs the same version of KungFu."
