@@ -28,10 +28,12 @@ class State(kungfu.elastic.State):
     def check_host_updates(self) -> None:
         """Lets a planned change happen here, without the copy that `commit` makes."""
         if self._after_commit is not None:
+            self._prepare_commit()
             self._after_commit()
 
     def save(self) -> None:
         if not self._is_in_override:
+            self._prepare_commit()
             self._take_snapshot()
 
     def restore(self) -> None:
@@ -44,6 +46,22 @@ class State(kungfu.elastic.State):
 
     def reset(self) -> None:
         """Called after each change of membership, before the reset callbacks."""
+
+    def checkpoint_to(self, folder: Any, **options: Any) -> None:
+        self._refuse_own_copies()
+        super().checkpoint_to(folder, **options)
+
+    def load_checkpoint(self, path: Any, **options: Any) -> None:
+        self._refuse_own_copies()
+        super().load_checkpoint(path, **options)
+
+    def _refuse_own_copies(self) -> None:
+        if type(self).restore is not State.restore:
+            raise TypeError(
+                f"{type(self).__name__} overrides restore(), and a checkpoint cannot hold what it "
+                "keeps that way. Pass that to ObjectState's constructor instead, as an object with "
+                "state_dict() and load_state_dict() if need be."
+            )
 
     def _fields(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name in self._names}

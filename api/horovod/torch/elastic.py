@@ -1,5 +1,6 @@
 """`hvd.elastic` for PyTorch."""
 
+import random
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
@@ -12,6 +13,9 @@ from kungfu.horovod._elastic import ObjectState, State, run
 from kungfu.torch.elastic import _prepare
 
 __all__ = ["ElasticSampler", "ObjectState", "State", "TorchState", "run"]
+
+# Format 2 counts in Horovod's order, and format 1 in that of `kungfu.elastic.Sampler`.
+_VERSION = 2
 
 
 class TorchState(ObjectState):
@@ -29,8 +33,8 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
         self.dataset, self.shuffle, self.seed = dataset, shuffle, check_integer(seed, "seed", 0)
         self.epoch = self.processed_num = 0
-        self._start = 0  # of the present pass, whose length must not change as it goes
-        self._is_resuming = False
+        self._version, self._is_resuming = _VERSION, False
+        self.reset()
 
     @property
     def rank(self) -> int:
@@ -43,35 +47,43 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
     def set_epoch(self, epoch: int) -> None:
         """Starts the epoch afresh, unless the script is on its way back into it after a change."""
         if check_integer(epoch, "epoch", 0) != self.epoch or not self._is_resuming:
-            self.epoch, self.processed_num, self._start = int(epoch), 0, 0
+            self.epoch, self.processed_num, self._version = int(epoch), 0, _VERSION
+            self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         """Counts a step in which each rank took `batch_size` samples."""
-        count = check_integer(batch_size, "batch_size", 0) * self.num_replicas
-        self.processed_num = min(self.processed_num + count, len(self.dataset))
+        self.processed_num += check_integer(batch_size, "batch_size", 0) * self.num_replicas
 
     def reset(self) -> None:
-        self._start = self.processed_num
+        """Leaves the samples that have been counted so far out of the coming passes."""
+        self._start, self._length = self.processed_num, len(self.dataset)
 
     def state_dict(self) -> dict[str, Any]:
         place = {"epoch": self.epoch, "processed_num": self.processed_num}
-        return {"kind": "ElasticSampler", "version": 1, **place}
+        return {"kind": "ElasticSampler", "version": self._version, **place}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if "version" in state_dict:  # Horovod's own has none.
+        version = state_dict.get("version", _VERSION)  # Horovod's own has none.
+        if version != _VERSION:
             check_format(state_dict, "ElasticSampler")
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self._version = version if self.processed_num else _VERSION
         self._on_new_membership()
 
     def __iter__(self) -> Iterator[int]:
-        self.reset()
         self._is_resuming = False
-        order = epoch_order(len(self.dataset), self.shuffle, self.seed, self.epoch)
-        rest, size = order[self._start :], self.num_replicas
+        rest, size = self._order()[self._start :], self.num_replicas
         return (int(rest[place % len(rest)]) for place in range(self.rank, len(self) * size, size))
 
     def __len__(self) -> int:
-        return max(0, -((self._start - len(self.dataset)) // self.num_replicas))
+        return max(0, -((self._start - self._length) // self.num_replicas))
+
+    def _order(self) -> Any:
+        if self._version == 1 or not self.shuffle:
+            return epoch_order(self._length, self.shuffle, self.seed, self.epoch)
+        order = list(range(self._length))
+        random.Random(self.seed + self.epoch).shuffle(order)
+        return order
 
     def _on_new_membership(self) -> None:
         self.reset()
