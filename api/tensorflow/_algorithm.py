@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kungfu.algorithms import Algorithm
+from kungfu._following import resolve
+from kungfu.algorithms import AdaptiveSGD, Algorithm, SynchronousSGD
 from kungfu.monitors import GradientVariance
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._gradients import Gaps
-from kungfu.tensorflow._optimizer import Apply, Rule, innermost
+from kungfu.tensorflow._replica import check_if
+from kungfu.tensorflow._rule import Apply, Rule, innermost
+from kungfu.tensorflow._share import without_nans_of_no_rows
 
 
 def flatten(arrays: Sequence[Any]) -> Any:
@@ -41,7 +44,15 @@ class Hooked(Rule):
     algorithm: Algorithm
 
     def __init__(self, algorithm: Algorithm, on_step: Callable[[], Any] = lambda: None) -> None:
+        super().__init__(lambda: resolve(algorithm._chosen_group))
         self.algorithm, self._on_step = algorithm, on_step
+
+    @property
+    def is_synchronous(self) -> bool:
+        algorithm = self.algorithm
+        return isinstance(algorithm, SynchronousSGD) or (
+            isinstance(algorithm, AdaptiveSGD) and algorithm.step > algorithm.change_step
+        )
 
     @_host.plain_python
     def synchronize(self, variables: Sequence[Any]) -> None:
@@ -55,7 +66,9 @@ class Hooked(Rule):
         return getattr(type(self.algorithm), what) is not getattr(Algorithm, what)
 
     def _step(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
-        weights = variables if self._may_need("needs_weights_before") else []
+        # Not only `variables`: one that is left out of this step may still differ between ranks.
+        trained = list(optimizer._trainable_variables)
+        weights = trained if self._may_need("needs_weights_before") else []
         slots = list(optimizer.variables) if self._may_need("needs_same_optimizer_state") else []
         gaps = Gaps(grads, variables) if self._may_need("needs_gradients") else Gaps([], [])
         # Ranks that have stepped apart may have different loss scales.
@@ -66,23 +79,31 @@ class Hooked(Rule):
         first_slot = len(weights)
         first_gradient = first_slot + len(slots)
 
-        def before(*arrays: Any) -> list[Any]:
+        def before(_: Any, *arrays: Any) -> list[Any]:
             parts = arrays[:first_slot], arrays[first_slot:first_gradient], arrays[first_gradient:]
-            results = self._before(*parts)
+            is_check_due = False
             if self.algorithm.needs_gradients:
-                gaps.note(self.algorithm.prepare().all_reduce(gaps.has_gradient, op="max"))
-            return results
+                group, own = self.group(), [gaps.has_gradient, self.replica.flags()]
+                used, flags = group.grouped_all_reduce(own)
+                is_check_due = self.replica.read(group, flags, parts[2]) and self.is_synchronous
+                gaps.note(used)
+            return [is_check_due, *self._before(*parts)]
 
-        iterations = innermost(optimizer)._iterations
-        results = _if_needed(self._skip_before, [iterations], before, [*weights, *slots, *sent])
+        is_check_due, *results = _if_needed(
+            self._skip_before,
+            [innermost(optimizer)._iterations],
+            before,
+            [False, *weights, *slots, *sent] if weights or slots or sent else [],
+        ) or [False]
         assign([*weights, *slots], results[:first_gradient])
         if sent:
+            check_if(is_check_due, self.group, trained, optimizer)
             grads = results[first_gradient:]
             if scale is not None:
                 grads = [grad * ops.cast(scale, grad.dtype) for grad in grads]
             grads = gaps.restore(grads)
         apply(grads)
-        weights = variables if self._may_need("needs_weights_after") else []
+        weights = trained if self._may_need("needs_weights_after") else []
         assign(weights, _if_needed(self._skip_after, [], self._after, weights))
 
     def _skip_before(self, iterations: Any) -> bool:
@@ -108,7 +129,7 @@ class Hooked(Rule):
         for monitor in getattr(algorithm, "monitors", ()):
             if isinstance(monitor, GradientVariance):
                 monitor.sizes = [grad.size for grad in grads]
-        flat_weights, flat_grads = flatten(weights), flatten(grads)
+        flat_weights, flat_grads = flatten(weights), flatten(without_nans_of_no_rows(grads))
         algorithm.before_step(flat_weights, flat_grads)
         self._on_step()
         return [*unflatten(flat_weights, weights), *slots, *unflatten(flat_grads, grads)]

@@ -5,6 +5,7 @@ that of a whole epoch, and from then on that of what is left. Reading ahead move
 callback tells the sampler which steps are done.
 """
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,13 @@ import numpy as np
 
 from kungfu.elastic import Sampler
 from kungfu.elastic._sampler import _share
+from kungfu.tensorflow._rule import rules_of
+from kungfu.tensorflow._share import StepWeights
 
 
 class Batches(keras.utils.PyDataset):  # type: ignore[misc]
     _furthest: int
+    _sum_factor: int | None  # for a loss that is a sum over the samples
 
     def __init__(self, sampler: Sampler, load: Callable[[list[int]], Any]) -> None:
         super().__init__()
@@ -25,13 +29,46 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
         if not callable(load):
             raise TypeError("load must be a function of indices, such as lambda i: (x[i], y[i])")
         self.sampler, self._load = sampler, load
+        self._target, self._sum_factor = "samples", None
         plan = sampler._plan()
         self._follow(plan._replace(starts=range(0, plan.starts.stop, plan.starts.step)))
         self.full_length = len(self)
 
     def start_epoch(self) -> None:
         self._follow(self.sampler._plan())
+        if len(self) > self.full_length:
+            raise ValueError(
+                "The Sampler's data has grown, but fit has fixed the length of an epoch. Change "
+                "the data between calls of fit, and call batches() again for each."
+            )
         self._steps = self.sampler._steps()
+
+    def weigh_for(self, model: Any) -> bool:
+        """Chooses how to weigh each rank's share. Gives whether the step must be traced anew."""
+        rules, size = [rule for rule, _ in rules_of(model)], self._plan.size
+        reductions = [getattr(loss, "reduction", "") for loss in keras.tree.flatten(model.loss)]
+        are_sums = {reduction in ("sum", "none", None) for reduction in reductions}
+        if len(are_sums) > 1 and size > 1:
+            raise ValueError(
+                "Ranks cannot share a step if some of the model's losses are sums and others "
+                "means. Give all the same reduction, and scale them with loss_weights."
+            )
+        is_averaged = any(rule.is_synchronous and rule.op == "avg" for rule in rules)
+        self._sum_factor = (size if is_averaged else 1) if True in are_sums else None
+        if self._sum_factor:
+            self._target = "samples"
+        elif type(model).train_step is keras.Model.train_step:
+            self._target = "loss"
+        else:
+            # The gradient of a layer that spans ranks mixes their losses.
+            has_sync_norm = any(hasattr(x, "_kungfu_identity") for x in model._flatten_layers())
+            self._target = "gradients" if rules and not has_sync_norm else "samples"
+        self._weights = vars(model).get("_kungfu_weights") or StepWeights(model)
+        is_new, self._weights.target = self._weights.target != self._target, self._target
+        return is_new
+
+    def start_steps(self, first: int, count: int) -> None:
+        self._weights.coming = deque(map(self._weight, range(len(self))[first : first + count]))
 
     def note_done(self, steps: int) -> None:
         while self._done < min(steps, len(self)):
@@ -56,10 +93,18 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
         batch = self._load(indices)
         if not isinstance(batch, tuple) or len(batch) not in (2, 3):
             raise TypeError("load must return a tuple: (x, y) or (x, y, sample_weight)")
-        # The mean of the ranks' losses is then the mean over all of the step's samples.
-        weight = len(share) * plan.size / min(plan.starts.step, self.sampler._length - start)
+        if not share:
+            weight = 0.0
+        else:
+            weight = self._sum_factor or (self._weight(step) if self._target == "samples" else 1)
         own = batch[2] if len(batch) == 3 else np.ones(len(indices), "float32")
         return batch[0], batch[1], keras.tree.map_structure(lambda w: w * weight, own)
+
+    def _weight(self, step: int) -> float:
+        """The mean of the ranks' weighted losses is the mean over all of the step's samples."""
+        plan, start = self._plan, self._plan.starts[step]
+        total = min(plan.starts.step, self.sampler._length - start)
+        return float(len(range(plan.rank, total, plan.size)) * plan.size / total)
 
     def _follow(self, plan: Any) -> None:
         self._plan, self._order = plan, self.sampler._order(plan)

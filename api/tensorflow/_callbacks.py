@@ -1,42 +1,14 @@
 """Callbacks that keep the ranks' models and logs the same."""
 
 from collections.abc import Callable
-from functools import wraps
-from numbers import Real
 from typing import Any
 
-import keras
-import numpy as np
-
-import kungfu
 from kungfu import Group, _state
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._broadcast import broadcast_model
-from kungfu.tensorflow._errors import original_errors
+from kungfu.tensorflow._fit import Callback, average_logs, hook_keras
 
-
-class Callback(keras.callbacks.Callback):  # type: ignore[misc]
-    """With one of these among its callbacks, `fit` raises KungFu's own errors."""
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        step = self.model.train_function
-        if step is None or hasattr(step, "keeps_errors"):
-            return
-
-        @wraps(step)
-        def guarded(*args: Any) -> Any:
-            with original_errors():
-                try:
-                    return step(*args)
-                finally:
-                    _host.settle()
-
-        guarded.keeps_errors = True  # type: ignore[attr-defined]
-        self.model.train_function = guarded
-
-    def read_back(self) -> None:
-        """JAX trains on copies of the variables, which asking for the model writes back."""
-        _ = self.model
+hook_keras()
 
 
 class BroadcastGlobalVariablesCallback(Callback):
@@ -48,14 +20,14 @@ class BroadcastGlobalVariablesCallback(Callback):
     def __init__(self, with_keras: bool = False) -> None:
         super().__init__()
         self._root = 0
-        self._group: Callable[[], Group] = _state.join
+        self._equal_weights_in: Callable[[], Group] = _state.join
         self._sent: int | None = None
         self._is_first_step = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
         self._is_first_step, self._sent = True, None
-        if self._group().consensus(str(len(self.model.weights))):
+        if self._equal_weights_in().consensus(str(len(self.model.weights))):
             self._broadcast()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -66,28 +38,32 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def _broadcast(self) -> None:
         self._sent = len(self.model.weights)
-        broadcast_model(self.model, self.model.optimizer, self._root, self._group)
+        broadcast_model(self.model, self._root, self._equal_weights_in)
+        if self.model.train_function is None:
+            self.make_step()
 
 
 class MetricAverageCallback(Callback):
-    """Replaces each epoch's metrics with their means over the ranks that have them.
+    """Replaces each epoch's metrics with their means over the ranks that have them."""
 
-    Put it before the callbacks that read them, such as `EarlyStopping`, so that all ranks decide
-    alike.
-    """
+    _averages_logs = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         _host.settle()
-        own = {key: _as_numbers(value) for key, value in (logs or {}).items()}
-        everyone = kungfu.all_gather_object({k: x for k, x in own.items() if x is not None})
-        for key in dict.fromkeys(key for theirs in everyone for key in theirs):
-            mean = np.mean([theirs[key] for theirs in everyone if key in theirs], axis=0)
-            if logs is not None:
-                logs[key] = mean if mean.ndim else float(mean)
+        average_logs(_state.join(), logs, logs or ())
 
 
-def _as_numbers(value: Any) -> Any:
-    if not (isinstance(value, Real | np.ndarray) or keras.ops.is_tensor(value)):
-        return None
-    array = keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
-    return None if array.dtype.kind in "OSU" else array.astype("float64")
+class CommittingCallback(Callback):
+    """`fit` runs it after all other callbacks, so that a commit holds what they have done."""
+
+    _commits = True
+
+    def __init__(self, state: Any) -> None:
+        super().__init__()
+        self.state, self._equal_weights_in = state, _state.join
+
+    def commit(self) -> None:
+        # A resize would start `fit` again, and undo a decision to stop. Asking for the model also
+        # makes JAX write back its variables.
+        if not self.model.stop_training:
+            self.state.commit()

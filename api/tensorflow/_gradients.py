@@ -10,6 +10,8 @@ from keras import ops
 from kungfu import Group, MismatchError, _state
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._host import Spec, dtype_of, is_sparse
+from kungfu.tensorflow._replica import Replica, check_if
+from kungfu.tensorflow._share import without_nans_of_no_rows
 
 Fill = Callable[[Any], Any]
 
@@ -61,6 +63,8 @@ class GradientReduction:
         self,
         grads: Sequence[Any],
         variables: Sequence[Any],
+        replica: Replica,
+        optimizer: Any = None,
         when: Any = True,
         fill: Fill = _zeros_like,
     ) -> list[Any]:
@@ -76,13 +80,18 @@ class GradientReduction:
             for index, x in enumerate(inputs)
         ]
 
-        def combine(is_due: Any, *arrays: Any) -> list[Any]:
+        def combine(is_due: Any, *own: Any) -> list[Any]:
             group = self.group()
+            # A last pass comes added to the earlier ones, which must not be zeroed with it.
+            arrays = without_nans_of_no_rows(own) if when is True or not is_due else own
+            replica.has_own_sums = not is_due
             if not (is_due and group):
-                return [x.copy() for x in arrays]
-            *reduced, used = group.grouped_all_reduce(
-                [*(arrays[index] for index in dense), gaps.has_gradient], op=self.op
+                return [False, *(x.copy() for x in arrays)]
+            *reduced, used, flags = replica.calls_in(group).grouped_all_reduce(
+                [*(arrays[index] for index in dense), gaps.has_gradient, replica.flags()],
+                op=self.op,
             )
+            is_check_due = replica.read(group, flags, arrays)
             gaps.note(used)
             results = dict(zip(dense, reduced, strict=True))
             for index, x in enumerate(arrays):
@@ -91,9 +100,11 @@ class GradientReduction:
                     results[index] = group.all_gather(x, concat=True)
                     if self.op == "avg" and index < len(grads):
                         results[index] /= group.size()
-            return [results[index] for index in range(len(arrays))]
+            return [is_check_due, *(results[index] for index in range(len(arrays)))]
 
-        results = _host.call(combine, [when, *inputs], outputs)
+        is_check_due, *results = _host.call(combine, [when, *inputs], [Spec("bool", ()), *outputs])
+        weights = [x for x in variables if hasattr(x, "assign")]  # A tape also watches tensors.
+        check_if(is_check_due, self.group, weights, optimizer)
         values = [
             self._unpack(y, context) for y, (_, context) in zip(results, packed, strict=False)
         ]

@@ -32,6 +32,10 @@ def is_sparse(x: Any) -> bool:
 
 
 def as_dense(x: Any) -> Any:
+    if is_sparse(x):
+        import tensorflow as tf
+
+        return tf.convert_to_tensor(x)
     return keras.ops.convert_to_tensor(x, sparse=False)
 
 

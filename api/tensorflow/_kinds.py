@@ -1,4 +1,8 @@
-"""Teaches an elastic `State` to keep Keras models and optimizers, and variables of either kind."""
+"""Teaches an elastic `State` to keep Keras models and optimizers, and variables of either kind.
+
+What is saved is part of the checkpoint format. The first release saved only the keys "variables"
+and "algorithm" of an optimizer, and "weights", "seeds" and "optimizer" of a model.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -8,7 +12,11 @@ import keras
 import numpy as np
 
 from kungfu.elastic._kinds import Kind, register
+from kungfu.tensorflow._callback_states import CallbackStates
+from kungfu.tensorflow._extras import forget_compiled_steps, read_extras, write_extras
 from kungfu.tensorflow._host import settle
+from kungfu.tensorflow._rule import optimizers_of, places_trained_by, rule_of
+from kungfu.tensorflow._setup import load_options, load_setup, save_options, save_setup
 
 
 def _read(variables: Sequence[Any]) -> list[Any]:
@@ -36,14 +44,22 @@ def _save_optimizer(optimizer: Any) -> dict[str, Any]:
     return {
         "variables": _read(optimizer.variables),
         "algorithm": None if algorithm is None else algorithm.state_dict(),
+        "options": save_options(optimizer),
     }
 
 
 def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
     _write(optimizer.variables, saved["variables"])
+    if "options" in saved:
+        load_options(optimizer, saved["options"])
     algorithm = getattr(optimizer, "algorithm", None)
     if algorithm is not None and (saved["algorithm"] or {}).get("kind") == type(algorithm).__name__:
         algorithm.load_state_dict(saved["algorithm"])
+
+
+def _average_sums(optimizer: Any) -> None:
+    if rule := rule_of(optimizer):
+        rule.average_sums(optimizer)
 
 
 def _seeds(layer: Any) -> list[Any]:
@@ -59,17 +75,48 @@ def _save_layer(layer: Any) -> dict[str, Any]:
         )
     if (optimizer := getattr(layer, "optimizer", None)) is not None and not optimizer.built:
         optimizer.build(layer.trainable_variables)
+    others = {name: x for name, x in optimizers_of(layer).items() if name != "optimizer"}
     return {
         "weights": _read(layer.weights),
         "seeds": _read(_seeds(layer)),
         "optimizer": None if optimizer is None else _save_optimizer(optimizer),
+        "other_optimizers": {n: _save_optimizer(x) if x.built else None for n, x in others.items()},
+        "trained": {name: places_trained_by(x, layer) for name, x in optimizers_of(layer).items()},
+        "setup": save_setup(layer),
+        "extras": read_extras(layer),
+        "callbacks": _callbacks_of(layer).save(),
     }
+
+
+def _callbacks_of(layer: Any) -> CallbackStates:
+    states: CallbackStates = vars(layer).setdefault("_kungfu_callbacks", CallbackStates())
+    return states
+
+
+def _load_optimizers(layer: Any, saved: dict[str, Any]) -> None:
+    states = {"optimizer": saved["optimizer"], **saved.get("other_optimizers", {})}
+    for name, optimizer in optimizers_of(layer).items():
+        if state := states.get(name):
+            if not optimizer.built:
+                optimizer.build([layer.weights[place] for place in saved["trained"][name]])
+            options = save_options(optimizer)["parts"]
+            _load_optimizer(optimizer, state)
+            if save_options(optimizer)["parts"] != options:
+                forget_compiled_steps(layer)
+        elif optimizer.built and name in saved.get("other_optimizers", ()):
+            # It had yet to take its first step.
+            new = optimizer.__class__.from_config(optimizer.get_config())
+            new.build(optimizer._trainable_variables)
+            _write(optimizer.variables, _read(new.variables))
 
 
 def _load_layer(layer: Any, saved: dict[str, Any]) -> None:
     _write(layer.weights, saved["weights"])
-    if (optimizer := getattr(layer, "optimizer", None)) is not None and saved["optimizer"]:
-        _load_optimizer(optimizer, saved["optimizer"])
+    write_extras(layer, saved.get("extras", {}))
+    if "setup" in saved:
+        load_setup(layer, saved["setup"])
+        _callbacks_of(layer).load(saved["callbacks"])
+    _load_optimizers(layer, saved)
     # Only in a rollback, so that ranks keep their own dropout masks. A step that fails under JAX
     # leaves no variable usable.
     if vars(layer).pop("_kungfu_rolls_back", False):
@@ -85,12 +132,21 @@ def _is_variable(x: Any) -> bool:
 
 def register_kinds() -> None:
     register(Kind(_is_variable, lambda x: _read([x]), lambda x, saved: _write([x], saved)))
-    register(Kind(lambda x: isinstance(x, keras.Optimizer), _save_optimizer, _load_optimizer))
+    register(
+        Kind(
+            lambda x: isinstance(x, keras.Optimizer),
+            _save_optimizer,
+            _load_optimizer,
+            on_commit=_average_sums,
+        )
+    )
     register(
         Kind(
             lambda x: isinstance(x, keras.Layer),
             _save_layer,
             _load_layer,
+            on_new_membership=lambda layer: _callbacks_of(layer).on_new_membership(),
+            on_commit=lambda layer: list(map(_average_sums, optimizers_of(layer).values())),
             on_rollback=lambda layer: vars(layer).update(_kungfu_rolls_back=True),
         )
     )

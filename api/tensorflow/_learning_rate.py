@@ -7,15 +7,15 @@ from typing import Any
 import keras
 
 import kungfu
-from kungfu.tensorflow._callbacks import Callback
-from kungfu.tensorflow._optimizer import innermost
+from kungfu.tensorflow._fit import Callback
+from kungfu.tensorflow._rule import innermost
 
 
 class LearningRateScheduleCallback(Callback):
     """From `start_epoch` until `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
 
     Without `staircase` it does so each step, and `epoch` has a fraction. A `multiplier` that is a
-    number stands for itself. `momentum_correction` rescales SGD's velocity to each new rate.
+    number stands for itself. `momentum_correction` rescales the velocity to each new rate.
     """
 
     def __init__(
@@ -74,11 +74,15 @@ class LearningRateScheduleCallback(Callback):
         optimizer = innermost(self.model.optimizer)
         old, new = float(optimizer.learning_rate.numpy()), float(self.initial_lr * factor)
         optimizer.learning_rate.assign(new)
-        if self.momentum_correction and old and isinstance(optimizer, keras.optimizers.SGD):
-            # Keras's velocity has the rate multiplied in.
-            for velocity in getattr(optimizer, "momentums", ()):
+        if self.momentum_correction and old not in (0, new):
+            self._correct_momentum(optimizer, new / old)
+
+    def _correct_momentum(self, optimizer: Any, ratio: float) -> None:
+        """These two optimizers multiply the rate into their velocity."""
+        if isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop):
+            for velocity in getattr(optimizer, "momentums", getattr(optimizer, "_momentums", ())):
                 if velocity is not None:
-                    velocity.assign(velocity * (new / old))
+                    velocity.assign(velocity * ratio)
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
@@ -96,8 +100,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
             raise ValueError(f"warmup_epochs must be at least 0, not {warmup_epochs!r}")
 
         def multiplier(epoch: float) -> float:
-            # Counted at the end of the step, so that the last one has the full rate.
-            done = min(1, (epoch + self._stride() / self._steps()) / warmup_epochs)
+            done = self._progress(epoch, warmup_epochs)
             return float(done + (1 - done) / kungfu.size())
 
         super().__init__(
@@ -110,5 +113,6 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         if self.verbose and kungfu.rank() == 0 and epoch + 1 == math.ceil(self.end_epoch or 0):
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self.initial_lr:g}.")
 
-    def _stride(self) -> Any:
-        return self._model.steps_per_execution
+    def _progress(self, epoch: float, warmup_epochs: float) -> Any:
+        """Counted at the end of the step, so that the last one has the full rate."""
+        return min(1, (epoch + self._model.steps_per_execution / self._steps()) / warmup_epochs)

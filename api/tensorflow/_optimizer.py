@@ -7,92 +7,24 @@ rule runs around the outer one.
 
 import inspect
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import keras
-from keras import ops
 from keras.optimizers import LossScaleOptimizer
 
-from kungfu.tensorflow._gradients import GradientReduction
-from kungfu.tensorflow._host import as_dense, plain_python
-from kungfu.tensorflow._kinds import register_kinds
+import kungfu
+from kungfu.tensorflow._clipping import watch_clipping
+from kungfu.tensorflow._fit import hook_keras
+from kungfu.tensorflow._host import call, plain_python
+from kungfu.tensorflow._rule import Rule, innermost, rule_of
 
-# Every training script comes through here, so that even a plain State knows Keras's objects.
-register_kinds()
-
-Apply = Callable[[list[Any]], None]
-
-_UNDER_DDP = (
-    "Keras has put this model in a DistributedDataParallel, because torch.distributed is "
-    "initialised. That averages all ranks' gradients, and this optimizer needs each rank's own. "
-    "Leave out init_process_group(), or use SynchronousSGDOptimizer."
-)
-
-
-class Rule(ABC):
-    algorithm: Any = None
-    _is_running = False
-
-    def run(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
-        """A LossScaleOptimizer shares its rule with the optimizer inside it, which skips it."""
-        if self._is_running:
-            apply(grads)
-            return
-        if (ranks := _ranks_under_ddp()) > 1 and not self._takes_mean_of(ranks):
-            raise ValueError(_UNDER_DDP)
-        self._is_running = True
-        try:
-            self._step(optimizer, grads, variables, apply)
-        finally:
-            self._is_running = False
-
-    def synchronize(self, variables: list[Any]) -> None:  # noqa: B027
-        """Gives all ranks the same weights, if the rule lets them differ."""
-
-    def _takes_mean_of(self, ranks: int) -> bool:
-        """Whether it steps the same if so many ranks have averaged their gradients already."""
-        return False
-
-    @abstractmethod
-    def _step(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
-        """Calls `apply` once, which runs the plain optimizer on the gradients it is given."""
-
-
-class Synchronous(Rule):
-    """Applies the ranks' combined gradient, times `factor`."""
-
-    def __init__(self, reduction: GradientReduction, factor: int = 1) -> None:
-        self._reduce, self._factor = reduction, factor
-
-    def _takes_mean_of(self, ranks: int) -> bool:
-        return self._reduce.group().size() == ranks
-
-    def _step(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
-        if self._factor != 1:
-            grads = [None if grad is None else as_dense(grad) * self._factor for grad in grads]
-        passes = optimizer.gradient_accumulation_steps
-        if not passes or any(getattr(v, "overwrite_with_gradient", False) for v in variables):
-            apply(self._reduce(grads, variables))
-            return
-        # Only the last pass communicates. It takes over Keras's local sums, and leaves them zero.
-        is_last = ops.equal(ops.mod(optimizer._iterations + 1, passes), 0)
-        taken = {}
-        for variable in variables:
-            so_far = optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
-            taken[id(variable)] = ops.where(is_last, so_far.value, 0)
-            so_far.assign(ops.where(is_last, 0, so_far.value))
-        totals = [
-            None if grad is None else as_dense(grad) + taken[id(variable)]
-            for grad, variable in zip(grads, variables, strict=True)
-        ]
-        apply(self._reduce(totals, variables, is_last, lambda variable: taken[id(variable)]))
+hook_keras()
 
 
 def distribute(optimizer: Any, rule: Rule) -> Any:
     check_plain(optimizer)
+    watch_clipping()
     _attach(optimizer, rule)
     return optimizer
 
@@ -110,14 +42,6 @@ def check_plain(optimizer: Any) -> None:
         )
     if rule_of(optimizer) or rule_of(innermost(optimizer)):
         raise ValueError("this optimizer is distributed already. Wrap it only once.")
-
-
-def rule_of(optimizer: Any) -> Rule | None:
-    return getattr(optimizer, "_kungfu_rule", None)
-
-
-def innermost(optimizer: Any) -> Any:
-    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 class _Variables(list[Any]):
@@ -153,8 +77,7 @@ def _subclass(base: Any) -> Any:
             if model is not None:
                 known = set(map(id, trained))
                 others = [v for v in model.weights if id(v) not in known and "float" in v.dtype]
-                means = GradientReduction()([ops.convert_to_tensor(v) for v in others], others)
-                for variable, mean in zip(others, means, strict=True):
+                for variable, mean in zip(others, call(_means, others, others), strict=True):
                     variable.assign(mean)
 
         @property
@@ -191,32 +114,30 @@ def _subclass(base: Any) -> Any:
                 self._kungfu_rule.run(self, list(grads), variables, apply)
                 return _values(variables), _values(own)
 
+        def finalize_variable_values(self, var_list: Any) -> None:
+            # JAX's `fit` also calls it as a resize unwinds, and training would go on from the EMA.
+            if isinstance(sys.exception(), Exception | None):
+                super().finalize_variable_values(var_list)
+
+        def _lend_rule(self, successor: Any) -> None:
+            _attach(successor, self._kungfu_rule)
+
         def __setattr__(self, name: str, value: Any) -> None:
             super().__setattr__(name, value)
             # `model.compile` adds a LossScaleOptimizer by itself, and this is the only sign of it.
             if name == "loss_scale_factor" and (outer := _adopter_of(self)) is not None:
-                _attach(outer, self._kungfu_rule)
+                self._lend_rule(outer)
 
     Distributed.__name__ = Distributed.__qualname__ = base.__name__
     return Distributed
 
 
+def _means(*arrays: Any) -> Any:
+    return kungfu.grouped_all_reduce(arrays, op="avg")
+
+
 def _values(variables: list[Any]) -> list[Any]:
     return [variable.value for variable in variables]
-
-
-def _ranks_under_ddp() -> int:
-    """An optimizer is not told its model, so only the stack shows what Keras has done to that."""
-    dist = sys.modules.get("torch.distributed") if keras.backend.backend() == "torch" else None
-    if dist is None or not (dist.is_available() and dist.is_initialized()):
-        return 1
-    frame = inspect.currentframe()
-    while frame is not None:
-        model = frame.f_locals.get("self")
-        if isinstance(model, keras.Model) and getattr(model, "ddp_model", None) is not None:
-            return int(model.ddp_model.process_group.size())
-        frame = frame.f_back
-    return 1
 
 
 def _adopter_of(optimizer: Any) -> Any:

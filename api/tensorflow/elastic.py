@@ -8,8 +8,8 @@ from kungfu._checks import check_count
 from kungfu.algorithms import SynchronousSGD
 from kungfu.elastic import PerRank, Sampler
 from kungfu.tensorflow._batches import Batches
-from kungfu.tensorflow._callbacks import Callback
-from kungfu.tensorflow._optimizer import rule_of
+from kungfu.tensorflow._callbacks import CommittingCallback
+from kungfu.tensorflow._rule import rule_of
 
 __all__ = ["ElasticCallback", "State"]
 
@@ -31,42 +31,44 @@ def prepare(model: Any, optimizer: Any) -> dict[str, Any]:
     return {name: x if is_shared else PerRank(x, inherit=True) for name, x in fields.items()}
 
 
-class ElasticCallback(Callback):
-    """Commits `state` after every `every` steps, and after each epoch. Put it last.
+class ElasticCallback(CommittingCallback):
+    """Commits `state` after every `every` steps, and after each epoch.
 
     With `batches`, training resumes at the very sample. Without, it counts epochs in `state.epoch`,
     and one that is interrupted starts again.
     """
 
     def __init__(self, state: kungfu.elastic.State, every: int = 1) -> None:
-        super().__init__()
+        super().__init__(state)
         if not isinstance(state, kungfu.elastic.State):
             raise TypeError(f"expected a State, not {state!r}")
-        self._state, self._every = state, check_count(every, "every")
+        self._every = check_count(every, "every")
         self._batches: Batches | None = None
         self._committed_at = 0
 
     def batches(self, sampler: Sampler, load: Callable[[list[int]], Any]) -> Any:
         """The data for one call of `fit`. `load(indices)` gives (x, y) or (x, y, sample_weight)."""
         self._batches = Batches(sampler, load)
-        if not any(field is sampler for field in self._state._fields().values()):
+        if not any(field is sampler for field in self.state._fields().values()):
             raise ValueError("The Sampler must be a field of the State: State(sampler=sampler).")
         return self._batches
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
         if self._batches is None:
-            if not hasattr(self._state, "epoch"):
+            if not hasattr(self.state, "epoch"):
                 raise ValueError(
                     "ElasticCallback has nowhere to keep its place. Train on its batches(), or "
                     "give the State a field epoch=0."
                 )
         elif self.params["steps"] != self._batches.full_length:
             raise ValueError("Pass fit the result of batches(), and no steps_per_epoch.")
+        elif self._batches.weigh_for(self.model):
+            self.make_step()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         batches, self._committed_at = self._batches, 0
-        owner, name = (self._state, "state") if batches is None else (batches.sampler, "sampler")
+        owner, name = (self.state, "state") if batches is None else (batches.sampler, "sampler")
         if epoch != owner.epoch:
             raise ValueError(
                 f"fit is in epoch {epoch}, but the {name} is in epoch {owner.epoch}. "
@@ -77,6 +79,10 @@ class ElasticCallback(Callback):
             # All callbacks share these.
             self.params["resumed_at_step"] = batches.full_length - len(batches)
 
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._batches is not None:
+            self._batches.start_steps(batch, self._model.steps_per_execution)
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._batches is not None:
             self._batches.note_done(batch + 1)
@@ -85,18 +91,12 @@ class ElasticCallback(Callback):
                 return
         if batch + 1 - self._committed_at >= self._every:
             self._committed_at = batch + 1
-            self._commit()
+            self.commit()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._batches is None or self._batches.is_used_up:
             if self._batches is not None:
                 self._batches.sampler.set_epoch(epoch + 1)
-            if hasattr(self._state, "epoch"):
-                self._state.epoch = epoch + 1
-        # A resize now would start `fit` again, and undo the decision to stop.
-        if not self.model.stop_training:
-            self._commit()
-
-    def _commit(self) -> None:
-        self.read_back()
-        self._state.commit()
+            if hasattr(self.state, "epoch"):
+                self.state.epoch = epoch + 1
+        self.commit()

@@ -10,7 +10,8 @@ import kungfu
 from kungfu import algorithms, monitors
 from kungfu.tensorflow._algorithm import Hooked
 from kungfu.tensorflow._gradients import GradientReduction
-from kungfu.tensorflow._optimizer import Synchronous, distribute
+from kungfu.tensorflow._optimizer import distribute
+from kungfu.tensorflow._synchronous import Synchronous
 
 __all__ = [
     "AdaptiveSGDOptimizer",

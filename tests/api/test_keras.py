@@ -78,7 +78,7 @@ def run_checks(*names):
 def test_two_ranks(backend, tmp_path):
     names = ["ops", "horovod_tensorflow"] if backend == "tensorflow" else []
     done = subprocess.run(
-        _command(run_checks, [*names, "training", "decentralised"]),
+        _command(run_checks, [*names, "training", "decentralised", "replicas"]),
         env=_environment(environment(backend, tmp_path)),
         capture_output=True,
         text=True,
@@ -113,3 +113,11 @@ def test_fit_through_resizes_and_a_kill_matches_one_process(backend, tmp_path):
             velocity = 0.5 * velocity - 0.1 * 2 * x[rows].T @ (x[rows] @ w - y[rows]) / y[rows].size
             w += velocity
     assert_allclose(end["weights"], w, atol=1e-5)
+
+
+def test_callbacks_and_a_second_compile_survive_a_join_and_a_kill(tmp_path):
+    # JAX has the most ways to go wrong: it trains on copies, and cleans up as a resize unwinds.
+    flags = "-np", "1", "-min-np", "1", "-max-np", "3"
+    env = environment(os.environ.get("KERAS_BACKEND", "jax"), tmp_path)
+    done = launch(elastic_worker, [3], "fine_tune", flags=flags, env=env, timeout=290)
+    assert done.stdout.count("as in one process") == 2

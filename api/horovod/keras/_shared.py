@@ -3,18 +3,21 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kungfu import Group, _state
+from kungfu import Group
+from kungfu._following import resolve
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
 from kungfu.horovod._reduce_ops import op_name
 from kungfu.tensorflow import _broadcast
 from kungfu.tensorflow._gradients import GradientReduction
-from kungfu.tensorflow._optimizer import Synchronous, check_plain, distribute, innermost
+from kungfu.tensorflow._optimizer import check_plain, distribute
+from kungfu.tensorflow._rule import innermost
+from kungfu.tensorflow._synchronous import Synchronous
 
 
 def finder(process_set: ProcessSet) -> Callable[[], Group]:
     """Compiled code looks the group up each time, because a resize replaces it."""
     group_of(process_set)
-    return lambda: _state.join() if (group := group_of(process_set)) is None else group
+    return lambda: resolve(group_of(process_set))
 
 
 def reduction_name(op: int | None, average: bool | None = None) -> str:

@@ -1,9 +1,11 @@
 """Horovod's Keras callbacks."""
 
+from typing import Any
+
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, rank_within
 from kungfu.horovod.keras._shared import finder
 from kungfu.tensorflow import callbacks
-from kungfu.tensorflow.callbacks import LearningRateScheduleCallback, LearningRateWarmupCallback
+from kungfu.tensorflow._rule import innermost
 
 __all__ = [
     "BroadcastGlobalVariablesCallback",
@@ -21,7 +23,7 @@ class BroadcastGlobalVariablesCallback(callbacks.BroadcastGlobalVariablesCallbac
     ) -> None:
         super().__init__()
         self._root = rank_within(process_set, root_rank, "root_rank")
-        self._group = finder(process_set)
+        self._equal_weights_in = finder(process_set)
 
 
 class MetricAverageCallback(callbacks.MetricAverageCallback):
@@ -29,3 +31,55 @@ class MetricAverageCallback(callbacks.MetricAverageCallback):
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
+
+
+class LearningRateScheduleCallback(callbacks.LearningRateScheduleCallback):
+    """From `start_epoch` until `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
+
+    A `multiplier` that is a number stands for `multiplier ** (epoch - start_epoch)`.
+    """
+
+    _extra_look_ahead = 0.0
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: Any,
+        start_epoch: float = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        def power(epoch: float) -> Any:
+            return multiplier ** (epoch - start_epoch)
+
+        function = multiplier if callable(multiplier) else power
+        options = staircase, momentum_correction, steps_per_epoch
+        super().__init__(initial_lr, function, start_epoch, end_epoch, *options)
+
+    def _correct_momentum(self, optimizer: Any, ratio: float) -> None:
+        super()._correct_momentum(optimizer, ratio)
+        # Horovod scales the momentum factor for one step, and Nesterov's rule uses that twice.
+        steps = self._model.steps_per_execution * (optimizer.gradient_accumulation_steps or 1)
+        if steps == 1 and getattr(optimizer, "nesterov", False):
+            self._extra_look_ahead = optimizer.momentum * (ratio - 1)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        extra, self._extra_look_ahead = self._extra_look_ahead, 0.0
+        if extra:
+            optimizer = innermost(self.model.optimizer)
+            pairs = zip(optimizer._trainable_variables, optimizer.momentums, strict=True)
+            for variable, velocity in pairs:
+                if velocity is not None:
+                    variable.assign_add(velocity * extra)
+
+
+class LearningRateWarmupCallback(
+    callbacks.LearningRateWarmupCallback, LearningRateScheduleCallback
+):
+    """Raises the rate, step by step, from `initial_lr / size()` to `initial_lr`."""
+
+    def _progress(self, epoch: float, warmup_epochs: float) -> Any:
+        # It passes 1 if the warm-up ends within an epoch.
+        return (epoch + 1 / self._steps()) / warmup_epochs

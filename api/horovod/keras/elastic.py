@@ -4,7 +4,8 @@ from typing import Any
 
 from kungfu._checks import check_count
 from kungfu.horovod._elastic import ObjectState, State, run
-from kungfu.tensorflow._callbacks import Callback
+from kungfu.tensorflow._callbacks import CommittingCallback
+from kungfu.tensorflow._fit import Callback
 from kungfu.tensorflow.elastic import prepare
 
 __all__ = [
@@ -38,7 +39,7 @@ class _OnState(Callback):
         self.state = state
 
 
-class CommitStateCallback(_OnState):
+class CommitStateCallback(CommittingCallback):
     """Commits after every `batches_per_commit` batches, and after each epoch."""
 
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
@@ -53,11 +54,10 @@ class CommitStateCallback(_OnState):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches += 1
         if self._batches % self.batches_per_commit == 0:
-            self.read_back()
-            self.state.commit()
+            self.commit()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.state.commit()
+        self.commit()
 
 
 class UpdateBatchStateCallback(_OnState):
@@ -73,5 +73,14 @@ class UpdateBatchStateCallback(_OnState):
 class UpdateEpochStateCallback(_OnState):
     """Counts completed epochs in `state.epoch`, over all calls of `fit`."""
 
+    _offset: int | None = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        self._offset = None
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.state.epoch += 1
+        if self._offset is None:
+            # Horovod would count the earlier epochs twice, given `initial_epoch=state.epoch`.
+            self._offset = 0 if epoch == self.state.epoch else self.state.epoch
+        self.state.epoch = self._offset + epoch + 1

@@ -3,11 +3,13 @@ no effect: the gradients of a step always travel together.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
 
+from kungfu import Group, _state
+from kungfu._pairing import Identity, calls_for
 from kungfu.horovod._process_sets import ProcessSet, global_process_set
 from kungfu.horovod._reduce_ops import Average
 from kungfu.horovod.keras._compression import Compression
@@ -19,6 +21,11 @@ from kungfu.horovod.keras._shared import (
 from kungfu.tensorflow._collectives import Among, all_reduce, is_whole
 from kungfu.tensorflow._gradients import GradientReduction
 from kungfu.tensorflow._graph import plain_python
+from kungfu.tensorflow._replica import Replica
+from kungfu.tensorflow._share import weighed_gradients, without_stand_in
+
+_SOURCES = "list of a tape's sources"
+_OF_TENSORS = Replica(_SOURCES)
 
 
 def DistributedOptimizer(
@@ -69,11 +76,12 @@ class _Tape:
     @plain_python
     def gradient(self, target: Any, sources: Any, *args: Any, **options: Any) -> Any:
         flat = tf.nest.flatten(sources)
-        grads = self._tape.gradient(target, flat, *args, **options)
+        grads = weighed_gradients(self._tape.gradient(target, flat, *args, **options))
         flat = [_unwrapped(source) for source in flat]
         local = [i for i, x in enumerate(flat) if any(x is other for other in self._local)]
         shared = [i for i, x in enumerate(flat) if i not in local and not is_whole(x)]
-        reduced = self._reduce([grads[i] for i in shared], [flat[i] for i in shared])
+        trained = [flat[i] for i in shared]
+        reduced = self._reduce([grads[i] for i in shared], trained, _replica_of(trained))
         for index, grad in zip(shared, reduced, strict=True):
             grads[index] = grad
         for index in local if self._scales_local else ():
@@ -81,6 +89,16 @@ class _Tape:
                 size = tf.cast(Among(self._reduce.group).size(), grad.dtype)
                 grads[index] = tf.scalar_mul(1 / size, grad)
         return tf.nest.pack_sequence_as(sources, grads)
+
+
+def _replica_of(sources: list[Any]) -> Replica:
+    """A tape lasts for one step, so the first of its variables keeps this."""
+    first = next((x for x in sources if isinstance(x, tf.Variable)), None)
+    if first is None:
+        return _OF_TENSORS
+    if not hasattr(first, "_kungfu_replica"):
+        first._kungfu_replica = Replica(_SOURCES)
+    return cast(Replica, first._kungfu_replica)
 
 
 def _unwrapped(source: Any) -> Any:
@@ -127,16 +145,21 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
     def __init__(self, *args: Any, fused: bool = False, **options: Any) -> None:
         super().__init__(*args, **options)
         self.supports_jit = False
+        self._kungfu_identity = Identity("SyncBatchNormalization layer")
+
+    def _calls(self) -> Group:
+        world = _state.join()
+        return calls_for(world, self._kungfu_identity.name(world))
 
     @plain_python
     def _moments(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
-        weights = tf.ones_like(inputs)
+        weights = without_stand_in(tf.ones_like(inputs))
         if mask is not None:
             weights *= tf.cast(mask, inputs.dtype)[..., None]
 
         def total(*xs: Any) -> Any:
             sums = [tf.reduce_sum(x, self._reduction_axes, keepdims=True) for x in xs]
-            return tf.unstack(all_reduce(tf.stack(sums), "sum", Among()), len(xs))
+            return tf.unstack(all_reduce(tf.stack(sums), "sum", Among(self._calls)), len(xs))
 
         sums, count = total(inputs * weights, weights)
         mean = tf.math.divide_no_nan(sums, count)

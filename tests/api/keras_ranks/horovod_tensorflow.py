@@ -7,6 +7,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 from ops import RANK, both_ways, of
 
+import kungfu as kf
 import kungfu.horovod.tensorflow as hvd
 from kungfu.horovod.tensorflow.keras.callbacks import MetricAverageCallback
 from kungfu.tensorflow.optimizers import SynchronousSGDOptimizer
@@ -127,3 +128,80 @@ def check_tape_with_local_and_unused_sources():
     else:
         with pytest.raises(tf.errors.UnknownError, match="Another rank has a gradient"):
             tf.function(gradients)()
+
+
+def check_a_loop_that_broadcasts_after_its_first_batch_or_never():
+    def train(broadcasts, wrap_tape, optimizer):
+        w = tf.Variable([1.0 + RANK])
+
+        @tf.function
+        def step(is_first):
+            with wrap_tape(tf.GradientTape()) as tape:
+                loss = tf.reduce_sum(w) * (RANK + 1)
+            optimizer.apply(tape.gradient(loss, [w]), [w])
+            if is_first and broadcasts:
+                hvd.broadcast_variables([w, *optimizer.variables], 0)
+
+        with kf.tensorflow.original_errors():
+            for number in range(20):
+                step(number == 0)
+        return w.numpy()
+
+    # The broadcast comes between two passes, and must keep rank 1's first.
+    summing = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), backward_passes_per_step=2)
+    assert train(True, lambda tape: tape, summing) == 1 - 20 * 1.5
+    with pytest.raises(kf.MismatchError, match=r"rank 1 have drifted.*broadcast_variables"):
+        train(False, hvd.DistributedGradientTape, keras.optimizers.SGD(1.0))
+
+
+def check_clipping_by_hand():
+    def step(wrap_tape, clip):
+        w = tf.Variable([0.0])
+        with wrap_tape(tf.GradientTape()) as tape:
+            loss = tf.reduce_sum(w) * (8.0 if RANK else -2.0)
+        hvd.DistributedOptimizer(keras.optimizers.SGD(1.0)).apply(clip(tape.gradient(loss, w)), [w])
+        return w.numpy()
+
+    for clip in [
+        lambda grad: tf.clip_by_global_norm([grad], 2.0)[0],
+        lambda grad: [tf.clip_by_norm(grad, 2.0)],
+        lambda grad: [tf.clip_by_value(grad, -2, 2)],
+    ]:
+        assert step(hvd.DistributedGradientTape, clip) == pytest.approx(-2)
+        with pytest.raises(ValueError, match="global_clipnorm"):
+            step(lambda tape: tape, clip)
+    assert step(lambda tape: tape, lambda grad: [grad / 3]) == pytest.approx(-1)
+
+
+def check_different_layers_are_not_paired():
+    layers, x = [hvd.SyncBatchNormalization() for _ in range(2)], tf.constant([[0.0], [2.0]])
+    with pytest.raises(kf.MismatchError, match="Each SyncBatchNormalization"):
+        layers[RANK](x + 100 * RANK, training=True)
+    assert layers[RANK].moving_mean.numpy() == 0
+    # One rank may make more of them, as by loading a model.
+    *_, last = (hvd.SyncBatchNormalization(momentum=0.0) for _ in range(1 + RANK))
+    last(x + 100 * RANK, training=True)
+    assert last.moving_mean.numpy() == 51
+    if RANK == 0:
+        hvd.SyncBatchNormalization()
+
+
+def check_sparse_gradients_are_summed_over_passes():
+    table = tf.Variable(tf.zeros((3, 1)))
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), backward_passes_per_step=2)
+    for row in (RANK, 2):
+        optimizer.apply([tf.IndexedSlices(tf.ones((1, 1)), tf.constant([row]), (3, 1))], [table])
+    assert_array_equal(table.numpy().ravel(), [-0.5, -0.5, -1])
+
+
+def check_an_empty_share_in_a_loop_of_ones_own():
+    x, s = np.float32([1, 2, 3]), tf.Variable(0.0)
+    sampler = kf.elastic.Sampler(3, global_batch=2, shuffle=False)
+    optimizer, expected = SynchronousSGDOptimizer(keras.optimizers.SGD(0.1)), 0
+    for indices in sampler.steps():
+        with tf.GradientTape() as tape:
+            loss = (tf.reduce_mean(x[indices]) * tf.exp(-s) + s) * float(sampler.weight)
+        optimizer.apply([tape.gradient(loss, s)], [s])
+    for mean in (1.5, 3):
+        expected -= 0.1 * (1 - mean * np.exp(-expected))
+    assert s.numpy() == pytest.approx(expected)

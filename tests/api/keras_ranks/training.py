@@ -1,6 +1,7 @@
 """`model.fit` on two ranks, against one process that trains on both ranks' batches."""
 
 import os
+from itertools import pairwise
 
 import keras
 import numpy as np
@@ -153,7 +154,7 @@ def check_warm_up_and_a_model_that_is_built_late():
         model,
         hvd.callbacks.BroadcastGlobalVariablesCallback(0),
         hvd.callbacks.LearningRateWarmupCallback(0.08, warmup_epochs=1),
-        hvd.callbacks.LearningRateScheduleCallback(0.08, 0.25, start_epoch=2),
+        callbacks.LearningRateScheduleCallback(0.08, 0.25, start_epoch=2),
         Recording(),
         epochs=3,
     )
@@ -180,6 +181,24 @@ def check_fit_raises_our_errors():
         hvd.DistributedOptimizer(model.optimizer)
     with pytest.raises(TypeError, match="Keras 3 optimizer"):
         SynchronousSGDOptimizer("adam")
+
+
+def check_horovods_schedules():
+    """Against its rule: the momentum factor is scaled by the change of rate, for one step."""
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, kernel_initializer="zeros")])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, 0.5, nesterov=True)), "mse")
+    warm_up = hvd.callbacks.LearningRateWarmupCallback(0.08, warmup_epochs=0.5)
+    stairs = hvd.callbacks.LearningRateScheduleCallback(0.08, 0.5, start_epoch=1, end_epoch=3)
+    slope = hvd.callbacks.LearningRateScheduleCallback(0.02, 1 / 16, 3, staircase=False)
+    fit(model, warm_up, stairs, slope, epochs=4)
+    rates = [0.06, 0.08, 0.1, 0.12, *[0.08] * 4, *[0.04] * 4, 0.02, 0.01, 0.005, 0.0025]
+    w, velocity = np.zeros((5, 2)), 0
+    for step, (old, rate) in enumerate(pairwise([0.1, *rates])):
+        x = np.column_stack([X[step % STEPS].reshape(-1, 4), np.ones(2 * BATCH)])
+        change = -rate * x.T @ (x @ w - Y[step % STEPS].reshape(-1, 2)) / len(x)
+        velocity = 0.5 * rate / old * velocity + change
+        w += 0.5 * rate / old * velocity + change
+    assert_allclose(np.vstack(model.get_weights()), w, atol=1e-5)
 
 
 def check_horovods_values():

@@ -1,0 +1,93 @@
+"""Compares the ranks' weights, which synchronous training must keep equal.
+
+Unlike processors, and threads that add up a sparse gradient, round differently. So a difference of
+that size is removed by taking rank 0's weights, and only a larger one is an error.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from zlib import crc32
+
+import keras
+import ml_dtypes
+import numpy as np
+
+from kungfu import Group, MismatchError
+from kungfu.tensorflow import _host
+
+_ADVICE = (
+    "Start every rank from the same weights and optimizer state, with "
+    "BroadcastGlobalVariablesCallback or broadcast_variables, and change them, and the learning "
+    "rate, in the same way on every rank."
+)
+
+
+def are_same(group: Group, arrays: Sequence[Any]) -> bool:
+    return group.consensus(str([crc32(np.ravel(x).view(np.uint8).data) for x in arrays]))
+
+
+def options_of(thing: Any) -> dict[str, Any]:
+    """The settings of an optimizer, a schedule or a loss that are plain numbers or text."""
+    return {
+        name: value
+        for name, value in vars(thing).items()
+        if isinstance(value, int | float | str | None)
+        and not name.startswith("_")
+        and name not in ("name", "built")
+    }
+
+
+def check_weights(
+    group: Callable[[], Group],
+    variables: Sequence[Any],
+    optimizer: Any = None,
+    *,
+    adopt: bool = True,
+    advice: str = _ADVICE,
+) -> None:
+    """Raises if they differ, and names any setting of `optimizer` that does too."""
+    parts = [] if optimizer is None else getattr(optimizer, "optimizers", [optimizer])
+    parts = [getattr(part, "inner_optimizer", part) for part in parts]
+    rates = [keras.ops.cast(part.learning_rate, "float32") for part in parts]
+    names = ["the learning rate"] * len(parts) + [getattr(v, "path", v.name) for v in variables]
+
+    def compare(*arrays: Any) -> list[Any]:
+        members, counts, own = group(), arrays[: len(parts)], arrays[len(parts) :]
+        if are_same(members, own[len(parts) :]):
+            return [x.copy() for x in own[len(parts) :]] if adopt else []
+        first = [members.broadcast(x) for x in own]
+        apart = [name for name, x, y in zip(names, own, first, strict=True) if _are_apart(x, y)]
+        settings = [
+            {"learning rate": f"{rate:g}", "number of steps": int(count), **options_of(part)}
+            for part, rate, count in zip(parts, own, counts, strict=False)
+        ]
+        everyones = members.all_gather_object((apart[:1], settings))
+        for rank, (found, theirs) in enumerate(everyones):
+            if found:
+                cause = _cause(everyones[0][1], theirs, rank) or f"{found[0]} differs"
+                raise MismatchError(
+                    f"The weights of rank {rank} have drifted from rank 0's: {cause}. {advice}"
+                )
+        return first[len(parts) :] if adopt else []
+
+    inputs = [*(part._iterations for part in parts), *rates, *variables]
+    targets = variables if adopt else []
+    for variable, value in zip(targets, _host.call(compare, inputs, targets), strict=True):
+        variable.assign(value)
+
+
+def _are_apart(x: Any, y: Any) -> bool:
+    if x.dtype.kind in "biu":
+        return not np.array_equal(x, y)
+    tolerance = float(ml_dtypes.finfo(x.dtype).eps) ** 0.5  # type: ignore[no-untyped-call]
+    x, y = (np.nan_to_num(z + np.float64(0), nan=1e30, posinf=2e30, neginf=-2e30) for z in (x, y))
+    return bool(np.linalg.norm(np.ravel(x - y)) > tolerance * np.linalg.norm(np.ravel(y)))
+
+
+def _cause(first: list[dict[str, Any]], other: list[dict[str, Any]], rank: int) -> str:
+    return "; ".join(
+        f"the optimizer's {name} is {value} on rank 0 and {theirs.get(name)} on rank {rank}"
+        for ours, theirs in zip(first, other, strict=False)
+        for name, value in ours.items()
+        if theirs.get(name) != value
+    )

@@ -1,0 +1,130 @@
+"""What decides a step, and is no variable: trainable flags, the optimizer, its options, the loss.
+
+A State restores such a part only if it has changed in mid-run. Otherwise it is the script's to
+choose, and may differ from that of a checkpoint.
+"""
+
+import json
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import keras
+
+from kungfu.tensorflow._drift import options_of
+from kungfu.tensorflow._extras import forget_compiled_steps
+from kungfu.tensorflow._rule import innermost, places_trained_by, rule_of
+
+_COMPILED = ("optimizer", "loss", "loss_weights")
+
+
+class _History:
+    def __init__(self, first: dict[str, Any]) -> None:
+        self.first = first
+        self.changed: set[str] = set()
+        self.objects: dict[str, Any] = {}  # by description, so that a rollback needs no copy
+
+
+def save_options(optimizer: Any) -> dict[str, Any]:
+    return _note(optimizer, options_of(innermost(optimizer)))
+
+
+def load_options(optimizer: Any, saved: dict[str, Any]) -> None:
+    for name, value in _to_restore(optimizer, save_options(optimizer), saved).items():
+        setattr(innermost(optimizer), name, value)
+
+
+def save_setup(layer: Any) -> dict[str, Any]:
+    setup, arguments = _present_setup(layer), _arguments(layer)
+    configs = {name: _config(arguments[name]) for name in setup["changed"] if name in arguments}
+    return setup | {"configs": configs}
+
+
+def load_setup(layer: Any, saved: dict[str, Any]) -> None:
+    wanted = _to_restore(layer, _present_setup(layer), saved)
+    if "trainable" in wanted:
+        for thing, flag in zip(_freezable(layer), wanted["trainable"], strict=True):
+            thing.trainable = flag
+    if names := wanted.keys() & set(_COMPILED):
+        arguments = _arguments(layer)
+        for name in names:
+            arguments[name] = _find(layer, name, wanted[name], saved["configs"].get(name))
+        keras.Model.compile(layer, **arguments)
+    if wanted:
+        forget_compiled_steps(layer)
+
+
+def _note(thing: Any, parts: dict[str, Any]) -> dict[str, Any]:
+    history = vars(thing).setdefault("_kungfu_history", _History(parts))
+    history.changed |= {name for name in parts if parts[name] != history.first.get(name)}
+    return {"parts": parts, "changed": sorted(history.changed)}
+
+
+def _to_restore(thing: Any, present: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    changed = thing._kungfu_history.changed
+    changed.update(saved["changed"])
+    parts = saved["parts"].items()
+    return {name: x for name, x in parts if name in changed and x != present["parts"].get(name)}
+
+
+def _freezable(layer: Any) -> list[Any]:
+    """Outermost first, because a layer's flag sets those within it."""
+    return [*layer._flatten_layers(), *layer.weights]
+
+
+def _arguments(layer: Any) -> dict[str, Any]:
+    """Those of the last `compile`."""
+    if not getattr(layer, "compiled", False):
+        return {}
+    return dict(layer._compile_config.config, optimizer=layer.optimizer)
+
+
+def _present_setup(layer: Any) -> dict[str, Any]:
+    objects = {name: x for name, x in _arguments(layer).items() if name in _COMPILED}
+    parts = {name: json.dumps(_describe(x, layer)) for name, x in objects.items()}
+    setup = _note(layer, parts | {"trainable": [bool(x.trainable) for x in _freezable(layer)]})
+    history = layer._kungfu_history
+    # Enough for the last two commits and the present.
+    recent = list(history.objects.items())[-3 * len(_COMPILED) :]
+    latest = {parts[name]: x for name, x in objects.items()}
+    history.objects = {text: x for text, x in recent if text not in latest} | latest
+    return setup
+
+
+def _describe(x: Any, layer: Any) -> Any:
+    """The same in every process. Unlike `get_config`, it takes any object, and reads no array."""
+    if isinstance(x, int | float | str | None):
+        return x
+    if isinstance(x, dict):
+        return {str(key): _describe(value, layer) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+        return [_describe(part, layer) for part in x]
+    if isinstance(x, keras.Optimizer):
+        inner, places = innermost(x), places_trained_by(x, layer)
+        rate = None if isinstance(inner._learning_rate, keras.Variable) else inner._learning_rate
+        kinds = type(x).__name__, type(inner).__name__
+        return [*kinds, options_of(inner), _describe(rate, layer), places]
+    return [getattr(x, "__name__", type(x).__name__), hasattr(x, "__dict__") and options_of(x)]
+
+
+def _config(x: Any) -> str | None:
+    with suppress(NotImplementedError, TypeError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Keras warns of lambdas, which `_find` refuses.
+        return json.dumps(keras.saving.serialize_keras_object(x))
+    return None
+
+
+def _find(layer: Any, name: str, description: str, config: str | None) -> Any:
+    """The object that this rank has had before, or a new one like the saved."""
+    if description in (known := layer._kungfu_history.objects):
+        return known[description]
+    try:
+        thing = keras.saving.deserialize_keras_object(json.loads(config or ""))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"the model was compiled again in mid-run, and Keras cannot rebuild its new {name}. "
+            "Give that get_config() and @keras.saving.register_keras_serializable()."
+        ) from error
+    if name == "optimizer" and thing is not None and rule_of(layer.optimizer):
+        layer.optimizer._lend_rule(thing)
+    return thing
