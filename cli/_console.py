@@ -17,6 +17,7 @@ _COLOURS = (32, 34, 33, 36, 35)
 class Console:
     def __init__(self, options: Options, on_change: Callable[[], None]) -> None:
         self._options = options
+        self.has_lost_output = False
         self._log = None
         self._worker_logs: dict[str, LogFile] = {}  # A restarted worker adds to its old files.
         if options.log_directory or options.log_file:
@@ -46,6 +47,10 @@ class Console:
 
     def warn(self, text: str) -> None:
         self._say("WARN", "stderr", text)
+
+    def note_lost_output(self, place: str, error: OSError) -> None:
+        self.has_lost_output = True
+        self.warn(f"cannot write {place}: {error.strerror}. The job goes on, but will exit with 1")
 
     def error(self, text: str) -> None:
         self._say("ERROR", "stderr", text)
@@ -101,7 +106,7 @@ class LogFile:
             self._mode = "ab"
         except OSError as error:
             self._mode = None
-            self._console.warn(f"cannot write {self._path}: {error.strerror}. The job goes on")
+            self._console.note_lost_output(self._path, error)
 
 
 class Stream:

@@ -75,7 +75,7 @@ class Supervisor:
             flushed = await self._flush_output()
             if timer is not None:
                 timer.cancel()
-            return verdict.status if flushed else verdict.status or 1
+            return verdict.status or int(not flushed or self.console.has_lost_output)
 
     def notify(self) -> None:
         self._changed.set()
@@ -237,11 +237,13 @@ class Supervisor:
                 continue
             self._broken_outlets.add(outlet.descriptor)
             name = "stdout" if outlet.descriptor == 1 else "stderr"
-            if isinstance(outlet.error, BrokenPipeError) and not self.options.log_directory:
+            if self.options.log_directory:
+                self.console.warn(f"cannot write {name}: {outlet.error.strerror}. The job goes on")
+            elif isinstance(outlet.error, BrokenPipeError):
                 # As in any pipeline: after `| head`, nobody wants the rest.
                 self.abort(Verdict(128 + signal.SIGPIPE, f"the reader of {name} went away"))
             else:
-                self.console.warn(f"cannot write {name}: {outlet.error.strerror}. The job goes on")
+                self.console.note_lost_output(name, outlet.error)
         self.notify()
 
     async def _flush_output(self) -> bool:

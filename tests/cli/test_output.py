@@ -148,3 +148,12 @@ def test_a_closed_or_full_stdout_does_not_stop_the_job(launcher):
     full = launcher.start(program, enter=["sh", "-c", 'exec "$@" >/dev/full', "sh"])
     assert closed.wait(5).err == "[E] rank 0 on 127.0.0.1 exited with status 5\n"
     assert full.wait(5).err.count("cannot write stdout: No space left on device") == 1
+
+
+def test_a_job_whose_output_is_lost_does_not_exit_with_0(launcher):
+    (launcher.folder / "127.0.0.1.0.stdout.log").symlink_to("/dev/full")
+    program = ["sh", "-c", "echo result; touch ended$$"]
+    full = launcher.start(program, enter=["sh", "-c", 'exec "$@" >/dev/full', "sh"])
+    for job in (full, launcher.start("-logdir .", program)):
+        assert "No space left on device" in job.wait(1).err
+    assert len(list(launcher.folder.glob("ended*"))) == 2
