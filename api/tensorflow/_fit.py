@@ -173,6 +173,9 @@ class _Last(keras.callbacks.Callback):  # type: ignore[misc]
             self._check()
 
     def _check(self) -> None:
+        # Horovod's elastic scripts fit one step to build the optimizer, before they synchronize.
+        if (self.params["epochs"], self.params["steps"]) == (1, 1):
+            return
         model = self.model
         # Other weights, such as a batch normalization's statistics, are each rank's own.
         layers = model._flatten_layers()

@@ -81,7 +81,10 @@ def _arguments(layer: Any) -> dict[str, Any]:
 
 def _present_setup(layer: Any) -> dict[str, Any]:
     objects = {name: x for name, x in _arguments(layer).items() if name in _COMPILED}
-    parts = {name: json.dumps(_describe(x, layer)) for name, x in objects.items()}
+    # An object keeps its first description, so that only another `compile` counts as a change.
+    seen = layer._kungfu_history.objects if "_kungfu_history" in vars(layer) else {}
+    texts = {id(x): text for text, x in seen.items()}
+    parts = {n: texts.get(id(x)) or json.dumps(_describe(x, layer)) for n, x in objects.items()}
     setup = _note(layer, parts | {"trainable": [bool(x.trainable) for x in _freezable(layer)]})
     history = layer._kungfu_history
     # Enough for the last two commits and the present.
@@ -104,7 +107,8 @@ def _describe(x: Any, layer: Any) -> Any:
         rate = None if isinstance(inner._learning_rate, keras.Variable) else inner._learning_rate
         kinds = type(x).__name__, type(inner).__name__
         return [*kinds, options_of(inner), _describe(rate, layer), places]
-    return [getattr(x, "__name__", type(x).__name__), hasattr(x, "__dict__") and options_of(x)]
+    options = options_of(x) | vars(x).get("_fn_kwargs", {}) if hasattr(x, "__dict__") else {}
+    return [getattr(x, "__name__", type(x).__name__), _describe(options, layer)]
 
 
 def _config(x: Any) -> str | None:
@@ -118,13 +122,18 @@ def _find(layer: Any, name: str, description: str, config: str | None) -> Any:
     """The object that this rank has had before, or a new one like the saved."""
     if description in (known := layer._kungfu_history.objects):
         return known[description]
+    failure = ValueError(
+        f"the model was compiled again in mid-run, and Keras cannot rebuild its new {name}. Give "
+        "that a complete get_config(), and @keras.saving.register_keras_serializable()."
+    )
     try:
         thing = keras.saving.deserialize_keras_object(json.loads(config or ""))
     except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"the model was compiled again in mid-run, and Keras cannot rebuild its new {name}. "
-            "Give that get_config() and @keras.saving.register_keras_serializable()."
-        ) from error
-    if name == "optimizer" and thing is not None and rule_of(layer.optimizer):
+        raise failure from error
+    if not isinstance(thing, keras.Optimizer):
+        if json.dumps(_describe(thing, layer)) != description:
+            raise failure
+    elif rule_of(layer.optimizer):
         layer.optimizer._lend_rule(thing)
+    known[description] = thing
     return thing

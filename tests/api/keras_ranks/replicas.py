@@ -165,6 +165,17 @@ def check_a_rollback_undoes_a_second_compile():
     assert_alike(model, reference)
 
 
+def check_a_new_loss_that_another_rank_cannot_rebuild():
+    model = new_model(SynchronousSGDOptimizer(SGD()))
+    state = State(model)
+    if RANK == 0:
+        model.compile(model.optimizer, lambda y, prediction: y - prediction)
+        kf.elastic.run(lambda state: None)(state)
+    else:
+        with pytest.raises(ValueError, match=r"'model'.*cannot rebuild its new loss"):
+            kf.elastic.run(lambda state: None)(state)
+
+
 def check_a_commit_between_passes_holds_those_of_every_rank():
     w = keras.Variable(0.0)
     optimizer = hvd.DistributedOptimizer(SGD(1.0), backward_passes_per_step=2, op=hvd.Sum)
@@ -188,6 +199,16 @@ def check_a_checkpoint_of_the_first_release():
     state.load_checkpoint(Path(__file__).with_name("checkpoint-version-1.kungfu"))
     values = [v.numpy().item() for v in (*model.weights, *model.optimizer.variables)]
     assert (state.epoch, values) == (1, [1, 0.5, 1, 0.25, 1, 0.5])
+
+
+def check_data_that_grows_within_fit():
+    rows, model = [0, 1], eager_model(SynchronousSGDOptimizer(SGD()))
+    sampler = kf.elastic.Sampler(rows, global_batch=2)
+    elastic = ElasticCallback(State(model, sampler=sampler))
+    grow = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: rows.append(2))
+    data = elastic.batches(sampler, lambda i: (X[0, 0, i], Y[0, 0, i]))
+    with pytest.raises(ValueError, match="data has grown"):
+        model.fit(data, epochs=2, shuffle=False, verbose=0, callbacks=[grow, elastic])
 
 
 class OwnLoss(keras.Sequential):
@@ -231,7 +252,8 @@ def check_uneven_and_empty_shares():
 
 
 def check_horovods_callbacks_commit_the_new_epoch_in_any_order():
-    model = eager_model(hvd.DistributedOptimizer(SGD()))
+    model = eager_model(hvd.DistributedOptimizer(SGD()), seed=RANK)
+    model.fit(X[0, RANK], Y[0, RANK], verbose=0)  # One step builds the optimizer.
     state = hvd_elastic.KerasState(model, epoch=2)
     state.sync()
     fit(model, hvd_elastic.CommitStateCallback(state), hvd_elastic.UpdateEpochStateCallback(state))
