@@ -8,7 +8,7 @@ import torch
 from kungfu import Handle, empty
 from kungfu.torch._ledger import Ledger
 from kungfu.torch._slot import Slot, gradient_dtype
-from kungfu.torch._watching import can_watch
+from kungfu.torch._watching import can_watch, undisturbed
 
 _ALIGNMENT_BYTES = 64
 
@@ -39,26 +39,40 @@ class Bucket:
             self._input = torch.zeros(sum(lengths), dtype=self._dtype, device=self._device)
         self._output = empty(sum(lengths), self._dtype) if lends else self._input
         parts = self._input.split(lengths), self._output.split(lengths)
-        for slot, source, result in zip(self.slots, *parts, strict=True):
-            slot.place(source, result if lends else None)
+        with undisturbed():
+            for slot, source, result in zip(self.slots, *parts, strict=True):
+                slot.place(source, result if lends else None)
 
-    def stage(self, slot: Slot) -> None:
-        self._leave_kept_memory([slot])
-        slot.stage()
+    def stage_early(self, slot: Slot) -> bool:
+        """False if a later change to the gradient could go unnoticed."""
+        with undisturbed():
+            if is_movable := slot.is_movable():
+                self._leave_kept_memory([slot])
+                slot.stage(is_movable)
+        return is_movable
 
-    def _leave_kept_memory(self, slots: list[Slot]) -> None:
+    def _leave_kept_memory(self, slots: list[Slot]) -> bool:
         # For good, or keeping one small gradient of every step would keep as many buckets.
-        if any(slot.is_memory_kept() for slot in slots):
+        if is_kept := any(map(Slot.is_memory_kept, slots)):
             self._allocate(lends=False)
+        return is_kept
+
+    def deliver(self, wanted: set[int]) -> None:
+        with undisturbed():
+            for slot in self.slots:
+                slot.expected_passes = slot.passes or slot.expected_passes
+                if id(slot.parameter) in wanted:
+                    slot.deliver()
 
     def is_current(self) -> bool:
-        return all(slot.is_current() for slot in self.slots)
+        with undisturbed():
+            return all(map(Slot.is_current, self.slots))
 
     def launch(self, ledger: Ledger, op: str) -> None:
-        self._leave_kept_memory([slot for slot in self.slots if not slot.is_current()])
-        for slot in self.slots:
-            if not slot.is_current():
-                slot.stage()
+        with undisturbed(), torch.no_grad():
+            stale = [slot for slot in self.slots if not slot.is_current()]
+            for slot in self.slots if self._leave_kept_memory(stale) else stale:
+                slot.stage(slot.is_movable())
         for stream in {slot.stream for slot in self.slots} - {None}:
             torch.cuda.current_stream(self._input.device).wait_stream(stream)
         self.handle = ledger.start(

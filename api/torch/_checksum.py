@@ -34,9 +34,9 @@ def checksum(value: Any) -> int:
     return crc32(summary.getvalue())
 
 
-def checksum_of_elements(tensors: Iterable[Any]) -> int:
-    """Of dense tensors, with one transfer from each device."""
-    by_device, result = defaultdict(list), 0
+def checksum_of_elements(tensors: Iterable[Any], result: int = 0) -> int:
+    """Of dense tensors, with one transfer from each device. It continues from `result`."""
+    by_device = defaultdict(list)
     for tensor in tensors:
         if tensor.numel():
             flat = tensor.detach().resolve_conj().resolve_neg().contiguous()

@@ -7,7 +7,9 @@ step in a group, and when those disagree.
 
 import logging
 import numbers
+from ctypes import string_at
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import torch
 
@@ -56,9 +58,8 @@ class DriftCheck:
         if not optimizer.check_replicas or self._step < 0:
             return Sample(1, unchecked=1)
         parameters = parameters_of(optimizer)
-        windows = (_window(p, self._step) for p in parameters if is_dense(p))
         writes = _count_writes(parameters) - self._writes
-        facts = self._options(optimizer), writes, checksum_of_elements(windows)
+        facts = self._options(optimizer), writes, _checksum_of_windows(parameters, self._step)
         return Sample(1, 0, ledger is not self._ledger, *fingerprint(facts))
 
     def judge(self, ledger: Ledger, optimizer: Any, total: Sample) -> None:
@@ -176,15 +177,22 @@ def _count_writes(parameters: list[Any]) -> int:
     return sum(parameter._version for parameter in parameters if parameter.requires_grad)
 
 
-def _window(parameter: Any, step: int) -> Any:
-    x, count = parameter.detach(), parameter.numel()
-    if count <= _LEAST_ELEMENTS:
-        return x
-    if not x.is_contiguous():  # In memory order, which for the usual formats needs no copy.
-        x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
-    width = max(-(-count // _STEPS_TO_COVER), _LEAST_ELEMENTS)
-    start = step % -(-count // width) * width
-    return x.reshape(-1)[start : start + width]
+def _checksum_of_windows(parameters: list[Any], step: int) -> int:
+    """Of the part of each parameter that this step looks at."""
+    result, others = 0, []
+    for x in parameters:
+        count = x.numel()
+        width = max(-(-count // _STEPS_TO_COVER), _LEAST_ELEMENTS)
+        start = step % (-(-count // width) or 1) * width
+        if not is_dense(x):
+            continue
+        if x.is_cpu and x.is_contiguous():  # By address, since slicing costs more than the sum.
+            address, length = x.data_ptr() + start * x.itemsize, min(width, count - start)
+            result = crc32(string_at(address, length * x.itemsize), result)
+        else:  # In memory order, which for the usual formats needs no copy.
+            flat = x.detach().permute(sorted(range(x.dim()), key=x.stride, reverse=True)).ravel()
+            others.append(flat[start : start + width])
+    return checksum_of_elements(others, result)
 
 
 def _numbers_in(option: Any) -> list[float]:

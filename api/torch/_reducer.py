@@ -132,8 +132,9 @@ class Reducer:
 
     def _drop_buckets(self) -> None:
         _remove_hooks(self._hooks)
-        for _, slot in self._slots.values():
-            slot.vacate()
+        with undisturbed():
+            for _, slot in self._slots.values():
+                slot.vacate()
         self._buckets, self._slots, self._results = [], {}, None
 
     def _survey(self, optimizer: Any) -> None:
@@ -204,10 +205,7 @@ class Reducer:
                 bucket.launch(ledger, options.op)
         for bucket in self._buckets:
             bucket.finish()
-            for slot in bucket.slots:
-                slot.expected_passes = slot.passes or slot.expected_passes
-                if id(slot.parameter) in wanted:
-                    slot.deliver()
+            bucket.deliver(wanted)
             bucket.count_passes_afresh()
 
     def _reduce_others(self, ledger: Ledger, tally: Vote) -> None:
@@ -274,8 +272,7 @@ class Reducer:
         slot.passes += 1
         slot.forget()
         is_due = slot.passes == (self.passes_per_step or slot.expected_passes)
-        if is_due and bucket.handle is None and slot.can_stage_early():
-            bucket.stage(slot)
+        if is_due and bucket.handle is None and bucket.stage_early(slot):
             bucket.unready -= 1
             world = _state.world
             if not bucket.unready and world and ledger.group._session is world._session:

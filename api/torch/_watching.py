@@ -123,15 +123,11 @@ def _trials() -> Iterator[bool]:
         yield is_unwritten(tensor)
         write()
         yield not is_unwritten(tensor)
-    move_in(tensor, memory := torch.zeros(2, device="cpu"), Lodger)
+    move_in(tensor, memory := for_lending(torch.zeros(2, device="cpu"), [2], [1]), Lodger)
     with undisturbed():
-        yield tensor._base is None and tensor._version > 0
+        yield tensor._base is None and tensor._version > 0 and count_users(memory) == 1
     tensor.add_(1)
-    yield type(tensor) is torch.Tensor and not memory.any()
-    storage = weakref.ref(memory.untyped_storage())
-    yield storage() is memory.untyped_storage()
-    del memory
-    yield storage() is None
+    yield type(tensor) is torch.Tensor and not memory.any() and count_users(memory) == 0
 
 
 def _leaves(tree: Any) -> Iterator[Any]:
@@ -188,12 +184,24 @@ def is_unwritten(tensor: Any) -> bool:
     return not tensor.is_sparse and bool(torch._C._is_cow_tensor(tensor))
 
 
+def for_lending(memory: Any, shape: Any, strides: Any) -> Any:
+    """A tensor in that flat memory, with a storage of its own, whose users can be counted."""
+    flat = torch.frombuffer(memory.view(torch.uint8).numpy(), dtype=memory.dtype)
+    tensor = flat.as_strided(shape, strides).data
+    tensor.untyped_storage()._lender = weakref.ref(tensor)
+    return tensor
+
+
+def count_users(tensor: Any) -> int:
+    """How many tensors share its storage, apart from the one that `for_lending` made."""
+    storage = tensor.untyped_storage()
+    is_lent = hasattr(storage, "_lender") and storage._lender() is not None
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1 - is_lent  # One is `storage`.
+
+
 def has_aliases(grad: Any, owner: Any) -> bool:
     """Whether anything else may point into its memory. `owner` is, or was, its parameter."""
     with undisturbed():
-        if grad.is_sparse:
-            return False
-        if grad._use_count() > 1 + (owner.grad is grad):  # DLPack holds the tensor itself.
-            return True
-        storage = grad.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # `grad` and `storage`
+        # DLPack holds the tensor itself.
+        is_held = grad._use_count() > 1 + (owner.grad is grad)
+        return not grad.is_sparse and (is_held or count_users(grad) > 1)
