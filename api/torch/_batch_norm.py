@@ -1,6 +1,7 @@
 """Batch normalisation over all ranks' batches, in plain torch operations, for any device."""
 
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -8,6 +9,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from kungfu import Group
 from kungfu._pairing import Identity
 from kungfu.torch._ledger import Ledger, ledger_of, resolve_group
+
+_layers: "WeakSet[SyncBatchNorm]" = WeakSet()
 
 
 class _Shared:
@@ -26,9 +29,11 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
     def __init__(self, *args: Any, group: Group | None = None, **options: Any) -> None:
         super().__init__(*args, **options)
         self._members, self._identity = _Shared(group), Identity("SyncBatchNorm")
+        _layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        _layers.add(self)
         if "_identity" not in state:  # It was pickled by a release that had none.
             self._identity = Identity("SyncBatchNorm")
 
@@ -83,6 +88,12 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
         moments = mean.to(dtype), (variance + self.eps).rsqrt().to(dtype)
         origin = ledger, f"the gradient of {ledger.count_forward(name)} of {name}"
         return _Normalize.apply(input, self.weight, self.bias, *moments, count, origin)
+
+
+def running_statistics(parameters: list[Any]) -> list[Any]:
+    """The buffers of the layers that have one of `parameters` as their weight, in that order."""
+    buffers = {id(layer.weight): list(layer.buffers()) for layer in _layers}
+    return [buffer for parameter in parameters for buffer in buffers.get(id(parameter), ())]
 
 
 def _working_dtype(x: Any) -> Any:

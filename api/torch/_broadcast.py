@@ -160,9 +160,9 @@ def _form_of(entry: _Entry) -> _Form:
 def _list_entries(source: Any, *, is_root: bool) -> list[_Entry]:
     def check(name: str, x: Any) -> None:
         if isinstance(x, torch.Tensor) and (is_root or not is_lazy(x)):
-            refuse_subclass(x, name)
-            if x.is_meta:
+            if x.is_meta:  # Asked first, since any use makes a watched gradient a plain tensor.
                 raise TypeError(f"{name} is on the meta device. Give it memory, with to_empty()")
+            refuse_subclass(x, name)
 
     if isinstance(source, torch.nn.Module):
         buffers = dict(source.named_buffers(remove_duplicate=False))

@@ -57,12 +57,16 @@ class Bucket:
             self._allocate(lends=False)
         return is_kept
 
-    def deliver(self, wanted: set[int]) -> None:
+    def deliver(self, slots: list[Slot]) -> None:
         with undisturbed():
             for slot in self.slots:
                 slot.expected_passes = slot.passes or slot.expected_passes
-                if id(slot.parameter) in wanted:
-                    slot.deliver()
+            for slot in slots:
+                slot.deliver()
+
+    def is_finite(self) -> bool:
+        real = torch.view_as_real(self._output) if self._dtype.is_complex else self._output
+        return not real.numel() or all(map(torch.isfinite, real.aminmax()))
 
     def is_current(self) -> bool:
         with undisturbed():

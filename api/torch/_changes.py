@@ -14,6 +14,7 @@ from torch.utils.hooks import unserializable_hook
 
 from kungfu import MismatchError, _state
 from kungfu.torch._checksum import checksum
+from kungfu.torch._sums import FinishedSum
 from kungfu.torch._watching import (
     can_watch,
     has_aliases,
@@ -30,23 +31,22 @@ class GradientWatch:
 
     def __init__(self, parameter: Any) -> None:
         self.saw_backward = self.is_shifted = False
-        self._parameter = parameter
+        self.sum, self._parameter = FinishedSum(parameter), parameter
         self._unread: list[weakref.ref[Any]] = []  # the gradient, and linear functions of it
-        # The gradient when it was first read, its version then, and a copy.
-        self._read: tuple[Any, int, Any] | None = None
+        self._read: tuple[Any, Any] | None = None  # the gradient when first read, and a copy
+        self._version = 0
         self._was_changed = self._has_aliases = False
         watch = weakref.proxy(self)
-        hooks = add_hooks(parameter, lambda _: watch._before_pass(), lambda _: watch._after_pass())
+        hooks = add_hooks(parameter, lambda _: watch._after_pass(), lambda _: watch._before_pass())
         weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
 
     def is_changed(self) -> bool:
-        if self._read is None and not self._was_changed:
-            return False
-        with undisturbed(), torch.no_grad():
+        with undisturbed():
             if (grad := self._parameter.grad) is None:
                 return False
-            values = grad._values() if grad.is_sparse else grad
-            return (self._was_changed or self._differs(grad)) and bool(values.count_nonzero())
+            if not (self._was_changed or self._differs(grad)):
+                return False
+            return bool((grad._values() if grad.is_sparse else grad).count_nonzero())
 
     def settle(self) -> None:
         self._was_changed = self.is_changed()
@@ -56,17 +56,24 @@ class GradientWatch:
         self._release()
         self.saw_backward = self._was_changed = self.is_shifted = False
 
-    def note_linear(self, result: Any, *, shifts: bool) -> None:
+    def note_linear(self, result: Any = None, *, shifts: bool = False) -> None:
+        """After a use that may have written to the gradient, but did not read it."""
         self.is_shifted |= shifts
         if start_watching(result, self):
             self._unread.append(weakref.ref(result))
+        if (grad := self._parameter.grad) is not None:
+            with undisturbed():
+                self._version = _version(grad)
 
     def note_read(self, *, is_aliased: bool = False) -> None:
-        self._release()
+        self.settle()
         if (grad := self._parameter.grad) is None:
-            self._read = None, 0, None
+            self._read = None, None
         else:
-            self._read = grad, _version(grad), snapshot(grad, lazily=not is_aliased)
+            self._read, self._version = (
+                (grad, snapshot(grad, lazily=not is_aliased)),
+                _version(grad),
+            )
 
     def _release(self) -> None:
         while self._unread:
@@ -75,23 +82,25 @@ class GradientWatch:
         self._read = None
 
     def _differs(self, grad: Any) -> bool:
-        assert self._read is not None
-        original, version, copy = self._read
+        if self._read is None:  # TorchScript and extensions write without asking Python.
+            return bool(self._unread) and grad is self._unread[0]() and self._is_written(grad)
+        original, copy = self._read
         # Clipping that did not bind counts, or the error might come only late in a run.
-        if original is None or (grad is original and _version(grad) != version):
+        if original is None or (grad is original and self._is_written(grad)):
             return True
         if grad is original and can_watch() and is_unwritten(copy) and is_unwritten(grad):
             return False
-        pair = grad, copy.to(grad.device, grad.dtype)
+        grad, copy = grad.detach(), copy.to(grad.device, grad.dtype)
         if grad.is_sparse and copy.is_sparse:
-            grad, copy = (each.coalesce() for each in pair)
-        elif torch.equal(*(pair := tuple(each.to_dense() for each in pair))):
-            return False
-        else:
-            grad, copy = pair
-        return checksum(grad) != checksum(copy)  # NaN equals nothing.
+            return checksum(grad.coalesce()) != checksum(copy.coalesce())
+        grad, copy = grad.to_dense(), copy.to_dense()
+        return not torch.equal(grad, copy) and checksum(grad) != checksum(copy)  # for NaN
+
+    def _is_written(self, grad: Any) -> bool:
+        return _version(grad) != self._version
 
     def _before_pass(self) -> None:
+        self.sum.take_share()
         self._was_changed = self.is_changed()
         if (grad := self._parameter.grad) is None:
             self.is_shifted = self._has_aliases = False
@@ -105,7 +114,7 @@ class GradientWatch:
         if (world := _state.world) is not None and world.size() == 1:
             return
         if can_watch() and not self._has_aliases:
-            self.note_linear(self._parameter.grad, shifts=False)
+            self.note_linear(self._parameter.grad)
         if not self._unread:
             with undisturbed():
                 self.note_read(is_aliased=True)
@@ -133,6 +142,9 @@ class GradientWatches:
         """Whether any gradient was changed after it was read, and whether any was added to."""
         watches = () if self.allows_changes else self._watches
         return any(w.is_changed() for w in watches), any(w.is_shifted for w in watches)
+
+    def sums(self) -> list[FinishedSum]:
+        return [watch.sum for watch in self._watches]
 
     def saw_backward(self) -> bool:
         return any(watch.saw_backward for watch in self._watches)
@@ -162,7 +174,7 @@ def check_reports(label: str, edited: float, shifted: float, shares: Iterable[fl
         )
 
 
-def add_hooks(parameter: Any, before: Any, after: Any) -> list[Any]:
+def add_hooks(parameter: Any, after: Any, before: Any = None) -> list[Any]:
     """Around each accumulation into `.grad`, also for a parameter that is frozen or lazy now."""
     with undisturbed():
         was_trainable = parameter.requires_grad

@@ -184,7 +184,7 @@ def _checksum_of_windows(parameters: list[Any], step: int) -> int:
         count = x.numel()
         width = max(-(-count // _STEPS_TO_COVER), _LEAST_ELEMENTS)
         start = step % (-(-count // width) or 1) * width
-        if not is_dense(x):
+        if not (is_dense(x) and x.untyped_storage().nbytes()):
             continue
         if x.is_cpu and x.is_contiguous():  # By address, since slicing costs more than the sum.
             address, length = x.data_ptr() + start * x.itemsize, min(width, count - start)

@@ -14,6 +14,7 @@ from kungfu.collective._operations import Operation, Request
 from kungfu.collective._running import Task
 from kungfu.collective._signature import Signature
 from kungfu.native._wording import name_ranks
+from kungfu.torch._batch_norm import running_statistics
 from kungfu.torch._broadcast import (
     broadcast_optimizer_state,
     broadcast_parameters,
@@ -59,7 +60,7 @@ def join(*stateful: Any, group: Group | None = None) -> int:
             optimizer = optimizers[label]
             optimizer._reducer.reset()
             parameters = parameters_of(optimizer)
-            broadcast_parameters(parameters, last, group=group)
+            broadcast_parameters(parameters + running_statistics(parameters), last, group=group)
             if optimizer._state_is_shared:
                 broadcast_optimizer_state(optimizer, last, group=group)
     for thing in stateful:

@@ -24,7 +24,13 @@ from kungfu.torch._checksum import fingerprint
 from kungfu.torch._drift import DriftCheck, Sample, parameters_of
 from kungfu.torch._ledger import Ledger, ledger_of
 from kungfu.torch._slot import Slot, gradient_dtype
-from kungfu.torch._unbucketed import sparse_gradient, start_compressed, start_sparse_sum
+from kungfu.torch._sums import FinishedSum
+from kungfu.torch._unbucketed import (
+    reduce_exactly,
+    sparse_gradient,
+    start_compressed,
+    start_sparse_sum,
+)
 from kungfu.torch._vote import Vote, hold
 from kungfu.torch._watching import undisturbed
 
@@ -89,10 +95,14 @@ class Reducer:
                 self._reduce_dense(ledger, tally)
                 self._reduce_others(ledger, tally)
             self._results = [parameter.grad for parameter in self._parameters]
+            for finished in self._sums():
+                finished.note(self.label, ledger.group.size())
         return tally.loss / divisor if tally.losses else None
 
     def note_step(self) -> None:
         self._results = None
+        for finished in self._sums():
+            finished.note_step()
 
     def expect_skip_if_overflowed(self) -> None:
         """No step will mark such results as spent, and the next may be written over them."""
@@ -101,8 +111,7 @@ class Reducer:
             self._become_local()
 
     def note_zero_grad(self) -> None:
-        self._results = None
-        self.watches.end()
+        self._forget_gradients()
         self.placeholders.clear()
         for bucket in self._buckets:
             bucket.forget()
@@ -127,8 +136,14 @@ class Reducer:
 
     def reset(self) -> None:
         """Returns to the state of a new optimizer. All ranks must do so between the same steps."""
-        self.watches.end()
+        self._forget_gradients()
         self._drop_buckets()
+
+    def _forget_gradients(self) -> None:
+        self._results = None
+        self.watches.end()
+        for finished in self._sums():
+            finished.forget()
 
     def _drop_buckets(self) -> None:
         _remove_hooks(self._hooks)
@@ -166,6 +181,7 @@ class Reducer:
         is_reduced = results is not None and all(
             grad is result for grad, result in zip(grads, results, strict=True)
         )
+        is_reduced = is_reduced and all(finished.is_whole for finished in self._sums())
         sparse = [grad is not None and grad.is_sparse for grad in grads]
         return Vote(
             1,
@@ -205,7 +221,12 @@ class Reducer:
                 bucket.launch(ledger, options.op)
         for bucket in self._buckets:
             bucket.finish()
-            bucket.deliver(wanted)
+            members = [slot for slot in bucket.slots if id(slot.parameter) in wanted]
+            if members and options.compression == torch.float16 and not bucket.is_finite():
+                for slot in members:  # Too large for fp16, unless they are infinite anyway.
+                    slot.parameter.grad = reduce_exactly(ledger, slot.parameter, options.op)
+            else:
+                bucket.deliver(members)
             bucket.count_passes_afresh()
 
     def _reduce_others(self, ledger: Ledger, tally: Vote) -> None:
@@ -252,16 +273,15 @@ class Reducer:
             return
         # Weak, so that the model does not keep a discarded optimizer at work.
         reducer = weakref.proxy(self)
-        before = (lambda _: reducer._become_local()) if self.options.op == "sum" else None
-        self._hooks[id(parameter)] = add_hooks(parameter, before, lambda p: reducer._on_gradient(p))
+        self._hooks[id(parameter)] = add_hooks(parameter, lambda p: reducer._on_gradient(p))
 
     def _become_local(self) -> None:
-        """Before more is added to a finished sum, leaves each rank with only its share of it."""
-        results, self._results = self._results, None
-        if results is not None and self.options.op == "sum" and self._ledger:
-            for parameter, result in zip(self._parameters, results, strict=True):
-                if result is not None and parameter.grad is not None:
-                    parameter.grad.detach().div_(self._ledger.group.size())
+        self._results = None
+        for finished in self._sums():
+            finished.take_share(self.label)
+
+    def _sums(self) -> list[FinishedSum]:
+        return self.watches.sums() if self.options.op == "sum" else []
 
     def _on_gradient(self, parameter: Any) -> None:
         self._results = None

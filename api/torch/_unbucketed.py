@@ -36,13 +36,22 @@ def sparse_gradient(parameter: Any, sparse_dimensions: int) -> Any:
     return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
 
 
+def _dense_gradient(parameter: Any) -> Any:
+    if parameter.grad is None:
+        return torch.zeros_like(parameter, dtype=gradient_dtype(parameter))
+    return parameter.grad.detach().to_dense()
+
+
+def reduce_exactly(ledger: Ledger, parameter: Any, op: str) -> Any:
+    result = torch.empty_like(parameter, dtype=gradient_dtype(parameter))
+    own = _dense_gradient(parameter)
+    return ledger.run("all_reduce", own, op=op, out=result, purpose="a gradient too large for fp16")
+
+
 def start_compressed(
     ledger: Ledger, parameter: Any, name: str, op: str, compressor: Any, predivide: float
 ) -> Callable[[], Any]:
-    grad = parameter.grad
-    if grad is None:
-        grad = torch.zeros_like(parameter, dtype=gradient_dtype(parameter))
-    compressed, context = compressor.compress(grad.detach().to_dense() / predivide)
+    compressed, context = compressor.compress(_dense_gradient(parameter) / predivide)
     handle = ledger.start("all_reduce", compressed, op=op, name=name)
 
     def finish() -> Any:

@@ -150,6 +150,8 @@ def move_in(tensor: Any, memory: Any, kind: type) -> None:
     tensor.__class__ = torch.Tensor
     tensor.data = memory
     torch.autograd.graph.increment_version(tensor)
+    if watch := watch_of(tensor):
+        watch.note_linear()
     tensor.__class__ = kind
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,12 +11,46 @@ from torch import nn
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
+from support.disturbing import launch, resize
 from support.nursery import fork_job
 from support.training import run_checks
 
 
 def test_two_ranks():
     fork_job(run_every_check, [0, 0])
+
+
+def test_a_joiner_that_made_its_objects_at_another_time(tmp_path):
+    launch(growing_job, ["-np", "2", "-min-np", "1"], str(tmp_path))
+    assert len(list(tmp_path.glob("passed *"))) == 3
+
+
+def growing_job(folder):
+    model = nn.Sequential(nn.Linear(1, 1), kt.SyncBatchNorm(1))
+    local = nn.ParameterList([torch.zeros(1), torch.zeros(1)])
+    optimizer = kt.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1, momentum=0.5))
+    other = kt.optimizers.LocalSGDOptimizer(torch.optim.SGD(local, lr=1), period=4)
+    state = kt.elastic.State(model, optimizer, local=local, other=other, step=0)
+
+    @kf.elastic.run
+    def train(state):
+        probe = copy.deepcopy(kt.SyncBatchNorm(1, momentum=1))  # Survivors make it again.
+        while state.step < 4:
+            local[0].requires_grad_(state.step < 1)
+            model.zero_grad(), local.zero_grad()
+            (model(probe(rows())).sin().sum() - (1 + kf.rank()) * sum(local)).backward()
+            optimizer.step(), other.step()
+            state.step += 1
+            state.commit()
+            if state.step == 2 and kf.size() == 2:
+                resize(3, state.commit)
+        assert probe.running_mean == 101 and kf.consensus(local[0])
+        model[0].bias.data += kf.rank() == 2
+        with pytest.raises(kf.MismatchError, match="ranks 0 and 2 differ"):
+            optimizer.step()
+        Path(folder, f"passed {kf.rank()}").touch()
+
+    train(state)
 
 
 def run_every_check():
@@ -83,6 +118,17 @@ def check_that_counts_agree_after_uneven_work():
     kt.all_reduce(rows() if kf.rank() else rows().detach())
     kt.all_reduce(layer(x := rows()) + x).sum().backward()
     torch.testing.assert_close(x.grad, torch.full((2, 1), 2.0))
+
+
+def check_that_join_copies_running_statistics():
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD((layer := hvd.SyncBatchNorm(1)).parameters())
+    )
+    for _ in range(1 + kf.rank()):
+        layer(rows()).sum().backward()
+        optimizer.step()
+    hvd.join()
+    assert layer.running_mean.item() == pytest.approx(5.1 * 0.9 + 10.1)
 
 
 def check_different_states_and_metrics():

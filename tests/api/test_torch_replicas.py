@@ -65,7 +65,12 @@ def clip_between_passes(model):
     loss_of(model, kf.rank(), 50).backward()
 
 
+def in_torchscript(model):
+    torch.jit.trace(lambda x: x.clamp_(-0.001, 0.001), torch.zeros(1))(used(model)[0].grad)
+
+
 CLIPPINGS = [
+    in_torchscript,
     lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01),
     lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1e9 if kf.rank() else 0.01),
     lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.01),
@@ -175,6 +180,36 @@ def check_changes_that_commute_with_the_mean():
     used(model)[0].grad.add_(1)  # A sum would add it once for each rank.
     with pytest.raises(kf.MismatchError, match=r"synchronize\(\)"):
         optimizer.step()
+
+
+def check_that_no_sum_is_summed_again():
+    def loop(job, model, synchronizes):
+        both = [job.wrap(sgd(part.parameters()), None) for part in (model, model.body)]
+        for step in range(5):
+            if step != 3:
+                model.zero_grad(set_to_none=step != 2)
+            job.mean(lambda r: loss_of(model, r, step)).backward()
+            for optimizer in both * synchronizes:
+                job.synchronize(optimizer)
+                torch.autograd.grad(loss_of(model, 0, 0), used(model)[:1])
+            for optimizer in both:
+                optimizer.step()
+
+    for synchronizes in (False, True):
+        compare(loop, optimizers.SynchronousSGDOptimizer, synchronizes, divisor=1)
+
+
+def check_gradients_too_large_for_fp16():
+    for wrap in (
+        partial(kt.DistributedOptimizer, compression="fp16"),
+        partial(hvd.DistributedOptimizer, compression=hvd.Compression.fp16),
+    ):
+        optimizer = wrap(torch.optim.SGD([weight := torch.zeros(2, requires_grad=True)], lr=1))
+        for slope in (1, 1e5, 1):
+            optimizer.zero_grad()
+            (weight.sum() * slope * (1 + kf.rank())).backward()
+            optimizer.step()
+        assert weight.tolist() == [-150003] * 2
 
 
 def check_kept_gradients():
