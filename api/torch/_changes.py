@@ -70,10 +70,8 @@ class GradientWatch:
         if (grad := self._parameter.grad) is None:
             self._read = None, None
         else:
-            self._read, self._version = (
-                (grad, snapshot(grad, lazily=not is_aliased)),
-                _version(grad),
-            )
+            self._read = grad, snapshot(grad, lazily=not is_aliased)
+            self._version = _version(grad)
 
     def _release(self) -> None:
         while self._unread:
@@ -132,11 +130,12 @@ class GradientWatches:
         self._watches: list[GradientWatch] = []
 
     def cover(self, parameters: Iterable[Any]) -> None:
-        self._watches = [
-            _watches.get(id(p)) or _watches.setdefault(id(p), GradientWatch(p))
-            for p in parameters
-            if p.dtype.is_floating_point or p.dtype.is_complex
-        ]
+        with undisturbed():  # A lazy parameter refuses these questions.
+            self._watches = [
+                _watches.get(id(p)) or _watches.setdefault(id(p), GradientWatch(p))
+                for p in parameters
+                if (p.is_floating_point() or p.is_complex()) and p.is_leaf and not p.is_inference()
+            ]
 
     def report(self) -> tuple[bool, bool]:
         """Whether any gradient was changed after it was read, and whether any was added to."""

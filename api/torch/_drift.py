@@ -40,6 +40,7 @@ class Sample(NamedTuple):
 class DriftCheck:
     def __init__(self, label: str, names: dict[Any, str]) -> None:
         self.label, self._names = label, names
+        self._places = {id(parameter): place for place, parameter in enumerate(names)}
         self.is_only_of_weights = False
         self._ledger: Ledger | None = None  # of the group in which all was once the same
         self._step = self._writes = self._pause = 0
@@ -47,6 +48,11 @@ class DriftCheck:
     @property
     def _purpose(self) -> str:
         return f"the check of {self.label}"
+
+    def in_order(self, optimizer: Any) -> list[Any]:
+        """The parameters in the model's order, since a set may have given each rank another."""
+        places = self._places
+        return sorted(parameters_of(optimizer), key=lambda p: places.get(id(p), len(places)))
 
     def run(self, ledger: Ledger, optimizer: Any) -> None:
         """For steps that have no vote to carry the sample."""
@@ -57,7 +63,7 @@ class DriftCheck:
     def sample(self, ledger: Ledger, optimizer: Any) -> Sample:
         if not optimizer.check_replicas or self._step < 0:
             return Sample(1, unchecked=1)
-        parameters = parameters_of(optimizer)
+        parameters = self.in_order(optimizer)
         writes = _count_writes(parameters) - self._writes
         facts = self._options(optimizer), writes, _checksum_of_windows(parameters, self._step)
         return Sample(1, 0, ledger is not self._ledger, *fingerprint(facts))
@@ -84,7 +90,7 @@ class DriftCheck:
         ]
 
     def _compare(self, ledger: Ledger, optimizer: Any, *, is_start: bool) -> None:
-        parameters, options = parameters_of(optimizer), self._options(optimizer)
+        parameters, options = self.in_order(optimizer), self._options(optimizer)
         known = set(parameters)
         frozen = [p for p in self._names if is_start and not (p in known or p.requires_grad)]
         state = [optimizer.state.get(p) or None for p in parameters if not self.is_only_of_weights]

@@ -21,7 +21,6 @@ from kungfu.torch._broadcast import (
     broadcast_state,
     check_stateful,
 )
-from kungfu.torch._drift import parameters_of
 from kungfu.torch._ledger import Call, Ledger, ledger_of, resolve_group
 from kungfu.torch._optimizer import live_optimizers
 
@@ -59,7 +58,7 @@ def join(*stateful: Any, group: Group | None = None) -> int:
         for label in sorted(set(optimizers).intersection(*(labels for _, labels in reports))):
             optimizer = optimizers[label]
             optimizer._reducer.reset()
-            parameters = parameters_of(optimizer)
+            parameters = optimizer._reducer.drift.in_order(optimizer)
             broadcast_parameters(parameters + running_statistics(parameters), last, group=group)
             if optimizer._state_is_shared:
                 broadcast_optimizer_state(optimizer, last, group=group)

@@ -10,13 +10,11 @@ from typing import Any
 import torch
 
 from kungfu import Group
-from kungfu.torch._ledger import ledger_of, resolve_group
+from kungfu.torch._ledger import resolve_group
 from kungfu.torch._reducer import Options, Reducer
 from kungfu.torch._wrapping import Wrapped, check_names, check_optimizer, wrap
 
 _COMPRESSIONS = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
-# A script that never synchronizes must still be told that its ranks drift apart.
-_MOST_SILENT_STEPS = 16
 _made: Counter[tuple[int, ...] | None] = Counter()
 # By label, which is the same on every rank of an optimizer's group.
 live_optimizers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -27,7 +25,6 @@ class Distributed(Wrapped):
 
     _reducer: Reducer
     _skips_synchronize = False
-    _silent_steps = 0  # in a row, inside `skip_synchronize`
     _state_is_shared = True  # among the ranks, so that `join` may copy it
 
     def synchronize(self) -> None:
@@ -92,19 +89,12 @@ class Distributed(Wrapped):
         group = self._reducer.group
         if group is not None and not group:
             return None
-        self._silent_steps = 0
         return self._reducer.reduce(self, **options)
-
-    def _step_silently(self) -> None:
-        self._watches.end()
-        self._silent_steps += 1
-        if self._silent_steps % _MOST_SILENT_STEPS == 0 and self.check_replicas:
-            if self._is_one_process and (ledger := ledger_of(self._reducer.group)).group.size() > 1:
-                self._reducer.drift.run(ledger, self)
 
     def _step_together(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if self._skips_synchronize:
-            self._step_silently()
+            if self._is_one_process:
+                self._reducer.skip(self)
         elif args and callable(args[0]):
             args = (self._reducing(args[0]), *args[1:])
         elif options.get("closure") is not None:

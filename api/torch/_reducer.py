@@ -34,6 +34,9 @@ from kungfu.torch._unbucketed import (
 from kungfu.torch._vote import Vote, hold
 from kungfu.torch._watching import undisturbed
 
+# A script that never synchronizes must still be told that its ranks drift apart.
+_MOST_SKIPPED = 16
+
 
 class Options(NamedTuple):
     op: str
@@ -59,6 +62,7 @@ class Reducer:
         self._description: list[tuple[Any, ...]] = []
         self._layout = 0, 0
         self._is_changed = False
+        self._skipped = 0  # steps since the last vote
         self._buckets: list[Bucket] = []
         self._slots: dict[int, tuple[Bucket, Slot]] = {}  # by the parameter's id, as are the hooks
         self._hooks: dict[int, list[Any]] = {}
@@ -70,10 +74,7 @@ class Reducer:
         self, optimizer: Any, *, stepping: bool, again: bool = False, loss: Any = None
     ) -> float | None:
         """Returns the ranks' combined `loss`. Only `again` repeats a finished reduction."""
-        ledger = ledger_of(self.group)
-        if ledger is not self._ledger:
-            self._drop_buckets()
-            self._ledger = ledger
+        ledger, self._skipped = self._follow_group(), 0
         if ledger.group.size() == 1:
             self.watches.end()
             return None
@@ -98,6 +99,15 @@ class Reducer:
             for finished in self._sums():
                 finished.note(self.label, ledger.group.size())
         return tally.loss / divisor if tally.losses else None
+
+    def skip(self, optimizer: Any) -> None:
+        """For a step on the gradients as they are."""
+        ledger = self._follow_group()
+        self.watches.end()
+        self._skipped += 1
+        if self._skipped % _MOST_SKIPPED == 0 and optimizer.check_replicas:
+            if ledger.group.size() > 1:
+                self.drift.run(ledger, optimizer)
 
     def note_step(self) -> None:
         self._results = None
@@ -130,6 +140,7 @@ class Reducer:
 
     def finish_early_calls(self) -> None:
         """Call only once every rank is known to have matched them."""
+        self._skipped = 0
         for bucket in self._buckets:
             bucket.finish()
             bucket.count_passes_afresh()
@@ -138,6 +149,12 @@ class Reducer:
         """Returns to the state of a new optimizer. All ranks must do so between the same steps."""
         self._forget_gradients()
         self._drop_buckets()
+
+    def _follow_group(self) -> Ledger:
+        if (ledger := ledger_of(self.group)) is not self._ledger:
+            self._drop_buckets()
+            self._ledger, self._skipped = ledger, 0
+        return ledger
 
     def _forget_gradients(self) -> None:
         self._results = None

@@ -35,9 +35,9 @@ class FinishedSum:
 
     def take_share(self, reducer: str = "") -> None:
         """The reducer that made a spent sum takes the gradient for a new one, set by hand."""
-        if self._ranks > 1 and (grad := self._parameter.grad) is not None:
-            spent = self._spent
-            is_intact = spent is not None and spent[0]() is grad and spent[1] == grad._version
+        grad, spent = self._parameter.grad, self._spent
+        if self._ranks > 1 and grad is not None:
+            is_intact = spent is not None and spent[1] == grad._version and spent[0]() is grad
             if spent is None or (is_intact and reducer != self._maker):
                 grad.detach().div_(self._ranks)
         self.forget()

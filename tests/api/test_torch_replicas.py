@@ -273,6 +273,19 @@ def check_different_starts():
         take_steps(model, kt.DistributedOptimizer(plain), [1])
 
 
+def check_parameters_in_another_order_on_each_rank():
+    def loop(job, model):
+        parameters = list(model.parameters())[:: 1 if kf.rank() else -1]
+        with torch.inference_mode():
+            parameters.append(torch.ones(2))
+        optimizer = job.wrap(sgd(parameters), model.named_parameters())
+        for step in range(3):
+            job.mean(lambda r: loss_of(model, r, step)).backward()
+            optimizer.step()
+
+    compare(loop, kt.DistributedOptimizer)
+
+
 def check_different_options():
     adaptive = partial(optimizers.AdaptiveSGDOptimizer, change_step=1)
     for wrap in (*AVERAGING, adaptive):
