@@ -80,6 +80,7 @@ def check_that_a_file_resumes_exactly():
         steps(models[0], first, range(3, 7))
         saved = torch.load(io.BytesIO(file.getvalue()))
         models[1].load_state_dict(saved[0])
+        del saved[1]["kungfu_algorithm"]["trained"]  # The first release saved none.
         second.load_state_dict(saved[1])
         steps(models[1], second, range(3, 7))
         assert torch.equal(*map(training.weights, models))
