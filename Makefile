@@ -14,8 +14,8 @@ test: $(VENV)/.test
 churn: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.churn $(ARGS)
 
-fuzz: $(VENV)/.fuzz
-	PYTHONPATH=tests $(BIN)/python -m support.fuzz $(ARGS)
+fuzz: $(VENV)/.test $(VENV)/.fuzz
+	VENV=$(VENV) .ci/sanitize --fuzz $(ARGS)
 
 # mypy cannot follow the mapping of folders to packages, so it reads a tree of links.
 lint: $(VENV)/.test

@@ -1,12 +1,34 @@
 """The targets of `make fuzz`, on their seeds and on what fuzzing has found."""
 
+import json
+import random
+from contextlib import suppress
+
+import msgpack
 import pytest
 
 from kungfu.cluster import parse_hosts
+from support import fuzz_engines, fuzz_formats, fuzz_peers
 from support.fuzz import TARGETS
 
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    2**64 - 1,
+    0.5,
+    float("inf"),
+    float("nan"),
+    "",
+    "O",
+    [],
+    [[]],
+    {"": 0},
+]
+CODECS = [(json.loads, lambda value: json.dumps(value).encode()), (msgpack.unpackb, msgpack.packb)]
 
-@pytest.mark.parametrize("name", TARGETS)
+
+@pytest.mark.parametrize("name", sorted(TARGETS.keys() - fuzz_peers.TARGETS.keys() - {"engines"}))
 def test_every_cut_and_changed_byte_of_the_seeds(name):
     feed, seeds = TARGETS[name]
     for seed in seeds:
@@ -14,6 +36,44 @@ def test_every_cut_and_changed_byte_of_the_seeds(name):
             feed(seed[:index])
             for byte in b"\x00\x80\xff-":
                 feed(seed[:index] + bytes([byte]) + seed[index + 1 :])
+
+
+def with_one_odd_value(value):
+    yield from ODD_VALUES
+    if isinstance(value, list | dict):
+        for key in range(len(value)) if isinstance(value, list) else value:
+            for changed in with_one_odd_value(value[key]):
+                (copy := value.copy())[key] = changed
+                yield copy
+
+
+@pytest.mark.parametrize("name", [*fuzz_formats.TARGETS, *fuzz_peers.TARGETS])
+def test_well_formed_documents_with_odd_values(name):
+    feed, seeds = TARGETS[name]
+    inputs = []
+    for seed in seeds:
+        for decode, encode in CODECS:
+            with suppress(ValueError):
+                inputs += map(encode, with_one_odd_value(decode(seed)))
+    if name in fuzz_peers.TARGETS:  # Each of these makes connections.
+        inputs = random.Random(0).sample(inputs, 40)
+    for data in [*seeds, *inputs, b"[" * 5000, b"\x91" * 5000]:
+        feed(data)
+
+
+def test_flipped_bits_in_what_engines_exchange():
+    feed, seeds = TARGETS["engines"]
+    choose = random.Random(0)
+    for seed in seeds:
+        feed(seed)
+        for _ in range(10):
+            flip = (
+                choose.randrange(6),
+                choose.randrange(6),
+                choose.randrange(72),
+                1 << choose.randrange(8),
+            )
+            feed(seed + fuzz_engines.FLIP.pack(*flip))
 
 
 @pytest.mark.parametrize("scope", ["eÿth", "e" * 2000])

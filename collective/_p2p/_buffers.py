@@ -28,6 +28,8 @@ Bytes = NDArray[np.uint8]
 # A loop's shortest sleep is a millisecond, which is far longer than a small copy.
 _POLLING_SECONDS = 200e-6
 _BYTES_PER_TURN = 4 << 20
+# Up to here a copy adds little to a send, and lets its caller reuse the array at once.
+_LARGEST_COPIED = 256 << 10
 
 
 class Layout(NamedTuple):
@@ -53,7 +55,11 @@ class Source:
             self.data: Bytes = np.empty(0, np.uint8)
         elif view.device is not None:
             self._view, self._mirror = view, Mirror(view.device, None)
-        elif snapshot or (apart_from is not None and _overlap(view, apart_from)):
+        elif (
+            snapshot
+            or view.nbytes <= _LARGEST_COPIED
+            or (apart_from and _overlap(view, apart_from))
+        ):
             self.data = view.bytes().copy()
         else:
             self.data = view.bytes()

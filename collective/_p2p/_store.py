@@ -76,10 +76,13 @@ class Store:
 
     async def _read_reply(self, rank: int, number: int, target: Target) -> None:
         channel = (rank, _REPLIES)
-        while (reply := await self._channels.peek(channel)).note[0] != number:
+        while True:
+            match (reply := await self._channels.peek(channel)).note:
+                case (answered, str() | None as miss) if answered == number:
+                    break
             if await self._channels.fetch(channel):  # It answers an interrupted request.
                 self._channels.drop(channel)
-        if (miss := reply.note[1]) is not None:
+        if miss is not None:
             self._channels.drop(channel)
             raise NotSavedError(miss)
         if not target.fits(reply.layout):
@@ -98,7 +101,11 @@ class Store:
                 )
 
     def _on_question(self, rank: int, question: bytes) -> None:
-        number, name, version = msgpack.unpackb(question)
+        match msgpack.unpackb(question):
+            case [int(number), str() | None as name, int() | str() | None as version]:
+                pass
+            case _:
+                raise KungFuError(f"rank {rank} sent a garbled request")
         if rank in self._replies and self._replies[rank][0] <= number:
             self._replies[rank][1].cancel()
         if name is not None:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import numpy as np
@@ -260,6 +260,22 @@ def call_from_threads():
 @pytest.mark.parametrize("slots", [[3], [2, 1]], ids=str)
 def test_named_calls_from_many_threads(slots):
     launch(call_from_threads, slots)
+
+
+def races_unnamed_calls():
+    x = np.ones(1)
+    for _ in range(2):  # The second time, the calls take the shortcut.
+        with ThreadPoolExecutor(2) as pool:
+            if kf.rank() == 0:
+                calls = as_completed([pool.submit(kf.all_reduce, x) for _ in range(2)])
+                with pytest.raises(ValueError, match="another thread is inside an unnamed call"):
+                    next(calls).result()
+            kf.barrier(name="refused")
+            assert (kf.all_reduce(x) if kf.rank() else next(calls).result()) == 2
+
+
+def test_an_unnamed_call_beside_another_threads_is_refused():
+    launch(races_unnamed_calls, [2])
 
 
 @pytest.mark.alone

@@ -321,6 +321,13 @@ async def test_more_small_puts_than_every_buffer_holds_stay_in_order(group):
     await producing
 
 
+async def test_a_small_send_has_the_value_that_its_array_had_at_the_call(group):
+    x = values(MEDIUM)
+    sending = group[0].send(x, 1)
+    x[:] = 0
+    assert_equal((await asyncio.gather(sending, group[1].recv(0)))[1], values(MEDIUM))
+
+
 async def test_close_fails_calls_counts_what_it_drops_and_leaves_no_task(routers, group, caplog):
     calls = group[0]
     await calls.save("w", values(LARGE))

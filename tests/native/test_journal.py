@@ -2,11 +2,16 @@
 
 import os
 import threading
+import time
 
+import numpy as np
 import pytest
 
+import kungfu as kf
+from kungfu import _watching
 from kungfu.native import Journal, Note
 from kungfu.native._journal_file import FORMAT, SHORT_RING, TRACKS, JournalFile, create
+from support.jobs import ranks, report
 
 
 @pytest.fixture
@@ -44,6 +49,55 @@ def test_a_reader_that_is_overtaken_counts_what_it_lost_and_takes_nothing_torn(j
     writer.join()
     assert numbers == sorted(set(numbers)) and numbers[-1] == total - 1
     assert len(numbers) + lost == total
+
+
+def test_no_entry_mixes_two_calls_of_a_busy_rank():
+    with ranks(calls_until_killed, [0]) as (rank,):
+        path = rank.await_report("joined")["journal"]
+        with open(path, "rb") as file:
+            reader, seen, deadline = JournalFile(file.fileno()), set(), time.monotonic() + 60
+            for _ in range(2000):
+                look = reader.look()
+                for entry in look["entries"] + [row[-1] for row in look["groups"] if row[-1]]:
+                    assert (entry.label, entry.name) in CALLS and entry.begun_ns <= entry.ended_ns
+                    seen.add(entry.label)
+            while len(seen) < len(CALLS) and time.monotonic() < deadline:
+                seen |= {entry.label for entry in reader.take_entries()[0]}
+    assert len(seen) == len(CALLS)
+
+
+CALLS = [
+    ("all_reduce float32[1]", ""),
+    ("broadcast uint8[1, 1, 1, 1, 1, 1, 1, 1]", ""),
+    ("barrier", "n" * 90),
+]
+
+
+def calls_until_killed():
+    kf.init()
+    report("joined", journal=f"/proc/{os.getpid()}/fd/{_watching.journal.file.descriptor}")
+    x, y = np.ones(1, "float32"), np.ones((1,) * 8, "uint8")
+    while True:
+        for _ in range(20):
+            kf.all_reduce(x)
+            kf.broadcast(y)
+        kf.barrier(name="n" * 90)
+
+
+def test_an_entry_is_taken_only_if_every_store_to_it_is_visible(journal):
+    """On aarch64, a reader may see any part of an entry before any other."""
+    recorder, file = journal.recorder("world", is_collective=True), journal.file
+    versions = []
+    for number in range(SHORT_RING + 1):
+        Note(recorder, f"call {number} " * 9).end(has_failed=bool(number))
+        versions.append(file._read(0, 0, 1))
+    old, new = versions[0], versions[-1]
+    for start in range(0, len(new), 4):
+        mixed = new[:start] + old[start : start + 4] + new[start + 4 :]
+        for entry in (mixed, old):
+            os.pwrite(file.descriptor, entry, file.ring_offset(0))
+            entries, _ = JournalFile(file.descriptor).take_entries()
+            assert len(entries) == SHORT_RING - (entry != new)
 
 
 def test_long_text_is_cut_and_tracks_are_reused(journal):

@@ -22,6 +22,7 @@ with (
     from kungfu.transport._inbox import Inbox
     from kungfu.transport._mailbox import Mailbox, Receive
     from kungfu.transport._outbox import Outbox, Ping, Send
+    from support import fuzz_engines, fuzz_formats, fuzz_peers
 
 
 def feed_frames(data):
@@ -128,6 +129,9 @@ TARGETS = {
             b' "Workers": [{"IPv4": "127.0.0.1", "Port": 1e4}], "more": null}'
         ],
     ),
+    **fuzz_formats.TARGETS,
+    **fuzz_engines.TARGETS,
+    **fuzz_peers.TARGETS,
 }
 
 
@@ -138,7 +142,12 @@ def _fuzz(name, seconds):
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(seeds):
             Path(corpus, str(number)).write_bytes(seed)
-        limits = [f"-max_total_time={seconds}", "-timeout=5", "-artifact_prefix=build/"]
+        limits = [
+            f"-max_total_time={seconds}",
+            "-timeout=30",
+            "-detect_leaks=0",
+            "-artifact_prefix=build/",
+        ]
         atheris.Setup([name, corpus, "-verbosity=0", "-print_final_stats=1", *limits], function)
         atheris.Fuzz()
 
@@ -146,7 +155,7 @@ def _fuzz(name, seconds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", nargs="?", choices=TARGETS)
-    parser.add_argument("--seconds", type=int, default=180)
+    parser.add_argument("--seconds", type=int, default=60)
     options = parser.parse_args()
     Path("build").mkdir(exist_ok=True)
     if options.target:

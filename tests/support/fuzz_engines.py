@@ -150,3 +150,9 @@ def feed_rings(data):
             move = lib.kf_link_send if place & 32 else lib.kf_link_receive
             assert move(link, ffi.from_buffer(buffer[-wanted:]), wanted) <= wanted
             lib.kf_link_prepare_wait(link, place & 64, place & 128)
+
+
+TARGETS = {
+    "engines": (feed_engines, [bytes([choice]) for choice in range(50)]),
+    "rings": (feed_rings, [b"\x20\xff" + bytes(8) + b"\xd8\x01\x01" + bytes(7)]),
+}

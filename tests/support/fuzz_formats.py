@@ -1,0 +1,101 @@
+"""Fuzz targets for files, and for records that other processes write."""
+
+import json
+import os
+import struct
+import tempfile
+from contextlib import ExitStack, suppress
+
+import msgpack
+
+from kungfu.cluster import StoreError
+from kungfu.cluster._process import Process
+from kungfu.cluster._records import Round, Seat
+from kungfu.cluster._reports import _decode_exits
+from kungfu.cluster.membership._record import Policy, Record
+from kungfu.collective import Tuning
+from kungfu.collective._p2p._buffers import Target
+from kungfu.collective._p2p._channels import _parse
+from kungfu.native import Journal, KungFuError, Note
+from kungfu.native._journal_file import ENTRY, HEADER_BYTES, RINGS_OFFSET, TRACK, JournalFile
+
+
+def feed_journal(data):
+    """As the header, as a call's label, and as steps of 3 bytes that each change a byte."""
+    journal, label = Journal("", is_precise=False), data.decode(errors="replace")
+    descriptor, labels = journal.file.descriptor, {"first", "open"}
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor)
+        stack.callback(journal._memory.close)
+        recorder = journal.recorder("world", is_collective=True)
+        for text in ("first", label):
+            Note(recorder, text).end(has_failed=False)
+        labels |= {entry.label for entry in journal.file.take_entries()[0]}
+        Note(recorder, "open")
+        os.pwrite(descriptor, data[:HEADER_BYTES], 0)
+        for place, byte in struct.iter_unpack("=H1s", data[: len(data) // 3 * 3]):
+            start, size = (
+                (RINGS_OFFSET, 2 * ENTRY.size) if place & 1 else (HEADER_BYTES, TRACK.size)
+            )
+            os.pwrite(descriptor, byte, start + place // 2 % size)
+        look = JournalFile(descriptor).look()
+    json.dumps(look)
+    shown = look["entries"] + [group[-1] for group in look["groups"] if group[-1]]
+    assert {entry.label for entry in shown} <= labels and look["lost"] >= 0
+
+
+def feed_tuning(data):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        try:
+            tuning = Tuning.load(file.name)
+        except ValueError as error:
+            assert "kungfu-bench --tune" in str(error)
+        else:
+            assert all(type(value) is int and value >= 0 for value in vars(tuning).values())
+
+
+def feed_array_header(data):
+    """Whatever a header says, its array is plain bytes of the length that will arrive."""
+    for payload in (b"", bytes(8)):
+        # An unknown dtype, or an impossible size, raises as it would in NumPy.
+        with suppress(KungFuError, TypeError, ValueError, MemoryError):
+            layout = _parse(len(data).to_bytes(4) + data + payload, 0).layout
+            target = Target(None)
+            assert target.space(layout).nbytes == layout.nbytes
+            assert not getattr(target._view.result().dtype, "hasobject", False)
+
+
+def feed_store_record(data):
+    for kind in (Round, Seat):
+        assert isinstance(kind.decode(data), kind | None)
+    _decode_exits(data)
+    with suppress(StoreError):
+        Record.decode(data)
+
+
+_PROCESS = Process("host", 1, 2, "pids", "network")
+_THRESHOLDS = {"ring_block_bytes": 1}
+TARGETS = {
+    "journal": (feed_journal, [b'{"format": 2, "pid": 1}', b"\0\0\x09\x01\0\x07"]),
+    "tuning": (
+        feed_tuning,
+        [json.dumps({"format": "kungfu-tuning", "version": 1, "thresholds": _THRESHOLDS}).encode()],
+    ),
+    "array_header": (
+        feed_array_header,
+        [
+            msgpack.packb(["float32", 4, [2, 1], True, None]),
+            msgpack.packb(['[{"a": ["S2", [2]]}, [0], 8]', 8, [9000], False, [1, None]]),
+        ],
+    ),
+    "store_record": (
+        feed_store_record,
+        [
+            Round(_PROCESS, "token", 0, 2, "fingerprint").encode(),
+            json.dumps([[_PROCESS, [0, 1]]]).encode(),
+            Record("token", Policy(), 2).encode(),
+        ],
+    ),
+}

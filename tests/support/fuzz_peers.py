@@ -1,0 +1,100 @@
+"""Fuzz targets in which a member on loopback proves the secret, and then sends the input."""
+
+import asyncio
+import gc
+import socket
+from contextlib import suppress
+
+import msgpack
+import numpy as np
+
+from kungfu.cluster import StoreServer, open_store
+from kungfu.cluster._store_protocol import LENGTH
+from kungfu.native import KungFuError
+from support.groups import each, group
+
+_SECONDS = 0.05
+
+
+def _on_a_loop(work):
+    """Nothing may reach the loop's handler of uncaught exceptions."""
+
+    async def watched(data):
+        uncaught = []
+        asyncio.get_running_loop().set_exception_handler(lambda _, what: uncaught.append(what))
+        await work(data)
+        gc.collect(1)
+        assert not uncaught, uncaught
+
+    return lambda data: asyncio.run(watched(data))
+
+
+@_on_a_loop
+async def feed_membership(data):
+    async with group((0, 1)) as (victim, member):
+        member._engine.membership._wires[0].send(data)
+        await asyncio.sleep(0.002)
+        members_part = asyncio.create_task(member.all_reduce(1))
+        with suppress(KungFuError):
+            assert await victim.all_reduce(1) == 2
+        await each([victim, member], lambda comm: comm.close(timeout=_SECONDS))
+        with suppress(KungFuError):
+            assert await members_part == 2
+
+
+@_on_a_loop
+async def feed_saved_arrays(data):
+    """As a question to an owner, which must go on answering. Then as the header of a reply."""
+    async with group((0, 1)) as (victim, member):
+        await victim.save("x", np.arange(3))
+        links = member._peer_calls._links
+        await links.send_control(0, "?", data)
+        await links.send(0, "!", len(data).to_bytes(4) + data)
+        # An unknown dtype, or an impossible size, raises as it would in NumPy.
+        with suppress(KungFuError, TypeError, ValueError, MemoryError):
+            await victim.request(1, "x", timeout=_SECONDS)
+        assert (await victim.request(0, "x")).tolist() == [0, 1, 2]
+
+
+@_on_a_loop
+async def feed_store(data):
+    def send():
+        with open_store(server.url, job_id="job", secret=b"secret", timeout=60) as store:
+            store.set("key", b"value")
+            store._socket.sendall(LENGTH.pack(len(data)) + data)
+            store._socket.shutdown(socket.SHUT_WR)
+            store._socket.settimeout(_SECONDS)
+            with suppress(TimeoutError):
+                store._socket.recv(1 << 16)
+        with open_store(server.url, job_id="job", secret=b"secret", timeout=60) as store:
+            store.set("key", b"again")
+            assert store.get("key") == b"again"
+
+    server = StoreServer("127.0.0.1", 0, job_id="job", secret=b"secret")
+    await server.start()
+    try:
+        await asyncio.to_thread(send)
+    finally:
+        await server.close()
+
+
+def _packed(*messages):
+    return [msgpack.packb(message) for message in messages]
+
+
+TARGETS = {
+    "membership": (
+        feed_membership,
+        _packed(
+            [1, "timed out", 1, 0, "text", [0], False], [2, 1, 1], [3, 1, 1, 1], [4, 1, 0, 1, [5]]
+        ),
+    ),
+    "saved_arrays": (
+        feed_saved_arrays,
+        _packed([0, "x", None], ["uint8", 1, [0], False, [0, None]]),
+    ),
+    "store": (
+        feed_store,
+        _packed(["get", ["key"]], ["swap", "key", None, b"x"], ["wait", {"key": b"value"}, 0.0]),
+    ),
+}
