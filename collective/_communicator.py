@@ -142,8 +142,8 @@ class Communicator:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+    async def __aexit__(self, error: object, *rest: object) -> None:
+        await self.close(timeout=None if error is None else _CLOSE_SECONDS)
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Leaves the group and its subgroups. Other ranks can finish the calls that we finished.

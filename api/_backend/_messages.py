@@ -16,18 +16,23 @@ from kungfu.collective import Collective
 from kungfu.collective import _operations as operations
 from kungfu.collective._arrays import update_array
 from kungfu.collective._operations import Operation, Request
+from kungfu.collective._p2p import PeerCalls
 from kungfu.collective._signature import Signature
 
 
 class Messages:
     def __init__(self, group: Group) -> None:
-        self._group, self._calls = group, group._communicator._peer_calls
+        self._group = group
         # Messages so far, by the other rank and the tag.
         self._sent: Counter[tuple[int, int]] = Counter()
         self._received: Counter[tuple[int, int]] = Counter()
-        self._announced: dict[tuple[int, int], int] = {}
+        self._announced: Counter[tuple[int, int]] = Counter()
         # Receives that have not ended, oldest first, with their sources and tags.
         self._open: dict[Event, tuple[int | None, int]] = {}
+
+    @property
+    def _calls(self) -> PeerCalls:
+        return self._group._communicator._peer_calls
 
     def send(self, tensor: Tensor, dst: int, tag: int) -> PeerHandle[None]:
         handle = self._group._start(self._calls.send(flatten(tensor), dst, name=f"tag {tag}"))
@@ -36,7 +41,6 @@ class Messages:
 
     def receive(self, tensor: Tensor, src: int | None, tag: int) -> PeerHandle[int]:
         """The handle gives the sender's rank."""
-        self._group._refuse_if_forked()
         flat, name, ended = flatten(tensor), f"tag {tag}", Event()
         if src is None:
             receiving = self._calls.recv_any(flat, name=name)
@@ -68,16 +72,15 @@ class Messages:
             rows = [(place.rank, *key, count) for key, count in self._sent.copy().items()]
             own = np.array(rows, np.int64).reshape(-1, 4)
             table = (yield from operations.all_gather(place, own, concat=True)).tolist()
-            self._announced = {(src, tag): n for src, dst, tag, n in table if dst == place.rank}
+            counts = {(src, tag): count for src, dst, tag, count in table if dst == place.rank}
+            self._announced = Counter(counts)
 
     def await_announced(self) -> None:
         """Waits for each open receive whose message was sent before the last barrier."""
         if announced := self._announced:
             for ended, (src, tag) in self._open.copy().items():
                 senders = range(self._group.size()) if src is None else [src]
-                if any(
-                    announced.get((each, tag), 0) > self._received[each, tag] for each in senders
-                ):
+                if any(announced[each, tag] > self._received[each, tag] for each in senders):
                     ended.wait(min(self._group._engine.timeout, TIMEOUT_MAX))
             if self._announced is announced:
-                self._announced = {}
+                self._announced = Counter()

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 from kungfu._backend._completer import Completer
@@ -21,7 +20,7 @@ from kungfu._backend._watchdog import Watchdog
 from kungfu._backend._work import DoneWork, ReceiveWork, Work
 from kungfu._exit import leave_at_exit
 from kungfu._group import Group
-from kungfu._handle import CollectiveHandle, Handle
+from kungfu._handle import CollectiveHandle
 from kungfu._session import Session
 from kungfu.collective._operations import Operation
 from kungfu.collective._running import Task, run_blocking, run_task
@@ -73,12 +72,12 @@ class Runner:
         if tensors and tensors[0].is_cuda:
             operation = on_side_stream(operation, tensors[0].device)
         task = Task(self._engine, operation)
-        catch_up = partial(self._finish_calls_before, task)
-        if completer.is_busy:
-            work = Work(tensors, _Then(_Queued(task), catch_up), completer, self._forget)
+        task.reaches_script, is_queued = False, completer.is_busy
+        handle = _InOrder(task, self._finish_calls_before, is_queued=is_queued)
+        work = Work(tensors, handle, completer, self._forget, self._engine.unreported.note_raised)
+        if is_queued:
             work.hand_over()
         else:
-            work = Work(tensors, _Then(CollectiveHandle(task), catch_up), completer, self._forget)
             task.start(background=True)
             self._engine.finish_unattended(task)
             self._unfinished[work] = None
@@ -147,30 +146,22 @@ class Runner:
                 self._forget(oldest)
 
 
-class _Queued(Handle[None]):
-    """A call that starts when the completer comes to it."""
+class _InOrder(CollectiveHandle[None]):
+    """Ends after the calls before it. If queued, it starts when the completer comes to it."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
-
-    def wait(self, *, timeout: float | None = None) -> None:
-        self._task.start(background=False)
-        self._task.wait(timeout)
-
-    def done(self) -> bool:
-        return False
-
-
-class _Then(Handle[None]):
-    def __init__(self, handle: Handle[None], finish: Callable[[], None]) -> None:
-        self._handle, self._finish = handle, finish
+    def __init__(self, task: Task, catch_up: Callable[[Task], None], *, is_queued: bool) -> None:
+        super().__init__(task)
+        self._catch_up, self._is_queued = catch_up, is_queued
 
     def wait(self, *, timeout: float | None = None) -> None:
-        self._handle.wait(timeout=timeout)
-        self._finish()
+        if self._is_queued:
+            self._task.start(background=False)
+            self._is_queued = False
+        super().wait(timeout=timeout)
+        self._catch_up(self._task)
 
     def done(self) -> bool:
-        return self._handle.done()
+        return not self._is_queued and super().done()
 
 
 def _close_all(*, in_a_hurry: bool) -> None:

@@ -59,10 +59,11 @@ class Work(DoneWork):
         handle: Handle[Any],
         completer: "Completer",
         on_end: Callable[["Work"], object] | None = None,
+        on_error_shown: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(tensors)
         self._handle: Handle[Any] | None = handle
-        self._completer, self._on_end = completer, on_end
+        self._completer, self._on_end, self._on_error_shown = completer, on_end, on_error_shown
         self._lock, self._ended = threading.RLock(), threading.Event()
         self.is_handed_over = self.is_awaited = False
         self._value: Any = None
@@ -82,8 +83,7 @@ class Work(DoneWork):
                 )
         else:
             self.complete()
-        if self._error is not None:
-            raise self._error
+        self._outcome()
         return True
 
     def is_completed(self) -> bool:
@@ -93,11 +93,14 @@ class Work(DoneWork):
 
     @property
     def has_ended(self) -> bool:
-        """Unlike `is_completed`, it does not count as having been told of an error."""
+        """Unlike `is_completed`, it waits for no earlier call."""
         return (handle := self._handle) is None or (not self.is_handed_over and handle.done())
 
     def exception(self) -> BaseException | None:
-        return self._error if self.is_completed() else None
+        if not self.is_completed() or self._error is None:
+            return None
+        self._on_error_shown()
+        return self._error
 
     def get_future(self) -> Any:
         with self._lock:
@@ -151,6 +154,7 @@ class Work(DoneWork):
 
     def _outcome(self) -> list[Tensor]:
         if self._error is not None:
+            self._on_error_shown()
             raise self._error
         return self._tensors
 

@@ -53,6 +53,8 @@ class Task:
     _waker: asyncio.Event | None = None
     _abandoned_because: str | None = None
     has_handle = False
+    # Whether an error that `wait` raises goes to the script, and not to a thread of ours.
+    reaches_script = True
     _is_over = _is_collected = _is_dropped = False
     _result: Any = None
     _error: BaseException | None = None
@@ -328,7 +330,8 @@ class Task:
     def _outcome(self) -> Any:
         self._is_collected = True
         if self._error is not None:
-            self._engine.unreported.note_raised()
+            if self.reaches_script:
+                self._engine.unreported.note_raised()
             raise self._error
         return self._result
 
