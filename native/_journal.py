@@ -90,7 +90,8 @@ class Journal:
             except OSError:
                 return ffi.NULL
             track.begun, track.rank, track.is_collective = 0, self.rank, is_collective
-            track.group = ffi.string(journal_text(group, len(track.group)).bytes)
+            text = journal_text(group, len(track.group))
+            track.group = ffi.string(text.bytes)
             entries = ffi.cast("kf_entry *", self._base + offset)
             return ffi.new("kf_recorder *", [track, entries, ring - 1, self._is_precise])
 
