@@ -15,6 +15,7 @@ churn: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.churn $(ARGS)
 
 fuzz: $(VENV)/.test $(VENV)/.fuzz
+	PYTHONPATH=tests $(BIN)/python -m support.fuzz $(ARGS)
 	VENV=$(VENV) .ci/sanitize --fuzz $(ARGS)
 
 # mypy cannot follow the mapping of folders to packages, so it reads a tree of links.

@@ -3,13 +3,14 @@
 import json
 import random
 from contextlib import suppress
+from itertools import islice
 
 import msgpack
 import pytest
 
 from kungfu.cluster import parse_hosts
 from support import fuzz_engines, fuzz_formats, fuzz_peers
-from support.fuzz import TARGETS
+from support.fuzz import TARGETS, mutations
 
 ODD_VALUES = [
     None,
@@ -61,19 +62,11 @@ def test_well_formed_documents_with_odd_values(name):
         feed(data)
 
 
-def test_flipped_bits_in_what_engines_exchange():
-    feed, seeds = TARGETS["engines"]
-    choose = random.Random(0)
-    for seed in seeds:
-        feed(seed)
-        for _ in range(10):
-            flip = (
-                choose.randrange(6),
-                choose.randrange(6),
-                choose.randrange(72),
-                1 << choose.randrange(8),
-            )
-            feed(seed + fuzz_engines.FLIP.pack(*flip))
+@pytest.mark.parametrize("name", fuzz_engines.TARGETS)
+def test_a_seeded_run_of_the_parsers_in_c(name):
+    feed, seeds = TARGETS[name]
+    for data in [*seeds, *islice(mutations(seeds, random.Random(0)), 500)]:
+        feed(data)
 
 
 @pytest.mark.parametrize("scope", ["eÿth", "e" * 2000])

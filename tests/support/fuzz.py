@@ -1,15 +1,20 @@
-"""`make fuzz`: feeds each parser with Atheris. A parser may raise only its own kind of error."""
+"""`make fuzz`: feeds each parser. A parser may raise only its own kind of error.
+
+Atheris follows coverage, but cannot beside GCC's sanitizers. Under those, `--blind` mutates seeds.
+"""
 
 import argparse
 import contextlib
+import random
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 with (
     __import__("atheris").instrument_imports(include=["kungfu"])
-    if __name__ == "__main__"
+    if __name__ == "__main__" and "--blind" not in sys.argv
     else contextlib.nullcontext()
 ):
     from kungfu.cluster import ConfigurationError, parse_hosts
@@ -135,6 +140,27 @@ TARGETS = {
 }
 
 
+def mutations(seeds, choose):
+    """Endless inputs, each a seed with a few changes."""
+    while True:
+        data = bytearray(choose.choice(seeds))
+        for _ in range(choose.randint(1, 3)):
+            start = choose.choice([len(data), choose.randrange(len(data) + 1)])
+            length = choose.choice([1, 4, 4, 10])
+            data[start : start + choose.choice([0, 1, length])] = choose.randbytes(length)
+        yield bytes(data)
+
+
+def _fuzz_blindly(name, seconds):
+    (function, seeds), deadline = TARGETS[name], time.monotonic() + seconds
+    for count, data in enumerate(mutations(seeds, random.Random())):
+        # First, since a crash leaves no other trace of its input.
+        Path("build", f"last-{name}").write_bytes(data)
+        function(data)
+        if time.monotonic() > deadline:
+            return print(f"{name}: {count + 1} inputs")
+
+
 def _fuzz(name, seconds):
     import atheris
 
@@ -142,12 +168,7 @@ def _fuzz(name, seconds):
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(seeds):
             Path(corpus, str(number)).write_bytes(seed)
-        limits = [
-            f"-max_total_time={seconds}",
-            "-timeout=30",
-            "-detect_leaks=0",
-            "-artifact_prefix=build/",
-        ]
+        limits = [f"-max_total_time={seconds}", "-timeout=30", "-artifact_prefix=build/"]
         atheris.Setup([name, corpus, "-verbosity=0", "-print_final_stats=1", *limits], function)
         atheris.Fuzz()
 
@@ -156,8 +177,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", nargs="?", choices=TARGETS)
     parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--blind", action="store_true")
     options = parser.parse_args()
     Path("build").mkdir(exist_ok=True)
+    if options.blind:
+        for name in [options.target] if options.target else TARGETS:
+            _fuzz_blindly(name, options.seconds)
+        sys.exit()
     if options.target:
         _fuzz(options.target, options.seconds)
     # Atheris ends the process, so each target has its own.

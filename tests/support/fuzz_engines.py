@@ -23,7 +23,7 @@ HOSTS = [(0, 1), (0, 0), (0, 1, 2), (0, 0, 1), (0, 0, 0)]
 CALLS = [[[2]] * 3, [[20_000]] * 3, [[2, 3]] * 3, [[2], [3], [3]], [[0]] * 3]
 # The turn, the lane or slot, an offset in it, and the bits to flip there.
 FLIP = struct.Struct("4B")
-_TURNS, _UNWRITTEN, _LINE = 12, -7.0, 128
+_TURNS, _UNWRITTEN, _LINE = 8, -7.0, 128
 
 
 @cache
@@ -102,7 +102,7 @@ class Engines:
     def flip_on_board(self, place, offset, bits):
         area = lib.kf_board_bytes(1)
         member, slot = divmod(place % (2 * len(self.hosts)), 2)
-        self.board[member * area + _LINE + slot * (area - _LINE) // 2 + offset] ^= bits
+        self.board[member * area + _LINE + slot * (area - _LINE) // 2 + offset % 96] ^= bits
 
 
 def feed_engines(data):
