@@ -68,6 +68,9 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
         return is_new
 
     def start_steps(self, first: int, count: int) -> None:
+        # On TensorFlow, Keras 3.12 counts a step before it finds that the data has run out.
+        if self.is_used_up and keras.backend.backend() == "tensorflow":
+            raise StopIteration
         self._weights.coming = deque(map(self._weight, range(len(self))[first : first + count]))
 
     def note_done(self, steps: int) -> None:
