@@ -69,6 +69,7 @@ class Checkpoints:
         self._seconds = _DEFAULT_SECONDS if seconds is None and commits is None else seconds
         self.options, self.due, self._last_time = options, Due.NO, time.monotonic()
         self.failures = 0  # of periodic writes, since the last that succeeded
+        self.error: OSError | None = None  # the last that a write raised on every rank
         self._has_entered = False
         self.known = KnownCheckpoint(Path(folder).expanduser().absolute())
         with self.known.looking():
@@ -170,7 +171,8 @@ class Checkpoints:
             self._note_end(0)
             times = f", {failures} times in a row" * (failures > 1)
             message = f"Cannot write a checkpoint to {folder}{times}: {error.strerror or error}"
-            raise OSError(error.errno, message) from error
+            self.error = OSError(error.errno, message)
+            raise self.error from error
         self._note_end(failures)
         if is_writer:
             logger.warning(

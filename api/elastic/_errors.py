@@ -10,11 +10,15 @@ _KILLED = 128  # plus the signal, as a script's handler exits
 
 
 def is_own_fault(error: BaseException) -> bool:
-    """False if it only answers a loss or a signal."""
+    """False if it only answers a signal or a loss, which the script may have wrapped."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    if any(isinstance(each, PeerLostError | CollectiveTimeoutError | StoreError) for each in chain):
+        return False
     if isinstance(error, SystemExit):
         return bool(error.code) and not (isinstance(error.code, int) and error.code > _KILLED)
-    losses = PeerLostError, CollectiveTimeoutError, StoreError
-    return isinstance(error, Exception) and not isinstance(error, losses)
+    return isinstance(error, Exception)
 
 
 def origin_of(error: BaseException) -> str:

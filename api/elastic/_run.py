@@ -106,7 +106,9 @@ def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | 
             worker.commit(state._commits)
             has_begun = False
         except Exception as error:
-            if not worker.survive(error):
+            # A rollback would not come back to a write that has failed.
+            is_of_write = state._checkpoints is not None and error is state._checkpoints.error
+            if is_of_write or not worker.survive(error):
                 # Fewer workers would not mend a resume, a checkpoint or calls that do not match.
                 if not has_begun or isinstance(error, MismatchError):
                     worker.report_error(error, is_fatal=True)

@@ -57,21 +57,27 @@ def lose(record: Record, worker: Worker, what_happened: str, status: int = 1) ->
         record.broken = record.version
         record.last_failure = Outcome(status, reason)
         if worker.error:
-            count_error(record, worker.error, record.last_failure)
+            count_error(record, worker.host, worker.error, record.last_failure)
     if (site := record.site_of(worker)) and not site.is_draining:
         give_up_place(record, worker)
     dismiss(record, worker)
 
 
-def count_error(record: Record, error: Error, failure: Outcome) -> None:
-    """One worker's error may be its host's fault. The same on a second would end each in turn."""
+def count_error(record: Record, host: str, error: Error, failure: Outcome) -> None:
+    """An error may be one host's fault. Otherwise, one that comes again would end each in turn."""
     if error.is_fatal:
         record.fatal_failure = record.fatal_failure or failure
-    elif error.origin in record.errors:
+    elif error.origin not in record.errors:
+        record.errors = dict([*record.errors.items(), (error.origin, host)][-_ERRORS_KEPT:])
+    elif record.errors[error.origin] != host or _depends_on(record, host):
         reason = f"{failure.reason}. A second worker has now met {error.origin}"
         record.fatal_failure = record.fatal_failure or failure._replace(reason=reason)
-    else:
-        record.errors = [*record.errors[1 - _ERRORS_KEPT :], error.origin]
+
+
+def _depends_on(record: Record, host: str) -> bool:
+    """Whether the job needs the host's workers, or runs there what only rank 0 runs."""
+    hosts = [worker.host for worker in record.ranked]
+    return hosts[:1] == [host] or len(hosts) - hosts.count(host) < record.policy.min_size
 
 
 def blame_host(record: Record, name: str, now: float) -> None:

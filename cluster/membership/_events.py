@@ -165,7 +165,7 @@ class Exited(Event):
         if self.status in _CRASHES and worker.holds_state and not worker.error:
             failure = Outcome(self.status, f"{worker} {how}")
             if worker.status is not Status.DETACHED and record.members:
-                changes.count_error(record, Error(_CRASHES[self.status], how), failure)
+                changes.count_error(record, worker.host, Error(_CRASHES[self.status], how), failure)
         if worker.status is Status.MEMBER and self.status == 0:
             if record.phase % 2:
                 changes.give_up_place(record, worker)

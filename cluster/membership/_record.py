@@ -159,8 +159,8 @@ class Record:
     # Since when it has had fewer members than it needs.
     short_since: float | None = None
     last_failure: Outcome | None = None
-    # The origins of the latest errors that ended a member.
-    errors: list[str] = field(default_factory=list)
+    # The origins of the latest errors that ended a member, each with the first one's host.
+    errors: dict[str, str] = field(default_factory=dict)
     # Why the members must not go on, although some hold the state.
     fatal_failure: Outcome | None = None
     # For each State that trains with a folder, the newest checkpoint that a member has seen.

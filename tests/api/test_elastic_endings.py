@@ -63,6 +63,30 @@ def test_a_last_periodic_write_that_fails_is_made_up_for(tmp_path, monkeypatch, 
     assert saved_step(tmp_path) == (saved or 8)
 
 
+def lose_a_writer_that_has_failed(folder):
+    @kf.elastic.run
+    def loop(state):
+        try:
+            while state.step < 1:
+                take_step(state)
+                state.commit(checkpoint=True)
+        except OSError:
+            if kf.rank() == 0:
+                die()
+            with suppress(kf.KungFuError):
+                kf.barrier()
+            raise
+
+    during_writes(fill_the_disk)
+    state = new_state()
+    state.checkpoint_to(folder)
+    loop(state)
+
+
+def test_a_loss_does_not_hide_a_failed_write(tmp_path):
+    assert "No space left" in run_job(1, lose_a_writer_that_has_failed, "-np 2 -min-np 1", tmp_path)
+
+
 def lose_writers(folder):
     """The disk has room for `keep` + 1 files."""
 
@@ -166,6 +190,30 @@ def meet_errors_that_pass(folder):
 def test_a_job_outlives_errors_that_are_caught_or_strike_one_worker(tmp_path):
     run_job(0, meet_errors_that_pass, ELASTIC, tmp_path)
     assert saved_step(tmp_path) == 5
+
+
+def train_on_a_bad_host():
+    """The script wraps every error, so the others' answer to the loss comes from the same line."""
+
+    @kf.elastic.run
+    def loop(state):
+        while state.step < 4:
+            try:
+                if state.step == 2 and os.environ["KUNGFU_SELF_SPEC"].startswith("127.0.0.2"):
+                    raise OSError("this host has lost its disk")
+                take_step(state)
+            except Exception as error:
+                time.sleep(0 if isinstance(error, OSError) else 1)
+                raise RuntimeError("the step failed") from error
+            state.commit()
+        print("weights", state.weights[0])
+
+    loop(new_state())
+
+
+def test_a_job_outlives_a_host_whose_workers_all_fail():
+    output = run_job(0, train_on_a_bad_host, "-np 3 -min-np 1 -H 127.0.0.1:1,127.0.0.2:2")
+    assert f"weights {1.0 + sum(range(5))}" in output
 
 
 def catch_a_loss():

@@ -222,6 +222,18 @@ def test_an_error_counts_once_its_worker_is_lost_and_the_second_ends_the_attempt
     assert job.record.outcome.status == 9 and "train.py:7" in job.record.outcome.reason
 
 
+@pytest.mark.parametrize(
+    ("victims", "least", "goes_on"),
+    [((2, 3), 2, True), ((2, 3), 3, False), ((2, 1), 1, False), ((0, 1), 1, False)],
+)
+def test_an_error_may_repeat_on_one_host_that_the_job_can_do_without(victims, least, goes_on):
+    job = Job(4, slots=2, min_size=least)
+    assert job.hosts == "aabb"
+    for worker in victims:
+        job.send(Raised(worker, Error("OSError at train.py:7", "OSError")), Exited(worker, 1))
+    assert (job.record.outcome is None) == goes_on
+
+
 @pytest.mark.parametrize(("last", "status"), [([Saved()], 0), ([], 1)])
 def test_a_job_that_is_asked_to_stop_ends_well_only_with_a_checkpoint(last, status):
     job = Job(3)
