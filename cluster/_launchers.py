@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster._job import OUR_LAUNCHER
-from kungfu.cluster._network import Family, join_address
+from kungfu.cluster._network import Family, join_address, outward_address
 from kungfu.cluster._process import read_stat, this_process
 from kungfu.cluster._store_protocol import peer_credentials
 from kungfu.cluster._variables import Environ, read_integer, read_text
@@ -65,6 +65,9 @@ class Launcher:
         if host and (port := read_integer(environ, "MASTER_PORT")):
             if self is TORCHRUN:
                 return f"torch://{join_address(host.strip('[]'), port)}"
+            # Kubeflow has told rank 0 "localhost", and the other pods its real name.
+            if host == "localhost" and "KUBERNETES_SERVICE_HOST" in environ and not one_host:
+                host = outward_address(family)
             # Never MASTER_PORT, which the script may need, nor the next, which another job may.
             return f"tcp://{join_address(host.strip('[]'), STORE_PORTS[port % len(STORE_PORTS)])}"
         if one_host and (run := self.name_run(environ) or read_text(environ, "KUNGFU_JOB_ID")):

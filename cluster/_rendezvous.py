@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from kungfu.cluster._errors import (
@@ -21,6 +21,7 @@ from kungfu.cluster._leader import Leader
 from kungfu.cluster._meeting import TICK, Meeting, Patience
 from kungfu.cluster._open_store import connect_once, pause_before_retry
 from kungfu.cluster._records import KNOCK
+from kungfu.cluster._refusals import GRACE
 from kungfu.cluster._reports import report_loss
 from kungfu.cluster._served_store import ServedStore
 from kungfu.cluster._settings import Settings
@@ -65,7 +66,11 @@ class Rendezvous:
             elif job.rendezvous and (url := parse_store_url(job.rendezvous)).scheme == "torch":
                 secret = self._share_secret(url)
             else:
-                secret = default_secret()
+                try:
+                    secret = default_secret()
+                except ConfigurationError:
+                    self._get_refused()
+                    raise
             self._job = replace(job, secret=secret)
         return self._job.secret
 
@@ -123,6 +128,13 @@ class Rendezvous:
         for owner in (self._store, self._served):
             if owner is not None:
                 owner.abandon_after_fork()
+
+    def _get_refused(self) -> None:
+        """Comes with a secret that nobody has, so that the others do not wait for this rank."""
+        brief = replace(self._settings, join_timeout=min(self._settings.join_timeout, GRACE))
+        stranger = Rendezvous(replace(self._job, secret=os.urandom(16)), brief)
+        with closing(stranger), suppress(RendezvousError):
+            stranger.exchange("")
 
     def _share_secret(self, url: StoreUrl) -> bytes:
         """Ranks that meet in PyTorch's store trust whoever can read it, as PyTorch does."""

@@ -121,6 +121,20 @@ def test_ranks_of_different_homes_all_fail_long_before_their_timeout(tmp_path):
     assert written and not any(secret in value for value in written)
 
 
+def test_nobody_waits_for_a_rank_that_can_keep_no_secret(tmp_path):
+    """The rank without a home starts last, since it looks for the others only briefly."""
+    (tmp_path / "file").touch()
+    late = [*SUM[:-1], f"import time; time.sleep(1); {SUM[-1]}"]
+    homes = [tmp_path / "home", tmp_path / "file"]
+    ranks = [
+        (late if variables["HOME"].is_file() else SUM, variables)
+        for order in (homes, homes[::-1])
+        for _, variables in by_hand(f"tcp://127.0.0.1:{free_port()}", order)
+    ]
+    for (command, _), (status, output) in zip(ranks, run_side_by_side(*ranks), strict=True):
+        assert status == 1 and ("none can be kept" if command is late else ADVICE) in output
+
+
 def test_a_stranger_does_not_disturb_a_job_that_has_formed(tmp_path):
     """Not even when its ranks meet again, and one is later than a first meeting would bear."""
     script = """

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from kungfu.cluster import ConfigurationError, discover_job
+from support.namespaces import bridged_hosts
 from support.services import free_port
 from support.sums import SUM, run_side_by_side
 
@@ -35,6 +36,14 @@ def test_pytorchs_variables_alone_form_jobs_without_pytorch():
     places = [(rank, port) for port in (first, first + 1) for rank in range(2)]
     results = run_side_by_side(*((command, master(*place)) for place in places))
     assert results == [(0, f"{rank} 2 11\n") for rank, _ in places]
+
+
+def test_rank_0s_pod_may_be_told_localhost():
+    with bridged_hosts(2) as pods:
+        names = enumerate(["localhost", pods[0].address])
+        pod = {"KUBERNETES_SERVICE_HOST": "10.0.0.9", "KUNGFU_JOIN_TIMEOUT": 30}
+        ranks = [(pods[r].prefix + SUM, master(r, 1) | pod | {"MASTER_ADDR": x}) for r, x in names]
+        assert run_side_by_side(*ranks) == [(0, "0 2 11\n"), (0, "1 2 11\n")]
 
 
 def test_a_script_can_use_master_port_before_and_after():
