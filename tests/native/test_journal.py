@@ -3,14 +3,23 @@
 import os
 import threading
 import time
+from itertools import count
 
 import numpy as np
 import pytest
 
 import kungfu as kf
 from kungfu import _watching
-from kungfu.native import Journal, Note
-from kungfu.native._journal_file import FORMAT, SHORT_RING, TRACKS, JournalFile, create
+from kungfu.native import Journal, Note, _journal_file
+from kungfu.native._journal_file import (
+    FORMAT,
+    HEADER_BYTES,
+    SHORT_RING,
+    TRACK,
+    TRACKS,
+    JournalFile,
+    create,
+)
 from support.jobs import ranks, report
 
 
@@ -51,34 +60,34 @@ def test_a_reader_that_is_overtaken_counts_what_it_lost_and_takes_nothing_torn(j
     assert len(numbers) + lost == total
 
 
-def test_no_entry_mixes_two_calls_of_a_busy_rank():
+def test_no_entry_mixes_two_calls_of_a_busy_rank(monkeypatch):
     with ranks(calls_until_killed, [0]) as (rank,):
         path = rank.await_report("joined")["journal"]
         with open(path, "rb") as file:
             reader, seen, deadline = JournalFile(file.fileno()), set(), time.monotonic() + 60
-            for _ in range(2000):
-                look = reader.look()
-                for entry in look["entries"] + [row[-1] for row in look["groups"] if row[-1]]:
-                    assert (entry.label, entry.name) in CALLS and entry.begun_ns <= entry.ended_ns
-                    seen.add(entry.label)
-            while len(seen) < len(CALLS) and time.monotonic() < deadline:
-                seen |= {entry.label for entry in reader.take_entries()[0]}
-    assert len(seen) == len(CALLS)
+            monkeypatch.setattr(_journal_file, "TRACKS", 1)  # Reads are then ten times as many.
+            for turn in count():
+                entries = [reader.tracks()[0].oldest]
+                entries += [] if turn % 1000 else reader.take_entries()[0]
+                seen |= {(entry.label, entry.name) for entry in entries if entry}
+                if turn > 400_000 and (seen >= CALLS or time.monotonic() > deadline):
+                    break
+    assert seen == CALLS
 
 
-CALLS = [
+CALLS = {
     ("all_reduce float32[1]", ""),
-    ("broadcast uint8[1, 1, 1, 1, 1, 1, 1, 1]", ""),
+    ("broadcast uint8[10, 1, 1, 1, 1, 1, 1, 1]", ""),
     ("barrier", "n" * 90),
-]
+}
 
 
 def calls_until_killed():
     kf.init()
     report("joined", journal=f"/proc/{os.getpid()}/fd/{_watching.journal.file.descriptor}")
-    x, y = np.ones(1, "float32"), np.ones((1,) * 8, "uint8")
+    x, y = np.ones(1, "float32"), np.ones((10,) + (1,) * 7, "uint8")
     while True:
-        for _ in range(20):
+        for _ in range(200):
             kf.all_reduce(x)
             kf.broadcast(y)
         kf.barrier(name="n" * 90)
@@ -98,6 +107,20 @@ def test_an_entry_is_taken_only_if_every_store_to_it_is_visible(journal):
             os.pwrite(file.descriptor, entry, file.ring_offset(0))
             entries, _ = JournalFile(file.descriptor).take_entries()
             assert len(entries) == SHORT_RING - (entry != new)
+
+
+def test_an_open_call_that_is_half_written_is_not_shown(journal):
+    recorder, file = journal.recorder("world", is_collective=True), journal.file
+    versions = []
+    for letter in "ab":
+        note = Note(recorder, letter * 60)
+        versions.append(os.pread(file.descriptor, TRACK.size, HEADER_BYTES))
+        note.end(has_failed=False)
+    shown = set()
+    for cut in range(TRACK.size + 1):
+        os.pwrite(file.descriptor, versions[1][:cut] + versions[0][cut:], HEADER_BYTES)
+        shown.add((oldest := file.tracks()[0].oldest) and oldest.label)
+    assert shown == {"a" * 60, None, "b" * 60}
 
 
 def test_long_text_is_cut_and_tracks_are_reused(journal):
