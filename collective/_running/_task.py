@@ -12,6 +12,7 @@ import asyncio
 import logging
 import threading
 from functools import lru_cache
+from itertools import islice
 from time import monotonic
 from typing import Any
 
@@ -74,6 +75,8 @@ class Task:
         engine, first = self._engine, self.first
         for fence in tuple(fences):
             fence()
+        if engine.unattended:
+            _finish_oldest(engine)
         name_key = 0
         if first.name is not None:
             name_key, self._name_text = _key_and_text_of(check_name(first.name))
@@ -334,6 +337,17 @@ class Task:
                 self._engine.unreported.note_raised()
             raise self._error
         return self._result
+
+
+def _finish_oldest(engine: Engine) -> None:
+    """Keeps dropped calls from piling up between the loop's looks: two go for each that comes."""
+    try:
+        oldest = list(islice(engine.unattended, 2))
+    except RuntimeError:  # Another thread has changed it.
+        return
+    for task in oldest:
+        if task._is_dropped:
+            task.finish_if_ended()
 
 
 def run_blocking(engine: Engine, operation: Operation[Any]) -> Any:
