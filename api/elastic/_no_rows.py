@@ -92,6 +92,7 @@ class _NoRows(TorchFunctionMode):  # type: ignore[misc]
         if self._rows or not _lacks_rows([args, kwargs]):
             return _call_plainly(module, *args, **kwargs)
         before, norms_used = _copy_buffers(module), self._norms_used
+        attributes = [(vars(part), vars(part).copy()) for part in module.modules()]
         try:
             return _call_plainly(module, *args, **kwargs)
         except KungFuError:
@@ -101,6 +102,8 @@ class _NoRows(TorchFunctionMode):  # type: ignore[misc]
 
             def call(rows: int, args: Any, kwargs: Any) -> Any:
                 _load_buffers(before)
+                for own, saved in attributes:  # such as a count of the steps
+                    own.update(saved)
                 self._norms_used = norms_used
                 with self._setting("_rows", rows):
                     result = _call_plainly(module, *args, **kwargs)

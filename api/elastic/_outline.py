@@ -28,6 +28,7 @@ from kungfu.elastic._arrays import Spec, spec_of
 from kungfu.elastic._kinds import Kind, kind_of
 from kungfu.elastic._memory import Location, find_views, locate
 from kungfu.elastic._setups import Parameters, Setup
+from kungfu.elastic._weighting import NO_WEIGHT
 
 SCALARS = frozenset([type(None), bool, float, str, bytes, int])
 _INTEGERS = range(-(2**63), 2**63)
@@ -77,6 +78,8 @@ class Outliner:
     def _outline(self, x: Any) -> Any:
         if type(x) in SCALARS:
             return x if type(x) is not int or x in _INTEGERS else ["int", hex(x)]
+        if x is NO_WEIGHT:
+            return 0.0
         if id(x) in self._open:
             raise RecursionError("it contains itself")
         self._open.add(id(x))

@@ -2,14 +2,22 @@
 
 A rollback puts all of it back. Another process gets only the settings that training has changed,
 so that what a script sets before it trains stays the script's to change.
+
+A layer's flag or count may describe a cache, such as a table that it makes on first use, and no
+other process gets that. So these go only to a layer whose other attributes are the same.
 """
 
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
+
 from kungfu._torch_tensors import is_dense, refuse_subclass
+from kungfu.elastic._arrays import spec_of
+from kungfu.elastic._memory import checksum
 from kungfu.elastic._modules import is_torch
 
 _SETTINGS = frozenset([type(None), bool, int, float, str])
@@ -82,9 +90,12 @@ class ModuleSetup(Setup):
             members = [(x, x.copy()) for key in _MEMBERS if isinstance(x := own.get(key), dict)]
             self._layers.append((path, layer, own.copy(), members))
         self._parameters = []
-        for name, p in thing.named_parameters():
-            refuse_subclass(p, f"its parameter {name}")
-            self._parameters.append((name, p, p.data, p.requires_grad, p.grad is not None))
+        # Or DistributedOptimizer would take a look at a gradient for the script's, and copy it.
+        with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
+            for name, p in thing.named_parameters():
+                refuse_subclass(p, f"its parameter {name}")
+                has_grad = p.grad is not None and not p.grad.is_sparse  # that zeros can replace
+                self._parameters.append((name, p, p.data, p.requires_grad, has_grad))
 
     def restore(self) -> None:
         for _, layer, attributes, members in self._layers:
@@ -104,6 +115,7 @@ class ModuleSetup(Setup):
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
         for path, _, attributes, _ in self._layers:
+            settings[f"{path}?"] = _checksum_of_others(attributes)
             for key, value in attributes.items():
                 if type(value) in _SETTINGS and (type(value) is not int or abs(value) < 2**63):
                     settings[f"{path}:{key}"] = value
@@ -114,15 +126,37 @@ class ModuleSetup(Setup):
     def apply(self, settings: dict[str, Any], *, is_training: bool) -> None:
         super().apply(settings, is_training=is_training)
         layers = {path: layer for path, layer, _, _ in self._layers}
+        others = {path: _checksum_of_others(attributes) for path, _, attributes, _ in self._layers}
         for name, value in settings.items():
             path, colon, key = name.rpartition(":")
-            if not colon or path not in layers or (key == "training" and not is_training):
+            if not colon or path not in layers:
                 continue
-            if {type(value), type(getattr(layers[path], key, None))} <= _SETTINGS:
+            is_alike = settings.get(f"{path}?", others[path]) == others[path]
+            is_wanted = is_training if key == "training" else is_alike or type(value) is float
+            if is_wanted and {type(value), type(getattr(layers[path], key, None))} <= _SETTINGS:
                 vars(layers[path])[key] = value
         for name, parameter, *own in self._parameters:
             requires_grad, has_grad = settings.get(f"{name}!", own[1:])
             _set_gradient(parameter, requires_grad, has_grad if is_training else own[2])
+
+
+def _checksum_of_others(attributes: dict[str, Any]) -> int:
+    """Of what a layer holds that no State keeps, apart from its activations."""
+    torch, parts = sys.modules["torch"], []
+    for key in sorted(attributes.keys() - _attributes_of_every_layer()):
+        if type(value := attributes[key]) in _SETTINGS:
+            continue
+        items = list(value.values()) if isinstance(value, dict) else value
+        for x in items if isinstance(items, list | tuple) else [value]:
+            if not (torch.is_tensor(x) and x.requires_grad):
+                is_array = type(x) in (torch.Tensor, np.ndarray) and spec_of(x)
+                parts.append(checksum(x) if is_array else type(x).__name__)
+    return zlib.crc32(repr(parts).encode())
+
+
+@cache
+def _attributes_of_every_layer() -> frozenset[str]:
+    return frozenset(vars(sys.modules["torch"].nn.Module()))
 
 
 def _set_gradient(parameter: Any, requires_grad: bool, has_grad: bool) -> None:

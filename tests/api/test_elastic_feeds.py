@@ -43,6 +43,19 @@ def all_checks(folder):
     check_a_task_must_give_the_same_items()
     check_commits(Path(folder))
     check_a_resumed_function_cannot_start_the_epochs_again()
+    check_the_weight_of_an_empty_share_needs_no_pickle(Path(folder))
+
+
+def check_the_weight_of_an_empty_share_needs_no_pickle(folder):
+    def train(state):
+        for _ in state.sampler.steps():
+            state.loss = 1.5 * state.sampler.weight
+            state.commit()
+
+    state = State(sampler=Sampler(1, global_batch=2), loss=0.0)
+    state.checkpoint_to(folder / "weight")
+    kf.elastic.run(train)(state)
+    assert kf.all_gather_object(state.loss) == [3, 0]
 
 
 def feeds_of(data):

@@ -251,6 +251,51 @@ def test_only_settings_that_training_changed_come_back(resume, tmp_path):
     assert not any(layer.training for layer in model.modules())
 
 
+class Caching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.length, self.table, self.rate = 0, torch.zeros(1), 1.0
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table = len(x), torch.arange(len(x))
+        self.rate /= 2
+        return x * self.table * self.rate
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.calls, self.mask, self.output = 0, torch.ones(3), None
+
+    def forward(self, x):
+        self.calls, self.output = self.calls + 1, super().forward(x)
+        return x * self.mask * self.calls
+
+
+def test_a_count_comes_back_unless_it_may_describe_a_cache(resume):
+    alone, first, second = (nn.Sequential(Caching(), Counting()) for _ in range(3))
+    alone(x := torch.ones(3))
+    resume(State(model=first), lambda _: first(x), State(model=second))
+    assert second(x).tolist() == alone(x).tolist() == [0, 0.5, 1]
+
+
+def test_a_sparse_gradient_stays_sparse(resume):
+    def make():
+        torch.manual_seed(0)
+        model = nn.Embedding(3, 2, sparse=True)
+        return State(model=model, optimizer=torch.optim.SparseAdam(model.parameters()))
+
+    def train(state):
+        state.optimizer.zero_grad(set_to_none=False)
+        state.model(torch.tensor([1])).square().sum().backward()
+        state.optimizer.step()
+        return state.model.weight
+
+    resumed = resume(first := make(), train, make())
+    assert torch.equal(train(resumed), train(first))
+
+
 def test_on_two_ranks():
     fork_job(check_on_two_ranks, [0, 0])
 

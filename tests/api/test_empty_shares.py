@@ -156,6 +156,19 @@ def check_a_learnt_term_of_the_loss():
         compare(make(kind), weighted(mean_loss), passes=2, bucket_bytes=8)
 
 
+def check_a_module_counts_one_call_for_a_step():
+    class Annealed(Refusing):
+        def __init__(self):
+            super().__init__()
+            self.scale = 1.0
+
+        def forward(self, x):
+            self.scale *= 0.5
+            return super().forward(x) * self.scale
+
+    compare(make(Annealed), weighted(mean_loss), batch=4)
+
+
 def check_losses_that_have_no_value_for_no_rows():
     def of_each(model, x, y):
         return (model(x.view(len(x), -1)) - y).square()
