@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._torch_tensors import is_dense, refuse_subclass
+from kungfu._torch_tensors import constant, constant_name, is_dense, refuse_subclass
 from kungfu.elastic._arrays import spec_of
 from kungfu.elastic._memory import checksum
 from kungfu.elastic._modules import is_torch
@@ -90,12 +90,10 @@ class ModuleSetup(Setup):
             members = [(x, x.copy()) for key in _MEMBERS if isinstance(x := own.get(key), dict)]
             self._layers.append((path, layer, own.copy(), members))
         self._parameters = []
-        # Or DistributedOptimizer would take a look at a gradient for the script's, and copy it.
-        with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
-            for name, p in thing.named_parameters():
-                refuse_subclass(p, f"its parameter {name}")
-                has_grad = p.grad is not None and not p.grad.is_sparse  # that zeros can replace
-                self._parameters.append((name, p, p.data, p.requires_grad, has_grad))
+        for name, p in thing.named_parameters():
+            refuse_subclass(p, f"its parameter {name}")
+            has_grad = p.grad is not None and not p.grad.is_sparse  # that zeros can replace
+            self._parameters.append((name, p, p.data, p.requires_grad, has_grad))
 
     def restore(self) -> None:
         for _, layer, attributes, members in self._layers:
@@ -114,7 +112,10 @@ class ModuleSetup(Setup):
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
-        for path, _, attributes, _ in self._layers:
+        for name, tensor in self._floats():
+            settings[f"{name}#"] = constant_name(tensor.dtype)
+        for path, layer, attributes, _ in self._layers:
+            settings[f"{path}="] = _describe(layer)
             settings[f"{path}?"] = _checksum_of_others(attributes)
             for key, value in attributes.items():
                 if type(value) in _SETTINGS and (type(value) is not int or abs(value) < 2**63):
@@ -126,6 +127,8 @@ class ModuleSetup(Setup):
     def apply(self, settings: dict[str, Any], *, is_training: bool) -> None:
         super().apply(settings, is_training=is_training)
         layers = {path: layer for path, layer, _, _ in self._layers}
+        if is_training:
+            self._follow_changes(settings, layers)
         others = {path: _checksum_of_others(attributes) for path, _, attributes, _ in self._layers}
         for name, value in settings.items():
             path, colon, key = name.rpartition(":")
@@ -138,6 +141,29 @@ class ModuleSetup(Setup):
         for name, parameter, *own in self._parameters:
             requires_grad, has_grad = settings.get(f"{name}!", own[1:])
             _set_gradient(parameter, requires_grad, has_grad if is_training else own[2])
+
+    def _follow_changes(self, settings: dict[str, Any], layers: dict[str, Any]) -> None:
+        """Of layers and dtypes, which `load_state_dict` would pass over."""
+        for path, layer in layers.items():
+            own = _describe(layer)
+            # One with weights may be converted anew by each call of the training function.
+            if (saved := settings.get(f"{path}=", own)) != own and not layer._parameters:
+                raise TypeError(
+                    f"training has made its layer {path!r} a {saved}, but this rank has a {own}. "
+                    "Make every layer at the start, and choose among them in forward()"
+                )
+        for name, tensor in self._floats():
+            if (saved := settings.get(f"{name}#")) not in (None, constant_name(tensor.dtype)):
+                tensor.grad, tensor.data = None, tensor.data.to(constant(saved))
+
+    def _floats(self) -> list[tuple[str, Any]]:
+        tensors = *self.thing.named_parameters(), *self.thing.named_buffers()
+        return [(name, x) for name, x in tensors if x.is_floating_point()]
+
+
+def _describe(layer: Any) -> str:
+    length = f" of {len(layer)}" if is_torch(layer, "nn", "Sequential") else ""
+    return f"{type(layer).__name__}{length}"
 
 
 def _checksum_of_others(attributes: dict[str, Any]) -> int:

@@ -280,6 +280,27 @@ def test_a_count_comes_back_unless_it_may_describe_a_cache(resume):
     assert second(x).tolist() == alone(x).tolist() == [0, 0.5, 1]
 
 
+def test_a_new_dtype_comes_back_and_a_new_layer_is_refused(resume):
+    def make():
+        model = nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1), nn.ReLU())
+        return State(optimizer=torch.optim.Adam(model.parameters()), model=model)
+
+    def train(state):
+        state.model(torch.tensor([[1.0], [3.0]], dtype=torch.float64))[1].backward()
+        state.optimizer.step()
+        state.optimizer.zero_grad(set_to_none=False)
+        return state.model.state_dict()
+
+    resumed = resume(first := make(), lambda state: (state.model.double(), train(state)), make())
+    torch.testing.assert_close(train(resumed), train(first), rtol=0, atol=0)
+    for change, error in [
+        (lambda state: state.model.add_module("2", nn.GELU()), "'2' a GELU"),
+        (lambda state: state.model.append(nn.Tanh()), "Sequential of 4"),
+    ]:
+        with pytest.raises(ValueError, match=f"field 'model'.*{error}"):
+            resume(make(), change, make())
+
+
 def test_a_sparse_gradient_stays_sparse(resume):
     def make():
         torch.manual_seed(0)
