@@ -90,6 +90,7 @@ def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | 
         has_begun = False
         try:
             state._sync(world, _find_source(worker, state, world))
+            _refuse_start_without_rank_0(worker, state)
             worker.note_synced()
             has_begun = True
             state._before_commit = partial(_refuse_after_a_loss, worker)
@@ -119,6 +120,20 @@ def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | 
         if has_begun:
             state._restore()
     return None
+
+
+def _refuse_start_without_rank_0(worker: Worker, state: State) -> None:
+    """It alone may have loaded the weights, as under `if kf.rank() == 0:`."""
+    is_afresh = not (state._is_continuing or state._commits or state._loaded)
+    if (
+        is_afresh
+        and worker.phase == 1
+        and worker.early_rank_0 not in (None, *worker.version.members)
+    ):
+        raise KungFuError(
+            "Rank 0 was lost before it had handed over its State, so whatever it had loaded is "
+            "missing. Start the job again, or let -max-restarts do so."
+        )
 
 
 def _warm_up(state: State) -> None:

@@ -51,6 +51,7 @@ class Worker:
         self._attempts = -1, 0  # a version, and how often it has formed here
         self._planned = -1  # the newest version that is due to end at a commit
         self._has_reported_error = False
+        self.early_rank_0: int | None = None  # the worker, if the script had ranks before training
         self.is_forked = False
         # Odd inside `kf.elastic.run`, as the record's is.
         self.phase = 0
@@ -206,6 +207,8 @@ class Worker:
             self._report(version, suspects, error)
         else:
             self._attempts = record.version, attempt + 1
+            if not self.phase and self.early_rank_0 is None:
+                self.early_rank_0 = version.members[0]
             # Last, so that it runs while the others do not yet miss this worker.
             atexit.unregister(_report_uncaught)
             atexit.register(_report_uncaught, self)

@@ -232,3 +232,23 @@ def catch_a_loss():
 
 def test_a_step_whose_error_was_caught_is_not_committed():
     assert f"weights {1.0 + sum(range(5))}" in run_job(0, catch_a_loss, "-np 2 -min-np 1")
+
+
+def lose_rank_0_while_it_alone_loads(folder):
+    state = new_state()
+    is_loader = kf.rank() == 0
+    kf.barrier()
+    if is_loader:
+        if is_first_time(folder, "killed"):
+            die()
+        state.weights[:] = 100
+    train(state, 1)
+    print("weights", state.weights[0])
+
+
+def test_nobody_trains_without_what_only_rank_0_would_have_loaded(tmp_path):
+    output = run_job(1, lose_rank_0_while_it_alone_loads, ELASTIC, tmp_path)
+    assert "lost before it had handed over" in output and "] weights" not in output
+    (tmp_path / "killed").unlink()
+    output = run_job(0, lose_rank_0_while_it_alone_loads, f"{ELASTIC} -max-restarts 1", tmp_path)
+    assert output.count("] weights 101.0") == output.count("] weights") > 0
