@@ -1,7 +1,7 @@
 """Notices a script that changes its own gradient where one process would change the combined one.
 
 Clipping the ranks' gradients and then averaging them is not clipping their average. The rule: once
-the script has read a gradient from backward, it may only clear it. Until then it may scale, mask,
+the script has read a gradient from autograd, it may only clear it. Until then it may scale, mask,
 shift or replace it, since nothing that it does can depend on the values.
 """
 
@@ -23,6 +23,7 @@ from kungfu.torch._watching import (
     start_watching,
     stop_watching,
     undisturbed,
+    watch_of,
 )
 
 
@@ -30,14 +31,16 @@ class GradientWatch:
     """One parameter's gradient, from backward until it is combined."""
 
     def __init__(self, parameter: Any) -> None:
-        self.saw_backward = self.is_shifted = False
+        self.saw_backward = self.is_shifted = self.is_rewritten = False
+        self.is_by_hand = True  # False while the last pass was backward's, not autograd.grad's
+        self.found_inf: Any = None  # where `scaler.unscale_` noted whether it overflowed
         self.sum, self._parameter = FinishedSum(parameter), parameter
         self._unread: list[weakref.ref[Any]] = []  # the gradient, and linear functions of it
         self._read: tuple[Any, Any] | None = None  # the gradient when first read, and a copy
         self._version = 0
         self._was_changed = self._has_aliases = False
         watch = weakref.proxy(self)
-        hooks = add_hooks(parameter, lambda _: watch._after_pass(), lambda _: watch._before_pass())
+        hooks = add_hooks(parameter, lambda _: watch._after_pass(), lambda g: watch._before_pass(g))
         weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
 
     def is_changed(self) -> bool:
@@ -46,7 +49,7 @@ class GradientWatch:
                 return False
             if not (self._was_changed or self._differs(grad)):
                 return False
-            return bool((grad._values() if grad.is_sparse else grad).count_nonzero())
+            return bool(_values(grad).count_nonzero())
 
     def settle(self) -> None:
         self._was_changed = self.is_changed()
@@ -54,11 +57,11 @@ class GradientWatch:
 
     def end(self) -> None:
         self._release()
-        self.saw_backward = self._was_changed = self.is_shifted = False
+        self.saw_backward = self._was_changed = self.is_shifted = self.is_rewritten = False
 
     def note_linear(self, result: Any = None, *, shifts: bool = False) -> None:
         """After a use that may have written to the gradient, but did not read it."""
-        self.is_shifted |= shifts
+        self.is_shifted |= shifts and self.saw_backward
         if start_watching(result, self):
             self._unread.append(weakref.ref(result))
         if (grad := self._parameter.grad) is not None:
@@ -66,7 +69,10 @@ class GradientWatch:
                 self._version = _version(grad)
 
     def note_read(self, *, is_aliased: bool = False) -> None:
+        is_counted = self.saw_backward or watch_of(self._parameter.grad) is self
         self.settle()
+        if not is_counted:  # What autograd.grad returned has not been made the gradient.
+            return
         if (grad := self._parameter.grad) is None:
             self._read = None, None
         else:
@@ -81,12 +87,14 @@ class GradientWatch:
 
     def _differs(self, grad: Any) -> bool:
         if self._read is None:  # TorchScript and extensions write without asking Python.
-            return bool(self._unread) and grad is self._unread[0]() and self._is_written(grad)
+            is_unread = self.saw_backward and bool(self._unread) and grad is self._unread[0]()
+            return is_unread and self._is_written(grad)
         original, copy = self._read
-        # Clipping that did not bind counts, or the error might come only late in a run.
-        if original is None or (grad is original and self._is_written(grad)):
+        if original is None:
             return True
-        if grad is original and can_watch() and is_unwritten(copy) and is_unwritten(grad):
+        if grad is original and self._is_written(grad):
+            self.is_rewritten |= bool(_values(grad).count_nonzero())
+        elif grad is original and can_watch() and is_unwritten(copy) and is_unwritten(grad):
             return False
         grad, copy = grad.detach(), copy.to(grad.device, grad.dtype)
         if grad.is_sparse and copy.is_sparse:
@@ -97,19 +105,25 @@ class GradientWatch:
     def _is_written(self, grad: Any) -> bool:
         return _version(grad) != self._version
 
-    def _before_pass(self) -> None:
+    def _before_pass(self, incoming: Any) -> None:
         self.sum.take_share()
         self._was_changed = self.is_changed()
         if (grad := self._parameter.grad) is None:
-            self.is_shifted = self._has_aliases = False
+            self.is_shifted = self.is_rewritten = self._has_aliases = False
         else:
             # Asked now, since autograd holds an alias of its own while the later hook runs.
             self._has_aliases = not can_watch() or has_aliases(grad, self._parameter)
+        # Only autograd.grad skips the later hook. Guessing from the last pass keeps backward fast.
+        was_by_hand, self.is_by_hand = self.is_by_hand, True
+        if was_by_hand and not (self.saw_backward or torch.is_grad_enabled() or _is_alone()):
+            self._release()
+            if can_watch():
+                self.note_linear(incoming)
 
     def _after_pass(self) -> None:
-        self.saw_backward = True
+        self.saw_backward, self.is_by_hand = True, False
         self._release()
-        if (world := _state.world) is not None and world.size() == 1:
+        if _is_alone():
             return
         if can_watch() and not self._has_aliases:
             self.note_linear(self._parameter.grad)
@@ -137,10 +151,20 @@ class GradientWatches:
                 if (p.is_floating_point() or p.is_complex()) and p.is_leaf and not p.is_inference()
             ]
 
-    def report(self) -> tuple[bool, bool]:
-        """Whether any gradient was changed after it was read, and whether any was added to."""
+    def report(self, *, is_mean: bool = True) -> tuple[bool, bool]:
+        """Whether any gradient was changed after it was read, and whether any was added to.
+
+        A limit that clipped no rank's gradient would not clip their mean, but might clip their sum.
+        """
         watches = () if self.allows_changes else self._watches
-        return any(w.is_changed() for w in watches), any(w.is_shifted for w in watches)
+        is_changed = any(w.is_changed() or (w.is_rewritten and not is_mean) for w in watches)
+        return is_changed, any(w.is_shifted for w in watches)
+
+    def note_overflow(self) -> None:
+        """Tells a GradScaler that has looked only at this rank's gradients."""
+        for watch in self._watches:
+            if watch.found_inf is not None:
+                watch.found_inf.fill_(1)
 
     def sums(self) -> list[FinishedSum]:
         return [watch.sum for watch in self._watches]
@@ -166,8 +190,8 @@ def check_reports(label: str, edited: float, shifted: float, shares: Iterable[fl
     """
     if edited or (shifted and not set(shares) <= {0, 1}):
         raise MismatchError(
-            f"A rank changed its own gradients before {label} combined them, as clipping or "
-            "scaler.unscale_() does, so the step would not be that of one process.\nCall "
+            f"A rank changed its own gradients before {label} combined them, as clipping does, "
+            "so the step would not be that of one process.\nCall "
             "optimizer.synchronize() after backward and before the change. To change each rank's "
             "own gradients on purpose, do it inside `with optimizer.own_gradients():`."
         )
@@ -183,6 +207,14 @@ def add_hooks(parameter: Any, after: Any, before: Any = None) -> list[Any]:
             hooks.append(parameter.register_hook(unserializable_hook(before)))
         parameter.requires_grad_(was_trainable)
     return hooks
+
+
+def _is_alone() -> bool:
+    return (world := _state.world) is not None and world.size() == 1
+
+
+def _values(grad: Any) -> Any:
+    return grad._values() if grad.is_sparse else grad
 
 
 def _version(grad: Any) -> int:

@@ -35,6 +35,9 @@ class Sample(NamedTuple):
     starting: float = 0
     value: float = 0
     value_squared: float = 0
+    shufflers: float = 0  # ranks that have begun a shuffled epoch
+    shuffling: float = 0
+    shuffling_squared: float = 0
 
 
 class DriftCheck:
@@ -44,6 +47,7 @@ class DriftCheck:
         self.is_only_of_weights = False
         self._ledger: Ledger | None = None  # of the group in which all was once the same
         self._step = self._writes = self._pause = 0
+        self.has_just_started = False
 
     @property
     def _purpose(self) -> str:
@@ -60,22 +64,36 @@ class DriftCheck:
         total = ledger.run("all_reduce", own, purpose=self._purpose)
         self.judge(ledger, optimizer, Sample(*total.tolist()))
 
+    def check_first_step(self, ledger: Ledger | None, optimizer: Any) -> None:
+        """After a step. A loop that makes ranks differ is then found even if it runs only once."""
+        is_due, self.has_just_started = self.has_just_started, False
+        if is_due and ledger is not None and ledger is self._ledger:
+            self.run(ledger, optimizer)
+
     def sample(self, ledger: Ledger, optimizer: Any) -> Sample:
+        shuffling, ledger.shuffling = ledger.shuffling, None
         if not optimizer.check_replicas or self._step < 0:
             return Sample(1, unchecked=1)
         parameters = self.in_order(optimizer)
         writes = _count_writes(parameters) - self._writes
         facts = self._options(optimizer), writes, _checksum_of_windows(parameters, self._step)
-        return Sample(1, 0, ledger is not self._ledger, *fingerprint(facts))
+        order = (1, *fingerprint(shuffling)) if shuffling else (0, 0, 0)
+        return Sample(1, 0, ledger is not self._ledger, *fingerprint(facts), *order)
 
     def judge(self, ledger: Ledger, optimizer: Any, total: Sample) -> None:
         """Raises on every rank, or on none."""
+        if total.shufflers == total.ranks and not all_equal(*total[-3:]):
+            raise MismatchError(
+                "The ranks' ShardSamplers differ in their seed or in their data's length, so their "
+                "shares overlap and miss samples.\nGive every rank the same data and seed."
+            )
         self._step += 1
         is_same = all_equal(total.ranks, total.value, total.value_squared)
         if not total.unchecked and (total.starting or not is_same):
             self._step = 0
             self._compare(ledger, optimizer, is_start=bool(total.starting))
             self._ledger = ledger
+            self.has_just_started |= bool(total.starting)
         self._writes = _count_writes(parameters_of(optimizer))
 
     def _options(self, optimizer: Any) -> list[tuple[str, float]]:
@@ -165,7 +183,8 @@ class DriftCheck:
         if is_start:
             return MismatchError(
                 f"Ranks start {self.label} with different weights: {where}.\nSeed them alike, or "
-                f"call broadcast_parameters(model) before the first step. {_ON_PURPOSE}"
+                f"call broadcast_parameters(model) before the first step. A forward pass must not "
+                f"change them, as an embedding with max_norm does. {_ON_PURPOSE}"
             )
         return MismatchError(
             f"The ranks' weights in {self.label} have drifted apart: {where}"

@@ -76,6 +76,7 @@ class Ledger:
         self.group = group
         # (rank, a call of its), or (rank, None) once it has joined and so will make no more.
         self.inbox: queue.SimpleQueue[tuple[int, Call | None]] = queue.SimpleQueue()
+        self.shuffling: Any = None  # a ShardSampler's seed and length, until a step compares them
         self._lock = threading.RLock()
         self._uses: OrderedDict[str | None, int] = OrderedDict()
         self._open: dict[tuple[str | None, int], tuple[Call, Handle[Any] | None]] = {}

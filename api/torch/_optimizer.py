@@ -103,7 +103,7 @@ class Distributed(Wrapped):
             # A fused optimizer is stepped even after an overflow, and told to skip by itself.
             self._reduce(stepping=not getattr(self, "found_inf", None))
         result = step(*args, **options)
-        self._reducer.note_step()
+        self._reducer.note_step(self)
         return result
 
     def _reducing(self, closure: Callable[[], Any]) -> Callable[[], Any]:

@@ -109,15 +109,18 @@ class Reducer:
             if ledger.group.size() > 1:
                 self.drift.run(ledger, optimizer)
 
-    def note_step(self) -> None:
+    def note_step(self, optimizer: Any) -> None:
         self._results = None
         for finished in self._sums():
             finished.note_step()
+        if not self._skipped:
+            self.drift.check_first_step(self._ledger, optimizer)
 
     def expect_skip_if_overflowed(self) -> None:
         """No step will mark such results as spent, and the next may be written over them."""
         sums = [grad.detach().sum() for grad in self._results or () if grad is not None]
         if not all(cmath.isfinite(total.item()) for total in sums):
+            self.watches.note_overflow()
             self._become_local()
 
     def note_zero_grad(self) -> None:
@@ -147,6 +150,7 @@ class Reducer:
 
     def reset(self) -> None:
         """Returns to the state of a new optimizer. All ranks must do so between the same steps."""
+        self.drift.has_just_started = False
         self._forget_gradients()
         self._drop_buckets()
 
@@ -208,7 +212,7 @@ class Reducer:
             loss is not None,
             0 if loss is None else loss,
             *self._layout,
-            *self.watches.report(),
+            *self.watches.report(is_mean=self.options.op == "avg"),
             sample,
             [grad is not None and not grad.is_sparse for grad in grads],
             list(sparse),

@@ -121,6 +121,8 @@ class Replica(Wrapped):
         algorithm.after_step(weights)
         if weights is not None:
             self._flat_weights.write(parameters)
+        if self._drift.has_just_started:
+            self._drift.check_first_step(ledger_of(algorithm.prepare()), self)
         if found is not None:
             self.grad_scale = self.found_inf = None
         return loss

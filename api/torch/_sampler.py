@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kungfu import Group
-from kungfu.torch._ledger import resolve_group
+from kungfu.torch._ledger import ledger_of, resolve_group
 
 
 class ShardSampler(torch.utils.data.Sampler):  # type: ignore[misc]
@@ -38,6 +38,8 @@ class ShardSampler(torch.utils.data.Sampler):  # type: ignore[misc]
         share = self._positions()
         if not self.shuffle:
             return iter(share)
+        if share:  # Compared later, since a rank may be iterating alone.
+            ledger_of(self._group).shuffling = self.seed, len(self.dataset)
         random = np.random.default_rng([self.seed % 2**64, self.epoch % 2**64])
         order = random.permutation(len(self.dataset))
         return map(int, order[share.start : share.stop : share.step])

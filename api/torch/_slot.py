@@ -125,6 +125,8 @@ class Slot:
         elif self._lends and self.is_movable():
             self._lend(grad, result, torch.Tensor)
         else:
+            if type(grad) is Lodger:  # `x.data = grad` made an alias unseen, which it must keep.
+                grad.__class__ = torch.Tensor
             grad.copy_(result)
         if self._predivide != 1:
             grad.mul_(self._predivide)

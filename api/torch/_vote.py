@@ -68,7 +68,7 @@ def hold(ledger: Ledger, label: str, own: Vote) -> Vote:
     if 0 < tally.stepping < tally.voters:
         raise MismatchError(
             f"In {label}, {tally.stepping:.0f} of {tally.voters:.0f} ranks called step() while the "
-            "others called synchronize() or skipped a step. With a GradScaler, call "
-            "optimizer.synchronize() before scaler.unscale_(), so that all see the same overflow."
+            "others called synchronize() or skipped a step. Call optimizer.synchronize() on every "
+            "rank before deciding from the gradients whether to step."
         )
     return tally

@@ -28,6 +28,9 @@ _untraced = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
 _SHIFTS = {"add", "sub", "iadd", "isub", "radd"}
 _LINEAR = _SHIFTS | {"mul", "div", "neg", "imul", "idiv", "itruediv", "truediv", "rmul"}
 _LINEAR |= {"data", "detach", "getitem", "setitem", "masked_fill", "zero", "fill", "copy"}
+_LINEAR |= {_UNSCALE := "amp_foreach_non_finite_check_and_unscale"}
+# These say nothing of the values.
+_FORM = {"shape", "size", "numel", "dim", "ndim", "dtype", "device", "is_cuda", "is_sparse"}
 
 
 class Watched(torch.Tensor):  # type: ignore[misc]
@@ -37,8 +40,8 @@ class Watched(torch.Tensor):  # type: ignore[misc]
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        watched = []
-        for leaf in _leaves((args, kwargs)):
+        name, watched = _name_of(function), []
+        for leaf in () if name in _FORM else _leaves((args, kwargs)):
             if type(leaf) is Lodger:
                 move_out(leaf)
             if type(leaf) is Watched:
@@ -47,8 +50,9 @@ class Watched(torch.Tensor):  # type: ignore[misc]
                 else:
                     stop_watching(leaf)
         with undisturbed():
-            name = _name_of(function)
-            if not (name in _LINEAR and _only_first_is_watched(name, args, kwargs, watched)):
+            # A copy of what autograd.grad returned may yet become the gradient.
+            is_linear = name in _LINEAR or (name == "clone" and watched and watched[0].is_by_hand)
+            if not (is_linear and _only_first_is_watched(name, args, kwargs, watched)):
                 while watched:
                     watched.pop().note_read()
             if name == "data" and len(args) == 1:
@@ -56,6 +60,8 @@ class Watched(torch.Tensor):  # type: ignore[misc]
             result = function(*args, **(kwargs or {}))
             for watch in watched:
                 watch.note_linear(result, shifts=name in _SHIFTS)
+                if name == _UNSCALE:
+                    watch.found_inf = args[1]
             return result
 
 

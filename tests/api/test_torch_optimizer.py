@@ -330,21 +330,6 @@ def check_grad_scaler():
             compare(loop, SMALL_BUCKETS, fused, clips, model=Heads(torch.float32), tolerance=2e-3)
 
 
-def check_an_overflow_that_one_rank_saw_alone():
-    for fused in (False, True):
-        model, scaler = Heads(torch.float32), torch.amp.GradScaler("cpu")
-        optimizer = SMALL_BUCKETS(torch.optim.SGD(model.parameters(), lr=0.1, fused=fused))
-        before = weights(model)
-        with pytest.raises(kf.MismatchError, match=r"synchronize\(\)"):
-            for step in range(2):
-                optimizer.zero_grad()
-                scaler.scale(loss_of(model, 0, step) * (torch.inf if kf.rank() else 1)).backward()
-                scaler.unscale_(optimizer)
-                scaler.step(optimizer)
-                scaler.update()
-        assert torch.equal(weights(model), before)
-
-
 def check_master_weights_after_a_skipped_step():
     """Their gradients are overwritten in place, with no backward pass or zero_grad to show it."""
 

@@ -143,6 +143,97 @@ def check_clipping_after_synchronize():
         compare(loop, wrap)
 
 
+def check_clipping_that_changes_nothing():
+    def loop(job, model):
+        optimizer = job.wrap(sgd(model.parameters()))
+        for step in range(3):
+            optimizer.zero_grad()
+            job.mean(lambda r: loss_of(model, r, step)).backward()
+            grad = used(model)[0].grad
+            grad.mul_(torch.eye(*grad.shape, dtype=grad.dtype, device=grad.device))
+            if kf.rank() == 0:  # The usual way to log the norm.
+                assert nn.utils.clip_grad_norm_(model.parameters(), float("inf")) > 0
+            optimizer.step()
+
+    for wrap in AVERAGING:
+        compare(loop, wrap)
+    optimizer = kt.DistributedOptimizer(sgd([weight := torch.ones(1).requires_grad_()]), op="sum")
+    weight.backward()
+    nn.utils.clip_grad_norm_([weight], 1.5)
+    with pytest.raises(kf.MismatchError, match=r"synchronize\(\)"):
+        optimizer.step()
+
+
+def check_unscaling_before_an_overflow_on_one_rank():
+    def loop(job, model, fused):
+        optimizer = job.wrap(torch.optim.SGD(model.parameters(), 0.1, fused=fused))
+        scaler = torch.amp.GradScaler("cpu", 4)
+        for step in range(4):
+            optimizer.zero_grad()
+            factors = [1, float("inf") if step == 2 else 1]
+            scaler.scale(job.mean(lambda r: loss_of(model, r, step) * factors[r])).backward()
+            scaler.unscale_(optimizer)
+            assert used(model)[0].grad.norm() != 0
+            scaler.step(optimizer)
+            scaler.update()
+        return scaler.get_scale()
+
+    for fused in (False, True):
+        compare(loop, SMALL_BUCKETS, fused)
+
+
+def check_gradients_from_autograd_grad():
+    def gradients(model, loss):
+        return zip(used(model), torch.autograd.grad(loss, used(model)), strict=True)
+
+    def loop(job, model):
+        optimizer = job.wrap(sgd(model.parameters()))
+        for step in range(4):
+            for p, grad in gradients(model, job.mean(lambda r: loss_of(model, r, step))):
+                assert step % 2 or grad.norm() > 0
+                p.grad = grad
+                assert p.grad.norm() > 0
+            for p, grad in gradients(model, job.mean(lambda r: loss_of(model, r, step + 9))):
+                p.grad += grad
+            optimizer.step()
+
+    for wrap in AVERAGING:
+        compare(loop, wrap)
+        for prepare in (lambda g: g, lambda g: g.detach().clone(), lambda g: g / 2):
+            optimizer = wrap(sgd((model := Heads()).parameters()))
+            for _ in range(2):
+                for p, grad in gradients(model, loss_of(model, kf.rank(), 0)):
+                    p.grad = prepare(grad)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                with pytest.raises(kf.MismatchError, match=r"synchronize\(\)"):
+                    optimizer.step()
+                with optimizer.own_gradients():
+                    optimizer.step()
+
+
+def check_drift_in_a_run_of_one_step():
+    for wrap in AVERAGING:
+        optimizer = wrap(sgd((model := Heads()).parameters()))
+        loss_of(model, kf.rank(), 0).backward()
+        optimizer.synchronize()
+        used(model)[0].grad.add_(kf.rank())
+        with pytest.raises(kf.MismatchError, match="drifted apart"):
+            optimizer.step()
+
+
+def check_samplers_that_differ():
+    for wrap in (*AVERAGING, ADASUM):
+        optimizer = wrap(sgd((model := Heads()).parameters()))
+        for length, seed in [(8, kf.rank()), (8 + kf.rank(), 0)]:
+            sampler = kt.ShardSampler(range(length), shuffle=True, seed=seed)
+            with pytest.raises(kf.MismatchError, match="same data and seed"):
+                take_steps(model, optimizer, sampler)
+        if kf.rank() == 0:
+            assert len(list(sampler)) == 4
+        take_steps(model, optimizer, [0])
+        take_steps(model, optimizer, kt.ShardSampler(range(4), shuffle=True))
+
+
 def check_clipping_on_purpose():
     for wrap in AVERAGING:
         weight = torch.zeros(1, requires_grad=True)
