@@ -199,12 +199,13 @@ def check_reports(label: str, edited: float, shifted: float, shares: Iterable[fl
 
 def add_hooks(parameter: Any, after: Any, before: Any = None) -> list[Any]:
     """Around each accumulation into `.grad`, also for a parameter that is frozen or lazy now."""
+    untraced = torch.compiler.disable  # A compiled function may call backward.
     with undisturbed():
         was_trainable = parameter.requires_grad
         parameter.requires_grad_(True)
-        hooks = [parameter.register_post_accumulate_grad_hook(after)]
+        hooks = [parameter.register_post_accumulate_grad_hook(untraced(after))]
         if before is not None:
-            hooks.append(parameter.register_hook(unserializable_hook(before)))
+            hooks.append(parameter.register_hook(unserializable_hook(untraced(before))))
         parameter.requires_grad_(was_trainable)
     return hooks
 

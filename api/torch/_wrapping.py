@@ -85,7 +85,10 @@ def wrap(optimizer: Any, mixin: type) -> None:
 
 @cache
 def _subclass(mixin: type, plain: type) -> type:
-    return type(plain.__name__, (mixin, plain), {"_plain_class": plain})
+    # torch.compile cannot trace these. Not decorators, which would make importing this slow.
+    names = "_step_together", "synchronize", "zero_grad"
+    methods = {name: torch.compiler.disable(getattr(mixin, name)) for name in names}
+    return type(plain.__name__, (mixin, plain), {"_plain_class": plain, **methods})
 
 
 def check_names(named_parameters: Iterable[Any] | None) -> dict[Any, str]:

@@ -256,6 +256,24 @@ def check_a_compiled_model():
     compare(loop, partial(SMALL_BUCKETS, backward_passes_per_step=1))
 
 
+def check_a_compiled_step():
+    def loop(job, model):
+        optimizer = job.wrap(sgd(model.parameters()))
+
+        @torch.compile(backend="eager", disable=len(job.ranks) > 1)
+        def learn(loss):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+        for step in range(3):
+            learn(job.mean(lambda r: loss_of(model, r, step)))
+
+    with warnings.catch_warnings():  # The compiler itself reads the loss's `.grad`.
+        warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
+        compare(loop, SMALL_BUCKETS)
+
+
 def check_a_parameter_in_two_optimizers():
     def loop(job, model):
         optimizers = [job.wrap(sgd(part.parameters())) for part in (model, model.body)]

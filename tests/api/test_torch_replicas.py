@@ -176,10 +176,11 @@ def check_unscaling_before_an_overflow_on_one_rank():
             assert used(model)[0].grad.norm() != 0
             scaler.step(optimizer)
             scaler.update()
-        return scaler.get_scale()
+        assert scaler.get_scale() == 2 or hasattr(optimizer, "monitor")  # Its scales are local.
 
     for fused in (False, True):
-        compare(loop, SMALL_BUCKETS, fused)
+        for wrap in AVERAGING:
+            compare(loop, wrap, fused)
 
 
 def check_gradients_from_autograd_grad():
