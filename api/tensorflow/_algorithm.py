@@ -15,7 +15,6 @@ from kungfu.algorithms import AdaptiveSGD, Algorithm, SynchronousSGD
 from kungfu.monitors import GradientVariance
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._gradients import Gaps
-from kungfu.tensorflow._replica import check_if
 from kungfu.tensorflow._rule import Apply, Rule, innermost
 from kungfu.tensorflow._share import without_nans_of_no_rows
 
@@ -97,7 +96,7 @@ class Hooked(Rule):
         ) or [False]
         assign([*weights, *slots], results[:first_gradient])
         if sent:
-            check_if(is_check_due, self.group, trained, optimizer)
+            self.replica.check_if(is_check_due, self.group, trained, optimizer)
             grads = results[first_gradient:]
             if scale is not None:
                 grads = [grad * ops.cast(scale, grad.dtype) for grad in grads]

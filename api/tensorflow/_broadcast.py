@@ -6,6 +6,7 @@ from typing import Any
 
 from kungfu import Group, MismatchError, _state
 from kungfu.tensorflow import _host
+from kungfu.tensorflow._drift import unresolved
 from kungfu.tensorflow._extras import read_extras, write_extras
 from kungfu.tensorflow._rule import optimizers_of, places_trained_by, rules_of
 
@@ -31,6 +32,7 @@ def broadcast_variables(
                 f"{_listing(arrays):.200}. Build the same model and optimizer on every rank first."
             )
         values = [members.broadcast(x, root=root) for x in arrays]
+        unresolved.clear()
         # Gradients that this rank has accumulated would otherwise be lost.
         return [
             own.copy() if replica and replica.has_own_sums else value

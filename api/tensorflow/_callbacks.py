@@ -7,6 +7,7 @@ from kungfu import Group, _state
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._broadcast import broadcast_model
 from kungfu.tensorflow._fit import Callback, average_logs, hook_keras
+from kungfu.tensorflow._rule import rules_of
 
 hook_keras()
 
@@ -27,6 +28,8 @@ class BroadcastGlobalVariablesCallback(Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
         self._is_first_step, self._sent = True, None
+        for rule, _ in () if self.model.built else rules_of(self.model):
+            rule.replica.expect_broadcast_after(self.model.steps_per_execution)
         if self._equal_weights_in().consensus(str(len(self.model.weights))):
             self._broadcast()
 

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from kungfu import Group, MismatchError
+from kungfu._exit import leave_at_exit
 from kungfu.tensorflow import _host
 
 _ADVICE = (
@@ -20,6 +21,9 @@ _ADVICE = (
     "BroadcastGlobalVariablesCallback or broadcast_variables, and change them, and the learning "
     "rate, in the same way on every rank."
 )
+
+# Differences that a broadcast may yet remove, by the id of the first variable compared.
+unresolved: dict[int, MismatchError] = {}
 
 
 def are_same(group: Group, arrays: Sequence[Any]) -> bool:
@@ -44,17 +48,24 @@ def check_weights(
     *,
     adopt: bool = True,
     advice: str = _ADVICE,
+    is_early: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Raises if they differ, and names any setting of `optimizer` that does too."""
+    """Raises if they differ, and names any setting of `optimizer` that does too.
+
+    A difference that `is_early` is raised at exit, unless they are overwritten or compared again.
+    """
     parts = [] if optimizer is None else getattr(optimizer, "optimizers", [optimizer])
     parts = [getattr(part, "inner_optimizer", part) for part in parts]
     rates = [keras.ops.cast(part.learning_rate, "float32") for part in parts]
     names = ["the learning rate"] * len(parts) + [getattr(v, "path", v.name) for v in variables]
+    key = id(next(iter(variables), None))
 
     def compare(*arrays: Any) -> list[Any]:
         members, counts, own = group(), arrays[: len(parts)], arrays[len(parts) :]
+        kept = [x.copy() for x in own[len(parts) :]] if adopt else []
+        unresolved.pop(key, None)
         if are_same(members, own[len(parts) :]):
-            return [x.copy() for x in own[len(parts) :]] if adopt else []
+            return kept
         first = [members.broadcast(x) for x in own]
         apart = [name for name, x, y in zip(names, own, first, strict=True) if _are_apart(x, y)]
         settings = [
@@ -65,15 +76,25 @@ def check_weights(
         for rank, (found, theirs) in enumerate(everyones):
             if found:
                 cause = _cause(everyones[0][1], theirs, rank) or f"{found[0]} differs"
-                raise MismatchError(
+                error = MismatchError(
                     f"The weights of rank {rank} have drifted from rank 0's: {cause}. {advice}"
                 )
-        return first[len(parts) :] if adopt else []
+                if not is_early():
+                    raise error
+                if rank == members.rank():
+                    unresolved[key] = error
+                    leave_at_exit(_raise_unresolved)
+        return first[len(parts) :] if adopt and not is_early() else kept
 
     inputs = [*(part._iterations for part in parts), *rates, *variables]
     targets = variables if adopt else []
     for variable, value in zip(targets, _host.call(compare, inputs, targets), strict=True):
         variable.assign(value)
+
+
+def _raise_unresolved(in_a_hurry: bool) -> None:
+    if unresolved and not in_a_hurry:
+        raise unresolved.popitem()[1]
 
 
 def _are_apart(x: Any, y: Any) -> bool:

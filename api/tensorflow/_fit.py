@@ -20,7 +20,7 @@ from kungfu.tensorflow._callback_states import CallbackStates, monitoring
 from kungfu.tensorflow._drift import check_weights
 from kungfu.tensorflow._errors import original_errors
 from kungfu.tensorflow._kinds import register_kinds
-from kungfu.tensorflow._rule import Rule, rules_of
+from kungfu.tensorflow._rule import rules_of
 
 _NOT_DISTRIBUTED = (
     "The model's optimizer is a plain one, so each rank has trained alone. Wrap it, as in "
@@ -94,7 +94,13 @@ def _arranged(model: Any, given: list[Any]) -> list[Any]:
 
 
 class _First(keras.callbacks.Callback):  # type: ignore[misc]
-    """Gives the callbacks that monitor a metric its mean, and their state of the last commit."""
+    """Gives the callbacks that monitor a metric its mean, and their state of the last commit.
+
+    It also compares the weights, after the first epoch and at the end.
+    """
+
+    epochs = 0
+    have_same_callbacks = all_have_a_state = False
 
     def __init__(self, model: Any, given: list[Any]) -> None:
         super().__init__()
@@ -103,18 +109,36 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
         # With `kungfu.python.resize`, a rank joins in the middle of the others' epoch.
         self.shares_epochs = (worker := own_worker()) is None or bool(worker.phase % 2)
         self._late: list[Any] = []
+        self._names = [type(x).__name__ for x in given]
         self.states: CallbackStates = vars(model).get("_kungfu_callbacks") or CallbackStates()
 
-    def synchronous_rules(self) -> list[tuple[Rule, Any]]:
+    def synchronous_parts(self) -> list[tuple[Callable[[], Group], list[Any], Any]]:
+        """Each has a group, the variables that it trains, and an optimizer unless it is a tape."""
         _host.settle()
-        pairs = rules_of(self._model) if self.shares_epochs else []
-        return [(rule, x) for rule, x in pairs if rule.is_synchronous and rule.group()]
+        model = self._model
+        pairs = [(rule, x) for rule, x in rules_of(model) if rule.is_synchronous]
+        parts = [(rule.group, x._trainable_variables, x) for rule, x in pairs]
+        if _has_own_step(model):
+            replicas = [getattr(v._value, "_kungfu_replica", None) for v in model.trainable_weights]
+            parts += [(x.tape[0], x.tape[1], None) for x in replicas if x]
+        return [part for part in parts if self.shares_epochs and part[0]()]
 
     def group(self) -> Group | None:
         """The ranks that end each epoch together, if there are several."""
         groups = [_state.join() for x in self.ours if x._averages_logs]
-        groups += [rule.group() for rule, _ in self.synchronous_rules()]
+        groups += [group() for group, _, _ in self.synchronous_parts()]
         return next((group for group in groups if group and group.size() > 1), None)
+
+    def has_trained(self) -> bool:
+        # Horovod's elastic scripts fit one step to build the optimizer, before they synchronize.
+        return self.epochs > 0 and (self.params["epochs"], self.params["steps"]) != (1, 1)
+
+    def check(self) -> None:
+        # Other weights, such as a batch normalization's statistics, are each rank's own.
+        layers = self.model._flatten_layers()
+        frozen = [v for layer in layers for v in layer._trainable_variables if not v.trainable]
+        for group, trained, optimizer in self.synchronous_parts() if self.has_trained() else ():
+            check_weights(group, [*trained, *frozen], optimizer)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.states.begin_fit(self.monitoring)
@@ -123,16 +147,22 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
         self.states.begin_epoch(self.monitoring)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._late = []
+        self._late, self.epochs = [], self.epochs + 1
         if (group := self.group()) is None:
             return
+        monitors = {key: x.monitor for key, x in self.monitoring.items()}
+        own = monitors, self._names, "_kungfu_callbacks" in vars(self._model)
         try:
-            everyones = group.all_gather_object({k: x.monitor for k, x in self.monitoring.items()})
+            everyones, names, have_a_state = zip(*group.all_gather_object(own), strict=True)
         except MismatchError as error:
             raise MismatchError(
                 f"Rank {group.rank()} has ended epoch {epoch + 1}, and another has not. Give every "
                 f"rank the same number of batches, and stop all at the same step.\n{error}"
             ) from None
+        self.have_same_callbacks = all(theirs == self._names for theirs in names)
+        self.all_have_a_state = all(have_a_state)
+        if self.epochs == 1:
+            self.check()
         if any(everyones):
             found = average_logs(group, logs, {x for theirs in everyones for x in theirs.values()})
             self._late = [
@@ -151,43 +181,40 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_end(self, logs: Any = None) -> None:
         self.states.end_fit(self.monitoring)
+        self.check()
 
 
 class _Last(keras.callbacks.Callback):  # type: ignore[misc]
-    """Compares the weights after the first epoch, and at the end."""
+    """Looks at what the other callbacks have done."""
 
     def __init__(self, first: _First) -> None:
         super().__init__()
-        self._first, self._has_trained = first, False
+        self._first = first
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        is_kept = "_kungfu_callbacks" in vars(self._model)
-        group = self._first.group() if is_kept else None
+        group = self._first.group() if self._first.all_have_a_state else None
         self._first.states.end_epoch(group, is_last=epoch + 1 >= self.params["epochs"])
-        if not self._has_trained:
-            self._has_trained = True
-            self._check()
+        if self._first.epochs == 1:
+            self._check_plain()
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._has_trained:
-            self._check()
+        # A callback that only rank 0 has may load the best weights, to export them.
+        if self._first.have_same_callbacks:
+            self._first.check()
+        self._check_plain()
 
-    def _check(self) -> None:
-        # Horovod's elastic scripts fit one step to build the optimizer, before they synchronize.
-        if (self.params["epochs"], self.params["steps"]) == (1, 1):
-            return
-        model = self.model
-        # Other weights, such as a batch normalization's statistics, are each rank's own.
-        layers = model._flatten_layers()
-        frozen = [v for layer in layers for v in layer._trainable_variables if not v.trainable]
-        for rule, optimizer in self._first.synchronous_rules():
-            check_weights(rule.group, [*optimizer._trainable_variables, *frozen], optimizer)
+    def _check_plain(self) -> None:
+        first, model = self._first, self.model
         # A step of the script's own may combine the gradients in any way.
-        is_plain = not rules_of(model) and type(model).train_step is keras.Model.train_step
-        if is_plain and self._first.shares_epochs:
-            for group in filter(None, (x._equal_weights_in for x in self._first.ours)):
+        is_plain = not rules_of(model) and not _has_own_step(model)
+        if is_plain and first.shares_epochs and first.has_trained():
+            for group in filter(None, (x._equal_weights_in for x in first.ours)):
                 if group():
                     check_weights(group, model.trainable_weights, advice=_NOT_DISTRIBUTED)
+
+
+def _has_own_step(model: Any) -> bool:
+    return type(model).train_step is not keras.Model.train_step
 
 
 def average_logs(group: Group, logs: Any, keys: Iterable[str]) -> list[str]:

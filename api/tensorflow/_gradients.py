@@ -10,7 +10,7 @@ from keras import ops
 from kungfu import Group, MismatchError, _state
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._host import Spec, dtype_of, is_sparse
-from kungfu.tensorflow._replica import Replica, check_if
+from kungfu.tensorflow._replica import Replica
 from kungfu.tensorflow._share import without_nans_of_no_rows
 
 Fill = Callable[[Any], Any]
@@ -104,7 +104,7 @@ class GradientReduction:
 
         is_check_due, *results = _host.call(combine, [when, *inputs], [Spec("bool", ()), *outputs])
         weights = [x for x in variables if hasattr(x, "assign")]  # A tape also watches tensors.
-        check_if(is_check_due, self.group, weights, optimizer)
+        replica.check_if(is_check_due, self.group, weights, optimizer)
         values = [
             self._unpack(y, context) for y, (_, context) in zip(results, packed, strict=False)
         ]

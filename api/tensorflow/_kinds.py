@@ -13,6 +13,7 @@ import numpy as np
 
 from kungfu.elastic._kinds import Kind, register
 from kungfu.tensorflow._callback_states import CallbackStates
+from kungfu.tensorflow._drift import unresolved
 from kungfu.tensorflow._extras import forget_compiled_steps, read_extras, write_extras
 from kungfu.tensorflow._host import settle
 from kungfu.tensorflow._rule import optimizers_of, places_trained_by, rule_of
@@ -32,6 +33,7 @@ def _write(variables: Sequence[Any], values: Sequence[Any]) -> None:
     for variable, value in zip(variables, values, strict=True):
         # TensorFlow and JAX may keep the memory that they are given.
         variable.assign(np.array(value))
+    unresolved.clear()
 
 
 def _save_optimizer(optimizer: Any) -> dict[str, Any]:

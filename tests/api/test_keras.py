@@ -58,7 +58,7 @@ def import_keras():
 
 
 def run_checks(*names):
-    """Forks two ranks, which then share one import."""
+    """Forks two ranks, which then share one import. The last check makes rank 1 exit with 1."""
     import_keras()
     pids = []
     for rank in (0, 1):
@@ -71,7 +71,7 @@ def run_checks(*names):
                         check()
             return
         pids.append(pid)
-    assert [os.waitpid(pid, 0)[1] for pid in pids] == [0, 0]
+    assert [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids] == [0, 1]
 
 
 @pytest.mark.parametrize("backend", NEEDS)
@@ -85,6 +85,7 @@ def test_two_ranks(backend, tmp_path):
         timeout=290,
     )
     assert done.returncode == 0, done.stderr[-8000:]
+    assert "learning rate is 3 on rank 0 and 4 on rank 1" in done.stderr, done.stderr[-8000:]
 
 
 def elastic_worker(name, *arguments):

@@ -2,8 +2,8 @@
 no effect: the gradients of a step always travel together.
 """
 
-from collections.abc import Iterable
-from typing import Any, cast
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -81,7 +81,8 @@ class _Tape:
         local = [i for i, x in enumerate(flat) if any(x is other for other in self._local)]
         shared = [i for i, x in enumerate(flat) if i not in local and not is_whole(x)]
         trained = [flat[i] for i in shared]
-        reduced = self._reduce([grads[i] for i in shared], trained, _replica_of(trained))
+        replica = _replica_of(trained, self._reduce.group)
+        reduced = self._reduce([grads[i] for i in shared], trained, replica)
         for index, grad in zip(shared, reduced, strict=True):
             grads[index] = grad
         for index in local if self._scales_local else ():
@@ -91,14 +92,16 @@ class _Tape:
         return tf.nest.pack_sequence_as(sources, grads)
 
 
-def _replica_of(sources: list[Any]) -> Replica:
+def _replica_of(sources: list[Any], group: Callable[[], Group]) -> Replica:
     """A tape lasts for one step, so the first of its variables keeps this."""
-    first = next((x for x in sources if isinstance(x, tf.Variable)), None)
-    if first is None:
+    if not (variables := [x for x in sources if isinstance(x, tf.Variable)]):
         return _OF_TENSORS
-    if not hasattr(first, "_kungfu_replica"):
-        first._kungfu_replica = Replica(_SOURCES)
-    return cast(Replica, first._kungfu_replica)
+    if not hasattr(variables[0], "_kungfu_replica"):
+        # One gradient alone does not show that the variables are being trained.
+        variables[0]._kungfu_replica = Replica(_SOURCES, first_check=2)
+    replica: Replica = variables[0]._kungfu_replica
+    replica.tape = group, variables
+    return replica
 
 
 def _unwrapped(source: Any) -> Any:

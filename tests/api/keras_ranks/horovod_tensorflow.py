@@ -10,6 +10,7 @@ from ops import RANK, both_ways, of
 import kungfu as kf
 import kungfu.horovod.tensorflow as hvd
 from kungfu.horovod.tensorflow.keras.callbacks import MetricAverageCallback
+from kungfu.tensorflow.callbacks import BroadcastGlobalVariablesCallback as Broadcast
 from kungfu.tensorflow.optimizers import SynchronousSGDOptimizer
 
 
@@ -123,6 +124,8 @@ def check_tape_with_local_and_unused_sources():
         return tape.gradient(loss, sources)
 
     assert gradients() == {"shared": 1.5, "local": (RANK + 1) / 2, "unused": None, "rank 0's": 0.5}
+    # At a second step of the same variables, rank 0 would go on to compare them.
+    sources = {name: tf.Variable(1.0) for name in sources}
     if RANK == 0:
         tf.function(gradients)()
     else:
@@ -152,6 +155,29 @@ def check_a_loop_that_broadcasts_after_its_first_batch_or_never():
     assert train(True, lambda tape: tape, summing) == 1 - 20 * 1.5
     with pytest.raises(kf.MismatchError, match=r"rank 1 have drifted.*broadcast_variables"):
         train(False, hvd.DistributedGradientTape, keras.optimizers.SGD(1.0))
+
+
+def check_weights_that_are_made_in_a_first_batch_of_many_steps():
+    dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(RANK))
+    model, x = keras.Sequential([dense]), np.ones((8, 1))
+    model.compile(SynchronousSGDOptimizer(keras.optimizers.SGD(0.0)), "mse", steps_per_execution=8)
+    model.fit(x, x, batch_size=1, verbose=0, callbacks=[Broadcast()])
+    assert dense.kernel.numpy() == 0
+
+
+def check_a_tape_in_train_step_gives_callbacks_the_mean():
+    class Model(keras.Sequential):
+        def train_step(self, data):
+            with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+                loss = tf.reduce_sum(self(data))
+            self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.weights)
+            return {"own_loss": (-1) ** RANK * tf.cast(self.optimizer.iterations, "float32")}
+
+    model = Model([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(1.0), run_eagerly=True)
+    plateau = keras.callbacks.ReduceLROnPlateau("own_loss", 0.5, patience=1, mode="min")
+    model.fit(np.ones((1, 1)), epochs=3, verbose=0, callbacks=[Broadcast(), plateau])
+    assert model.layers[0].bias.numpy() == -(1 + 1 + 0.5)
 
 
 def check_clipping_by_hand():

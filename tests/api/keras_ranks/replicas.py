@@ -43,6 +43,25 @@ def check_drift_is_an_error_that_names_its_cause():
         model.fit(x[: 1 + RANK], y[: 1 + RANK], batch_size=1, verbose=0)
 
 
+def check_callbacks_that_change_rank_0s_weights_for_an_export():
+    class Flip(keras.callbacks.Callback):
+        def on_train_end(self, logs=None):
+            self.model.set_weights([-w for w in self.model.get_weights()])
+
+        def on_epoch_end(self, epoch, logs=None):
+            if epoch == 0:
+                self.on_train_end()
+
+        def on_epoch_begin(self, epoch, logs=None):
+            self.on_epoch_end(epoch - 1)
+
+    model = eager_model(SynchronousSGDOptimizer(SGD()))
+    if RANK == 0:
+        State(model).commit()
+    model.fit(X[0, RANK], Y[0, RANK], epochs=2, verbose=0, callbacks=[] if RANK else [Flip()])
+    assert kf.consensus(weights_of(model) * (1 if RANK else -1))
+
+
 def check_late_drift_in_a_loop_of_ones_own():
     def train(wrap, nudge):
         w, optimizer = keras.Variable(1.0), wrap(SGD(1e-3))
@@ -259,3 +278,10 @@ def check_horovods_callbacks_commit_the_new_epoch_in_any_order():
     fit(model, hvd_elastic.CommitStateCallback(state), hvd_elastic.UpdateEpochStateCallback(state))
     state.restore()
     assert state.epoch == 3
+
+
+def check_a_loop_that_ends_before_drift_is_raised():
+    """It comes last, and rank 1 fails at exit."""
+    w, optimizer = keras.Variable(0.0), SynchronousSGDOptimizer(SGD(3.0 + RANK))
+    for _ in range(2):
+        optimizer.apply([tensor(1)], [w])
