@@ -1,18 +1,24 @@
 """Leaves the job when the process ends, and fails the process if that raises."""
 
 import atexit
-import ctypes
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
+from typing import Any, NoReturn
 
-from kungfu.native import KungFuError
+from kungfu.native import KungFuError, lib
+
+# A script that is ending with an error may have left out calls that its open ones depend on.
+_FAILING_SECONDS = 5.0
+_exit_status: object = None
 
 
 def leave_at_exit(leave: Callable[..., None]) -> None:
     """Calls `leave(in_a_hurry=...)` before the exit hooks that are registered so far."""
+    _watch_sys_exit()
     atexit.unregister(hook := _hook_for(leave))
     atexit.register(hook)
     # A child of multiprocessing may end without running atexit.
@@ -22,27 +28,50 @@ def leave_at_exit(leave: Callable[..., None]) -> None:
         Finalize(None, hook, exitpriority=-100)
 
 
+def is_raising() -> bool:
+    """Whether the caller runs because of an error, as a `finally` block may."""
+    error = sys.exception()
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
+
+
+def closing_timeout() -> float | None:
+    """How long to wait for unfinished calls. None is the group's timeout."""
+    return _FAILING_SECONDS if _exit_status or is_raising() else None
+
+
+@cache
+def _watch_sys_exit() -> None:
+    """Python gives exit hooks no other way to learn the status."""
+
+    @wraps(plain_exit := sys.exit)
+    def watched_exit(status: Any = None, /) -> NoReturn:
+        global _exit_status
+        if threading.current_thread() is threading.main_thread():
+            _exit_status = status
+        plain_exit(status)
+
+    sys.exit = watched_exit
+
+
 @cache
 def _hook_for(leave: Callable[..., None]) -> Callable[[], None]:
     def hook() -> None:
         try:
             # The interpreter sets this when it prints an uncaught exception.
             leave(in_a_hurry=hasattr(sys, "last_value"))
-        except KungFuError as error:
+        except (KungFuError, KeyboardInterrupt, SystemExit) as error:
             logging.getLogger("kungfu").error("%s: %s", type(error).__name__, error)
-            fail_at_exit()
+            _fail_at_exit()
 
     return hook
 
 
-def fail_at_exit() -> None:
-    """For an exit hook, whose exceptions Python ignores: makes the exit status 1."""
+def _fail_at_exit() -> None:
+    """For an exit hook, whose exceptions Python ignores: turns an exit status of 0 into 1."""
     if _is_multiprocessing_child():
         sys.stdout.flush()
         os._exit(1)
-    # The C library calls this once Python has run the other hooks and closed its files.
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+    lib.kf_fail_at_exit()
 
 
 def _is_multiprocessing_child() -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from numpy import empty, ndarray
 
+from kungfu._exit import closing_timeout
 from kungfu._handle import CollectiveHandle, Handle, PeerHandle
 from kungfu._queue import Queue
 from kungfu._session import Session
@@ -174,7 +175,7 @@ class Group:
     def close(self) -> None:
         """Frees a subgroup's connections and memory. `kf.shutdown()` closes all that are left."""
         if self._member is not None and self._member._closing is None:
-            self._on_loop(self._communicator._leave(None))
+            self._on_loop(self._communicator._leave(closing_timeout()))
 
     _all_reduce, all_reduce_async = _both_forms(operations.all_reduce)
     grouped_all_reduce, grouped_all_reduce_async = _both_forms(operations.grouped_all_reduce)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from threading import current_thread
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -39,7 +40,7 @@ class CollectiveHandle(Handle[T]):
     __slots__ = ("_task",)
 
     def __init__(self, task: Task) -> None:
-        self._task, task.has_handle = task, True
+        self._task, task.must_finish = task, not current_thread().daemon
 
     def wait(self, *, timeout: float | None = None) -> T:
         try:

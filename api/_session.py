@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from kungfu import _watching
+from kungfu._exit import closing_timeout, is_raising
 from kungfu._loop import LoopThread
 from kungfu.cluster import Job, Rendezvous, RendezvousError, Settings, discover_job
 from kungfu.collective import Communicator, PeerLostError, Tuning
@@ -82,7 +83,7 @@ class Session:
         for_calls = self.world._engine.timeout if is_patient else 0
         try:
             self.thread.run(asyncio.sleep(0), at_most=limit)
-            closing = self._close(_HURRIED_SECONDS if in_a_hurry else None)
+            closing = self._close(_HURRIED_SECONDS if in_a_hurry else closing_timeout())
             self.thread.run(closing, at_most=limit + for_calls)
         except TimeoutError:
             logging.getLogger("kungfu").warning(
@@ -96,8 +97,14 @@ class Session:
             if _watching.metrics is not None:
                 _watching.metrics.remove_router(self._router)
             self._rendezvous.close()
-        if is_patient:
-            self.world._engine.unreported.check()
+        try:
+            if is_patient:
+                self.world._engine.unreported.check()
+        except KungFuError as error:
+            if not is_raising():
+                raise
+            # The script's own error, or status, must not be replaced.
+            logging.getLogger("kungfu").error("%s", error)
 
     def report_lost(self, ranks: Iterable[int]) -> None:
         """Tells the launcher, once, that this rank is a victim."""

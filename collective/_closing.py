@@ -14,7 +14,7 @@ logger = logging.getLogger("kungfu")
 
 # Once the group is broken, what it still has to send is only the reason.
 BROKEN_SECONDS = 0.5
-# A call that another thread or task is inside gets this long. Its caller will see the error.
+# For a daemon thread's call, and one that another thread or task is inside and will see fail.
 _ATTENDED_SECONDS = 5.0
 # A rank that is itself leaving takes only what it has already asked for.
 _LEAVER_SECONDS = 2.0
@@ -30,7 +30,7 @@ async def finish_calls(
     while True:
         waited, receivers = time.monotonic() - began, _receivers(engine, peer_calls)
         is_running = [
-            not task.poll() if task.has_handle else task.is_running and waited < _ATTENDED_SECONDS
+            not task.poll() if task.must_finish else task.is_running and waited < _ATTENDED_SECONDS
             for task in tuple(engine.tasks)
         ]
         if not (any(is_running) or receivers or not subgroups.done()):

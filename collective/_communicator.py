@@ -308,7 +308,7 @@ class Communicator:
             membership.on_cause = lambda cause: None
             finished = engine.close()
             for task in tuple(engine.tasks):
-                if task.has_handle:
+                if task.must_finish:
                     task.poll()
             self._peer_calls.record_with(ffi.NULL)
             while self._journal is not None and self._recorders:

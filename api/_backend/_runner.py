@@ -18,7 +18,7 @@ from kungfu._backend._steps import amend, on_side_stream
 from kungfu._backend._tensors import Tensor
 from kungfu._backend._watchdog import Watchdog
 from kungfu._backend._work import DoneWork, ReceiveWork, Work
-from kungfu._exit import leave_at_exit
+from kungfu._exit import closing_timeout, leave_at_exit
 from kungfu._group import Group
 from kungfu._handle import CollectiveHandle
 from kungfu._session import Session
@@ -99,7 +99,7 @@ class Runner:
     def close(self, *, in_a_hurry: bool) -> None:
         if self._is_closed or self._session.is_forked:
             return
-        self._completer.wind_down(0 if in_a_hurry else self._engine.timeout)
+        self._completer.wind_down(0 if in_a_hurry else closing_timeout() or self._engine.timeout)
         self._is_closed = True
         self._watchdog.stop()
         _open.remove(self)
@@ -114,8 +114,9 @@ class Runner:
     def _finish_calls_before(self, task: Task) -> None:
         """As in Gloo, a call's end means that earlier ones have filled their outputs."""
         for other in list(self._engine.unattended):
-            if other.started < task.started:
-                other.await_end()
+            if other.started >= task.started:
+                break
+            other.await_end()
         self.messages.await_announced()
 
     def _join_threads(self) -> None:

@@ -53,7 +53,8 @@ class Task:
     _patience: Patience | None = None
     _waker: asyncio.Event | None = None
     _abandoned_because: str | None = None
-    has_handle = False
+    # Whether leaving waits for it, and reports its failure.
+    must_finish = False
     # Whether an error that `wait` raises goes to the script, and not to a thread of ours.
     reaches_script = True
     _is_over = _is_collected = _is_dropped = False
@@ -147,8 +148,8 @@ class Task:
         if self._engine.is_forked and not self._is_over:
             raise KungFuError(FORKED)
         while not self._is_over:
-            call = self._call
-            assert call is not None
+            if (call := self._call) is None:  # Another thread is submitting it.
+                return False
             if lib.kf_call_state(call.native) == _PENDING:
                 self._be_patient(call)
                 return False
@@ -321,7 +322,7 @@ class Task:
 
     def _retire(self) -> None:
         engine = self._engine
-        if self._error is not None and self.has_handle and not self._is_over:
+        if self._error is not None and self.must_finish and not self._is_over:
             engine.unreported.note_failure(self._error, self.started)
         self._is_over = True
         engine.unattended.pop(self, None)

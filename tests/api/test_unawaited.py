@@ -1,7 +1,11 @@
 """Calls that nobody waits for: the torch backend's against Gloo's, and `kf`'s at leaving."""
 
+import atexit
 import multiprocessing
 import os
+import signal
+import sys
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -12,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import kungfu as kf
+from kungfu.collective._running import _task
 from support.jobs import identity
 from support.nursery import fork
 
@@ -229,3 +234,67 @@ def calls_a_leaver(rank):
         with pytest.raises(kf.PeerLostError, match="rank 0 is leaving"):
             kf.barrier()
     outlive_rank_0(rank)
+
+
+def test_a_script_that_ends_with_an_error_keeps_its_status_and_does_not_linger(tmp_path):
+    hows = {"exit": 3, "finally": 4, "backend": 5, "child": 6, "raise": 7, "interrupt": 1}
+    children, statuses = [], []
+    for how, status in hows.items():
+        (folder := tmp_path / how).mkdir()
+        children += [([rank, how, status], identity(rank, [0, 0], folder)) for rank in (0, 1)]
+        statuses += [status, 0]
+    fork(ends_with_an_error, children, statuses, tmp_path)
+
+
+def ends_with_an_error(rank, how, status):
+    """Rank 1 makes no call, and stays until rank 0 has gone."""
+    os.chdir(how)
+    if how == "child":
+        arguments = [rank, ".", status]
+        child = multiprocessing.get_context("fork").Process(
+            None, ends_with_an_error, args=arguments
+        )
+        child.start()
+        child.join()
+        raise SystemExit(child.exitcode)
+    init(rank) if how == "backend" else kf.init()
+    outlive_rank_0(rank)
+    if rank == 1:
+        return
+    if how == "backend":
+        dist.barrier(async_op=True).get_future()
+    else:
+        kf.barrier_async(timeout=0.1 if how == "raise" else None)
+    if how == "interrupt":
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        return atexit.register(signal.alarm, 1)
+    if how in ("exit", "backend"):
+        sys.exit(status)
+    try:
+        raise SystemExit(status)
+    finally:
+        if how == "finally":
+            kf.shutdown()
+
+
+def test_other_threads_neither_fail_nor_break_leaving(run):
+    assert run(leaves_beside_threads, [0, 0]) == ["", ""]
+
+
+def leaves_beside_threads(rank):
+    alone = [kf.new_group([each]) for each in (0, 1)][rank]
+    prepare, is_submitting = _task.prepare_call, threading.Event()
+
+    def prepare_slowly(*arguments):
+        is_submitting.set()
+        time.sleep(0.3)
+        return prepare(*arguments)
+
+    _task.prepare_call, out = prepare_slowly, np.zeros(1)
+    threading.Thread(target=lambda: alone.all_reduce_async(np.ones(1), out=out)).start()
+    is_submitting.wait()
+    kf.shutdown()
+    assert out == 1
+    kf.init()
+    (daemon := threading.Thread(target=lambda: rank or kf.barrier_async(), daemon=True)).start()
+    daemon.join()
