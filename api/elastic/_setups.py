@@ -62,7 +62,7 @@ class Setup:
         """Undoes what has changed since."""
 
     def settings(self) -> dict[str, Any]:
-        """As plain values. Part of the checkpoint format."""
+        """As plain values, under the keys that docs/checkpoints.md lists."""
         return {"class": type(self.thing).__name__}
 
     def apply(self, settings: dict[str, Any], *, is_training: bool) -> None:
