@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kungfu import elastic as elastic
-    from kungfu._group import Group
-    from kungfu._handle import Handle
-    from kungfu._queue import Queue
-    from kungfu._state import empty, init, shutdown
-    from kungfu._world import (
+    from kungfu._core._group import Group
+    from kungfu._core._handle import Handle
+    from kungfu._core._queue import Queue
+    from kungfu._core._state import empty, init, shutdown
+    from kungfu._core._world import (
         all_gather,
         all_gather_async,
         all_gather_object,
@@ -145,11 +145,11 @@ __all__ = [
 
 # Where each name lives, if not in `_world`.
 _HOMES = {
-    "Group": "_group",
-    "Handle": "_handle",
-    "Queue": "_queue",
+    "Group": "_core._group",
+    "Handle": "_core._handle",
+    "Queue": "_core._queue",
     "KungFuError": "native",
-    **dict.fromkeys(["empty", "init", "shutdown"], "_state"),
+    **dict.fromkeys(["empty", "init", "shutdown"], "_core._state"),
     **dict.fromkeys(
         ["CollectiveTimeoutError", "MismatchError", "NotSavedError", "PeerLostError"], "collective"
     ),
@@ -163,7 +163,7 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module 'kungfu' has no attribute {name!r}")
         for public in __all__:
-            home = import_module(f"kungfu.{_HOMES.get(public, '_world')}")
+            home = import_module(f"kungfu.{_HOMES.get(public, '_core._world')}")
             globals().setdefault(public, getattr(home, public))
         # While this hook exists, every `kf.name` takes the interpreter's slow path.
         globals().pop("__getattr__", None)

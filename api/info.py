@@ -3,8 +3,7 @@
 import platform
 from importlib import metadata
 
-from kungfu.native import CudaError, selected_instructions
-from kungfu.native._cuda import load_runtime
+from kungfu.native import CudaError, load_runtime, selected_instructions
 
 __all__ = ["main"]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kungfu.bench._errors import UsageError
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from kungfu.bench._errors import BenchError, UsageError
 from kungfu.bench._layout import Layout
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "unshare": "util-linux", "nsenter": "util-linux"}
 _INTERFACE = "eth0"

@@ -11,7 +11,8 @@ from kungfu.bench._cases import COLLECTIVES, DTYPES, ELEMENTWISE, POINT_TO_POINT
 from kungfu.bench._errors import UsageError, pip_command
 from kungfu.bench._models import MODELS
 from kungfu.bench._units import parse_parameters, parse_rate, parse_sizes
-from kungfu.cluster import parse_duration, parse_hosts
+from kungfu.cluster.environment import parse_duration
+from kungfu.cluster.hosts import parse_hosts
 from kungfu.collective import STRATEGY_NAMES
 
 T = TypeVar("T")

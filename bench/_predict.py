@@ -10,9 +10,9 @@ from kungfu.bench._options import Options
 from kungfu.bench._progress import Progress
 from kungfu.bench._report import Report, speed_row
 from kungfu.bench._setup import cases_of, layout_of
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 from kungfu.collective import Tuning
-from kungfu.collective._cost import predict_seconds
+from kungfu.collective.cost import predict_seconds
 
 _DEFAULT_STRATEGIES = ("RING", "HALVING_DOUBLING", "BINARY_TREE_STAR")
 

@@ -12,7 +12,7 @@ import time
 
 from kungfu.bench._errors import BenchError
 from kungfu.bench._libraries import Launch
-from kungfu.native._system_calls import pidfd_open
+from kungfu.native.system_calls import pidfd_open
 
 _OUTPUT_SHOWN = 4000
 # A launcher gives its ranks a few seconds of its own before it kills them.

@@ -12,7 +12,7 @@ from kungfu.bench._libraries import Gloo, KungFu, Library
 from kungfu.bench._mpi import Mpi
 from kungfu.bench._options import Options
 from kungfu.bench._units import spell_size
-from kungfu.cluster import Host, parse_hosts
+from kungfu.cluster.hosts import Host, parse_hosts
 
 
 def layout_of(options: Options) -> Layout:

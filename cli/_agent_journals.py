@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
-from kungfu.native._journal_file import FORMAT, SHORT_RING, VARIABLE, JournalFile, create
+from kungfu.native.journal_file import FORMAT, SHORT_RING, VARIABLE, JournalFile, create
 
 _TIMELINE_PERIOD = 0.1
 

@@ -15,7 +15,8 @@ from kungfu.cli._blame import Verdict
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import Store, StoreError
+from kungfu.cluster import StoreError
+from kungfu.cluster.stores import Store
 
 Record = dict[str, Any]
 

@@ -13,7 +13,7 @@ from kungfu.cli._flag_table import ELASTIC_ONLY, REFUSED, SECTIONS, VARIABLES
 from kungfu.cli._flags import Flag, HelpRequested, describe_flags, parse_flags
 from kungfu.cli._options import Options
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import parse_duration
+from kungfu.cluster.environment import parse_duration
 
 
 class Command(NamedTuple):

@@ -13,8 +13,8 @@ from typing import Any, cast
 from kungfu.cli._agent_frames import GREETING, Decoder, encode
 
 _AGENT_MODULES = (
-    "kungfu.native._system_calls",
-    "kungfu.native._journal_file",
+    "kungfu.native.system_calls",
+    "kungfu.native.journal_file",
     *(f"kungfu.cli._agent_{part}" for part in ("frames", "host", "journals", "processes", "relay")),
     "kungfu.cli._agent",
 )

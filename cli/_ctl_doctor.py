@@ -17,9 +17,9 @@ from kungfu.cli._flags import Flag, some_text
 from kungfu.cli._launch import launch
 from kungfu.cli._options import Options
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import Host
-from kungfu.cluster.membership._changes import count
-from kungfu.native._wording import printable
+from kungfu.cluster.hosts import Host
+from kungfu.cluster.membership import count
+from kungfu.native.wording import printable
 
 Check = dict[str, Any]
 

@@ -7,10 +7,9 @@ from typing import Any
 from kungfu.cli._ctl_subcommand import Subcommand, open_job
 from kungfu.cli._errors import LaunchError, UsageError
 from kungfu.cli._flags import Flag, whole_number
-from kungfu.cluster import Store, parse_duration
-from kungfu.cluster.membership import Record, Registry, Resize
-from kungfu.cluster.membership._changes import count
-from kungfu.cluster.membership._registry import RECORD
+from kungfu.cluster.environment import parse_duration
+from kungfu.cluster.membership import RECORD, Record, Registry, Resize, count
+from kungfu.cluster.stores import Store
 
 
 def _resize(words: list[str], values: Mapping[str, Any]) -> None:

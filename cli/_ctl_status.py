@@ -12,9 +12,10 @@ from kungfu.cli._errors import LaunchError
 from kungfu.cli._flags import Flag, boolean
 from kungfu.cli._local_ranks import find_local_ranks
 from kungfu.cli._status_desk import QUESTION, answer_key
-from kungfu.cluster import Store, StoreError
+from kungfu.cluster import StoreError
 from kungfu.cluster.membership import Record, Registry
-from kungfu.native._wording import name_ranks, printable
+from kungfu.cluster.stores import Store
+from kungfu.native.wording import name_ranks, printable
 
 Row = dict[str, Any]
 

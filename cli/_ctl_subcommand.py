@@ -9,8 +9,8 @@ from kungfu.cli._flag_table import existing_file, job_name, store_url
 from kungfu.cli._flags import Flag, whole_number
 from kungfu.cli._identity import choose_job_id
 from kungfu.cli._local_jobs import Access, find_local_jobs
-from kungfu.cluster import Store, open_store
-from kungfu.transport._secret import read_secret_file
+from kungfu.cluster.stores import Store, open_store
+from kungfu.transport.secret import read_secret_file
 
 _STORE_TIMEOUT = 5.0
 

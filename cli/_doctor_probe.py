@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from kungfu import info
-from kungfu._session import make_router
-from kungfu.cluster import Job, Rendezvous, Settings, discover_job
+from kungfu._core._session import make_router
+from kungfu.cluster.environment import Job, Settings, discover_job
+from kungfu.cluster.rendezvous import Rendezvous
 from kungfu.native import KungFuError, available_instructions, create_shared, selected_instructions
 from kungfu.transport import Router
 

@@ -3,7 +3,7 @@
 import re
 
 from kungfu.cli._flags import Flag, boolean, some_text, whole_number
-from kungfu.cluster import parse_duration
+from kungfu.cluster.environment import parse_duration
 
 _count = whole_number(1, 65535)
 _port_or_none = whole_number(0, 65535)
@@ -33,7 +33,7 @@ def _version(text: str) -> int:
 
 
 def _config_url(text: str) -> str | None:
-    from kungfu.cluster._config_source import ConfigSource  # Here, because it is slow to import.
+    from kungfu.cluster.config import ConfigSource
 
     return ConfigSource(text).url if text else None
 

@@ -9,7 +9,7 @@ from kungfu.cli._network import join_address
 from kungfu.cli._options import Options
 from kungfu.cli._placement import Site
 from kungfu.cli._resources import gpu_for, threads_for
-from kungfu.cluster import Job
+from kungfu.cluster.environment import Job
 
 _STRATEGY = "KUNGFU_ALLREDUCE_STRATEGY"
 _FORWARDED = ("PYTHONPATH", "OMP_NUM_THREADS")

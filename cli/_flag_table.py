@@ -8,7 +8,8 @@ import socket
 from kungfu.cli._elastic_flags import ELASTIC, KUNGFU_ELASTIC
 from kungfu.cli._flags import Flag, boolean, some_text, suggest, whole_number
 from kungfu.cli._options import LOG_LEVELS
-from kungfu.cluster import discover_job, parse_duration, parse_hosts, read_hostfile
+from kungfu.cluster.environment import discover_job, parse_duration
+from kungfu.cluster.hosts import parse_hosts, read_hostfile
 
 # The rendezvous store holds every rank's address in one value.
 MAX_RANKS = 8192

@@ -8,8 +8,7 @@ import signal
 import subprocess
 
 from kungfu.cli._blame import describe_status
-from kungfu.cluster import Host
-from kungfu.cluster._hostfile import MAX_BYTES, parse_hostfile
+from kungfu.cluster.hosts import MAX_BYTES, Host, parse_hostfile
 
 # The script is killed, with all that it started, as soon as its parent's stdin closes. That holds
 # even if the launcher gets SIGKILL.

@@ -3,10 +3,10 @@
 import os
 
 from kungfu.cli._errors import UsageError
-from kungfu.cluster import ConfigurationError, read_secret
-from kungfu.cluster._job import UNNAMED_JOB
-from kungfu.cluster._url import parse_store_url
-from kungfu.transport._secret import default_secret, read_secret_file
+from kungfu.cluster import ConfigurationError
+from kungfu.cluster.environment import UNNAMED_JOB
+from kungfu.cluster.stores import parse_store_url
+from kungfu.transport.secret import default_secret, read_secret, read_secret_file
 
 
 def choose_job_id(given: str | None, rendezvous: str | None, *, is_private: bool) -> str:

@@ -31,7 +31,9 @@ from kungfu.cli._supervisor import Supervisor
 from kungfu.cli._team import ANSWER_TIMEOUT, Roster, Team
 from kungfu.cli._team_follower import Follower
 from kungfu.cli._team_leader import Leader
-from kungfu.cluster import MONITOR_VARIABLE, Job, StoreServer, mark_exited
+from kungfu.cluster.environment import Job
+from kungfu.cluster.rendezvous import MONITOR_VARIABLE, mark_exited
+from kungfu.cluster.stores import StoreServer
 
 DEFAULT_PORT = 38080
 # The launcher that serves the store keeps it until its workers are gone.

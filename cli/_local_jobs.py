@@ -13,7 +13,7 @@ import re
 import socket
 from typing import NamedTuple
 
-from kungfu.cluster._store_protocol import is_other_user
+from kungfu.cluster.stores import is_other_user
 
 _FORMAT = 1
 _ANSWER_TIMEOUT = 5.0

@@ -7,8 +7,8 @@ from typing import Any
 
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._sighting import Sighting
-from kungfu.native._journal_file import NAME, JournalFile
-from kungfu.native._wording import printable
+from kungfu.native.journal_file import NAME, JournalFile
+from kungfu.native.wording import printable
 
 
 def find_local_ranks(job_id: str | None) -> list[dict[str, Any]]:

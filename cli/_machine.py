@@ -13,8 +13,8 @@ from kungfu.cli._console import Stream
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._remote_shell import remote_command
 from kungfu.cli._sighting import Sighting
-from kungfu.cluster import Host
-from kungfu.native._journal_file import LONG_RING, SHORT_RING
+from kungfu.cluster.hosts import Host
+from kungfu.native.journal_file import LONG_RING, SHORT_RING
 
 if TYPE_CHECKING:
     from kungfu.cli._supervisor import Supervisor

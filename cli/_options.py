@@ -4,7 +4,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 
 LOG_LEVELS = ("DEBUG", "INFO", "WARN", "ERROR")
 

@@ -13,7 +13,7 @@ from kungfu.cli._network import (
     source_address,
 )
 from kungfu.cli._options import Options
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 
 
 @dataclass(eq=False)

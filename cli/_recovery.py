@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from kungfu.cli._blame import Verdict
 from kungfu.cli._options import Options
 from kungfu.cli._store_access import StoreClient
-from kungfu.cluster import Progress, StoreError, name_ranks, read_progress
+from kungfu.cluster import StoreError
+from kungfu.cluster.rendezvous import Progress, read_progress
+from kungfu.native.wording import name_ranks
 
 _EPOCH_FLAGS = ("--n-epochs", "--num-epochs")
 # A script that fails before it finishes one epoch will do so every time.

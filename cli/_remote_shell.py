@@ -9,7 +9,7 @@ import sys
 
 from kungfu.cli._connection import BOOTSTRAP
 from kungfu.cli._options import Options
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 
 
 def remote_command(host: Host, options: Options) -> list[str]:

@@ -11,7 +11,7 @@ from kungfu.cli._console import Console
 from kungfu.cli._machine import Machine
 from kungfu.cli._options import Options
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 
 # By default, sshd drops logins beyond ten unfinished ones. That limit counts when all hosts are
 # behind one gateway.

@@ -16,7 +16,8 @@ from kungfu.cli._local_jobs import Access, announce
 from kungfu.cli._machine import Machine
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import Store, StoreError
+from kungfu.cluster import StoreError
+from kungfu.cluster.stores import Store
 
 QUESTION = "status/question"
 _AGENT_SECONDS = 1.5

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from kungfu.cli._blame import Verdict
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import Store, StoreError, StoreServer, open_store
-from kungfu.cluster._refusals import REFUSAL, Refusals
+from kungfu.cluster import StoreError
+from kungfu.cluster.stores import REFUSAL, Refusals, Store, StoreServer, open_store
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from kungfu.cli._errors import LaunchError
 from kungfu.cli._machine import Machine, Worker
 from kungfu.cli._options import Options
 from kungfu.cli._timeline import Timeline
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 
 T = TypeVar("T")
 

@@ -16,8 +16,8 @@ from kungfu.cli._errors import LaunchError
 from kungfu.cli._placement import Site
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import lost_reports
-from kungfu.cluster._refusals import Refusals
+from kungfu.cluster.rendezvous import lost_reports
+from kungfu.cluster.stores import Refusals
 
 # After a rank fails, the others have this long to notice and to say what they saw.
 REPORT_GRACE = 2.0

@@ -8,8 +8,8 @@ from kungfu.cli._placement import Site
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cli._team import ANSWER_TIMEOUT, LEADER_KEY, Roster, Team, advise, key_of
-from kungfu.cluster._refusals import fingerprint, report_refusal
-from kungfu.transport._secret import HOW_TO_SHARE
+from kungfu.cluster.stores import fingerprint, report_refusal
+from kungfu.transport.secret import HOW_TO_SHARE
 
 
 class Follower(Team):

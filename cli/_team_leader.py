@@ -9,8 +9,7 @@ from kungfu.cli._placement import Site
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cli._team import ANSWER_TIMEOUT, LEADER_KEY, REPORT_GRACE, Roster, Team, advise, key_of
-from kungfu.cluster import Store
-from kungfu.cluster._refusals import fingerprint
+from kungfu.cluster.stores import Store, fingerprint
 
 
 class Leader(Team):

@@ -18,11 +18,10 @@ from kungfu.cli._flags import (
     some_text,
     whole_number,
 )
-from kungfu.cluster import ConfigurationError, parse_duration
-from kungfu.cluster._config import ClusterConfig
-from kungfu.cluster._config_server import ConfigServer
-from kungfu.cluster._config_source import ConfigServerError, read_config_file
-from kungfu.transport._secret import default_secret, read_secret_file
+from kungfu.cluster import ConfigurationError
+from kungfu.cluster.config import ClusterConfig, ConfigServer, ConfigServerError, read_config_file
+from kungfu.cluster.environment import parse_duration
+from kungfu.transport.secret import default_secret, read_secret_file
 
 __all__ = ["main"]
 

@@ -1,12 +1,12 @@
 """Collective and peer-to-peer calls among a list of routers, and the plans that they run."""
 
-from kungfu.collective._checker import PlanError, check_strategy
 from kungfu.collective._communicator import Communicator
 from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
-from kungfu.collective._p2p import NotSavedError
-from kungfu.collective._plan import Action, Buffer, Collective, Plan, Step
-from kungfu.collective._strategies import STRATEGY_NAMES
-from kungfu.collective._tuning import Tuning
+from kungfu.collective.checker import PlanError, check_strategy
+from kungfu.collective.p2p import NotSavedError
+from kungfu.collective.strategies import STRATEGY_NAMES
+from kungfu.collective.strategies._plan import Action, Buffer, Collective, Plan, Step
+from kungfu.collective.strategies._tuning import Tuning
 
 __all__ = [
     "STRATEGY_NAMES",

@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 from kungfu.collective._errors import CollectiveTimeoutError
-from kungfu.collective._p2p import PeerCalls
-from kungfu.collective._running import Engine
-from kungfu.native._wording import name_ranks
+from kungfu.collective.engine import Engine
+from kungfu.collective.p2p import PeerCalls
+from kungfu.native.wording import name_ranks
 
 logger = logging.getLogger("kungfu")
 

@@ -6,20 +6,20 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from kungfu.collective import _operations as operations
-from kungfu.collective._arguments import check_addresses, check_name, check_ranks, check_timeout
-from kungfu.collective._arrays import shared_array
+from kungfu.collective import operations
 from kungfu.collective._closing import BROKEN_SECONDS, finish_calls
 from kungfu.collective._configuring import announce, check_tuning, switch_strategy
 from kungfu.collective._joining import Joined, join
-from kungfu.collective._membership import Cause
-from kungfu.collective._operations import Operation, Place
-from kungfu.collective._p2p import PeerCalls
-from kungfu.collective._programs import Compiler, name_choice
-from kungfu.collective._running import Engine, Task
-from kungfu.collective._signature import hash_text
-from kungfu.collective._strategies import StrategyChoice, resolve_strategy
-from kungfu.collective._tuning import Tuning
+from kungfu.collective.arguments import check_addresses, check_name, check_ranks, check_timeout
+from kungfu.collective.arrays import shared_array
+from kungfu.collective.engine import Engine, Task
+from kungfu.collective.membership import Cause
+from kungfu.collective.operations import Operation, Place
+from kungfu.collective.operations._signature import hash_text
+from kungfu.collective.p2p import PeerCalls
+from kungfu.collective.programs import Compiler, name_choice
+from kungfu.collective.strategies import StrategyChoice, resolve_strategy
+from kungfu.collective.strategies._tuning import Tuning
 from kungfu.native import Arena, Journal, ffi, lib
 from kungfu.transport import Router
 

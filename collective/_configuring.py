@@ -1,11 +1,11 @@
 """Operations that change a group rather than move data."""
 
-from kungfu.collective._operations import Operation, Request
-from kungfu.collective._programs import Compiler, name_choice
-from kungfu.collective._running import Engine
-from kungfu.collective._signature import Signature
-from kungfu.collective._strategies import StrategyChoice, resolve_strategy
-from kungfu.collective._tuning import Tuning
+from kungfu.collective.engine import Engine
+from kungfu.collective.operations import Operation, Request
+from kungfu.collective.operations._signature import Signature
+from kungfu.collective.programs import Compiler, name_choice
+from kungfu.collective.strategies import StrategyChoice, resolve_strategy
+from kungfu.collective.strategies._tuning import Tuning
 
 
 def check_tuning(tuning: Tuning | None) -> Tuning:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from kungfu.collective._crowding import is_crowded, merge_censuses, own_census
 from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.collective._layout import Layout
-from kungfu.collective._membership import Board, Cause, Membership, share_board
-from kungfu.collective._signature import hash_text
-from kungfu.collective._strategies import number_hosts
+from kungfu.collective.membership import Board, Cause, Membership, share_board
+from kungfu.collective.operations._signature import hash_text
+from kungfu.collective.strategies import number_hosts
 from kungfu.native import Arena
 from kungfu.transport import Router, TransportError, host_of
 

@@ -1,7 +1,7 @@
 """The C library and its thin wrappers. Internal: only the other layers use it."""
 
 from kungfu.native._arena import Arena
-from kungfu.native._cuda import CudaError, cuda_error_text
+from kungfu.native._cuda import CudaError, cuda_error_text, load_runtime
 from kungfu.native._cuda_mirror import CudaTimeoutError, DeviceMemory, Mirror
 from kungfu.native._errors import KungFuError
 from kungfu.native._instructions import (
@@ -34,6 +34,7 @@ __all__ = [
     "ffi",
     "journal_text",
     "lib",
+    "load_runtime",
     "repeat_call",
     "select_instructions",
     "selected_instructions",

@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kungfu.native._system_calls import SEAL_SHRINK, memfd_create, seal
+from kungfu.native.system_calls import SEAL_SHRINK, memfd_create, seal
 
 if TYPE_CHECKING:
     import numpy as np

@@ -7,7 +7,9 @@ import threading
 import zlib
 from typing import Any
 
-from kungfu.native._journal_file import (
+from kungfu.native._library import ffi, lib
+from kungfu.native._memory import Mapping
+from kungfu.native.journal_file import (
     ENTRY,
     FORMAT,
     HEADER_BYTES,
@@ -18,8 +20,6 @@ from kungfu.native._journal_file import (
     JournalFile,
     create,
 )
-from kungfu.native._library import ffi, lib
-from kungfu.native._memory import Mapping
 
 
 def journal_text(text: str, size: int) -> Any:

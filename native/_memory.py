@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from kungfu.native._library import ffi, lib
-from kungfu.native._system_calls import SEAL_GROW, SEAL_SHRINK, memfd_create, seal
+from kungfu.native.system_calls import SEAL_GROW, SEAL_SHRINK, memfd_create, seal
 
 
 def create_shared(size: int) -> int:

@@ -8,7 +8,7 @@ from itertools import islice
 import msgpack
 import pytest
 
-from kungfu.cluster import parse_hosts
+from kungfu.cluster.hosts import parse_hosts
 from support import fuzz_engines, fuzz_formats, fuzz_peers
 from support.fuzz import TARGETS, mutations
 

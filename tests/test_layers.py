@@ -1,30 +1,119 @@
-"""Imports point down the layers only."""
+"""Imports point down the layers, go through export lists, and form no circle.
+
+An export list is the `__all__` of a module with no leading underscore in its dotted name.
+"""
 
 import ast
+import textwrap
+from collections import defaultdict
+from contextlib import suppress
+from graphlib import TopologicalSorter
+from itertools import takewhile
 
 import pytest
 
 from support import ROOT
 
 LAYERS = ["native", "transport", "collective", "cluster", "api", "cli", "bench"]
+# Their lists are for users, whether or not other code here needs a name.
+SUPPORTED = "kungfu.transport", "kungfu.collective", "kungfu.cluster"
 
 
-def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(["kungfu", *(part for part in parts if part not in ("api", "__init__"))])
+
+
+def layer_of(module):
+    return part if (part := [*module.split("."), ""][1]) in LAYERS else "api"
+
+
+def imports_in(source):
+    """Pairs of module and name, also inside functions and in scripts that tests keep as text."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
+            yield from ((alias.name, None) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        for package, _, rest in (name.partition(".") for name in names):
-            if package == "kungfu":
-                yield part if (part := rest.partition(".")[0]) in LAYERS else "api"
+            for alias in node.names:
+                whole = f"{node.module}.{alias.name}"
+                yield (whole, None) if whole in PATHS else (node.module, alias.name)
+        elif isinstance(node, ast.Constant) and "import " in str(node.value):
+            with suppress(SyntaxError):
+                yield from imports_in(textwrap.dedent(str(node.value)))
+
+
+def own_imports(path):
+    return {pair for pair in imports_in(path.read_text()) if pair[0].split(".")[0] == "kungfu"}
+
+
+def exports_of(path):
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            return {item.value for item in ast.walk(node.value) if isinstance(item, ast.Constant)}
+    return set()
+
+
+def is_exported(module, name):
+    if "._" in module:
+        return False
+    # Some of the front ends' modules have no list, and offer every name with no underscore.
+    if name is None or (layer_of(module) == "api" and not EXPORTS.get(module)):
+        return not (name or "").startswith("_")
+    return name in EXPORTS[module]
+
+
+PATHS = {module_name(path): path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
+IMPORTS = {module: own_imports(path) for module, path in PATHS.items()}
+EXPORTS = {module: exports_of(path) for module, path in PATHS.items()}
+TESTS = {str(path.relative_to(ROOT)): own_imports(path) for path in ROOT.glob("tests/**/*.py")}
+
+
+def from_other_layers(layer):
+    return [
+        (module, *pair)
+        for module, pairs in IMPORTS.items()
+        for pair in pairs
+        if layer_of(module) == layer != layer_of(pair[0])
+    ]
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_from_those_below_it(layer):
-    paths = list((ROOT / layer).rglob("*.py"))
-    allowed = set(LAYERS[: LAYERS.index(layer) + 1])
-    assert paths
-    assert {path: above for path in paths if (above := set(imported_layers(path)) - allowed)} == {}
+def test_a_layer_imports_only_the_exports_of_those_below_it(layer):
+    below = LAYERS[: LAYERS.index(layer)]
+    found = from_other_layers(layer)
+    assert found or not below
+    assert [x for x in found if layer_of(x[1]) not in below or not is_exported(*x[1:])] == []
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_tests_import_only_exports(layer):
+    found = [(test, *x) for test, pairs in TESTS.items() for x in pairs if layer_of(x[0]) == layer]
+    assert found
+    assert [x for x in found if not is_exported(*x[1:])] == []
+
+
+@pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer != "api"])
+def test_an_internal_export_list_has_only_names_that_are_used(layer):
+    used = {pair for pairs in [*IMPORTS.values(), *TESTS.values()] for pair in pairs}
+    assert [
+        (module, name)
+        for module, names in EXPORTS.items()
+        if layer_of(module) == layer and module not in SUPPORTED and (module, None) not in used
+        for name in sorted(names)
+        if (module, name) not in used
+    ] == []
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_neither_files_nor_folders_import_each_other_in_a_circle(layer):
+    graph = defaultdict(set)
+    for module, pairs in IMPORTS.items():
+        for target, _ in pairs:
+            # `kf.elastic` is an attribute that loads on first use.
+            if layer_of(module) == layer and (module, target) != ("kungfu", "kungfu.elastic"):
+                ends = module.split("."), target.split(".")
+                # The edge joins two entries of the folder that holds both ends.
+                depth = len([*takewhile(lambda x: x[0] == x[1], zip(*ends, strict=False))]) + 1
+                graph[".".join(ends[0][:depth])].add(".".join(ends[1][:depth]))
+    assert graph
+    TopologicalSorter(graph).prepare()

@@ -7,10 +7,10 @@ from kungfu.transport._errors import (
     TransportError,
     TransportTimeoutError,
 )
-from kungfu.transport._frames import Kind
-from kungfu.transport._lanes import Lane
 from kungfu.transport._router import Router
-from kungfu.transport._tls import TLS
+from kungfu.transport.connections._lanes import Lane
+from kungfu.transport.connections._tls import TLS
+from kungfu.transport.protocol._frames import Kind
 
 __all__ = [
     "TLS",

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from kungfu.native import ffi
-from kungfu.transport._frames import LONGEST_NAME, Kind
+from kungfu.transport.protocol._frames import LONGEST_NAME, Kind
 
 
 def encode_name(name: str, what: str = "a name") -> bytes:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 
 from kungfu.transport._errors import TransportError
-from kungfu.transport._frames import Kind
-from kungfu.transport._mailbox import Mailbox, Receive, Topic
 from kungfu.transport._network import Network
+from kungfu.transport.protocol._frames import Kind
+from kungfu.transport.protocol._mailbox import Mailbox, Receive, Topic
 
 logger = logging.getLogger("kungfu")
 

@@ -6,17 +6,17 @@ from collections import deque
 from collections.abc import Callable
 
 from kungfu.transport._address import normalise, split_address
-from kungfu.transport._call import Call
-from kungfu.transport._dialler import Dialler
 from kungfu.transport._errors import TransportError, TransportTimeoutError
-from kungfu.transport._greeting import Greeter, Identity, Purpose
-from kungfu.transport._lanes import Lane, LaneDesk, OpenLane
-from kungfu.transport._listener import Listener
-from kungfu.transport._mailbox import Mailbox
-from kungfu.transport._outbox import Send
 from kungfu.transport._peer import Peer
-from kungfu.transport._resources import Resources
-from kungfu.transport._stream import Stream
+from kungfu.transport.connections._dialer import Dialler
+from kungfu.transport.connections._greeting import Greeter, Identity, Purpose
+from kungfu.transport.connections._lanes import Lane, LaneDesk, OpenLane
+from kungfu.transport.connections._listener import Listener
+from kungfu.transport.connections._resources import Resources
+from kungfu.transport.connections._stream import Stream
+from kungfu.transport.protocol._call import Call
+from kungfu.transport.protocol._mailbox import Mailbox
+from kungfu.transport.protocol._outbox import Send
 
 # A server may see any number of clients come and go.
 _MOST_REMEMBERED_GONE = 16384

@@ -19,16 +19,16 @@ from kungfu.transport._arguments import (
     writable_bytes,
 )
 from kungfu.transport._errors import TransportError
-from kungfu.transport._frames import LARGEST_CONTROL_MESSAGE, Kind
-from kungfu.transport._greeting import Greeter, Purpose
 from kungfu.transport._handlers import Handler, Handlers
-from kungfu.transport._lanes import AcceptLane, Lane, LaneDesk, OpenLane
-from kungfu.transport._listener import advertised
-from kungfu.transport._mailbox import Mailbox, Receive
 from kungfu.transport._network import Network
-from kungfu.transport._outbox import Ping, Send
-from kungfu.transport._secret import default_secret
-from kungfu.transport._tls import TLS
+from kungfu.transport.connections._greeting import Greeter, Purpose
+from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneDesk, OpenLane
+from kungfu.transport.connections._listener import advertised
+from kungfu.transport.connections._tls import TLS
+from kungfu.transport.protocol._frames import LARGEST_CONTROL_MESSAGE, Kind
+from kungfu.transport.protocol._mailbox import Mailbox, Receive
+from kungfu.transport.protocol._outbox import Ping, Send
+from kungfu.transport.secret import default_secret
 
 # A lane usually comes sooner, and then no connection is spent on watching its peer.
 _WATCH_LANE_PEER_AFTER = 0.25

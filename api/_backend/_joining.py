@@ -10,16 +10,16 @@ from typing import Any
 import torch.distributed as dist
 
 from kungfu._backend._meeting import Meeting
-from kungfu._session import Session
-from kungfu._state import _own_arena
-from kungfu.cluster import Job, Rendezvous, Settings, discover_job, open_store, read_secret
-from kungfu.cluster._job import OUR_LAUNCHER
-from kungfu.cluster._network import is_loopback
-from kungfu.cluster._process import this_process
-from kungfu.cluster._rendezvous import _BEST_EFFORT_TIMEOUT, _best_effort
-from kungfu.cluster._reports import report_loss
+from kungfu._core._session import Session
+from kungfu._core._state import _own_arena
+from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
+from kungfu.cluster.hosts import is_loopback, this_process
+from kungfu.cluster.rendezvous import Rendezvous, report_loss
+from kungfu.cluster.rendezvous._rendezvous import _BEST_EFFORT_TIMEOUT, _best_effort
+from kungfu.cluster.stores import open_store
 from kungfu.native import KungFuError
 from kungfu.transport import join_address
+from kungfu.transport.secret import read_secret
 
 _ADDRESS_VARIABLES = ("KUNGFU_SELF_SPEC", "KUNGFU_HOST", "KUNGFU_NIC", "KUNGFU_IP_FAMILY")
 

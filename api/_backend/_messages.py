@@ -10,14 +10,12 @@ from threading import TIMEOUT_MAX, Event
 import numpy as np
 
 from kungfu._backend._tensors import Tensor, flatten, write_back
-from kungfu._group import Group
-from kungfu._handle import PeerHandle
-from kungfu.collective import Collective
-from kungfu.collective import _operations as operations
-from kungfu.collective._arrays import update_array
-from kungfu.collective._operations import Operation, Request
-from kungfu.collective._p2p import PeerCalls
-from kungfu.collective._signature import Signature
+from kungfu._core._group import Group
+from kungfu._core._handle import PeerHandle
+from kungfu.collective import Collective, operations
+from kungfu.collective.arrays import update_array
+from kungfu.collective.operations import Operation, Request, Signature
+from kungfu.collective.p2p import PeerCalls
 
 
 class Messages:

@@ -6,13 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from kungfu._backend._tensors import Tensor, check_list, check_size, fill, flatten, write_back
-from kungfu.collective import Collective, MismatchError
-from kungfu.collective import _operations as operations
-from kungfu.collective._arguments import check_rank
-from kungfu.collective._arrays import read_array, write_array
-from kungfu.collective._operations import Operation, Place, Request
-from kungfu.collective._operations._request import share_numbers
-from kungfu.collective._signature import Signature
+from kungfu.collective import Collective, MismatchError, operations
+from kungfu.collective.arguments import check_rank
+from kungfu.collective.arrays import read_array, write_array
+from kungfu.collective.operations import Operation, Place, Request, Signature, share_numbers
 
 
 def broadcast(group: Place, tensor: Tensor, root: int) -> Operation[None]:

@@ -16,8 +16,8 @@ from kungfu._backend._tensors import (
     plain,
     write_back,
 )
-from kungfu.collective import _operations as operations
-from kungfu.collective._operations import Operation, Place
+from kungfu.collective import operations
+from kungfu.collective.operations import Operation, Place
 
 _NATIVE = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}

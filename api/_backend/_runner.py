@@ -18,12 +18,12 @@ from kungfu._backend._steps import amend, on_side_stream
 from kungfu._backend._tensors import Tensor
 from kungfu._backend._watchdog import Watchdog
 from kungfu._backend._work import DoneWork, ReceiveWork, Work
-from kungfu._exit import closing_timeout, leave_at_exit
-from kungfu._group import Group
-from kungfu._handle import CollectiveHandle
-from kungfu._session import Session
-from kungfu.collective._operations import Operation
-from kungfu.collective._running import Task, run_blocking, run_task
+from kungfu._core._exit import closing_timeout, leave_at_exit
+from kungfu._core._group import Group
+from kungfu._core._handle import CollectiveHandle
+from kungfu._core._session import Session
+from kungfu.collective.engine import Task, run_blocking, run_task
+from kungfu.collective.operations import Operation
 from kungfu.native import KungFuError
 
 # Threads get this long to end once the group has closed.

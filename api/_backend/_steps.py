@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from kungfu.collective._operations import Operation, Request
-from kungfu.collective._signature import Signature
+from kungfu.collective.operations import Operation, Request, Signature
 
 T = TypeVar("T")
 

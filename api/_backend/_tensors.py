@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kungfu.collective._arrays import refuse_exotic
+from kungfu.collective.arrays import refuse_exotic
 
 Tensor = Any
 

@@ -9,8 +9,8 @@ import logging
 import time
 
 from kungfu._backend._completer import Completer
-from kungfu.collective._membership import Cause
-from kungfu.collective._running import Engine
+from kungfu.collective.engine import Engine
+from kungfu.collective.membership import Cause
 
 logger = logging.getLogger("kungfu")
 

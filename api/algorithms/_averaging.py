@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kungfu._checks import Flat, check_count, check_number
-from kungfu._group import Group
+from kungfu._core._checks import Flat, check_count, check_number
+from kungfu._core._group import Group
 from kungfu.algorithms._algorithm import Algorithm
 
 

@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kungfu._checks import Flat, check_count, check_flat
-from kungfu._group import Group
-from kungfu._pairing import calls_for
+from kungfu._core._checks import Flat, check_count, check_flat
+from kungfu._core._group import Group
+from kungfu._core._pairing import calls_for
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.algorithms._exchanges import Exchanges, Message
 from kungfu.algorithms._graphs import check_graph, offsets_at

@@ -18,14 +18,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kungfu._checks import Flat
-from kungfu._group import Group
-from kungfu._loop import LoopCall
+from kungfu._core._checks import Flat
+from kungfu._core._group import Group
+from kungfu._core._loop import LoopCall
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.collective import CollectiveTimeoutError, MismatchError, NotSavedError, PeerLostError
-from kungfu.collective._arguments import check_name, check_rank
-from kungfu.collective._p2p import PeerCalls
-from kungfu.collective._signature import hash_text
+from kungfu.collective.arguments import check_name, check_rank
+from kungfu.collective.operations import hash_text
+from kungfu.collective.p2p import PeerCalls
 
 logger = logging.getLogger("kungfu")
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kungfu._checks import Flat
-from kungfu._group import Group
+from kungfu._core._checks import Flat
+from kungfu._core._group import Group
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.monitors._gradients import GradientMonitor
 

@@ -1,6 +1,6 @@
 """KungFu's ways to launch a job from Python, and to tell `-auto-recover` how it is going."""
 
-from kungfu.cluster import report_progress
+from kungfu.cluster.rendezvous import report_progress
 from kungfu.cmd._multiprocess import launch_multiprocess
 
 __all__ = [

@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 import kungfu
-from kungfu.cluster import Job
+from kungfu.cluster.environment import Job
 from kungfu.native import KungFuError
 
 _MOST_RANKS = 8192
@@ -30,7 +30,7 @@ def launch_multiprocess(f: Callable[[int], object], np: int) -> None:
 
     If one fails, the others are stopped, and a `KungFuError` names it.
     """
-    from kungfu import _state
+    from kungfu._core import _state
 
     if not callable(f):
         raise TypeError(f"f must be a function of the rank, not {type(f).__name__}.")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu._torch_tensors import constant, is_dense, refuse_subclass
-from kungfu.collective._arrays._dtypes import from_numpy, from_torch, to_numpy
+from kungfu._frameworks._torch_tensors import constant, is_dense, refuse_subclass
+from kungfu.collective.arrays import from_numpy, from_torch, to_numpy
 from kungfu.elastic._memory import Location, View, bytes_of, is_contiguous, locate
 
 _ALIGNMENT_BYTES = 64

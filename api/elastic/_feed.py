@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
-from kungfu import Group, MismatchError, _state
+from kungfu import Group, MismatchError
+from kungfu._core import _state
 from kungfu.elastic._batches import parts_of
 from kungfu.elastic._worker import own_worker
 

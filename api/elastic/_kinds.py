@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kungfu._torch_state import load_optimizer
+from kungfu._frameworks._torch_state import load_optimizer
 from kungfu.elastic import _gradients
 from kungfu.elastic._modules import is_torch, load_module, save_module
 from kungfu.elastic._setups import ModuleSetup, OptimizerSetup, Setup

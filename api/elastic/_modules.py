@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from kungfu._torch_tensors import is_dense
+from kungfu._frameworks._torch_tensors import is_dense
 from kungfu.elastic._memory import Location, bytes_of, locate
 
 # The key of the buffers that are not persistent. Part of the checkpoint format.

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kungfu._torch_tensors import constant_name, take_apart
-from kungfu.collective._arrays._dtypes import from_numpy
+from kungfu._frameworks._torch_tensors import constant_name, take_apart
+from kungfu.collective.arrays import from_numpy
 from kungfu.elastic import _generators
 from kungfu.elastic._arrays import Spec, spec_of
 from kungfu.elastic._kinds import Kind, kind_of

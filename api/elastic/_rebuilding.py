@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kungfu._torch_tensors import constant, put_together
-from kungfu.collective._arrays._dtypes import to_numpy
+from kungfu._frameworks._torch_tensors import constant, put_together
+from kungfu.collective.arrays import to_numpy
 from kungfu.elastic import _generators
 from kungfu.elastic._arrays import Block, can_hold, spec_of, view_of
 from kungfu.elastic._homes import Homes

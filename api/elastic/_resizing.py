@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 
-from kungfu import _state
+from kungfu._core import _state
 from kungfu.cluster.membership import Phase, Record, RefusedError, Resize, Status
 from kungfu.elastic._worker import Worker, own_worker, vote
 from kungfu.native import KungFuError

@@ -6,8 +6,8 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from kungfu import _state
-from kungfu._group import Group
+from kungfu._core import _state
+from kungfu._core._group import Group
 from kungfu.collective import MismatchError, PeerLostError
 from kungfu.elastic._checkpoints import Due
 from kungfu.elastic._state import State

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._torch_tensors import constant, constant_name, is_dense, refuse_subclass
+from kungfu._frameworks._torch_tensors import constant, constant_name, is_dense, refuse_subclass
 from kungfu.elastic._arrays import spec_of
 from kungfu.elastic._memory import checksum
 from kungfu.elastic._modules import is_torch

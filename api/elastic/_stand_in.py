@@ -3,9 +3,9 @@
 import logging
 from collections import Counter
 
-from kungfu._group import Group
+from kungfu._core._group import Group
 from kungfu.collective import Communicator
-from kungfu.collective._running import Engine
+from kungfu.collective.engine import Engine
 from kungfu.native import KungFuError
 
 logger = logging.getLogger("kungfu")

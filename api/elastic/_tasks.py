@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kungfu import _state
+from kungfu._core import _state
 from kungfu.elastic._checks import check_format, check_integer
 from kungfu.elastic._feed import Feed, Steps
 from kungfu.elastic._fingerprints import (

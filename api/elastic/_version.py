@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Iterable
 
-from kungfu._session import Session
-from kungfu.cluster import Job, Rendezvous, Settings
+from kungfu._core._session import Session
+from kungfu.cluster.environment import Job, Settings
 from kungfu.cluster.membership import Member, Record, Status
+from kungfu.cluster.rendezvous import Rendezvous
 
 # Once all have given their addresses, only a dark link or a frozen rank makes connecting slow.
 _LEAST_CONNECT_SECONDS = 5.0

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kungfu import _state
+from kungfu._core import _state
 
 
 class _NoWeight(float):

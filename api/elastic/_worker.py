@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kungfu import _state
-from kungfu._group import Group
-from kungfu.cluster import Job, Settings, StoreError, discover_job
-from kungfu.cluster._job import OUR_LAUNCHER
+from kungfu._core import _state
+from kungfu._core._group import Group
+from kungfu.cluster import StoreError
+from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.membership import (
     WORKER_VARIABLE,
     Broke,
@@ -28,7 +28,7 @@ from kungfu.cluster.membership import (
     Synced,
 )
 from kungfu.collective import MismatchError, PeerLostError
-from kungfu.collective._running import FORKED
+from kungfu.collective.engine import FORKED
 from kungfu.elastic._errors import is_own_fault, origin_of, summary_of
 from kungfu.elastic._stand_in import Detached, Lobby
 from kungfu.elastic._version import Version

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import kungfu
-from kungfu import _state, local_rank, local_size, rank, size
+from kungfu import local_rank, local_size, rank, size
+from kungfu._core import _state
 from kungfu.horovod._process_sets import (
     ProcessSet,
     add_process_set,

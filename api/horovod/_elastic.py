@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import kungfu.elastic
-from kungfu import Group, _state
+from kungfu import Group
+from kungfu._core import _state
 from kungfu.elastic import run
 from kungfu.horovod._process_sets import registered
 

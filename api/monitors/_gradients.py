@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._checks import Flat, check_count, check_flat, check_number, check_stamp, stamp
-from kungfu._following import adopt_newest, check_group, resolve
-from kungfu._group import Group
-from kungfu._pairing import Identity, calls_for
+from kungfu._core._checks import Flat, check_count, check_flat, check_number, check_stamp, stamp
+from kungfu._core._following import adopt_newest, check_group, resolve
+from kungfu._core._group import Group
+from kungfu._core._pairing import Identity, calls_for
 
 
 class GradientMonitor:

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kungfu._checks import check_count
-from kungfu._following import check_group, resolve
-from kungfu._group import Group
+from kungfu._core._checks import check_count
+from kungfu._core._following import check_group, resolve
+from kungfu._core._group import Group
 from kungfu.collective import CollectiveTimeoutError
 
 Row = NDArray[np.float64]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from kungfu._checks import check_count, check_number
-from kungfu._following import resolve
+from kungfu._core._checks import check_count, check_number
+from kungfu._core._following import resolve
 from kungfu.monitors import GradientNoiseScale
 from kungfu.policies._runner import Policy, PolicyRunner
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from kungfu import elastic
-from kungfu._checks import check_count, check_stamp, stamp
-from kungfu._following import adopt_newest, resolve
-from kungfu._group import Group
-from kungfu._pairing import Identity, calls_for
-from kungfu.collective._strategies import StrategyChoice, resolve_strategy
+from kungfu._core._checks import check_count, check_stamp, stamp
+from kungfu._core._following import adopt_newest, resolve
+from kungfu._core._group import Group
+from kungfu._core._pairing import Identity, calls_for
+from kungfu.collective.strategies import StrategyChoice, resolve_strategy
 
 logger = logging.getLogger("kungfu")
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._checks import check_count, check_number
-from kungfu._following import resolve
-from kungfu._pairing import calls_for
+from kungfu._core._checks import check_count, check_number
+from kungfu._core._following import resolve
+from kungfu._core._pairing import calls_for
 from kungfu.policies._runner import Policy, PolicyRunner
 
 

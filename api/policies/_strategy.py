@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._checks import check_count, check_number
-from kungfu._following import resolve
-from kungfu._group import Group
-from kungfu._pairing import calls_for
+from kungfu._core._checks import check_count, check_number
+from kungfu._core._following import resolve
+from kungfu._core._group import Group
+from kungfu._core._pairing import calls_for
 from kungfu.monitors import Throughput, minimum_spanning_tree
 from kungfu.policies._runner import Policy, PolicyRunner
 

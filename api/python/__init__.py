@@ -8,8 +8,8 @@ import zlib
 import numpy as np
 
 import kungfu as kf
-from kungfu import _state
-from kungfu.cluster._variables import read_integer
+from kungfu._core import _state
+from kungfu.cluster.environment import read_integer
 from kungfu.elastic._resizing import change_if_due, propose_size
 from kungfu.elastic._worker import detached, own_worker
 from kungfu.python._throughput import (

@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kungfu import _state
-from kungfu._group import Group
+from kungfu._core import _state
+from kungfu._core._group import Group
 from kungfu.monitors import Throughput
 
 

@@ -12,8 +12,8 @@ if find_spec("ray") is None:
         "kungfu.ray needs Ray. Run: pip install 'kungfu-collective[ray]'", name="ray"
     )
 
-from kungfu.cluster import Settings
-from kungfu.cluster.membership._record import MOST_WORKERS
+from kungfu.cluster.environment import Settings
+from kungfu.cluster.membership import MOST_WORKERS
 from kungfu.ray._driver import Request, WorkerError, drive
 
 __all__ = ["WorkerError", "run"]

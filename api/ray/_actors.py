@@ -11,7 +11,7 @@ from ray.util.placement_group import placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import kungfu
-from kungfu.cluster import Job
+from kungfu.cluster.environment import Job
 from kungfu.native import KungFuError
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]

@@ -14,8 +14,8 @@ from typing import Any
 
 import ray
 
-from kungfu._loop import LoopThread
-from kungfu.cluster import Job, StoreServer, open_store
+from kungfu._core._loop import LoopThread
+from kungfu.cluster.environment import Job
 from kungfu.cluster.membership import (
     Event,
     Exited,
@@ -27,6 +27,7 @@ from kungfu.cluster.membership import (
     Status,
     Worker,
 )
+from kungfu.cluster.stores import StoreServer, open_store
 from kungfu.collective import PeerLostError
 from kungfu.elastic._worker import DroppedError
 from kungfu.native import KungFuError

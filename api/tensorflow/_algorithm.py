@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kungfu._following import resolve
+from kungfu._core._following import resolve
 from kungfu.algorithms import AdaptiveSGD, Algorithm, SynchronousSGD
 from kungfu.monitors import GradientVariance
 from kungfu.tensorflow import _host

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from typing import Any
 
-from kungfu import Group, MismatchError, _state
+from kungfu import Group, MismatchError
+from kungfu._core import _state
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._drift import unresolved
 from kungfu.tensorflow._extras import read_extras, write_extras

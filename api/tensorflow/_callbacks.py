@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from kungfu import Group, _state
+from kungfu import Group
+from kungfu._core import _state
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._broadcast import broadcast_model
 from kungfu.tensorflow._fit import Callback, average_logs, hook_keras

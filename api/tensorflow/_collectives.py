@@ -13,7 +13,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import tensorflow as tf
 
-from kungfu import Group, _state
+from kungfu import Group
+from kungfu._core import _state
 from kungfu.tensorflow._graph import call, call_for_one
 
 _numbers: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()

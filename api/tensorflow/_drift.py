@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from kungfu import Group, MismatchError
-from kungfu._exit import leave_at_exit
+from kungfu._core._exit import leave_at_exit
 from kungfu.tensorflow import _host
 
 _ADVICE = (

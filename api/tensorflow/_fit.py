@@ -13,7 +13,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kungfu import Group, MismatchError, _state
+from kungfu import Group, MismatchError
+from kungfu._core import _state
 from kungfu.elastic._worker import own_worker
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._callback_states import CallbackStates, monitoring

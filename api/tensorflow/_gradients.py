@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kungfu import Group, MismatchError, _state
+from kungfu import Group, MismatchError
+from kungfu._core import _state
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._host import Spec, dtype_of, is_sparse
 from kungfu.tensorflow._replica import Replica

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import keras
 import numpy as np
 
-from kungfu.collective._running._engine import add_fence
+from kungfu.collective.engine import add_fence
 from kungfu.tensorflow._errors import original_errors, remembering_errors
 
 F = TypeVar("F", bound=Callable[..., Any])

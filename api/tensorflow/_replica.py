@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from kungfu import Group
-from kungfu._pairing import Identity, calls_for
+from kungfu._core._pairing import Identity, calls_for
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._drift import are_same, check_weights
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import kungfu.elastic
-from kungfu._checks import check_count
+from kungfu._core._checks import check_count
 from kungfu.algorithms import SynchronousSGD
 from kungfu.elastic import PerRank, Sampler
 from kungfu.tensorflow._batches import Batches

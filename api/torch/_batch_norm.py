@@ -7,7 +7,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from kungfu import Group
-from kungfu._pairing import Identity
+from kungfu._core._pairing import Identity
 from kungfu.torch._ledger import Ledger, ledger_of, resolve_group
 
 _layers: "WeakSet[SyncBatchNorm]" = WeakSet()

@@ -9,9 +9,9 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from kungfu import Group, MismatchError
-from kungfu._torch_state import load_optimizer
-from kungfu._torch_tensors import is_dense, refuse_subclass
-from kungfu.collective._arguments import check_rank
+from kungfu._frameworks._torch_state import load_optimizer
+from kungfu._frameworks._torch_tensors import is_dense, refuse_subclass
+from kungfu.collective.arguments import check_rank
 from kungfu.torch._checksum import checksum
 from kungfu.torch._ledger import Ledger, ledger_of
 from kungfu.torch._sending import for_sending, overwrite, roots_copy

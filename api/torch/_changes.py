@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from kungfu import MismatchError, _state
+from kungfu import MismatchError
+from kungfu._core import _state
 from kungfu.torch._checksum import checksum
 from kungfu.torch._sums import FinishedSum
 from kungfu.torch._watching import (

@@ -10,7 +10,7 @@ from zlib import crc32
 
 import torch
 
-from kungfu._torch_tensors import is_dense, take_apart
+from kungfu._frameworks._torch_tensors import is_dense, take_apart
 
 
 def fingerprint(facts: object) -> tuple[int, int]:

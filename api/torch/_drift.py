@@ -14,7 +14,7 @@ from zlib import crc32
 import torch
 
 from kungfu import MismatchError
-from kungfu._torch_tensors import is_dense
+from kungfu._frameworks._torch_tensors import is_dense
 from kungfu.torch._checksum import all_equal, checksum, checksum_of_elements, fingerprint
 from kungfu.torch._ledger import Ledger
 

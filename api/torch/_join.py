@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from kungfu import CollectiveTimeoutError, Group, Handle, MismatchError
-from kungfu._handle import CollectiveHandle
-from kungfu.collective._operations import Operation, Request
-from kungfu.collective._running import Task
-from kungfu.collective._signature import Signature
-from kungfu.native._wording import name_ranks
+from kungfu._core._handle import CollectiveHandle
+from kungfu.collective.engine import Task
+from kungfu.collective.operations import Operation, Request, Signature
+from kungfu.native.wording import name_ranks
 from kungfu.torch._batch_norm import running_statistics
 from kungfu.torch._broadcast import (
     broadcast_optimizer_state,

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import msgpack
 import torch
 
-from kungfu import Group, Handle, MismatchError, _state
-from kungfu._pairing import Identity, calls_for, number_afresh
+from kungfu import Group, Handle, MismatchError
+from kungfu._core import _state
+from kungfu._core._pairing import Identity, calls_for, number_afresh
 from kungfu.torch import _adasum
 
 _CHANNEL = "kungfu.torch.join"

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kungfu import Group, _state
+from kungfu import Group
+from kungfu._core import _state
 from kungfu.torch._bucket import Bucket, partition, wire_dtype
 from kungfu.torch._changes import GradientWatches, add_hooks, check_reports
 from kungfu.torch._checksum import fingerprint

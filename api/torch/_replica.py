@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kungfu._torch_tensors import is_dense, refuse_subclass
+from kungfu._frameworks._torch_tensors import is_dense, refuse_subclass
 from kungfu.algorithms import Algorithm, SynchronousSGD
 from kungfu.monitors import GradientVariance
 from kungfu.torch._broadcast import broadcast_optimizer_state

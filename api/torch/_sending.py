@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kungfu._torch_tensors import is_dense, put_together, refuse_subclass, take_apart
+from kungfu._frameworks._torch_tensors import is_dense, put_together, refuse_subclass, take_apart
 from kungfu.torch._checksum import checksum
 from kungfu.torch._ledger import Ledger
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kungfu._torch_tensors import refuse_subclass
+from kungfu._frameworks._torch_tensors import refuse_subclass
 from kungfu.torch._changes import GradientWatches
 from kungfu.torch._drift import parameters_of
 

@@ -13,7 +13,7 @@ import time
 import numpy as np
 
 import kungfu as kf
-from kungfu import _state
+from kungfu._core import _state
 from kungfu.native import lib
 
 _STEPS_PER_STAGE = 10

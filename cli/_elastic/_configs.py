@@ -19,12 +19,17 @@ from kungfu.cli._errors import LaunchError
 from kungfu.cli._network import is_local, resolve
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import ConfigurationError, Store, StoreError
-from kungfu.cluster._config import ClusterConfig, Endpoint
-from kungfu.cluster._config_server import ConfigServer
-from kungfu.cluster._config_source import ConfigServerError, ConfigSource
-from kungfu.cluster._http_server import Request, Response
+from kungfu.cluster import ConfigurationError, StoreError
+from kungfu.cluster.config import (
+    ClusterConfig,
+    ConfigServer,
+    ConfigServerError,
+    ConfigSource,
+    Endpoint,
+)
+from kungfu.cluster.http_server import Request, Response
 from kungfu.cluster.membership import Event, Place, Record, RefusedError, Registry, Stop, decide
+from kungfu.cluster.stores import Store
 
 _POLL_INTERVAL = 0.1
 _PAUSE_AFTER_ERROR = 0.5

@@ -13,8 +13,9 @@ from kungfu.cli._environment import chosen_by_user, describe_members, describe_w
 from kungfu.cli._network import join_address
 from kungfu.cli._resources import cpus_for
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import MONITOR_VARIABLE, Job
+from kungfu.cluster.environment import Job
 from kungfu.cluster.membership import Exited, Record, Registry, Status, Worker
+from kungfu.cluster.rendezvous import MONITOR_VARIABLE
 
 # Peers often notice a failure before the worker has printed its traceback.
 _LAST_WORDS = 2.0

@@ -7,7 +7,7 @@ from typing import Any
 from kungfu.cli._elastic._configs import as_config
 from kungfu.cli._elastic._link import Link
 from kungfu.cli._errors import LaunchError
-from kungfu.cluster._http_server import HttpServer, Request, Response
+from kungfu.cluster.http_server import HttpServer, Request, Response
 from kungfu.cluster.membership import Record
 
 _VERSIONS_KEPT = 256

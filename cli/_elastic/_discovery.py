@@ -9,7 +9,7 @@ from kungfu.cli._elastic._plan import Plan, survey
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._host_discovery import DiscoveryError, discover_hosts
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 
 _SCRIPT_TIMEOUT = 60.0
 

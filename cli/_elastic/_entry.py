@@ -12,13 +12,18 @@ from kungfu.cli._errors import LaunchError
 from kungfu.cli._network import is_loopback
 from kungfu.cli._store_access import StoreClient, serve_store
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import Store, StoreServer, open_store
-from kungfu.cluster._process import this_process
-from kungfu.cluster._refusals import Refusals, fingerprint, report_refusal
-from kungfu.cluster._store_server import PortTakenError
-from kungfu.cluster.membership import HostOffer, Offer, Record, Registry, Withdraw
-from kungfu.cluster.membership._registry import RECORD
-from kungfu.transport._secret import HOW_TO_SHARE
+from kungfu.cluster.hosts import this_process
+from kungfu.cluster.membership import RECORD, HostOffer, Offer, Record, Registry, Withdraw
+from kungfu.cluster.stores import (
+    PortTakenError,
+    Refusals,
+    Store,
+    StoreServer,
+    fingerprint,
+    open_store,
+    report_refusal,
+)
+from kungfu.transport.secret import HOW_TO_SHARE
 
 _TERMS_FORMAT = 2
 _REQUEST_TIMEOUT = 5.0

@@ -15,8 +15,8 @@ from kungfu.cli._network import is_local, is_loopback
 from kungfu.cli._placement import Site, addresses_on_interfaces
 from kungfu.cli._startup import LOGINS_AT_ONCE, prepare
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import StoreServer
 from kungfu.cluster.membership import HostOffer, Withdraw
+from kungfu.cluster.stores import StoreServer
 
 _QUICK_RETRIES = 2
 _QUICK_PAUSE = 1.0

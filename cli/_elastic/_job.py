@@ -30,8 +30,8 @@ from kungfu.cluster.membership import (
     Record,
     Resize,
     Withdraw,
+    count,
 )
-from kungfu.cluster.membership._changes import count
 
 _LAST_WORD = 2.0
 # How long the store stays up for other launchers to stop their part of a failed job.

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from kungfu.cli._blame import Verdict
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import Store, StoreError
+from kungfu.cluster import StoreError
 from kungfu.cluster.membership import Event, Record, RefusedError, Registry, Watch
+from kungfu.cluster.stores import Store
 
 _TURN = 0.25
 _ROUTINE_NEWS = ("version ", "starting worker", "asked for", "reloading")

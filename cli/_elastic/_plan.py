@@ -15,9 +15,8 @@ from kungfu.cli._launch import DEFAULT_PORT
 from kungfu.cli._network import is_local, is_loopback, join_address, resolve, source_address
 from kungfu.cli._options import Options
 from kungfu.cli._placement import Site, leave_loopback, place
-from kungfu.cluster import Host
-from kungfu.cluster.membership import Policy
-from kungfu.cluster.membership._record import MOST_WORKERS
+from kungfu.cluster.hosts import Host
+from kungfu.cluster.membership import MOST_WORKERS, Policy
 
 _KUNGFU_PORTS = range(10000, 11001)
 # Where nothing else bounds one machine's workers, a mistyped resize must not bring it down.

@@ -36,6 +36,7 @@ is not in it stops, and a member commits only while it has heard from the store 
 `Policy.lease`, which is shorter than the silence that costs a host its place.
 """
 
+from kungfu.cluster.membership._changes import count
 from kungfu.cluster.membership._decision import Decision, decide
 from kungfu.cluster.membership._events import (
     Broke,
@@ -59,6 +60,7 @@ from kungfu.cluster.membership._events import (
 )
 from kungfu.cluster.membership._member import Member
 from kungfu.cluster.membership._record import (
+    MOST_WORKERS,
     Checkpoint,
     Error,
     HostOffer,
@@ -68,10 +70,12 @@ from kungfu.cluster.membership._record import (
     Status,
     Worker,
 )
-from kungfu.cluster.membership._registry import WORKER_VARIABLE, Registry
+from kungfu.cluster.membership._registry import RECORD, WORKER_VARIABLE, Registry
 from kungfu.cluster.membership._watch import Watch
 
 __all__ = [
+    "MOST_WORKERS",
+    "RECORD",
     "WORKER_VARIABLE",
     "Broke",
     "Checkpoint",
@@ -103,5 +107,6 @@ __all__ = [
     "Watch",
     "Withdraw",
     "Worker",
+    "count",
     "decide",
 ]

@@ -14,17 +14,17 @@ from kungfu.cluster._errors import (
     StoreError,
     StoreUnreachableError,
 )
-from kungfu.cluster._job import Job
-from kungfu.cluster._open_store import connect_once, pause_before_retry
-from kungfu.cluster._rendezvous import _best_effort
-from kungfu.cluster._settings import Settings
-from kungfu.cluster._store import Store
-from kungfu.cluster._url import parse_store_url
+from kungfu.cluster.environment._job import Job
+from kungfu.cluster.environment._settings import Settings
 from kungfu.cluster.membership._events import Event
 from kungfu.cluster.membership._record import Record, Status
 from kungfu.cluster.membership._registry import RECORD, WORKER_VARIABLE, Registry
 from kungfu.cluster.membership._watch import Watch
-from kungfu.native._wording import name_ranks
+from kungfu.cluster.rendezvous._rendezvous import _best_effort
+from kungfu.cluster.stores._open import connect_once, pause_before_retry
+from kungfu.cluster.stores._store import Store
+from kungfu.cluster.stores._url import parse_store_url
+from kungfu.native.wording import name_ranks
 
 logger = logging.getLogger("kungfu")
 

@@ -4,10 +4,10 @@ import os
 import time
 
 from kungfu.cluster._errors import ConfigurationError, StoreError
-from kungfu.cluster._store import Store
 from kungfu.cluster.membership._decision import decide
 from kungfu.cluster.membership._events import Event, Offer
 from kungfu.cluster.membership._record import MOST_WORKERS, Policy, Record, Worker
+from kungfu.cluster.stores._store import Store
 
 RECORD = "membership"
 # Its presence makes a worker elastic.

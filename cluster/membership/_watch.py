@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 
 from kungfu.cluster._errors import StoreError
-from kungfu.cluster._store import Store
 from kungfu.cluster.membership._events import Withdraw
 from kungfu.cluster.membership._record import Record
 from kungfu.cluster.membership._registry import RECORD, Registry, beat_key
+from kungfu.cluster.stores._store import Store
 
 logger = logging.getLogger("kungfu")
 

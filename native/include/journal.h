@@ -1,6 +1,6 @@
 /* Writes a rank's calls to shared memory, where others can read them while it is frozen or dead.
  *
- * `native/_journal_file.py` reads these structs. A recorder has one writer at a time.
+ * `native/journal_file.py` reads these structs. A recorder has one writer at a time.
  *
  * Readers take no lock and cannot issue fences, so each entry has a checksum of its fields. One
  * that mixes two calls fails it, in whatever order the processor made the stores visible. */

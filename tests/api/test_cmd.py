@@ -12,7 +12,7 @@ import pytest
 
 import kungfu as kf
 from kungfu import cmd
-from kungfu.native._system_calls import pidfd_open
+from kungfu.native.system_calls import pidfd_open
 from support import jobs
 
 

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import kungfu as kf
-from kungfu import _state
+from kungfu._core import _state
 from support.disturbing import die_once, launch, resize
 from support.nursery import fork_job
 from support.random_scripts import STEPS, Script, undisturbed

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import kungfu as kf
-from kungfu import _watching
+from kungfu._observing import _watching
 from support.disturbing import launch as launch_elastic
 from support.disturbing import resize
 from support.jobs import launch

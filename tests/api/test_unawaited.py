@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import kungfu as kf
-from kungfu.collective._running import _task
+from kungfu.collective.engine import _task
 from support.jobs import identity
 from support.nursery import fork
 

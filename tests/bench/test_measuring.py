@@ -17,7 +17,7 @@ from kungfu.bench._layout import Layout
 from kungfu.bench._libraries import KungFu
 from kungfu.bench._mpi import Mpi
 from kungfu.bench._namespaces import limited_hosts
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 from kungfu.collective import STRATEGY_NAMES, Tuning
 from support import require, require_program, require_root
 from support.bench import BRIEF, measure, run_bench, run_first_in_ranks, started_bench

@@ -18,7 +18,7 @@ from kungfu.bench._training import (
     require_identical_weights,
     step_times,
 )
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 from support import require
 from support.bench import BRIEF, measure
 

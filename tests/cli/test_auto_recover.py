@@ -5,7 +5,8 @@ from kungfu.cli._recovery import arguments_after
 # The first start has a stuck batch in its second epoch, and the next a crash in its second.
 SCRIPT = """
     import os, sys, time
-    from kungfu.cluster import Rendezvous, Settings, discover_job, report_progress
+    from kungfu.cluster.environment import Settings, discover_job
+    from kungfu.cluster.rendezvous import Rendezvous, report_progress
     rank, epochs = int(os.environ["RANK"]), int(sys.argv[2])
     rendezvous = Rendezvous(discover_job(os.environ), Settings())
     print("started", *sys.argv[1:])
@@ -60,7 +61,7 @@ def test_a_script_that_always_fails_ends_the_job(launcher, flags, starts, reason
 
 
 def test_a_failure_after_training_is_final(launcher):
-    script = "from kungfu.cluster import report_progress; report_progress('trainend'); exit(3)"
+    script = "import kungfu.cluster.rendezvous as r; r.report_progress('trainend'); exit(3)"
     job = launcher.start("-auto-recover 10s", script=script).wait(3)
     assert "No restart: training had ended" in job.err and "Restarting" not in job.err
 
@@ -68,7 +69,7 @@ def test_a_failure_after_training_is_final(launcher):
 def test_an_error_after_each_epoch_is_not_restarted_away(launcher):
     script = """
         import sys
-        from kungfu.cluster import report_progress
+        from kungfu.cluster.rendezvous import report_progress
         for epoch in range(int(sys.argv[2])):
             report_progress("epoch")
             raise OSError("No space left on device")

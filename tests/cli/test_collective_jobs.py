@@ -4,9 +4,10 @@ import signal
 
 import pytest
 
-from kungfu.cluster import open_store
-from kungfu.cluster._process import this_process
-from kungfu.cluster._reports import _LossReport, loss_key, report_loss
+from kungfu.cluster.hosts import this_process
+from kungfu.cluster.rendezvous import loss_key, report_loss
+from kungfu.cluster.rendezvous._reports import _LossReport
+from kungfu.cluster.stores import open_store
 
 SUM = """
     import os, numpy as np, kungfu as kf

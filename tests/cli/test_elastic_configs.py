@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from kungfu.cli import ctl
-from kungfu.transport._secret import default_secret
+from kungfu.transport.secret import default_secret
 from support.config_server import config_server
 from support.services import is_listening
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kungfu.cli._host_discovery import DiscoveryError, discover_hosts
-from kungfu.cluster import Host
+from kungfu.cluster.hosts import Host
 from support.services import wait_until
 
 

@@ -4,14 +4,15 @@ import signal
 
 import pytest
 
-from kungfu.transport._secret import default_secret
+from kungfu.transport.secret import default_secret
 from support.services import etcd_server, redis_server
 from support.sshd import two_machines
 
 HOSTS = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]
 EXCHANGE = """
     import os
-    from kungfu.cluster import Rendezvous, Settings, discover_job
+    from kungfu.cluster.environment import Settings, discover_job
+    from kungfu.cluster.rendezvous import Rendezvous
     job = discover_job(os.environ)
     rendezvous = Rendezvous(job, Settings())
     print(job.rank, job.secret.decode(), *rendezvous.exchange(f"{job.host}:1"))

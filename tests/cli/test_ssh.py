@@ -15,7 +15,8 @@ ARGUMENTS = [
 ]
 SHOW = """
     import json, os, sys
-    from kungfu.cluster import Rendezvous, Settings, discover_job
+    from kungfu.cluster.environment import Settings, discover_job
+    from kungfu.cluster.rendezvous import Rendezvous
     job = discover_job(os.environ)
     rendezvous = Rendezvous(job, Settings())
     peers = rendezvous.exchange(f"{job.host}:1")
@@ -101,7 +102,8 @@ def test_the_secret_is_on_no_command_line_and_in_no_log(launcher, sshd):
 def test_strangers_at_the_relayed_store_do_not_disturb_a_member(launcher, sshd):
     script = """
         import os, socket
-        from kungfu.cluster import discover_job, open_store
+        from kungfu.cluster import open_store
+        from kungfu.cluster.environment import discover_job
         job = discover_job(os.environ)
         address = "127.0.0.1", int(job.rendezvous.rpartition(":")[2])
         silent = [socket.create_connection(address) for _ in range(20)]

@@ -7,7 +7,7 @@ from collections import Counter
 from itertools import groupby, pairwise
 
 from kungfu.cli._timeline import Timeline
-from kungfu.native._journal_file import Entry
+from kungfu.native.journal_file import Entry
 
 NAME = 'a "b"\n</script>\\ \N{GREEK SMALL LETTER ALPHA}'
 CALLS = f"""

@@ -9,7 +9,7 @@ import pytest
 
 from kungfu.cli import run
 from kungfu.cli._resources import cpus_for, gpu_for, threads_for
-from kungfu.cluster import Settings
+from kungfu.cluster.environment import Settings
 
 SHOW = """
     import json, os, sys

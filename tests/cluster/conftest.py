@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from kungfu.cluster import Job, open_store
-from kungfu.cluster._served_store import ServedStore
-from kungfu.cluster._url import parse_store_url
+from kungfu.cluster.environment import Job
+from kungfu.cluster.rendezvous import ServedStore
+from kungfu.cluster.stores import open_store, parse_store_url
 from support import services
 
 

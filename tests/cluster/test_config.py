@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kungfu.cluster import ConfigurationError
-from kungfu.cluster._config import MAX_CONFIG_BYTES, ClusterConfig, Endpoint
+from kungfu.cluster.config import MAX_CONFIG_BYTES, ClusterConfig, Endpoint
 
 ORIGINAL = (
     '{"Runners":[{"IPv4":2130706433,"Port":38080}],"Workers":[{"IPv4":2130706433,"Port":10000}]}'

@@ -13,11 +13,17 @@ from urllib.parse import urlsplit
 import pytest
 import trustme
 
-from kungfu.cluster import ConfigurationError, _http_server
-from kungfu.cluster._config import MAX_CONFIG_BYTES, ClusterConfig, Endpoint
-from kungfu.cluster._config_server import ConfigServer
-from kungfu.cluster._config_source import ConfigServerError, ConfigSource
-from kungfu.transport._secret import default_secret
+from kungfu.cluster import ConfigurationError
+from kungfu.cluster import http_server as _http_server
+from kungfu.cluster.config import (
+    MAX_CONFIG_BYTES,
+    ClusterConfig,
+    ConfigServer,
+    ConfigServerError,
+    ConfigSource,
+    Endpoint,
+)
+from kungfu.transport.secret import default_secret
 from support.config_server import COMMAND, config_server
 
 ONE = ClusterConfig((Endpoint("127.0.0.1", 38080),), (Endpoint("127.0.0.1", 10000),))

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from kungfu.cluster import ConfigurationError, Job, discover_job
-from kungfu.cluster._slurm import expand_nodes, tasks_on_node
+from kungfu.cluster import ConfigurationError
+from kungfu.cluster.environment import Job, discover_job, expand_nodes, tasks_on_node
 from support.services import clean_environ
 from support.services_slurm import two_hosts
 
@@ -63,7 +63,7 @@ def test_rank_size_and_store(environ, expected):
 
 
 def test_ancestors_show_the_innermost_launcher_in_an_unusual_nesting():
-    show = "import os; from kungfu.cluster import *; print(discover_job(os.environ))"
+    show = "import os; import kungfu.cluster.environment as e; print(e.discover_job(os.environ))"
     inner = ["env", *(f"{name}={value}" for name, value in TORCHRUN.items())]
     # The shell stands for torchrun, as a rank of kungfu-run.
     command = ["sh", "-c", '"$@"; true', "sh", *inner, sys.executable, "-P", "-c", show]
@@ -113,7 +113,8 @@ def test_the_host_never_comes_from_the_name_of_the_machine(changes, host, monkey
 def test_routes_choose_among_several_interfaces():
     show = """
 import os, sys
-from kungfu.cluster import *
+from kungfu.cluster import ConfigurationError
+from kungfu.cluster.environment import discover_job
 for url in sys.argv[1:]:
     try:
         print(discover_job({**os.environ, "KUNGFU_RENDEZVOUS": url}).host)

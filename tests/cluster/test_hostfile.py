@@ -1,6 +1,6 @@
 import pytest
 
-from kungfu.cluster import Host, read_hostfile
+from kungfu.cluster.hosts import Host, read_hostfile
 
 PLAIN = "# caf\u00e9\nnode1 slots=2\nnode2 slots=3\n"
 EXPECTED = [Host("node1", 2), Host("node2", 3)]

@@ -1,6 +1,6 @@
 import pytest
 
-from kungfu.cluster import Host, parse_hosts
+from kungfu.cluster.hosts import Host, parse_hosts
 
 
 @pytest.mark.parametrize(

@@ -9,20 +9,12 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from kungfu.cluster import (
-    Job,
-    Rendezvous,
-    RendezvousError,
-    Settings,
-    _meeting,
-    lost_reports,
-    mark_exited,
-    open_store,
-)
-from kungfu.cluster._discovery import _LARGEST_SIZE
-from kungfu.cluster._process import this_process
-from kungfu.cluster._records import Round
-from kungfu.cluster._socket_store import SocketStore
+from kungfu.cluster import RendezvousError
+from kungfu.cluster.environment import Job, Settings
+from kungfu.cluster.environment._discovery import _LARGEST_SIZE
+from kungfu.cluster.hosts import this_process
+from kungfu.cluster.rendezvous import Rendezvous, Round, _meeting, lost_reports, mark_exited
+from kungfu.cluster.stores import SocketStore, open_store
 from support.services import store_server
 
 

@@ -7,14 +7,16 @@ from contextlib import ExitStack
 
 import pytest
 
-from kungfu.cluster import lost_reports
+from kungfu.cluster.rendezvous import lost_reports
 from support import require_program, require_root
 from support.services import clean_environ, running, wait_until
 
 # Prints what it found, then runs each line of its input.
 RANK = """
 import os, sys, time
-from kungfu.cluster import *
+from kungfu.cluster import RendezvousError
+from kungfu.cluster.environment import Settings, discover_job
+from kungfu.cluster.rendezvous import Rendezvous
 job = discover_job(os.environ)
 rendezvous = Rendezvous(job, Settings.from_environ(os.environ))
 try:

@@ -9,10 +9,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from kungfu.cluster import ConfigurationError, StoreError, _store_server, open_store
-from kungfu.cluster._refusals import REFUSED
+from kungfu.cluster import ConfigurationError, StoreError
+from kungfu.cluster.stores import REFUSED, open_store
+from kungfu.cluster.stores import _socket_server as _store_server
 from kungfu.transport import HandshakeError, Router
-from kungfu.transport._secret import default_secret
+from kungfu.transport.secret import default_secret
 from support import require_program, require_root
 from support.services import clean_environ, free_port, running, store_server
 from support.sums import SUM, run_side_by_side
@@ -139,7 +140,7 @@ def test_a_stranger_does_not_disturb_a_job_that_has_formed(tmp_path):
     """Not even when its ranks meet again, and one is later than a first meeting would bear."""
     script = """
 import sys, time, kungfu as kf
-from kungfu.cluster import _refusals
+from kungfu.cluster.stores import _refusals
 _refusals.GRACE = 0
 kf.barrier()
 kf.shutdown()

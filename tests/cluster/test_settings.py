@@ -5,14 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from kungfu.cluster import (
-    ConfigurationError,
-    Job,
-    Settings,
-    discover_job,
-    parse_duration,
-    read_secret,
-)
+from kungfu.cluster import ConfigurationError
+from kungfu.cluster.environment import Job, Settings, discover_job, parse_duration
+from kungfu.transport.secret import read_secret
 from support import ROOT
 
 

@@ -7,9 +7,9 @@ from contextlib import ExitStack, suppress
 import pytest
 import uvloop
 
-from kungfu.cluster import StoreError, StoreServer, open_store
-from kungfu.cluster import _store_protocol as protocol
-from kungfu.cluster._store_protocol import MAGIC
+from kungfu.cluster import StoreError
+from kungfu.cluster.stores import MAGIC, StoreServer, open_store
+from kungfu.cluster.stores import _socket_protocol as protocol
 from support.services import store_server
 
 OPTIONS = {"job_id": "job", "secret": b"secret", "timeout": 30}

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from kungfu.cluster import ConfigurationError, StoreError, open_store
+from kungfu.cluster import ConfigurationError, StoreError
+from kungfu.cluster.stores import open_store
 from support import services
 
 shared_stores = pytest.mark.parametrize("place", ["file", "redis", "etcd", "torch"], indirect=True)

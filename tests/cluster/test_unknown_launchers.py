@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from kungfu.cluster import ConfigurationError, discover_job
+from kungfu.cluster import ConfigurationError
+from kungfu.cluster.environment import discover_job
 from support.namespaces import bridged_hosts
 from support.services import free_port
 from support.sums import SUM, run_side_by_side

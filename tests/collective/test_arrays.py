@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from kungfu.collective._arrays import (
+from kungfu.collective.arrays import (
     DataType,
     _shared,
     new_array,
@@ -461,7 +461,7 @@ def test_without_shared_memory_arrays_are_ordinary_and_one_warning_says_why(monk
 def test_no_framework_is_imported():
     script = """
 import sys
-from kungfu.collective._arrays import new_host_array, read_array, resolve_dtype
+from kungfu.collective.arrays import new_host_array, read_array, resolve_dtype
 read_array([1]), read_array(b"a")
 assert not {"torch", "ml_dtypes"} & set(sys.modules)
 made = new_host_array(resolve_dtype("bfloat16"), (1,), prefer_tensor=True).result()

@@ -5,9 +5,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kungfu.collective._checker import PlanError, check_strategy, validate_plan
-from kungfu.collective._plan import Action, Buffer, Collective, Plan, Step
-from kungfu.collective._strategies import STRATEGY_NAMES, resolve_strategy
+from kungfu.collective import (
+    STRATEGY_NAMES,
+    Action,
+    Buffer,
+    Collective,
+    Plan,
+    PlanError,
+    Step,
+    check_strategy,
+)
+from kungfu.collective.checker import validate_plan
+from kungfu.collective.strategies import resolve_strategy
 
 IN, OUT, SCRATCH = Buffer
 ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, SCATTER, ALL_GATHER, GATHER, ALL_TO_ALL = Collective

@@ -2,10 +2,9 @@ import math
 
 import pytest
 
-from kungfu.collective._checker import PlanError
-from kungfu.collective._cost import predict_seconds
-from kungfu.collective._plan import Action, Buffer, Collective, Plan, Step
-from kungfu.collective._strategies import STRATEGY_NAMES, auto_medium, resolve_strategy
+from kungfu.collective import STRATEGY_NAMES, Action, Buffer, Collective, Plan, PlanError, Step
+from kungfu.collective.cost import predict_seconds
+from kungfu.collective.strategies import auto_medium, resolve_strategy
 
 LATENCY, BANDWIDTH = 50e-6, 1.25e9
 LOCAL_LATENCY, LOCAL_BANDWIDTH = 1e-6, 1e10

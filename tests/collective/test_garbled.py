@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kungfu as kf
-from kungfu.collective._operations import all_reduce
+from kungfu.collective.operations import all_reduce
 from kungfu.native import ffi, lib
 from support.forking import fork_ranks
 

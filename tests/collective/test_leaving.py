@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kungfu.collective import CollectiveTimeoutError, Communicator, PeerLostError
-from kungfu.collective._membership import _board
+from kungfu.collective.membership import _board
 from kungfu.native import KungFuError
 from support.groups import connect_all, each, group, outcomes, routers
 from support.reference import assert_same, reduced, values

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 import torch
 
-from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
-from kungfu.collective._p2p import NotSavedError, PeerCalls, _queues
+from kungfu.collective import CollectiveTimeoutError, MismatchError, NotSavedError, PeerLostError
+from kungfu.collective.p2p import PeerCalls, _queues
 from kungfu.native import KungFuError
 from kungfu.transport import Router
 from support import ROOT
@@ -483,7 +483,7 @@ async def test_memory_stays_flat_when_every_name_is_new(group):
 
 READER = """
 import asyncio, os, signal, sys, uvloop
-from kungfu.collective._p2p import PeerCalls
+from kungfu.collective.p2p import PeerCalls
 from kungfu.transport import Router
 
 async def main():
@@ -539,7 +539,7 @@ async def test_a_frozen_reader_stalls_nobody_and_a_killed_one_is_reported(router
 
 ON_A_GPU = """
 import asyncio, numpy as np
-from kungfu.collective._p2p import PeerCalls
+from kungfu.collective.p2p import PeerCalls
 from kungfu.transport import Router
 from support.fake_cuda import FakeDeviceArray as Gpu, allow, counters
 

@@ -9,14 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kungfu.collective._checker import check_strategy, validate_plan
-from kungfu.collective._plan import ELEMENTWISE, Action, Buffer, Collective, Plan
-from kungfu.collective._strategies import (
-    STRATEGY_NAMES,
-    auto_medium,
-    number_hosts,
-    resolve_strategy,
-)
+from kungfu.collective import STRATEGY_NAMES, Action, Buffer, Collective, Plan, check_strategy
+from kungfu.collective.checker import validate_plan
+from kungfu.collective.strategies import ELEMENTWISE, auto_medium, number_hosts, resolve_strategy
 
 ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, SCATTER, ALL_GATHER, GATHER, ALL_TO_ALL = Collective
 ROOTED = {REDUCE, BROADCAST, SCATTER, GATHER}

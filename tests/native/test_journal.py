@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import kungfu as kf
-from kungfu import _watching
-from kungfu.native import Journal, Note, _journal_file
-from kungfu.native._journal_file import (
+from kungfu._observing import _watching
+from kungfu.native import Journal, Note
+from kungfu.native import journal_file as _journal_file
+from kungfu.native.journal_file import (
     FORMAT,
     HEADER_BYTES,
     SHORT_RING,

@@ -6,7 +6,7 @@ import select
 import numpy as np
 
 import kungfu as kf
-from kungfu.native._system_calls import pidfd_open
+from kungfu.native.system_calls import pidfd_open
 from support.jobs import launch
 
 AS_CONDA = """

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from kungfu.cluster import open_store
 from kungfu.cluster.membership import Registry, Resize
+from kungfu.cluster.stores import open_store
 
 WORKERS = str(Path(__file__).with_name("elastic_workers.py"))
 SECRET = "test"

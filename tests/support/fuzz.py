@@ -17,16 +17,14 @@ with (
     if __name__ == "__main__" and "--blind" not in sys.argv
     else contextlib.nullcontext()
 ):
-    from kungfu.cluster import ConfigurationError, parse_hosts
-    from kungfu.cluster._config import ClusterConfig
-    from kungfu.cluster._hostfile import parse_hostfile
+    from kungfu.cluster import ConfigurationError
+    from kungfu.cluster.config import ClusterConfig
+    from kungfu.cluster.hosts import parse_hostfile, parse_hosts
     from kungfu.transport import HandshakeError, Kind
-    from kungfu.transport import _frames as frames
-    from kungfu.transport import _handshake as handshake
     from kungfu.transport._errors import ProtocolError
-    from kungfu.transport._inbox import Inbox
-    from kungfu.transport._mailbox import Mailbox, Receive
-    from kungfu.transport._outbox import Outbox, Ping, Send
+    from kungfu.transport.protocol import Inbox, Mailbox, Outbox, Ping, Receive, Send
+    from kungfu.transport.protocol import _frames as frames
+    from kungfu.transport.protocol import _handshake as handshake
     from support import fuzz_engines, fuzz_formats, fuzz_peers
 
 

@@ -11,11 +11,11 @@ from itertools import permutations
 import numpy as np
 
 from kungfu.collective import Collective, Tuning
-from kungfu.collective._arrays import resolve_dtype
 from kungfu.collective._layout import Layout
-from kungfu.collective._programs import Compiler
-from kungfu.collective._signature import Signature, mismatch_error
-from kungfu.collective._strategies import resolve_strategy
+from kungfu.collective.arrays import resolve_dtype
+from kungfu.collective.operations import Signature, mismatch_error
+from kungfu.collective.programs import Compiler
+from kungfu.collective.strategies import resolve_strategy
 from kungfu.native import Arena, ffi, lib
 
 HOSTS = [(0, 1), (0, 0), (0, 1, 2), (0, 0, 1), (0, 0, 0)]

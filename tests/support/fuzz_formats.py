@@ -9,15 +9,15 @@ from contextlib import ExitStack, suppress
 import msgpack
 
 from kungfu.cluster import StoreError
-from kungfu.cluster._process import Process
-from kungfu.cluster._records import Round, Seat
-from kungfu.cluster._reports import _decode_exits
-from kungfu.cluster.membership._record import Policy, Record
+from kungfu.cluster.hosts import Process
+from kungfu.cluster.membership import Policy, Record
+from kungfu.cluster.rendezvous import Round, Seat
+from kungfu.cluster.rendezvous._reports import _decode_exits
 from kungfu.collective import Tuning
-from kungfu.collective._p2p._buffers import Target
-from kungfu.collective._p2p._channels import _parse
+from kungfu.collective.p2p import Target
+from kungfu.collective.p2p._channels import _parse
 from kungfu.native import Journal, KungFuError, Note
-from kungfu.native._journal_file import ENTRY, HEADER_BYTES, RINGS_OFFSET, TRACK, JournalFile
+from kungfu.native.journal_file import ENTRY, HEADER_BYTES, RINGS_OFFSET, TRACK, JournalFile
 
 
 def feed_journal(data):

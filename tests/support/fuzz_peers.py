@@ -8,8 +8,7 @@ from contextlib import suppress
 import msgpack
 import numpy as np
 
-from kungfu.cluster import StoreServer, open_store
-from kungfu.cluster._store_protocol import LENGTH
+from kungfu.cluster.stores import LENGTH, StoreServer, open_store
 from kungfu.native import KungFuError
 from support.groups import each, group
 

@@ -17,7 +17,7 @@ import time
 from functools import cache
 from pathlib import Path
 
-from kungfu.native._system_calls import pidfd_open
+from kungfu.native.system_calls import pidfd_open
 from support.jobs import _command, _environment, identity
 
 _SECONDS = 100

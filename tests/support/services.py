@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from kungfu.cluster import StoreServer
+from kungfu.cluster.stores import StoreServer
 from support import require_program
 
 

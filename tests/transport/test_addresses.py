@@ -13,7 +13,7 @@ from kungfu.transport import (
     join_address,
     split_address,
 )
-from kungfu.transport._listener import Listener
+from kungfu.transport.connections import Listener
 from support import require
 from support.routers import on_each_loop, reserved_address
 

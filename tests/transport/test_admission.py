@@ -13,7 +13,7 @@ import trustme
 
 from kungfu.transport import HandshakeError, Router, TransportError, split_address
 from kungfu.transport._address import local_endpoint
-from kungfu.transport._listener import MOST_STRANGERS
+from kungfu.transport.connections import MOST_STRANGERS
 from support.routers import make_tls, on_each_loop, until
 
 between_hosts = pytest.mark.parametrize("routers", ["tcp"], indirect=True)

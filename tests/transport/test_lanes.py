@@ -9,7 +9,8 @@ import socket
 import pytest
 
 from kungfu.native import ffi, lib
-from kungfu.transport import Kind, PeerGoneError, TransportTimeoutError, _greeting, _lanes, _stream
+from kungfu.transport import Kind, PeerGoneError, TransportTimeoutError
+from kungfu.transport.connections import _greeting, _lanes, _stream
 from support.routers import on_each_loop
 
 

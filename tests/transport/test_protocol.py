@@ -8,12 +8,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kungfu.transport import HandshakeError, Kind, TransportError
-from kungfu.transport import _frames as frames
 from kungfu.transport._errors import ProtocolError
-from kungfu.transport._handshake import Handshake, StrangerError, refusal
-from kungfu.transport._inbox import Inbox
-from kungfu.transport._mailbox import Mailbox, Message, Receive
-from kungfu.transport._outbox import Outbox, Send
+from kungfu.transport.protocol import (
+    Handshake,
+    Inbox,
+    Mailbox,
+    Message,
+    Outbox,
+    Receive,
+    Send,
+    StrangerError,
+    refusal,
+)
+from kungfu.transport.protocol import _frames as frames
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -84,7 +91,7 @@ def test_any_mix_of_cancellations_keeps_messages_whole_and_in_order(seed):
         patch.setattr(frames, "LARGEST_EAGER_MESSAGE", 40)
         patch.setattr(frames, "CHUNK", 25)
         patch.setattr(frames, "CREDIT_WINDOW", 2000)
-        patch.setattr("kungfu.transport._outbox._LARGEST_JOINED", 10)
+        patch.setattr("kungfu.transport.protocol._outbox._LARGEST_JOINED", 10)
         run_random_history(random.Random(seed))
 
 

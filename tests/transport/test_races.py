@@ -16,7 +16,7 @@ from kungfu.transport import (
     TransportTimeoutError,
     split_address,
 )
-from kungfu.transport._frames import CHUNK, LARGEST_EAGER_MESSAGE
+from kungfu.transport.protocol import CHUNK, LARGEST_EAGER_MESSAGE
 from support.routers import on_each_loop, reserved_address, until
 
 NOISE = random.Random(0).randbytes(4 * CHUNK)
@@ -182,7 +182,7 @@ async def test_a_failed_write_ends_the_connection_at_both_ends(routers, monkeypa
         def kf_link_send(self, link, data, size):
             return -errno.ENOBUFS if size == CHUNK else lib.kf_link_send(link, data, size)
 
-    monkeypatch.setattr("kungfu.transport._channel.lib", ShortOfMemory())
+    monkeypatch.setattr("kungfu.transport.connections._channel.lib", ShortOfMemory())
     a, b = await routers.pair(timeout=5)
     sent, received = await asyncio.gather(
         a.send(b.address, "x", NOISE), b.recv(a.address, "x"), return_exceptions=True

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kungfu import Group
-from kungfu._following import resolve
+from kungfu._core._following import resolve
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
 from kungfu.horovod._reduce_ops import op_name
 from kungfu.tensorflow import _broadcast

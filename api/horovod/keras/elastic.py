@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kungfu._checks import check_count
+from kungfu._core._checks import check_count
 from kungfu.horovod._elastic import ObjectState, State, run
 from kungfu.tensorflow._callbacks import CommittingCallback
 from kungfu.tensorflow._fit import Callback

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kungfu import Group, _state
-from kungfu._pairing import Identity, calls_for
+from kungfu import Group
+from kungfu._core import _state
+from kungfu._core._pairing import Identity, calls_for
 from kungfu.horovod._process_sets import ProcessSet, global_process_set
 from kungfu.horovod._reduce_ops import Average
 from kungfu.horovod.keras._compression import Compression

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 import kungfu
-from kungfu import Group, _state
+from kungfu import Group
+from kungfu._core import _state
 from kungfu.python._throughput import note_call
 from kungfu.tensorflow._collectives import as_tensor
 from kungfu.tensorflow._graph import call_for_one, plain_python

@@ -1,0 +1,1 @@
+"""The process's session, and the groups and handles that a script calls."""

@@ -1,0 +1,102 @@
+"""The thread on which a blocking script's router runs."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from typing import Any, Generic, TypeVar
+
+import uvloop
+
+from kungfu.collective.engine import ON_THE_LOOP
+from kungfu.native import KungFuError
+
+T = TypeVar("T")
+
+# Cancelling takes one turn of the loop. This bounds the wait if a handler is blocking it.
+_CANCEL_SECONDS = 5.0
+_STOPPED = "The call cannot be made after kf.shutdown(). Groups must be made again after kf.init()."
+
+
+class LoopThread:
+    def __init__(self) -> None:
+        self.loop = uvloop.new_event_loop()
+        self._lock = threading.Lock()
+        self._is_stopping = False
+        # A daemon, because the interpreter joins other threads before it lets us say goodbye.
+        self._thread = threading.Thread(target=self._serve, name="kungfu-router", daemon=True)
+        self._thread.start()
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> "LoopCall[T]":
+        call = LoopCall(self, coroutine)
+        with self._lock:
+            if self._is_stopping:
+                coroutine.close()
+                raise KungFuError(_STOPPED)
+            self.loop.call_soon_threadsafe(call.begin)
+        return call
+
+    def run(self, coroutine: Coroutine[Any, Any, T], *, at_most: float | None = None) -> T:
+        call = self.start(coroutine)
+        try:
+            if not call.wait_at_most(at_most):
+                raise TimeoutError
+            return call.wait()
+        except BaseException:
+            call.cancel()
+            raise
+
+    def stop(self) -> None:
+        with self._lock:
+            self._is_stopping = True
+            self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(_CANCEL_SECONDS)
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def _serve(self) -> None:
+        self.loop.run_forever()
+        if tasks := asyncio.all_tasks(self.loop):
+            for task in tasks:
+                task.cancel()
+            self.loop.run_until_complete(asyncio.wait(tasks, timeout=_CANCEL_SECONDS))
+        self.loop.close()
+
+
+class LoopCall(Generic[T]):
+    """A coroutine on the loop, as another thread sees it. The coroutine has its own deadline."""
+
+    def __init__(self, thread: LoopThread, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._thread, self._coroutine = thread, coroutine
+        self._ended = threading.Event()
+
+    def begin(self) -> None:
+        self._task = self._thread.loop.create_task(self._coroutine)
+        self._task.add_done_callback(self._end)
+
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    def wait_at_most(self, seconds: float | None) -> bool:
+        if self._thread.is_current and not self.done():
+            raise KungFuError(ON_THE_LOOP)
+        return self._ended.wait(seconds and min(seconds, threading.TIMEOUT_MAX))
+
+    def wait(self) -> T:
+        self.wait_at_most(None)
+        if self._task.cancelled():
+            raise KungFuError("The call was cancelled.")
+        return self._task.result()
+
+    def cancel(self) -> None:
+        """Returns once the coroutine has let go of the caller's arrays."""
+        if not self.done():
+            self._thread.loop.call_soon_threadsafe(lambda: self._task.cancel())
+            if not self._thread.is_current:
+                self._ended.wait(_CANCEL_SECONDS)
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # It belongs to whoever waits, not in the loop's log.
+        self._ended.set()

@@ -1,0 +1,178 @@
+"""One stay in the job, from `kf.init()` to `kf.shutdown()`: a loop, a router and the world."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from kungfu._core._exit import closing_timeout, is_raising
+from kungfu._core._loop import LoopThread
+from kungfu._observing import _watching
+from kungfu.cluster import RendezvousError
+from kungfu.cluster.environment import Job, Settings, discover_job
+from kungfu.cluster.rendezvous import Rendezvous
+from kungfu.collective import Communicator, PeerLostError, Tuning
+from kungfu.collective._communicator import _CLOSE_SECONDS
+from kungfu.collective.strategies import resolve_strategy
+from kungfu.native import Arena, KungFuError
+from kungfu.transport import TLS, Router, join_address
+
+# A rank that is failing should not keep the job waiting.
+_HURRIED_SECONDS = 0.5
+_STUCK_SECONDS = 10.0
+
+
+class Session:
+    world: Communicator
+
+    def __init__(
+        self,
+        generation: int,
+        job: Job | None = None,
+        settings: Settings | None = None,
+        rendezvous: Rendezvous | None = None,
+    ) -> None:
+        """What is not given comes from the environment."""
+        self._settings = settings = settings or Settings.from_environ(os.environ)
+        job = job or discover_job(os.environ)
+        if settings.log_level is not None:
+            _show_log(settings.log_level)
+        self._strategy = resolve_strategy(settings.strategy, job.size)
+        self._tuning = Tuning.load(settings.tuning_file) if settings.tuning_file else None
+        self._rendezvous = rendezvous or Rendezvous(job, settings, generation)
+        self._job = dataclasses.replace(job, secret=job.secret or self._rendezvous.find_secret())
+        self._router = make_router(self._job, settings)
+        self._has_reported = False
+        self._has_joined = False
+        self._addresses: list[str] = []
+        self._connecting: asyncio.Task[object] | None = None
+        self.is_interrupted = False
+        self.is_forked = False
+        self.thread = LoopThread()
+
+    def join(self, arena: Arena | None, *, is_whole_job: bool = True) -> None:
+        try:
+            if is_whole_job:
+                _watching.note_joining(self._job, self._settings)
+            self.thread.run(self._router.start())
+            if _watching.metrics is not None:
+                _watching.metrics.add_router(self._router)
+            self._addresses = self._exchange()
+            self.thread.run(self._connect(arena))
+            if is_whole_job:
+                _watching.note_joined()
+        except BaseException as error:
+            if isinstance(error, PeerLostError):
+                self.report_lost(error.ranks)
+            self.leave(in_a_hurry=True)
+            raise
+
+    def interrupt(self, lost: list[int], reason: str) -> None:
+        """For any thread: fails the joining and every call, now and from now on."""
+        if not self.is_interrupted:
+            self.is_interrupted = True
+            with suppress(RuntimeError):  # The loop has closed.
+                self.thread.loop.call_soon_threadsafe(self._interrupt, lost, reason)
+
+    def leave(self, *, in_a_hurry: bool) -> None:
+        # Closing has deadlines of its own, but they need the loop.
+        orderly = 2 * (_CLOSE_SECONDS + self._settings.link_timeout)
+        limit = _STUCK_SECONDS + (0 if in_a_hurry else orderly)
+        # Calls that nobody has waited for get the group's timeout, if the loop still turns.
+        is_patient = self._has_joined and not in_a_hurry
+        for_calls = self.world._engine.timeout if is_patient else 0
+        try:
+            self.thread.run(asyncio.sleep(0), at_most=limit)
+            closing = self._close(_HURRIED_SECONDS if in_a_hurry else closing_timeout())
+            self.thread.run(closing, at_most=limit + for_calls)
+        except TimeoutError:
+            logging.getLogger("kungfu").warning(
+                "rank %d leaves with no goodbye, since its router's thread has been busy for %g s. "
+                "Does a control handler block?",
+                self._job.rank,
+                limit,
+            )
+        finally:
+            self.thread.stop()
+            if _watching.metrics is not None:
+                _watching.metrics.remove_router(self._router)
+            self._rendezvous.close()
+        try:
+            if is_patient:
+                self.world._engine.unreported.check()
+        except KungFuError as error:
+            if not is_raising():
+                raise
+            # The script's own error, or status, must not be replaced.
+            logging.getLogger("kungfu").error("%s", error)
+
+    def report_lost(self, ranks: Iterable[int]) -> None:
+        """Tells the launcher, once, that this rank is a victim."""
+        if not self._has_reported:
+            self._has_reported = True
+            self._rendezvous.report_lost(ranks)
+
+    def abandon_after_fork(self) -> None:
+        self.is_forked = True
+        self._rendezvous.abandon_after_fork()
+        if self._has_joined:
+            self.world._abandon_after_fork()
+
+    def _exchange(self) -> list[str]:
+        try:
+            return self._rendezvous.exchange(self._router.address)
+        except RendezvousError as error:
+            if error.lost:
+                raise PeerLostError(str(error), error.ranks) from None
+            raise
+
+    async def _connect(self, arena: Arena | None) -> None:
+        if self.is_interrupted:
+            raise KungFuError("The job changed while it formed.")
+        settings = self._settings
+        limits = settings.timeout, settings.join_timeout, settings.stall_warning
+        choices = self._strategy, self._tuning
+        self._connecting = asyncio.current_task()
+        self.world = await Communicator._connect(
+            self._router, self._addresses, "world", *choices, arena, *limits, _watching.journal
+        )
+        self._has_joined = True
+        self.world._own_the_routers()
+
+    def _interrupt(self, lost: list[int], reason: str) -> None:
+        if self._has_joined:
+            self.world._interrupt({self._addresses[rank] for rank in lost}, reason)
+        elif self._connecting is not None:
+            self._connecting.cancel()
+
+    async def _close(self, timeout: float | None) -> None:
+        try:
+            if self._has_joined:
+                if self._has_reported or self.world._is_broken:
+                    timeout = _HURRIED_SECONDS
+                await self.world.close(timeout=timeout)
+        finally:
+            await self._router.close(timeout=timeout)
+
+
+def make_router(job: Job, settings: Settings) -> Router:
+    return Router(
+        join_address(job.host, job.port),
+        secret=job.secret,
+        job_id=job.job_id,
+        version=job.version,
+        shared_memory=settings.shared_memory,
+        timeout=settings.timeout,
+        link_timeout=settings.link_timeout,
+        tls=settings.tls and TLS(*settings.tls),
+        family=settings.family,
+    )
+
+
+def _show_log(level: int) -> None:
+    logger = logging.getLogger("kungfu")
+    logger.setLevel(level)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())

@@ -1,0 +1,1 @@
+"""What both elastic states and `kungfu.torch` need of PyTorch, without importing it."""

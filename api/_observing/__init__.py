@@ -1,0 +1,1 @@
+"""The journal and the metrics, by which others see into this process."""

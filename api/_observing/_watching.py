@@ -1,0 +1,85 @@
+"""Lets others see into this process: its journal of calls, and its metrics if they are on."""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from kungfu.cluster.environment import Job, Settings
+from kungfu.cluster.stores import replace_with_null
+from kungfu.native import Journal
+from kungfu.native.journal_file import VARIABLE
+from kungfu.native.wording import describe_last_calls
+
+if TYPE_CHECKING:
+    from kungfu._observing._metrics import Metrics
+
+logger = logging.getLogger("kungfu")
+
+journal: Journal | None = None
+metrics: "Metrics | None" = None
+_lock = threading.Lock()
+
+
+def note_joining(job: Job, settings: Settings) -> None:
+    """Called each time that this process takes a place in its job."""
+    global journal, metrics
+    with _lock:
+        if journal is None:
+            try:
+                journal = Journal(os.environ.get(VARIABLE, ""), is_precise=settings.monitoring)
+            except OSError as error:
+                logger.info("rank %d keeps no journal of its calls: %s", job.rank, error)
+        if settings.monitoring and metrics is None:
+            from kungfu._observing._metrics import Metrics
+
+            metrics = Metrics(job, settings.monitoring_period, journal)
+    if metrics is not None:
+        metrics.note_place(job)
+    if journal is not None:
+        journal.rank = job.rank
+        journal.tell(
+            job_id=job.job_id[:200],
+            scope=os.environ.get("KUNGFU_CTL_SCOPE", "")[:200],
+            host=job.host,
+            rank=job.rank,
+            size=job.size,
+            version=job.version,
+            metrics=metrics and metrics.url,
+            state="joining",
+            since_ns=time.monotonic_ns(),
+        )
+
+
+def note_joined() -> None:
+    if journal is not None:
+        journal.tell(state="joined", since_ns=time.monotonic_ns())
+
+
+# Registered on import, so that it runs after the rank has left and its calls have ended.
+@atexit.register
+def _print_last_calls_if_failing() -> None:
+    # The interpreter sets this when it prints an uncaught exception.
+    if journal is None or not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+        return
+    entries, _ = journal.file.take_entries()
+    entries += [track.oldest for track in journal.file.tracks() if track.oldest]
+    if entries:
+        calls = describe_last_calls(entries, time.monotonic_ns())
+        logger.warning("The last calls of rank %d:\n%s", journal.rank, calls)
+        journal.tell(has_printed=True)
+
+
+def _after_fork() -> None:
+    global journal, metrics, _lock
+    if journal is not None:
+        replace_with_null([journal.file.descriptor])
+    if metrics is not None:
+        metrics.abandon_after_fork()
+    journal, metrics, _lock = None, None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,117 @@
+"""KungFu's config server: one cluster config, kept in memory and served over HTTP."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Callable
+
+from kungfu.cluster._errors import ConfigurationError
+from kungfu.cluster.config._config import MAX_CONFIG_BYTES, ClusterConfig
+from kungfu.cluster.config._source import CHALLENGE, ConfigServerError, write_token
+from kungfu.cluster.hosts._network import join_address
+from kungfu.cluster.http_server import HttpServer, Request, Response
+from kungfu.transport.secret import HOW_TO_SHARE, PUBLIC_SECRET, default_secret
+
+logger = logging.getLogger("kungfu")
+
+
+class ConfigServer:
+    """Runs on the caller's loop, where `config` may be read and set.
+
+    `on_change` is told of every write that succeeds. `/stop` exists only with `on_stop`.
+    Anyone may read. Writing needs `secret`, which if empty stands for the default one.
+    """
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 9100,
+        *,
+        endpoint: str = "/config",
+        config: ClusterConfig | None = None,
+        secret: bytes = b"",
+        on_change: Callable[[ClusterConfig | None], None] | None = None,
+        on_stop: Callable[[], None] | None = None,
+    ) -> None:
+        self.config = config
+        self._endpoint = endpoint
+        self._secret = secret or default_secret()
+        self._on_change = on_change
+        self._on_stop = on_stop
+        self._http = HttpServer(host, port, self._answer)
+
+    @property
+    def port(self) -> int:
+        return self._http.port
+
+    @property
+    def url(self) -> str:
+        return self._http.url + self._endpoint
+
+    async def start(self) -> None:
+        try:
+            await self._http.start()
+        except OSError as error:
+            address = join_address(self._http.host, self.port)
+            cause = (error.strerror or str(error)).partition(" (while")[0]
+            raise ConfigServerError(f"Cannot serve the config at {address}: {cause}.") from error
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def _answer(self, request: Request) -> Response:
+        if request.path == "/stop" and self._on_stop is not None:
+            return self._refuse_stranger(request) or Response(200, then=self._on_stop)
+        if request.path != self._endpoint:
+            return _text(404, f"There is nothing here. The config is at {self._endpoint}.")
+        if request.method in ("GET", "HEAD"):
+            # A reader that offers a secret learns whether it could write.
+            if b"authorization" in request.headers and (refusal := self._refuse_stranger(request)):
+                return refusal
+            if self.config is None:
+                return _text(404, "No config is set. PUT one.", CHALLENGE)
+            return Response(200, self.config.to_json(), "application/json", (CHALLENGE,))
+        if request.method not in ("PUT", "POST", "DELETE"):
+            allowed = ("Allow", "GET, HEAD, PUT, POST, DELETE")
+            return _text(405, "Use GET to read, PUT to replace or DELETE to unset.", allowed)
+        if refusal := self._refuse_stranger(request):
+            return refusal
+        if request.method == "PUT":
+            return await self._put(request)
+        self._set(None)
+        return _text(200, "The config is unset. To set one, use PUT.")
+
+    async def _put(self, request: Request) -> Response:
+        body = await request.read(MAX_CONFIG_BYTES)
+        if body is None:
+            return _text(413, f"The config is over the limit of {MAX_CONFIG_BYTES >> 20} MiB.")
+        try:
+            config = await asyncio.to_thread(ClusterConfig.parse, body)
+        except ConfigurationError as error:
+            logger.info("The config server refused a config: %s", error)
+            return _text(400, str(error))
+        if self.config is not None and not self.config.workers:
+            return _text(403, "The config has no workers, so its job has ended. DELETE it first.")
+        self._set(config)
+        return Response(200)
+
+    def _set(self, config: ClusterConfig | None) -> None:
+        self.config = config
+        if self._on_change is not None:
+            self._on_change(config)
+
+    def _refuse_stranger(self, request: Request) -> Response | None:
+        if self._secret == PUBLIC_SECRET:
+            return None
+        scheme, _, given = request.headers.get(b"authorization", b"").partition(b" ")
+        proofs = (self._secret, write_token(self._secret).encode())
+        if scheme.lower() == b"bearer" and any(
+            hmac.compare_digest(given.strip(), proof) for proof in proofs
+        ):
+            return None
+        advice = f'Send the header "Authorization: Bearer SECRET". {HOW_TO_SHARE}'
+        return _text(401, f"This needs the server's secret. {advice}", CHALLENGE)
+
+
+def _text(status: int, message: str, *headers: tuple[str, str]) -> Response:
+    return Response(status, f"{message}\n".encode(), headers=headers)

@@ -1,0 +1,19 @@
+"""Reads a process's place in its job, and its settings, from the environment."""
+
+from kungfu.cluster.environment._discovery import discover_job
+from kungfu.cluster.environment._job import OUR_LAUNCHER, UNNAMED_JOB, Job
+from kungfu.cluster.environment._settings import Settings
+from kungfu.cluster.environment._slurm import expand_nodes, tasks_on_node
+from kungfu.cluster.environment._variables import parse_duration, read_integer
+
+__all__ = [
+    "OUR_LAUNCHER",
+    "UNNAMED_JOB",
+    "Job",
+    "Settings",
+    "discover_job",
+    "expand_nodes",
+    "parse_duration",
+    "read_integer",
+    "tasks_on_node",
+]

@@ -1,0 +1,97 @@
+"""The side of the meeting of every rank but rank 0. See _records.py."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from kungfu.cluster._errors import RendezvousError, StoreError
+from kungfu.cluster.hosts._network import is_loopback
+from kungfu.cluster.rendezvous._meeting import TICK, Meeting
+from kungfu.cluster.rendezvous._records import ROUND, Round, Seat, arrival_key, seat_key
+from kungfu.cluster.rendezvous._reports import EXITS
+from kungfu.cluster.stores._refusals import report_refusal
+from kungfu.transport.secret import HOW_TO_SHARE
+
+
+class Follower(Meeting):
+    _seat: Seat | None = None
+    # The token of the last round that we saw open, whether or not it had room for us.
+    _awaited = ""
+
+    def meet(self, address: str) -> list[str]:
+        rank = self.job.rank
+        while True:
+            # Exits first: a rank that joined and then exited must not hide the complete round.
+            exits, raw_round = self.store.get_many([EXITS, ROUND])
+            current = Round.decode(raw_round)
+            if current and current.is_open:
+                self._awaited = current.token
+            if current and current.failure and current.token == self._awaited:
+                raise RendezvousError(*current.failure)
+            if current and self._seat and self._seat.round == current.token:
+                if current.addresses and current.addresses[rank] == address:
+                    self._confirm(self._seat)
+                    return current.addresses
+            if exited := self.exited(exits):
+                raise self.ended_early(exited)
+            if current and not current.failure and not self._take_seat(current, address):
+                continue
+            self.patience.check(lambda: self.not_arrived() or [0])
+            self.store.wait({EXITS: exits, ROUND: raw_round}, min(TICK, self.patience.left))
+
+    def withdraw(self) -> None:
+        key = seat_key(self.job.rank)
+        if self._seat and self.store.get(key) == self._seat.encode():
+            self.store.delete(key)
+
+    def _take_seat(self, current: Round, address: str) -> bool:
+        """Sits down if the round has room for us. False: the seat changed, so look again."""
+        if self.has_left(current):
+            return True
+        if current.size != self.job.size or current.fingerprint != self.fingerprint(current.token):
+            if self.is_live(current):
+                raise self._refuse(current)
+            return True
+        key = seat_key(self.job.rank)
+        raw = self.store.get(key)
+        holder = Seat.decode(raw)
+        if holder and holder.round == current.token:
+            if holder.token == self.token:
+                return True
+            if not self.has_left(holder):
+                if self.is_live(current):
+                    raise self.claimed_twice(holder)
+                return True
+        if not current.is_open:
+            # The session before ours. Rank 0 opens a new round when it has left that one too.
+            return True
+        on_loopback = is_loopback(self.job.host)
+        seat = Seat(self.process, self.token, self.generation, current.token, address, on_loopback)
+        if not self.store.compare_and_set(key, raw, seat.encode()):
+            return False
+        self._seat = seat
+        self.committed = True
+        return True
+
+    def _confirm(self, seat: Seat) -> None:
+        self.store.delete(arrival_key(self.job.rank))
+        self._seat = replace(seat, has_addresses=True)
+        # Rank 0 may act on this, and end its store, before the reply reaches us.
+        with suppress(StoreError):
+            self.store.set(seat_key(self.job.rank), self._seat.encode())
+
+    def _refuse(self, current: Round) -> RendezvousError:
+        job = self.job
+        if current.size != job.size:
+            difference = f"{current.size} ranks, while rank {job.rank} expects {job.size}"
+        elif current.fingerprint.partition(" ")[2] != job.launch:
+            difference = f"another launcher than rank {job.rank}"
+        else:
+            report_refusal(self.store)
+            return RendezvousError(
+                f"rank 0 of job {job.job_id!r}, {current.process}, has another secret than rank "
+                f"{job.rank}. {HOW_TO_SHARE} Each job needs its own KUNGFU_JOB_ID."
+            )
+        return RendezvousError(
+            f"A second live job has the id {job.job_id!r}: its rank 0, {current.process}, has "
+            f"{difference}. Give each job its own KUNGFU_JOB_ID, and all its ranks the same size."
+        )

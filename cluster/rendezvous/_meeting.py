@@ -1,0 +1,168 @@
+"""What rank 0 and the other ranks have in common while they meet. See _records.py."""
+
+import logging
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+
+from kungfu.cluster._errors import RendezvousError
+from kungfu.cluster.environment._job import Job
+from kungfu.cluster.hosts._process import is_running, this_process
+from kungfu.cluster.rendezvous._records import ANSWER, KNOCK, Arrival, Round, Seat, arrival_key
+from kungfu.cluster.rendezvous._reports import EXITS, exited_ranks, loss_key
+from kungfu.cluster.stores._refusals import fingerprint
+from kungfu.cluster.stores._store import Store
+from kungfu.native.wording import name_ranks
+
+logger = logging.getLogger("kungfu")
+
+WARN_AFTER = 10.0
+# How often a waiting rank looks up from the store, to check the clock and other processes.
+TICK = 0.5
+# A job that has just crashed gets this long to finish dying before it counts as a live rival.
+_GRACE = 2.0
+# A rank 0 on another machine gets this long to answer a knock before it counts as dead.
+_ANSWER_TIMEOUT = 3.0
+
+
+class Patience:
+    """The clock of one exchange: it warns once, and later gives up."""
+
+    def __init__(self, job: Job, timeout: float) -> None:
+        self._job = job
+        self._timeout = timeout
+        self._start = time.monotonic()
+        self._warned = False
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def left(self) -> float:
+        return max(self._timeout - self.waited, 0.0)
+
+    def check(self, find_missing: Callable[[], Collection[int]], detail: str = "") -> None:
+        expired = self.left == 0
+        if not expired and (self._warned or self.waited < WARN_AFTER):
+            return
+        missing = find_missing()
+        awaited = f"for {name_ranks(missing) or 'the store'} to join job {self._job.job_id!r}"
+        if expired:
+            raise RendezvousError(
+                f"rank {self._job.rank} gave up after waiting {self._timeout:g} s {awaited}. "
+                f"{detail or _ADVICE} KUNGFU_JOIN_TIMEOUT sets how long to wait.",
+                missing,
+            )
+        self._warned = True
+        logger.warning(
+            "rank %d has waited %.0f s %s. %s",
+            self._job.rank,
+            self.waited,
+            awaited,
+            detail or _ADVICE,
+        )
+
+
+_ADVICE = "Check that every rank was started, uses KungFu, and has the same store and job id."
+
+
+class Meeting(ABC):
+    """One rank's attempt to meet the others, over one connection to the store."""
+
+    def __init__(self, store: Store, job: Job, generation: int, patience: Patience) -> None:
+        self.store = store
+        self.job = job
+        self.generation = generation
+        self.patience = patience
+        self.process = this_process()
+        self.token = os.urandom(8).hex()
+        # Whether others may be counting on us, so that starting over is no longer harmless.
+        self.committed = False
+        self._arrived_at = time.time()
+        self._old_exits: bytes | None = None
+        self._succeeded = False
+        self._doubt: tuple[str, float, bytes | None] | None = None
+
+    def run(self, address: str) -> list[str]:
+        if self.store.persistent:
+            self._old_exits = self.store.get(EXITS)
+            self.store.delete(loss_key(self.job.rank))
+        self.store.set(arrival_key(self.job.rank), Arrival(self.process).encode())
+        addresses = self.meet(address)
+        self._succeeded = True
+        return addresses
+
+    def leave(self) -> None:
+        """Removes our keys, so that the rank is free to be claimed again."""
+        if not self._succeeded:
+            arrival = Arrival(self.process, gave_up_at=time.time())
+            self.store.set(arrival_key(self.job.rank), arrival.encode())
+        self.withdraw()
+
+    @abstractmethod
+    def meet(self, address: str) -> list[str]: ...
+
+    @abstractmethod
+    def withdraw(self) -> None: ...
+
+    def fingerprint(self, round_token: str) -> str:
+        return f"{fingerprint(self.job.secret, round_token)} {self.job.launch}"
+
+    def has_left(self, record: Round | Seat) -> bool:
+        """Whether the writer of `record` is known to be gone."""
+        if record.process == self.process:
+            return record.generation < self.generation
+        return is_running(record.process, self.process) is False
+
+    def is_live(self, rival: Round) -> bool | None:
+        """Whether the rank 0 of a round in our way still runs. None: ask again after a tick."""
+        if self.has_left(rival) or rival.failure:
+            return False
+        visible = is_running(rival.process, self.process)
+        if self._doubt is None or self._doubt[0] != rival.token:
+            self._doubt = (rival.token, time.monotonic(), self.store.get(ANSWER))
+            if not visible:
+                self.store.set(KNOCK, os.urandom(8).hex().encode())
+        _, since, old_answer = self._doubt
+        waited = time.monotonic() - since
+        if waited < _GRACE and self.patience.left:
+            return None
+        answer = self.store.get(ANSWER) or b""
+        if visible or (answer != old_answer and answer.startswith(rival.token.encode())):
+            return True
+        return None if waited < _ANSWER_TIMEOUT else False
+
+    def claimed_twice(self, holder: Round | Seat) -> RendezvousError:
+        rank = self.job.rank
+        return RendezvousError(
+            f"rank {rank} of job {self.job.job_id!r} is claimed twice: {holder.process} already "
+            "holds it. Either a second live job has the same id (give each its own "
+            "KUNGFU_JOB_ID), or two processes have the same rank (a rank's subprocess inherits "
+            "its variables, and must not join).",
+            [rank],
+        )
+
+    def exited(self, marks: bytes | None) -> set[int]:
+        ranks = exited_ranks(marks, self._old_exits, self.process)
+        return {rank for rank in ranks if rank < self.job.size and rank != self.job.rank}
+
+    def ended_early(self, ranks: Collection[int]) -> RendezvousError:
+        return RendezvousError(
+            f"{name_ranks(ranks)} exited without joining job {self.job.job_id!r}. "
+            "Every rank must start KungFu, or none.",
+            ranks,
+            lost=True,
+        )
+
+    def not_arrived(self) -> list[int]:
+        def is_here(arrival: Arrival | None) -> bool:
+            if arrival is None:
+                return False
+            if arrival.gave_up_at is not None:
+                return arrival.gave_up_at > self._arrived_at
+            return is_running(arrival.process, self.process) is not False
+
+        raw = self.store.get_many([arrival_key(rank) for rank in range(self.job.size)])
+        return [rank for rank, each in enumerate(raw) if not is_here(Arrival.decode(each))]

@@ -1,0 +1,262 @@
+"""One rank's use of the store, from joining its job to leaving it."""
+
+import atexit
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+
+from kungfu.cluster._errors import (
+    ConfigurationError,
+    RendezvousError,
+    StoreError,
+    StoreUnreachableError,
+)
+from kungfu.cluster.environment._job import OUR_LAUNCHER, Job
+from kungfu.cluster.environment._launchers import TORCHRUN
+from kungfu.cluster.environment._settings import Settings
+from kungfu.cluster.rendezvous._follower import Follower
+from kungfu.cluster.rendezvous._leader import Leader
+from kungfu.cluster.rendezvous._meeting import TICK, Meeting, Patience
+from kungfu.cluster.rendezvous._records import KNOCK
+from kungfu.cluster.rendezvous._reports import report_loss
+from kungfu.cluster.rendezvous._served_store import ServedStore
+from kungfu.cluster.stores._open import connect_once, pause_before_retry
+from kungfu.cluster.stores._refusals import GRACE
+from kungfu.cluster.stores._socket_client import SocketStore
+from kungfu.cluster.stores._socket_server import ForeignAddressError, PortTakenError
+from kungfu.cluster.stores._store import Store
+from kungfu.cluster.stores._url import StoreUrl, parse_store_url
+from kungfu.transport.secret import default_secret
+
+logger = logging.getLogger("kungfu")
+
+# The most that a dead store may delay a rank that is failing or leaving.
+_BEST_EFFORT_TIMEOUT = 1.0
+# Rank 0 waits this long for whatever holds its port to answer as a store.
+_PORT_HOLDER_TIMEOUT = 2.0
+
+
+class Rendezvous:
+    """Finds the other ranks. It holds this rank's claim from `exchange` until `close`.
+
+    `generation` counts the earlier `Rendezvous` objects that this process made for this job.
+    """
+
+    def __init__(self, job: Job, settings: Settings, generation: int = 0) -> None:
+        self._job = job
+        self._settings = settings
+        self._generation = generation
+        self._store: Store | None = None
+        self._served: ServedStore | None = None
+        self._meeting: Meeting | None = None
+        self._doorman: threading.Thread | None = None
+        self._closing = threading.Event()
+        self._used = False
+        self._abandoned = False
+
+    def find_secret(self) -> bytes:
+        """The job's secret, whether or not one was given. It may wait for PyTorch's store."""
+        job = self._job
+        if not job.secret:
+            if job.size == 1:
+                secret = os.urandom(16)
+            elif job.rendezvous and (url := parse_store_url(job.rendezvous)).scheme == "torch":
+                secret = self._share_secret(url)
+            else:
+                try:
+                    secret = default_secret()
+                except ConfigurationError:
+                    self._get_refused()
+                    raise
+            self._job = replace(job, secret=secret)
+        return self._job.secret
+
+    def exchange(self, address: str) -> list[str]:
+        """Publishes this rank's address, and returns every rank's in rank order."""
+        job = self._job
+        if self._used or self._abandoned:
+            raise RendezvousError("A Rendezvous serves one exchange. Make a new one.")
+        self._used = True
+        if job.size == 1:
+            return [address]
+        if job.rendezvous is None:
+            raise ConfigurationError(f"A job of {job.size} ranks needs KUNGFU_RENDEZVOUS.")
+        self.find_secret()
+        url = parse_store_url(job.rendezvous)
+        try:
+            addresses = self._meet(url, address)
+        except BaseException:
+            # The store stays open for `report_lost`.
+            self._leave()
+            raise
+        if isinstance(self._meeting, Leader):
+            self._doorman = threading.Thread(
+                target=self._answer_knocks, args=[self._meeting], name="kungfu-knock", daemon=True
+            )
+            self._doorman.start()
+            # A daemon thread that is inside PyTorch when Python ends aborts the process.
+            atexit.register(self._stop_answering)
+        elif job.launcher == TORCHRUN.name and url.scheme == "torch":
+            # That store may end with rank 0, and PyTorch prints a stack trace if we use it then.
+            # torchrun reads no reports, and restarts all ranks together.
+            self._meeting = None
+            self._disconnect()
+        return addresses
+
+    def report_lost(self, ranks: Iterable[int]) -> None:
+        """Tells the launcher that this rank fails because of `ranks`. Quick, and never raises."""
+        if (store := self._store) is not None and not self._abandoned:
+            _best_effort(lambda: report_loss(store, self._job.rank, self._job.size, ranks))
+
+    def close(self) -> None:
+        if self._abandoned:
+            return
+        atexit.unregister(self._stop_answering)
+        self._stop_answering()
+        self._leave()
+        self._disconnect()
+        served, self._served = self._served, None
+        if served is not None:
+            served.close()
+
+    def abandon_after_fork(self) -> None:
+        """In a forked child, drops the inherited descriptors without disturbing the parent."""
+        self._abandoned = True
+        for owner in (self._store, self._served):
+            if owner is not None:
+                owner.abandon_after_fork()
+
+    def _get_refused(self) -> None:
+        """Comes with a secret that nobody has, so that the others do not wait for this rank."""
+        brief = replace(self._settings, join_timeout=min(self._settings.join_timeout, GRACE))
+        stranger = Rendezvous(replace(self._job, secret=os.urandom(16)), brief)
+        with closing(stranger), suppress(RendezvousError):
+            stranger.exchange("")
+
+    def _share_secret(self, url: StoreUrl) -> bytes:
+        """Ranks that meet in PyTorch's store trust whoever can read it, as PyTorch does."""
+        job, family, timeout = self._job, self._settings.family, self._settings.join_timeout
+        patience = Patience(job, timeout)
+        if job.rank == 0:
+            self._serve(url)
+        while True:
+            try:
+                with connect_once(url, job.job_id, b"", family, timeout, patience.left) as store:
+                    while not (secret := store.get("secret")):
+                        store.compare_and_set("secret", None, os.urandom(32))
+                    return secret
+            except StoreUnreachableError as error:
+                patience.check(list, str(error))
+                pause_before_retry(patience.waited)
+
+    def _meet(self, url: StoreUrl, address: str) -> list[str]:
+        job, settings = self._job, self._settings
+        patience = Patience(job, settings.join_timeout)
+        rank_0_serves = url.scheme in ("tcp", "unix") and job.launcher != OUR_LAUNCHER
+        server = [0] if rank_0_serves and job.rank != 0 else []
+
+        def blame_store(problem: str) -> None:
+            if rank_0_serves:
+                problem += " It is rank 0 that serves it, so its host must be rank 0's."
+            patience.check(lambda: server, problem)
+
+        while True:
+            taken = self._serve(url) if job.rank == 0 else None
+            must_answer_soon = taken is not None and rank_0_serves
+            time_left = _PORT_HOLDER_TIMEOUT if must_answer_soon else patience.left
+            try:
+                self._store = connect_once(
+                    url, job.job_id, job.secret, settings.family, settings.join_timeout, time_left
+                )
+                role = Leader if job.rank == 0 else Follower
+                self._meeting = role(self._store, job, self._generation, patience)
+                with _on_silence(self._store, lambda: blame_store(f"{url} does not answer.")):
+                    return self._meeting.run(address)
+            except StoreUnreachableError as error:
+                meeting, self._meeting = self._meeting, None
+                self._disconnect()
+                if meeting is not None and meeting.committed:
+                    if server:
+                        raise RendezvousError(
+                            f"rank 0 left before job {job.job_id!r} had formed. {error}", [0], True
+                        ) from error
+                    raise
+                if must_answer_soon and meeting is None and patience.waited > _PORT_HOLDER_TIMEOUT:
+                    raise StoreError(f"{taken} Name another in KUNGFU_RENDEZVOUS.") from error
+                # It is not up yet, or it was the store of rank 0's previous session.
+                blame_store(str(error))
+                pause_before_retry(patience.waited)
+
+    def _serve(self, url: StoreUrl) -> PortTakenError | None:
+        """Starts the store unless someone else, such as our launcher, has its address."""
+        if url.scheme in ("tcp", "unix") and self._served is None:
+            try:
+                self._served = ServedStore(url, self._job, self._settings.family)
+            except ForeignAddressError as error:
+                logger.debug("%s", error)
+            except PortTakenError as error:
+                return error
+        elif url.scheme == "torch":
+            from kungfu.cluster.stores._torch import serve_torch_store_if_absent
+
+            serve_torch_store_if_absent(url, self._settings.family)
+        return None
+
+    def _answer_knocks(self, leader: Leader) -> None:
+        """Shows a second job with our id, on another machine, that this one still runs."""
+        while not self._closing.wait(TICK):
+            try:
+                leader.answer(leader.store.get(KNOCK))
+            except StoreError:
+                # A job that has formed does not need its store, which may be back later.
+                self._closing.wait(10 * TICK)
+
+    def _stop_answering(self) -> None:
+        if self._doorman is not None and not self._abandoned:
+            self._closing.set()
+            self._doorman.join(_BEST_EFFORT_TIMEOUT)
+
+    def _leave(self) -> None:
+        meeting, self._meeting = self._meeting, None
+        if meeting is not None:
+            _best_effort(meeting.leave)
+
+    def _disconnect(self) -> None:
+        store, self._store = self._store, None
+        if store is not None:
+            store.close()
+
+
+@contextmanager
+def _on_silence(store: Store, action: Callable[[], None]) -> Iterator[None]:
+    """Our own store freezes with the rank or launcher that serves it, which must not be silent."""
+    if not isinstance(store, SocketStore):
+        yield
+        return
+    store.on_silence = action
+    try:
+        yield
+    finally:
+        store.on_silence = None
+
+
+def _best_effort(action: Callable[[], None]) -> None:
+    """Runs `action` on a thread, since not every store can be told to hurry."""
+
+    def attempt() -> None:
+        try:
+            action()
+        except Exception as error:
+            logger.debug("Could not update the rendezvous store: %s", error)
+
+    thread = threading.Thread(target=attempt, name="kungfu-store-update", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        # Python 3.12 starts no thread once it has begun to exit.
+        attempt()
+    else:
+        thread.join(_BEST_EFFORT_TIMEOUT)

@@ -1,0 +1,95 @@
+"""A store in etcd 3.4 or later, through its JSON gateway. Keys and values travel as base64."""
+
+import base64
+import http.client
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from kungfu.cluster._errors import StoreError, StoreUnreachableError
+from kungfu.cluster.hosts._network import Family, dial
+from kungfu.cluster.stores._store import Store, check_value, scope_of
+from kungfu.cluster.stores._url import StoreUrl
+
+# The default of etcd's --max-txn-ops.
+_MOST_KEYS_PER_REQUEST = 128
+
+
+class EtcdStore(Store):
+    """Each request has its own connection, which leaves nothing for threads or forks to share."""
+
+    def __init__(
+        self, url: StoreUrl, job_id: str, family: Family, timeout: float, connect_timeout: float
+    ) -> None:
+        self._url = url
+        self._scope = scope_of(job_id)
+        self._family = family
+        self._timeout = connect_timeout
+        self.get("")
+        self._timeout = timeout
+
+    def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        values: list[bytes | None] = []
+        for start in range(0, len(keys), _MOST_KEYS_PER_REQUEST):
+            batch = keys[start : start + _MOST_KEYS_PER_REQUEST]
+            reads = [{"request_range": {"key": self._key(key)}} for key in batch]
+            for response in self._post("txn", {"success": reads})["responses"]:
+                # The gateway leaves out every field that is empty or false.
+                found = response["response_range"].get("kvs")
+                values.append(base64.b64decode(found[0].get("value", "")) if found else None)
+        return values
+
+    def set(self, key: str, value: bytes) -> None:
+        self._post("put", {"key": self._key(key), "value": _encode(check_value(value))})
+
+    def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
+        condition = {"key": self._key(key), "result": "EQUAL"}
+        if expected is None:
+            condition |= {"target": "CREATE", "create_revision": "0"}
+        else:
+            condition |= {"target": "VALUE", "value": _encode(expected)}
+        write = {"request_put": {"key": self._key(key), "value": _encode(check_value(value))}}
+        reply = self._post("txn", {"compare": [condition], "success": [write]})
+        return bool(reply.get("succeeded"))
+
+    def delete(self, key: str) -> None:
+        self._post("deleterange", {"key": self._key(key)})
+
+    def close(self) -> None:
+        """Nothing stays open between calls."""
+
+    def abandon_after_fork(self) -> None:
+        """Nothing stays open between calls."""
+
+    def _key(self, key: str) -> str:
+        return _encode((self._scope + key).encode())
+
+    def _post(self, operation: str, request: dict[str, Any]) -> dict[str, Any]:
+        url = self._url
+        not_etcd = f"What listens at {url} is not the plain HTTP gateway of etcd 3.4 or later"
+        try:
+            with closing(http.client.HTTPConnection(url.host, url.port)) as connection:
+                connection.sock = dial(url.host, url.port, self._family, self._timeout)
+                connection.request("POST", f"/v3/kv/{operation}", json.dumps(request).encode())
+                response = connection.getresponse()
+                reply = json.loads(response.read())
+        except (OSError, http.client.IncompleteRead) as error:
+            raise StoreUnreachableError(
+                f"Cannot reach the rendezvous store at {url} ({error})."
+            ) from error
+        except (http.client.HTTPException, ValueError) as error:
+            raise StoreError(f"{not_etcd}.") from error
+        if not isinstance(reply, dict) or not reply.keys() & {"header", "message", "error"}:
+            raise StoreError(f"{not_etcd}.")
+        if response.status != http.HTTPStatus.OK:
+            # A cluster that is electing its leader is "unavailable".
+            passing = response.status == http.HTTPStatus.SERVICE_UNAVAILABLE
+            raise (StoreUnreachableError if passing else StoreError)(
+                f"The rendezvous store at {url} failed ({reply.get('message') or reply})."
+            )
+        return reply
+
+
+def _encode(data: bytes) -> str:
+    return base64.b64encode(data).decode()

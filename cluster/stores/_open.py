@@ -1,0 +1,68 @@
+"""Turns a URL into a connected store. Each kind is imported only when it is used."""
+
+import random
+import socket
+import time
+
+from kungfu.cluster._errors import StoreUnreachableError
+from kungfu.cluster.hosts._network import Family
+from kungfu.cluster.stores._socket_client import SocketStore
+from kungfu.cluster.stores._store import Store
+from kungfu.cluster.stores._url import StoreUrl, parse_store_url
+
+# One silent address must not use up the time that the next one needs.
+_LONGEST_ATTEMPT = 5.0
+_SHORTEST_ATTEMPT = 0.5
+
+
+def open_store(
+    url: str, *, job_id: str, secret: bytes = b"", timeout: float, family: Family = socket.AF_UNSPEC
+) -> Store:
+    """Connects, retrying for `timeout` seconds until the server is up.
+
+    `timeout` also bounds each later request. Only `tcp://` and `unix://` servers check `secret`,
+    which if empty stands for the default one.
+    """
+    parsed = parse_store_url(url)
+    start = time.monotonic()
+    while True:
+        try:
+            left = start + timeout - time.monotonic()
+            return connect_once(parsed, job_id, secret, family, timeout, left)
+        except StoreUnreachableError as error:
+            waited = time.monotonic() - start
+            if waited >= timeout:
+                raise StoreUnreachableError(f"{error} Gave up after {timeout:g} s.") from error
+            pause_before_retry(waited)
+
+
+def pause_before_retry(waited: float) -> None:
+    """Backs off in step with the time waited, with jitter so that ranks do not dial at once."""
+    time.sleep(min(0.004 + waited / 8, 0.5) * random.SystemRandom().uniform(0.5, 1))
+
+
+def connect_once(
+    url: StoreUrl, job_id: str, secret: bytes, family: Family, timeout: float, time_left: float
+) -> Store:
+    timeout = max(timeout, _SHORTEST_ATTEMPT)
+    attempt = min(max(time_left, _SHORTEST_ATTEMPT), _LONGEST_ATTEMPT)
+    match url.scheme:
+        case "file":
+            from kungfu.cluster.stores._folder import FileStore
+
+            return FileStore(url, job_id, timeout)
+        case "redis" | "rediss":
+            from kungfu.cluster.stores._redis import RedisStore
+
+            return RedisStore(url, job_id, timeout, attempt)
+        case "etcd":
+            from kungfu.cluster.stores._etcd import EtcdStore
+
+            return EtcdStore(url, job_id, family, timeout, attempt)
+        case "torch":
+            from kungfu.cluster.stores._torch import TorchStore
+
+            return TorchStore(url, job_id, family, timeout, attempt)
+    store = SocketStore(url, job_id, secret, family, timeout)
+    store.connect(attempt)
+    return store

@@ -1,0 +1,116 @@
+"""A store in torchrun's own `TCPStore`, through PyTorch's client.
+
+Its `get` waits for an absent key, and its `compare_set` returns a value in place of a verdict.
+So every value starts with a random stamp, and only the writer that finds its own stamp has won.
+"""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from kungfu.cluster._errors import ConfigurationError, StoreError, StoreUnreachableError
+from kungfu.cluster.hosts._network import Family, dial
+from kungfu.cluster.stores._store import Store, check_value, scope_of
+from kungfu.cluster.stores._url import StoreUrl
+
+_STAMP_SIZE = 16
+# Shorter than a stamp, so no key holds it.
+_ABSENT = b"?"
+# Kept until the process ends: a client that loses its server prints a stack trace, and one that
+# finds it gone between two sessions backs off for many seconds.
+_servers: list[object] = []
+
+
+def _import_tcp_store(url: StoreUrl) -> Any:
+    try:
+        from torch.distributed import TCPStore
+    except ImportError as error:
+        raise ConfigurationError(
+            f"torchrun's store at {url} needs PyTorch in this interpreter. "
+            "Install it, or name another store in KUNGFU_RENDEZVOUS."
+        ) from error
+    return TCPStore
+
+
+def serve_torch_store_if_absent(url: StoreUrl, family: Family) -> None:
+    """Some of torchrun's modes leave the store to rank 0."""
+    tcp_store = _import_tcp_store(url)
+    try:
+        dial(url.host, url.port, family, 5).close()
+        return
+    except OSError:
+        pass
+    try:
+        # As a tenant, so that `init_process_group` can share the server.
+        server = tcp_store(
+            url.host, url.port, is_master=True, wait_for_workers=False, multi_tenant=True
+        )
+    except RuntimeError as error:
+        raise StoreError(f"Cannot serve the rendezvous store at {url} ({error}).") from error
+    _servers.append(server)
+
+
+class TorchStore(Store):
+    def __init__(
+        self, url: StoreUrl, job_id: str, family: Family, timeout: float, connect_timeout: float
+    ) -> None:
+        self._url = url
+        self._scope = scope_of(job_id)
+        tcp_store = _import_tcp_store(url)
+        try:
+            # PyTorch's own retrying is deaf to Ctrl-C and prints stack traces, so look first.
+            with dial(url.host, url.port, family, connect_timeout) as probe:
+                address = probe.getpeername()[0]
+            self._client = tcp_store(address, url.port, timeout=timedelta(seconds=timeout))
+        except (OSError, RuntimeError) as error:
+            raise StoreUnreachableError(
+                f"Cannot reach the rendezvous store at {url} ({error})."
+            ) from error
+
+    def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        return [_unstamp(self._get_stamped(key)) for key in keys]
+
+    def set(self, key: str, value: bytes) -> None:
+        self._call("set", key, _stamp(value))
+        # `set` has no reply. This one has, so that others see the value once we return.
+        self._get_stamped(key)
+
+    def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
+        stamped = _stamp(value)
+        while _unstamp(current := self._get_stamped(key)) == expected:
+            before = b"" if current == _ABSENT else current
+            if self._call("compare_set", key, before, stamped) == stamped:
+                return True
+        return False
+
+    def delete(self, key: str) -> None:
+        self._call("delete_key", key)
+
+    def close(self) -> None:
+        self._client = None
+
+    def abandon_after_fork(self) -> None:
+        """PyTorch hides its socket. Nothing watches that connection, so a copy does no harm."""
+
+    def _get_stamped(self, key: str) -> bytes:
+        # This swap never matches. It returns the value, or for an absent key what we expected.
+        return bytes(self._call("compare_set", key, _ABSENT, _ABSENT))
+
+    def _call(self, method: str, key: str, *values: bytes) -> Any:
+        if (client := self._client) is None:
+            raise StoreError(f"The rendezvous store at {self._url} was closed.")
+        try:
+            return getattr(client, method)(self._scope + key, *values)
+        except RuntimeError as error:
+            raise StoreUnreachableError(
+                f"Lost the rendezvous store at {self._url} ({error})."
+            ) from error
+
+
+def _stamp(value: bytes) -> bytes:
+    return os.urandom(_STAMP_SIZE) + check_value(value)
+
+
+def _unstamp(stamped: bytes) -> bytes | None:
+    return None if stamped == _ABSENT else stamped[_STAMP_SIZE:]

@@ -1,7 +1,0 @@
-"""How a group's ranks meet, and learn of each other's departure, apart from any call."""
-
-from kungfu.collective._membership._board import Board, share_board
-from kungfu.collective._membership._causes import Cause, LastCalls, explain
-from kungfu.collective._membership._membership import Membership
-
-__all__ = ["Board", "Cause", "LastCalls", "Membership", "explain", "share_board"]

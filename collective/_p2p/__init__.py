@@ -1,6 +1,0 @@
-"""Calls between two ranks: messages, queues, the one-sided store, ping and control."""
-
-from kungfu.collective._p2p._peer_calls import PeerCalls
-from kungfu.collective._p2p._store import NotSavedError
-
-__all__ = ["NotSavedError", "PeerCalls"]

@@ -1,6 +1,0 @@
-"""Compiles a call's signature into the program that the C engine runs."""
-
-from kungfu.collective._programs._compiler import Compiler, name_choice
-from kungfu.collective._programs._program import Program
-
-__all__ = ["Compiler", "Program", "name_choice"]

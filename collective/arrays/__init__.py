@@ -1,0 +1,37 @@
+"""Turns any array a user has into contiguous memory, or says why it cannot. Never a misread."""
+
+from kungfu.collective.arrays._access import (
+    new_array,
+    new_host_array,
+    read_array,
+    update_array,
+    write_array,
+)
+from kungfu.collective.arrays._dtypes import (
+    DataType,
+    describe,
+    from_numpy,
+    from_torch,
+    resolve_dtype,
+    to_numpy,
+)
+from kungfu.collective.arrays._shared import shared_array
+from kungfu.collective.arrays._torch import refuse_exotic
+from kungfu.collective.arrays._view import View
+
+__all__ = [
+    "DataType",
+    "View",
+    "describe",
+    "from_numpy",
+    "from_torch",
+    "new_array",
+    "new_host_array",
+    "read_array",
+    "refuse_exotic",
+    "resolve_dtype",
+    "shared_array",
+    "to_numpy",
+    "update_array",
+    "write_array",
+]

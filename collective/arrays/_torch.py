@@ -1,0 +1,140 @@
+"""Torch tensors, by raw pointer: `numpy()` refuses bfloat16 and pins the storage's size for good.
+
+Torch is never imported here. Whoever holds a tensor has imported it already.
+"""
+
+import sys
+from contextlib import nullcontext
+from typing import Any
+
+from kungfu.collective.arrays._dtypes import TORCH_TYPES, from_torch
+from kungfu.collective.arrays._view import READ, WRITE, Access, View, refuse_overlap
+from kungfu.native import DeviceMemory
+
+# The classes of tensor seen so far that keep their own elements.
+TENSOR_CLASSES: set[type] = set()
+
+
+class TensorView(View):
+    __slots__ = ()
+    is_tensor = True
+
+
+class _WrittenView(TensorView):
+    __slots__ = ()
+
+    def result(self) -> Any:
+        tensor = self._original
+        # Lets autograd notice that a value it saved for the backward pass has been overwritten.
+        if not tensor.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
+        return tensor
+
+
+class _StagedView(_WrittenView):
+    __slots__ = ("staging", "stream")
+    staging: Any
+    stream: Any
+
+    def result(self) -> Any:
+        torch = sys.modules["torch"]
+        # This may run on another thread than the call did, which has another current stream.
+        on_stream = nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+        # Inference mode is the one in which every tensor may be overwritten.
+        with on_stream, torch.inference_mode():
+            self._original.detach().copy_(self.staging)
+        return super().result()
+
+
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def view_tensor(tensor: Any, access: Access) -> View:
+    """The quick way, for a tensor of a class in TENSOR_CLASSES."""
+    try:
+        if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()):
+            dtype = TORCH_TYPES[tensor.dtype]
+            count, itemsize, address = tensor.numel(), dtype.itemsize, tensor.data_ptr()
+            # Holding the tensor is not enough: `tensor.data = other` would free the memory.
+            storage = tensor.untyped_storage()
+            if address and (tensor.storage_offset() + count) * itemsize <= storage.nbytes():
+                kind = TensorView if access is READ else _WrittenView
+                shape = tuple(tensor.shape)
+                return kind(dtype, shape, count, count * itemsize, address, storage, tensor)
+    except (KeyError, RuntimeError):
+        pass
+    return view_any_tensor(tensor, access)
+
+
+def view_any_tensor(tensor: Any, access: Access) -> View:
+    torch = sys.modules["torch"]
+    refuse_exotic(tensor)
+    dtype = from_torch(tensor.dtype)
+    _refuse_missing_memory(tensor, dtype.itemsize)
+    TENSOR_CLASSES.add(type(tensor))
+
+    memory = tensor
+    if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj():
+        if access is not READ and tensor.numel():
+            refuse_overlap(tensor.shape, tensor.stride(), 1)
+        memory = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        if access is not WRITE:
+            memory.copy_(tensor.detach())
+
+    count, address = memory.numel(), memory.data_ptr()
+    nbytes = count * dtype.itemsize
+    stream = device = None
+    if tensor.is_cuda:
+        stream = torch.cuda.current_stream(tensor.device)
+        device = DeviceMemory(address, nbytes, tensor.device.index, stream.cuda_stream)
+    storage = memory.untyped_storage()
+    fields = (dtype, tuple(tensor.shape), count, nbytes, address, storage, tensor, device)
+    if access is READ:
+        return TensorView(*fields)
+    if memory is tensor:
+        return _WrittenView(*fields)
+    staged = _StagedView(*fields)
+    staged.staging, staged.stream = memory, stream
+    return staged
+
+
+def new_tensor(shape: tuple[int, ...], dtype: Any, device: Any) -> View:
+    tensor = sys.modules["torch"].empty(shape, dtype=dtype, device=device)
+    return view_tensor(tensor, READ)  # No one has seen it, so it needs no new version.
+
+
+def refuse_exotic(tensor: Any, *, allow_sparse: bool = False) -> None:
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"a {type(tensor).__name__} does not keep its elements as a plain tensor does. "
+            "Pass the tensor inside it: for a DTensor, x.to_local()."
+        )
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError("this lazy parameter has no elements yet. Run a forward pass first.")
+    if tensor.is_nested:
+        raise TypeError("a nested tensor has no one shape. Pass the parts of x.unbind().")
+    if tensor.layout != torch.strided and not (allow_sparse and tensor.is_sparse):
+        raise TypeError(f"a tensor of layout {tensor.layout} is not dense. Pass x.to_dense().")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(
+            f"cannot reach a tensor on the device {tensor.device}. Pass a CPU or CUDA tensor."
+        )
+
+
+def _refuse_missing_memory(tensor: Any, itemsize: int) -> None:
+    try:
+        address, available = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    except RuntimeError as error:
+        raise TypeError(
+            "this tensor has no memory of its own, as inside vmap, grad or a trace. "
+            "Make the call outside the transform."
+        ) from error
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((length - 1) * stride for length, stride in steps)
+    if tensor.numel() and (not address or (last + 1) * itemsize > available):
+        raise ValueError(
+            "this tensor's storage has been freed or shrunk, as FSDP does to parameters "
+            "between uses. Pass a tensor that holds its elements."
+        )

@@ -1,0 +1,276 @@
+"""Owns a group's C engine, and stops it when the membership says that calls cannot complete."""
+
+import asyncio
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from kungfu.collective._errors import PeerLostError, Unreported
+from kungfu.collective._layout import Layout
+from kungfu.collective.engine._lanes import Lanes
+from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain
+from kungfu.collective.programs import Compiler
+from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
+from kungfu.transport import Lane, Router, TransportError
+
+if TYPE_CHECKING:
+    from kungfu.collective.engine._task import Task
+
+# A rank may exit without a goodbye just after its last call, which others are still finishing.
+# So a loss stops the engine only once nothing has moved for this long.
+_LOSS_GRACE_SECONDS = 0.25
+# A closed lane does not say whose fault it is. The membership gets this long to say.
+_LANE_GRACE_SECONDS = 0.4
+# How often the loop looks at calls that nobody may be waiting for.
+_POLL_SECONDS = 0.05
+# Keys of unnamed calls count up from 1. The other two kinds have a high bit set.
+NAMED_KEY, CONTINUATION_KEY = 1 << 63, 1 << 62
+
+_open_engines: set["Engine"] = set()
+fences: set[Callable[[], None]] = set()
+
+
+def add_fence(fence: Callable[[], None]) -> None:
+    """Has each call wait first for those that its thread has left to another, as JAX's steps do."""
+    fences.add(fence)
+    for engine in tuple(_open_engines):
+        engine.shortcuts.clear()
+
+
+# Registered on import, so that it runs after any hook that leaves in good order.
+@atexit.register
+def _halt_open_engines() -> None:
+    """A worker must end before the interpreter frees the arrays that it works on."""
+    for engine in tuple(_open_engines):
+        engine.halt()
+
+
+class Engine:
+    """Made and closed on the router's loop. Tasks use it from any thread."""
+
+    def __init__(
+        self,
+        membership: Membership,
+        layout: Layout,
+        compiler: Compiler,
+        board: Board,
+        doorbell: int,
+        arena: Arena | None,
+        recorder: Any,
+        *,
+        timeout: float,
+        stall_warning: float,
+    ) -> None:
+        self.membership, self.layout, self.compiler, self.arena = (
+            membership,
+            layout,
+            compiler,
+            arena,
+        )
+        self.timeout, self.stall_warning = timeout, stall_warning
+        self.loop, self.loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        # Every task that the C engine may know, which keeps its memory alive.
+        self.tasks: set[Task] = set()
+        # Those that need a key of their own: by that of their name, or else by their id.
+        self.keyed_tasks: dict[int, Task] = {}
+        # Those that the loop finishes if nobody else does, oldest first.
+        self.unattended: dict[Task, None] = {}
+        self.unreported = Unreported()
+        self.watched: set[Task] = set()
+        self.shortcuts: dict[Hashable, Shortcut] = {}
+        self.on_peer_lost: Callable[[Iterable[int]], None] | None = None
+        self.has_failed = False
+        self.is_forked = False
+        self._is_polling = False
+        self._own_causes: list[tuple[float, Cause]] = []
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._process = os.getpid()
+        self._notifier = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        hops = layout.hops()
+        setup = {
+            "rank": layout.rank,
+            "size": layout.size,
+            "doorbell": doorbell,
+            "notifier": self._notifier,
+            "crowded": layout.is_crowded,
+            "hops": ffi.new("kf_hop[]", hops),
+            "hop_count": len(hops),
+            "board": ffi.NULL if board.mapping is None else board.mapping.pointer,
+            "member": layout.member,
+            "members": len(layout.members),
+            "doorbells": ffi.new("int[]", board.descriptors[::2]),
+            "arenas": ffi.new("int[]", board.descriptors[1::2]),
+            "recorder": recorder,
+        }
+        self._setup = setup
+        if not (native := lib.kf_engine_new(ffi.new("kf_setup *", setup))):
+            os.close(self._notifier)
+            raise MemoryError("no memory is left for a group")
+        self.native = ffi.gc(native, lib.kf_engine_free)
+        _open_engines.add(self)
+
+    def start(self, router: Router, addresses: list[str], lane_name: str) -> None:
+        rank = self.layout.rank
+        self.lanes = Lanes(
+            router, addresses, rank, lane_name, self.timeout, self._attach, self._cut
+        )
+        self.lanes.need(hop.peer for hop in self.layout.hops())
+        self.loop.add_reader(self._notifier, self._notified)
+        self.membership.has_call = lambda key: _includes(self.calls_made(), key)
+        self.membership.on_leaving = self._poll_soon
+
+    @property
+    def is_broken(self) -> bool:
+        return self.has_failed or any(cause.kind != "left" for _, cause in self.membership.history)
+
+    def calls_made(self) -> LastCalls:
+        names = list(self.keyed_tasks)  # First, since a name goes once its call has finished.
+        finished, unnamed = lib.kf_engine_finished(self.native), lib.kf_engine_unnamed(self.native)
+        return LastCalls(finished, unnamed, names)
+
+    def finish_unattended(self, task: "Task") -> None:
+        """For any thread, and finalizers. A timer costs a call that is waited for the least."""
+        self.unattended[task] = None
+        self._poll_soon()
+
+    def stop_because_of(self, cause: Cause) -> None:
+        if cause.kind != "lost":
+            lib.kf_engine_stop(self.native, cause.finished)
+        elif "loss" not in self._timers:
+            self._stop_once_still(None)
+
+    def give_up(self, cause: Cause) -> None:
+        """For any thread: ends every call here, and tells the other ranks why."""
+        cause = cause._replace(finished=lib.kf_engine_finished(self.native))
+        self._own_causes.append((time.monotonic(), cause))
+        lib.kf_engine_stop(self.native, 0)
+        self.call_on_loop(self.membership.announce, cause)
+
+    def detach(self, call: Any, label: str) -> None:
+        """For any thread: returns once the engine has no more use for the call's arrays."""
+        if not lib.kf_detach(self.native, call):
+            text = f"was interrupted in {label}, whose arrays cannot be set aside."
+            self.give_up(Cause("failed", self.layout.rank, text=text))
+            while lib.kf_wait(self.native, call, _LOSS_GRACE_SECONDS) == lib.KF_PENDING:
+                pass
+
+    def call_on_loop(self, function: Callable[..., object], *arguments: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed, and the group with it.
+            self.loop.call_soon_threadsafe(function, *arguments)
+
+    def error_for(self, label: str) -> KungFuError:
+        """For any thread: why a call was stopped."""
+        self._notice_own_fault()
+        history = sorted([*self.membership.history, *self._own_causes], key=lambda entry: entry[0])
+        error = explain(label, self.layout.rank, lib.kf_engine_finished(self.native), history)
+        if isinstance(error, PeerLostError):
+            self.has_failed = True
+            report, self.on_peer_lost = self.on_peer_lost, None
+            if report is not None:
+                report(error.ranks)
+        return error
+
+    def close(self) -> int:
+        """Ends every call. Returns how many had finished."""
+        self.halt()
+        _open_engines.discard(self)
+        self.shortcuts.clear()
+        self.arena = None
+        for timer in self._timers.values():
+            timer.cancel()
+        self.loop.remove_reader(self._notifier)
+        self._wake_watchers()
+        os.close(self._notifier)
+        return int(lib.kf_engine_finished(self.native))
+
+    def abandon_after_fork(self) -> None:
+        self.is_forked = True
+        self.shortcuts.clear()
+
+    def halt(self) -> None:
+        """Ends every call and the worker, after which no lane is touched. For any thread."""
+        if os.getpid() == self._process:
+            lib.kf_engine_close(self.native)
+
+    def _attach(self, peer: int, lane: Lane) -> None:
+        lib.kf_engine_attach(self.native, peer, lane.link)
+
+    def _cut(self, peer: int, error: TransportError) -> None:
+        self._blame_unless_stopped(peer, f"rank {self.layout.rank} cannot reach it: {error}")
+
+    def _poll_soon(self) -> None:
+        if not self._is_polling and not self.is_forked:
+            self._is_polling = True
+            self.call_on_loop(self.loop.call_later, _POLL_SECONDS, self._poll)
+
+    def _poll(self) -> None:
+        self._is_polling = False
+        for task in list(self.unattended):
+            task.finish_if_ended()
+        if self not in _open_engines:
+            return
+        self._stop_if_deadlocked()
+        if self.unattended or self.membership.leaving:
+            self._poll_soon()
+
+    def _stop_if_deadlocked(self) -> None:
+        """A rank that waits to leave must not be waited for in a call that it will never make."""
+        finished = lib.kf_engine_finished(self.native)
+        gone = {cause.rank for _, cause in self.membership.history}
+        for rank, (_, calls) in self.membership.leaving.items():
+            if rank != self.layout.rank and rank not in gone and calls.finished <= finished:
+                keys = filter(None, (task.unagreed_key for task in tuple(self.tasks)))
+                if not all(_includes(calls, key) for key in keys):
+                    text = "is leaving, and has not made every call that others have."
+                    return self.give_up(Cause("failed", rank, text=text))
+
+    def _stop_once_still(self, progress_before: int | None) -> None:
+        progress = lib.kf_engine_progress(self.native)
+        if progress == progress_before:
+            lib.kf_engine_stop(self.native, 0)
+        else:
+            timer = self.loop.call_later(_LOSS_GRACE_SECONDS, self._stop_once_still, progress)
+            self._timers["loss"] = timer
+
+    def _notified(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._notifier)
+        self._notice_own_fault()
+        fault = lib.kf_engine_fault(self.native)
+        if fault.kind == lib.KF_LANE_FAULT and "lane" not in self._timers:
+            reason = f"its connection to rank {self.layout.rank} failed ({os.strerror(fault.code)})"
+            self._timers["lane"] = self.loop.call_later(
+                _LANE_GRACE_SECONDS, self._blame_unless_stopped, fault.peer, reason
+            )
+        self._wake_watchers()
+
+    def _wake_watchers(self) -> None:
+        for task in tuple(self.watched):
+            task.notice_end()
+
+    def _blame_unless_stopped(self, peer: int, reason: str) -> None:
+        finished = lib.kf_engine_finished(self.native)
+        if not any(cause.finished <= finished for _, cause in self.membership.history):
+            self.membership.announce(Cause("lost", peer, text=reason))
+
+    def _notice_own_fault(self) -> None:
+        fault = lib.kf_engine_fault(self.native)
+        if fault.kind > lib.KF_LANE_FAULT and not self._own_causes:
+            if fault.kind == lib.KF_DEVICE_FAULT:
+                text = f"could not copy a GPU array: {cuda_error_text(-fault.code)}"
+            elif fault.kind == lib.KF_PROTOCOL_FAULT:
+                sender = "another rank" if fault.peer < 0 else f"rank {fault.peer}"
+                text = f"got a garbled message from {sender}. Check the hosts' memory and network."
+            else:
+                text = f"could not go on: {os.strerror(fault.code)}."
+            self.give_up(Cause("failed", self.layout.rank, text=text))
+
+
+def _includes(calls: LastCalls, key: int) -> bool:
+    if key & NAMED_KEY:
+        return key in calls.open_names
+    return bool(key & CONTINUATION_KEY or key <= calls.unnamed)

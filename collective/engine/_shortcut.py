@@ -1,0 +1,81 @@
+"""Shortcuts: how `repeat_call` makes a blocking call on NumPy arrays a second time.
+
+A small call takes about a microsecond in C, so the usual views, request and task would be most of
+its cost. A shortcut makes them only if the call turns out to be slow or to fail.
+"""
+
+from collections.abc import Hashable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from kungfu.collective import operations
+from kungfu.collective.engine._call import Call
+from kungfu.collective.engine._engine import Engine, fences
+from kungfu.collective.engine._task import Task, run_task
+from kungfu.collective.operations import Operation, Request
+from kungfu.collective.programs import Program
+from kungfu.native import Shortcut, ffi, lib, shortcut_key
+
+# These fill `out` and return it, on every rank.
+HAVE_SHORTCUTS = {
+    operations.all_reduce,
+    operations.broadcast,
+    operations.all_gather,
+    operations.reduce_scatter,
+    operations.all_to_all,
+}
+_SHORTCUTS_KEPT = 2048
+
+
+def run_and_learn(
+    engine: Engine, operation: Operation[Any], tag: Hashable, x: Any, out: Any
+) -> Any:
+    """`x` is exactly an ndarray, and `tag` stands for the operation and its other arguments."""
+    compiler = engine.compiler
+    task = Task(engine, operation)
+    result = run_task(task)
+    dtypes = x.dtype, getattr(out, "dtype", x.dtype)
+    key = shortcut_key(tag, x, out)
+    is_plain = _is_constant(tag) and all(dtype.isnative for dtype in dtypes)
+    if key is None or not task.first.is_last or not is_plain or fences:
+        return result
+    request = Request(task.first.signature)
+    program, arena = compiler.program(request.signature), engine.arena
+    if len(engine.shortcuts) >= _SHORTCUTS_KEPT:
+        engine.shortcuts.clear()
+    engine.shortcuts[key] = Shortcut(
+        int(ffi.cast("uintptr_t", engine.native)),
+        int(ffi.cast("uintptr_t", program.native)),
+        partial(np.empty, np.shape(result), x.dtype),
+        arena.locate if program.may_go_direct and arena is not None else None,
+        partial(_wait, engine, request, program),
+        program,
+        dtypes,
+    )
+    if compiler is not engine.compiler:
+        engine.shortcuts.clear()
+    return result
+
+
+def _is_constant(tag: object) -> bool:
+    """A root given as a tensor, say, hashes the same after its value has changed."""
+    if isinstance(tag, tuple):
+        return all(map(_is_constant, tag))
+    return tag is None or isinstance(tag, str | int | np.integer | FunctionType)
+
+
+def _wait(engine: Engine, request: Request, program: Program, address: int) -> None:
+    def operation() -> Operation[None]:
+        yield request
+
+    native = ffi.cast("kf_call *", address)
+    try:
+        Task(engine, operation()).wait_for(Call(request, program, native))
+    except BaseException:
+        # The C side would do this too, but could not tell other ranks if it failed.
+        if not engine.is_forked and lib.kf_call_state(native) == lib.KF_PENDING:
+            engine.detach(native, request.signature.call)
+        raise

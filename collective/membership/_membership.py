@@ -1,0 +1,236 @@
+"""The quiet connections on which a group's ranks join, say goodbye and relay losses.
+
+Each rank is linked to those 1, 2, 4, ... places before and after it. News floods along these
+links, so it gets round a frozen or busy rank. The kernel tells of a death: there are no heartbeats.
+
+Everything here runs on the router's loop, except where it says otherwise.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, get_args
+
+import msgpack
+
+from kungfu.collective.membership._causes import Cause, CauseKind, LastCalls, explain
+from kungfu.collective.membership._wire import Wire, is_stale
+from kungfu.native.wording import name_ranks
+from kungfu.transport import Kind, Lane, Router, TransportError
+
+_STEP, _CAUSE, _ROLL_CALL, _PRESENT, _LEAVING = range(5)
+_ROLL_CALLS_KEPT = 256
+_WORD = 2**64
+# Ranks that wait for the same call ask at about the same time. They share answers this fresh.
+_FRESH_SECONDS = 0.25
+# A rank may leave just after its part in forming a subgroup, which is then on its way to us.
+_LEAVER_SECONDS = 0.7
+
+
+class Membership:
+    def __init__(self, router: Router, addresses: Sequence[str], rank: int, name: str) -> None:
+        self.rank, self.size = rank, len(addresses)
+        # Appended to from any thread.
+        self.history: list[tuple[float, Cause]] = []
+        self.on_cause: Callable[[Cause], None] = lambda cause: None
+        # Ranks that are about to leave, and when we heard.
+        self.leaving: dict[int, tuple[float, LastCalls]] = {}
+        self.on_leaving: Callable[[], None] = lambda: None
+        self.has_call: Callable[[int], bool] = lambda key: False
+        self._router, self._addresses, self._name = router, addresses, name
+        self._distances = [1 << bit for bit in range((self.size - 1).bit_length())]
+        self._wires: dict[int, Wire] = {}
+        self._heard: set[tuple[str, int]] = set()
+        self._steps: defaultdict[int, list[Any]] = defaultdict(list)
+        self._news = asyncio.Event()
+        self.waiting_for: set[int] = set()
+        self._roll_calls: dict[tuple[int, int], set[int]] = {}
+        self._last_roll_call = (0.0, 0, 0)  # when, key, occasion
+
+    async def join(self, timeout: float) -> None:
+        neighbours = {
+            (self.rank + d * sign) % self.size for d in self._distances for sign in (1, -1)
+        }
+        self.waiting_for = set(neighbours)
+        name = f"{self._name}/membership"
+        ranks = {self._addresses[rank]: rank for rank in neighbours}
+
+        def adopt(lane: Lane) -> None:
+            if (peer := ranks.get(lane.peer)) is None or peer in self._wires or is_stale(lane):
+                return lane.close()
+            self._wires[peer] = Wire(lane, partial(self._receive, peer), partial(self._end, peer))
+            self.waiting_for.discard(peer)
+            for _, cause in self.history:
+                self._wires[peer].send(msgpack.packb([_CAUSE, *cause]))
+            self._news.set()
+
+        async def dial(peer: int) -> None:
+            address = self._addresses[peer]
+            try:
+                adopt(
+                    await self._router.open_lane(address, name, kind=Kind.CONTROL, timeout=timeout)
+                )
+            except TransportError as error:
+                error.add_note(f"That address is rank {peer} of the group {self._name!r}.")
+                # An elastic job goes on without them.
+                vars(error)["ranks"] = tuple(
+                    sorted(each for each in self.waiting_for if each >= peer)
+                )
+                failures.append(error)
+                self._news.set()
+
+        failures: list[TransportError] = []
+        self._router.on_lane(name, adopt)
+        dials = [asyncio.create_task(dial(peer)) for peer in neighbours if peer > self.rank]
+        try:
+            await self._until(lambda: bool(failures) or not self.waiting_for)
+        finally:
+            self._router.on_lane(name, None)
+            for task in dials:
+                task.cancel()
+            await asyncio.gather(*dials, return_exceptions=True)
+        if failures:
+            raise failures[0]
+
+    async def combine(self, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
+        """Everyone's `value` merged, while joining. A value may be merged in more than once."""
+        for distance in self._distances:
+            self._wires[(self.rank + distance) % self.size].send(msgpack.packb([_STEP, value]))
+            source = (self.rank - distance) % self.size
+            self.waiting_for = {source}
+            await self._until(partial(self._has_step, source))
+            value = merge(value, self._steps[source].pop(0))
+        self.waiting_for = set()
+        return value
+
+    async def unless_lost(self, task: asyncio.Task[Any], needed: Sequence[int] = ()) -> Any:
+        """Awaits a part of joining that needs other ranks, for as long as none has gone."""
+        task.add_done_callback(lambda _: self._news.set())
+        try:
+            await self._until(task.done, needed)
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    def describe_join(self, seconds: float) -> str:
+        missing = self.waiting_for
+        where = ", ".join(self._addresses[rank] for rank in sorted(missing)[:4])
+        waiting = f", waiting for {name_ranks(missing)} ({where})" if missing else ""
+        return (
+            f"The group {self._name!r} has not formed after {seconds:g} s{waiting}. Every rank "
+            "must connect with the same name and addresses, and be able to reach the others."
+        )
+
+    def announce(self, cause: Cause, *, origin: int | None = None) -> None:
+        if (cause.kind, cause.rank) in self._heard:
+            return
+        self._heard.add((cause.kind, cause.rank))
+        self.history.append((time.monotonic(), cause))
+        self._flood([_CAUSE, *cause], origin)
+        self._news.set()
+        self.on_cause(cause)
+
+    def announce_leaving(self, rank: int, calls: LastCalls, origin: int | None = None) -> None:
+        if rank not in self.leaving:
+            self.leaving[rank] = time.monotonic(), calls
+            self._flood([_LEAVING, rank, *calls], origin)
+            self.on_leaving()
+
+    def roll_call_occasion(self, key: int) -> int:
+        """What to pass to `call_roll` and `absent`. For any thread."""
+        when, last_key, occasion = self._last_roll_call
+        is_fresh = key == last_key and time.monotonic() - when < _FRESH_SECONDS
+        return occasion if is_fresh else occasion + 1
+
+    def call_roll(self, key: int, occasion: int, origin: int | None = None) -> None:
+        """Asks who has made the call with this key."""
+        if (key, occasion) in self._roll_calls:
+            return
+        self._roll_calls[key, occasion] = set()
+        if occasion >= self._last_roll_call[2]:
+            self._last_roll_call = time.monotonic(), key, occasion
+        if len(self._roll_calls) > _ROLL_CALLS_KEPT:
+            del self._roll_calls[next(iter(self._roll_calls))]
+        self._flood([_ROLL_CALL, key, occasion], origin)
+        if self.has_call(key):
+            self._note_present(key, occasion, self.rank, None)
+
+    def absent(self, key: int, occasion: int) -> set[int] | None:
+        """Who has not answered the roll call, or None if there was none. For any thread."""
+        present = self._roll_calls.get((key, occasion))
+        return None if present is None else set(range(self.size)) - {self.rank, *present}
+
+    async def leave(self, finished: int, timeout: float, *, is_victim: bool) -> None:
+        self.on_cause = lambda cause: None
+        self.announce(Cause("left", self.rank, finished, is_victim=is_victim))
+        await asyncio.gather(*(wire.finish(timeout) for wire in self._wires.values()))
+
+    def _has_step(self, source: int) -> bool:
+        return bool(self._steps[source])
+
+    async def _until(self, is_met: Callable[[], bool], needed: Sequence[int] = ()) -> None:
+        """Raises if a rank fails, or one that is `needed` leaves."""
+        while not is_met():
+            fatal = [entry for entry in self.history if entry[1].kind != "left"]
+            leavers = [entry for entry in self.history if entry[1].rank in needed]
+            grace = leavers[0][0] + _LEAVER_SECONDS - time.monotonic() if leavers else None
+            if fatal or (grace is not None and grace <= 0):
+                raise explain(f"Joining the group {self._name!r}", self.rank, 0, fatal or leavers)
+            self._news.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    await self._news.wait()
+
+    def _note_present(self, key: int, occasion: int, rank: int, origin: int | None) -> None:
+        present = self._roll_calls.get((key, occasion))
+        if present is not None and rank not in present:
+            present.add(rank)
+            self._flood([_PRESENT, key, occasion, rank], origin)
+
+    def _flood(self, message: list[Any], origin: int | None) -> None:
+        packed = msgpack.packb(message)
+        for peer, wire in self._wires.items():
+            if peer != origin and ("left", peer) not in self._heard:
+                wire.send(packed)
+
+    def _receive(self, peer: int, message: Any) -> bool:
+        """Returns whether the message is well formed."""
+        kind, *fields = message if isinstance(message, list) and message else [-1]
+        match fields:
+            case [value] if kind == _STEP:
+                self._steps[peer].append(value)
+                self._news.set()
+            case [str(what), rank, finished, str(), list(missing), bool()] if (
+                kind == _CAUSE
+                and what in get_args(CauseKind)
+                and _all_below(self.size, rank, *missing)
+                and _all_below(_WORD, finished)
+            ):
+                self.announce(Cause(*fields), origin=peer)
+            case [key, int(occasion)] if kind == _ROLL_CALL and _all_below(
+                _WORD, key, occasion + 1
+            ):
+                self.call_roll(key, occasion, peer)
+            case [int(key), int(occasion), rank] if kind == _PRESENT and _all_below(
+                self.size, rank
+            ):
+                self._note_present(key, occasion, rank, peer)
+            case [rank, int(finished), int(unnamed), list(keys)] if kind == _LEAVING and _all_below(
+                self.size, rank
+            ):
+                self.announce_leaving(rank, LastCalls(finished, unnamed, keys), peer)
+            case _:
+                return False
+        return True
+
+    def _end(self, peer: int, reason: str) -> None:
+        if ("left", peer) not in self._heard:
+            self.announce(Cause("lost", peer, text=reason))
+
+
+def _all_below(limit: int, *numbers: Any) -> bool:
+    return all(type(number) is int and 0 <= number < limit for number in numbers)

@@ -1,0 +1,194 @@
+"""Collectives that move arrays of any fixed-size dtype, bit for bit."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from kungfu.collective.arrays import (
+    View,
+    describe,
+    new_host_array,
+    read_array,
+    resolve_dtype,
+    update_array,
+    write_array,
+)
+from kungfu.collective.operations._request import (
+    Operation,
+    Place,
+    Request,
+    check_root,
+    elementwise_views,
+    first_axis,
+    share_numbers,
+    target_for,
+)
+from kungfu.collective.operations._signature import Signature
+from kungfu.collective.strategies._plan import Collective
+
+_HEADER_BYTES = 2048
+
+
+def broadcast(
+    group: Place,
+    x: Any,
+    *,
+    root: int = 0,
+    out: Any = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Operation[Any]:
+    """Gives every rank the root's `x`. Others pass an `x` of the same dtype and shape."""
+    root = check_root(group, root)
+    source, target = elementwise_views(x, out)
+    signature = Signature("broadcast", Collective.BROADCAST, source.dtype, source.shape, None, root)
+    yield Request(signature, source if group.rank == root else None, target, name, timeout)
+    return target.result()
+
+
+def all_gather(
+    group: Place,
+    x: Any,
+    *,
+    concat: bool = False,
+    out: Any = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Operation[Any]:
+    """Stacks everyone's `x`. With `concat`, joins them along a first axis that may differ."""
+    return _gather(group, Collective.ALL_GATHER, x, None, concat, out, name, timeout)
+
+
+def gather(
+    group: Place,
+    x: Any,
+    *,
+    root: int = 0,
+    concat: bool = False,
+    out: Any = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Operation[Any]:
+    """As `all_gather`, but ranks other than `root` get None."""
+    return _gather(group, Collective.GATHER, x, check_root(group, root), concat, out, name, timeout)
+
+
+def _rows_of(view: View) -> str:
+    return f"{view.dtype.name}[{', '.join(['any', *map(str, view.shape[1:])])}]"
+
+
+def _gather(
+    group: Place,
+    collective: Collective,
+    x: Any,
+    root: int | None,
+    concat: bool,
+    out: Any,
+    name: str | None,
+    timeout: float | None,
+) -> Operation[Any]:
+    source, call = read_array(x), collective.value
+    signature = Signature(call, collective, source.dtype, source.shape, None, root)
+    receives = root is None or root == group.rank
+    if concat:
+        count = first_axis(f"{call} with concat=True", source)
+        table = yield from share_numbers(group, call, [count], _rows_of(source), name, timeout)
+        rows, row = tuple(table[:, 0].tolist()), source.shape[1:]
+        signature = signature._replace(shape=row, rows=rows, detail=_rows_of(source))
+        target = target_for(source, out, (sum(rows), *row)) if receives else None
+    else:
+        target = target_for(source, out, (group.size, *source.shape)) if receives else None
+    yield Request(signature, source, target, name, timeout)
+    return None if target is None else target.result()
+
+
+def scatter(
+    group: Place,
+    x: Any,
+    *,
+    root: int = 0,
+    out: Any = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Operation[Any]:
+    """Gives rank r the root's `x[r]`. Other ranks pass None, or an `x` of the same shape."""
+    root = check_root(group, root)
+    source = None if x is None and group.rank != root else read_array(x)
+    header = np.zeros(_HEADER_BYTES, np.uint8)
+    if group.rank == root and source is not None:
+        if first_axis("scatter", source) != group.size:
+            raise ValueError(
+                f"scatter needs one entry for each of {group.size} ranks along the first axis, "
+                f"but got {describe(source.dtype, source.shape)}. For uneven parts, use all_to_all."
+            )
+        packed = msgpack.packb([source.dtype.name, source.shape, source.is_tensor])
+        if len(packed) > _HEADER_BYTES:
+            raise ValueError("this dtype has too many fields to scatter. Pass x.view('u1').")
+        header[: len(packed)] = np.frombuffer(packed, np.uint8)
+    view = update_array(header)
+    signature = Signature(
+        "scatter", Collective.BROADCAST, view.dtype, view.shape, None, root, detail="an array"
+    )
+    yield Request(signature, view, view, name, timeout, is_last=False)
+    if source is not None:
+        shape, target = source.shape, target_for(source, out, source.shape[1:])
+    else:
+        unpacker = msgpack.Unpacker(use_list=False)
+        unpacker.feed(header)
+        dtype_name, shape, is_tensor = unpacker.unpack()
+        dtype = resolve_dtype(dtype_name)
+        if out is None:
+            target = new_host_array(dtype, shape[1:], prefer_tensor=is_tensor)
+        else:
+            target = write_array(out, dtype, shape[1:])
+    signature = Signature("scatter", Collective.SCATTER, target.dtype, shape, None, root)
+    yield Request(signature, source if group.rank == root else None, target)
+    return target.result()
+
+
+def all_to_all(
+    group: Place,
+    x: Any,
+    *,
+    splits: Iterable[int] | None = None,
+    out: Any = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Operation[Any]:
+    """Sends rank r the next `splits[r]` rows of `x`, or an equal share. Joins what arrives."""
+    source = read_array(x)
+    count = first_axis("all_to_all", source)
+    signature = Signature("all_to_all", Collective.ALL_TO_ALL, source.dtype, source.shape)
+    if splits is None:
+        if count % group.size:
+            raise ValueError(
+                f"all_to_all cannot share {count} rows equally among {group.size} ranks. "
+                "Pass splits=, the number of rows for each rank."
+            )
+        target = target_for(source, out, source.shape)
+    else:
+        detail = f"{_rows_of(source)} with splits"
+        sent = _check_splits(splits, count, group.size)
+        table = yield from share_numbers(group, "all_to_all", sent, detail, name, timeout)
+        rows, row = tuple(table.ravel().tolist()), source.shape[1:]
+        signature = signature._replace(shape=row, rows=rows, detail=detail)
+        shape = (sum(rows[group.rank :: group.size]), *row)
+        target = target_for(source, out, shape)
+    yield Request(signature, source, target, name, timeout)
+    return target.result()
+
+
+def _check_splits(splits: Iterable[int], count: int, size: int) -> list[int]:
+    try:
+        sent = [operator.index(split) for split in splits]
+    except TypeError:
+        raise TypeError(f"splits must be a list of integers, not {splits!r}") from None
+    if len(sent) != size or min(sent) < 0 or sum(sent) != count:
+        raise ValueError(
+            f"splits must give a number of rows for each of {size} ranks, {count} in all, "
+            f"but is {sent}"
+        )
+    return sent

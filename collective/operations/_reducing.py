@@ -1,0 +1,149 @@
+"""Collectives that do arithmetic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kungfu.collective.arrays import DataType, View, describe, read_array, update_array
+from kungfu.collective.arrays._mirroring import copy_from, copy_into
+from kungfu.collective.operations._request import (
+    Operation,
+    Place,
+    Request,
+    check_root,
+    elementwise_views,
+    first_axis,
+    target_for,
+)
+from kungfu.collective.operations._signature import Signature, hash_text
+from kungfu.collective.strategies._plan import Collective
+from kungfu.native import OP_CODES, lib
+
+
+def _check_op(op: str, dtype: DataType | None) -> None:
+    if not isinstance(op, str) or op not in OP_CODES:
+        raise ValueError(f"op must be one of {', '.join(map(repr, OP_CODES))}, not {op!r}")
+    if dtype is None:
+        return
+    if dtype.code is None:
+        raise TypeError(
+            f'op="{op}" is not defined for dtype {dtype.name}. Convert it to a bool, integer, '
+            "float16, bfloat16, float32, float64, complex64 or complex128 array."
+        )
+    if op == "avg" and dtype.code < lib.KF_FLOAT16:
+        raise TypeError(
+            f'op="avg" is not defined for dtype {dtype.name}, whose average is not of that type. '
+            'Convert it to a float array, or use op="sum" and divide.'
+        )
+
+
+def all_reduce(
+    group: Place,
+    x: Any,
+    *,
+    op: str = "sum",
+    out: Any = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Operation[Any]:
+    """Gives every rank the sum, avg, min, max or prod of everyone's `x`. `out=x` works in place."""
+    source, target = elementwise_views(x, out)
+    _check_op(op, source.dtype)
+    signature = Signature("all_reduce", Collective.ALL_REDUCE, source.dtype, source.shape, op)
+    yield Request(signature, source, target, name, timeout)
+    return target.result()
+
+
+def reduce(
+    group: Place,
+    x: Any,
+    *,
+    op: str = "sum",
+    root: int = 0,
+    out: Any = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Operation[Any]:
+    """Gives `root` the reduction of everyone's `x`. Other ranks get None, and keep their `out`."""
+    root = check_root(group, root)
+    source, target = elementwise_views(x, out) if group.rank == root else (read_array(x), None)
+    _check_op(op, source.dtype)
+    signature = Signature("reduce", Collective.REDUCE, source.dtype, source.shape, op, root)
+    yield Request(signature, source, target, name, timeout)
+    return None if target is None else target.result()
+
+
+def reduce_scatter(
+    group: Place,
+    x: Any,
+    *,
+    op: str = "sum",
+    out: Any = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Operation[Any]:
+    """Gives each rank its part of the reduction, cut along the first axis as `np.array_split`."""
+    source = read_array(x)
+    _check_op(op, source.dtype)
+    each, extra = divmod(first_axis("reduce_scatter", source), group.size)
+    rows = (each + 1,) * extra + (each,) * (group.size - extra)
+    row = source.shape[1:]
+    target = target_for(source, out, (rows[group.rank], *row))
+    detail = describe(source.dtype, source.shape)
+    signature = Signature(
+        "reduce_scatter", Collective.REDUCE_SCATTER, source.dtype, row, op, None, rows, detail
+    )
+    yield Request(signature, source, target, name, timeout)
+    return target.result()
+
+
+def grouped_all_reduce(
+    group: Place,
+    xs: Sequence[Any],
+    *,
+    op: str = "sum",
+    out: Sequence[Any] | None = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Operation[list[Any]]:
+    """All-reduces a list of arrays, fused into one message per dtype. `out=xs` works in place."""
+    if not isinstance(xs, list | tuple) or not isinstance(out, list | tuple | None):
+        raise TypeError("grouped_all_reduce takes a list of arrays, and for out= another or None")
+    if out is not None and len(out) != len(xs):
+        raise ValueError(f"out has {len(out)} arrays, but {len(xs)} are to be reduced")
+    _check_op(op, None)
+    outs = [None] * len(xs) if out is None else out
+    pairs = [elementwise_views(x, into) for x, into in zip(xs, outs, strict=True)]
+    by_dtype: dict[DataType, list[tuple[View, View]]] = {}
+    for source, target in pairs:
+        _check_op(op, source.dtype)
+        by_dtype.setdefault(source.dtype, []).append((source, target))
+    fused = [_fuse([source for source, _ in members]) for members in by_dtype.values()]
+    listing = ", ".join(describe(source.dtype, source.shape) for source, _ in pairs)
+    # Errors cut a long listing short, so its fingerprint comes first.
+    mark = f" with shapes #{hash_text(listing) & 0xFFFF:04x}" if len(listing) > 60 else ""
+    signature = Signature(
+        "grouped_all_reduce", op=op, detail=f"{len(pairs)} arrays{mark} ({listing})"
+    )
+
+    if not fused:
+        yield Request(signature, name=name, timeout=timeout)
+    for dtype, view in zip(by_dtype, fused, strict=True):
+        shape = (view.nbytes // dtype.itemsize,)
+        part = signature._replace(collective=Collective.ALL_REDUCE, dtype=dtype, shape=shape)
+        yield Request(part, view, view, name, timeout, is_last=view is fused[-1])
+    for members, view in zip(by_dtype.values(), fused, strict=True):
+        rest = view.bytes()
+        for _, target in members:
+            copy_into(target, rest[: target.nbytes])
+            rest = rest[target.nbytes :]
+    return [target.result() for _, target in pairs]
+
+
+def _fuse(sources: list[View]) -> View:
+    rest = fused = np.empty(sum(source.nbytes for source in sources), np.uint8)
+    for source in sources:
+        copy_from(source, rest[: source.nbytes])
+        rest = rest[source.nbytes :]
+    return update_array(fused)

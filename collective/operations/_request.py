@@ -1,0 +1,86 @@
+"""An operation is a generator with no I/O: it yields requests, and returns the user's result.
+
+Everything up to its first request runs in the user's call, so that is where arguments are checked.
+An operation that must first learn sizes from other ranks yields more than one request. Each
+yield evaluates to the request's place in the order that the ranks agreed on.
+"""
+
+from collections.abc import Generator
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kungfu.collective.arguments import check_rank
+from kungfu.collective.arrays import (
+    View,
+    new_array,
+    read_array,
+    update_array,
+    write_array,
+)
+from kungfu.collective.operations._signature import Signature
+from kungfu.collective.strategies._plan import Collective
+
+T = TypeVar("T")
+
+
+class Place(Protocol):
+    rank: int
+    size: int
+
+
+class Request(NamedTuple):
+    signature: Signature
+    source: View | None = None
+    target: View | None = None
+    # An operation's first request carries its options.
+    name: str | None = None
+    timeout: float | None = None
+    is_last: bool = True
+
+
+Operation = Generator[Request, int, T]
+
+
+def check_root(group: Place, root: int) -> int:
+    return check_rank(root, group.size, "root")
+
+
+def first_axis(call: str, view: View) -> int:
+    if not view.shape:
+        raise ValueError(f"{call} works along the first axis, and a scalar has none. Reshape it.")
+    return view.shape[0]
+
+
+def target_for(source: View, out: Any, shape: tuple[int, ...]) -> View:
+    return new_array(source, shape) if out is None else write_array(out, source.dtype, shape)
+
+
+def elementwise_views(x: Any, out: Any) -> tuple[View, View]:
+    if out is x and x is not None:
+        both = update_array(x)
+        return both, both
+    source = read_array(x)
+    return source, target_for(source, out, source.shape)
+
+
+def refusal(call: str, rank: int, reason: str) -> Request:
+    """A request that matches no other rank's, so that they raise rather than wait for ours."""
+    return Request(Signature(call, detail=f"nothing (rank {rank}: {reason})"))
+
+
+def share_numbers(
+    group: Place,
+    call: str,
+    numbers: list[int],
+    detail: str,
+    name: str | None,
+    timeout: float | None,
+) -> Operation[NDArray[np.int64]]:
+    """A first request that gives every rank a table with a row of `numbers` from each."""
+    source = read_array(np.array(numbers, np.int64))
+    table = np.empty((group.size, len(numbers)), np.int64)
+    signature = Signature(call, Collective.ALL_GATHER, source.dtype, source.shape, detail=detail)
+    yield Request(signature, source, update_array(table), name, timeout, is_last=False)
+    return table

@@ -1,0 +1,143 @@
+"""The two ends of a transfer, in host memory even when the user's array is on a GPU.
+
+Both are made on the user's thread, which is where a GPU array's stream has its meaning.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kungfu.collective._errors import MismatchError
+from kungfu.collective.arrays import (
+    DataType,
+    View,
+    describe,
+    new_host_array,
+    read_array,
+    write_array,
+)
+from kungfu.native import Mirror, ffi
+
+Bytes = NDArray[np.uint8]
+
+# A loop's shortest sleep is a millisecond, which is far longer than a small copy.
+_POLLING_SECONDS = 200e-6
+_BYTES_PER_TURN = 4 << 20
+# Up to here a copy adds little to a send, and lets its caller reuse the array at once.
+_LARGEST_COPIED = 256 << 10
+
+
+class Layout(NamedTuple):
+    dtype: DataType
+    shape: tuple[int, ...]
+    is_tensor: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Source:
+    """An array to send. With `snapshot`, it no longer depends on the user's once loaded."""
+
+    def __init__(self, x: Any, *, snapshot: bool = False, apart_from: View | None = None) -> None:
+        view = read_array(x)
+        self.layout = Layout(view.dtype, view.shape, view.is_tensor)
+        self._snapshot = snapshot
+        self._view: View | None = None
+        self._mirror: Mirror | None = None
+        if not view.nbytes:
+            self.data: Bytes = np.empty(0, np.uint8)
+        elif view.device is not None:
+            self._view, self._mirror = view, Mirror(view.device, None)
+        elif (
+            snapshot
+            or view.nbytes <= _LARGEST_COPIED
+            or (apart_from and _overlap(view, apart_from))
+        ):
+            self.data = view.bytes().copy()
+        else:
+            self.data = view.bytes()
+
+    async def load(self) -> None:
+        """Makes `data` valid."""
+        if self._mirror is None or self._view is None:
+            return
+        await _poll(self._mirror.wait_loaded)
+        self.data = pinned = _pinned(self._mirror.source_address, self._view.nbytes)
+        if self._snapshot:  # Pinned memory is too scarce to be kept.
+            self.data = np.empty_like(pinned)
+            for start in range(0, pinned.size, _BYTES_PER_TURN):
+                self.data[start : start + _BYTES_PER_TURN] = pinned[start : start + _BYTES_PER_TURN]
+                await asyncio.sleep(0)
+            self.release()
+
+    def release(self) -> None:
+        if self._mirror is not None:
+            self._mirror.close()
+            self._mirror = self._view = None
+
+
+class Target:
+    """Where an array lands: in `out`, or else in a new one."""
+
+    def __init__(self, out: Any) -> None:
+        self.out = None if out is None else write_array(out)
+        self._view = self.out
+        self._mirror: Mirror | None = None
+        if self.out is not None and self.out.device is not None and self.out.nbytes:
+            self._mirror = Mirror(None, self.out.device)
+
+    def fits(self, layout: Layout) -> bool:
+        return self.out is None or (self.out.dtype, self.out.shape) == layout[:2]
+
+    def mismatch(self, layout: Layout, rank: int, verb: str, advice: str) -> MismatchError:
+        assert self.out is not None
+        return MismatchError(
+            f"rank {rank} {verb} {describe(layout.dtype, layout.shape)}, but out is "
+            f"{describe(self.out.dtype, self.out.shape)}. {advice}"
+        )
+
+    def space(self, layout: Layout) -> Bytes:
+        """The memory to fill with an array that fits."""
+        if self.out is None:
+            self._view = new_host_array(layout.dtype, layout.shape, prefer_tensor=layout.is_tensor)
+        assert self._view is not None
+        if self._mirror is not None:
+            return _pinned(self._mirror.target_address, self._view.nbytes)
+        return self._view.bytes() if self._view.nbytes else np.empty(0, np.uint8)
+
+    async def result(self) -> Any:
+        """Awaits only for a GPU."""
+        if self._mirror is not None:
+            self._mirror.store_all()
+            await _poll(self._mirror.wait_settled)
+        assert self._view is not None
+        return self._view.result()
+
+    def release(self) -> None:
+        if self._mirror is not None:
+            self._mirror.close()
+
+
+def _overlap(one: View, other: View) -> bool:
+    return one.address < other.address + other.nbytes and other.address < one.address + one.nbytes
+
+
+def _pinned(address: int, nbytes: int) -> Bytes:
+    return np.frombuffer(ffi.buffer(ffi.cast("char *", address), nbytes), np.uint8)
+
+
+async def _poll(wait: Callable[[float], None]) -> None:
+    start = time.monotonic()
+    while True:
+        try:
+            return wait(0)
+        except TimeoutError:
+            pass
+        await asyncio.sleep(0 if time.monotonic() - start < _POLLING_SECONDS else 1e-3)

@@ -1,0 +1,121 @@
+"""Arrays over the router's messages. A channel is the FIFO of one (rank, name).
+
+- A small array is one message: a header, then its bytes.
+- A large array is a header, then a message of its bytes, which lands straight in its target.
+- The router delivers a message whole or not at all. So an interrupted sender may leave a header
+  with no bytes, and it cannot tell. It begins its next array with an empty message, which voids a
+  header that is still waiting, and is otherwise ignored.
+- The receiver holds on to a header until its array has been handed over.
+
+Callers take turns: one sender and one receiver use a channel at a time.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from kungfu.collective.arrays import DataType
+from kungfu.collective.p2p._buffers import Bytes, Layout, Source
+from kungfu.collective.p2p._links import Links
+from kungfu.native import TYPE_CODES, KungFuError
+
+Channel = tuple[int, str]
+
+# Up to here, copying the bytes behind the header costs less than a second message.
+LARGEST_INLINE = 64 << 10
+_LENGTH_BYTES = 4
+
+
+@dataclass(slots=True)
+class Arrival:
+    layout: Layout
+    note: Any
+    data: bytes | memoryview | None  # None while the router has it.
+
+
+class Channels:
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self._interrupted: set[Channel] = set()
+        self._held: dict[Channel, Arrival] = {}
+
+    async def send(self, channel: Channel, source: Source, note: Any = None) -> None:
+        """`source` is loaded. `note` is anything that msgpack takes."""
+        if channel in self._interrupted:
+            await self._links.send(*channel, b"")
+            self._interrupted.remove(channel)
+        dtype, shape, is_tensor = source.layout
+        fields = msgpack.packb((dtype.name, dtype.itemsize, shape, is_tensor, note))
+        header = len(fields).to_bytes(_LENGTH_BYTES) + fields
+        if source.data.size <= LARGEST_INLINE:
+            await self._links.send(*channel, header + source.data.data)
+            return
+        self._interrupted.add(channel)
+        await self._links.send(*channel, header)
+        await self._links.send(*channel, source.data)
+        self._interrupted.remove(channel)
+
+    async def peek(self, channel: Channel) -> Arrival:
+        """The oldest header, which stays until `drop`, or until it proves void."""
+        while channel not in self._held:
+            if message := await self._links.recv(*channel):
+                self._held[channel] = _parse(message, channel[0])
+        return self._held[channel]
+
+    async def read(self, channel: Channel, into: Bytes) -> bool:
+        """Fills `into` with the array last peeked at. False if it was void."""
+        arrival = self._held[channel]
+        if arrival.data is not None:
+            into.data[:] = arrival.data
+            return True
+        return self._check(channel, await self._links.recv(*channel, into))
+
+    async def fetch(self, channel: Channel) -> bool:
+        """Like `read`, but into memory of the channel's own, so that the sender may go on."""
+        arrival = self._held[channel]
+        if arrival.data is None:
+            data = await self._links.recv(*channel)
+            if not self._check(channel, data):
+                return False
+            arrival.data = data
+        return True
+
+    def drop(self, channel: Channel) -> None:
+        del self._held[channel]
+
+    def keep(self, channel: Channel, data: bytes) -> None:
+        """Undoes a `read`. One must end with either this or `drop`."""
+        self._held[channel].data = data
+
+    def clear(self) -> None:
+        self._held.clear()
+
+    def _check(self, channel: Channel, message: bytes | memoryview) -> bool:
+        expected = self._held[channel].layout.nbytes
+        if len(message) == expected:
+            return True
+        del self._held[channel]
+        if message:
+            raise KungFuError(f"rank {channel[0]} sent {len(message)} of {expected} bytes")
+        return False
+
+
+def _parse(message: bytes | memoryview, rank: int) -> Arrival:
+    view = memoryview(message)
+    end = _LENGTH_BYTES + int.from_bytes(view[:_LENGTH_BYTES])
+    try:
+        name, itemsize, shape, is_tensor, note = msgpack.unpackb(
+            view[_LENGTH_BYTES:end], use_list=False
+        )
+        sizes_are_whole = all(type(size) is int and size >= 0 for size in (itemsize, *shape))
+        if not (type(name) is str and type(shape) is tuple and sizes_are_whole):
+            raise ValueError("its header does not describe an array")
+        layout = Layout(DataType(name, itemsize, TYPE_CODES.get(name)), shape, is_tensor)
+        nbytes = layout.nbytes
+        inline = nbytes <= LARGEST_INLINE
+        if len(view) - end != (nbytes if inline else 0):
+            raise ValueError("its length does not match its header")
+    except (TypeError, ValueError) as error:
+        raise KungFuError(f"rank {rank} sent a message that is not an array") from error
+    return Arrival(layout, note, view[end:] if inline else None)

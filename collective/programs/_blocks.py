@@ -1,0 +1,92 @@
+"""Where each of a collective's blocks lies in one rank's arrays."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple
+
+from kungfu.collective.operations._signature import Signature
+from kungfu.collective.strategies._plan import ELEMENTWISE, REDUCING, Collective
+
+# Keeps slices on cache lines, so that two ranks never write the same one.
+_ALIGNMENT = 64
+
+
+class Block(NamedTuple):
+    length: int
+    input: int
+    output: int
+
+
+Blocks = dict[int, Block]
+
+
+def slices(count: int, parts: int) -> Blocks:
+    """An elementwise collective's array, in nearly equal parts."""
+    units = -(-count // _ALIGNMENT)
+    bounds = [min(count, units * part // parts * _ALIGNMENT) for part in range(parts + 1)]
+    return {
+        part: Block(bounds[part + 1] - bounds[part], bounds[part], bounds[part])
+        for part in range(parts)
+    }
+
+
+def cropped(blocks: Blocks, start: int, length: int) -> Blocks:
+    """What is left of each block from `start` on, up to `length`. Offsets count from `start`."""
+    return {
+        number: block._replace(length=max(0, min(length, block.length - start)))
+        for number, block in blocks.items()
+    }
+
+
+def _starts(counts: Sequence[int]) -> list[int]:
+    return [0, *accumulate(counts)]
+
+
+class Extent:
+    """A call's data on one rank, in units: elements if it reduces, and otherwise bytes."""
+
+    def __init__(self, signature: Signature, size: int, rank: int) -> None:
+        collective, rows = signature.collective, signature.rows
+        self.unit_bytes = signature.dtype.itemsize if collective in REDUCING else 1
+        units = prod(signature.shape) * signature.dtype.itemsize // self.unit_bytes
+        if rows is not None:
+            counts = [row * units for row in rows]
+        elif collective in ELEMENTWISE:
+            counts = [units]
+        elif collective in (Collective.ALL_GATHER, Collective.GATHER):
+            counts = [units] * size
+        else:
+            counts = [units // size] * size
+        self.total, self.longest = sum(counts), max(counts)
+        self.is_even = self.longest == min(counts)
+        self.input_rows = self.output_rows = 1
+        starts = _starts(counts)
+
+        if collective in ELEMENTWISE:
+            self.blocks = {0: Block(units, 0, 0)}
+            self.input = self.output = units
+        elif collective == Collective.ALL_TO_ALL:
+            sent = counts if rows is None else counts[rank * size : (rank + 1) * size]
+            received = counts if rows is None else counts[rank::size]
+            inputs, outputs = _starts(sent), _starts(received)
+            self.blocks = {}
+            for peer in range(size):
+                self.blocks[rank * size + peer] = Block(sent[peer], inputs[peer], outputs[peer])
+                self.blocks[peer * size + rank] = Block(received[peer], inputs[peer], outputs[peer])
+            self.input, self.output = inputs[-1], outputs[-1]
+            self.input_rows = self.output_rows = size
+        elif collective in (Collective.ALL_GATHER, Collective.GATHER):
+            self.blocks = {peer: Block(counts[peer], 0, starts[peer]) for peer in range(size)}
+            self.input, self.output, self.output_rows = counts[rank], self.total, size
+        else:
+            self.blocks = {peer: Block(counts[peer], starts[peer], 0) for peer in range(size)}
+            self.input, self.output, self.input_rows = self.total, counts[rank], size
+
+        if not self.is_even:
+            self.input_rows = self.output_rows = 1
+        if rank != signature.root:
+            if collective in (Collective.BROADCAST, Collective.SCATTER):
+                self.input = 0
+            elif collective in (Collective.REDUCE, Collective.GATHER):
+                self.output = 0

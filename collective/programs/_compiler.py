@@ -1,0 +1,109 @@
+"""Chooses how a call runs, from its signature, the hosts and the strategy alone."""
+
+from dataclasses import astuple
+from functools import lru_cache, partial
+
+from kungfu.collective._layout import Layout
+from kungfu.collective.checker import check_strategy, validate_plan
+from kungfu.collective.operations._signature import Signature, hash_text
+from kungfu.collective.programs._blocks import Extent
+from kungfu.collective.programs._program import Program
+from kungfu.collective.programs._stages import StageBuilder, arithmetic
+from kungfu.collective.strategies import Strategy, auto_medium
+from kungfu.collective.strategies._plan import ELEMENTWISE, REDUCING, Collective, Plan
+from kungfu.collective.strategies._tuning import Tuning
+from kungfu.native import lib
+
+# A model's distinct shapes fit many times over, and ever-changing ones cannot fill memory.
+_PROGRAMS_KEPT = 1024
+# Moving data as a reduction reads a whole frame from every rank, so it pays only when tiny.
+_GATHERING_PENALTY = 8
+
+
+def name_choice(strategy: Strategy, tuning: Tuning) -> str:
+    """What ranks compare to learn that they will choose alike."""
+    is_tuned = strategy.name == "AUTO" and tuning != Tuning()
+    return f"AUTO tuned to {astuple(tuning)}" if is_tuned else strategy.name
+
+
+class Compiler:
+    def __init__(self, layout: Layout, strategy: Strategy, tuning: Tuning) -> None:
+        self.strategy = strategy
+        self.tuning = tuning
+        self._layout = layout
+        self._name = name_choice(strategy, tuning)
+        self._plan = lru_cache(maxsize=64)(_valid_plan)
+        self._proof = lru_cache(maxsize=64)(self._prove)
+        self.program = lru_cache(maxsize=_PROGRAMS_KEPT)(self._compile)
+
+    def _compile(self, signature: Signature) -> Program:
+        layout, collective, name = self._layout, signature.collective, self._name
+        if collective is None:
+            # So that ranks whose strategies have come apart can still agree on a new one.
+            return Program(signature.digest(""), signature.description(name), signature.label())
+        if self.strategy.name.startswith("function "):
+            name = f"{name} ({self._proof(collective, signature.root or 0)})"
+        program = Program(signature.digest(name), signature.description(name), signature.label())
+        extent = Extent(signature, layout.size, layout.rank)
+        program.native.input_bytes = extent.input * extent.unit_bytes
+        program.native.output_bytes = extent.output * extent.unit_bytes
+        program.native.may_run_in_place = collective in ELEMENTWISE
+        program.input_rows, program.output_rows = extent.input_rows, extent.output_rows
+        is_auto = self.strategy.name == "AUTO"
+        if is_auto and self._is_small(signature, extent):
+            self._add_ride(program, signature, extent)
+        else:
+            strategy = self._auto_strategy(collective, extent) if is_auto else self.strategy
+            plans = partial(self._plan, strategy)
+            StageBuilder(program, signature, extent, layout, plans, use_boards=is_auto).build()
+        return program
+
+    def _prove(self, collective: Collective, root: int) -> str:
+        """Checks a user's plans, and fingerprints them: ranks may not run the same code."""
+        hosts = self._layout.hosts
+        check_strategy(self.strategy, collective, hosts, root)
+        plans = [self.strategy.plan(collective, hosts, rank, root) for rank in range(len(hosts))]
+        return f"plans {hash_text(repr(plans)):016x}"
+
+    def _is_small(self, signature: Signature, extent: Extent) -> bool:
+        layout, collective = self._layout, signature.collective
+        if layout.size == 1 or collective == Collective.ALL_TO_ALL:
+            return False
+        code, _, _ = arithmetic(signature, layout.size)
+        frame_bytes = extent.total * lib.kf_type_size(lib.kf_partial_type(code))
+        local_bytes = frame_bytes * (layout.most_members - 1)
+        if collective not in REDUCING | ELEMENTWISE:
+            local_bytes *= _GATHERING_PENALTY
+        network_bytes = frame_bytes * (len(layout.boards) - 1).bit_length()
+        return bool(
+            frame_bytes <= lib.KF_RIDE_BYTES
+            and local_bytes <= self.tuning.local_small_bytes
+            and network_bytes <= self.tuning.network_small_bytes
+        )
+
+    def _auto_strategy(self, collective: Collective, extent: Extent) -> Strategy:
+        layout = self._layout
+        parts = len(layout.boards) if collective in ELEMENTWISE else layout.size
+        is_large = extent.total * extent.unit_bytes >= parts * self.tuning.ring_block_bytes
+        return self.strategy if is_large else auto_medium
+
+    def _add_ride(self, program: Program, signature: Signature, extent: Extent) -> None:
+        own = extent.blocks[0 if signature.collective in ELEMENTWISE else self._layout.rank]
+        code, op, divisor = arithmetic(signature, self._layout.size)
+        program.native.ride = {
+            "count": extent.total,
+            "type": code,
+            "op": op,
+            "divisor": divisor,
+            # The frame is the larger of the two arrays, and the smaller is our block in it.
+            "give": (own.output, extent.input),
+            "take": (own.input, extent.output),
+        }
+
+
+def _valid_plan(
+    strategy: Strategy, collective: Collective, hosts: tuple[int, ...], rank: int, root: int
+) -> Plan:
+    plan = strategy.plan(collective, hosts, rank, root)
+    validate_plan(collective, plan, len(hosts), rank, root)
+    return plan

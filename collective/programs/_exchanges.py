@@ -1,0 +1,74 @@
+"""Every collective as an exchange on the board: what each member gives and takes."""
+
+from typing import Any
+
+from kungfu.collective.programs._blocks import Block, Blocks, slices
+from kungfu.collective.programs._program import Program
+from kungfu.collective.strategies._plan import Collective
+from kungfu.native import lib
+
+# A chunk should still be in the writer's cache when it is read, yet be worth a wait.
+CHUNK_BYTES = 128 * 1024
+_ONE_WAY = (Collective.BROADCAST, Collective.GATHER, Collective.SCATTER)
+_NOTHING = Block(0, 0, 0)
+
+
+def _roles(
+    collective: Collective, blocks: Blocks, size: int, me: int, root: int
+) -> tuple[int, list[Block], list[Block]]:
+    """The mode, and for each member the block that we give it and the one we take from it."""
+    members = range(size)
+    nothing = [_NOTHING] * size
+
+    def only(member: int, block: Block) -> list[Block]:
+        return [block if other == member else _NOTHING for other in members]
+
+    if collective == Collective.BROADCAST:
+        return lib.KF_SHARE, only(root, blocks[0]), only(root, blocks[0])
+    if collective == Collective.ALL_TO_ALL:
+        row = [blocks[me * size + other] for other in members]
+        return lib.KF_DEAL, row, [blocks[other * size + me] for other in members]
+    every = [blocks[other] for other in members]
+    on_root = every if me == root else nothing
+    return {
+        Collective.ALL_REDUCE: (lib.KF_COMBINE_SHARE, every, every),
+        Collective.REDUCE: (lib.KF_COMBINE_SHARE, every, on_root),
+        Collective.REDUCE_SCATTER: (lib.KF_COMBINE, every, every),
+        Collective.ALL_GATHER: (lib.KF_SHARE, every, every),
+        Collective.GATHER: (lib.KF_DEAL, only(root, blocks[me]), on_root),
+        Collective.SCATTER: (lib.KF_DEAL, on_root, only(root, blocks[me])),
+    }[collective]
+
+
+def lower_exchange(
+    program: Program,
+    collective: Collective,
+    blocks: Blocks,
+    longest: int,
+    *,
+    size: int,
+    me: int,
+    root: int,
+    unit_bytes: int,
+) -> Any:
+    """`longest` is the longest block on any member. Returns a `kf_exchange *`."""
+    if collective in (Collective.ALL_REDUCE, Collective.REDUCE):
+        blocks = slices(longest, size)
+        longest = max(block.length for block in blocks.values())
+    mode, give, take = _roles(collective, blocks, size, me, root)
+    cells = 1 if mode == lib.KF_SHARE else size
+    cell_bytes = min(CHUNK_BYTES, lib.KF_SLOT_BYTES // cells // 64 * 64)
+    chunk = cell_bytes // unit_bytes
+    return program.new(
+        "kf_exchange *",
+        {
+            "mode": mode,
+            "root": root if collective == Collective.REDUCE else -1,
+            "is_one_way": collective in _ONE_WAY or (mode == lib.KF_SHARE and size > 2),
+            "give": program.new("kf_span[]", [(block.input, block.length) for block in give]),
+            "take": program.new("kf_span[]", [(block.output, block.length) for block in take]),
+            "chunk": chunk,
+            "chunks": -(-longest // chunk),
+            "cell_bytes": 0 if mode == lib.KF_SHARE else cell_bytes,
+        },
+    )

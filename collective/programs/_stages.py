@@ -1,0 +1,196 @@
+"""Builds the stages of a call that is too large to travel with its signature.
+
+The arrays are worked through in tiles. That bounds scratch memory, and lets GPU copies of one
+tile overlap the communication of another.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kungfu.collective._layout import Layout
+from kungfu.collective.operations._signature import Signature
+from kungfu.collective.programs._blocks import Block, Blocks, Extent, cropped, slices
+from kungfu.collective.programs._exchanges import lower_exchange
+from kungfu.collective.programs._plans import SEGMENT_BYTES, lower_plan
+from kungfu.collective.programs._program import Program
+from kungfu.collective.strategies._plan import (
+    ELEMENTWISE,
+    REDUCING,
+    Action,
+    Buffer,
+    Collective,
+    Plan,
+    Step,
+)
+from kungfu.native import OP_CODES, lib
+
+_MIB = 1 << 20
+_EVERYTHING = 2**64 - 1
+_CONVERSION = Plan(1, (Step(Action.COPY, 0, source=Buffer.INPUT, target=Buffer.OUTPUT),))
+
+# The fields of a `kf_stage`.
+Stage = dict[str, Any]
+# (collective, hosts, rank, root) -> a plan that is safe to run
+PlanSource = Callable[[Collective, tuple[int, ...], int, int], Plan]
+
+
+def arithmetic(signature: Signature, size: int) -> tuple[int, int, int]:
+    """The type, op and divisor for the C kernels. Data that only moves is bytes."""
+    if signature.op is None or signature.dtype.code is None:
+        return lib.KF_UINT8, lib.KF_MAX, 1
+    return signature.dtype.code, OP_CODES[signature.op], size if signature.op == "avg" else 1
+
+
+class StageBuilder:
+    def __init__(
+        self,
+        program: Program,
+        signature: Signature,
+        extent: Extent,
+        layout: Layout,
+        plans: PlanSource,
+        *,
+        use_boards: bool,
+    ) -> None:
+        assert signature.collective is not None
+        self._program = program
+        self._collective = signature.collective
+        self._root = signature.root or 0
+        self._extent = extent
+        self._layout = layout
+        self._plans = plans
+        self._use_boards = use_boards and layout.most_members > 1
+        self._type, self._op, self._divisor = arithmetic(signature, layout.size)
+        self._partial = lib.kf_partial_type(self._type)
+        self._partial_bytes = lib.kf_type_size(self._partial)
+
+    def build(self) -> None:
+        extent, size = self._extent, self._layout.size
+        # A pipeline drains at the end of a tile, which costs more the longer it is.
+        tile_bytes = min(max(4, size), 24) * _MIB
+        if self._collective not in ELEMENTWISE:
+            tile_bytes = max(SEGMENT_BYTES, tile_bytes // size // 64 * 64)
+        tile = tile_bytes // self._partial_bytes
+        stages: list[Stage] = []
+        by_blocks: dict[tuple[Any, ...], list[Stage]] = {}
+        for start in range(0, extent.longest, tile):
+            length = min(tile, extent.longest - start)
+            blocks = cropped(extent.blocks, start, length)
+            if (key := (length, *blocks.values())) not in by_blocks:
+                by_blocks[key] = self._tile(blocks, length)
+            end_bytes = (start + length) * extent.unit_bytes
+            stages += [self._placed(stage, start, end_bytes) for stage in by_blocks[key]]
+            stages[-1]["final_bytes"] = end_bytes if extent.is_even else 0
+        self._program.native.stages = self._program.new("kf_stage[]", stages)
+        self._program.native.stage_count = len(stages)
+
+    def _placed(self, stage: Stage, start: int, end_bytes: int) -> Stage:
+        placed = stage | {"needed_bytes": end_bytes if self._extent.is_even else _EVERYTHING}
+        for side in ("input", "output"):
+            if stage[side] != lib.KF_SCRATCH:
+                placed[f"{side}_offset_bytes"] = start * self._extent.unit_bytes
+        return placed
+
+    def _tile(self, blocks: Blocks, length: int) -> list[Stage]:
+        layout, collective = self._layout, self._collective
+        whole: Stage = {
+            "input": lib.KF_INPUT,
+            "output": lib.KF_OUTPUT,
+            "input_type": self._type,
+            "output_type": self._type,
+            "op": self._op,
+            "divisor": self._divisor,
+        }
+        if self._use_boards and len(layout.boards) == 1:
+            self._program.may_go_direct = collective == Collective.ALL_REDUCE
+            return [whole | self._exchange(collective, blocks, length, self._root, self._type)]
+        is_even = layout.most_members * len(layout.boards) == layout.size
+        if self._use_boards and is_even and collective == Collective.ALL_REDUCE:
+            return self._in_slices(whole, length)
+        if self._use_boards and collective in ELEMENTWISE:
+            return self._in_two_levels(whole, blocks, length)
+        return [whole | self._plan(blocks, layout.hosts, range(layout.size))]
+
+    def _in_slices(self, whole: Stage, length: int) -> list[Stage]:
+        """Each member reduces one slice, first on its host and then with its like on the others.
+
+        No more crosses the network than with one speaker for each host, and all share the work.
+        """
+        layout, rank = self._layout, self._layout.rank
+        parts = slices(length, len(layout.members))
+        own, longest = parts[layout.member], max(part.length for part in parts.values())
+        to_carry = {member: part._replace(output=0) for member, part in parts.items()}
+        peers = [ranks[layout.member] for ranks in layout.boards]
+        plan = self._plans(self._collective, tuple(range(len(peers))), layout.board, 0)
+        blocks = {
+            number: block._replace(output=own.output + block.output)
+            for number, block in slices(own.length, plan.blocks).items()
+        }
+        into_carry, from_carry = self._through_carry(whole, own.length)
+        return [
+            into_carry
+            | self._exchange(Collective.REDUCE_SCATTER, to_carry, longest, rank, self._partial),
+            from_carry | self._lowered(plan, blocks, peers),
+            whole
+            | {"input": lib.KF_OUTPUT}
+            | self._exchange(Collective.ALL_GATHER, parts, longest, rank, self._type),
+        ]
+
+    def _through_carry(self, whole: Stage, length: int) -> tuple[Stage, Stage]:
+        """Two stages, of which the first leaves `length` partial results for the second."""
+        native = self._program.native
+        native.carry_bytes = max(native.carry_bytes, length * self._partial_bytes)
+        return (
+            whole | {"output": lib.KF_SCRATCH, "output_type": self._partial, "divisor": 1},
+            whole | {"input": lib.KF_SCRATCH, "input_type": self._partial},
+        )
+
+    def _in_two_levels(self, whole: Stage, blocks: Blocks, length: int) -> list[Stage]:
+        """One rank speaks for each host: reduce to it, run the plan among hosts, and spread."""
+        layout, stages = self._layout, []
+        speakers = [self._root if self._root in ranks else ranks[0] for ranks in layout.boards]
+        speaker = speakers[layout.board]
+        has_board = len(layout.members) > 1
+        # All speakers must start from the same type, since it is the type on the wire.
+        if self._collective in REDUCING and (has_board or self._type != self._partial):
+            local, whole = self._through_carry(whole, length if speaker == layout.rank else 0)
+            if has_board:
+                local |= self._exchange(Collective.REDUCE, blocks, length, speaker, self._partial)
+            else:
+                local |= self._lowered(_CONVERSION, blocks, ())
+            stages.append(local)
+        if speaker == layout.rank:
+            stages.append(whole | self._plan(blocks, tuple(range(len(speakers))), speakers))
+        if has_board and self._collective != Collective.REDUCE:
+            spread = whole | {"input": lib.KF_OUTPUT, "input_type": self._type}
+            result = {0: Block(length, 0, 0)}
+            spread |= self._exchange(Collective.BROADCAST, result, length, speaker, self._type)
+            stages.append(spread)
+        return stages
+
+    def _exchange(
+        self, collective: Collective, blocks: Blocks, length: int, root: int, widest_type: int
+    ) -> Stage:
+        members = self._layout.members
+        exchange = lower_exchange(
+            self._program,
+            collective,
+            blocks,
+            length,
+            size=len(members),
+            me=self._layout.member,
+            root=members.index(root),
+            unit_bytes=lib.kf_type_size(widest_type),
+        )
+        return {"exchange": exchange}
+
+    def _plan(self, blocks: Blocks, hosts: tuple[int, ...], ranks: Sequence[int]) -> Stage:
+        rank, root = ranks.index(self._layout.rank), ranks.index(self._root)
+        plan = self._plans(self._collective, hosts, rank, root)
+        if self._collective in ELEMENTWISE:
+            blocks = slices(blocks[0].length, plan.blocks)
+        return self._lowered(plan, blocks, ranks)
+
+    def _lowered(self, plan: Plan, blocks: Blocks, ranks: Sequence[int]) -> Stage:
+        program, collective = self._program, self._collective
+        return {"plan": lower_plan(program, collective, plan, blocks, ranks, self._partial_bytes)}

@@ -1,0 +1,56 @@
+"""Direct exchange: every block goes straight to the rank that needs it.
+
+    0 --- 1
+    |  X  |      At distance d, a rank sends to rank + d and receives from rank - d,
+    3 --- 2      so no rank is everyone's first peer.
+
+As an all-reduce this is n stars, one rooted at each rank, with one block each.
+"""
+
+from kungfu.collective.strategies._hosts import Hosts
+from kungfu.collective.strategies._plan import Buffer, Collective, Plan, Step
+from kungfu.collective.strategies._steps import (
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    keep_own,
+    plans_from_halves,
+    receive,
+    reduce,
+    send,
+)
+
+
+def _partners(size: int, rank: int) -> list[tuple[int, int]]:
+    return [((rank + distance) % size, (rank - distance) % size) for distance in range(1, size)]
+
+
+def _reduce_scatter_steps(hosts: Hosts, rank: int) -> list[Step]:
+    last = (rank + 1) % len(hosts)
+    source = INPUT
+    steps = []
+    for ahead, behind in _partners(len(hosts), rank):
+        steps.append(send(ahead, ahead, INPUT))
+        steps.append(reduce(rank, behind, INPUT, source, OUTPUT if behind == last else SCRATCH))
+        source = SCRATCH
+    return steps
+
+
+def _all_gather_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
+    steps = []
+    for ahead, behind in _partners(len(hosts), rank):
+        steps.append(send(rank, ahead, own))
+        steps.append(receive(behind, behind, own, OUTPUT))
+    return steps
+
+
+def direct_all_to_all(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
+    size = len(hosts)
+    steps = []
+    for ahead, behind in _partners(size, rank):
+        steps.append(send(rank * size + ahead, ahead, INPUT))
+        steps.append(receive(behind * size + rank, behind, INPUT, OUTPUT))
+    return Plan(size * size, (*steps, keep_own(rank * size + rank)))
+
+
+DIRECT_PLANS = plans_from_halves(_reduce_scatter_steps, _all_gather_steps)

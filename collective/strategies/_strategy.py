@@ -1,0 +1,162 @@
+"""The named strategies, and how a user's name, tree or function becomes a `Strategy`."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+from kungfu.collective.strategies import _topologies as topologies
+from kungfu.collective.strategies._direct import DIRECT_PLANS, direct_all_to_all
+from kungfu.collective.strategies._halving_doubling import HALVING_DOUBLING_PLANS
+from kungfu.collective.strategies._hosts import Hosts
+from kungfu.collective.strategies._multi_tree import rotated_all_reduce
+from kungfu.collective.strategies._plan import Collective, Plan
+from kungfu.collective.strategies._ring import RING_PLANS
+from kungfu.collective.strategies._topologies import Parents
+from kungfu.collective.strategies._tree import elementwise_plans, gather_and_scatter_plans
+
+# A plan function that may leave a collective to AUTO, by returning None or NotImplemented.
+PartialPlanFunction = Callable[[Collective, Hosts, int, int], Plan | None]
+
+_BINOMIAL_GATHER_AND_SCATTER = gather_and_scatter_plans(topologies.binomial_tree)
+_AUTO_PLANS = (
+    elementwise_plans(topologies.chain)
+    | RING_PLANS
+    | _BINOMIAL_GATHER_AND_SCATTER
+    | {Collective.ALL_TO_ALL: direct_all_to_all}
+)
+
+
+@dataclass(frozen=True)
+class Strategy:
+    name: str
+    # Collectives that are missing here use AUTO's plan.
+    functions: Mapping[Collective, PartialPlanFunction] = field(hash=False, repr=False)
+    # The only number of ranks that it fits, if there is one.
+    size: int | None = None
+
+    def plan(self, collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
+        self.require_size(len(hosts))
+        function = self.functions.get(collective)
+        plan = function(collective, hosts, rank, root) if function is not None else None
+        if plan is None or plan is NotImplemented:
+            return _AUTO_PLANS[collective](collective, hosts, rank, root)
+        return plan
+
+    def require_size(self, size: int) -> None:
+        if self.size is not None:
+            _require_tree_size(self.size, size)
+
+
+StrategyChoice = str | Sequence[int] | PartialPlanFunction | Strategy
+
+_STAR = elementwise_plans(topologies.star) | gather_and_scatter_plans(topologies.star)
+_TREE = elementwise_plans(topologies.star_of_stars)
+_BINARY_TREE_STAR = elementwise_plans(topologies.binary_tree_of_stars)
+_NAMED = {
+    strategy.name: strategy
+    for strategy in (
+        Strategy("AUTO", _AUTO_PLANS),
+        Strategy("STAR", _STAR),
+        Strategy("CLIQUE", _STAR | DIRECT_PLANS),
+        Strategy("RING", _AUTO_PLANS),
+        Strategy("BINARY_TREE", elementwise_plans(topologies.binary_tree)),
+        Strategy("TREE", _TREE),
+        Strategy("MULTI_STAR", _TREE | rotated_all_reduce(topologies.star_shape)),
+        Strategy("BINARY_TREE_STAR", _BINARY_TREE_STAR),
+        Strategy(
+            "MULTI_BINARY_TREE_STAR",
+            _BINARY_TREE_STAR | rotated_all_reduce(topologies.binary_shape),
+        ),
+        Strategy(
+            "HALVING_DOUBLING",
+            elementwise_plans(topologies.binomial_tree) | HALVING_DOUBLING_PLANS,
+        ),
+    )
+}
+STRATEGY_NAMES = tuple(_NAMED)
+
+# What AUTO runs on data too small to pay for the ring's O(n) hops.
+auto_medium = Strategy(
+    "AUTO (medium)",
+    elementwise_plans(topologies.binary_tree_of_binomial_trees) | HALVING_DOUBLING_PLANS,
+)
+
+
+def resolve_strategy(choice: StrategyChoice, size: int) -> Strategy:
+    """The strategy that a name, a list of parents or a plan function means for `size` ranks."""
+    if isinstance(choice, Strategy):
+        choice.require_size(size)
+        return choice
+    if isinstance(choice, str):
+        named = _NAMED.get(choice.strip().upper().replace("-", "_"))
+        if named is None:
+            raise ValueError(
+                f"Unknown strategy {choice!r}. Choose one of {', '.join(STRATEGY_NAMES)}."
+            )
+        return named
+    if callable(choice):
+        return Strategy(f"function {_name_of(choice)}", dict.fromkeys(Collective, choice))
+    if isinstance(choice, Iterable) and not isinstance(choice, bytes | bytearray | Mapping | Set):
+        return _tree_strategy(_read_parents(choice, size))
+    raise TypeError(
+        "A strategy is a name, a list with the parent of every rank, or a plan function, "
+        f"not {type(choice).__name__}."
+    )
+
+
+def _name_of(function: object) -> str:
+    # Ranks compare names, so this holds no address, and no module: `__main__` has many spellings.
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+@lru_cache(maxsize=32)
+def _tree_strategy(parents: Parents) -> Strategy:
+    top = next(rank for rank, parent in enumerate(parents) if rank == parent)
+    functions = elementwise_plans(lambda hosts, root: topologies.rerooted(parents, root), top)
+    return Strategy(f"tree {list(parents)}", functions, len(parents))
+
+
+def _require_tree_size(tree_size: int, size: int) -> None:
+    if tree_size != size:
+        raise ValueError(
+            f"The tree has length {tree_size}, but the group has size {size}. "
+            "Give one parent for every rank."
+        )
+
+
+def _read_parents(entries: Iterable[int], size: int) -> Parents:
+    parents = []
+    for rank, entry in enumerate(entries):
+        try:
+            parents.append(operator.index(entry))
+        except TypeError:
+            raise TypeError(
+                f"The tree gives rank {rank} the parent {entry!r}. Parents must be integers."
+            ) from None
+    _require_tree_size(len(parents), size)
+    for rank, parent in enumerate(parents):
+        if not 0 <= parent < size:
+            raise ValueError(
+                f"The tree gives rank {rank} the parent {parent}, but ranks run from 0 to "
+                f"{size - 1}. The root is its own parent."
+            )
+    roots = [rank for rank, parent in enumerate(parents) if rank == parent]
+    if len(roots) != 1:
+        found = f"both rank {roots[0]} and rank {roots[1]} are" if roots else "no rank is"
+        raise ValueError(f"A tree has exactly one root, which is its own parent, but {found}.")
+    reach_root = set(roots)
+    for rank in range(size):
+        path = set()
+        while rank not in reach_root:
+            if rank in path:
+                raise ValueError(
+                    f"The tree has a cycle through rank {rank}. "
+                    f"Following parents from any rank must lead to the root, rank {roots[0]}."
+                )
+            path.add(rank)
+            rank = parents[rank]
+        reach_root |= path
+    return tuple(parents)

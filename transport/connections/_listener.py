@@ -1,0 +1,177 @@
+"""Accepts connections, and keeps strangers from costing the members anything.
+
+Every connection is greeted by its own task, so a silent one delays nobody. The number of such
+tasks is bounded by dropping the oldest. A member that is dropped by mistake dials again.
+"""
+
+import asyncio
+import errno
+import logging
+import socket
+from collections.abc import Callable
+from functools import partial
+from select import POLLIN
+
+from kungfu.transport._address import (
+    host_of,
+    join_address,
+    local_endpoint,
+    normalise,
+    resolve,
+    split_address,
+)
+from kungfu.transport._errors import HandshakeError, TransportError
+from kungfu.transport.connections._greeting import Greeter, Identity, Purpose
+from kungfu.transport.connections._resources import OwnedSocket, Resources
+from kungfu.transport.connections._stream import Stream
+
+logger = logging.getLogger("kungfu")
+
+# Well under the usual limit of 1024 descriptors, even at the three that TLS takes for each.
+MOST_STRANGERS = 128
+_MOST_CANDIDATES = 4096
+# Few enough that a member's hello is read before newer connections can push it out.
+_ACCEPTS_PER_TURN = 16
+_BACKLOG = 4096
+
+
+def advertised(address: str, advertise: str | None, port: int) -> str:
+    """`advertise` may leave out the port, or give 0, to mean the one that was bound."""
+    if advertise is None:
+        return join_address(host_of(address), port)
+    if not isinstance(advertise, str):
+        raise TypeError(f'advertise= is a string such as "10.0.0.1:7000", not {advertise!r}')
+    if advertise.endswith("]") or (advertise.count(":") != 1 and "]" not in advertise):
+        advertise = join_address(advertise, 0)
+    host, public_port = split_address(advertise)
+    return normalise(join_address(host, public_port or port))
+
+
+class Listener:
+    def __init__(
+        self,
+        resources: Resources,
+        greeter: Greeter,
+        patience: float,
+        is_busy: Callable[[str, Purpose], bool],
+        on_member: Callable[[Stream, Identity, Purpose], None],
+    ) -> None:
+        self._resources, self._greeter, self._patience = resources, greeter, patience
+        self._is_busy, self._on_member = is_busy, on_member
+        self._sockets: list[OwnedSocket] = []
+        # Oldest first: those that have not sent a valid hello, and those that have.
+        self._strangers: dict[Stream, asyncio.Task[None]] = {}
+        self._candidates: dict[Stream, asyncio.Task[None]] = {}
+        self._admitted: set[Stream] = set()
+
+    async def bind(self, address: str, advertise: str | None, family: int) -> str:
+        """Returns the address that peers dial."""
+        try:
+            tcp = await self._bind_tcp(address, family)
+            public = advertised(address, advertise, tcp.socket.getsockname()[1])
+            # First, so that a neighbour who can reach the TCP port can reach this one too.
+            self._bind_local(public)
+            tcp.socket.listen(_BACKLOG)
+        except OSError as error:
+            host, port = split_address(address)
+            hint = {
+                errno.EADDRINUSE: f" Port {port} is taken: choose another, or 0 for any free one.",
+                errno.EADDRNOTAVAIL: f" No interface of this machine has the address {host}.",
+            }.get(error.errno or 0, "")
+            reason = error.strerror or error
+            raise TransportError(f"cannot listen on {address}: {reason}.{hint}") from error
+        for listening in self._sockets:
+            self._resume(listening)
+        return public
+
+    def close(self) -> None:
+        for listening in self._sockets:
+            listening.close()
+
+    async def _bind_tcp(self, address: str, family: int) -> OwnedSocket:
+        failures = []
+        for endpoint_family, endpoint in await resolve(address, family):
+            owned = None
+            try:
+                owned = OwnedSocket(self._resources, socket.socket(endpoint_family))
+                owned.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                owned.socket.bind(endpoint)
+            except OSError as error:
+                if owned is not None:
+                    owned.close()
+                # Moving on would leave the name's diallers with whoever has the port.
+                if error.errno == errno.EADDRINUSE:
+                    raise
+                failures.append(error)
+            else:
+                self._sockets.append(owned)
+                return owned
+        raise failures[0]
+
+    def _bind_local(self, public: str) -> None:
+        family, name = local_endpoint(public)
+        owned = OwnedSocket(self._resources, socket.socket(family))
+        try:
+            owned.socket.bind(name)
+            owned.socket.listen(_BACKLOG)
+        except OSError as error:
+            owned.close()
+            if error.errno == errno.EADDRINUSE:
+                raise TransportError(f"another router here already goes by {public}") from error
+            logger.warning("no Unix socket (%s): using TCP within this host", error)
+        else:
+            self._sockets.append(owned)
+
+    def _resume(self, listening: OwnedSocket) -> None:
+        if not listening.closed:
+            listening.watch(POLLIN, partial(self._accept, listening))
+
+    def _accept(self, listening: OwnedSocket) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                stream = Stream(self._resources, listening.socket.accept()[0])
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                continue
+            except OSError as error:
+                # Out of descriptors or memory. Take some back, and do not spin meanwhile.
+                logger.debug("cannot accept a connection: %s", error)
+                pause = 0.001 if self._strangers else 0.1
+                _drop_oldest(self._strangers, keep=len(self._strangers) // 2)
+                listening.watch(0)
+                self._resources.loop.call_later(pause, self._resume, listening)
+                return
+            task = self._strangers[stream] = self._resources.spawn(self._greet(stream))
+            # Not a `finally`: a task that is cancelled before it starts runs none of its code.
+            task.add_done_callback(partial(self._clean_up, stream))
+            _drop_oldest(self._strangers, keep=MOST_STRANGERS)
+
+    async def _greet(self, stream: Stream) -> None:
+        def on_hello() -> None:
+            self._candidates[stream] = self._strangers.pop(stream)
+            _drop_oldest(self._candidates, keep=_MOST_CANDIDATES)
+            deadline.reschedule(self._resources.loop.time() + self._patience)
+
+        try:
+            async with asyncio.timeout(self._greeter.link_timeout) as deadline:
+                identity, purpose = await self._greeter.answer(stream, on_hello, self._is_busy)
+        except (OSError, HandshakeError) as error:
+            logger.debug("dropped a connection during its handshake: %r", error)
+            return
+        del self._candidates[stream]
+        self._admitted.add(stream)
+        self._on_member(stream, identity, purpose)
+
+    def _clean_up(self, stream: Stream, task: asyncio.Task[None]) -> None:
+        self._strangers.pop(stream, None)
+        self._candidates.pop(stream, None)
+        if stream in self._admitted:
+            self._admitted.remove(stream)
+        else:
+            stream.close()
+
+
+def _drop_oldest(greetings: dict[Stream, asyncio.Task[None]], keep: int) -> None:
+    while len(greetings) > keep:
+        greetings.pop(next(iter(greetings))).cancel()
