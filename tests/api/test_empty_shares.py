@@ -18,9 +18,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import kungfu as kf
 import kungfu.torch as kt
+from support.checks import each_check, run_checks
 from support.disturbing import die_once, launch
 from support.nursery import fork_job
-from support.training import adamw, assert_trained_alike, run_checks
+from support.training import adamw, assert_trained_alike
 
 PLAIN_CALL = nn.Module.__call__
 _random = torch.Generator().manual_seed(0)
@@ -29,8 +30,9 @@ Y = torch.randn(5, generator=_random, dtype=torch.float64)
 TOKENS = torch.randint(7, (5, 4), generator=_random)
 
 
-def test_any_model_and_loss_gives_the_weights_of_one_process():
-    outputs = fork_job(all_checks, [0, 0, 0])
+@each_check(__file__)
+def test_any_model_and_loss_gives_the_weights_of_one_process(checks):
+    outputs = fork_job(all_checks, [0, 0, 0], checks)
     assert not any("cannot show when a gradient changes" in output for output in outputs)
 
 
@@ -69,9 +71,9 @@ def crash(folder):
     Path(folder, "passed").touch()
 
 
-def all_checks():
+def all_checks(checks):
     torch.set_default_dtype(torch.float64)
-    run_checks(globals())
+    run_checks(globals(), checks)
 
 
 class Net(nn.Module):

@@ -10,23 +10,25 @@ from torch.testing import assert_close
 
 import kungfu as kf
 import kungfu.horovod.torch as hvd
+from support.checks import each_check, run_checks
 from support.nursery import fork_job
-from support.training import Heads, adamw, assert_trained_alike, loss_of, run_checks
+from support.training import Heads, adamw, assert_trained_alike, loss_of
 
 SIZE = 4
 EVEN, THREE = hvd.ProcessSet([2, 0]), hvd.ProcessSet([1, 2, 3])
 
 
-def test_four_ranks():
-    fork_job(run_every_check, [0, 0, 0, 1])
+@each_check(__file__)
+def test_four_ranks(checks):
+    fork_job(run_every_check, [0, 0, 0, 1], checks)
 
 
-def run_every_check():
+def run_every_check(checks):
     assert not hvd.is_initialized() and EVEN.size() is None
     hvd.init(process_sets=[EVEN, THREE])
     hvd.init(process_sets=[EVEN, THREE])
     assert hvd.is_initialized()
-    run_checks(globals())
+    run_checks(globals(), checks)
     hvd.shutdown()
     assert not hvd.is_initialized() and EVEN.process_set_id is None
 

@@ -7,6 +7,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from kungfu.elastic._order import epoch_order
+from support.checks import each_check, run_checks
 from support.jobs import _command, _environment, identity, launch
 
 RANKS = Path(__file__).with_name("keras_ranks")
@@ -57,35 +59,43 @@ def import_keras():
     gc.enable()
 
 
-def run_checks(*names):
-    """Forks two ranks, which then share one import. The last check makes rank 1 exit with 1."""
+def fork_two_ranks(modules, checks):
+    """Forks two ranks, which then share one import. Rank 1 ends with 1, for drift at exit."""
     import_keras()
     pids = []
     for rank in (0, 1):
         if not (pid := os.fork()):
             signal.alarm(280)
             os.environ.update(identity(rank, [0, 0], os.environ["KERAS_HOME"]))
-            for name in names:
-                for title, check in vars(__import__(name)).items():
-                    if title.startswith("check_"):
-                        check()
-            return
+            namespace = {k: v for name in modules for k, v in vars(__import__(name)).items()}
+            run_checks(namespace, checks)
+            return namespace["end_before_drift_is_raised"]()
         pids.append(pid)
     assert [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids] == [0, 1]
 
 
-@pytest.mark.parametrize("backend", NEEDS)
-def test_two_ranks(backend, tmp_path):
-    names = ["ops", "horovod_tensorflow"] if backend == "tensorflow" else []
-    done = subprocess.run(
-        _command(run_checks, [*names, "training", "decentralised", "replicas"]),
-        env=_environment(environment(backend, tmp_path)),
-        capture_output=True,
-        text=True,
-        timeout=290,
-    )
-    assert done.returncode == 0, done.stderr[-8000:]
-    assert "learning rate is 3 on rank 0 and 4 on rank 1" in done.stderr, done.stderr[-8000:]
+def checks_on(backend, *own_modules):
+    modules = [*own_modules, "training", "decentralised", "replicas"]
+
+    @each_check(*(RANKS / f"{name}.py" for name in modules))
+    def test(checks):
+        with tempfile.TemporaryDirectory() as home:
+            done = subprocess.run(
+                _command(fork_two_ranks, [modules, checks]),
+                env=_environment(environment(backend, home)),
+                capture_output=True,
+                text=True,
+                timeout=290,
+            )
+        assert done.returncode == 0, done.stderr[-8000:]
+        assert "learning rate is 3 on rank 0 and 4 on rank 1" in done.stderr, done.stderr[-8000:]
+
+    return test
+
+
+test_on_tensorflow = checks_on("tensorflow", "ops", "horovod_tensorflow")
+test_on_torch = checks_on("torch")
+test_on_jax = checks_on("jax")
 
 
 def elastic_worker(name, *arguments):

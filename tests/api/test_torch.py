@@ -16,19 +16,21 @@ from torch.testing import assert_close
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
+from support.checks import each_check, run_checks
 from support.nursery import fork_job
-from support.training import Heads, adamw, assert_trained_alike, loss_of, run_checks, sgd
+from support.training import Heads, adamw, assert_trained_alike, loss_of, sgd
 
 SIZE = 3
 BATCHES = 5, 3, 0
 
 
-def test_three_ranks_and_then_one_leaves_without_joining():
-    fork_job(run_checks_and_leave, [0, 0, 1])
+@each_check(__file__)
+def test_three_ranks_and_then_one_leaves_without_joining(checks):
+    fork_job(run_checks_and_leave, [0, 0, 1], checks)
 
 
-def run_checks_and_leave():
-    run_checks(globals())
+def run_checks_and_leave(checks):
+    run_checks(globals(), checks)
     model = Heads()
     optimizer = kt.DistributedOptimizer(sgd(model.parameters()))
     kf.barrier()

@@ -12,6 +12,7 @@ import pytest
 
 import kungfu as kf
 from support import ROOT, simulation
+from support.checks import each_check, run_checks
 from support.nursery import fork_job
 from support.simulation import RATE, STEPS
 
@@ -169,13 +170,14 @@ def check_schedulers_closures_and_late_parameters():
         optimizers.LocalSGDOptimizer(torch.optim.SGD([weight]), 4)
 
 
-def checking_rank():
-    training.run_checks(globals())
+def checking_rank(checks):
+    run_checks(globals(), checks)
     kf.barrier()
 
 
-def test_the_front_ends():
-    assert fork_job(checking_rank, [0, 0, 1]) == [""] * 3
+@each_check(__file__)
+def test_the_front_ends(checks):
+    assert fork_job(checking_rank, [0, 0, 1], checks) == [""] * 3
 
 
 def example_rank():

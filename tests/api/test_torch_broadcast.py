@@ -10,17 +10,18 @@ from torch import nn
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
+from support.checks import each_check, run_checks
 from support.nursery import fork_job
-from support.training import run_checks
 
 
-def test_two_ranks():
-    fork_job(run_every_check, [0, 0], env={"GLOO_SOCKET_IFNAME": "lo"})
+@each_check(__file__)
+def test_two_ranks(checks):
+    fork_job(run_every_check, [0, 0], checks, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
-def run_every_check():
+def run_every_check(checks):
     warnings.simplefilter("ignore")  # Several layouts are in beta, or deprecated.
-    run_checks(globals())
+    run_checks(globals(), checks)
 
 
 class WithExtraState(nn.Module):

@@ -27,6 +27,7 @@ import kungfu.torch as kt
 from kungfu.torch import _watching
 from kungfu.torch._ledger import Ledger
 from support import BIN, ROOT
+from support.checks import each_check, run_checks
 from support.nursery import fork_job
 from support.training import (
     Heads,
@@ -36,7 +37,6 @@ from support.training import (
     compare,
     loss_of,
     plain_loop,
-    run_checks,
     sgd,
     weights,
 )
@@ -48,13 +48,14 @@ FRONT_ENDS = SMALL_BUCKETS, hvd.DistributedOptimizer
 SUMMING = kt.optimizers.SynchronousSGDOptimizer
 
 
-def test_two_ranks():
-    fork_job(run_every_check, [0, 0])
+@each_check(__file__)
+def test_two_ranks(checks):
+    fork_job(run_every_check, [0, 0], checks)
 
 
-def run_every_check():
+def run_every_check(checks):
     warnings.simplefilter("error")
-    run_checks(globals())
+    run_checks(globals(), checks)
 
 
 def check_plain_training():

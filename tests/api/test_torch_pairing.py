@@ -11,13 +11,14 @@ from torch import nn
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
+from support.checks import each_check, run_checks
 from support.disturbing import launch, resize
 from support.nursery import fork_job
-from support.training import run_checks
 
 
-def test_two_ranks():
-    fork_job(run_every_check, [0, 0])
+@each_check(__file__)
+def test_two_ranks(checks):
+    fork_job(run_every_check, [0, 0], checks)
 
 
 def test_a_joiner_that_made_its_objects_at_another_time(tmp_path):
@@ -53,8 +54,8 @@ def growing_job(folder):
     train(state)
 
 
-def run_every_check():
-    run_checks(globals())
+def run_every_check(checks):
+    run_checks(globals(), checks)
 
 
 def rows():

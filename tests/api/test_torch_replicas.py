@@ -17,8 +17,9 @@ import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
 from kungfu.torch import optimizers
+from support.checks import each_check, run_checks
 from support.nursery import fork_job
-from support.training import Heads, adamw, compare, loss_of, run_checks, sgd, weights
+from support.training import Heads, adamw, compare, loss_of, sgd, weights
 
 SMALL_BUCKETS = partial(kt.DistributedOptimizer, bucket_bytes=100)
 MONITORED = optimizers.MonitorGradientVarianceOptimizer
@@ -26,12 +27,13 @@ AVERAGING = SMALL_BUCKETS, hvd.DistributedOptimizer, MONITORED
 ADASUM = partial(hvd.DistributedOptimizer, op=hvd.Adasum)
 
 
-def test_two_ranks():
-    fork_job(run_every_check, [0, 0])
+@each_check(__file__)
+def test_two_ranks(checks):
+    fork_job(run_every_check, [0, 0], checks)
 
 
-def run_every_check():
-    run_checks(globals())
+def run_every_check(checks):
+    run_checks(globals(), checks)
 
 
 def take_steps(model, optimizer, numbers):

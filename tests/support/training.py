@@ -104,11 +104,3 @@ def plain_loop(job, model, make=adamw, heads="A"):
         optimizer.zero_grad()
         job.mean(lambda r, step=step: loss_of(model, r, step, heads[r % len(heads)])).backward()
         optimizer.step()
-
-
-def run_checks(namespace):
-    """Importing torch takes seconds, so one job runs all of a module's `check_*` functions."""
-    checks = [check for name, check in namespace.items() if name.startswith("check_")]
-    assert checks
-    for check in checks:
-        check()

@@ -14,7 +14,7 @@ from kungfu.tensorflow.callbacks import BroadcastGlobalVariablesCallback as Broa
 from kungfu.tensorflow.optimizers import SynchronousSGDOptimizer
 
 
-def check_collectives():
+def check_horovods_collectives():
     hvd.init()
     second = hvd.add_process_set([1])
     assert MetricAverageCallback(device="") and hvd.allgather_object(RANK) == [0, 1]

@@ -280,7 +280,7 @@ def check_horovods_callbacks_commit_the_new_epoch_in_any_order():
     assert state.epoch == 3
 
 
-def check_a_loop_that_ends_before_drift_is_raised():
+def end_before_drift_is_raised():
     """It comes last, and rank 1 fails at exit."""
     w, optimizer = keras.Variable(0.0), SynchronousSGDOptimizer(SGD(3.0 + RANK))
     for _ in range(2):
