@@ -10,8 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from kungfu import info
-from kungfu._core._session import make_router
-from kungfu.cluster.environment import Job, Settings, discover_job
+from kungfu.cluster.environment import Job, Settings, discover_job, make_router
 from kungfu.cluster.rendezvous import Rendezvous
 from kungfu.native import KungFuError, available_instructions, create_shared, selected_instructions
 from kungfu.transport import Router

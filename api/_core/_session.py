@@ -11,13 +11,12 @@ from kungfu._core._exit import closing_timeout, is_raising
 from kungfu._core._loop import LoopThread
 from kungfu._observing import _watching
 from kungfu.cluster import RendezvousError
-from kungfu.cluster.environment import Job, Settings, discover_job
+from kungfu.cluster.environment import Job, Settings, discover_job, make_router
 from kungfu.cluster.rendezvous import Rendezvous
 from kungfu.collective import Communicator, PeerLostError, Tuning
 from kungfu.collective._communicator import _CLOSE_SECONDS
 from kungfu.collective.strategies import resolve_strategy
 from kungfu.native import Arena, KungFuError
-from kungfu.transport import TLS, Router, join_address
 
 # A rank that is failing should not keep the job waiting.
 _HURRIED_SECONDS = 0.5
@@ -155,20 +154,6 @@ class Session:
                 await self.world.close(timeout=timeout)
         finally:
             await self._router.close(timeout=timeout)
-
-
-def make_router(job: Job, settings: Settings) -> Router:
-    return Router(
-        join_address(job.host, job.port),
-        secret=job.secret,
-        job_id=job.job_id,
-        version=job.version,
-        shared_memory=settings.shared_memory,
-        timeout=settings.timeout,
-        link_timeout=settings.link_timeout,
-        tls=settings.tls and TLS(*settings.tls),
-        family=settings.family,
-    )
 
 
 def _show_log(level: int) -> None:

@@ -2,6 +2,7 @@
 
 from kungfu.cluster.environment._discovery import discover_job
 from kungfu.cluster.environment._job import OUR_LAUNCHER, UNNAMED_JOB, Job
+from kungfu.cluster.environment._router import make_router
 from kungfu.cluster.environment._settings import Settings
 from kungfu.cluster.environment._slurm import expand_nodes, tasks_on_node
 from kungfu.cluster.environment._variables import parse_duration, read_integer
@@ -13,6 +14,7 @@ __all__ = [
     "Settings",
     "discover_job",
     "expand_nodes",
+    "make_router",
     "parse_duration",
     "read_integer",
     "tasks_on_node",

@@ -18,8 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import kungfu as kf
 from kungfu._backend import register
+from support.forking import fork
 from support.namespaces import bridged_hosts
-from support.nursery import fork
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from support.jobs import _command, _environment
-from support.nursery import fork_job
+from support.forking import fork_job
+from support.jobs import job_environment, rank_command
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-11)
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -27,9 +27,9 @@ def test_ddp():
 def test_sharding_under_torchrun():
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2"]
     flags = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*torchrun, *flags, "--no-python", *_command(check_sharding, ())]
+    command = [*torchrun, *flags, "--no-python", *rank_command(check_sharding, ())]
     done = subprocess.run(
-        command, env=_environment({}), capture_output=True, text=True, timeout=110
+        command, env=job_environment(), capture_output=True, text=True, timeout=110
     )
     assert done.returncode == 0, done.stderr[-8000:]
 

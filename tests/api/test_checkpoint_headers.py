@@ -16,7 +16,7 @@ import torch
 
 import kungfu as kf
 from kungfu.elastic import State, run
-from support.nursery import fork_job
+from support.forking import fork_job
 
 _WRONG = [
     *(None, True, -1, 0, 1, 3, 64, 700, 2**31, 2**62, -(2**63), 0.5, b"", b"\xff" * 8, {}, []),

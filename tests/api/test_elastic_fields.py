@@ -17,7 +17,7 @@ import kungfu as kf
 import kungfu.torch as kt
 from kungfu.elastic import State, run
 from support.disturbing import die_once, launch, resize
-from support.nursery import fork_job
+from support.forking import fork_job
 
 
 @pytest.fixture(autouse=True)

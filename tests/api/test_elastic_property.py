@@ -7,7 +7,7 @@ from pathlib import Path
 import kungfu as kf
 from kungfu._core import _state
 from support.disturbing import die_once, launch, resize
-from support.nursery import fork_job
+from support.forking import fork_job
 from support.random_scripts import STEPS, Script, undisturbed
 
 

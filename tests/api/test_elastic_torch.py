@@ -14,7 +14,7 @@ import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
 from support.disturbing import die_once, launch, resize
-from support.nursery import fork_job
+from support.forking import fork_job
 
 EPOCHS = 3
 

@@ -20,7 +20,7 @@ import kungfu as kf
 import kungfu.torch as kt
 from support.checks import each_check, run_checks
 from support.disturbing import die_once, launch
-from support.nursery import fork_job
+from support.forking import fork_job
 from support.training import adamw, assert_trained_alike
 
 PLAIN_CALL = nn.Module.__call__

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 from support.checks import each_check, run_checks
-from support.nursery import fork_job
+from support.forking import fork_job
 from support.training import Heads, adamw, assert_trained_alike, loss_of
 
 SIZE = 4

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kungfu.horovod.torch as hvd
-from support.nursery import fork_job
+from support.forking import fork_job
 
 
 def test_order_and_saved_states():

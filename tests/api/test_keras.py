@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 
 from kungfu.elastic._order import epoch_order
 from support.checks import each_check, run_checks
-from support.jobs import _command, _environment, identity, launch
+from support.jobs import identity, job_environment, launch, rank_command
 
 RANKS = Path(__file__).with_name("keras_ranks")
 NEEDS = {"tensorflow": {"tensorflow"}, "torch": {"torch"}, "jax": {"jax", "scipy"}}
@@ -81,8 +81,8 @@ def checks_on(backend, *own_modules):
     def test(checks):
         with tempfile.TemporaryDirectory() as home:
             done = subprocess.run(
-                _command(fork_two_ranks, [modules, checks]),
-                env=_environment(environment(backend, home)),
+                rank_command(fork_two_ranks, [modules, checks]),
+                env=job_environment(environment(backend, home)),
                 capture_output=True,
                 text=True,
                 timeout=290,

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 from support import require
-from support.jobs import _command, _environment
+from support.jobs import job_environment, rank_command
 from support.local_ray import local_ray
 from support.namespaces import bridged_hosts
 from support.services import wait_until
@@ -124,8 +124,8 @@ def drive():
 def test_results_replacements_and_failures():
     require(find_spec("ray"), "ray")
     with bridged_hosts(1) as (host,):
-        command = [*host.prefix, *_command(drive, [])]
+        command = [*host.prefix, *rank_command(drive, [])]
         done = subprocess.run(
-            command, env=_environment({}), capture_output=True, text=True, timeout=220
+            command, env=job_environment(), capture_output=True, text=True, timeout=220
         )
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-8000:]

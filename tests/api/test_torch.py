@@ -17,7 +17,7 @@ import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
 from support.checks import each_check, run_checks
-from support.nursery import fork_job
+from support.forking import fork_job
 from support.training import Heads, adamw, assert_trained_alike, loss_of, sgd
 
 SIZE = 3

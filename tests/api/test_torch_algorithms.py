@@ -13,7 +13,7 @@ import pytest
 import kungfu as kf
 from support import ROOT, simulation
 from support.checks import each_check, run_checks
-from support.nursery import fork_job
+from support.forking import fork_job
 from support.simulation import RATE, STEPS
 
 torch = pytest.importorskip("torch")

@@ -11,7 +11,7 @@ import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
 from support.checks import each_check, run_checks
-from support.nursery import fork_job
+from support.forking import fork_job
 
 
 @each_check(__file__)

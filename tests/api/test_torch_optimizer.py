@@ -28,7 +28,7 @@ from kungfu.torch import _watching
 from kungfu.torch._ledger import Ledger
 from support import BIN, ROOT
 from support.checks import each_check, run_checks
-from support.nursery import fork_job
+from support.forking import fork_job
 from support.training import (
     Heads,
     adamw,

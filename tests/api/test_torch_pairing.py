@@ -13,7 +13,7 @@ import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
 from support.checks import each_check, run_checks
 from support.disturbing import launch, resize
-from support.nursery import fork_job
+from support.forking import fork_job
 
 
 @each_check(__file__)

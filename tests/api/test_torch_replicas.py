@@ -18,7 +18,7 @@ import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
 from kungfu.torch import optimizers
 from support.checks import each_check, run_checks
-from support.nursery import fork_job
+from support.forking import fork_job
 from support.training import Heads, adamw, compare, loss_of, sgd, weights
 
 SMALL_BUCKETS = partial(kt.DistributedOptimizer, bucket_bytes=100)

@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 import kungfu as kf
 from kungfu.collective.engine import _task
+from support.forking import fork
 from support.jobs import identity
-from support.nursery import fork
 
 LARGE = 1 << 20
 # Longer than any fixed grace that leaving gives.

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import kungfu as kf
-from support.jobs import _command, _environment
+from support.jobs import job_environment, rank_command
 
 TWO_HOSTS = "-np 2 -H 127.0.0.1:1,127.0.0.2:1"
 
@@ -17,8 +17,8 @@ TWO_HOSTS = "-np 2 -H 127.0.0.1:1,127.0.0.2:1"
 def start(function, flags, *arguments):
     command = [sys.executable, "-P", "-m", "kungfu.cli.run", "-q", *flags.split()]
     return subprocess.Popen(
-        command + _command(function, [str(x) if isinstance(x, Path) else x for x in arguments]),
-        env=_environment({}),
+        command + rank_command(function, [str(x) if isinstance(x, Path) else x for x in arguments]),
+        env=job_environment(),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -8,15 +8,15 @@ import time
 from pathlib import Path
 
 import kungfu as kf
-from support.jobs import _command, _environment
+from support.jobs import job_environment, rank_command
 
 
 def launch(function, flags, *arguments):
     """Only a worker that was killed may fail, although the job would outlive others too."""
     command = [sys.executable, "-P", "-m", "kungfu.cli.run", "-q", *flags]
-    command += _command(function, arguments)
+    command += rank_command(function, arguments)
     done = subprocess.run(
-        command, env=_environment({}), capture_output=True, text=True, timeout=110
+        command, env=job_environment(), capture_output=True, text=True, timeout=110
     )
     output = done.stdout[-4000:] + done.stderr[-8000:]
     assert done.returncode == 0 and "Traceback" not in done.stdout + done.stderr, output

@@ -13,7 +13,7 @@ from pathlib import Path
 _TESTS = str(Path(__file__).parents[1])
 
 
-def _command(function, arguments):
+def rank_command(function, arguments):
     path = function.__code__.co_filename
     return [
         sys.executable,
@@ -26,7 +26,7 @@ def _command(function, arguments):
     ]
 
 
-def _environment(extra):
+def job_environment(extra=None):
     paths = os.pathsep.join(filter(None, [_TESTS, os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1", **(extra or {})}
 
@@ -36,8 +36,8 @@ def launch(function, slots, *arguments, env=None, flags=(), timeout=110):
     hosts = ",".join(f"127.0.0.{host + 1}:{count}" for host, count in enumerate(slots))
     launcher = [sys.executable, "-P", "-m", "kungfu.cli.run", "-q", "-np", str(sum(slots))]
     done = subprocess.run(
-        [*launcher, "-H", hosts, *flags, *_command(function, arguments)],
-        env=_environment(env),
+        [*launcher, "-H", hosts, *flags, *rank_command(function, arguments)],
+        env=job_environment(env),
         capture_output=True,
         text=True,
         timeout=timeout,
@@ -95,8 +95,8 @@ def ranks(function, hosts, *arguments, env=None, prefixes=None):
         started = []
         for rank in range(len(hosts)):
             variables = identity(rank, hosts, folder) | (env or {})
-            command = [*(prefixes[rank] if prefixes else ()), *_command(function, arguments)]
-            started.append(Rank(command, _environment(variables), Path(folder, str(rank))))
+            command = [*(prefixes[rank] if prefixes else ()), *rank_command(function, arguments)]
+            started.append(Rank(command, job_environment(variables), Path(folder, str(rank))))
             stack.callback(started[-1].process.wait)
             stack.callback(started[-1].process.kill)
         yield started

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import kungfu as kf
 from kungfu.collective.arrays import read_array
-from support.nursery import fork_job
+from support.forking import fork_job
 
 
 def test_each_call_refuses_them_by_name_or_reads_their_values():
