@@ -35,7 +35,7 @@ def join() -> Group:
         if _session is not None:
             raise KungFuError(FORKED if _session.is_forked else "kf.init() is already under way.")
         if os.environ.get("KUNGFU_WORKER_ID"):
-            from kungfu.elastic._worker import own_worker
+            from kungfu.elastic.membership import own_worker
 
             if (worker := own_worker()) is not None:
                 return worker.world()

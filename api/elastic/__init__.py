@@ -7,31 +7,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kungfu.elastic._resizing import propose_size
     from kungfu.elastic._run import run
-    from kungfu.elastic._sampler import Sampler
     from kungfu.elastic._state import PerRank, State
-    from kungfu.elastic._tasks import TaskQueue
-    from kungfu.elastic._worker import detached
+    from kungfu.elastic.data import Sampler, TaskQueue
+    from kungfu.elastic.membership import detached, propose_size
 
 __all__ = ["PerRank", "Sampler", "State", "TaskQueue", "detached", "propose_size", "run"]
 
-_HOMES = {
+_MODULES = {
     "PerRank": "_state",
-    "Sampler": "_sampler",
+    "Sampler": "data",
     "State": "_state",
-    "TaskQueue": "_tasks",
-    "detached": "_worker",
-    "propose_size": "_resizing",
+    "TaskQueue": "data",
+    "detached": "membership",
+    "propose_size": "membership",
     "run": "_run",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'kungfu.elastic' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"kungfu.elastic.{_HOMES[name]}"), name)
+        globals()[name] = getattr(import_module(f"kungfu.elastic.{_MODULES[name]}"), name)
         return globals()[name]
 
     def __dir__():

@@ -9,9 +9,9 @@ import numpy as np
 from kungfu._core import _state
 from kungfu._core._group import Group
 from kungfu.collective import MismatchError, PeerLostError
-from kungfu.elastic._checkpoints import Due
 from kungfu.elastic._state import State
-from kungfu.elastic._worker import Worker, own_worker, vote
+from kungfu.elastic.checkpoints import Due
+from kungfu.elastic.membership import Worker, own_worker, vote
 from kungfu.native import KungFuError
 
 P = ParamSpec("P")

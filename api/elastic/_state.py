@@ -11,17 +11,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kungfu import Group, KungFuError, rank
-from kungfu.elastic import _checkpoint_file
-from kungfu.elastic._checkpoints import Checkpoints, Due, Loaded, Standing, all_or_none
-from kungfu.elastic._feed import checking_loops
-from kungfu.elastic._folder import read_newest
-from kungfu.elastic._kinds import Kind
-from kungfu.elastic._loading import FieldNames, LoadOptions, refuse_pickles
-from kungfu.elastic._originals import Originals
-from kungfu.elastic._outline import Outliner
-from kungfu.elastic._references import release_unused
-from kungfu.elastic._replaced import Replaced
-from kungfu.elastic._snapshot import Snapshot
+from kungfu.elastic.checkpoints import (
+    Checkpoints,
+    Due,
+    FieldNames,
+    Loaded,
+    LoadOptions,
+    Standing,
+    all_or_none,
+    read_newest,
+    refuse_pickles,
+)
+from kungfu.elastic.checkpoints import _file as _checkpoint_file
+from kungfu.elastic.data import checking_loops
+from kungfu.elastic.snapshots import Kind, Originals, Outliner, Replaced, Snapshot, release_unused
 
 logger = logging.getLogger("kungfu")
 

@@ -10,8 +10,7 @@ import numpy as np
 import kungfu as kf
 from kungfu._core import _state
 from kungfu.cluster.environment import read_integer
-from kungfu.elastic._resizing import change_if_due, propose_size
-from kungfu.elastic._worker import detached, own_worker
+from kungfu.elastic.membership import change_if_due, detached, own_worker, propose_size
 from kungfu.python._throughput import (
     calc_stats,
     check_interference,

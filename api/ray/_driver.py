@@ -29,7 +29,7 @@ from kungfu.cluster.membership import (
 )
 from kungfu.cluster.stores import StoreServer, open_store
 from kungfu.collective import PeerLostError
-from kungfu.elastic._worker import DroppedError
+from kungfu.elastic.membership import DroppedError
 from kungfu.native import KungFuError
 from kungfu.ray._actors import Actors, Call
 

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from kungfu.elastic import Sampler
-from kungfu.elastic._sampler import _share
+from kungfu.elastic.data._sampler import _share
 from kungfu.tensorflow._rule import rules_of
 from kungfu.tensorflow._share import StepWeights
 

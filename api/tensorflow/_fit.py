@@ -15,7 +15,7 @@ import numpy as np
 
 from kungfu import Group, MismatchError
 from kungfu._core import _state
-from kungfu.elastic._worker import own_worker
+from kungfu.elastic.membership import own_worker
 from kungfu.tensorflow import _host
 from kungfu.tensorflow._callback_states import CallbackStates, monitoring
 from kungfu.tensorflow._drift import check_weights

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kungfu.elastic._kinds import Kind, register
+from kungfu.elastic.snapshots import Kind, register
 from kungfu.tensorflow._callback_states import CallbackStates
 from kungfu.tensorflow._drift import unresolved
 from kungfu.tensorflow._extras import forget_compiled_steps, read_extras, write_extras

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kungfu.elastic._feed import has_empty_share
+from kungfu.elastic.data import has_empty_share
 from kungfu.tensorflow import _host
 
 # While a training step runs or is traced: the weight, as a tensor, and what it multiplies.

@@ -1,4 +1,4 @@
-"""Policies in a job of fixed size. Those that resize it are in test_elastic_algorithms.py."""
+"""Policies in a job of fixed size. Those that resize it are in elastic/test_algorithms.py."""
 
 import numpy as np
 import pytest

@@ -23,7 +23,7 @@ def own_id():
 
 
 def version():
-    return kf._state.world._session._job.version
+    return kf._core._state.world._session._job.version
 
 
 def report(event, **facts):

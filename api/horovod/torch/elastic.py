@@ -8,7 +8,7 @@ import torch
 
 import kungfu
 from kungfu.elastic._checks import check_format, check_integer
-from kungfu.elastic._order import epoch_order
+from kungfu.elastic.data import epoch_order
 from kungfu.horovod._elastic import ObjectState, State, run
 from kungfu.torch.elastic import _prepare
 

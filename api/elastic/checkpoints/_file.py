@@ -1,0 +1,122 @@
+"""One checkpoint file. Every version begins and ends alike, so damage is told from a new format.
+
+    magic (8 bytes) | version (u32) | ... | CRC-32 of all that comes before (u32)
+
+In versions 1 and 2 the middle is the commit's number (u64) and two snapshots, of the shared and
+of the inherited fields. Each is its header's length (u64), the header, and the arrays.
+Integers are little-endian.
+"""
+
+import errno
+import os
+import secrets
+import struct
+import zlib
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from kungfu.elastic.snapshots import Snapshot
+from kungfu.native import KungFuError
+
+VERSION = 2
+_MAGIC = b"\x89KUNGFU\n"
+_START = struct.Struct("<8sI")
+_NUMBER = struct.Struct("<Q")
+_CHECKSUM = struct.Struct("<I")
+_CHUNK_BYTES = 1 << 20
+
+
+class Contents(NamedTuple):
+    path: Path
+    number: int
+    shared: Snapshot
+    inherited: Snapshot
+
+
+class DamagedError(KungFuError):
+    pass
+
+
+def write(path: Path, number: int, snapshots: list[Snapshot]) -> None:
+    """Whenever the process or its machine stops, `path` is whole or as it was."""
+    headers = [snapshot.header() for snapshot in snapshots]
+    parts: list[bytes | memoryview] = [_START.pack(_MAGIC, VERSION), _NUMBER.pack(number)]
+    for header, snapshot in zip(headers, snapshots, strict=True):
+        parts += _NUMBER.pack(len(header)), header, snapshot.block.data.data
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            checksum = 0
+            for part in parts:
+                file.write(part)
+                checksum = zlib.crc32(part, checksum)
+            file.write(_CHECKSUM.pack(checksum))
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def read(path: Path) -> Contents:
+    with path.open("rb") as file:
+        version = _verify(file, path)
+        if not 1 <= version <= VERSION:
+            raise KungFuError(
+                f"The checkpoint {path} is in format {version}, but this release of KungFu reads "
+                f"formats up to {VERSION}. Upgrade kungfu-collective."
+            )
+        file.seek(_START.size)
+        try:
+            (number,) = _NUMBER.unpack(file.read(_NUMBER.size))
+            contents = Contents(path, number, _read_snapshot(file), _read_snapshot(file))
+            if _bytes_left(file):
+                raise ValueError("it goes on after its arrays")
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise KungFuError(
+                f"The checkpoint {path} has the right checksum, but KungFu did not write it: "
+                f"{error}. Move it away to resume from the one before."
+            ) from error
+        return contents
+
+
+def _read_snapshot(file: BinaryIO) -> Snapshot:
+    snapshot = Snapshot()
+    (length,) = _NUMBER.unpack(file.read(_NUMBER.size))
+    if length > _bytes_left(file):
+        raise ValueError("its header is longer than the file")
+    snapshot.expect(file.read(length), _bytes_left(file))
+    file.readinto(snapshot.block.data.data)  # type: ignore[attr-defined]
+    return snapshot
+
+
+def _bytes_left(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size - file.tell() - _CHECKSUM.size
+
+
+def _verify(file: BinaryIO, path: Path) -> int:
+    """Comes first, so that no damaged length is ever believed."""
+    start = file.read(_START.size)
+    left = _bytes_left(file)
+    if left < 0 or not start.startswith(_MAGIC):
+        raise DamagedError(f"{path} does not begin as a KungFu checkpoint does")
+    checksum = zlib.crc32(start)
+    while chunk := file.read(min(left, _CHUNK_BYTES)):
+        checksum, left = zlib.crc32(chunk, checksum), left - len(chunk)
+    if file.read() != _CHECKSUM.pack(checksum):
+        raise DamagedError(f"{path} is cut short or altered: its checksum is wrong")
+    return int(_START.unpack(start)[1])
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,69 @@
+"""What a script accepts from a checkpoint, or from the rank that hands it the state."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from kungfu.collective import MismatchError
+from kungfu.elastic.checkpoints._file import Contents
+
+
+class LoadOptions(NamedTuple):
+    allow_pickle: bool
+    new_fields: frozenset[str]
+
+    @classmethod
+    def of(cls, allow_pickle: bool, new_fields: Iterable[str]) -> "LoadOptions":
+        names = list(new_fields) if isinstance(new_fields, Iterable) else [new_fields]
+        if isinstance(new_fields, str) or not all(isinstance(name, str) for name in names):
+            raise TypeError(f"new_fields must be a list of fields' names, not {new_fields!r}")
+        return cls(allow_pickle, frozenset(names))
+
+    def check(self, contents: Contents, fields: Collection[str]) -> None:
+        """Raises unless the file has each of `fields`, and may be loaded."""
+        snapshots = contents.shared, contents.inherited
+        saved = {name for snapshot in snapshots for name in snapshot.outlines}
+        if missing := sorted(set(fields) - saved - self.new_fields):
+            unknown = saved - set(fields)
+            hint = f" It has {_name(unknown)}, which the State lacks." if unknown else ""
+            raise ValueError(
+                f"The checkpoint {contents.path} lacks {_name(missing)} of this State.{hint}\n"
+                "Name each field as the checkpoint does. If it is new, and should keep the value "
+                f"that the script gave it, pass new_fields={missing}."
+            )
+        if not self.allow_pickle:
+            refuse_pickles(contents.shared.pickled | contents.inherited.pickled, str(contents.path))
+
+
+class FieldNames(NamedTuple):
+    """A State's fields, as other ranks learn of them."""
+
+    declared: frozenset[str]  # given to its constructor
+    present: frozenset[str]
+    needed: frozenset[str]  # those of its own script that must get another rank's value
+
+    def match(self, source: "FieldNames", rank: int) -> frozenset[str]:
+        """Raises unless the source runs the same script. Returns the fields that it has deleted."""
+        deleted = source.declared - source.present
+        if extra := self.needed - source.present - deleted:
+            difference = f"has {_name(extra)}, which that of rank {rank} lacks"
+        elif absent := (source.declared & source.needed) - self.present:
+            difference = f"lacks {_name(absent)}, which that of rank {rank} has"
+        else:
+            return self.present & deleted
+        raise MismatchError(
+            f"This worker's State {difference}.\nEvery worker must make the same fields. Mark "
+            "one that is a worker's own with PerRank."
+        )
+
+
+def refuse_pickles(pickled: dict[str, str], where: str = "this State") -> None:
+    for name, kind in pickled.items():
+        raise ValueError(
+            f"The field {name!r} of {where} holds a {kind}, which only pickle can store. Loading "
+            "a pickle can run any code. Pass allow_pickle=True if you trust all who can write "
+            "the checkpoints, or give the object state_dict() and load_state_dict()."
+        )
+
+
+def _name(fields: Collection[str]) -> str:
+    return f"the field{'s' * (len(fields) > 1)} {', '.join(map(repr, sorted(fields)))}"

@@ -1,0 +1,214 @@
+"""What a `Sampler` and a `TaskQueue` share: the checks that a script's loop keeps their count true.
+
+A step counts as done once it is yielded. To tell whether the script has really trained on it, we
+watch for signs of work: data that went through a collective, and steps of torch's optimizers.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+from kungfu import Group, MismatchError
+from kungfu._core import _state
+from kungfu.elastic.data._batches import parts_of
+from kungfu.elastic.membership import own_worker
+
+# For each step: what the script gets, and a function that makes the step count as not done.
+Steps = Generator[tuple[Any, Callable[[], None]], None, None]
+
+F = TypeVar("F", bound=Callable[..., None])
+
+_feeds: weakref.WeakSet["Feed"] = weakref.WeakSet()
+_optimizer_steps = 0
+
+
+@dataclass
+class _Step:
+    undo: Callable[[], None]
+    work_at_start: int
+    thread: int = field(default_factory=threading.get_ident)
+    context: ExitStack = field(default_factory=ExitStack)
+    was_read: bool = False  # its weight or total
+    was_left: bool = False  # by `break`
+    was_committed: bool = False
+    work_at_early_commit: int | None = None  # set by a commit that came before any sign of work
+
+    def shows_work(self) -> bool:
+        return self.was_read or _work() != self.work_at_start
+
+
+class Feed:
+    """Gives the ranks the data of an epoch, step by step."""
+
+    def __init__(self) -> None:
+        self.epoch = 0
+        self._total, self._weight = 0, 0.0
+        self._step: _Step | None = None
+        self._world: weakref.ref[Group] | None = None  # in which the ranks last agreed
+        self._is_saved = False  # whether anyone takes its state_dict
+        self._was_read = False
+        self._steps_show_work: bool | None = None  # all so far
+        self._early_commits = 0  # in a row
+
+    @property
+    def total(self) -> int:
+        self._note_read()
+        return self._total
+
+    @property
+    def weight(self) -> float:
+        self._note_read()
+        return self._weight
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_step": None, "_world": None}
+
+    def _note_read(self) -> None:
+        self._was_read = True
+        if self._step is not None:
+            self._step.was_read = True
+
+    def _restart_epoch(self) -> None:
+        raise NotImplementedError
+
+    def _begin_step(self, context: ExitStack) -> None:
+        """What is entered into `context` lasts until the step ends, in whatever way."""
+
+    def _watched(self, steps: Steps) -> Iterator[Any]:
+        if "torch" in sys.modules:
+            _count_optimizer_steps()
+        _feeds.add(self)
+        self._end_step()
+        worker = own_worker()
+        if worker and worker.phase % 2 and not self._is_saved and self._is_in_new_world():
+            # No commit was inside its loop, so the job went back to before that.
+            self._restart_epoch()
+        with closing(steps):
+            for number, (batch, undo) in enumerate(steps):
+                self._step = step = _Step(undo, _work())
+                try:
+                    with step.context:
+                        self._begin_step(step.context)
+                        yield batch
+                except GeneratorExit:
+                    step.was_left = True
+                    # The work is still to come in `batch = next(sampler.steps())`.
+                    if number and self._step is step:
+                        self._end_step()
+                    raise
+                self._end_step()
+                self._judge(step)
+
+    def _judge(self, step: _Step) -> None:
+        self._steps_show_work = self._steps_show_work is not False and step.shows_work()
+        if not step.was_committed:
+            return
+        is_early = step.work_at_early_commit not in (None, _work())
+        self._early_commits = self._early_commits + 1 if is_early else 0
+        # Once could be a log that is written after a step that needed no collective.
+        if self._early_commits > 1:
+            raise ValueError(
+                f"commit() comes before the work of the {type(self).__name__}'s step, which counts "
+                "as done once it is yielded. A crash or a resize would skip its data. Commit at "
+                "the end of the loop's body."
+            )
+
+    def _end_step(self) -> None:
+        """A step that the script left before it began on it is given back."""
+        step, self._step = self._step, None
+        if step is None:
+            return
+        step.context.close()
+        may_be_unbegun = step.was_left and not step.was_committed
+        if may_be_unbegun and self._steps_show_work and not step.shows_work():
+            step.undo()
+
+    # A traceback may keep the loop's generator alive.
+    _on_rollback = _on_new_membership = _end_step
+
+    def _is_in_new_world(self) -> bool:
+        return self._world is not None and self._world() is not _state.join()
+
+    def _agree(self, facts: dict[str, Any]) -> None:
+        """Raises on every rank unless all have the same `facts`."""
+        world, name = _state.join(), type(self).__name__
+        self._world = weakref.ref(world)
+        if not world or world.size() == 1:
+            return
+        first, *others = world.all_gather_object(facts)
+        for rank, other in enumerate(others, 1):
+            for key, value in first.items():
+                if other[key] != value:
+                    raise MismatchError(
+                        f"The ranks' {name}s differ in their {key}: rank 0 has {value}, rank "
+                        f"{rank} has {other[key]}.\nGive every rank's {name} the whole data, in "
+                        "the same order and with the same options, and keep it in the State."
+                    )
+
+
+def has_empty_share() -> bool:
+    """Whether a script's loop is in a step in which this rank has no data."""
+    return any(feed._step is not None and not feed._weight for feed in _feeds)
+
+
+def checking_loops(commit: F) -> F:
+    """Decorates `State.commit`, so that it raises where going on from it would miscount data."""
+
+    @wraps(commit)
+    def checked(state: Any, /, **options: Any) -> None:
+        for feed in list(_feeds):
+            if feed._step is not None and feed._step.was_left:
+                feed._end_step()
+        steps = {feed: feed._step for feed in _feeds if feed._step is not None}
+        for step in steps.values():
+            step.was_committed = True
+        if state._checkpoints is None and state._after_commit is None:
+            steps = {}  # Nothing will go on from this commit.
+        for feed, step in steps.items():
+            _check_commit_in(feed, step, state)
+        early = [step for step in steps.values() if not step.shows_work()]
+        commit(state, **options)
+        for step in early:
+            # A commit's own collectives are no sign of work.
+            step.work_at_start = step.work_at_early_commit = _work()
+
+    return cast(F, checked)
+
+
+def _check_commit_in(feed: Feed, step: _Step, state: Any) -> None:
+    name = type(feed).__name__
+    if step.thread != threading.get_ident():
+        raise ValueError(
+            f"Another thread reads {name}.steps() ahead, so this commit would count data as done "
+            "that is not. Loop over steps() in the thread that trains."
+        )
+    # A field may be newer than the last snapshot.
+    if not (feed._is_saved or any(part is feed for part in parts_of(state._fields()))):
+        raise ValueError(
+            f"This commit comes inside the loop of a {name} that is no field of the State, so a "
+            "crash, a resize or a restart would repeat or skip data. Make it one, as in "
+            f"State(data={name}(...))."
+        )
+
+
+def _work() -> int:
+    """A number that grows with each sign of work."""
+    member = None if _state.world is None else _state.world._member
+    recorder = member and member._recorders and member._recorders[0]
+    return _optimizer_steps + (int(recorder.track.bytes) if recorder else 0)
+
+
+@cache
+def _count_optimizer_steps() -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def count(*_: Any) -> None:
+        global _optimizer_steps
+        _optimizer_steps += 1
+
+    register_optimizer_step_post_hook(count)

@@ -1,0 +1,56 @@
+"""Keeps a sampler's `weight` effective: it cannot be forgotten, and 0 cancels NaN."""
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from kungfu._core import _state
+
+
+class _NoWeight(float):
+    """The weight of an empty share. Times NumPy's NaN for a mean of no rows, it still gives 0."""
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, np.ndarray | np.generic):
+            return np.multiply(self, other)
+        return self if isinstance(other, int | float) else NotImplemented
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> Any:
+        return self if isinstance(other, int | float) else 0.0 / other
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        is_product = ufunc is np.multiply
+        plain = (0.0 if x is self else np.zeros_like(x) if is_product else x for x in inputs)
+        return getattr(ufunc, method)(*plain, **options)
+
+
+NO_WEIGHT = _NoWeight()
+
+
+class WeightingCheck:
+    """Watches one step with uneven shares, for mean losses that count the same on all ranks."""
+
+    def __init__(self, context: ExitStack, is_needed: bool) -> None:
+        self._factors: list[float | None] = []
+        self._losses: list[float] = []
+        if is_needed and "kungfu.torch._optimizer" in sys.modules:
+            from kungfu.elastic.data._mean_losses import recording_means
+
+            context.enter_context(recording_means(self._factors, self._losses))
+
+    def finish(self, share: int, was_weight_read: bool) -> None:
+        """Every rank calls it after the step."""
+        own = share, () if was_weight_read else tuple(self._factors), tuple(self._losses)
+        ranks = [each for each in _state.join().all_gather_object(own) if each[1]]
+        shares, factors, losses = ({each[part] for each in ranks} for part in range(3))
+        # Equal losses are each over all ranks' samples, which the script has gathered.
+        if len(shares) > 1 and len(factors) == 1 and all(factors.pop()) and len(losses) > 1:
+            raise ValueError(
+                f"The ranks had {min(shares)} to {max(shares)} samples in this step, but their "
+                "mean losses counted alike, so the gradient is not that of the whole step. "
+                "Multiply the loss by sampler.weight."
+            )

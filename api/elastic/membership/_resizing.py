@@ -1,0 +1,96 @@
+"""Asking for a size, and changing the membership with no `State`, as KungFu's scripts do."""
+
+import operator
+from collections.abc import Callable
+
+from kungfu._core import _state
+from kungfu.cluster.membership import Phase, Record, RefusedError, Resize, Status
+from kungfu.elastic.membership._worker import Worker, own_worker, vote
+from kungfu.native import KungFuError
+
+_has_proposed = False
+
+
+def propose_size(size: int) -> None:
+    """Asks for `size` workers, and returns at once. Any one rank may call it.
+
+    The change comes at the first commit at which the new workers are ready. A size that the job
+    cannot have raises `ValueError`, and changes nothing.
+    """
+    global _has_proposed
+    if isinstance(size, bool) or not hasattr(size, "__index__"):
+        raise TypeError(f"a size is a whole number of workers, not {size!r}")
+    size = operator.index(size)
+    if (worker := own_worker()) is None:
+        if size != (fixed := _state.last_world().size()):
+            raise RefusedError(
+                f"Cannot have {size} workers: the job has a fixed size of {fixed}. "
+                "Start it with kungfu-run -min-np and -max-np, or -w."
+            )
+    elif worker.detached is None:
+        worker.member.apply(Resize(size))
+        _has_proposed = True
+
+
+def change_if_due(
+    progress: int | None, propose: Callable[[], None] = lambda: None
+) -> tuple[bool, bool]:
+    """Whether the members changed, and whether this one left. `progress` is for reload mode.
+
+    `propose` comes first, and may make collective calls: a loss in them is survived too.
+    """
+    if (worker := own_worker()) is None:
+        propose()
+        return False, False
+    if worker.detached is not None:
+        return False, True
+    _check_mode(worker, progress)
+    member = worker.member
+    if not member.record.is_plain:
+        member.apply(Phase(0, is_plain=True))
+    world = _state.join()
+    if world:
+        try:
+            if not worker.has_state:
+                worker.note_synced()
+            propose()
+            _await_proposal(worker)
+            if not vote(world, worker.has_seen_plan())[0]:
+                worker.note_synced()
+                return False, False
+            worker.commit(progress or 0)
+        except KungFuError as error:
+            if not worker.survive(error):
+                raise
+    if not worker.settle():
+        return True, True
+    # Now, since there may be no later call to say that the job has got over a loss.
+    worker.note_synced()
+    return True, False
+
+
+def _check_mode(worker: Worker, progress: int | None) -> None:
+    if worker.phase % 2:
+        raise KungFuError("Under @kf.elastic.run, the membership changes in state.commit().")
+    if worker.member.record.policy.reload and progress is None:
+        raise KungFuError("With -elastic-mode reload, call change_cluster(progress), not resize().")
+    if not worker.member.record.policy.reload and progress is not None:
+        raise KungFuError("change_cluster needs -elastic-mode reload. Otherwise call resize().")
+
+
+def _await_proposal(worker: Worker) -> None:
+    """A script that follows a schedule counts on having its size from the next step on."""
+    global _has_proposed
+    if not _has_proposed:
+        return
+    _has_proposed, record = False, worker.member.record
+    while record.version == worker.version.number and _is_preparing(record):
+        record = worker.member.wait()
+    worker.member.refresh()
+
+
+def _is_preparing(record: Record) -> bool:
+    statuses = {joiner.status for joiner in record.joiners}
+    # A slot that a member holds is freed only by the change.
+    is_blocked = any(member.is_leaving for member in record.ranked)
+    return Status.STARTING in statuses or (Status.QUEUED in statuses and not is_blocked)

@@ -1,0 +1,309 @@
+"""This process as a worker of an elastic job: from one version of the membership to the next."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from kungfu._core import _state
+from kungfu._core._group import Group
+from kungfu.cluster import StoreError
+from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
+from kungfu.cluster.membership import (
+    WORKER_VARIABLE,
+    Broke,
+    Commit,
+    Error,
+    Member,
+    Phase,
+    Raised,
+    Ready,
+    Record,
+    Saved,
+    Status,
+    Synced,
+)
+from kungfu.collective import MismatchError, PeerLostError
+from kungfu.collective.engine import FORKED
+from kungfu.elastic.membership._errors import is_own_fault, origin_of, summary_of
+from kungfu.elastic.membership._placeholders import Detached, Lobby
+from kungfu.elastic.membership._session import Version
+from kungfu.native import KungFuError
+
+# While a version forms, a rank that gives up looks lost. It gets this long to say who is at fault.
+_REPORT_SECONDS = 3.0
+
+_Save = Callable[[bool], None]
+
+
+class DroppedError(KungFuError):
+    """The others have given up on this worker. That is a loss, and no fault of the script."""
+
+
+class Worker:
+    def __init__(self, job: Job, name: str) -> None:
+        self._job, self._settings = job, Settings.from_environ(os.environ)
+        self._version: Version | None = None
+        self._attempts = -1, 0  # a version, and how often it has formed here
+        self._planned = -1  # the newest version that is due to end at a commit
+        self._has_reported_error = False
+        self.early_rank_0: int | None = None  # the worker, if the script had ranks before training
+        self.is_forked = False
+        # Odd inside `kf.elastic.run`, as the record's is.
+        self.phase = 0
+        self.detached: Detached | None = None
+        self.member = Member(job, self._settings, name, self._on_record)
+        own = self.member.record.workers.get(self.member.id)
+        self.has_state = own is not None and own.holds_state
+        self._has_entered = self.has_state
+        # Its name in a KungFu config.
+        self.place = (job.host, job.port) if own is None else (own.host, own.port)
+
+    def world(self) -> Group:
+        """For a call that finds no world."""
+        member, record = self.member, self.member.record
+        while not (self._has_entered or record.phase or record.is_plain):
+            self._check_wanted(record)
+            record = member.wait()
+        if self._has_entered or (record.is_plain and not record.phase):
+            return self.settle(is_training=False)
+        self._check_wanted(record)
+        workers = [each for each in (*record.ranked, *record.joiners) if not each.is_leaving]
+        return Lobby(workers.index(record.workers[member.id]), [each.host for each in workers])
+
+    def await_admission(self) -> bool:
+        """False if the members have gone on to a later call of `kf.elastic.run`."""
+        if not self._has_entered:
+            record = self.member.apply(Ready(self.member.id, self.phase))
+            while self.member.status(record) is Status.READY:
+                if record.phase > self.phase and record.phase % 2:
+                    return False
+                record = self.member.wait()
+            self._check_wanted(record)
+            self._has_entered = True
+        return True
+
+    def settle(self, *, is_training: bool = True, save: _Save | None = None) -> Group:
+        """The world of the newest version, or `detached`. Training waits for -min-np workers.
+
+        One worker calls `save(True)` if the last ones leave here, and `save(False)` if they wait.
+        """
+        with _state._lock:
+            if not self.await_admission():
+                raise KungFuError("A job cannot use both kungfu.python.resize and kf.elastic.run.")
+            return self._settle(is_training, save)
+
+    def _settle(self, is_training: bool, save: _Save | None) -> Group:
+        member, has_saved = self.member, False
+        while self.detached is None:
+            record = member.record
+            self._check_wanted(record)
+            is_short = is_training and len(record.members) < record.policy.min_size
+            if save and member.id in record.savers:
+                self.leave()
+                if member.id == record.savers[0]:
+                    save(True)
+                    member.apply(Saved())
+                else:
+                    member.wait()
+            elif save and is_short and record.members[:1] == [member.id] and not has_saved:
+                self.leave()
+                save(False)
+                has_saved = True
+            elif member.status(record) is Status.DETACHED:
+                self.leave()
+                self.detached = Detached(-1, [each.host for each in record.ranked])
+                _state._last_world = self.detached
+            elif self.phase % 2 and record.phase < self.phase:
+                member.apply(Phase(record.version, self.phase))
+            elif is_short:
+                self.leave()
+                member.wait()
+            elif _state.world is not None and self.version.number == record.version:
+                return _state.world
+            else:
+                self.leave()
+                self._form(record)
+        return self.detached
+
+    @property
+    def version(self) -> Version:
+        assert self._version is not None
+        return self._version
+
+    def has_seen_plan(self) -> bool:
+        """Whether the membership should change, by a record that is recent enough to commit on."""
+        self.member.hold_lease()
+        return self._planned >= self.version.number
+
+    def commit(self, progress: int) -> None:
+        """Ends the version, as the members have voted to."""
+        self.member.apply(Commit(self.version.number, progress))
+        self.leave()
+
+    def note_synced(self) -> None:
+        record, own_id = self.member.record, self.member.id
+        is_recovery = record.last_failure is not None and self.version.members[0] == own_id
+        if is_recovery or not self.has_state:
+            self.has_state = True
+            self.member.apply(Synced(own_id, self.version.number))
+
+    def finish(self) -> bool:
+        """Call once all have returned from their function. False: a loss was reported first."""
+        return self.member.apply(Phase(self.version.number, self.phase + 1)).phase > self.phase
+
+    def survive(self, error: Exception) -> bool:
+        """Ends the version if `error` comes from a loss, and says whether it did."""
+        version = self.version
+        suspects = version.suspects()
+        if isinstance(error, StoreError | MismatchError):
+            return False
+        if not (suspects or version.is_interrupted):
+            return False
+        # Another worker met it first, and its end has merely reached us sooner than ours.
+        if is_own_fault(error) and origin_of(error) in self.member.record.errors:
+            return False
+        # First, so that nobody can blame us for the connections that we close.
+        self._report(version, suspects, error)
+        self.leave()
+        return True
+
+    def report_error(self, error: BaseException, *, is_fatal: bool = False) -> None:
+        """Says why this worker may be about to end. That counts once the job has lost it."""
+        record = self.member.record
+        is_member = self.member.status(record) is Status.MEMBER and record.outcome is None
+        if is_member and self.has_state and not self._has_reported_error and is_own_fault(error):
+            self._has_reported_error = True
+            text = f"{type(error).__name__}: {summary_of(error)}"
+            self.member.apply(Raised(self.member.id, Error(origin_of(error), text, is_fatal)))
+
+    def withdraw_error(self) -> None:
+        """The script has caught it, and trains on."""
+        if self._has_reported_error:
+            self._has_reported_error = False
+            self.member.apply(Raised(self.member.id, None))
+
+    def leave(self) -> None:
+        _state._leave(in_a_hurry=True)
+
+    def _form(self, record: Record) -> None:
+        attempt = self._attempts[1] if self._attempts[0] == record.version else 0
+        self._version = version = Version(self._job, self._settings, self.member, record, attempt)
+        version.follow(self.member.record)
+        try:
+            _state.enter(version)
+        except (KungFuError, OSError) as error:
+            if isinstance(error, StoreError):
+                raise
+            suspects = list(getattr(error, "ranks", ()))
+            if isinstance(error, PeerLostError) or (self.has_state and not suspects):
+                self._await_end(version, _REPORT_SECONDS)
+            if not suspects and self._stands(version, self.member.refresh()):
+                raise
+            self._report(version, suspects, error)
+        else:
+            self._attempts = record.version, attempt + 1
+            if not self.phase and self.early_rank_0 is None:
+                self.early_rank_0 = version.members[0]
+            # Last, so that it runs while the others do not yet miss this worker.
+            atexit.unregister(_report_uncaught)
+            atexit.register(_report_uncaught, self)
+
+    def _report(self, version: Version, ranks: list[int], error: Exception) -> None:
+        own_id, suspects = self.member.id, [version.members[rank] for rank in ranks]
+        cause = summary_of(error)
+        what = f"was dropped on the word of rank {version.members.index(own_id)}: {cause}"
+        if not self.has_state:
+            # A newcomer's word must not cost the job the last worker that has its state.
+            self._await_end(version, self._settings.link_timeout + _REPORT_SECONDS)
+            suspects, what = [own_id], f"could not join: {cause}"
+        if self._stands(version, self.member.record):
+            self.member.apply(Broke(version.number, suspects, what))
+
+    def _await_end(self, version: Version, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._stands(version, self.member.record) and time.monotonic() < deadline:
+            self.member.wait()
+
+    def _stands(self, version: Version, record: Record) -> bool:
+        is_member = self.member.status(record) is Status.MEMBER
+        return is_member and record.version == version.number and record.outcome is None
+
+    def _check_wanted(self, record: Record) -> None:
+        status = self.member.status(record)
+        has_ended = record.outcome is not None and status is not Status.DETACHED
+        if status is not Status.DISMISSED and not has_ended:
+            return
+        if not self._has_entered:
+            raise SystemExit(0)
+        self.leave()
+        name = f"worker {self.member.id} on "
+        news = [text for _, text in record.news if name in text and "starting" not in text]
+        if news or record.outcome is None:
+            raise DroppedError(" ".join(["The job goes on without this worker.", *news[-1:]]))
+        raise KungFuError(f"The job has ended: {record.outcome.reason}.")
+
+    def _on_record(self, record: Record) -> None:
+        self._planned = record.version if record.has_plan else record.version - 1
+        if (version := self._version) is not None:
+            version.follow(record)
+
+
+def vote(world: Group, has_seen_plan: bool, due: int = 0) -> tuple[bool, int]:
+    """Whether any rank has seen a plan, and the highest `due` of a checkpoint."""
+    # Its shape keeps a commit from pairing up with one of the script's own calls.
+    ballot = np.frombuffer(bytes((has_seen_plan, due)), np.uint8).reshape(1, 1, 2)
+    is_changing, highest = world.all_reduce(ballot, op="max").tobytes()
+    return bool(is_changing), highest
+
+
+_worker: Worker | None = None
+_lock = threading.Lock()
+
+
+def own_worker() -> Worker | None:
+    """None unless an elastic launcher started this process."""
+    global _worker
+    if _worker is None and (name := os.environ.get(WORKER_VARIABLE)):
+        with _lock:
+            if _worker is None and (job := discover_job(os.environ)).launcher == OUR_LAUNCHER:
+                _worker = Worker(job, name)
+                atexit.register(_close, _worker)
+                atexit.register(_report_uncaught, _worker)
+    if _worker is not None and _worker.is_forked:
+        raise KungFuError(FORKED)
+    return _worker
+
+
+def detached() -> bool:
+    """Whether this worker was removed from the job. Its rank is then -1, and it should exit."""
+    return _worker is not None and _worker.detached is not None
+
+
+def _report_uncaught(worker: Worker) -> None:
+    """Nobody repeats what rank 0 does outside the training function, such as loading or saving."""
+    # The interpreter sets this when it prints an uncaught exception.
+    if (error := getattr(sys, "last_value", None)) is not None and not worker.is_forked:
+        record = worker.member.record
+        is_first = record.members[:1] == [worker.member.id]
+        worker.report_error(error, is_fatal=is_first and not record.is_plain)
+
+
+def _close(worker: Worker) -> None:
+    if not worker.is_forked:
+        worker.member.close()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    if _worker is not None and not _worker.is_forked:
+        _worker.is_forked = True
+        _worker.member.abandon_after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

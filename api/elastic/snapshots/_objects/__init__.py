@@ -1,0 +1,1 @@
+"""Models, optimizers and other objects that are saved and loaded by their contents."""

@@ -1,0 +1,206 @@
+"""Takes a value apart into arrays and an outline. The outline is part of the checkpoint format.
+
+None, bool, float, str, bytes and 64-bit int stand for themselves. Anything else is a list:
+
+    ["int", hex]                        ["list" or "tuple", outlines]
+    ["scalar", dtype, bytes]            ["dict", keys, values]
+    ["array", index]                    ["ordered", keys, values, attributes]
+    ["object", state, other tensors]    ["pickle", bytes, indices of its arrays]
+    ["named", class, outlines]          ["set" or "frozenset", outlines]
+    ["complex", real, imaginary]        ["counter", keys, values]
+    ["random", family, state]           ["deque", outlines, maximum length]
+    ["tensor", form, outlines]          ["torch", type, value]
+"""
+
+import io
+import pickle
+import sys
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kungfu._frameworks._torch_tensors import constant_name, take_apart
+from kungfu.collective.arrays import from_numpy
+from kungfu.elastic.data import NO_WEIGHT
+from kungfu.elastic.snapshots import _generators
+from kungfu.elastic.snapshots._arrays import Spec, spec_of
+from kungfu.elastic.snapshots._memory import Location, find_views, locate
+from kungfu.elastic.snapshots._objects._adapters import Kind, kind_of
+from kungfu.elastic.snapshots._objects._settings import Parameters, Setup
+
+SCALARS = frozenset([type(None), bool, float, str, bytes, int])
+_INTEGERS = range(-(2**63), 2**63)
+
+
+class Outliner:
+    """Outlines `fields`, which are some or all of `every_field`."""
+
+    def __init__(
+        self, fields: Mapping[str, Any], every_field: Mapping[str, Any] | None = None
+    ) -> None:
+        self.arrays: list[Any] = []
+        self.specs: list[Spec] = []
+        self.objects: dict[int, tuple[Kind, Setup]] = {}
+        # What each outline was made from, by the outline's id.
+        self.origins: dict[int, Any] = {}
+        self.pickled: dict[str, str] = {}  # by field, the type of a part that needed pickle
+        self._field = ""
+        self._parameters = Parameters(every_field or fields)
+        self._indices: dict[int, int] = {}
+        self._made: list[Any] = []  # so that no id is used twice
+        self._open: set[int] = set()
+        self.outlines = {name: self._outline_field(name, value) for name, value in fields.items()}
+        self.locations: list[Location] = list(map(locate, self.arrays))
+        for index, view in find_views(self.arrays, self.locations).items():
+            self.specs[index] = self.specs[index]._replace(view=view)
+
+    def value_at(self, place: "Place") -> Any:
+        outline = place.outline
+        return self.arrays[outline[1]] if outline[0] == "array" else self.origins[id(outline)]
+
+    def _outline_field(self, name: str, value: Any) -> Any:
+        self._field = name
+        try:
+            try:
+                return self._outline(value)
+            except RecursionError:
+                self._open.clear()
+                return self._note(self._pickle(value), value)
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            raise TypeError(
+                f"State cannot keep the field {name!r}: {error}. A field holds numbers, arrays, "
+                "containers, objects with state_dict() and load_state_dict(), or what pickle "
+                "accepts. Keep files, locks, loaders and lambdas outside the State."
+            ) from error
+
+    def _outline(self, x: Any) -> Any:
+        if type(x) in SCALARS:
+            return x if type(x) is not int or x in _INTEGERS else ["int", hex(x)]
+        if x is NO_WEIGHT:
+            return 0.0
+        if id(x) in self._open:
+            raise RecursionError("it contains itself")
+        self._open.add(id(x))
+        outline = self._take_apart(x)
+        self._open.remove(id(x))
+        return self._note(outline, x)
+
+    def _note(self, outline: Any, x: Any) -> Any:
+        self.origins[id(outline)] = x
+        self._made.append(outline)
+        return outline
+
+    def _take_apart(self, x: Any) -> list[Any]:
+        kind = type(x)
+        if kind in (list, tuple, set, frozenset):
+            return [kind.__name__, self._each(x)]
+        if kind is dict or kind is Counter:
+            return [kind.__name__.lower(), self._each(x), self._each(x.values())]
+        if kind is OrderedDict:
+            return ["ordered", self._each(x), self._each(x.values()), self._outline(vars(x))]
+        if (index := self._index_of(x)) is not None:
+            return ["array", index]
+        if isinstance(x, np.number | np.bool_):
+            return ["scalar", from_numpy(x.dtype).name, x.tobytes()]
+        if kind is deque:
+            return ["deque", self._each(x), x.maxlen]
+        if kind is complex:
+            return ["complex", x.real, x.imag]
+        if (family := _generators.family_of(x)) is not None:
+            return ["random", family, self._outline(_generators.state_of(x))]
+        if (keeper := kind_of(x)) is not None:
+            setup = keeper.setup(x, self._parameters)
+            self.objects[id(x)] = keeper, setup
+            return ["object", self._outline(keeper.save(x)), self._outline(setup.tensors or None)]
+        if (torch := sys.modules.get("torch")) is not None:
+            if isinstance(x, torch.Tensor):
+                form, parts = take_apart(x)
+                return ["tensor", form, self._each(parts)]
+            if kind is torch.Size or kind is torch.device:
+                return ["torch", kind.__name__, list(x) if kind is torch.Size else str(x)]
+            if (name := constant_name(x)) is not None:
+                return ["torch", "constant", name]
+        if isinstance(x, tuple) and hasattr(kind, "_make"):
+            return ["named", self._pickle(kind), self._each(x)]
+        return self._pickle(x)
+
+    def _each(self, values: Any) -> list[Any]:
+        items = list(values)
+        # A long history of losses or indices should not cost a call for each entry.
+        kinds = set(map(type, items))
+        if kinds <= SCALARS - {int}:
+            return items
+        if kinds == {int} and min(items) in _INTEGERS and max(items) in _INTEGERS:
+            return items
+        return [self._outline(item) for item in items]
+
+    def _index_of(self, x: Any) -> int | None:
+        if (index := self._indices.get(id(x))) is None and (spec := spec_of(x)) is not None:
+            index = self._indices[id(x)] = len(self.arrays)
+            self.arrays.append(x)
+            self.specs.append(spec)
+        return index
+
+    def _pickle(self, x: Any) -> list[Any]:
+        self.pickled[self._field] = (x if isinstance(x, type) else type(x)).__name__
+        data = io.BytesIO()
+        writer = _Pickler(data, self._index_of)
+        writer.dump(x)
+        return ["pickle", data.getvalue(), writer.indices]
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, index_of: Callable[[Any], int | None]) -> None:
+        super().__init__(file, protocol=5)
+        self.indices: list[int] = []
+        self._index_of = index_of
+
+    def persistent_id(self, part: Any) -> int | None:
+        if type(part) in SCALARS or (index := self._index_of(part)) is None:
+            return None
+        self.indices.append(index)
+        return len(self.indices) - 1
+
+
+class Place(NamedTuple):
+    """A part of a field that can be changed in place."""
+
+    field: str
+    path: str  # the same in every process
+    outline: list[Any]
+    is_in_object: bool  # which takes it in `load_state_dict`
+
+
+def places(outlines: Mapping[str, Any]) -> Iterator[Place]:
+    for field, outline in outlines.items():
+        if type(outline) is list:
+            yield from _places(Place(field, field, outline, False))
+
+
+def _places(place: Place) -> Iterator[Place]:
+    field, path, outline, is_in_object = place
+    children: Any = ()
+    match outline:
+        case ["array" | "tensor" | "random", *_]:
+            yield place
+        case ["object", state, *_]:
+            yield place
+            children, is_in_object = [("", state)], True
+        case ["pickle", _, indices]:
+            yield place
+            children = enumerate(["array", index] for index in indices)
+        case ["tuple", items] | ["named", _, items]:
+            children = enumerate(items)
+        case ["list" | "deque" | "set" | "dict" | "counter" | "ordered" as kind, items, *rest]:
+            # An object makes its own anew for each `state_dict`.
+            if not is_in_object:
+                yield place
+            if kind in ("list", "deque"):
+                children = enumerate(items)
+            elif kind != "set":
+                children = zip(items, rest[0], strict=True)
+    for key, child in children:
+        if type(child) is list:
+            yield from _places(Place(field, f"{path}/{key!r}", child, is_in_object))
