@@ -8,7 +8,7 @@ from kungfu.cli._ctl_subcommand import Subcommand, open_job
 from kungfu.cli._errors import LaunchError, UsageError
 from kungfu.cli._flags import Flag, whole_number
 from kungfu.cluster.environment import parse_duration
-from kungfu.cluster.membership import RECORD, Record, Registry, Resize, count
+from kungfu.cluster.membership import RECORD_KEY, JobRecord, RecordStore, Resize, count
 from kungfu.cluster.stores import Store
 
 
@@ -18,7 +18,7 @@ def _resize(words: list[str], values: Mapping[str, Any]) -> None:
     except ValueError:
         raise UsageError(f"{words[0]!r} is not a number of workers") from None
     with open_job(values, elastic_only=True) as store:
-        registry = Registry(store)
+        registry = RecordStore(store)
         before = registry.read()
         if before is None or not registry.is_live(before):
             raise LaunchError("no elastic job runs in that store. Check -rendezvous and -job-id")
@@ -31,11 +31,11 @@ def _resize(words: list[str], values: Mapping[str, Any]) -> None:
         print(f"The job has {count(size)}.")
 
 
-def _has_size(record: Record, size: int) -> bool:
+def _has_size(record: JobRecord, size: int) -> bool:
     return len(record.members) == size and not record.joiners and not record.has_plan
 
 
-def _wait(store: Store, record: Record, size: int, limit: float) -> None:
+def _wait(store: Store, record: JobRecord, size: int, limit: float) -> None:
     raw, deadline, token = None, time.monotonic() + limit, record.token
     while not _has_size(record, size):
         if record.outcome or record.is_closing or record.token != token:
@@ -50,8 +50,8 @@ def _wait(store: Store, record: Record, size: int, limit: float) -> None:
                 f"the job has {count(len(record.ranked))} after {limit:g}s. The request stands: "
                 "it takes effect at a commit, once any new workers are ready"
             )
-        raw = store.wait({RECORD: raw}, min(left, 1.0)).get(RECORD, raw)
-        record = Record.decode(raw) if raw else record
+        raw = store.wait({RECORD_KEY: raw}, min(left, 1.0)).get(RECORD_KEY, raw)
+        record = JobRecord.decode(raw) if raw else record
 
 
 _WAIT = "Return only once the job has changed, and fail after this long, as in -wait 5m."

@@ -13,7 +13,7 @@ from kungfu.cli._flags import Flag, boolean
 from kungfu.cli._local_ranks import find_local_ranks
 from kungfu.cli._status_desk import QUESTION, answer_key
 from kungfu.cluster import StoreError
-from kungfu.cluster.membership import Record, Registry
+from kungfu.cluster.membership import JobRecord, RecordStore
 from kungfu.cluster.stores import Store
 from kungfu.native.wording import name_ranks, printable
 
@@ -47,7 +47,7 @@ def _status(words: list[str], values: Mapping[str, Any]) -> None:
 
 
 def _ask_launchers(store: Store) -> list[Row]:
-    if (record := Registry(store).read()) and record.outcome:
+    if (record := RecordStore(store).read()) and record.outcome:
         record = None  # An earlier job has left it.
     word, deadline = os.urandom(16), time.monotonic() + _ANSWER_SECONDS
     rows: list[Row] = []
@@ -71,7 +71,7 @@ def _ask_launchers(store: Store) -> list[Row]:
     return _with_missing_ranks(rows, "no answer") if record is None else _as_recorded(rows, record)
 
 
-def _is_complete(rows: list[Row], record: Record | None) -> bool:
+def _is_complete(rows: list[Row], record: JobRecord | None) -> bool:
     if not rows or record is None:
         return bool(rows) and len(rows) >= max(row.get("size", 0) for row in rows)
     heard = {row["worker"] for row in rows}
@@ -83,7 +83,7 @@ def _with_missing_ranks(rows: list[Row], state: str) -> list[Row]:
     return rows + [{"rank": rank, "state": state} for rank in ranks]
 
 
-def _as_recorded(rows: list[Row], record: Record) -> list[Row]:
+def _as_recorded(rows: list[Row], record: JobRecord) -> list[Row]:
     """The record knows the rank of a worker that is silent, and that a leaver has none."""
     by_worker = {row["worker"]: row for row in rows}
     for worker in record.workers.values():

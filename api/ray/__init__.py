@@ -13,7 +13,7 @@ if find_spec("ray") is None:
     )
 
 from kungfu.cluster.environment import Settings
-from kungfu.cluster.membership import MOST_WORKERS
+from kungfu.cluster.membership import MAX_ELASTIC_WORKERS
 from kungfu.ray._driver import Request, WorkerError, drive
 
 __all__ = ["WorkerError", "run"]
@@ -44,10 +44,10 @@ def run(
     """
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}.")
-    if not 1 <= operator.index(min_workers) <= operator.index(num_workers) <= MOST_WORKERS:
+    if not 1 <= operator.index(min_workers) <= operator.index(num_workers) <= MAX_ELASTIC_WORKERS:
         raise ValueError(
             f"num_workers is {num_workers} and min_workers is {min_workers}, but they need "
-            f"1 <= min_workers <= num_workers <= {MOST_WORKERS}."
+            f"1 <= min_workers <= num_workers <= {MAX_ELASTIC_WORKERS}."
         )
     if operator.index(max_replacements) < 0:
         raise ValueError(f"max_replacements is {max_replacements}, but must be 0 or more.")

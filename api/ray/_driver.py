@@ -20,12 +20,12 @@ from kungfu.cluster.membership import (
     Event,
     Exited,
     HostOffer,
+    JobPolicy,
+    JobRecord,
     Offer,
-    Policy,
-    Record,
-    Registry,
-    Status,
-    Worker,
+    RecordStore,
+    WorkerEntry,
+    WorkerStatus,
 )
 from kungfu.cluster.stores import StoreServer, open_store
 from kungfu.collective import PeerLostError
@@ -84,12 +84,16 @@ def drive(request: Request) -> list[Any]:
             open_store(server.url, job_id=job_id, secret=secret, timeout=request.start_timeout)
         )
         actors.wait_for_room(request.start_timeout)
-        return _Driver(request, actors, Registry(store), (job_id, secret, server.url)).run()
+        return _Driver(request, actors, RecordStore(store), (job_id, secret, server.url)).run()
 
 
 class _Driver:
     def __init__(
-        self, request: Request, actors: Actors, registry: Registry, meeting: tuple[str, bytes, str]
+        self,
+        request: Request,
+        actors: Actors,
+        registry: RecordStore,
+        meeting: tuple[str, bytes, str],
     ) -> None:
         self._request, self._actors, self._registry = request, actors, registry
         self._meeting = meeting
@@ -97,12 +101,12 @@ class _Driver:
         # The ranks of one node are neighbours.
         order = sorted(range(request.size), key=lambda index: self._nodes.index(self._nodes[index]))
         self._bundles = {f"bundle-{index}": index for index in order}
-        policy = Policy(
+        policy = JobPolicy(
             request.min_size, request.size, replace=True, join_timeout=request.start_timeout
         )
         offer = Offer("ray", [HostOffer(name, 1) for name in self._bundles])
         self._record = registry.open(policy, request.size, offer)
-        self._started: dict[int, Worker] = {}
+        self._started: dict[int, WorkerEntry] = {}
         self._last_ranks: dict[int, int] = {}
         self._results: dict[int, Any] = {}
         self._losses = 0
@@ -139,12 +143,12 @@ class _Driver:
         for worker in list(self._record.workers.values()):
             if worker.should_run and worker.id not in self._started:
                 self._start(self._record, worker)
-            elif worker.status is Status.DISMISSED and worker.id in self._actors:
+            elif worker.status is WorkerStatus.DISMISSED and worker.id in self._actors:
                 self._actors.kill(worker.id)
-            elif worker.status is Status.DISMISSED and worker.id not in self._started:
+            elif worker.status is WorkerStatus.DISMISSED and worker.id not in self._started:
                 self._apply(Exited(worker.id, 0))
 
-    def _start(self, record: Record, worker: Worker) -> None:
+    def _start(self, record: JobRecord, worker: WorkerEntry) -> None:
         if worker.is_joiner:
             self._nodes = self._actors.nodes()
         bundle = self._bundles[worker.host]
@@ -160,7 +164,7 @@ class _Driver:
             for name, value in os.environ.items()
             if name.startswith("KUNGFU_") and name not in own
         }
-        environ = forwarded | self._request.env | Registry.worker_environ(record, worker)
+        environ = forwarded | self._request.env | RecordStore.worker_environ(record, worker)
         self._started[worker.id] = worker
         self._actors.start(worker.id, bundle, job, environ)
 
@@ -184,8 +188,8 @@ class _Driver:
             return Exited(worker, 1, "lost another")
         status = self._record.workers[worker].status
         # The others can recover from a loss, and finish, before Ray reports it.
-        is_overcome = status is Status.DISMISSED and self._record.last_failure is None
-        was_dismissed = rank < 0 or status is Status.DETACHED or is_overcome
+        is_overcome = status is WorkerStatus.DISMISSED and self._record.last_failure is None
+        was_dismissed = rank < 0 or status is WorkerStatus.DETACHED or is_overcome
         if self._record.phase % 2:
             self._losses += 1
             if self._losses > self._request.max_replacements:

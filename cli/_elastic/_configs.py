@@ -28,7 +28,15 @@ from kungfu.cluster.config import (
     Endpoint,
 )
 from kungfu.cluster.http_server import Request, Response
-from kungfu.cluster.membership import Event, Place, Record, RefusedError, Registry, Stop, decide
+from kungfu.cluster.membership import (
+    Assign,
+    Event,
+    JobRecord,
+    RecordStore,
+    RefusedError,
+    Stop,
+    decide,
+)
 from kungfu.cluster.stores import Store
 
 _POLL_INTERVAL = 0.1
@@ -37,7 +45,7 @@ _PAUSE_AFTER_ERROR = 0.5
 Places = list[tuple[str, int]]
 
 
-def as_config(places: Places, record: Record, runner_port: int) -> ClusterConfig:
+def as_config(places: Places, record: JobRecord, runner_port: int) -> ClusterConfig:
     hosts = dict.fromkeys([*(site.name for site in record.sites), *(host for host, _ in places)])
     taken = set(places)
     runners = [
@@ -135,7 +143,7 @@ class Configs:
         self._supervisor.notify()
 
     async def _follow_own(self, server: ConfigServer, link: Link) -> None:
-        last: Record | None = None
+        last: JobRecord | None = None
         given: Places | None = None
         while True:
             await self._supervisor.wait(
@@ -182,7 +190,7 @@ class Configs:
         One launcher reads for all, lest a slow one undo a newer config. The store holds its name
         and the config that it last saw, for whoever takes over.
         """
-        key, registry = _reader_key(link.record), Registry(store)
+        key, registry = _reader_key(link.record), RecordStore(store)
         raw, record = store.get(key), link.record
         reader, seen = json.loads(raw or b"[null, null]")
 
@@ -211,7 +219,7 @@ class Configs:
                 note(wanted)
         return ""
 
-    def _look_up(self, record: Record) -> None:
+    def _look_up(self, record: JobRecord) -> None:
         """Blocks. A config has addresses where the launchers may have names."""
         names = dict.fromkeys(site.name for site in record.sites)
         new = {n: resolve(n, self._options.family) for n in names if n not in self._addresses}
@@ -228,17 +236,17 @@ class Configs:
 
 
 def _request(places: Places) -> Event:
-    return Place(places) if places else Stop()
+    return Assign(places) if places else Stop()
 
 
-def _wanted(record: Record) -> Places:
+def _wanted(record: JobRecord) -> Places:
     if record.places is not None:
         return record.places
     staying = [worker for worker in (*record.ranked, *record.joiners) if not worker.is_leaving]
     return list(dict.fromkeys((worker.host, worker.port) for worker in staying))
 
 
-def _absent_hosts(places: Places, record: Record) -> str:
+def _absent_hosts(places: Places, record: JobRecord) -> str:
     absent = sorted({host for host, _ in places} - {site.name for site in record.sites})
     return f"the config's workers on {', '.join(absent)} wait for a launcher there" * bool(absent)
 
@@ -247,5 +255,5 @@ def _digest(places: Places) -> str:
     return hashlib.sha256(json.dumps(places).encode()).hexdigest()
 
 
-def _reader_key(record: Record) -> str:
+def _reader_key(record: JobRecord) -> str:
     return f"launchers/{record.token}/config"

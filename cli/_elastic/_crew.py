@@ -14,7 +14,7 @@ from kungfu.cli._network import join_address
 from kungfu.cli._resources import cpus_for
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster.environment import Job
-from kungfu.cluster.membership import Exited, Record, Registry, Status, Worker
+from kungfu.cluster.membership import Exited, JobRecord, RecordStore, WorkerEntry, WorkerStatus
 from kungfu.cluster.rendezvous import MONITOR_VARIABLE
 
 # Peers often notice a failure before the worker has printed its traceback.
@@ -49,7 +49,7 @@ class Crew:
         self._seen: set[int] = set()
         supervisor.on_end = self._on_end
 
-    def follow(self, record: Record) -> None:
+    def follow(self, record: JobRecord) -> None:
         self._seen &= record.workers.keys()
         for worker in record.workers.values():
             if worker.agent != self._link.agent or worker.id in self._seen:
@@ -57,7 +57,7 @@ class Crew:
             if worker.should_run and (berth := self._fleet.ready.get(worker.host)):
                 self._seen.add(worker.id)
                 self._start(record, worker, berth)
-            elif worker.status in (Status.DETACHED, Status.DISMISSED):
+            elif worker.status in (WorkerStatus.DETACHED, WorkerStatus.DISMISSED):
                 self._seen.add(worker.id)
                 self._link.send(Exited(worker.id, 0))
         for worker_id, process in list(self.running.items()):
@@ -70,12 +70,12 @@ class Crew:
             else:
                 self._mind(process, record.workers.get(worker_id), record)
 
-    def _mind(self, process: _Process, worker: Worker | None, record: Record) -> None:
+    def _mind(self, process: _Process, worker: WorkerEntry | None, record: JobRecord) -> None:
         if worker is not None and worker.should_run:
-            process.was_member |= worker.status is Status.MEMBER
+            process.was_member |= worker.status is WorkerStatus.MEMBER
             return
         loop = asyncio.get_running_loop()
-        is_detached = worker is not None and worker.status is Status.DETACHED
+        is_detached = worker is not None and worker.status is WorkerStatus.DETACHED
         if is_detached and not (record.outcome and record.outcome.status):
             delay = min(record.policy.join_timeout, 1e9)
         else:
@@ -106,7 +106,7 @@ class Crew:
         process.berth.send("stop_worker", worker=process.number)  # For what it left behind.
         self._link.send(Exited(ended.rank, shell_status(ended.status), how))
 
-    def _start(self, record: Record, worker: Worker, berth: Berth) -> None:
+    def _start(self, record: JobRecord, worker: WorkerEntry, berth: Berth) -> None:
         options, plan, url = self._options, self._plan, self._plan.url
         if berth.ready["relay_port"]:
             url = f"tcp://{join_address(plan.loopback, berth.ready['relay_port'])}"
@@ -139,7 +139,7 @@ class Crew:
                 [join_address(n, self._port) for n in dict.fromkeys(s.name for s in record.sites)],
             )
             | describe_worker(options, job, worker.slot, facts, chosen, self._port)
-            | Registry.worker_environ(record, worker)
+            | RecordStore.worker_environ(record, worker)
             | {MONITOR_VARIABLE: "", "KUNGFU_ELASTIC_MODE": "reload" * record.policy.reload}
         )
         label = f"{worker.host}.{job.port or worker.id}"

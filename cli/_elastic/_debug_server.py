@@ -8,7 +8,7 @@ from kungfu.cli._elastic._configs import as_config
 from kungfu.cli._elastic._link import Link
 from kungfu.cli._errors import LaunchError
 from kungfu.cluster.http_server import HttpServer, Request, Response
-from kungfu.cluster.membership import Record
+from kungfu.cluster.membership import JobRecord
 
 _VERSIONS_KEPT = 256
 
@@ -29,7 +29,7 @@ class DebugServer:
         stack.push_async_callback(server.close)
 
     def follow(self, link: Link, runner_port: int) -> None:
-        def note(record: Record) -> None:
+        def note(record: JobRecord) -> None:
             if not record.ranked or record.version in self._stages:
                 return
             config = as_config([(w.host, w.port) for w in record.ranked], record, runner_port)

@@ -13,7 +13,7 @@ from kungfu.cli._network import is_loopback
 from kungfu.cli._store_access import StoreClient, serve_store
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster.hosts import this_process
-from kungfu.cluster.membership import RECORD, HostOffer, Offer, Record, Registry, Withdraw
+from kungfu.cluster.membership import RECORD_KEY, HostOffer, JobRecord, Offer, RecordStore, Withdraw
 from kungfu.cluster.stores import (
     PortTakenError,
     Refusals,
@@ -82,7 +82,7 @@ class Entry:
             record, told = await client.call(lambda store: self._offer(store, hosts))
         except LaunchError:
             # An interrupt does not stop the offer, and the job must not wait for our workers.
-            await client.attempt(lambda store: Registry(store).apply(Withdraw(self.agent)), 2.0)
+            await client.attempt(lambda store: RecordStore(store).apply(Withdraw(self.agent)), 2.0)
             raise
         link = Link(supervisor, client, watched, self.agent, record, told)
         stack.callback(link.close)
@@ -104,10 +104,10 @@ class Entry:
         def wait(store: Store) -> None:
             raw = None
             while not self._supervisor.aborted:
-                record = None if raw is None else Record.decode(raw)
-                if record and self._is_our_turn(record) and Registry(store).is_live(record):
+                record = None if raw is None else JobRecord.decode(raw)
+                if record and self._is_our_turn(record) and RecordStore(store).is_live(record):
                     return
-                raw = store.wait({RECORD: raw}, 1.0).get(RECORD, raw)
+                raw = store.wait({RECORD_KEY: raw}, 1.0).get(RECORD_KEY, raw)
 
         found = client.submit(wait)
         name = f"the job {self._plan.job_id!r} to start"
@@ -115,14 +115,14 @@ class Entry:
         if error := found.exception():
             raise LaunchError(str(error)) from error
 
-    def _is_our_turn(self, record: Record) -> bool:
+    def _is_our_turn(self, record: JobRecord) -> bool:
         """Under -w, a config names the first workers, so no spare host may take their place."""
         is_spare = all(site.ranks.start >= record.size for site in self._plan.sites if site.ours)
         return not (self._options.watch and is_spare and record.size and not record.next_id)
 
-    def _offer(self, store: Store, hosts: Sequence[HostOffer]) -> tuple[Record, int]:
+    def _offer(self, store: Store, hosts: Sequence[HostOffer]) -> tuple[JobRecord, int]:
         """Returns the record, and the serial that it had before."""
-        registry, options, policy = Registry(store), self._options, self._plan.policy
+        registry, options, policy = RecordStore(store), self._options, self._plan.policy
         before = registry.read()
         conflict = before and self._conflict(store, before, hosts)
         if before and conflict and registry.is_live(before):
@@ -143,7 +143,7 @@ class Entry:
             _raise_conflict(store, conflict)
         return record, before.serial if before and before.token == record.token else 0
 
-    def _is_expected(self, store: Store, record: Record, hosts: Sequence[HostOffer]) -> bool:
+    def _is_expected(self, store: Store, record: JobRecord, hosts: Sequence[HostOffer]) -> bool:
         """A host of the first launcher's list is already counted in -np, the first time."""
         return any(
             host.name in record.policy.host_order[1:]
@@ -151,7 +151,7 @@ class Entry:
             for host in hosts
         )
 
-    def _terms(self, record: Record) -> dict[str, object]:
+    def _terms(self, record: JobRecord) -> dict[str, object]:
         """What workers must share in order to connect. Only our own store checks the secret."""
         return {
             "version of KungFu": _TERMS_FORMAT,
@@ -160,7 +160,7 @@ class Entry:
         }
 
     def _conflict(
-        self, store: Store, record: Record, hosts: Sequence[HostOffer]
+        self, store: Store, record: JobRecord, hosts: Sequence[HostOffer]
     ) -> _Conflict | None:
         if (raw := store.get(_terms_key(record))) is None:
             return None
@@ -189,7 +189,7 @@ def _raise_conflict(store: Store, conflict: _Conflict) -> NoReturn:
     raise LaunchError(conflict.message)
 
 
-def has_begun(record: Record) -> bool:
+def has_begun(record: JobRecord) -> bool:
     """Whether the job is past waiting for the slots of its first workers, those of -np."""
     return bool(record.next_id) or not record.size or record.places is not None
 
@@ -200,5 +200,5 @@ def _is_loopback_address(name: str) -> bool:
     return False
 
 
-def _terms_key(record: Record) -> str:
+def _terms_key(record: JobRecord) -> str:
     return f"launchers/{record.token}/terms"

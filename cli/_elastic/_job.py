@@ -26,8 +26,8 @@ from kungfu.cluster.membership import (
     Event,
     Finish,
     HostOffer,
+    JobRecord,
     Offer,
-    Record,
     Resize,
     Withdraw,
     count,
@@ -185,7 +185,7 @@ class _Job:
             events.append(Resize(slots, fit=True))
         self._link.send(*events)
 
-    def _count_recoveries(self, record: Record) -> None:
+    def _count_recoveries(self, record: JobRecord) -> None:
         (broken, failure), limit = self._last_loss, self._options.reset_limit
         if record.broken > broken and record.last_failure and record.last_failure != failure:
             self._last_loss = record.broken, record.last_failure

@@ -11,7 +11,7 @@ from kungfu.cli._blame import Verdict
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster import StoreError
-from kungfu.cluster.membership import Event, Record, RefusedError, Registry, Watch
+from kungfu.cluster.membership import Event, JobRecord, RecordStore, RecordWatcher, RefusedError
 from kungfu.cluster.stores import Store
 
 _TURN = 0.25
@@ -25,13 +25,13 @@ class Link:
         client: StoreClient,
         watched: Store,
         agent: str,
-        record: Record,
+        record: JobRecord,
         told: int,
     ) -> None:
         """`told` is the serial of the last change whose news is not to be shown."""
         self.agent = agent
         self.record = record
-        self.on_record: list[Callable[[Record], None]] = []
+        self.on_record: list[Callable[[JobRecord], None]] = []
         self.is_cut_off = False
         self._supervisor = supervisor
         self._client = client
@@ -39,7 +39,7 @@ class Link:
         self._unsent: deque[tuple[Event, ...]] = deque()
         self._tell(record.news_since(told))
         self._loop = asyncio.get_running_loop()
-        self._watch = Watch(watched, self.adopt_from_thread, agent=agent)
+        self._watch = RecordWatcher(watched, self.adopt_from_thread, agent=agent)
         self._tasks = [supervisor.spawn(self._deliver()), supervisor.spawn(self._mind_the_store())]
 
     @property
@@ -56,7 +56,7 @@ class Link:
         self._unsent.append(events)
         self._supervisor.notify()
 
-    def adopt_from_thread(self, record: Record) -> None:
+    def adopt_from_thread(self, record: JobRecord) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(self._adopt, record)
 
@@ -78,14 +78,14 @@ class Link:
             self._unsent.popleft()
             self._supervisor.notify()
 
-    def _apply_first(self, store: Store) -> Record:
-        registry = Registry(store)
+    def _apply_first(self, store: Store) -> JobRecord:
+        registry = RecordStore(store)
         current = registry.read()
         if current is not None and current.token != self.record.token:
             return current
         return registry.apply(*self._unsent[0])
 
-    def _adopt(self, record: Record) -> None:
+    def _adopt(self, record: JobRecord) -> None:
         if record.token != self.record.token:
             if self.record.outcome is None:
                 self._cut_off("the job has ended, and another has taken its -job-id")

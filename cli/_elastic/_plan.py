@@ -16,7 +16,7 @@ from kungfu.cli._network import is_local, is_loopback, join_address, resolve, so
 from kungfu.cli._options import Options
 from kungfu.cli._placement import Site, leave_loopback, place
 from kungfu.cluster.hosts import Host
-from kungfu.cluster.membership import MOST_WORKERS, Policy
+from kungfu.cluster.membership import MAX_ELASTIC_WORKERS, JobPolicy
 
 _KUNGFU_PORTS = range(10000, 11001)
 # Where nothing else bounds one machine's workers, a mistyped resize must not bring it down.
@@ -25,7 +25,7 @@ _SLOTS_OF_ONE_MACHINE = 64
 
 @dataclass
 class Plan:
-    policy: Policy
+    policy: JobPolicy
     is_open: bool
     job_id: str
     secret: bytes = field(repr=False)
@@ -81,7 +81,7 @@ def survey(hosts: Sequence[Host], options: Options, plan: Plan) -> list[Site]:
         return []
     size = sum(host.slots for host in hosts)
     sites = place(replace(options, size=size, hosts=hosts, hostfile=(), port_range=None))
-    most = min(len(plan.ports or range(MOST_WORKERS)), MOST_WORKERS)
+    most = min(len(plan.ports or range(MAX_ELASTIC_WORKERS)), MAX_ELASTIC_WORKERS)
     for site in sites:
         site.host = replace(site.host, slots=min(site.host.slots, most))
     # Launchers that join will come from where the store is, not from this machine's loopback.
@@ -102,17 +102,17 @@ def _refuse_contradictions(options: Options) -> None:
         raise UsageError("-slots-per-host does not go with -H or -hostfile. Write HOST:SLOTS")
 
 
-def _policy(options: Options) -> Policy:
+def _policy(options: Options) -> JobPolicy:
     size, is_discovered = options.size, bool(options.discovery_script)
     low = options.min_size or (size if is_discovered else 1)
-    high = options.max_size or MOST_WORKERS
-    if not low <= high <= MOST_WORKERS or (options.init_version >= 0 and size > high):
+    high = options.max_size or MAX_ELASTIC_WORKERS
+    if not low <= high <= MAX_ELASTIC_WORKERS or (options.init_version >= 0 and size > high):
         raise UsageError(
-            f"an elastic job needs -min-np and -np <= -max-np <= {MOST_WORKERS}, but they are "
-            f"{low}, {size} and {high}"
+            f"an elastic job needs -min-np and -np <= -max-np <= {MAX_ELASTIC_WORKERS}, "
+            f"but they are {low}, {size} and {high}"
         )
     patience = options.start_timeout if options.elastic_timeout is None else options.elastic_timeout
-    return Policy(
+    return JobPolicy(
         min_size=low,
         max_size=high,
         replace=is_discovered if options.replace is None else options.replace,

@@ -7,7 +7,7 @@ on the record that it read, and swaps the result in. If another was faster, it r
 workers' exits, and runs exactly the workers that the record gives it. One whose beat stops loses
 its hosts, at the word of any other agent.
 
-*Workers* have ids that are never reused. `Record.members` lists them in rank order, and each new
+*Workers* have ids that are never reused. `JobRecord.members` lists them in rank order, and each new
 list has the next `version`. Routers refuse peers of another version. A worker goes through:
 
     QUEUED --> STARTING --> READY --> MEMBER --> DETACHED (exits by itself)
@@ -19,7 +19,7 @@ and those of one request enter together, after the survivors.
 
 A version ends in one of two ways:
 
-- *Planned.* `Record.has_plan` says that joiners are ready or members should leave. Members watch
+- *Planned.* `JobRecord.has_plan` says that joiners are ready or members should leave. Members watch
   the record in the background, agree at a commit that one of them has seen this, and send `Commit`.
 - *Broken.* An agent reports that a member died, or a member reports whom it lost. The first report
   ends the version, and the members drop what they were doing. Later reports are stale, which is why
@@ -33,13 +33,13 @@ that fewer workers would not mend, or has ended a member before.
 
 A partition cannot yield two jobs. A new version exists only once it is in the store, a worker that
 is not in it stops, and a member commits only while it has heard from the store within
-`Policy.lease`, which is shorter than the silence that costs a host its place.
+`JobPolicy.lease`, which is shorter than the silence that costs a host its place.
 """
 
 from kungfu.cluster.membership._changes import count
 from kungfu.cluster.membership._decision import Decision, decide
 from kungfu.cluster.membership._events import (
-    Broke,
+    Assign,
     Checkpointed,
     Commit,
     Drain,
@@ -47,8 +47,7 @@ from kungfu.cluster.membership._events import (
     Exited,
     Finish,
     Offer,
-    Phase,
-    Place,
+    PhaseChanged,
     Raised,
     Ready,
     RefusedError,
@@ -56,57 +55,58 @@ from kungfu.cluster.membership._events import (
     Saved,
     Stop,
     Synced,
+    VersionFailed,
     Withdraw,
 )
-from kungfu.cluster.membership._member import Member
+from kungfu.cluster.membership._member_client import MemberClient
 from kungfu.cluster.membership._record import (
-    MOST_WORKERS,
-    Checkpoint,
-    Error,
+    MAX_ELASTIC_WORKERS,
+    CheckpointEntry,
+    ErrorReport,
     HostOffer,
+    JobPolicy,
+    JobRecord,
     Outcome,
-    Policy,
-    Record,
-    Status,
-    Worker,
+    WorkerEntry,
+    WorkerStatus,
 )
-from kungfu.cluster.membership._registry import RECORD, WORKER_VARIABLE, Registry
-from kungfu.cluster.membership._watch import Watch
+from kungfu.cluster.membership._record_store import RECORD_KEY, WORKER_VARIABLE, RecordStore
+from kungfu.cluster.membership._watcher import RecordWatcher
 
 __all__ = [
-    "MOST_WORKERS",
-    "RECORD",
+    "MAX_ELASTIC_WORKERS",
+    "RECORD_KEY",
     "WORKER_VARIABLE",
-    "Broke",
-    "Checkpoint",
+    "Assign",
+    "CheckpointEntry",
     "Checkpointed",
     "Commit",
     "Decision",
     "Drain",
-    "Error",
+    "ErrorReport",
     "Event",
     "Exited",
     "Finish",
     "HostOffer",
-    "Member",
+    "JobPolicy",
+    "JobRecord",
+    "MemberClient",
     "Offer",
     "Outcome",
-    "Phase",
-    "Place",
-    "Policy",
+    "PhaseChanged",
     "Raised",
     "Ready",
-    "Record",
+    "RecordStore",
+    "RecordWatcher",
     "RefusedError",
-    "Registry",
     "Resize",
     "Saved",
-    "Status",
     "Stop",
     "Synced",
-    "Watch",
+    "VersionFailed",
     "Withdraw",
-    "Worker",
+    "WorkerEntry",
+    "WorkerStatus",
     "count",
     "decide",
 ]

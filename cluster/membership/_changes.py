@@ -1,6 +1,13 @@
 """The steps that events and the decision share. Each changes a draft of the record in place."""
 
-from kungfu.cluster.membership._record import Error, Health, Outcome, Record, Status, Worker
+from kungfu.cluster.membership._record import (
+    ErrorReport,
+    HostHealth,
+    JobRecord,
+    Outcome,
+    WorkerEntry,
+    WorkerStatus,
+)
 
 _FAILURES_BEFORE_COOLING = 3
 # Workers that die together are one failure of their host.
@@ -13,20 +20,20 @@ def count(number: int, noun: str = "worker") -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def describe(record: Record, worker: Worker) -> str:
+def describe(record: JobRecord, worker: WorkerEntry) -> str:
     if worker.id in record.members:
         return f"rank {record.members.index(worker.id)} ({worker})"
     return str(worker)
 
 
-def dismiss(record: Record, worker: Worker) -> None:
+def dismiss(record: JobRecord, worker: WorkerEntry) -> None:
     """A worker keeps its slot until it has exited, so only one that never started goes at once."""
-    if worker.status is Status.QUEUED:
+    if worker.status is WorkerStatus.QUEUED:
         del record.workers[worker.id]
-    worker.status, worker.is_leaving = Status.DISMISSED, False
+    worker.status, worker.is_leaving = WorkerStatus.DISMISSED, False
 
 
-def give_up_place(record: Record, worker: Worker) -> None:
+def give_up_place(record: JobRecord, worker: WorkerEntry) -> None:
     """Keeps the job from starting another in its stead, which nobody has asked for."""
     if record.policy.replace:
         return
@@ -47,13 +54,13 @@ def give_up_place(record: Record, worker: Worker) -> None:
         record.size = len(record.places)
 
 
-def lose(record: Record, worker: Worker, what_happened: str, status: int = 1) -> None:
+def lose(record: JobRecord, worker: WorkerEntry, what_happened: str, status: int = 1) -> None:
     """Takes out a member or a joiner. `decide` then gives the survivors a new version."""
     if worker.error:
         what_happened = f"raised {worker.error.text}"
     reason = f"{describe(record, worker)} {what_happened}"
     record.say(reason)
-    if worker.status is Status.MEMBER:
+    if worker.status is WorkerStatus.MEMBER:
         record.broken = record.version
         record.last_failure = Outcome(status, reason)
         if worker.error:
@@ -63,7 +70,7 @@ def lose(record: Record, worker: Worker, what_happened: str, status: int = 1) ->
     dismiss(record, worker)
 
 
-def count_error(record: Record, host: str, error: Error, failure: Outcome) -> None:
+def count_error(record: JobRecord, host: str, error: ErrorReport, failure: Outcome) -> None:
     """An error may be one host's fault. Otherwise, one that comes again would end each in turn."""
     if error.is_fatal:
         record.fatal_failure = record.fatal_failure or failure
@@ -74,14 +81,14 @@ def count_error(record: Record, host: str, error: Error, failure: Outcome) -> No
         record.fatal_failure = record.fatal_failure or failure._replace(reason=reason)
 
 
-def _depends_on(record: Record, host: str) -> bool:
+def _depends_on(record: JobRecord, host: str) -> bool:
     """Whether the job needs the host's workers, or runs there what only rank 0 runs."""
     hosts = [worker.host for worker in record.ranked]
     return hosts[:1] == [host] or len(hosts) - hosts.count(host) < record.policy.min_size
 
 
-def blame_host(record: Record, name: str, now: float) -> None:
-    health = record.health.setdefault(name, Health())
+def blame_host(record: JobRecord, name: str, now: float) -> None:
+    health = record.health.setdefault(name, HostHealth())
     since = now - health.last_failure
     if health.failures and abs(since) < _SAME_FAILURE_SECONDS:
         return
@@ -93,18 +100,18 @@ def blame_host(record: Record, name: str, now: float) -> None:
         record.say(f"{name} has failed {health.failures} times: no new workers for {pause:g} s")
 
 
-def next_version(record: Record) -> None:
+def next_version(record: JobRecord) -> None:
     """Lets the leavers go and the entrants in, after the survivors."""
     before, holders = len(record.members), [w.id for w in record.ranked if w.holds_state]
     for worker in record.ranked:
         if worker.is_leaving:
-            worker.status, worker.is_leaving = Status.DETACHED, False
+            worker.status, worker.is_leaving = WorkerStatus.DETACHED, False
     members = [*record.ranked, *record.entrants]
     # Scripts copy from rank 0. A loss can cut a hand-over short for one newcomer and not the next.
     if holder := next((worker for worker in members if worker.holds_state), None):
         members.sort(key=lambda worker: worker is not holder)
     for worker in members:
-        worker.status = Status.MEMBER
+        worker.status = WorkerStatus.MEMBER
     record.members = [worker.id for worker in members]
     if not members and record.checkpoints and record.phase % 2:
         record.savers = holders
@@ -112,14 +119,14 @@ def next_version(record: Record) -> None:
     record.say(f"version {record.version} has {count(len(members))}, after {before}")
 
 
-def start_over(record: Record) -> None:
+def start_over(record: JobRecord) -> None:
     """Clears the way for new first workers, who start once the old ones have exited."""
     record.members, record.phase, record.last_failure = [], 0, None
     record.is_closing, record.short_since, record.fatal_failure = False, None, None
 
 
-def end(record: Record, outcome: Outcome) -> None:
+def end(record: JobRecord, outcome: Outcome) -> None:
     record.outcome = outcome
     for worker in list(record.workers.values()):
-        if worker.is_joiner or (worker.status is Status.MEMBER and outcome.status):
+        if worker.is_joiner or (worker.status is WorkerStatus.MEMBER and outcome.status):
             dismiss(record, worker)

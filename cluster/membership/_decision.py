@@ -7,20 +7,20 @@ from kungfu.cluster.membership import _changes as changes
 from kungfu.cluster.membership._changes import count
 from kungfu.cluster.membership._events import Event
 from kungfu.cluster.membership._placement import new_workers, wanted_workers
-from kungfu.cluster.membership._record import Outcome, Record, Status, Worker
+from kungfu.cluster.membership._record import JobRecord, Outcome, WorkerEntry, WorkerStatus
 
 
 class Decision(NamedTuple):
-    record: Record
+    record: JobRecord
     reasons: list[str]
 
 
-def decide(record: Record, events: Iterable[Event], now: float) -> Decision:
+def decide(record: JobRecord, events: Iterable[Event], now: float) -> Decision:
     """The next record, or `record` itself if nothing changes. Raises `RefusedError`.
 
     `now` is a wall clock, of whichever host decides. Skew only stretches timeouts of minutes.
     """
-    draft = Record.decode(record.encode())
+    draft = JobRecord.decode(record.encode())
     for event in events:
         event.apply(draft, now)
     if draft.savers:
@@ -37,14 +37,14 @@ def decide(record: Record, events: Iterable[Event], now: float) -> Decision:
     return Decision(draft, draft.news_since(record.serial))
 
 
-def _await_last_checkpoint(record: Record) -> None:
+def _await_last_checkpoint(record: JobRecord) -> None:
     """A saver that ends leaves the write to the next. With none left, the job has failed."""
     record.savers = [saver for saver in record.savers if saver in record.workers]
     if not record.savers:
         changes.end(record, Outcome(1, "the last workers left, and none could write a checkpoint"))
 
 
-def _found(record: Record, now: float) -> None:
+def _found(record: JobRecord, now: float) -> None:
     """Starts the first workers, all at once, when there is room and their forerunners are gone."""
     if record.places == []:
         return changes.end(record, Outcome(0, "every worker was asked to leave"))
@@ -59,17 +59,17 @@ def _found(record: Record, now: float) -> None:
     if not record.policy.replace and record.places is None:
         record.size = len(founders)
     for worker in founders:
-        worker.status, worker.holds_state, worker.started = Status.MEMBER, True, now
+        worker.status, worker.holds_state, worker.started = WorkerStatus.MEMBER, True, now
         _add(record, worker)
     record.members, record.short_since = [worker.id for worker in founders], None
     record.version += 1
     record.say(f"version {record.version} starts with {count(len(founders))}")
 
 
-def _steer(record: Record, now: float) -> None:
+def _steer(record: JobRecord, now: float) -> None:
     for joiner in record.joiners:
         limit = record.policy.join_timeout
-        if joiner.status is Status.STARTING and now - joiner.started > limit:
+        if joiner.status is WorkerStatus.STARTING and now - joiner.started > limit:
             changes.lose(record, joiner, f"was not ready after {limit:g} s (KUNGFU_JOIN_TIMEOUT)")
             changes.blame_host(record, joiner.host, now)
     if record.fatal_failure or not any(worker.holds_state for worker in record.ranked):
@@ -97,7 +97,7 @@ def _steer(record: Record, now: float) -> None:
         record.short_since = None
 
 
-def _plan(record: Record, now: float) -> None:
+def _plan(record: JobRecord, now: float) -> None:
     kept = wanted_workers(record)
     added = list(new_workers(record, kept, now))
     if record.policy.reload:
@@ -115,7 +115,7 @@ def _plan(record: Record, now: float) -> None:
 
     # A request that adds and removes makes one change, unless a slot must be freed first.
     statuses = {joiner.status for joiner in record.joiners}
-    is_early = Status.STARTING in statuses and Status.QUEUED not in statuses
+    is_early = WorkerStatus.STARTING in statuses and WorkerStatus.QUEUED not in statuses
     for worker in record.ranked:
         site = record.site_of(worker)
         is_urgent = site is None or site.is_draining
@@ -125,21 +125,23 @@ def _plan(record: Record, now: float) -> None:
         next(worker for worker in record.ranked if worker.holds_state).is_leaving = False
 
 
-def _start_queued(record: Record, now: float) -> None:
-    def seat(worker: Worker) -> tuple[str, str, int]:
+def _start_queued(record: JobRecord, now: float) -> None:
+    def seat(worker: WorkerEntry) -> tuple[str, str, int]:
         return worker.agent, worker.host, worker.slot
 
-    running = [worker for worker in record.workers.values() if worker.status is not Status.QUEUED]
+    running = [
+        worker for worker in record.workers.values() if worker.status is not WorkerStatus.QUEUED
+    ]
     seats = {seat(worker) for worker in running}
     ports = {(worker.host, worker.port) for worker in running}
     for joiner in record.joiners:
         is_free = seat(joiner) not in seats and (joiner.host, joiner.port) not in ports
-        if joiner.status is Status.QUEUED and is_free:
-            joiner.status, joiner.started = Status.STARTING, now
+        if joiner.status is WorkerStatus.QUEUED and is_free:
+            joiner.status, joiner.started = WorkerStatus.STARTING, now
             record.say(f"starting {joiner}")
 
 
-def _conclude(record: Record) -> None:
+def _conclude(record: JobRecord) -> None:
     """No member that holds the state is left, or those that are must not go on."""
     failure = record.fatal_failure or record.last_failure
     if failure is None:
@@ -158,7 +160,7 @@ def _conclude(record: Record) -> None:
     changes.end(record, Outcome(failure.status, failure.reason + ending))
 
 
-def _wait_for_more(record: Record, have: int, need: int, noun: str, now: float) -> None:
+def _wait_for_more(record: JobRecord, have: int, need: int, noun: str, now: float) -> None:
     limit = record.policy.join_timeout
     if record.short_since is None:
         record.short_since = now
@@ -175,6 +177,6 @@ def _wait_for_more(record: Record, have: int, need: int, noun: str, now: float) 
         changes.end(record, Outcome(1, reason))
 
 
-def _add(record: Record, worker: Worker) -> None:
+def _add(record: JobRecord, worker: WorkerEntry) -> None:
     record.workers[worker.id] = worker
     record.next_id = worker.id + 1

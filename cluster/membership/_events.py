@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from kungfu.cluster.membership import _changes as changes
 from kungfu.cluster.membership._changes import count
 from kungfu.cluster.membership._record import (
-    Checkpoint,
-    Error,
+    CheckpointEntry,
+    ErrorReport,
+    HostEntry,
     HostOffer,
+    JobRecord,
     Outcome,
-    Record,
-    Site,
-    Status,
+    WorkerStatus,
 )
 from kungfu.native import KungFuError
 
@@ -31,7 +31,7 @@ class RefusedError(KungFuError, ValueError):
 
 class Event(ABC):
     @abstractmethod
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         """Changes a draft of the record."""
 
 
@@ -42,7 +42,7 @@ class Resize(Event):
     size: int
     fit: bool = False
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         size, policy = self.size, record.policy
         if self.fit:
             size = max(min(size, policy.max_size, record.slots), policy.min_size)
@@ -59,12 +59,12 @@ class Resize(Event):
 
 
 @dataclass(frozen=True)
-class Place(Event):
+class Assign(Event):
     """Asks for exactly these (host, port). Those on hosts that nobody offers yet start later."""
 
     places: Sequence[tuple[str, int]]
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         places = [(host, port) for host, port in self.places]
         _check_size(record, len(places))
         if len(set(places)) < len(places):
@@ -83,7 +83,7 @@ class Place(Event):
 class Stop(Event):
     """Every member leaves at its next commit, and the job ends well."""
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         if record.places != []:
             _ask(record, 0, [])
 
@@ -99,7 +99,7 @@ class Offer(Event):
     hosts: Sequence[HostOffer]
     grow: bool = False
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         offered, before = {host.name: host for host in self.hosts}, record.slots
         for site in record.sites:
             if site.agent != self.agent:
@@ -108,7 +108,7 @@ class Offer(Event):
                 site.slots, site.first_port, site.is_draining = host.slots, host.first_port, False
             else:
                 _drain(record, site)
-        record.sites += [Site(self.agent, *host) for host in offered.values()]
+        record.sites += [HostEntry(self.agent, *host) for host in offered.values()]
         if self.grow and record.members and record.places != [] and record.slots > before:
             size = min(min(record.size, before) + record.slots - before, record.policy.max_size)
             if size > record.size:
@@ -122,7 +122,7 @@ class Drain(Event):
     agent: str
     host: str | None = None
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         for site in record.sites:
             if site.agent == self.agent and self.host in (None, site.name):
                 _drain(record, site)
@@ -136,7 +136,7 @@ class Withdraw(Event):
     host: str | None = None
     reason: str = "its launcher left"
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         for site in list(record.sites):
             if site.agent != self.agent or self.host not in (None, site.name):
                 continue
@@ -157,16 +157,18 @@ class Exited(Event):
     status: int
     how: str = ""
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         if (worker := record.workers.get(self.worker)) is None:
             return
         how = self.how or f"exited with status {self.status}"
         # Even if a peer has already reported it lost.
         if self.status in _CRASHES and worker.holds_state and not worker.error:
             failure = Outcome(self.status, f"{worker} {how}")
-            if worker.status is not Status.DETACHED and record.members:
-                changes.count_error(record, worker.host, Error(_CRASHES[self.status], how), failure)
-        if worker.status is Status.MEMBER and self.status == 0:
+            if worker.status is not WorkerStatus.DETACHED and record.members:
+                changes.count_error(
+                    record, worker.host, ErrorReport(_CRASHES[self.status], how), failure
+                )
+        if worker.status is WorkerStatus.MEMBER and self.status == 0:
             if record.phase % 2:
                 changes.give_up_place(record, worker)
             else:
@@ -182,10 +184,10 @@ class Raised(Event):
     """A member has raised `error`, which counts if it is then lost. None: the script caught it."""
 
     worker: int
-    error: Error | None
+    error: ErrorReport | None
 
-    def apply(self, record: Record, now: float) -> None:
-        if (worker := record.workers.get(self.worker)) and worker.status is Status.MEMBER:
+    def apply(self, record: JobRecord, now: float) -> None:
+        if (worker := record.workers.get(self.worker)) and worker.status is WorkerStatus.MEMBER:
             worker.error = self.error
 
 
@@ -197,10 +199,10 @@ class Checkpointed(Event):
     """
 
     key: str
-    checkpoint: Checkpoint | None
+    checkpoint: CheckpointEntry | None
     is_fallback: bool = False
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         known = record.checkpoints.get(self.key)
         if self.checkpoint is None:
             record.checkpoints.pop(self.key, None)
@@ -210,9 +212,9 @@ class Checkpointed(Event):
 
 @dataclass(frozen=True)
 class Saved(Event):
-    """One of `Record.savers` has written the last checkpoint."""
+    """One of `JobRecord.savers` has written the last checkpoint."""
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         record.savers = []
 
 
@@ -223,7 +225,7 @@ class Finish(Event):
     status: int
     reason: str
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         if record.outcome is None:
             changes.end(record, Outcome(self.status, self.reason))
 
@@ -233,10 +235,10 @@ class Ready(Event):
     worker: int
     phase: int = 0
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         worker = record.workers.get(self.worker)
-        if worker and worker.status in (Status.STARTING, Status.READY):
-            worker.status, worker.phase = Status.READY, self.phase
+        if worker and worker.status in (WorkerStatus.STARTING, WorkerStatus.READY):
+            worker.status, worker.phase = WorkerStatus.READY, self.phase
 
 
 @dataclass(frozen=True)
@@ -246,22 +248,22 @@ class Synced(Event):
     worker: int
     version: int | None = None
 
-    def apply(self, record: Record, now: float) -> None:
-        if (worker := record.workers.get(self.worker)) and worker.status is Status.MEMBER:
+    def apply(self, record: JobRecord, now: float) -> None:
+        if (worker := record.workers.get(self.worker)) and worker.status is WorkerStatus.MEMBER:
             worker.holds_state = True
             if self.version == record.version:
                 record.last_failure = None
 
 
 @dataclass(frozen=True)
-class Phase(Event):
+class PhaseChanged(Event):
     """The members of `version` enter or leave `kf.elastic.run`, or say that they use none."""
 
     version: int
     phase: int = 0
     is_plain: bool = False
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         record.is_plain |= self.is_plain
         if self.version == record.version and self.phase > record.phase:
             # The job has got over whatever failed before.
@@ -275,7 +277,7 @@ class Commit(Event):
     version: int
     progress: int = 0
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         if self.version != record.version or record.outcome:
             return
         # Even if the plan was called off, since the members may disagree about that.
@@ -290,14 +292,14 @@ class Commit(Event):
 
 
 @dataclass(frozen=True)
-class Broke(Event):
+class VersionFailed(Event):
     """A member cannot go on in `version`, because of `suspects`."""
 
     version: int
     suspects: Sequence[int] = ()
     what_happened: str = "was lost"
 
-    def apply(self, record: Record, now: float) -> None:
+    def apply(self, record: JobRecord, now: float) -> None:
         if self.version != record.version or record.outcome:
             return
         record.broken = record.version
@@ -307,7 +309,7 @@ class Broke(Event):
                 changes.blame_host(record, worker.host, now)
 
 
-def _check_size(record: Record, size: int) -> None:
+def _check_size(record: JobRecord, size: int) -> None:
     policy = record.policy
     if not policy.min_size <= size <= policy.max_size:
         raise RefusedError(
@@ -318,13 +320,13 @@ def _check_size(record: Record, size: int) -> None:
         raise RefusedError(f"Cannot have {count(size)}: the job is ending.")
 
 
-def _ask(record: Record, size: int, places: list[tuple[str, int]] | None) -> None:
+def _ask(record: JobRecord, size: int, places: list[tuple[str, int]] | None) -> None:
     record.size, record.full_size, record.places = size, size, places
     record.request += 1
     record.say(f"asked for {count(size)}")
 
 
-def _drain(record: Record, site: Site) -> None:
+def _drain(record: JobRecord, site: HostEntry) -> None:
     if not site.is_draining:
         site.is_draining = True
         record.say(f"{site.name} is leaving")

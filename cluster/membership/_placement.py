@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import count
 
-from kungfu.cluster.membership._record import Record, Site, Status, Worker
+from kungfu.cluster.membership._record import HostEntry, JobRecord, WorkerEntry, WorkerStatus
 
 
-def wanted_workers(record: Record) -> list[Worker]:
+def wanted_workers(record: JobRecord) -> list[WorkerEntry]:
     """Members before joiners and low ranks before high, as far as they fit what was asked for."""
     sites = {(site.agent, site.name): site for site in record.sites if not site.is_draining}
     places = None if record.places is None else set(record.places)
     used: Counter[tuple[str, str]] = Counter()
-    kept: list[Worker] = []
+    kept: list[WorkerEntry] = []
     for worker in (*record.ranked, *record.joiners):
         key = worker.agent, worker.host
         if len(kept) == record.size or key not in sites or used[key] >= sites[key].slots:
@@ -23,7 +23,7 @@ def wanted_workers(record: Record) -> list[Worker]:
     return kept
 
 
-def new_workers(record: Record, kept: list[Worker], now: float) -> Iterator[Worker]:
+def new_workers(record: JobRecord, kept: list[WorkerEntry], now: float) -> Iterator[WorkerEntry]:
     """Those that are missing, as far as hosts have room. None is in the record yet."""
     sites = [
         site
@@ -41,7 +41,7 @@ def new_workers(record: Record, kept: list[Worker], now: float) -> Iterator[Work
     taken = {(worker.host, worker.port) for worker in kept}
     busy = {(worker.agent, worker.host, worker.slot) for worker in record.workers.values()}
 
-    def load(site: Site) -> int:
+    def load(site: HostEntry) -> int:
         return len(slots[site.agent, site.name])
 
     missing: list[tuple[str | None, int | None]] = [(None, None)] * (record.size - len(kept))
@@ -61,4 +61,6 @@ def new_workers(record: Record, kept: list[Worker], now: float) -> Iterator[Work
             port = next(p for p in count(site.first_port + slot) if (site.name, p) not in taken)
         used.add(slot)
         taken.add((site.name, port))
-        yield Worker(next(ids), site.agent, site.name, slot, port, Status.QUEUED, record.request)
+        yield WorkerEntry(
+            next(ids), site.agent, site.name, slot, port, WorkerStatus.QUEUED, record.request
+        )

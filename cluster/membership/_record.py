@@ -9,11 +9,11 @@ from kungfu.cluster._errors import StoreError
 
 _FORMAT = 2
 # The record must fit in one value of the store.
-MOST_WORKERS = 2048
+MAX_ELASTIC_WORKERS = 2048
 _NEWS_KEPT = 32
 
 
-class Status(StrEnum):
+class WorkerStatus(StrEnum):
     QUEUED = "queued"
     STARTING = "starting"
     READY = "ready"
@@ -22,11 +22,11 @@ class Status(StrEnum):
     DISMISSED = "dismissed"
 
 
-class Policy(NamedTuple):
+class JobPolicy(NamedTuple):
     """What stays the same for a whole job. Durations are in seconds."""
 
     min_size: int = 1
-    max_size: int = MOST_WORKERS
+    max_size: int = MAX_ELASTIC_WORKERS
     # Whether a lost worker is replaced. If not, the job's size drops by one.
     replace: bool = False
     # Whether a planned change ends every worker and starts new ones.
@@ -58,7 +58,7 @@ class Outcome(NamedTuple):
     reason: str
 
 
-class Error(NamedTuple):
+class ErrorReport(NamedTuple):
     """What a worker raised."""
 
     # Its type and place, by which the same error is known on another worker.
@@ -68,7 +68,7 @@ class Error(NamedTuple):
     is_fatal: bool = False
 
 
-class Checkpoint(NamedTuple):
+class CheckpointEntry(NamedTuple):
     # -1 for an empty folder.
     number: int
     host: str
@@ -76,7 +76,7 @@ class Checkpoint(NamedTuple):
 
 
 @dataclass
-class Site:
+class HostEntry:
     """A host as one agent offers it. Two agents may offer the same name."""
 
     agent: str
@@ -87,14 +87,14 @@ class Site:
 
 
 @dataclass
-class Health:
+class HostHealth:
     failures: int = 0
     last_failure: float = 0.0
     cool_until: float = 0.0
 
 
 @dataclass
-class Worker:
+class WorkerEntry:
     """`host` and `port` name it in a KungFu config, whether or not it binds that port."""
 
     id: int
@@ -102,34 +102,34 @@ class Worker:
     host: str
     slot: int
     port: int
-    status: Status
+    status: WorkerStatus
     # The request that it answers, and when it was told to start.
     request: int = 0
     started: float = 0.0
     holds_state: bool = False
     is_leaving: bool = False
-    # The call of `kf.elastic.run` at which a joiner waits, as in `Record.phase`. 0 means any.
+    # The call of `kf.elastic.run` at which a joiner waits, as in `JobRecord.phase`. 0 means any.
     phase: int = 0
-    error: Error | None = None
+    error: ErrorReport | None = None
 
     def __str__(self) -> str:
         return f"worker {self.id} on {self.host}"
 
     @property
     def is_joiner(self) -> bool:
-        return self.status in (Status.QUEUED, Status.STARTING, Status.READY)
+        return self.status in (WorkerStatus.QUEUED, WorkerStatus.STARTING, WorkerStatus.READY)
 
     @property
     def should_run(self) -> bool:
         """Whether its agent starts it, if it has not already."""
-        return self.status in (Status.STARTING, Status.READY, Status.MEMBER)
+        return self.status in (WorkerStatus.STARTING, WorkerStatus.READY, WorkerStatus.MEMBER)
 
 
 @dataclass
-class Record:
+class JobRecord:
     # Tells this run from earlier ones with the same job id.
     token: str
-    policy: Policy
+    policy: JobPolicy
     # The size that was asked for, and the (host, port) of each worker if those were given too.
     size: int
     places: list[tuple[str, int]] | None = None
@@ -142,9 +142,9 @@ class Record:
     members: list[int] = field(default_factory=list)
     # The newest version that ended in a failure.
     broken: int = -1
-    workers: dict[int, Worker] = field(default_factory=dict)
-    sites: list[Site] = field(default_factory=list)
-    health: dict[str, Health] = field(default_factory=dict)
+    workers: dict[int, WorkerEntry] = field(default_factory=dict)
+    sites: list[HostEntry] = field(default_factory=list)
+    health: dict[str, HostHealth] = field(default_factory=dict)
     next_id: int = 0
     request: int = 0
     # Goes up as the members enter and leave `kf.elastic.run`, so it is odd inside.
@@ -164,7 +164,7 @@ class Record:
     # Why the members must not go on, although some hold the state.
     fatal_failure: Outcome | None = None
     # For each State that trains with a folder, the newest checkpoint that a member has seen.
-    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    checkpoints: dict[str, CheckpointEntry] = field(default_factory=dict)
     # The last members, who have left but stay until one has written a checkpoint. The first tries.
     savers: list[int] = field(default_factory=list)
     outcome: Outcome | None = None
@@ -172,22 +172,22 @@ class Record:
     news: list[tuple[int, str]] = field(default_factory=list)
 
     @property
-    def ranked(self) -> list[Worker]:
+    def ranked(self) -> list[WorkerEntry]:
         """The members that have not finished, in rank order."""
         found = (self.workers.get(member) for member in self.members)
-        return [worker for worker in found if worker and worker.status is Status.MEMBER]
+        return [worker for worker in found if worker and worker.status is WorkerStatus.MEMBER]
 
     @property
-    def joiners(self) -> list[Worker]:
+    def joiners(self) -> list[WorkerEntry]:
         return [worker for worker in self.workers.values() if worker.is_joiner]
 
     @property
-    def entrants(self) -> list[Worker]:
+    def entrants(self) -> list[WorkerEntry]:
         """The joiners whose whole request is ready, at the place in the script where the job is."""
         late = {
             joiner.request
             for joiner in self.joiners
-            if joiner.status is not Status.READY or joiner.phase not in (0, self.phase)
+            if joiner.status is not WorkerStatus.READY or joiner.phase not in (0, self.phase)
         }
         return [joiner for joiner in self.joiners if joiner.request not in late]
 
@@ -204,11 +204,11 @@ class Record:
     def agents(self) -> list[str]:
         return list(dict.fromkeys(site.agent for site in self.sites))
 
-    def site_of(self, worker: Worker) -> Site | None:
+    def site_of(self, worker: WorkerEntry) -> HostEntry | None:
         key = worker.agent, worker.host
         return next((site for site in self.sites if (site.agent, site.name) == key), None)
 
-    def expected_place(self, worker: Worker) -> tuple[int, int]:
+    def expected_place(self, worker: WorkerEntry) -> tuple[int, int]:
         """A member's rank and size, or those that a joiner will have if nothing else changes."""
         ids = self.members
         if worker.id not in ids:
@@ -230,20 +230,22 @@ class Record:
         return json.dumps([_FORMAT, vars(self) | tables], separators=(",", ":")).encode()
 
     @classmethod
-    def decode(cls, raw: bytes) -> "Record":
+    def decode(cls, raw: bytes) -> "JobRecord":
         try:
             written_as, values = json.loads(raw)
             if written_as != _FORMAT:
                 raise ValueError(f"it has format {written_as}, not {_FORMAT}")
-            record, policy = cls(**values), Policy(*values["policy"])
+            record, policy = cls(**values), JobPolicy(*values["policy"])
             record.policy = policy._replace(host_order=tuple(policy.host_order))
-            record.workers = {row[0]: Worker(*row) for row in values["workers"]}
+            record.workers = {row[0]: WorkerEntry(*row) for row in values["workers"]}
             for worker in record.workers.values():
-                worker.status = Status(worker.status)
-                worker.error = worker.error and Error(*worker.error)
-            record.checkpoints = {key: Checkpoint(*row) for key, row in record.checkpoints.items()}
-            record.sites = [Site(*row) for row in values["sites"]]
-            record.health = {name: Health(*row) for name, row in values["health"].items()}
+                worker.status = WorkerStatus(worker.status)
+                worker.error = worker.error and ErrorReport(*worker.error)
+            record.checkpoints = {
+                key: CheckpointEntry(*row) for key, row in record.checkpoints.items()
+            }
+            record.sites = [HostEntry(*row) for row in values["sites"]]
+            record.health = {name: HostHealth(*row) for name, row in values["health"].items()}
             record.places = record.places and [(host, port) for host, port in record.places]
             record.news = [(serial, text) for serial, text in record.news]
             record.last_failure = record.last_failure and Outcome(*record.last_failure)

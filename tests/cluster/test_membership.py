@@ -8,30 +8,30 @@ import pytest
 
 from kungfu.cluster import StoreError
 from kungfu.cluster.membership import (
-    Broke,
-    Checkpoint,
+    Assign,
     Checkpointed,
+    CheckpointEntry,
     Commit,
     Drain,
-    Error,
+    ErrorReport,
     Exited,
     HostOffer,
+    JobPolicy,
+    JobRecord,
     Offer,
-    Phase,
-    Place,
-    Policy,
+    PhaseChanged,
     Raised,
     Ready,
-    Record,
+    RecordStore,
+    RecordWatcher,
     RefusedError,
-    Registry,
     Resize,
     Saved,
-    Status,
     Stop,
     Synced,
-    Watch,
+    VersionFailed,
     Withdraw,
+    WorkerStatus,
     decide,
 )
 
@@ -42,9 +42,9 @@ def offer(name, slots=4, **options):
 
 class Job:
     def __init__(self, size, hosts="ab", slots=4, **policy):
-        self.record, self.now = Record("token", Policy(**policy), size), 1000.0
+        self.record, self.now = JobRecord("token", JobPolicy(**policy), size), 1000.0
         self.send(*(offer(name, slots) for name in hosts))
-        self.send(Phase(0, 1))
+        self.send(PhaseChanged(0, 1))
 
     def send(self, *events, after=1):
         self.now += after
@@ -52,7 +52,7 @@ class Job:
         decision = decide(self.record, events, self.now)
         assert self.record.encode() == before
         self.record = decision.record
-        assert Record.decode(self.record.encode()) == self.record
+        assert JobRecord.decode(self.record.encode()) == self.record
         return "\n".join(decision.reasons)
 
     def ids(self, status):
@@ -61,9 +61,9 @@ class Job:
     def settle(self):
         """Plays workers that do everything right."""
         for _ in range(6):
-            self.send(*(Exited(w, 0) for w in self.ids(Status.DETACHED)), after=0)
-            self.send(*(Exited(w, 137) for w in self.ids(Status.DISMISSED)), after=0)
-            self.send(*map(Ready, self.ids(Status.STARTING)), after=0)
+            self.send(*(Exited(w, 0) for w in self.ids(WorkerStatus.DETACHED)), after=0)
+            self.send(*(Exited(w, 137) for w in self.ids(WorkerStatus.DISMISSED)), after=0)
+            self.send(*map(Ready, self.ids(WorkerStatus.STARTING)), after=0)
             if self.record.has_plan:
                 self.send(Commit(self.record.version), after=0)
             self.send(*map(Synced, self.record.members), after=0)
@@ -96,8 +96,8 @@ def test_joiners_of_one_request_enter_together_after_the_survivors():
 
 def test_a_loss_shrinks_the_job_and_only_the_first_report_counts():
     job = Job(3)
-    assert "rank 0 (worker 0 on a) was lost" in job.send(Broke(0, [0]))
-    job.send(Broke(0, [1, 2]), Exited(0, 137), offer("c"), after=1000)
+    assert "rank 0 (worker 0 on a) was lost" in job.send(VersionFailed(0, [0]))
+    job.send(VersionFailed(0, [1, 2]), Exited(0, 137), offer("c"), after=1000)
     assert (job.record.members, job.record.broken, job.record.joiners) == ([1, 2], 0, [])
 
 
@@ -109,8 +109,8 @@ def test_a_loss_shrinks_the_job_and_only_the_first_report_counts():
         ([Resize(2), Drain("A")], [2, 3]),
         ([Resize(3), Withdraw("B")], [0, 1]),
         ([Resize(3), Withdraw("A")], [2, 3]),
-        ([Place([("c", 1), ("c", 2)]), Exited(4, 1), Exited(5, 1)], [0, 1]),
-        ([Place([("a", 10000), ("a", 10001)]), Withdraw("A")], [2, 3]),
+        ([Assign([("c", 1), ("c", 2)]), Exited(4, 1), Exited(5, 1)], [0, 1]),
+        ([Assign([("a", 10000), ("a", 10001)]), Withdraw("A")], [2, 3]),
     ],
 )
 def test_a_loss_during_a_shrink_keeps_members_that_were_to_leave(events, members):
@@ -129,7 +129,7 @@ def test_below_the_minimum_it_waits_says_so_and_gives_up_in_the_end():
     assert job.record.members == [0, 2]
     job.send(Exited(2, 137))
     job.send(after=301)
-    assert job.record.outcome.status == 1 and job.ids(Status.DISMISSED) == [0]
+    assert job.record.outcome.status == 1 and job.ids(WorkerStatus.DISMISSED) == [0]
 
 
 def test_a_host_that_keeps_failing_cools_down():
@@ -142,7 +142,7 @@ def test_a_host_that_keeps_failing_cools_down():
 
 def test_the_last_holder_of_the_state_stays_until_it_has_handed_it_on():
     job = Job(2)
-    job.send(Place([("b", 10000), ("b", 7)]))
+    job.send(Assign([("b", 10000), ("b", 7)]))
     assert not job.record.has_plan
     job.send(Ready(2), Ready(3))
     job.send(Commit(0))
@@ -156,7 +156,7 @@ def test_joiners_alone_do_not_carry_on_a_job():
     job.send(Resize(2))
     job.send(Ready(1))
     job.send(Commit(0), Exited(0, 3))
-    assert job.record.outcome.status == 3 and job.ids(Status.DISMISSED) == [1]
+    assert job.record.outcome.status == 3 and job.ids(WorkerStatus.DISMISSED) == [1]
 
 
 def test_rank_0_always_holds_the_state():
@@ -185,25 +185,25 @@ def test_a_slot_is_reused_only_once_its_worker_has_exited():
     job = Job(2, hosts="a", slots=2)
     job.send(Resize(1))
     job.send(Commit(0), Resize(2))
-    assert job.ids(Status.QUEUED) == [2]
+    assert job.ids(WorkerStatus.QUEUED) == [2]
     job.send(Exited(1, 0))
-    assert job.ids(Status.STARTING) == [2] and job.record.workers[2].slot == 1
+    assert job.ids(WorkerStatus.STARTING) == [2] and job.record.workers[2].slot == 1
 
 
 @pytest.mark.parametrize("status", [0, 5])
 def test_a_job_ends_with_its_members_whatever_joiners_do(status):
     job = Job(2)
     job.send(Exited(1, 137), Resize(3))
-    job.send(Ready(2), Ready(3), Phase(1, 2))
+    job.send(Ready(2), Ready(3), PhaseChanged(1, 2))
     job.send(Exited(0, status))
-    assert job.record.outcome.status == status and job.ids(Status.DISMISSED) == [2, 3]
+    assert job.record.outcome.status == status and job.ids(WorkerStatus.DISMISSED) == [2, 3]
 
 
 def test_reload_and_restart_begin_anew_once_the_old_workers_are_gone():
     job = Job(2, reload=True, replace=True, restarts=1)
     job.send(Resize(3))
     job.send(Commit(0, progress=7))
-    assert job.ids(Status.DETACHED) == [0, 1] and not job.record.members
+    assert job.ids(WorkerStatus.DETACHED) == [0, 1] and not job.record.members
     job.settle()
     assert (job.record.members, job.record.progress) == ([2, 3, 4], 7)
     assert "starting over" in job.send(Withdraw("A"))
@@ -213,10 +213,10 @@ def test_reload_and_restart_begin_anew_once_the_old_workers_are_gone():
 
 
 def test_an_error_counts_once_its_worker_is_lost_and_the_second_ends_the_attempt():
-    job, bug = Job(4, restarts=1), Error("KeyError at train.py:7", "KeyError: 3")
+    job, bug = Job(4, restarts=1), ErrorReport("KeyError at train.py:7", "KeyError: 3")
     job.send(Raised(0, bug), Raised(1, bug), Raised(1, None), Exited(1, 137))
     assert "raised KeyError: 3" in job.send(Exited(0, 1)) and job.record.members == [2, 3]
-    assert "starting over" in job.send(Raised(2, bug), Broke(job.record.version, [2]))
+    assert "starting over" in job.send(Raised(2, bug), VersionFailed(job.record.version, [2]))
     job.settle()
     job.send(Raised(5, bug), Exited(5, 9))
     assert job.record.outcome.status == 9 and "train.py:7" in job.record.outcome.reason
@@ -230,14 +230,14 @@ def test_an_error_may_repeat_on_one_host_that_the_job_can_do_without(victims, le
     job = Job(4, slots=2, min_size=least)
     assert job.hosts == "aabb"
     for worker in victims:
-        job.send(Raised(worker, Error("OSError at train.py:7", "OSError")), Exited(worker, 1))
+        job.send(Raised(worker, ErrorReport("OSError at train.py:7", "OSError")), Exited(worker, 1))
     assert (job.record.outcome is None) == goes_on
 
 
 @pytest.mark.parametrize(("last", "status"), [([Saved()], 0), ([], 1)])
 def test_a_job_that_is_asked_to_stop_ends_well_only_with_a_checkpoint(last, status):
     job = Job(3)
-    job.send(Checkpointed("0", Checkpoint(-1, "a", "/saved")), Stop())
+    job.send(Checkpointed("0", CheckpointEntry(-1, "a", "/saved")), Stop())
     job.send(Exited(0, 137))
     job.send(Exited(1, 1))
     assert job.record.savers == [2]
@@ -245,7 +245,7 @@ def test_a_job_that_is_asked_to_stop_ends_well_only_with_a_checkpoint(last, stat
     assert (job.record.outcome.status, job.record.savers) == (status, [])
 
 
-@pytest.mark.parametrize("asked", [[], [Place([("a", 10000), ("a", 10001), ("b", 10000)])]])
+@pytest.mark.parametrize("asked", [[], [Assign([("a", 10000), ("a", 10001), ("b", 10000)])]])
 def test_a_restart_has_the_size_from_before_the_losses(asked):
     job = Job(3, slots=2, restarts=2)
     job.send(*asked)
@@ -262,8 +262,8 @@ def test_a_restart_has_the_size_from_before_the_losses(asked):
     [
         (Resize(1), "2 to 12"),
         (Resize(9), "have 8 slots"),
-        (Place([("a", 1), ("a", 1)]), "twice"),
-        (Place([("a", port) for port in range(5)]), "on a, which has 4 slots"),
+        (Assign([("a", 1), ("a", 1)]), "twice"),
+        (Assign([("a", port) for port in range(5)]), "on a, which has 4 slots"),
     ],
 )
 def test_an_impossible_request_is_refused(event, reason):
@@ -282,7 +282,11 @@ def test_any_order_of_events_keeps_the_rules(seed):
                 [
                     *(Resize(choose.randint(1, 6), fit=True), offer(name, 2, grow=True)),
                     *(Ready(worker), Synced(worker), Exited(worker, 1), Commit(before.version)),
-                    *(Broke(before.version, [worker]), Drain(name.upper()), Withdraw(name.upper())),
+                    *(
+                        VersionFailed(before.version, [worker]),
+                        Drain(name.upper()),
+                        Withdraw(name.upper()),
+                    ),
                 ]
             )
         )
@@ -290,7 +294,9 @@ def test_any_order_of_events_keeps_the_rules(seed):
         survivors = [member for member in before.members if member in after.members]
         assert after.members[: len(survivors)] == survivors and survivors[0] == 0
         assert after.version > before.version or after.members == before.members
-        seats = [(w.host, w.slot) for w in after.workers.values() if w.status != Status.QUEUED]
+        seats = [
+            (w.host, w.slot) for w in after.workers.values() if w.status != WorkerStatus.QUEUED
+        ]
         assert len(set(seats)) == len(seats)
     job.settle()
     assert len(job.record.members) == min(job.record.size, job.record.slots)
@@ -301,21 +307,21 @@ def test_any_order_of_events_keeps_the_rules(seed):
 
 def test_a_record_of_another_format_is_refused():
     with pytest.raises(StoreError, match="format 1, not 2"):
-        Record.decode(b"[1, {}]")
+        JobRecord.decode(b"[1, {}]")
 
 
 @pytest.mark.parametrize("place", ["tcp", "redis"], indirect=True)
 def test_racing_agents_lose_no_event_and_a_silent_one_loses_its_hosts(place):
     records = queue.SimpleQueue()
     with place.open() as store, ThreadPoolExecutor(6) as pool:
-        registry = Registry(store)
-        registry.open(Policy(beat_timeout=0.5), 7, offer("a", 1))
+        registry = RecordStore(store)
+        registry.open(JobPolicy(beat_timeout=0.5), 7, offer("a", 1))
         list(pool.map(lambda name: registry.apply(offer(name, 1)), "bcdefg"))
         assert len(registry.read().members) == 7
-        watch = Watch(place.open(), records.put, agent="A")
+        watch = RecordWatcher(place.open(), records.put, agent="A")
         while (record := records.get(timeout=30)).agents != ["A"]:
             pass
         watch.close()
         assert record.members == [0] and "silent" in record.last_failure.reason
         if store.persistent:
-            assert registry.open(Policy(), 1, offer("z")).token != record.token
+            assert registry.open(JobPolicy(), 1, offer("z")).token != record.token

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from kungfu.cluster.membership import Registry, Resize
+from kungfu.cluster.membership import RecordStore, Resize
 from kungfu.cluster.stores import open_store
 
 WORKERS = str(Path(__file__).with_name("elastic_workers.py"))
@@ -59,7 +59,7 @@ class ElasticJob:
     def registry(self):
         if self._registry is None:
             store = open_store(self.url, job_id=self.job_id, secret=SECRET.encode(), timeout=60)
-            self._registry = Registry(self._stack.enter_context(store))
+            self._registry = RecordStore(self._stack.enter_context(store))
         return self._registry
 
     def resize(self, size):

@@ -10,7 +10,7 @@ import msgpack
 
 from kungfu.cluster import StoreError
 from kungfu.cluster.hosts import Process
-from kungfu.cluster.membership import Policy, Record
+from kungfu.cluster.membership import JobPolicy, JobRecord
 from kungfu.cluster.rendezvous import Round, Seat
 from kungfu.cluster.rendezvous._reports import _decode_exits
 from kungfu.collective import Tuning
@@ -72,7 +72,7 @@ def feed_store_record(data):
         assert isinstance(kind.decode(data), kind | None)
     _decode_exits(data)
     with suppress(StoreError):
-        Record.decode(data)
+        JobRecord.decode(data)
 
 
 _PROCESS = Process("host", 1, 2, "pids", "network")
@@ -95,7 +95,7 @@ TARGETS = {
         [
             Round(_PROCESS, "token", 0, 2, "fingerprint").encode(),
             json.dumps([[_PROCESS, [0, 1]]]).encode(),
-            Record("token", Policy(), 2).encode(),
+            JobRecord("token", JobPolicy(), 2).encode(),
         ],
     ),
 }

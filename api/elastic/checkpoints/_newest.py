@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kungfu.cluster import RendezvousError, StoreError
-from kungfu.cluster.membership import Checkpoint, Checkpointed
+from kungfu.cluster.membership import Checkpointed, CheckpointEntry
 from kungfu.elastic.membership import Worker, own_worker
 from kungfu.native import KungFuError
 
@@ -56,7 +56,7 @@ class KnownCheckpoint:
             return
         known = worker.member.record.checkpoints.get(self._key)
         if known is None or known.number < number or is_fallback:
-            newest = Checkpoint(number, worker.place[0], str(self.folder))
+            newest = CheckpointEntry(number, worker.place[0], str(self.folder))
             worker.member.apply(Checkpointed(self._key, newest, is_fallback))
 
     def renew(self) -> None:

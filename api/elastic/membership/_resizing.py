@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 
 from kungfu._core import _state
-from kungfu.cluster.membership import Phase, Record, RefusedError, Resize, Status
+from kungfu.cluster.membership import JobRecord, PhaseChanged, RefusedError, Resize, WorkerStatus
 from kungfu.elastic.membership._worker import Worker, own_worker, vote
 from kungfu.native import KungFuError
 
@@ -47,7 +47,7 @@ def change_if_due(
     _check_mode(worker, progress)
     member = worker.member
     if not member.record.is_plain:
-        member.apply(Phase(0, is_plain=True))
+        member.apply(PhaseChanged(0, is_plain=True))
     world = _state.join()
     if world:
         try:
@@ -89,8 +89,8 @@ def _await_proposal(worker: Worker) -> None:
     worker.member.refresh()
 
 
-def _is_preparing(record: Record) -> bool:
+def _is_preparing(record: JobRecord) -> bool:
     statuses = {joiner.status for joiner in record.joiners}
     # A slot that a member holds is freed only by the change.
     is_blocked = any(member.is_leaving for member in record.ranked)
-    return Status.STARTING in statuses or (Status.QUEUED in statuses and not is_blocked)
+    return WorkerStatus.STARTING in statuses or (WorkerStatus.QUEUED in statuses and not is_blocked)

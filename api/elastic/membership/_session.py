@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from kungfu._core._session import Session
 from kungfu.cluster.environment import Job, Settings
-from kungfu.cluster.membership import Member, Record, Status
+from kungfu.cluster.membership import JobRecord, MemberClient, WorkerStatus
 from kungfu.cluster.rendezvous import Rendezvous
 
 # Once all have given their addresses, only a dark link or a frozen rank makes connecting slow.
@@ -13,7 +13,9 @@ _LEAST_CONNECT_SECONDS = 5.0
 
 
 class _Exchange(Rendezvous):
-    def __init__(self, member: Member, record: Record, attempt: int, timeout: float) -> None:
+    def __init__(
+        self, member: MemberClient, record: JobRecord, attempt: int, timeout: float
+    ) -> None:
         self._member, self._record, self._attempt, self._timeout = member, record, attempt, timeout
         self.lost: list[int] = []
 
@@ -32,7 +34,7 @@ class _Exchange(Rendezvous):
 
 class Version(Session):
     def __init__(
-        self, job: Job, settings: Settings, member: Member, record: Record, attempt: int
+        self, job: Job, settings: Settings, member: MemberClient, record: JobRecord, attempt: int
     ) -> None:
         self.number, self.members = record.version, record.members
         rank, size = self.members.index(member.id), len(self.members)
@@ -46,12 +48,13 @@ class Version(Session):
             0, job, dataclasses.replace(settings, join_timeout=connect), self._exchanger
         )
 
-    def follow(self, record: Record) -> None:
+    def follow(self, record: JobRecord) -> None:
         """For any thread: ends every call once the record says that they cannot complete."""
         dropped = [
             rank
             for rank, member in enumerate(self.members)
-            if member not in record.workers or record.workers[member].status is Status.DISMISSED
+            if member not in record.workers
+            or record.workers[member].status is WorkerStatus.DISMISSED
         ]
         if record.broken >= self.number or self._job.rank in dropped:
             self.interrupt(dropped, f"version {self.number} of the job has ended")

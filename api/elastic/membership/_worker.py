@@ -15,17 +15,17 @@ from kungfu.cluster import StoreError
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.membership import (
     WORKER_VARIABLE,
-    Broke,
     Commit,
-    Error,
-    Member,
-    Phase,
+    ErrorReport,
+    JobRecord,
+    MemberClient,
+    PhaseChanged,
     Raised,
     Ready,
-    Record,
     Saved,
-    Status,
     Synced,
+    VersionFailed,
+    WorkerStatus,
 )
 from kungfu.collective import MismatchError, PeerLostError
 from kungfu.collective.engine import FORKED
@@ -56,7 +56,7 @@ class Worker:
         # Odd inside `kf.elastic.run`, as the record's is.
         self.phase = 0
         self.detached: Detached | None = None
-        self.member = Member(job, self._settings, name, self._on_record)
+        self.member = MemberClient(job, self._settings, name, self._on_record)
         own = self.member.record.workers.get(self.member.id)
         self.has_state = own is not None and own.holds_state
         self._has_entered = self.has_state
@@ -79,7 +79,7 @@ class Worker:
         """False if the members have gone on to a later call of `kf.elastic.run`."""
         if not self._has_entered:
             record = self.member.apply(Ready(self.member.id, self.phase))
-            while self.member.status(record) is Status.READY:
+            while self.member.status(record) is WorkerStatus.READY:
                 if record.phase > self.phase and record.phase % 2:
                     return False
                 record = self.member.wait()
@@ -114,12 +114,12 @@ class Worker:
                 self.leave()
                 save(False)
                 has_saved = True
-            elif member.status(record) is Status.DETACHED:
+            elif member.status(record) is WorkerStatus.DETACHED:
                 self.leave()
                 self.detached = Detached(-1, [each.host for each in record.ranked])
                 _state._last_world = self.detached
             elif self.phase % 2 and record.phase < self.phase:
-                member.apply(Phase(record.version, self.phase))
+                member.apply(PhaseChanged(record.version, self.phase))
             elif is_short:
                 self.leave()
                 member.wait()
@@ -154,7 +154,9 @@ class Worker:
 
     def finish(self) -> bool:
         """Call once all have returned from their function. False: a loss was reported first."""
-        return self.member.apply(Phase(self.version.number, self.phase + 1)).phase > self.phase
+        return (
+            self.member.apply(PhaseChanged(self.version.number, self.phase + 1)).phase > self.phase
+        )
 
     def survive(self, error: Exception) -> bool:
         """Ends the version if `error` comes from a loss, and says whether it did."""
@@ -175,11 +177,11 @@ class Worker:
     def report_error(self, error: BaseException, *, is_fatal: bool = False) -> None:
         """Says why this worker may be about to end. That counts once the job has lost it."""
         record = self.member.record
-        is_member = self.member.status(record) is Status.MEMBER and record.outcome is None
+        is_member = self.member.status(record) is WorkerStatus.MEMBER and record.outcome is None
         if is_member and self.has_state and not self._has_reported_error and is_own_fault(error):
             self._has_reported_error = True
             text = f"{type(error).__name__}: {summary_of(error)}"
-            self.member.apply(Raised(self.member.id, Error(origin_of(error), text, is_fatal)))
+            self.member.apply(Raised(self.member.id, ErrorReport(origin_of(error), text, is_fatal)))
 
     def withdraw_error(self) -> None:
         """The script has caught it, and trains on."""
@@ -190,7 +192,7 @@ class Worker:
     def leave(self) -> None:
         _state._leave(in_a_hurry=True)
 
-    def _form(self, record: Record) -> None:
+    def _form(self, record: JobRecord) -> None:
         attempt = self._attempts[1] if self._attempts[0] == record.version else 0
         self._version = version = Version(self._job, self._settings, self.member, record, attempt)
         version.follow(self.member.record)
@@ -222,21 +224,21 @@ class Worker:
             self._await_end(version, self._settings.link_timeout + _REPORT_SECONDS)
             suspects, what = [own_id], f"could not join: {cause}"
         if self._stands(version, self.member.record):
-            self.member.apply(Broke(version.number, suspects, what))
+            self.member.apply(VersionFailed(version.number, suspects, what))
 
     def _await_end(self, version: Version, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self._stands(version, self.member.record) and time.monotonic() < deadline:
             self.member.wait()
 
-    def _stands(self, version: Version, record: Record) -> bool:
-        is_member = self.member.status(record) is Status.MEMBER
+    def _stands(self, version: Version, record: JobRecord) -> bool:
+        is_member = self.member.status(record) is WorkerStatus.MEMBER
         return is_member and record.version == version.number and record.outcome is None
 
-    def _check_wanted(self, record: Record) -> None:
+    def _check_wanted(self, record: JobRecord) -> None:
         status = self.member.status(record)
-        has_ended = record.outcome is not None and status is not Status.DETACHED
-        if status is not Status.DISMISSED and not has_ended:
+        has_ended = record.outcome is not None and status is not WorkerStatus.DETACHED
+        if status is not WorkerStatus.DISMISSED and not has_ended:
             return
         if not self._has_entered:
             raise SystemExit(0)
@@ -247,7 +249,7 @@ class Worker:
             raise DroppedError(" ".join(["The job goes on without this worker.", *news[-1:]]))
         raise KungFuError(f"The job has ended: {record.outcome.reason}.")
 
-    def _on_record(self, record: Record) -> None:
+    def _on_record(self, record: JobRecord) -> None:
         self._planned = record.version if record.has_plan else record.version - 1
         if (version := self._version) is not None:
             version.follow(record)

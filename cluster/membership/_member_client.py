@@ -17,9 +17,9 @@ from kungfu.cluster._errors import (
 from kungfu.cluster.environment._job import Job
 from kungfu.cluster.environment._settings import Settings
 from kungfu.cluster.membership._events import Event
-from kungfu.cluster.membership._record import Record, Status
-from kungfu.cluster.membership._registry import RECORD, WORKER_VARIABLE, Registry
-from kungfu.cluster.membership._watch import Watch
+from kungfu.cluster.membership._record import JobRecord, WorkerStatus
+from kungfu.cluster.membership._record_store import RECORD_KEY, WORKER_VARIABLE, RecordStore
+from kungfu.cluster.membership._watcher import RecordWatcher
 from kungfu.cluster.rendezvous._rendezvous import _best_effort
 from kungfu.cluster.stores._open import connect_once, pause_before_retry
 from kungfu.cluster.stores._store import Store
@@ -36,13 +36,13 @@ _TURN_SECONDS = 0.25
 _EAGER_TURN_SECONDS = 0.02
 
 
-class Member:
+class MemberClient:
     """`on_record` is called with each newer record, on whichever thread found it."""
 
-    record: Record
+    record: JobRecord
 
     def __init__(
-        self, job: Job, settings: Settings, name: str, on_record: Callable[[Record], None]
+        self, job: Job, settings: Settings, name: str, on_record: Callable[[JobRecord], None]
     ) -> None:
         self._token, _, number = name.partition("/")
         if not number.isdecimal() or job.rendezvous is None:
@@ -58,26 +58,26 @@ class Member:
         self._heard = 0.0
         self._raw: bytes | None = None
         self._store = self._patiently(self._connect)
-        self._registry = Registry(self._store, self._token)
+        self._registry = RecordStore(self._store, self._token)
         self.refresh()
         self._patiently(self._claim)
-        self._watch = Watch(self._patiently(self._connect), self._note)
+        self._watch = RecordWatcher(self._patiently(self._connect), self._note)
 
-    def status(self, record: Record) -> Status:
+    def status(self, record: JobRecord) -> WorkerStatus:
         worker = record.workers.get(self.id)
-        return Status.DISMISSED if worker is None else worker.status
+        return WorkerStatus.DISMISSED if worker is None else worker.status
 
-    def apply(self, *events: Event) -> Record:
+    def apply(self, *events: Event) -> JobRecord:
         self._note(self._patiently(lambda: self._registry.apply(*events)))
         return self.record
 
-    def refresh(self) -> Record:
+    def refresh(self) -> JobRecord:
         asked = time.monotonic()
-        self._take(self._patiently(lambda: self._store.get(RECORD)))
+        self._take(self._patiently(lambda: self._store.get(RECORD_KEY)))
         self._heard = asked
         return self.record
 
-    def wait(self) -> Record:
+    def wait(self) -> JobRecord:
         """Returns once the record may have changed, and within a moment anyway."""
         self._wait({})
         return self.record
@@ -87,7 +87,7 @@ class Member:
         while min(self._watch.silence, time.monotonic() - self._heard) > self.record.policy.lease:
             self.refresh()
 
-    def exchange(self, record: Record, attempt: int, address: str, timeout: float) -> list[str]:
+    def exchange(self, record: JobRecord, attempt: int, address: str, timeout: float) -> list[str]:
         """The addresses of the members of `record`. `attempt` counts the version's earlier uses.
 
         Raises `RendezvousError` with the ranks that are late, or with none if the version is over.
@@ -150,18 +150,18 @@ class Member:
             )
 
     def _wait(self, others: dict[str, bytes | None]) -> dict[str, bytes | None]:
-        is_eager = self._store.persistent and self.status(self.record) is not Status.STARTING
+        is_eager = self._store.persistent and self.status(self.record) is not WorkerStatus.STARTING
         turn = _EAGER_TURN_SECONDS if is_eager else _TURN_SECONDS
-        changed = self._patiently(lambda: self._store.wait({**others, RECORD: self._raw}, turn))
-        if RECORD in changed:
-            self._take(changed.pop(RECORD))
+        changed = self._patiently(lambda: self._store.wait({**others, RECORD_KEY: self._raw}, turn))
+        if RECORD_KEY in changed:
+            self._take(changed.pop(RECORD_KEY))
         return changed
 
     def _take(self, raw: bytes | None) -> None:
         self._note(self._registry.decode(raw))
         self._raw = raw
 
-    def _note(self, record: Record) -> None:
+    def _note(self, record: JobRecord) -> None:
         if record.token != self._token:
             # The watch then counts as silent, so the lease runs out.
             raise StoreError("The store holds another job's record.")

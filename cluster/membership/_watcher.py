@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from kungfu.cluster._errors import StoreError
 from kungfu.cluster.membership._events import Withdraw
-from kungfu.cluster.membership._record import Record
-from kungfu.cluster.membership._registry import RECORD, Registry, beat_key
+from kungfu.cluster.membership._record import JobRecord
+from kungfu.cluster.membership._record_store import RECORD_KEY, RecordStore, beat_key
 from kungfu.cluster.stores._store import Store
 
 logger = logging.getLogger("kungfu")
@@ -18,14 +18,14 @@ _TURN_SECONDS = 0.25
 _BEATS_PER_TIMEOUT = 10
 
 
-class Watch:
+class RecordWatcher:
     """Calls `on_record` on its thread with the record, and again whenever that has changed.
 
     It owns `store`, whose connection it keeps busy. It outlasts any outage: see `silence`.
     """
 
     def __init__(
-        self, store: Store, on_record: Callable[[Record], None], *, agent: str | None = None
+        self, store: Store, on_record: Callable[[JobRecord], None], *, agent: str | None = None
     ) -> None:
         self.last_error: StoreError | None = None
         self._store, self._on_record, self._agent = store, on_record, agent
@@ -57,10 +57,10 @@ class Watch:
         while not self._closing.is_set():
             asked = time.monotonic()
             try:
-                if changed := self._store.wait({RECORD: raw}, _TURN_SECONDS):
-                    if (latest := changed[RECORD]) is None:
+                if changed := self._store.wait({RECORD_KEY: raw}, _TURN_SECONDS):
+                    if (latest := changed[RECORD_KEY]) is None:
                         raise StoreError("The store has lost the job's membership record.")
-                    self._on_record(record := Record.decode(latest))
+                    self._on_record(record := JobRecord.decode(latest))
                     raw = latest
                 self._heard, self.last_error = asked, None
                 if record is not None and self._agent is not None:
@@ -76,7 +76,7 @@ class Watch:
                 self.last_error, self._beats = error, {}
                 self._closing.wait(_TURN_SECONDS)
 
-    def _beat(self, agent: str, record: Record) -> None:
+    def _beat(self, agent: str, record: JobRecord) -> None:
         timeout, now = record.policy.beat_timeout, time.monotonic()
         interval = timeout / _BEATS_PER_TIMEOUT
         if now - self._last_beat < interval:
@@ -94,4 +94,4 @@ class Watch:
         reason = f"its launcher has been silent for {timeout:g} s"
         silent = [other for other, (_, quiet) in self._beats.items() if quiet > timeout]
         # With no events too, since cooldowns and deadlines pass.
-        Registry(self._store).apply(*(Withdraw(other, reason=reason) for other in silent))
+        RecordStore(self._store).apply(*(Withdraw(other, reason=reason) for other in silent))
