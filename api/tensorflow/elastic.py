@@ -7,9 +7,9 @@ import kungfu.elastic
 from kungfu._core._checks import check_count
 from kungfu.algorithms import SynchronousSGD
 from kungfu.elastic import PerRank, Sampler
-from kungfu.tensorflow._batches import Batches
-from kungfu.tensorflow._callbacks import CommittingCallback
-from kungfu.tensorflow._rule import rule_of
+from kungfu.tensorflow._fit._callbacks import CommittingCallback
+from kungfu.tensorflow._fit._dataset import Batches
+from kungfu.tensorflow._updates._rule import rule_of
 
 __all__ = ["ElasticCallback", "State"]
 

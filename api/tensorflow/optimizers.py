@@ -8,10 +8,11 @@ from typing import Any
 
 import kungfu
 from kungfu import algorithms, monitors
-from kungfu.tensorflow._algorithm import Hooked
-from kungfu.tensorflow._gradients import GradientReduction
-from kungfu.tensorflow._optimizer import distribute
-from kungfu.tensorflow._synchronous import Synchronous
+from kungfu.tensorflow._fit._coordination import hook_keras
+from kungfu.tensorflow._updates._algorithm import Hooked
+from kungfu.tensorflow._updates._gradients import GradientReduction
+from kungfu.tensorflow._updates._optimizer import distribute
+from kungfu.tensorflow._updates._synchronous import Synchronous
 
 __all__ = [
     "AdaptiveSGDOptimizer",
@@ -25,6 +26,8 @@ __all__ = [
     "SynchronousAveragingOptimizer",
     "SynchronousSGDOptimizer",
 ]
+
+hook_keras()
 
 
 def AlgorithmOptimizer(optimizer: Any, algorithm: algorithms.Algorithm) -> Any:

@@ -10,7 +10,7 @@ from kungfu.horovod._process_sets import ProcessSet, global_process_set
 from kungfu.horovod._reduce_ops import Average
 from kungfu.horovod.keras._compression import Compression
 from kungfu.horovod.keras._shared import distributed_optimizer, gradient_reduction, reduction_name
-from kungfu.tensorflow._host import settle
+from kungfu.tensorflow._host_calls._any_backend import settle
 
 
 def DistributedOptimizer(

@@ -7,11 +7,11 @@ from kungfu import Group
 from kungfu._core._following import resolve
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
 from kungfu.horovod._reduce_ops import op_name
-from kungfu.tensorflow import _broadcast
-from kungfu.tensorflow._gradients import GradientReduction
-from kungfu.tensorflow._optimizer import check_plain, distribute
-from kungfu.tensorflow._rule import innermost
-from kungfu.tensorflow._synchronous import Synchronous
+from kungfu.tensorflow._model_state import _broadcast
+from kungfu.tensorflow._updates._gradients import GradientReduction
+from kungfu.tensorflow._updates._optimizer import check_plain, distribute
+from kungfu.tensorflow._updates._rule import innermost
+from kungfu.tensorflow._updates._synchronous import Synchronous
 
 
 def finder(process_set: ProcessSet) -> Callable[[], Group]:

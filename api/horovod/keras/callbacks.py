@@ -5,7 +5,7 @@ from typing import Any
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, rank_within
 from kungfu.horovod.keras._shared import finder
 from kungfu.tensorflow import callbacks
-from kungfu.tensorflow._rule import innermost
+from kungfu.tensorflow._updates._rule import innermost
 
 __all__ = [
     "BroadcastGlobalVariablesCallback",

@@ -4,8 +4,8 @@ from typing import Any
 
 from kungfu._core._checks import check_count
 from kungfu.horovod._elastic import ObjectState, State, run
-from kungfu.tensorflow._callbacks import CommittingCallback
-from kungfu.tensorflow._fit import Callback
+from kungfu.tensorflow._fit._callbacks import CommittingCallback
+from kungfu.tensorflow._fit._coordination import Callback
 from kungfu.tensorflow.elastic import prepare
 
 __all__ = [

@@ -13,9 +13,9 @@ from kungfu.horovod._process_sets import ProcessSet, global_process_set, rank_wi
 from kungfu.horovod._reduce_ops import Average
 from kungfu.horovod.keras._compression import Compression
 from kungfu.horovod.keras._shared import finder, reduction_name
-from kungfu.tensorflow import _collectives
-from kungfu.tensorflow._collectives import Among, as_tensor, is_whole
-from kungfu.tensorflow._graph import call_for_one, plain_python
+from kungfu.tensorflow._host_calls import _collectives
+from kungfu.tensorflow._host_calls._collectives import Among, as_tensor, is_whole
+from kungfu.tensorflow._host_calls._graph import call_for_one, plain_python
 
 
 def _among(process_set: ProcessSet, name: str | None) -> Among:

@@ -19,11 +19,11 @@ from kungfu.horovod.keras._shared import (
     distributed_optimizer,
     gradient_reduction,
 )
-from kungfu.tensorflow._collectives import Among, all_reduce, is_whole
-from kungfu.tensorflow._gradients import GradientReduction
-from kungfu.tensorflow._graph import plain_python
-from kungfu.tensorflow._replica import Replica
-from kungfu.tensorflow._share import weighed_gradients, without_stand_in
+from kungfu.tensorflow._checks._step import Replica
+from kungfu.tensorflow._host_calls._collectives import Among, all_reduce, is_whole
+from kungfu.tensorflow._host_calls._graph import plain_python
+from kungfu.tensorflow._updates._gradients import GradientReduction
+from kungfu.tensorflow._updates._weighting import weighed_gradients, without_stand_in
 
 _SOURCES = "list of a tape's sources"
 _OF_TENSORS = Replica(_SOURCES)

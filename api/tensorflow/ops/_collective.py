@@ -6,9 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 import kungfu
-from kungfu.tensorflow import _collectives
-from kungfu.tensorflow._collectives import Among
-from kungfu.tensorflow._graph import call, call_for_one, plain_python
+from kungfu.tensorflow._host_calls import _collectives
+from kungfu.tensorflow._host_calls._collectives import Among
+from kungfu.tensorflow._host_calls._graph import call, call_for_one, plain_python
 
 
 @plain_python

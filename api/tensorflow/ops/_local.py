@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kungfu.tensorflow._collectives import as_tensor
-from kungfu.tensorflow._graph import call_for_one, plain_python
+from kungfu.tensorflow._host_calls._collectives import as_tensor
+from kungfu.tensorflow._host_calls._graph import call_for_one, plain_python
 from kungfu.utils import EMA
 
 

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from kungfu import monitors
 from kungfu.monitors._gradients import noise_terms
-from kungfu.tensorflow._collectives import as_tensor
-from kungfu.tensorflow._graph import call_for_one, plain_python
+from kungfu.tensorflow._host_calls._collectives import as_tensor
+from kungfu.tensorflow._host_calls._graph import call_for_one, plain_python
 from kungfu.tensorflow.ops._local import stateful
 from kungfu.utils import EMA
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from kungfu import python
 from kungfu.policies._size import parse_schedule
-from kungfu.tensorflow._graph import call, call_for_one, plain_python
+from kungfu.tensorflow._host_calls._graph import call, call_for_one, plain_python
 from kungfu.tensorflow.ops._local import stateful
 
 

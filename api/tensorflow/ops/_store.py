@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 import kungfu
-from kungfu.tensorflow._collectives import as_tensor
-from kungfu.tensorflow._graph import call, call_for_one, plain_python
+from kungfu.tensorflow._host_calls._collectives import as_tensor
+from kungfu.tensorflow._host_calls._graph import call, call_for_one, plain_python
 
 
 @plain_python

@@ -11,8 +11,8 @@ import kungfu
 from kungfu import Group
 from kungfu._core import _state
 from kungfu.python._throughput import note_call
-from kungfu.tensorflow._collectives import as_tensor
-from kungfu.tensorflow._graph import call_for_one, plain_python
+from kungfu.tensorflow._host_calls._collectives import as_tensor
+from kungfu.tensorflow._host_calls._graph import call_for_one, plain_python
 
 # A group costs connections and shared memory, so each world keeps those of its last few forests.
 _KEPT_FORESTS = 4

@@ -12,12 +12,17 @@ import keras
 import numpy as np
 
 from kungfu.elastic.snapshots import Kind, register
-from kungfu.tensorflow._callback_states import CallbackStates
-from kungfu.tensorflow._drift import unresolved
-from kungfu.tensorflow._extras import forget_compiled_steps, read_extras, write_extras
-from kungfu.tensorflow._host import settle
-from kungfu.tensorflow._rule import optimizers_of, places_trained_by, rule_of
-from kungfu.tensorflow._setup import load_options, load_setup, save_options, save_setup
+from kungfu.tensorflow._checks._drift import unresolved
+from kungfu.tensorflow._host_calls._any_backend import settle
+from kungfu.tensorflow._model_state._callback_states import CallbackStates
+from kungfu.tensorflow._model_state._layers import forget_compiled_steps, read_extras, write_extras
+from kungfu.tensorflow._model_state._training_config import (
+    load_options,
+    load_setup,
+    save_options,
+    save_setup,
+)
+from kungfu.tensorflow._updates._rule import optimizers_of, places_trained_by, rule_of
 
 
 def _read(variables: Sequence[Any]) -> list[Any]:

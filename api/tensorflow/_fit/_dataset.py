@@ -14,8 +14,8 @@ import numpy as np
 
 from kungfu.elastic import Sampler
 from kungfu.elastic.data._sampler import _share
-from kungfu.tensorflow._rule import rules_of
-from kungfu.tensorflow._share import StepWeights
+from kungfu.tensorflow._updates._rule import rules_of
+from kungfu.tensorflow._updates._weighting import StepWeights
 
 
 class Batches(keras.utils.PyDataset):  # type: ignore[misc]

@@ -9,10 +9,10 @@ from keras import ops
 
 from kungfu import Group, MismatchError
 from kungfu._core import _state
-from kungfu.tensorflow import _host
-from kungfu.tensorflow._host import Spec, dtype_of, is_sparse
-from kungfu.tensorflow._replica import Replica
-from kungfu.tensorflow._share import without_nans_of_no_rows
+from kungfu.tensorflow._checks._step import Replica
+from kungfu.tensorflow._host_calls import _any_backend as _host
+from kungfu.tensorflow._host_calls._any_backend import Spec, dtype_of, is_sparse
+from kungfu.tensorflow._updates._weighting import without_nans_of_no_rows
 
 Fill = Callable[[Any], Any]
 

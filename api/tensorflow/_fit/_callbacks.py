@@ -5,10 +5,10 @@ from typing import Any
 
 from kungfu import Group
 from kungfu._core import _state
-from kungfu.tensorflow import _host
-from kungfu.tensorflow._broadcast import broadcast_model
-from kungfu.tensorflow._fit import Callback, average_logs, hook_keras
-from kungfu.tensorflow._rule import rules_of
+from kungfu.tensorflow._fit._coordination import Callback, average_logs, hook_keras
+from kungfu.tensorflow._host_calls import _any_backend as _host
+from kungfu.tensorflow._model_state._broadcast import broadcast_model
+from kungfu.tensorflow._updates._rule import rules_of
 
 hook_keras()
 

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 from kungfu import Group
-from kungfu.tensorflow._clipping import any_clipped
-from kungfu.tensorflow._replica import Replica
-from kungfu.tensorflow._share import weighed_gradients
+from kungfu.tensorflow._checks._clipping import any_clipped
+from kungfu.tensorflow._checks._step import Replica
+from kungfu.tensorflow._updates._weighting import weighed_gradients
 
 Apply = Callable[[list[Any]], None]
 

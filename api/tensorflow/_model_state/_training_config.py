@@ -11,9 +11,9 @@ from typing import Any
 
 import keras
 
-from kungfu.tensorflow._drift import options_of
-from kungfu.tensorflow._extras import forget_compiled_steps
-from kungfu.tensorflow._rule import innermost, places_trained_by, rule_of
+from kungfu.tensorflow._checks._drift import options_of
+from kungfu.tensorflow._model_state._layers import forget_compiled_steps
+from kungfu.tensorflow._updates._rule import innermost, places_trained_by, rule_of
 
 _COMPILED = ("optimizer", "loss", "loss_weights")
 

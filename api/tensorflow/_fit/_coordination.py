@@ -16,12 +16,12 @@ import numpy as np
 from kungfu import Group, MismatchError
 from kungfu._core import _state
 from kungfu.elastic.membership import own_worker
-from kungfu.tensorflow import _host
-from kungfu.tensorflow._callback_states import CallbackStates, monitoring
-from kungfu.tensorflow._drift import check_weights
-from kungfu.tensorflow._errors import original_errors
-from kungfu.tensorflow._kinds import register_kinds
-from kungfu.tensorflow._rule import rules_of
+from kungfu.tensorflow._checks._drift import check_weights
+from kungfu.tensorflow._host_calls import _any_backend as _host
+from kungfu.tensorflow._host_calls._errors import original_errors
+from kungfu.tensorflow._model_state._callback_states import CallbackStates, monitoring
+from kungfu.tensorflow._model_state._saving import register_kinds
+from kungfu.tensorflow._updates._rule import rules_of
 
 _NOT_DISTRIBUTED = (
     "The model's optimizer is a plain one, so each rank has trained alone. Wrap it, as in "

@@ -14,7 +14,7 @@ import numpy as np
 
 from kungfu import Group, MismatchError
 from kungfu._core._exit import leave_at_exit
-from kungfu.tensorflow import _host
+from kungfu.tensorflow._host_calls import _any_backend as _host
 
 _ADVICE = (
     "Start every rank from the same weights and optimizer state, with "

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from kungfu.elastic.data import has_empty_share
-from kungfu.tensorflow import _host
+from kungfu.tensorflow._host_calls import _any_backend as _host
 
 # While a training step runs or is traced: the weight, as a tensor, and what it multiplies.
 _weight: Any = None

@@ -10,8 +10,8 @@ import numpy as np
 
 from kungfu import Group
 from kungfu._core._pairing import Identity, calls_for
-from kungfu.tensorflow import _host
-from kungfu.tensorflow._drift import are_same, check_weights
+from kungfu.tensorflow._checks._drift import are_same, check_weights
+from kungfu.tensorflow._host_calls import _any_backend as _host
 
 # Horovod's scripts broadcast after the first batch, which may hold several steps.
 _EARLY_STEPS, _CHECKS, _CHECK_EVERY = 7, (8, 16, 32, 64), 100

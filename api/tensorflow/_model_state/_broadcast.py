@@ -6,10 +6,10 @@ from typing import Any
 
 from kungfu import Group, MismatchError
 from kungfu._core import _state
-from kungfu.tensorflow import _host
-from kungfu.tensorflow._drift import unresolved
-from kungfu.tensorflow._extras import read_extras, write_extras
-from kungfu.tensorflow._rule import optimizers_of, places_trained_by, rules_of
+from kungfu.tensorflow._checks._drift import unresolved
+from kungfu.tensorflow._host_calls import _any_backend as _host
+from kungfu.tensorflow._model_state._layers import read_extras, write_extras
+from kungfu.tensorflow._updates._rule import optimizers_of, places_trained_by, rules_of
 
 
 @_host.plain_python

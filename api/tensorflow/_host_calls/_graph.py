@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
-from kungfu.tensorflow._errors import remembering_errors
+from kungfu.tensorflow._host_calls._errors import remembering_errors
 
 F = TypeVar("F", bound=Callable[..., Any])
 

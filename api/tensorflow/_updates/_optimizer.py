@@ -14,12 +14,9 @@ import keras
 from keras.optimizers import LossScaleOptimizer
 
 import kungfu
-from kungfu.tensorflow._clipping import watch_clipping
-from kungfu.tensorflow._fit import hook_keras
-from kungfu.tensorflow._host import call, plain_python
-from kungfu.tensorflow._rule import Rule, innermost, rule_of
-
-hook_keras()
+from kungfu.tensorflow._checks._clipping import watch_clipping
+from kungfu.tensorflow._host_calls._any_backend import call, plain_python
+from kungfu.tensorflow._updates._rule import Rule, innermost, rule_of
 
 
 def distribute(optimizer: Any, rule: Rule) -> Any:

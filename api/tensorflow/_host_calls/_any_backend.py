@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from kungfu.collective.engine import add_fence
-from kungfu.tensorflow._errors import original_errors, remembering_errors
+from kungfu.tensorflow._host_calls._errors import original_errors, remembering_errors
 
 F = TypeVar("F", bound=Callable[..., Any])
 Function = Callable[..., Sequence[Any]]
@@ -43,7 +43,7 @@ def call(function: Function, inputs: Sequence[Any], outputs: Sequence[Any]) -> l
     """`function` leaves its arrays alone, and returns new ones of `outputs`' dtypes and shapes."""
     backend = keras.backend.backend()
     if backend == "tensorflow":
-        from kungfu.tensorflow import _graph
+        from kungfu.tensorflow._host_calls import _graph
 
         return _graph.call(function, inputs, outputs)
     dtypes = [dtype_of(output) for output in outputs]
@@ -119,7 +119,7 @@ def plain_python(function: F) -> F:
     """Keeps AutoGraph and `torch.compile` from rewriting `function`."""
     backend = keras.backend.backend()
     if backend == "tensorflow":
-        from kungfu.tensorflow import _graph
+        from kungfu.tensorflow._host_calls import _graph
 
         return _graph.plain_python(function)
     if backend == "torch":

@@ -13,10 +13,10 @@ from keras import ops
 from kungfu._core._following import resolve
 from kungfu.algorithms import AdaptiveSGD, Algorithm, SynchronousSGD
 from kungfu.monitors import GradientVariance
-from kungfu.tensorflow import _host
-from kungfu.tensorflow._gradients import Gaps
-from kungfu.tensorflow._rule import Apply, Rule, innermost
-from kungfu.tensorflow._share import without_nans_of_no_rows
+from kungfu.tensorflow._host_calls import _any_backend as _host
+from kungfu.tensorflow._updates._gradients import Gaps
+from kungfu.tensorflow._updates._rule import Apply, Rule, innermost
+from kungfu.tensorflow._updates._weighting import without_nans_of_no_rows
 
 
 def flatten(arrays: Sequence[Any]) -> Any:

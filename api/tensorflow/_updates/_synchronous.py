@@ -5,10 +5,10 @@ from typing import Any
 
 from keras import ops
 
-from kungfu.tensorflow import _host
-from kungfu.tensorflow._gradients import GradientReduction
-from kungfu.tensorflow._host import as_dense
-from kungfu.tensorflow._rule import Apply, Rule
+from kungfu.tensorflow._host_calls import _any_backend as _host
+from kungfu.tensorflow._host_calls._any_backend import as_dense
+from kungfu.tensorflow._updates._gradients import GradientReduction
+from kungfu.tensorflow._updates._rule import Apply, Rule
 
 
 class Synchronous(Rule):

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from kungfu import Group
 from kungfu._core import _state
-from kungfu.tensorflow._graph import call, call_for_one
+from kungfu.tensorflow._host_calls._graph import call, call_for_one
 
 _numbers: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
 

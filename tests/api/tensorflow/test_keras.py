@@ -1,4 +1,4 @@
-"""TensorFlow and Keras. Importing them is slow, so each job runs many checks, from keras_ranks/."""
+"""TensorFlow and Keras. Importing them is slow, so each job runs many checks, from ranks/."""
 
 import gc
 import json
@@ -19,7 +19,7 @@ from kungfu.elastic.data import epoch_order
 from support.checks import each_check, run_checks
 from support.jobs import identity, job_environment, launch, rank_command
 
-RANKS = Path(__file__).with_name("keras_ranks")
+RANKS = Path(__file__).with_name("ranks")
 NEEDS = {"tensorflow": {"tensorflow"}, "torch": {"torch"}, "jax": {"jax", "scipy"}}
 
 pytestmark = pytest.mark.timeout(300)

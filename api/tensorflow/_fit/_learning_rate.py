@@ -7,8 +7,8 @@ from typing import Any
 import keras
 
 import kungfu
-from kungfu.tensorflow._fit import Callback
-from kungfu.tensorflow._rule import innermost
+from kungfu.tensorflow._fit._coordination import Callback
+from kungfu.tensorflow._updates._rule import innermost
 
 
 class LearningRateScheduleCallback(Callback):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kungfu.policies import PolicyRunner
-from kungfu.tensorflow._fit import Callback
+from kungfu.tensorflow._fit._coordination import Callback
 
 
 class PolicyCallback(Callback):

@@ -1,0 +1,1 @@
+"""Finds the mistakes that would make synchronous training silently wrong."""

@@ -1,0 +1,1 @@
+"""KungFu's part in `model.fit`: its callbacks, and the data of an elastic job."""

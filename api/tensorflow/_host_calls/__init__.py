@@ -1,0 +1,1 @@
+"""Calls Python functions of NumPy arrays, such as collectives, from eager or compiled steps."""

@@ -1,0 +1,1 @@
+"""Reads and writes all of a model's state, for broadcasts, commits and checkpoints."""

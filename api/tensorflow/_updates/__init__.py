@@ -1,0 +1,1 @@
+"""How a distributed optimizer updates the weights."""
