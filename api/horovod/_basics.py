@@ -1,4 +1,4 @@
-"""Starting, stopping, and a worker's place in the job."""
+"""The names that Horovod has for every framework: starting, stopping, ranks and process sets."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from typing import Any
 import kungfu
 from kungfu import local_rank, local_size, rank, size
 from kungfu._core import _state
+from kungfu.horovod._errors import HorovodInternalError, HostsUpdatedInterrupt
 from kungfu.horovod._process_sets import (
     ProcessSet,
     add_process_set,
@@ -14,8 +15,42 @@ from kungfu.horovod._process_sets import (
     registered,
     remove_process_set,
 )
+from kungfu.horovod._reduce_ops import Adasum, Average, Max, Min, Product, Sum
 
-__all__ = ["local_rank", "local_size", "rank", "size"]
+__all__ = [
+    "Adasum",
+    "Average",
+    "HorovodInternalError",
+    "HostsUpdatedInterrupt",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rank",
+    "remove_process_set",
+    "rocm_built",
+    "shutdown",
+    "size",
+]
 
 
 def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:

@@ -3,36 +3,8 @@
 import kungfu.horovod.tensorflow as hvd
 """
 
-from kungfu.horovod._basics import (
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rank,
-    rocm_built,
-    shutdown,
-    size,
-)
-from kungfu.horovod._errors import HorovodInternalError, HostsUpdatedInterrupt
-from kungfu.horovod._process_sets import (
-    ProcessSet,
-    add_process_set,
-    global_process_set,
-    remove_process_set,
-)
-from kungfu.horovod._reduce_ops import Adasum, Average, Max, Min, Product, Sum
+from kungfu.horovod import _basics
+from kungfu.horovod._basics import *  # noqa: F403
 from kungfu.horovod.keras._compression import Compression, Compressor
 from kungfu.horovod.keras._shared import allgather_object, broadcast_object, broadcast_variables
 from kungfu.horovod.tensorflow._ops import (
@@ -57,21 +29,11 @@ from kungfu.horovod.tensorflow._training import (
 )
 
 __all__ = [
-    "Adasum",
-    "Average",
     "Compression",
     "Compressor",
     "DistributedGradientTape",
     "DistributedOptimizer",
-    "HorovodInternalError",
-    "HostsUpdatedInterrupt",
-    "Max",
-    "Min",
-    "ProcessSet",
-    "Product",
-    "Sum",
     "SyncBatchNormalization",
-    "add_process_set",
     "allgather",
     "allgather_object",
     "allreduce",
@@ -80,34 +42,13 @@ __all__ = [
     "broadcast_",
     "broadcast_object",
     "broadcast_variables",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
     "grouped_allgather",
     "grouped_allreduce",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
-    "local_rank",
     "local_rank_op",
-    "local_size",
     "local_size_op",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
     "process_set_included_op",
-    "rank",
     "rank_op",
     "reducescatter",
-    "remove_process_set",
-    "rocm_built",
-    "shutdown",
-    "size",
     "size_op",
 ]
+__all__ += _basics.__all__
