@@ -6,9 +6,16 @@ kungfu.torch.broadcast_parameters(model)
 
 from kungfu.torch import elastic, ops, optimizers
 from kungfu.torch._batch_norm import SyncBatchNorm
-from kungfu.torch._broadcast import broadcast_optimizer_state, broadcast_parameters, broadcast_state
+from kungfu.torch._broadcasting._state import (
+    broadcast_optimizer_state,
+    broadcast_parameters,
+    broadcast_state,
+)
 from kungfu.torch._collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
-from kungfu.torch._identity import (
+from kungfu.torch._join import join
+from kungfu.torch._metrics import average_metrics
+from kungfu.torch._mixins._synchronous import DistributedOptimizer
+from kungfu.torch._ranks import (
     current_cluster_size,
     current_local_rank,
     current_local_size,
@@ -17,9 +24,6 @@ from kungfu.torch._identity import (
     nccl_built,
     run_barrier,
 )
-from kungfu.torch._join import join
-from kungfu.torch._metrics import average_metrics
-from kungfu.torch._optimizer import DistributedOptimizer
 from kungfu.torch._sampler import ShardSampler
 
 __all__ = [

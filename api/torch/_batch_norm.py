@@ -4,11 +4,11 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from kungfu import Group
 from kungfu._core._pairing import Identity
-from kungfu.torch._ledger import Ledger, ledger_of, resolve_group
+from kungfu._frameworks._torch_private import BatchNormBase
+from kungfu.torch._calls._tracker import Ledger, ledger_of, resolve_group
 
 _layers: "WeakSet[SyncBatchNorm]" = WeakSet()
 
@@ -23,7 +23,7 @@ class _Shared:
         return self
 
 
-class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
+class SyncBatchNorm(BatchNormBase):  # type: ignore[misc]
     """`BatchNorm1d`, `2d` or `3d` on the ranks' batches together. They may differ in size."""
 
     def __init__(self, *args: Any, group: Group | None = None, **options: Any) -> None:
@@ -40,13 +40,13 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
     @classmethod
     def convert(cls, module: Any, *, group: Group | None = None) -> Any:
         """Returns `module` with every batch norm replaced. Parameters and buffers are kept."""
-        if not isinstance(module, _BatchNorm):
+        if not isinstance(module, BatchNormBase):
             # Not named_children(), which lists a layer only once however often it is used.
             for name, child in list(module._modules.items()):
                 if child is not None:
                     module.add_module(name, cls.convert(child, group=group))
             return module
-        plain = _BatchNorm, torch.nn.SyncBatchNorm, SyncBatchNorm
+        plain = BatchNormBase, torch.nn.SyncBatchNorm, SyncBatchNorm
         if all(type(module).forward is not kind.forward for kind in plain):
             raise TypeError(
                 f"a {type(module).__name__} has a forward() of its own, which converting would "

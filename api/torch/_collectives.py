@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kungfu import Group
-from kungfu.torch._ledger import Ledger, ledger_of, resolve_group, this_thread
+from kungfu.torch._calls._tracker import Ledger, ledger_of, resolve_group, this_thread
 
 
 class _WithGradient(torch.autograd.Function):  # type: ignore[misc]

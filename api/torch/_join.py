@@ -14,14 +14,14 @@ from kungfu.collective.engine import Task
 from kungfu.collective.operations import Operation, Request, Signature
 from kungfu.native.wording import name_ranks
 from kungfu.torch._batch_norm import running_statistics
-from kungfu.torch._broadcast import (
+from kungfu.torch._broadcasting._state import (
     broadcast_optimizer_state,
     broadcast_parameters,
     broadcast_state,
     check_stateful,
 )
-from kungfu.torch._ledger import Call, Ledger, ledger_of, resolve_group
-from kungfu.torch._optimizer import live_optimizers
+from kungfu.torch._calls._tracker import Call, Ledger, ledger_of, resolve_group
+from kungfu.torch._mixins._synchronous import live_optimizers
 
 # With no call in flight, only asking reveals that a rank has gone.
 _PING_SECONDS = 0.25

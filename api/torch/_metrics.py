@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kungfu import Group, MismatchError
-from kungfu.torch._ledger import ledger_of
+from kungfu.torch._calls._tracker import ledger_of
 
 
 def average_metrics(metrics: Any, weight: float = 1.0, *, group: Group | None = None) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kungfu import Group
-from kungfu.torch._ledger import ledger_of, resolve_group
+from kungfu.torch._calls._tracker import ledger_of, resolve_group
 
 
 class ShardSampler(torch.utils.data.Sampler):  # type: ignore[misc]

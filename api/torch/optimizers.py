@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kungfu import Group, algorithms, monitors
-from kungfu.torch._optimizer import DistributedOptimizer
-from kungfu.torch._replica import AlgorithmOptimizer
+from kungfu.torch._mixins._algorithm import AlgorithmOptimizer
+from kungfu.torch._mixins._synchronous import DistributedOptimizer
 
 __all__ = [
     "AdaptiveSGDOptimizer",

@@ -25,7 +25,7 @@ def nodes_of(losses: Any) -> list[Any]:
 
 def reduced_parameters(nodes: list[Any]) -> list[tuple[Any, Any]]:
     """The parameters among the nodes that a `DistributedOptimizer` has, each with its reducer."""
-    from kungfu.torch._optimizer import live_optimizers
+    from kungfu.torch._mixins._synchronous import live_optimizers
 
     leaves = {node.variable for node in nodes if hasattr(node, "variable")}
     return [

@@ -37,7 +37,7 @@ class WeightingCheck:
     def __init__(self, context: ExitStack, is_needed: bool) -> None:
         self._factors: list[float | None] = []
         self._losses: list[float] = []
-        if is_needed and "kungfu.torch._optimizer" in sys.modules:
+        if is_needed and "kungfu.torch._mixins._synchronous" in sys.modules:
             from kungfu.elastic.data._mean_losses import recording_means
 
             context.enter_context(recording_means(self._factors, self._losses))

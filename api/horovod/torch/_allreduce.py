@@ -9,9 +9,9 @@ from kungfu.horovod._reduce_ops import op_name
 from kungfu.horovod.torch._compression import Compression
 from kungfu.horovod.torch._handles import new_handle, synchronize
 from kungfu.horovod.torch._scaling import finished, for_sending
+from kungfu.torch._calls._tracker import ledger_of
 from kungfu.torch._collectives import reduction_gradient, with_gradients
-from kungfu.torch._ledger import ledger_of
-from kungfu.torch._unbucketed import start_sparse_sum
+from kungfu.torch._reduction._unbucketed import start_sparse_sum
 
 
 class _Reduction(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 import kungfu.torch
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
-from kungfu.torch._ledger import ledger_of
+from kungfu.torch._calls._tracker import ledger_of
 
 
 def broadcast_parameters(params: Any, root_rank: int) -> None:

@@ -11,6 +11,7 @@ import torch
 from kungfu import Handle
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
 from kungfu.horovod.torch._handles import new_handle, part_name, synchronize
+from kungfu.torch._calls._tracker import ledger_of
 from kungfu.torch._collectives import (
     all_reduce,
     check_tensor,
@@ -19,7 +20,6 @@ from kungfu.torch._collectives import (
     with_gradient,
     with_gradients,
 )
-from kungfu.torch._ledger import ledger_of
 
 
 def _start_gather(tensor: Any, name: str | None, process_set: ProcessSet) -> Handle[Any]:

@@ -8,8 +8,8 @@ from kungfu.horovod._reduce_ops import Average, Sum, op_name
 from kungfu.horovod.torch._compression import Compression
 from kungfu.horovod.torch._handles import new_handle, part_name, synchronize
 from kungfu.horovod.torch._scaling import finished, for_sending
+from kungfu.torch._calls._tracker import ledger_of
 from kungfu.torch._collectives import all_gather, with_gradients
-from kungfu.torch._ledger import ledger_of
 
 
 def _start(

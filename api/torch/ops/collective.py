@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from kungfu import Handle
-from kungfu.torch._broadcast import broadcast_parameters
+from kungfu.torch._broadcasting._state import broadcast_parameters
+from kungfu.torch._calls._tracker import ledger_of
 from kungfu.torch._collectives import all_gather, all_reduce
-from kungfu.torch._ledger import ledger_of
 
 __all__ = [
     "all_gather",

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from kungfu._frameworks._torch_tensors import is_dense, put_together, refuse_subclass, take_apart
-from kungfu.torch._checksum import checksum
-from kungfu.torch._ledger import Ledger
+from kungfu.torch._calls._tracker import Ledger
+from kungfu.torch._checks._checksum import checksum
 
 
 class _Writer(pickle.Pickler):

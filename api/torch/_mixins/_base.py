@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from kungfu._frameworks._torch_tensors import refuse_subclass
-from kungfu.torch._changes import GradientWatches
-from kungfu.torch._drift import parameters_of
+from kungfu.torch._checks._drift import parameters_of
+from kungfu.torch._checks._gradient_changes import GradientWatches
 
 
 class Wrapped:

@@ -18,7 +18,7 @@ import torch
 from kungfu import Group, Handle, MismatchError
 from kungfu._core import _state
 from kungfu._core._pairing import Identity, calls_for, number_afresh
-from kungfu.torch import _adasum
+from kungfu.torch._calls import _adasum
 
 _CHANNEL = "kungfu.torch.join"
 _JOINED = re.compile(r"(rank \d+) called join\b")

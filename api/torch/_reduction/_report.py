@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from kungfu import MismatchError
-from kungfu.torch._checksum import all_equal
-from kungfu.torch._ledger import Ledger
+from kungfu.torch._calls._tracker import Ledger
+from kungfu.torch._checks._checksum import all_equal
 
 _LISTS = 6  # The last fields of a vote.
 _SAME_CALLS = (

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from kungfu import Handle, empty
-from kungfu.torch._ledger import Ledger
-from kungfu.torch._slot import Slot, gradient_dtype
-from kungfu.torch._watching import can_watch, undisturbed
+from kungfu.torch._calls._tracker import Ledger
+from kungfu.torch._checks._watched_tensors import can_watch, undisturbed
+from kungfu.torch._reduction._slot import Slot, gradient_dtype
 
 _ALIGNMENT_BYTES = 64
 

@@ -3,7 +3,7 @@
 import os
 
 import kungfu
-from kungfu.torch._ledger import ledger_of
+from kungfu.torch._calls._tracker import ledger_of
 
 
 def current_rank() -> int:

@@ -19,21 +19,21 @@ import torch
 
 from kungfu import Group
 from kungfu._core import _state
-from kungfu.torch._bucket import Bucket, partition, wire_dtype
-from kungfu.torch._changes import GradientWatches, add_hooks, check_reports
-from kungfu.torch._checksum import fingerprint
-from kungfu.torch._drift import DriftCheck, Sample, parameters_of
-from kungfu.torch._ledger import Ledger, ledger_of
-from kungfu.torch._slot import Slot, gradient_dtype
-from kungfu.torch._sums import FinishedSum
-from kungfu.torch._unbucketed import (
+from kungfu.torch._calls._tracker import Ledger, ledger_of
+from kungfu.torch._checks._checksum import fingerprint
+from kungfu.torch._checks._drift import DriftCheck, Sample, parameters_of
+from kungfu.torch._checks._finished_sums import FinishedSum
+from kungfu.torch._checks._gradient_changes import GradientWatches, add_hooks, check_reports
+from kungfu.torch._checks._watched_tensors import undisturbed
+from kungfu.torch._reduction._bucket import Bucket, partition, wire_dtype
+from kungfu.torch._reduction._report import Vote, hold
+from kungfu.torch._reduction._slot import Slot, gradient_dtype
+from kungfu.torch._reduction._unbucketed import (
     reduce_exactly,
     sparse_gradient,
     start_compressed,
     start_sparse_sum,
 )
-from kungfu.torch._vote import Vote, hold
-from kungfu.torch._watching import undisturbed
 
 # A script that never synchronizes must still be told that its ranks drift apart.
 _MOST_SKIPPED = 16

@@ -10,14 +10,14 @@ import torch
 from kungfu._frameworks._torch_tensors import is_dense, refuse_subclass
 from kungfu.algorithms import Algorithm, SynchronousSGD
 from kungfu.monitors import GradientVariance
-from kungfu.torch._broadcast import broadcast_optimizer_state
-from kungfu.torch._changes import GradientWatches, check_reports
-from kungfu.torch._checksum import checksum, fingerprint
-from kungfu.torch._drift import DriftCheck, Sample, parameters_of
-from kungfu.torch._flat import FlatCopy
-from kungfu.torch._ledger import ledger_of
-from kungfu.torch._sending import overwrite
-from kungfu.torch._wrapping import Wrapped, check_optimizer, wrap
+from kungfu.torch._broadcasting._objects import overwrite
+from kungfu.torch._broadcasting._state import broadcast_optimizer_state
+from kungfu.torch._calls._tracker import ledger_of
+from kungfu.torch._checks._checksum import checksum, fingerprint
+from kungfu.torch._checks._drift import DriftCheck, Sample, parameters_of
+from kungfu.torch._checks._gradient_changes import GradientWatches, check_reports
+from kungfu.torch._mixins._base import Wrapped, check_optimizer, wrap
+from kungfu.torch._mixins._flat_copy import FlatCopy
 
 _STATE_KEY = "kungfu_algorithm"
 

@@ -14,9 +14,9 @@ from torch.utils.hooks import unserializable_hook
 
 from kungfu import MismatchError
 from kungfu._core import _state
-from kungfu.torch._checksum import checksum
-from kungfu.torch._sums import FinishedSum
-from kungfu.torch._watching import (
+from kungfu.torch._checks._checksum import checksum
+from kungfu.torch._checks._finished_sums import FinishedSum
+from kungfu.torch._checks._watched_tensors import (
     can_watch,
     has_aliases,
     is_unwritten,

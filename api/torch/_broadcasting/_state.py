@@ -12,9 +12,9 @@ from kungfu import Group, MismatchError
 from kungfu._frameworks._torch_state import load_optimizer
 from kungfu._frameworks._torch_tensors import is_dense, refuse_subclass
 from kungfu.collective.arguments import check_rank
-from kungfu.torch._checksum import checksum
-from kungfu.torch._ledger import Ledger, ledger_of
-from kungfu.torch._sending import for_sending, overwrite, roots_copy
+from kungfu.torch._broadcasting._objects import for_sending, overwrite, roots_copy
+from kungfu.torch._calls._tracker import Ledger, ledger_of
+from kungfu.torch._checks._checksum import checksum
 
 
 class _Entry(NamedTuple):

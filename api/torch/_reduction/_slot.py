@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from kungfu.torch._watching import (
+from kungfu.torch._checks._watched_tensors import (
     Lodger,
     can_watch,
     count_users,

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from kungfu.torch._ledger import Ledger
-from kungfu.torch._slot import gradient_dtype
+from kungfu.torch._calls._tracker import Ledger
+from kungfu.torch._reduction._slot import gradient_dtype
 
 
 def start_sparse_sum(ledger: Ledger, x: Any, name: str | None, op: str) -> Callable[[], Any]:

@@ -24,8 +24,8 @@ from torch.utils.checkpoint import checkpoint
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
-from kungfu.torch import _watching
-from kungfu.torch._ledger import Ledger
+from kungfu.torch._calls._tracker import Ledger
+from kungfu.torch._checks import _watched_tensors as _watching
 from support import BIN, ROOT
 from support.checks import each_check, run_checks
 from support.forking import fork_job

@@ -15,8 +15,8 @@ import torch
 
 from kungfu import MismatchError
 from kungfu._frameworks._torch_tensors import is_dense
-from kungfu.torch._checksum import all_equal, checksum, checksum_of_elements, fingerprint
-from kungfu.torch._ledger import Ledger
+from kungfu.torch._calls._tracker import Ledger
+from kungfu.torch._checks._checksum import all_equal, checksum, checksum_of_elements, fingerprint
 
 logger = logging.getLogger("kungfu")
 

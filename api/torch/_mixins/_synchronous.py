@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from kungfu import Group
-from kungfu.torch._ledger import resolve_group
-from kungfu.torch._reducer import Options, Reducer
-from kungfu.torch._wrapping import Wrapped, check_names, check_optimizer, wrap
+from kungfu.torch._calls._tracker import resolve_group
+from kungfu.torch._mixins._base import Wrapped, check_names, check_optimizer, wrap
+from kungfu.torch._reduction._reducer import Options, Reducer
 
 _COMPRESSIONS = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
 _made: Counter[tuple[int, ...] | None] = Counter()

@@ -1,0 +1,1 @@
+"""Makes the collective calls of `kungfu.torch`, and keeps track of them for `join`."""

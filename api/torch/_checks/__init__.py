@@ -1,0 +1,1 @@
+"""Checks that the ranks together take the steps that one process would."""

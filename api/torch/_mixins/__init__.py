@@ -1,0 +1,1 @@
+"""The methods that are added to the user's optimizer to make it distributed."""

@@ -1,0 +1,1 @@
+"""Combines the ranks' gradients, in buckets that are sent during backward."""
