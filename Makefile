@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*)
+INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
 .PHONY: demo test churn fuzz lint clean
 

@@ -38,9 +38,9 @@ class Journals:
 
     def report_all(self) -> None:
         for worker, file in self._files.items():
-            self._send("journal", worker=worker, is_last=False, **file.look())
+            self._send("journal", worker=worker, is_last=False, **file.read_updates())
 
     def close(self, worker: int) -> None:
         if file := self._files.pop(worker, None):
-            self._send("journal", worker=worker, is_last=True, **file.look())
+            self._send("journal", worker=worker, is_last=True, **file.read_updates())
             os.close(file.descriptor)

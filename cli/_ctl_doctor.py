@@ -19,7 +19,7 @@ from kungfu.cli._options import Options
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster.hosts import Host
 from kungfu.cluster.membership import count
-from kungfu.native.wording import printable
+from kungfu.native.formatting import printable
 
 Check = dict[str, Any]
 

@@ -15,7 +15,7 @@ from kungfu.cli._status_desk import QUESTION, answer_key
 from kungfu.cluster import StoreError
 from kungfu.cluster.membership import JobRecord, RecordStore
 from kungfu.cluster.stores import Store
-from kungfu.native.wording import name_ranks, printable
+from kungfu.native.formatting import name_ranks, printable
 
 Row = dict[str, Any]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._sighting import Sighting
+from kungfu.native.formatting import printable
 from kungfu.native.journal_file import NAME, JournalFile
-from kungfu.native.wording import printable
 
 
 def find_local_ranks(job_id: str | None) -> list[dict[str, Any]]:
@@ -34,7 +34,7 @@ def _look_into(folder: str) -> Sighting | None:
             with contextlib.suppress(OSError):
                 if os.readlink(path).startswith(f"/memfd:{NAME} "):
                     with open(path, "rb") as file:
-                        look = JournalFile(file.fileno()).look()
+                        look = JournalFile(file.fileno()).read_updates()
                     # A launcher's agent holds its workers' journals too.
                     if folder == f"/proc/{look['header'].get('pid')}":
                         (sighting := Sighting()).update(look)

@@ -9,7 +9,7 @@ from kungfu.cli._options import Options
 from kungfu.cli._store_access import StoreClient
 from kungfu.cluster import StoreError
 from kungfu.cluster.rendezvous import Progress, read_progress
-from kungfu.native.wording import name_ranks
+from kungfu.native.formatting import name_ranks
 
 _EPOCH_FLAGS = ("--n-epochs", "--num-epochs")
 # A script that fails before it finishes one epoch will do so every time.

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from kungfu.native.formatting import describe_call, describe_last_calls
 from kungfu.native.journal_file import SHORT_RING, Entry
-from kungfu.native.wording import describe_call, describe_last_calls
 
 
 class Sighting:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kungfu.cli._errors import UsageError
+from kungfu.native.formatting import name_ranks
 from kungfu.native.journal_file import Entry
-from kungfu.native.wording import name_ranks
 
 _TAIL = b"\n]}\n"
 _MOST_WAITING = 500_000

@@ -8,7 +8,7 @@ from typing import Any
 from kungfu.collective._errors import CollectiveTimeoutError
 from kungfu.collective.engine import Engine
 from kungfu.collective.p2p import PeerCalls
-from kungfu.native.wording import name_ranks
+from kungfu.native.formatting import name_ranks
 
 logger = logging.getLogger("kungfu")
 

@@ -45,10 +45,10 @@ class Layout:
             partner = leaders[self.board ^ 1]
             if self.board % 2:
                 return [
-                    Hop(partner, lib.KF_SEND_BALLOT, lib.KF_RECEIVE_POKE),
-                    Hop(partner, lib.KF_SEND_NOTHING, lib.KF_ADOPT),
+                    Hop(partner, lib.KF_SEND_BALLOT, lib.KF_RECEIVE_WAKE_UP),
+                    Hop(partner, lib.KF_SEND_NOTHING, lib.KF_RECEIVE_RESULT),
                 ]
-            before = [Hop(partner, lib.KF_SEND_POKE, lib.KF_MERGE_AFTER)]
+            before = [Hop(partner, lib.KF_SEND_WAKE_UP, lib.KF_MERGE_AFTER)]
             after = [Hop(partner, lib.KF_SEND_BALLOT, lib.KF_RECEIVE_NOTHING)]
         doubling = leaders[: 2 * pairs : 2] + leaders[2 * pairs :]
         place = doubling.index(self.rank)

@@ -9,11 +9,11 @@ from kungfu.native._instructions import (
     select_instructions,
     selected_instructions,
 )
-from kungfu.native._journal import Journal, Note, journal_text
+from kungfu.native._journal import Journal, RecordedCall, journal_text
 from kungfu.native._library import ffi, lib
-from kungfu.native._memory import Mapping, create_shared
+from kungfu.native._shared_memory import SharedMapping, create_shared
 from kungfu.native._shortcut import Shortcut, repeat_call, shortcut_key
-from kungfu.native._types import OP_CODES, TYPE_CODES
+from kungfu.native._type_codes import OP_CODES, TYPE_CODES
 
 __all__ = [
     "OP_CODES",
@@ -24,9 +24,9 @@ __all__ = [
     "DeviceMemory",
     "Journal",
     "KungFuError",
-    "Mapping",
     "Mirror",
-    "Note",
+    "RecordedCall",
+    "SharedMapping",
     "Shortcut",
     "available_instructions",
     "create_shared",

@@ -37,9 +37,9 @@ builder.cdef("".join(_declarations(header, _seen) for header in _headers))
 builder.set_source(
     "kungfu.native._library",
     "".join(f'#include "{header.name}"\n' for header in _headers),
-    sources=[str(path) for path in sorted(_SOURCE.glob("*.c"))],
-    depends=[str(path) for path in [*_headers, *sorted(_SOURCE.glob("*.h"))]],
-    include_dirs=[str(_INCLUDE)],
+    sources=[str(path) for path in sorted(_SOURCE.glob("*/*.c"))],
+    depends=[str(path) for path in [*_headers, *sorted(_SOURCE.glob("*/*.h"))]],
+    include_dirs=[str(_INCLUDE), str(_SOURCE)],
     define_macros=[("_GNU_SOURCE", "1")],
     libraries=["dl", "pthread"],
     extra_compile_args=_flags + _extra,

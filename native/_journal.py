@@ -8,7 +8,7 @@ import zlib
 from typing import Any
 
 from kungfu.native._library import ffi, lib
-from kungfu.native._memory import Mapping
+from kungfu.native._shared_memory import SharedMapping
 from kungfu.native.journal_file import (
     ENTRY,
     FORMAT,
@@ -23,11 +23,11 @@ from kungfu.native.journal_file import (
 
 
 def journal_text(text: str, size: int) -> Any:
-    """A `kf_text *` with as much of `text` as fits in `size` bytes."""
+    """A `kf_journal_text *` with as much of `text` as fits in `size` bytes."""
     encoded = text.replace("\0", "\\0").encode(errors="backslashreplace")
     if len(encoded) >= size:
         encoded = encoded[: size - 4].decode(errors="ignore").encode() + b"..."
-    return ffi.new("kf_text *", [zlib.crc32(encoded), encoded])
+    return ffi.new("kf_journal_text *", [zlib.crc32(encoded), encoded])
 
 
 class Journal:
@@ -45,18 +45,19 @@ class Journal:
         self._lock = threading.Lock()
         try:
             os.posix_fallocate(self.file.descriptor, 0, RINGS_OFFSET)
-            self._memory = Mapping(self.file.descriptor, self.file.ring_offset(TRACKS))
+            self._memory = SharedMapping(self.file.descriptor, self.file.ring_offset(TRACKS))
         except OSError:
             os.close(self.file.descriptor)
             raise
         self._base = ffi.cast("char *", self._memory.pointer)
-        self._tracks = ffi.cast("kf_track *", self._base + HEADER_BYTES)
-        assert (ffi.sizeof("kf_track"), ffi.sizeof("kf_entry")) == (TRACK.size, ENTRY.size)
+        self._tracks = ffi.cast("kf_journal_track *", self._base + HEADER_BYTES)
+        assert ffi.sizeof("kf_journal_track") == TRACK.size
+        assert ffi.sizeof("kf_journal_entry") == ENTRY.size
         # A script may run several programs in turn, as one worker.
         for index in range(TRACKS):
             self._tracks[index].group, self._tracks[index].open = b"", 0
 
-    def tell(self, **facts: Any) -> None:
+    def update_header(self, **facts: Any) -> None:
         with self._lock:
             self._header |= facts
             text = json.dumps(self._header).encode()
@@ -65,7 +66,7 @@ class Journal:
     def recorder(self, group: str, *, is_collective: bool) -> Any:
         """A `kf_recorder *`, or NULL if there is no room for another. Give it to `release`."""
         if not (recorder := self._take_track(group, is_collective)):
-            self.tell(is_full=True)
+            self.update_header(is_full=True)
         return recorder
 
     def release(self, recorder: Any) -> None:
@@ -92,20 +93,21 @@ class Journal:
             track.begun, track.rank, track.is_collective = 0, self.rank, is_collective
             text = journal_text(group, len(track.group))
             track.group = ffi.string(text.bytes)
-            entries = ffi.cast("kf_entry *", self._base + offset)
+            entries = ffi.cast("kf_journal_entry *", self._base + offset)
             return ffi.new("kf_recorder *", [track, entries, ring - 1, self._is_precise])
 
 
-class Note:
+class RecordedCall:
     """Records a call that the engine does not run."""
 
     def __init__(self, recorder: Any, label: str) -> None:
         self._recorder, self._label = recorder, journal_text(label, lib.KF_LABEL_BYTES)
-        self._native = ffi.new("kf_note *", [self._label])
-        lib.kf_note_begin(recorder, self._native)
+        self._native = ffi.new("kf_recorded_call *", [self._label])
+        lib.kf_record_begin(recorder, self._native)
 
     def end(self, *, has_failed: bool) -> None:
-        lib.kf_note_end(self._recorder, self._native, lib.KF_STOPPED if has_failed else lib.KF_DONE)
+        state = lib.KF_STOPPED if has_failed else lib.KF_DONE
+        lib.kf_record_end(self._recorder, self._native, state)
 
 
 def _accept(offered: str) -> int | None:

@@ -1,4 +1,4 @@
-"""The Python side of `src/shortcut.c`."""
+"""The Python side of `src/python/shortcut.c`."""
 
 from collections.abc import Callable, Hashable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec

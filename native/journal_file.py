@@ -48,7 +48,7 @@ RINGS_OFFSET = HEADER_BYTES + TRACKS * TRACK.size
 SHORT_RING, LONG_RING = 64, 16384
 # As `enum kf_state`.
 STATES = ("done", "mismatched", "failed", "unfinished")
-# As in `src/journal.c`.
+# As in `src/engine/journal.c`.
 _MULTIPLIER = 0x2545F491
 
 
@@ -154,7 +154,7 @@ class JournalFile:
             self._taken[index] = track.ended
         return sorted(entries, key=lambda entry: entry.ended_ns), lost
 
-    def look(self) -> dict[str, Any]:
+    def read_updates(self) -> dict[str, Any]:
         """All that is new, in a form that JSON can carry."""
         header, (entries, lost) = self.header(), self.take_entries()
         return {

@@ -16,7 +16,7 @@ from typing import Any
 
 from kungfu.cluster import StoreError
 from kungfu.collective import CollectiveTimeoutError
-from kungfu.native.wording import name_ranks
+from kungfu.native.formatting import name_ranks
 
 logger = logging.getLogger("kungfu")
 

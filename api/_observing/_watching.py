@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from kungfu.cluster.environment import Job, Settings
 from kungfu.cluster.stores import replace_with_null
 from kungfu.native import Journal
+from kungfu.native.formatting import describe_last_calls
 from kungfu.native.journal_file import VARIABLE
-from kungfu.native.wording import describe_last_calls
 
 if TYPE_CHECKING:
     from kungfu._observing._metrics import Metrics
@@ -41,7 +41,7 @@ def note_joining(job: Job, settings: Settings) -> None:
         metrics.note_place(job)
     if journal is not None:
         journal.rank = job.rank
-        journal.tell(
+        journal.update_header(
             job_id=job.job_id[:200],
             scope=os.environ.get("KUNGFU_CTL_SCOPE", "")[:200],
             host=job.host,
@@ -56,7 +56,7 @@ def note_joining(job: Job, settings: Settings) -> None:
 
 def note_joined() -> None:
     if journal is not None:
-        journal.tell(state="joined", since_ns=time.monotonic_ns())
+        journal.update_header(state="joined", since_ns=time.monotonic_ns())
 
 
 # Registered on import, so that it runs after the rank has left and its calls have ended.
@@ -70,7 +70,7 @@ def _print_last_calls_if_failing() -> None:
     if entries:
         calls = describe_last_calls(entries, time.monotonic_ns())
         logger.warning("The last calls of rank %d:\n%s", journal.rank, calls)
-        journal.tell(has_printed=True)
+        journal.update_header(has_printed=True)
 
 
 def _after_fork() -> None:

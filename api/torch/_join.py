@@ -12,7 +12,7 @@ from kungfu import CollectiveTimeoutError, Group, Handle, MismatchError
 from kungfu._core._handle import CollectiveHandle
 from kungfu.collective.engine import Task
 from kungfu.collective.operations import Operation, Request, Signature
-from kungfu.native.wording import name_ranks
+from kungfu.native.formatting import name_ranks
 from kungfu.torch._batch_norm import running_statistics
 from kungfu.torch._broadcasting._state import (
     broadcast_optimizer_state,

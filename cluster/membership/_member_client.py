@@ -24,7 +24,7 @@ from kungfu.cluster.rendezvous._rendezvous import _best_effort
 from kungfu.cluster.stores._open import connect_once, pause_before_retry
 from kungfu.cluster.stores._store import Store
 from kungfu.cluster.stores._url import parse_store_url
-from kungfu.native.wording import name_ranks
+from kungfu.native.formatting import name_ranks
 
 logger = logging.getLogger("kungfu")
 

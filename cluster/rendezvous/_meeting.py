@@ -13,7 +13,7 @@ from kungfu.cluster.rendezvous._records import ANSWER, KNOCK, Arrival, Round, Se
 from kungfu.cluster.rendezvous._reports import EXITS, exited_ranks, loss_key
 from kungfu.cluster.stores._refusals import fingerprint
 from kungfu.cluster.stores._store import Store
-from kungfu.native.wording import name_ranks
+from kungfu.native.formatting import name_ranks
 
 logger = logging.getLogger("kungfu")
 

@@ -16,7 +16,7 @@ from kungfu.collective.checker._validation import PlanError, held_blocks, is_int
 from kungfu.collective.strategies import StrategyChoice, number_hosts, resolve_strategy
 from kungfu.collective.strategies._plan import ELEMENTWISE, REDUCING, Buffer, Collective, Plan
 from kungfu.collective.strategies._steps import INPUT, OUTPUT, REDUCE
-from kungfu.native.wording import name_ranks
+from kungfu.native.formatting import name_ranks
 
 
 def _ranks_in(mask: int) -> str:

@@ -7,7 +7,7 @@ from kungfu.collective.engine._call import Call
 from kungfu.collective.engine._engine import Engine
 from kungfu.collective.membership import Cause
 from kungfu.native import lib
-from kungfu.native.wording import name_ranks
+from kungfu.native.formatting import name_ranks
 
 logger = logging.getLogger("kungfu")
 

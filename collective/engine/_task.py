@@ -24,7 +24,7 @@ from kungfu.collective.engine._patience import Patience
 from kungfu.collective.operations import Operation, Request, refusal
 from kungfu.collective.operations._signature import hash_text, mismatch_error
 from kungfu.native import KungFuError, ffi, journal_text, lib
-from kungfu.native.wording import printable
+from kungfu.native.formatting import printable
 
 # Python runs signal handlers only between waits, and a signal may have gone to another thread.
 _WAIT_SECONDS = 0.05

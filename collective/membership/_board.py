@@ -11,7 +11,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from kungfu.native import Arena, Mapping, create_shared, lib
+from kungfu.native import Arena, SharedMapping, create_shared, lib
 from kungfu.transport import Kind, Lane, Router
 
 # The kernel passes at most 253 descriptors in one message.
@@ -22,7 +22,7 @@ MOST_MEMBERS = lib.KF_SLOT_BYTES // 64
 
 class Board:
     def __init__(self) -> None:
-        self.mapping: Mapping | None = None
+        self.mapping: SharedMapping | None = None
         # For each member in turn, its doorbell and its arena.
         self.descriptors: list[int] = []
         self.failure: str | None = None
@@ -76,7 +76,7 @@ async def share_board(
             await _receive(board, lane, count)
     if len(board.descriptors) == count:
         try:
-            board.mapping = Mapping(board.descriptors[-1], size)
+            board.mapping = SharedMapping(board.descriptors[-1], size)
         except OSError as error:
             board.failure = str(error)
         os.close(board.descriptors.pop())

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from kungfu.collective._errors import CollectiveTimeoutError, PeerLostError
 from kungfu.native import KungFuError
-from kungfu.native.wording import name_ranks
+from kungfu.native.formatting import name_ranks
 
 # Ranks lost this soon after the first went with it. Later ones may have failed because of it.
 _SAME_EVENT_SECONDS = 0.2

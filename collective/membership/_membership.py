@@ -18,7 +18,7 @@ import msgpack
 
 from kungfu.collective.membership._causes import Cause, CauseKind, LastCalls, explain
 from kungfu.collective.membership._wire import Wire, is_stale
-from kungfu.native.wording import name_ranks
+from kungfu.native.formatting import name_ranks
 from kungfu.transport import Kind, Lane, Router, TransportError
 
 _STEP, _CAUSE, _ROLL_CALL, _PRESENT, _LEAVING = range(5)

@@ -12,8 +12,8 @@ from kungfu.collective._errors import (
     PeerLostError,
     Unreported,
 )
-from kungfu.native import KungFuError, Note
-from kungfu.native.wording import name_ranks
+from kungfu.native import KungFuError, RecordedCall
+from kungfu.native.formatting import name_ranks
 from kungfu.transport import TransportTimeoutError
 
 logger = logging.getLogger("kungfu")
@@ -67,7 +67,7 @@ class Call:
     _leaver_timer: asyncio.TimerHandle | None = None
     ended: asyncio.Future[None] | None = None
     _error: BaseException | None = None
-    _note: Note | None = None
+    _note: RecordedCall | None = None
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Call:
             self._set_expiry()
         self.mind_leavers()
         if self._supervisor.recorder:
-            self._note = Note(self._supervisor.recorder, self.what)
+            self._note = RecordedCall(self._supervisor.recorder, self.what)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

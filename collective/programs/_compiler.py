@@ -51,7 +51,7 @@ class Compiler:
         program.input_rows, program.output_rows = extent.input_rows, extent.output_rows
         is_auto = self.strategy.name == "AUTO"
         if is_auto and self._is_small(signature, extent):
-            self._add_ride(program, signature, extent)
+            self._add_inline_payload(program, signature, extent)
         else:
             strategy = self._auto_strategy(collective, extent) if is_auto else self.strategy
             plans = partial(self._plan, strategy)
@@ -76,7 +76,7 @@ class Compiler:
             local_bytes *= _GATHERING_PENALTY
         network_bytes = frame_bytes * (len(layout.boards) - 1).bit_length()
         return bool(
-            frame_bytes <= lib.KF_RIDE_BYTES
+            frame_bytes <= lib.KF_MAX_INLINE_BYTES
             and local_bytes <= self.tuning.local_small_bytes
             and network_bytes <= self.tuning.network_small_bytes
         )
@@ -87,17 +87,17 @@ class Compiler:
         is_large = extent.total * extent.unit_bytes >= parts * self.tuning.ring_block_bytes
         return self.strategy if is_large else auto_medium
 
-    def _add_ride(self, program: Program, signature: Signature, extent: Extent) -> None:
+    def _add_inline_payload(self, program: Program, signature: Signature, extent: Extent) -> None:
         own = extent.blocks[0 if signature.collective in ELEMENTWISE else self._layout.rank]
         code, op, divisor = arithmetic(signature, self._layout.size)
-        program.native.ride = {
+        program.native.inline_payload = {
             "count": extent.total,
             "type": code,
             "op": op,
             "divisor": divisor,
             # The frame is the larger of the two arrays, and the smaller is our block in it.
-            "give": (own.output, extent.input),
-            "take": (own.input, extent.output),
+            "send": (own.output, extent.input),
+            "receive": (own.input, extent.output),
         }
 
 

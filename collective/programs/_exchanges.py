@@ -24,19 +24,19 @@ def _roles(
         return [block if other == member else _NOTHING for other in members]
 
     if collective == Collective.BROADCAST:
-        return lib.KF_SHARE, only(root, blocks[0]), only(root, blocks[0])
+        return lib.KF_ALL_GATHER, only(root, blocks[0]), only(root, blocks[0])
     if collective == Collective.ALL_TO_ALL:
         row = [blocks[me * size + other] for other in members]
-        return lib.KF_DEAL, row, [blocks[other * size + me] for other in members]
+        return lib.KF_ALL_TO_ALL, row, [blocks[other * size + me] for other in members]
     every = [blocks[other] for other in members]
     on_root = every if me == root else nothing
     return {
-        Collective.ALL_REDUCE: (lib.KF_COMBINE_SHARE, every, every),
-        Collective.REDUCE: (lib.KF_COMBINE_SHARE, every, on_root),
-        Collective.REDUCE_SCATTER: (lib.KF_COMBINE, every, every),
-        Collective.ALL_GATHER: (lib.KF_SHARE, every, every),
-        Collective.GATHER: (lib.KF_DEAL, only(root, blocks[me]), on_root),
-        Collective.SCATTER: (lib.KF_DEAL, on_root, only(root, blocks[me])),
+        Collective.ALL_REDUCE: (lib.KF_ALL_REDUCE, every, every),
+        Collective.REDUCE: (lib.KF_ALL_REDUCE, every, on_root),
+        Collective.REDUCE_SCATTER: (lib.KF_REDUCE_SCATTER, every, every),
+        Collective.ALL_GATHER: (lib.KF_ALL_GATHER, every, every),
+        Collective.GATHER: (lib.KF_ALL_TO_ALL, only(root, blocks[me]), on_root),
+        Collective.SCATTER: (lib.KF_ALL_TO_ALL, on_root, only(root, blocks[me])),
     }[collective]
 
 
@@ -55,8 +55,8 @@ def lower_exchange(
     if collective in (Collective.ALL_REDUCE, Collective.REDUCE):
         blocks = slices(longest, size)
         longest = max(block.length for block in blocks.values())
-    mode, give, take = _roles(collective, blocks, size, me, root)
-    cells = 1 if mode == lib.KF_SHARE else size
+    mode, send, receive = _roles(collective, blocks, size, me, root)
+    cells = 1 if mode == lib.KF_ALL_GATHER else size
     cell_bytes = min(CHUNK_BYTES, lib.KF_SLOT_BYTES // cells // 64 * 64)
     chunk = cell_bytes // unit_bytes
     return program.new(
@@ -64,11 +64,13 @@ def lower_exchange(
         {
             "mode": mode,
             "root": root if collective == Collective.REDUCE else -1,
-            "is_one_way": collective in _ONE_WAY or (mode == lib.KF_SHARE and size > 2),
-            "give": program.new("kf_span[]", [(block.input, block.length) for block in give]),
-            "take": program.new("kf_span[]", [(block.output, block.length) for block in take]),
+            "is_one_way": collective in _ONE_WAY or (mode == lib.KF_ALL_GATHER and size > 2),
+            "send": program.new("kf_span[]", [(block.input, block.length) for block in send]),
+            "receive": program.new(
+                "kf_span[]", [(block.output, block.length) for block in receive]
+            ),
             "chunk": chunk,
             "chunks": -(-longest // chunk),
-            "cell_bytes": 0 if mode == lib.KF_SHARE else cell_bytes,
+            "cell_bytes": 0 if mode == lib.KF_ALL_GATHER else cell_bytes,
         },
     )

@@ -27,7 +27,7 @@ def lower_plan(
     for step in plan.steps:
         if Buffer.SCRATCH in (step.source, step.target) and step.block not in scratch:
             scratch[step.block] = scratch_count
-            scratch_count += min(blocks[step.block].length, lib.KF_WINDOW * segment)
+            scratch_count += min(blocks[step.block].length, lib.KF_SEGMENT_WINDOW * segment)
 
     steps: list[dict[str, int]] = []
     waits: list[int] = []

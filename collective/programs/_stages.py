@@ -119,27 +119,27 @@ class StageBuilder:
         layout, rank = self._layout, self._layout.rank
         parts = slices(length, len(layout.members))
         own, longest = parts[layout.member], max(part.length for part in parts.values())
-        to_carry = {member: part._replace(output=0) for member, part in parts.items()}
+        at_start = {member: part._replace(output=0) for member, part in parts.items()}
         peers = [ranks[layout.member] for ranks in layout.boards]
         plan = self._plans(self._collective, tuple(range(len(peers))), layout.board, 0)
         blocks = {
             number: block._replace(output=own.output + block.output)
             for number, block in slices(own.length, plan.blocks).items()
         }
-        into_carry, from_carry = self._through_carry(whole, own.length)
+        first, second = self._in_two_stages(whole, own.length)
         return [
-            into_carry
-            | self._exchange(Collective.REDUCE_SCATTER, to_carry, longest, rank, self._partial),
-            from_carry | self._lowered(plan, blocks, peers),
+            first
+            | self._exchange(Collective.REDUCE_SCATTER, at_start, longest, rank, self._partial),
+            second | self._lowered(plan, blocks, peers),
             whole
             | {"input": lib.KF_OUTPUT}
             | self._exchange(Collective.ALL_GATHER, parts, longest, rank, self._type),
         ]
 
-    def _through_carry(self, whole: Stage, length: int) -> tuple[Stage, Stage]:
+    def _in_two_stages(self, whole: Stage, length: int) -> tuple[Stage, Stage]:
         """Two stages, of which the first leaves `length` partial results for the second."""
         native = self._program.native
-        native.carry_bytes = max(native.carry_bytes, length * self._partial_bytes)
+        native.intermediate_bytes = max(native.intermediate_bytes, length * self._partial_bytes)
         return (
             whole | {"output": lib.KF_SCRATCH, "output_type": self._partial, "divisor": 1},
             whole | {"input": lib.KF_SCRATCH, "input_type": self._partial},
@@ -153,7 +153,7 @@ class StageBuilder:
         has_board = len(layout.members) > 1
         # All speakers must start from the same type, since it is the type on the wire.
         if self._collective in REDUCING and (has_board or self._type != self._partial):
-            local, whole = self._through_carry(whole, length if speaker == layout.rank else 0)
+            local, whole = self._in_two_stages(whole, length if speaker == layout.rank else 0)
             if has_board:
                 local |= self._exchange(Collective.REDUCE, blocks, length, speaker, self._partial)
             else:

@@ -1,4 +1,4 @@
-/* The CUDA runtime is loaded when first needed. Nothing here needs CUDA to build. */
+/* Loads the CUDA runtime when it is first needed. Nothing here needs CUDA to build. */
 #pragma once
 #include <stdint.h>
 

@@ -14,27 +14,33 @@
 
 typedef struct kf_engine kf_engine;
 
-enum kf_hop_send { KF_SEND_NOTHING, KF_SEND_POKE, KF_SEND_BALLOT };
+/* A wake-up is an empty ballot, which only tells its receiver that a round has begun. */
+enum kf_hop_send { KF_SEND_NOTHING, KF_SEND_WAKE_UP, KF_SEND_BALLOT };
 enum kf_hop_receive {
-    KF_RECEIVE_NOTHING, KF_RECEIVE_POKE, KF_MERGE_BEFORE, KF_MERGE_AFTER, KF_ADOPT
+    KF_RECEIVE_NOTHING,
+    KF_RECEIVE_WAKE_UP,
+    KF_MERGE_BEFORE, /* merge the peer's ballot with ours, as the left operand */
+    KF_MERGE_AFTER,  /* as the right operand */
+    KF_RECEIVE_RESULT
 };
 
-/* One step of the fixed pattern on which signatures travel between hosts. */
+/* One step of the fixed pattern on which ballots travel between hosts. */
 typedef struct {
     int peer, send, receive;
 } kf_hop;
 
 typedef struct {
     int rank, size;
-    int doorbell; /* an eventfd that wakes the driving thread */
-    int notifier; /* an eventfd that the engine signals on a fault or a watched call's end */
-    int crowded;  /* ranks outnumber cores, so spinning only delays the rank we wait for */
+    int doorbell;       /* an eventfd that wakes the driving thread */
+    int notifier;       /* an eventfd that the engine signals on a fault or a watched call's end */
+    int oversubscribed; /* ranks outnumber cores, so spinning only delays the rank we wait for */
     const kf_hop *hops;
     int hop_count;
-    /* The ranks that share a board. With one member there is none. Member 0 has the hops. */
+    /* A board is shared memory, and its members are the ranks that map it. A lone member has no
+     * board. Member 0 has the hops. */
     char *board;
-    int member, members;
-    const int *doorbells, *arenas;
+    int member, member_count;
+    const int *doorbells, *arenas; /* each member's descriptors */
     kf_recorder *recorder; /* or NULL */
 } kf_setup;
 
@@ -47,9 +53,9 @@ typedef struct {
     kf_mirror *mirror;
     int64_t shared_input, shared_output; /* offsets in this rank's arena, or -1 */
     uint64_t key;
-    const kf_text *name; /* for the journal, or NULL */
+    const kf_journal_text *name; /* for the journal, or NULL */
     /* Set by the engine, and valid once the call has ended. */
-    uint64_t order;
+    uint64_t order; /* how many calls finished before it */
     int ranks[2]; /* two ranks that disagree, and what they passed */
     char (*descriptions)[KF_DESCRIPTION_BYTES];
 } kf_call;
@@ -62,7 +68,7 @@ typedef struct {
     int kind, peer, code;
 } kf_fault;
 
-uint64_t kf_board_bytes(int members);
+uint64_t kf_board_bytes(int member_count);
 
 /* Everything that `setup` points to must outlive the engine. NULL if memory is short. */
 kf_engine *kf_engine_new(const kf_setup *setup);
@@ -72,6 +78,7 @@ void kf_engine_free(kf_engine *engine);
 void kf_engine_attach(kf_engine *engine, int peer, kf_link *link);
 /* Once `finished` calls have ended, every other call ends as KF_STOPPED. */
 void kf_engine_stop(kf_engine *engine, uint64_t finished);
+/* How many calls have finished, and how many unnamed ones have been submitted. */
 uint64_t kf_engine_finished(kf_engine *engine);
 uint64_t kf_engine_unnamed(kf_engine *engine);
 /* Grows whenever anything moves. */

@@ -14,38 +14,39 @@
 typedef struct {
     uint64_t crc;
     char bytes[KF_NAME_BYTES];
-} kf_text;
+} kf_journal_text;
 
-/* Times are on CLOCK_MONOTONIC. */
+/* One call. Times are on CLOCK_MONOTONIC. */
 typedef struct {
     uint64_t checksum, begun_ns, agreed_ns, ended_ns;
     int32_t rank, state;
     char label[KF_LABEL_BYTES], name[KF_NAME_BYTES];
-} kf_entry;
+} kf_journal_entry;
 
-/* One group's calls. A later group may take the track over, and `ended` then counts on. */
+/* The counters of one group's calls. A later group may reuse the track: `ended` counts on. */
 typedef struct {
     uint64_t ended; /* entry n is at n modulo the ring's size */
     uint64_t begun, open, busy_ns, waited_ns, bytes;
     int32_t rank, is_collective;
     char group[72];
-    kf_entry oldest; /* of the open calls: only when it began, its label and its name */
-} kf_track;
+    kf_journal_entry oldest; /* of the open calls: only when it began, its label and its name */
+} kf_journal_track;
 
 /* An open call. `name` may be NULL. */
-typedef struct kf_note {
-    const kf_text *label, *name;
+typedef struct kf_recorded_call {
+    const kf_journal_text *label, *name;
     uint64_t begun_ns, agreed_ns, bytes;
-    struct kf_note *older, *newer;
-} kf_note;
+    struct kf_recorded_call *older, *newer;
+} kf_recorded_call;
 
+/* Writes to one track. It lives in private memory. */
 typedef struct {
-    kf_track *track;
-    kf_entry *ring;
+    kf_journal_track *track;
+    kf_journal_entry *ring;
     uint64_t ring_mask;
     int is_precise; /* if not, times are good to a few milliseconds, and much cheaper */
-    kf_note *oldest, *newest;
+    kf_recorded_call *oldest, *newest;
 } kf_recorder;
 
-void kf_note_begin(kf_recorder *recorder, kf_note *note);
-void kf_note_end(kf_recorder *recorder, kf_note *note, int state);
+void kf_record_begin(kf_recorder *recorder, kf_recorded_call *call);
+void kf_record_end(kf_recorder *recorder, kf_recorded_call *call, int state);

@@ -14,8 +14,8 @@ typedef struct {
     int peer_closed;
     uint64_t sent, received; /* bytes so far, which others may read */
     /* Private, and zero at first. Kept out of shared memory, where the peer could change them. */
-    uint64_t known_consumed;
-    uint64_t reader_nap_ended, writer_nap_ended;
+    uint64_t known_consumed; /* the peer's reading position, when we last looked */
+    uint64_t reader_wake_ups, writer_wake_ups; /* the peer's sleeps that we have ended */
 } kf_link;
 
 /* Bytes of zeroed shared memory that hold both rings. */

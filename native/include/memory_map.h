@@ -1,4 +1,4 @@
-/* Python's own mmap keeps a copy of the descriptor, which would cost one per peer. */
+/* Maps shared memory. Python's own mmap copies the descriptor, which would cost one per peer. */
 #pragma once
 #include <stdint.h>
 

@@ -1,4 +1,4 @@
-/* A mirror stands in for a call's GPU arrays: pinned host memory, filled and emptied in segments.
+/* A mirror is a copy of a call's GPU arrays in pinned host memory, loaded and stored in segments.
  *
  * Each array is seen as equal rows, and collectives work through all rows from left to right.
  * Progress is therefore one number: how many bytes of every row. None of these functions blocks,

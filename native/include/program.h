@@ -5,10 +5,10 @@
 #include "journal.h"
 
 /* Segments of a block that may be under way at once, and that scratch has room for. */
-#define KF_WINDOW 8
+#define KF_SEGMENT_WINDOW 8
 #define KF_DESCRIPTION_BYTES 512
-/* The largest payload that can travel with the signatures, in its partial type. */
-#define KF_RIDE_BYTES 262144
+/* The largest payload that can travel inside a ballot, in its partial type. */
+#define KF_MAX_INLINE_BYTES 262144
 /* A rank's staging memory on the board is two slots of this size. */
 #define KF_SLOT_BYTES 1048576
 
@@ -36,19 +36,20 @@ typedef struct {
     uint64_t segment, scratch_count;
 } kf_plan;
 
+/* Spans may be empty, so these four patterns cover the collectives with a root too. */
 enum kf_exchange_mode {
-    KF_DEAL,           /* give[j] goes to member j; take[j] comes from member j */
-    KF_SHARE,          /* give[self] goes to everyone; take[j] comes from member j */
-    KF_COMBINE,        /* member j reduces everyone's give[j] into its take[j] */
-    KF_COMBINE_SHARE   /* member j reduces everyone's give[j]; take[j] is that result */
+    KF_ALL_TO_ALL,     /* send[j] goes to member j; receive[j] comes from member j */
+    KF_ALL_GATHER,     /* send[self] goes to everyone; receive[j] comes from member j */
+    KF_REDUCE_SCATTER, /* member j reduces everyone's send[j] into its receive[j] */
+    KF_ALL_REDUCE      /* member j reduces everyone's send[j]; receive[j] is that result */
 };
 
 /* A whole collective among the members of one host, through the board. */
 typedef struct {
     int mode;
-    int root;       /* the only member that takes a KF_COMBINE_SHARE's result, or -1 */
+    int root;       /* the only member that receives a KF_ALL_REDUCE's result, or -1 */
     int is_one_way; /* the cells that a member writes are not those that it last read */
-    const kf_span *give, *take;
+    const kf_span *send, *receive;
     uint64_t chunk;      /* elements of each span that move in one step */
     uint64_t chunks;     /* the same on all members */
     uint64_t cell_bytes; /* a slot has one cell for each member */
@@ -67,22 +68,23 @@ typedef struct {
     uint64_t needed_bytes, final_bytes;
 } kf_stage;
 
-/* A small call as one reduction of `count` elements. This rank gives a span, with zeros around it,
- * and takes a span of the result. A maximum of bytes thus moves data unchanged. */
+/* A small call's data, which travels inside a ballot as one reduction of `count` elements.
+ * This rank sends a span, with zeros around it, and receives a span of the result. A maximum of
+ * bytes thus moves data unchanged. */
 typedef struct {
     uint64_t count;
     int type, op;
     uint32_t divisor;
-    kf_span give, take;
-} kf_ride;
+    kf_span send, receive;
+} kf_inline_payload;
 
 typedef struct {
     uint64_t digest; /* of the signature: equal on all ranks, or the call is a mismatch */
-    kf_ride ride;    /* count 0: the stages do the work */
+    kf_inline_payload inline_payload; /* count 0: the stages do the work */
     const kf_stage *stages;
     int stage_count;
     int may_run_in_place;
-    uint64_t input_bytes, output_bytes, carry_bytes;
-    kf_text label; /* for the journal */
+    uint64_t input_bytes, output_bytes, intermediate_bytes;
+    kf_journal_text label; /* for the journal */
     char description[KF_DESCRIPTION_BYTES];
 } kf_program;

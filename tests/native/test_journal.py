@@ -10,7 +10,7 @@ import pytest
 
 import kungfu as kf
 from kungfu._observing import _watching
-from kungfu.native import Journal, Note
+from kungfu.native import Journal, RecordedCall
 from kungfu.native import journal_file as _journal_file
 from kungfu.native.journal_file import (
     FORMAT,
@@ -34,7 +34,7 @@ def journal():
 
 def test_the_oldest_open_call_is_shown_in_whatever_order_calls_end(journal):
     recorder = journal.recorder("world", is_collective=True)
-    notes = {label: Note(recorder, label) for label in "abcd"}
+    notes = {label: RecordedCall(recorder, label) for label in "abcd"}
     for ending, oldest in ["ba", "ac", "dc"]:
         notes.pop(ending).end(has_failed=ending == "a")
         track = journal.file.tracks()[0]
@@ -49,7 +49,7 @@ def test_a_reader_that_is_overtaken_counts_what_it_lost_and_takes_nothing_torn(j
 
     def write():
         for number in range(total):
-            Note(recorder, str(number)).end(has_failed=False)
+            RecordedCall(recorder, str(number)).end(has_failed=False)
 
     (writer := threading.Thread(target=write)).start()
     numbers, lost = [], 0
@@ -99,7 +99,7 @@ def test_an_entry_is_taken_only_if_every_store_to_it_is_visible(journal):
     recorder, file = journal.recorder("world", is_collective=True), journal.file
     versions = []
     for number in range(SHORT_RING + 1):
-        Note(recorder, f"call {number} " * 9).end(has_failed=bool(number))
+        RecordedCall(recorder, f"call {number} " * 9).end(has_failed=bool(number))
         versions.append(file._read(0, 0, 1))
     old, new = versions[0], versions[-1]
     for start in range(0, len(new), 4):
@@ -114,7 +114,7 @@ def test_an_open_call_that_is_half_written_is_not_shown(journal):
     recorder, file = journal.recorder("world", is_collective=True), journal.file
     versions = []
     for letter in "ab":
-        note = Note(recorder, letter * 60)
+        note = RecordedCall(recorder, letter * 60)
         versions.append(os.pread(file.descriptor, TRACK.size, HEADER_BYTES))
         note.end(has_failed=False)
     shown = set()
@@ -128,7 +128,9 @@ def test_long_text_is_cut_and_tracks_are_reused(journal):
     recorders = [journal.recorder(f"group {n}", is_collective=True) for n in range(TRACKS + 1)]
     assert [bool(recorder) for recorder in recorders] == [True] * TRACKS + [False]
     journal.release(recorders[5])
-    Note(journal.recorder("later", is_collective=True), "\0" + "é" * 99).end(has_failed=False)
+    RecordedCall(journal.recorder("later", is_collective=True), "\0" + "é" * 99).end(
+        has_failed=False
+    )
     assert journal.file.tracks()[5].group == "later"
     assert journal.file.take_entries()[0][0].label == "\\0" + "é" * 29 + "..."
 
@@ -140,7 +142,7 @@ def test_an_offer_is_taken_once_and_only_if_it_leads_to_the_right_file():
     offers += [f"{FORMAT}:{inode}:{path}"] * 2
     journals = [Journal(offer, is_precise=False) for offer in offers]
     for number, each in enumerate(journals):
-        each.tell(rank=number)
+        each.update_header(rank=number)
     assert JournalFile(offered).header()["rank"] == 3
     for each in journals:
         each._memory.close()

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from kungfu.native import Mapping, create_shared, ffi, lib
+from kungfu.native import SharedMapping, create_shared, ffi, lib
 
 
 class End:
     def __init__(self, sock, fd, side):
         self.socket = sock
         self.link = ffi.new("kf_link *", {"fd": sock.fileno()})
-        self.mapping = None if fd is None else Mapping(fd, lib.kf_link_rings_size())
+        self.mapping = None if fd is None else SharedMapping(fd, lib.kf_link_rings_size())
         if self.mapping:
             lib.kf_link_attach_rings(self.link, self.mapping.pointer, side)
 
@@ -121,8 +121,8 @@ def test_shared_memory_is_reserved_and_a_mapping_holds_no_descriptor():
     assert os.fstat(fd).st_blocks * 512 >= 1 << 20
     assert not os.get_inheritable(fd)
     with pytest.raises(OSError, match="cannot map"):
-        Mapping(fd, 2 << 20)
-    first, second = Mapping(fd, 1 << 20), Mapping(fd, 1 << 20, writable=False)
+        SharedMapping(fd, 2 << 20)
+    first, second = SharedMapping(fd, 1 << 20), SharedMapping(fd, 1 << 20, writable=False)
     os.close(fd)
     first.pointer[12345] = b"k"
     assert second.pointer[12345] == b"k"
@@ -135,8 +135,8 @@ def test_shared_memory_is_reserved_and_a_mapping_holds_no_descriptor():
 def test_a_forked_child_lacks_the_mapping():
     script = """
 import os
-from kungfu.native import Mapping, create_shared
-mapping = Mapping(create_shared(4096), 4096)
+from kungfu.native import SharedMapping, create_shared
+mapping = SharedMapping(create_shared(4096), 4096)
 if os.fork() == 0:
     os._exit("memfd:kungfu" in open("/proc/self/maps").read())
 assert os.wait()[1] == 0

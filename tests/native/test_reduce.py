@@ -203,7 +203,7 @@ def test_the_environment_selects_the_instructions():
 @np.errstate(all="ignore")
 def test_neon_under_emulation(tmp_path):
     compiler, emulator = map(require_program, ["aarch64-linux-gnu-gcc", "qemu-aarch64"])
-    sources = [ROOT / "tests/native/reduce_filter.c", *ROOT.glob("native/src/reduce*.c")]
+    sources = [ROOT / "tests/native/reduce_filter.c", *ROOT.glob("native/src/kernels/reduce*.c")]
     flags = ["-O3", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-static"]
     program = tmp_path / "reduce_filter"
     subprocess.run(

@@ -60,7 +60,7 @@ class Engines:
                 "hop_count": len(layout.hops()),
                 "board": ffi.from_buffer(self.board) if len(layout.members) > 1 else ffi.NULL,
                 "member": layout.member,
-                "members": len(layout.members),
+                "member_count": len(layout.members),
                 "doorbells": ffi.new("int[]", bells),
                 "arenas": ffi.new("int[]", [arena.fd for arena in self._arenas]),
                 "recorder": ffi.NULL if rank else recorder,

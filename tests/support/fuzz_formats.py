@@ -16,7 +16,7 @@ from kungfu.cluster.rendezvous._reports import _decode_exits
 from kungfu.collective import Tuning
 from kungfu.collective.p2p import Target
 from kungfu.collective.p2p._channels import _parse
-from kungfu.native import Journal, KungFuError, Note
+from kungfu.native import Journal, KungFuError, RecordedCall
 from kungfu.native.journal_file import ENTRY, HEADER_BYTES, RINGS_OFFSET, TRACK, JournalFile
 
 
@@ -29,16 +29,16 @@ def feed_journal(data):
         stack.callback(journal._memory.close)
         recorder = journal.recorder("world", is_collective=True)
         for text in ("first", label):
-            Note(recorder, text).end(has_failed=False)
+            RecordedCall(recorder, text).end(has_failed=False)
         labels |= {entry.label for entry in journal.file.take_entries()[0]}
-        Note(recorder, "open")
+        RecordedCall(recorder, "open")
         os.pwrite(descriptor, data[:HEADER_BYTES], 0)
         for place, byte in struct.iter_unpack("=H1s", data[: len(data) // 3 * 3]):
             start, size = (
                 (RINGS_OFFSET, 2 * ENTRY.size) if place & 1 else (HEADER_BYTES, TRACK.size)
             )
             os.pwrite(descriptor, byte, start + place // 2 % size)
-        look = JournalFile(descriptor).look()
+        look = JournalFile(descriptor).read_updates()
     json.dumps(look)
     shown = look["entries"] + [group[-1] for group in look["groups"] if group[-1]]
     assert {entry.label for entry in shown} <= labels and look["lost"] >= 0

@@ -9,7 +9,7 @@ import ssl
 import termios
 from typing import Any
 
-from kungfu.native import Mapping, ffi, lib
+from kungfu.native import SharedMapping, ffi, lib
 from kungfu.transport.connections._resources import OwnedSocket, Resources
 from kungfu.transport.connections._tls import Tunnel
 
@@ -22,7 +22,7 @@ class Stream:
         self.wire = self.plain = OwnedSocket(resources, sock)
         self.link: Any = ffi.new("kf_link *", {"fd": self.plain.fd})
         self.tunnel: Tunnel | None = None
-        self.rings: Mapping | None = None
+        self.rings: SharedMapping | None = None
         if not self.is_local:
             with contextlib.suppress(OSError):  # Already reset: the first read will say so.
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -33,7 +33,7 @@ class Stream:
         self.link.fd = self.plain.fd
 
     def map_rings(self, fd: int, side: int) -> None:
-        self.rings = Mapping(fd, lib.kf_link_rings_size())
+        self.rings = SharedMapping(fd, lib.kf_link_rings_size())
         lib.kf_link_attach_rings(self.link, self.rings.pointer, side)
 
     def drop_rings(self) -> None:

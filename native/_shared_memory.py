@@ -25,7 +25,7 @@ def create_shared(size: int) -> int:
     return fd
 
 
-class Mapping:
+class SharedMapping:
     """The first `size` bytes of `fd`, at `pointer`. The caller may close `fd` at once.
 
     Only `close` unmaps, because C code may still hold the pointer. Forked children lack the memory.

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cuda_calls.h"
+#include "cuda/runtime.h"
 
 const kf_cuda_calls *_Atomic kf_cuda;
 static int forked;

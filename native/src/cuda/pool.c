@@ -1,6 +1,6 @@
 /* Freeing pinned memory waits for the whole device, so the pool never does. It stays small by
  * cutting requests out of the blocks it has, and by joining the pieces when they come back. */
-#include "cuda_pool.h"
+#include "cuda/pool.h"
 
 #include <pthread.h>
 #include <stdlib.h>

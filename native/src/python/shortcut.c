@@ -7,7 +7,7 @@
 #include <Python.h>
 #include <string.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 /* How long a call may take before Python gets to look at signals and deadlines. */
 #define FIRST_WAIT_SECONDS 0.05

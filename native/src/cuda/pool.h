@@ -1,7 +1,7 @@
 /* What mirrors reuse: pinned memory, streams and events. Any thread may call these functions,
  * with the device in question current. Results are 0 or a negated error code. */
 #pragma once
-#include "cuda_calls.h"
+#include "cuda/runtime.h"
 
 /* A stream holds about a thousand commands, and adding to a full one blocks. */
 enum { KF_MOST_COPIES = 256 };

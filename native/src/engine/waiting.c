@@ -8,7 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 /* Waking from sleep costs tens of microseconds, which is little beside a wait this long. A caller
  * yields meanwhile only if it shares its core with a rank: any other busy process that it yields
@@ -105,7 +105,7 @@ void ask_for_short_time_slices(void) {
 static int holds_up_a_peer(kf_engine *e, uint64_t blocked) {
     if (blocked < (e->wants.lane_count ? BLIND_LANE_NS : BLIND_BOARD_NS)) return 0;
     int own = sched_getcpu();
-    for (int member = 0; e->setup.board && member < e->setup.members; member++)
+    for (int member = 0; e->setup.board && member < e->setup.member_count; member++)
         if (member != e->setup.member && board_core(e, member) == own) return 1;
     if (!e->wants.lane_count) return 0;
     /* Within a machine, a packet is received on its sender's core. */
@@ -119,7 +119,7 @@ static int holds_up_a_peer(kf_engine *e, uint64_t blocked) {
 int wait_for_wants(kf_engine *e, uint64_t now, uint64_t deadline, int in_background) {
     if (!e->blocked_since) e->blocked_since = now;
     uint64_t blocked = now - e->blocked_since;
-    int crowded = e->setup.crowded || holds_up_a_peer(e, blocked);
+    int crowded = e->setup.oversubscribed || holds_up_a_peer(e, blocked);
     if (in_background ? !crowded && blocked < BACKGROUND_SPIN_NS : blocked < SPIN_NS) {
         if (crowded) sched_yield();
         else relax();

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 static kf_link *usable_link(kf_engine *e, int peer) {
     lane *l = &e->lanes[peer];

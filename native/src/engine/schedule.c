@@ -4,7 +4,7 @@
  * can still complete without a rank that has left. */
 #include <stdlib.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 static void take_inbox(kf_engine *e) {
     atomic_store(&e->attention, 0);
@@ -109,14 +109,14 @@ static int store(kf_engine *e, const call *c, uint64_t row_bytes) {
 
 static outcome begin_stage(kf_engine *e, call *c) {
     const kf_program *program = c->public.program;
-    if (program->ride.count) {
+    if (program->inline_payload.count) {
         if (!is_loaded(e, c, UINT64_MAX)) return BLOCKED;
         round_begin_ride(e, c);
     } else if (c->stage == program->stage_count) {
         c->phase = COMPUTED;
     } else {
         const kf_stage *stage = &program->stages[c->stage];
-        if (!is_loaded(e, c, stage->needed_bytes) || !reserve(e, &e->carry, program->carry_bytes) ||
+        if (!is_loaded(e, c, stage->needed_bytes) || !reserve(e, &e->carry, program->intermediate_bytes) ||
             (stage->plan && !executor_begin(e, stage)))
             return BLOCKED;
         e->exchange.step = 0;

@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "state.h"
+#include "engine/state.h"
 
-static int has_board(kf_engine *e) { return e->setup.members > 1; }
-static int spans_hosts(kf_engine *e) { return e->setup.members < e->setup.size; }
+static int has_board(kf_engine *e) { return e->setup.member_count > 1; }
+static int spans_hosts(kf_engine *e) { return e->setup.member_count < e->setup.size; }
 
 /* A rank whose calls found no partner last time sits out until it, or another rank, has news. */
 int round_is_wanted(kf_engine *e) {
@@ -20,7 +20,7 @@ int round_is_wanted(kf_engine *e) {
     return 0;
 }
 
-static ballot *open_ballot(kf_engine *e, call *rider, const kf_ride *ride, const void *input) {
+static ballot *open_ballot(kf_engine *e, call *rider, const kf_inline_payload *ride, const void *input) {
     round_state *r = &e->round;
     ballot *b = has_board(e) ? (ballot *)board_next_slot(e) : r->theirs;
     r->rider = rider;
@@ -62,7 +62,7 @@ static void list_proposed_calls(kf_engine *e) {
 
 void round_begin_agreement(kf_engine *e) {
     call *oldest = e->proposed.head;
-    const kf_ride *ride = &oldest->public.program->ride;
+    const kf_inline_payload *ride = &oldest->public.program->inline_payload;
     kf_mirror *mirror = oldest->public.mirror;
     if (!ride->count || (mirror && kf_mirror_loaded(mirror, UINT64_MAX) != 1)) ride = NULL;
     list_proposed_calls(e);
@@ -85,37 +85,37 @@ void round_begin_agreement(kf_engine *e) {
 
 /* For a small call that missed its ride. The pattern is the same, and so are the result's bits. */
 void round_begin_ride(kf_engine *e, call *c) {
-    open_ballot(e, c, &c->public.program->ride, c->public.input);
+    open_ballot(e, c, &c->public.program->inline_payload, c->public.input);
     cast_ballot(e);
 }
 
 /* The two ranks that disagree tell everyone what they passed. */
 void round_begin_explanation(kf_engine *e, call *c) {
-    kf_ride *ride = &e->round.explanation;
+    kf_inline_payload *ride = &e->round.explanation;
     uint64_t count = 2 * KF_DESCRIPTION_BYTES;
     if (!(c->public.descriptions = malloc(count))) {
         report_fault(e, KF_SYSTEM_FAULT, -1, ENOMEM);
         return;
     }
     *ride =
-        (kf_ride){.count = count, .type = KF_UINT8, .op = KF_MAX, .divisor = 1, .take = {0, count}};
+        (kf_inline_payload){.count = count, .type = KF_UINT8, .op = KF_MAX, .divisor = 1, .receive = {0, count}};
     for (uint64_t side = 0; side < 2; side++)
         if (c->public.ranks[side] == e->setup.rank)
-            ride->give = (kf_span){side * KF_DESCRIPTION_BYTES, KF_DESCRIPTION_BYTES};
+            ride->send = (kf_span){side * KF_DESCRIPTION_BYTES, KF_DESCRIPTION_BYTES};
     open_ballot(e, c, ride, c->public.program->description);
     cast_ballot(e);
 }
 
 /* Reduces this rank's span of the payloads in `e->operands` into the rider's output. */
 static void deliver(kf_engine *e, int operand_count) {
-    const kf_ride *ride = e->round.ride;
+    const kf_inline_payload *ride = e->round.ride;
     call *rider = e->round.rider;
-    if (!ride->take.count) return;
-    for (int i = 0; ride->take.offset && i < operand_count; i++)
+    if (!ride->receive.count) return;
+    for (int i = 0; ride->receive.offset && i < operand_count; i++)
         e->operands[i].data = (const char *)e->operands[i].data +
-                              ride->take.offset * kf_type_size(e->operands[i].type);
+                              ride->receive.offset * kf_type_size(e->operands[i].type);
     void *output = rider->phase == DISPUTED ? rider->public.descriptions : rider->public.output;
-    kf_reduce(output, ride->type, e->operands, operand_count, ride->take.count, ride->op,
+    kf_reduce(output, ride->type, e->operands, operand_count, ride->receive.count, ride->op,
               ride->divisor);
 }
 
@@ -126,7 +126,7 @@ static const ballot *member_ballot(kf_engine *e, int member) {
 /* Our own is best read from the input: the slot's cache lines are on their way to other cores. */
 static const void *payload_of(kf_engine *e, int member, const ballot_view *b) {
     const round_state *r = &e->round;
-    int is_input = member == e->setup.member && r->ride->give.count == r->ride->count;
+    int is_input = member == e->setup.member && r->ride->send.count == r->ride->count;
     return is_input ? r->rider->public.input : b->payload;
 }
 
@@ -135,7 +135,7 @@ static const void *payload_of(kf_engine *e, int member, const ballot_view *b) {
 static int merge_members(kf_engine *e) {
     round_state *r = &e->round;
     int payloads = 0;
-    for (int member = 0; member < e->setup.members; member++) {
+    for (int member = 0; member < e->setup.member_count; member++) {
         ballot_view b = view_ballot(member_ballot(e, member));
         if (!ballot_fits(&b.header)) return -1;
         if (member) ballot_intersect(r->ours, &b, 0);
@@ -148,7 +148,7 @@ static int merge_members(kf_engine *e) {
 }
 
 /* The size of a payload that travels between hosts. */
-static uint32_t partial_bytes(const kf_ride *ride) {
+static uint32_t partial_bytes(const kf_inline_payload *ride) {
     return (uint32_t)(ride->count * kf_type_size(kf_partial_type(ride->type)));
 }
 
@@ -179,7 +179,7 @@ static outcome gather(kf_engine *e) {
     if (!spans_hosts(e)) {
         if (payloads) deliver(e, payloads);
         else if (r->ours->ride_key) return report_garbled(e, -1);
-        if (payloads == 2 && e->setup.members == 2) board_turn_cells(e);
+        if (payloads == 2 && e->setup.member_count == 2) board_turn_cells(e);
         return FINISHED;
     }
     if (payloads) {
@@ -193,7 +193,7 @@ static outcome gather(kf_engine *e) {
 }
 
 static outcome conclude(kf_engine *e, const ballot *result, const char *payload) {
-    const kf_ride *ride = e->round.ride;
+    const kf_inline_payload *ride = e->round.ride;
     if (!result->ride_key) return FINISHED;
     if (!ride || result->payload_bytes != partial_bytes(ride)) return report_garbled(e, -1);
     e->operands[0] = (kf_operand){payload, kf_partial_type(ride->type)};
@@ -204,7 +204,7 @@ static outcome conclude(kf_engine *e, const ballot *result, const char *payload)
 static outcome send_ballot(kf_engine *e, const kf_hop *hop) {
     static const ballot poke;
     round_state *r = &e->round;
-    const ballot *b = hop->send == KF_SEND_POKE ? &poke : r->ours;
+    const ballot *b = hop->send == KF_SEND_WAKE_UP ? &poke : r->ours;
     uint64_t total = hop->send == KF_SEND_NOTHING ? 0 : ballot_bytes(b), moved = 0;
     if (r->sent < total)
         moved = lane_send(e, hop->peer, (const char *)b + r->sent, total - r->sent);
@@ -233,7 +233,7 @@ static outcome hop(kf_engine *e) {
     outcome sending = send_ballot(e, hop), receiving = receive_ballot(e, hop);
     if (sending != FINISHED || receiving != FINISHED)
         return sending == MOVED || receiving == MOVED ? MOVED : BLOCKED;
-    if (hop->receive == KF_ADOPT) {
+    if (hop->receive == KF_RECEIVE_RESULT) {
         adopt_theirs(r);
     } else if (hop->receive == KF_MERGE_BEFORE || hop->receive == KF_MERGE_AFTER) {
         uint32_t bytes = r->theirs->payload_bytes;

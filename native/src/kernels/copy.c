@@ -1,7 +1,7 @@
 /* Copies of payloads: through the cache, or round it if this core will not read them again soon. */
 #include <string.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

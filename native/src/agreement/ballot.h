@@ -22,7 +22,7 @@ typedef struct {
     uint32_t payload_bytes, entry_count;
 } ballot;
 
-#define MAX_BALLOT_BYTES (sizeof(ballot) + KF_RIDE_BYTES + MAX_ENTRIES * sizeof(ballot_entry))
+#define MAX_BALLOT_BYTES (sizeof(ballot) + KF_MAX_INLINE_BYTES + MAX_ENTRIES * sizeof(ballot_entry))
 
 static inline uint32_t padded(uint32_t bytes) { return (bytes + 7u) & ~7u; }
 
@@ -51,7 +51,7 @@ static inline const ballot_entry *view_entries(const ballot_view *view) {
 }
 
 static inline int ballot_fits(const ballot *b) {
-    return b->payload_bytes <= KF_RIDE_BYTES && b->entry_count <= MAX_ENTRIES;
+    return b->payload_bytes <= KF_MAX_INLINE_BYTES && b->entry_count <= MAX_ENTRIES;
 }
 
 static inline int ballots_ride_together(const ballot *a, const ballot *b) {
@@ -59,7 +59,7 @@ static inline int ballots_ride_together(const ballot *a, const ballot *b) {
 }
 
 /* Writes the ride's frame for this rank, and returns its size: 0 if the rank gives nothing. */
-uint32_t ride_write(void *payload, const kf_ride *ride, const void *input);
+uint32_t ride_write(void *payload, const kf_inline_payload *ride, const void *input);
 
 void ballot_copy_without_payload(ballot *into, const ballot_view *from);
 
@@ -70,4 +70,4 @@ void ballot_resize_payload(ballot *b, uint32_t payload_bytes);
 void ballot_intersect(ballot *into, const ballot_view *other, int other_first);
 
 /* Intersects, and combines payloads of the ride's partial type, or drops them if they differ. */
-void ballot_merge(ballot *into, const ballot *other, int other_first, const kf_ride *ride);
+void ballot_merge(ballot *into, const ballot *other, int other_first, const kf_inline_payload *ride);

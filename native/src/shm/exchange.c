@@ -3,7 +3,7 @@
  * There is a cell from each member to each other. The cell to itself holds what a member shares
  * with all. A reduced chunk goes back in the cells that its parts came in, and is taken one step
  * later, so each chunk costs a single wait and each cache line moves as seldom as it can. */
-#include "state.h"
+#include "engine/state.h"
 
 /* An output this large would only push everything else out of the cache. */
 #define STREAMED_OUTPUT_BYTES (8u << 20)
@@ -24,17 +24,17 @@ static char *cell(const context *x, int from, int to, int steps_ahead) {
 }
 
 static kf_span given(const context *x, int member, uint64_t index) {
-    return chunk_of(x->exchange->give[member], x->exchange->chunk, index);
+    return chunk_of(x->exchange->send[member], x->exchange->chunk, index);
 }
 
 static kf_span taken(const context *x, int member, uint64_t index) {
-    return chunk_of(x->exchange->take[member], x->exchange->chunk, index);
+    return chunk_of(x->exchange->receive[member], x->exchange->chunk, index);
 }
 
 static void give(const context *x, uint64_t index) {
     for (int member = 0; member < x->members; member++) {
         kf_span span = given(x, member, index);
-        if (!span.count || (member == x->self) != (x->exchange->mode == KF_SHARE)) continue;
+        if (!span.count || (member == x->self) != (x->exchange->mode == KF_ALL_GATHER)) continue;
         char *target = cell(x, x->self, member, 1);
         const char *source = x->arrays.input + span.offset * x->input_size;
         uint64_t bytes = span.count * x->input_size;
@@ -64,9 +64,9 @@ static void take(const context *x, uint64_t index) {
         kf_span span = taken(x, member, index);
         if (!span.count) continue;
         write_output(x, span,
-                     mode == KF_COMBINE_SHARE
+                     mode == KF_ALL_REDUCE
                          ? cell(x, x->self, member, -1)
-                         : cell(x, member, mode == KF_DEAL ? x->self : member, 0));
+                         : cell(x, member, mode == KF_ALL_TO_ALL ? x->self : member, 0));
     }
 }
 
@@ -89,7 +89,7 @@ static const char *combine_piece(const context *x, uint64_t index, uint64_t star
 
 static void combine(const context *x, uint64_t index) {
     uint64_t total = given(x, x->self, index).count;
-    int returns = x->exchange->mode == KF_COMBINE_SHARE, root = x->exchange->root;
+    int returns = x->exchange->mode == KF_ALL_REDUCE, root = x->exchange->root;
     /* A wider result would overwrite parts that have not been read. */
     uint64_t piece =
         returns && x->input_size == x->output_size ? PIECE_BYTES / x->input_size : total;
@@ -107,15 +107,15 @@ outcome exchange_advance(kf_engine *e, const kf_stage *stage, stage_arrays array
     const kf_exchange *exchange = stage->exchange;
     exchange_state *s = &e->exchange;
     if (s->published && !board_all_published(e)) return BLOCKED;
-    int moves_only = exchange->mode == KF_DEAL || exchange->mode == KF_SHARE;
-    int returns = exchange->mode == KF_COMBINE_SHARE;
+    int moves_only = exchange->mode == KF_ALL_TO_ALL || exchange->mode == KF_ALL_GATHER;
+    int returns = exchange->mode == KF_ALL_REDUCE;
     context x = {
         e,
         stage,
         exchange,
         arrays,
         e->setup.member,
-        e->setup.members,
+        e->setup.member_count,
         moves_only && c->public.program->output_bytes >= STREAMED_OUTPUT_BYTES,
         kf_type_size(stage->input_type),
         kf_type_size(stage->output_type),

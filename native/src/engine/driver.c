@@ -7,7 +7,7 @@
 #include <signal.h>
 #include <sys/syscall.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 /* A caller that has waited for one of many calls is probably about to wait for the next. The worker
  * stays away for this long, or the role would change hands twice for each. */
@@ -19,7 +19,7 @@ void end_call(kf_engine *e, call *c, int state) {
     int watched = c->watched, awaited = c->awaited, orphaned = c->orphaned;
     e->open_calls--;
     if (e->blocking == c) e->blocking = NULL;
-    if (e->setup.recorder) kf_note_end(e->setup.recorder, &c->note, state);
+    if (e->setup.recorder) kf_record_end(e->setup.recorder, &c->note, state);
     atomic_store_explicit(&c->state, state, memory_order_release);
     pthread_mutex_unlock(&e->lock);
     if (orphaned) kf_call_free(&c->public);
@@ -41,7 +41,7 @@ static void drive(kf_engine *e, const call *until, uint64_t nanoseconds) {
         /* Checked after advancing, which is what clears the claimant's call for attention. */
         if (atomic_load(&e->claimants)) return;
         /* Reading the clock takes as long as a turn, and most small calls never need to. */
-        if (turn % 32 && (result == MOVED || (!deadline && !e->setup.crowded))) continue;
+        if (turn % 32 && (result == MOVED || (!deadline && !e->setup.oversubscribed))) continue;
         uint64_t now = now_ns();
         if (!deadline) deadline = now + nanoseconds;
         if (now >= deadline || (result == BLOCKED && !wait_for_wants(e, now, deadline, !until)))
@@ -152,7 +152,7 @@ static void enqueue(kf_engine *e, call *c, uint64_t key, int background) {
         c->note.label = &c->public.program->label;
         c->note.name = c->public.name;
         c->note.bytes = c->public.program->input_bytes;
-        kf_note_begin(e->setup.recorder, &c->note);
+        kf_record_begin(e->setup.recorder, &c->note);
     }
     if (e->driving || e->inbox.head) {
         queue_push(&e->inbox, c);

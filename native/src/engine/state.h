@@ -10,8 +10,8 @@
 #include <stddef.h>
 #include <unistd.h>
 
-#include "ballot.h"
-#include "copying.h"
+#include "agreement/ballot.h"
+#include "kernels/copy.h"
 #include "engine.h"
 #include "reduce.h"
 
@@ -28,7 +28,7 @@ typedef struct call {
     call_phase phase;
     uint32_t position;
     char *private_copy;
-    kf_note note;
+    kf_recorded_call note;
     struct call *next;
 } call;
 
@@ -65,8 +65,8 @@ typedef enum { NO_ROUND, GATHERING, HOPPING, SPREADING } round_phase;
 typedef struct {
     round_phase phase;
     call *rider;
-    const kf_ride *ride; /* NULL if nothing rides */
-    kf_ride explanation;
+    const kf_inline_payload *ride; /* NULL if nothing rides */
+    kf_inline_payload explanation;
     ballot *ours, *theirs;
     int hop;
     uint64_t sent, received;
@@ -230,7 +230,7 @@ void copy_streaming(char *target, const char *source, uint64_t bytes);
 void copy_for_others(copy_timing *timing, char *target, const char *source, uint64_t bytes);
 
 /* journal.c */
-void note_agreement(const kf_recorder *recorder, kf_note *note);
+void note_agreement(const kf_recorder *recorder, kf_recorded_call *note);
 
 /* call.c */
 int orphan_call(kf_engine *e, kf_call *c);

@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "cuda_pool.h"
+#include "cuda/pool.h"
 
 enum { SEGMENT_BYTES = 1 << 20 };
 

@@ -1,17 +1,17 @@
-#include "ballot.h"
+#include "agreement/ballot.h"
 
 #include <string.h>
 
-#include "copying.h"
+#include "kernels/copy.h"
 #include "reduce.h"
 
 _Static_assert(MAX_BALLOT_BYTES <= KF_SLOT_BYTES, "a ballot must fit in a board slot");
 
-uint32_t ride_write(void *payload, const kf_ride *ride, const void *input) {
-    if (!ride->give.count) return 0;
+uint32_t ride_write(void *payload, const kf_inline_payload *ride, const void *input) {
+    if (!ride->send.count) return 0;
     uint64_t size = kf_type_size(ride->type);
-    if (ride->give.count < ride->count) memset(payload, 0, ride->count * size);
-    copy_payload((char *)payload + ride->give.offset * size, input, ride->give.count * size);
+    if (ride->send.count < ride->count) memset(payload, 0, ride->count * size);
+    copy_payload((char *)payload + ride->send.offset * size, input, ride->send.count * size);
     return (uint32_t)(ride->count * size);
 }
 
@@ -52,7 +52,7 @@ void ballot_intersect(ballot *into, const ballot_view *other, int other_first) {
     into->entry_count = kept;
 }
 
-void ballot_merge(ballot *into, const ballot *other, int other_first, const kf_ride *ride) {
+void ballot_merge(ballot *into, const ballot *other, int other_first, const kf_inline_payload *ride) {
     ballot_intersect(into, &(ballot_view){*other, ballot_payload(other)}, other_first);
     if (!ballots_ride_together(into, other)) {
         into->ride_key = 0;

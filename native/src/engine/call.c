@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 kf_call *kf_call_new(const kf_program *program, void *input, void *output) {
     call *c = malloc(sizeof *c);

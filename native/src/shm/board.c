@@ -8,7 +8,7 @@
  * cores that share no cache, this is over twice as fast as writing to a fixed place. */
 #include <sched.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 /* Two lines, because processors fetch cache lines in pairs. */
 #define LINE 128
@@ -37,7 +37,7 @@ static member_area *area(kf_engine *e, int member) {
 }
 
 static slot *slot_of(kf_engine *e, int member, uint64_t step) {
-    return &area(e, e->setup.members == 2 ? member ^ e->turned[step & 3] : member)->slots[step & 1];
+    return &area(e, e->setup.member_count == 2 ? member ^ e->turned[step & 3] : member)->slots[step & 1];
 }
 
 static int has_published(kf_engine *e, int member, uint64_t step) {
@@ -52,7 +52,7 @@ const char *board_slot(kf_engine *e, int member) { return slot_of(e, member, e->
 char *board_cell(kf_engine *e, int from, int to, uint64_t cell_bytes, int steps_ahead) {
     uint64_t step = e->board_step + (uint64_t)steps_ahead;
     /* A pair turns its whole slots round, and needs only one cell in each. */
-    if (e->setup.members == 2) return (char *)slot_of(e, from, step) + LINE;
+    if (e->setup.member_count == 2) return (char *)slot_of(e, from, step) + LINE;
     int owner = e->turned[step & 3] ? to : from;
     return (char *)slot_of(e, owner, step) + LINE + (uint64_t)(from + to - owner) * cell_bytes;
 }
@@ -63,7 +63,7 @@ void board_turn_cells(kf_engine *e) { e->turned[(e->board_step + 2) & 3] ^= 1; }
 /* Puts the next step's cells in their writers' slots, which is needed if they are to be read one
  * step late: by then any other slot's owner may be filling it again. All members must call it. */
 void board_keep_cells_at_home(kf_engine *e) {
-    if (e->setup.members > 2) e->turned[(e->board_step + 1) & 3] = 0;
+    if (e->setup.member_count > 2) e->turned[(e->board_step + 1) & 3] = 0;
 }
 
 void board_publish(kf_engine *e) {
@@ -74,7 +74,7 @@ void board_publish(kf_engine *e) {
     e->turned[(step + 2) & 3] = e->turned[step & 3];
     /* Sequentially consistent, like the sleeper's side: one of the two sees the other's store. */
     atomic_store(&slot_of(e, self, step)->step, step);
-    for (int member = 0; member < e->setup.members; member++) {
+    for (int member = 0; member < e->setup.member_count; member++) {
         if (member == self) continue;
         int waits_for = atomic_load(&area(e, member)->flags.waits_for);
         if (waits_for == self + 1 || waits_for == ANY_MEMBER)
@@ -83,7 +83,7 @@ void board_publish(kf_engine *e) {
 }
 
 int board_all_published(kf_engine *e) {
-    for (; e->members_seen < e->setup.members; e->members_seen++) {
+    for (; e->members_seen < e->setup.member_count; e->members_seen++) {
         if (e->members_seen != e->setup.member &&
             !has_published(e, e->members_seen, e->board_step)) {
             e->wants.member = e->members_seen + 1;
@@ -94,7 +94,7 @@ int board_all_published(kf_engine *e) {
 }
 
 int board_someone_is_ahead(kf_engine *e) {
-    for (int member = 0; member < e->setup.members; member++)
+    for (int member = 0; member < e->setup.member_count; member++)
         if (has_published(e, member, e->board_step + 1)) return 1;
     e->wants.member = ANY_MEMBER;
     return 0;
@@ -117,7 +117,7 @@ void board_withdraw(kf_engine *e) {
 
 int board_someone_withdrew(kf_engine *e) {
     atomic_thread_fence(memory_order_seq_cst);
-    for (int member = 0; member < e->setup.members; member++)
+    for (int member = 0; member < e->setup.member_count; member++)
         if (atomic_load(&area(e, member)->flags.withdrew)) return 1;
     return 0;
 }

@@ -5,7 +5,7 @@
  * with, and may go as far as its dependencies have, so data flows on before a segment is whole. */
 #include <string.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 /* Small enough to stay in cache between the kernel's copy and our reduction. */
 #define BOUNCE_BYTES 262144
@@ -27,7 +27,7 @@ static char *locate(const context *x, int buffer, uint64_t offset, uint64_t elem
     if (buffer != KF_SCRATCH)
         return (buffer == KF_INPUT ? x->arrays.input : x->arrays.output) +
                (offset + element) * size;
-    uint64_t depth = KF_WINDOW * x->stage->plan->segment;
+    uint64_t depth = KF_SEGMENT_WINDOW * x->stage->plan->segment;
     return x->engine->executor.scratch.data + (offset + element % depth) * size;
 }
 
@@ -66,7 +66,7 @@ static uint64_t elements_allowed(const context *x, const queue_cursor *cursor) {
     const kf_plan *plan = x->stage->plan;
     const kf_step *step = &plan->steps[cursor->step];
     /* Scratch is a ring of segments, and the oldest may still be in use. */
-    if (step->target == KF_SCRATCH && cursor->pass >= x->engine->executor.lowest_pass + KF_WINDOW)
+    if (step->target == KF_SCRATCH && cursor->pass >= x->engine->executor.lowest_pass + KF_SEGMENT_WINDOW)
         return 0;
     uint64_t limit = end_of_pass(plan, cursor);
     for (int i = 0; i < step->dependency_count; i++)

@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 kf_engine *kf_engine_new(const kf_setup *setup) {
     kf_engine *e = calloc(1, sizeof *e);
     if (!e) return NULL;
-    size_t size = (size_t)setup->size, members = (size_t)setup->members;
+    size_t size = (size_t)setup->size, members = (size_t)setup->member_count;
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
@@ -64,7 +64,7 @@ void kf_engine_close(kf_engine *e) {
     pthread_mutex_unlock(&e->lock);
     claim_role(e);
     schedule_advance(e);
-    for (int member = 0; member < e->setup.members; member++) {
+    for (int member = 0; member < e->setup.member_count; member++) {
         if (e->arenas[member].base) munmap((void *)e->arenas[member].base, e->arenas[member].bytes);
         e->arenas[member] = (arena_view){0};
     }

@@ -13,7 +13,7 @@
 #include <stdatomic.h>
 #include <sys/socket.h>
 
-#include "copying.h"
+#include "kernels/copy.h"
 
 #define CAPACITY ((uint64_t)1 << 20)
 /* Large copies are published in pieces, so that both sides copy at once. */
@@ -69,7 +69,7 @@ static int64_t ring_send(kf_link *link, const char *data, uint64_t size) {
         moved += piece;
         link->sent += piece;
         atomic_store_explicit(&ring->produced, link->sent, memory_order_release);
-        wake_if_napping(link->fd, &ring->reader_naps, &link->reader_nap_ended);
+        wake_if_napping(link->fd, &ring->reader_naps, &link->reader_wake_ups);
     }
     return (int64_t)moved;
 }
@@ -87,7 +87,7 @@ static int64_t ring_receive(kf_link *link, char *data, uint64_t size) {
         moved += piece;
         link->received += piece;
         atomic_store_explicit(&ring->consumed, link->received, memory_order_release);
-        wake_if_napping(link->fd, &ring->writer_naps, &link->writer_nap_ended);
+        wake_if_napping(link->fd, &ring->writer_naps, &link->writer_wake_ups);
     }
     return moved == 0 && link->peer_closed ? -EPIPE : (int64_t)moved;
 }

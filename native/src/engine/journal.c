@@ -1,7 +1,7 @@
 /* Keeps a recorder's open calls in the order that they began, and its ended ones in a ring. */
 #include <string.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 static uint64_t read_clock(const kf_recorder *r) {
     struct timespec now;
@@ -11,7 +11,7 @@ static uint64_t read_clock(const kf_recorder *r) {
 
 static uint64_t mix(uint64_t checksum, uint64_t word) { return checksum * 0x2545F491 + word; }
 
-static inline void describe(kf_entry *entry, const kf_note *note) {
+static inline void describe(kf_journal_entry *entry, const kf_recorded_call *note) {
     uint64_t crcs = note->label->crc;
     memcpy(entry->label, note->label->bytes, KF_LABEL_BYTES);
     if (note->name) {
@@ -24,7 +24,7 @@ static inline void describe(kf_entry *entry, const kf_note *note) {
     entry->checksum = mix(crcs, note->begun_ns);
 }
 
-void kf_note_begin(kf_recorder *r, kf_note *note) {
+void kf_record_begin(kf_recorder *r, kf_recorded_call *note) {
     note->begun_ns = note->agreed_ns = read_clock(r);
     note->older = r->newest;
     note->newer = NULL;
@@ -36,13 +36,13 @@ void kf_note_begin(kf_recorder *r, kf_note *note) {
     r->track->open++;
 }
 
-void note_agreement(const kf_recorder *r, kf_note *note) {
+void note_agreement(const kf_recorder *r, kf_recorded_call *note) {
     if (r && r->is_precise) note->agreed_ns = read_clock(r);
 }
 
-void kf_note_end(kf_recorder *r, kf_note *note, int state) {
-    kf_track *track = r->track;
-    kf_entry *entry = &r->ring[track->ended & r->ring_mask];
+void kf_record_end(kf_recorder *r, kf_recorded_call *note, int state) {
+    kf_journal_track *track = r->track;
+    kf_journal_entry *entry = &r->ring[track->ended & r->ring_mask];
     uint64_t now = read_clock(r);
     describe(entry, note);
     entry->agreed_ns = note->agreed_ns;

@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "state.h"
+#include "engine/state.h"
 
 typedef struct {
     uint64_t input, output, end;
@@ -48,7 +48,7 @@ static int lies_before(uint64_t end, uint64_t start, uint64_t bytes) {
 /* `bytes` is what remains of each array from the start of the stage. */
 static int find_arrays(kf_engine *e, stage_arrays own, uint64_t bytes) {
     exchange_state *s = &e->exchange;
-    for (int member = 0; member < e->setup.members; member++) {
+    for (int member = 0; member < e->setup.member_count; member++) {
         if (member == e->setup.member) {
             s->inputs[member] = own.input;
             continue;
@@ -68,9 +68,9 @@ static int find_arrays(kf_engine *e, stage_arrays own, uint64_t bytes) {
 
 static void take(kf_engine *e, const kf_stage *stage, char *output, uint64_t index) {
     uint64_t size = kf_type_size(stage->output_type);
-    for (int turn = 1; turn < e->setup.members; turn++) {
-        int member = (e->setup.member + turn) % e->setup.members;
-        kf_span span = chunk_of(stage->exchange->take[member], stage->exchange->chunk, index);
+    for (int turn = 1; turn < e->setup.member_count; turn++) {
+        int member = (e->setup.member + turn) % e->setup.member_count;
+        kf_span span = chunk_of(stage->exchange->receive[member], stage->exchange->chunk, index);
         uint64_t start = span.offset * size;
         if (!span.count) continue;
         const char *source = e->exchange.outputs[member] + start;
@@ -79,12 +79,12 @@ static void take(kf_engine *e, const kf_stage *stage, char *output, uint64_t ind
 }
 
 static void combine(kf_engine *e, const kf_stage *stage, char *output, uint64_t index) {
-    kf_span span = chunk_of(stage->exchange->give[e->setup.member], stage->exchange->chunk, index);
+    kf_span span = chunk_of(stage->exchange->send[e->setup.member], stage->exchange->chunk, index);
     uint64_t start = span.offset * kf_type_size(stage->input_type);
     if (!span.count) return;
-    for (int member = 0; member < e->setup.members; member++)
+    for (int member = 0; member < e->setup.member_count; member++)
         e->operands[member] = (kf_operand){e->exchange.inputs[member] + start, stage->input_type};
-    kf_reduce(output + start, stage->output_type, e->operands, e->setup.members, span.count,
+    kf_reduce(output + start, stage->output_type, e->operands, e->setup.member_count, span.count,
               stage->op, stage->divisor);
 }
 
