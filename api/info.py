@@ -9,7 +9,7 @@ __all__ = ["main"]
 
 
 def _installed(*distributions: str) -> str:
-    """From the packages' records, because importing a framework takes seconds and can fail."""
+    """The version on record, because importing a framework takes seconds and can fail."""
     for name in distributions:
         try:
             return metadata.version(name)
@@ -31,25 +31,24 @@ def _versions() -> dict[str, str]:
     }
 
 
-def _cuda() -> tuple[bool, str]:
-    """Whether it works, and its file or else why not."""
+def _cuda() -> str:
+    """The file of CUDA's runtime, or why it is unavailable."""
     import psutil
 
     try:
         load_runtime()
     except (CudaError, ValueError) as error:
-        return False, str(error)
+        return f"unavailable. {error}"
     # The file's name holds the version.
     mapped = (each.path for each in psutil.Process().memory_maps())
-    return True, next((path for path in mapped if "libcudart" in path), "available")
+    return next((path for path in mapped if "libcudart" in path), "available")
 
 
 def main() -> None:
-    is_usable, cuda = _cuda()
     facts = _versions() | {
         "System": platform.platform(),
         "Instructions": selected_instructions(),
-        "CUDA": cuda if is_usable else f"unavailable. {cuda}",
+        "CUDA": _cuda(),
         "NCCL": "not used",
     }
     for name, value in facts.items():

@@ -21,8 +21,8 @@ class SynchronousAveraging(Algorithm):
     def _settings(self) -> dict[str, Any]:
         return {"alpha": self.alpha}
 
-    def _before(self, group: Group, weights: Flat) -> None:
-        pull = self._calls(group).all_reduce(weights, op="avg", out=self._scratch_like(weights))
+    def _update_before(self, group: Group, weights: Flat) -> None:
+        pull = self.calls_in(group).all_reduce(weights, op="avg", out=self._scratch_like(weights))
         pull -= weights
         pull *= self.alpha
         weights += pull
@@ -52,19 +52,19 @@ class AdaptiveSGD(SynchronousAveraging):
     def _settings(self) -> dict[str, Any]:
         return {"change_step": self.change_step, "alpha": self.alpha}
 
-    def _enter(self, group: Group) -> None:
-        super()._enter(group)
+    def _start_in(self, group: Group) -> None:
+        super()._start_in(group)
         self._first_step_in_group = self.step
 
-    def _before(self, group: Group, weights: Flat) -> None:
+    def _update_before(self, group: Group, weights: Flat) -> None:
         if self.step < self.change_step:
-            super()._before(group, weights)
+            super()._update_before(group, weights)
         else:
-            self._calls(group).broadcast(weights, out=weights)
+            self.calls_in(group).broadcast(weights, out=weights)
 
 
 class LocalSGD(Algorithm):
-    """Apply g. After every `period` steps, w = mean(w)."""
+    """Applies the local gradient, and averages the weights after every `period` steps."""
 
     def __init__(self, period: int = 8, *, group: Group | None = None) -> None:
         super().__init__(group=group)
@@ -77,5 +77,5 @@ class LocalSGD(Algorithm):
     def _settings(self) -> dict[str, Any]:
         return {"period": self.period}
 
-    def _after(self, group: Group, weights: Flat) -> None:
-        self._calls(group).all_reduce(weights, op="avg", out=weights)
+    def _update_after(self, group: Group, weights: Flat) -> None:
+        self.calls_in(group).all_reduce(weights, op="avg", out=weights)

@@ -1,4 +1,4 @@
-"""Gossip in transit. A message is a share of a rank's numerator, then of its push-sum weight."""
+"""Sends and receives the messages of gossip, and keeps those that are not merged yet."""
 
 from collections import deque
 from contextlib import suppress
@@ -16,7 +16,9 @@ from kungfu.collective import MismatchError, PeerLostError
 _WEIGHT_BYTES = 8
 
 
-class Message:
+class GossipMessage:
+    """A share of a rank's numerator, then of its push-sum weight, in one buffer."""
+
     def __init__(self, like: Flat) -> None:
         self.wire = np.empty(like.nbytes + _WEIGHT_BYTES, np.uint8)
         self.numerator: Flat = self.wire[: like.nbytes].view(like.dtype)
@@ -39,9 +41,11 @@ class Message:
 
 @dataclass
 class _Exchange:
+    """The sends and receives of one step."""
+
     due: int  # The step that merges it.
-    incoming: list[Message]
-    outgoing: list[Message] = field(default_factory=list)
+    incoming: list[GossipMessage]
+    outgoing: list[GossipMessage] = field(default_factory=list)
     calls: list[Handle[Any]] = field(default_factory=list)
 
     def wait(self) -> None:
@@ -61,25 +65,31 @@ class Exchanges:
 
     def __init__(self) -> None:
         self._open: deque[_Exchange] = deque()
-        self._spare: list[Message] = []  # Fresh memory would cost a page fault for every 4 KiB.
+        self._spare: list[GossipMessage] = []  # Fresh memory costs a page fault for every 4 KiB.
 
-    def blank(self, like: Flat) -> Message:
+    def new_message(self, like: Flat) -> GossipMessage:
         while self._spare:
             if (message := self._spare.pop()).fits(like):
                 return message
-        return Message(like)
+        return GossipMessage(like)
 
     def begin(
-        self, group: Group, name: str, share: Message, to: list[int], of: list[int], due: int
+        self,
+        group: Group,
+        name: str,
+        share: GossipMessage,
+        targets: list[int],
+        sources: list[int],
+        due: int,
     ) -> None:
-        incoming = [self.blank(share.numerator) for _ in of]
-        calls = [group.send_async(share.wire, rank, name=name) for rank in to]
+        incoming = [self.new_message(share.numerator) for _ in sources]
+        calls = [group.send_async(share.wire, rank, name=name) for rank in targets]
         # Receives come last, so are awaited first: they are what notices a mismatch.
-        for rank, message in zip(of, incoming, strict=True):
+        for rank, message in zip(sources, incoming, strict=True):
             calls.append(group.recv_async(rank, name=name, out=message.wire))
         self._open.append(_Exchange(due, incoming, [share], calls))
 
-    def merge(self, step: int, total: Message) -> None:
+    def merge(self, step: int, total: GossipMessage) -> None:
         """Adds what is due to `total`, in a fixed order."""
         while self._open and (exchange := self._open[0]).due <= step:
             exchange.wait()
@@ -99,9 +109,9 @@ class Exchanges:
             with suppress(*([PeerLostError] if unless_lost else [])):
                 exchange.wait()
 
-    def arrived(self) -> list[tuple[int, Message]]:
+    def arrived(self) -> list[tuple[int, GossipMessage]]:
         return [(e.due, message) for e in self._open if not e.calls for message in e.incoming]
 
-    def replace(self, arrived: list[tuple[int, Message]]) -> None:
-        """Calls that are dropped still run, so the peers' streams of messages stay in order."""
+    def replace(self, arrived: list[tuple[int, GossipMessage]]) -> None:
+        """Keeps only `arrived`. Dropped calls still run, so the peers' messages stay in order."""
         self._open = deque(_Exchange(due, [message]) for due, message in arrived)

@@ -17,21 +17,22 @@ from kungfu._core._checks import Flat, check_count, check_flat
 from kungfu._core._group import Group
 from kungfu._core._pairing import calls_for
 from kungfu.algorithms._algorithm import Algorithm
-from kungfu.algorithms._exchanges import Exchanges, Message
-from kungfu.algorithms._graphs import check_graph, offsets_at
+from kungfu.algorithms._exchanges import Exchanges, GossipMessage
+from kungfu.algorithms.graphs import check_graph, offsets_at
 
 # Until the first share arrives, w halves at every step, and updates to z grow as much.
-_MOST_OVERLAP = 8
-_own_hosts: WeakKeyDictionary[Group, Group] = WeakKeyDictionary()
+_MAX_OVERLAP = 8
+_host_groups: WeakKeyDictionary[Group, Group] = WeakKeyDictionary()
 
 
 class StochasticGradientPush(Algorithm):
-    """Apply g, then mix the model with `peers_per_step` others, who change at every step.
+    """Applies the local gradient, then mixes the model with those of `peers_per_step` peers.
 
-    With `overlap=s`, a share is merged s steps after it was sent. With `within_hosts`, the ranks of
-    a host add up their models, and gossip as one.
+    The peers change at every step. With `overlap=s`, a share is merged s steps after it was sent.
+    With `within_hosts`, the ranks of a host add up their models, and the first gossips for all.
     """
 
+    needs_weights_after = True
     _is_symmetric = False
 
     def __init__(
@@ -49,17 +50,17 @@ class StochasticGradientPush(Algorithm):
         self.overlap = check_count(
             int(overlap) if isinstance(overlap, bool) else overlap, "overlap", 0
         )
-        if self.overlap > _MOST_OVERLAP:
-            raise ValueError(f"overlap may be at most {_MOST_OVERLAP} steps, not {overlap}")
+        if self.overlap > _MAX_OVERLAP:
+            raise ValueError(f"overlap may be at most {_MAX_OVERLAP} steps, not {overlap}")
         self.within_hosts = bool(within_hosts)
         self.weight = 1.0
         self._exchanges = Exchanges()
-        self._total: Message | None = None
+        self._total: GossipMessage | None = None
         self._host: Group | None = None
 
     @property
     def peers_per_step(self) -> int:
-        """May be changed during training, by all ranks before the same step."""
+        """How many peers get a share. All ranks may change it before the same step."""
         return self._peers_per_step
 
     @peers_per_step.setter
@@ -70,13 +71,9 @@ class StochasticGradientPush(Algorithm):
     def needs_weights_before(self) -> bool:
         return self.weight != 1
 
-    @property
-    def needs_weights_after(self) -> bool:
-        return True
-
     def average(self, weights: Flat) -> Flat:
         check_flat(weights, "weights", writable=False)
-        group = self._calls(self.prepare(), "the mean")
+        group = self.calls_in(self.prepare(), "the mean")
         self._exchanges.wait()
         numerator, weight = weights * self.weight, self.weight
         for _, message in self._exchanges.arrived():
@@ -100,9 +97,9 @@ class StochasticGradientPush(Algorithm):
         super().load_state_dict(state)
         self.weight, arrived = float(state["weight"]), []
         # Shares from another rank's state would count once for each rank of this host.
-        is_speaker = self._host is None or self._host.rank() == 0
-        for share in state["shares"] if is_speaker else ():
-            message = Message(numerator := np.asarray(share["numerator"]))
+        is_leader = self._host is None or self._host.rank() == 0
+        for share in state["shares"] if is_leader else ():
+            message = GossipMessage(numerator := np.asarray(share["numerator"]))
             message.numerator[:], message.weight = numerator, share["weight"]
             arrived.append((int(share["due"]), message))
         self._exchanges.replace(arrived)
@@ -111,17 +108,17 @@ class StochasticGradientPush(Algorithm):
         names = "graph", "peers_per_step", "overlap", "within_hosts"
         return {name: getattr(self, name) for name in names}
 
-    def _enter(self, group: Group) -> None:
-        super()._enter(group)
+    def _start_in(self, group: Group) -> None:
+        super()._start_in(group)
         self._name = f"kungfu/gossip/{self._identity.name(group)}"
-        self._host, self._speakers = None, list(range(group.size()))
+        self._host, self._leaders = None, list(range(group.size()))
         if self.within_hosts and len(hosts := _ranks_by_host(group)) < group.size():
-            self._host = calls_for(_own_host(group, hosts), self._identity.name(group))
-            self._speakers = [ranks[0] for ranks in hosts]
-        self._restore_total_weight(self._calls(group, "the start"))
+            self._host = calls_for(_host_group(group, hosts), self._identity.name(group))
+            self._leaders = [ranks[0] for ranks in hosts]
+        self._restore_total_weight(self.calls_in(group, "the start"))
 
     def _restore_total_weight(self, group: Group) -> None:
-        """Lost ranks take weight with them, and a total other than n would scale every update."""
+        """Scales the weights to a total of n after a loss. Another would scale every update."""
         arrived = self._exchanges.arrived()
         self._exchanges.replace(arrived)
         own = self.weight + sum(message.weight for _, message in arrived)
@@ -132,13 +129,13 @@ class StochasticGradientPush(Algorithm):
                 message.numerator *= scale
                 message.weight *= scale
 
-    def _before(self, group: Group, weights: Flat) -> None:
+    def _update_before(self, group: Group, weights: Flat) -> None:
         np.multiply(weights, self.weight - 1, out=self._scratch_like(weights))
 
-    def _after(self, group: Group, weights: Flat) -> None:
+    def _update_after(self, group: Group, weights: Flat) -> None:
         # Worked out apart from `weights`, which a failed exchange must leave a valid model.
         if self._total is None or not self._total.fits(weights):
-            self._total = Message(weights)
+            self._total = GossipMessage(weights)
         total, host = self._total, self._host
         total.weight = self.weight
         if self.needs_weights_before:  # x = w * z + update
@@ -156,8 +153,8 @@ class StochasticGradientPush(Algorithm):
         np.divide(total.numerator, total.weight, out=weights)
         self.weight = total.weight / (1 if host is None else host.size())
 
-    def _gossip(self, group: Group, total: Message) -> None:
-        speakers, n = self._speakers, len(self._speakers)
+    def _gossip(self, group: Group, total: GossipMessage) -> None:
+        leaders, n = self._leaders, len(self._leaders)
         offsets = offsets_at(
             self.graph, n, self.peers_per_step, self.step, symmetric=self._is_symmetric
         )
@@ -165,14 +162,15 @@ class StochasticGradientPush(Algorithm):
             return
         total.numerator /= len(offsets) + 1
         total.weight /= len(offsets) + 1
-        share = self._exchanges.blank(total.numerator)
+        share = self._exchanges.new_message(total.numerator)
         share.wire[:] = total.wire
-        place = speakers.index(group.rank())
-        to, of = ([speakers[(place + way * each) % n] for each in offsets] for way in (1, -1))
-        self._exchanges.begin(group, self._name, share, to, of, self.step + self.overlap)
+        place = leaders.index(group.rank())
+        targets = [leaders[(place + offset) % n] for offset in offsets]
+        sources = [leaders[(place - offset) % n] for offset in offsets]
+        self._exchanges.begin(group, self._name, share, targets, sources, self.step + self.overlap)
         self._exchanges.merge(self.step, total)
 
-    def _forget(self) -> None:
+    def drop_exchanges(self) -> None:
         self.weight = 1.0
         self._exchanges.replace([])
 
@@ -182,22 +180,8 @@ class DecentralizedSGD(StochasticGradientPush):
 
     _is_symmetric = True
 
-    def __init__(
-        self,
-        graph: str = "ring",
-        *,
-        peers_per_step: int = 1,
-        overlap: int = 0,
-        within_hosts: bool = False,
-        group: Group | None = None,
-    ) -> None:
-        super().__init__(
-            graph,
-            peers_per_step=peers_per_step,
-            overlap=overlap,
-            within_hosts=within_hosts,
-            group=group,
-        )
+    def __init__(self, graph: str = "ring", **options: Any) -> None:
+        super().__init__(graph, **options)
 
 
 def _ranks_by_host(group: Group) -> list[list[int]]:
@@ -207,7 +191,7 @@ def _ranks_by_host(group: Group) -> list[list[int]]:
     return list(hosts.values())
 
 
-def _own_host(group: Group, hosts: list[list[int]]) -> Group:
-    if group not in _own_hosts:
-        (_own_hosts[group],) = filter(None, [group.new_group(ranks) for ranks in hosts])
-    return _own_hosts[group]
+def _host_group(group: Group, hosts: list[list[int]]) -> Group:
+    if group not in _host_groups:
+        (_host_groups[group],) = filter(None, [group.new_group(ranks) for ranks in hosts])
+    return _host_groups[group]

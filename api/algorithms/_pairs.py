@@ -29,21 +29,23 @@ from kungfu.collective.p2p import PeerCalls
 
 logger = logging.getLogger("kungfu")
 
-# A peer is passed over once it has taken this long, and several times as long as is usual.
-_LEAST_PATIENCE_SECONDS = 0.25
-_PATIENCE_IN_FETCHES = 4
-_entered: WeakKeyDictionary[Group, int] = WeakKeyDictionary()
+# A peer is set aside as slow once it has taken this long, and several times as long as is usual.
+_MIN_TIMEOUT_SECONDS = 0.25
+_TIMEOUT_IN_FETCHES = 4
+_unnamed_counts: WeakKeyDictionary[Group, int] = WeakKeyDictionary()
 
 
 @dataclass
 class _Fetch:
+    """A request for a peer's model."""
+
     peer: int
     call: LoopCall[Flat | None]
     started: float
-    asked_at: Flat | None = None  # Our weights then, once they have moved on.
+    weights_at_request: Flat | None = None  # Our weights then, once they have moved on.
 
 
-async def _in_turn(*calls: Coroutine[Any, Any, None]) -> None:
+async def _in_order(*calls: Coroutine[Any, Any, None]) -> None:
     try:
         for call in calls:
             await call
@@ -53,11 +55,13 @@ async def _in_turn(*calls: Coroutine[Any, Any, None]) -> None:
 
 
 class PairAveraging(Algorithm):
-    """Each rank runs at its own pace, and a slow, frozen, finished or lost peer stalls nobody.
+    """Averages with a random peer's model. A slow, frozen, finished or lost peer stalls nobody.
 
     `choose_peer(step)` replaces the random choice, and may return None for no exchange. Without
     `prefetch`, each step waits for its peer's model, new or not. `name` is the key in the store.
     """
+
+    needs_weights_before = needs_weights_after = True
 
     def __init__(
         self,
@@ -75,33 +79,25 @@ class PairAveraging(Algorithm):
         self._prefetches, self._choose_peer = bool(prefetch), choose_peer
         self._random = random.Random()  # Not the user's, who may have seeded all ranks alike.
         self._fetch: _Fetch | None = None
-        self._passed_over: dict[int, _Fetch] = {}
+        self.slow_peers: dict[int, _Fetch] = {}  # Each with the request that it has to answer.
         self._usual_seconds = 0.0
         self._saves = 0
         self._spare: list[Flat] = []
 
-    @property
-    def needs_weights_before(self) -> bool:
-        return True
-
-    @property
-    def needs_weights_after(self) -> bool:
-        return True
-
-    def _enter(self, group: Group) -> None:
+    def _start_in(self, group: Group) -> None:
         # No collective, for which a rank would have to wait.
-        self._fetch, self._passed_over, self._has_saved = None, {}, False
+        self._fetch, self.slow_peers, self._has_saved = None, {}, False
         if self._given_name is None:
             # By order of first use, which is the same on joiners as on survivors.
-            _entered[group] = _entered.get(group, 0) + 1
-        self._name = self._given_name or f"kungfu/pair averaging/{_entered[group]}"
+            _unnamed_counts[group] = _unnamed_counts.get(group, 0) + 1
+        self._name = self._given_name or f"kungfu/pair averaging/{_unnamed_counts[group]}"
         self._count_name = f"kungfu/saves/{hash_text(self._name):x}"
         self._place = self._identity.place()
         self._places_seen: dict[int, list[int]] = {}
         self._saves_seen: dict[int, int] = {}
-        self._peers = [rank for rank in range(group.size()) if rank != group.rank()]
+        self.peers = [rank for rank in range(group.size()) if rank != group.rank()]
 
-    def _before(self, group: Group, weights: Flat) -> None:
+    def _update_before(self, group: Group, weights: Flat) -> None:
         if not self._has_saved:
             self._save(group, weights)
         if not self._prefetches:
@@ -113,18 +109,18 @@ class PairAveraging(Algorithm):
             if (theirs := self._result(fetch)) is not None:
                 if self._given_name is None:
                     self._identity.check([self._place, self._places_seen[fetch.peer]])
-                theirs -= weights if fetch.asked_at is None else fetch.asked_at
+                theirs -= weights if fetch.weights_at_request is None else fetch.weights_at_request
                 theirs *= 0.5
                 weights += theirs
                 self.exchanges += 1
                 self._spare = [theirs]
-        elif monotonic() - fetch.started > self._patience():
-            self._pass_over()
-        elif fetch.asked_at is None:
-            fetch.asked_at = self._scratch_like(weights)
-            fetch.asked_at[:] = weights
+        elif monotonic() - fetch.started > self.fetch_timeout():
+            self._give_up_fetch()
+        elif fetch.weights_at_request is None:
+            fetch.weights_at_request = self._scratch_like(weights)
+            fetch.weights_at_request[:] = weights
 
-    def _after(self, group: Group, weights: Flat) -> None:
+    def _update_after(self, group: Group, weights: Flat) -> None:
         self._save(group, weights)
         if self._prefetches and self._fetch is None:
             self._start_fetch(group, weights, self.step + 1)
@@ -133,7 +129,7 @@ class PairAveraging(Algorithm):
         if group.size() > 1:
             calls, thread = group._communicator._peer_calls, group._session.thread
             self._saves += 1
-            both = _in_turn(
+            both = _in_order(
                 calls.save(self._name, weights),
                 calls.save(self._count_name, np.array([self._saves, *self._place])),
             )
@@ -141,8 +137,8 @@ class PairAveraging(Algorithm):
         self._has_saved = True
 
     def _start_fetch(self, group: Group, like: Flat, step: int) -> None:
-        for late in [fetch for fetch in self._passed_over.values() if fetch.call.done()]:
-            del self._passed_over[late.peer]
+        for late in [fetch for fetch in self.slow_peers.values() if fetch.call.done()]:
+            del self.slow_peers[late.peer]
             self._result(late)
         if (peer := self._pick(group, step)) is None:
             return
@@ -162,11 +158,11 @@ class PairAveraging(Algorithm):
             seen[peer] = saves
         await calls.request(peer, self._name, out=out)
         # Bounded, so that one peer's long freeze does not become what is usual.
-        self._usual_seconds = min(monotonic() - started, self._patience())
+        self._usual_seconds = min(monotonic() - started, self.fetch_timeout())
         return out
 
     def _pick(self, group: Group, step: int) -> int | None:
-        free = [peer for peer in self._peers if peer not in self._passed_over]
+        free = [peer for peer in self.peers if peer not in self.slow_peers]
         if self._choose_peer is None:
             return self._random.choice(free) if free else None
         if (peer := self._choose_peer(step)) is not None:
@@ -179,7 +175,7 @@ class PairAveraging(Algorithm):
         except (NotSavedError, CollectiveTimeoutError):  # It has not begun, or is still frozen.
             pass
         except PeerLostError as error:
-            self._peers.remove(fetch.peer)
+            self.peers.remove(fetch.peer)
             logger.info("pair averaging goes on without rank %d: %s", fetch.peer, error)
         except MismatchError as error:
             if self.exchanges:  # One of us has unfrozen layers, and the other has yet to.
@@ -190,16 +186,17 @@ class PairAveraging(Algorithm):
             ) from error
         return None
 
-    def _patience(self) -> float:
-        # It doubles for each peer passed over, in case the cause is our own thin link.
-        usual = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_FETCHES * self._usual_seconds)
-        return usual * float(1 << min(len(self._passed_over), 16))
+    def fetch_timeout(self) -> float:
+        """The seconds after which a peer that has not answered is set aside as slow."""
+        # It doubles for each slow peer, in case the cause is our own thin link.
+        usual = max(_MIN_TIMEOUT_SECONDS, _TIMEOUT_IN_FETCHES * self._usual_seconds)
+        return usual * float(1 << min(len(self.slow_peers), 16))
 
-    def _pass_over(self) -> None:
-        """The peer is not asked again until it has answered, and that answer is too old to use."""
+    def _give_up_fetch(self) -> None:
+        """Sets the peer aside until it has answered. That answer will be too old to use."""
         if self._fetch is not None:
-            self._passed_over[self._fetch.peer], self._fetch = self._fetch, None
+            self.slow_peers[self._fetch.peer], self._fetch = self._fetch, None
 
-    def _forget(self) -> None:
-        self._pass_over()
+    def drop_exchanges(self) -> None:
+        self._give_up_fetch()
         self._has_saved = False

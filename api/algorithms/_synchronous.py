@@ -12,6 +12,8 @@ from kungfu.monitors._gradients import GradientMonitor
 class SynchronousSGD(Algorithm):
     """Replaces the gradients with their mean, and shows both to the `monitors`."""
 
+    needs_gradients = True
+
     def __init__(
         self, monitors: Iterable[GradientMonitor] = (), *, group: Group | None = None
     ) -> None:
@@ -22,12 +24,8 @@ class SynchronousSGD(Algorithm):
                 raise TypeError(
                     f"monitors must hold a GradientNoiseScale or GradientVariance, not {monitor!r}"
                 )
-            if monitor._chosen_group is not group:
+            if monitor.chosen_group is not group:
                 raise ValueError("A monitor must be given the same group as its algorithm.")
-
-    @property
-    def needs_gradients(self) -> bool:
-        return True
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"monitors": [each.state_dict() for each in self.monitors]}
@@ -44,11 +42,11 @@ class SynchronousSGD(Algorithm):
     def _settings(self) -> dict[str, Any]:
         return {"monitors": [(type(each).__name__, each.interval) for each in self.monitors]}
 
-    def _combine(self, group: Group, gradients: Flat) -> None:
+    def _reduce_gradients(self, group: Group, gradients: Flat) -> None:
         own = gradients
         if sum(monitor.is_due() for monitor in self.monitors):
             own = self._scratch_like(gradients)
             own[:] = gradients
-        super()._combine(group, gradients)
+        super()._reduce_gradients(group, gradients)
         for monitor in self.monitors:
             monitor.update(own, gradients)

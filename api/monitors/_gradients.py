@@ -13,26 +13,26 @@ from kungfu._core._pairing import Identity, calls_for
 
 
 class GradientMonitor:
-    """`value` is the latest result, or None. It is the same on every rank."""
+    """Measures a statistic every `interval` steps. `value` is the latest, on every rank alike."""
 
     def __init__(self, interval: int, group: Group | None) -> None:
         self.interval = check_count(interval, "interval")
         self.step = 0
         self.value: float | None = None
         self.is_fresh = False  # Whether the last `update` measured.
-        self._chosen_group = check_group(group)
+        self.chosen_group = check_group(group)
         self._group: Group | None = None
         self._identity = Identity("monitor")
 
     def is_due(self) -> bool:
         """Whether the next `update` will read its arrays. All ranks must ask, or none."""
-        if (group := resolve(self._chosen_group)) is not self._group:
+        if (group := resolve(self.chosen_group)) is not self._group:
             adopt_newest(self, self._calls(), self.step)
             self._group = group
         return self.step % self.interval == 0
 
     def update(self, local: Flat, mean: Flat) -> float | None:
-        """Every rank calls this at every step. Returns the new value, if there is one."""
+        """Takes a step's gradients, on every rank. Returns the new value, if there is one."""
         value = None
         if self.is_due():
             check_flat(local, "local", writable=False)
@@ -55,7 +55,7 @@ class GradientMonitor:
         self.step, self.value = state["step"], state["value"]
 
     def _calls(self) -> Group:
-        group = resolve(self._chosen_group)
+        group = resolve(self.chosen_group)
         return calls_for(group, self._identity.name(group))
 
     def _measure(self, group: Group, local: Flat, mean: Flat) -> float | None:

@@ -1,4 +1,4 @@
-"""The links from this rank to the others."""
+"""Measures the links from this rank to the others."""
 
 import math
 from time import monotonic
@@ -49,10 +49,10 @@ def minimum_spanning_tree(
     row = np.asarray(costs, np.float64)
     if row.shape != (group.size(),) or np.isnan(row).any():
         raise ValueError(f"costs must hold a number for each of {group.size()} ranks, not {costs}")
-    return spanning_tree(group.all_gather(row))
+    return _spanning_tree(group.all_gather(row))
 
 
-def spanning_tree(costs: NDArray[Any]) -> list[int]:
+def _spanning_tree(costs: NDArray[Any]) -> list[int]:
     """Prim's algorithm, on the mean of each link's two directions."""
     costs = (costs + costs.T) / 2
     parents, cheapest = np.zeros(len(costs), int), costs[0].copy()

@@ -1,4 +1,4 @@
-"""Work done per second, period by period."""
+"""Measures the work done per second, period by period."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,10 +14,10 @@ from kungfu._core._pairing import Identity, calls_for
 
 
 class Throughput:
-    """This rank's rate, in any unit, such as samples or bytes. `value` is the last period's."""
+    """Measures this rank's rate of samples, bytes or the like. `value` is the last period's."""
 
     def __init__(self, *, group: Group | None = None) -> None:
-        self._chosen_group = check_group(group)
+        self.chosen_group = check_group(group)
         self._identity = Identity("Throughput")
         self.reset()
 
@@ -38,9 +38,14 @@ class Throughput:
         yield
         self.add(amount, perf_counter() - started)
 
+    @property
+    def has_measured(self) -> bool:
+        """Whether any time has been added in this period."""
+        return self._seconds > 0
+
     def end_period(self) -> float:
         """The rate since the last call, or 0 if nothing was measured."""
-        self.value = self._amount / self._seconds if self._seconds else 0.0
+        self.value = self._amount / self._seconds if self.has_measured else 0.0
         self._amount = self._seconds = 0.0
         return self.value
 
@@ -53,7 +58,7 @@ class Throughput:
         if self.reference is None and self.value:
             self.reference = self.value
         is_slow = self.reference is not None and self.value < threshold * self.reference
-        group = resolve(self._chosen_group)
+        group = resolve(self.chosen_group)
         calls = calls_for(group, self._identity.name(group))
         return bool(2 * calls.all_reduce(np.array([int(is_slow)]))[0] > group.size())
 

@@ -1,4 +1,4 @@
-"""A batch that grows with the gradient noise scale, as that does while the loss falls."""
+"""A policy that sizes the batch by the gradient noise scale, which grows as the loss falls."""
 
 import math
 from collections.abc import Mapping

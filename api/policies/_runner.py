@@ -1,8 +1,8 @@
 """Runs policies' hooks, and makes what any rank proposes happen on all ranks at the same step."""
 
 import logging
+import time
 from collections.abc import Iterable, Mapping
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ logger = logging.getLogger("kungfu")
 
 
 class Policy:
-    """Override the hooks that you need. All ranks run them, so they may make collective calls."""
+    """Hooks into training. All ranks run the overrides, so they may make collective calls."""
 
     def before_train(self, run: "PolicyRunner") -> None: ...
     def before_epoch(self, run: "PolicyRunner") -> None: ...
@@ -35,7 +35,7 @@ class Policy:
 
 
 class PolicyRunner:
-    """Every rank calls the six hooks from its training loop. `batch_size` is one rank's.
+    """Runs policies. Every rank calls the six hooks from its loop. `batch_size` is one rank's.
 
     The ranks agree on proposals after every `agree_every` steps, and around epochs. `step`, `epoch`
     and `samples` count what is complete, the last over all ranks and as of the last agreement.
@@ -57,7 +57,7 @@ class PolicyRunner:
         self._is_training = self._is_in_epoch = False
         self._proposals: dict[str, Any] = {}
         self._uncounted_samples = 0
-        self._step_began = perf_counter()
+        self._step_began = time.perf_counter()
         self._group: Group | None = None
         self._identity = Identity("PolicyRunner")
 
@@ -69,7 +69,7 @@ class PolicyRunner:
         strategy: StrategyChoice | None = None,
         stop: bool = False,
     ) -> None:
-        """Any one rank may call it. Where ranks propose different values, the lowest rank wins."""
+        """Asks for a change, from any one rank. Where ranks differ, the lowest rank wins."""
         proposals: dict[str, Any] = {"stop": True} if stop else {}
         if batch_size is not None:
             proposals["batch_size"] = check_count(batch_size, "batch_size")
@@ -83,7 +83,7 @@ class PolicyRunner:
     def before_train(self) -> None:
         """Runs the hooks each time, so that a joiner's or a resumed job's policies see it too."""
         group = resolve(None)
-        if group is not self._group and not self._enter(group, is_starting=True):
+        if group is not self._group and not self._start_in(group, is_starting=True):
             return  # We have joined ranks that are in the middle of their loop.
         if not self._is_training:
             self._is_training, self.stopped = True, False
@@ -91,22 +91,22 @@ class PolicyRunner:
         self._agree(group)
 
     def before_epoch(self) -> None:
-        """Does nothing if the epoch has begun already, before a resize or a checkpoint."""
-        group = self._world()
+        """Runs the hooks, unless the epoch began before a resize or a checkpoint."""
+        group = self.prepare()
         if not self._is_in_epoch:
             self._is_in_epoch = True
             self._run("before_epoch")
             self._agree(group)
 
     def before_step(self) -> None:
-        self._world()
+        self.prepare()
         self._run("before_step")
-        self._step_began = perf_counter()
+        self._step_began = time.perf_counter()
 
     def after_step(self, samples: int | None = None) -> None:
-        """`samples` is how many this rank trained on, if not `batch_size`."""
-        self.step_seconds = perf_counter() - self._step_began
-        group = self._world()
+        """Counts a step. `samples` is how many this rank trained on, if not `batch_size`."""
+        self.step_seconds = time.perf_counter() - self._step_began
+        group = self.prepare()
         self.step_samples = (
             self.batch_size if samples is None else check_count(samples, "samples", 0)
         )
@@ -115,17 +115,17 @@ class PolicyRunner:
         self._run("after_step")
         if self.step % self.agree_every == 0:
             self._agree(group)
-        self._step_began = perf_counter()
+        self._step_began = time.perf_counter()
 
     def after_epoch(self) -> None:
-        group = self._world()
+        group = self.prepare()
         self.epoch += 1
         self._is_in_epoch = False
         self._run("after_epoch")
         self._agree(group)
 
     def after_train(self) -> None:
-        group = self._world()
+        group = self.prepare()
         self._is_training = self._is_in_epoch = False
         self._run("after_train")
         self._agree(group)
@@ -145,13 +145,14 @@ class PolicyRunner:
             policy.load_state_dict(policy_state)
         self._proposals, self._uncounted_samples = {}, 0
 
-    def _world(self) -> Group:
+    def prepare(self) -> Group:
+        """Adapts to a resize. The hooks call it."""
         if (group := resolve(None)) is not self._group:
-            self._enter(group, is_starting=False)
+            self._start_in(group, is_starting=False)
         return group
 
-    def _enter(self, group: Group, *, is_starting: bool) -> bool:
-        """Returns whether all ranks are in `before_train`."""
+    def _start_in(self, group: Group, *, is_starting: bool) -> bool:
+        """Takes the newest state in a new group. Returns whether all are in `before_train`."""
         calls = self._calls(group)
         adopt_newest(self, calls, self.step, self.epoch, self._is_training, self._is_in_epoch)
         self._group = group

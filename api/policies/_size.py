@@ -13,7 +13,7 @@ from kungfu._core._pairing import calls_for
 from kungfu.policies._runner import Policy, PolicyRunner
 
 
-def parse_schedule(text: str) -> list[tuple[int, int]]:
+def _parse_schedule(text: str) -> list[tuple[int, int]]:
     """KungFu's "size:steps,size:steps", as (size, steps)."""
     if not isinstance(text, str):
         raise TypeError(f'a schedule is a string such as "2:100,4:100", not {text!r}')
@@ -30,21 +30,25 @@ def parse_schedule(text: str) -> list[tuple[int, int]]:
 
 
 class ScheduledSize(Policy):
-    """With "2:100,4:100": 2 ranks for 100 steps, then 4. The last size stays to the end."""
+    """Follows a schedule: "2:100,4:100" is 2 ranks for 100 steps, then 4. The last size stays."""
 
     def __init__(self, schedule: str) -> None:
-        self._stages = parse_schedule(schedule)
+        self.stages = _parse_schedule(schedule)
         self._asked: int | None = None
+
+    def size_at(self, step: int) -> int | None:
+        """The size of the stage that holds `step`, or None past the last."""
+        for size, steps in self.stages:
+            if (step := step - steps) < 0:
+                return size
+        return None
 
     def before_train(self, run: PolicyRunner) -> None:
         self._asked = None  # A rollback may have undone the proposal.
         self.after_step(run)
 
     def after_step(self, run: PolicyRunner) -> None:
-        end = 0
-        for size, steps in self._stages:  # noqa: B007
-            if run.step < (end := end + steps):
-                break
+        size = self.size_at(run.step) or self.stages[-1][0]
         if size != (self._asked or resolve(None).size()):
             run.propose(size=size)
         self._asked = size

@@ -44,10 +44,7 @@ current_rank = kf.rank
 current_cluster_size = kf.size
 current_local_rank = kf.local_rank
 current_local_size = kf.local_size
-
-
-def run_barrier() -> None:
-    kf.barrier()
+run_barrier = kf.barrier
 
 
 def all_reduce_int_max(x: int) -> int:
@@ -55,7 +52,7 @@ def all_reduce_int_max(x: int) -> int:
 
 
 def uid() -> int:
-    """ip * 2**32 + port * 2**16 + first version. It stays the same when the rank changes."""
+    """An id that outlasts a change of rank: ip * 2**32 + port * 2**16 + first version."""
     if (worker := own_worker()) is not None:
         host, port = worker.place
     else:
@@ -80,9 +77,10 @@ def propose_new_size(new_size: int) -> None:
 
 
 def resize(n: int | None = None) -> tuple[bool, bool]:
-    """Every rank calls it. Returns (changed, detached). With `n`, rank 0 first proposes that size.
+    """Makes any change that is due, and returns (changed, detached). Every rank calls it.
 
-    After a change the survivors come first, so the script takes its state from rank 0.
+    With `n`, rank 0 first proposes that size. After a change the survivors come first, so the
+    script takes its state from rank 0.
     """
     if n is None:
         return change_if_due(None)
@@ -97,7 +95,7 @@ def change_cluster(progress: int) -> tuple[bool, bool]:
 
 
 def _propose_together(size: int) -> None:
-    """A refusal raises on every rank, so that they stay in step."""
+    """Proposes from rank 0. A refusal raises on every rank, so that they stay in step."""
     refusal = None
     if kf.rank() == 0:
         try:

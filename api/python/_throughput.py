@@ -10,56 +10,45 @@ from kungfu._core import _state
 from kungfu._core._group import Group
 from kungfu.monitors import Throughput
 
-
-class _Meter(Throughput):
-    """In bytes per second."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.log: list[float] = []
+# In bytes per second. Speeds of one membership say nothing of the next.
+_meters: WeakKeyDictionary[Group, Throughput] = WeakKeyDictionary()
+_logs: WeakKeyDictionary[Group, list[float]] = WeakKeyDictionary()
 
 
-# Speeds of one membership say nothing of the next.
-_meters: WeakKeyDictionary[Group, _Meter] = WeakKeyDictionary()
+def _meter() -> Throughput:
+    return _meters.setdefault(_state.last_world(), Throughput())
 
 
-def _meter() -> _Meter:
-    return _meters.setdefault(_state.last_world(), _Meter())
-
-
-def note_call(nbytes: int, seconds: float) -> None:
-    _meter().add(nbytes, seconds)
+def timed_all_reduce(group: Group, x: Any, op: str) -> Any:
+    start = time.perf_counter()
+    result = group.all_reduce(x, op=op)
+    seconds = time.perf_counter() - start
+    _meter().add((result if hasattr(result, "nbytes") else np.asarray(result)).nbytes, seconds)
+    return result
 
 
 def monitored_all_reduce(x: Any, op: str = "sum") -> Any:
     """`kf.all_reduce`, counted by `calc_stats`."""
-    world, start = _state.join(), time.perf_counter()
-    result = world.all_reduce(x, op=op)
-    seconds = time.perf_counter() - start
-    note_call((result if hasattr(result, "nbytes") else np.asarray(result)).nbytes, seconds)
-    return result
+    return timed_all_reduce(_state.join(), x, op)
 
 
 def calc_stats() -> None:
     """Works out the speed of the monitored all-reduces since the last call, if there were any."""
-    meter = _meter()
-    if meter._seconds:
-        meter.end_period()
+    if _meter().has_measured:
+        _meter().end_period()
 
 
 def log_stats() -> None:
     """Keeps the last speed for `print_strategy_stats`."""
-    meter = _meter()
-    meter.log.append(meter.value)
+    _logs.setdefault(_state.last_world(), []).append(_meter().value)
 
 
 def print_strategy_stats() -> None:
-    meter = _meter()
-    for number, speed in enumerate(meter.log or [meter.value]):
+    for number, speed in enumerate(_logs.get(_state.last_world(), [_meter().value])):
         print(f"all-reduce throughput #{number}: {speed / 2**20:.2f} MiB/s")
 
 
 def check_interference() -> int:
-    """Every rank calls it. 1 if over half are below 0.8 of the first speed that they checked."""
+    """1 if over half of the ranks, which all call it, are below 0.8 of their first speed."""
     _state.join()  # So that the meter is that of the world which votes.
     return int(_meter().has_dropped(0.8))

@@ -6,6 +6,8 @@ __all__ = ["ElasticContext", "ElasticState"]
 
 
 class ElasticState:
+    """Counts progress up to `max_progress`, and resizes the job between steps."""
+
     def __init__(self, max_progress: int | None = None, full_reload: bool = False) -> None:
         self._max_progress, self._full_reload = max_progress, full_reload
         self._progress = _python.init_progress()

@@ -24,7 +24,7 @@ class PolicyCallback(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
-        self._runner._world()
+        self._runner.prepare()
         self._batch_size = self._next_batch_size = self._runner.batch_size
         self._run(self._runner.before_train)
 

@@ -12,7 +12,6 @@ from keras import ops
 
 from kungfu._core._following import resolve
 from kungfu.algorithms import AdaptiveSGD, Algorithm, SynchronousSGD
-from kungfu.monitors import GradientVariance
 from kungfu.tensorflow._host_calls import _any_backend as _host
 from kungfu.tensorflow._updates._gradients import Gaps
 from kungfu.tensorflow._updates._rule import Apply, Rule, innermost
@@ -43,7 +42,7 @@ class Hooked(Rule):
     algorithm: Algorithm
 
     def __init__(self, algorithm: Algorithm, on_step: Callable[[], Any] = lambda: None) -> None:
-        super().__init__(lambda: resolve(algorithm._chosen_group))
+        super().__init__(lambda: resolve(algorithm.chosen_group))
         self.algorithm, self._on_step = algorithm, on_step
 
     @property
@@ -125,9 +124,7 @@ class Hooked(Rule):
             slots = [algorithm.prepare().broadcast(slot) for slot in slots]
         else:
             slots = [slot.copy() for slot in slots]
-        for monitor in getattr(algorithm, "monitors", ()):
-            if isinstance(monitor, GradientVariance):
-                monitor.sizes = [grad.size for grad in grads]
+        algorithm.describe_parameters([grad.size for grad in grads])
         flat_weights, flat_grads = flatten(weights), flatten(without_nans_of_no_rows(grads))
         algorithm.before_step(flat_weights, flat_grads)
         self._on_step()

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from kungfu import python
-from kungfu.policies._size import parse_schedule
+from kungfu.policies import ScheduledSize
 from kungfu.tensorflow._host_calls._graph import call, call_for_one, plain_python
 from kungfu.tensorflow.ops._local import stateful
 
@@ -30,14 +30,10 @@ def step_based_schedule(config: str, step: Any = None) -> Any:
 
     Without `step`, it counts the times that the graph has run.
     """
-    stages, runs = parse_schedule(config), count()
+    schedule, runs = ScheduledSize(config), count()
 
     def size_at(step: Any) -> int:
-        left = int(step)
-        for size, steps in stages:
-            if (left := left - steps) < 0:
-                return size
-        return 1
+        return schedule.size_at(int(step)) or 1
 
     if step is None:
         return stateful("step_based_schedule", lambda: size_at(next(runs)), [], tf.int32)

@@ -1,6 +1,5 @@
 """Ops on trees of ranks. A tree lists each rank's parent, and a root is its own."""
 
-from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +9,7 @@ import tensorflow as tf
 import kungfu
 from kungfu import Group
 from kungfu._core import _state
-from kungfu.python._throughput import note_call
+from kungfu.python._throughput import timed_all_reduce
 from kungfu.tensorflow._host_calls._collectives import as_tensor
 from kungfu.tensorflow._host_calls._graph import call_for_one, plain_python
 
@@ -48,10 +47,7 @@ def monitored_all_reduce(t: Any, tree: Any = None, op: str = "sum") -> Any:
         group = group_on(parents[0]) if parents and parents[0].size else _state.join()
         if group.size() != kungfu.size():
             raise ValueError("tree must have one root. For several, use subset_all_reduce.")
-        start = perf_counter()
-        result = group.all_reduce(x, op=op)
-        note_call(x.nbytes, perf_counter() - start)
-        return result
+        return timed_all_reduce(group, x, op)
 
     return call_for_one(timed, [t] if tree is None else [t, tree], t.dtype, t.shape)
 

@@ -9,7 +9,6 @@ import torch
 
 from kungfu._frameworks._torch_tensors import is_dense, refuse_subclass
 from kungfu.algorithms import Algorithm, SynchronousSGD
-from kungfu.monitors import GradientVariance
 from kungfu.torch._broadcasting._objects import overwrite
 from kungfu.torch._broadcasting._state import broadcast_optimizer_state
 from kungfu.torch._calls._tracker import ledger_of
@@ -162,7 +161,7 @@ class Replica(Wrapped):
         flags = is_local, has_overflowed, *self._watches.report()
         own = np.array([*flags, *sample, *(grad is not None for grad in grads)], np.float64)
         local, overflowed, edited, shifted, *rest = (
-            algorithm._calls(group, call).all_reduce(own).tolist()
+            algorithm.calls_in(group, call).all_reduce(own).tolist()
         )
         users = rest[len(sample) :]
         if group.size() > 1:
@@ -180,12 +179,10 @@ class Replica(Wrapped):
         if layout != self._layout:
             self._adopt_parameters()
             if self._layout is not None:
-                self.algorithm._forget()
+                self.algorithm.drop_exchanges()
             self._layout, self._flat_weights, self._flat_gradients = layout, FlatCopy(trained), None
-            self.algorithm._contents = f"{fingerprint([places, [p.shape for p in trained]])[0]:x}"
-            for monitor in getattr(self.algorithm, "monitors", ()):
-                if isinstance(monitor, GradientVariance):
-                    monitor.sizes = self._flat_weights.sizes
+            summary = fingerprint([places, [p.shape for p in trained]])[0]
+            self.algorithm.describe_parameters(self._flat_weights.sizes, f"{summary:x}")
         return trained
 
     def _write_gradients(self, parameters: list[Any], users: list[float]) -> None:
@@ -210,12 +207,12 @@ class Replica(Wrapped):
         others = [x for x in named if x.is_floating_point() or x.is_complex()]
         if not others:
             return []
-        calls = self.algorithm._calls(self.algorithm.prepare(), "the mean")
+        calls = self.algorithm.calls_in(self.algorithm.prepare(), "the mean")
         sums = calls.all_gather(np.array(list(map(checksum, others)), np.int64))
         return [x for x, differs in zip(others, (sums != sums[0]).any(0), strict=True) if differs]
 
     def _average(self, tensors: list[Any]) -> None:
-        calls = self.algorithm._calls(self.algorithm.prepare(), "the mean")
+        calls = self.algorithm.calls_in(self.algorithm.prepare(), "the mean")
         for tensor in tensors:
             mean = calls.all_reduce(tensor.detach().to_dense(), op="avg")
             overwrite(tensor, mean if is_dense(tensor) else mean.to_sparse(layout=tensor.layout))

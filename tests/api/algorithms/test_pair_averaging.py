@@ -52,14 +52,14 @@ def troubled_rank():
         while psutil.Process(pids[peer]).status() != status:
             time.sleep(0.01)
     asked += [FROZEN, KILLED, FINISHED]
-    step_until(lambda: algorithm._passed_over.keys() == {FROZEN}, algorithm, weights)
-    step_until(lambda: algorithm._peers == [PAUSED, FROZEN], algorithm, weights)
+    step_until(lambda: algorithm.slow_peers.keys() == {FROZEN}, algorithm, weights)
+    step_until(lambda: algorithm.peers == [PAUSED, FROZEN], algorithm, weights)
     assert algorithm.exchanges == 0
 
     # Steps that are made while a model is on its way are kept whole.
     asked[:] = [PAUSED]
     os.kill(pids[PAUSED], signal.SIGSTOP)
-    algorithm._patience = lambda: 60
+    algorithm.fetch_timeout = lambda: 60
     for _ in range(2):
         step(algorithm, weights)
     step(algorithm, weights, 5)

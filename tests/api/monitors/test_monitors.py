@@ -10,7 +10,6 @@ import pytest
 import kungfu as kf
 from kungfu import monitors
 from kungfu.algorithms import SynchronousSGD
-from kungfu.monitors._network import spanning_tree
 from support.forking import fork_ranks
 
 
@@ -101,7 +100,7 @@ def test_the_monitors_find_known_values():
     fork_ranks(monitored_rank, [0, 0, 1, 1])
 
 
-def test_the_spanning_tree_is_the_cheapest_of_all_trees():
+def spanning_rank():
     def is_tree(parents):
         reached = np.arange(5)
         for _ in range(4):
@@ -112,5 +111,9 @@ def test_the_spanning_tree_is_the_cheapest_of_all_trees():
     for seed in range(10):
         costs = np.random.default_rng(seed).random((5, 5))
         cheapest = min(trees, key=lambda tree: (costs + costs.T)[range(5), tree].sum())
-        assert spanning_tree(costs) == list(cheapest)
-    assert is_tree(spanning_tree(np.full((5, 5), math.inf)))
+        assert monitors.minimum_spanning_tree(costs[kf.rank()]) == list(cheapest)
+    assert is_tree(monitors.minimum_spanning_tree(np.full(5, math.inf)))
+
+
+def test_the_spanning_tree_is_the_cheapest_of_all_trees():
+    fork_ranks(spanning_rank, [0] * 5)

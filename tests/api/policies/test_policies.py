@@ -1,13 +1,15 @@
 """Policies in a job of fixed size. Those that resize it are in elastic/test_algorithms.py."""
 
+import time
+
 import numpy as np
 import pytest
 
 import kungfu as kf
 from kungfu import monitors, policies
 from kungfu.algorithms import SynchronousSGD
-from kungfu.policies import Policy, PolicyRunner, _runner
-from kungfu.policies._size import parse_schedule
+from kungfu.collective.strategies import resolve_strategy
+from kungfu.policies import Policy, PolicyRunner
 from support.forking import fork_ranks
 
 HOOKS = "before_train before_epoch before_step after_step after_epoch after_train".split()
@@ -72,15 +74,22 @@ def check_batch_size():
 def check_strategy(seconds_on_a_tree):
     """The clock is the test's. Steps take 1 s at first, and 2 s from the tenth."""
     clock, policy, in_use = [0.0], policies.SwitchStrategy(every=4), []
-    _runner.perf_counter = lambda: clock[0]
-    run, world = PolicyRunner([policy], batch_size=8), kf._state.join()
-    original = world._engine.compiler.strategy
+    time.perf_counter = lambda: clock[0]
+    run = PolicyRunner([policy], batch_size=8)
+    chosen, set_strategy = ["AUTO"], kf.Group.set_strategy
+
+    def record(group, strategy):
+        set_strategy(group, strategy)
+        chosen.append(strategy)
+
+    kf.Group.set_strategy = record
     for step in range(1, 31):
         run.before_step()
         assert kf.all_reduce(np.ones(5000))[0] == 3
         clock[0] += 1 if step < 10 else seconds_on_a_tree if policy.tree else 2
         run.after_step()
-        assert (world._engine.compiler.strategy == original) == (policy.tree is None)
+        is_original = resolve_strategy(chosen[-1], 3) == resolve_strategy("AUTO", 3)
+        assert is_original == (policy.tree is None)
         in_use += [step] * (policy.tree is not None)
     assert kf.consensus(str(policy.tree))
     return in_use
@@ -103,7 +112,7 @@ def test_policies_decide_for_all_ranks_at_one_step():
 
 
 def test_schedules_are_read_as_people_write_them():
-    assert parse_schedule(" 2:100, 4 : 50,\n") == [(2, 100), (4, 50)]
+    assert policies.ScheduledSize(" 2:100, 4 : 50,\n").stages == [(2, 100), (4, 50)]
     for text in ("", "2", "0:5", "2:-1", "2:1;3:1"):
         with pytest.raises(ValueError, match="is not size:steps"):
             policies.ScheduledSize(text)

@@ -1,5 +1,8 @@
 """`kungfu.tensorflow.ops`, on two ranks."""
 
+import io
+from contextlib import redirect_stdout
+
 import keras
 import numpy as np
 import pytest
@@ -241,8 +244,11 @@ def check_monitors():
     x = tf.constant(of(RANK))
     for results in both_ways(lambda: [ops.monitored_all_reduce(x, t) for t in (None, [1, 1])]):
         assert_array_equal(results, [of(0) + of(1)] * 2)
+    ops.monitored_all_reduce(tf.ones(1 << 20))  # So that the speed does not print as 0.00.
     kungfu.python.calc_stats()
-    assert kungfu.python._throughput._meter().value > 0
+    with redirect_stdout(io.StringIO()) as printed:
+        kungfu.python.print_strategy_stats()
+    assert float(printed.getvalue().split()[-2]) > 0
 
     # Squared norms of 25 and 16 give G = 7 and S = 72. Then 9 and 9 give G = 9 and S = 0.
     scale = traced(lambda own, mean: ops.global_noise_scale(4, 8, own, mean, alpha=0.5))

@@ -1,4 +1,4 @@
-"""Who gossips with whom. A graph is a list of offsets: rank r sends to r + offset, modulo n.
+"""The gossip graphs. Each is a list of offsets: rank r sends to r + offset, modulo n.
 
 With p peers per step, step t uses entries t*p to t*p + p - 1 of the list, going round. Every rank
 uses the same offsets, so each receives as many messages as it sends. Every list holds offset 1, so
@@ -14,6 +14,8 @@ every graph is connected, for any n.
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+
+__all__ = ["GRAPHS", "check_graph", "offsets_at"]
 
 
 def _powers(base: int, n: int) -> list[int]:
@@ -45,7 +47,7 @@ def check_graph(graph: object) -> str:
 
 
 def offsets_at(graph: str, n: int, peers: int, step: int, *, symmetric: bool = False) -> list[int]:
-    """Each from 1 to n - 1, and none twice. So a small job may get fewer than `peers`."""
+    """The step's distinct offsets, from 1 to n - 1. A small job may get fewer than `peers`."""
     peers = min(peers, n - 1)
     if not peers:
         return []
