@@ -4,9 +4,15 @@ from kungfu.collective._communicator import Communicator
 from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.collective.checker import PlanError, check_strategy
 from kungfu.collective.p2p import NotSavedError
-from kungfu.collective.strategies import STRATEGY_NAMES
-from kungfu.collective.strategies._plan import Action, Buffer, Collective, Plan, Step
-from kungfu.collective.strategies._tuning import Tuning
+from kungfu.collective.strategies import (
+    STRATEGY_NAMES,
+    Action,
+    Buffer,
+    Collective,
+    Plan,
+    Step,
+    Tuning,
+)
 
 __all__ = [
     "STRATEGY_NAMES",

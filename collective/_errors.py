@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from kungfu.native import KungFuError
 
@@ -22,7 +22,14 @@ class CollectiveTimeoutError(_RanksError):
 
 
 class MismatchError(KungFuError):
-    """Ranks passed arguments that do not fit together. The group stays usable."""
+    """Ranks passed arguments that do not fit together. The group stays usable.
+
+    If a collective did not match, `.calls` maps two ranks that differ to the calls that they made.
+    """
+
+    def __init__(self, message: str, calls: Mapping[int, str] | None = None) -> None:
+        super().__init__(message)
+        self.calls = dict(calls or {})
 
 
 class Unreported:

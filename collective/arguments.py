@@ -1,5 +1,6 @@
 """Checks of what users pass to a group, made on their own thread and before anything is sent."""
 
+import math
 import numbers
 import operator
 from collections.abc import Iterable, Sequence
@@ -7,11 +8,35 @@ from typing import Any
 
 from kungfu.transport import join_address, split_address
 
-__all__ = ["check_name", "check_rank", "check_ranks", "check_timeout"]
+__all__ = [
+    "check_count",
+    "check_name",
+    "check_number",
+    "check_rank",
+    "check_ranks",
+    "check_timeout",
+]
 
 
 # The router allows a little more, which a group's prefix takes.
 LONGEST_NAME = 1000
+
+
+def check_count(value: Any, what: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be an integer, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{what} must be at least {least}, not {value}")
+    return int(value)
+
+
+def check_number(value: Any, what: str, least: float = 0, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number, not {value!r}")
+    if not (least <= float(value) <= most and math.isfinite(value)):
+        span = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise ValueError(f"{what} must be finite and {span}, not {value}")
+    return float(value)
 
 
 def check_rank(rank: Any, size: int, what: str) -> int:

@@ -10,8 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from kungfu._backend._meeting import Meeting
-from kungfu._core._session import Session
-from kungfu._core._state import _own_arena
+from kungfu._core import Session, own_arena
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.hosts import is_loopback, this_process
 from kungfu.cluster.rendezvous import Rendezvous, report_loss
@@ -43,7 +42,7 @@ def join(options: Any) -> Session:
     in_world = options.global_ranks_in_group or range(size)
     world_size = dist.get_world_size() if dist.is_initialized() else size
     session = Session(0, job, settings, _Rendezvous(job, settings, meeting, in_world, world_size))
-    session.join(_own_arena(), is_whole_job=not dist.is_initialized())
+    session.join(own_arena(), is_whole_job=not dist.is_initialized())
     return session
 
 

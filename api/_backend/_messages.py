@@ -10,17 +10,16 @@ from threading import TIMEOUT_MAX, Event
 import numpy as np
 
 from kungfu._backend._tensors import Tensor, flatten, write_back
-from kungfu._core._group import Group
-from kungfu._core._handle import PeerHandle
+from kungfu._core import PeerHandle, Session
 from kungfu.collective import Collective, operations
 from kungfu.collective.arrays import update_array
-from kungfu.collective.operations import Operation, Request, Signature
-from kungfu.collective.p2p import PeerCalls
+from kungfu.collective.operations import EngineRequest, Operation, Signature
 
 
 class Messages:
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, session: Session) -> None:
+        self._session, self._core = session, session.core
+        self._calls = session.core.peer_calls
         # Messages so far, by the other rank and the tag.
         self._sent: Counter[tuple[int, int]] = Counter()
         self._received: Counter[tuple[int, int]] = Counter()
@@ -28,12 +27,9 @@ class Messages:
         # Receives that have not ended, oldest first, with their sources and tags.
         self._open: dict[Event, tuple[int | None, int]] = {}
 
-    @property
-    def _calls(self) -> PeerCalls:
-        return self._group._communicator._peer_calls
-
     def send(self, tensor: Tensor, dst: int, tag: int) -> PeerHandle[None]:
-        handle = self._group._start(self._calls.send(flatten(tensor), dst, name=f"tag {tag}"))
+        sending = self._calls.send(flatten(tensor), dst, name=f"tag {tag}")
+        handle = self._session.start(self._core, sending)
         self._sent[dst, tag] += 1
         return handle
 
@@ -56,16 +52,16 @@ class Messages:
                 ended.set()
 
         self._open[ended] = src, tag
-        return self._group._start(fill())
+        return self._session.start(self._core, fill())
 
     def barrier(self) -> Operation[None]:
         """`await_announced` must follow."""
-        place = self._group._engine.layout
+        place = self._core.layout
         flag = update_array(any_open := np.array(bool(self._open)))
         signature = Signature(
             "barrier", Collective.ALL_REDUCE, flag.dtype, op="max", detail="of all ranks"
         )
-        yield Request(signature, flag, flag, is_last=False)
+        yield EngineRequest(signature, flag, flag, is_last=False)
         if any_open:
             rows = [(place.rank, *key, count) for key, count in self._sent.copy().items()]
             own = np.array(rows, np.int64).reshape(-1, 4)
@@ -77,8 +73,8 @@ class Messages:
         """Waits for each open receive whose message was sent before the last barrier."""
         if announced := self._announced:
             for ended, (src, tag) in self._open.copy().items():
-                senders = range(self._group.size()) if src is None else [src]
+                senders = range(self._core.layout.size) if src is None else [src]
                 if any(announced[each, tag] > self._received[each, tag] for each in senders):
-                    ended.wait(min(self._group._engine.timeout, TIMEOUT_MAX))
+                    ended.wait(min(self._core.engine.timeout, TIMEOUT_MAX))
             if self._announced is announced:
                 self._announced = Counter()

@@ -9,10 +9,11 @@ from kungfu._backend._tensors import Tensor, check_list, check_size, fill, flatt
 from kungfu.collective import Collective, MismatchError, operations
 from kungfu.collective.arguments import check_rank
 from kungfu.collective.arrays import read_array, write_array
-from kungfu.collective.operations import Operation, Place, Request, Signature, share_numbers
+from kungfu.collective.layout import RankLayout
+from kungfu.collective.operations import EngineRequest, Operation, Signature, share_numbers
 
 
-def broadcast(group: Place, tensor: Tensor, root: int) -> Operation[None]:
+def broadcast(group: RankLayout, tensor: Tensor, root: int) -> Operation[None]:
     flat = flatten(tensor)
     if group.rank == root and not flat.is_contiguous():
         flat = flat.contiguous()  # It may be expanded, and so not writable.
@@ -21,12 +22,12 @@ def broadcast(group: Place, tensor: Tensor, root: int) -> Operation[None]:
         write_back(tensor, flat)
 
 
-def all_gather(group: Place, outputs: Sequence[Tensor], tensor: Tensor) -> Operation[None]:
+def all_gather(group: RankLayout, outputs: Sequence[Tensor], tensor: Tensor) -> Operation[None]:
     check_list("all_gather", outputs, group.size, tensor)
     fill(outputs, (yield from operations.all_gather(group, flatten(tensor))))
 
 
-def all_gather_single(group: Place, output: Tensor, tensor: Tensor) -> Operation[None]:
+def all_gather_single(group: RankLayout, output: Tensor, tensor: Tensor) -> Operation[None]:
     check_size("all_gather", "its output", output, tensor, group.size)
     out = flatten(output)
     yield from operations.all_gather(
@@ -36,7 +37,7 @@ def all_gather_single(group: Place, output: Tensor, tensor: Tensor) -> Operation
 
 
 def all_gather_coalesced(
-    group: Place, outputs: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor]
+    group: RankLayout, outputs: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor]
 ) -> Operation[None]:
     """`outputs[r][i]` gets rank r's `tensors[i]`."""
     call = "all_gather_coalesced"
@@ -51,14 +52,18 @@ def all_gather_coalesced(
         fill(each, row.split([tensor.numel() for tensor in tensors]))
 
 
-def gather(group: Place, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Operation[None]:
+def gather(
+    group: RankLayout, outputs: Sequence[Tensor], tensor: Tensor, root: int
+) -> Operation[None]:
     if group.rank == root:
         check_list("gather", outputs, group.size, tensor)
     if (rows := (yield from operations.gather(group, flatten(tensor), root=root))) is not None:
         fill(outputs, rows)
 
 
-def scatter(group: Place, output: Tensor, tensors: Sequence[Tensor], root: int) -> Operation[None]:
+def scatter(
+    group: RankLayout, output: Tensor, tensors: Sequence[Tensor], root: int
+) -> Operation[None]:
     # Unlike in kf.scatter, every rank knows the size, so one request does it.
     source = None
     if group.rank == check_rank(root, group.size, "src"):
@@ -67,13 +72,13 @@ def scatter(group: Place, output: Tensor, tensors: Sequence[Tensor], root: int) 
     target = write_array(out := flatten(output))
     shape = (group.size, output.numel())
     signature = Signature("scatter", Collective.SCATTER, target.dtype, shape, None, root)
-    yield Request(signature, source, target)
+    yield EngineRequest(signature, source, target)
     target.result()
     write_back(output, out)
 
 
 def all_to_all(
-    group: Place, outputs: Sequence[Tensor], tensors: Sequence[Tensor]
+    group: RankLayout, outputs: Sequence[Tensor], tensors: Sequence[Tensor]
 ) -> Operation[None]:
     check_list("all_to_all", outputs, group.size, None)
     check_list("all_to_all", tensors, group.size, None)
@@ -84,7 +89,11 @@ def all_to_all(
 
 
 def all_to_all_single(
-    group: Place, output: Tensor, tensor: Tensor, rows_in: Sequence[int], rows_out: Sequence[int]
+    group: RankLayout,
+    output: Tensor,
+    tensor: Tensor,
+    rows_in: Sequence[int],
+    rows_out: Sequence[int],
 ) -> Operation[None]:
     expected = _counts(output, rows_in, group.size, "output")
     sent = _counts(tensor, rows_out, group.size, "input")
@@ -106,7 +115,7 @@ def _counts(tensor: Tensor, rows: Sequence[int], size: int, what: str) -> list[i
 
 
 def _exchange(
-    group: Place, out: Tensor, flat: Tensor, expected: list[int], sent: list[int]
+    group: RankLayout, out: Tensor, flat: Tensor, expected: list[int], sent: list[int]
 ) -> Operation[None]:
     """Ranks first compare splits, since wrong ones with the right total would misplace data."""
     source = read_array(flat)
@@ -124,7 +133,7 @@ def _exchange(
     signature = Signature(
         "all_to_all", Collective.ALL_TO_ALL, source.dtype, rows=rows, detail=detail
     )
-    yield Request(signature, source, target)
+    yield EngineRequest(signature, source, target)
     target.result()
 
 

@@ -157,10 +157,10 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         self._runner.set_timeout(timeout.total_seconds())
 
     def shutdown(self) -> None:
-        self._close(in_a_hurry=False)
+        self._close(abort=False)
 
     def abort(self) -> None:
-        self._close(in_a_hurry=True)
+        self._close(abort=True)
 
     def getBackendName(self) -> str:
         return "kungfu"
@@ -194,7 +194,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     def _start_coalescing(self, device: Any) -> None:
         raise ValueError("The kungfu backend coalesces only without device=. Leave it out.")
 
-    def _close(self, *, in_a_hurry: bool) -> None:
+    def _close(self, *, abort: bool) -> None:
         store, self._store = self._store, None
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
@@ -202,4 +202,4 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         is_ours = self is dist.group.WORLD and has_url
         if is_ours and self.rank() == 0 and self.size() > 1 and isinstance(store, dist.TCPStore):
             _kept_stores[:] = [store]
-        self._runner.close(in_a_hurry=in_a_hurry)
+        self._runner.close(abort=abort)

@@ -17,13 +17,14 @@ from kungfu._backend._tensors import (
     write_back,
 )
 from kungfu.collective import operations
-from kungfu.collective.operations import Operation, Place
+from kungfu.collective.layout import RankLayout
+from kungfu.collective.operations import Operation
 
 _NATIVE = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
 
-def all_reduce(group: Place, tensor: Tensor, op: Any) -> Operation[None]:
+def all_reduce(group: RankLayout, tensor: Tensor, op: Any) -> Operation[None]:
     if tensor.is_sparse:
         return (yield from _all_reduce_sparse(group, tensor, op))
     flat = flatten(tensor)
@@ -36,7 +37,7 @@ def all_reduce(group: Place, tensor: Tensor, op: Any) -> Operation[None]:
     write_back(tensor, flat)
 
 
-def all_reduce_coalesced(group: Place, tensors: Sequence[Tensor], op: Any) -> Operation[None]:
+def all_reduce_coalesced(group: RankLayout, tensors: Sequence[Tensor], op: Any) -> Operation[None]:
     if len({tensor.dtype for tensor in tensors}) != 1:
         raise ValueError("all_reduce_coalesced needs one or more tensors, all of one dtype")
     fused = torch.cat([flatten(tensor) for tensor in tensors])
@@ -44,7 +45,7 @@ def all_reduce_coalesced(group: Place, tensors: Sequence[Tensor], op: Any) -> Op
     fill(tensors, fused.split([tensor.numel() for tensor in tensors]))
 
 
-def reduce(group: Place, tensor: Tensor, op: Any, root: int) -> Operation[None]:
+def reduce(group: RankLayout, tensor: Tensor, op: Any, root: int) -> Operation[None]:
     flat = flatten(tensor)
     if (name := op.op.name) in _BITWISE:
         yield from _agree_bitwise("reduce", name, flat)
@@ -58,13 +59,15 @@ def reduce(group: Place, tensor: Tensor, op: Any, root: int) -> Operation[None]:
 
 
 def reduce_scatter(
-    group: Place, output: Tensor, tensors: Sequence[Tensor], op: Any
+    group: RankLayout, output: Tensor, tensors: Sequence[Tensor], op: Any
 ) -> Operation[None]:
     check_list("reduce_scatter", tensors, group.size, output)
     return reduce_scatter_single(group, output, torch.cat([flatten(each) for each in tensors]), op)
 
 
-def reduce_scatter_single(group: Place, output: Tensor, tensor: Tensor, op: Any) -> Operation[None]:
+def reduce_scatter_single(
+    group: RankLayout, output: Tensor, tensor: Tensor, op: Any
+) -> Operation[None]:
     check_size("reduce_scatter", "its input", tensor, output, group.size)
     flat = flatten(tensor)
     if (name := op.op.name) in _BITWISE:
@@ -91,7 +94,7 @@ def _agree_bitwise(call: str, name: str, flat: Tensor) -> Operation[None]:
     return agree(call, f"{_dtype_name(flat)}[{flat.numel()}]", name)
 
 
-def _all_reduce_sparse(group: Place, tensor: Tensor, op: Any) -> Operation[None]:
+def _all_reduce_sparse(group: RankLayout, tensor: Tensor, op: Any) -> Operation[None]:
     if op.op.name != "SUM":
         raise ValueError(f"a sparse all_reduce takes only ReduceOp.SUM, not {op.op.name}")
     own = plain(tensor, allow_sparse=True).coalesce()

@@ -18,10 +18,7 @@ from kungfu._backend._steps import amend, on_side_stream
 from kungfu._backend._tensors import Tensor
 from kungfu._backend._watchdog import Watchdog
 from kungfu._backend._work import DoneWork, ReceiveWork, Work
-from kungfu._core._exit import closing_timeout, leave_at_exit
-from kungfu._core._group import Group
-from kungfu._core._handle import CollectiveHandle
-from kungfu._core._session import Session
+from kungfu._core import CollectiveHandle, Session, closing_timeout, leave_at_exit
 from kungfu.collective.engine import Task, run_blocking, run_task
 from kungfu.collective.operations import Operation
 from kungfu.native import KungFuError
@@ -39,8 +36,8 @@ _inherited: list["Runner"] = []
 class Runner:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.messages = Messages(Group(session, list(range(session.world.size)), session.world))
-        self._engine = session.world._engine
+        self.messages = Messages(session)
+        self._engine = session.core.engine
         self.place = self._engine.layout
         self.arena = self._engine.arena if len(self.place.members) > 1 else None
         self._threads: set[threading.Thread] = set()
@@ -94,17 +91,17 @@ class Runner:
         return ReceiveWork([tensor], self.messages.receive(tensor, src, tag), self._own_completer())
 
     def set_timeout(self, seconds: float) -> None:
-        self._engine.timeout = self._session.world._peer_calls.timeout = seconds
+        self._session.core.set_timeout(seconds)
 
-    def close(self, *, in_a_hurry: bool) -> None:
+    def close(self, *, abort: bool) -> None:
         if self._is_closed or self._session.is_forked:
             return
-        self._completer.wind_down(0 if in_a_hurry else closing_timeout() or self._engine.timeout)
+        self._completer.wind_down(0 if abort else closing_timeout() or self._engine.timeout)
         self._is_closed = True
         self._watchdog.stop()
         _open.remove(self)
         try:
-            self._session.leave(in_a_hurry=in_a_hurry)
+            self._session.leave(abort=abort)
         finally:
             self._join_threads()
             for work in tuple(self._unfinished):
@@ -165,10 +162,10 @@ class _InOrder(CollectiveHandle[None]):
         return not self._is_queued and super().done()
 
 
-def _close_all(*, in_a_hurry: bool) -> None:
+def _close_all(*, abort: bool) -> None:
     with ExitStack() as newest_first:
         for runner in _open:
-            newest_first.callback(runner.close, in_a_hurry=in_a_hurry)
+            newest_first.callback(runner.close, abort=abort)
 
 
 def _after_fork() -> None:

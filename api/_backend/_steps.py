@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from kungfu.collective.operations import Operation, Request, Signature
+from kungfu.collective.operations import EngineRequest, Operation, Signature
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ def not_last(operation: Operation[T]) -> Operation[T]:
 
 def agree(call: str, detail: str, op: str | None = None) -> Operation[None]:
     """Raises `MismatchError` on terms that the requests which follow do not show."""
-    yield Request(Signature(call, op=op, detail=detail), is_last=False)
+    yield EngineRequest(Signature(call, op=op, detail=detail), is_last=False)
 
 
 def in_turn(call: str, operations: Sequence[Operation[None]]) -> Operation[None]:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from kungfu._backend._tensors import Tensor
-from kungfu._core._handle import Handle
+from kungfu._core import Handle
 from kungfu.collective import CollectiveTimeoutError
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ _exit_status: object = None
 
 
 def leave_at_exit(leave: Callable[..., None]) -> None:
-    """Calls `leave(in_a_hurry=...)` before the exit hooks that are registered so far."""
+    """Calls `leave(abort=...)` before the exit hooks that are registered so far."""
     _watch_sys_exit()
     atexit.unregister(hook := _hook_for(leave))
     atexit.register(hook)
@@ -58,7 +58,7 @@ def _hook_for(leave: Callable[..., None]) -> Callable[[], None]:
     def hook() -> None:
         try:
             # The interpreter sets this when it prints an uncaught exception.
-            leave(in_a_hurry=hasattr(sys, "last_value"))
+            leave(abort=hasattr(sys, "last_value"))
         except (KungFuError, KeyboardInterrupt, SystemExit) as error:
             logging.getLogger("kungfu").error("%s: %s", type(error).__name__, error)
             _fail_at_exit()

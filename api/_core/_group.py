@@ -1,31 +1,31 @@
-"""A group as a blocking script sees it: every call in a blocking and a handle form."""
+"""`kf.Group`: each call of a group, in a blocking form and in one that returns a handle."""
 
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from functools import partial, wraps
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from numpy import empty, ndarray
 
 from kungfu._core._exit import closing_timeout
-from kungfu._core._handle import CollectiveHandle, Handle, PeerHandle
+from kungfu._core._handle import CollectiveHandle, Handle
 from kungfu._core._queue import Queue
 from kungfu._core._session import Session
-from kungfu.collective import Communicator, PeerLostError, Tuning, operations
-from kungfu.collective._configuring import announce, switch_strategy
-from kungfu.collective.arguments import check_rank, check_ranks
+from kungfu.collective import Tuning, operations
+from kungfu.collective.arguments import check_rank
 from kungfu.collective.engine import (
-    FORKED,
     HAVE_SHORTCUTS,
     Engine,
     Task,
     run_and_learn,
     run_blocking,
 )
-from kungfu.collective.operations import Operation, Place
+from kungfu.collective.group import GroupCore
+from kungfu.collective.layout import RankLayout
+from kungfu.collective.operations import Operation
 from kungfu.collective.p2p import PeerCalls
 from kungfu.collective.strategies import StrategyChoice
-from kungfu.native import KungFuError, repeat_call
+from kungfu.native import repeat_call
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,7 +35,7 @@ _NO_DATA = empty(0)
 
 
 def _both_forms(
-    operation: Callable[Concatenate[Place, P], Operation[T]],
+    operation: Callable[Concatenate[RankLayout, P], Operation[T]],
 ) -> tuple[Method[P, T], Method[P, Handle[T]]]:
     has_shortcut = operation in HAVE_SHORTCUTS
 
@@ -57,11 +57,7 @@ def _both_forms(
     @wraps(operation)
     def in_background(self: "Group", /, *args: P.args, **options: P.kwargs) -> Handle[T]:
         engine = self._engine
-        task = Task(engine, operation(engine.layout, *args, **options))
-        # Made first, so that an interrupt cannot leave a task with no owner.
-        handle: Handle[T] = CollectiveHandle(task)
-        task.start(background=True)
-        return handle
+        return start_operation(engine, operation(engine.layout, *args, **options))
 
     return blocking, in_background
 
@@ -71,11 +67,13 @@ def _both_peer_forms(
 ) -> tuple[Method[P, T], Method[P, Handle[T]]]:
     @wraps(call)
     def blocking(self: "Group", /, *args: P.args, **options: P.kwargs) -> T:
-        return self._on_loop(call(self._communicator._peer_calls, *args, **options))
+        core = core_of(self)
+        return self._session.run(core, call(core.peer_calls, *args, **options))
 
     @wraps(call)
     def in_background(self: "Group", /, *args: P.args, **options: P.kwargs) -> Handle[T]:
-        return self._start(call(self._communicator._peer_calls, *args, **options))
+        core = core_of(self)
+        return self._session.start(core, call(core.peer_calls, *args, **options))
 
     return blocking, in_background
 
@@ -86,25 +84,17 @@ class Group:
     On a rank that is not a member it is false, `rank()` is -1, and its calls raise.
     """
 
-    _engine: Engine
-
-    def __init__(self, session: Session, ranks: list[int], member: Communicator | None) -> None:
-        self.ranks = tuple(ranks)  # in the whole job
-        self._session, self._member = session, member
+    def __init__(self, session: Session, core: GroupCore) -> None:
+        self.ranks = core.world_ranks
+        self._session, self._core, self._engine = session, core, core.engine
         self._queue_counts: Counter[tuple[int, int]] = Counter()
-        if member is not None:
-            self._engine = member._engine
-            self._engine.on_peer_lost = self._report_lost
-
-    def __bool__(self) -> bool:
-        return self._member is not None
 
     def __repr__(self) -> str:
         return f"<Group of ranks {list(self.ranks)}>"
 
     def rank(self) -> int:
         """This process's number, from 0."""
-        return -1 if self._member is None else self._member.rank
+        return self._engine.layout.rank
 
     def size(self) -> int:
         """The number of ranks."""
@@ -149,11 +139,12 @@ class Group:
 
     def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> "Group":
         """Every rank calls this with the same list, whose order gives the new group's ranks."""
-        members = check_ranks(ranks, self.size())
-        order = run_blocking(self._engine, announce("new_group", str(members), timeout))
-        member = self._on_loop(self._communicator._connect_subgroup(members, order, timeout))
-        kind = _Outsider if member is None else Group
-        return kind(self._session, [self.ranks[rank] for rank in members], member)
+        parent = core_of(self)
+        request = run_blocking(parent.engine, parent.request_subgroup(ranks, timeout))
+        core = self._session.run(parent, parent.connect_subgroup(request))
+        if core is None:
+            return NonMemberGroup([self.ranks[rank] for rank in request.ranks], self._session)
+        return Group(self._session, core)
 
     def set_strategy(
         self,
@@ -163,7 +154,7 @@ class Group:
         timeout: float | None = None,
     ) -> None:
         """Every rank calls this with the same name, list of parents or plan function."""
-        run_blocking(self._engine, switch_strategy(self._engine, strategy, tuning, timeout))
+        run_blocking(self._engine, self._core.set_strategy(strategy, tuning, timeout))
 
     def new_queue(self, src: int, dst: int) -> Queue | None:
         """A FIFO from `src` to `dst`, or None on other ranks. The two pair theirs up in order."""
@@ -171,16 +162,19 @@ class Group:
         if self.rank() not in pair:
             return None
         self._queue_counts[pair] += 1
-        return Queue(self, *pair, self._queue_counts[pair])
+        number = self._queue_counts[pair]
+        calls = partial(self.put, queue=number), partial(self.get, queue=number)
+        return Queue(*pair, self.rank(), *calls)
 
     def on_control(self, name: str, handler: Callable[[int, bytes], Any] | None) -> None:
         """Calls `handler(rank, data)` on the router's thread for each `send_control` of `name`."""
-        self._communicator.on_control(name, handler)
+        core_of(self).peer_calls.on_control(name, handler)
 
     def close(self) -> None:
         """Frees a subgroup's connections and memory. `kf.shutdown()` closes all that are left."""
-        if self._member is not None and self._member._closing is None:
-            self._on_loop(self._communicator._leave(closing_timeout()))
+        if not self._core.is_closing:
+            core = core_of(self)
+            self._session.run(core, core.close(closing_timeout()))
 
     _all_reduce, all_reduce_async = _both_forms(operations.all_reduce)
     grouped_all_reduce, grouped_all_reduce_async = _both_forms(operations.grouped_all_reduce)
@@ -206,48 +200,54 @@ class Group:
     ping, ping_async = _both_peer_forms(PeerCalls.ping)
     send_control, send_control_async = _both_peer_forms(PeerCalls.send_control)
 
-    @property
-    def _communicator(self) -> Communicator:
-        self._refuse_if_forked()
-        if self._member is None:
-            raise ValueError(
-                f"This rank is not in the group of ranks {list(self.ranks)}, so it cannot make "
-                "its calls. Put them under `if group:`."
-            )
-        return self._member
 
-    def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        try:
-            return self._session.thread.run(coroutine)
-        except KungFuError as error:
-            self._note_raised(error)
-            raise
+class NonMemberGroup(Group):
+    """A group that this process is not in. It is false, and its calls raise.
 
-    def _start(self, pending: Coroutine[Any, Any, T]) -> PeerHandle[T]:
-        calls, unreported = self._communicator._peer_calls, self._engine.unreported
-        try:
-            started = self._session.thread.start(calls.with_handle(pending, unreported))
-        except KungFuError:
-            pending.close()
-            raise
-        return PeerHandle(started, self._refuse_if_forked, self._note_raised)
+    A class of its own, so that members reach their engine without a property's cost.
+    """
 
-    def _note_raised(self, error: KungFuError) -> None:
-        self._engine.unreported.note_raised()
-        if isinstance(error, PeerLostError):
-            self._report_lost(error.ranks)
+    def __init__(self, ranks: Iterable[int], session: Session | None = None) -> None:
+        self.ranks, self._queue_counts = tuple(ranks), Counter()
+        if session is not None:
+            self._session = session
 
-    def _refuse_if_forked(self) -> None:
-        if self._session.is_forked:
-            raise KungFuError(FORKED)
+    def __bool__(self) -> bool:
+        return False
 
-    def _report_lost(self, ranks: Iterable[int]) -> None:
-        self._session.report_lost([self.ranks[rank] for rank in ranks])
+    def rank(self) -> int:
+        return -1
+
+    def close(self) -> None:
+        """Does nothing, since it holds nothing."""
+
+    def refuse_call(self) -> NoReturn:
+        """Raises the error of every call."""
+        self._session.refuse_if_forked()
+        raise ValueError(
+            f"This rank is not in the group of ranks {list(self.ranks)}, so it cannot make "
+            "its calls. Put them under `if group:`."
+        )
+
+    _core = _engine = property(lambda self: self.refuse_call())
 
 
-class _Outsider(Group):
-    """Its own class, so that members reach their engine without a property's cost."""
+def core_of(group: Group) -> GroupCore:
+    """The internal object behind a group. Raises as its calls do in a non-member or a fork."""
+    core = group._core
+    group._session.refuse_if_forked()
+    return core
 
-    @property
-    def _engine(self) -> Engine:  # type: ignore[override]
-        return self._communicator._engine
+
+def session_of(group: Group) -> Session:
+    """The session in which a group was made."""
+    return group._session
+
+
+def start_operation(engine: Engine, operation: Operation[T]) -> Handle[T]:
+    """Starts an operation in the background."""
+    task = Task(engine, operation)
+    # Made first, so that an interrupt cannot leave a task with no owner.
+    handle: Handle[T] = CollectiveHandle(task)
+    task.start(background=True)
+    return handle

@@ -4,27 +4,32 @@ import asyncio
 import dataclasses
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
+from typing import Any, TypeVar
 
 from kungfu._core._exit import closing_timeout, is_raising
+from kungfu._core._handle import PeerHandle
 from kungfu._core._loop import LoopThread
-from kungfu._observing import _watching
+from kungfu._core.observing import _process as _watching
 from kungfu.cluster import RendezvousError
 from kungfu.cluster.environment import Job, Settings, discover_job, make_router
 from kungfu.cluster.rendezvous import Rendezvous
-from kungfu.collective import Communicator, PeerLostError, Tuning
-from kungfu.collective._communicator import _CLOSE_SECONDS
+from kungfu.collective import PeerLostError, Tuning
+from kungfu.collective.engine import FORKED
+from kungfu.collective.group import CLOSE_SECONDS, GroupCore
 from kungfu.collective.strategies import resolve_strategy
 from kungfu.native import Arena, KungFuError
 
+T = TypeVar("T")
+
 # A rank that is failing should not keep the job waiting.
-_HURRIED_SECONDS = 0.5
+_ABORT_SECONDS = 0.5
 _STUCK_SECONDS = 10.0
 
 
 class Session:
-    world: Communicator
+    core: GroupCore  # the world's, once it has joined
 
     def __init__(
         self,
@@ -41,11 +46,11 @@ class Session:
         self._strategy = resolve_strategy(settings.strategy, job.size)
         self._tuning = Tuning.load(settings.tuning_file) if settings.tuning_file else None
         self._rendezvous = rendezvous or Rendezvous(job, settings, generation)
-        self._job = dataclasses.replace(job, secret=job.secret or self._rendezvous.find_secret())
-        self._router = make_router(self._job, settings)
+        self.job = dataclasses.replace(job, secret=job.secret or self._rendezvous.find_secret())
+        self._router = make_router(self.job, settings)
         self._has_reported = False
-        self._has_joined = False
-        self._addresses: list[str] = []
+        self.has_joined = False
+        self.addresses: list[str] = []
         self._connecting: asyncio.Task[object] | None = None
         self.is_interrupted = False
         self.is_forked = False
@@ -54,19 +59,41 @@ class Session:
     def join(self, arena: Arena | None, *, is_whole_job: bool = True) -> None:
         try:
             if is_whole_job:
-                _watching.note_joining(self._job, self._settings)
+                _watching.note_joining(self.job, self._settings)
             self.thread.run(self._router.start())
             if _watching.metrics is not None:
                 _watching.metrics.add_router(self._router)
-            self._addresses = self._exchange()
+            self.addresses = self._exchange()
             self.thread.run(self._connect(arena))
             if is_whole_job:
                 _watching.note_joined()
         except BaseException as error:
             if isinstance(error, PeerLostError):
                 self.report_lost(error.ranks)
-            self.leave(in_a_hurry=True)
+            self.leave(abort=True)
             raise
+
+    def run(self, core: GroupCore, call: Coroutine[Any, Any, T]) -> T:
+        """Runs a call of the group `core` on the router's thread, and waits for it."""
+        try:
+            return self.thread.run(call)
+        except KungFuError as error:
+            core.note_raised(error)
+            raise
+
+    def start(self, core: GroupCore, call: Coroutine[Any, Any, T]) -> PeerHandle[T]:
+        """Starts a peer-to-peer call of the group `core` on the router's thread."""
+        try:
+            self.refuse_if_forked()
+            started = self.thread.start(core.peer_calls.with_handle(call, core.engine.unreported))
+        except KungFuError:
+            call.close()
+            raise
+        return PeerHandle(started, self.refuse_if_forked, core.note_raised)
+
+    def refuse_if_forked(self) -> None:
+        if self.is_forked:
+            raise KungFuError(FORKED)
 
     def interrupt(self, lost: list[int], reason: str) -> None:
         """For any thread: fails the joining and every call, now and from now on."""
@@ -75,22 +102,23 @@ class Session:
             with suppress(RuntimeError):  # The loop has closed.
                 self.thread.loop.call_soon_threadsafe(self._interrupt, lost, reason)
 
-    def leave(self, *, in_a_hurry: bool) -> None:
+    def leave(self, *, abort: bool) -> None:
+        """Closes everything. With `abort`, it neither waits for open calls nor reports them."""
         # Closing has deadlines of its own, but they need the loop.
-        orderly = 2 * (_CLOSE_SECONDS + self._settings.link_timeout)
-        limit = _STUCK_SECONDS + (0 if in_a_hurry else orderly)
+        orderly = 2 * (CLOSE_SECONDS + self._settings.link_timeout)
+        limit = _STUCK_SECONDS + (0 if abort else orderly)
         # Calls that nobody has waited for get the group's timeout, if the loop still turns.
-        is_patient = self._has_joined and not in_a_hurry
-        for_calls = self.world._engine.timeout if is_patient else 0
+        waits_for_calls = self.has_joined and not abort
+        for_calls = self.core.engine.timeout if waits_for_calls else 0
         try:
             self.thread.run(asyncio.sleep(0), at_most=limit)
-            closing = self._close(_HURRIED_SECONDS if in_a_hurry else closing_timeout())
+            closing = self._close(_ABORT_SECONDS if abort else closing_timeout())
             self.thread.run(closing, at_most=limit + for_calls)
         except TimeoutError:
             logging.getLogger("kungfu").warning(
                 "rank %d leaves with no goodbye, since its router's thread has been busy for %g s. "
                 "Does a control handler block?",
-                self._job.rank,
+                self.job.rank,
                 limit,
             )
         finally:
@@ -99,8 +127,8 @@ class Session:
                 _watching.metrics.remove_router(self._router)
             self._rendezvous.close()
         try:
-            if is_patient:
-                self.world._engine.unreported.check()
+            if waits_for_calls:
+                self.core.engine.unreported.check()
         except KungFuError as error:
             if not is_raising():
                 raise
@@ -116,8 +144,8 @@ class Session:
     def abandon_after_fork(self) -> None:
         self.is_forked = True
         self._rendezvous.abandon_after_fork()
-        if self._has_joined:
-            self.world._abandon_after_fork()
+        if self.has_joined:
+            self.core.abandon_after_fork()
 
     def _exchange(self) -> list[str]:
         try:
@@ -130,28 +158,35 @@ class Session:
     async def _connect(self, arena: Arena | None) -> None:
         if self.is_interrupted:
             raise KungFuError("The job changed while it formed.")
-        settings = self._settings
-        limits = settings.timeout, settings.join_timeout, settings.stall_warning
-        choices = self._strategy, self._tuning
         self._connecting = asyncio.current_task()
-        self.world = await Communicator._connect(
-            self._router, self._addresses, "world", *choices, arena, *limits, _watching.journal
+        self.core = await GroupCore.connect(
+            self._router,
+            self.addresses,
+            "world",
+            strategy=self._strategy,
+            tuning=self._tuning,
+            arena=arena,
+            timeout=self._settings.timeout,
+            join_timeout=self._settings.join_timeout,
+            stall_warning=self._settings.stall_warning,
+            journal=_watching.journal,
         )
-        self._has_joined = True
-        self.world._own_the_routers()
+        self.has_joined = True
+        self.core.on_peer_lost = self.report_lost
+        self.core.own_routers()
 
     def _interrupt(self, lost: list[int], reason: str) -> None:
-        if self._has_joined:
-            self.world._interrupt({self._addresses[rank] for rank in lost}, reason)
+        if self.has_joined:
+            self.core.interrupt({self.addresses[rank] for rank in lost}, reason)
         elif self._connecting is not None:
             self._connecting.cancel()
 
     async def _close(self, timeout: float | None) -> None:
         try:
-            if self._has_joined:
-                if self._has_reported or self.world._is_broken:
-                    timeout = _HURRIED_SECONDS
-                await self.world.close(timeout=timeout)
+            if self.has_joined:
+                if self._has_reported or self.core.engine.is_broken:
+                    timeout = _ABORT_SECONDS
+                await self.core.close(timeout)
         finally:
             await self._router.close(timeout=timeout)
 

@@ -1,116 +1,53 @@
-"""`kf.all_reduce` and its kin: the methods of the group of all ranks, joined on first use."""
+"""Finds the world, which is the group of all ranks, and joins the job on first use."""
 
-import inspect
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+import os
+from typing import Any
 
-from numpy import ndarray
-
-from kungfu._core import _state
+from kungfu._core import _current
 from kungfu._core._group import Group
-from kungfu.native import repeat_call
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def _on_world(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
-    @wraps(method)
-    def function(*args: P.args, **options: P.kwargs) -> T:
-        world = _state.world
-        return method(_state.join() if world is None else world, *args, **options)
-
-    _, *parameters = inspect.signature(method).parameters.values()
-    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return function
+from kungfu._core._session import Session
+from kungfu.collective.engine import FORKED
+from kungfu.native import KungFuError
 
 
-def all_reduce(
-    x: Any,
-    *,
-    op: str = "sum",
-    out: Any = None,
-    name: str | None = None,
-    timeout: float | None = None,
-) -> Any:
-    """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
-    # Spelled out, because passing arguments on in general form costs as much as a small call.
-    if name is None and timeout is None and type(x) is ndarray:
-        if (result := repeat_call(_state.shortcuts, op, x, out)) is not None:
-            return result
-    return _state.join().all_reduce(x, op=op, out=out, name=name, timeout=timeout)
+def join_world() -> Group:
+    """The world. An elastic worker that is not one of its ranks gets a placeholder."""
+    # Without the lock, which a thread that is leaving holds while it waits for the router's.
+    if (world := _current.world) is not None:
+        return world
+    with _current.lock:
+        if _current.world is not None:
+            return _current.world
+        if (session := _current.session) is not None:
+            raise KungFuError(FORKED if session.is_forked else "kf.init() is already under way.")
+        if os.environ.get("KUNGFU_WORKER_ID"):
+            from kungfu._core.membership import own_worker
+
+            if (worker := own_worker()) is not None:
+                return worker.world()
+        session = Session(_current.generation)
+        _current.generation += 1
+        return _current.enter(session)
 
 
-def rank() -> int:
-    """This process's number, from 0. It is -1 once an elastic job has removed the process."""
-    return _state.last_world().rank()
+def current_world() -> Group | None:
+    """The world, or None while this process is in no job."""
+    return _current.world
 
 
-def size() -> int:
-    """The number of ranks."""
-    return _state.last_world().size()
+def last_world() -> Group:
+    """The newest world, even after a shutdown. For `rank()` and such, which must not join again."""
+    return join_world() if _current.last_world is None else _current.last_world
 
 
-def local_rank() -> int:
-    """This process's number among the ranks on its host."""
-    return _state.last_world().local_rank()
+def check_group(group: Any) -> Group | None:
+    if not isinstance(group, Group | None):
+        raise TypeError(f"group must come from kungfu.new_group(), or be None, not {group!r}")
+    return group
 
 
-def local_size() -> int:
-    """The number of ranks on this host."""
-    return _state.last_world().local_size()
-
-
-def barrier(*, name: str | None = None, timeout: float | None = None) -> None:
-    """Returns once every rank has called it."""
-    world = _state.world
-    (_state.join() if world is None else world).barrier(name=name, timeout=timeout)
-
-
-new_group = _on_world(Group.new_group)
-new_queue = _on_world(Group.new_queue)
-set_strategy = _on_world(Group.set_strategy)
-on_control = _on_world(Group.on_control)
-all_reduce_async = _on_world(Group.all_reduce_async)
-grouped_all_reduce = _on_world(Group.grouped_all_reduce)
-grouped_all_reduce_async = _on_world(Group.grouped_all_reduce_async)
-reduce = _on_world(Group.reduce)
-reduce_async = _on_world(Group.reduce_async)
-reduce_scatter = _on_world(Group.reduce_scatter)
-reduce_scatter_async = _on_world(Group.reduce_scatter_async)
-broadcast = _on_world(Group.broadcast)
-broadcast_async = _on_world(Group.broadcast_async)
-all_gather = _on_world(Group.all_gather)
-all_gather_async = _on_world(Group.all_gather_async)
-gather = _on_world(Group.gather)
-gather_async = _on_world(Group.gather_async)
-scatter = _on_world(Group.scatter)
-scatter_async = _on_world(Group.scatter_async)
-all_to_all = _on_world(Group.all_to_all)
-all_to_all_async = _on_world(Group.all_to_all_async)
-barrier_async = _on_world(Group.barrier_async)
-consensus = _on_world(Group.consensus)
-consensus_async = _on_world(Group.consensus_async)
-broadcast_object = _on_world(Group.broadcast_object)
-broadcast_object_async = _on_world(Group.broadcast_object_async)
-all_gather_object = _on_world(Group.all_gather_object)
-all_gather_object_async = _on_world(Group.all_gather_object_async)
-send = _on_world(Group.send)
-send_async = _on_world(Group.send_async)
-recv = _on_world(Group.recv)
-recv_async = _on_world(Group.recv_async)
-sendrecv = _on_world(Group.sendrecv)
-sendrecv_async = _on_world(Group.sendrecv_async)
-put = _on_world(Group.put)
-put_async = _on_world(Group.put_async)
-get = _on_world(Group.get)
-get_async = _on_world(Group.get_async)
-save = _on_world(Group.save)
-save_async = _on_world(Group.save_async)
-request = _on_world(Group.request)
-request_async = _on_world(Group.request_async)
-ping = _on_world(Group.ping)
-ping_async = _on_world(Group.ping_async)
-send_control = _on_world(Group.send_control)
-send_control_async = _on_world(Group.send_control_async)
+def resolve_group(group: Group | None) -> Group:
+    """The group that a `group=` argument means now. None follows the world through resizes."""
+    if group is None:
+        return join_world() if _current.world is None else _current.world
+    return group

@@ -5,11 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core._checks import Flat, check_count, check_flat, check_stamp, stamp
-from kungfu._core._following import check_group, resolve
-from kungfu._core._group import Group
-from kungfu._core._pairing import Identity, calls_for
+from kungfu._core import (
+    Flat,
+    Group,
+    ObjectIdentity,
+    calls_for,
+    check_flat,
+    check_group,
+    check_stamp,
+    resolve_group,
+    stamp,
+)
 from kungfu.collective import MismatchError
+from kungfu.collective.arguments import check_count
 from kungfu.monitors import GradientVariance
 
 
@@ -27,7 +35,7 @@ class Algorithm:
         self.step = 0  # The number of steps completed.
         self.chosen_group = check_group(group)
         self._group: Group | None = None
-        self._identity = Identity("algorithm")
+        self._identity = ObjectIdentity("algorithm")
         self._parameters = ""  # Words for the checksum from `describe_parameters`.
         self._scratch: Flat | None = None
 
@@ -50,7 +58,7 @@ class Algorithm:
 
     def prepare(self) -> Group:
         """Adapts to a resize. The hooks call it; so must whoever reads `needs_` before them."""
-        group = resolve(self.chosen_group)
+        group = resolve_group(self.chosen_group)
         if group is not self._group:
             self._start_in(group)
             self._group = group

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from kungfu._core._checks import Flat, check_count, check_number
-from kungfu._core._group import Group
+from kungfu._core import Flat, Group
 from kungfu.algorithms._algorithm import Algorithm
+from kungfu.collective.arguments import check_count, check_number
 
 
 class SynchronousAveraging(Algorithm):

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core._checks import Flat
-from kungfu._core._group import Group
-from kungfu._core._handle import Handle
+from kungfu._core import Flat, Group, Handle
 from kungfu.collective import MismatchError, PeerLostError
 
 # The weight is a float64 whatever the model is, so that its rounding does not add up.

@@ -13,12 +13,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kungfu._core._checks import Flat, check_count, check_flat
-from kungfu._core._group import Group
-from kungfu._core._pairing import calls_for
+from kungfu._core import Flat, Group, calls_for, check_flat, core_of
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.algorithms._exchanges import Exchanges, GossipMessage
 from kungfu.algorithms.graphs import check_graph, offsets_at
+from kungfu.collective.arguments import check_count
 
 # Until the first share arrives, w halves at every step, and updates to z grow as much.
 _MAX_OVERLAP = 8
@@ -186,7 +185,7 @@ class DecentralizedSGD(StochasticGradientPush):
 
 def _ranks_by_host(group: Group) -> list[list[int]]:
     hosts: dict[int, list[int]] = {}
-    for rank, host in enumerate(group._engine.layout.hosts):
+    for rank, host in enumerate(core_of(group).layout.hosts):
         hosts.setdefault(host, []).append(rank)
     return list(hosts.values())
 

@@ -18,9 +18,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kungfu._core._checks import Flat
-from kungfu._core._group import Group
-from kungfu._core._loop import LoopCall
+from kungfu._core import Flat, Group, LoopCall, core_of, session_of
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.collective import CollectiveTimeoutError, MismatchError, NotSavedError, PeerLostError
 from kungfu.collective.arguments import check_name, check_rank
@@ -92,7 +90,7 @@ class PairAveraging(Algorithm):
             _unnamed_counts[group] = _unnamed_counts.get(group, 0) + 1
         self._name = self._given_name or f"kungfu/pair averaging/{_unnamed_counts[group]}"
         self._count_name = f"kungfu/saves/{hash_text(self._name):x}"
-        self._place = self._identity.place()
+        self._place = self._identity.creation_order()
         self._places_seen: dict[int, list[int]] = {}
         self._saves_seen: dict[int, int] = {}
         self.peers = [rank for rank in range(group.size()) if rank != group.rank()]
@@ -127,7 +125,7 @@ class PairAveraging(Algorithm):
 
     def _save(self, group: Group, weights: Flat) -> None:
         if group.size() > 1:
-            calls, thread = group._communicator._peer_calls, group._session.thread
+            calls, thread = core_of(group).peer_calls, session_of(group).thread
             self._saves += 1
             both = _in_order(
                 calls.save(self._name, weights),
@@ -146,8 +144,8 @@ class PairAveraging(Algorithm):
         if out is None or (out.shape, out.dtype) != (like.shape, like.dtype):
             out = np.empty(like.shape, like.dtype)
         # Not through the group, which would tell the launcher that a lost peer made us fail.
-        pull = self._pull(group._communicator._peer_calls, peer, out)
-        self._fetch = _Fetch(peer, group._session.thread.start(pull), monotonic())
+        pull = self._pull(core_of(group).peer_calls, peer, out)
+        self._fetch = _Fetch(peer, session_of(group).thread.start(pull), monotonic())
 
     async def _pull(self, calls: PeerCalls, peer: int, out: Flat) -> Flat | None:
         started, seen = monotonic(), self._saves_seen

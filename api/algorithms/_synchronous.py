@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kungfu._core._checks import Flat
-from kungfu._core._group import Group
+from kungfu._core import Flat, Group
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.monitors._gradients import GradientMonitor
 

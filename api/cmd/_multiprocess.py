@@ -30,13 +30,13 @@ def launch_multiprocess(f: Callable[[int], object], np: int) -> None:
 
     If one fails, the others are stopped, and a `KungFuError` names it.
     """
-    from kungfu._core import _state
+    from kungfu._core import current_world
 
     if not callable(f):
         raise TypeError(f"f must be a function of the rank, not {type(f).__name__}.")
     if not 1 <= operator.index(np) <= _MOST_RANKS:
         raise ValueError(f"np is {np}, but must be from 1 to {_MOST_RANKS}.")
-    if _state.world is not None:
+    if current_world() is not None:
         raise KungFuError(
             "This process has joined a job, so its forked children cannot join another. "
             "Call launch_multiprocess before any other call, or after kf.shutdown()."

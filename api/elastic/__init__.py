@@ -7,21 +7,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from kungfu._core.membership import detached
+    from kungfu.elastic._resizing import propose_size
     from kungfu.elastic._run import run
     from kungfu.elastic._state import PerRank, State
     from kungfu.elastic.data import Sampler, TaskQueue
-    from kungfu.elastic.membership import detached, propose_size
 
 __all__ = ["PerRank", "Sampler", "State", "TaskQueue", "detached", "propose_size", "run"]
 
 _MODULES = {
-    "PerRank": "_state",
-    "Sampler": "data",
-    "State": "_state",
-    "TaskQueue": "data",
-    "detached": "membership",
-    "propose_size": "membership",
-    "run": "_run",
+    "PerRank": "elastic._state",
+    "Sampler": "elastic.data",
+    "State": "elastic._state",
+    "TaskQueue": "elastic.data",
+    "detached": "_core.membership",
+    "propose_size": "elastic._resizing",
+    "run": "elastic._run",
 }
 
 if not TYPE_CHECKING:
@@ -29,7 +30,7 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in _MODULES:
             raise AttributeError(f"module 'kungfu.elastic' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"kungfu.elastic.{_MODULES[name]}"), name)
+        globals()[name] = getattr(import_module(f"kungfu.{_MODULES[name]}"), name)
         return globals()[name]
 
     def __dir__():

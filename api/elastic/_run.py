@@ -6,12 +6,11 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from kungfu._core import _state
-from kungfu._core._group import Group
+from kungfu._core import Group, join_world
+from kungfu._core.membership import Worker, own_worker, vote
 from kungfu.collective import MismatchError, PeerLostError
 from kungfu.elastic._state import State
 from kungfu.elastic.checkpoints import Due
-from kungfu.elastic.membership import Worker, own_worker, vote
 from kungfu.native import KungFuError
 
 P = ParamSpec("P")
@@ -62,7 +61,7 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
 
 
 def _train_at_fixed_size(state: State, train: Callable[[], T]) -> T:
-    world, outer = _state.join(), state._after_commit
+    world, outer = join_world(), state._after_commit
     state._sync(world, 0)
     if state._checkpoints is not None:
         state._after_commit = partial(_vote, None, state, world)

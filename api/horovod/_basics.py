@@ -6,7 +6,7 @@ from typing import Any
 
 import kungfu
 from kungfu import local_rank, local_size, rank, size
-from kungfu._core import _state
+from kungfu._core import core_of, current_world, join_world
 from kungfu.horovod._errors import HorovodInternalError, HostsUpdatedInterrupt
 from kungfu.horovod._process_sets import (
     ProcessSet,
@@ -77,11 +77,11 @@ def shutdown() -> None:
 
 
 def is_initialized() -> bool:
-    return _state.world is not None
+    return current_world() is not None
 
 
 def _hosts() -> list[Any]:
-    return list(_state.join()._engine.layout.hosts)
+    return list(core_of(join_world()).layout.hosts)
 
 
 def _hosts_with_our_local_rank() -> list[Any]:

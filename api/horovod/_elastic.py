@@ -5,7 +5,7 @@ from typing import Any
 
 import kungfu.elastic
 from kungfu import Group
-from kungfu._core import _state
+from kungfu._core import join_world, session_of
 from kungfu.elastic import run
 from kungfu.horovod._process_sets import registered
 
@@ -43,7 +43,7 @@ class State(kungfu.elastic.State):
 
     def sync(self) -> None:
         if not self._is_in_override:
-            super()._sync(_state.join(), 0)
+            super()._sync(join_world(), 0)
 
     def reset(self) -> None:
         """Called after each change of membership, before the reset callbacks."""
@@ -105,6 +105,6 @@ class ObjectState(State):
 def _forget_process_sets_from_before(world: Group) -> None:
     """Their groups ended with their membership, and the script will add them again."""
     for number, process_set in list(registered.items()):
-        if process_set._group is None or process_set._group._session is not world._session:
+        if process_set._group is None or session_of(process_set._group) is not session_of(world):
             process_set.process_set_id = process_set._group = None
             del registered[number]

@@ -6,10 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core._checks import Flat, check_count, check_flat, check_number, check_stamp, stamp
-from kungfu._core._following import adopt_newest, check_group, resolve
-from kungfu._core._group import Group
-from kungfu._core._pairing import Identity, calls_for
+from kungfu._core import (
+    Flat,
+    Group,
+    ObjectIdentity,
+    adopt_newest,
+    calls_for,
+    check_flat,
+    check_group,
+    check_stamp,
+    resolve_group,
+    stamp,
+)
+from kungfu.collective.arguments import check_count, check_number
 
 
 class GradientMonitor:
@@ -22,11 +31,11 @@ class GradientMonitor:
         self.is_fresh = False  # Whether the last `update` measured.
         self.chosen_group = check_group(group)
         self._group: Group | None = None
-        self._identity = Identity("monitor")
+        self._identity = ObjectIdentity("monitor")
 
     def is_due(self) -> bool:
         """Whether the next `update` will read its arrays. All ranks must ask, or none."""
-        if (group := resolve(self.chosen_group)) is not self._group:
+        if (group := resolve_group(self.chosen_group)) is not self._group:
             adopt_newest(self, self._calls(), self.step)
             self._group = group
         return self.step % self.interval == 0
@@ -55,7 +64,7 @@ class GradientMonitor:
         self.step, self.value = state["step"], state["value"]
 
     def _calls(self) -> Group:
-        group = resolve(self.chosen_group)
+        group = resolve_group(self.chosen_group)
         return calls_for(group, self._identity.name(group))
 
     def _measure(self, group: Group, local: Flat, mean: Flat) -> float | None:

@@ -8,10 +8,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kungfu._core._checks import check_count
-from kungfu._core._following import check_group, resolve
-from kungfu._core._group import Group
+from kungfu._core import Group, check_group, core_of, resolve_group, session_of
 from kungfu.collective import CollectiveTimeoutError
+from kungfu.collective.arguments import check_count
 
 Row = NDArray[np.float64]
 
@@ -23,7 +22,7 @@ def peer_latencies(*, pings: int = 3, timeout: float = 5.0, group: Group | None 
 
     It is 0 for this rank, and infinite for one that does not answer within `timeout`.
     """
-    pings, group = check_count(pings, "pings"), resolve(check_group(group))
+    pings, group = check_count(pings, "pings"), resolve_group(check_group(group))
     latencies = np.zeros(group.size())
     # Each rank starts with its neighbour, so that all of them do not ping rank 0 at once.
     for offset in range(1, group.size()):
@@ -42,7 +41,7 @@ def minimum_spanning_tree(
 
     Every rank calls it with its cost of reaching each rank. By default that is `peer_latencies()`.
     """
-    group = resolve(check_group(group))
+    group = resolve_group(check_group(group))
     if costs is None:
         group.barrier()  # A rank that is still computing is slow to answer.
         costs = peer_latencies(group=group)
@@ -70,15 +69,15 @@ def egress_rates(*, group: Group | None = None) -> Row:
 
     What collectives move through a host's common memory goes to no one rank, and is left out.
     """
-    group = resolve(check_group(group))
-    member = group._communicator
+    group = resolve_group(check_group(group))
+    core = core_of(group)
 
     async def count() -> tuple[Row, float, float]:
-        network = member._router._running()
-        sent = [network.peer(address).traffic[0] for address in member._addresses]
+        network = core.router._running()
+        sent = [network.peer(address).traffic[0] for address in core.addresses]
         return np.array(sent, np.float64), network.started_at, monotonic()
 
-    counts, joined, now = group._on_loop(count())
+    counts, joined, now = session_of(group).run(core, count())
     then, earlier = _last_counts.get(group, (joined, 0 * counts))
     _last_counts[group] = now, counts
     return (counts - earlier) / (now - then)

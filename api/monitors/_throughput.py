@@ -7,10 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core._checks import check_number, check_stamp, stamp
-from kungfu._core._following import check_group, resolve
-from kungfu._core._group import Group
-from kungfu._core._pairing import Identity, calls_for
+from kungfu._core import (
+    Group,
+    ObjectIdentity,
+    calls_for,
+    check_group,
+    check_stamp,
+    resolve_group,
+    stamp,
+)
+from kungfu.collective.arguments import check_number
 
 
 class Throughput:
@@ -18,7 +24,7 @@ class Throughput:
 
     def __init__(self, *, group: Group | None = None) -> None:
         self.chosen_group = check_group(group)
-        self._identity = Identity("Throughput")
+        self._identity = ObjectIdentity("Throughput")
         self.reset()
 
     def reset(self) -> None:
@@ -58,7 +64,7 @@ class Throughput:
         if self.reference is None and self.value:
             self.reference = self.value
         is_slow = self.reference is not None and self.value < threshold * self.reference
-        group = resolve(self.chosen_group)
+        group = resolve_group(self.chosen_group)
         calls = calls_for(group, self._identity.name(group))
         return bool(2 * calls.all_reduce(np.array([int(is_slow)]))[0] > group.size())
 

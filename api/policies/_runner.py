@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 
 from kungfu import elastic
-from kungfu._core._checks import check_count, check_stamp, stamp
-from kungfu._core._following import adopt_newest, resolve
-from kungfu._core._group import Group
-from kungfu._core._pairing import Identity, calls_for
+from kungfu._core import (
+    Group,
+    ObjectIdentity,
+    adopt_newest,
+    calls_for,
+    check_stamp,
+    resolve_group,
+    stamp,
+)
+from kungfu.collective.arguments import check_count
 from kungfu.collective.strategies import StrategyChoice, resolve_strategy
 
 logger = logging.getLogger("kungfu")
@@ -59,7 +65,7 @@ class PolicyRunner:
         self._uncounted_samples = 0
         self._step_began = time.perf_counter()
         self._group: Group | None = None
-        self._identity = Identity("PolicyRunner")
+        self._identity = ObjectIdentity("PolicyRunner")
 
     def propose(
         self,
@@ -76,13 +82,13 @@ class PolicyRunner:
         if size is not None:
             proposals["size"] = check_count(size, "size")
         if strategy is not None:
-            resolve_strategy(strategy, resolve(None).size())  # So that only its author fails.
+            resolve_strategy(strategy, resolve_group(None).size())  # So that only its author fails.
             proposals["strategy"] = strategy
         self._proposals |= proposals
 
     def before_train(self) -> None:
         """Runs the hooks each time, so that a joiner's or a resumed job's policies see it too."""
-        group = resolve(None)
+        group = resolve_group(None)
         if group is not self._group and not self._start_in(group, is_starting=True):
             return  # We have joined ranks that are in the middle of their loop.
         if not self._is_training:
@@ -147,7 +153,7 @@ class PolicyRunner:
 
     def prepare(self) -> Group:
         """Adapts to a resize. The hooks call it."""
-        if (group := resolve(None)) is not self._group:
+        if (group := resolve_group(None)) is not self._group:
             self._start_in(group, is_starting=False)
         return group
 

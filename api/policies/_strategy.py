@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core._checks import check_count, check_number
-from kungfu._core._following import resolve
-from kungfu._core._group import Group
-from kungfu._core._pairing import calls_for
+from kungfu._core import Group, calls_for, core_of, resolve_group
+from kungfu.collective.arguments import check_count, check_number
 from kungfu.monitors import Throughput, minimum_spanning_tree
 from kungfu.policies._runner import Policy, PolicyRunner
 
@@ -34,7 +32,7 @@ class SwitchStrategy(Policy):
         self._batch_size = 0
 
     def after_step(self, run: PolicyRunner) -> None:
-        group = resolve(None)
+        group = resolve_group(None)
         if group is not self._group:
             self.tree = None  # A resize has put the job's own strategy back.
         if (group, run.batch_size) != (self._group, self._batch_size):
@@ -54,7 +52,7 @@ class SwitchStrategy(Policy):
                 self._switch(group, strategy, tree, "the new tree was no faster")
             self._throughput.reset()
         elif self._throughput.has_dropped(self._threshold):
-            self._trial = rate, group._engine.compiler.strategy, self.tree
+            self._trial = rate, core_of(group).engine.compiler.strategy, self.tree
             tree = minimum_spanning_tree()
             self._switch(group, tree, tree, f"throughput fell to {rate:.4g} samples/s")
 

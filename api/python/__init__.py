@@ -8,9 +8,10 @@ import zlib
 import numpy as np
 
 import kungfu as kf
-from kungfu._core import _state
+from kungfu._core import last_world, session_of
+from kungfu._core.membership import detached, own_worker
 from kungfu.cluster.environment import read_integer
-from kungfu.elastic.membership import change_if_due, detached, own_worker, propose_size
+from kungfu.elastic._resizing import change_if_due, propose_size
 from kungfu.python._throughput import (
     calc_stats,
     check_interference,
@@ -56,7 +57,7 @@ def uid() -> int:
     if (worker := own_worker()) is not None:
         host, port = worker.place
     else:
-        address = _state.last_world()._session._addresses[kf.rank()]
+        address = session_of(last_world()).addresses[kf.rank()]
         host, port = host_of(address), int(address.rpartition(":")[2])
     try:
         number = int(ipaddress.IPv4Address(host))

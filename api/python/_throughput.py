@@ -6,8 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kungfu._core import _state
-from kungfu._core._group import Group
+from kungfu._core import Group, join_world, last_world
 from kungfu.monitors import Throughput
 
 # In bytes per second. Speeds of one membership say nothing of the next.
@@ -16,7 +15,7 @@ _logs: WeakKeyDictionary[Group, list[float]] = WeakKeyDictionary()
 
 
 def _meter() -> Throughput:
-    return _meters.setdefault(_state.last_world(), Throughput())
+    return _meters.setdefault(last_world(), Throughput())
 
 
 def timed_all_reduce(group: Group, x: Any, op: str) -> Any:
@@ -29,7 +28,7 @@ def timed_all_reduce(group: Group, x: Any, op: str) -> Any:
 
 def monitored_all_reduce(x: Any, op: str = "sum") -> Any:
     """`kf.all_reduce`, counted by `calc_stats`."""
-    return timed_all_reduce(_state.join(), x, op)
+    return timed_all_reduce(join_world(), x, op)
 
 
 def calc_stats() -> None:
@@ -40,15 +39,15 @@ def calc_stats() -> None:
 
 def log_stats() -> None:
     """Keeps the last speed for `print_strategy_stats`."""
-    _logs.setdefault(_state.last_world(), []).append(_meter().value)
+    _logs.setdefault(last_world(), []).append(_meter().value)
 
 
 def print_strategy_stats() -> None:
-    for number, speed in enumerate(_logs.get(_state.last_world(), [_meter().value])):
+    for number, speed in enumerate(_logs.get(last_world(), [_meter().value])):
         print(f"all-reduce throughput #{number}: {speed / 2**20:.2f} MiB/s")
 
 
 def check_interference() -> int:
     """1 if over half of the ranks, which all call it, are below 0.8 of their first speed."""
-    _state.join()  # So that the meter is that of the world which votes.
+    join_world()  # So that the meter is that of the world which votes.
     return int(_meter().has_dropped(0.8))

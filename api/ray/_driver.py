@@ -14,7 +14,8 @@ from typing import Any
 
 import ray
 
-from kungfu._core._loop import LoopThread
+from kungfu._core import LoopThread
+from kungfu._core.membership import DroppedError
 from kungfu.cluster.environment import Job
 from kungfu.cluster.membership import (
     Event,
@@ -29,7 +30,6 @@ from kungfu.cluster.membership import (
 )
 from kungfu.cluster.stores import StoreServer, open_store
 from kungfu.collective import PeerLostError
-from kungfu.elastic.membership import DroppedError
 from kungfu.native import KungFuError
 from kungfu.ray._actors import Actors, Call
 

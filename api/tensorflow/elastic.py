@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import kungfu.elastic
-from kungfu._core._checks import check_count
 from kungfu.algorithms import SynchronousSGD
+from kungfu.collective.arguments import check_count
 from kungfu.elastic import PerRank, Sampler
 from kungfu.tensorflow._fit._callbacks import CommittingCallback
 from kungfu.tensorflow._fit._dataset import Batches

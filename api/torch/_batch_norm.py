@@ -6,7 +6,7 @@ from weakref import WeakSet
 import torch
 
 from kungfu import Group
-from kungfu._core._pairing import Identity
+from kungfu._core import ObjectIdentity
 from kungfu._frameworks._torch_private import BatchNormBase
 from kungfu.torch._calls._tracker import Ledger, ledger_of, resolve_group
 
@@ -28,14 +28,14 @@ class SyncBatchNorm(BatchNormBase):  # type: ignore[misc]
 
     def __init__(self, *args: Any, group: Group | None = None, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._members, self._identity = _Shared(group), Identity("SyncBatchNorm")
+        self._members, self._identity = _Shared(group), ObjectIdentity("SyncBatchNorm")
         _layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         _layers.add(self)
         if "_identity" not in state:  # It was pickled by a release that had none.
-            self._identity = Identity("SyncBatchNorm")
+            self._identity = ObjectIdentity("SyncBatchNorm")
 
     @classmethod
     def convert(cls, module: Any, *, group: Group | None = None) -> Any:

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from kungfu import CollectiveTimeoutError, Group, Handle, MismatchError
-from kungfu._core._handle import CollectiveHandle
-from kungfu.collective.engine import Task
-from kungfu.collective.operations import Operation, Request, Signature
+from kungfu._core import core_of, start_operation
+from kungfu.collective.operations import EngineRequest, Operation, Signature
 from kungfu.native.formatting import name_ranks
 from kungfu.torch._batch_norm import running_statistics
 from kungfu.torch._broadcasting._state import (
@@ -98,9 +97,9 @@ def _stand_in(ledger: Ledger, votes: dict[str, Any]) -> int:
 
 
 def _check_on(group: Group, working: set[int], silence: float) -> None:
-    if silence > group._engine.timeout:
+    if silence > core_of(group).engine.timeout:
         raise CollectiveTimeoutError(
-            f"join timed out after {group._engine.timeout:g} s without a call from "
+            f"join timed out after {core_of(group).engine.timeout:g} s without a call from "
             f"{name_ranks(working)}. If ranks are only slow, raise KUNGFU_TIMEOUT.",
             working,
         )
@@ -114,9 +113,7 @@ def _finish(handle: Handle[Any]) -> None:
 
 def _match(ledger: Ledger, call: Call, vote: Any) -> Handle[Any]:
     if not call.has_stand_in:
-        refusal: Handle[Any] = CollectiveHandle(task := Task(ledger.group._engine, _refuse(call)))
-        task.start(background=True)
-        return refusal
+        return start_operation(core_of(ledger.group).engine, _refuse(call))
     if call.method == "barrier":
         return ledger.group.barrier_async(name=call.name)
     tensors = []
@@ -132,7 +129,7 @@ def _match(ledger: Ledger, call: Call, vote: Any) -> Handle[Any]:
 
 def _refuse(call: Call) -> Operation[None]:
     """Matches no other call, so those that need this rank raise at once."""
-    yield Request(Signature("join"), name=call.name)
+    yield EngineRequest(Signature("join"), name=call.name)
 
 
 def _neutral(op: str | None, dtype: Any) -> Any:

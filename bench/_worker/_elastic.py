@@ -13,7 +13,7 @@ import time
 import numpy as np
 
 import kungfu as kf
-from kungfu._core import _state
+from kungfu._core import core_of, join_world
 from kungfu.native import lib
 
 _STEPS_PER_STAGE = 10
@@ -63,7 +63,7 @@ class _Run:
     def _time_commits(self, state: kf.elastic.State) -> None:
         # Two, as a State has: the last snapshot must stay whole while the next is taken.
         copies = [state.weights.copy(), state.weights.copy()]
-        engine = _state.join()._engine.native
+        engine = core_of(join_world()).engine.native
         commits, plain, calls = [], [], 0
         for turn in range(_COMMITS_TIMED):
             kf.barrier()

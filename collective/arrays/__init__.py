@@ -7,6 +7,7 @@ from kungfu.collective.arrays._access import (
     update_array,
     write_array,
 )
+from kungfu.collective.arrays._copies import copy_from, copy_into, host_bytes
 from kungfu.collective.arrays._dtypes import (
     DataType,
     describe,
@@ -22,9 +23,12 @@ from kungfu.collective.arrays._view import View
 __all__ = [
     "DataType",
     "View",
+    "copy_from",
+    "copy_into",
     "describe",
     "from_numpy",
     "from_torch",
+    "host_bytes",
     "new_array",
     "new_host_array",
     "read_array",

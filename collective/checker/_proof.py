@@ -13,8 +13,16 @@ from collections.abc import Hashable, Iterable
 
 from kungfu.collective.checker._schedule import Operation, describe, execution_order
 from kungfu.collective.checker._validation import PlanError, held_blocks, is_integer, validate_plan
-from kungfu.collective.strategies import StrategyChoice, number_hosts, resolve_strategy
-from kungfu.collective.strategies._plan import ELEMENTWISE, REDUCING, Buffer, Collective, Plan
+from kungfu.collective.strategies import (
+    ELEMENTWISE,
+    REDUCING,
+    Buffer,
+    Collective,
+    Plan,
+    StrategyChoice,
+    number_hosts,
+    resolve_strategy,
+)
 from kungfu.collective.strategies._steps import INPUT, OUTPUT, REDUCE
 from kungfu.native.formatting import name_ranks
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from kungfu.collective.checker._validation import PlanError
-from kungfu.collective.strategies._plan import Collective, Plan, Step, dependencies
+from kungfu.collective.strategies import Collective, Plan, Step, dependencies
 from kungfu.collective.strategies._steps import COPY, SEND
 
 Operation = tuple[int, int, Step]  # a rank, an index into its plan, and the step there

@@ -3,7 +3,7 @@
 from numbers import Integral
 from typing import Any
 
-from kungfu.collective.strategies._plan import (
+from kungfu.collective.strategies import (
     ELEMENTWISE,
     REDUCING,
     Action,

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays import read_array
-from kungfu.collective.arrays._mirroring import copy_from
-from kungfu.collective.operations import Request
+from kungfu.collective.arrays import copy_from, read_array
+from kungfu.collective.operations import EngineRequest
 from kungfu.collective.programs import Program
-from kungfu.collective.strategies._plan import ELEMENTWISE
+from kungfu.collective.strategies import ELEMENTWISE
 from kungfu.native import Arena, Mirror, ffi, lib
 
 _ORIGIN = ffi.cast("char *", 0)
@@ -17,7 +16,7 @@ _ORIGIN = ffi.cast("char *", 0)
 class Call:
     __slots__ = ("mirror", "name", "native", "program", "request")
 
-    def __init__(self, request: Request, program: Program, native: Any) -> None:
+    def __init__(self, request: EngineRequest, program: Program, native: Any) -> None:
         self.request, self.program, self.native = request, program, native
         self.mirror: Mirror | None = None
         self.name: Any = None
@@ -29,7 +28,7 @@ class Call:
         self.request = self.request._replace(source=None, target=None)
 
 
-def prepare_call(request: Request, program: Program, arena: Arena | None) -> Call:
+def prepare_call(request: EngineRequest, program: Program, arena: Arena | None) -> Call:
     signature, source, target = request[:3]
     reads = source.address if source is not None else 0
     writes = target.address if target is not None else 0

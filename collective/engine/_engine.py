@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from kungfu.collective._errors import PeerLostError, Unreported
-from kungfu.collective._layout import Layout
 from kungfu.collective.engine._lanes import Lanes
+from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain
 from kungfu.collective.programs import Compiler
 from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
@@ -55,7 +55,7 @@ class Engine:
     def __init__(
         self,
         membership: Membership,
-        layout: Layout,
+        layout: RankLayout,
         compiler: Compiler,
         board: Board,
         doorbell: int,
@@ -86,7 +86,7 @@ class Engine:
         self.has_failed = False
         self.is_forked = False
         self._is_polling = False
-        self._own_causes: list[tuple[float, Cause]] = []
+        self.own_causes: list[tuple[float, Cause]] = []
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._process = os.getpid()
         self._notifier = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -146,7 +146,7 @@ class Engine:
     def give_up(self, cause: Cause) -> None:
         """For any thread: ends every call here, and tells the other ranks why."""
         cause = cause._replace(finished=lib.kf_engine_finished(self.native))
-        self._own_causes.append((time.monotonic(), cause))
+        self.own_causes.append((time.monotonic(), cause))
         lib.kf_engine_stop(self.native, 0)
         self.call_on_loop(self.membership.announce, cause)
 
@@ -165,7 +165,7 @@ class Engine:
     def error_for(self, label: str) -> KungFuError:
         """For any thread: why a call was stopped."""
         self._notice_own_fault()
-        history = sorted([*self.membership.history, *self._own_causes], key=lambda entry: entry[0])
+        history = sorted([*self.membership.history, *self.own_causes], key=lambda entry: entry[0])
         error = explain(label, self.layout.rank, lib.kf_engine_finished(self.native), history)
         if isinstance(error, PeerLostError):
             self.has_failed = True
@@ -259,7 +259,7 @@ class Engine:
 
     def _notice_own_fault(self) -> None:
         fault = lib.kf_engine_fault(self.native)
-        if fault.kind > lib.KF_LANE_FAULT and not self._own_causes:
+        if fault.kind > lib.KF_LANE_FAULT and not self.own_causes:
             if fault.kind == lib.KF_DEVICE_FAULT:
                 text = f"could not copy a GPU array: {cuda_error_text(-fault.code)}"
             elif fault.kind == lib.KF_PROTOCOL_FAULT:

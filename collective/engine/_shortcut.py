@@ -15,7 +15,7 @@ from kungfu.collective import operations
 from kungfu.collective.engine._call import Call
 from kungfu.collective.engine._engine import Engine, fences
 from kungfu.collective.engine._task import Task, run_task
-from kungfu.collective.operations import Operation, Request
+from kungfu.collective.operations import EngineRequest, Operation
 from kungfu.collective.programs import Program
 from kungfu.native import Shortcut, ffi, lib, shortcut_key
 
@@ -42,7 +42,7 @@ def run_and_learn(
     is_plain = _is_constant(tag) and all(dtype.isnative for dtype in dtypes)
     if key is None or not task.first.is_last or not is_plain or fences:
         return result
-    request = Request(task.first.signature)
+    request = EngineRequest(task.first.signature)
     program, arena = compiler.program(request.signature), engine.arena
     if len(engine.shortcuts) >= _SHORTCUTS_KEPT:
         engine.shortcuts.clear()
@@ -67,7 +67,7 @@ def _is_constant(tag: object) -> bool:
     return tag is None or isinstance(tag, str | int | np.integer | FunctionType)
 
 
-def _wait(engine: Engine, request: Request, program: Program, address: int) -> None:
+def _wait(engine: Engine, request: EngineRequest, program: Program, address: int) -> None:
     def operation() -> Operation[None]:
         yield request
 

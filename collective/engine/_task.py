@@ -21,8 +21,13 @@ from kungfu.collective.arguments import check_name, check_timeout
 from kungfu.collective.engine._call import Call, prepare_call
 from kungfu.collective.engine._engine import CONTINUATION_KEY, NAMED_KEY, Engine, fences
 from kungfu.collective.engine._patience import Patience
-from kungfu.collective.operations import Operation, Request, refusal
-from kungfu.collective.operations._signature import hash_text, mismatch_error
+from kungfu.collective.operations import (
+    EngineRequest,
+    Operation,
+    hash_text,
+    mismatch_error,
+    refusal,
+)
 from kungfu.native import KungFuError, ffi, journal_text, lib
 from kungfu.native.formatting import printable
 
@@ -251,7 +256,7 @@ class Task:
                 "Wait for the earlier call, or give this one another name."
             )
 
-    def _submit(self, request: Request, key: int, background: bool) -> None:
+    def _submit(self, request: EngineRequest, key: int, background: bool) -> None:
         engine = self._engine
         program = self._compiler.program(request.signature)
         if program.peers and not program.peers <= engine.lanes.needed:
@@ -296,7 +301,7 @@ class Task:
                 self.abandon()
                 raise
 
-    def _next_request(self, call: Call) -> Request | None:
+    def _next_request(self, call: Call) -> EngineRequest | None:
         native, state = call.native, lib.kf_call_state(call.native)
         if self._abandoned_because:
             if state != _DONE or call.request.is_last:

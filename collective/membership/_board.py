@@ -1,4 +1,4 @@
-"""Gets the ranks of one host a board, and each other's doorbells and arenas.
+"""Gets the ranks of one host a board, and each other's wake-up eventfds and arenas.
 
 The descriptors pass over Unix sockets, through the host's first rank. Any rank may fail to get
 them, so the exchange always runs to its end and then says whether it worked here.
@@ -23,7 +23,7 @@ MOST_MEMBERS = lib.KF_SLOT_BYTES // 64
 class Board:
     def __init__(self) -> None:
         self.mapping: SharedMapping | None = None
-        # For each member in turn, its doorbell and its arena.
+        # For each member in turn, its wake-up eventfd and its arena.
         self.descriptors: list[int] = []
         self.failure: str | None = None
 
@@ -39,14 +39,14 @@ async def share_board(
     router: Router,
     members: Sequence[str],
     name: str,
-    doorbell: int,
+    wakeup_fd: int,
     arena: Arena | None,
     timeout: float,
 ) -> None:
     """Fills `board` in. Its mapping stays None if this or another member could not take part."""
     if arena is None:
         board.failure = "memfd_create failed"
-    own = [doorbell, arena.fd] if arena is not None and router.shared_memory else []
+    own = [wakeup_fd, arena.fd] if arena is not None and router.shared_memory else []
     size = lib.kf_board_bytes(len(members))
     count = 2 * len(members) + 1
     with ExitStack() as lanes:

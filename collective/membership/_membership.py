@@ -17,7 +17,7 @@ from typing import Any, get_args
 import msgpack
 
 from kungfu.collective.membership._causes import Cause, CauseKind, LastCalls, explain
-from kungfu.collective.membership._wire import Wire, is_stale
+from kungfu.collective.membership._connection import ControlConnection, is_stale
 from kungfu.native.formatting import name_ranks
 from kungfu.transport import Kind, Lane, Router, TransportError
 
@@ -42,7 +42,7 @@ class Membership:
         self.has_call: Callable[[int], bool] = lambda key: False
         self._router, self._addresses, self._name = router, addresses, name
         self._distances = [1 << bit for bit in range((self.size - 1).bit_length())]
-        self._wires: dict[int, Wire] = {}
+        self._wires: dict[int, ControlConnection] = {}
         self._heard: set[tuple[str, int]] = set()
         self._steps: defaultdict[int, list[Any]] = defaultdict(list)
         self._news = asyncio.Event()
@@ -61,7 +61,9 @@ class Membership:
         def adopt(lane: Lane) -> None:
             if (peer := ranks.get(lane.peer)) is None or peer in self._wires or is_stale(lane):
                 return lane.close()
-            self._wires[peer] = Wire(lane, partial(self._receive, peer), partial(self._end, peer))
+            self._wires[peer] = ControlConnection(
+                lane, partial(self._receive, peer), partial(self._end, peer)
+            )
             self.waiting_for.discard(peer)
             for _, cause in self.history:
                 self._wires[peer].send(msgpack.packb([_CAUSE, *cause]))

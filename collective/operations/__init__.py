@@ -1,31 +1,30 @@
 """The collectives, each written once. The blocking, handle and awaited forms all run these."""
 
-from kungfu.collective.operations._agreeing import (
+from kungfu.collective.operations._control import (
     all_gather_object,
     barrier,
     broadcast_object,
     consensus,
 )
-from kungfu.collective.operations._moving import (
+from kungfu.collective.operations._data_movement import (
     all_gather,
     all_to_all,
     broadcast,
     gather,
     scatter,
 )
-from kungfu.collective.operations._reducing import (
+from kungfu.collective.operations._reductions import (
     all_reduce,
     grouped_all_reduce,
     reduce,
     reduce_scatter,
 )
-from kungfu.collective.operations._request import Operation, Place, Request, refusal, share_numbers
+from kungfu.collective.operations._request import EngineRequest, Operation, refusal, share_numbers
 from kungfu.collective.operations._signature import Signature, hash_text, mismatch_error
 
 __all__ = [
+    "EngineRequest",
     "Operation",
-    "Place",
-    "Request",
     "Signature",
     "all_gather",
     "all_gather_object",

@@ -6,7 +6,7 @@ yield evaluates to the request's place in the order that the ranks agreed on.
 """
 
 from collections.abc import Generator
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,18 +19,14 @@ from kungfu.collective.arrays import (
     update_array,
     write_array,
 )
+from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._signature import Signature
-from kungfu.collective.strategies._plan import Collective
+from kungfu.collective.strategies import Collective
 
 T = TypeVar("T")
 
 
-class Place(Protocol):
-    rank: int
-    size: int
-
-
-class Request(NamedTuple):
+class EngineRequest(NamedTuple):
     signature: Signature
     source: View | None = None
     target: View | None = None
@@ -40,11 +36,11 @@ class Request(NamedTuple):
     is_last: bool = True
 
 
-Operation = Generator[Request, int, T]
+Operation = Generator[EngineRequest, int, T]
 
 
-def check_root(group: Place, root: int) -> int:
-    return check_rank(root, group.size, "root")
+def check_root(layout: RankLayout, root: int) -> int:
+    return check_rank(root, layout.size, "root")
 
 
 def first_axis(call: str, view: View) -> int:
@@ -65,13 +61,13 @@ def elementwise_views(x: Any, out: Any) -> tuple[View, View]:
     return source, target_for(source, out, source.shape)
 
 
-def refusal(call: str, rank: int, reason: str) -> Request:
+def refusal(call: str, rank: int, reason: str) -> EngineRequest:
     """A request that matches no other rank's, so that they raise rather than wait for ours."""
-    return Request(Signature(call, detail=f"nothing (rank {rank}: {reason})"))
+    return EngineRequest(Signature(call, detail=f"nothing (rank {rank}: {reason})"))
 
 
 def share_numbers(
-    group: Place,
+    layout: RankLayout,
     call: str,
     numbers: list[int],
     detail: str,
@@ -80,7 +76,7 @@ def share_numbers(
 ) -> Operation[NDArray[np.int64]]:
     """A first request that gives every rank a table with a row of `numbers` from each."""
     source = read_array(np.array(numbers, np.int64))
-    table = np.empty((group.size, len(numbers)), np.int64)
+    table = np.empty((layout.size, len(numbers)), np.int64)
     signature = Signature(call, Collective.ALL_GATHER, source.dtype, source.shape, detail=detail)
-    yield Request(signature, source, update_array(table), name, timeout, is_last=False)
+    yield EngineRequest(signature, source, update_array(table), name, timeout, is_last=False)
     return table

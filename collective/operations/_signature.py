@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kungfu.collective._errors import MismatchError
 from kungfu.collective.arrays import DataType, describe
-from kungfu.collective.strategies._plan import Collective
+from kungfu.collective.strategies import Collective
 
 _SEPARATOR = "\x1f"
 # Five of these fit in KF_DESCRIPTION_BYTES.
@@ -61,9 +61,10 @@ def _fields(description: bytes) -> list[str]:
 def mismatch_error(label: str, sides: dict[int, bytes]) -> MismatchError:
     """`sides` maps two ranks to their descriptions."""
     fields = {rank: _fields(text) for rank, text in sides.items()}
+    calls = {rank: call for rank, (call, *_) in fields.items()}
     (call, *first), (other_call, *second) = fields.values()
     if call != other_call:
-        shown = [f"rank {rank} called {name}" for rank, (name, *_) in fields.items()]
+        shown = [f"rank {rank} called {name}" for rank, name in calls.items()]
         advice = "Every rank must make its unnamed calls in the same order."
     else:
         # The array always helps to find the call. The rest is shown only where it differs.
@@ -75,4 +76,5 @@ def mismatch_error(label: str, sides: dict[int, bytes]) -> MismatchError:
         ]
         last = "strategy" if wanted[3] else "root" if wanted[2] else "op"
         advice = f"Every rank must pass the same dtype, shape and {last}."
-    return MismatchError(f"{label} does not match across ranks: {', '.join(shown)}.\n{advice}")
+    message = f"{label} does not match across ranks: {', '.join(shown)}.\n{advice}"
+    return MismatchError(message, calls)

@@ -5,8 +5,8 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
-from kungfu.collective.operations._signature import Signature
-from kungfu.collective.strategies._plan import ELEMENTWISE, REDUCING, Collective
+from kungfu.collective.operations import Signature
+from kungfu.collective.strategies import ELEMENTWISE, REDUCING, Collective
 
 # Keeps slices on cache lines, so that two ranks never write the same one.
 _ALIGNMENT = 64

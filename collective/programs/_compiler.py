@@ -3,15 +3,21 @@
 from dataclasses import astuple
 from functools import lru_cache, partial
 
-from kungfu.collective._layout import Layout
 from kungfu.collective.checker import check_strategy, validate_plan
-from kungfu.collective.operations._signature import Signature, hash_text
+from kungfu.collective.layout import RankLayout
+from kungfu.collective.operations import Signature, hash_text
 from kungfu.collective.programs._blocks import Extent
 from kungfu.collective.programs._program import Program
 from kungfu.collective.programs._stages import StageBuilder, arithmetic
-from kungfu.collective.strategies import Strategy, auto_medium
-from kungfu.collective.strategies._plan import ELEMENTWISE, REDUCING, Collective, Plan
-from kungfu.collective.strategies._tuning import Tuning
+from kungfu.collective.strategies import (
+    ELEMENTWISE,
+    REDUCING,
+    Collective,
+    Plan,
+    Strategy,
+    Tuning,
+    auto_medium,
+)
 from kungfu.native import lib
 
 # A model's distinct shapes fit many times over, and ever-changing ones cannot fill memory.
@@ -27,7 +33,7 @@ def name_choice(strategy: Strategy, tuning: Tuning) -> str:
 
 
 class Compiler:
-    def __init__(self, layout: Layout, strategy: Strategy, tuning: Tuning) -> None:
+    def __init__(self, layout: RankLayout, strategy: Strategy, tuning: Tuning) -> None:
         self.strategy = strategy
         self.tuning = tuning
         self._layout = layout

@@ -4,7 +4,7 @@ from typing import Any
 
 from kungfu.collective.programs._blocks import Block, Blocks, slices
 from kungfu.collective.programs._program import Program
-from kungfu.collective.strategies._plan import Collective
+from kungfu.collective.strategies import Collective
 from kungfu.native import lib
 
 # A chunk should still be in the writer's cache when it is read, yet be worth a wait.

@@ -5,7 +5,7 @@ from typing import Any
 
 from kungfu.collective.programs._blocks import Blocks
 from kungfu.collective.programs._program import Program
-from kungfu.collective.strategies._plan import Action, Buffer, Collective, Plan, dependencies
+from kungfu.collective.strategies import Action, Buffer, Collective, Plan, dependencies
 from kungfu.native import lib
 
 # Large enough to hide a system call, and small enough to be forwarded while still in cache.

@@ -7,13 +7,13 @@ tile overlap the communication of another.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kungfu.collective._layout import Layout
-from kungfu.collective.operations._signature import Signature
+from kungfu.collective.layout import RankLayout
+from kungfu.collective.operations import Signature
 from kungfu.collective.programs._blocks import Block, Blocks, Extent, cropped, slices
 from kungfu.collective.programs._exchanges import lower_exchange
 from kungfu.collective.programs._plans import SEGMENT_BYTES, lower_plan
 from kungfu.collective.programs._program import Program
-from kungfu.collective.strategies._plan import (
+from kungfu.collective.strategies import (
     ELEMENTWISE,
     REDUCING,
     Action,
@@ -47,7 +47,7 @@ class StageBuilder:
         program: Program,
         signature: Signature,
         extent: Extent,
-        layout: Layout,
+        layout: RankLayout,
         plans: PlanSource,
         *,
         use_boards: bool,

@@ -1,7 +1,16 @@
 """Strategies: pure functions from (collective, hosts, rank, root) to that rank's plan."""
 
 from kungfu.collective.strategies._hosts import number_hosts
-from kungfu.collective.strategies._plan import ELEMENTWISE
+from kungfu.collective.strategies._plan import (
+    ELEMENTWISE,
+    REDUCING,
+    Action,
+    Buffer,
+    Collective,
+    Plan,
+    Step,
+    dependencies,
+)
 from kungfu.collective.strategies._strategy import (
     STRATEGY_NAMES,
     Strategy,
@@ -9,13 +18,22 @@ from kungfu.collective.strategies._strategy import (
     auto_medium,
     resolve_strategy,
 )
+from kungfu.collective.strategies._tuning import Tuning
 
 __all__ = [
     "ELEMENTWISE",
+    "REDUCING",
     "STRATEGY_NAMES",
+    "Action",
+    "Buffer",
+    "Collective",
+    "Plan",
+    "Step",
     "Strategy",
     "StrategyChoice",
+    "Tuning",
     "auto_medium",
+    "dependencies",
     "number_hosts",
     "resolve_strategy",
 ]

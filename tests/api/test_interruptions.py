@@ -40,7 +40,7 @@ def interrupt_at(point, error, call):
 
 def settle():
     """Until every abandoned call has ended."""
-    engine, deadline = kf._state.world._engine, time.monotonic() + 10
+    engine, deadline = kf._core.core_of(kf._core.join_world()).engine, time.monotonic() + 10
     while engine.tasks:
         assert time.monotonic() < deadline
         gc.collect(1)
@@ -158,7 +158,7 @@ def test_handlers_timeouts_and_exit():
 
 def fail_while_a_handler_blocks():
     kf.init()
-    kf._session._STUCK_SECONDS = kf._loop._CANCEL_SECONDS = 0.2
+    kf._core._session._STUCK_SECONDS = kf._core._loop._CANCEL_SECONDS = 0.2
     is_blocked = threading.Event()
     kf.on_control("block", lambda *_: (is_blocked.set(), time.sleep(100)))
     kf.send_control_async(0, "block", b"")

@@ -215,7 +215,7 @@ def fails_unheard(rank, how):
         kf.barrier_async(name=str(rank))
     else:
         kf.barrier()
-        kf._state.world._engine.timeout = 0.3
+        kf._core.core_of(kf._core.join_world()).engine.timeout = 0.3
         if rank == 0:
             x = np.ones(LARGE)
             kf.send_async(x, 1) if how == "send" else kf.put(x, 1, queue=0)

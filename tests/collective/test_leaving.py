@@ -121,7 +121,7 @@ async def test_closing_ends_a_call_that_can_never_complete():
                 await call
 
 
-@pytest.mark.parametrize("function", ["create_shared", "Mapping"])
+@pytest.mark.parametrize("function", ["create_shared", "SharedMapping"])
 async def test_if_one_rank_gets_no_shared_memory_all_fall_back(function, monkeypatch, caplog):
     real, calls = getattr(_board, function), []
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kungfu as kf
-from kungfu._observing import _watching
+from kungfu._core.observing import _process as _watching
 from kungfu.native import Journal, RecordedCall
 from kungfu.native import journal_file as _journal_file
 from kungfu.native.journal_file import (

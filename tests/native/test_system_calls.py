@@ -22,7 +22,10 @@ def rank_without_them():
     x = kf.empty(1 << 20)
     x[:] = 1
     assert np.all(kf.all_reduce(x, out=x) == 2)
-    assert len(kf._state.world._engine.layout.members) == 2 and kf._watching.journal
+    assert (
+        len(kf._core.core_of(kf._core.join_world()).engine.layout.members) == 2
+        and kf._core.observing._process.journal
+    )
     assert select.select([pidfd_open(os.getpid())], [], [], 0)[0] == []
 
 

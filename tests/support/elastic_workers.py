@@ -23,7 +23,7 @@ def own_id():
 
 
 def version():
-    return kf._core._state.world._session._job.version
+    return kf._core.session_of(kf._core.join_world()).job.version
 
 
 def report(event, **facts):

@@ -31,7 +31,7 @@ def _on_a_loop(work):
 @_on_a_loop
 async def feed_membership(data):
     async with group((0, 1)) as (victim, member):
-        member._engine.membership._wires[0].send(data)
+        member._core.engine.membership._wires[0].send(data)
         await asyncio.sleep(0.002)
         members_part = asyncio.create_task(member.all_reduce(1))
         with suppress(KungFuError):
@@ -46,7 +46,7 @@ async def feed_saved_arrays(data):
     """As a question to an owner, which must go on answering. Then as the header of a reply."""
     async with group((0, 1)) as (victim, member):
         await victim.save("x", np.arange(3))
-        links = member._peer_calls._links
+        links = member._core.peer_calls._links
         await links.send_control(0, "?", data)
         await links.send(0, "!", len(data).to_bytes(4) + data)
         # An unknown dtype, or an impossible size, raises as it would in NumPy.

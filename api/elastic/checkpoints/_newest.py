@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kungfu._core.membership import Worker, own_worker
 from kungfu.cluster import RendezvousError, StoreError
 from kungfu.cluster.membership import Checkpointed, CheckpointEntry
-from kungfu.elastic.membership import Worker, own_worker
 from kungfu.native import KungFuError
 
 # Hosts may spell a State's folder differently, but all make their States in the same order.

@@ -14,9 +14,9 @@ from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 from kungfu import Group, MismatchError
-from kungfu._core import _state
+from kungfu._core import current_world, join_world, session_of
+from kungfu._core.membership import own_worker
 from kungfu.elastic.data._batches import parts_of
-from kungfu.elastic.membership import own_worker
 
 # For each step: what the script gets, and a function that makes the step count as not done.
 Steps = Generator[tuple[Any, Callable[[], None]], None, None]
@@ -132,11 +132,11 @@ class Feed:
     _on_rollback = _on_new_membership = _end_step
 
     def _is_in_new_world(self) -> bool:
-        return self._world is not None and self._world() is not _state.join()
+        return self._world is not None and self._world() is not join_world()
 
     def _agree(self, facts: dict[str, Any]) -> None:
         """Raises on every rank unless all have the same `facts`."""
-        world, name = _state.join(), type(self).__name__
+        world, name = join_world(), type(self).__name__
         self._world = weakref.ref(world)
         if not world or world.size() == 1:
             return
@@ -198,9 +198,8 @@ def _check_commit_in(feed: Feed, step: _Step, state: Any) -> None:
 
 def _work() -> int:
     """A number that grows with each sign of work."""
-    member = None if _state.world is None else _state.world._member
-    recorder = member and member._recorders and member._recorders[0]
-    return _optimizer_steps + (int(recorder.track.bytes) if recorder else 0)
+    session = (world := current_world()) and session_of(world)
+    return _optimizer_steps + (session.core.collective_bytes if session else 0)
 
 
 @cache

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core import _state
+from kungfu._core import join_world
 from kungfu.elastic._checks import check_format, check_integer
 from kungfu.elastic.data._fingerprints import (
     fingerprint_file_names,
@@ -104,12 +104,12 @@ class TaskQueue(Feed):
         if not self._next:
             self._use(list(self._source))
         self._agree(self._facts())
-        world, opened, checksums = _state.join(), self._open, self._checksums
+        world, opened, checksums = join_world(), self._open, self._checksums
         order = epoch_order(len(self._tasks), self._shuffle, self._seed, self.epoch)
         rank, requeued, length = world.rank(), sorted(opened, reverse=True), len(self._source)
         held: list[int | None] = [None] * world.size()
         items: Iterator[Any] | None = None
-        while world is _state.join() and opened is self._open:
+        while world is join_world() and opened is self._open:
             item, checksum = _END, _NO_ITEM
             while True:
                 for other, place in enumerate(held):

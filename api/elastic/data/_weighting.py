@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core import _state
+from kungfu._core import join_world
 
 
 class _NoWeight(float):
@@ -45,7 +45,7 @@ class WeightingCheck:
     def finish(self, share: int, was_weight_read: bool) -> None:
         """Every rank calls it after the step."""
         own = share, () if was_weight_read else tuple(self._factors), tuple(self._losses)
-        ranks = [each for each in _state.join().all_gather_object(own) if each[1]]
+        ranks = [each for each in join_world().all_gather_object(own) if each[1]]
         shares, factors, losses = ({each[part] for each in ranks} for part in range(3))
         # Equal losses are each over all ranks' samples, which the script has gathered.
         if len(shares) > 1 and len(factors) == 1 and all(factors.pop()) and len(losses) > 1:

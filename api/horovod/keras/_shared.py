@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kungfu import Group
-from kungfu._core._following import resolve
+from kungfu._core import resolve_group
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
 from kungfu.horovod._reduce_ops import op_name
 from kungfu.tensorflow._model_state import _broadcast
@@ -17,7 +17,7 @@ from kungfu.tensorflow._updates._synchronous import Synchronous
 def finder(process_set: ProcessSet) -> Callable[[], Group]:
     """Compiled code looks the group up each time, because a resize replaces it."""
     group_of(process_set)
-    return lambda: resolve(group_of(process_set))
+    return lambda: resolve_group(group_of(process_set))
 
 
 def reduction_name(op: int | None, average: bool | None = None) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kungfu._core._checks import check_count
+from kungfu.collective.arguments import check_count
 from kungfu.horovod._elastic import ObjectState, State, run
 from kungfu.tensorflow._fit._callbacks import CommittingCallback
 from kungfu.tensorflow._fit._coordination import Callback

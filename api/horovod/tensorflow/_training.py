@@ -9,8 +9,7 @@ import keras
 import tensorflow as tf
 
 from kungfu import Group
-from kungfu._core import _state
-from kungfu._core._pairing import Identity, calls_for
+from kungfu._core import ObjectIdentity, calls_for, join_world
 from kungfu.horovod._process_sets import ProcessSet, global_process_set
 from kungfu.horovod._reduce_ops import Average
 from kungfu.horovod.keras._compression import Compression
@@ -149,10 +148,10 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
     def __init__(self, *args: Any, fused: bool = False, **options: Any) -> None:
         super().__init__(*args, **options)
         self.supports_jit = False
-        self._kungfu_identity = Identity("SyncBatchNormalization layer")
+        self._kungfu_identity = ObjectIdentity("SyncBatchNormalization layer")
 
     def _calls(self) -> Group:
-        world = _state.join()
+        world = join_world()
         return calls_for(world, self._kungfu_identity.name(world))
 
     @plain_python

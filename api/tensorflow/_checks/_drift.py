@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from kungfu import Group, MismatchError
-from kungfu._core._exit import leave_at_exit
+from kungfu._core import leave_at_exit
 from kungfu.tensorflow._host_calls import _any_backend as _host
 
 _ADVICE = (
@@ -92,8 +92,8 @@ def check_weights(
         variable.assign(value)
 
 
-def _raise_unresolved(in_a_hurry: bool) -> None:
-    if unresolved and not in_a_hurry:
+def _raise_unresolved(abort: bool) -> None:
+    if unresolved and not abort:
         raise unresolved.popitem()[1]
 
 

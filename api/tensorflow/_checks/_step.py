@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from kungfu import Group
-from kungfu._core._pairing import Identity, calls_for
+from kungfu._core import ObjectIdentity, calls_for
 from kungfu.tensorflow._checks._drift import are_same, check_weights
 from kungfu.tensorflow._host_calls import _any_backend as _host
 
@@ -28,7 +28,7 @@ class Replica:
     """This rank's copy of what one optimizer or tape trains."""
 
     def __init__(self, kind: str, first_check: int = 1) -> None:
-        self.identity = Identity(kind)
+        self.identity = ObjectIdentity(kind)
         self.is_early = True  # on any rank, at the last step
         self.tape: tuple[Callable[[], Group], list[Any]] | None = None  # its group and variables
         self.has_clipped_gradients = False

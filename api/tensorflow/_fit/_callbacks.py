@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kungfu import Group
-from kungfu._core import _state
+from kungfu._core import join_world
 from kungfu.tensorflow._fit._coordination import Callback, average_logs, hook_keras
 from kungfu.tensorflow._host_calls import _any_backend as _host
 from kungfu.tensorflow._model_state._broadcast import broadcast_model
@@ -22,7 +22,7 @@ class BroadcastGlobalVariablesCallback(Callback):
     def __init__(self, with_keras: bool = False) -> None:
         super().__init__()
         self._root = 0
-        self._equal_weights_in: Callable[[], Group] = _state.join
+        self._equal_weights_in: Callable[[], Group] = join_world
         self._sent: int | None = None
         self._is_first_step = False
 
@@ -54,7 +54,7 @@ class MetricAverageCallback(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         _host.settle()
-        average_logs(_state.join(), logs, logs or ())
+        average_logs(join_world(), logs, logs or ())
 
 
 class CommittingCallback(Callback):
@@ -64,7 +64,7 @@ class CommittingCallback(Callback):
 
     def __init__(self, state: Any) -> None:
         super().__init__()
-        self.state, self._equal_weights_in = state, _state.join
+        self.state, self._equal_weights_in = state, join_world
 
     def commit(self) -> None:
         # A resize would start `fit` again, and undo a decision to stop. Asking for the model also

@@ -14,8 +14,8 @@ import keras
 import numpy as np
 
 from kungfu import Group, MismatchError
-from kungfu._core import _state
-from kungfu.elastic.membership import own_worker
+from kungfu._core import join_world
+from kungfu._core.membership import own_worker
 from kungfu.tensorflow._checks._drift import check_weights
 from kungfu.tensorflow._host_calls import _any_backend as _host
 from kungfu.tensorflow._host_calls._errors import original_errors
@@ -126,7 +126,7 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
 
     def group(self) -> Group | None:
         """The ranks that end each epoch together, if there are several."""
-        groups = [_state.join() for x in self.ours if x._averages_logs]
+        groups = [join_world() for x in self.ours if x._averages_logs]
         groups += [group() for group, _, _ in self.synchronous_parts()]
         return next((group for group in groups if group and group.size() > 1), None)
 

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from kungfu import Group
-from kungfu._core import _state
+from kungfu._core import core_of, join_world
 from kungfu.tensorflow._host_calls._graph import call, call_for_one
 
 _numbers: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
@@ -23,7 +23,7 @@ _numbers: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
 class Among(NamedTuple):
     """Who takes part in a call, and its name: None, text or a tensor of UTF-8 bytes."""
 
-    group: Callable[[], Group] = _state.join
+    group: Callable[[], Group] = join_world
     name: Any = None
 
     def rank(self) -> Any:
@@ -63,7 +63,7 @@ def _collective(
     def run(label: Any, *arrays: Any) -> list[Any]:
         group, name = among.group(), label.tobytes().decode() or None
         results = forward(group, name, *arrays)
-        stem = name or f"call {next(_numbers.setdefault(group._engine, count()))}"
+        stem = name or f"call {next(_numbers.setdefault(core_of(group).engine, count()))}"
         return [*results, _as_bytes(f"gradient of {stem}")]
 
     def with_gradient(*xs: Any) -> Any:

@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any
 
 from kungfu import Group, MismatchError
-from kungfu._core import _state
+from kungfu._core import join_world
 from kungfu.tensorflow._checks._drift import unresolved
 from kungfu.tensorflow._host_calls import _any_backend as _host
 from kungfu.tensorflow._model_state._layers import read_extras, write_extras
@@ -14,7 +14,7 @@ from kungfu.tensorflow._updates._rule import optimizers_of, places_trained_by, r
 
 @_host.plain_python
 def broadcast_variables(
-    variables: Iterable[Any], root: int = 0, group: Callable[[], Group] = _state.join
+    variables: Iterable[Any], root: int = 0, group: Callable[[], Group] = join_world
 ) -> None:
     """Works on Keras and TensorFlow variables, in eager code and in `tf.function`."""
     variables = list(variables)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kungfu._core._following import resolve
+from kungfu._core import resolve_group
 from kungfu.algorithms import AdaptiveSGD, Algorithm, SynchronousSGD
 from kungfu.tensorflow._host_calls import _any_backend as _host
 from kungfu.tensorflow._updates._gradients import Gaps
@@ -42,7 +42,7 @@ class Hooked(Rule):
     algorithm: Algorithm
 
     def __init__(self, algorithm: Algorithm, on_step: Callable[[], Any] = lambda: None) -> None:
-        super().__init__(lambda: resolve(algorithm.chosen_group))
+        super().__init__(lambda: resolve_group(algorithm.chosen_group))
         self.algorithm, self._on_step = algorithm, on_step
 
     @property

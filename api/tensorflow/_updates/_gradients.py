@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from kungfu import Group, MismatchError
-from kungfu._core import _state
+from kungfu._core import join_world
 from kungfu.tensorflow._checks._step import Replica
 from kungfu.tensorflow._host_calls import _any_backend as _host
 from kungfu.tensorflow._host_calls._any_backend import Spec, dtype_of, is_sparse
@@ -55,7 +55,7 @@ class Gaps:
 @dataclass(frozen=True)
 class GradientReduction:
     op: str = "avg"  # or "sum"
-    group: Callable[[], Group] = _state.join
+    group: Callable[[], Group] = join_world
     compression: Any = None  # one of Horovod's compressors
     predivide: float = 1.0
     sparse_as_dense: bool = False

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import kungfu
 from kungfu import Group
-from kungfu._core import _state
+from kungfu._core import join_world
 from kungfu.python._throughput import timed_all_reduce
 from kungfu.tensorflow._host_calls._collectives import as_tensor
 from kungfu.tensorflow._host_calls._graph import call_for_one, plain_python
@@ -44,7 +44,7 @@ def monitored_all_reduce(t: Any, tree: Any = None, op: str = "sum") -> Any:
     t = as_tensor(t)
 
     def timed(x: Any, *parents: Any) -> Any:
-        group = group_on(parents[0]) if parents and parents[0].size else _state.join()
+        group = group_on(parents[0]) if parents and parents[0].size else join_world()
         if group.size() != kungfu.size():
             raise ValueError("tree must have one root. For several, use subset_all_reduce.")
         return timed_all_reduce(group, x, op)
@@ -66,7 +66,7 @@ def get_neighbour_mask(edges: Any) -> Any:
 
 def group_on(forest: Any) -> Group:
     """The group of this rank's tree, which reduces along that tree's edges."""
-    world = _state.join()
+    world = join_world()
     parents = tuple(np.ravel(forest).tolist())
     roots = _roots(parents, world.size())
     if not world.consensus(str(parents)):

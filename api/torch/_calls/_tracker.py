@@ -16,8 +16,12 @@ import msgpack
 import torch
 
 from kungfu import Group, Handle, MismatchError
-from kungfu._core import _state
-from kungfu._core._pairing import Identity, calls_for, number_afresh
+from kungfu._core import (
+    ObjectIdentity,
+    calls_for,
+    join_world,
+    reset_numbering,
+)
 from kungfu.torch._calls import _adasum
 
 _CHANNEL = "kungfu.torch.join"
@@ -124,7 +128,7 @@ class Ledger:
         function: Callable[..., Any] = getattr(group, call.method + "_async" * background)
         return function
 
-    def name(self, identity: Identity) -> str:
+    def name(self, identity: ObjectIdentity) -> str:
         def gather(rows: Any, purpose: str) -> Any:
             return self.run("all_gather", torch.from_numpy(rows), concat=True, purpose=purpose)
 
@@ -172,7 +176,7 @@ class Ledger:
             # A rank that joined early has counted less.
             self._forwards.clear()
             self._backwards = 0
-            number_afresh(self.group)
+            reset_numbering(self.group)
             sends, self._sends = self._sends, deque()
         for send in sends:
             send.wait()
@@ -248,7 +252,7 @@ _making = threading.Lock()
 
 def resolve_group(group: Group | None) -> Group:
     if group is None:
-        return _state.join() if _state.world is None else _state.world
+        return join_world()
     if not isinstance(group, Group):
         raise TypeError(f"group must come from kungfu.new_group(), or be None, not {group!r}")
     return group

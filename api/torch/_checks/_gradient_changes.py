@@ -13,7 +13,7 @@ import torch
 from torch.utils.hooks import unserializable_hook
 
 from kungfu import MismatchError
-from kungfu._core import _state
+from kungfu._core import current_world
 from kungfu.torch._checks._checksum import checksum
 from kungfu.torch._checks._finished_sums import FinishedSum
 from kungfu.torch._checks._watched_tensors import (
@@ -212,7 +212,7 @@ def add_hooks(parameter: Any, after: Any, before: Any = None) -> list[Any]:
 
 
 def _is_alone() -> bool:
-    return (world := _state.world) is not None and world.size() == 1
+    return (world := current_world()) is not None and world.size() == 1
 
 
 def _values(grad: Any) -> Any:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kungfu import Group
-from kungfu._core import _state
+from kungfu._core import current_world, session_of
 from kungfu.torch._calls._tracker import Ledger, ledger_of
 from kungfu.torch._checks._checksum import fingerprint
 from kungfu.torch._checks._drift import DriftCheck, Sample, parameters_of
@@ -316,8 +316,8 @@ class Reducer:
         is_due = slot.passes == (self.passes_per_step or slot.expected_passes)
         if is_due and bucket.handle is None and bucket.stage_early(slot):
             bucket.unready -= 1
-            world = _state.world
-            if not bucket.unready and world and ledger.group._session is world._session:
+            world = current_world()
+            if not bucket.unready and world and session_of(ledger.group) is session_of(world):
                 bucket.launch(ledger, self.options.op)
 
 

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import kungfu as kf
-from kungfu._observing import _watching
+from kungfu._core.observing import _process as _watching
 from support.disturbing import launch as launch_elastic
 from support.disturbing import resize
 from support.jobs import launch
@@ -51,11 +51,11 @@ def monitored_rank(port):
 
     wait_until(moves, "a rate")
     # Nothing listens here, since the test holds the port.
-    retries, router = scrape(url)[("kungfu_retries_total",)], kf._state._session._router
+    retries, router = scrape(url)[("kungfu_retries_total",)], kf._core._current.session._router
     with socket.socket() as holder, pytest.raises(kf.KungFuError):
         holder.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{holder.getsockname()[1]}"
-        kf._state._session.thread.run(router.ping(address, timeout=0.5))
+        kf._core._current.session.thread.run(router.ping(address, timeout=0.5))
     assert scrape(url)[("kungfu_retries_total",)] > retries
 
 

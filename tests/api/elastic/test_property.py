@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import kungfu as kf
-from kungfu._core import _state
+from kungfu._core import join_world
 from support.disturbing import die_once, launch, resize
 from support.forking import fork_job
 from support.random_scripts import STEPS, Script, undisturbed
@@ -39,7 +39,7 @@ def disturb(seeds):
 
 def disturb_one(seed):
     """A rank that is lost, or a job that starts again, makes its script anew in this process."""
-    world, draw, expected, events = _state.join(), random.Random(seed), undisturbed(seed), []
+    world, draw, expected, events = join_world(), random.Random(seed), undisturbed(seed), []
 
     def start(rank):
         script = Script(seed, rank)

@@ -126,7 +126,7 @@ def test_a_reserved_name_is_refused(name):
 
 
 def hand_over():
-    rank, world = kf.rank(), kf._core._state.join()
+    rank, world = kf.rank(), kf._core.join_world()
     weights, meter, same = np.full(300_000, float(rank)), Meter(rank), np.zeros(2)
     state = State(
         weights=weights,

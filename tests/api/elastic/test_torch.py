@@ -201,7 +201,7 @@ def check_a_subclass_of_horovods_state():
 
     state = Custom(step=hvd.rank())
     state.value = hvd.rank() + 10
-    state._sync(kf._core._state.join(), 1)
+    state._sync(kf._core.join_world(), 1)
     state.value = None
     state._restore()
     assert state.value == 10, "a loss before the first commit goes back to what was handed over"

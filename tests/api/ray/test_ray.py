@@ -61,7 +61,7 @@ def check_a_dropped_worker(run):
 
     def work():
         import kungfu as kf
-        from kungfu.elastic.membership import own_worker
+        from kungfu._core.membership import own_worker
 
         member = own_worker().member
 

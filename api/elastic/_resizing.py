@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Callable
 
-from kungfu._core import _state
+from kungfu._core import join_world, last_world
+from kungfu._core.membership import Worker, own_worker, vote
 from kungfu.cluster.membership import JobRecord, PhaseChanged, RefusedError, Resize, WorkerStatus
-from kungfu.elastic.membership._worker import Worker, own_worker, vote
 from kungfu.native import KungFuError
 
 _has_proposed = False
@@ -22,7 +22,7 @@ def propose_size(size: int) -> None:
         raise TypeError(f"a size is a whole number of workers, not {size!r}")
     size = operator.index(size)
     if (worker := own_worker()) is None:
-        if size != (fixed := _state.last_world().size()):
+        if size != (fixed := last_world().size()):
             raise RefusedError(
                 f"Cannot have {size} workers: the job has a fixed size of {fixed}. "
                 "Start it with kungfu-run -min-np and -max-np, or -w."
@@ -48,7 +48,7 @@ def change_if_due(
     member = worker.member
     if not member.record.is_plain:
         member.apply(PhaseChanged(0, is_plain=True))
-    world = _state.join()
+    world = join_world()
     if world:
         try:
             if not worker.has_state:

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.collective.arrays import View
+from kungfu.collective.arrays._view import View
 from kungfu.native import Mirror, ffi
 
 # These copies wait only for this rank's own GPU, never for a peer.

@@ -16,10 +16,10 @@ from kungfu.collective.arrays import (
     update_array,
     write_array,
 )
+from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._request import (
+    EngineRequest,
     Operation,
-    Place,
-    Request,
     check_root,
     elementwise_views,
     first_axis,
@@ -27,13 +27,13 @@ from kungfu.collective.operations._request import (
     target_for,
 )
 from kungfu.collective.operations._signature import Signature
-from kungfu.collective.strategies._plan import Collective
+from kungfu.collective.strategies import Collective
 
 _HEADER_BYTES = 2048
 
 
 def broadcast(
-    group: Place,
+    layout: RankLayout,
     x: Any,
     *,
     root: int = 0,
@@ -42,15 +42,15 @@ def broadcast(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """Gives every rank the root's `x`. Others pass an `x` of the same dtype and shape."""
-    root = check_root(group, root)
+    root = check_root(layout, root)
     source, target = elementwise_views(x, out)
     signature = Signature("broadcast", Collective.BROADCAST, source.dtype, source.shape, None, root)
-    yield Request(signature, source if group.rank == root else None, target, name, timeout)
+    yield EngineRequest(signature, source if layout.rank == root else None, target, name, timeout)
     return target.result()
 
 
 def all_gather(
-    group: Place,
+    layout: RankLayout,
     x: Any,
     *,
     concat: bool = False,
@@ -59,11 +59,11 @@ def all_gather(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """Stacks everyone's `x`. With `concat`, joins them along a first axis that may differ."""
-    return _gather(group, Collective.ALL_GATHER, x, None, concat, out, name, timeout)
+    return _gather(layout, Collective.ALL_GATHER, x, None, concat, out, name, timeout)
 
 
 def gather(
-    group: Place,
+    layout: RankLayout,
     x: Any,
     *,
     root: int = 0,
@@ -73,7 +73,9 @@ def gather(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """As `all_gather`, but ranks other than `root` get None."""
-    return _gather(group, Collective.GATHER, x, check_root(group, root), concat, out, name, timeout)
+    return _gather(
+        layout, Collective.GATHER, x, check_root(layout, root), concat, out, name, timeout
+    )
 
 
 def _rows_of(view: View) -> str:
@@ -81,7 +83,7 @@ def _rows_of(view: View) -> str:
 
 
 def _gather(
-    group: Place,
+    layout: RankLayout,
     collective: Collective,
     x: Any,
     root: int | None,
@@ -92,21 +94,21 @@ def _gather(
 ) -> Operation[Any]:
     source, call = read_array(x), collective.value
     signature = Signature(call, collective, source.dtype, source.shape, None, root)
-    receives = root is None or root == group.rank
+    receives = root is None or root == layout.rank
     if concat:
         count = first_axis(f"{call} with concat=True", source)
-        table = yield from share_numbers(group, call, [count], _rows_of(source), name, timeout)
+        table = yield from share_numbers(layout, call, [count], _rows_of(source), name, timeout)
         rows, row = tuple(table[:, 0].tolist()), source.shape[1:]
         signature = signature._replace(shape=row, rows=rows, detail=_rows_of(source))
         target = target_for(source, out, (sum(rows), *row)) if receives else None
     else:
-        target = target_for(source, out, (group.size, *source.shape)) if receives else None
-    yield Request(signature, source, target, name, timeout)
+        target = target_for(source, out, (layout.size, *source.shape)) if receives else None
+    yield EngineRequest(signature, source, target, name, timeout)
     return None if target is None else target.result()
 
 
 def scatter(
-    group: Place,
+    layout: RankLayout,
     x: Any,
     *,
     root: int = 0,
@@ -115,13 +117,13 @@ def scatter(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """Gives rank r the root's `x[r]`. Other ranks pass None, or an `x` of the same shape."""
-    root = check_root(group, root)
-    source = None if x is None and group.rank != root else read_array(x)
+    root = check_root(layout, root)
+    source = None if x is None and layout.rank != root else read_array(x)
     header = np.zeros(_HEADER_BYTES, np.uint8)
-    if group.rank == root and source is not None:
-        if first_axis("scatter", source) != group.size:
+    if layout.rank == root and source is not None:
+        if first_axis("scatter", source) != layout.size:
             raise ValueError(
-                f"scatter needs one entry for each of {group.size} ranks along the first axis, "
+                f"scatter needs one entry for each of {layout.size} ranks along the first axis, "
                 f"but got {describe(source.dtype, source.shape)}. For uneven parts, use all_to_all."
             )
         packed = msgpack.packb([source.dtype.name, source.shape, source.is_tensor])
@@ -132,7 +134,7 @@ def scatter(
     signature = Signature(
         "scatter", Collective.BROADCAST, view.dtype, view.shape, None, root, detail="an array"
     )
-    yield Request(signature, view, view, name, timeout, is_last=False)
+    yield EngineRequest(signature, view, view, name, timeout, is_last=False)
     if source is not None:
         shape, target = source.shape, target_for(source, out, source.shape[1:])
     else:
@@ -145,12 +147,12 @@ def scatter(
         else:
             target = write_array(out, dtype, shape[1:])
     signature = Signature("scatter", Collective.SCATTER, target.dtype, shape, None, root)
-    yield Request(signature, source if group.rank == root else None, target)
+    yield EngineRequest(signature, source if layout.rank == root else None, target)
     return target.result()
 
 
 def all_to_all(
-    group: Place,
+    layout: RankLayout,
     x: Any,
     *,
     splits: Iterable[int] | None = None,
@@ -163,21 +165,21 @@ def all_to_all(
     count = first_axis("all_to_all", source)
     signature = Signature("all_to_all", Collective.ALL_TO_ALL, source.dtype, source.shape)
     if splits is None:
-        if count % group.size:
+        if count % layout.size:
             raise ValueError(
-                f"all_to_all cannot share {count} rows equally among {group.size} ranks. "
+                f"all_to_all cannot share {count} rows equally among {layout.size} ranks. "
                 "Pass splits=, the number of rows for each rank."
             )
         target = target_for(source, out, source.shape)
     else:
         detail = f"{_rows_of(source)} with splits"
-        sent = _check_splits(splits, count, group.size)
-        table = yield from share_numbers(group, "all_to_all", sent, detail, name, timeout)
+        sent = _check_splits(splits, count, layout.size)
+        table = yield from share_numbers(layout, "all_to_all", sent, detail, name, timeout)
         rows, row = tuple(table.ravel().tolist()), source.shape[1:]
         signature = signature._replace(shape=row, rows=rows, detail=detail)
-        shape = (sum(rows[group.rank :: group.size]), *row)
+        shape = (sum(rows[layout.rank :: layout.size]), *row)
         target = target_for(source, out, shape)
-    yield Request(signature, source, target, name, timeout)
+    yield EngineRequest(signature, source, target, name, timeout)
     return target.result()
 
 

@@ -9,8 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kungfu._core import _state
+from kungfu._core import _current
 from kungfu._core._group import Group
+from kungfu._core.membership._errors import is_own_fault, origin_of, summary_of
+from kungfu._core.membership._placeholders import Detached, Lobby
+from kungfu._core.membership._session import Version
 from kungfu.cluster import StoreError
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.membership import (
@@ -29,9 +32,6 @@ from kungfu.cluster.membership import (
 )
 from kungfu.collective import MismatchError, PeerLostError
 from kungfu.collective.engine import FORKED
-from kungfu.elastic.membership._errors import is_own_fault, origin_of, summary_of
-from kungfu.elastic.membership._placeholders import Detached, Lobby
-from kungfu.elastic.membership._session import Version
 from kungfu.native import KungFuError
 
 # While a version forms, a rank that gives up looks lost. It gets this long to say who is at fault.
@@ -92,7 +92,7 @@ class Worker:
 
         One worker calls `save(True)` if the last ones leave here, and `save(False)` if they wait.
         """
-        with _state._lock:
+        with _current.lock:
             if not self.await_admission():
                 raise KungFuError("A job cannot use both kungfu.python.resize and kf.elastic.run.")
             return self._settle(is_training, save)
@@ -117,14 +117,14 @@ class Worker:
             elif member.status(record) is WorkerStatus.DETACHED:
                 self.leave()
                 self.detached = Detached(-1, [each.host for each in record.ranked])
-                _state._last_world = self.detached
+                _current.last_world = self.detached
             elif self.phase % 2 and record.phase < self.phase:
                 member.apply(PhaseChanged(record.version, self.phase))
             elif is_short:
                 self.leave()
                 member.wait()
-            elif _state.world is not None and self.version.number == record.version:
-                return _state.world
+            elif _current.world is not None and self.version.number == record.version:
+                return _current.world
             else:
                 self.leave()
                 self._form(record)
@@ -190,14 +190,14 @@ class Worker:
             self.member.apply(Raised(self.member.id, None))
 
     def leave(self) -> None:
-        _state._leave(in_a_hurry=True)
+        _current.leave(abort=True)
 
     def _form(self, record: JobRecord) -> None:
         attempt = self._attempts[1] if self._attempts[0] == record.version else 0
         self._version = version = Version(self._job, self._settings, self.member, record, attempt)
         version.follow(self.member.record)
         try:
-            _state.enter(version)
+            _current.enter(version)
         except (KungFuError, OSError) as error:
             if isinstance(error, StoreError):
                 raise

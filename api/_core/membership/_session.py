@@ -56,15 +56,15 @@ class Version(Session):
             if member not in record.workers
             or record.workers[member].status is WorkerStatus.DISMISSED
         ]
-        if record.broken >= self.number or self._job.rank in dropped:
+        if record.broken >= self.number or self.job.rank in dropped:
             self.interrupt(dropped, f"version {self.number} of the job has ended")
 
     def has_failed(self) -> bool:
-        return self.is_interrupted or bool(self.world._late_addresses())
+        return self.is_interrupted or bool(self.core.timed_out_addresses())
 
     def suspects(self) -> list[int]:
         """The ranks because of which calls have failed."""
-        late = self.world._late_addresses() if self._has_joined else set()
+        late = self.core.timed_out_addresses() if self.has_joined else set()
         return self._exchanger.lost or [
-            rank for rank, address in enumerate(self._addresses) if address in late
+            rank for rank, address in enumerate(self.addresses) if address in late
         ]

@@ -15,7 +15,7 @@ from kungfu.native.formatting import describe_last_calls
 from kungfu.native.journal_file import VARIABLE
 
 if TYPE_CHECKING:
-    from kungfu._observing._metrics import Metrics
+    from kungfu._core.observing._metrics import Metrics
 
 logger = logging.getLogger("kungfu")
 
@@ -34,7 +34,7 @@ def note_joining(job: Job, settings: Settings) -> None:
             except OSError as error:
                 logger.info("rank %d keeps no journal of its calls: %s", job.rank, error)
         if settings.monitoring and metrics is None:
-            from kungfu._observing._metrics import Metrics
+            from kungfu._core.observing._metrics import Metrics
 
             metrics = Metrics(job, settings.monitoring_period, journal)
     if metrics is not None:

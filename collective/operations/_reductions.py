@@ -5,19 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays import DataType, View, describe, read_array, update_array
-from kungfu.collective.arrays._mirroring import copy_from, copy_into
+from kungfu.collective.arrays import (
+    DataType,
+    View,
+    copy_from,
+    copy_into,
+    describe,
+    read_array,
+    update_array,
+)
+from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._request import (
+    EngineRequest,
     Operation,
-    Place,
-    Request,
     check_root,
     elementwise_views,
     first_axis,
     target_for,
 )
 from kungfu.collective.operations._signature import Signature, hash_text
-from kungfu.collective.strategies._plan import Collective
+from kungfu.collective.strategies import Collective
 from kungfu.native import OP_CODES, lib
 
 
@@ -39,7 +46,7 @@ def _check_op(op: str, dtype: DataType | None) -> None:
 
 
 def all_reduce(
-    group: Place,
+    layout: RankLayout,
     x: Any,
     *,
     op: str = "sum",
@@ -51,12 +58,12 @@ def all_reduce(
     source, target = elementwise_views(x, out)
     _check_op(op, source.dtype)
     signature = Signature("all_reduce", Collective.ALL_REDUCE, source.dtype, source.shape, op)
-    yield Request(signature, source, target, name, timeout)
+    yield EngineRequest(signature, source, target, name, timeout)
     return target.result()
 
 
 def reduce(
-    group: Place,
+    layout: RankLayout,
     x: Any,
     *,
     op: str = "sum",
@@ -66,16 +73,16 @@ def reduce(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """Gives `root` the reduction of everyone's `x`. Other ranks get None, and keep their `out`."""
-    root = check_root(group, root)
-    source, target = elementwise_views(x, out) if group.rank == root else (read_array(x), None)
+    root = check_root(layout, root)
+    source, target = elementwise_views(x, out) if layout.rank == root else (read_array(x), None)
     _check_op(op, source.dtype)
     signature = Signature("reduce", Collective.REDUCE, source.dtype, source.shape, op, root)
-    yield Request(signature, source, target, name, timeout)
+    yield EngineRequest(signature, source, target, name, timeout)
     return None if target is None else target.result()
 
 
 def reduce_scatter(
-    group: Place,
+    layout: RankLayout,
     x: Any,
     *,
     op: str = "sum",
@@ -86,20 +93,20 @@ def reduce_scatter(
     """Gives each rank its part of the reduction, cut along the first axis as `np.array_split`."""
     source = read_array(x)
     _check_op(op, source.dtype)
-    each, extra = divmod(first_axis("reduce_scatter", source), group.size)
-    rows = (each + 1,) * extra + (each,) * (group.size - extra)
+    each, extra = divmod(first_axis("reduce_scatter", source), layout.size)
+    rows = (each + 1,) * extra + (each,) * (layout.size - extra)
     row = source.shape[1:]
-    target = target_for(source, out, (rows[group.rank], *row))
+    target = target_for(source, out, (rows[layout.rank], *row))
     detail = describe(source.dtype, source.shape)
     signature = Signature(
         "reduce_scatter", Collective.REDUCE_SCATTER, source.dtype, row, op, None, rows, detail
     )
-    yield Request(signature, source, target, name, timeout)
+    yield EngineRequest(signature, source, target, name, timeout)
     return target.result()
 
 
 def grouped_all_reduce(
-    group: Place,
+    layout: RankLayout,
     xs: Sequence[Any],
     *,
     op: str = "sum",
@@ -128,11 +135,11 @@ def grouped_all_reduce(
     )
 
     if not fused:
-        yield Request(signature, name=name, timeout=timeout)
+        yield EngineRequest(signature, name=name, timeout=timeout)
     for dtype, view in zip(by_dtype, fused, strict=True):
         shape = (view.nbytes // dtype.itemsize,)
         part = signature._replace(collective=Collective.ALL_REDUCE, dtype=dtype, shape=shape)
-        yield Request(part, view, view, name, timeout, is_last=view is fused[-1])
+        yield EngineRequest(part, view, view, name, timeout, is_last=view is fused[-1])
     for members, view in zip(by_dtype.values(), fused, strict=True):
         rest = view.bytes()
         for _, target in members:

@@ -17,7 +17,7 @@ def is_stale(lane: Lane) -> bool:
     return bool(poll.poll(0))
 
 
-class Wire:
+class ControlConnection:
     """`on_message` returns whether the message is well formed. If not, the wire ends."""
 
     def __init__(

@@ -8,30 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays import View, describe, read_array, update_array
-from kungfu.collective.arrays._mirroring import host_bytes
+from kungfu.collective.arrays import View, describe, host_bytes, read_array, update_array
+from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._request import (
+    EngineRequest,
     Operation,
-    Place,
-    Request,
     check_root,
     share_numbers,
 )
 from kungfu.collective.operations._signature import Signature
-from kungfu.collective.strategies._plan import Collective
+from kungfu.collective.strategies import Collective
 
 _AN_OBJECT = "an object"
 
 
 def barrier(
-    group: Place, *, name: str | None = None, timeout: float | None = None
+    layout: RankLayout, *, name: str | None = None, timeout: float | None = None
 ) -> Operation[None]:
     """Returns once every rank has called it."""
-    yield Request(Signature("barrier"), name=name, timeout=timeout)
+    yield EngineRequest(Signature("barrier"), name=name, timeout=timeout)
 
 
 def consensus(
-    group: Place, data: Any, *, name: str | None = None, timeout: float | None = None
+    layout: RankLayout, data: Any, *, name: str | None = None, timeout: float | None = None
 ) -> Operation[bool]:
     """Whether every rank passed the same text, bytes or array: same dtype, shape and bits."""
     view = read_array(data.encode(errors="surrogatepass") if isinstance(data, str) else data)
@@ -42,7 +41,7 @@ def consensus(
     extremes = np.stack([digest, ~digest])
     both = update_array(extremes)
     signature = Signature("consensus", Collective.ALL_REDUCE, both.dtype, both.shape, "max")
-    yield Request(signature, both, both, name, timeout)
+    yield EngineRequest(signature, both, both, name, timeout)
     return bool((extremes[0] == ~extremes[1]).all())
 
 
@@ -58,7 +57,7 @@ def _room_for(nbytes: int) -> View:
 
 
 def broadcast_object(
-    group: Place,
+    layout: RankLayout,
     obj: Any = None,
     *,
     root: int = 0,
@@ -66,28 +65,28 @@ def broadcast_object(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """Gives every rank a copy of the root's picklable `obj`. The root gets `obj` itself."""
-    call, root = "broadcast_object", check_root(group, root)
-    source = _pickled(obj) if group.rank == root else None
+    call, root = "broadcast_object", check_root(layout, root)
+    source = _pickled(obj) if layout.rank == root else None
     length = np.array(0 if source is None else source.nbytes, np.int64)
     view = update_array(length)
     signature = Signature(call, Collective.BROADCAST, view.dtype, (), None, root, None, _AN_OBJECT)
-    yield Request(signature, view, view, name, timeout, is_last=False)
+    yield EngineRequest(signature, view, view, name, timeout, is_last=False)
     data = source or _room_for(int(length))
-    yield Request(signature._replace(dtype=data.dtype, shape=data.shape), source, data)
-    return obj if group.rank == root else pickle.loads(data.bytes().data)
+    yield EngineRequest(signature._replace(dtype=data.dtype, shape=data.shape), source, data)
+    return obj if layout.rank == root else pickle.loads(data.bytes().data)
 
 
 def all_gather_object(
-    group: Place, obj: Any, *, name: str | None = None, timeout: float | None = None
+    layout: RankLayout, obj: Any, *, name: str | None = None, timeout: float | None = None
 ) -> Operation[list[Any]]:
     """Gives every rank a list with a copy of each rank's picklable `obj`."""
     call, source = "all_gather_object", _pickled(obj)
-    table = yield from share_numbers(group, call, [source.nbytes], _AN_OBJECT, name, timeout)
+    table = yield from share_numbers(layout, call, [source.nbytes], _AN_OBJECT, name, timeout)
     lengths = tuple(table[:, 0].tolist())
     target = _room_for(sum(lengths))
     signature = Signature(
         call, Collective.ALL_GATHER, source.dtype, rows=lengths, detail=_AN_OBJECT
     )
-    yield Request(signature, source, target)
+    yield EngineRequest(signature, source, target)
     data = target.bytes().data
     return [pickle.loads(data[start:end]) for start, end in pairwise([0, *accumulate(lengths)])]

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from kungfu.native import lib
 
+__all__ = ["RankLayout"]
+
 
 class Hop(NamedTuple):
     peer: int
@@ -11,7 +13,7 @@ class Hop(NamedTuple):
     receive: int
 
 
-class Layout:
+class RankLayout:
     """`boards` lists the ranks that share each board. A rank alone on one has no real board."""
 
     def __init__(

@@ -12,10 +12,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kungfu._core._group import Group
-from kungfu._core._handle import CollectiveHandle
+from kungfu._core._group import Group, core_of, start_operation
 from kungfu.collective import MismatchError, operations
-from kungfu.collective.engine import Task, run_blocking
+from kungfu.collective.engine import run_blocking
 
 _made: Counter[str] = Counter()
 _numbered: WeakKeyDictionary[Group, Counter[str]] = WeakKeyDictionary()
@@ -39,13 +38,9 @@ class _CallsFor:
         return partial(self._call, getattr(operations, collective), collective != name)
 
     def _call(self, collective: Any, background: bool, /, *args: Any, **options: Any) -> Any:
-        engine = self._group._engine
+        engine = core_of(self._group).engine
         operation = _with_purpose(collective(engine.layout, *args, **options), self._purpose)
-        if not background:
-            return run_blocking(engine, operation)
-        handle: CollectiveHandle[Any] = CollectiveHandle(task := Task(engine, operation))
-        task.start(background=True)
-        return handle
+        return (start_operation if background else run_blocking)(engine, operation)
 
 
 def _with_purpose(operation: operations.Operation[Any], purpose: str) -> operations.Operation[Any]:
@@ -59,7 +54,7 @@ def _with_purpose(operation: operations.Operation[Any], purpose: str) -> operati
         return stop.value
 
 
-class Identity:
+class ObjectIdentity:
     """Names an object, such as a layer, so that its counterparts on other ranks have that name.
 
     Objects are numbered in the order of their first use in a group. The order of making would not
@@ -75,29 +70,29 @@ class Identity:
 
     def __reduce__(self) -> Any:
         """A copy is another object."""
-        return Identity, (self._kind,)
+        return ObjectIdentity, (self._kind,)
 
     def name(self, group: Group, gather: Callable[[Any, str], Any] | None = None) -> str:
         """Collective at the first use in `group`. `gather(rows, purpose)` joins the ranks' rows."""
         if (numbering := _numbered.setdefault(group, Counter())) is not self._numbering:
-            own, purpose = np.array([self.place()]), f"the first use of one {self._kind}"
+            own, purpose = np.array([self.creation_order()]), f"the first use of one {self._kind}"
             if gather is None:
-                places = calls_for(group, purpose).all_gather(own, concat=True)
+                orders = calls_for(group, purpose).all_gather(own, concat=True)
             else:
-                places = gather(own, purpose)
-            self.check(places.tolist())
+                orders = gather(own, purpose)
+            self.check(orders.tolist())
             numbering[self._kind] += 1
             self._numbering, self._name = numbering, f"{self._kind} {numbering[self._kind]}"
         return self._name
 
-    def place(self) -> tuple[int, int]:
+    def creation_order(self) -> tuple[int, int]:
         """Its number among those of its kind that this process has made, and their count."""
         return self._number, _made[self._kind]
 
-    def check(self, places: Iterable[Sequence[int]]) -> None:
+    def check(self, orders: Iterable[Sequence[int]]) -> None:
         """Ranks that have made equally many must be using the same one."""
         numbers: dict[int, int] = {}
-        for number, count in places:
+        for number, count in orders:
             if (other := numbers.setdefault(count, number)) != number:
                 raise MismatchError(
                     f"Each {self._kind} works with its counterparts on the other ranks, but of "
@@ -106,6 +101,6 @@ class Identity:
                 )
 
 
-def number_afresh(group: Group) -> None:
+def reset_numbering(group: Group) -> None:
     """For all ranks to call, after some have missed uses."""
     _numbered.pop(group, None)

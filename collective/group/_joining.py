@@ -7,11 +7,11 @@ import secrets
 from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
-from kungfu.collective._crowding import is_crowded, merge_censuses, own_census
 from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
-from kungfu.collective._layout import Layout
+from kungfu.collective.group._cpu_usage import is_crowded, merge_censuses, own_census
+from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, Membership, share_board
-from kungfu.collective.operations._signature import hash_text
+from kungfu.collective.operations import hash_text
 from kungfu.collective.strategies import number_hosts
 from kungfu.native import Arena
 from kungfu.transport import Router, TransportError, host_of
@@ -22,11 +22,11 @@ logger = logging.getLogger("kungfu")
 _FAREWELL_SECONDS = 1.0
 
 
-class Joined(NamedTuple):
+class JoinResult(NamedTuple):
     membership: Membership
-    layout: Layout
+    layout: RankLayout
     board: Board
-    doorbell: int
+    wakeup_fd: int
     # The group's name, made unique so that nothing of an earlier group of that name gets in.
     label: str
 
@@ -39,11 +39,11 @@ async def join(
     arena: Arena | None,
     timeout: float,
     stall_warning: float,
-) -> Joined:
+) -> JoinResult:
     """`choice` names the strategy, which must be the same on all ranks."""
     rank = addresses.index(router.address)
     membership, board = Membership(router, addresses, rank, name), Board()
-    doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+    wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
     hosts = number_hosts([host_of(address) for address in addresses])
     members = [
         address for address, host in zip(addresses, hosts, strict=True) if host == hosts[rank]
@@ -59,7 +59,7 @@ async def join(
                 await membership.join(timeout * 0.95)
                 label = f"{name[:64]}/{await _compare(membership, name, addresses, choice)}"
                 if len(members) > 1:
-                    sharing = share_board(board, router, members, label, doorbell, arena, timeout)
+                    sharing = share_board(board, router, members, label, wakeup_fd, arena, timeout)
                     await _unless_lost(membership, sharing)
                 is_ready = len(members) == 1 or board.mapping is not None
                 has_boards, census = await membership.combine(
@@ -82,7 +82,7 @@ async def join(
             reason = str(error) or "it was cancelled."
             membership.announce(Cause("failed", rank, text=f"could not join: {reason}"))
         board.close()
-        os.close(doorbell)
+        os.close(wakeup_fd)
         await membership.leave(0, _FAREWELL_SECONDS, is_victim=True)
         raise
     if not has_boards:
@@ -92,8 +92,8 @@ async def join(
                 *(rank, name, board.failure),
             )
         board.close()
-    layout = Layout(hosts, rank, has_boards=has_boards, is_crowded=is_crowded(census, rank))
-    return Joined(membership, layout, board, doorbell, label)
+    layout = RankLayout(hosts, rank, has_boards=has_boards, is_crowded=is_crowded(census, rank))
+    return JoinResult(membership, layout, board, wakeup_fd, label)
 
 
 async def _unless_lost(membership: Membership, work: Coroutine[Any, Any, None]) -> None:

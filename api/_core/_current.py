@@ -1,0 +1,76 @@
+"""Holds the process's current session, leaves it at exit, and lets go of it in a forked child."""
+
+import os
+import threading
+from collections.abc import Hashable
+
+from kungfu._core._exit import leave_at_exit
+from kungfu._core._group import Group
+from kungfu._core._session import Session
+from kungfu.native import Arena, KungFuError, Shortcut
+
+# Held while a session is entered or left.
+lock = threading.RLock()
+session: Session | None = None
+world: Group | None = None
+last_world: Group | None = None
+# The world's, where `kf.all_reduce` can reach them in one step.
+shortcuts: dict[Hashable, Shortcut] = {}
+# Each `kf.init()` after a shutdown meets the other ranks under a new number.
+generation = 0
+_arena: Arena | None = None
+_arena_lock = threading.Lock()
+
+
+def enter(new: Session) -> Group:
+    """Joins the job through this session, and returns its world."""
+    global session, world, last_world, shortcuts
+    with lock:
+        session = new
+        try:
+            new.join(own_arena())
+        except BaseException:
+            session = None
+            raise
+        world = last_world = Group(new, new.core)
+        shortcuts = new.core.engine.shortcuts
+        leave_at_exit(leave)
+        return world
+
+
+def leave(*, abort: bool) -> None:
+    """Ends the current session, if there is one. See `Session.leave`."""
+    global session, world, shortcuts
+    if (current := session) is not None and current.thread.is_current:
+        raise KungFuError("A control handler cannot call kf.shutdown(). Use another thread.")
+    with lock:
+        if session is None or session.is_forked:
+            return
+        try:
+            session.leave(abort=abort)
+        finally:
+            session = world = None
+            shortcuts = {}
+
+
+def own_arena() -> Arena | None:
+    """This process's shared memory for `kf.empty`, which outlives its sessions."""
+    global _arena
+    with _arena_lock:
+        if _arena is None or _arena.inherited:
+            try:
+                _arena = Arena()
+            except OSError:
+                _arena = None
+        return _arena
+
+
+def _after_fork() -> None:
+    global lock, _arena_lock
+    lock, _arena_lock = threading.RLock(), threading.Lock()
+    # The session is kept for good: freeing its loop would change the parent's epoll set.
+    if session is not None and not session.is_forked:
+        session.abandon_after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,134 @@
+"""The functions of `kungfu`. Most are methods of the world, which they join on first use."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from numpy import ndarray
+
+from kungfu._core import _current
+from kungfu._core._group import Group, core_of
+from kungfu._core._world import join_world, last_world
+from kungfu.collective.arrays import shared_array
+from kungfu.native import repeat_call
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _on_world(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
+    @wraps(method)
+    def function(*args: P.args, **options: P.kwargs) -> T:
+        world = _current.world
+        return method(join_world() if world is None else world, *args, **options)
+
+    _, *parameters = inspect.signature(method).parameters.values()
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return function
+
+
+def init() -> None:
+    """Joins the job now, rather than on first use. Alone, a process is rank 0 of 1."""
+    if world := join_world():
+        core_of(world)  # It raises in a forked child.
+
+
+def shutdown() -> None:
+    """Leaves the job, as happens anyway at exit. If all ranks leave, they can join again."""
+    _current.leave(abort=False)
+
+
+def empty(shape: int | Sequence[int], dtype: Any = "float32") -> Any:
+    """An uninitialised array in shared memory, which one host's ranks reduce with no staging."""
+    return shared_array(_current.own_arena(), shape, dtype)
+
+
+def all_reduce(
+    x: Any,
+    *,
+    op: str = "sum",
+    out: Any = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Any:
+    """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
+    # Spelled out, because passing arguments on in general form costs as much as a small call.
+    if name is None and timeout is None and type(x) is ndarray:
+        if (result := repeat_call(_current.shortcuts, op, x, out)) is not None:
+            return result
+    return join_world().all_reduce(x, op=op, out=out, name=name, timeout=timeout)
+
+
+def rank() -> int:
+    """This process's number, from 0. It is -1 once an elastic job has removed the process."""
+    return last_world().rank()
+
+
+def size() -> int:
+    """The number of ranks."""
+    return last_world().size()
+
+
+def local_rank() -> int:
+    """This process's number among the ranks on its host."""
+    return last_world().local_rank()
+
+
+def local_size() -> int:
+    """The number of ranks on this host."""
+    return last_world().local_size()
+
+
+def barrier(*, name: str | None = None, timeout: float | None = None) -> None:
+    """Returns once every rank has called it."""
+    world = _current.world
+    (join_world() if world is None else world).barrier(name=name, timeout=timeout)
+
+
+new_group = _on_world(Group.new_group)
+new_queue = _on_world(Group.new_queue)
+set_strategy = _on_world(Group.set_strategy)
+on_control = _on_world(Group.on_control)
+all_reduce_async = _on_world(Group.all_reduce_async)
+grouped_all_reduce = _on_world(Group.grouped_all_reduce)
+grouped_all_reduce_async = _on_world(Group.grouped_all_reduce_async)
+reduce = _on_world(Group.reduce)
+reduce_async = _on_world(Group.reduce_async)
+reduce_scatter = _on_world(Group.reduce_scatter)
+reduce_scatter_async = _on_world(Group.reduce_scatter_async)
+broadcast = _on_world(Group.broadcast)
+broadcast_async = _on_world(Group.broadcast_async)
+all_gather = _on_world(Group.all_gather)
+all_gather_async = _on_world(Group.all_gather_async)
+gather = _on_world(Group.gather)
+gather_async = _on_world(Group.gather_async)
+scatter = _on_world(Group.scatter)
+scatter_async = _on_world(Group.scatter_async)
+all_to_all = _on_world(Group.all_to_all)
+all_to_all_async = _on_world(Group.all_to_all_async)
+barrier_async = _on_world(Group.barrier_async)
+consensus = _on_world(Group.consensus)
+consensus_async = _on_world(Group.consensus_async)
+broadcast_object = _on_world(Group.broadcast_object)
+broadcast_object_async = _on_world(Group.broadcast_object_async)
+all_gather_object = _on_world(Group.all_gather_object)
+all_gather_object_async = _on_world(Group.all_gather_object_async)
+send = _on_world(Group.send)
+send_async = _on_world(Group.send_async)
+recv = _on_world(Group.recv)
+recv_async = _on_world(Group.recv_async)
+sendrecv = _on_world(Group.sendrecv)
+sendrecv_async = _on_world(Group.sendrecv_async)
+put = _on_world(Group.put)
+put_async = _on_world(Group.put_async)
+get = _on_world(Group.get)
+get_async = _on_world(Group.get_async)
+save = _on_world(Group.save)
+save_async = _on_world(Group.save_async)
+request = _on_world(Group.request)
+request_async = _on_world(Group.request_async)
+ping = _on_world(Group.ping)
+ping_async = _on_world(Group.ping_async)
+send_control = _on_world(Group.send_control)
+send_control_async = _on_world(Group.send_control_async)

@@ -1,0 +1,41 @@
+"""Labels, checks and shares the state dicts of algorithms, monitors and policies."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from kungfu._core._group import Group
+
+STATE_VERSION = 1
+
+
+class _Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+def stamp(owner: object, **fields: Any) -> dict[str, Any]:
+    """A state dict of `fields`, labelled with its format version and its owner's class."""
+    return {"version": STATE_VERSION, "kind": type(owner).__name__, **fields}
+
+
+def check_stamp(owner: object, state: Any) -> None:
+    kind = type(owner).__name__
+    if not isinstance(state, Mapping) or "version" not in state or "kind" not in state:
+        raise ValueError(f"{kind}.load_state_dict needs what its state_dict() returned")
+    if state["version"] != STATE_VERSION:
+        raise ValueError(
+            f"this state has format version {state['version']!r}, but this KungFu reads version "
+            f"{STATE_VERSION}. Upgrade KungFu."
+        )
+    if state["kind"] != kind:
+        raise ValueError(f"this state was saved by {state['kind']}, so {kind} cannot load it")
+
+
+def adopt_newest(owner: _Stateful, group: Group, *progress: int) -> None:
+    """If ranks differ in `progress`, gives all the state of the lowest that is furthest on."""
+    everyones = group.all_gather(np.array(progress, np.int64)).tolist()
+    if min(everyones) < (furthest := max(everyones)):
+        root = everyones.index(furthest)
+        owner.load_state_dict(group.broadcast_object(owner.state_dict(), root=root))

@@ -1,0 +1,270 @@
+"""One rank's part in a group, from connecting to closing."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Self, TypeVar
+
+from kungfu.collective._errors import PeerLostError
+from kungfu.collective.arguments import check_addresses, check_name, check_ranks
+from kungfu.collective.engine import Engine, Task
+from kungfu.collective.group._closing import BROKEN_SECONDS, finish_calls
+from kungfu.collective.group._joining import JoinResult, join
+from kungfu.collective.membership import Cause
+from kungfu.collective.operations import EngineRequest, Operation, Signature, hash_text
+from kungfu.collective.p2p import PeerCalls
+from kungfu.collective.programs import Compiler, name_choice
+from kungfu.collective.strategies import StrategyChoice, Tuning, resolve_strategy
+from kungfu.native import Arena, Journal, KungFuError, ffi, lib
+from kungfu.transport import Router
+
+T = TypeVar("T")
+
+CLOSE_SECONDS = 30.0
+
+
+class SubgroupRequest(NamedTuple):
+    """A call of `new_group` that every rank has made."""
+
+    ranks: list[int]
+    order: int  # among the parent's calls, which makes the subgroup's name unique
+    timeout: float | None
+
+
+class GroupCore:
+    """Owns a group's membership, engine, peer-to-peer calls and subgroups.
+
+    It belongs to the router's loop. Its operations, and the methods that say so, suit any thread.
+    """
+
+    def __init__(
+        self,
+        router: Router,
+        addresses: list[str],
+        joined: JoinResult,
+        compiler: Compiler,
+        arena: Arena | None,
+        journal: Journal | None,
+        timeout: float,
+        stall_warning: float,
+    ) -> None:
+        self.router, self.addresses = router, addresses
+        self._membership, self.layout, self._board, self._wakeup_fd, self._label = joined
+        # What the outermost group calls these ranks, and whom it tells when they are lost.
+        self.world_ranks = tuple(range(self.layout.size))
+        self.on_peer_lost: Callable[[list[int]], None] = lambda world_ranks: None
+        self._subgroups: list[GroupCore] = []
+        self._closing: asyncio.Task[None] | None = None
+        self._owns_routers = False
+        self._journal = journal
+        self._recorders = [
+            journal.recorder(self._label, is_collective=kind) if journal else ffi.NULL
+            for kind in (True, False)
+        ]
+        parts = self._membership, self.layout, compiler, self._board, self._wakeup_fd, arena
+        self.engine = engine = Engine(
+            *parts, self._recorders[0], timeout=timeout, stall_warning=stall_warning
+        )
+        engine.on_peer_lost = self._report_lost
+        engine.start(router, addresses, f"{self._label}/data")
+        self.peer_calls = PeerCalls(router, addresses, self.layout.rank, self._label, timeout)
+        self.peer_calls.stall_warning = stall_warning
+        self.peer_calls.record_with(self._recorders[1])
+        self._membership.on_cause = self._on_cause
+        self._replay_causes()
+        router._dependents.append(self._close_with_router)
+
+    @classmethod
+    async def connect(
+        cls,
+        router: Router,
+        addresses: Sequence[str],
+        name: str,
+        *,
+        strategy: StrategyChoice,
+        tuning: Tuning | None,
+        arena: Arena | None,
+        timeout: float,
+        join_timeout: float,
+        stall_warning: float,
+        journal: Journal | None = None,
+    ) -> Self:
+        """Forms the group of the routers at `addresses`, which all make this call."""
+        addresses = check_addresses(addresses, router.address)
+        choice = resolve_strategy(strategy, len(addresses)), _check_tuning(tuning)
+        terms = addresses, check_name(name), name_choice(*choice)
+        joined = await join(router, *terms, arena, join_timeout, stall_warning)
+        compiler = Compiler(joined.layout, *choice)
+        self = cls(router, addresses, joined, compiler, arena, journal, timeout, stall_warning)
+        await self.peer_calls.start()
+        return self
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether closing has begun, or ended. For any thread."""
+        return self._closing is not None
+
+    @property
+    def collective_bytes(self) -> int:
+        """The size of all collectives' inputs so far, or 0 with no journal. For any thread."""
+        recorder = self._recorders[0] if self._recorders else None
+        return int(recorder.track.bytes) if recorder else 0
+
+    async def run(self, operation: Operation[T]) -> T:
+        task = Task(self.engine, operation)
+        try:
+            task.start(background=True)
+            result: T = await task.wait_on_loop()
+        except BaseException:
+            task.abandon()
+            raise
+        return result
+
+    def request_subgroup(
+        self, ranks: Iterable[int], timeout: float | None
+    ) -> Operation[SubgroupRequest]:
+        """The first half of `new_group`: checks that every rank has passed the same list."""
+        members = check_ranks(ranks, self.layout.size)
+        order = yield EngineRequest(Signature("new_group", detail=str(members)), timeout=timeout)
+        return SubgroupRequest(members, order, timeout)
+
+    async def connect_subgroup(self, request: SubgroupRequest) -> Self | None:
+        """The second half of `new_group`. Gives None on a rank that is not a member."""
+        if self.layout.rank not in request.ranks:
+            return None
+        engine, strategy = self.engine, self.engine.compiler.strategy
+        connecting = self.connect(
+            self.router,
+            [self.addresses[rank] for rank in request.ranks],
+            f"subgroup {hash_text(self._label):x}-{request.order}",
+            # A tree is made for one set of ranks.
+            strategy=strategy if strategy.size is None else "AUTO",
+            tuning=engine.compiler.tuning,
+            arena=engine.arena,
+            timeout=engine.timeout,
+            join_timeout=request.timeout or engine.timeout,
+            stall_warning=engine.stall_warning,
+            journal=self._journal,
+        )
+        task = asyncio.create_task(connecting)
+        group: Self = await self._membership.unless_lost(task, request.ranks)
+        group.world_ranks = tuple(self.world_ranks[rank] for rank in request.ranks)
+        group.on_peer_lost, group.engine.unreported = self.on_peer_lost, engine.unreported
+        self._subgroups = [*(old for old in self._subgroups if not old.is_closing), group]
+        return group
+
+    def set_strategy(
+        self, choice: StrategyChoice, tuning: Tuning | None, timeout: float | None
+    ) -> Operation[None]:
+        """Checks that every rank has chosen the same, and uses that for later calls."""
+        engine, strategy = self.engine, resolve_strategy(choice, self.layout.size)
+        tuning = engine.compiler.tuning if tuning is None else _check_tuning(tuning)
+        signature = Signature("set_strategy", detail=name_choice(strategy, tuning))
+        yield EngineRequest(signature, timeout=timeout)
+        engine.compiler = Compiler(self.layout, strategy, tuning)
+        engine.shortcuts.clear()
+
+    def set_timeout(self, seconds: float) -> None:
+        """Sets the default timeout of later calls. For any thread."""
+        self.engine.timeout = self.peer_calls.timeout = seconds
+
+    def note_raised(self, error: KungFuError) -> None:
+        """Notes that the script got `error` from a call made on the loop. For any thread."""
+        self.engine.unreported.note_raised()
+        if isinstance(error, PeerLostError):
+            self._report_lost(error.ranks)
+
+    def timed_out_addresses(self) -> set[str]:
+        """The ranks that a call timed out on, here or in a subgroup. For any thread."""
+        history = tuple(self._membership.history) + tuple(self.engine.own_causes)
+        late = {self.addresses[rank] for _, cause in history for rank in cause.missing}
+        return late.union(*(group.timed_out_addresses() for group in self._subgroups))
+
+    def interrupt(self, lost: set[str], reason: str) -> None:
+        """Fails every call now, here and in the subgroups, and takes `lost` addresses for dead."""
+        if self.is_closing:
+            return
+        for group in self._subgroups:
+            group.interrupt(lost, reason)
+        others = lost - {self.router.address}
+        for rank, address in enumerate(self.addresses):
+            if address in others:
+                self._membership.announce(Cause("lost", rank, text=reason))
+        if others.isdisjoint(self.addresses):
+            self.engine.give_up(Cause("failed", self.layout.rank, text=f"stopped, since {reason}."))
+        lib.kf_engine_stop(self.engine.native, 0)
+
+    def own_routers(self) -> None:
+        """Declares that a rank which leaves this group closes its router too."""
+        self._owns_routers = True
+        self._replay_causes()
+
+    async def close(self, timeout: float | None) -> None:
+        """Leaves the group and its subgroups. Closing goes on if the caller is cancelled."""
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close(timeout))
+        await asyncio.shield(self._closing)
+
+    def abandon_after_fork(self) -> None:
+        """In a forked child, lets go of the group without disturbing the parent's."""
+        self.engine.abandon_after_fork()
+        self._board.close()
+        for group in self._subgroups:
+            group.abandon_after_fork()
+
+    def _report_lost(self, ranks: Iterable[int]) -> None:
+        self.on_peer_lost([self.world_ranks[rank] for rank in ranks])
+
+    def _replay_causes(self) -> None:
+        for _, cause in self._membership.history:
+            self._on_cause(cause)
+
+    def _on_cause(self, cause: Cause) -> None:
+        self.engine.stop_because_of(cause)
+        if cause.kind == "left" and not cause.is_victim:
+            self.peer_calls.left.add(cause.rank)
+        if cause.kind == "left" and not self._owns_routers:
+            self.peer_calls.note_leaver(cause.rank)
+        is_gone = cause.kind == "lost" or (cause.kind == "left" and self._owns_routers)
+        if is_gone and cause.rank != self.layout.rank:
+            self.router.mark_lost(self.addresses[cause.rank], cause.text or "it has left")
+
+    async def _close_with_router(self, seconds: float) -> None:
+        try:
+            await self.close(seconds)
+        finally:
+            # Even if that was cancelled: the router is about to close our lanes.
+            self.engine.halt()
+
+    async def _close(self, timeout: float | None) -> None:
+        engine, membership = self.engine, self._membership
+        seconds = CLOSE_SECONDS if timeout is None else timeout
+        if engine.is_broken:
+            timeout = seconds = min(seconds, BROKEN_SECONDS)
+        subgroups = asyncio.gather(*(group.close(timeout) for group in self._subgroups))
+        try:
+            await finish_calls(engine, self.peer_calls, timeout, subgroups)
+            if engine.is_broken:
+                seconds = min(seconds, BROKEN_SECONDS)
+            await self.peer_calls.close()
+            await subgroups
+        finally:
+            membership.on_cause = lambda cause: None
+            finished = engine.close()
+            for task in tuple(engine.tasks):
+                if task.must_finish:
+                    task.poll()
+            self.peer_calls.record_with(ffi.NULL)
+            while self._journal is not None and self._recorders:
+                self._journal.release(self._recorders.pop())
+            self._board.close()
+            os.close(self._wakeup_fd)
+            await membership.leave(finished, seconds, is_victim=engine.has_failed)
+            await engine.lanes.finish(seconds)
+            self.router._dependents.remove(self._close_with_router)
+
+
+def _check_tuning(tuning: Tuning | None) -> Tuning:
+    if not isinstance(tuning, Tuning | None):
+        raise TypeError(f"tuning is a Tuning, as from Tuning.load(path), not {tuning!r}")
+    return tuning or Tuning()
