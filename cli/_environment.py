@@ -5,11 +5,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kungfu.cli._network import join_address
 from kungfu.cli._options import Options
 from kungfu.cli._placement import Site
 from kungfu.cli._resources import gpu_for, threads_for
 from kungfu.cluster.environment import Job
+from kungfu.transport import join_address
 
 _STRATEGY = "KUNGFU_ALLREDUCE_STRATEGY"
 _FORWARDED = ("PYTHONPATH", "OMP_NUM_THREADS")

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import time
 from collections.abc import AsyncIterator, Sequence
 from urllib.parse import urlsplit
@@ -19,7 +18,6 @@ from kungfu.cli._errors import LaunchError
 from kungfu.cli._identity import choose_job_id, choose_secret, fresh_secret
 from kungfu.cli._local_jobs import Access
 from kungfu.cli._machine import Machine, Worker
-from kungfu.cli._network import is_local, join_address, resolve
 from kungfu.cli._options import Options
 from kungfu.cli._placement import Site, addresses_on_interfaces, leave_loopback, place
 from kungfu.cli._recovery import History, Watchdog, arguments_after
@@ -34,6 +32,8 @@ from kungfu.cli._team_leader import Leader
 from kungfu.cluster.environment import Job
 from kungfu.cluster.rendezvous import MONITOR_VARIABLE, mark_exited
 from kungfu.cluster.stores import StoreServer
+from kungfu.transport import join_address
+from kungfu.transport.addresses import is_local, loopback, try_resolve
 
 DEFAULT_PORT = 38080
 # The launcher that serves the store keeps it until its workers are gone.
@@ -73,7 +73,7 @@ class _Launch:
         self._secret = fresh_secret()
         if options.secret_file or not self._alone:
             self._secret = choose_secret(options.secret_file, is_private=False)
-        self._loopback = "::1" if options.family == socket.AF_INET6 else "127.0.0.1"
+        self._loopback = loopback(options.family)
         self._machines: dict[Site, Machine] = {}
         self._server: StoreServer | None = None
         self._url = ""
@@ -186,7 +186,7 @@ class _Launch:
 
     def _address_to_serve(self, name: str) -> str | None:
         """A tcp:// store is served by the launcher of the host that it names."""
-        addresses = resolve(name, self._options.family)
+        addresses = try_resolve(name, self._options.family)
         for site in self._sites:
             if name == site.host.name or set(addresses) & set(site.addresses):
                 if site.ours and not site.remote:

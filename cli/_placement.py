@@ -6,14 +6,9 @@ from dataclasses import dataclass, replace
 
 from kungfu.cli._agent_host import interface_addresses
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli._network import (
-    is_local,
-    is_loopback,
-    resolve,
-    source_address,
-)
 from kungfu.cli._options import Options
 from kungfu.cluster.hosts import Host
+from kungfu.transport.addresses import is_local, is_loopback, loopback, source_address, try_resolve
 
 
 @dataclass(eq=False)
@@ -33,8 +28,7 @@ def place(options: Options) -> list[Site]:
     """Fills the hosts in order. Hosts that get no rank are left out."""
     hosts = list(options.hostfile or options.hosts)
     if not hosts:
-        loopback = "::1" if options.family == socket.AF_INET6 else "127.0.0.1"
-        hosts = [Host(loopback, options.size)]
+        hosts = [Host(loopback(options.family), options.size)]
     slots = sum(host.slots for host in hosts)
     if options.size > slots:
         raise UsageError(
@@ -72,8 +66,8 @@ def _fill(hosts: list[Host], options: Options, merge: bool) -> list[Site]:
             break
         count = min(host.slots, room)
         room -= count
-        addresses = resolve(host.name, options.family)
-        if not addresses and resolve(host.name, socket.AF_UNSPEC):
+        addresses = try_resolve(host.name, options.family)
+        if not addresses and try_resolve(host.name, socket.AF_UNSPEC):
             family = "IPv6" if options.family == socket.AF_INET6 else "IPv4"
             raise UsageError(f"{host.name} has no {family} address. Change -ip-family")
         # Two names for one address are one host, or their workers would share ports and GPUs.
@@ -89,7 +83,7 @@ def _fill(hosts: list[Host], options: Options, merge: bool) -> list[Site]:
 
 def _is_this_machine(site: Site, family: int) -> bool:
     name = site.host.public_address or site.host.name
-    addresses = site.addresses if name == site.host.name else resolve(name, family)
+    addresses = site.addresses if name == site.host.name else try_resolve(name, family)
     if any(map(is_local, addresses)) or _is_our_hostname(name):
         return True
     # Behind NAT, a machine does not have its own public address.
@@ -104,7 +98,7 @@ def _is_our_hostname(name: str) -> bool:
 def _addresses_of_unknown_name(name: str, options: Options) -> list[str]:
     if not _is_our_hostname(name):
         raise LaunchError(f"cannot resolve the host name {name}. Check it, or list its address")
-    return ["::1" if options.family == socket.AF_INET6 else "127.0.0.1"]
+    return [loopback(options.family)]
 
 
 def _own_host(hosts: list[Host], options: Options) -> Host:
@@ -113,7 +107,7 @@ def _own_host(hosts: list[Host], options: Options) -> Host:
         for host in hosts:
             if options.own_host in (host.name, host.public_address):
                 return host
-        addresses = resolve(options.own_host, options.family)
+        addresses = try_resolve(options.own_host, options.family)
     else:
         interfaces = interface_addresses()
         addresses = interfaces.get(options.interface or "", [])
@@ -121,7 +115,7 @@ def _own_host(hosts: list[Host], options: Options) -> Host:
             usable = ", ".join(name for name in interfaces if interfaces[name])
             raise UsageError(f"-nic {options.interface} has no address here. These do: {usable}")
         what = f"-nic {options.interface} ({', '.join(addresses)})"
-    listed = {host: resolve(host.name, options.family) for host in hosts}
+    listed = {host: try_resolve(host.name, options.family) for host in hosts}
     for address in addresses:
         for host in hosts:
             if address in listed[host]:
@@ -140,7 +134,7 @@ def addresses_on_interfaces(
 ) -> list[str]:
     """The host's addresses on those of -network-interfaces that it has, in the order given."""
     found = [address for name in options.network_interfaces for address in interfaces.get(name, [])]
-    if usable := [address for address in found if resolve(address, options.family)]:
+    if usable := [address for address in found if try_resolve(address, options.family)]:
         return usable
     raise LaunchError(
         f"{site.host.name} has no usable address on {' or '.join(options.network_interfaces)}. "

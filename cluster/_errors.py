@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from kungfu.native import KungFuError
-from kungfu.transport.secret import ConfigurationError as ConfigurationError
+from kungfu.transport.errors import ConfigurationError as ConfigurationError
 
 
 class RendezvousError(KungFuError):

@@ -14,8 +14,9 @@ from urllib.parse import unquote
 
 import h11
 
-from kungfu.cluster.hosts._network import family_of, is_own, join_address, resolve
 from kungfu.cluster.stores._store import replace_with_null
+from kungfu.transport import join_address
+from kungfu.transport.addresses import family_of, is_local, resolve
 
 __all__ = ["HttpServer", "Request", "Response"]
 
@@ -60,7 +61,11 @@ class HttpServer:
 
     async def start(self) -> None:
         """Binds those addresses of `host` that are this machine's, and no others."""
-        addresses = [address for address in resolve(self.host) if is_own(address)]
+        addresses = [
+            address
+            for address in resolve(self.host)
+            if is_local(address) or address in ("0.0.0.0", "::")
+        ]
         if not addresses:
             raise OSError("that is not an address of this machine")
         try:

@@ -1,15 +1,15 @@
 """Named messages between addresses, on the caller's event loop."""
 
-from kungfu.transport._address import host_of, join_address, split_address
-from kungfu.transport._errors import (
+from kungfu.transport._router import Router
+from kungfu.transport.addresses import host_of, join_address, split_address
+from kungfu.transport.connections._lanes import Lane
+from kungfu.transport.connections._tls import TLS
+from kungfu.transport.errors import (
     HandshakeError,
     PeerGoneError,
     TransportError,
     TransportTimeoutError,
 )
-from kungfu.transport._router import Router
-from kungfu.transport.connections._lanes import Lane
-from kungfu.transport.connections._tls import TLS
 from kungfu.transport.protocol._frames import Kind
 
 __all__ = [

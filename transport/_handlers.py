@@ -6,8 +6,8 @@ import logging
 import math
 from collections.abc import Callable
 
-from kungfu.transport._errors import TransportError
 from kungfu.transport._network import Network
+from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol._frames import Kind
 from kungfu.transport.protocol._mailbox import Mailbox, Receive, Topic
 

@@ -5,15 +5,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from kungfu.transport._address import normalise, split_address
-from kungfu.transport._errors import TransportError, TransportTimeoutError
 from kungfu.transport._peer import Peer
+from kungfu.transport.addresses import normalise, split_address
 from kungfu.transport.connections._dialer import Dialler
 from kungfu.transport.connections._greeting import Greeter, Identity, Purpose
 from kungfu.transport.connections._lanes import Lane, LaneDesk, OpenLane
 from kungfu.transport.connections._listener import Listener
 from kungfu.transport.connections._resources import Resources
 from kungfu.transport.connections._stream import Stream
+from kungfu.transport.errors import TransportError, TransportTimeoutError
 from kungfu.transport.protocol._call import Call
 from kungfu.transport.protocol._mailbox import Mailbox
 from kungfu.transport.protocol._outbox import Send

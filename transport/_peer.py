@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from kungfu.transport._errors import HandshakeError, PeerGoneError
 from kungfu.transport.connections._channel import Channel
 from kungfu.transport.connections._greeting import WATCH, Identity, Purpose
 from kungfu.transport.connections._lanes import Lane, OpenLane
 from kungfu.transport.connections._stream import Stream
+from kungfu.transport.errors import HandshakeError, PeerGoneError
 from kungfu.transport.protocol._call import Call
 from kungfu.transport.protocol._inbox import Inbox
 from kungfu.transport.protocol._outbox import Outbox, Outgoing

@@ -10,21 +10,22 @@ from inspect import iscoroutinefunction
 from typing import Any, Self, overload
 
 from kungfu.native import ffi
-from kungfu.transport._address import host_of
-from kungfu.transport._arguments import (
+from kungfu.transport._handlers import Handler, Handlers
+from kungfu.transport._network import Network
+from kungfu.transport.addresses import host_of
+from kungfu.transport.arguments import (
     check_kind,
     check_seconds,
+    check_timeout,
     encode_name,
     readable_bytes,
     writable_bytes,
 )
-from kungfu.transport._errors import TransportError
-from kungfu.transport._handlers import Handler, Handlers
-from kungfu.transport._network import Network
 from kungfu.transport.connections._greeting import Greeter, Purpose
 from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneDesk, OpenLane
 from kungfu.transport.connections._listener import advertised
 from kungfu.transport.connections._tls import TLS
+from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol._frames import LARGEST_CONTROL_MESSAGE, Kind
 from kungfu.transport.protocol._mailbox import Mailbox, Receive
 from kungfu.transport.protocol._outbox import Ping, Send
@@ -65,7 +66,7 @@ class Router:
             )
         if not isinstance(secret, bytes):
             raise TypeError(f"secret= is bytes, not {type(secret).__name__}")
-        encode_name(job_id, "a job id")
+        encode_name(job_id, "job_id=")
         if not isinstance(version, int):
             raise TypeError(f"version= is an integer, not {version!r}")
         if not 0 <= version < 1 << 64:
@@ -121,7 +122,7 @@ class Router:
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Delivers what was sent, for at most `timeout` (by default `link_timeout`), and closes."""
-        seconds = self._greeter.link_timeout if timeout is None else self._seconds(timeout)
+        seconds = check_timeout(timeout, self._greeter.link_timeout)
         if self._network is not None and self._network.resources.abandoned:
             return
         async with AsyncExitStack() as closing:
@@ -161,7 +162,7 @@ class Router:
         timeout: float | None = None,
     ) -> None:
         """Returns when `payload` may be reused. A large one waits for its receiver."""
-        network, seconds = self._running(), self._seconds(timeout)
+        network, seconds = self._running(), check_timeout(timeout, self.timeout)
         call = Send(encode_name(name), readable_bytes(payload))
         if check_kind(kind) is Kind.CONTROL and len(call.payload) > LARGEST_CONTROL_MESSAGE:
             raise ValueError(
@@ -202,7 +203,7 @@ class Router:
         timeout: float | None = None,
     ) -> bytes | memoryview:
         """The peer's next message of this name: bytes, or a view of the part of `into` it fills."""
-        network, seconds = self._running(), self._seconds(timeout)
+        network, seconds = self._running(), check_timeout(timeout, self.timeout)
         buffer = None if into is None else writable_bytes(into)
         call = Receive(self._mailbox, (check_kind(kind), encode_name(name)), buffer)
         await network.run(
@@ -220,7 +221,7 @@ class Router:
         self, name: str, *, kind: Kind = Kind.PEER_TO_PEER, timeout: float | None = None
     ) -> tuple[str, bytes]:
         """The oldest message of this name from any peer, after that peer's address."""
-        network, seconds = self._running(), self._seconds(timeout)
+        network, seconds = self._running(), check_timeout(timeout, self.timeout)
         call = Receive(self._mailbox, (check_kind(kind), encode_name(name)), None)
         self._mailbox.post(call, None)
         await network.wait(call, seconds, lambda: f"receiving {name!r} from any peer")
@@ -229,7 +230,7 @@ class Router:
 
     async def ping(self, peer: str, *, timeout: float | None = None) -> float:
         """The seconds of one round trip to the peer's loop, not counting any dialling."""
-        network, seconds, call = self._running(), self._seconds(timeout), Ping()
+        network, seconds, call = self._running(), check_timeout(timeout, self.timeout), Ping()
         await network.run(
             call,
             network.peer(peer),
@@ -263,7 +264,7 @@ class Router:
 
         A `Kind.CONTROL` lane fails when its link goes dark. It must be read promptly or stay quiet.
         """
-        network, seconds, call = self._running(), self._seconds(timeout), OpenLane()
+        network, seconds, call = self._running(), check_timeout(timeout, self.timeout), OpenLane()
         purpose = Purpose(check_kind(kind), encode_name(name), rings)
         await network.run(
             call,
@@ -276,7 +277,7 @@ class Router:
         return call.lane
 
     async def accept_lane(self, peer: str, name: str, *, timeout: float | None = None) -> Lane:
-        network, seconds = self._running(), self._seconds(timeout)
+        network, seconds = self._running(), check_timeout(timeout, self.timeout)
         call = AcceptLane(self._lanes, encode_name(name))
         await network.run(
             call,
@@ -294,9 +295,6 @@ class Router:
         if callback is not None and (not callable(callback) or iscoroutinefunction(callback)):
             raise TypeError(f"a lane callback is a plain function or None, not {callback!r}")
         self._lanes.set_callback(encode_name(name), callback)
-
-    def _seconds(self, timeout: float | None) -> float:
-        return self.timeout if timeout is None else check_seconds(timeout, "timeout=")
 
     def _traffic(self) -> dict[str, tuple[int, int]]:
         return {} if self._network is None else self._network.traffic()

@@ -8,12 +8,11 @@ import tempfile
 from collections.abc import Mapping
 from typing import BinaryIO
 
-from kungfu.transport._errors import ConfigurationError
+from kungfu.transport.errors import ConfigurationError
 
 __all__ = [
     "HOW_TO_SHARE",
     "PUBLIC_SECRET",
-    "ConfigurationError",
     "default_secret",
     "read_secret",
     "read_secret_file",

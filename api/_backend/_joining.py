@@ -12,12 +12,13 @@ import torch.distributed as dist
 from kungfu._backend._meeting import Meeting
 from kungfu._core import Session, own_arena
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
-from kungfu.cluster.hosts import is_loopback, this_process
+from kungfu.cluster.hosts import this_process
 from kungfu.cluster.rendezvous import Rendezvous, report_loss
 from kungfu.cluster.rendezvous._rendezvous import _BEST_EFFORT_TIMEOUT, _best_effort
 from kungfu.cluster.stores import open_store
 from kungfu.native import KungFuError
 from kungfu.transport import join_address
+from kungfu.transport.addresses import is_loopback
 from kungfu.transport.secret import read_secret
 
 _ADDRESS_VARIABLES = ("KUNGFU_SELF_SPEC", "KUNGFU_HOST", "KUNGFU_NIC", "KUNGFU_IP_FAMILY")

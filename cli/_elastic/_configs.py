@@ -16,7 +16,6 @@ from kungfu.cli._elastic._entry import Entry, has_begun
 from kungfu.cli._elastic._link import Link
 from kungfu.cli._elastic._plan import Plan
 from kungfu.cli._errors import LaunchError
-from kungfu.cli._network import is_local, resolve
 from kungfu.cli._store_access import StoreClient
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster import ConfigurationError, StoreError
@@ -38,6 +37,7 @@ from kungfu.cluster.membership import (
     decide,
 )
 from kungfu.cluster.stores import Store
+from kungfu.transport.addresses import is_local, try_resolve
 
 _POLL_INTERVAL = 0.1
 _PAUSE_AFTER_ERROR = 0.5
@@ -105,7 +105,7 @@ class Configs:
         url = urlsplit(self._url or "")
         if url.scheme == "http" and url.port == options.config_port:
             named = await self._supervisor.off_the_loop(
-                lambda: resolve(url.hostname or "", options.family)
+                lambda: try_resolve(url.hostname or "", options.family)
             )
             others = {a for site in plan.sites if not site.ours for a in site.addresses}
             if own := [a for a in named if is_local(a) and a not in others]:
@@ -222,7 +222,7 @@ class Configs:
     def _look_up(self, record: JobRecord) -> None:
         """Blocks. A config has addresses where the launchers may have names."""
         names = dict.fromkeys(site.name for site in record.sites)
-        new = {n: resolve(n, self._options.family) for n in names if n not in self._addresses}
+        new = {n: try_resolve(n, self._options.family) for n in names if n not in self._addresses}
         self._addresses = self._addresses | new
 
     def _places(self, config: ClusterConfig) -> Places:

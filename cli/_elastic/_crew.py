@@ -10,12 +10,12 @@ from kungfu.cli._elastic._fleet import Berth, Fleet
 from kungfu.cli._elastic._link import Link
 from kungfu.cli._elastic._plan import Plan
 from kungfu.cli._environment import chosen_by_user, describe_members, describe_worker
-from kungfu.cli._network import join_address
 from kungfu.cli._resources import cpus_for
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster.environment import Job
 from kungfu.cluster.membership import Exited, JobRecord, RecordStore, WorkerEntry, WorkerStatus
 from kungfu.cluster.rendezvous import MONITOR_VARIABLE
+from kungfu.transport import join_address
 
 # Peers often notice a failure before the worker has printed its traceback.
 _LAST_WORDS = 2.0

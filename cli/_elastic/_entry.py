@@ -9,7 +9,6 @@ from typing import NamedTuple, NoReturn
 from kungfu.cli._elastic._link import Link
 from kungfu.cli._elastic._plan import Plan
 from kungfu.cli._errors import LaunchError
-from kungfu.cli._network import is_loopback
 from kungfu.cli._store_access import StoreClient, serve_store
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster.hosts import this_process
@@ -23,6 +22,7 @@ from kungfu.cluster.stores import (
     open_store,
     report_refusal,
 )
+from kungfu.transport.addresses import is_loopback
 from kungfu.transport.secret import HOW_TO_SHARE
 
 _TERMS_FORMAT = 2
@@ -174,7 +174,7 @@ class Entry:
                     is_of_secrets=name == "secret",
                 )
         names = [*(site.name for site in record.sites), *(offer.name for offer in hosts)]
-        private = [name for name in names if name == "localhost" or _is_loopback_address(name)]
+        private = [name for name in names if is_loopback(name)]
         if private and theirs.get("network") != this_process().network:
             return _Conflict(
                 f"the job {self._plan.job_id!r} would span machines, which cannot reach "
@@ -192,12 +192,6 @@ def _raise_conflict(store: Store, conflict: _Conflict) -> NoReturn:
 def has_begun(record: JobRecord) -> bool:
     """Whether the job is past waiting for the slots of its first workers, those of -np."""
     return bool(record.next_id) or not record.size or record.places is not None
-
-
-def _is_loopback_address(name: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return is_loopback(name)
-    return False
 
 
 def _terms_key(record: JobRecord) -> str:

@@ -11,12 +11,12 @@ from kungfu.cli._environment import chosen_by_user, search_path
 from kungfu.cli._errors import LaunchError
 from kungfu.cli._launch import address_seen_by_sshd, working_directory
 from kungfu.cli._machine import Machine
-from kungfu.cli._network import is_local, is_loopback
 from kungfu.cli._placement import Site, addresses_on_interfaces
 from kungfu.cli._startup import LOGINS_AT_ONCE, prepare
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster.membership import HostOffer, Withdraw
 from kungfu.cluster.stores import StoreServer
+from kungfu.transport.addresses import is_local, is_loopback
 
 _QUICK_RETRIES = 2
 _QUICK_PAUSE = 1.0

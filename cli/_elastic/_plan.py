@@ -3,7 +3,6 @@
 A job is *open* when other launchers can join it. Its id and secret must then be known to them.
 """
 
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
@@ -12,11 +11,12 @@ from kungfu.cli._agent_host import interface_addresses
 from kungfu.cli._errors import UsageError
 from kungfu.cli._identity import choose_job_id, choose_secret
 from kungfu.cli._launch import DEFAULT_PORT
-from kungfu.cli._network import is_local, is_loopback, join_address, resolve, source_address
 from kungfu.cli._options import Options
 from kungfu.cli._placement import Site, leave_loopback, place
 from kungfu.cluster.hosts import Host
 from kungfu.cluster.membership import MAX_ELASTIC_WORKERS, JobPolicy
+from kungfu.transport import join_address
+from kungfu.transport.addresses import is_local, is_loopback, loopback, source_address, try_resolve
 
 _KUNGFU_PORTS = range(10000, 11001)
 # Where nothing else bounds one machine's workers, a mistyped resize must not bring it down.
@@ -54,7 +54,7 @@ def make_plan(options: Options) -> Plan:
         is_open,
         choose_job_id(options.job_id, options.rendezvous, is_private=not seeks_a_job),
         choose_secret(options.secret_file, is_private=not (is_open or has_config_server)),
-        "::1" if options.family == socket.AF_INET6 else "127.0.0.1",
+        loopback(options.family),
         options.port_range or (_KUNGFU_PORTS if options.watch else None),
     )
     if not options.discovery_script:
@@ -134,14 +134,14 @@ def _this_machine(options: Options, plan: Plan) -> Host:
     names = [source_address(a) for a in _store_addresses(options) if not is_loopback(a)]
     if options.started_on_each_host:
         own = interface_addresses().get(options.interface or "", [])
-        names = [options.own_host, *(a for a in own if resolve(a, options.family))]
+        names = [options.own_host, *(a for a in own if try_resolve(a, options.family))]
     return Host(next(filter(None, names), plan.loopback), slots)
 
 
 def _store_addresses(options: Options) -> list[str]:
     url = urlsplit(options.rendezvous or "")
     has_host = url.hostname and url.scheme not in ("file", "unix")
-    return resolve(url.hostname or "", options.family) if has_host else []
+    return try_resolve(url.hostname or "", options.family) if has_host else []
 
 
 def _choose_store(options: Options, plan: Plan, is_shared: bool) -> None:

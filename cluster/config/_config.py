@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.hosts._hostfile import decode_text
 from kungfu.cluster.hosts._hosts import parse_name
-from kungfu.cluster.hosts._network import join_address
+from kungfu.transport import join_address
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_WORKERS = 8192

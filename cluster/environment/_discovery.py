@@ -1,8 +1,5 @@
 """Works out a process's place in its job from the environment, whoever launched it."""
 
-import ipaddress
-import re
-
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.environment._job import UNNAMED_JOB, Job
 from kungfu.cluster.environment._launchers import (
@@ -17,9 +14,22 @@ from kungfu.cluster.environment._launchers import (
 from kungfu.cluster.environment._other_launchers import other_launchers, with_json_places
 from kungfu.cluster.environment._settings import read_family
 from kungfu.cluster.environment._variables import Environ, read_integer, read_text
-from kungfu.cluster.hosts import _network as network
-from kungfu.cluster.hosts._network import Family
+from kungfu.cluster.hosts._network import (
+    Family,
+    address_towards,
+    interface_addresses,
+    outward_address,
+)
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
+from kungfu.transport import split_address
+from kungfu.transport.addresses import (
+    family_of,
+    is_local,
+    is_loopback,
+    loopback,
+    resolve,
+    try_resolve,
+)
 from kungfu.transport.secret import read_secret
 
 # All addresses go in one value of the store, which holds this many of the longest kind.
@@ -38,7 +48,7 @@ def discover_job(environ: Environ) -> Job:
         if (read_integer(environ, "KUNGFU_SIZE") or 1) > 1:
             raise ConfigurationError("KUNGFU_SIZE is set, so KUNGFU_RANK must be set too.")
         job_id = read_text(environ, "KUNGFU_JOB_ID") or UNNAMED_JOB
-        host = network.loopback(family)
+        host = loopback(family)
         return Job(0, 1, host, 0, job_id, read_secret(environ), None, 0, 0, 1, launcher="none")
     if launcher is not KUNGFU_RUN and is_present(KUNGFU_RUN, environ):
         # These describe the outer job, of which our launcher is a single rank.
@@ -118,19 +128,19 @@ def _read_self_spec(environ: Environ) -> tuple[str, int] | None:
     text = read_text(environ, "KUNGFU_SELF_SPEC")
     if text is None:
         return None
-    match = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\s]+)):([0-9]{1,5})", text)
-    if match is None or int(match[3]) > 65535:
+    try:
+        return split_address(text)
+    except ValueError:
         raise ConfigurationError(
             f"KUNGFU_SELF_SPEC is {text!r}, but must look like 10.0.0.1:10000 or [fd00::1]:10000."
-        )
-    return match[1] or match[2], int(match[3])
+        ) from None
 
 
 def _choose_host(environ: Environ, url: StoreUrl | None, one_host: bool, family: Family) -> str:
     if host := read_text(environ, "KUNGFU_HOST"):
         return _check_own_host(host.strip("[]"), family)
     if interface := read_text(environ, "KUNGFU_NIC"):
-        addresses = network.interface_addresses(family)
+        addresses = interface_addresses(family)
         if interface not in addresses:
             raise ConfigurationError(
                 f"KUNGFU_NIC is {interface!r}, but the interfaces that are up and have an "
@@ -138,26 +148,23 @@ def _choose_host(environ: Environ, url: StoreUrl | None, one_host: bool, family:
             )
         return addresses[interface]
     if url is None or one_host or url.scheme == "unix":
-        return network.loopback(family)
-    if network.is_loopback(url.host):
-        return network.loopback(family or network.family_of(url.host))
-    try:
-        found = network.resolve(url.host, family) if url.host else []
-    except OSError:
-        # In Kubernetes, the name appears only once its pod is up. Joining retries, and reports.
-        found = []
+        return loopback(family)
+    if is_loopback(url.host):
+        return loopback(family or family_of(url.host))
+    # In Kubernetes, the name appears only once its pod is up. Joining retries, and reports.
+    found = try_resolve(url.host, family) if url.host else []
     # A name that means loopback here is this machine's own, and says nothing of its address.
-    remote = [address for address in found if not network.is_loopback(address)]
-    return network.address_towards(remote) or network.outward_address(family)
+    remote = [address for address in found if not is_loopback(address)]
+    return address_towards(remote) or outward_address(family)
 
 
 def _check_own_host(host: str, family: Family) -> str:
     try:
-        addresses = network.resolve(host, family)
+        addresses = resolve(host, family)
     except OSError as error:
         raise ConfigurationError(f"KUNGFU_HOST is {host!r}: {error.strerror}.") from error
     for address in addresses:
-        if not ipaddress.ip_address(address).is_unspecified and network.is_own(address):
+        if is_local(address):
             return address
     raise ConfigurationError(
         f"KUNGFU_HOST is {host!r}, which is not an address of this machine. To give all hosts "

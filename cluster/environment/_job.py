@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, fields
 
 from kungfu.cluster._errors import ConfigurationError
-from kungfu.cluster.hosts._network import join_address
 from kungfu.cluster.stores._url import hide_password
+from kungfu.transport import join_address
 
 OUR_LAUNCHER = "kungfu-run"
 # For a store whose address tells jobs apart. Never for one that jobs share.

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.environment._job import OUR_LAUNCHER
 from kungfu.cluster.environment._variables import Environ, read_integer, read_text
-from kungfu.cluster.hosts._network import Family, join_address, outward_address
+from kungfu.cluster.hosts._network import Family, outward_address
 from kungfu.cluster.hosts._process import read_stat, this_process
 from kungfu.cluster.stores._socket_protocol import peer_credentials
+from kungfu.transport import join_address
 
 # Slurm numbers its batch, interactive and other special steps from here.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -64,12 +65,12 @@ class Launcher:
         host = read_text(environ, "MASTER_ADDR") if self in (TORCHRUN, PYTORCH_VARIABLES) else None
         if host and (port := read_integer(environ, "MASTER_PORT")):
             if self is TORCHRUN:
-                return f"torch://{join_address(host.strip('[]'), port)}"
+                return f"torch://{join_address(host, port)}"
             # Kubeflow has told rank 0 "localhost", and the other pods its real name.
             if host == "localhost" and "KUBERNETES_SERVICE_HOST" in environ and not one_host:
                 host = outward_address(family)
             # Never MASTER_PORT, which the script may need, nor the next, which another job may.
-            return f"tcp://{join_address(host.strip('[]'), STORE_PORTS[port % len(STORE_PORTS)])}"
+            return f"tcp://{join_address(host, STORE_PORTS[port % len(STORE_PORTS)])}"
         if one_host and (run := self.name_run(environ) or read_text(environ, "KUNGFU_JOB_ID")):
             return f"unix://{run}"
         if self is SRUN:

@@ -10,13 +10,9 @@ from itertools import islice
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.environment._launchers import STORE_PORTS
 from kungfu.cluster.environment._variables import Environ, read_text
-from kungfu.cluster.hosts._network import (
-    Family,
-    address_towards,
-    is_loopback,
-    join_address,
-    resolve,
-)
+from kungfu.cluster.hosts._network import Family, address_towards
+from kungfu.transport import join_address
+from kungfu.transport.addresses import is_loopback, try_resolve
 
 
 def expand_nodes(nodes: str) -> Iterator[str]:
@@ -85,8 +81,5 @@ def _addresses_of(node: str, family: Family) -> list[str]:
 
 
 def _lookup(name: str, family: Family) -> list[str]:
-    try:
-        # Sorted, so that every node picks the same one: real addresses first, then IPv4 first.
-        return sorted(resolve(name, family), key=lambda a: (is_loopback(a), ":" in a, a))
-    except OSError:
-        return []
+    # Sorted, so that every node picks the same one: real addresses first, then IPv4 first.
+    return sorted(try_resolve(name, family), key=lambda a: (is_loopback(a), ":" in a, a))

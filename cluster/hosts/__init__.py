@@ -2,14 +2,12 @@
 
 from kungfu.cluster.hosts._hostfile import MAX_BYTES, parse_hostfile, read_hostfile
 from kungfu.cluster.hosts._hosts import Host, parse_hosts
-from kungfu.cluster.hosts._network import is_loopback
 from kungfu.cluster.hosts._process import Process, this_process
 
 __all__ = [
     "MAX_BYTES",
     "Host",
     "Process",
-    "is_loopback",
     "parse_hostfile",
     "parse_hosts",
     "read_hostfile",

@@ -5,59 +5,15 @@ import socket
 from collections.abc import Iterable
 
 from kungfu.cluster._errors import ConfigurationError
+from kungfu.transport import join_address
+from kungfu.transport.addresses import is_loopback, loopback, resolve, source_address
 
 Family = socket.AddressFamily
 
 
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def loopback(family: Family) -> str:
-    return "::1" if family == socket.AF_INET6 else "127.0.0.1"
-
-
-def is_loopback(host: str) -> bool:
-    """Whether `host` means "this machine" to whoever reads it. No name is looked up."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
-def resolve(host: str, family: Family = socket.AF_UNSPEC) -> list[str]:
-    """Every address of `host`, in the resolver's order. Raises `OSError` if it has none."""
-    try:
-        found = socket.getaddrinfo(host, None, family, socket.SOCK_STREAM)
-    except UnicodeError as error:
-        raise socket.gaierror(socket.EAI_NONAME, "Not a valid host name") from error
-    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
-
-
-def family_of(address: str) -> Family:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
-def is_own(address: str) -> bool:
-    try:
-        with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
-            probe.bind((address, 0))
-    except OSError:
-        return False
-    return True
-
-
 def address_towards(destinations: Iterable[str]) -> str | None:
     """The local address from which the first routable destination would be reached."""
-    for destination in destinations:
-        try:
-            # Connecting a datagram socket consults the routing table and sends nothing.
-            with socket.socket(family_of(destination), socket.SOCK_DGRAM) as probe:
-                probe.connect((destination, 9))
-                return str(probe.getsockname()[0])
-        except OSError:
-            continue
-    return None
+    return next(filter(None, map(source_address, destinations)), None)
 
 
 def interface_addresses(family: Family) -> dict[str, str]:

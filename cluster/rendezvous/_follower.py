@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kungfu.cluster._errors import RendezvousError, StoreError
-from kungfu.cluster.hosts._network import is_loopback
 from kungfu.cluster.rendezvous._meeting import TICK, Meeting
 from kungfu.cluster.rendezvous._records import ROUND, Round, Seat, arrival_key, seat_key
 from kungfu.cluster.rendezvous._reports import EXITS
 from kungfu.cluster.stores._refusals import report_refusal
+from kungfu.transport.addresses import is_loopback
 from kungfu.transport.secret import HOW_TO_SHARE
 
 

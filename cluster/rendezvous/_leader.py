@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from kungfu.cluster._errors import RendezvousError, StoreError
 from kungfu.cluster.environment._job import OUR_LAUNCHER
-from kungfu.cluster.hosts._network import is_loopback
 from kungfu.cluster.rendezvous._meeting import TICK, Meeting
 from kungfu.cluster.rendezvous._records import (
     ANSWER,
@@ -20,6 +19,7 @@ from kungfu.cluster.rendezvous._records import (
 )
 from kungfu.cluster.rendezvous._reports import EXITS
 from kungfu.cluster.stores._refusals import REFUSAL, REFUSED, Refusals
+from kungfu.transport.addresses import is_loopback
 
 # How long rank 0 stays after giving up, so that the others learn why before its store is gone.
 _FAREWELL = 1.0

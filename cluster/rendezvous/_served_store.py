@@ -7,10 +7,11 @@ import threading
 from contextlib import suppress
 
 from kungfu.cluster.environment._job import Job
-from kungfu.cluster.hosts._network import Family, is_loopback, resolve
+from kungfu.cluster.hosts._network import Family
 from kungfu.cluster.stores._socket_server import StoreServer, listen_on_tcp, listen_on_unix
 from kungfu.cluster.stores._store import replace_with_null
 from kungfu.cluster.stores._url import StoreUrl
+from kungfu.transport.addresses import is_loopback, resolve
 
 
 class ServedStore:

@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from kungfu.cluster._errors import StoreError
-from kungfu.cluster.hosts._network import Family, family_of, join_address, resolve
+from kungfu.cluster.hosts._network import Family
 from kungfu.cluster.stores import _socket_protocol as protocol
 from kungfu.cluster.stores._refusals import GRACE, REFUSED
+from kungfu.transport import join_address
+from kungfu.transport.addresses import family_of, resolve
 from kungfu.transport.secret import default_secret
 
 logger = logging.getLogger("kungfu")

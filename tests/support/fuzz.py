@@ -21,7 +21,7 @@ with (
     from kungfu.cluster.config import ClusterConfig
     from kungfu.cluster.hosts import parse_hostfile, parse_hosts
     from kungfu.transport import HandshakeError, Kind
-    from kungfu.transport._errors import ProtocolError
+    from kungfu.transport.errors import ProtocolError
     from kungfu.transport.protocol import Inbox, Mailbox, Outbox, Ping, Receive, Send
     from kungfu.transport.protocol import _frames as frames
     from kungfu.transport.protocol import _handshake as handshake

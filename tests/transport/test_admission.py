@@ -12,8 +12,8 @@ import pytest
 import trustme
 
 from kungfu.transport import HandshakeError, Router, TransportError, split_address
-from kungfu.transport._address import local_endpoint
 from kungfu.transport.connections import MOST_STRANGERS
+from kungfu.transport.connections._endpoints import unix_endpoint
 from support.routers import make_tls, on_each_loop, until
 
 between_hosts = pytest.mark.parametrize("routers", ["tcp"], indirect=True)
@@ -74,7 +74,7 @@ async def test_strangers_are_dropped_and_delay_no_member(routers):
     a, b = await routers.pair(link_timeout=1000)
 
     def connect(stack, local):
-        family, where = local_endpoint(b.address) if local else (2, split_address(b.address))
+        family, where = unix_endpoint(b.address) if local else (2, split_address(b.address))
         sock = stack.enter_context(socket.socket(family))
         sock.connect(where)
         return sock

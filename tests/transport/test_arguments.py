@@ -32,7 +32,7 @@ async def test_bad_arguments_are_refused_and_lose_nothing(router):
     for call, error, explanation in [
         (router.send(me, "x", "text"), TypeError, "not str"),
         (router.send(me, "x", np.array([object()])), TypeError, "Python objects"),
-        (router.send(me, b"x", b""), TypeError, "name is a string"),
+        (router.send(me, b"x", b""), TypeError, "name must be a string"),
         (router.send(me, "é" * 513, b""), ValueError, "1024 bytes"),
         (router.send(me, "x", bytes(2**20 + 1), kind=Kind.CONTROL), ValueError, "1048576 bytes"),
         (router.send(me, "x", b"", kind="control"), TypeError, "kind="),

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kungfu.transport import HandshakeError, Kind, TransportError
-from kungfu.transport._errors import ProtocolError
+from kungfu.transport.errors import ProtocolError
 from kungfu.transport.protocol import (
     Handshake,
     Inbox,

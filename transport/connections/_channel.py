@@ -8,8 +8,8 @@ import socket
 from collections.abc import Callable
 
 from kungfu.native import ffi, lib
-from kungfu.transport._errors import TransportError
 from kungfu.transport.connections._stream import Stream
+from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol._frames import Parser
 from kungfu.transport.protocol._inbox import Inbox
 from kungfu.transport.protocol._outbox import Outbox

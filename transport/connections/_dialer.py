@@ -9,11 +9,12 @@ from collections.abc import Callable
 from select import POLLOUT
 
 from kungfu.native import lib
-from kungfu.transport._address import Endpoint, host_of, join_address, local_endpoint, resolve
-from kungfu.transport._errors import HandshakeError
+from kungfu.transport.addresses import SocketAddress, host_of, join_address
+from kungfu.transport.connections._endpoints import tcp_endpoints, unix_endpoint
 from kungfu.transport.connections._greeting import Greeter, Identity, Purpose
 from kungfu.transport.connections._resources import Resources
 from kungfu.transport.connections._stream import Stream
+from kungfu.transport.errors import HandshakeError
 from kungfu.transport.protocol._frames import GOODBYE, encode
 
 _GOODBYE = encode(GOODBYE)
@@ -67,7 +68,7 @@ class Dialler:
         try:
             if is_neighbour and (stream := self._connect_locally(address)):
                 return stream
-            endpoints = await resolve(address, self._family)
+            endpoints = await tcp_endpoints(address, self._family)
         except OSError as error:
             report(f"The last attempt to reach {address} failed: {error}.", error)
             return None
@@ -95,7 +96,7 @@ class Dialler:
 
     def _connect_locally(self, address: str) -> Stream | None:
         """None if there is no such socket. A full backlog raises, because it will pass."""
-        family, name = local_endpoint(address)
+        family, name = unix_endpoint(address)
         stream = Stream(self._resources, socket.socket(family))
         code = stream.wire.socket.connect_ex(name)
         if code == 0:
@@ -105,7 +106,7 @@ class Dialler:
             raise OSError(code, "too many connections wait to be accepted")
         return None
 
-    async def _connect_by_tcp(self, endpoint: Endpoint, timeout: float) -> Stream:
+    async def _connect_by_tcp(self, endpoint: SocketAddress, timeout: float) -> Stream:
         stream = Stream(self._resources, socket.socket(endpoint[0]))
         sock = stream.wire.socket
         try:

@@ -13,10 +13,10 @@ from select import POLLIN, POLLOUT
 from typing import Any
 
 from kungfu.native import create_shared, lib
-from kungfu.transport._address import normalise
-from kungfu.transport._errors import HandshakeError
+from kungfu.transport.addresses import normalise
 from kungfu.transport.connections._stream import Stream
 from kungfu.transport.connections._tls import TLS, make_context
+from kungfu.transport.errors import HandshakeError
 from kungfu.transport.protocol._frames import Kind
 from kungfu.transport.protocol._handshake import Handshake, StrangerError, check_membership, refusal
 

@@ -12,18 +12,12 @@ from collections.abc import Callable
 from functools import partial
 from select import POLLIN
 
-from kungfu.transport._address import (
-    host_of,
-    join_address,
-    local_endpoint,
-    normalise,
-    resolve,
-    split_address,
-)
-from kungfu.transport._errors import HandshakeError, TransportError
+from kungfu.transport.addresses import host_of, join_address, normalise, split_address
+from kungfu.transport.connections._endpoints import tcp_endpoints, unix_endpoint
 from kungfu.transport.connections._greeting import Greeter, Identity, Purpose
 from kungfu.transport.connections._resources import OwnedSocket, Resources
 from kungfu.transport.connections._stream import Stream
+from kungfu.transport.errors import HandshakeError, TransportError
 
 logger = logging.getLogger("kungfu")
 
@@ -90,7 +84,7 @@ class Listener:
 
     async def _bind_tcp(self, address: str, family: int) -> OwnedSocket:
         failures = []
-        for endpoint_family, endpoint in await resolve(address, family):
+        for endpoint_family, endpoint in await tcp_endpoints(address, family):
             owned = None
             try:
                 owned = OwnedSocket(self._resources, socket.socket(endpoint_family))
@@ -109,7 +103,7 @@ class Listener:
         raise failures[0]
 
     def _bind_local(self, public: str) -> None:
-        family, name = local_endpoint(public)
+        family, name = unix_endpoint(public)
         owned = OwnedSocket(self._resources, socket.socket(family))
         try:
             owned.socket.bind(name)

@@ -10,8 +10,8 @@ import ssl
 from dataclasses import dataclass
 from select import POLLIN, POLLOUT
 
-from kungfu.transport._errors import TransportError
 from kungfu.transport.connections._resources import OwnedSocket
+from kungfu.transport.errors import TransportError
 
 _BLOCK = 256 << 10
 _ROUNDS_PER_TURN = 16

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from typing import Final, Protocol
 
-from kungfu.transport._errors import ProtocolError
+from kungfu.transport.errors import ProtocolError
 
 LONGEST_NAME = 1024
 LARGEST_CONTROL_MESSAGE = 1 << 20

@@ -17,7 +17,7 @@ from typing import Any
 
 import msgpack
 
-from kungfu.transport._errors import HandshakeError
+from kungfu.transport.errors import HandshakeError
 from kungfu.transport.secret import HOW_TO_SHARE
 
 PROTOCOL_VERSION = 2

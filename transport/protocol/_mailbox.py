@@ -14,7 +14,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from kungfu.transport._errors import TransportError
+from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol._call import Call
 
 # A kind and a name.

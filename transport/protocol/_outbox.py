@@ -11,7 +11,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 
-from kungfu.transport._errors import TransportError
+from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol import _frames as frames
 from kungfu.transport.protocol._call import Call
 

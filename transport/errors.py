@@ -1,6 +1,9 @@
-"""What the router raises when the fault is not in a call's own arguments."""
+"""Errors of the transport, and of the settings that it and the layers above it read."""
 
 from kungfu.native import KungFuError
+
+# The others are supported API, exported by `kungfu.transport`.
+__all__ = ["ConfigurationError", "ProtocolError"]
 
 
 class ConfigurationError(KungFuError, ValueError):

@@ -7,15 +7,16 @@ from typing import Any
 from kungfu.native import ffi
 from kungfu.transport.protocol._frames import LONGEST_NAME, Kind
 
+__all__ = ["check_timeout", "encode_name"]
 
-def encode_name(name: str, what: str = "a name") -> bytes:
+
+def encode_name(name: Any, what: str = "name", longest: int = LONGEST_NAME) -> bytes:
     if not isinstance(name, str):
-        raise TypeError(f"{what} is a string, not {type(name).__name__}")
+        raise TypeError(f"{what} must be a string, not {type(name).__name__}")
     encoded = name.encode()
-    if len(encoded) > LONGEST_NAME:
+    if len(encoded) > longest:
         raise ValueError(
-            f"{what} may take {LONGEST_NAME} bytes of UTF-8, but {name[:32]!r}... takes "
-            f"{len(encoded)}"
+            f"{what} may take {longest} bytes of UTF-8, but {name[:32]!r}... takes {len(encoded)}"
         )
     return encoded
 
@@ -26,12 +27,16 @@ def check_kind(kind: Kind) -> Kind:
     return kind
 
 
-def check_seconds(seconds: float, what: str) -> float:
+def check_seconds(seconds: Any, what: str) -> float:
     if not isinstance(seconds, (float, int, numbers.Real)):
-        raise TypeError(f"{what} is a number of seconds, not {seconds!r}")
-    if not seconds >= 0:
+        raise TypeError(f"{what} must be a number of seconds, not {seconds!r}")
+    if not float(seconds) >= 0:
         raise ValueError(f"{what} must be 0 or more seconds, not {seconds}")
     return float(seconds)
+
+
+def check_timeout(timeout: Any, default: float) -> float:
+    return default if timeout is None else check_seconds(timeout, "timeout=")
 
 
 def readable_bytes(payload: Any) -> memoryview:
