@@ -11,10 +11,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from kungfu.cli._blame import Verdict
 from kungfu.cli._errors import LaunchError
-from kungfu.cli._store_access import StoreClient
-from kungfu.cli._supervisor import Supervisor
+from kungfu.cli.hosts._supervisor import Supervisor
+from kungfu.cli.job._blame import Verdict
+from kungfu.cli.store._client import StoreClient
 from kungfu.cluster import StoreError
 from kungfu.cluster.stores import Store
 

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from kungfu.cli._blame import Verdict
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli._flag_table import ELASTIC_ONLY, REFUSED, SECTIONS, VARIABLES
-from kungfu.cli._flags import Flag, HelpRequested, describe_flags, parse_flags
-from kungfu.cli._options import Options
-from kungfu.cli._supervisor import Supervisor
+from kungfu.cli.flags._options import Options
+from kungfu.cli.flags._parser import Flag, HelpRequested, describe_flags, parse_flags
+from kungfu.cli.flags._table import ELASTIC_ONLY, REFUSED, SECTIONS, VARIABLES
+from kungfu.cli.hosts._supervisor import Supervisor
+from kungfu.cli.job._blame import Verdict
 from kungfu.cluster.environment import parse_duration
 
 

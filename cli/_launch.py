@@ -6,29 +6,29 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from urllib.parse import urlsplit
 
-from kungfu.cli._blame import Verdict
-from kungfu.cli._environment import (
+from kungfu.cli._errors import LaunchError
+from kungfu.cli._team import ANSWER_TIMEOUT, Roster, Team
+from kungfu.cli._team_follower import Follower
+from kungfu.cli._team_leader import Leader
+from kungfu.cli.flags._options import Options
+from kungfu.cli.hosts._host_agent import Machine, Worker
+from kungfu.cli.hosts._placement import Site, addresses_on_interfaces, leave_loopback, place
+from kungfu.cli.hosts._startup import connect_all, describe_start, prepare, wait_until_ready
+from kungfu.cli.hosts._supervisor import Supervisor
+from kungfu.cli.job._auto_recover import History, Watchdog, arguments_after
+from kungfu.cli.job._blame import Verdict
+from kungfu.cli.job._environment import (
     chosen_by_user,
     describe_job,
     describe_worker,
     port_of,
     search_path,
 )
-from kungfu.cli._errors import LaunchError
-from kungfu.cli._identity import choose_job_id, choose_secret, fresh_secret
-from kungfu.cli._local_jobs import Access
-from kungfu.cli._machine import Machine, Worker
-from kungfu.cli._options import Options
-from kungfu.cli._placement import Site, addresses_on_interfaces, leave_loopback, place
-from kungfu.cli._recovery import History, Watchdog, arguments_after
-from kungfu.cli._resources import cpus_for
-from kungfu.cli._startup import connect_all, describe_start, prepare, wait_until_ready
-from kungfu.cli._status_desk import open_desk
-from kungfu.cli._store_access import StoreClient, serve_store
-from kungfu.cli._supervisor import Supervisor
-from kungfu.cli._team import ANSWER_TIMEOUT, Roster, Team
-from kungfu.cli._team_follower import Follower
-from kungfu.cli._team_leader import Leader
+from kungfu.cli.job._resources import cpus_for
+from kungfu.cli.store._client import StoreClient, serve_store
+from kungfu.cli.store._identity import choose_job_id, choose_secret, fresh_secret
+from kungfu.cli.store._local_jobs import Access
+from kungfu.cli.store._status_server import open_desk
 from kungfu.cluster.environment import Job
 from kungfu.cluster.rendezvous import MONITOR_VARIABLE, mark_exited
 from kungfu.cluster.stores import StoreServer
@@ -44,7 +44,7 @@ async def launch(options: Options, supervisor: Supervisor) -> Verdict:
     if options.start_time is None:
         options.start_time = int(time.time())
     if options.is_elastic:
-        from kungfu.cli._elastic._job import run_elastic  # Here, to spare other jobs the import.
+        from kungfu.cli.job._loop import run_elastic  # Here, to spare other jobs the import.
 
         return await run_elastic(options, supervisor)
     sites = await supervisor.off_the_loop(lambda: place(options))

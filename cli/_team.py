@@ -10,12 +10,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kungfu.cli._blame import Verdict
 from kungfu.cli._board import Board
 from kungfu.cli._errors import LaunchError
-from kungfu.cli._placement import Site
-from kungfu.cli._store_access import StoreClient
-from kungfu.cli._supervisor import Supervisor
+from kungfu.cli.hosts._placement import Site
+from kungfu.cli.hosts._supervisor import Supervisor
+from kungfu.cli.job._blame import Verdict
+from kungfu.cli.store._client import StoreClient
 from kungfu.cluster.rendezvous import lost_reports
 from kungfu.cluster.stores import Refusals
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from kungfu.cli._blame import Verdict
 from kungfu.cli._errors import LaunchError
-from kungfu.cli._placement import Site
-from kungfu.cli._store_access import StoreClient
-from kungfu.cli._supervisor import Supervisor
 from kungfu.cli._team import ANSWER_TIMEOUT, LEADER_KEY, Roster, Team, advise, key_of
+from kungfu.cli.hosts._placement import Site
+from kungfu.cli.hosts._supervisor import Supervisor
+from kungfu.cli.job._blame import Verdict
+from kungfu.cli.store._client import StoreClient
 from kungfu.cluster.stores import fingerprint, report_refusal
 from kungfu.transport.secret import HOW_TO_SHARE
 

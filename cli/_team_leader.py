@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from kungfu.cli._blame import Verdict, blame
 from kungfu.cli._board import Record
 from kungfu.cli._errors import LaunchError
-from kungfu.cli._placement import Site
-from kungfu.cli._store_access import StoreClient
-from kungfu.cli._supervisor import Supervisor
 from kungfu.cli._team import ANSWER_TIMEOUT, LEADER_KEY, REPORT_GRACE, Roster, Team, advise, key_of
+from kungfu.cli.hosts._placement import Site
+from kungfu.cli.hosts._supervisor import Supervisor
+from kungfu.cli.job._blame import Verdict, blame
+from kungfu.cli.store._client import StoreClient
 from kungfu.cluster.stores import Store, fingerprint
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli._flags import (
+from kungfu.cli.flags._parser import (
     Flag,
     HelpRequested,
     describe_flags,

@@ -4,12 +4,12 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-from kungfu.cli._ctl_doctor import DOCTOR
-from kungfu.cli._ctl_resize import RESIZE
-from kungfu.cli._ctl_status import STATUS
-from kungfu.cli._ctl_subcommand import JOB_FLAGS, Subcommand
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli._flags import HelpRequested, describe_flags, parse_flags, suggest
+from kungfu.cli.flags._parser import HelpRequested, describe_flags, parse_flags, suggest
+from kungfu.cli.subcommands._doctor import DOCTOR
+from kungfu.cli.subcommands._resize import RESIZE
+from kungfu.cli.subcommands._status import STATUS
+from kungfu.cli.subcommands._subcommand import JOB_FLAGS, Subcommand
 from kungfu.native import KungFuError
 
 __all__ = ["main"]

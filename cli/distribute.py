@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Sequence
 
-from kungfu.cli._blame import Verdict, describe_status, shell_status
 from kungfu.cli._command import Command
-from kungfu.cli._environment import search_path
 from kungfu.cli._errors import UsageError
-from kungfu.cli._machine import Machine, Worker
-from kungfu.cli._options import Options
-from kungfu.cli._startup import connect_all, describe_start, prepare, wait_until_ready
-from kungfu.cli._supervisor import Supervisor
+from kungfu.cli.flags._options import Options
+from kungfu.cli.hosts._host_agent import Machine, Worker
+from kungfu.cli.hosts._startup import connect_all, describe_start, prepare, wait_until_ready
+from kungfu.cli.hosts._supervisor import Supervisor
+from kungfu.cli.job._blame import Verdict, describe_status, shell_status
+from kungfu.cli.job._environment import search_path
 
 __all__ = ["main"]
 

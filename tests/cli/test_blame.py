@@ -1,6 +1,6 @@
 import pytest
 
-from kungfu.cli._blame import blame
+from kungfu.cli.job._blame import blame
 
 HOSTS = ["a", "a", "b", "b"]
 

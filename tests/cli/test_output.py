@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kungfu.cli._lines import LineHolder, Screen
+from kungfu.cli.output._lines import LineHolder, Screen
 
 UNRULY = """
     import os, sys, time

@@ -1,0 +1,188 @@
+"""The launcher's end of the channel to one host's agent."""
+
+import asyncio
+import contextlib
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from kungfu.cli.agent._frames import GREETING, Decoder, encode
+
+_AGENT_MODULES = (
+    "kungfu.native.system_calls",
+    "kungfu.native.journal_file",
+    *(f"kungfu.cli.agent._{part}" for part in ("frames", "host", "journals", "processes", "relay")),
+    "kungfu.cli.agent._main",
+)
+
+# Reads the agent's source from stdin, so that a host needs no copy of it and no version differs.
+# It holds no quote, backslash or `!`: every login shell must pass it on unchanged.
+BOOTSTRAP = "import sys;r=sys.stdin.buffer;exec(r.read(int(r.readline())))"
+LOCAL_COMMAND = (sys.executable, "-ISc", BOOTSTRAP, "kungfu-agent")
+
+Message = dict[str, Any]
+
+
+def as_bytes(text: str) -> str:
+    return os.fsencode(text).decode("latin-1")
+
+
+@functools.cache
+def _agent_source() -> bytes:
+    sources = []
+    for name in _AGENT_MODULES:
+        spec = importlib.util.find_spec(name)
+        assert spec is not None and spec.origin is not None
+        with open(spec.origin, encoding="utf-8") as file:
+            sources.append((name, file.read()))
+    program = (
+        "if sys.version_info < (3, 8): sys.exit('KungFu needs Python 3.8 or later on this host')\n"
+        f"for name, source in {sources!a}:\n"
+        "    module = sys.modules[name] = type(sys)(name)\n"
+        "    exec(compile(source, name, 'exec'), module.__dict__)\n"
+        "module.main()\n"
+    ).encode()
+    return b"%d\n%s" % (len(program), program)
+
+
+class AgentConnection(asyncio.SubprocessProtocol):
+    """Reports each message, then one of kind "closed"; "chatter" is what ssh or a shell said."""
+
+    def __init__(self, on_message: Callable[[Message], None]) -> None:
+        self._on_message = on_message
+        self._decoder = Decoder()
+        self._before_greeting: bytes | None = b""
+        self._transport: asyncio.SubprocessTransport | None = None
+        self._relays: dict[int, _RelayedConnection] = {}
+        self._closed = False
+        self.store_address: tuple[str, int] | None = None
+
+    async def open(self, command: Sequence[str], remote: bool) -> None:
+        before_exec = None
+        if remote:  # ssh would otherwise go on connecting after we were killed.
+            from kungfu.cli.agent._processes import die_with
+
+            before_exec = functools.partial(die_with, os.getpid())
+        pipe = subprocess.PIPE
+        # In its own session, so that Ctrl-C reaches only us, and we stop things in order.
+        await asyncio.get_running_loop().subprocess_exec(
+            lambda: self,
+            *command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            start_new_session=True,
+            preexec_fn=before_exec,
+        )
+
+    def send(self, kind: str, data: bytes = b"", **fields: Any) -> None:
+        # Before the greeting, the bootstrap's buffer could swallow it.
+        if self._before_greeting is None:
+            self._write(encode(kind, data, **fields))
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        for relay in self._relays.values():
+            relay.deliver(b"")
+        status = None
+        if self._transport is not None:
+            status = self._transport.get_returncode()
+            if status is None:
+                with contextlib.suppress(OSError):
+                    os.killpg(self._transport.get_pid(), 9)
+            for descriptor in range(3):
+                if pipe := self._transport.get_pipe_transport(descriptor):
+                    pipe.close()
+        if self._transport is None or status is not None:
+            self._finish()
+
+    def _finish(self) -> None:
+        status = None
+        if self._transport is not None:
+            status = self._transport.get_returncode()
+            self._transport.close()
+            self._transport = None
+        self._on_message({"kind": "closed", "status": status})
+
+    def _write(self, data: bytes) -> None:
+        pipe = self._transport.get_pipe_transport(0) if self._transport else None
+        if pipe is not None and not pipe.is_closing():
+            cast(asyncio.WriteTransport, pipe).write(data)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.SubprocessTransport, transport)
+        self._write(_agent_source())
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == 2:
+            return self._on_message({"kind": "chatter", "data": data})
+        if self._before_greeting is not None:
+            seen = self._before_greeting[-len(GREETING) :] + data
+            _, greeted, data = seen.partition(GREETING)
+            self._before_greeting = None if greeted else seen
+        for message in self._decoder.feed(data):
+            if message["kind"].startswith("relay"):
+                self._relay(message)
+            else:
+                self._on_message(message)
+
+    def process_exited(self) -> None:
+        if self._closed:
+            return self._finish()
+        # Its last words may be unread, but a shared ssh connection can hold the pipes for ever.
+        asyncio.get_running_loop().call_later(1.0, self.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close()
+
+    def _relay(self, message: Message) -> None:
+        number = message["number"]
+        if message["kind"] == "relay_open":
+            assert self.store_address is not None
+            send = functools.partial(self.send, "relay", number=number)
+            self._relays[number] = _RelayedConnection(self.store_address, send)
+        else:
+            self._relays[number].deliver(message["data"])
+            if not message["data"]:
+                del self._relays[number]
+
+
+class _RelayedConnection(asyncio.Protocol):
+    """A remote worker's connection to our store. In both directions, no data means the end."""
+
+    def __init__(self, address: tuple[str, int], send: Callable[[bytes], None]) -> None:
+        self._send = send
+        self._early: list[bytes] = []
+        self._transport: asyncio.Transport | None = None
+        self._connecting = asyncio.ensure_future(self._connect(address))
+
+    async def _connect(self, address: tuple[str, int]) -> None:
+        try:
+            await asyncio.get_running_loop().create_connection(lambda: self, *address)
+        except OSError:
+            self._send(b"")
+
+    def deliver(self, data: bytes) -> None:
+        if self._transport is None:
+            self._early.append(data)
+        elif not data:
+            self._transport.close()
+        elif not self._transport.is_closing():
+            self._transport.write(data)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        while self._early:
+            self.deliver(self._early.pop(0))
+
+    def data_received(self, data: bytes) -> None:
+        self._send(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._send(b"")

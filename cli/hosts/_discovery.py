@@ -1,0 +1,90 @@
+"""Asking the user's script which hosts there are. It prints them as a hostfile would."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+
+from kungfu.cli.job._blame import describe_status
+from kungfu.cluster.hosts import MAX_BYTES, Host, parse_hostfile
+
+# The script is killed, with all that it started, as soon as its parent's stdin closes. That holds
+# even if the launcher gets SIGKILL.
+_GUARD = """
+exec 3<&0
+(read -r _ <&3; kill -9 0) >/dev/null 2>&1 &
+sh -c "$1" </dev/null 3<&-
+status=$?
+{ kill $!; wait $!; } 2>/dev/null
+exit $status
+"""
+
+
+class DiscoveryError(Exception):
+    pass
+
+
+class _Run(asyncio.SubprocessProtocol):
+    def __init__(self) -> None:
+        self.output = {1: bytearray(), 2: bytearray()}
+        self.exited = asyncio.Event()
+        self.answered = asyncio.Event()
+        self.closed = asyncio.Event()
+        self._open = {1, 2}
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self.output[fd] += data
+        del self.output[2][:-1000]
+        if len(self.output[1]) > MAX_BYTES:
+            self.answered.set()
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        self._open.discard(fd)
+        if not self._open:
+            self.closed.set()
+
+    def process_exited(self) -> None:
+        self.exited.set()
+        self.answered.set()
+
+
+async def discover_hosts(script: str, slots: int, timeout: float) -> list[Host]:
+    """Runs `script`, a file or a shell command, once. No hosts is a valid answer."""
+    command = shlex.quote(os.path.abspath(script)) if os.path.isfile(script) else script
+    pipe = subprocess.PIPE
+    try:
+        transport, run = await asyncio.get_running_loop().subprocess_exec(
+            _Run,
+            *("/bin/sh", "-c", _GUARD, "kungfu-discovery", command),
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise DiscoveryError(f"cannot run the host discovery script: {error.strerror}") from error
+    try:
+        # Not wait_for, which can swallow a cancellation in Python 3.11.
+        async with asyncio.timeout(timeout):
+            await run.answered.wait()
+    except TimeoutError:
+        raise DiscoveryError(f"the host discovery script gave no answer in {timeout:g}s") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.killpg(transport.get_pid(), signal.SIGKILL)
+        with contextlib.closing(transport), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1.0):  # A daemon that it started may hold the pipes.
+                await run.exited.wait()
+                await run.closed.wait()
+    if (status := transport.get_returncode()) and len(run.output[1]) <= MAX_BYTES:
+        said = os.fsdecode(bytes(run.output[2])).strip()
+        raise DiscoveryError(
+            f"the host discovery script {describe_status(status)}"
+            + (f", saying: {said}" if said else "")
+        )
+    try:
+        return parse_hostfile(bytes(run.output[1]), "the host discovery script's output", slots)
+    except ValueError as error:
+        raise DiscoveryError(str(error)) from None

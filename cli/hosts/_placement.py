@@ -1,0 +1,164 @@
+"""Which ranks run on which host, how each host is reached, and the addresses its ranks use."""
+
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli.agent._host import interface_addresses
+from kungfu.cli.flags._options import Options
+from kungfu.cluster.hosts import Host
+from kungfu.transport.addresses import is_local, is_loopback, loopback, source_address, try_resolve
+
+
+@dataclass(eq=False)
+class Site:
+    """A host's share of the job."""
+
+    host: Host
+    ranks: range
+    addresses: list[str]
+    """Candidates, until the host has chosen one."""
+    ours: bool = True
+    """Whether this launcher starts its workers."""
+    remote: bool = False
+
+
+def place(options: Options) -> list[Site]:
+    """Fills the hosts in order. Hosts that get no rank are left out."""
+    hosts = list(options.hostfile or options.hosts)
+    if not hosts:
+        hosts = [Host(loopback(options.family), options.size)]
+    slots = sum(host.slots for host in hosts)
+    if options.size > slots:
+        raise UsageError(
+            f"-np {options.size} needs {options.size - slots} more than the hosts' {slots} "
+            f"slot{'s' * (slots > 1)}. Lower -np, or add slots, as in "
+            f"{_spell(hosts[0].name)}:{hosts[0].slots + options.size - slots}"
+        )
+    if options.network_interfaces and options.started_on_each_host:
+        raise UsageError(
+            "-network-interfaces does not go with -self or -nic. "
+            "List each host by its address on that network"
+        )
+    own = _own_host(hosts, options) if options.started_on_each_host else None
+    sites = _fill(hosts, options, merge=own is None)
+    for site in sites:
+        if own is not None:
+            site.ours = site.host.name == own.name
+        else:
+            site.remote = options.always_ssh or not _is_this_machine(site, options.family)
+        if site.ours and not site.remote and not site.addresses:
+            site.addresses = _addresses_of_unknown_name(site.host.name, options)
+        if options.port_range is not None and len(site.ranks) > len(options.port_range):
+            raise UsageError(
+                f"-port-range has {len(options.port_range)} port(s), but {site.host.name} runs "
+                f"{len(site.ranks)} workers. Widen it"
+            )
+    return sites
+
+
+def _fill(hosts: list[Host], options: Options, merge: bool) -> list[Site]:
+    chosen: dict[str, tuple[Host, list[str]]] = {}
+    room = options.size
+    for host in hosts:
+        if room == 0:
+            break
+        count = min(host.slots, room)
+        room -= count
+        addresses = try_resolve(host.name, options.family)
+        if not addresses and try_resolve(host.name, socket.AF_UNSPEC):
+            family = "IPv6" if options.family == socket.AF_INET6 else "IPv4"
+            raise UsageError(f"{host.name} has no {family} address. Change -ip-family")
+        # Two names for one address are one host, or their workers would share ports and GPUs.
+        key = addresses[0] if merge and addresses else host.name
+        first = chosen[key][0] if key in chosen else replace(host, slots=0)
+        chosen[key] = replace(first, slots=first.slots + count), addresses
+    sites, start = [], 0
+    for host, addresses in chosen.values():
+        sites.append(Site(host, range(start, start + host.slots), addresses))
+        start += host.slots
+    return sites
+
+
+def _is_this_machine(site: Site, family: int) -> bool:
+    name = site.host.public_address or site.host.name
+    addresses = site.addresses if name == site.host.name else try_resolve(name, family)
+    if any(map(is_local, addresses)) or _is_our_hostname(name):
+        return True
+    # Behind NAT, a machine does not have its own public address.
+    return any(is_local(address) and not is_loopback(address) for address in site.addresses)
+
+
+def _is_our_hostname(name: str) -> bool:
+    ours = socket.gethostname().lower()
+    return name in (ours, ours.partition(".")[0], "localhost")
+
+
+def _addresses_of_unknown_name(name: str, options: Options) -> list[str]:
+    if not _is_our_hostname(name):
+        raise LaunchError(f"cannot resolve the host name {name}. Check it, or list its address")
+    return [loopback(options.family)]
+
+
+def _own_host(hosts: list[Host], options: Options) -> Host:
+    if options.own_host:
+        what = f"-self {options.own_host}"
+        for host in hosts:
+            if options.own_host in (host.name, host.public_address):
+                return host
+        addresses = try_resolve(options.own_host, options.family)
+    else:
+        interfaces = interface_addresses()
+        addresses = interfaces.get(options.interface or "", [])
+        if not addresses:
+            usable = ", ".join(name for name in interfaces if interfaces[name])
+            raise UsageError(f"-nic {options.interface} has no address here. These do: {usable}")
+        what = f"-nic {options.interface} ({', '.join(addresses)})"
+    listed = {host: try_resolve(host.name, options.family) for host in hosts}
+    for address in addresses:
+        for host in hosts:
+            if address in listed[host]:
+                return host
+    if options.interface and not options.own_host:
+        # Debian resolves a machine's own name to 127.0.1.1, which is on no interface.
+        for host in hosts:
+            if _is_our_hostname(host.name) and all(map(is_loopback, listed[host])):
+                return host
+    names = ", ".join(host.name for host in hosts[:8]) + ", ..." * (len(hosts) > 8)
+    raise UsageError(f"{what} is none of the hosts ({names}). Name one of them with -self")
+
+
+def addresses_on_interfaces(
+    site: Site, interfaces: Mapping[str, list[str]], options: Options
+) -> list[str]:
+    """The host's addresses on those of -network-interfaces that it has, in the order given."""
+    found = [address for name in options.network_interfaces for address in interfaces.get(name, [])]
+    if usable := [address for address in found if try_resolve(address, options.family)]:
+        return usable
+    raise LaunchError(
+        f"{site.host.name} has no usable address on {' or '.join(options.network_interfaces)}. "
+        f"These interfaces have addresses: {', '.join(filter(interfaces.get, interfaces))}"
+    )
+
+
+def leave_loopback(sites: Sequence[Site], options: Options) -> None:
+    """Gives this machine an address that other machines can reach, if its name has none."""
+    elsewhere = [a for site in sites for a in site.addresses if not is_local(a)]
+    for site in sites:
+        if not elsewhere or site.remote or not all(map(is_loopback, site.addresses)):
+            continue
+        if options.started_on_each_host and site.host.name in (*site.addresses, "localhost"):
+            raise UsageError(
+                f"other machines cannot reach {site.host.name}. List that host by an address "
+                "that they can reach"
+            )
+        if site.ours:
+            if options.interface:
+                site.addresses = interface_addresses().get(options.interface) or site.addresses
+            else:
+                site.addresses = [source_address(elsewhere[0]) or site.addresses[0]]
+
+
+def _spell(name: str) -> str:
+    return f"[{name}]" if ":" in name else name

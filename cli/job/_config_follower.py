@@ -1,0 +1,259 @@
+"""KungFu's cluster config as a source of changes, and as a view of them.
+
+A config is a request at the moment that it changes. When the job changes for another reason, a
+server's config is rewritten to match, so that putting the old one back is a change too.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from kungfu.cli._errors import LaunchError
+from kungfu.cli.hosts._supervisor import Supervisor
+from kungfu.cli.job._joining import Entry, has_begun
+from kungfu.cli.job._record_client import Link
+from kungfu.cli.job._spec import Plan
+from kungfu.cli.store._client import StoreClient
+from kungfu.cluster import ConfigurationError, StoreError
+from kungfu.cluster.config import (
+    ClusterConfig,
+    ConfigServer,
+    ConfigServerError,
+    ConfigSource,
+    Endpoint,
+)
+from kungfu.cluster.http_server import Request, Response
+from kungfu.cluster.membership import (
+    Assign,
+    Event,
+    JobRecord,
+    RecordStore,
+    RefusedError,
+    Stop,
+    decide,
+)
+from kungfu.cluster.stores import Store
+from kungfu.transport.addresses import is_local, try_resolve
+
+_POLL_INTERVAL = 0.1
+_PAUSE_AFTER_ERROR = 0.5
+
+Places = list[tuple[str, int]]
+
+
+def as_config(places: Places, record: JobRecord, runner_port: int) -> ClusterConfig:
+    hosts = dict.fromkeys([*(site.name for site in record.sites), *(host for host, _ in places)])
+    taken = set(places)
+    runners = [
+        Endpoint(host, next(p for p in range(runner_port, 0, -1) if (host, p) not in taken))
+        for host in hosts
+    ]
+    return ClusterConfig(tuple(runners), tuple(Endpoint(*place) for place in places))
+
+
+class _BuiltInServer(ConfigServer):
+    """It knows its job, so it also refuses a valid config that the job cannot follow."""
+
+    check: Callable[[ClusterConfig], None]
+
+    async def _put(self, request: Request) -> Response:
+        try:
+            return await super()._put(request)
+        except RefusedError as error:
+            return Response(400, f"{error}\n".encode())
+
+    def _set(self, config: ClusterConfig | None) -> None:
+        if config is not None:
+            self.check(config)
+        super()._set(config)
+
+
+class Configs:
+    def __init__(self, plan: Plan, supervisor: Supervisor) -> None:
+        self._plan = plan
+        self._supervisor = supervisor
+        self._options = supervisor.options
+        self._server: ConfigServer | None = None
+        self._url = self._options.config_url
+        """The one to poll."""
+        self._link: Link | None = None
+        self._runner_port = 0
+        self._addresses: dict[str, list[str]] = {}
+        self._unserved = False
+        """Whether the built-in server holds a config that the job has not been given."""
+
+    async def serve(self, stack: contextlib.AsyncExitStack) -> None:
+        """Before any worker starts, so that a port in use or a wrong secret stops nothing."""
+        if self._options.config_port:
+            await self._serve_own(stack)
+        if self._url:
+            source = ConfigSource(self._url, secret=self._plan.secret)
+            try:
+                await self._supervisor.off_the_loop(source.check_secret)
+            except ConfigurationError as error:
+                raise LaunchError(str(error)) from error
+
+    async def _serve_own(self, stack: contextlib.AsyncExitStack) -> None:
+        options, plan = self._options, self._plan
+        addresses = [plan.serve_at[0]] if plan.serve_at else [plan.loopback]
+        if options.started_on_each_host:
+            addresses = next(site.addresses for site in plan.sites if site.ours)
+        url = urlsplit(self._url or "")
+        if url.scheme == "http" and url.port == options.config_port:
+            named = await self._supervisor.off_the_loop(
+                lambda: try_resolve(url.hostname or "", options.family)
+            )
+            others = {a for site in plan.sites if not site.ours for a in site.addresses}
+            if own := [a for a in named if is_local(a) and a not in others]:
+                addresses, self._url = own, None
+        server = self._server = _BuiltInServer(
+            addresses[0],
+            options.config_port,
+            secret=plan.secret,
+            on_change=self._on_write,
+        )
+        server.check = self._check
+        try:
+            await server.start()
+        except ConfigServerError as error:
+            raise LaunchError(f"{error} Choose another -builtin-config-port") from error
+        stack.push_async_callback(server.close)
+        options.config_url = options.config_url or server.url
+        self._supervisor.console.info(f"serving {server.url}")
+
+    def follow(
+        self, stack: contextlib.AsyncExitStack, entry: Entry, link: Link, runner_port: int
+    ) -> None:
+        self._link, self._runner_port = link, runner_port
+        if self._server is not None:
+            stack.callback(self._supervisor.spawn(self._follow_own(self._server, link)).cancel)
+        if self._options.config_url:
+            stack.callback(self._supervisor.spawn(self._poll(entry.connect(stack), link)).cancel)
+
+    def _check(self, config: ClusterConfig) -> None:
+        if self._link is not None:
+            decide(self._link.record, [_request(self._places(config))], time.time())
+
+    def _on_write(self, config: ClusterConfig | None) -> None:
+        self._unserved = config is not None
+        self._supervisor.notify()
+
+    async def _follow_own(self, server: ConfigServer, link: Link) -> None:
+        last: JobRecord | None = None
+        given: Places | None = None
+        while True:
+            await self._supervisor.wait(
+                lambda: link.is_settled and (self._unserved or link.record is not last)  # noqa: B023
+            )
+            last = record = link.record
+            if not self._addresses.keys() >= {site.name for site in record.sites}:
+                with contextlib.suppress(LaunchError):  # The job was aborted.
+                    await self._supervisor.off_the_loop(lambda: self._look_up(link.record))
+            places = None if server.config is None else self._places(server.config)
+            if not has_begun(record):
+                await asyncio.sleep(_POLL_INTERVAL)
+            elif places is not None and (self._unserved or places != given):
+                self._unserved, given = False, places
+                self._warn_of(_absent_hosts(places, record))
+                link.send(_request(places))
+            elif (wanted := _wanted(record)) and record.request and wanted != places:
+                server.config = as_config(wanted, record, self._runner_port)
+                given = self._places(server.config)
+
+    async def _poll(self, client: StoreClient, link: Link) -> None:
+        if self._url is None:
+            # Other launchers may have our server's URL, and must leave it to us.
+            claim = json.dumps([link.agent, None]).encode()
+            client.submit(lambda store: store.set(_reader_key(link.record), claim))
+            return
+        source, said = ConfigSource(self._url, secret=self._plan.secret), ""
+        while link.record.outcome is None:
+            complaint = ""
+            try:
+                self._warn_of(await client.submit(lambda store: self._read(store, source, link)))
+            except (ConfigurationError, ConfigServerError, RefusedError) as error:
+                complaint = f"{error} The job keeps its workers"
+            except StoreError:
+                pass  # The link reports that.
+            if complaint != said:
+                self._warn_of(complaint)
+            said = complaint
+            await asyncio.sleep(_PAUSE_AFTER_ERROR if complaint else _POLL_INTERVAL)
+
+    def _read(self, store: Store, source: ConfigSource, link: Link) -> str:
+        """Blocks, and may return a warning.
+
+        One launcher reads for all, lest a slow one undo a newer config. The store holds its name
+        and the config that it last saw, for whoever takes over.
+        """
+        key, registry = _reader_key(link.record), RecordStore(store)
+        raw, record = store.get(key), link.record
+        reader, seen = json.loads(raw or b"[null, null]")
+
+        def note(places: Places | None) -> bool:
+            digest = seen if places is None else _digest(places)
+            return store.compare_and_set(key, raw, json.dumps([link.agent, digest]).encode())
+
+        if reader != link.agent:
+            if reader not in record.agents and link.agent in record.agents:
+                note(None)
+            return ""
+        if not has_begun(record) or record.is_closing:
+            return ""
+        self._look_up(record)
+        config = source.read()
+        places = None if config is None else self._places(config)
+        if places is not None and _digest(places) != seen:
+            link.adopt_from_thread(registry.apply(_request(places)))
+            note(places)
+            return _absent_hosts(places, record)
+        is_server = not source.url.lower().startswith("file:")
+        if is_server and record.request and _wanted(record) not in ([], places):
+            latest = registry.read() or record
+            if (wanted := _wanted(latest)) and wanted != places:
+                source.write(as_config(wanted, latest, self._runner_port))
+                note(wanted)
+        return ""
+
+    def _look_up(self, record: JobRecord) -> None:
+        """Blocks. A config has addresses where the launchers may have names."""
+        names = dict.fromkeys(site.name for site in record.sites)
+        new = {n: try_resolve(n, self._options.family) for n in names if n not in self._addresses}
+        self._addresses = self._addresses | new
+
+    def _places(self, config: ClusterConfig) -> Places:
+        known = self._addresses
+        names = {a: name for name in known for a in known[name]} | {name: name for name in known}
+        return [(names.get(host, host), port) for host, port in config.workers]
+
+    def _warn_of(self, text: str) -> None:
+        if text:
+            self._supervisor.console.warn(text)
+
+
+def _request(places: Places) -> Event:
+    return Assign(places) if places else Stop()
+
+
+def _wanted(record: JobRecord) -> Places:
+    if record.places is not None:
+        return record.places
+    staying = [worker for worker in (*record.ranked, *record.joiners) if not worker.is_leaving]
+    return list(dict.fromkeys((worker.host, worker.port) for worker in staying))
+
+
+def _absent_hosts(places: Places, record: JobRecord) -> str:
+    absent = sorted({host for host, _ in places} - {site.name for site in record.sites})
+    return f"the config's workers on {', '.join(absent)} wait for a launcher there" * bool(absent)
+
+
+def _digest(places: Places) -> str:
+    return hashlib.sha256(json.dumps(places).encode()).hexdigest()
+
+
+def _reader_key(record: JobRecord) -> str:
+    return f"launchers/{record.token}/config"

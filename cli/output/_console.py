@@ -1,0 +1,149 @@
+"""Where output goes: the workers' streams, the launcher's own messages, and their log files."""
+
+import asyncio
+import os
+from collections.abc import Callable
+
+from kungfu.cli._errors import UsageError
+from kungfu.cli.flags._options import LOG_LEVELS, Options
+from kungfu.cli.output._lines import LineHolder, Screen
+from kungfu.cli.output._writer import Outlet
+
+# `print` writes a line in pieces. Wait this long for the rest before showing a part.
+_HOLD = 1.0
+_COLOURS = (32, 34, 33, 36, 35)
+
+
+class Console:
+    def __init__(self, options: Options, on_change: Callable[[], None]) -> None:
+        self._options = options
+        self.has_lost_output = False
+        self._log = None
+        self._worker_logs: dict[str, LogFile] = {}  # A restarted worker adds to its old files.
+        if options.log_directory or options.log_file:
+            path = os.path.join(options.log_directory or ".", options.log_file or "")
+            try:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                if options.log_file:
+                    open(path, "wb").close()
+                    self._log = LogFile(path, self)
+            except OSError as error:
+                raise UsageError(f"cannot write logs to {path}: {error.strerror}") from error
+        stdout = Outlet(1, on_change), Screen()
+        # After `2>&1` and on a terminal they are one place, where order and line ends matter.
+        stderr = stdout if os.path.sameopenfile(1, 2) else (Outlet(2, on_change), Screen())
+        self._places = {"stdout": stdout, "stderr": stderr}
+        self.outlets = {stdout[0], stderr[0]}
+
+    @property
+    def congested(self) -> bool:
+        return any(outlet.congested for outlet in self.outlets)
+
+    def debug(self, text: str) -> None:
+        self._say("DEBUG", "stdout", text)
+
+    def info(self, text: str) -> None:
+        self._say("INFO", "stdout", text)
+
+    def warn(self, text: str) -> None:
+        self._say("WARN", "stderr", text)
+
+    def note_lost_output(self, place: str, error: OSError) -> None:
+        self.has_lost_output = True
+        self.warn(f"cannot write {place}: {error.strerror}. The job goes on, but will exit with 1")
+
+    def error(self, text: str) -> None:
+        self._say("ERROR", "stderr", text)
+
+    def _say(self, level: str, stream: str, text: str) -> None:
+        if LOG_LEVELS.index(level) < LOG_LEVELS.index(self._options.log_level):
+            return
+        prefix, data = f"[{level[0]}] ".encode(), os.fsencode(text + "\n")
+        if self._log:
+            self._log.write(Screen().render(self, prefix, data))
+        self.show(stream, self, prefix, data)
+
+    def show(self, stream: str, source: object, prefix: bytes, text: bytes) -> None:
+        outlet, screen = self._places[stream]
+        outlet.write(screen.render(source, prefix, text))
+
+    def finish(self, stream: str, source: object) -> None:
+        outlet, screen = self._places[stream]
+        outlet.write(screen.finish(source))
+
+    def open_stream(self, label: str, stream: str, colour: int, log_name: str | None) -> "Stream":
+        prefix, log = None, None
+        if self._options.echo:
+            coloured = os.isatty(self._places[stream][0].descriptor)
+            coloured = coloured and not os.environ.get("NO_COLOR")
+            coloured = coloured and os.environ.get("TERM") != "dumb"
+            name = f"\x1b[1;{_COLOURS[colour % len(_COLOURS)]}m{label}\x1b[m" if coloured else label
+            prefix = f"[{name}::{stream}] ".encode()
+        if self._options.log_directory:
+            path = os.path.join(self._options.log_directory, f"{log_name or label}.{stream}.log")
+            log = self._worker_logs.setdefault(path, LogFile(path, self))
+        return Stream(self, stream, prefix, log)
+
+    def close(self) -> None:
+        for outlet in self.outlets:
+            outlet.close()
+
+
+class LogFile:
+    """Made on the first write, and open only while writing: a job may have thousands."""
+
+    def __init__(self, path: str, console: Console) -> None:
+        self._path = path
+        self._console = console
+        self._mode: str | None = "wb"
+
+    def write(self, data: bytes) -> None:
+        if self._mode is None:
+            return
+        try:
+            with open(self._path, self._mode) as file:
+                file.write(data)
+            self._mode = "ab"
+        except OSError as error:
+            self._mode = None
+            self._console.note_lost_output(self._path, error)
+
+
+class Stream:
+    """One worker's stdout or stderr."""
+
+    def __init__(
+        self, console: Console, name: str, prefix: bytes | None, log: LogFile | None
+    ) -> None:
+        self._console = console
+        self._name = name
+        self._prefix = prefix
+        self._log = log
+        self._holder = LineHolder()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._log:
+            self._log.write(data)
+        if self._prefix is not None:
+            self._show(self._holder.feed(data))
+            if self._holder.held and self._timer is None:
+                self._timer = asyncio.get_running_loop().call_later(_HOLD, self._show_held)
+
+    def end_line(self) -> None:
+        self._show(self._holder.release(final=True))
+        self._console.finish(self._name, self)
+
+    def _show_held(self) -> None:
+        if self._console.congested:  # The rest of the line is only waiting for us.
+            self._timer = asyncio.get_running_loop().call_later(_HOLD, self._show_held)
+        else:
+            self._timer = None
+            self._show(self._holder.release())
+
+    def _show(self, text: bytes) -> None:
+        if text and self._prefix is not None:
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+            self._console.show(self._name, self, self._prefix, text)

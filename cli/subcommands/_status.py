@@ -1,0 +1,154 @@
+"""`kungfu-ctl status`."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from kungfu.cli._errors import LaunchError
+from kungfu.cli.flags._parser import Flag, boolean
+from kungfu.cli.store._status_server import QUESTION, answer_key
+from kungfu.cli.subcommands._local_ranks import find_local_ranks
+from kungfu.cli.subcommands._subcommand import NoJobError, Subcommand, open_job
+from kungfu.cluster import StoreError
+from kungfu.cluster.membership import JobRecord, RecordStore
+from kungfu.cluster.stores import Store
+from kungfu.native.formatting import name_ranks, printable
+
+Row = dict[str, Any]
+
+_ANSWER_SECONDS = 4.0
+_BLANK: Row = {
+    **dict.fromkeys(["rank", "worker", "host", "pid", "version", "state", "call", "seconds"]),
+    "is_stopped": False,
+    "is_partial": False,
+    "open_calls": 0,
+    "calls": None,
+    "behind": 0,
+    "metrics": None,
+}
+
+
+def _status(words: list[str], values: Mapping[str, Any]) -> None:
+    try:
+        with open_job(values) as store:
+            rows = _ask_launchers(store)
+    except NoJobError:
+        if "pid" in values or not (rows := find_local_ranks(values.get("job_id"))):
+            raise
+        rows = _with_missing_ranks(rows, "not on this machine")
+    rows = summarise(rows)
+    if values.get("json"):
+        print(json.dumps({"format": "kungfu-status", "version": 1, "ranks": rows}, indent=2))
+    else:
+        print("\n".join([*_table(rows), *_findings(rows)]))
+
+
+def _ask_launchers(store: Store) -> list[Row]:
+    if (record := RecordStore(store).read()) and record.outcome:
+        record = None  # An earlier job has left it.
+    word, deadline = os.urandom(16), time.monotonic() + _ANSWER_SECONDS
+    rows: list[Row] = []
+    answers = 0
+    try:
+        while not _is_complete(rows, record) and (left := deadline - time.monotonic()) > 0:
+            # Each time, since another command may have put its own question in place of ours.
+            store.set(QUESTION, word)
+            key = answer_key(word, answers)
+            if answer := store.wait({key: None}, min(left, 0.7)).get(key):
+                rows, answers = rows + json.loads(answer), answers + 1
+    finally:
+        with contextlib.suppress(StoreError):
+            for key in [QUESTION, *(answer_key(word, number) for number in range(answers))]:
+                store.delete(key)
+    if not rows:
+        raise LaunchError(
+            f"no worker was reported within {_ANSWER_SECONDS:g}s. The job may be still starting, "
+            "or over. If not, check -rendezvous and -job-id"
+        )
+    return _with_missing_ranks(rows, "no answer") if record is None else _as_recorded(rows, record)
+
+
+def _is_complete(rows: list[Row], record: JobRecord | None) -> bool:
+    if not rows or record is None:
+        return bool(rows) and len(rows) >= max(row.get("size", 0) for row in rows)
+    heard = {row["worker"] for row in rows}
+    return all(worker.id in heard for worker in record.workers.values() if worker.should_run)
+
+
+def _with_missing_ranks(rows: list[Row], state: str) -> list[Row]:
+    ranks = set(range(max(row.get("size", 0) for row in rows))) - {row.get("rank") for row in rows}
+    return rows + [{"rank": rank, "state": state} for rank in ranks]
+
+
+def _as_recorded(rows: list[Row], record: JobRecord) -> list[Row]:
+    """The record knows the rank of a worker that is silent, and that a leaver has none."""
+    by_worker = {row["worker"]: row for row in rows}
+    for worker in record.workers.values():
+        if worker.should_run or worker.id in by_worker:
+            silent = {"worker": worker.id, "host": worker.host, "state": "no answer"}
+            row = by_worker.setdefault(worker.id, silent)
+            if worker.id in record.members:
+                row["rank"] = record.members.index(worker.id)
+            else:
+                row |= {"rank": None, "state": worker.status.value}
+    return list(by_worker.values())
+
+
+def summarise(rows: list[Row]) -> list[Row]:
+    """A rank is behind by the calls that another has begun, and it has not."""
+    furthest: dict[str, int] = {}
+    for row in rows:
+        for name, group in row.get("groups", {}).items():
+            # Journals are not read at one instant, so only an open call shows that anyone waits.
+            if group["open"]:
+                furthest[name] = max(furthest.get(name, 0), group["begun"])
+    summary = []
+    for row in rows:
+        own = {key: row.get(key, blank) for key, blank in _BLANK.items()}
+        if groups := row.get("groups"):
+            own["calls"] = sum(group["begun"] for group in groups.values())
+            own["behind"] = sum(max(furthest.get(n, 0) - g["begun"], 0) for n, g in groups.items())
+        summary.append(own)
+    return sorted(summary, key=lambda row: (row["rank"] is None, row["rank"], row["worker"] or 0))
+
+
+def _table(rows: list[Row]) -> list[str]:
+    cells = [["RANK", "HOST", "PID", "VERSION", "CALLS", "BEHIND", "FOR", "WHERE"]]
+    for row in rows:
+        where = row["state"]
+        if row["call"] and where in ("in a call", "between calls"):
+            more = f", and {row['open_calls'] - 1} more" * (row["open_calls"] > 1)
+            where = f"{'in' if row['open_calls'] else 'after'} {row['call']}{more}"
+        plain = [row[key] for key in ("rank", "host", "pid", "version", "calls")]
+        seconds = None if row["seconds"] is None else f"{row['seconds']:.1f}s"
+        shown = [*plain, row["behind"] or None, seconds, "STOPPED " * row["is_stopped"] + where]
+        cells.append(["-" if cell is None else printable(str(cell)) for cell in shown])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+
+
+def _findings(rows: list[Row]) -> list[str]:
+    ranked = [row for row in rows if row["rank"] is not None]
+    is_joining = any(row["state"] == "joining" for row in ranked)
+    findings = {
+        "Behind": [r for r in ranked if r["behind"] or (is_joining and r["state"] == "starting")],
+        "Stopped by a signal or a debugger": [row for row in ranked if row["is_stopped"]],
+        "In too many groups, so some calls are not shown": [r for r in ranked if r["is_partial"]],
+        "No answer from the host of": [row for row in ranked if row["state"] == "no answer"],
+    }
+    return [
+        f"{title}: {name_ranks(row['rank'] for row in found)}."
+        for title, found in findings.items()
+        if found
+    ]
+
+
+STATUS = Subcommand(
+    "",
+    "Show where each rank is, and who is behind. It works when ranks are frozen.",
+    [Flag("json", "json", "", boolean, "Print JSON in place of the table.")],
+    _status,
+)
