@@ -3,28 +3,31 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-
-from kungfu._backend._work import Work
+from typing import Protocol
 
 # It outlasts the gap between training steps, so that a step does not pay for starting a thread.
 _IDLE_SECONDS = 10.0
 
 
+class Completable(Protocol):
+    """What the completer needs of a `Work`."""
+
+    is_awaited: bool
+
+    def complete(self) -> None: ...
+    def release_waiters(self) -> None: ...
+
+
 class Completer:
     """`threads` collects the running threads, for the owner to join before Python ends."""
 
-    def __init__(
-        self,
-        threads: set[threading.Thread],
-        *,
-        lingers: bool,
-        on_start: Callable[["Completer"], None] | None = None,
-    ) -> None:
-        self._threads, self._lingers, self._on_start = threads, lingers, on_start
-        self._waiting: deque[Work] = deque()
+    def __init__(self, threads: set[threading.Thread], *, lingers: bool) -> None:
+        self._threads, self._lingers = threads, lingers
+        self.on_start: Callable[[], None] = lambda: None
+        self._waiting: deque[Completable] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
-        self._work: Work | None = None  # the one that the thread is completing
+        self._work: Completable | None = None  # the one that the thread is completing
         self._callback: object = None
         self.is_busy = False
 
@@ -38,7 +41,7 @@ class Completer:
         return self._thread is not None
 
     @property
-    def obstacle(self) -> object:
+    def blocking_callback(self) -> object:
         """The same object for as long as one callback holds up calls or a wait, or else None."""
         is_awaited = (work := self._work) is not None and work.is_awaited
         return self._callback if self._waiting or is_awaited else None
@@ -48,7 +51,7 @@ class Completer:
         if self.is_current:
             self._callback = object() if in_callback else None
 
-    def take(self, work: Work) -> None:
+    def take(self, work: Completable) -> None:
         with self._changed:
             if self._thread is None:
                 self._start_thread()
@@ -56,16 +59,16 @@ class Completer:
             self.is_busy = True
             self._changed.notify_all()
 
-    def catch_up(self, work: Work) -> None:
+    def catch_up(self, work: Completable) -> None:
         """For a callback that needs `work`, which nobody else would then complete."""
         while (earlier := self._next_up_to(work)) is not None:
             earlier.complete()
         work.complete()
 
-    def pass_obstacle(self) -> None:
+    def skip_callback(self) -> None:
         """Leaves a callback behind with its thread. Only for a group whose calls can only fail."""
         with self._changed:
-            if self.obstacle is not None and self._work is not None:
+            if self.blocking_callback is not None and self._work is not None:
                 self._work.release_waiters()
                 self._start_thread()
 
@@ -86,15 +89,14 @@ class Completer:
         thread.start()
         self._thread, self._callback = thread, None
         self._threads.add(thread)
-        if self._on_start is not None:
-            self._on_start(self)
+        self.on_start()
 
     def _serve(self) -> None:
         while (work := self._next()) is not None:
             work.complete()
             del work  # Its tensors must not outlive it while this thread is idle.
 
-    def _next(self) -> Work | None:
+    def _next(self) -> Completable | None:
         with self._changed:
             if not self.is_current:
                 return None
@@ -109,6 +111,6 @@ class Completer:
             self._thread = None
             return None
 
-    def _next_up_to(self, work: Work) -> Work | None:
+    def _next_up_to(self, work: Completable) -> Completable | None:
         with self._changed:
             return self._waiting.popleft() if work in self._waiting else None

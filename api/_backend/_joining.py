@@ -9,13 +9,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from kungfu._backend._meeting import Meeting
+from kungfu._backend._meeting import StoreExchange
 from kungfu._core import Session, own_arena
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.hosts import this_process
 from kungfu.cluster.rendezvous import Rendezvous, report_loss
 from kungfu.cluster.rendezvous._rendezvous import _BEST_EFFORT_TIMEOUT, _best_effort
 from kungfu.cluster.stores import open_store
+from kungfu.collective.waiting import StallTimer
 from kungfu.native import KungFuError
 from kungfu.transport import join_address
 from kungfu.transport.addresses import is_loopback
@@ -32,7 +33,8 @@ def join(options: Any) -> Session:
     if options.timeout != dist.default_pg_timeout:
         seconds = options.timeout.total_seconds()
         settings = dataclasses.replace(settings, timeout=seconds, join_timeout=seconds)
-    meeting = Meeting(options.store, rank, size, settings.join_timeout, settings.stall_warning)
+    timer = StallTimer(settings.join_timeout, settings.stall_warning)
+    meeting = StoreExchange(options.store, rank, size, timer)
     word = secrets.token_hex(32)
     networks, words = zip(*meeting.share("hosts", [this_process().network, word]), strict=True)
     one_host = size == 1 or (all(networks) and len(set(networks)) == 1)
@@ -65,7 +67,7 @@ class _Rendezvous(Rendezvous):
         self,
         job: Job,
         settings: Settings,
-        meeting: Meeting,
+        meeting: StoreExchange,
         in_world: Sequence[int],
         world_size: int,
     ) -> None:

@@ -16,20 +16,23 @@ from typing import Any
 
 from kungfu.cluster import StoreError
 from kungfu.collective import CollectiveTimeoutError
+from kungfu.collective.waiting import StallTimer
 from kungfu.native.formatting import name_ranks
 
 logger = logging.getLogger("kungfu")
 
 _LONGEST_PAUSE = 0.2
+_WAITED = (
+    "waited {:.0f} s for {} to join a process group. Every rank must make the same "
+    "init_process_group and new_group calls, in the same order."
+)
 
 
-class Meeting:
+class StoreExchange:
     """Polls, because the store's own waits are deaf to Ctrl-C and cannot wait for a change."""
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: float, warn_after: float) -> None:
-        self._store, self._rank, self._size = store, rank, size
-        self._timeout, self._warn_after = timeout, warn_after
-        self._started = time.monotonic()
+    def __init__(self, store: Any, rank: int, size: int, timer: StallTimer) -> None:
+        self._store, self._rank, self._size, self._timer = store, rank, size, timer
 
     def share(self, topic: str, value: Any) -> list[Any]:
         """Gives every rank each rank's value."""
@@ -78,18 +81,18 @@ class Meeting:
         return [rank for rank in range(1, self._size) if not self._seat(topic, rank, call)] or [0]
 
     def _pause(self, topic: str, call: str | None) -> None:
-        waited = time.monotonic() - self._started
-        if waited >= min(self._timeout, self._warn_after):
-            absent = self._absent(topic, call)
-            text = (
-                f"waited {waited:.0f} s for {name_ranks(absent)} to join a process group. Every "
-                "rank must make the same init_process_group and new_group calls, in the same order."
-            )
-            if waited >= self._timeout:
-                raise CollectiveTimeoutError(f"rank {self._rank} gave up, having {text}", absent)
-            logger.warning("rank %d has %s", self._rank, text)
-            self._warn_after = self._timeout
-        time.sleep(min(0.001 + waited / 16, _LONGEST_PAUSE))
+        """Sleeps between two polls, after a warning or a timeout if one is due."""
+
+        def warn(seconds: float) -> None:
+            absent = name_ranks(self._absent(topic, call))
+            logger.warning("rank %d has %s", self._rank, _WAITED.format(seconds, absent))
+
+        def time_out(seconds: float) -> None:
+            text = _WAITED.format(seconds, name_ranks(absent := self._absent(topic, call)))
+            raise CollectiveTimeoutError(f"rank {self._rank} gave up, having {text}", absent)
+
+        self._timer.check(warn, time_out)
+        time.sleep(min(0.001 + self._timer.waited / 16, _LONGEST_PAUSE))
 
     def _get(self, key: str) -> Any:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None

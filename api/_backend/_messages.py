@@ -10,7 +10,7 @@ from threading import TIMEOUT_MAX, Event
 import numpy as np
 
 from kungfu._backend._tensors import Tensor, flatten, write_back
-from kungfu._core import PeerHandle, Session
+from kungfu._core import Handle, Session
 from kungfu.collective import Collective, operations
 from kungfu.collective.arrays import update_array
 from kungfu.collective.operations import EngineRequest, Operation, Signature
@@ -27,13 +27,13 @@ class Messages:
         # Receives that have not ended, oldest first, with their sources and tags.
         self._open: dict[Event, tuple[int | None, int]] = {}
 
-    def send(self, tensor: Tensor, dst: int, tag: int) -> PeerHandle[None]:
+    def send(self, tensor: Tensor, dst: int, tag: int) -> Handle[None]:
         sending = self._calls.send(flatten(tensor), dst, name=f"tag {tag}")
         handle = self._session.start(self._core, sending)
         self._sent[dst, tag] += 1
         return handle
 
-    def receive(self, tensor: Tensor, src: int | None, tag: int) -> PeerHandle[int]:
+    def receive(self, tensor: Tensor, src: int | None, tag: int) -> Handle[int]:
         """The handle gives the sender's rank."""
         flat, name, ended = flatten(tensor), f"tag {tag}", Event()
         if src is None:

@@ -8,18 +8,17 @@ completer holds a call, later ones from other threads queue behind it, and its c
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from kungfu._backend._completer import Completer
 from kungfu._backend._messages import Messages
 from kungfu._backend._steps import amend, on_side_stream
 from kungfu._backend._tensors import Tensor
-from kungfu._backend._watchdog import Watchdog
-from kungfu._backend._work import DoneWork, ReceiveWork, Work
-from kungfu._core import CollectiveHandle, Session, closing_timeout, leave_at_exit
-from kungfu.collective.engine import Task, run_blocking, run_task
+from kungfu._backend._watchdog import CallbackWatchdog
+from kungfu._backend._work import CollectiveWork, DoneWork, ReceiveWork, Work
+from kungfu._core import Session, closing_timeout, leave_at_exit
+from kungfu.collective.engine import Task
 from kungfu.collective.operations import Operation
 from kungfu.native import KungFuError
 
@@ -41,43 +40,37 @@ class Runner:
         self.place = self._engine.layout
         self.arena = self._engine.arena if len(self.place.members) > 1 else None
         self._threads: set[threading.Thread] = set()
-        self._watchdog = Watchdog(self._engine)
-        self._completer = Completer(self._threads, lingers=True, on_start=self._watchdog.watch)
-        self._unfinished: dict[Work, None] = {}
+        self._completer = Completer(self._threads, lingers=True)
+        self._watchdog = CallbackWatchdog(self._engine, self._completer)
         self._is_closed = False
         _open.append(self)
         leave_at_exit(_close_all)
 
     def run(self, operation: Operation[None], options: Any, tensors: list[Tensor]) -> DoneWork:
         self._refuse_if_closed()
-        if self._unfinished:
-            self._sweep()
         if (seconds := options.timeout.total_seconds()) > 0:
             operation = amend(operation, timeout=seconds)
         completer, is_async = self._completer, getattr(options, "asyncOp", True)
         if completer.is_current:
             completer.note(in_callback=False)
             try:
-                run_blocking(self._engine, operation)
+                Task(self._engine, operation).run()
             finally:
                 completer.note(in_callback=True)
             return DoneWork(tensors)
         if not (is_async or completer.is_busy):
-            run_task(task := Task(self._engine, operation))
-            self._finish_calls_before(task)
+            (task := Task(self._engine, operation)).run()
+            self._finish_calls_before(task.started)
             return DoneWork(tensors)
         if tensors and tensors[0].is_cuda:
             operation = on_side_stream(operation, tensors[0].device)
         task = Task(self._engine, operation)
-        task.reaches_script, is_queued = False, completer.is_busy
-        handle = _InOrder(task, self._finish_calls_before, is_queued=is_queued)
-        work = Work(tensors, handle, completer, self._forget, self._engine.unreported.note_raised)
-        if is_queued:
-            work.hand_over()
+        work = CollectiveWork(tensors, task, completer, self._engine, self._finish_calls_before)
+        if completer.is_busy:
+            work.queue(task)
         else:
             task.start(background=True)
             self._engine.finish_unattended(task)
-            self._unfinished[work] = None
         if not is_async:
             work.wait()
         return work
@@ -104,16 +97,13 @@ class Runner:
             self._session.leave(abort=abort)
         finally:
             self._join_threads()
-            for work in tuple(self._unfinished):
-                work.is_completed()
-            self._unfinished.clear()
 
-    def _finish_calls_before(self, task: Task) -> None:
+    def _finish_calls_before(self, started: float) -> None:
         """As in Gloo, a call's end means that earlier ones have filled their outputs."""
-        for other in list(self._engine.unattended):
-            if other.started >= task.started:
+        for other in list(self._engine.tasks.unattended):
+            if other.started >= started:
                 break
-            other.await_end()
+            other.wait_at_most(None)
         self.messages.await_announced()
 
     def _join_threads(self) -> None:
@@ -124,7 +114,7 @@ class Runner:
             if (thread := next((each for each in others if each.is_alive()), None)) is None:
                 return
             thread.join(_CALLBACK_SECONDS)
-            self._completer.pass_obstacle()
+            self._completer.skip_callback()
 
     def _own_completer(self) -> Completer:
         """Sends and receives end in any order, so none may queue behind another."""
@@ -133,33 +123,6 @@ class Runner:
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
             raise KungFuError("This process group has been destroyed. Make a new one.")
-
-    def _forget(self, work: Work) -> None:
-        self._unfinished.pop(work, None)
-
-    def _sweep(self) -> None:
-        """Forgets the oldest calls that nobody waited for, so that their tensors are freed."""
-        with suppress(StopIteration, RuntimeError):  # The completer may empty or change it.
-            while (oldest := next(iter(self._unfinished))).has_ended:
-                self._forget(oldest)
-
-
-class _InOrder(CollectiveHandle[None]):
-    """Ends after the calls before it. If queued, it starts when the completer comes to it."""
-
-    def __init__(self, task: Task, catch_up: Callable[[Task], None], *, is_queued: bool) -> None:
-        super().__init__(task)
-        self._catch_up, self._is_queued = catch_up, is_queued
-
-    def wait(self, *, timeout: float | None = None) -> None:
-        if self._is_queued:
-            self._task.start(background=False)
-            self._is_queued = False
-        super().wait(timeout=timeout)
-        self._catch_up(self._task)
-
-    def done(self) -> bool:
-        return not self._is_queued and super().done()
 
 
 def _close_all(*, abort: bool) -> None:

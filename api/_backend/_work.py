@@ -3,20 +3,21 @@
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from kungfu._backend._completer import Completer
 from kungfu._backend._tensors import Tensor
-from kungfu._core import Handle
 from kungfu.collective import CollectiveTimeoutError
-
-if TYPE_CHECKING:
-    from kungfu._backend._completer import Completer
+from kungfu.collective.engine import Engine, Task
+from kungfu.collective.waiting import Handle
 
 
 class DoneWork(dist.Work):  # type: ignore[misc]
+    """A call that has already succeeded."""
+
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
         self._tensors = tensors
@@ -51,21 +52,14 @@ class DoneWork(dist.Work):  # type: ignore[misc]
 
 
 class Work(DoneWork):
-    """Whoever waits drives the call. Only a future or a timeout hands it to the completer."""
+    """An open call. Its waiter drives it, unless a future or a timeout needs the completer."""
 
-    def __init__(
-        self,
-        tensors: list[Tensor],
-        handle: Handle[Any],
-        completer: "Completer",
-        on_end: Callable[["Work"], object] | None = None,
-        on_error_shown: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, tensors: list[Tensor], handle: Handle[Any], completer: Completer) -> None:
         super().__init__(tensors)
-        self._handle: Handle[Any] | None = handle
-        self._completer, self._on_end, self._on_error_shown = completer, on_end, on_error_shown
+        self._handle: Handle[Any] | None = handle  # None once the call has ended.
+        self._completer = completer
         self._lock, self._ended = threading.RLock(), threading.Event()
-        self.is_handed_over = self.is_awaited = False
+        self._is_handed_over = self.is_awaited = False
         self._value: Any = None
         self._error: Exception | None = None
         self._promise = self._future = None
@@ -73,8 +67,8 @@ class Work(DoneWork):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._completer.is_current:
             self._completer.catch_up(self)
-        elif timeout or self.is_handed_over:
-            self.hand_over()
+        elif timeout or self._is_handed_over:
+            self._hand_over()
             self.is_awaited |= not timeout
             if not self._ended.wait(seconds := timeout.total_seconds() if timeout else None):
                 raise CollectiveTimeoutError(
@@ -87,20 +81,12 @@ class Work(DoneWork):
         return True
 
     def is_completed(self) -> bool:
-        if not self.is_handed_over and (handle := self._handle) is not None and handle.done():
+        if not self._is_handed_over and (handle := self._handle) is not None and handle.done():
             self.complete()
         return self._ended.is_set()
 
-    @property
-    def has_ended(self) -> bool:
-        """Unlike `is_completed`, it waits for no earlier call."""
-        return (handle := self._handle) is None or (not self.is_handed_over and handle.done())
-
     def exception(self) -> BaseException | None:
-        if not self.is_completed() or self._error is None:
-            return None
-        self._on_error_shown()
-        return self._error
+        return self._show_error() if self.is_completed() else None
 
     def get_future(self) -> Any:
         with self._lock:
@@ -110,25 +96,19 @@ class Work(DoneWork):
                 # on. An exception in a callback is what fails a future in a way that C++ sees.
                 self._future = promise.then(lambda _: self._outcome())
         if self._handle is None:
-            self._keep_promise()
+            self._complete_future()
         elif self._completer.is_current:
             self._completer.catch_up(self)
         else:
-            self.hand_over()
+            self._hand_over()
         return self._future
-
-    def hand_over(self) -> None:
-        with self._lock:
-            if not self.is_handed_over and self._handle is not None:
-                self.is_handed_over = True
-                self._completer.take(self)
 
     def complete(self) -> None:
         """Waits for the call, and then runs its future's callbacks."""
         if (handle := self._handle) is not None:
             self._completer.note(in_callback=False)
             try:
-                self._value = handle.wait()
+                self._value = self._wait_for(handle)
             except Exception as error:
                 # The call's own error comes again. A signal handler's leaves the call running.
                 if not self._completer.is_current and not _has_ended(handle):
@@ -136,31 +116,74 @@ class Work(DoneWork):
                 self._error = error
             self._handle = None
         self._completer.note(in_callback=True)
-        self._keep_promise()
+        self._complete_future()
         self._ended.set()
-        if self._on_end is not None:
-            self._on_end(self)
 
     def release_waiters(self) -> None:
-        """Without waiting for the callbacks, if the call itself has ended."""
+        """Lets `wait` return before the callbacks have, if the call itself has ended."""
         if self._handle is None:
             self._ended.set()
 
-    def _keep_promise(self) -> None:
+    def _hand_over(self) -> None:
+        with self._lock:
+            if not self._is_handed_over and self._handle is not None:
+                self._is_handed_over = True
+                self._completer.take(self)
+
+    def _wait_for(self, handle: Handle[Any]) -> Any:
+        return handle.wait()
+
+    def _show_error(self) -> Exception | None:
+        return self._error
+
+    def _complete_future(self) -> None:
         with self._lock:
             promise, self._promise = self._promise, None
         if promise is not None:
             promise.set_result(None)
 
     def _outcome(self) -> list[Tensor]:
-        if self._error is not None:
-            self._on_error_shown()
-            raise self._error
+        if (error := self._show_error()) is not None:
+            raise error
         return self._tensors
 
 
+class CollectiveWork(Work):
+    """A collective, which ends only after `finish_earlier` has ended those started before it."""
+
+    def __init__(
+        self,
+        tensors: list[Tensor],
+        task: Task,
+        completer: Completer,
+        engine: Engine,
+        finish_earlier: Callable[[float], None],
+    ) -> None:
+        super().__init__(tensors, task.new_handle(), completer)
+        # The completer may collect its error, which the script has then yet to see.
+        task.reaches_script, self._unreported = False, engine.unreported
+        self._started, self._finish_earlier = task.started, finish_earlier
+        self._queued: list[Task] = []
+
+    def queue(self, task: Task) -> None:
+        """Leaves its task to be started when the completer comes to it."""
+        self._queued.append(task)
+        self._hand_over()
+
+    def _wait_for(self, handle: Handle[Any]) -> None:
+        if self._queued:
+            self._queued.pop().start(background=False)
+        handle.wait()
+        self._finish_earlier(self._started)
+
+    def _show_error(self) -> Exception | None:
+        if self._error is not None:
+            self._unreported.note_raised()
+        return self._error
+
+
 class ReceiveWork(Work):
-    """Its handle gives the sender's rank."""
+    """A receive, whose handle gives the sender's rank."""
 
     def _source_rank(self) -> int:
         self.wait()

@@ -8,23 +8,17 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 from numpy import empty, ndarray
 
 from kungfu._core._exit import closing_timeout
-from kungfu._core._handle import CollectiveHandle, Handle
 from kungfu._core._queue import Queue
 from kungfu._core._session import Session
 from kungfu.collective import Tuning, operations
 from kungfu.collective.arguments import check_rank
-from kungfu.collective.engine import (
-    HAVE_SHORTCUTS,
-    Engine,
-    Task,
-    run_and_learn,
-    run_blocking,
-)
+from kungfu.collective.engine import HAVE_SHORTCUTS, Task, run_and_learn
 from kungfu.collective.group import GroupCore
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
 from kungfu.collective.p2p import PeerCalls
 from kungfu.collective.strategies import StrategyChoice
+from kungfu.collective.waiting import Handle
 from kungfu.native import repeat_call
 
 P = ParamSpec("P")
@@ -52,12 +46,12 @@ def _both_forms(
                 return run_and_learn(
                     engine, operation(engine.layout, *args, **options), tag, x, out
                 )
-        return run_blocking(engine, operation(engine.layout, *args, **options))
+        return Task(engine, operation(engine.layout, *args, **options)).run()
 
     @wraps(operation)
     def in_background(self: "Group", /, *args: P.args, **options: P.kwargs) -> Handle[T]:
         engine = self._engine
-        return start_operation(engine, operation(engine.layout, *args, **options))
+        return Task(engine, operation(engine.layout, *args, **options)).run_in_background()
 
     return blocking, in_background
 
@@ -140,7 +134,7 @@ class Group:
     def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> "Group":
         """Every rank calls this with the same list, whose order gives the new group's ranks."""
         parent = core_of(self)
-        request = run_blocking(parent.engine, parent.request_subgroup(ranks, timeout))
+        request = Task(parent.engine, parent.request_subgroup(ranks, timeout)).run()
         core = self._session.run(parent, parent.connect_subgroup(request))
         if core is None:
             return NonMemberGroup([self.ranks[rank] for rank in request.ranks], self._session)
@@ -154,7 +148,7 @@ class Group:
         timeout: float | None = None,
     ) -> None:
         """Every rank calls this with the same name, list of parents or plan function."""
-        run_blocking(self._engine, self._core.set_strategy(strategy, tuning, timeout))
+        Task(self._engine, self._core.set_strategy(strategy, tuning, timeout)).run()
 
     def new_queue(self, src: int, dst: int) -> Queue | None:
         """A FIFO from `src` to `dst`, or None on other ranks. The two pair theirs up in order."""
@@ -242,12 +236,3 @@ def core_of(group: Group) -> GroupCore:
 def session_of(group: Group) -> Session:
     """The session in which a group was made."""
     return group._session
-
-
-def start_operation(engine: Engine, operation: Operation[T]) -> Handle[T]:
-    """Starts an operation in the background."""
-    task = Task(engine, operation)
-    # Made first, so that an interrupt cannot leave a task with no owner.
-    handle: Handle[T] = CollectiveHandle(task)
-    task.start(background=True)
-    return handle

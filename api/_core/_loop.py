@@ -1,13 +1,15 @@
 """The thread on which a blocking script's router runs."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
 import uvloop
 
-from kungfu.collective.engine import ON_THE_LOOP
+from kungfu.collective.engine import FORKED, ON_THE_LOOP
+from kungfu.collective.waiting import Handle, OnResult
 from kungfu.native import KungFuError
 
 T = TypeVar("T")
@@ -20,27 +22,22 @@ _STOPPED = "The call cannot be made after kf.shutdown(). Groups must be made aga
 class LoopThread:
     def __init__(self) -> None:
         self.loop = uvloop.new_event_loop()
+        self.process = os.getpid()
         self._lock = threading.Lock()
         self._is_stopping = False
         # A daemon, because the interpreter joins other threads before it lets us say goodbye.
         self._thread = threading.Thread(target=self._serve, name="kungfu-router", daemon=True)
         self._thread.start()
 
-    def start(self, coroutine: Coroutine[Any, Any, T]) -> "LoopCall[T]":
-        call = LoopCall(self, coroutine)
-        with self._lock:
-            if self._is_stopping:
-                coroutine.close()
-                raise KungFuError(_STOPPED)
-            self.loop.call_soon_threadsafe(call.begin)
-        return call
+    def start(self, coroutine: Coroutine[Any, Any, T], on_result: OnResult = None) -> Handle[T]:
+        return Handle(self._submit(coroutine), on_result)
 
     def run(self, coroutine: Coroutine[Any, Any, T], *, at_most: float | None = None) -> T:
-        call = self.start(coroutine)
+        call = self._submit(coroutine)
         try:
             if not call.wait_at_most(at_most):
                 raise TimeoutError
-            return call.wait()
+            return call.result()
         except BaseException:
             call.cancel()
             raise
@@ -54,6 +51,15 @@ class LoopThread:
     @property
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
+
+    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> "LoopCall[T]":
+        call = LoopCall(self, coroutine)
+        with self._lock:
+            if self._is_stopping:
+                coroutine.close()
+                raise KungFuError(_STOPPED)
+            self.loop.call_soon_threadsafe(call.begin)
+        return call
 
     def _serve(self) -> None:
         self.loop.run_forever()
@@ -76,22 +82,26 @@ class LoopCall(Generic[T]):
         self._task.add_done_callback(self._end)
 
     def done(self) -> bool:
+        if not self._ended.is_set() and os.getpid() != self._thread.process:
+            raise KungFuError(FORKED)
         return self._ended.is_set()
 
     def wait_at_most(self, seconds: float | None) -> bool:
-        if self._thread.is_current and not self.done():
+        if not self.done() and self._thread.is_current:
             raise KungFuError(ON_THE_LOOP)
         return self._ended.wait(seconds and min(seconds, threading.TIMEOUT_MAX))
 
-    def wait(self) -> T:
-        self.wait_at_most(None)
+    def result(self) -> T:
         if self._task.cancelled():
             raise KungFuError("The call was cancelled.")
         return self._task.result()
 
+    def drop(self) -> None:
+        """Does nothing, since the loop finishes the coroutine either way."""
+
     def cancel(self) -> None:
         """Returns once the coroutine has let go of the caller's arrays."""
-        if not self.done():
+        if not self._ended.is_set() and os.getpid() == self._thread.process:
             self._thread.loop.call_soon_threadsafe(lambda: self._task.cancel())
             if not self._thread.is_current:
                 self._ended.wait(_CANCEL_SECONDS)

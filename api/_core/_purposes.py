@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kungfu._core._group import Group, core_of, start_operation
+from kungfu._core._group import Group, core_of
 from kungfu.collective import MismatchError, operations
-from kungfu.collective.engine import run_blocking
+from kungfu.collective.engine import Task
 
 _made: Counter[str] = Counter()
 _numbered: WeakKeyDictionary[Group, Counter[str]] = WeakKeyDictionary()
@@ -40,7 +40,8 @@ class _CallsFor:
     def _call(self, collective: Any, background: bool, /, *args: Any, **options: Any) -> Any:
         engine = core_of(self._group).engine
         operation = _with_purpose(collective(engine.layout, *args, **options), self._purpose)
-        return (start_operation if background else run_blocking)(engine, operation)
+        task = Task(engine, operation)
+        return task.run_in_background() if background else task.run()
 
 
 def _with_purpose(operation: operations.Operation[Any], purpose: str) -> operations.Operation[Any]:

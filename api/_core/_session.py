@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from kungfu._core._exit import closing_timeout, is_raising
-from kungfu._core._handle import PeerHandle
 from kungfu._core._loop import LoopThread
 from kungfu._core.observing import _process as _watching
 from kungfu.cluster import RendezvousError
@@ -19,6 +18,7 @@ from kungfu.collective import PeerLostError, Tuning
 from kungfu.collective.engine import FORKED
 from kungfu.collective.group import CLOSE_SECONDS, GroupCore
 from kungfu.collective.strategies import resolve_strategy
+from kungfu.collective.waiting import Handle
 from kungfu.native import Arena, KungFuError
 
 T = TypeVar("T")
@@ -81,15 +81,15 @@ class Session:
             core.note_raised(error)
             raise
 
-    def start(self, core: GroupCore, call: Coroutine[Any, Any, T]) -> PeerHandle[T]:
+    def start(self, core: GroupCore, call: Coroutine[Any, Any, T]) -> Handle[T]:
         """Starts a peer-to-peer call of the group `core` on the router's thread."""
         try:
             self.refuse_if_forked()
-            started = self.thread.start(core.peer_calls.with_handle(call, core.engine.unreported))
+            unattended = core.peer_calls.with_handle(call, core.engine.unreported)
+            return self.thread.start(unattended, core.note_raised)
         except KungFuError:
             call.close()
             raise
-        return PeerHandle(started, self.refuse_if_forked, core.note_raised)
 
     def refuse_if_forked(self) -> None:
         if self.is_forked:

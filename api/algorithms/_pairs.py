@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kungfu._core import Flat, Group, LoopCall, core_of, session_of
+from kungfu._core import Flat, Group, Handle, core_of, session_of
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.collective import CollectiveTimeoutError, MismatchError, NotSavedError, PeerLostError
 from kungfu.collective.arguments import check_name, check_rank
@@ -38,7 +38,7 @@ class _Fetch:
     """A request for a peer's model."""
 
     peer: int
-    call: LoopCall[Flat | None]
+    call: Handle[Flat | None]
     started: float
     weights_at_request: Flat | None = None  # Our weights then, once they have moved on.
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from kungfu import CollectiveTimeoutError, Group, Handle, MismatchError
-from kungfu._core import core_of, start_operation
+from kungfu._core import core_of
+from kungfu.collective.engine import Task
 from kungfu.collective.operations import EngineRequest, Operation, Signature
 from kungfu.native.formatting import name_ranks
 from kungfu.torch._batch_norm import running_statistics
@@ -113,7 +114,7 @@ def _finish(handle: Handle[Any]) -> None:
 
 def _match(ledger: Ledger, call: Call, vote: Any) -> Handle[Any]:
     if not call.has_stand_in:
-        return start_operation(core_of(ledger.group).engine, _refuse(call))
+        return Task(core_of(ledger.group).engine, _refuse(call)).run_in_background()
     if call.method == "barrier":
         return ledger.group.barrier_async(name=call.name)
     tensors = []

@@ -2,7 +2,7 @@
 
 from kungfu.collective.engine._engine import Engine, add_fence
 from kungfu.collective.engine._shortcut import HAVE_SHORTCUTS, run_and_learn
-from kungfu.collective.engine._task import FORKED, ON_THE_LOOP, Task, run_blocking, run_task
+from kungfu.collective.engine._task import FORKED, ON_THE_LOOP, Task
 
 __all__ = [
     "FORKED",
@@ -12,6 +12,4 @@ __all__ = [
     "Task",
     "add_fence",
     "run_and_learn",
-    "run_blocking",
-    "run_task",
 ]

@@ -13,7 +13,9 @@ from kungfu.native import Arena, Mirror, ffi, lib
 _ORIGIN = ffi.cast("char *", 0)
 
 
-class Call:
+class NativeCall:
+    """A `kf_call`, with the Python objects that own the memory it points to."""
+
     __slots__ = ("mirror", "name", "native", "program", "request")
 
     def __init__(self, request: EngineRequest, program: Program, native: Any) -> None:
@@ -22,13 +24,14 @@ class Call:
         self.name: Any = None
 
     def release_arrays(self) -> None:
-        """Call once the engine is done with them."""
+        """Lets go of the caller's arrays, which the engine must be done with."""
         if self.mirror is not None:
             self.mirror.close()
         self.request = self.request._replace(source=None, target=None)
 
 
-def prepare_call(request: EngineRequest, program: Program, arena: Arena | None) -> Call:
+def prepare_call(request: EngineRequest, program: Program, arena: Arena | None) -> NativeCall:
+    """Makes a call ready to submit. It copies an input that the output would overwrite."""
     signature, source, target = request[:3]
     reads = source.address if source is not None else 0
     writes = target.address if target is not None else 0
@@ -49,7 +52,7 @@ def prepare_call(request: EngineRequest, program: Program, arena: Arena | None) 
 
     if not (native := lib.kf_call_new(program.native, _ORIGIN + reads, _ORIGIN + writes)):
         raise MemoryError("no memory is left for a collective call")
-    call = Call(request, program, ffi.gc(native, lib.kf_call_free))
+    call = NativeCall(request, program, ffi.gc(native, lib.kf_call_free))
     if mirror is not None:
         call.mirror, call.native.mirror = mirror, mirror.handle
     elif program.may_go_direct and arena is not None and target is not None:

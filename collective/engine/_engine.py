@@ -7,18 +7,16 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kungfu.collective._errors import PeerLostError, Unreported
 from kungfu.collective.engine._lanes import Lanes
+from kungfu.collective.engine._open_tasks import OpenTask, OpenTasks
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain
 from kungfu.collective.programs import Compiler
 from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
 from kungfu.transport import Lane, Router, TransportError
-
-if TYPE_CHECKING:
-    from kungfu.collective.engine._task import Task
 
 # A rank may exit without a goodbye just after its last call, which others are still finishing.
 # So a loss stops the engine only once nothing has moved for this long.
@@ -35,7 +33,7 @@ fences: set[Callable[[], None]] = set()
 
 
 def add_fence(fence: Callable[[], None]) -> None:
-    """Has each call wait first for those that its thread has left to another, as JAX's steps do."""
+    """Runs `fence` before each call, to wait for those that its thread left to JAX's threads."""
     fences.add(fence)
     for engine in tuple(_open_engines):
         engine.shortcuts.clear()
@@ -44,13 +42,13 @@ def add_fence(fence: Callable[[], None]) -> None:
 # Registered on import, so that it runs after any hook that leaves in good order.
 @atexit.register
 def _halt_open_engines() -> None:
-    """A worker must end before the interpreter frees the arrays that it works on."""
+    """Ends every worker thread, before the interpreter frees the arrays that it works on."""
     for engine in tuple(_open_engines):
         engine.halt()
 
 
 class Engine:
-    """Made and closed on the router's loop. Tasks use it from any thread."""
+    """A group's C engine. It is made and closed on the router's loop, and used from any thread."""
 
     def __init__(
         self,
@@ -65,33 +63,23 @@ class Engine:
         timeout: float,
         stall_warning: float,
     ) -> None:
-        self.membership, self.layout, self.compiler, self.arena = (
-            membership,
-            layout,
-            compiler,
-            arena,
-        )
+        self.membership, self.layout = membership, layout
+        self.compiler, self.arena = compiler, arena
         self.timeout, self.stall_warning = timeout, stall_warning
         self.loop, self.loop_thread = asyncio.get_running_loop(), threading.get_ident()
-        # Every task that the C engine may know, which keeps its memory alive.
-        self.tasks: set[Task] = set()
-        # Those that need a key of their own: by that of their name, or else by their id.
-        self.keyed_tasks: dict[int, Task] = {}
-        # Those that the loop finishes if nobody else does, oldest first.
-        self.unattended: dict[Task, None] = {}
+        self.tasks = OpenTasks()
         self.unreported = Unreported()
-        self.watched: set[Task] = set()
         self.shortcuts: dict[Hashable, Shortcut] = {}
         self.on_peer_lost: Callable[[Iterable[int]], None] | None = None
         self.has_failed = False
         self.is_forked = False
         self._is_polling = False
-        self.own_causes: list[tuple[float, Cause]] = []
+        self._own_causes: list[tuple[float, Cause]] = []
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._process = os.getpid()
         self._notifier = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         hops = layout.hops()
-        setup = {
+        self._setup = {
             "rank": layout.rank,
             "size": layout.size,
             "doorbell": doorbell,
@@ -106,17 +94,17 @@ class Engine:
             "arenas": ffi.new("int[]", board.descriptors[1::2]),
             "recorder": recorder,
         }
-        self._setup = setup
-        if not (native := lib.kf_engine_new(ffi.new("kf_setup *", setup))):
+        if not (native := lib.kf_engine_new(ffi.new("kf_setup *", self._setup))):
             os.close(self._notifier)
             raise MemoryError("no memory is left for a group")
         self.native = ffi.gc(native, lib.kf_engine_free)
         _open_engines.add(self)
 
     def start(self, router: Router, addresses: list[str], lane_name: str) -> None:
+        """Dials the lanes that every call needs, and begins to listen to the C engine."""
         rank = self.layout.rank
         self.lanes = Lanes(
-            router, addresses, rank, lane_name, self.timeout, self._attach, self._cut
+            router, addresses, rank, lane_name, self.timeout, self._attach, self._on_failed_dial
         )
         self.lanes.need(hop.peer for hop in self.layout.hops())
         self.loop.add_reader(self._notifier, self._notified)
@@ -127,31 +115,37 @@ class Engine:
     def is_broken(self) -> bool:
         return self.has_failed or any(cause.kind != "left" for _, cause in self.membership.history)
 
+    def causes(self) -> list[tuple[float, Cause]]:
+        """Every reason to stop that this rank has heard of or found, with its time, in order."""
+        return sorted([*self.membership.history, *self._own_causes], key=lambda entry: entry[0])
+
     def calls_made(self) -> LastCalls:
-        names = list(self.keyed_tasks)  # First, since a name goes once its call has finished.
+        names = list(self.tasks.keyed)  # First, since a name goes once its call has finished.
         finished, unnamed = lib.kf_engine_finished(self.native), lib.kf_engine_unnamed(self.native)
         return LastCalls(finished, unnamed, names)
 
-    def finish_unattended(self, task: "Task") -> None:
-        """For any thread, and finalizers. A timer costs a call that is waited for the least."""
-        self.unattended[task] = None
+    def finish_unattended(self, task: OpenTask) -> None:
+        """Has the loop finish a task unless a waiter does first. For any thread, and finalizers."""
+        # The loop polls, because waking it at each call's end would slow those that are waited for.
+        self.tasks.unattended[task] = None
         self._poll_soon()
 
     def stop_because_of(self, cause: Cause) -> None:
+        """Ends the calls that can no longer complete."""
         if cause.kind != "lost":
             lib.kf_engine_stop(self.native, cause.finished)
         elif "loss" not in self._timers:
-            self._stop_once_still(None)
+            self._stop_when_idle(None)
 
     def give_up(self, cause: Cause) -> None:
-        """For any thread: ends every call here, and tells the other ranks why."""
+        """Ends every call here, and tells the other ranks why. For any thread."""
         cause = cause._replace(finished=lib.kf_engine_finished(self.native))
-        self.own_causes.append((time.monotonic(), cause))
+        self._own_causes.append((time.monotonic(), cause))
         lib.kf_engine_stop(self.native, 0)
         self.call_on_loop(self.membership.announce, cause)
 
     def detach(self, call: Any, label: str) -> None:
-        """For any thread: returns once the engine has no more use for the call's arrays."""
+        """Returns once the engine has no more use for the call's arrays. For any thread."""
         if not lib.kf_detach(self.native, call):
             text = f"was interrupted in {label}, whose arrays cannot be set aside."
             self.give_up(Cause("failed", self.layout.rank, text=text))
@@ -163,10 +157,9 @@ class Engine:
             self.loop.call_soon_threadsafe(function, *arguments)
 
     def error_for(self, label: str) -> KungFuError:
-        """For any thread: why a call was stopped."""
+        """The error that says why a call was stopped. For any thread."""
         self._notice_own_fault()
-        history = sorted([*self.membership.history, *self.own_causes], key=lambda entry: entry[0])
-        error = explain(label, self.layout.rank, lib.kf_engine_finished(self.native), history)
+        error = explain(label, self.layout.rank, lib.kf_engine_finished(self.native), self.causes())
         if isinstance(error, PeerLostError):
             self.has_failed = True
             report, self.on_peer_lost = self.on_peer_lost, None
@@ -183,7 +176,7 @@ class Engine:
         for timer in self._timers.values():
             timer.cancel()
         self.loop.remove_reader(self._notifier)
-        self._wake_watchers()
+        self.tasks.notify_watched()
         os.close(self._notifier)
         return int(lib.kf_engine_finished(self.native))
 
@@ -199,7 +192,7 @@ class Engine:
     def _attach(self, peer: int, lane: Lane) -> None:
         lib.kf_engine_attach(self.native, peer, lane.link)
 
-    def _cut(self, peer: int, error: TransportError) -> None:
+    def _on_failed_dial(self, peer: int, error: TransportError) -> None:
         self._blame_unless_stopped(peer, f"rank {self.layout.rank} cannot reach it: {error}")
 
     def _poll_soon(self) -> None:
@@ -209,31 +202,30 @@ class Engine:
 
     def _poll(self) -> None:
         self._is_polling = False
-        for task in list(self.unattended):
-            task.finish_if_ended()
+        self.tasks.finish_ended()
         if self not in _open_engines:
             return
         self._stop_if_deadlocked()
-        if self.unattended or self.membership.leaving:
+        if self.tasks.unattended or self.membership.leaving:
             self._poll_soon()
 
     def _stop_if_deadlocked(self) -> None:
-        """A rank that waits to leave must not be waited for in a call that it will never make."""
+        """Gives up if a call waits for a rank that is leaving, and so will never make it."""
         finished = lib.kf_engine_finished(self.native)
         gone = {cause.rank for _, cause in self.membership.history}
         for rank, (_, calls) in self.membership.leaving.items():
             if rank != self.layout.rank and rank not in gone and calls.finished <= finished:
-                keys = filter(None, (task.unagreed_key for task in tuple(self.tasks)))
+                keys = filter(None, (task.unagreed_key() for task in tuple(self.tasks.all)))
                 if not all(_includes(calls, key) for key in keys):
                     text = "is leaving, and has not made every call that others have."
                     return self.give_up(Cause("failed", rank, text=text))
 
-    def _stop_once_still(self, progress_before: int | None) -> None:
+    def _stop_when_idle(self, progress_before: int | None) -> None:
         progress = lib.kf_engine_progress(self.native)
         if progress == progress_before:
             lib.kf_engine_stop(self.native, 0)
         else:
-            timer = self.loop.call_later(_LOSS_GRACE_SECONDS, self._stop_once_still, progress)
+            timer = self.loop.call_later(_LOSS_GRACE_SECONDS, self._stop_when_idle, progress)
             self._timers["loss"] = timer
 
     def _notified(self) -> None:
@@ -246,11 +238,7 @@ class Engine:
             self._timers["lane"] = self.loop.call_later(
                 _LANE_GRACE_SECONDS, self._blame_unless_stopped, fault.peer, reason
             )
-        self._wake_watchers()
-
-    def _wake_watchers(self) -> None:
-        for task in tuple(self.watched):
-            task.notice_end()
+        self.tasks.notify_watched()
 
     def _blame_unless_stopped(self, peer: int, reason: str) -> None:
         finished = lib.kf_engine_finished(self.native)
@@ -259,7 +247,7 @@ class Engine:
 
     def _notice_own_fault(self) -> None:
         fault = lib.kf_engine_fault(self.native)
-        if fault.kind > lib.KF_LANE_FAULT and not self.own_causes:
+        if fault.kind > lib.KF_LANE_FAULT and not self._own_causes:
             if fault.kind == lib.KF_DEVICE_FAULT:
                 text = f"could not copy a GPU array: {cuda_error_text(-fault.code)}"
             elif fault.kind == lib.KF_PROTOCOL_FAULT:

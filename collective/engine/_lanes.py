@@ -7,6 +7,8 @@ from kungfu.transport import Kind, Lane, Router, TransportError
 
 
 class Lanes:
+    """Dials or accepts each lane on the loop, and hands it to `on_lane`."""
+
     def __init__(
         self,
         router: Router,
@@ -28,18 +30,18 @@ class Lanes:
         router.on_lane(name, self._adopt)
 
     def need(self, peers: Iterable[int]) -> None:
-        """For any thread. The engine waits for a lane that is not there yet."""
+        """Asks for lanes, from any thread. The engine waits for one that is not there yet."""
         peers = set(peers)
         self.needed |= peers
         if not self._is_closed:
             self._loop.call_soon_threadsafe(self._dial_all, peers)
 
     def unconnected(self) -> set[int]:
-        """For any thread."""
+        """The ranks whose lanes are needed but not there yet. For any thread."""
         return {peer for peer in tuple(self.needed) if peer not in self._lanes}
 
     async def finish(self, timeout: float) -> None:
-        """Call once the engine is closed."""
+        """Delivers what was written, and closes the lanes. The engine must be closed."""
         self._is_closed = True
         self._router.on_lane(self._name, None)
         for dial in self._dials.values():

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from kungfu.collective import operations
-from kungfu.collective.engine._call import Call
+from kungfu.collective.engine._call import NativeCall
 from kungfu.collective.engine._engine import Engine, fences
-from kungfu.collective.engine._task import Task, run_task
+from kungfu.collective.engine._task import Task
 from kungfu.collective.operations import EngineRequest, Operation
 from kungfu.collective.programs import Program
 from kungfu.native import Shortcut, ffi, lib, shortcut_key
@@ -33,10 +33,13 @@ _SHORTCUTS_KEPT = 2048
 def run_and_learn(
     engine: Engine, operation: Operation[Any], tag: Hashable, x: Any, out: Any
 ) -> Any:
-    """`x` is exactly an ndarray, and `tag` stands for the operation and its other arguments."""
+    """Runs a blocking call, and keeps a shortcut for the next one like it.
+
+    `x` is exactly an ndarray, and `tag` stands for the operation and its other arguments.
+    """
     compiler = engine.compiler
     task = Task(engine, operation)
-    result = run_task(task)
+    result = task.run()
     dtypes = x.dtype, getattr(out, "dtype", x.dtype)
     key = shortcut_key(tag, x, out)
     is_plain = _is_constant(tag) and all(dtype.isnative for dtype in dtypes)
@@ -61,19 +64,21 @@ def run_and_learn(
 
 
 def _is_constant(tag: object) -> bool:
-    """A root given as a tensor, say, hashes the same after its value has changed."""
+    """Whether `tag` can be a key. A root given as a tensor, say, can change and hash the same."""
     if isinstance(tag, tuple):
         return all(map(_is_constant, tag))
     return tag is None or isinstance(tag, str | int | np.integer | FunctionType)
 
 
 def _wait(engine: Engine, request: EngineRequest, program: Program, address: int) -> None:
+    """Takes over from C the wait for a call that is slow or has failed."""
+
     def operation() -> Operation[None]:
         yield request
 
     native = ffi.cast("kf_call *", address)
     try:
-        Task(engine, operation()).wait_for(Call(request, program, native))
+        Task(engine, operation()).wait_for(NativeCall(request, program, native))
     except BaseException:
         # The C side would do this too, but could not tell other ranks if it failed.
         if not engine.is_forked and lib.kf_call_state(native) == lib.KF_PENDING:

@@ -12,15 +12,14 @@ import asyncio
 import logging
 import threading
 from functools import lru_cache
-from itertools import islice
 from time import monotonic
 from typing import Any
 
 from kungfu.collective._errors import MismatchError
 from kungfu.collective.arguments import check_name, check_timeout
-from kungfu.collective.engine._call import Call, prepare_call
+from kungfu.collective.engine._call import NativeCall, prepare_call
 from kungfu.collective.engine._engine import CONTINUATION_KEY, NAMED_KEY, Engine, fences
-from kungfu.collective.engine._patience import Patience
+from kungfu.collective.engine._roll_call import RollCaller
 from kungfu.collective.operations import (
     EngineRequest,
     Operation,
@@ -28,6 +27,7 @@ from kungfu.collective.operations import (
     mismatch_error,
     refusal,
 )
+from kungfu.collective.waiting import Deadline, Handle, StallTimer
 from kungfu.native import KungFuError, ffi, journal_text, lib
 from kungfu.native.formatting import printable
 
@@ -51,18 +51,20 @@ def _key_and_text_of(name: str) -> tuple[int, Any]:
 
 
 class Task:
-    _call: Call | None = None
-    _newest_call: Call | None = None  # perhaps not yet submitted
+    """One collective. Make it on the caller's thread, and then use one of its `run` methods."""
+
+    _call: NativeCall | None = None
+    _newest_call: NativeCall | None = None  # perhaps not yet submitted
     _key: int | None = None
     _name_text: Any = None
-    _patience: Patience | None = None
+    _roll_caller: RollCaller | None = None
     _waker: asyncio.Event | None = None
     _abandoned_because: str | None = None
     # Whether leaving waits for it, and reports its failure.
     must_finish = False
-    # Whether an error that `wait` raises goes to the script, and not to a thread of ours.
+    # Whether an error that `result` raises goes to the script, and not to a thread of ours.
     reaches_script = True
-    _is_over = _is_collected = _is_dropped = False
+    is_dropped = _is_over = _is_collected = False
     _result: Any = None
     _error: BaseException | None = None
 
@@ -76,97 +78,178 @@ class Task:
         self.started = monotonic()
         self._lock = threading.RLock()
 
+    def run(self) -> Any:
+        """Runs it on this thread, and returns its result."""
+        try:
+            self.start(background=False)
+            self._drive(None)
+            return self.result()
+        except BaseException:
+            self._abandon()
+            raise
+
+    def run_in_background(self) -> Handle[Any]:
+        """Starts it on the engine's worker thread."""
+        # Made first, so that an interrupt cannot leave a task with no owner.
+        handle = self.new_handle()
+        self.start(background=True)
+        return handle
+
+    async def run_on_loop(self) -> Any:
+        """Runs it on the engine's worker thread, and awaits its result on the router's loop."""
+        try:
+            self.start(background=True)
+            self._waker = waker = asyncio.Event()
+            while not self.done():
+                waker.clear()
+                self._watch()
+                timer = self._engine.loop.call_later(self._check_stall(), waker.set)
+                try:
+                    await waker.wait()
+                finally:
+                    timer.cancel()
+            return self.result()
+        except BaseException:
+            self._abandon()
+            raise
+
+    def new_handle(self) -> Handle[Any]:
+        """Its one handle. Leaving then waits for it, unless this thread is a daemon."""
+        self.must_finish = not threading.current_thread().daemon
+        return Handle(self)
+
     def start(self, *, background: bool) -> None:
-        """Without `background`, the caller must go on to `wait` or `abandon`."""
-        engine, first = self._engine, self.first
-        for fence in tuple(fences):
-            fence()
-        if engine.unattended:
-            _finish_oldest(engine)
+        """Submits the first request. Without `background`, the caller must go on to wait."""
+        tasks, first = self._engine.tasks, self.first
+        if fences:
+            for fence in tuple(fences):
+                fence()
+        if tasks.unattended:
+            tasks.finish_oldest()
         name_key = 0
         if first.name is not None:
             name_key, self._name_text = _key_and_text_of(check_name(first.name))
         try:
             if name_key or not first.is_last:
-                self._reserve(name_key or id(self))
-            engine.tasks.add(self)
+                self._key = name_key or id(self)
+                tasks.reserve(self, self._key, first.name)
+            tasks.all.add(self)
             self._submit(first, name_key, background)
             if background and not first.is_last:
                 self._watch()
         except BaseException:
-            self.abandon()
+            self._abandon()
             raise
 
-    def wait_for(self, call: Call) -> Any:
-        """In place of `start` and `wait`, for a call that someone else has submitted and owns."""
+    def wait_for(self, call: NativeCall) -> Any:
+        """Like `run`, but for a call that a shortcut has submitted and owns."""
         try:
             self._call = call
-            self._engine.tasks.add(self)
-            return self.wait()
+            self._engine.tasks.all.add(self)
+            self._drive(None)
+            return self.result()
         finally:
             # Its owner is about to free it, so no other thread may still be looking.
             with self._lock:
                 self._call = None
                 self._retire()
 
-    def wait(self, timeout: float | None = None) -> Any:
-        """`timeout` brings the deadline forward."""
-        if timeout is not None:
-            limit = monotonic() - self.started + check_timeout(timeout, 0)
-            self._timeout = min(self._timeout, limit)
-        while not self.drive(min(_WAIT_SECONDS, self._timeout)):
-            pass
-        return self._outcome()
+    def wait_at_most(self, seconds: float | None) -> bool:
+        """Returns whether the result is ready. If not, the rest is left to the background."""
+        try:
+            return self._drive(None if seconds is None else Deadline(seconds))
+        finally:
+            if not self._is_over and not self._engine.is_forked:
+                self._watch()
 
-    def drive(self, seconds: float) -> bool:
-        """Waits a little, and returns whether the result is ready. If not, call again or leave
-        the rest to `keep_going`."""
+    def done(self) -> bool:
+        """Whether the result is ready. Never blocks."""
+        if self._engine.is_forked and not self._is_over:
+            raise KungFuError(FORKED)
+        while not self._is_over:
+            if (call := self._call) is None:  # It has yet to be submitted.
+                return False
+            if lib.kf_call_state(call.native) == _PENDING:
+                self._check_stall()
+                return False
+            self._proceed(call, background=True)
+        return True
+
+    def result(self) -> Any:
+        """Returns the result or raises the error, once that is ready."""
+        self._is_collected = True
+        if self._error is not None:
+            if self.reaches_script:
+                self._engine.unreported.note_raised()
+            raise self._error
+        return self._result
+
+    def drop(self) -> None:
+        """Leaves it to the loop, since nobody will collect the result. Safe inside a finalizer."""
+        if self._call is not None and not self._is_collected:
+            self.is_dropped = True
+            self._engine.finish_unattended(self)
+
+    def finish_if_ended(self) -> None:
+        """Writes what remains to be written to the outputs, and lets go of them."""
+        if not self.is_running() and self.done():
+            self._engine.tasks.unattended.pop(self, None)
+            if self.is_dropped and isinstance(self._error, MismatchError):
+                logging.getLogger("kungfu").warning(
+                    "A call that nobody waited for failed: %s", self._error
+                )
+
+    def notice_end(self) -> None:
+        """Wakes its awaiter or submits its next request, if its call has ended. On the loop."""
+        with self._lock:
+            call = self._call
+            if call is None or lib.kf_call_state(call.native) == _PENDING:
+                return
+            self._engine.tasks.watched.discard(self)
+            if self._waker is not None:
+                self._waker.set()
+            if self._abandoned_because or (self._waker is None and not call.request.is_last):
+                self._proceed(call, background=True)
+
+    def is_running(self) -> bool:
+        """Whether other ranks still need something of it."""
+        with self._lock:
+            call = self._call
+            if call is None or self._is_over or self._abandoned_because:
+                return False
+            return bool(lib.kf_call_state(call.native) == _PENDING or not call.request.is_last)
+
+    def unagreed_key(self) -> int | None:
+        """The key of its call, while some rank has not made that."""
+        with self._lock:
+            if (call := self._call) is None or lib.kf_call_state(call.native) != _PENDING:
+                return None
+            return None if lib.kf_call_is_agreed(call.native) else int(call.native.key)
+
+    def _label(self) -> str:
+        call, name = self.first.signature.call, self.first.name
+        return call if name is None else f'{call} "{printable(name)}"'
+
+    def _drive(self, deadline: Deadline | None) -> bool:
+        """Runs the C engine on this thread. Returns whether the result is ready by `deadline`."""
         engine = self._engine
         while not self._is_over:
             if engine.is_forked:
                 raise KungFuError(FORKED)
             call = self._call
             assert call is not None
-            if lib.kf_wait(engine.native, call.native, min(seconds, _WAIT_SECONDS)) == _PENDING:
-                if threading.get_ident() == engine.loop_thread:
-                    raise KungFuError(ON_THE_LOOP)
-                self._be_patient(call)
-                return False
-            self._proceed(call, background=False)
+            seconds = min(_WAIT_SECONDS, self._timeout if deadline is None else deadline.time_left)
+            if lib.kf_wait(engine.native, call.native, seconds) != _PENDING:
+                self._proceed(call, background=False)
+            elif threading.get_ident() == engine.loop_thread:
+                raise KungFuError(ON_THE_LOOP)
+            else:
+                self._check_stall()
+                if deadline is not None and not deadline.time_left:
+                    return False
         return True
 
-    async def wait_on_loop(self) -> Any:
-        self._waker = waker = asyncio.Event()
-        while not self.poll():
-            waker.clear()
-            self._watch()
-            assert self._call is not None
-            timer = self._engine.loop.call_later(self._be_patient(self._call), waker.set)
-            try:
-                await waker.wait()
-            finally:
-                timer.cancel()
-        return self._outcome()
-
-    def poll(self) -> bool:
-        """Whether the result is ready. Never blocks."""
-        if self._engine.is_forked and not self._is_over:
-            raise KungFuError(FORKED)
-        while not self._is_over:
-            if (call := self._call) is None:  # Another thread is submitting it.
-                return False
-            if lib.kf_call_state(call.native) == _PENDING:
-                self._be_patient(call)
-                return False
-            self._proceed(call, background=True)
-        return True
-
-    def keep_going(self) -> None:
-        """After an interrupted `wait`, leaves the rest to the background."""
-        if not self._is_over and not self._engine.is_forked:
-            self._watch()
-
-    def abandon(self, reason: str = _INTERRUPTED) -> None:
+    def _abandon(self, reason: str = _INTERRUPTED) -> None:
         """Gives the arrays back to the caller at once."""
         engine = self._engine
         with self._lock:
@@ -183,79 +266,6 @@ class Task:
             self._operation.close()
             self._watch()
 
-    def drop(self) -> None:
-        """Nobody will collect the result. Safe inside a finalizer."""
-        if self._call is not None and not self._is_collected:
-            self._is_dropped = True
-            self._engine.finish_unattended(self)
-
-    def finish_if_ended(self) -> None:
-        """Writes what remains to be written to the outputs, and lets go of them."""
-        if not self.is_running and self.poll():
-            self._engine.unattended.pop(self, None)
-            if self._is_dropped and isinstance(self._error, MismatchError):
-                logging.getLogger("kungfu").warning(
-                    "A call that nobody waited for failed: %s", self._error
-                )
-
-    def await_end(self) -> None:
-        """As `wait`, but leaves the result or error for the task's owner."""
-        try:
-            while not self.drive(_WAIT_SECONDS):
-                pass
-        finally:
-            self.keep_going()
-
-    def notice_end(self) -> None:
-        """On the loop, when a watched call may have ended."""
-        with self._lock:
-            call = self._call
-            if call is None or lib.kf_call_state(call.native) == _PENDING:
-                return
-            self._engine.watched.discard(self)
-            if self._waker is not None:
-                self._waker.set()
-            if self._abandoned_because or (self._waker is None and not call.request.is_last):
-                self._proceed(call, background=True)
-
-    @property
-    def is_running(self) -> bool:
-        """Whether other ranks still need something of it."""
-        with self._lock:
-            call = self._call
-            if call is None or self._is_over or self._abandoned_because:
-                return False
-            return bool(lib.kf_call_state(call.native) == _PENDING or not call.request.is_last)
-
-    @property
-    def unagreed_key(self) -> int | None:
-        """The key of its call, while some rank has not made that."""
-        with self._lock:
-            if (call := self._call) is None or lib.kf_call_state(call.native) != _PENDING:
-                return None
-            return None if lib.kf_call_is_agreed(call.native) else int(call.native.key)
-
-    def _label(self) -> str:
-        call, name = self.first.signature.call, self.first.name
-        return call if name is None else f'{call} "{printable(name)}"'
-
-    def _reserve(self, key: int) -> None:
-        engine = self._engine
-        if key in engine.keyed_tasks or len(engine.keyed_tasks) >= lib.KF_MAX_KEYED_CALLS:
-            for task in list(engine.unattended):
-                task.finish_if_ended()
-        if len(engine.keyed_tasks) >= lib.KF_MAX_KEYED_CALLS:
-            raise ValueError(
-                f"{lib.KF_MAX_KEYED_CALLS} named calls are already in flight, which is the limit. "
-                "Wait for some of them, or use grouped_all_reduce."
-            )
-        self._key = key
-        if engine.keyed_tasks.setdefault(key, self) is not self:
-            raise ValueError(
-                f'the name "{printable(str(self.first.name))}" is still in flight. '
-                "Wait for the earlier call, or give this one another name."
-            )
-
     def _submit(self, request: EngineRequest, key: int, background: bool) -> None:
         engine = self._engine
         program = self._compiler.program(request.signature)
@@ -268,19 +278,25 @@ class Task:
         self._call = call
 
     def _watch(self) -> None:
+        """Hands the call to the worker thread, and has the loop notice its end."""
         engine, call = self._engine, self._call
         assert call is not None
-        engine.watched.add(self)
+        engine.tasks.watched.add(self)
         if lib.kf_watch(engine.native, call.native) != _PENDING:
             engine.call_on_loop(self.notice_end)
 
-    def _be_patient(self, call: Call) -> float:
+    def _check_stall(self) -> float:
+        """Warns or times out if that is due. Returns the seconds until the next check."""
+        engine = self._engine
         with self._lock:
-            if self._patience is None:
-                self._patience = Patience(self._engine, self.started)
-            return self._patience.check(call, self._label(), self._timeout)
+            # Made only now, since most calls never wait.
+            if self._roll_caller is None:
+                timer = StallTimer(self._timeout, engine.stall_warning, self.started)
+                self._roll_caller = RollCaller(engine, self._label(), timer)
+            assert self._call is not None
+            return self._roll_caller.check(self._call)
 
-    def _proceed(self, call: Call, *, background: bool) -> None:
+    def _proceed(self, call: NativeCall, *, background: bool) -> None:
         """Takes the operation past a call that has ended."""
         with self._lock:
             if call is not self._call or self._is_over:
@@ -295,13 +311,14 @@ class Task:
                     self._watch()
             except Exception as error:
                 self._error = self._error or error
-                self.abandon(str(error) or type(error).__name__)
+                self._abandon(str(error) or type(error).__name__)
             except BaseException:
                 self._error = KungFuError(f"{self._label()} was interrupted, and has no result.")
-                self.abandon()
+                self._abandon()
                 raise
 
-    def _next_request(self, call: Call) -> EngineRequest | None:
+    def _next_request(self, call: NativeCall) -> EngineRequest | None:
+        """What to submit after `call`. If nothing, it stores the result or the error."""
         native, state = call.native, lib.kf_call_state(call.native)
         if self._abandoned_because:
             if state != _DONE or call.request.is_last:
@@ -326,44 +343,13 @@ class Task:
         return None
 
     def _retire(self) -> None:
-        engine = self._engine
+        """Marks it as over, and takes it out of the table."""
+        tasks = self._engine.tasks
         if self._error is not None and self.must_finish and not self._is_over:
-            engine.unreported.note_failure(self._error, self.started)
+            self._engine.unreported.note_failure(self._error, self.started)
         self._is_over = True
-        engine.unattended.pop(self, None)
-        engine.tasks.discard(self)
-        engine.watched.discard(self)
-        if self._key is not None and engine.keyed_tasks.get(self._key) is self:
-            del engine.keyed_tasks[self._key]
-
-    def _outcome(self) -> Any:
-        self._is_collected = True
-        if self._error is not None:
-            if self.reaches_script:
-                self._engine.unreported.note_raised()
-            raise self._error
-        return self._result
-
-
-def _finish_oldest(engine: Engine) -> None:
-    """Keeps dropped calls from piling up between the loop's looks: two go for each that comes."""
-    try:
-        oldest = list(islice(engine.unattended, 2))
-    except RuntimeError:  # Another thread has changed it.
-        return
-    for task in oldest:
-        if task._is_dropped:
-            task.finish_if_ended()
-
-
-def run_blocking(engine: Engine, operation: Operation[Any]) -> Any:
-    return run_task(Task(engine, operation))
-
-
-def run_task(task: Task) -> Any:
-    try:
-        task.start(background=False)
-        return task.wait()
-    except BaseException:
-        task.abandon()
-        raise
+        tasks.unattended.pop(self, None)
+        tasks.all.discard(self)
+        tasks.watched.discard(self)
+        if self._key is not None and tasks.keyed.get(self._key) is self:
+            del tasks.keyed[self._key]

@@ -29,9 +29,10 @@ async def finish_calls(
     limit = engine.timeout if timeout is None else timeout
     while True:
         waited, receivers = time.monotonic() - began, _receivers(engine, peer_calls)
+        is_early = waited < _ATTENDED_SECONDS
         is_running = [
-            not task.poll() if task.must_finish else task.is_running and waited < _ATTENDED_SECONDS
-            for task in tuple(engine.tasks)
+            not task.done() if task.must_finish else is_early and task.is_running()
+            for task in tuple(engine.tasks.all)
         ]
         if not (any(is_running) or receivers or not subgroups.done()):
             return

@@ -111,13 +111,7 @@ class GroupCore:
         return int(recorder.track.bytes) if recorder else 0
 
     async def run(self, operation: Operation[T]) -> T:
-        task = Task(self.engine, operation)
-        try:
-            task.start(background=True)
-            result: T = await task.wait_on_loop()
-        except BaseException:
-            task.abandon()
-            raise
+        result: T = await Task(self.engine, operation).run_on_loop()
         return result
 
     def request_subgroup(
@@ -168,15 +162,16 @@ class GroupCore:
         """Sets the default timeout of later calls. For any thread."""
         self.engine.timeout = self.peer_calls.timeout = seconds
 
-    def note_raised(self, error: KungFuError) -> None:
+    def note_raised(self, error: Exception | None) -> None:
         """Notes that the script got `error` from a call made on the loop. For any thread."""
-        self.engine.unreported.note_raised()
+        if isinstance(error, KungFuError):
+            self.engine.unreported.note_raised()
         if isinstance(error, PeerLostError):
             self._report_lost(error.ranks)
 
     def timed_out_addresses(self) -> set[str]:
         """The ranks that a call timed out on, here or in a subgroup. For any thread."""
-        history = tuple(self._membership.history) + tuple(self.engine.own_causes)
+        history = self.engine.causes()
         late = {self.addresses[rank] for _, cause in history for rank in cause.missing}
         return late.union(*(group.timed_out_addresses() for group in self._subgroups))
 
@@ -251,9 +246,9 @@ class GroupCore:
         finally:
             membership.on_cause = lambda cause: None
             finished = engine.close()
-            for task in tuple(engine.tasks):
+            for task in tuple(engine.tasks.all):
                 if task.must_finish:
-                    task.poll()
+                    task.done()
             self.peer_calls.record_with(ffi.NULL)
             while self._journal is not None and self._recorders:
                 self._journal.release(self._recorders.pop())

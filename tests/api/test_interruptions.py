@@ -41,7 +41,7 @@ def interrupt_at(point, error, call):
 def settle():
     """Until every abandoned call has ended."""
     engine, deadline = kf._core.core_of(kf._core.join_world()).engine, time.monotonic() + 10
-    while engine.tasks:
+    while engine.tasks.all:
         assert time.monotonic() < deadline
         gc.collect(1)
         kf.barrier(name="settle")

@@ -9,12 +9,12 @@ dot products. So each rank finds those for one slice, and an ordinary all-reduce
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
 
-from kungfu import CollectiveTimeoutError, Group, Handle
+from kungfu import Group, Handle
 
 # Below this squared norm a vector counts as zero.
 _TINY = 1e-150
@@ -37,7 +37,7 @@ def bind(group: Group, label: str, background: bool) -> Callable[..., Any]:
                     return [y.to(x) for x, y in zip(xs, results, strict=True)]
                 return [into.copy_(y) for into, y in zip(out, results, strict=True)]
 
-        return _OnThread(work) if background else work()
+        return Handle(_OnThread(work)) if background else work()
 
     return adasum
 
@@ -82,18 +82,21 @@ def _weights(products: Any) -> Any:
     return weights
 
 
-class _OnThread(Handle[Any]):
+class _OnThread:
     """Each call has its own thread, because ranks may start and wait for them in any order."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
         self._future: Future[Any] = Future()
         threading.Thread(target=self._run, args=[work], name="kungfu-adasum", daemon=True).start()
 
-    def wait(self, *, timeout: float | None = None) -> Any:
-        try:
-            return self._future.result(timeout)
-        except TimeoutError:
-            raise CollectiveTimeoutError(f"Adasum did not end within {timeout:g} s.") from None
+    def wait_at_most(self, seconds: float | None) -> bool:
+        return bool(wait([self._future], seconds and min(seconds, threading.TIMEOUT_MAX)).done)
+
+    def result(self) -> Any:
+        return self._future.result()
+
+    def drop(self) -> None:
+        """Does nothing, since the thread finishes the call either way."""
 
     def done(self) -> bool:
         return self._future.done()

@@ -10,6 +10,7 @@ import re
 import threading
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgpack
@@ -22,6 +23,7 @@ from kungfu._core import (
     join_world,
     reset_numbering,
 )
+from kungfu.collective.waiting import with_callback
 from kungfu.torch._calls import _adasum
 
 _CHANNEL = "kungfu.torch.join"
@@ -53,27 +55,6 @@ class Call(NamedTuple):
         if self.method == "all_gather":
             return bool(self.options.get("concat"))
         return self.method in ("all_reduce", "grouped_all_reduce", "adasum", "barrier")
-
-
-class Pending(Handle[Any]):
-    __slots__ = ("_call", "_inner", "_ledger")
-
-    def __init__(self, ledger: "Ledger", call: Call, inner: Handle[Any]) -> None:
-        self._ledger, self._call, self._inner = ledger, call, inner
-
-    def wait(self, *, timeout: float | None = None) -> Any:
-        try:
-            result = self._inner.wait(timeout=timeout)
-        except Exception as error:
-            # If only the wait has ended, a rank that joins later must still hear of the call.
-            if self._inner.done():
-                self._ledger.close(self._call, error)
-            raise
-        self._ledger.close(self._call)
-        return result
-
-    def done(self) -> bool:
-        return self._inner.done()
 
 
 class Ledger:
@@ -119,7 +100,7 @@ class Ledger:
             raise
         with self._lock:
             self._open[call[:2]] = call, handle
-        return Pending(self, call, handle)
+        return with_callback(handle, partial(self.close, call))
 
     def function(self, call: Call, *, background: bool) -> Callable[..., Any]:
         group = calls_for(self.group, call.purpose) if call.purpose else self.group

@@ -1,0 +1,70 @@
+"""The table of a group's unfinished collectives. Any thread may change it, so readers copy."""
+
+from itertools import islice
+from typing import Protocol
+
+from kungfu.native import lib
+from kungfu.native.formatting import printable
+
+
+class OpenTask(Protocol):
+    """What the engine and its owners may ask of a collective that another thread has made."""
+
+    started: float
+    must_finish: bool
+    is_dropped: bool
+
+    def done(self) -> bool: ...
+    def wait_at_most(self, seconds: float | None) -> bool: ...
+    def is_running(self) -> bool: ...
+    def unagreed_key(self) -> int | None: ...
+    def finish_if_ended(self) -> None: ...
+    def notice_end(self) -> None: ...
+
+
+class OpenTasks:
+    """A group's tasks, from their start until their results are ready."""
+
+    def __init__(self) -> None:
+        # Every task that the C engine may know, which keeps its memory alive.
+        self.all: set[OpenTask] = set()
+        # Those that need a key of their own: by that of their name, or else by their id.
+        self.keyed: dict[int, OpenTask] = {}
+        # Those that the loop finishes if nobody else does, oldest first.
+        self.unattended: dict[OpenTask, None] = {}
+        # Those that the loop tells when their call ends.
+        self.watched: set[OpenTask] = set()
+
+    def reserve(self, task: OpenTask, key: int, name: str | None) -> None:
+        """Gives `key` to `task`, or raises if it is taken or too many are."""
+        if key in self.keyed or len(self.keyed) >= lib.KF_MAX_KEYED_CALLS:
+            self.finish_ended()
+        if len(self.keyed) >= lib.KF_MAX_KEYED_CALLS:
+            raise ValueError(
+                f"{lib.KF_MAX_KEYED_CALLS} named calls are already in flight, which is the limit. "
+                "Wait for some of them, or use grouped_all_reduce."
+            )
+        if self.keyed.setdefault(key, task) is not task:
+            raise ValueError(
+                f'the name "{printable(str(name))}" is still in flight. '
+                "Wait for the earlier call, or give this one another name."
+            )
+
+    def finish_ended(self) -> None:
+        """Finishes every unattended task whose call has ended."""
+        for task in list(self.unattended):
+            task.finish_if_ended()
+
+    def finish_oldest(self) -> None:
+        """Keeps dropped calls from piling up between the loop's polls: two go for each new one."""
+        try:
+            oldest = list(islice(self.unattended, 2))
+        except RuntimeError:  # Another thread has changed it.
+            return
+        for task in oldest:
+            if task.is_dropped:
+                task.finish_if_ended()
+
+    def notify_watched(self) -> None:
+        for task in tuple(self.watched):
+            task.notice_end()

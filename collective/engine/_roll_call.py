@@ -1,0 +1,69 @@
+"""Finds the ranks that a stalled collective waits for, to name them in its warning and timeout."""
+
+import logging
+
+from kungfu.collective.engine._call import NativeCall
+from kungfu.collective.engine._engine import Engine
+from kungfu.collective.membership import Cause
+from kungfu.collective.waiting import Deadline, StallTimer
+from kungfu.native import lib
+from kungfu.native.formatting import name_ranks
+
+logger = logging.getLogger("kungfu")
+
+# The roll is called ahead of time, so that the answers are in when they are needed.
+_LONGEST_LEAD, _SHORTEST_LEAD = 1.0, 0.1
+
+
+class RollCaller:
+    """Checks a collective's stall timer, and asks who has made the call before that acts."""
+
+    def __init__(self, engine: Engine, label: str, timer: StallTimer) -> None:
+        self._engine, self._label, self._timer = engine, label, timer
+        self._has_timed_out = False
+        self._answers: Deadline | None = None  # None while no roll call is open.
+
+    def check(self, call: NativeCall) -> float:
+        """Returns the seconds until it next has something to do."""
+        engine, timer = self._engine, self._timer
+        if self._has_timed_out:
+            return _LONGEST_LEAD
+        if self._answers is None:
+            lead = max(_SHORTEST_LEAD, min(_LONGEST_LEAD, timer.limit / 2))
+            if (pause := timer.due_in - lead) > 0:
+                return pause
+            # Once all have agreed, the only question left is who still answers: key 0.
+            self._key = 0 if lib.kf_call_is_agreed(call.native) else call.native.key
+            self._occasion = engine.membership.roll_call_occasion(self._key)
+            self._answers = Deadline(lead)
+            engine.call_on_loop(engine.membership.call_roll, self._key, self._occasion)
+        if pause := max(timer.due_in, self._answers.time_left):
+            return pause
+        self._missing = engine.membership.absent(self._key, self._occasion) or set()
+        self._answers = None
+        timer.check(self._warn, self._time_out)
+        return 0.0
+
+    def _warn(self, seconds: float) -> None:
+        logger.warning(
+            "On rank %d, %s has waited %g s%s. It raises after %g s.",
+            *(self._engine.layout.rank, self._label, seconds, self._awaited(), self._timer.timeout),
+        )
+
+    def _time_out(self, seconds: float) -> None:
+        self._has_timed_out = True
+        text = (
+            f"{self._label} timed out after {seconds:g} s{self._awaited()}. "
+            "If ranks are only slow, raise timeout= or KUNGFU_TIMEOUT."
+        )
+        rank = self._engine.layout.rank
+        self._engine.give_up(Cause("timed out", rank, text=text, missing=sorted(self._missing)))
+
+    def _awaited(self) -> str:
+        if missing := self._missing:
+            verb = "have" if len(missing) > 1 else "has"
+            state = "not made the call, or not answered" if self._key else "stopped answering"
+            return f" for {name_ranks(missing)}, which {verb} {state}"
+        if unconnected := self._engine.lanes.unconnected():
+            return f" for a connection to {name_ranks(unconnected)}"
+        return ", though every rank has made the call"

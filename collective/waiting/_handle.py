@@ -1,0 +1,72 @@
+"""What the `*_async` calls return."""
+
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+
+from kungfu.collective.arguments import check_timeout
+from kungfu.native import KungFuError
+
+T = TypeVar("T", covariant=True)
+# Gets a call's error, or None, each time that a wait has collected its result.
+OnResult = Callable[[Exception | None], None] | None
+
+
+class BackgroundCall(Protocol[T]):
+    """What a `Handle` needs of a collective or a message. The call keeps its own deadline."""
+
+    def done(self) -> bool:
+        """Whether it has ended. Never blocks."""
+
+    def wait_at_most(self, seconds: float | None) -> bool:
+        """Returns whether it has ended. If not, or if the wait is interrupted, it goes on."""
+
+    def result(self) -> T:
+        """Returns its result or raises its error, once it has ended."""
+
+    def drop(self) -> None:
+        """Nobody will ask for the result any more. Runs in a finalizer."""
+
+
+class _StillRunningError(KungFuError, TimeoutError):
+    """A wait has timed out, but its call has not."""
+
+
+class Handle(Generic[T]):
+    """A call that runs in the background. Leave its arrays alone until `wait` has returned."""
+
+    __slots__ = ("__weakref__", "_call", "_on_result")
+
+    def __init__(self, call: BackgroundCall[T], on_result: OnResult = None) -> None:
+        self._call, self._on_result = call, on_result
+
+    def wait(self, *, timeout: float | None = None) -> T:
+        """Returns the call's result, or raises its error.
+
+        After `timeout` seconds it raises `TimeoutError`, and the call goes on.
+        """
+        seconds = None if timeout is None else check_timeout(timeout, 0)
+        if not self._call.wait_at_most(seconds):
+            raise _StillRunningError(
+                f"The call has not ended after {seconds:g} s. It can be waited for again."
+            )
+        if self._on_result is None:
+            return self._call.result()
+        try:
+            result = self._call.result()
+        except Exception as error:
+            self._on_result(error)
+            raise
+        self._on_result(None)
+        return result
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self._call.done()
+
+    def __del__(self) -> None:
+        self._call.drop()
+
+
+def with_callback(handle: Handle[T], on_result: OnResult) -> Handle[T]:
+    """Another handle of the same call, whose waits call `on_result`."""
+    return Handle(handle._call, on_result)
