@@ -17,7 +17,7 @@ from kungfu.cli.hosts._supervisor import Supervisor
 from kungfu.cli.job._blame import Verdict
 from kungfu.cli.store._client import StoreClient
 from kungfu.cluster.rendezvous import lost_reports
-from kungfu.cluster.stores import Refusals
+from kungfu.cluster.stores import RefusalMonitor
 
 # After a rank fails, the others have this long to notice and to say what they saw.
 REPORT_GRACE = 2.0
@@ -90,7 +90,7 @@ class Team(ABC):
         await self._supervisor.wait_for_hosts(missing, advice)
         if error := self.store.connected.exception():
             raise LaunchError(str(error)) from error
-        refusals = await self.store.call(Refusals)
+        refusals = await self.store.call(RefusalMonitor)
         self.store.abort_on_refusal(refusals, lambda: self._secrets_may_differ)
 
     def _own_failure(self) -> int | None:

@@ -1,6 +1,5 @@
 """Named messages between addresses, on the caller's event loop."""
 
-from kungfu.transport._router import Router
 from kungfu.transport.addresses import host_of, join_address, split_address
 from kungfu.transport.connections._lanes import Lane
 from kungfu.transport.connections._tls import TLS
@@ -11,6 +10,7 @@ from kungfu.transport.errors import (
     TransportTimeoutError,
 )
 from kungfu.transport.protocol._frames import Kind
+from kungfu.transport.routing._router import Router
 
 __all__ = [
     "TLS",

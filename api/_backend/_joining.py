@@ -14,8 +14,7 @@ from kungfu._core import Session, own_arena
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.hosts import this_process
 from kungfu.cluster.rendezvous import Rendezvous, report_loss
-from kungfu.cluster.rendezvous._rendezvous import _BEST_EFFORT_TIMEOUT, _best_effort
-from kungfu.cluster.stores import open_store
+from kungfu.cluster.stores import BEST_EFFORT_TIMEOUT, best_effort, open_store
 from kungfu.collective.waiting import StallTimer
 from kungfu.native import KungFuError
 from kungfu.transport import join_address
@@ -85,11 +84,11 @@ class _Rendezvous(Rendezvous):
             job, lost = discover_job(os.environ), [self._in_world[rank] for rank in ranks]
             place = OUR_LAUNCHER, self._in_world[self._job.rank], self._world_size
             if (job.launcher, job.rank, job.size) == place:
-                _best_effort(lambda: _tell_launcher(job, lost))
+                best_effort(lambda: _tell_launcher(job, lost))
 
 
 def _tell_launcher(job: Job, lost: list[int]) -> None:
     assert job.rendezvous is not None
     identity: dict[str, Any] = {"job_id": job.job_id, "secret": job.secret}
-    with open_store(job.rendezvous, **identity, timeout=_BEST_EFFORT_TIMEOUT) as store:
+    with open_store(job.rendezvous, **identity, timeout=BEST_EFFORT_TIMEOUT) as store:
         report_loss(store, job.rank, job.size, lost)

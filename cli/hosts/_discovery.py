@@ -8,7 +8,7 @@ import signal
 import subprocess
 
 from kungfu.cli.job._blame import describe_status
-from kungfu.cluster.hosts import MAX_BYTES, Host, parse_hostfile
+from kungfu.cluster.hosts import MAX_HOSTFILE_BYTES, Host, parse_hostfile
 
 # The script is killed, with all that it started, as soon as its parent's stdin closes. That holds
 # even if the launcher gets SIGKILL.
@@ -37,7 +37,7 @@ class _Run(asyncio.SubprocessProtocol):
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self.output[fd] += data
         del self.output[2][:-1000]
-        if len(self.output[1]) > MAX_BYTES:
+        if len(self.output[1]) > MAX_HOSTFILE_BYTES:
             self.answered.set()
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
@@ -78,7 +78,7 @@ async def discover_hosts(script: str, slots: int, timeout: float) -> list[Host]:
             async with asyncio.timeout(1.0):  # A daemon that it started may hold the pipes.
                 await run.exited.wait()
                 await run.closed.wait()
-    if (status := transport.get_returncode()) and len(run.output[1]) <= MAX_BYTES:
+    if (status := transport.get_returncode()) and len(run.output[1]) <= MAX_HOSTFILE_BYTES:
         said = os.fsdecode(bytes(run.output[2])).strip()
         raise DiscoveryError(
             f"the host discovery script {describe_status(status)}"

@@ -8,7 +8,7 @@ from kungfu.cli.flags._options import Options
 from kungfu.cli.job._blame import Verdict
 from kungfu.cli.store._client import StoreClient
 from kungfu.cluster import StoreError
-from kungfu.cluster.rendezvous import Progress, read_progress
+from kungfu.cluster.rendezvous import TrainingProgress, read_progress
 from kungfu.native.formatting import name_ranks
 
 _EPOCH_FLAGS = ("--n-epochs", "--num-epochs")
@@ -58,7 +58,7 @@ class Watchdog:
         self._options = options
         self._store = store
         self._run = run
-        self._progress = [Progress()] * options.size
+        self._progress = [TrainingProgress()] * options.size
         self._task = asyncio.create_task(self._watch(on_stall))
 
     def stop(self) -> None:

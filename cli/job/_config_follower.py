@@ -26,7 +26,6 @@ from kungfu.cluster.config import (
     ConfigSource,
     Endpoint,
 )
-from kungfu.cluster.http_server import Request, Response
 from kungfu.cluster.membership import (
     Assign,
     Event,
@@ -36,6 +35,7 @@ from kungfu.cluster.membership import (
     Stop,
     decide,
 )
+from kungfu.cluster.network import HttpRequest, HttpResponse
 from kungfu.cluster.stores import Store
 from kungfu.transport.addresses import is_local, try_resolve
 
@@ -60,11 +60,11 @@ class _BuiltInServer(ConfigServer):
 
     check: Callable[[ClusterConfig], None]
 
-    async def _put(self, request: Request) -> Response:
+    async def _put(self, request: HttpRequest) -> HttpResponse:
         try:
             return await super()._put(request)
         except RefusedError as error:
-            return Response(400, f"{error}\n".encode())
+            return HttpResponse(400, f"{error}\n".encode())
 
     def _set(self, config: ClusterConfig | None) -> None:
         if config is not None:

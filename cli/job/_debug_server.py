@@ -7,8 +7,8 @@ from typing import Any
 from kungfu.cli._errors import LaunchError
 from kungfu.cli.job._config_follower import as_config
 from kungfu.cli.job._record_client import Link
-from kungfu.cluster.http_server import HttpServer, Request, Response
 from kungfu.cluster.membership import JobRecord
+from kungfu.cluster.network import HttpRequest, HttpResponse, HttpServer
 
 _VERSIONS_KEPT = 256
 
@@ -22,9 +22,8 @@ class DebugServer:
         try:
             await server.start()
         except OSError as error:
-            cause = (error.strerror or str(error)).partition(" (while")[0]
             raise LaunchError(
-                f"cannot serve -debug-port {port}: {cause}. Choose another"
+                f"cannot serve -debug-port {port}: {error.strerror}. Choose another"
             ) from error
         stack.push_async_callback(server.close)
 
@@ -44,5 +43,5 @@ class DebugServer:
         note(link.record)
         link.on_record.append(note)
 
-    async def _answer(self, request: Request) -> Response:
-        return Response(200, json.dumps(self._stages).encode() + b"\n", "application/json")
+    async def _answer(self, request: HttpRequest) -> HttpResponse:
+        return HttpResponse(200, json.dumps(self._stages).encode() + b"\n", "application/json")

@@ -15,7 +15,7 @@ from kungfu.cluster.hosts import this_process
 from kungfu.cluster.membership import RECORD_KEY, HostOffer, JobRecord, Offer, RecordStore, Withdraw
 from kungfu.cluster.stores import (
     PortTakenError,
-    Refusals,
+    RefusalMonitor,
     Store,
     StoreServer,
     fingerprint,
@@ -77,7 +77,7 @@ class Entry:
         stack.callback(watched.close)
         if not self._plan.may_found:
             await self._wait_for_job(client)
-        refusals = await client.call(Refusals)
+        refusals = await client.call(RefusalMonitor)
         try:
             record, told = await client.call(lambda store: self._offer(store, hosts))
         except LaunchError:

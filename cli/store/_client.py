@@ -13,7 +13,7 @@ from kungfu.cli._errors import LaunchError
 from kungfu.cli.hosts._supervisor import Supervisor
 from kungfu.cli.job._blame import Verdict
 from kungfu.cluster import StoreError
-from kungfu.cluster.stores import REFUSAL, Refusals, Store, StoreServer, open_store
+from kungfu.cluster.stores import REFUSAL, RefusalMonitor, Store, StoreServer, open_store
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class StoreClient:
         done = await self._supervisor.wait(future.done, timeout)
         return future.result() if done and future.exception() is None else None
 
-    def abort_on_refusal(self, refusals: Refusals, is_forming: Callable[[], bool]) -> None:
+    def abort_on_refusal(self, refusals: RefusalMonitor, is_forming: Callable[[], bool]) -> None:
         """Ends a job that stays short of launchers after one with another secret came."""
 
         async def watch() -> None:

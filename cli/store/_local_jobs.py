@@ -13,7 +13,7 @@ import re
 import socket
 from typing import NamedTuple
 
-from kungfu.cluster.stores import is_other_user
+from kungfu.cluster.network import is_other_user
 
 _FORMAT = 1
 _ANSWER_TIMEOUT = 5.0

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kungfu.cluster._errors import ConfigurationError
+from kungfu.cluster.hosts._host_list import parse_name
 from kungfu.cluster.hosts._hostfile import decode_text
-from kungfu.cluster.hosts._hosts import parse_name
 from kungfu.transport import join_address
 
 MAX_CONFIG_BYTES = 4 << 20

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.config._config import MAX_CONFIG_BYTES, ClusterConfig
 from kungfu.cluster.config._source import CHALLENGE, ConfigServerError, write_token
-from kungfu.cluster.http_server import HttpServer, Request, Response
+from kungfu.cluster.network import HttpRequest, HttpResponse, HttpServer
 from kungfu.transport import join_address
 from kungfu.transport.secret import HOW_TO_SHARE, PUBLIC_SECRET, default_secret
 
@@ -53,15 +53,16 @@ class ConfigServer:
             await self._http.start()
         except OSError as error:
             address = join_address(self._http.host, self.port)
-            cause = (error.strerror or str(error)).partition(" (while")[0]
-            raise ConfigServerError(f"Cannot serve the config at {address}: {cause}.") from error
+            raise ConfigServerError(
+                f"Cannot serve the config at {address}: {error.strerror}."
+            ) from error
 
     async def close(self) -> None:
         await self._http.close()
 
-    async def _answer(self, request: Request) -> Response:
+    async def _answer(self, request: HttpRequest) -> HttpResponse:
         if request.path == "/stop" and self._on_stop is not None:
-            return self._refuse_stranger(request) or Response(200, then=self._on_stop)
+            return self._refuse_stranger(request) or HttpResponse(200, then=self._on_stop)
         if request.path != self._endpoint:
             return _text(404, f"There is nothing here. The config is at {self._endpoint}.")
         if request.method in ("GET", "HEAD"):
@@ -70,7 +71,7 @@ class ConfigServer:
                 return refusal
             if self.config is None:
                 return _text(404, "No config is set. PUT one.", CHALLENGE)
-            return Response(200, self.config.to_json(), "application/json", (CHALLENGE,))
+            return HttpResponse(200, self.config.to_json(), "application/json", (CHALLENGE,))
         if request.method not in ("PUT", "POST", "DELETE"):
             allowed = ("Allow", "GET, HEAD, PUT, POST, DELETE")
             return _text(405, "Use GET to read, PUT to replace or DELETE to unset.", allowed)
@@ -81,7 +82,7 @@ class ConfigServer:
         self._set(None)
         return _text(200, "The config is unset. To set one, use PUT.")
 
-    async def _put(self, request: Request) -> Response:
+    async def _put(self, request: HttpRequest) -> HttpResponse:
         body = await request.read(MAX_CONFIG_BYTES)
         if body is None:
             return _text(413, f"The config is over the limit of {MAX_CONFIG_BYTES >> 20} MiB.")
@@ -93,14 +94,14 @@ class ConfigServer:
         if self.config is not None and not self.config.workers:
             return _text(403, "The config has no workers, so its job has ended. DELETE it first.")
         self._set(config)
-        return Response(200)
+        return HttpResponse(200)
 
     def _set(self, config: ClusterConfig | None) -> None:
         self.config = config
         if self._on_change is not None:
             self._on_change(config)
 
-    def _refuse_stranger(self, request: Request) -> Response | None:
+    def _refuse_stranger(self, request: HttpRequest) -> HttpResponse | None:
         if self._secret == PUBLIC_SECRET:
             return None
         scheme, _, given = request.headers.get(b"authorization", b"").partition(b" ")
@@ -113,5 +114,5 @@ class ConfigServer:
         return _text(401, f"This needs the server's secret. {advice}", CHALLENGE)
 
 
-def _text(status: int, message: str, *headers: tuple[str, str]) -> Response:
-    return Response(status, f"{message}\n".encode(), headers=headers)
+def _text(status: int, message: str, *headers: tuple[str, str]) -> HttpResponse:
+    return HttpResponse(status, f"{message}\n".encode(), headers=headers)

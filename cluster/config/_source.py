@@ -20,7 +20,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.config._config import MAX_CONFIG_BYTES, ClusterConfig
-from kungfu.cluster.hosts._network import dial
+from kungfu.cluster.network._sockets import dial
 from kungfu.cluster.stores._url import hide_password
 from kungfu.native import KungFuError
 from kungfu.transport.secret import HOW_TO_SHARE, default_secret

@@ -6,7 +6,7 @@ from kungfu.cluster.environment._launchers import (
     BY_HAND,
     HOW_TO_MEET,
     KUNGFU_RUN,
-    Launcher,
+    LauncherProfile,
     innermost_launcher,
     is_present,
     known_launchers,
@@ -14,12 +14,7 @@ from kungfu.cluster.environment._launchers import (
 from kungfu.cluster.environment._other_launchers import other_launchers, with_json_places
 from kungfu.cluster.environment._settings import read_family
 from kungfu.cluster.environment._variables import Environ, read_integer, read_text
-from kungfu.cluster.hosts._network import (
-    Family,
-    address_towards,
-    interface_addresses,
-    outward_address,
-)
+from kungfu.cluster.network._interfaces import address_towards, interface_addresses, outward_address
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
 from kungfu.transport import split_address
 from kungfu.transport.addresses import (
@@ -82,7 +77,7 @@ def discover_job(environ: Environ) -> Job:
 
 
 def _choose_job_id(
-    environ: Environ, launcher: Launcher, url: StoreUrl | None, one_host: bool
+    environ: Environ, launcher: LauncherProfile, url: StoreUrl | None, one_host: bool
 ) -> str:
     if given := read_text(environ, "KUNGFU_JOB_ID"):
         return given
@@ -96,7 +91,9 @@ def _choose_job_id(
     )
 
 
-def _read_place(environ: Environ, launcher: Launcher) -> tuple[int, int, int | None, int | None]:
+def _read_place(
+    environ: Environ, launcher: LauncherProfile
+) -> tuple[int, int, int | None, int | None]:
     rank, size = read_integer(environ, launcher.rank), read_integer(environ, launcher.size)
     if rank is None or size is None:
         names = launcher.rank, launcher.size
@@ -136,7 +133,7 @@ def _read_self_spec(environ: Environ) -> tuple[str, int] | None:
         ) from None
 
 
-def _choose_host(environ: Environ, url: StoreUrl | None, one_host: bool, family: Family) -> str:
+def _choose_host(environ: Environ, url: StoreUrl | None, one_host: bool, family: int) -> str:
     if host := read_text(environ, "KUNGFU_HOST"):
         return _check_own_host(host.strip("[]"), family)
     if interface := read_text(environ, "KUNGFU_NIC"):
@@ -158,7 +155,7 @@ def _choose_host(environ: Environ, url: StoreUrl | None, one_host: bool, family:
     return address_towards(remote) or outward_address(family)
 
 
-def _check_own_host(host: str, family: Family) -> str:
+def _check_own_host(host: str, family: int) -> str:
     try:
         addresses = resolve(host, family)
     except OSError as error:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.environment._job import OUR_LAUNCHER
 from kungfu.cluster.environment._variables import Environ, read_integer, read_text
-from kungfu.cluster.hosts._network import Family, outward_address
 from kungfu.cluster.hosts._process import read_stat, this_process
-from kungfu.cluster.stores._socket_protocol import peer_credentials
+from kungfu.cluster.network._interfaces import outward_address
+from kungfu.cluster.network._sockets import peer_credentials
 from kungfu.transport import join_address
 
 # Slurm numbers its batch, interactive and other special steps from here.
@@ -27,7 +27,7 @@ HOW_TO_MEET = (
 
 
 @dataclass(frozen=True)
-class Launcher:
+class LauncherProfile:
     """The names of a launcher's variables, and how it names a run."""
 
     name: str
@@ -61,7 +61,7 @@ class Launcher:
         node = read_integer(environ, "SLURM_NODEID") or 0
         return tasks_on_node(environ.get(self.local_size, ""), node)
 
-    def default_store(self, environ: Environ, one_host: bool, family: Family) -> str:
+    def default_store(self, environ: Environ, one_host: bool, family: int) -> str:
         host = read_text(environ, "MASTER_ADDR") if self in (TORCHRUN, PYTORCH_VARIABLES) else None
         if host and (port := read_integer(environ, "MASTER_PORT")):
             if self is TORCHRUN:
@@ -120,10 +120,10 @@ def _name_srun(environ: Environ) -> str:
 
 
 _OUR_VARIABLES = ("KUNGFU_RANK", "KUNGFU_SIZE", "KUNGFU_LOCAL_RANK", "KUNGFU_LOCAL_SIZE")
-KUNGFU_RUN = Launcher(OUR_LAUNCHER, *_OUR_VARIABLES, sign="KUNGFU_INIT_CLUSTER_VERSION")
-BY_HAND = Launcher("hand", *_OUR_VARIABLES, sign="KUNGFU_RANK")
+KUNGFU_RUN = LauncherProfile(OUR_LAUNCHER, *_OUR_VARIABLES, sign="KUNGFU_INIT_CLUSTER_VERSION")
+BY_HAND = LauncherProfile("hand", *_OUR_VARIABLES, sign="KUNGFU_RANK")
 _TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-TORCHRUN = Launcher(
+TORCHRUN = LauncherProfile(
     "torchrun",
     *_TORCH_VARIABLES,
     sign="TORCHELASTIC_RUN_ID",
@@ -131,10 +131,10 @@ TORCHRUN = Launcher(
     origin=("MASTER_ADDR", "MASTER_PORT"),
 )
 # As Kubeflow and many cloud services set them, with no store at MASTER_PORT.
-PYTORCH_VARIABLES = Launcher(
+PYTORCH_VARIABLES = LauncherProfile(
     "a launcher that sets WORLD_SIZE", *_TORCH_VARIABLES, sign="RANK", name_run=_name_by_port
 )
-OPEN_MPI = Launcher(
+OPEN_MPI = LauncherProfile(
     "mpirun",
     rank="OMPI_COMM_WORLD_RANK",
     size="OMPI_COMM_WORLD_SIZE",
@@ -145,7 +145,7 @@ OPEN_MPI = Launcher(
     # Before Open MPI 5 a run is a short number, but has this random key.
     origin=("OMPI_MCA_orte_precondition_transports",),
 )
-MPICH = Launcher(
+MPICH = LauncherProfile(
     "mpiexec",
     rank="PMI_RANK",
     size="PMI_SIZE",
@@ -154,7 +154,7 @@ MPICH = Launcher(
     sign="MPI_LOCALRANKID",
     name_run=_name_mpich,
 )
-SRUN = Launcher(
+SRUN = LauncherProfile(
     "srun",
     rank="SLURM_PROCID",
     size="SLURM_STEP_NUM_TASKS",
@@ -168,20 +168,20 @@ SRUN = Launcher(
 _LAUNCHERS = (KUNGFU_RUN, BY_HAND, TORCHRUN, OPEN_MPI, MPICH, SRUN)
 
 
-def is_present(launcher: Launcher, environ: Environ) -> bool:
+def is_present(launcher: LauncherProfile, environ: Environ) -> bool:
     if not (read_text(environ, launcher.sign) and read_text(environ, launcher.rank)):
         return False
     return launcher is not SRUN or (read_integer(environ, SRUN.sign) or 0) < _FIRST_SPECIAL_STEP
 
 
-def known_launchers(environ: Environ) -> list[Launcher]:
+def known_launchers(environ: Environ) -> list[LauncherProfile]:
     present = [launcher for launcher in _LAUNCHERS if is_present(launcher, environ)]
     if KUNGFU_RUN in present:
         present.remove(BY_HAND)
     return present
 
 
-def innermost_launcher(environ: Environ, present: list[Launcher]) -> Launcher | None:
+def innermost_launcher(environ: Environ, present: list[LauncherProfile]) -> LauncherProfile | None:
     if len(present) > 1:
         # Going up through our ancestors, the innermost launcher's variables vanish first.
         for inherited in _ancestor_environments():

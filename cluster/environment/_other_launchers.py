@@ -7,12 +7,14 @@ says that there are several ranks, and a launcher that we know better does not s
 import json
 from contextlib import suppress
 
-from kungfu.cluster.environment._launchers import PYTORCH_VARIABLES, Launcher
+from kungfu.cluster.environment._launchers import PYTORCH_VARIABLES, LauncherProfile
 from kungfu.cluster.environment._variables import Environ
 
 
-def _launcher(name: str, rank: str, size: str, local: str = "", local_size: str = "") -> Launcher:
-    return Launcher(name, rank, size, local, local_size, sign=rank)
+def _launcher(
+    name: str, rank: str, size: str, local: str = "", local_size: str = ""
+) -> LauncherProfile:
+    return LauncherProfile(name, rank, size, local, local_size, sign=rank)
 
 
 # Some launchers give no size, and then the user does.
@@ -60,7 +62,7 @@ def with_json_places(environ: Environ) -> Environ:
     return {**environ, **{name: str(number) for name, number in places.items()}}
 
 
-def other_launchers(environ: Environ, known: list[Launcher]) -> list[Launcher]:
+def other_launchers(environ: Environ, known: list[LauncherProfile]) -> list[LauncherProfile]:
     """Those that started this process as one of several, and add to what `known` say."""
     sizes = {_number(environ, launcher.size) for launcher in known}
     found = []
@@ -78,7 +80,7 @@ def other_launchers(environ: Environ, known: list[Launcher]) -> list[Launcher]:
     return []
 
 
-def _says_several(environ: Environ, launcher: Launcher) -> bool:
+def _says_several(environ: Environ, launcher: LauncherProfile) -> bool:
     has_rank = bool(environ.get(launcher.rank))
     if launcher.size == _NO_SIZE:
         counts = [_number(environ, name) for name in (launcher.size, launcher.local_size)]

@@ -10,7 +10,7 @@ from itertools import islice
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.environment._launchers import STORE_PORTS
 from kungfu.cluster.environment._variables import Environ, read_text
-from kungfu.cluster.hosts._network import Family, address_towards
+from kungfu.cluster.network._interfaces import address_towards
 from kungfu.transport import join_address
 from kungfu.transport.addresses import is_loopback, try_resolve
 
@@ -43,7 +43,7 @@ def tasks_on_node(counts: str, node: int) -> int | None:
     return None
 
 
-def first_node_url(environ: Environ, family: Family) -> str:
+def first_node_url(environ: Environ, family: int) -> str:
     nodes = list(islice(expand_nodes(environ.get("SLURM_STEP_NODELIST", "")), 2))
     addresses = _addresses_of(nodes[0], family) if nodes else []
     if not addresses:
@@ -67,7 +67,7 @@ def _port(environ: Environ) -> int:
     return STORE_PORTS[(job + int(environ["SLURM_STEP_ID"])) % len(STORE_PORTS)]
 
 
-def _addresses_of(node: str, family: Family) -> list[str]:
+def _addresses_of(node: str, family: int) -> list[str]:
     """By name if that gives a real address, to spare the controller a query from every rank."""
     by_name = _lookup(node, family)
     if by_name and not is_loopback(by_name[0]):
@@ -80,6 +80,6 @@ def _addresses_of(node: str, family: Family) -> list[str]:
     return by_name
 
 
-def _lookup(name: str, family: Family) -> list[str]:
+def _lookup(name: str, family: int) -> list[str]:
     # Sorted, so that every node picks the same one: real addresses first, then IPv4 first.
     return sorted(try_resolve(name, family), key=lambda a: (is_loopback(a), ":" in a, a))

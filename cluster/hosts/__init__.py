@@ -1,13 +1,13 @@
 """Host lists, and this machine's addresses and processes."""
 
-from kungfu.cluster.hosts._hostfile import MAX_BYTES, parse_hostfile, read_hostfile
-from kungfu.cluster.hosts._hosts import Host, parse_hosts
-from kungfu.cluster.hosts._process import Process, this_process
+from kungfu.cluster.hosts._host_list import Host, parse_hosts
+from kungfu.cluster.hosts._hostfile import MAX_HOSTFILE_BYTES, parse_hostfile, read_hostfile
+from kungfu.cluster.hosts._process import ProcessIdentity, this_process
 
 __all__ = [
-    "MAX_BYTES",
+    "MAX_HOSTFILE_BYTES",
     "Host",
-    "Process",
+    "ProcessIdentity",
     "parse_hostfile",
     "parse_hosts",
     "read_hostfile",

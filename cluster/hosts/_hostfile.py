@@ -9,7 +9,7 @@ import re
 import unicodedata
 from dataclasses import replace
 
-from kungfu.cluster.hosts._hosts import (
+from kungfu.cluster.hosts._host_list import (
     Host,
     add_host,
     parse_entry,
@@ -19,7 +19,7 @@ from kungfu.cluster.hosts._hosts import (
     shorten,
 )
 
-MAX_BYTES = 4 << 20
+MAX_HOSTFILE_BYTES = 4 << 20
 
 _ALIASES = {
     "slot": "slots",
@@ -38,7 +38,7 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
     """Reads a hostfile. A `ValueError` cites the line; the slots of a repeated host add up."""
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(MAX_HOSTFILE_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read the hostfile {path}: {error.strerror}") from error
     if hosts := parse_hostfile(data, str(path)):
@@ -48,8 +48,10 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
 
 def parse_hostfile(data: bytes, path: str, slots: int = 1) -> list[Host]:
     """A host whose line gives no number has `slots`."""
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"{path} is over {MAX_BYTES >> 20} MiB, too large to be a hostfile")
+    if len(data) > MAX_HOSTFILE_BYTES:
+        raise ValueError(
+            f"{path} is over {MAX_HOSTFILE_BYTES >> 20} MiB, too large to be a hostfile"
+        )
     hosts: dict[str, Host] = {}
     for number, line in enumerate(re.split(r"\r*\n|\r", decode_text(data)), start=1):
         try:

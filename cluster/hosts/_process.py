@@ -5,7 +5,7 @@ import socket
 from typing import NamedTuple
 
 
-class Process(NamedTuple):
+class ProcessIdentity(NamedTuple):
     host_name: str
     pid: int
     # Ids are reused, but not within one tick of the clock.
@@ -18,7 +18,7 @@ class Process(NamedTuple):
         return f"process {self.pid} on {self.host_name}"
 
 
-def this_process() -> Process:
+def this_process() -> ProcessIdentity:
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             boot = file.read().strip()
@@ -26,12 +26,12 @@ def this_process() -> Process:
         # A /proc that was mounted for another pid namespace would describe other processes.
         if os.readlink("/proc/self") != str(os.getpid()):
             pids = ""
-        return Process(socket.gethostname(), os.getpid(), _status("self")[1], pids, network)
+        return ProcessIdentity(socket.gethostname(), os.getpid(), _status("self")[1], pids, network)
     except OSError:
-        return Process(socket.gethostname(), os.getpid(), 0, "", "")
+        return ProcessIdentity(socket.gethostname(), os.getpid(), 0, "", "")
 
 
-def is_running(process: Process, observer: Process) -> bool | None:
+def is_running(process: ProcessIdentity, observer: ProcessIdentity) -> bool | None:
     """None if `observer`, which is the calling process, cannot see that far."""
     if not process.pid_space or process.pid_space != observer.pid_space:
         return None

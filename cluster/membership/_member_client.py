@@ -20,7 +20,7 @@ from kungfu.cluster.membership._events import Event
 from kungfu.cluster.membership._record import JobRecord, WorkerStatus
 from kungfu.cluster.membership._record_store import RECORD_KEY, WORKER_VARIABLE, RecordStore
 from kungfu.cluster.membership._watcher import RecordWatcher
-from kungfu.cluster.rendezvous._rendezvous import _best_effort
+from kungfu.cluster.stores import best_effort
 from kungfu.cluster.stores._open import connect_once, pause_before_retry
 from kungfu.cluster.stores._store import Store
 from kungfu.cluster.stores._url import parse_store_url
@@ -125,7 +125,7 @@ class MemberClient:
 
     def close(self) -> None:
         if self._store.persistent:
-            _best_effort(lambda: self._store.delete(self._key(self.id)))
+            best_effort(lambda: self._store.delete(self._key(self.id)))
         self._watch.close()
         self._store.close()
 

@@ -2,22 +2,22 @@
 
 from kungfu.cluster.rendezvous._progress import (
     MONITOR_VARIABLE,
-    Progress,
+    TrainingProgress,
     read_progress,
     report_progress,
 )
-from kungfu.cluster.rendezvous._records import Round, Seat
+from kungfu.cluster.rendezvous._records import RankClaim, RendezvousRound
 from kungfu.cluster.rendezvous._rendezvous import Rendezvous
 from kungfu.cluster.rendezvous._reports import loss_key, lost_reports, mark_exited, report_loss
-from kungfu.cluster.rendezvous._served_store import ServedStore
+from kungfu.cluster.rendezvous._server_thread import StoreServerThread
 
 __all__ = [
     "MONITOR_VARIABLE",
-    "Progress",
+    "RankClaim",
     "Rendezvous",
-    "Round",
-    "Seat",
-    "ServedStore",
+    "RendezvousRound",
+    "StoreServerThread",
+    "TrainingProgress",
     "loss_key",
     "lost_reports",
     "mark_exited",

@@ -4,16 +4,22 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kungfu.cluster._errors import RendezvousError, StoreError
-from kungfu.cluster.rendezvous._meeting import TICK, Meeting
-from kungfu.cluster.rendezvous._records import ROUND, Round, Seat, arrival_key, seat_key
+from kungfu.cluster.rendezvous._participant import TICK, Participant
+from kungfu.cluster.rendezvous._records import (
+    ROUND,
+    RankClaim,
+    RendezvousRound,
+    arrival_key,
+    seat_key,
+)
 from kungfu.cluster.rendezvous._reports import EXITS
 from kungfu.cluster.stores._refusals import report_refusal
 from kungfu.transport.addresses import is_loopback
 from kungfu.transport.secret import HOW_TO_SHARE
 
 
-class Follower(Meeting):
-    _seat: Seat | None = None
+class RendezvousFollower(Participant):
+    _seat: RankClaim | None = None
     # The token of the last round that we saw open, whether or not it had room for us.
     _awaited = ""
 
@@ -22,7 +28,7 @@ class Follower(Meeting):
         while True:
             # Exits first: a rank that joined and then exited must not hide the complete round.
             exits, raw_round = self.store.get_many([EXITS, ROUND])
-            current = Round.decode(raw_round)
+            current = RendezvousRound.decode(raw_round)
             if current and current.is_open:
                 self._awaited = current.token
             if current and current.failure and current.token == self._awaited:
@@ -43,7 +49,7 @@ class Follower(Meeting):
         if self._seat and self.store.get(key) == self._seat.encode():
             self.store.delete(key)
 
-    def _take_seat(self, current: Round, address: str) -> bool:
+    def _take_seat(self, current: RendezvousRound, address: str) -> bool:
         """Sits down if the round has room for us. False: the seat changed, so look again."""
         if self.has_left(current):
             return True
@@ -53,7 +59,7 @@ class Follower(Meeting):
             return True
         key = seat_key(self.job.rank)
         raw = self.store.get(key)
-        holder = Seat.decode(raw)
+        holder = RankClaim.decode(raw)
         if holder and holder.round == current.token:
             if holder.token == self.token:
                 return True
@@ -65,21 +71,23 @@ class Follower(Meeting):
             # The session before ours. Rank 0 opens a new round when it has left that one too.
             return True
         on_loopback = is_loopback(self.job.host)
-        seat = Seat(self.process, self.token, self.generation, current.token, address, on_loopback)
+        seat = RankClaim(
+            self.process, self.token, self.generation, current.token, address, on_loopback
+        )
         if not self.store.compare_and_set(key, raw, seat.encode()):
             return False
         self._seat = seat
         self.committed = True
         return True
 
-    def _confirm(self, seat: Seat) -> None:
+    def _confirm(self, seat: RankClaim) -> None:
         self.store.delete(arrival_key(self.job.rank))
         self._seat = replace(seat, has_addresses=True)
         # Rank 0 may act on this, and end its store, before the reply reaches us.
         with suppress(StoreError):
             self.store.set(seat_key(self.job.rank), self._seat.encode())
 
-    def _refuse(self, current: Round) -> RendezvousError:
+    def _refuse(self, current: RendezvousRound) -> RendezvousError:
         job = self.job
         if current.size != job.size:
             difference = f"{current.size} ranks, while rank {job.rank} expects {job.size}"

@@ -7,34 +7,34 @@ from dataclasses import replace
 
 from kungfu.cluster._errors import RendezvousError, StoreError
 from kungfu.cluster.environment._job import OUR_LAUNCHER
-from kungfu.cluster.rendezvous._meeting import TICK, Meeting
+from kungfu.cluster.rendezvous._participant import TICK, Participant
 from kungfu.cluster.rendezvous._records import (
     ANSWER,
     KNOCK,
     ROUND,
-    Round,
-    Seat,
+    RankClaim,
+    RendezvousRound,
     arrival_key,
     seat_key,
 )
 from kungfu.cluster.rendezvous._reports import EXITS
-from kungfu.cluster.stores._refusals import REFUSAL, REFUSED, Refusals
+from kungfu.cluster.stores._refusals import REFUSAL, REFUSED, RefusalMonitor
 from kungfu.transport.addresses import is_loopback
 
 # How long rank 0 stays after giving up, so that the others learn why before its store is gone.
 _FAREWELL = 1.0
 
 
-class Leader(Meeting):
-    _round: Round | None = None
+class RendezvousLeader(Participant):
+    _round: RendezvousRound | None = None
     _last_knock: bytes | None = None
 
     def meet(self, address: str) -> list[str]:
         # Otherwise the ranks are known to share a secret, and whoever is refused is a stranger.
         may_differ = self.generation == 0 and self.job.launcher != OUR_LAUNCHER
-        refusals = Refusals(self.store) if may_differ else None
+        refusals = RefusalMonitor(self.store) if may_differ else None
         opened = self._open_round()
-        self._seats: dict[int, Seat] = {}
+        self._seats: dict[int, RankClaim] = {}
         try:
             self._gather_seats(refusals)
             seats = [self._seats[rank] for rank in range(1, self.job.size)]
@@ -65,12 +65,14 @@ class Leader(Meeting):
             self.store.set(ANSWER, f"{self.token} {os.urandom(8).hex()}".encode())
         self._last_knock = knock
 
-    def _open_round(self) -> Round:
+    def _open_round(self) -> RendezvousRound:
         fingerprint = self.fingerprint(self.token)
-        opened = Round(self.process, self.token, self.generation, self.job.size, fingerprint)
+        opened = RendezvousRound(
+            self.process, self.token, self.generation, self.job.size, fingerprint
+        )
         while True:
             raw, self._last_knock = self.store.get_many([ROUND, KNOCK])
-            rival = Round.decode(raw)
+            rival = RendezvousRound.decode(raw)
             live = self.is_live(rival) if rival else False
             if rival and live:
                 raise self.claimed_twice(rival)
@@ -82,7 +84,7 @@ class Leader(Meeting):
                 self.committed = True
                 return opened
 
-    def _publish(self, updated: Round) -> None:
+    def _publish(self, updated: RendezvousRound) -> None:
         assert self._round is not None
         if not self.store.compare_and_set(ROUND, self._round.encode(), updated.encode()):
             raise RendezvousError(
@@ -91,7 +93,7 @@ class Leader(Meeting):
             )
         self._round = updated
 
-    def _gather_seats(self, refusals: Refusals | None) -> None:
+    def _gather_seats(self, refusals: RefusalMonitor | None) -> None:
         everyone = range(1, self.job.size)
         known: dict[str, bytes | None] = {}
         exits = None
@@ -99,7 +101,7 @@ class Leader(Meeting):
 
         def note(rank: int, raw: bytes | None) -> None:
             known[seat_key(rank)] = raw
-            seat = Seat.decode(raw)
+            seat = RankClaim.decode(raw)
             if seat and seat.round == self.token and not self.has_left(seat):
                 self._seats[rank] = seat
                 came.add(rank)
@@ -148,7 +150,9 @@ class Leader(Meeting):
         return changed
 
     def _check_loopback(self, address: str) -> None:
-        mine = Seat(self.process, self.token, 0, self.token, address, is_loopback(self.job.host))
+        mine = RankClaim(
+            self.process, self.token, 0, self.token, address, is_loopback(self.job.host)
+        )
         seats = sorted(({0: mine} | self._seats).items())
         networks = {seat.process.network: rank for rank, seat in seats if seat.process.network}
         for rank, seat in seats:

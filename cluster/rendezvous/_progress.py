@@ -22,13 +22,13 @@ Event = Literal["begin", "end", "epoch", "trainend"]
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainingProgress:
     batches: int = 0
     in_batch: bool = False
     epochs: int = 0
     finished: bool = False
 
-    def after(self, event: Event) -> "Progress":
+    def after(self, event: Event) -> "TrainingProgress":
         match event:
             case "begin":
                 return replace(self, batches=self.batches + 1, in_batch=True)
@@ -44,13 +44,17 @@ def _key(rank: int) -> str:
     return f"monitor/{rank}"
 
 
-def read_progress(store: Store, run: str, size: int) -> list[Progress]:
-    def decode(raw: bytes | None) -> Progress:
+def read_progress(store: Store, run: str, size: int) -> list[TrainingProgress]:
+    def decode(raw: bytes | None) -> TrainingProgress:
         try:
             version, writer, fields = json.loads(raw or b"")
-            return Progress(**fields) if (version, writer) == (_FORMAT, run) else Progress()
+            return (
+                TrainingProgress(**fields)
+                if (version, writer) == (_FORMAT, run)
+                else TrainingProgress()
+            )
         except (ValueError, TypeError, RecursionError):
-            return Progress()
+            return TrainingProgress()
 
     return [decode(raw) for raw in store.get_many([_key(rank) for rank in range(size)])]
 
@@ -66,7 +70,7 @@ class _Reporter:
             family=settings.family,
         )
         self._key, self._run = _key(job.rank), run
-        self._progress = Progress()
+        self._progress = TrainingProgress()
 
     def report(self, event: Event) -> None:
         self._progress = self._progress.after(event)

@@ -9,7 +9,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from kungfu.cluster.hosts._process import Process
+from kungfu.cluster.hosts._process import ProcessIdentity
 
 ROUND = "round"
 # Whoever doubts that rank 0 still runs writes to KNOCK, and rank 0 then changes ANSWER.
@@ -26,8 +26,8 @@ def arrival_key(rank: int) -> str:
 
 
 @dataclass(frozen=True)
-class Record:
-    process: Process
+class ProcessRecord:
+    process: ProcessIdentity
 
     def encode(self) -> bytes:
         return json.dumps(vars(self), separators=(",", ":")).encode()
@@ -37,13 +37,13 @@ class Record:
         """None for an absent key, and for one that this version did not write."""
         try:
             fields: dict[str, Any] = json.loads(raw or b"")
-            return cls(**{**fields, "process": Process(*fields["process"])})
+            return cls(**{**fields, "process": ProcessIdentity(*fields["process"])})
         except (ValueError, TypeError, KeyError, RecursionError):
             return None
 
 
 @dataclass(frozen=True)
-class Round(Record):
+class RendezvousRound(ProcessRecord):
     token: str
     generation: int
     size: int
@@ -59,7 +59,7 @@ class Round(Record):
 
 
 @dataclass(frozen=True)
-class Seat(Record):
+class RankClaim(ProcessRecord):
     token: str
     generation: int
     round: str
@@ -69,7 +69,7 @@ class Seat(Record):
 
 
 @dataclass(frozen=True)
-class Arrival(Record):
+class RankPresence(ProcessRecord):
     """Serves only to say who is missing while rank 0, which knows best, may be missing too."""
 
     gave_up_at: float | None = None

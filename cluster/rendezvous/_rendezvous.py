@@ -17,24 +17,22 @@ from kungfu.cluster._errors import (
 from kungfu.cluster.environment._job import OUR_LAUNCHER, Job
 from kungfu.cluster.environment._launchers import TORCHRUN
 from kungfu.cluster.environment._settings import Settings
-from kungfu.cluster.rendezvous._follower import Follower
-from kungfu.cluster.rendezvous._leader import Leader
-from kungfu.cluster.rendezvous._meeting import TICK, Meeting, Patience
+from kungfu.cluster.rendezvous._follower import RendezvousFollower
+from kungfu.cluster.rendezvous._leader import RendezvousLeader
+from kungfu.cluster.rendezvous._participant import TICK, JoinTimer, Participant
 from kungfu.cluster.rendezvous._records import KNOCK
 from kungfu.cluster.rendezvous._reports import report_loss
-from kungfu.cluster.rendezvous._served_store import ServedStore
+from kungfu.cluster.rendezvous._server_thread import StoreServerThread
 from kungfu.cluster.stores._open import connect_once, pause_before_retry
 from kungfu.cluster.stores._refusals import GRACE
 from kungfu.cluster.stores._socket_client import SocketStore
 from kungfu.cluster.stores._socket_server import ForeignAddressError, PortTakenError
-from kungfu.cluster.stores._store import Store
+from kungfu.cluster.stores._store import BEST_EFFORT_TIMEOUT, Store, best_effort
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
 from kungfu.transport.secret import default_secret
 
 logger = logging.getLogger("kungfu")
 
-# The most that a dead store may delay a rank that is failing or leaving.
-_BEST_EFFORT_TIMEOUT = 1.0
 # Rank 0 waits this long for whatever holds its port to answer as a store.
 _PORT_HOLDER_TIMEOUT = 2.0
 
@@ -50,8 +48,8 @@ class Rendezvous:
         self._settings = settings
         self._generation = generation
         self._store: Store | None = None
-        self._served: ServedStore | None = None
-        self._meeting: Meeting | None = None
+        self._served: StoreServerThread | None = None
+        self._meeting: Participant | None = None
         self._doorman: threading.Thread | None = None
         self._closing = threading.Event()
         self._used = False
@@ -92,7 +90,7 @@ class Rendezvous:
             # The store stays open for `report_lost`.
             self._leave()
             raise
-        if isinstance(self._meeting, Leader):
+        if isinstance(self._meeting, RendezvousLeader):
             self._doorman = threading.Thread(
                 target=self._answer_knocks, args=[self._meeting], name="kungfu-knock", daemon=True
             )
@@ -109,7 +107,7 @@ class Rendezvous:
     def report_lost(self, ranks: Iterable[int]) -> None:
         """Tells the launcher that this rank fails because of `ranks`. Quick, and never raises."""
         if (store := self._store) is not None and not self._abandoned:
-            _best_effort(lambda: report_loss(store, self._job.rank, self._job.size, ranks))
+            best_effort(lambda: report_loss(store, self._job.rank, self._job.size, ranks))
 
     def close(self) -> None:
         if self._abandoned:
@@ -139,7 +137,7 @@ class Rendezvous:
     def _share_secret(self, url: StoreUrl) -> bytes:
         """Ranks that meet in PyTorch's store trust whoever can read it, as PyTorch does."""
         job, family, timeout = self._job, self._settings.family, self._settings.join_timeout
-        patience = Patience(job, timeout)
+        patience = JoinTimer(job, timeout)
         if job.rank == 0:
             self._serve(url)
         while True:
@@ -154,7 +152,7 @@ class Rendezvous:
 
     def _meet(self, url: StoreUrl, address: str) -> list[str]:
         job, settings = self._job, self._settings
-        patience = Patience(job, settings.join_timeout)
+        patience = JoinTimer(job, settings.join_timeout)
         rank_0_serves = url.scheme in ("tcp", "unix") and job.launcher != OUR_LAUNCHER
         server = [0] if rank_0_serves and job.rank != 0 else []
 
@@ -171,7 +169,7 @@ class Rendezvous:
                 self._store = connect_once(
                     url, job.job_id, job.secret, settings.family, settings.join_timeout, time_left
                 )
-                role = Leader if job.rank == 0 else Follower
+                role = RendezvousLeader if job.rank == 0 else RendezvousFollower
                 self._meeting = role(self._store, job, self._generation, patience)
                 with _on_silence(self._store, lambda: blame_store(f"{url} does not answer.")):
                     return self._meeting.run(address)
@@ -194,7 +192,7 @@ class Rendezvous:
         """Starts the store unless someone else, such as our launcher, has its address."""
         if url.scheme in ("tcp", "unix") and self._served is None:
             try:
-                self._served = ServedStore(url, self._job, self._settings.family)
+                self._served = StoreServerThread(url, self._job, self._settings.family)
             except ForeignAddressError as error:
                 logger.debug("%s", error)
             except PortTakenError as error:
@@ -205,7 +203,7 @@ class Rendezvous:
             serve_torch_store_if_absent(url, self._settings.family)
         return None
 
-    def _answer_knocks(self, leader: Leader) -> None:
+    def _answer_knocks(self, leader: RendezvousLeader) -> None:
         """Shows a second job with our id, on another machine, that this one still runs."""
         while not self._closing.wait(TICK):
             try:
@@ -217,12 +215,12 @@ class Rendezvous:
     def _stop_answering(self) -> None:
         if self._doorman is not None and not self._abandoned:
             self._closing.set()
-            self._doorman.join(_BEST_EFFORT_TIMEOUT)
+            self._doorman.join(BEST_EFFORT_TIMEOUT)
 
     def _leave(self) -> None:
         meeting, self._meeting = self._meeting, None
         if meeting is not None:
-            _best_effort(meeting.leave)
+            best_effort(meeting.leave)
 
     def _disconnect(self) -> None:
         store, self._store = self._store, None
@@ -241,22 +239,3 @@ def _on_silence(store: Store, action: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         store.on_silence = None
-
-
-def _best_effort(action: Callable[[], None]) -> None:
-    """Runs `action` on a thread, since not every store can be told to hurry."""
-
-    def attempt() -> None:
-        try:
-            action()
-        except Exception as error:
-            logger.debug("Could not update the rendezvous store: %s", error)
-
-    thread = threading.Thread(target=attempt, name="kungfu-store-update", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:
-        # Python 3.12 starts no thread once it has begun to exit.
-        attempt()
-    else:
-        thread.join(_BEST_EFFORT_TIMEOUT)

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kungfu.cluster.hosts._process import Process, is_running, this_process
-from kungfu.cluster.rendezvous._records import Record
+from kungfu.cluster.hosts._process import ProcessIdentity, is_running, this_process
+from kungfu.cluster.rendezvous._records import ProcessRecord
 from kungfu.cluster.stores._store import Store
 
 # One key for all ranks, so that a waiting rank has few keys to watch.
@@ -14,7 +14,7 @@ _SIZE = "lost/size"
 
 
 @dataclass(frozen=True)
-class _LossReport(Record):
+class _LossReport(ProcessRecord):
     ranks: list[int]
 
 
@@ -33,7 +33,7 @@ def lost_reports(store: Store) -> dict[int, tuple[int, ...]]:
     keys = [loss_key(rank) for rank in range(int(size) if size.isdigit() else 0)]
     launcher = this_process()
 
-    def is_from_earlier_job(reporter: Process) -> bool:
+    def is_from_earlier_job(reporter: ProcessIdentity) -> bool:
         same_clock = reporter.pid_space == launcher.pid_space
         return store.persistent and same_clock and reporter.start_tick < launcher.start_tick
 
@@ -50,14 +50,14 @@ def mark_exited(store: Store, rank: int) -> None:
     while True:
         before = store.get(EXITS)
         exits = _decode_exits(before) | {rank: launcher}
-        by_launcher: dict[Process, list[int]] = {}
+        by_launcher: dict[ProcessIdentity, list[int]] = {}
         for exited, marker in exits.items():
             by_launcher.setdefault(marker, []).append(exited)
         if store.compare_and_set(EXITS, before, json.dumps([*by_launcher.items()]).encode()):
             return
 
 
-def exited_ranks(marks: bytes | None, suspect: bytes | None, observer: Process) -> set[int]:
+def exited_ranks(marks: bytes | None, suspect: bytes | None, observer: ProcessIdentity) -> set[int]:
     """The ranks marked in `marks`.
 
     Those that are also in `suspect` may be a dead job's. They count only if we can see that the
@@ -71,9 +71,11 @@ def exited_ranks(marks: bytes | None, suspect: bytes | None, observer: Process) 
     }
 
 
-def _decode_exits(raw: bytes | None) -> dict[int, Process]:
+def _decode_exits(raw: bytes | None) -> dict[int, ProcessIdentity]:
     try:
         entries = json.loads(raw or b"[]")
-        return {int(rank): Process(*launcher) for launcher, ranks in entries for rank in ranks}
+        return {
+            int(rank): ProcessIdentity(*launcher) for launcher, ranks in entries for rank in ranks
+        }
     except (ValueError, TypeError, OverflowError, RecursionError):
         return {}

@@ -1,27 +1,33 @@
 """The key-value stores in which ranks meet, and the server of our own."""
 
 from kungfu.cluster.stores._open import open_store
-from kungfu.cluster.stores._refusals import REFUSAL, REFUSED, Refusals, fingerprint, report_refusal
+from kungfu.cluster.stores._refusals import (
+    REFUSAL,
+    REFUSED,
+    RefusalMonitor,
+    fingerprint,
+    report_refusal,
+)
 from kungfu.cluster.stores._socket_client import SocketStore
-from kungfu.cluster.stores._socket_protocol import LENGTH, MAGIC, is_other_user
+from kungfu.cluster.stores._socket_protocol import LENGTH, MAGIC
 from kungfu.cluster.stores._socket_server import PortTakenError, StoreServer
-from kungfu.cluster.stores._store import Store, replace_with_null
+from kungfu.cluster.stores._store import BEST_EFFORT_TIMEOUT, Store, best_effort
 from kungfu.cluster.stores._url import parse_store_url
 
 __all__ = [
+    "BEST_EFFORT_TIMEOUT",
     "LENGTH",
     "MAGIC",
     "REFUSAL",
     "REFUSED",
     "PortTakenError",
-    "Refusals",
+    "RefusalMonitor",
     "SocketStore",
     "Store",
     "StoreServer",
+    "best_effort",
     "fingerprint",
-    "is_other_user",
     "open_store",
     "parse_store_url",
-    "replace_with_null",
     "report_refusal",
 ]

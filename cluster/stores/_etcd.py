@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import Any
 
 from kungfu.cluster._errors import StoreError, StoreUnreachableError
-from kungfu.cluster.hosts._network import Family, dial
+from kungfu.cluster.network._sockets import dial
 from kungfu.cluster.stores._store import Store, check_value, scope_of
 from kungfu.cluster.stores._url import StoreUrl
 
@@ -20,7 +20,7 @@ class EtcdStore(Store):
     """Each request has its own connection, which leaves nothing for threads or forks to share."""
 
     def __init__(
-        self, url: StoreUrl, job_id: str, family: Family, timeout: float, connect_timeout: float
+        self, url: StoreUrl, job_id: str, family: int, timeout: float, connect_timeout: float
     ) -> None:
         self._url = url
         self._scope = scope_of(job_id)

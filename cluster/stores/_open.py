@@ -5,7 +5,6 @@ import socket
 import time
 
 from kungfu.cluster._errors import StoreUnreachableError
-from kungfu.cluster.hosts._network import Family
 from kungfu.cluster.stores._socket_client import SocketStore
 from kungfu.cluster.stores._store import Store
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
@@ -16,7 +15,7 @@ _SHORTEST_ATTEMPT = 0.5
 
 
 def open_store(
-    url: str, *, job_id: str, secret: bytes = b"", timeout: float, family: Family = socket.AF_UNSPEC
+    url: str, *, job_id: str, secret: bytes = b"", timeout: float, family: int = socket.AF_UNSPEC
 ) -> Store:
     """Connects, retrying for `timeout` seconds until the server is up.
 
@@ -42,13 +41,13 @@ def pause_before_retry(waited: float) -> None:
 
 
 def connect_once(
-    url: StoreUrl, job_id: str, secret: bytes, family: Family, timeout: float, time_left: float
+    url: StoreUrl, job_id: str, secret: bytes, family: int, timeout: float, time_left: float
 ) -> Store:
     timeout = max(timeout, _SHORTEST_ATTEMPT)
     attempt = min(max(time_left, _SHORTEST_ATTEMPT), _LONGEST_ATTEMPT)
     match url.scheme:
         case "file":
-            from kungfu.cluster.stores._folder import FileStore
+            from kungfu.cluster.stores._file import FileStore
 
             return FileStore(url, job_id, timeout)
         case "redis" | "rediss":

@@ -27,7 +27,7 @@ def report_refusal(store: Store) -> None:
     store.set(REFUSED, os.urandom(8))
 
 
-class Refusals:
+class RefusalMonitor:
     """Watches for refusals. Make it before writing what another side could disagree with."""
 
     def __init__(self, store: Store) -> None:

@@ -11,10 +11,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from kungfu.cluster._errors import StoreError, StoreUnreachableError
-from kungfu.cluster.hosts._network import Family, dial
+from kungfu.cluster.network._sockets import dial, is_other_user
 from kungfu.cluster.stores import _socket_protocol as protocol
-from kungfu.cluster.stores._store import Store, check_value, replace_with_null
+from kungfu.cluster.stores._store import Store, check_value
 from kungfu.cluster.stores._url import StoreUrl
+from kungfu.transport.connections import replace_with_null
 from kungfu.transport.secret import HOW_TO_SHARE, default_secret
 
 # A long wait is cut into turns, between which other threads get the connection.
@@ -26,7 +27,7 @@ class SocketStore(Store):
     persistent = False
 
     def __init__(
-        self, url: StoreUrl, job_id: str, secret: bytes, family: Family, timeout: float
+        self, url: StoreUrl, job_id: str, secret: bytes, family: int, timeout: float
     ) -> None:
         self._url = url
         self._job_id = job_id
@@ -143,7 +144,7 @@ class SocketStore(Store):
 
     def _shake_hands(self, connection: socket.socket) -> None:
         subject = f"The rendezvous store at {self._url}"
-        if protocol.is_other_user(connection):
+        if is_other_user(connection):
             raise StoreError(f"{subject} belongs to another user. Set another KUNGFU_RENDEZVOUS.")
         hello = os.urandom(protocol.CHALLENGE_SIZE) + protocol.job_digest(self._job_id)
         connection.sendall(protocol.MAGIC + hello, socket.MSG_NOSIGNAL)

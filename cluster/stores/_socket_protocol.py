@@ -14,7 +14,6 @@ each request and its reply is a msgpack value behind its length.
 import hashlib
 import hmac
 import os
-import socket
 import struct
 from typing import Any
 
@@ -48,17 +47,3 @@ def unpack(body: bytes) -> Any:
 def abstract_address(name: str) -> str:
     """Hashed, since a socket's name holds only 107 bytes."""
     return f"\0kungfu-store-{os.geteuid()}-{job_digest(name).hex()[:32]}"
-
-
-def peer_credentials(connection: socket.socket) -> tuple[int, int]:
-    """The process and user at the other end of a Unix socket."""
-    layout = struct.Struct("iII")
-    process, user, _ = layout.unpack(
-        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
-    )
-    return process, user
-
-
-def is_other_user(connection: socket.socket) -> bool:
-    """An abstract socket has no permissions, so both ends check who is at the other."""
-    return connection.family == socket.AF_UNIX and peer_credentials(connection)[1] != os.geteuid()

@@ -1,16 +1,22 @@
 """The interface of every rendezvous store."""
 
+import logging
 import os
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 from urllib.parse import quote
+
+logger = logging.getLogger("kungfu")
 
 # etcd, the strictest of the servers, takes 1.5 MiB a request, and a swap carries two values.
 LARGEST_VALUE = 512 * 1024
 # Keeps the news of a lost rank well within a second.
 _LONGEST_POLL_INTERVAL = 0.25
+# The most that a dead store may delay a rank that is failing or leaving.
+BEST_EFFORT_TIMEOUT = 1.0
 
 
 class Store(ABC):
@@ -87,10 +93,23 @@ def scope_of(job_id: str) -> str:
     return f"kungfu/{quote(os.fsencode(job_id), safe='')}/"
 
 
-def replace_with_null(descriptors: Iterable[int]) -> None:
-    """Drops descriptors but keeps their numbers taken, since their owners will close them."""
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in descriptors:
-        if descriptor >= 0:
-            os.dup2(null, descriptor, inheritable=False)
-    os.close(null)
+def best_effort(action: Callable[[], None]) -> None:
+    """Tries a store update for a second at most, and never raises.
+
+    It runs on a thread, since not every store's timeout can be shortened.
+    """
+
+    def attempt() -> None:
+        try:
+            action()
+        except Exception as error:
+            logger.debug("Could not update the rendezvous store: %s", error)
+
+    thread = threading.Thread(target=attempt, name="kungfu-store-update", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        # Python 3.12 starts no thread once it has begun to exit.
+        attempt()
+    else:
+        thread.join(BEST_EFFORT_TIMEOUT)

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from kungfu.cluster._errors import ConfigurationError, StoreError, StoreUnreachableError
-from kungfu.cluster.hosts._network import Family, dial
+from kungfu.cluster.network._sockets import dial
 from kungfu.cluster.stores._store import Store, check_value, scope_of
 from kungfu.cluster.stores._url import StoreUrl
 
@@ -33,7 +33,7 @@ def _import_tcp_store(url: StoreUrl) -> Any:
     return TCPStore
 
 
-def serve_torch_store_if_absent(url: StoreUrl, family: Family) -> None:
+def serve_torch_store_if_absent(url: StoreUrl, family: int) -> None:
     """Some of torchrun's modes leave the store to rank 0."""
     tcp_store = _import_tcp_store(url)
     try:
@@ -53,7 +53,7 @@ def serve_torch_store_if_absent(url: StoreUrl, family: Family) -> None:
 
 class TorchStore(Store):
     def __init__(
-        self, url: StoreUrl, job_id: str, family: Family, timeout: float, connect_timeout: float
+        self, url: StoreUrl, job_id: str, family: int, timeout: float, connect_timeout: float
     ) -> None:
         self._url = url
         self._scope = scope_of(job_id)

@@ -17,6 +17,7 @@ from kungfu.collective.programs import Compiler, name_choice
 from kungfu.collective.strategies import StrategyChoice, Tuning, resolve_strategy
 from kungfu.native import Arena, Journal, KungFuError, ffi, lib
 from kungfu.transport import Router
+from kungfu.transport.routing import close_hooks
 
 T = TypeVar("T")
 
@@ -72,7 +73,7 @@ class GroupCore:
         self.peer_calls.record_with(self._recorders[1])
         self._membership.on_cause = self._on_cause
         self._replay_causes()
-        router._dependents.append(self._close_with_router)
+        close_hooks(router).append(self._close_with_router)
 
     @classmethod
     async def connect(
@@ -256,7 +257,7 @@ class GroupCore:
             os.close(self._wakeup_fd)
             await membership.leave(finished, seconds, is_victim=engine.has_failed)
             await engine.lanes.finish(seconds)
-            self.router._dependents.remove(self._close_with_router)
+            close_hooks(self.router).remove(self._close_with_router)
 
 
 def _check_tuning(tuning: Tuning | None) -> Tuning:

@@ -14,7 +14,6 @@ import pytest
 import trustme
 
 from kungfu.cluster import ConfigurationError
-from kungfu.cluster import http_server as _http_server
 from kungfu.cluster.config import (
     MAX_CONFIG_BYTES,
     ClusterConfig,
@@ -23,6 +22,7 @@ from kungfu.cluster.config import (
     ConfigSource,
     Endpoint,
 )
+from kungfu.cluster.network import HttpServer
 from kungfu.transport.secret import default_secret
 from support.config_server import COMMAND, config_server
 
@@ -142,8 +142,8 @@ async def test_an_embedded_server_tells_its_owner_and_ignores_proxies(server, mo
 
 
 async def test_slow_and_broken_clients_delay_nobody_and_change_nothing(server, monkeypatch):
-    monkeypatch.setattr(_http_server, "_MOST_CONNECTIONS", 8)
-    monkeypatch.setattr(_http_server, "_DEADLINE", 1000)
+    monkeypatch.setattr(HttpServer, "most_anonymous_clients", 8)
+    monkeypatch.setattr(HttpServer, "client_timeout", 1000)
     server.config = ONE
     head = b"PUT /config HTTP/1.1\r\nHost: x\r\nContent-Length: 999\r\n"
     head += b"Authorization: Bearer %s\r\n" % default_secret()
@@ -165,7 +165,7 @@ async def test_slow_and_broken_clients_delay_nobody_and_change_nothing(server, m
             (head.replace(b"999", b"9" * 15, 1) + b"\r\n", b"413"),
         ]:
             assert (await (await begin(data)).readline()).split()[1] == status
-        monkeypatch.setattr(_http_server, "_DEADLINE", 0.05)
+        monkeypatch.setattr(HttpServer, "client_timeout", 0.05)
         assert await (await begin(b"")).read() == b""
     assert server.changes == []
 

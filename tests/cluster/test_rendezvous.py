@@ -13,7 +13,8 @@ from kungfu.cluster import RendezvousError
 from kungfu.cluster.environment import Job, Settings
 from kungfu.cluster.environment._discovery import _LARGEST_SIZE
 from kungfu.cluster.hosts import this_process
-from kungfu.cluster.rendezvous import Rendezvous, Round, _meeting, lost_reports, mark_exited
+from kungfu.cluster.rendezvous import Rendezvous, RendezvousRound, lost_reports, mark_exited
+from kungfu.cluster.rendezvous import _participant as _meeting
 from kungfu.cluster.stores import SocketStore, open_store
 from support.services import store_server
 
@@ -94,7 +95,7 @@ def test_requests_grow_no_faster_than_the_job(place, join, monkeypatch):
 @only("etcd")
 def test_the_strictest_store_holds_the_addresses_of_the_largest_job(place):
     longest = [f"[{':'.join(['ffff'] * 8)}]:65535"] * _LARGEST_SIZE
-    record = Round(this_process(), "0" * 16, 0, _LARGEST_SIZE, "0" * 16, longest).encode()
+    record = RendezvousRound(this_process(), "0" * 16, 0, _LARGEST_SIZE, "0" * 16, longest).encode()
     with place.open() as store:
         store.set("round", record)
         assert store.compare_and_set("round", record, record)

@@ -33,7 +33,7 @@ def feed_frames(data):
     choice, data = data[0] if data else 0, data[1:]
     kind, mailbox, outbox = Kind(choice % 3), Mailbox(), Outbox()
     inbox = Inbox("peer", kind, mailbox, outbox)
-    parser, guarded = frames.Parser(inbox.on_frame), bytearray(b"?" * 40)
+    parser, guarded = frames.FrameParser(inbox.on_frame), bytearray(b"?" * 40)
     receive = Receive(mailbox, (kind, b"x"), memoryview(guarded)[10:30])
     mailbox.post(receive, "peer")
     if choice & 4:

@@ -9,9 +9,9 @@ from contextlib import ExitStack, suppress
 import msgpack
 
 from kungfu.cluster import StoreError
-from kungfu.cluster.hosts import Process
+from kungfu.cluster.hosts import ProcessIdentity
 from kungfu.cluster.membership import JobPolicy, JobRecord
-from kungfu.cluster.rendezvous import Round, Seat
+from kungfu.cluster.rendezvous import RankClaim, RendezvousRound
 from kungfu.cluster.rendezvous._reports import _decode_exits
 from kungfu.collective import Tuning
 from kungfu.collective.p2p import Target
@@ -68,14 +68,14 @@ def feed_array_header(data):
 
 
 def feed_store_record(data):
-    for kind in (Round, Seat):
+    for kind in (RendezvousRound, RankClaim):
         assert isinstance(kind.decode(data), kind | None)
     _decode_exits(data)
     with suppress(StoreError):
         JobRecord.decode(data)
 
 
-_PROCESS = Process("host", 1, 2, "pids", "network")
+_PROCESS = ProcessIdentity("host", 1, 2, "pids", "network")
 _THRESHOLDS = {"ring_block_bytes": 1}
 TARGETS = {
     "journal": (feed_journal, [b'{"format": 2, "pid": 1}', b"\0\0\x09\x01\0\x07"]),
@@ -93,7 +93,7 @@ TARGETS = {
     "store_record": (
         feed_store_record,
         [
-            Round(_PROCESS, "token", 0, 2, "fingerprint").encode(),
+            RendezvousRound(_PROCESS, "token", 0, 2, "fingerprint").encode(),
             json.dumps([[_PROCESS, [0, 1]]]).encode(),
             JobRecord("token", JobPolicy(), 2).encode(),
         ],

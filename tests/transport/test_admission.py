@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from kungfu.transport import HandshakeError, Router, TransportError, split_address
-from kungfu.transport.connections import MOST_STRANGERS
+from kungfu.transport.connections import MOST_ANONYMOUS_CONNECTIONS
 from kungfu.transport.connections._endpoints import unix_endpoint
 from support.routers import make_tls, on_each_loop, until
 
@@ -96,7 +96,7 @@ async def test_strangers_are_dropped_and_delay_no_member(routers):
         await a.send(b.address, "x", b"member")
         assert await b.recv_any("x") == (a.address, b"member")
         await until(lambda: all(map(is_dropped, noisy)))
-        await until(lambda: sum(map(is_dropped, silent)) >= 300 - MOST_STRANGERS)
+        await until(lambda: sum(map(is_dropped, silent)) >= 300 - MOST_ANONYMOUS_CONNECTIONS)
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
         await b.close()
         assert all(map(is_dropped, silent))

@@ -10,7 +10,8 @@ import pytest
 
 from kungfu.native import ffi, lib
 from kungfu.transport import Kind, PeerGoneError, TransportTimeoutError
-from kungfu.transport.connections import _greeting, _lanes, _stream
+from kungfu.transport.connections import _handshaker as _greeting
+from kungfu.transport.connections import _lanes, _stream
 from support.routers import on_each_loop
 
 
@@ -136,7 +137,7 @@ async def test_unclaimed_lanes_are_bounded_but_an_awaited_one_gets_in(routers, m
 async def test_both_ends_fall_back_when_one_has_no_memory(
     routers, failing_end, monkeypatch, caplog
 ):
-    map_rings = _stream.Stream.map_rings
+    map_rings = _stream.ByteStream.map_rings
 
     def no_memory(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -145,7 +146,7 @@ async def test_both_ends_fall_back_when_one_has_no_memory(
         monkeypatch.setattr(_greeting, "create_shared", no_memory)
     else:
         failing = lambda self, fd, side: (no_memory if side else map_rings)(self, fd, side)  # noqa: E731
-        monkeypatch.setattr(_stream.Stream, "map_rings", failing)
+        monkeypatch.setattr(_stream.ByteStream, "map_rings", failing)
     a, b = await routers.pair()
     near = await a.open_lane(b.address, "x", rings=True)
     far = await b.accept_lane(a.address, "x")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from kungfu.transport import HandshakeError, Kind, TransportError
 from kungfu.transport.errors import ProtocolError
 from kungfu.transport.protocol import (
+    ForeignProtocolError,
     Handshake,
     Inbox,
     Mailbox,
@@ -17,7 +18,6 @@ from kungfu.transport.protocol import (
     Outbox,
     Receive,
     Send,
-    StrangerError,
     refusal,
 )
 from kungfu.transport.protocol import _frames as frames
@@ -29,7 +29,7 @@ class End:
     def __init__(self, kind=Kind.PEER_TO_PEER):
         self.kind, self.mailbox, self.outbox = kind, Mailbox(), Outbox()
         self.inbox = Inbox("peer", kind, self.mailbox, self.outbox)
-        self.parser = frames.Parser(self.inbox.on_frame)
+        self.parser = frames.FrameParser(self.inbox.on_frame)
 
     def feed(self, data):
         while data:
@@ -271,7 +271,7 @@ def test_no_changed_byte_of_a_hello_is_accepted():
 def test_strangers_are_known_by_their_first_bytes():
     oversized = struct.pack("!6sHBH", b"KungFu", 2, 1, 65535)
     for record in (b"G", oversized, Handshake(b"").write(nonce=1), refusal("no")):
-        with pytest.raises(StrangerError):
+        with pytest.raises(ForeignProtocolError):
             read(Handshake(b""), record)
 
 

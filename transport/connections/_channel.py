@@ -8,9 +8,9 @@ import socket
 from collections.abc import Callable
 
 from kungfu.native import ffi, lib
-from kungfu.transport.connections._stream import Stream
+from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol._frames import Parser
+from kungfu.transport.protocol._frames import FrameParser
 from kungfu.transport.protocol._inbox import Inbox
 from kungfu.transport.protocol._outbox import Outbox
 
@@ -20,18 +20,18 @@ _READS_PER_TURN = 32
 _PEER_HAS_CLOSED = (errno.EPIPE, errno.ECONNRESET)
 
 
-class Channel:
+class MessageChannel:
     def __init__(
         self,
-        stream: Stream,
+        stream: ByteStream,
         inbox: Inbox,
         outbox: Outbox,
-        on_end: Callable[["Channel", str | None], None],
+        on_end: Callable[["MessageChannel", str | None], None],
     ) -> None:
         """`on_end` gets what went wrong, or None after a goodbye."""
         self.stream, self.outbox = stream, outbox
         self._inbox, self._on_end = inbox, on_end
-        self._parser = Parser(inbox.on_frame)
+        self._parser = FrameParser(inbox.on_frame)
         self._reading = self._ended = False
         self._write_error = 0
         self._next_turn: asyncio.Handle | None = None

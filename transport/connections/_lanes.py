@@ -6,8 +6,8 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from kungfu.transport.connections._stream import Stream
-from kungfu.transport.protocol._call import Call
+from kungfu.transport.connections._stream import ByteStream
+from kungfu.transport.protocol._call import RouterCall
 
 logger = logging.getLogger("kungfu")
 
@@ -21,7 +21,7 @@ class Lane:
     through `.link` alone. Stop using both, on every thread, before closing the lane or its router.
     """
 
-    def __init__(self, stream: Stream, peer: str, registry: set["Lane"]) -> None:
+    def __init__(self, stream: ByteStream, peer: str, registry: set["Lane"]) -> None:
         self.peer = peer
         self.socket: socket.socket = stream.plain.socket
         self.link: Any = stream.link
@@ -43,7 +43,7 @@ class Lane:
             self.close()
 
 
-class OpenLane(Call):
+class OpenLane(RouterCall):
     task: asyncio.Task[None] | None = None
     lane: Lane | None = None
 
@@ -54,21 +54,21 @@ class OpenLane(Call):
             self.task.cancel()
 
 
-class AcceptLane(Call):
+class AcceptLane(RouterCall):
     peer = ""
     lane: Lane | None = None
 
-    def __init__(self, desk: "LaneDesk", name: bytes) -> None:
-        self._desk, self.name = desk, name
+    def __init__(self, acceptor: "LaneAcceptor", name: bytes) -> None:
+        self._acceptor, self.name = acceptor, name
 
     def retract(self) -> None:
-        self._desk.retract(self)
+        self._acceptor.retract(self)
 
     def progress(self) -> str:
         return "The peer did not open a lane of this name."
 
 
-class LaneDesk:
+class LaneAcceptor:
     """Hands incoming lanes to `accept_lane` calls, or else to callbacks, or else keeps them."""
 
     def __init__(self) -> None:

@@ -14,15 +14,15 @@ from select import POLLIN
 
 from kungfu.transport.addresses import host_of, join_address, normalise, split_address
 from kungfu.transport.connections._endpoints import tcp_endpoints, unix_endpoint
-from kungfu.transport.connections._greeting import Greeter, Identity, Purpose
-from kungfu.transport.connections._resources import OwnedSocket, Resources
-from kungfu.transport.connections._stream import Stream
+from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
+from kungfu.transport.connections._resources import OwnedSocket, RouterResources
+from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError, TransportError
 
 logger = logging.getLogger("kungfu")
 
 # Well under the usual limit of 1024 descriptors, even at the three that TLS takes for each.
-MOST_STRANGERS = 128
+MOST_ANONYMOUS_CONNECTIONS = 128
 _MOST_CANDIDATES = 4096
 # Few enough that a member's hello is read before newer connections can push it out.
 _ACCEPTS_PER_TURN = 16
@@ -44,19 +44,19 @@ def advertised(address: str, advertise: str | None, port: int) -> str:
 class Listener:
     def __init__(
         self,
-        resources: Resources,
-        greeter: Greeter,
+        resources: RouterResources,
+        handshaker: Handshaker,
         patience: float,
         is_busy: Callable[[str, Purpose], bool],
-        on_member: Callable[[Stream, Identity, Purpose], None],
+        on_member: Callable[[ByteStream, Identity, Purpose], None],
     ) -> None:
-        self._resources, self._greeter, self._patience = resources, greeter, patience
+        self._resources, self._handshaker, self._patience = resources, handshaker, patience
         self._is_busy, self._on_member = is_busy, on_member
         self._sockets: list[OwnedSocket] = []
         # Oldest first: those that have not sent a valid hello, and those that have.
-        self._strangers: dict[Stream, asyncio.Task[None]] = {}
-        self._candidates: dict[Stream, asyncio.Task[None]] = {}
-        self._admitted: set[Stream] = set()
+        self._strangers: dict[ByteStream, asyncio.Task[None]] = {}
+        self._candidates: dict[ByteStream, asyncio.Task[None]] = {}
+        self._admitted: set[ByteStream] = set()
 
     async def bind(self, address: str, advertise: str | None, family: int) -> str:
         """Returns the address that peers dial."""
@@ -123,7 +123,7 @@ class Listener:
     def _accept(self, listening: OwnedSocket) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
             try:
-                stream = Stream(self._resources, listening.socket.accept()[0])
+                stream = ByteStream(self._resources, listening.socket.accept()[0])
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -139,17 +139,17 @@ class Listener:
             task = self._strangers[stream] = self._resources.spawn(self._greet(stream))
             # Not a `finally`: a task that is cancelled before it starts runs none of its code.
             task.add_done_callback(partial(self._clean_up, stream))
-            _drop_oldest(self._strangers, keep=MOST_STRANGERS)
+            _drop_oldest(self._strangers, keep=MOST_ANONYMOUS_CONNECTIONS)
 
-    async def _greet(self, stream: Stream) -> None:
+    async def _greet(self, stream: ByteStream) -> None:
         def on_hello() -> None:
             self._candidates[stream] = self._strangers.pop(stream)
             _drop_oldest(self._candidates, keep=_MOST_CANDIDATES)
             deadline.reschedule(self._resources.loop.time() + self._patience)
 
         try:
-            async with asyncio.timeout(self._greeter.link_timeout) as deadline:
-                identity, purpose = await self._greeter.answer(stream, on_hello, self._is_busy)
+            async with asyncio.timeout(self._handshaker.link_timeout) as deadline:
+                identity, purpose = await self._handshaker.answer(stream, on_hello, self._is_busy)
         except (OSError, HandshakeError) as error:
             logger.debug("dropped a connection during its handshake: %r", error)
             return
@@ -157,7 +157,7 @@ class Listener:
         self._admitted.add(stream)
         self._on_member(stream, identity, purpose)
 
-    def _clean_up(self, stream: Stream, task: asyncio.Task[None]) -> None:
+    def _clean_up(self, stream: ByteStream, task: asyncio.Task[None]) -> None:
         self._strangers.pop(stream, None)
         self._candidates.pop(stream, None)
         if stream in self._admitted:
@@ -166,6 +166,6 @@ class Listener:
             stream.close()
 
 
-def _drop_oldest(greetings: dict[Stream, asyncio.Task[None]], keep: int) -> None:
+def _drop_oldest(greetings: dict[ByteStream, asyncio.Task[None]], keep: int) -> None:
     while len(greetings) > keep:
         greetings.pop(next(iter(greetings))).cancel()

@@ -4,14 +4,14 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from select import POLLIN, POLLOUT
 from typing import Any
 
 logger = logging.getLogger("kungfu")
 
 
-class Resources:
+class RouterResources:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.sockets: set[OwnedSocket] = set()
@@ -38,13 +38,9 @@ class Resources:
         return others
 
     def abandon(self) -> None:
-        """The numbers stay taken, so objects that still hold them can never hit another file."""
+        """In a forked child, lets go of the sockets without disturbing the parent's."""
         self.abandoned = True
-        null = os.open(os.devnull, os.O_RDWR)
-        for owned in self.sockets:
-            if owned.socket.fileno() >= 0:
-                os.dup2(null, owned.socket.fileno(), inheritable=False)
-        os.close(null)
+        replace_with_null(owned.socket.fileno() for owned in self.sockets)
 
 
 class OwnedSocket:
@@ -54,7 +50,7 @@ class OwnedSocket:
     on until an operation would block, or else arrange its own next call.
     """
 
-    def __init__(self, resources: Resources, sock: socket.socket) -> None:
+    def __init__(self, resources: RouterResources, sock: socket.socket) -> None:
         self.resources, self.socket, self.fd = resources, sock, sock.fileno()
         self.closed = False
         self._events = 0
@@ -106,3 +102,12 @@ class OwnedSocket:
             self.watch(0)
             self.resources.sockets.discard(self)
             self.socket.close()
+
+
+def replace_with_null(descriptors: Iterable[int]) -> None:
+    """Drops descriptors but keeps their numbers taken, since their owners will close them."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in descriptors:
+        if descriptor >= 0:
+            os.dup2(null, descriptor, inheritable=False)
+    os.close(null)

@@ -10,25 +10,25 @@ import termios
 from typing import Any
 
 from kungfu.native import SharedMapping, ffi, lib
-from kungfu.transport.connections._resources import OwnedSocket, Resources
-from kungfu.transport.connections._tls import Tunnel
+from kungfu.transport.connections._resources import OwnedSocket, RouterResources
+from kungfu.transport.connections._tls import TlsTunnel
 
 
-class Stream:
-    def __init__(self, resources: Resources, sock: socket.socket) -> None:
+class ByteStream:
+    def __init__(self, resources: RouterResources, sock: socket.socket) -> None:
         self.resources = resources
         self.is_local = sock.family == socket.AF_UNIX
         # The two differ under TLS: `wire` faces the network, and `plain` the user.
         self.wire = self.plain = OwnedSocket(resources, sock)
         self.link: Any = ffi.new("kf_link *", {"fd": self.plain.fd})
-        self.tunnel: Tunnel | None = None
+        self.tunnel: TlsTunnel | None = None
         self.rings: SharedMapping | None = None
         if not self.is_local:
             with contextlib.suppress(OSError):  # Already reset: the first read will say so.
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def encrypt(self, context: ssl.SSLContext, *, server: bool) -> None:
-        self.tunnel = Tunnel(self.wire, context, server=server)
+        self.tunnel = TlsTunnel(self.wire, context, server=server)
         self.plain = self.tunnel.plain
         self.link.fd = self.plain.fd
 
@@ -42,7 +42,7 @@ class Stream:
             self.rings.close()
             self.rings = None
 
-    def notice_darkness(self, within: float, *, even_while_sending: bool) -> None:
+    def enable_keepalive(self, within: float, *, even_while_sending: bool) -> None:
         """Has the kernel probe the link. It answers for a process that is busy or frozen.
 
         Keepalive alone works only while nothing waits to be acknowledged. TCP_USER_TIMEOUT covers

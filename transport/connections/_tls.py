@@ -1,6 +1,6 @@
 """TLS as a tunnel, so that handshakes, messages and the C engine all see a plain socket.
 
-user's socket <-> inner socket <-> Tunnel <-> outer socket <-> network
+user's socket <-> inner socket <-> TlsTunnel <-> outer socket <-> network
 """
 
 import contextlib
@@ -56,7 +56,7 @@ def make_context(tls: TLS, *, server: bool) -> ssl.SSLContext:
     return context
 
 
-class Tunnel:
+class TlsTunnel:
     """Holds at most about one block in each direction, so back-pressure passes through."""
 
     def __init__(self, outer: OwnedSocket, context: ssl.SSLContext, *, server: bool) -> None:

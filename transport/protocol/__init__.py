@@ -1,7 +1,7 @@
 """What is on a connection, and the state that it implies. Free of I/O."""
 
 from kungfu.transport.protocol._frames import CHUNK, CREDIT_WINDOW, LARGEST_EAGER_MESSAGE
-from kungfu.transport.protocol._handshake import Handshake, StrangerError, refusal
+from kungfu.transport.protocol._handshake import ForeignProtocolError, Handshake, refusal
 from kungfu.transport.protocol._inbox import Inbox
 from kungfu.transport.protocol._mailbox import Mailbox, Message, Receive
 from kungfu.transport.protocol._outbox import Outbox, Ping, Send
@@ -10,6 +10,7 @@ __all__ = [
     "CHUNK",
     "CREDIT_WINDOW",
     "LARGEST_EAGER_MESSAGE",
+    "ForeignProtocolError",
     "Handshake",
     "Inbox",
     "Mailbox",
@@ -18,6 +19,5 @@ __all__ = [
     "Ping",
     "Receive",
     "Send",
-    "StrangerError",
     "refusal",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 
-class Call:
+class RouterCall:
     done = False
     error: BaseException | None = None
     wake: Callable[[], None] | None = None

@@ -62,7 +62,7 @@ class Sink(Protocol):
     def fill(self, count: int) -> None: ...
 
 
-class Parser:
+class FrameParser:
     """Write received bytes to `space()`, then report their number to `fill()`."""
 
     def __init__(self, on_frame: Callable[[int, int, int, bytes], Sink | None]) -> None:

@@ -46,7 +46,7 @@ _FIELDS: dict[int, dict[str, type | tuple[type, ...]]] = {
 }
 
 
-class StrangerError(HandshakeError):
+class ForeignProtocolError(HandshakeError):
     """The other end is no KungFu router, so it gets no explanation."""
 
 
@@ -93,7 +93,7 @@ class Handshake:
     def feed(self, data: bytes) -> dict[str, Any] | None:
         self._record += data
         if not _MAGIC.startswith(self._record[: len(_MAGIC)]):
-            raise StrangerError("the other end is not a KungFu router. Check the port.")
+            raise ForeignProtocolError("the other end is not a KungFu router. Check the port.")
         if len(self._record) < _PRELUDE.size:
             return None
         _, protocol, step, length = _PRELUDE.unpack_from(self._record)
@@ -103,7 +103,7 @@ class Handshake:
                 "Install the same release of KungFu everywhere."
             )
         if length > _LONGEST_RECORD or step not in (self._step, REFUSAL):
-            raise StrangerError("the other end sent a malformed handshake")
+            raise ForeignProtocolError("the other end sent a malformed handshake")
         if self.missing():
             return None
         record, self._record = self._record, b""
@@ -112,7 +112,7 @@ class Handshake:
     def _open(self, step: int, prelude: bytes, rest: bytes) -> dict[str, Any]:
         if step == REFUSAL:
             if self._step == HELLO:
-                raise StrangerError("the other end began with a refusal")
+                raise ForeignProtocolError("the other end began with a refusal")
             reason = rest.decode(errors="replace")
             raise HandshakeError("".join(c if c.isprintable() else "?" for c in reason))
         tag, body = rest[:_TAG_LENGTH], rest[_TAG_LENGTH:]
@@ -124,7 +124,7 @@ class Handshake:
                 return fields
         except (ValueError, TypeError, KeyError, msgpack.UnpackException):
             pass
-        raise StrangerError("the other end sent a malformed handshake")
+        raise ForeignProtocolError("the other end sent a malformed handshake")
 
     def _sign(self, prelude: bytes, body: bytes) -> bytes:
         self._step += 1

@@ -15,13 +15,13 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol._call import Call
+from kungfu.transport.protocol._call import RouterCall
 
 # A kind and a name.
 Topic = tuple[int, bytes]
 
 
-class _Store(io.BytesIO):
+class _MessageBuffer(io.BytesIO):
     def __del__(self) -> None:
         """From Python 3.13, the usual one complains if it is collected before a view of it."""
 
@@ -46,7 +46,7 @@ class Message:
         elif self._store is None:
             self._target = None  # The caller's buffer is let go even if memory runs out.
             # Unlike a bytearray, a BytesIO turns into bytes without a copy.
-            self._store = _Store(bytes(self.size))
+            self._store = _MessageBuffer(bytes(self.size))
             self._target = self._store.getbuffer()
         else:
             return
@@ -75,7 +75,7 @@ class Message:
         return store.getvalue()
 
 
-class Receive(Call):
+class Receive(RouterCall):
     order = 0
     peer: str | None = None
     message: Message | None = None
@@ -96,7 +96,7 @@ _Item = TypeVar("_Item", Message, Receive)
 _order_of = attrgetter("order")
 
 
-class _Queues(Generic[_Item]):
+class _TopicQueues(Generic[_Item]):
     """Items by topic and peer, oldest first. Empty queues go, so unique names leave nothing."""
 
     def __init__(self) -> None:
@@ -139,8 +139,8 @@ class Mailbox:
     def __init__(self) -> None:
         self.on_unclaimed: Callable[[str, Topic], None] = lambda peer, topic: None
         self._order = itertools.count(1)
-        self._messages = _Queues[Message]()
-        self._receives = _Queues[Receive]()
+        self._messages = _TopicQueues[Message]()
+        self._receives = _TopicQueues[Receive]()
 
     def senders(self, topic: Topic) -> list[str]:
         return [peer for peer in self._messages.topics.get(topic, ()) if peer is not None]

@@ -13,13 +13,13 @@ from collections.abc import Callable
 
 from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol import _frames as frames
-from kungfu.transport.protocol._call import Call
+from kungfu.transport.protocol._call import RouterCall
 
 # Up to this size, copying a payload behind its header is cheaper than a second write.
 _LARGEST_JOINED = 32 << 10
 
 
-class Outgoing(Call):
+class Outgoing(RouterCall):
     outbox: "Outbox | None" = None
     ticket = 0
 

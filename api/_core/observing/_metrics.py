@@ -10,9 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Unkno
 
 from kungfu._core._loop import LoopThread
 from kungfu.cluster.environment import Job
-from kungfu.cluster.http_server import HttpServer, Request, Response
+from kungfu.cluster.network import HttpRequest, HttpResponse, HttpServer
 from kungfu.native import Journal
 from kungfu.transport import Router
+from kungfu.transport.routing import dial_retries, traffic_by_peer
 
 logger = logging.getLogger("kungfu")
 
@@ -56,7 +57,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._of_traffic()
         yield from self._of_calls()
-        retries = self._earlier_retries + sum(router._retries() for router in self._routers)
+        retries = self._earlier_retries + sum(dial_retries(router) for router in self._routers)
         yield CounterMetricFamily("kungfu_retries", "Connection attempts that failed.", retries)
         yield CounterMetricFamily("kungfu_resizes", "Changes of membership.", self._resizes)
         yield GaugeMetricFamily("kungfu_rank", "This worker's rank.", self._job.rank)
@@ -94,7 +95,7 @@ class Metrics:
     def _count(self) -> Traffic:
         traffic: Traffic = {}
         for router in self._routers:
-            for peer, counts in router._traffic().items():
+            for peer, counts in traffic_by_peer(router).items():
                 for way, count in zip(("egress", "ingress"), counts, strict=True):
                     traffic[way, peer] = traffic.get((way, peer), 0) + count
         return traffic
@@ -114,7 +115,7 @@ class Metrics:
     def _forget(self, router: Router) -> None:
         if router in self._routers:
             self._routers.remove(router)
-            self._earlier_retries += router._retries()
+            self._earlier_retries += dial_retries(router)
 
     async def _serve(self) -> HttpServer:
         job = self._job
@@ -132,7 +133,7 @@ class Metrics:
         asyncio.get_running_loop().call_later(self._period, self._measure_rates)
         return server
 
-    async def _answer(self, request: Request) -> Response:
+    async def _answer(self, request: HttpRequest) -> HttpResponse:
         if request.path != "/metrics":
-            return Response(404, b"The metrics are at /metrics.\n")
-        return Response(200, generate_latest(self._registry), _CONTENT_TYPE)
+            return HttpResponse(404, b"The metrics are at /metrics.\n")
+        return HttpResponse(200, generate_latest(self._registry), _CONTENT_TYPE)

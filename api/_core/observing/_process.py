@@ -9,10 +9,10 @@ import time
 from typing import TYPE_CHECKING
 
 from kungfu.cluster.environment import Job, Settings
-from kungfu.cluster.stores import replace_with_null
 from kungfu.native import Journal
 from kungfu.native.formatting import describe_last_calls
 from kungfu.native.journal_file import VARIABLE
+from kungfu.transport.connections import replace_with_null
 
 if TYPE_CHECKING:
     from kungfu._core.observing._metrics import Metrics

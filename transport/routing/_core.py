@@ -5,18 +5,18 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from kungfu.transport._peer import Peer
 from kungfu.transport.addresses import normalise, split_address
-from kungfu.transport.connections._dialer import Dialler
-from kungfu.transport.connections._greeting import Greeter, Identity, Purpose
-from kungfu.transport.connections._lanes import Lane, LaneDesk, OpenLane
+from kungfu.transport.connections._dialler import Dialler
+from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
+from kungfu.transport.connections._lanes import Lane, LaneAcceptor, OpenLane
 from kungfu.transport.connections._listener import Listener
-from kungfu.transport.connections._resources import Resources
-from kungfu.transport.connections._stream import Stream
+from kungfu.transport.connections._resources import RouterResources
+from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import TransportError, TransportTimeoutError
-from kungfu.transport.protocol._call import Call
+from kungfu.transport.protocol._call import RouterCall
 from kungfu.transport.protocol._mailbox import Mailbox
 from kungfu.transport.protocol._outbox import Send
+from kungfu.transport.routing._peers import Peer
 
 # A server may see any number of clients come and go.
 _MOST_REMEMBERED_GONE = 16384
@@ -24,20 +24,27 @@ _MOST_REMEMBERED_GONE = 16384
 _CALLS_PER_YIELD = 64
 
 
-class Network:
+class RouterCore:
     def __init__(
-        self, greeter: Greeter, family: int, timeout: float, mailbox: Mailbox, lanes: LaneDesk
+        self,
+        handshaker: Handshaker,
+        family: int,
+        timeout: float,
+        mailbox: Mailbox,
+        lanes: LaneAcceptor,
     ) -> None:
-        self.resources = Resources()
+        self.resources = RouterResources()
         self.started_at = time.monotonic()
         self.mailbox, self.lanes = mailbox, lanes
-        self.dialler = Dialler(self.resources, greeter, family)
-        patience = max(timeout, greeter.link_timeout)
-        self.listener = Listener(self.resources, greeter, patience, self._is_busy, self._on_member)
+        self.dialler = Dialler(self.resources, handshaker, family)
+        patience = max(timeout, handshaker.link_timeout)
+        self.listener = Listener(
+            self.resources, handshaker, patience, self._is_busy, self._on_member
+        )
         # A peer appears under each spelling of its address that has been used.
         self._peers: dict[str, Peer] = {}
         self._gone: deque[Peer] = deque()
-        self._calls: set[Call] = set()
+        self._calls: set[RouterCall] = set()
         self._calls_until_yield = _CALLS_PER_YIELD
 
     def peer(self, address: str) -> Peer:
@@ -77,7 +84,7 @@ class Network:
 
     async def run(
         self,
-        call: Call,
+        call: RouterCall,
         peer: Peer,
         begin: Callable[[Peer], None],
         timeout: float,
@@ -105,7 +112,11 @@ class Network:
             self._peers.get(peer.address, peer).calls.pop(call, None)
 
     async def wait(
-        self, call: Call, timeout: float, describe: Callable[[], str], peer: Peer | None = None
+        self,
+        call: RouterCall,
+        timeout: float,
+        describe: Callable[[], str],
+        peer: Peer | None = None,
     ) -> None:
         try:
             if not call.done:
@@ -127,7 +138,7 @@ class Network:
         if call.error is not None:
             raise call.error
 
-    async def _sleep(self, call: Call, timeout: float) -> None:
+    async def _sleep(self, call: RouterCall, timeout: float) -> None:
         loop = self.resources.loop
         woken = loop.create_future()
 
@@ -179,7 +190,7 @@ class Network:
             self._fail_calls(unless=lambda call: False)
             self.mailbox.clear()
 
-    def _fail_calls(self, unless: Callable[[Call], bool]) -> None:
+    def _fail_calls(self, unless: Callable[[RouterCall], bool]) -> None:
         for call in list(self._calls):
             if not unless(call):
                 call.fail(TransportError("the router was closed during the call"))
@@ -187,7 +198,7 @@ class Network:
     def _is_busy(self, address: str, purpose: Purpose) -> bool:
         return purpose.lane is not None and not self.lanes.has_room(address, purpose.lane)
 
-    def _on_member(self, stream: Stream, identity: Identity, purpose: Purpose) -> None:
+    def _on_member(self, stream: ByteStream, identity: Identity, purpose: Purpose) -> None:
         peer = self.identify(identity)
         peer.count_traffic(stream)
         if purpose.lane is None:

@@ -14,11 +14,16 @@ from typing import Any
 
 from kungfu.native import create_shared, lib
 from kungfu.transport.addresses import normalise
-from kungfu.transport.connections._stream import Stream
+from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.connections._tls import TLS, make_context
 from kungfu.transport.errors import HandshakeError
 from kungfu.transport.protocol._frames import Kind
-from kungfu.transport.protocol._handshake import Handshake, StrangerError, check_membership, refusal
+from kungfu.transport.protocol._handshake import (
+    ForeignProtocolError,
+    Handshake,
+    check_membership,
+    refusal,
+)
 
 logger = logging.getLogger("kungfu")
 
@@ -42,7 +47,7 @@ class Purpose:
     rings: bool = False
 
 
-class Greeter:
+class Handshaker:
     def __init__(
         self,
         secret: bytes,
@@ -61,7 +66,7 @@ class Greeter:
         self._incarnation, self._started_at = os.urandom(16), time.monotonic()
         self._warned_of_memory = False
 
-    async def greet(self, stream: Stream, purpose: Purpose) -> Identity:
+    async def greet(self, stream: ByteStream, purpose: Purpose) -> Identity:
         """The dialler's part. An OSError is worth another try, and a HandshakeError is not."""
         self._tune(stream, purpose)
         if self._client_tls is not None and not stream.is_local:
@@ -96,13 +101,16 @@ class Greeter:
         return identity
 
     async def answer(
-        self, stream: Stream, on_hello: Callable[[], None], is_busy: Callable[[str, Purpose], bool]
+        self,
+        stream: ByteStream,
+        on_hello: Callable[[], None],
+        is_busy: Callable[[str, Purpose], bool],
     ) -> tuple[Identity, Purpose]:
         """The acceptor's part. Calls `on_hello` once the dialler looks like a member."""
         handshake = Handshake(self._secret)
         try:
             hello = await self._read_hello(stream, handshake)
-        except StrangerError:
+        except ForeignProtocolError:
             raise
         except HandshakeError as error:
             await _write(stream, refusal(str(error)))
@@ -129,7 +137,7 @@ class Greeter:
             raise ConnectionRefusedError("too many lanes wait to be accepted")
         return identity, purpose
 
-    async def _read_hello(self, stream: Stream, handshake: Handshake) -> dict[str, Any]:
+    async def _read_hello(self, stream: ByteStream, handshake: Handshake) -> dict[str, Any]:
         if not stream.is_local and await _peek(stream) == _TLS_FIRST_BYTE:
             if self._server_tls is None:
                 raise HandshakeError("the dialler uses TLS and the listener does not")
@@ -139,7 +147,7 @@ class Greeter:
             raise HandshakeError("the listener requires TLS. Give every member tls=, or none.")
         check_membership(hello, self._job_id, self._version)
         if not 0 <= hello["kind"] <= WATCH:
-            raise StrangerError("the other end asked for an unknown kind of connection")
+            raise ForeignProtocolError("the other end asked for an unknown kind of connection")
         return hello
 
     def _introduction(self) -> dict[str, Any]:
@@ -150,9 +158,9 @@ class Greeter:
             "age": time.monotonic() - self._started_at,
         }
 
-    def _tune(self, stream: Stream, purpose: Purpose) -> None:
+    def _tune(self, stream: ByteStream, purpose: Purpose) -> None:
         if purpose.lane is None or purpose.kind == Kind.CONTROL:
-            stream.notice_darkness(self.link_timeout, even_while_sending=purpose.lane is not None)
+            stream.enable_keepalive(self.link_timeout, even_while_sending=purpose.lane is not None)
 
     def _warn_of_memory(self, error: OSError) -> None:
         if not self._warned_of_memory:
@@ -164,11 +172,11 @@ def _identity(fields: dict[str, Any]) -> Identity:
     try:
         address = normalise(fields["address"])
     except ValueError:
-        raise StrangerError("the other end gave a malformed address") from None
+        raise ForeignProtocolError("the other end gave a malformed address") from None
     return Identity(address, fields["incarnation"], time.monotonic() - fields["age"])
 
 
-async def _peek(stream: Stream) -> bytes:
+async def _peek(stream: ByteStream) -> bytes:
     while True:
         try:
             return stream.plain.socket.recv(1, socket.MSG_PEEK)
@@ -176,7 +184,7 @@ async def _peek(stream: Stream) -> bytes:
             await stream.plain.wait(POLLIN)
 
 
-async def _write(stream: Stream, record: bytes, fds: list[int] | None = None) -> None:
+async def _write(stream: ByteStream, record: bytes, fds: list[int] | None = None) -> None:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
     while record:
         try:
@@ -189,7 +197,7 @@ async def _write(stream: Stream, record: bytes, fds: list[int] | None = None) ->
 
 
 async def _read(
-    stream: Stream, handshake: Handshake, fds: list[int] | None = None
+    stream: ByteStream, handshake: Handshake, fds: list[int] | None = None
 ) -> dict[str, Any]:
     """Where `fds` is given, it takes one descriptor. The kernel discards any other."""
     while True:
@@ -210,7 +218,7 @@ async def _read(
             return fields
 
 
-def _explain(stream: Stream, error: OSError) -> Exception:
+def _explain(stream: ByteStream, error: OSError) -> Exception:
     failure = None if stream.tunnel is None else stream.tunnel.failure
     if not isinstance(failure, ssl.SSLError):
         return failure or error

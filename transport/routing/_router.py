@@ -10,8 +10,6 @@ from inspect import iscoroutinefunction
 from typing import Any, Self, overload
 
 from kungfu.native import ffi
-from kungfu.transport._handlers import Handler, Handlers
-from kungfu.transport._network import Network
 from kungfu.transport.addresses import host_of
 from kungfu.transport.arguments import (
     check_kind,
@@ -21,14 +19,16 @@ from kungfu.transport.arguments import (
     readable_bytes,
     writable_bytes,
 )
-from kungfu.transport.connections._greeting import Greeter, Purpose
-from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneDesk, OpenLane
+from kungfu.transport.connections._handshaker import Handshaker, Purpose
+from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneAcceptor, OpenLane
 from kungfu.transport.connections._listener import advertised
 from kungfu.transport.connections._tls import TLS
 from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol._frames import LARGEST_CONTROL_MESSAGE, Kind
 from kungfu.transport.protocol._mailbox import Mailbox, Receive
 from kungfu.transport.protocol._outbox import Ping, Send
+from kungfu.transport.routing._core import RouterCore
+from kungfu.transport.routing._handlers import ControlHandlers, Handler
 from kungfu.transport.secret import default_secret
 
 # A lane usually comes sooner, and then no connection is spent on watching its peer.
@@ -81,21 +81,22 @@ class Router:
         self.timeout = check_seconds(timeout, "timeout=")
         self._bind, self._advertise, self._family = address, advertise, family
         secret = secret or default_secret()
-        self._greeter = Greeter(secret, job_id, version, self.shared_memory, link_timeout, tls)
-        self._mailbox, self._lanes = Mailbox(), LaneDesk()
-        self._handlers = Handlers(self._mailbox)
-        self._network: Network | None = None
-        # What uses our lanes from other threads, and so must be closed before them.
-        self._dependents: list[Callable[[float], Awaitable[None]]] = []
+        self._handshaker = Handshaker(
+            secret, job_id, version, self.shared_memory, link_timeout, tls
+        )
+        self._mailbox, self._lanes = Mailbox(), LaneAcceptor()
+        self._handlers = ControlHandlers(self._mailbox)
+        self._network: RouterCore | None = None
+        self._close_hooks: list[Callable[[float], Awaitable[None]]] = []
         self._closed: asyncio.Event | None = None
         self._why_unusable: str | None = "has not started. Use `async with`, or await start()."
 
     @property
     def address(self) -> str:
         """What peers call this router: "host:port"."""
-        if not self._greeter.address:
+        if not self._handshaker.address:
             raise TransportError(f"the router {self._why_unusable}")
-        return self._greeter.address
+        return self._handshaker.address
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -107,7 +108,9 @@ class Router:
     async def start(self) -> None:
         if self._network is not None or self._closed is not None:
             raise TransportError("a router starts only once. Make a new one.")
-        network = Network(self._greeter, self._family, self.timeout, self._mailbox, self._lanes)
+        network = RouterCore(
+            self._handshaker, self._family, self.timeout, self._mailbox, self._lanes
+        )
         self._network = network
         _started.add(self)
         try:
@@ -118,17 +121,21 @@ class Router:
             network.listener.close()
             self._network = None
             raise
-        self._greeter.address, self._handlers.network, self._why_unusable = address, network, None
+        self._handshaker.address, self._handlers.network, self._why_unusable = (
+            address,
+            network,
+            None,
+        )
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Delivers what was sent, for at most `timeout` (by default `link_timeout`), and closes."""
-        seconds = check_timeout(timeout, self._greeter.link_timeout)
+        seconds = check_timeout(timeout, self._handshaker.link_timeout)
         if self._network is not None and self._network.resources.abandoned:
             return
         async with AsyncExitStack() as closing:
             closing.push_async_callback(self._close, seconds)
-            for close_dependent in self._dependents:
-                closing.push_async_callback(close_dependent, seconds)
+            for hook in self._close_hooks:
+                closing.push_async_callback(hook, seconds)
 
     async def _close(self, seconds: float) -> None:
         if self._closed is not None:
@@ -296,13 +303,7 @@ class Router:
             raise TypeError(f"a lane callback is a plain function or None, not {callback!r}")
         self._lanes.set_callback(encode_name(name), callback)
 
-    def _traffic(self) -> dict[str, tuple[int, int]]:
-        return {} if self._network is None else self._network.traffic()
-
-    def _retries(self) -> int:
-        return 0 if self._network is None else self._network.dialler.retries
-
-    def _running(self) -> Network:
+    def _running(self) -> RouterCore:
         if self._why_unusable is not None or self._network is None:
             raise TransportError(f"the router {self._why_unusable}")
         if asyncio.get_running_loop() is not self._network.resources.loop:
@@ -310,6 +311,24 @@ class Router:
                 "the router runs on another event loop. Use asyncio.run_coroutine_threadsafe."
             )
         return self._network
+
+
+def close_hooks(router: Router) -> list[Callable[[float], Awaitable[None]]]:
+    """The list of functions that `close` first awaits with its timeout, newest first.
+
+    They are for users of its lanes on other threads, which must stop before the lanes close.
+    """
+    return router._close_hooks
+
+
+def traffic_by_peer(router: Router) -> dict[str, tuple[int, int]]:
+    """The bytes sent to and received from each peer. Any thread may ask."""
+    return {} if router._network is None else router._network.traffic()
+
+
+def dial_retries(router: Router) -> int:
+    """How many attempts to connect have failed."""
+    return 0 if router._network is None else router._network.dialler.retries
 
 
 def _after_fork() -> None:

@@ -4,26 +4,22 @@ import asyncio
 import selectors
 import socket
 import threading
-from contextlib import suppress
 
 from kungfu.cluster.environment._job import Job
-from kungfu.cluster.hosts._network import Family
-from kungfu.cluster.stores._socket_server import StoreServer, listen_on_tcp, listen_on_unix
-from kungfu.cluster.stores._store import replace_with_null
+from kungfu.cluster.network._server import listen_on_tcp
+from kungfu.cluster.stores._socket_protocol import abstract_address
+from kungfu.cluster.stores._socket_server import StoreServer, explaining_listen_errors
 from kungfu.cluster.stores._url import StoreUrl
 from kungfu.transport.addresses import is_loopback, resolve
 
 
-class ServedStore:
+class StoreServerThread:
     """Runs a `StoreServer` on a thread. Raises as `StoreServer.start` does."""
 
-    def __init__(self, url: StoreUrl, job: Job, family: Family) -> None:
-        if url.scheme == "unix":
-            listeners = listen_on_unix(url.path)
-        else:
-            listeners = listen_on_tcp(_hosts_to_bind(url, job, family), url.port, family)
+    def __init__(self, url: StoreUrl, job: Job, family: int) -> None:
         self._server = StoreServer(url.host, url.port, job_id=job.job_id, secret=job.secret)
-        self._listeners = listeners
+        with explaining_listen_errors(str(url), url.port):
+            self._server.listeners = _listen(url, job, family)
         # Not epoll, whose state a forked child would share with us.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         self._stop = self._loop.create_future()
@@ -35,7 +31,7 @@ class ServedStore:
         self._thread.join(5)
 
     def abandon_after_fork(self) -> None:
-        replace_with_null(self._server._descriptors())
+        self._server.abandon_after_fork()
 
     def _run(self) -> None:
         try:
@@ -44,14 +40,17 @@ class ServedStore:
             self._loop.close()
 
     async def _serve(self) -> None:
-        self._server._serve(self._listeners)
+        await self._server.start()
         await self._stop
         await self._server.close()
 
 
-def _hosts_to_bind(url: StoreUrl, job: Job, family: Family) -> list[str]:
+def _listen(url: StoreUrl, job: Job, family: int) -> list[socket.socket]:
+    if url.scheme == "unix":
+        address = abstract_address(url.path)
+        return [socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)]
+    hosts = [url.host]
     # Debian maps a machine's own name to 127.0.1.1, which is not what other hosts will dial.
-    with suppress(socket.gaierror):
-        if not is_loopback(url.host) and all(map(is_loopback, resolve(url.host, family))):
-            return [url.host, job.host]
-    return [url.host]
+    if not is_loopback(url.host) and all(map(is_loopback, resolve(url.host, family))):
+        hosts.append(job.host)
+    return listen_on_tcp(hosts, url.port, family)

@@ -6,19 +6,19 @@ import logging
 import math
 from collections.abc import Callable
 
-from kungfu.transport._network import Network
 from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol._frames import Kind
 from kungfu.transport.protocol._mailbox import Mailbox, Receive, Topic
+from kungfu.transport.routing._core import RouterCore
 
 logger = logging.getLogger("kungfu")
 
 Handler = Callable[[str, bytes], object]
 
 
-class Handlers:
+class ControlHandlers:
     def __init__(self, mailbox: Mailbox) -> None:
-        self.network: Network | None = None
+        self.network: RouterCore | None = None
         self._mailbox = mailbox
         self._handlers: dict[Topic, Handler] = {}
         self._serving: dict[tuple[str, Topic], Receive | None] = {}
@@ -42,7 +42,7 @@ class Handlers:
             self._serving[peer, topic] = None
             self.network.resources.spawn(self._serve(self.network, peer, topic))
 
-    async def _serve(self, network: Network, peer: str, topic: Topic) -> None:
+    async def _serve(self, network: RouterCore, peer: str, topic: Topic) -> None:
         try:
             while self.network and topic in self._handlers and self._mailbox.holds(peer, topic):
                 data = await self._receive(network, peer, topic)
@@ -51,7 +51,7 @@ class Handlers:
         finally:
             del self._serving[peer, topic]
 
-    async def _receive(self, network: Network, peer: str, topic: Topic) -> bytes | None:
+    async def _receive(self, network: RouterCore, peer: str, topic: Topic) -> bytes | None:
         """Waits only for a message that is on its way, or, if that is withdrawn, the next one."""
         receive = self._serving[peer, topic] = Receive(self._mailbox, topic, None)
         try:

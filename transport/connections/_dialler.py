@@ -11,9 +11,9 @@ from select import POLLOUT
 from kungfu.native import lib
 from kungfu.transport.addresses import SocketAddress, host_of, join_address
 from kungfu.transport.connections._endpoints import tcp_endpoints, unix_endpoint
-from kungfu.transport.connections._greeting import Greeter, Identity, Purpose
-from kungfu.transport.connections._resources import Resources
-from kungfu.transport.connections._stream import Stream
+from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
+from kungfu.transport.connections._resources import RouterResources
+from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError
 from kungfu.transport.protocol._frames import GOODBYE, encode
 
@@ -28,15 +28,19 @@ Report = Callable[[str, OSError | None], None]
 
 
 class Dialler:
-    def __init__(self, resources: Resources, greeter: Greeter, family: int) -> None:
-        self._resources, self._greeter, self._family = resources, greeter, family
+    def __init__(self, resources: RouterResources, handshaker: Handshaker, family: int) -> None:
+        self._resources, self._handshaker, self._family = resources, handshaker, family
         # Our own generator: the global one belongs to the user, who may have seeded it.
         self._random = random.Random()
         self.retries = 0
 
     async def dial(
-        self, address: str, purpose: Purpose, is_wanted: Callable[[], bool], report: Report
-    ) -> tuple[Stream, Identity] | None:
+        self,
+        address: str,
+        purpose: Purpose,
+        is_wanted: Callable[[], bool],
+        report: Report,
+    ) -> tuple[ByteStream, Identity] | None:
         """Retries while `is_wanted()`. A handshake is never hurried: the peer may just be busy."""
         pause, connect_timeout = _FIRST_PAUSE, _FIRST_CONNECT_TIMEOUT
         while is_wanted():
@@ -44,7 +48,7 @@ class Dialler:
             if stream is not None:
                 report(f"{address} accepted a connection, but has not answered on it.", None)
                 try:
-                    return stream, await self._greeter.greet(stream, purpose)
+                    return stream, await self._handshaker.greet(stream, purpose)
                 except HandshakeError as error:
                     stream.close()
                     raise HandshakeError(f"cannot connect to {address}: {error}") from None
@@ -63,8 +67,8 @@ class Dialler:
             connect_timeout = min(connect_timeout + 1, 15)
         return None
 
-    async def _connect(self, address: str, timeout: float, report: Report) -> Stream | None:
-        is_neighbour = host_of(address) == host_of(self._greeter.address)
+    async def _connect(self, address: str, timeout: float, report: Report) -> ByteStream | None:
+        is_neighbour = host_of(address) == host_of(self._handshaker.address)
         try:
             if is_neighbour and (stream := self._connect_locally(address)):
                 return stream
@@ -85,7 +89,7 @@ class Dialler:
                 report(f"The last attempt failed at {', '.join(failures)}.", error)
         return None
 
-    def _prefer_local(self, address: str, tcp: Stream) -> Stream:
+    def _prefer_local(self, address: str, tcp: ByteStream) -> ByteStream:
         local = None
         try:
             local = self._connect_locally(address) or tcp
@@ -94,10 +98,10 @@ class Dialler:
             if local is not tcp:
                 tcp.close()
 
-    def _connect_locally(self, address: str) -> Stream | None:
+    def _connect_locally(self, address: str) -> ByteStream | None:
         """None if there is no such socket. A full backlog raises, because it will pass."""
         family, name = unix_endpoint(address)
-        stream = Stream(self._resources, socket.socket(family))
+        stream = ByteStream(self._resources, socket.socket(family))
         code = stream.wire.socket.connect_ex(name)
         if code == 0:
             return stream
@@ -106,8 +110,8 @@ class Dialler:
             raise OSError(code, "too many connections wait to be accepted")
         return None
 
-    async def _connect_by_tcp(self, endpoint: SocketAddress, timeout: float) -> Stream:
-        stream = Stream(self._resources, socket.socket(endpoint[0]))
+    async def _connect_by_tcp(self, endpoint: SocketAddress, timeout: float) -> ByteStream:
+        stream = ByteStream(self._resources, socket.socket(endpoint[0]))
         sock = stream.wire.socket
         try:
             code = sock.connect_ex(endpoint[1])

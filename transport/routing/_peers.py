@@ -11,17 +11,17 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from kungfu.transport.connections._channel import Channel
-from kungfu.transport.connections._greeting import WATCH, Identity, Purpose
+from kungfu.transport.connections._channel import MessageChannel
+from kungfu.transport.connections._handshaker import WATCH, Identity, Purpose
 from kungfu.transport.connections._lanes import Lane, OpenLane
-from kungfu.transport.connections._stream import Stream
+from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError, PeerGoneError
-from kungfu.transport.protocol._call import Call
+from kungfu.transport.protocol._call import RouterCall
 from kungfu.transport.protocol._inbox import Inbox
 from kungfu.transport.protocol._outbox import Outbox, Outgoing
 
 if TYPE_CHECKING:
-    from kungfu.transport._network import Network
+    from kungfu.transport.routing._core import RouterCore
 
 # How long a lost peer's last messages get to arrive on its other connections. It passes in
 # several steps, so that even a starved loop gets the turns that it needs to read them.
@@ -30,11 +30,11 @@ _GRACE_STEP = 0.05
 
 
 class Peer:
-    def __init__(self, network: "Network", address: str) -> None:
+    def __init__(self, network: "RouterCore", address: str) -> None:
         self._network, self.address = network, address
-        self.channels: set[Channel] = set()
+        self.channels: set[MessageChannel] = set()
         # With each call, how to begin it again should this turn out to be another peer's alias.
-        self.calls: dict[Call, Callable[[Peer], None]] = {}
+        self.calls: dict[RouterCall, Callable[[Peer], None]] = {}
         self.why_leaving: str | None = None
         self.is_gone = False
         self._incarnation: bytes | None = None
@@ -47,7 +47,7 @@ class Peer:
         # The open links, and what closed ones sent and received. Other threads read it whole.
         self._traffic: tuple[list[Any], int, int] = [], 0, 0
 
-    def count_traffic(self, stream: Stream) -> None:
+    def count_traffic(self, stream: ByteStream) -> None:
         links, sent, received = self._traffic
         closed = [link for link in links if link.fd < 0]
         self._traffic = (
@@ -65,7 +65,7 @@ class Peer:
     def gone_error(self) -> PeerGoneError:
         return PeerGoneError(f"{self.address} is gone: {self.why_leaving}", self.address)
 
-    def obstacle(self, call: Call) -> tuple[str, OSError | None] | None:
+    def obstacle(self, call: RouterCall) -> tuple[str, OSError | None] | None:
         """The state and the last error of the dial that `call` waits on, if there is one."""
         for key, report in self._dial_reports.items():
             if isinstance(key, OpenLane):
@@ -75,7 +75,7 @@ class Peer:
                 return report
         return None
 
-    def _depends_on(self, call: Call, kind: int) -> bool:
+    def _depends_on(self, call: RouterCall, kind: int) -> bool:
         if isinstance(call, Outgoing):
             return call.outbox is self._outboxes.get(kind)
         return not self.channels and not isinstance(call, OpenLane)
@@ -111,19 +111,19 @@ class Peer:
             # These dials reach the new router, which would take an abandoned one for our end.
             dials = {key: self._dials.pop(key) for key in list(self._dials) if isinstance(key, int)}
             self.lose("another router has taken its address")
-            self._bury()
+            self._mark_gone()
             self._dials.update(dials.items())
             self.why_leaving, self.is_gone = None, False
         self._incarnation = identity.incarnation
 
-    def attach(self, stream: Stream, kind: int) -> None:
+    def attach(self, stream: ByteStream, kind: int) -> None:
         if self.is_gone:
             stream.close()
             return
         outbox = Outbox() if kind in self._connected else self._outbox(kind)
         self._connected.add(kind)
         inbox = Inbox(self.address, kind, self._network.mailbox, outbox)
-        self.channels.add(Channel(stream, inbox, outbox, self._on_channel_end))
+        self.channels.add(MessageChannel(stream, inbox, outbox, self._on_channel_end))
 
     def lose(self, reason: str, *, orderly: bool = False) -> None:
         if self.is_gone:
@@ -131,7 +131,7 @@ class Peer:
         if self.why_leaving is None:
             self.why_leaving, self._left_at = reason, time.monotonic()
         if not self.channels and not self._dials:
-            self._bury()
+            self._mark_gone()
         # After a goodbye, the other connections may take their time to flush.
         elif self._grace is None and not (orderly and self.channels):
             self._count_down(_GRACE_STEPS)
@@ -143,12 +143,12 @@ class Peer:
 
     def _count_down(self, steps: int) -> None:
         if steps == 0:
-            self._bury()
+            self._mark_gone()
         else:
             loop = self._network.resources.loop
             self._grace = loop.call_later(_GRACE_STEP, self._count_down, steps - 1)
 
-    def _bury(self) -> None:
+    def _mark_gone(self) -> None:
         if self.is_gone:
             return
         self.is_gone = True
@@ -166,7 +166,7 @@ class Peer:
             call.fail(self.gone_error())
         self._network.remember_gone(self)
 
-    def _on_channel_end(self, channel: Channel, fault: str | None) -> None:
+    def _on_channel_end(self, channel: MessageChannel, fault: str | None) -> None:
         self.channels.discard(channel)
         self.lose(fault or "it closed its router", orderly=fault is None)
 
@@ -220,7 +220,11 @@ class Peer:
         return task
 
     def _on_reached(
-        self, key: int | OpenLane, purpose: Purpose, stream: Stream, identity: Identity
+        self,
+        key: int | OpenLane,
+        purpose: Purpose,
+        stream: ByteStream,
+        identity: Identity,
     ) -> None:
         peer = self._network.identify(identity, dialled=self)
         peer.count_traffic(stream)

@@ -5,10 +5,7 @@ import socket
 from collections.abc import Iterable
 
 from kungfu.cluster._errors import ConfigurationError
-from kungfu.transport import join_address
-from kungfu.transport.addresses import is_loopback, loopback, resolve, source_address
-
-Family = socket.AddressFamily
+from kungfu.transport.addresses import is_loopback, loopback, source_address
 
 
 def address_towards(destinations: Iterable[str]) -> str | None:
@@ -16,7 +13,7 @@ def address_towards(destinations: Iterable[str]) -> str | None:
     return next(filter(None, map(source_address, destinations)), None)
 
 
-def interface_addresses(family: Family) -> dict[str, str]:
+def interface_addresses(family: int) -> dict[str, str]:
     """One address for each interface that is up. IPv4 is preferred, and link-local is useless."""
     import psutil
 
@@ -34,7 +31,7 @@ def interface_addresses(family: Family) -> dict[str, str]:
     return chosen
 
 
-def outward_address(family: Family) -> str:
+def outward_address(family: int) -> str:
     """The address that other hosts most likely reach, for when there is no peer to route to."""
     found = {
         name: address
@@ -65,22 +62,3 @@ def _table(name: str) -> list[list[str]]:
             return [line.split() for line in file]
     except OSError:
         return []
-
-
-def dial(host: str, port: int, family: Family, timeout: float) -> socket.socket:
-    """Connects to each address of `host` in turn. The error lists what each one said."""
-    failures = []
-    for address in resolve(host, family):
-        try:
-            connection = socket.create_connection((address, port), timeout)
-        except OSError as error:
-            failures.append(f"{join_address(address, port)}: {error.strerror or error}")
-            continue
-        # Dialling a free local port in a loop ends up connecting a socket to itself.
-        if connection.getsockname() == connection.getpeername():
-            connection.close()
-            failures.append(f"{join_address(address, port)}: Connection refused")
-            continue
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return connection
-    raise ConnectionError("; ".join(failures))

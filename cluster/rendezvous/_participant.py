@@ -9,7 +9,14 @@ from collections.abc import Callable, Collection
 from kungfu.cluster._errors import RendezvousError
 from kungfu.cluster.environment._job import Job
 from kungfu.cluster.hosts._process import is_running, this_process
-from kungfu.cluster.rendezvous._records import ANSWER, KNOCK, Arrival, Round, Seat, arrival_key
+from kungfu.cluster.rendezvous._records import (
+    ANSWER,
+    KNOCK,
+    RankClaim,
+    RankPresence,
+    RendezvousRound,
+    arrival_key,
+)
 from kungfu.cluster.rendezvous._reports import EXITS, exited_ranks, loss_key
 from kungfu.cluster.stores._refusals import fingerprint
 from kungfu.cluster.stores._store import Store
@@ -26,7 +33,7 @@ _GRACE = 2.0
 _ANSWER_TIMEOUT = 3.0
 
 
-class Patience:
+class JoinTimer:
     """The clock of one exchange: it warns once, and later gives up."""
 
     def __init__(self, job: Job, timeout: float) -> None:
@@ -68,10 +75,10 @@ class Patience:
 _ADVICE = "Check that every rank was started, uses KungFu, and has the same store and job id."
 
 
-class Meeting(ABC):
+class Participant(ABC):
     """One rank's attempt to meet the others, over one connection to the store."""
 
-    def __init__(self, store: Store, job: Job, generation: int, patience: Patience) -> None:
+    def __init__(self, store: Store, job: Job, generation: int, patience: JoinTimer) -> None:
         self.store = store
         self.job = job
         self.generation = generation
@@ -89,7 +96,7 @@ class Meeting(ABC):
         if self.store.persistent:
             self._old_exits = self.store.get(EXITS)
             self.store.delete(loss_key(self.job.rank))
-        self.store.set(arrival_key(self.job.rank), Arrival(self.process).encode())
+        self.store.set(arrival_key(self.job.rank), RankPresence(self.process).encode())
         addresses = self.meet(address)
         self._succeeded = True
         return addresses
@@ -97,7 +104,7 @@ class Meeting(ABC):
     def leave(self) -> None:
         """Removes our keys, so that the rank is free to be claimed again."""
         if not self._succeeded:
-            arrival = Arrival(self.process, gave_up_at=time.time())
+            arrival = RankPresence(self.process, gave_up_at=time.time())
             self.store.set(arrival_key(self.job.rank), arrival.encode())
         self.withdraw()
 
@@ -110,13 +117,13 @@ class Meeting(ABC):
     def fingerprint(self, round_token: str) -> str:
         return f"{fingerprint(self.job.secret, round_token)} {self.job.launch}"
 
-    def has_left(self, record: Round | Seat) -> bool:
+    def has_left(self, record: RendezvousRound | RankClaim) -> bool:
         """Whether the writer of `record` is known to be gone."""
         if record.process == self.process:
             return record.generation < self.generation
         return is_running(record.process, self.process) is False
 
-    def is_live(self, rival: Round) -> bool | None:
+    def is_live(self, rival: RendezvousRound) -> bool | None:
         """Whether the rank 0 of a round in our way still runs. None: ask again after a tick."""
         if self.has_left(rival) or rival.failure:
             return False
@@ -134,7 +141,7 @@ class Meeting(ABC):
             return True
         return None if waited < _ANSWER_TIMEOUT else False
 
-    def claimed_twice(self, holder: Round | Seat) -> RendezvousError:
+    def claimed_twice(self, holder: RendezvousRound | RankClaim) -> RendezvousError:
         rank = self.job.rank
         return RendezvousError(
             f"rank {rank} of job {self.job.job_id!r} is claimed twice: {holder.process} already "
@@ -157,7 +164,7 @@ class Meeting(ABC):
         )
 
     def not_arrived(self) -> list[int]:
-        def is_here(arrival: Arrival | None) -> bool:
+        def is_here(arrival: RankPresence | None) -> bool:
             if arrival is None:
                 return False
             if arrival.gave_up_at is not None:
@@ -165,4 +172,4 @@ class Meeting(ABC):
             return is_running(arrival.process, self.process) is not False
 
         raw = self.store.get_many([arrival_key(rank) for rank in range(self.job.size)])
-        return [rank for rank, each in enumerate(raw) if not is_here(Arrival.decode(each))]
+        return [rank for rank, each in enumerate(raw) if not is_here(RankPresence.decode(each))]

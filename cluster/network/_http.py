@@ -1,0 +1,120 @@
+"""A small HTTP server on the caller's loop, over h11: one request to a connection.
+
+A client has a deadline and a size limit.
+"""
+
+import asyncio
+import http
+import socket
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import h11
+
+from kungfu.cluster.network._server import SocketServer
+from kungfu.transport import join_address
+
+
+class HttpRequest(NamedTuple):
+    method: str
+    path: str
+    headers: dict[bytes, bytes]
+    """Names are in lower case."""
+    read: Callable[[int], Awaitable[bytes | None]]
+    """Returns the body, or None if it has more bytes than the given limit."""
+
+
+class HttpResponse(NamedTuple):
+    status: int
+    body: bytes = b""
+    content_type: str = "text/plain; charset=utf-8"
+    headers: tuple[tuple[str, str], ...] = ()
+    then: Callable[[], None] | None = None
+    """Called once the response is on its way."""
+
+
+class HttpServer(SocketServer):
+    """Answers each request with what the coroutine `answer` returns."""
+
+    client_timeout = 10.0
+
+    def __init__(
+        self, host: str, port: int, answer: Callable[[HttpRequest], Awaitable[HttpResponse]]
+    ) -> None:
+        super().__init__(host, port)
+        self._answer = answer
+
+    @property
+    def url(self) -> str:
+        return f"http://{join_address(self.host, self.port)}"
+
+    async def serve_client(self, connection: socket.socket) -> None:
+        client = _HttpConnection(connection)
+        async with asyncio.timeout(self.client_timeout):
+            try:
+                response = await self._answer(await client.receive())
+            except h11.RemoteProtocolError as error:
+                text = f"That is not valid HTTP: {str(error)[:200]}\n"
+                response = HttpResponse(error.error_status_hint, text.encode())
+            await client.respond(response)
+
+
+class _HttpConnection:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._loop = asyncio.get_running_loop()
+        self._protocol = h11.Connection(h11.SERVER)
+        self._method = ""
+        self._length = 0
+
+    async def receive(self) -> HttpRequest:
+        head = await self._next_event()
+        if not isinstance(head, h11.Request):
+            raise EOFError
+        headers = dict(head.headers)
+        self._method = head.method.decode()
+        self._length = int(headers.get(b"content-length", 0))
+        path = unquote(head.target.partition(b"?")[0])
+        return HttpRequest(self._method, path, headers, self._read_body)
+
+    async def respond(self, response: HttpResponse) -> None:
+        headers = [
+            ("Content-Type", response.content_type),
+            ("Content-Length", str(len(response.body))),
+            ("Cache-Control", "no-store"),
+            ("X-Content-Type-Options", "nosniff"),
+            ("Connection", "close"),
+            *response.headers,
+        ]
+        reason = http.HTTPStatus(response.status).phrase
+        head = h11.Response(status_code=response.status, headers=headers, reason=reason)
+        body = b"" if self._method == "HEAD" else response.body
+        try:
+            await self._loop.sock_sendall(self._socket, self._protocol.send(head) + body)
+        finally:
+            if response.then is not None:
+                response.then()
+        self._socket.shutdown(socket.SHUT_WR)
+        # Closing with unread input would reset the connection, and lose the response.
+        while await self._loop.sock_recv(self._socket, 1 << 16):
+            await asyncio.sleep(0)
+
+    async def _read_body(self, limit: int) -> bytes | None:
+        if self._length > limit:
+            return None
+        if self._protocol.they_are_waiting_for_100_continue:
+            go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
+            await self._loop.sock_sendall(self._socket, self._protocol.send(go_on))
+        body = bytearray()
+        while isinstance(event := await self._next_event(), h11.Data):
+            body += event.data
+            if len(body) > limit:
+                return None
+        return bytes(body)
+
+    async def _next_event(self) -> object:
+        while (event := self._protocol.next_event()) is h11.NEED_DATA:
+            await asyncio.sleep(0)  # Reading does not yield while there is input.
+            self._protocol.receive_data(await self._loop.sock_recv(self._socket, 1 << 14))
+        return event

@@ -1,0 +1,41 @@
+"""Dials with a blocking socket, and finds out who is at the other end of a Unix one."""
+
+import os
+import socket
+import struct
+
+from kungfu.transport import join_address
+from kungfu.transport.addresses import resolve
+
+
+def dial(host: str, port: int, family: int, timeout: float) -> socket.socket:
+    """Connects to each address of `host` in turn. The error lists what each one said."""
+    failures = []
+    for address in resolve(host, family):
+        try:
+            connection = socket.create_connection((address, port), timeout)
+        except OSError as error:
+            failures.append(f"{join_address(address, port)}: {error.strerror or error}")
+            continue
+        # Dialling a free local port in a loop ends up connecting a socket to itself.
+        if connection.getsockname() == connection.getpeername():
+            connection.close()
+            failures.append(f"{join_address(address, port)}: Connection refused")
+            continue
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
+    raise ConnectionError("; ".join(failures))
+
+
+def peer_credentials(connection: socket.socket) -> tuple[int, int]:
+    """The process and user at the other end of a Unix socket."""
+    layout = struct.Struct("iII")
+    process, user, _ = layout.unpack(
+        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
+    )
+    return process, user
+
+
+def is_other_user(connection: socket.socket) -> bool:
+    """Whether a Unix socket's peer is another user. An abstract one has no permissions."""
+    return connection.family == socket.AF_UNIX and peer_credentials(connection)[1] != os.geteuid()
