@@ -126,11 +126,12 @@ class Session:
             if _watching.metrics is not None:
                 _watching.metrics.remove_router(self._router)
             self._rendezvous.close()
+        was_raising = is_raising()  # Asked first, since it is always true in an `except` block.
         try:
             if waits_for_calls:
                 self.core.engine.unreported.check()
         except KungFuError as error:
-            if not is_raising():
+            if not was_raising:
                 raise
             # The script's own error, or status, must not be replaced.
             logging.getLogger("kungfu").error("%s", error)
