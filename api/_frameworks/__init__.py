@@ -1,1 +1,1 @@
-"""What both elastic states and `kungfu.torch` need of PyTorch, without importing it."""
+"""What several front ends need of PyTorch and NumPy. Only `_torch_private` imports torch."""

@@ -22,3 +22,8 @@ def require(path: str, purpose: str) -> Any:
 
 
 BatchNormBase = require("nn.modules.batchnorm._BatchNorm", "recognize batch norms")
+# How often a tensor has been written in place. Writes through `.data` and NumPy are not counted.
+version_of = require("Tensor._version", "notice writes to a tensor").__get__
+# Unlike the public methods, these take a sparse tensor that is not coalesced.
+sparse_indices = require("Tensor._indices", "read sparse tensors")
+sparse_values = require("Tensor._values", "read sparse tensors")

@@ -10,6 +10,7 @@ import torch
 
 from kungfu import CollectiveTimeoutError, Group, Handle, MismatchError
 from kungfu._core import core_of
+from kungfu._frameworks._torch_optimizers import reducers
 from kungfu.collective.engine import Task
 from kungfu.collective.operations import EngineRequest, Operation, Signature
 from kungfu.native.formatting import name_ranks
@@ -21,7 +22,6 @@ from kungfu.torch._broadcasting._state import (
     check_stateful,
 )
 from kungfu.torch._calls._tracker import Call, Ledger, ledger_of, resolve_group
-from kungfu.torch._mixins._synchronous import live_optimizers
 
 # With no call in flight, only asking reveals that a rank has gone.
 _PING_SECONDS = 0.25
@@ -39,25 +39,26 @@ def join(*stateful: Any, group: Group | None = None) -> int:
     ledger = ledger_of(group)
     if ledger.group.size() == 1:
         return 0
+    # By label, which is the same on every rank.
     optimizers = {
-        label: optimizer
-        for label, optimizer in live_optimizers.items()
-        if resolve_group(optimizer._reducer.group) is ledger.group
+        reducer.label: optimizer
+        for optimizer, reducer in reducers.items()
+        if resolve_group(reducer.group) is ledger.group
     }
-    votes = {label: optimizer._reducer.abstention() for label, optimizer in optimizers.items()}
+    votes = {label: reducers[optimizer].abstention() for label, optimizer in optimizers.items()}
     ledger.announce_joining()
     missed = _stand_in(ledger, votes)
     ledger.finish_joining()
     for optimizer in optimizers.values():
-        optimizer._reducer.finish_early_calls()
+        reducers[optimizer].finish_early_calls()
 
     reports = ledger.group.all_gather_object((missed, list(optimizers)), name="join")
     last = min(range(len(reports)), key=lambda rank: (reports[rank][0], -rank))
     if any(count for count, _ in reports):
         for label in sorted(set(optimizers).intersection(*(labels for _, labels in reports))):
             optimizer = optimizers[label]
-            optimizer._reducer.reset()
-            parameters = optimizer._reducer.drift.in_order(optimizer)
+            reducers[optimizer].reset()
+            parameters = reducers[optimizer].drift.in_order(optimizer)
             broadcast_parameters(parameters + running_statistics(parameters), last, group=group)
             if optimizer._state_is_shared:
                 broadcast_optimizer_state(optimizer, last, group=group)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from kungfu._frameworks._torch_optimizers import parameters_of, reducers
+
 # The first argument of each is the loss, or several.
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -25,14 +27,11 @@ def nodes_of(losses: Any) -> list[Any]:
 
 def reduced_parameters(nodes: list[Any]) -> list[tuple[Any, Any]]:
     """The parameters among the nodes that a `DistributedOptimizer` has, each with its reducer."""
-    from kungfu.torch._mixins._synchronous import live_optimizers
-
     leaves = {node.variable for node in nodes if hasattr(node, "variable")}
     return [
-        (parameter, optimizer._reducer)
-        for optimizer in live_optimizers.values()
-        for group in optimizer.param_groups
-        for parameter in group["params"]
+        (parameter, reducer)
+        for optimizer, reducer in reducers.items()
+        for parameter in parameters_of(optimizer)
         if parameter in leaves
     ]
 

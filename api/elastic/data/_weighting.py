@@ -1,12 +1,12 @@
 """Keeps a sampler's `weight` effective: it cannot be forgotten, and 0 cancels NaN."""
 
-import sys
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from kungfu._core import join_world
+from kungfu._frameworks._torch_optimizers import reducers
 
 
 class _NoWeight(float):
@@ -37,7 +37,7 @@ class WeightingCheck:
     def __init__(self, context: ExitStack, is_needed: bool) -> None:
         self._factors: list[float | None] = []
         self._losses: list[float] = []
-        if is_needed and "kungfu.torch._mixins._synchronous" in sys.modules:
+        if is_needed and reducers:
             from kungfu.elastic.data._mean_losses import recording_means
 
             context.enter_context(recording_means(self._factors, self._losses))

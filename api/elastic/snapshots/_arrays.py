@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kungfu._frameworks._checksums import bytes_of
 from kungfu._frameworks._torch_tensors import constant, is_dense, refuse_subclass
 from kungfu.collective.arrays import from_numpy, from_torch, to_numpy
-from kungfu.elastic.snapshots._memory import Location, View, bytes_of, is_contiguous, locate
+from kungfu.elastic.snapshots._memory import Location, View, is_contiguous, locate
 
 _ALIGNMENT_BYTES = 64
 

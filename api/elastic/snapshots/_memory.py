@@ -2,7 +2,6 @@
 
 import math
 import sys
-import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,18 +98,3 @@ def bytes_in(owner: Any, start: int, end: int) -> Any:
         torch, address = sys.modules["torch"], owner.data_ptr()
         data = torch.empty(0, dtype=torch.uint8, device=owner.device).set_(owner)
     return data[start - address : end - address]
-
-
-def bytes_of(x: Any) -> Any:
-    """Its elements in C order: a view if they are contiguous, and otherwise a copy."""
-    if isinstance(x, np.ndarray):
-        return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
-    flat = x.detach().resolve_conj().resolve_neg().contiguous()
-    # One element counts as contiguous at any stride, which view() refuses.
-    return flat.as_strided([flat.numel()], [1]).view(sys.modules["torch"].uint8)
-
-
-def checksum(x: Any) -> int:
-    data = bytes_of(x)
-    # Of a copy, since numpy() would forbid resizing the tensor.
-    return zlib.crc32(data if isinstance(x, np.ndarray) else data.to("cpu", copy=True).numpy())

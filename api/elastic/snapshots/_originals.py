@@ -10,8 +10,9 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from kungfu._frameworks._checksums import checksum
 from kungfu.elastic.snapshots._arrays import spec_of
-from kungfu.elastic.snapshots._memory import Location, checksum, locate, owner_of, whole_of
+from kungfu.elastic.snapshots._memory import Location, locate, owner_of, whole_of
 from kungfu.elastic.snapshots._outline import Outliner, places
 from kungfu.elastic.snapshots._references import refer_to
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from kungfu._frameworks._checksums import checksum
 from kungfu.elastic.snapshots._arrays import Spec, spec_of
-from kungfu.elastic.snapshots._memory import bytes_in, checksum, locate, owner_of
+from kungfu.elastic.snapshots._memory import bytes_in, locate, owner_of
 from kungfu.elastic.snapshots._outline import Outliner
 from kungfu.elastic.snapshots._references import refer_to
 

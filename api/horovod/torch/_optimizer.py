@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 import kungfu.torch
+from kungfu._frameworks._torch_optimizers import parameters_of
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of
 from kungfu.horovod._reduce_ops import Average, op_name
 from kungfu.horovod.torch._compression import Compression, for_optimizer
 from kungfu.torch._calls._tracker import ledger_of, resolve_group
 from kungfu.torch._checks._checksum import fingerprint
-from kungfu.torch._checks._drift import parameters_of
 from kungfu.torch._mixins._synchronous import Distributed, distribute
 from kungfu.torch._reduction._reducer import Options
 

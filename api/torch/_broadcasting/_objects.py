@@ -8,7 +8,7 @@ import torch
 
 from kungfu._frameworks._torch_tensors import is_dense, put_together, refuse_subclass, take_apart
 from kungfu.torch._calls._tracker import Ledger
-from kungfu.torch._checks._checksum import checksum
+from kungfu.torch._checks._checksum import deep_checksum
 
 
 class _Writer(pickle.Pickler):
@@ -91,7 +91,7 @@ def overwrite(own: Any, value: Any, *, may_rebind: bool = True) -> bool:
                 return True
         elif not may_rebind:
             _write_parts(own, value)
-        if checksum(own) == checksum(value):
+        if deep_checksum(own) == deep_checksum(value):
             return True
         if may_rebind:
             _rebind(own, value)

@@ -9,12 +9,12 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from kungfu import Group, MismatchError
-from kungfu._frameworks._torch_state import load_optimizer
+from kungfu._frameworks._torch_optimizers import load_optimizer
 from kungfu._frameworks._torch_tensors import is_dense, refuse_subclass
 from kungfu.collective.arguments import check_rank
 from kungfu.torch._broadcasting._objects import for_sending, overwrite, roots_copy
 from kungfu.torch._calls._tracker import Ledger, ledger_of
-from kungfu.torch._checks._checksum import checksum
+from kungfu.torch._checks._checksum import deep_checksum
 
 
 class _Entry(NamedTuple):
@@ -48,7 +48,7 @@ def broadcast_parameters(state_dict: Any, root: int = 0, *, group: Group | None 
 
     def take(entry: _Entry, value: Any) -> None:
         if entry.needs_loading:
-            has_it = is_module or checksum(entry.value) == checksum(value)
+            has_it = is_module or deep_checksum(entry.value) == deep_checksum(value)
         else:
             may_rebind = not are_copies or isinstance(entry.value, torch.nn.Parameter)
             has_it = overwrite(entry.value, value, may_rebind=may_rebind)

@@ -14,9 +14,11 @@ from zlib import crc32
 import torch
 
 from kungfu import MismatchError
+from kungfu._frameworks._checksums import checksum
+from kungfu._frameworks._torch_optimizers import parameters_of
 from kungfu._frameworks._torch_tensors import is_dense
 from kungfu.torch._calls._tracker import Ledger
-from kungfu.torch._checks._checksum import all_equal, checksum, checksum_of_elements, fingerprint
+from kungfu.torch._checks._checksum import all_equal, deep_checksum, fingerprint
 
 logger = logging.getLogger("kungfu")
 
@@ -112,7 +114,12 @@ class DriftCheck:
         known = set(parameters)
         frozen = [p for p in self._names if is_start and not (p in known or p.requires_grad)]
         state = [optimizer.state.get(p) or None for p in parameters if not self.is_only_of_weights]
-        own = [ledger.group.rank(), checksum(frozen), checksum(state), *map(checksum, parameters)]
+        own = [
+            ledger.group.rank(),
+            deep_checksum(frozen),
+            deep_checksum(state),
+            *map(deep_checksum, parameters),
+        ]
         row = torch.tensor([own + [n for _, n in options]], dtype=torch.float64, device="cpu")
         table = ledger.run("all_gather", row, concat=True, purpose=self._purpose)
         ranks, frozen_sums, state_sums, *columns = table.T.tolist()
@@ -194,10 +201,6 @@ class DriftCheck:
         )
 
 
-def parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _count_writes(parameters: list[Any]) -> int:
     return sum(parameter._version for parameter in parameters if parameter.requires_grad)
 
@@ -217,7 +220,7 @@ def _checksum_of_windows(parameters: list[Any], step: int) -> int:
         else:  # In memory order, which for the usual formats needs no copy.
             flat = x.detach().permute(sorted(range(x.dim()), key=x.stride, reverse=True)).ravel()
             others.append(flat[start : start + width])
-    return checksum_of_elements(others, result)
+    return checksum(*others, start=result)
 
 
 def _numbers_in(option: Any) -> list[float]:

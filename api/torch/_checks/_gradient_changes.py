@@ -14,7 +14,7 @@ from torch.utils.hooks import unserializable_hook
 
 from kungfu import MismatchError
 from kungfu._core import current_world
-from kungfu.torch._checks._checksum import checksum
+from kungfu.torch._checks._checksum import deep_checksum
 from kungfu.torch._checks._finished_sums import FinishedSum
 from kungfu.torch._checks._watched_tensors import (
     can_watch,
@@ -99,9 +99,9 @@ class GradientWatch:
             return False
         grad, copy = grad.detach(), copy.to(grad.device, grad.dtype)
         if grad.is_sparse and copy.is_sparse:
-            return checksum(grad.coalesce()) != checksum(copy.coalesce())
+            return deep_checksum(grad.coalesce()) != deep_checksum(copy.coalesce())
         grad, copy = grad.to_dense(), copy.to_dense()
-        return not torch.equal(grad, copy) and checksum(grad) != checksum(copy)  # for NaN
+        return not torch.equal(grad, copy) and deep_checksum(grad) != deep_checksum(copy)  # for NaN
 
     def _is_written(self, grad: Any) -> bool:
         return _version(grad) != self._version

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from kungfu._frameworks._torch_optimizers import parameters_of
 from kungfu._frameworks._torch_tensors import is_dense, refuse_subclass
 from kungfu.algorithms import Algorithm, SynchronousSGD
 from kungfu.torch._broadcasting._objects import overwrite
 from kungfu.torch._broadcasting._state import broadcast_optimizer_state
 from kungfu.torch._calls._tracker import ledger_of
-from kungfu.torch._checks._checksum import checksum, fingerprint
-from kungfu.torch._checks._drift import DriftCheck, Sample, parameters_of
+from kungfu.torch._checks._checksum import deep_checksum, fingerprint
+from kungfu.torch._checks._drift import DriftCheck, Sample
 from kungfu.torch._checks._gradient_changes import GradientWatches, check_reports
 from kungfu.torch._mixins._base import Wrapped, check_optimizer, wrap
 from kungfu.torch._mixins._flat_copy import FlatCopy
@@ -208,7 +209,7 @@ class Replica(Wrapped):
         if not others:
             return []
         calls = self.algorithm.calls_in(self.algorithm.prepare(), "the mean")
-        sums = calls.all_gather(np.array(list(map(checksum, others)), np.int64))
+        sums = calls.all_gather(np.array(list(map(deep_checksum, others)), np.int64))
         return [x for x, differs in zip(others, (sums != sums[0]).any(0), strict=True) if differs]
 
     def _average(self, tensors: list[Any]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from kungfu._frameworks._torch_optimizers import parameters_of
 from kungfu._frameworks._torch_tensors import refuse_subclass
-from kungfu.torch._checks._drift import parameters_of
 from kungfu.torch._checks._gradient_changes import GradientWatches
 
 

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 
 from kungfu import Group
+from kungfu._frameworks._torch_optimizers import reducers
 from kungfu.torch._calls._tracker import resolve_group
 from kungfu.torch._mixins._base import Wrapped, check_names, check_optimizer, wrap
 from kungfu.torch._reduction._reducer import Options, Reducer
 
 _COMPRESSIONS = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
 _made: Counter[tuple[int, ...] | None] = Counter()
-# By label, which is the same on every rank of an optimizer's group.
-live_optimizers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class Distributed(Wrapped):
@@ -171,7 +170,7 @@ def distribute(
     optimizer._reducer = Reducer(label, names, group, options)
     optimizer._watches = optimizer._reducer.watches
     wrap(optimizer, mixin)
-    live_optimizers[label] = optimizer
+    reducers[optimizer] = weakref.proxy(optimizer._reducer)
 
 
 def _check_count(value: Any, what: str) -> None:

@@ -19,9 +19,10 @@ import torch
 
 from kungfu import Group
 from kungfu._core import current_world, session_of
+from kungfu._frameworks._torch_optimizers import parameters_of
 from kungfu.torch._calls._tracker import Ledger, ledger_of
 from kungfu.torch._checks._checksum import fingerprint
-from kungfu.torch._checks._drift import DriftCheck, Sample, parameters_of
+from kungfu.torch._checks._drift import DriftCheck, Sample
 from kungfu.torch._checks._finished_sums import FinishedSum
 from kungfu.torch._checks._gradient_changes import GradientWatches, add_hooks, check_reports
 from kungfu.torch._checks._watched_tensors import undisturbed

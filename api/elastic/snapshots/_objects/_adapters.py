@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kungfu._frameworks._torch_state import load_optimizer
+from kungfu._frameworks._torch_optimizers import load_optimizer
 from kungfu.elastic.snapshots._objects import _gradients
 from kungfu.elastic.snapshots._objects._modules import is_torch, load_module, save_module
 from kungfu.elastic.snapshots._objects._settings import ModuleSetup, OptimizerSetup, Setup

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from kungfu._frameworks._torch_optimizers import parameters_of, reducers
 from kungfu.elastic.snapshots._objects._modules import is_torch
 
 _MISTAKE = (
@@ -41,8 +42,8 @@ def note_commit(thing: Any) -> None:
 
 
 def roll_back(thing: Any) -> None:
-    if hasattr(thing, "_reducer"):
-        thing._reducer.reset()
+    if thing in reducers:
+        reducers[thing].reset()
 
 
 def drop(thing: Any) -> None:
@@ -63,7 +64,7 @@ def drop(thing: Any) -> None:
 def _parameters(thing: Any) -> list[Any]:
     if is_torch(thing, "nn", "Module"):
         return list(thing.parameters())
-    return [parameter for group in thing.param_groups for parameter in group["params"]]
+    return parameters_of(thing)
 
 
 def _watch(thing: Any) -> list[tuple[Any, _Gradient]]:

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from kungfu._frameworks._checksums import bytes_of
 from kungfu._frameworks._torch_tensors import is_dense
-from kungfu.elastic.snapshots._memory import Location, bytes_of, locate
+from kungfu.elastic.snapshots._memory import Location, locate
 
 # The key of the buffers that are not persistent. Part of the checkpoint format.
 _OTHER_BUFFERS = "kungfu_buffers"

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from kungfu._frameworks._checksums import checksum
 from kungfu._frameworks._torch_tensors import constant, constant_name, is_dense, refuse_subclass
 from kungfu.elastic.snapshots._arrays import spec_of
-from kungfu.elastic.snapshots._memory import checksum
 from kungfu.elastic.snapshots._objects._modules import is_torch
 
 _SETTINGS = frozenset([type(None), bool, int, float, str])

@@ -1,10 +1,19 @@
-"""Loads a torch optimizer's state exactly. It imports no torch, since an elastic State may not."""
+"""Helpers for torch optimizers, which `kungfu.torch` and `kungfu.elastic` share."""
 
 import sys
 from typing import Any
+from weakref import WeakKeyDictionary
+
+# Each live `DistributedOptimizer`, and a weak proxy of its `GradientReducer`.
+reducers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def load_optimizer(optimizer: Any, state: Any) -> None:
+    """As `load_state_dict`, but keeps the group objects and the dtypes of the state."""
     torch = sys.modules["torch"]
     groups = optimizer.param_groups
     optimizer.load_state_dict(state)
