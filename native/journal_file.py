@@ -48,7 +48,7 @@ RINGS_OFFSET = HEADER_BYTES + TRACKS * TRACK.size
 SHORT_RING, LONG_RING = 64, 16384
 # As `enum kf_state`.
 STATES = ("done", "mismatched", "failed", "unfinished")
-# As in `src/engine/journal.c`.
+# As in `src/shm/journal.c`.
 _MULTIPLIER = 0x2545F491
 
 

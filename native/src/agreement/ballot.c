@@ -7,12 +7,12 @@
 
 _Static_assert(MAX_BALLOT_BYTES <= KF_SLOT_BYTES, "a ballot must fit in a board slot");
 
-uint32_t ride_write(void *payload, const kf_inline_payload *ride, const void *input) {
-    if (!ride->send.count) return 0;
-    uint64_t size = kf_type_size(ride->type);
-    if (ride->send.count < ride->count) memset(payload, 0, ride->count * size);
-    copy_payload((char *)payload + ride->send.offset * size, input, ride->send.count * size);
-    return (uint32_t)(ride->count * size);
+uint32_t write_payload(void *target, const kf_inline_payload *payload, const void *input) {
+    if (!payload->send.count) return 0;
+    uint64_t size = kf_type_size(payload->type);
+    if (payload->send.count < payload->count) memset(target, 0, payload->count * size);
+    copy_payload((char *)target + payload->send.offset * size, input, payload->send.count * size);
+    return (uint32_t)(payload->count * size);
 }
 
 void ballot_copy_without_payload(ballot *into, const ballot_view *from) {
@@ -28,9 +28,10 @@ void ballot_resize_payload(ballot *b, uint32_t payload_bytes) {
 }
 
 static ballot_entry merge_entries(ballot_entry first, ballot_entry second) {
-    first.shared &= second.shared;
-    if (first.dissenter < 0)
-        first.dissenter = first.digest != second.digest ? second.rank : second.dissenter;
+    first.in_arenas &= second.in_arenas;
+    if (first.mismatched_rank < 0)
+        first.mismatched_rank =
+            first.digest != second.digest ? second.rank : second.mismatched_rank;
     return first;
 }
 
@@ -52,19 +53,20 @@ void ballot_intersect(ballot *into, const ballot_view *other, int other_first) {
     into->entry_count = kept;
 }
 
-void ballot_merge(ballot *into, const ballot *other, int other_first, const kf_inline_payload *ride) {
+void ballot_merge(ballot *into, const ballot *other, int other_first,
+                  const kf_inline_payload *payload) {
     ballot_intersect(into, &(ballot_view){*other, ballot_payload(other)}, other_first);
-    if (!ballots_ride_together(into, other)) {
-        into->ride_key = 0;
+    if (!payloads_match(into, other)) {
+        into->payload_key = 0;
         ballot_resize_payload(into, 0);
     } else if (other->payload_bytes && !into->payload_bytes) {
         ballot_resize_payload(into, other->payload_bytes);
         memcpy(ballot_payload(into), ballot_payload(other), other->payload_bytes);
     } else if (other->payload_bytes) {
-        int type = kf_partial_type(ride->type);
+        int type = kf_partial_type(payload->type);
         kf_operand operands[2];
         operands[other_first] = (kf_operand){ballot_payload(into), type};
         operands[!other_first] = (kf_operand){ballot_payload(other), type};
-        kf_reduce(ballot_payload(into), type, operands, 2, ride->count, ride->op, 1);
+        kf_reduce(ballot_payload(into), type, operands, 2, payload->count, payload->op, 1);
     }
 }

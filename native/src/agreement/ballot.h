@@ -1,7 +1,7 @@
 /* A ballot lists the calls that some set of ranks have all submitted. Merging two keeps what both
  * list, so merging everyone's gives the calls that can run. Ballots do no I/O.
  *
- * Layout: header, the riding payload padded to 8 bytes, then entries in order of key. */
+ * Layout: header, the inline payload padded to 8 bytes, then entries in order of key. */
 #pragma once
 #include "engine.h"
 
@@ -11,14 +11,14 @@
 
 typedef struct {
     uint64_t key, digest;
-    uint32_t position; /* in `rank`'s queue; agreed calls run in this order */
-    uint32_t shared;   /* all arrays live in arenas */
-    int32_t rank;      /* whose digest this is */
-    int32_t dissenter; /* a rank with another digest, or -1 */
+    uint32_t position;       /* in `rank`'s queue; agreed calls run in this order */
+    uint32_t in_arenas;      /* every rank's arrays are, so the call can run directly */
+    int32_t rank;            /* whose digest this is */
+    int32_t mismatched_rank; /* a rank with another digest, or -1 */
 } ballot_entry;
 
 typedef struct {
-    uint64_t ride_key, ride_digest; /* the call that the payload belongs to; key 0 if none */
+    uint64_t payload_key, payload_digest; /* of the call whose payload it is; key 0 if none */
     uint32_t payload_bytes, entry_count;
 } ballot;
 
@@ -54,12 +54,13 @@ static inline int ballot_fits(const ballot *b) {
     return b->payload_bytes <= KF_MAX_INLINE_BYTES && b->entry_count <= MAX_ENTRIES;
 }
 
-static inline int ballots_ride_together(const ballot *a, const ballot *b) {
-    return a->ride_key && a->ride_key == b->ride_key && a->ride_digest == b->ride_digest;
+static inline int payloads_match(const ballot *a, const ballot *b) {
+    return a->payload_key && a->payload_key == b->payload_key &&
+           a->payload_digest == b->payload_digest;
 }
 
-/* Writes the ride's frame for this rank, and returns its size: 0 if the rank gives nothing. */
-uint32_t ride_write(void *payload, const kf_inline_payload *ride, const void *input);
+/* Writes this rank's operand, and returns its size: 0 if the rank sends nothing. */
+uint32_t write_payload(void *target, const kf_inline_payload *payload, const void *input);
 
 void ballot_copy_without_payload(ballot *into, const ballot_view *from);
 
@@ -69,5 +70,6 @@ void ballot_resize_payload(ballot *b, uint32_t payload_bytes);
 /* Keeps in `into` the entries that `other` has too. The earlier of the two decides their order. */
 void ballot_intersect(ballot *into, const ballot_view *other, int other_first);
 
-/* Intersects, and combines payloads of the ride's partial type, or drops them if they differ. */
-void ballot_merge(ballot *into, const ballot *other, int other_first, const kf_inline_payload *ride);
+/* Intersects, and combines payloads in their partial type, or drops them if they differ. */
+void ballot_merge(ballot *into, const ballot *other, int other_first,
+                  const kf_inline_payload *payload);

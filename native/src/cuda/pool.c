@@ -18,7 +18,7 @@ typedef struct piece {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static piece *pieces;
-static kf_channel *idle_channels;
+static kf_copy_stream *idle_streams;
 static uint64_t pinned_bytes;
 static _Atomic uint64_t pinned_limit = UINT64_MAX;
 
@@ -96,30 +96,30 @@ void kf_pinned_give_back(char *memory) {
     pthread_mutex_unlock(&lock);
 }
 
-int kf_channel_take(int device, kf_channel **channel) {
+int kf_stream_take(int device, kf_copy_stream **stream) {
     pthread_mutex_lock(&lock);
-    kf_channel **link = &idle_channels;
+    kf_copy_stream **link = &idle_streams;
     while (*link && (*link)->device != device) link = &(*link)->next;
-    kf_channel *taken = *link;
+    kf_copy_stream *taken = *link;
     if (taken) *link = taken->next;
     pthread_mutex_unlock(&lock);
 
     if (!taken && !(taken = calloc(1, sizeof *taken))) return -CUDA_OUT_OF_MEMORY;
     taken->device = device;
-    if (!taken->stream) {
-        int error = CUDA(StreamCreateWithFlags, &taken->stream, CUDA_STREAM_NON_BLOCKING);
+    if (!taken->handle) {
+        int error = CUDA(StreamCreateWithFlags, &taken->handle, CUDA_STREAM_NON_BLOCKING);
         if (error) {
             free(taken);
             return error;
         }
     }
-    *channel = taken;
+    *stream = taken;
     return 0;
 }
 
-void kf_channel_give_back(kf_channel *channel) {
+void kf_stream_give_back(kf_copy_stream *stream) {
     pthread_mutex_lock(&lock);
-    channel->next = idle_channels;
-    idle_channels = channel;
+    stream->next = idle_streams;
+    idle_streams = stream;
     pthread_mutex_unlock(&lock);
 }

@@ -1,5 +1,4 @@
-/* Making, detaching and freeing calls. */
-#include <stdlib.h>
+/* Makes, detaches and frees calls. */
 #include <string.h>
 
 #include "engine/state.h"
@@ -21,12 +20,12 @@ void kf_call_free(kf_call *public) {
 }
 
 int kf_call_state(kf_call *public) { return state_of((call *)public); }
-int kf_call_is_submitted(kf_call *public) { return ((call *)public)->submitted; }
-int kf_call_is_agreed(kf_call *public) { return atomic_load(&((call *)public)->agreed); }
+int kf_call_is_submitted(kf_call *public) { return atomic_load(&((call *)public)->is_submitted); }
+int kf_call_is_agreed(kf_call *public) { return atomic_load(&((call *)public)->is_agreed); }
 
 static int move_to_private_copy(call *c) {
     kf_call *public = &c->public;
-    if (public->mirror || is_shared(c)) return 0;
+    if (public->mirror || is_in_arena(c)) return 0;
     uint64_t input_bytes = public->program->input_bytes,
              output_bytes = public->program->output_bytes;
     char *copy = malloc(input_bytes + output_bytes + 1);
@@ -42,9 +41,9 @@ static int move_to_private_copy(call *c) {
 
 int kf_detach(kf_engine *e, kf_call *public) {
     call *c = (call *)public;
-    pthread_mutex_lock(&e->lock);
-    if (e->blocking == c) e->blocking = NULL;
-    pthread_mutex_unlock(&e->lock);
+    pthread_mutex_lock(&e->threads.lock);
+    if (e->threads.blocking_call == c) e->threads.blocking_call = NULL;
+    pthread_mutex_unlock(&e->threads.lock);
     claim_role(e);
     int detached = state_of(c) != KF_PENDING || c->private_copy || move_to_private_copy(c);
     release_role(e);
@@ -54,9 +53,9 @@ int kf_detach(kf_engine *e, kf_call *public) {
 /* Frees the call, or returns 1 and leaves that to the engine if it has not ended. */
 int orphan_call(kf_engine *e, kf_call *public) {
     call *c = (call *)public;
-    pthread_mutex_lock(&e->lock);
-    int is_pending = c->orphaned = state_of(c) == KF_PENDING;
-    pthread_mutex_unlock(&e->lock);
+    pthread_mutex_lock(&e->threads.lock);
+    int is_pending = c->is_orphaned = state_of(c) == KF_PENDING;
+    pthread_mutex_unlock(&e->threads.lock);
     if (!is_pending) kf_call_free(public);
     return is_pending;
 }

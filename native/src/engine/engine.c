@@ -1,130 +1,114 @@
-/* Making, stopping and freeing an engine. */
-#include <errno.h>
-#include <stdlib.h>
-#include <sys/mman.h>
-
+/* Makes, stops and frees an engine. */
 #include "engine/state.h"
+
+static void init_threads(thread_state *t) {
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_mutex_init(&t->lock, NULL);
+    pthread_cond_init(&t->call_ended, &monotonic);
+    pthread_cond_init(&t->role_free, NULL);
+    pthread_cond_init(&t->work_waiting, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+}
+
+/* Returns 0 if memory is short. */
+static int init_driver(driver_state *d, const kf_setup *setup, engine_control *control) {
+    size_t size = (size_t)setup->size, members = (size_t)setup->member_count;
+    d->board = (board_state){
+        .memory = setup->board,
+        .self = setup->member,
+        .member_count = setup->member_count,
+        .doorbells = setup->doorbells,
+    };
+    d->round = (round_state){
+        .board = &d->board,
+        .lanes = &d->lanes,
+        .control = control,
+        .hops = setup->hops,
+        .hop_count = setup->hop_count,
+        .spans_hosts = members < size,
+    };
+    d->exchange = (exchange_state){.board = &d->board, .control = control, .arenas = setup->arenas};
+    /* Streaming into a cell also sends its readers to main memory, which the timing misses. */
+    d->exchange.send_timing.margin_percent = 50;
+    d->lanes.control = control;
+    d->executor.lanes = &d->lanes;
+    return (d->listed = calloc(MAX_ENTRIES, sizeof *d->listed)) &&
+           (d->polls = calloc(size + 1, sizeof *d->polls)) &&
+           (d->lanes.by_peer = calloc(size, sizeof(lane))) &&
+           (d->lanes.awaited_peers = calloc(size, sizeof(int))) &&
+           (d->round.operands = calloc(members, sizeof(kf_operand))) &&
+           (d->round.ours = calloc(1, MAX_BALLOT_BYTES)) &&
+           (d->round.theirs = calloc(1, MAX_BALLOT_BYTES)) &&
+           (d->exchange.operands = calloc(members, sizeof(kf_operand))) &&
+           (d->exchange.views = calloc(members, sizeof(arena_view)));
+}
 
 kf_engine *kf_engine_new(const kf_setup *setup) {
     kf_engine *e = calloc(1, sizeof *e);
     if (!e) return NULL;
-    size_t size = (size_t)setup->size, members = (size_t)setup->member_count;
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_mutex_init(&e->lock, NULL);
-    pthread_cond_init(&e->call_ended, &monotonic);
-    pthread_cond_init(&e->role_free, NULL);
-    pthread_cond_init(&e->work_waiting, &monotonic);
-    pthread_condattr_destroy(&monotonic);
     e->setup = *setup;
     e->process = getpid();
-    /* Streaming into a cell also sends its readers to main memory, which the timing misses. */
-    e->exchange.give_timing.margin_percent = 50;
-    atomic_init(&e->stop_after, UINT64_MAX);
-    if ((e->lanes = calloc(size, sizeof *e->lanes)) &&
-        (e->wants.lanes = calloc(size, sizeof *e->wants.lanes)) &&
-        (e->polls = calloc(size + 1, sizeof *e->polls)) &&
-        (e->arenas = calloc(members, sizeof *e->arenas)) &&
-        (e->operands = calloc(members, sizeof *e->operands)) &&
-        (e->exchange.inputs = calloc(members, sizeof *e->exchange.inputs)) &&
-        (e->exchange.outputs = calloc(members, sizeof *e->exchange.outputs)) &&
-        (e->listed = calloc(MAX_ENTRIES, sizeof *e->listed)) &&
-        (e->round.ours = calloc(1, MAX_BALLOT_BYTES)) &&
-        (e->round.theirs = calloc(1, MAX_BALLOT_BYTES)))
-        return e;
+    e->control = (engine_control){
+        .stop_after = UINT64_MAX,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .doorbell = setup->doorbell,
+        .notifier = setup->notifier,
+    };
+    init_threads(&e->threads);
+    if (init_driver(&e->driver, setup, &e->control)) return e;
     kf_engine_free(e);
     return NULL;
 }
 
-static void release(growing *memory) {
-    free(memory->data);
-    *memory = (growing){0};
-}
-
-/* The contents are lost when it grows. */
-int reserve(kf_engine *e, growing *memory, uint64_t bytes) {
-    if (bytes <= memory->bytes) return 1;
-    release(memory);
-    if (posix_memalign((void **)&memory->data, 64, bytes)) {
-        report_fault(e, KF_SYSTEM_FAULT, -1, ENOMEM);
-        return 0;
-    }
-    memory->bytes = bytes;
-    return 1;
-}
-
 void kf_engine_close(kf_engine *e) {
+    thread_state *t = &e->threads;
     kf_engine_stop(e, 0);
-    pthread_mutex_lock(&e->lock);
-    int has_worker = e->has_worker;
-    e->has_worker = 0;
-    e->closing = 1;
-    pthread_cond_signal(&e->work_waiting);
-    pthread_mutex_unlock(&e->lock);
+    pthread_mutex_lock(&t->lock);
+    int has_worker = t->has_worker;
+    t->has_worker = 0;
+    t->is_closing = 1;
+    pthread_cond_signal(&t->work_waiting);
+    pthread_mutex_unlock(&t->lock);
     claim_role(e);
-    schedule_advance(e);
-    for (int member = 0; member < e->setup.member_count; member++) {
-        if (e->arenas[member].base) munmap((void *)e->arenas[member].base, e->arenas[member].bytes);
-        e->arenas[member] = (arena_view){0};
-    }
-    release(&e->carry);
-    release(&e->exchange.spare);
-    release(&e->executor.done);
-    release(&e->executor.cursors);
-    release(&e->executor.scratch);
-    release(&e->executor.bounce);
+    schedule_advance(e); /* ends every call */
+    control_close(&e->control);
+    buffer_free(&e->driver.intermediate);
+    buffer_free(&e->driver.exchange.root_result);
+    executor_free(&e->driver.executor);
     release_role(e);
-    if (has_worker) pthread_join(e->worker, NULL);
+    if (has_worker) pthread_join(t->worker, NULL);
 }
 
-/* The mutex and conditions own no resources, and destroying them in a forked child could block. */
+/* The mutexes and conditions own no resources, and destroying them after a fork could block. */
 void kf_engine_free(kf_engine *e) {
-    for (int peer = 0; e->lanes && peer < e->setup.size; peer++) free(e->lanes[peer].ahead);
-    free(e->lanes);
-    free(e->wants.lanes);
-    free(e->polls);
-    free(e->arenas);
-    free(e->operands);
-    free(e->exchange.inputs);
-    free(e->exchange.outputs);
-    free(e->listed);
-    free(e->round.ours);
-    free(e->round.theirs);
+    driver_state *d = &e->driver;
+    for (int peer = 0; d->lanes.by_peer && peer < e->setup.size; peer++)
+        free(d->lanes.by_peer[peer].read_ahead);
+    free(d->listed);
+    free(d->polls);
+    free(d->lanes.by_peer);
+    free(d->lanes.awaited_peers);
+    free(d->round.operands);
+    free(d->round.ours);
+    free(d->round.theirs);
+    free(d->exchange.operands);
+    free(d->exchange.views);
     free(e);
 }
 
 void kf_engine_attach(kf_engine *e, int peer, kf_link *link) {
-    atomic_store(&e->lanes[peer].link, link);
-    call_for_attention(e);
+    atomic_store(&e->driver.lanes.by_peer[peer].link, link);
+    control_wake(&e->control);
 }
 
-void kf_engine_stop(kf_engine *e, uint64_t finished) {
-    pthread_mutex_lock(&e->lock);
-    atomic_store(&e->stop_after, smaller(finished, atomic_load(&e->stop_after)));
-    call_for_attention(e);
-    pthread_mutex_unlock(&e->lock);
-}
-
-void report_fault(kf_engine *e, int kind, int peer, int code) {
-    pthread_mutex_lock(&e->lock);
-    /* A fault that stops the engine must be the one that is explained. */
-    if (e->fault.kind == KF_NO_FAULT || (e->fault.kind == KF_LANE_FAULT && kind != KF_LANE_FAULT))
-        e->fault = (kf_fault){kind, peer, code};
-    pthread_mutex_unlock(&e->lock);
-    if (kind != KF_LANE_FAULT) kf_engine_stop(e, 0);
-    signal_eventfd(e->setup.notifier);
-}
-
-outcome report_garbled(kf_engine *e, int peer) {
-    report_fault(e, KF_PROTOCOL_FAULT, peer, 0);
-    return BLOCKED;
-}
+void kf_engine_stop(kf_engine *e, uint64_t finished) { control_stop(&e->control, finished); }
 
 kf_fault kf_engine_fault(kf_engine *e) {
-    pthread_mutex_lock(&e->lock);
-    kf_fault fault = e->fault;
-    pthread_mutex_unlock(&e->lock);
+    pthread_mutex_lock(&e->control.lock);
+    kf_fault fault = e->control.fault;
+    pthread_mutex_unlock(&e->control.lock);
     return fault;
 }
 

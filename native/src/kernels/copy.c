@@ -1,20 +1,21 @@
-/* Copies of payloads: through the cache, or round it if this core will not read them again soon. */
+#include "kernels/copy.h"
+
 #include <string.h>
 
-#include "engine/state.h"
+#include "common/common.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
 
 /* Below this, the fence that follows a streaming copy costs more than it can save. */
-#define LEAST_STREAMED_BYTES 8192
+#define MIN_STREAMED_BYTES 8192
 /* The slower way is tried again this often, because ranks move between cores. */
 #define TRIAL_PERIOD 32
 
 #ifdef __x86_64__
 /* From this size on, glibc may copy with `rep movsb`. */
-#define LEAST_STRING_BYTES 2048
+#define MIN_REP_MOVSB_BYTES 2048
 
 /* A load stalls behind a recent store whose address has the same last 12 bits. */
 static int must_go_backwards(const char *target, const char *source) {
@@ -41,7 +42,7 @@ static __attribute__((target("avx2"))) void copy_vectors(char *target, const cha
 void copy_payload(char *target, const char *source, uint64_t bytes) {
 #ifdef __x86_64__
     /* On AMD, `rep movsb` is several times slower for some offsets of the two within a page. */
-    if (bytes >= LEAST_STRING_BYTES && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) {
+    if (bytes >= MIN_REP_MOVSB_BYTES && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) {
         copy_vectors(target, source, bytes);
         return;
     }
@@ -52,7 +53,7 @@ void copy_payload(char *target, const char *source, uint64_t bytes) {
 void copy_streaming(char *target, const char *source, uint64_t bytes) {
     uint64_t done = 0;
 #ifdef __x86_64__
-    if (bytes >= LEAST_STREAMED_BYTES) {
+    if (bytes >= MIN_STREAMED_BYTES) {
         memcpy(target, source, done = -(uintptr_t)target & 63);
         uint64_t lines = (bytes - done) / 64;
         int backwards = must_go_backwards(target, source);
@@ -73,7 +74,7 @@ void copy_streaming(char *target, const char *source, uint64_t bytes) {
 /* Overwriting lines that other cores have read is quick if we share a cache with them, and
  * otherwise slower than streaming. A virtual machine hides which it is, so this times both. */
 void copy_for_others(copy_timing *timing, char *target, const char *source, uint64_t bytes) {
-    if (bytes < LEAST_STREAMED_BYTES) {
+    if (bytes < MIN_STREAMED_BYTES) {
         copy_payload(target, source, bytes);
         return;
     }

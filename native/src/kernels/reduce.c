@@ -1,31 +1,31 @@
-/* Chooses the path for this processor, and the kernel for each call. */
+/* Chooses the kernel set for this processor, and the kernel for each call. */
 #include <stdatomic.h>
 #include <string.h>
 
-#include "reduce_paths.h"
+#include "kernel_set.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <xmmintrin.h>
 #endif
 
-static const kf_path *available[4]; /* best first, then NULL */
-static const kf_path *_Atomic selected;
+static const kf_kernel_set *available[4]; /* best first, then NULL */
+static const kf_kernel_set *_Atomic selected;
 
-__attribute__((constructor)) static void find_paths(void) {
+__attribute__((constructor)) static void find_kernel_sets(void) {
     int count = 0;
 #if defined(__x86_64__)
     __builtin_cpu_init();
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq"))
-        available[count++] = &kf_path_avx512;
+        available[count++] = &kf_kernels_avx512;
     unsigned eax, ebx, ecx, edx; /* Older compilers cannot be asked about F16C by name. */
     if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C)
-        available[count++] = &kf_path_avx2;
+        available[count++] = &kf_kernels_avx2;
 #elif defined(__aarch64__)
-    available[count++] = &kf_path_neon;
+    available[count++] = &kf_kernels_neon;
 #endif
-    available[count] = &kf_path_portable;
+    available[count] = &kf_kernels_portable;
     selected = available[0];
 }
 
@@ -105,8 +105,8 @@ void kf_reduce(void *target, int target_type, const kf_operand *operands, int op
     if (type >= KF_COMPLEX64) {
         kf_reduce_complex(target, type, operands, operand_count, count, op, divisor);
     } else {
-        const kf_path *path = atomic_load_explicit(&selected, memory_order_relaxed);
-        path->kernels[type][op](target, target_type, operands, operand_count, count, divisor);
+        const kf_kernel_set *set = atomic_load_explicit(&selected, memory_order_relaxed);
+        set->kernels[type][op](target, target_type, operands, operand_count, count, divisor);
     }
     if (modes & UNUSUAL_MODES) set_float_modes(modes);
 }

@@ -1,9 +1,9 @@
-/* The path for x86-64 processors with AVX2 and F16C. */
+/* The kernels for x86-64 processors with AVX2 and F16C. */
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define PATH kf_path_avx2
-#define PATH_NAME "avx2"
+#define SET kf_kernels_avx2
+#define SET_NAME "avx2"
 #define TARGET __attribute__((target("avx2,f16c")))
 #define VECTOR_BYTES 32
 #include "reduce_vectors.h"

@@ -1,9 +1,9 @@
-/* The path for x86-64 processors with AVX-512 F, BW and DQ. */
+/* The kernels for x86-64 processors with AVX-512 F, BW and DQ. */
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define PATH kf_path_avx512
-#define PATH_NAME "avx512"
+#define SET kf_kernels_avx512
+#define SET_NAME "avx512"
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq")))
 #define VECTOR_BYTES 64
 #include "reduce_vectors.h"

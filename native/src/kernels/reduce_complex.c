@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "reduce_paths.h"
+#include "kernel_set.h"
 
 /* As in NumPy, numbers are ordered by real part, then imaginary part, and the first with a NaN
  * in either part wins. The product is the schoolbook one: C's own treats infinities specially. */

@@ -1,11 +1,11 @@
-/* The reduction kernels, compiled once for each path.
+/* The reduction kernels, compiled once for each instruction set.
  *
- * The including file defines PATH, PATH_NAME, any_lane and four conversions: zero_extend,
- * keep_low_halves, from_float16 and to_float16. Three rules make the bits the same on every path:
+ * The including file defines SET, SET_NAME, any_lane and four conversions: zero_extend,
+ * keep_low_halves, from_float16 and to_float16. Three rules make the bits the same in every set:
  *   - a lane never meets another lane, and operands are combined in their order;
  *   - the end of an array goes through the same instructions, padded with zeros;
  *   - every NaN is stored as NumPy's `nan`, since processors differ in which NaN they produce. */
-#include "reduce_paths.h"
+#include "kernel_set.h"
 
 /* Vectors reduced side by side. They hide an addition's latency and the loop over operands. */
 enum { UNROLL = 4, STRIDE = UNROLL * VECTOR_BYTES };
@@ -230,8 +230,8 @@ DEFINE_KERNELS(float64, DOUBLES, 64, float64)
     {[KF_SUM] = reduce_sum_##arithmetic, [KF_MIN] = reduce_min_##order, \
      [KF_MAX] = reduce_max_##order, [KF_PROD] = reduce_prod_##arithmetic}
 
-const kf_path PATH = {
-    PATH_NAME,
+const kf_kernel_set SET = {
+    SET_NAME,
     {
         [KF_BOOL] = {[KF_SUM] = reduce_either, [KF_MIN] = reduce_both,
                      [KF_MAX] = reduce_either, [KF_PROD] = reduce_both},

@@ -1,9 +1,9 @@
-/* The path for aarch64, where every processor has NEON. */
+/* The kernels for aarch64, where every processor has NEON. */
 #ifdef __aarch64__
 #include <arm_neon.h>
 
-#define PATH kf_path_neon
-#define PATH_NAME "neon"
+#define SET kf_kernels_neon
+#define SET_NAME "neon"
 #define TARGET
 #define VECTOR_BYTES 16
 #include "reduce_vectors.h"

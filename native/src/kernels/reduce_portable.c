@@ -1,6 +1,6 @@
-/* The path for any processor: the compiler maps its vectors to whatever the baseline has. */
-#define PATH kf_path_portable
-#define PATH_NAME "portable"
+/* The kernels for any processor: the compiler maps its vectors to whatever the baseline has. */
+#define SET kf_kernels_portable
+#define SET_NAME "portable"
 #define TARGET
 #define VECTOR_BYTES 16
 #include "reduce_vectors.h"

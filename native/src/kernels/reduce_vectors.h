@@ -1,5 +1,5 @@
-/* Vector types of the width that the including path has set as VECTOR_BYTES.
- * TARGET is the attribute that lets a function use the path's instructions. */
+/* Vector types of the width that the including file has set as VECTOR_BYTES.
+ * TARGET is the attribute that lets a function use that file's instructions. */
 #include <stdint.h>
 #include <string.h>
 

@@ -1,17 +1,21 @@
-/* Runs any plan over the lanes, in pipelined segments.
- *
- * Each block is cut into segments, and pass p of the plan handles segment p of every block. Each
- * queue walks its steps pass after pass, at its own pace. A step counts the elements it is done
- * with, and may go as far as its dependencies have, so data flows on before a segment is whole. */
+#include "net/executor.h"
+
 #include <string.h>
 
-#include "engine/state.h"
+#include "reduce.h"
 
 /* Small enough to stay in cache between the kernel's copy and our reduction. */
 #define BOUNCE_BYTES 262144
 
 typedef struct {
-    kf_engine *engine;
+    int step;
+    uint64_t pass;
+    uint32_t partial_bytes; /* of an element that has only partly moved */
+    char partial[16];
+} queue_cursor;
+
+typedef struct {
+    executor_state *state;
     const kf_stage *stage;
     stage_arrays arrays;
     uint64_t *done;
@@ -28,7 +32,7 @@ static char *locate(const context *x, int buffer, uint64_t offset, uint64_t elem
         return (buffer == KF_INPUT ? x->arrays.input : x->arrays.output) +
                (offset + element) * size;
     uint64_t depth = KF_SEGMENT_WINDOW * x->stage->plan->segment;
-    return x->engine->executor.scratch.data + (offset + element % depth) * size;
+    return x->state->scratch.data + (offset + element % depth) * size;
 }
 
 static uint64_t end_of_pass(const kf_plan *plan, const queue_cursor *cursor) {
@@ -43,14 +47,15 @@ static void find_work(const kf_plan *plan, const uint64_t *done, queue_cursor *c
     cursor->step = -1;
 }
 
-int executor_begin(kf_engine *e, const kf_stage *stage) {
+int executor_begin(executor_state *s, const kf_stage *stage) {
     const kf_plan *plan = stage->plan;
-    executor_state *s = &e->executor;
     uint64_t scratch_bytes = plan->scratch_count * kf_type_size(type_of(stage, KF_SCRATCH));
     uint64_t done_bytes = (uint64_t)plan->step_count * sizeof(uint64_t);
-    if (!reserve(e, &s->done, done_bytes) ||
-        !reserve(e, &s->cursors, (uint64_t)plan->queue_count * sizeof(queue_cursor)) ||
-        !reserve(e, &s->scratch, scratch_bytes) || !reserve(e, &s->bounce, BOUNCE_BYTES))
+    engine_control *control = s->lanes->control;
+    if (!buffer_reserve(&s->done, done_bytes, control) ||
+        !buffer_reserve(&s->cursors, (uint64_t)plan->queue_count * sizeof(queue_cursor), control) ||
+        !buffer_reserve(&s->scratch, scratch_bytes, control) ||
+        !buffer_reserve(&s->bounce, BOUNCE_BYTES, control))
         return 0;
     if (done_bytes) memset(s->done.data, 0, done_bytes);
     for (int queue = 0; queue < plan->queue_count; queue++) {
@@ -62,11 +67,18 @@ int executor_begin(kf_engine *e, const kf_stage *stage) {
     return 1;
 }
 
+void executor_free(executor_state *s) {
+    buffer_free(&s->done);
+    buffer_free(&s->cursors);
+    buffer_free(&s->scratch);
+    buffer_free(&s->bounce);
+}
+
 static uint64_t elements_allowed(const context *x, const queue_cursor *cursor) {
     const kf_plan *plan = x->stage->plan;
     const kf_step *step = &plan->steps[cursor->step];
     /* Scratch is a ring of segments, and the oldest may still be in use. */
-    if (step->target == KF_SCRATCH && cursor->pass >= x->engine->executor.lowest_pass + KF_SEGMENT_WINDOW)
+    if (step->target == KF_SCRATCH && cursor->pass >= x->state->lowest_pass + KF_SEGMENT_WINDOW)
         return 0;
     uint64_t limit = end_of_pass(plan, cursor);
     for (int i = 0; i < step->dependency_count; i++)
@@ -87,7 +99,7 @@ static void compute(const context *x, const kf_step *step, uint64_t start, uint6
             locate(x, step->source, step->source_offset, start), type_of(stage, step->source)};
     if (step->action != KF_COPY)
         operands[operand_count++ - incoming_first] =
-            (kf_operand){x->engine->executor.bounce.data, type_of(stage, step->wire)};
+            (kf_operand){x->state->bounce.data, type_of(stage, step->wire)};
     kf_reduce(locate(x, step->target, step->target_offset, start), type_of(stage, step->target),
               operands, operand_count, count, stage->op,
               divisor_for(stage, step, step->action == KF_COPY ? step->source : step->wire));
@@ -101,7 +113,7 @@ static int lands_in_place(const kf_stage *stage, const kf_step *step) {
 
 /* Returns whether anything moved. A lane may stop in the middle of an element. */
 static int advance_step(const context *x, queue_cursor *cursor, uint64_t allowed) {
-    kf_engine *e = x->engine;
+    lane_set *lanes = x->state->lanes;
     const kf_step *step = &x->stage->plan->steps[cursor->step];
     uint64_t *done = &x->done[cursor->step], partial = cursor->partial_bytes, moved;
     if (step->action == KF_COPY) {
@@ -113,13 +125,13 @@ static int advance_step(const context *x, queue_cursor *cursor, uint64_t allowed
         kf_type_size(type_of(x->stage, step->action == KF_SEND ? step->source : step->wire));
     if (step->action == KF_SEND) {
         const char *source = locate(x, step->source, step->source_offset, *done);
-        moved = lane_send(e, step->peer, source + partial, allowed * size - partial);
+        moved = lane_send(lanes, step->peer, source + partial, allowed * size - partial);
     } else if (lands_in_place(x->stage, step)) {
         char *target = locate(x, step->target, step->target_offset, *done);
-        moved = lane_receive(e, step->peer, target + partial, allowed * size - partial);
+        moved = lane_receive(lanes, step->peer, target + partial, allowed * size - partial);
     } else {
-        char *bounce = e->executor.bounce.data;
-        moved = lane_receive(e, step->peer, bounce + partial,
+        char *bounce = x->state->bounce.data;
+        moved = lane_receive(lanes, step->peer, bounce + partial,
                              smaller(allowed * size, BOUNCE_BYTES) - partial);
         uint64_t whole = (partial + moved) / size;
         memcpy(bounce, cursor->partial, partial);
@@ -131,10 +143,9 @@ static int advance_step(const context *x, queue_cursor *cursor, uint64_t allowed
     return moved > 0;
 }
 
-outcome executor_advance(kf_engine *e, const kf_stage *stage, stage_arrays arrays) {
+outcome executor_advance(executor_state *s, const kf_stage *stage, stage_arrays arrays) {
     const kf_plan *plan = stage->plan;
-    executor_state *s = &e->executor;
-    context x = {e, stage, arrays, (uint64_t *)s->done.data};
+    context x = {s, stage, arrays, (uint64_t *)s->done.data};
     uint64_t lowest_pass = UINT64_MAX;
     int moved = 0;
     for (int queue = 0; queue < plan->queue_count; queue++) {

@@ -1,60 +1,83 @@
-/* The engine's use of the connections that the router lends it.
- *
- * A lane that is not attached yet, or has failed, simply never moves. Whom to blame for a failure
- * is not decided here: a peer also closes its lanes when it gives up because of a third rank. */
+#include "net/lane.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 
-#include "engine/state.h"
+/* Enough to take a small ballot's header and body in one system call. */
+#define READ_AHEAD_BYTES 8192
 
-static kf_link *usable_link(kf_engine *e, int peer) {
-    lane *l = &e->lanes[peer];
-    return l->failed ? NULL : atomic_load(&l->link);
+static kf_link *usable_link(const lane_set *lanes, int peer) {
+    lane *l = &lanes->by_peer[peer];
+    return l->has_failed ? NULL : atomic_load(&l->link);
 }
 
-static uint64_t note_result(kf_engine *e, int peer, int64_t result, int direction) {
-    lane *l = &e->lanes[peer];
+/* Turns a link's result into the bytes moved, and notes a failure or a wait for `event`. */
+static uint64_t note_result(lane_set *lanes, int peer, int64_t result, int event) {
+    lane *l = &lanes->by_peer[peer];
     if (result > 0) return (uint64_t)result;
     if (result < 0) {
-        l->failed = 1;
-        report_fault(e, KF_LANE_FAULT, peer, (int)-result);
+        l->has_failed = 1;
+        report_fault(lanes->control, KF_LANE_FAULT, peer, (int)-result);
     } else {
-        if (!l->wanted) e->wants.lanes[e->wants.lane_count++] = peer;
-        l->wanted |= direction;
+        if (!l->awaited_events) lanes->awaited_peers[lanes->awaited_count++] = peer;
+        l->awaited_events |= event;
     }
     return 0;
 }
 
-uint64_t lane_send(kf_engine *e, int peer, const void *data, uint64_t size) {
-    kf_link *link = usable_link(e, peer);
-    return link ? note_result(e, peer, kf_link_send(link, data, size), POLLOUT) : 0;
+uint64_t lane_send(lane_set *lanes, int peer, const void *data, uint64_t size) {
+    kf_link *link = usable_link(lanes, peer);
+    return link ? note_result(lanes, peer, kf_link_send(link, data, size), POLLOUT) : 0;
 }
 
-static uint64_t receive_from_link(kf_engine *e, int peer, void *data, uint64_t size) {
-    kf_link *link = usable_link(e, peer);
-    return link ? note_result(e, peer, kf_link_receive(link, data, size), POLLIN) : 0;
+static uint64_t receive_from_link(lane_set *lanes, int peer, void *data, uint64_t size) {
+    kf_link *link = usable_link(lanes, peer);
+    return link ? note_result(lanes, peer, kf_link_receive(link, data, size), POLLIN) : 0;
 }
 
-int lane_has_input(kf_engine *e, int peer) {
-    lane *l = &e->lanes[peer];
+int lane_has_input(lane_set *lanes, int peer) {
+    lane *l = &lanes->by_peer[peer];
     if (l->ahead_start < l->ahead_end) return 1;
-    if (!l->ahead && !(l->ahead = malloc(READ_AHEAD_BYTES))) {
-        report_fault(e, KF_SYSTEM_FAULT, -1, ENOMEM);
+    if (!l->read_ahead && !(l->read_ahead = malloc(READ_AHEAD_BYTES))) {
+        report_fault(lanes->control, KF_SYSTEM_FAULT, -1, ENOMEM);
         return 0;
     }
     l->ahead_start = 0;
-    l->ahead_end = (uint32_t)receive_from_link(e, peer, l->ahead, READ_AHEAD_BYTES);
+    l->ahead_end = (uint32_t)receive_from_link(lanes, peer, l->read_ahead, READ_AHEAD_BYTES);
     return l->ahead_end > 0;
 }
 
-uint64_t lane_receive(kf_engine *e, int peer, void *data, uint64_t size) {
-    lane *l = &e->lanes[peer];
+uint64_t lane_receive(lane_set *lanes, int peer, void *data, uint64_t size) {
+    lane *l = &lanes->by_peer[peer];
     if (l->ahead_start == l->ahead_end && size >= READ_AHEAD_BYTES / 4)
-        return receive_from_link(e, peer, data, size);
-    if (!lane_has_input(e, peer)) return 0;
+        return receive_from_link(lanes, peer, data, size);
+    if (!lane_has_input(lanes, peer)) return 0;
     size = smaller(size, l->ahead_end - l->ahead_start);
-    memcpy(data, l->ahead + l->ahead_start, size);
+    memcpy(data, l->read_ahead + l->ahead_start, size);
     l->ahead_start += (uint32_t)size;
     return size;
+}
+
+int lanes_prepare_wait(lane_set *lanes, struct pollfd *polls) {
+    int count = 0;
+    for (int i = 0; i < lanes->awaited_count; i++) {
+        int peer = lanes->awaited_peers[i], awaited = lanes->by_peer[peer].awaited_events;
+        kf_link *link = usable_link(lanes, peer);
+        if (!link) continue;
+        int events = kf_link_prepare_wait(link, !!(awaited & POLLIN), !!(awaited & POLLOUT));
+        if (!events) return -1;
+        polls[count++] = (struct pollfd){.fd = link->fd, .events = (short)events};
+    }
+    return count;
+}
+
+int lanes_share_core(const lane_set *lanes, int core) {
+    kf_link *link = lanes->awaited_count ? usable_link(lanes, lanes->awaited_peers[0]) : NULL;
+    /* Within a machine, a packet is received on its sender's core. */
+    int theirs;
+    socklen_t size = sizeof theirs;
+    return link && !getsockopt(link->fd, SOL_SOCKET, SO_INCOMING_CPU, &theirs, &size) &&
+           theirs == core;
 }

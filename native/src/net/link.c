@@ -2,10 +2,10 @@
  *
  * Every shared word has one writer. Positions count bytes from the start of the stream.
  *
- * A side that wants to sleep counts a new "nap", then looks at the ring once more. The other side
- * moves its position, then looks at the nap count, and writes one byte to the socket for each nap
- * it has not yet ended. A full fence stands between the store and the load on both sides, so at
- * least one of them sees the other, and no wake-up is lost. */
+ * A side that wants to sleep raises its count of sleeps, then looks at the ring once more. The
+ * other side moves its position, then looks at that count, and writes one byte to the socket if it
+ * has grown. A full fence stands between the store and the load on both sides, so at least one of
+ * them sees the other, and no wake-up is lost. */
 #include "link.h"
 
 #include <errno.h>
@@ -13,20 +13,21 @@
 #include <stdatomic.h>
 #include <sys/socket.h>
 
+#include "common/common.h"
 #include "kernels/copy.h"
 
 #define CAPACITY ((uint64_t)1 << 20)
 /* Large copies are published in pieces, so that both sides copy at once. */
 #define PIECE ((uint64_t)32 << 10)
 /* Two cache lines, because processors prefetch lines in pairs. */
-#define APART _Alignas(128)
+#define OWN_LINES _Alignas(128)
 
 struct kf_ring {
-    APART _Atomic uint64_t produced;
-    APART _Atomic uint64_t consumed;
-    APART _Atomic uint64_t reader_naps;
-    APART _Atomic uint64_t writer_naps;
-    APART char data[CAPACITY];
+    OWN_LINES _Atomic uint64_t produced;
+    OWN_LINES _Atomic uint64_t consumed;
+    OWN_LINES _Atomic uint64_t reader_sleeps;
+    OWN_LINES _Atomic uint64_t writer_sleeps;
+    OWN_LINES char data[CAPACITY];
 };
 
 uint64_t kf_link_rings_size(void) { return 2 * sizeof(kf_ring); }
@@ -37,20 +38,18 @@ void kf_link_attach_rings(kf_link *link, void *memory, int side) {
     link->incoming = &rings[side == 0];
 }
 
-static uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
-
 /* Never crosses the end of the ring, whatever the peer has stored in shared memory. */
 static uint64_t next_piece(uint64_t position, uint64_t possible, uint64_t wanted) {
     return smaller(smaller(possible, wanted), smaller(PIECE, CAPACITY - position % CAPACITY));
 }
 
-static void wake_if_napping(int fd, _Atomic uint64_t *naps, uint64_t *ended) {
+static void wake_if_sleeping(int fd, _Atomic uint64_t *sleeps, uint64_t *wake_ups) {
     atomic_thread_fence(memory_order_seq_cst);
-    uint64_t latest = atomic_load_explicit(naps, memory_order_relaxed);
-    if (latest == *ended) return;
+    uint64_t latest = atomic_load_explicit(sleeps, memory_order_relaxed);
+    if (latest == *wake_ups) return;
     /* A full socket wakes the peer already, and a closed one is noticed before we sleep. */
     if (send(fd, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT) == 1 || errno == EAGAIN || errno == EPIPE)
-        *ended = latest;
+        *wake_ups = latest;
 }
 
 static int64_t ring_send(kf_link *link, const char *data, uint64_t size) {
@@ -69,7 +68,7 @@ static int64_t ring_send(kf_link *link, const char *data, uint64_t size) {
         moved += piece;
         link->sent += piece;
         atomic_store_explicit(&ring->produced, link->sent, memory_order_release);
-        wake_if_napping(link->fd, &ring->reader_naps, &link->reader_wake_ups);
+        wake_if_sleeping(link->fd, &ring->reader_sleeps, &link->reader_wake_ups);
     }
     return (int64_t)moved;
 }
@@ -87,7 +86,7 @@ static int64_t ring_receive(kf_link *link, char *data, uint64_t size) {
         moved += piece;
         link->received += piece;
         atomic_store_explicit(&ring->consumed, link->received, memory_order_release);
-        wake_if_napping(link->fd, &ring->writer_naps, &link->writer_wake_ups);
+        wake_if_sleeping(link->fd, &ring->writer_sleeps, &link->writer_wake_ups);
     }
     return moved == 0 && link->peer_closed ? -EPIPE : (int64_t)moved;
 }
@@ -120,9 +119,9 @@ static int ring_can_move(const kf_link *link, int to_receive, int to_send) {
     return link->sent - consumed != CAPACITY;
 }
 
-static void count_nap(_Atomic uint64_t *naps) {
-    uint64_t before = atomic_load_explicit(naps, memory_order_relaxed);
-    atomic_store_explicit(naps, before + 1, memory_order_relaxed);
+static void count_sleep(_Atomic uint64_t *sleeps) {
+    uint64_t before = atomic_load_explicit(sleeps, memory_order_relaxed);
+    atomic_store_explicit(sleeps, before + 1, memory_order_relaxed);
 }
 
 /* True once the socket is empty and open. Reading that far finds an end hidden behind wake-ups. */
@@ -142,10 +141,10 @@ int kf_link_prepare_wait(kf_link *link, int to_receive, int to_send) {
     if (!link->incoming) return (to_receive ? POLLIN : 0) | (to_send ? POLLOUT : 0);
     if (link->peer_closed || ring_can_move(link, to_receive, to_send)) return 0;
 
-    /* Old wake-ups go before the nap is counted, so that the one for this nap stays. */
+    /* Old wake-ups go before this sleep is counted, so that its own wake-up stays. */
     if (!discard_wake_ups(link)) return 0;
-    if (to_receive) count_nap(&link->incoming->reader_naps);
-    if (to_send) count_nap(&link->outgoing->writer_naps);
+    if (to_receive) count_sleep(&link->incoming->reader_sleeps);
+    if (to_send) count_sleep(&link->outgoing->writer_sleeps);
     atomic_thread_fence(memory_order_seq_cst);
     return ring_can_move(link, to_receive, to_send) ? 0 : POLLIN;
 }

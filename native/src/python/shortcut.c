@@ -11,14 +11,14 @@
 
 /* How long a call may take before Python gets to look at signals and deadlines. */
 #define FIRST_WAIT_SECONDS 0.05
-#define MOST_AXES 8
+#define MAX_AXES 8
 
 /* The fields of a `Shortcut` tuple. */
 enum { ENGINE, PROGRAM, ALLOCATE, LOCATE, WAIT, PROGRAM_OWNER };
 
 typedef struct {
     Py_buffer buffer;
-    Py_ssize_t layout[2 + MOST_AXES]; /* the dtype's identity, the number of axes, their lengths */
+    Py_ssize_t layout[2 + MAX_AXES]; /* the dtype's identity, the number of axes, their lengths */
 } array;
 
 static PyObject *dtype_attribute;
@@ -31,7 +31,7 @@ static int open_array(PyObject *object, array *a, int flags) {
         PyErr_Clear();
         return 0;
     }
-    if (a->buffer.ndim > MOST_AXES) return 0;
+    if (a->buffer.ndim > MAX_AXES) return 0;
     a->layout[0] = (Py_ssize_t)dtype;
     a->layout[1] = a->buffer.ndim;
     for (int axis = 0; axis < a->buffer.ndim; axis++) a->layout[2 + axis] = a->buffer.shape[axis];
@@ -45,7 +45,7 @@ static PyObject *open_arrays(PyObject *const *arguments, array *x, array *out) {
     if (Py_TYPE(target) != Py_TYPE(source) && is_separate) Py_RETURN_NONE;
     if (!open_array(source, x, target == source ? PyBUF_WRITABLE : 0)) Py_RETURN_NONE;
     if (is_separate && !open_array(target, out, PyBUF_WRITABLE)) Py_RETURN_NONE;
-    Py_ssize_t words[1 + 2 * (2 + MOST_AXES)], count = 0;
+    Py_ssize_t words[1 + 2 * (2 + MAX_AXES)], count = 0;
     words[count++] = target == source;
     for (int i = 0; i < 2 + x->layout[1]; i++) words[count++] = x->layout[i];
     for (int i = 0; is_separate && i < 2 + out->layout[1]; i++) words[count++] = out->layout[i];
@@ -65,16 +65,16 @@ static int locate(PyObject *shortcut, const Py_buffer *buffer, int64_t *offset) 
 }
 
 /* Python has raised, and the arrays go back to their owner whatever state it left the call in. */
-static void let_go(kf_engine *e, kf_call *c, PyObject *shortcut) {
+static void abandon_call(kf_engine *e, kf_call *c, PyObject *shortcut) {
     PyThreadState *thread = PyEval_SaveThread();
     if (!kf_detach(e, c)) {
         kf_engine_stop(e, 0);
         while (kf_wait(e, c, FIRST_WAIT_SECONDS) == KF_PENDING) {}
     }
-    int goes_on = orphan_call(e, c);
+    int is_running = orphan_call(e, c);
     PyEval_RestoreThread(thread);
     /* Never released: the worker cannot take the GIL, and a program is small. */
-    if (goes_on) Py_INCREF(PyTuple_GetItem(shortcut, PROGRAM_OWNER));
+    if (is_running) Py_INCREF(PyTuple_GetItem(shortcut, PROGRAM_OWNER));
 }
 
 /* Returns 1 when done, 0 if no call was made, or -1 with an error set. */
@@ -102,7 +102,7 @@ static int make_call(PyObject *shortcut, const Py_buffer *source, const Py_buffe
             PyObject_CallFunction(PyTuple_GetItem(shortcut, WAIT), "n", (Py_ssize_t)c);
         if (!result) {
             /* A signal's handler may have forked, and a child has no worker. */
-            if (getpid() == process) let_go(e, c, shortcut);
+            if (getpid() == process) abandon_call(e, c, shortcut);
             return -1;
         }
         Py_DECREF(result);
@@ -111,7 +111,8 @@ static int make_call(PyObject *shortcut, const Py_buffer *source, const Py_buffe
     return 1;
 }
 
-static PyObject *follow(PyObject *shortcut, PyObject *const *arguments, array *x, array *out) {
+static PyObject *run_shortcut(PyObject *shortcut, PyObject *const *arguments, array *x,
+                              array *out) {
     PyObject *source = arguments[1], *target = arguments[2];
     if (target != Py_None) {
         Py_INCREF(target);
@@ -128,14 +129,14 @@ static PyObject *follow(PyObject *shortcut, PyObject *const *arguments, array *x
     return result ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *with_arrays(PyObject *shortcuts, PyObject *const *arguments) {
+static PyObject *run_or_make_key(PyObject *shortcuts, PyObject *const *arguments) {
     array x, out;
     x.buffer.obj = out.buffer.obj = NULL;
     PyObject *key = open_arrays(arguments, &x, &out), *result = key;
     if (shortcuts && key && key != Py_None) {
         /* An unhashable tag finds nothing, and the ordinary path then says what is wrong. */
         PyObject *shortcut = Py_XNewRef(PyDict_GetItem(shortcuts, key));
-        result = shortcut ? follow(shortcut, arguments, &x, &out) : Py_NewRef(Py_None);
+        result = shortcut ? run_shortcut(shortcut, arguments, &x, &out) : Py_NewRef(Py_None);
         Py_XDECREF(shortcut);
         Py_DECREF(key);
     }
@@ -146,13 +147,13 @@ static PyObject *with_arrays(PyObject *shortcuts, PyObject *const *arguments) {
 
 static PyObject *repeat_call(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
-    if (count == 4) return with_arrays(arguments[0], arguments + 1);
+    if (count == 4) return run_or_make_key(arguments[0], arguments + 1);
     return PyErr_Format(PyExc_TypeError, "expected shortcuts, tag, x and out");
 }
 
 static PyObject *shortcut_key(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
-    if (count == 3) return with_arrays(NULL, arguments);
+    if (count == 3) return run_or_make_key(NULL, arguments);
     return PyErr_Format(PyExc_TypeError, "expected tag, x and out");
 }
 

@@ -1,0 +1,48 @@
+/* The engine's own record of a call, and queues of calls. */
+#pragma once
+#include <stdatomic.h>
+#include <stddef.h>
+
+#include "engine.h"
+
+typedef enum { PROPOSED, AGREED, MISMATCHED, RUNNING_STAGE, COMPUTED, STORING } call_phase;
+
+/* It is its submitter's until it is submitted, and again once `state` is not KF_PENDING. */
+typedef struct call {
+    kf_call public;
+    /* Any thread may read these. */
+    _Atomic int state, is_submitted, is_agreed;
+    /* Under `threads.lock`. Who wants to hear of the end, and whether we must free the call. */
+    int is_watched, is_awaited, is_orphaned;
+    kf_recorded_call record; /* but `agreed_ns` is the driver's */
+    /* The driver's. */
+    int is_unnamed, is_direct, stage;
+    call_phase phase;
+    uint32_t position; /* as in ballot_entry */
+    char *private_copy;
+    struct call *next; /* guarded like the queue that holds it */
+} call;
+
+typedef struct {
+    call *head, *tail;
+} call_queue;
+
+static inline void queue_push(call_queue *queue, call *c) {
+    c->next = NULL;
+    *(queue->head ? &queue->tail->next : &queue->head) = c;
+    queue->tail = c;
+}
+
+static inline call *queue_pop(call_queue *queue) {
+    call *c = queue->head;
+    if (c) queue->head = c->next;
+    return c;
+}
+
+static inline int state_of(const call *c) {
+    return atomic_load_explicit(&c->state, memory_order_acquire);
+}
+
+static inline int is_in_arena(const call *c) {
+    return c->public.shared_input >= 0 && c->public.shared_output >= 0;
+}

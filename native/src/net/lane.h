@@ -1,0 +1,39 @@
+/* Lanes: the connections that the router lends to an engine, one for each peer.
+ *
+ * A lane that is not attached yet, or has failed, simply never moves. Whom to blame for a failure
+ * is not decided here: a peer also closes its lanes when it gives up because of a third rank. */
+#pragma once
+#include <poll.h>
+
+#include "common/control.h"
+
+typedef struct {
+    kf_link *_Atomic link;
+    int awaited_events; /* POLLIN and POLLOUT */
+    int has_failed;
+    char *read_ahead;
+    uint32_t ahead_start, ahead_end;
+} lane;
+
+/* Only the driver uses it, and the links, except that any thread may set a lane's `link`. */
+typedef struct {
+    engine_control *control;
+    lane *by_peer;
+    int *awaited_peers; /* whose lanes have not moved since lanes_clear_waits */
+    int awaited_count;
+} lane_set;
+
+/* The first two return the bytes moved. */
+uint64_t lane_send(lane_set *lanes, int peer, const void *data, uint64_t size);
+uint64_t lane_receive(lane_set *lanes, int peer, void *data, uint64_t size);
+int lane_has_input(lane_set *lanes, int peer);
+
+static inline void lanes_clear_waits(lane_set *lanes) {
+    while (lanes->awaited_count)
+        lanes->by_peer[lanes->awaited_peers[--lanes->awaited_count]].awaited_events = 0;
+}
+
+/* Fills `polls` for the awaited lanes. Returns how many, or -1 if one can move now. */
+int lanes_prepare_wait(lane_set *lanes, struct pollfd *polls);
+/* Whether the first awaited peer last sent from this core. */
+int lanes_share_core(const lane_set *lanes, int core);
