@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
-.PHONY: demo test churn fuzz lint clean
+.PHONY: demo test churn fuzz races lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kungfu-run -q -np 4 $(BIN)/python examples/digits.py
@@ -17,6 +17,17 @@ churn: $(VENV)/.test
 fuzz: $(VENV)/.test $(VENV)/.fuzz
 	PYTHONPATH=tests $(BIN)/python -m support.fuzz $(ARGS)
 	VENV=$(VENV) .ci/sanitize --fuzz $(ARGS)
+
+# The engine and the links under ThreadSanitizer, which may not start with randomized addresses.
+races: build/races
+	$$(setarch -R true 2>/dev/null && echo setarch -R) build/races $(ARGS)
+
+# Fences only order wake-ups and the journal, so it does not matter that the sanitizer ignores them.
+build/races: $(wildcard native/include/* native/src/*/* tests/native/races/*)
+	mkdir -p build
+	$(CC) -std=gnu11 -O1 -g -Wall -Wextra -Werror -Wno-tsan -fsanitize=thread -D_GNU_SOURCE \
+		-Inative/include -Inative/src -Wl,--wrap=mmap,--wrap=mremap,--wrap=munmap -o $@ \
+		$(filter-out native/src/python/%,$(filter %.c,$^)) -ldl -lpthread
 
 # mypy cannot follow the mapping of folders to packages, so it reads a tree of links.
 lint: $(VENV)/.test
