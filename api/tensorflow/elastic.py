@@ -8,21 +8,21 @@ from kungfu.algorithms import SynchronousSGD
 from kungfu.collective.arguments import check_count
 from kungfu.elastic import PerRank, Sampler
 from kungfu.tensorflow._fit._callbacks import CommittingCallback
-from kungfu.tensorflow._fit._dataset import Batches
+from kungfu.tensorflow._fit._dataset import SamplerDataset
 from kungfu.tensorflow._updates._rule import rule_of
 
 __all__ = ["ElasticCallback", "State"]
 
 
 class State(kungfu.elastic.State):
-    """A compiled model brings its optimizer along. `optimizer` is for a loop of your own."""
+    """A State with a model and its compiled optimizer. `optimizer` is for a loop of your own."""
 
     def __init__(self, model: Any = None, optimizer: Any = None, **fields: Any) -> None:
-        super().__init__(**prepare(model, optimizer), **fields)
+        super().__init__(**model_fields(model, optimizer), **fields)
 
 
-def prepare(model: Any, optimizer: Any) -> dict[str, Any]:
-    """The two as fields, which are per-rank if the algorithm lets ranks differ."""
+def model_fields(model: Any, optimizer: Any) -> dict[str, Any]:
+    """The two as a State's fields, which are per-rank if the algorithm lets ranks differ."""
     if getattr(model, "built", False) and not getattr(optimizer, "built", True):
         optimizer.build(model.trainable_variables)
     rule = rule_of(getattr(model, "optimizer", None) if optimizer is None else optimizer)
@@ -43,12 +43,12 @@ class ElasticCallback(CommittingCallback):
         if not isinstance(state, kungfu.elastic.State):
             raise TypeError(f"expected a State, not {state!r}")
         self._every = check_count(every, "every")
-        self._batches: Batches | None = None
+        self._batches: SamplerDataset | None = None
         self._committed_at = 0
 
     def batches(self, sampler: Sampler, load: Callable[[list[int]], Any]) -> Any:
         """The data for one call of `fit`. `load(indices)` gives (x, y) or (x, y, sample_weight)."""
-        self._batches = Batches(sampler, load)
+        self._batches = SamplerDataset(sampler, load)
         if not any(field is sampler for field in self.state._fields().values()):
             raise ValueError("The Sampler must be a field of the State: State(sampler=sampler).")
         return self._batches
@@ -63,8 +63,8 @@ class ElasticCallback(CommittingCallback):
                 )
         elif self.params["steps"] != self._batches.full_length:
             raise ValueError("Pass fit the result of batches(), and no steps_per_epoch.")
-        elif self._batches.weigh_for(self.model):
-            self.make_step()
+        elif self._batches.choose_weighting(self.model):
+            self.retrace_step()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         batches, self._committed_at = self._batches, 0
@@ -81,7 +81,7 @@ class ElasticCallback(CommittingCallback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._batches is not None:
-            self._batches.start_steps(batch, self._model.steps_per_execution)
+            self._batches.start_steps(batch, self.steps_per_execution)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._batches is not None:

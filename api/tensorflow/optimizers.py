@@ -9,10 +9,10 @@ from typing import Any
 import kungfu
 from kungfu import algorithms, monitors
 from kungfu.tensorflow._fit._coordination import hook_keras
-from kungfu.tensorflow._updates._algorithm import Hooked
+from kungfu.tensorflow._updates._algorithm import AlgorithmRule
 from kungfu.tensorflow._updates._gradients import GradientReduction
 from kungfu.tensorflow._updates._optimizer import distribute
-from kungfu.tensorflow._updates._synchronous import Synchronous
+from kungfu.tensorflow._updates._synchronous import SynchronousRule
 
 __all__ = [
     "AdaptiveSGDOptimizer",
@@ -34,7 +34,7 @@ def AlgorithmOptimizer(optimizer: Any, algorithm: algorithms.Algorithm) -> Any:
     """Steps by any of `kungfu.algorithms`, which becomes `optimizer.algorithm`."""
     if not isinstance(algorithm, algorithms.Algorithm):
         raise TypeError(f"expected an instance of one of kungfu.algorithms, not {algorithm!r}")
-    return distribute(optimizer, Hooked(algorithm))
+    return distribute(optimizer, AlgorithmRule(algorithm))
 
 
 def SynchronousSGDOptimizer(
@@ -48,7 +48,7 @@ def SynchronousSGDOptimizer(
     with_keras: bool = False,
 ) -> Any:
     """Applies the mean of the ranks' gradients."""
-    return distribute(optimizer, Synchronous(GradientReduction()))
+    return distribute(optimizer, SynchronousRule(GradientReduction()))
 
 
 def SynchronousAveragingOptimizer(
@@ -133,4 +133,4 @@ def _monitored(optimizer: Any, monitor: Any, label: str | None) -> Any:
         if label and monitor.is_fresh and kungfu.rank() == 0:
             print(f"{label}: {monitor.value:g}")
 
-    return distribute(optimizer, Hooked(algorithms.SynchronousSGD([monitor]), show))
+    return distribute(optimizer, AlgorithmRule(algorithms.SynchronousSGD([monitor]), show))

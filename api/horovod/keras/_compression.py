@@ -5,7 +5,7 @@ from typing import Any
 from keras import ops
 
 from kungfu.horovod._compressor import Compressor as Compressor
-from kungfu.tensorflow._host_calls._any_backend import dtype_of
+from kungfu.tensorflow._tensors import dtype_of
 
 
 def _narrowing(dtype: str) -> type[Compressor]:

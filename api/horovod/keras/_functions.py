@@ -10,7 +10,8 @@ from kungfu.horovod._process_sets import ProcessSet, global_process_set
 from kungfu.horovod._reduce_ops import Average
 from kungfu.horovod.keras._compression import Compression
 from kungfu.horovod.keras._shared import distributed_optimizer, gradient_reduction, reduction_name
-from kungfu.tensorflow._host_calls._any_backend import settle
+from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
+from kungfu.tensorflow._tensors import to_numpy
 
 
 def DistributedOptimizer(
@@ -101,6 +102,5 @@ def _reduce(
 
 
 def _as_array(value: Any) -> Any:
-    settle()
-    is_keras = keras.ops.is_tensor(value) or isinstance(value, keras.Variable)
-    return np.asarray(keras.ops.convert_to_numpy(value) if is_keras else value)
+    wait_for_jax()
+    return np.asarray(to_numpy(value))

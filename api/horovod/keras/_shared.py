@@ -8,14 +8,14 @@ from kungfu._core import resolve_group
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
 from kungfu.horovod._reduce_ops import op_name
 from kungfu.tensorflow._model_state import _broadcast
+from kungfu.tensorflow._models import innermost
 from kungfu.tensorflow._updates._gradients import GradientReduction
 from kungfu.tensorflow._updates._optimizer import check_plain, distribute
-from kungfu.tensorflow._updates._rule import innermost
-from kungfu.tensorflow._updates._synchronous import Synchronous
+from kungfu.tensorflow._updates._synchronous import SynchronousRule
 
 
-def finder(process_set: ProcessSet) -> Callable[[], Group]:
-    """Compiled code looks the group up each time, because a resize replaces it."""
+def group_getter(process_set: ProcessSet) -> Callable[[], Group]:
+    """A function for the set's group. Compiled code calls it each time: a resize replaces it."""
     group_of(process_set)
     return lambda: resolve_group(group_of(process_set))
 
@@ -35,7 +35,9 @@ def gradient_reduction(
         raise ValueError("gradients take op=hvd.Average or hvd.Sum")
     if predivide != 1 and (name != "avg" or not predivide > 0):
         raise ValueError("gradient_predivide_factor must be positive, and needs op=hvd.Average")
-    return GradientReduction(name, finder(process_set), compression, predivide, sparse_as_dense)
+    return GradientReduction(
+        name, group_getter(process_set), compression, predivide, sparse_as_dense
+    )
 
 
 def distributed_optimizer(
@@ -53,7 +55,7 @@ def distributed_optimizer(
             )
         inner.gradient_accumulation_steps = passes
     # Keras takes the mean of the passes.
-    return distribute(optimizer, Synchronous(reduction, 1 if average_passes else passes))
+    return distribute(optimizer, SynchronousRule(reduction, 1 if average_passes else passes))
 
 
 def broadcast_variables(
@@ -64,7 +66,7 @@ def broadcast_variables(
 ) -> None:
     """Overwrites the variables with those of `root_rank`."""
     root = rank_within(process_set, root_rank, "root_rank")
-    _broadcast.broadcast_variables(variables, root, finder(process_set))
+    _broadcast.broadcast_variables(variables, root, group_getter(process_set))
 
 
 def broadcast_object(
@@ -75,7 +77,7 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     root = rank_within(process_set, root_rank, "root_rank")
-    return finder(process_set)().broadcast_object(obj, root=root, name=name or None)
+    return group_getter(process_set)().broadcast_object(obj, root=root, name=name or None)
 
 
 def allgather_object(
@@ -84,4 +86,4 @@ def allgather_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    return finder(process_set)().all_gather_object(obj, name=name or None)
+    return group_getter(process_set)().all_gather_object(obj, name=name or None)

@@ -3,9 +3,10 @@
 from typing import Any
 
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, rank_within
-from kungfu.horovod.keras._shared import finder
+from kungfu.horovod.keras._shared import group_getter
 from kungfu.tensorflow import callbacks
-from kungfu.tensorflow._updates._rule import innermost
+from kungfu.tensorflow._internals._keras import trained_variables
+from kungfu.tensorflow._models import innermost
 
 __all__ = [
     "BroadcastGlobalVariablesCallback",
@@ -23,7 +24,7 @@ class BroadcastGlobalVariablesCallback(callbacks.BroadcastGlobalVariablesCallbac
     ) -> None:
         super().__init__()
         self._root = rank_within(process_set, root_rank, "root_rank")
-        self._equal_weights_in = finder(process_set)
+        self.equal_weights_in = group_getter(process_set)
 
 
 class MetricAverageCallback(callbacks.MetricAverageCallback):
@@ -42,26 +43,18 @@ class LearningRateScheduleCallback(callbacks.LearningRateScheduleCallback):
     _extra_look_ahead = 0.0
 
     def __init__(
-        self,
-        initial_lr: float,
-        multiplier: Any,
-        start_epoch: float = 0,
-        end_epoch: float | None = None,
-        staircase: bool = True,
-        momentum_correction: bool = True,
-        steps_per_epoch: int | None = None,
+        self, initial_lr: float, multiplier: Any, start_epoch: float = 0, *args: Any, **options: Any
     ) -> None:
         def power(epoch: float) -> Any:
             return multiplier ** (epoch - start_epoch)
 
         function = multiplier if callable(multiplier) else power
-        options = staircase, momentum_correction, steps_per_epoch
-        super().__init__(initial_lr, function, start_epoch, end_epoch, *options)
+        super().__init__(initial_lr, function, start_epoch, *args, **options)
 
     def _correct_momentum(self, optimizer: Any, ratio: float) -> None:
         super()._correct_momentum(optimizer, ratio)
         # Horovod scales the momentum factor for one step, and Nesterov's rule uses that twice.
-        steps = self._model.steps_per_execution * (optimizer.gradient_accumulation_steps or 1)
+        steps = self.steps_per_execution * (optimizer.gradient_accumulation_steps or 1)
         if steps == 1 and getattr(optimizer, "nesterov", False):
             self._extra_look_ahead = optimizer.momentum * (ratio - 1)
 
@@ -69,7 +62,7 @@ class LearningRateScheduleCallback(callbacks.LearningRateScheduleCallback):
         extra, self._extra_look_ahead = self._extra_look_ahead, 0.0
         if extra:
             optimizer = innermost(self.model.optimizer)
-            pairs = zip(optimizer._trainable_variables, optimizer.momentums, strict=True)
+            pairs = zip(trained_variables(optimizer), optimizer.momentums, strict=True)
             for variable, velocity in pairs:
                 if velocity is not None:
                     variable.assign_add(velocity * extra)

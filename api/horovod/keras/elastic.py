@@ -4,9 +4,9 @@ from typing import Any
 
 from kungfu.collective.arguments import check_count
 from kungfu.horovod._elastic import ObjectState, State, run
+from kungfu.tensorflow._fit._base import KungFuCallback
 from kungfu.tensorflow._fit._callbacks import CommittingCallback
-from kungfu.tensorflow._fit._coordination import Callback
-from kungfu.tensorflow.elastic import prepare
+from kungfu.tensorflow.elastic import model_fields
 
 __all__ = [
     "CommitStateCallback",
@@ -27,13 +27,13 @@ class KerasState(ObjectState):
     ) -> None:
         own = getattr(model, "optimizer", None)
         if optimizer is None or optimizer is own:
-            super().__init__(model=prepare(model, None)["model"], **kwargs)
+            super().__init__(model=model_fields(model, None)["model"], **kwargs)
             self.optimizer = own
         else:
-            super().__init__(**prepare(model, optimizer), **kwargs)
+            super().__init__(**model_fields(model, optimizer), **kwargs)
 
 
-class _OnState(Callback):
+class _StateCallback(KungFuCallback):
     def __init__(self, state: Any) -> None:
         super().__init__()
         self.state = state
@@ -60,7 +60,7 @@ class CommitStateCallback(CommittingCallback):
         self.commit()
 
 
-class UpdateBatchStateCallback(_OnState):
+class UpdateBatchStateCallback(_StateCallback):
     """Keeps the number of the last batch in `state.batch`, and 0 between epochs."""
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -70,7 +70,7 @@ class UpdateBatchStateCallback(_OnState):
         self.state.batch = 0
 
 
-class UpdateEpochStateCallback(_OnState):
+class UpdateEpochStateCallback(_StateCallback):
     """Counts completed epochs in `state.epoch`, over all calls of `fit`."""
 
     _offset: int | None = None

@@ -4,6 +4,7 @@ The `device` options and `ignore_name_scope` have no effect.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -12,56 +13,61 @@ import kungfu
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, rank_within, registered
 from kungfu.horovod._reduce_ops import Average
 from kungfu.horovod.keras._compression import Compression
-from kungfu.horovod.keras._shared import finder, reduction_name
+from kungfu.horovod.keras._shared import group_getter, reduction_name
 from kungfu.tensorflow._host_calls import _collectives
-from kungfu.tensorflow._host_calls._collectives import Among, as_tensor, is_whole
-from kungfu.tensorflow._host_calls._graph import call_for_one, plain_python
+from kungfu.tensorflow._host_calls._collectives import CallScope, as_tensor, is_integral
+from kungfu.tensorflow._host_calls._graph import host_tensor, plain_python
 
 
-def _among(process_set: ProcessSet, name: str | None) -> Among:
-    return Among(finder(process_set), name)
+def _scope(process_set: ProcessSet, name: str | None) -> CallScope:
+    return CallScope(group_getter(process_set), name)
 
 
 def _scaled(x: Any, factor: float) -> Any:
-    """Integers are cut towards zero."""
+    """`x * factor`, with integers cut towards zero."""
     if factor == 1:
         return x
-    return tf.cast(tf.cast(x, tf.float64) * factor, x.dtype) if is_whole(x) else x * factor
+    return tf.cast(tf.cast(x, tf.float64) * factor, x.dtype) if is_integral(x) else x * factor
 
 
 def _reduce(
-    collective: Callable[[list[Any], str], list[Any]],
+    collective: Callable[[list[Any], str, CallScope], list[Any]],
     tensors: Sequence[Any],
     op: str,
-    among: Among,
+    scope: CallScope,
     compression: Any,
     prescale: float,
     postscale: float,
 ) -> list[Any]:
-    """An average of integers is sent as a sum, in a type that it cannot overflow."""
+    """Compresses, scales and reduces. Integers are averaged as a sum that cannot overflow."""
     packed = [compression.compress(as_tensor(tensor)) for tensor in tensors]
     xs = [_scaled(x, prescale) for x, _ in packed]
-    summed = [i for i, x in enumerate(xs) if op == "avg" and is_whole(x)]
+    summed = [i for i, x in enumerate(xs) if op == "avg" and is_integral(x)]
     others = [i for i in range(len(xs)) if i not in summed]
     results = {}
     if others:
-        for i, y in zip(others, collective([xs[i] for i in others], op), strict=True):
+        for i, y in zip(others, collective([xs[i] for i in others], op, scope), strict=True):
             results[i] = _scaled(y, postscale)
     if summed:
-        size = tf.cast(among.size(), tf.int64)
+        size = tf.cast(scope.size(), tf.int64)
         wide = [tf.cast(xs[i], tf.int64) for i in summed]
-        for i, y in zip(summed, collective(wide, "sum"), strict=True):
+        for i, y in zip(summed, collective(wide, "sum", scope), strict=True):
             results[i] = tf.cast(tf.truncatediv(_scaled(y, postscale), size), xs[i].dtype)
     return [compression.decompress(results[i], ctx) for i, (_, ctx) in enumerate(packed)]
 
 
-def _reduce_slices(x: Any, op: str, among: Among, factor: float) -> Any:
+def _reduce_one(collective: Callable[..., Any], tensor: Any, *options: Any) -> Any:
+    """`_reduce`, with a collective that takes one tensor."""
+    return _reduce(lambda xs, *rest: [collective(xs[0], *rest)], [tensor], *options)[0]
+
+
+def _reduce_slices(x: Any, op: str, scope: CallScope, factor: float) -> Any:
     if op not in ("avg", "sum"):
         raise ValueError("tf.IndexedSlices take op=hvd.Average or hvd.Sum")
-    values = _scaled(_collectives.concatenate(x.values, among, "avg"), factor)
+    values = _scaled(_collectives.concatenate(x.values, scope, "avg"), factor)
     if op == "avg":
-        values /= tf.cast(among.size(), values.dtype)
-    return tf.IndexedSlices(values, _collectives.concatenate(x.indices, among), x.dense_shape)
+        values /= tf.cast(scope.size(), values.dtype)
+    return tf.IndexedSlices(values, _collectives.concatenate(x.indices, scope), x.dense_shape)
 
 
 @plain_python
@@ -79,15 +85,11 @@ def allreduce(
     ignore_name_scope: bool = False,
 ) -> Any:
     """The average, or another `op`, of every rank's tensor or `tf.IndexedSlices`."""
-    how, among = reduction_name(op, average), _among(process_set, name)
+    how, scope = reduction_name(op, average), _scope(process_set, name)
     if isinstance(tensor, tf.IndexedSlices):
-        return _reduce_slices(tensor, how, among, prescale_factor * postscale_factor)
-
-    def collective(xs: list[Any], op: str) -> list[Any]:
-        return [_collectives.all_reduce(xs[0], op, among)]
-
+        return _reduce_slices(tensor, how, scope, prescale_factor * postscale_factor)
     factors = prescale_factor, postscale_factor
-    return _reduce(collective, [tensor], how, among, compression, *factors)[0]
+    return _reduce_one(_collectives.all_reduce, tensor, how, scope, compression, *factors)
 
 
 @plain_python
@@ -104,17 +106,14 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[Any]:
-    how, among = reduction_name(op, average), _among(process_set, name)
-
-    def collective(xs: list[Any], op: str) -> list[Any]:
-        return _collectives.grouped_all_reduce(xs, op, among)
-
+    how, scope = reduction_name(op, average), _scope(process_set, name)
     dense = [x for x in tensors if not isinstance(x, tf.IndexedSlices)]
+    factors = prescale_factor, postscale_factor
     results = iter(
-        _reduce(collective, dense, how, among, compression, prescale_factor, postscale_factor)
+        _reduce(_collectives.grouped_all_reduce, dense, how, scope, compression, *factors)
     )
     return [
-        _reduce_slices(x, how, among, prescale_factor * postscale_factor)
+        _reduce_slices(x, how, scope, prescale_factor * postscale_factor)
         if isinstance(x, tf.IndexedSlices)
         else next(results)
         for x in tensors
@@ -134,15 +133,11 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Any:
     """This rank's rows of the average or sum."""
-    how, among = reduction_name(op), _among(process_set, name)
+    how, scope = reduction_name(op), _scope(process_set, name)
     if how not in ("avg", "sum"):
         raise ValueError("reducescatter takes op=hvd.Average or hvd.Sum")
-
-    def collective(xs: list[Any], op: str) -> list[Any]:
-        return [_collectives.reduce_scatter(xs[0], op, among, gradient_times_size=True)]
-
-    factors = prescale_factor, postscale_factor
-    return _reduce(collective, [tensor], how, among, compression, *factors)[0]
+    scatter = partial(_collectives.reduce_scatter, gradient_times_size=True)
+    return _reduce_one(scatter, tensor, how, scope, compression, prescale_factor, postscale_factor)
 
 
 @plain_python
@@ -153,7 +148,7 @@ def allgather(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Joins the ranks' tensors along the first axis, whose length may differ."""
-    return _collectives.concatenate(tensor, _among(process_set, name), "avg")
+    return _collectives.concatenate(tensor, _scope(process_set, name), "avg")
 
 
 @plain_python
@@ -176,7 +171,7 @@ def broadcast(
 ) -> Any:
     """The tensor of `root_rank`, which is a rank in the whole job."""
     root = rank_within(process_set, root_rank, "root_rank")
-    return _collectives.broadcast(tensor, root, _among(process_set, name), "avg")
+    return _collectives.broadcast(tensor, root, _scope(process_set, name), "avg")
 
 
 @plain_python
@@ -188,47 +183,47 @@ def alltoall(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Sends rank r the next `splits[r]` rows. Given `splits`, also returns those received."""
-    among = _among(process_set, name)
+    scope = _scope(process_set, name)
     if splits is not None:
-        return _collectives.all_to_all(tensor, splits, among)
+        return _collectives.all_to_all(tensor, splits, scope)
 
     def equal_shares(rows: Any) -> list[int]:
-        size = among.group().size()
+        size = scope.group().size()
         if rows % size:
             raise ValueError(
-                f"alltoall cannot share {rows} rows equally among {size} ranks. "
+                f"alltoall cannot share {rows} rows equally scope {size} ranks. "
                 "Pass splits, the number of rows for each rank."
             )
         return [rows // size] * size
 
-    splits = call_for_one(equal_shares, [tf.shape(tensor)[0]], tf.int32, [None])
-    return _collectives.all_to_all(tensor, splits, among)[0]
+    splits = host_tensor(equal_shares, [tf.shape(tensor)[0]], tf.int32, [None])
+    return _collectives.all_to_all(tensor, splits, scope)[0]
 
 
 @plain_python
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
-    """Unlike `size`, it is read again each time a `tf.function` runs."""
-    return call_for_one(lambda: len(_by_id(process_set_id).ranks), [], tf.int32)
+    """The number of ranks. Unlike `size`, it is read each time a `tf.function` runs."""
+    return host_tensor(lambda: len(_by_id(process_set_id).ranks), [], tf.int32)
 
 
 @plain_python
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
-    return call_for_one(lambda: _by_id(process_set_id).included(), [], tf.int32)
+    return host_tensor(lambda: _by_id(process_set_id).included(), [], tf.int32)
 
 
 @plain_python
 def rank_op(name: str | None = None) -> Any:
-    return call_for_one(kungfu.rank, [], tf.int32)
+    return host_tensor(kungfu.rank, [], tf.int32)
 
 
 @plain_python
 def local_size_op(name: str | None = None) -> Any:
-    return call_for_one(kungfu.local_size, [], tf.int32)
+    return host_tensor(kungfu.local_size, [], tf.int32)
 
 
 @plain_python
 def local_rank_op(name: str | None = None) -> Any:
-    return call_for_one(kungfu.local_rank, [], tf.int32)
+    return host_tensor(kungfu.local_rank, [], tf.int32)
 
 
 def _by_id(number: int) -> ProcessSet:

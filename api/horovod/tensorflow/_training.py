@@ -1,5 +1,6 @@
-"""Horovod's wrappers for a custom training loop. `name` and the `device` and `groups` options have
-no effect: the gradients of a step always travel together.
+"""Horovod's wrappers for a custom training loop.
+
+`name` and the `device` and `groups` options have no effect: a step's gradients travel together.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,14 +19,15 @@ from kungfu.horovod.keras._shared import (
     distributed_optimizer,
     gradient_reduction,
 )
-from kungfu.tensorflow._checks._step import Replica
-from kungfu.tensorflow._host_calls._collectives import Among, all_reduce, is_whole
+from kungfu.tensorflow._checks._step import StepChecks
+from kungfu.tensorflow._host_calls._collectives import CallScope, all_reduce, is_integral
 from kungfu.tensorflow._host_calls._graph import plain_python
+from kungfu.tensorflow._internals._keras import BatchNormalizationBase
 from kungfu.tensorflow._updates._gradients import GradientReduction
-from kungfu.tensorflow._updates._weighting import weighed_gradients, without_stand_in
+from kungfu.tensorflow._updates._weighting import weighed_gradients, zero_if_share_is_empty
 
 _SOURCES = "list of a tape's sources"
-_OF_TENSORS = Replica(_SOURCES)
+_TENSOR_CHECKS = StepChecks(_SOURCES)
 
 
 def DistributedOptimizer(
@@ -54,7 +56,7 @@ def DistributedOptimizer(
     )
 
 
-class _Tape:
+class _DistributedTape:
     def __init__(self, tape: Any, reduction: GradientReduction, scales_local: bool) -> None:
         self._tape, self._reduce, self._scales_local = tape, reduction, scales_local
         self._local: list[Any] = []
@@ -62,7 +64,7 @@ class _Tape:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tape, name)
 
-    def __enter__(self) -> "_Tape":
+    def __enter__(self) -> "_DistributedTape":
         self._tape.__enter__()
         return self
 
@@ -70,7 +72,7 @@ class _Tape:
         self._tape.__exit__(*details)
 
     def register_local_source(self, source: Any) -> None:
-        """The gradient for `source` will stay on this rank."""
+        """Keeps the gradient for `source` on this rank."""
         self._local.append(_unwrapped(source))
 
     @plain_python
@@ -79,29 +81,29 @@ class _Tape:
         grads = weighed_gradients(self._tape.gradient(target, flat, *args, **options))
         flat = [_unwrapped(source) for source in flat]
         local = [i for i, x in enumerate(flat) if any(x is other for other in self._local)]
-        shared = [i for i, x in enumerate(flat) if i not in local and not is_whole(x)]
+        shared = [i for i, x in enumerate(flat) if i not in local and not is_integral(x)]
         trained = [flat[i] for i in shared]
-        replica = _replica_of(trained, self._reduce.group)
-        reduced = self._reduce([grads[i] for i in shared], trained, replica)
+        checks = _checks_of(trained, self._reduce.group)
+        reduced = self._reduce([grads[i] for i in shared], trained, checks)
         for index, grad in zip(shared, reduced, strict=True):
             grads[index] = grad
         for index in local if self._scales_local else ():
             if (grad := grads[index]) is not None:
-                size = tf.cast(Among(self._reduce.group).size(), grad.dtype)
+                size = tf.cast(CallScope(self._reduce.group).size(), grad.dtype)
                 grads[index] = tf.scalar_mul(1 / size, grad)
         return tf.nest.pack_sequence_as(sources, grads)
 
 
-def _replica_of(sources: list[Any], group: Callable[[], Group]) -> Replica:
-    """A tape lasts for one step, so the first of its variables keeps this."""
+def _checks_of(sources: list[Any], group: Callable[[], Group]) -> StepChecks:
+    """The checks of these sources, which their first variable keeps: a tape lasts one step."""
     if not (variables := [x for x in sources if isinstance(x, tf.Variable)]):
-        return _OF_TENSORS
-    if not hasattr(variables[0], "_kungfu_replica"):
+        return _TENSOR_CHECKS
+    if not hasattr(variables[0], "_kungfu_checks"):
         # One gradient alone does not show that the variables are being trained.
-        variables[0]._kungfu_replica = Replica(_SOURCES, first_check=2)
-    replica: Replica = variables[0]._kungfu_replica
-    replica.tape = group, variables
-    return replica
+        variables[0]._kungfu_checks = StepChecks(_SOURCES, first_check=2)
+    checks: StepChecks = variables[0]._kungfu_checks
+    checks.tape = group, variables
+    return checks
 
 
 def _unwrapped(source: Any) -> Any:
@@ -127,7 +129,7 @@ def DistributedGradientTape(
     reduction = gradient_reduction(
         op, process_set, compression, gradient_predivide_factor, sparse_as_dense
     )
-    return _Tape(gradtape, reduction, scale_local_gradients)
+    return _DistributedTape(gradtape, reduction, scale_local_gradients)
 
 
 def broadcast_(
@@ -142,7 +144,7 @@ def broadcast_(
 
 
 @keras.saving.register_keras_serializable("kungfu")
-class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
+class SyncBatchNormalization(BatchNormalizationBase):
     """Normalises by the statistics of all ranks' batches, whose sizes may differ."""
 
     def __init__(self, *args: Any, fused: bool = False, **options: Any) -> None:
@@ -155,14 +157,14 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
         return calls_for(world, self._kungfu_identity.name(world))
 
     @plain_python
-    def _moments(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
-        weights = without_stand_in(tf.ones_like(inputs))
+    def moments(self, inputs: Any, mask: Any, axes: Any) -> tuple[Any, Any]:
+        weights = zero_if_share_is_empty(tf.ones_like(inputs))
         if mask is not None:
             weights *= tf.cast(mask, inputs.dtype)[..., None]
 
         def total(*xs: Any) -> Any:
-            sums = [tf.reduce_sum(x, self._reduction_axes, keepdims=True) for x in xs]
-            return tf.unstack(all_reduce(tf.stack(sums), "sum", Among(self._calls)), len(xs))
+            sums = [tf.reduce_sum(x, axes, keepdims=True) for x in xs]
+            return tf.unstack(all_reduce(tf.stack(sums), "sum", CallScope(self._calls)), len(xs))
 
         sums, count = total(inputs * weights, weights)
         mean = tf.math.divide_no_nan(sums, count)

@@ -14,7 +14,10 @@ import numpy as np
 
 from kungfu import Group, MismatchError
 from kungfu._core import leave_at_exit
-from kungfu.tensorflow._host_calls import _any_backend as _host
+from kungfu.tensorflow._host_calls._any_backend import host_call
+from kungfu.tensorflow._internals._keras import pass_counter
+from kungfu.tensorflow._models import innermost, options_of
+from kungfu.tensorflow._tensors import assign
 
 _ADVICE = (
     "Start every rank from the same weights and optimizer state, with "
@@ -23,22 +26,11 @@ _ADVICE = (
 )
 
 # Differences that a broadcast may yet remove, by the id of the first variable compared.
-unresolved: dict[int, MismatchError] = {}
+early_drift: dict[int, MismatchError] = {}
 
 
 def are_same(group: Group, arrays: Sequence[Any]) -> bool:
     return group.consensus(str([crc32(np.ravel(x).view(np.uint8).data) for x in arrays]))
-
-
-def options_of(thing: Any) -> dict[str, Any]:
-    """The settings of an optimizer, a schedule or a loss that are plain numbers or text."""
-    return {
-        name: value
-        for name, value in vars(thing).items()
-        if isinstance(value, int | float | str | None)
-        and not name.startswith("_")
-        and name not in ("name", "built")
-    }
 
 
 def check_weights(
@@ -50,12 +42,13 @@ def check_weights(
     advice: str = _ADVICE,
     is_early: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Raises if they differ, and names any setting of `optimizer` that does too.
+    """Raises if the ranks' variables differ, and names any setting of `optimizer` that does too.
 
+    With `adopt`, variables that differ only by rounding get rank 0's values.
     A difference that `is_early` is raised at exit, unless they are overwritten or compared again.
     """
     parts = [] if optimizer is None else getattr(optimizer, "optimizers", [optimizer])
-    parts = [getattr(part, "inner_optimizer", part) for part in parts]
+    parts = [innermost(part) for part in parts]
     rates = [keras.ops.cast(part.learning_rate, "float32") for part in parts]
     names = ["the learning rate"] * len(parts) + [getattr(v, "path", v.name) for v in variables]
     key = id(next(iter(variables), None))
@@ -63,7 +56,7 @@ def check_weights(
     def compare(*arrays: Any) -> list[Any]:
         members, counts, own = group(), arrays[: len(parts)], arrays[len(parts) :]
         kept = [x.copy() for x in own[len(parts) :]] if adopt else []
-        unresolved.pop(key, None)
+        early_drift.pop(key, None)
         if are_same(members, own[len(parts) :]):
             return kept
         first = [members.broadcast(x) for x in own]
@@ -82,19 +75,18 @@ def check_weights(
                 if not is_early():
                     raise error
                 if rank == members.rank():
-                    unresolved[key] = error
-                    leave_at_exit(_raise_unresolved)
+                    early_drift[key] = error
+                    leave_at_exit(_raise_early_drift)
         return first[len(parts) :] if adopt and not is_early() else kept
 
-    inputs = [*(part._iterations for part in parts), *rates, *variables]
+    inputs = [*map(pass_counter, parts), *rates, *variables]
     targets = variables if adopt else []
-    for variable, value in zip(targets, _host.call(compare, inputs, targets), strict=True):
-        variable.assign(value)
+    assign(targets, host_call(compare, inputs, targets))
 
 
-def _raise_unresolved(abort: bool) -> None:
-    if unresolved and not abort:
-        raise unresolved.popitem()[1]
+def _raise_early_drift(abort: bool) -> None:
+    if early_drift and not abort:
+        raise early_drift.popitem()[1]
 
 
 def _are_apart(x: Any, y: Any) -> bool:

@@ -6,7 +6,7 @@ a model with neither a distributed optimizer nor one of KungFu's callbacks.
 
 import inspect
 from collections.abc import Callable, Iterable
-from functools import cache, partial, wraps
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
@@ -17,10 +17,14 @@ from kungfu import Group, MismatchError
 from kungfu._core import join_world
 from kungfu._core.membership import own_worker
 from kungfu.tensorflow._checks._drift import check_weights
-from kungfu.tensorflow._host_calls import _any_backend as _host
+from kungfu.tensorflow._fit._base import KungFuCallback
+from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
 from kungfu.tensorflow._host_calls._errors import original_errors
-from kungfu.tensorflow._model_state._callback_states import CallbackStates, monitoring
+from kungfu.tensorflow._internals._keras import frozen_variables, trained_variables, wrap_fit
+from kungfu.tensorflow._model_state._callback_states import CallbackStates, monitoring_callbacks
 from kungfu.tensorflow._model_state._saving import register_kinds
+from kungfu.tensorflow._models import has_own_step
+from kungfu.tensorflow._tensors import to_numpy
 from kungfu.tensorflow._updates._rule import rules_of
 
 _NOT_DISTRIBUTED = (
@@ -29,75 +33,41 @@ _NOT_DISTRIBUTED = (
 )
 
 
-class Callback(keras.callbacks.Callback):  # type: ignore[misc]
-    """The base of KungFu's callbacks, whose attributes tell `fit` what they are for."""
-
-    _commits = _averages_logs = False
-    # Where a plain optimizer would undo this callback's work.
-    _equal_weights_in: Callable[[], Group] | None = None
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        """Makes each step wait for JAX, so that the error of one comes before any commit."""
-        step = self.model.train_function
-        if step is None or hasattr(step, "keeps_errors"):
-            return
-
-        @wraps(step)
-        def guarded(*args: Any) -> Any:
-            with original_errors():
-                try:
-                    return step(*args)
-                finally:
-                    _host.settle()
-
-        guarded.keeps_errors = True  # type: ignore[attr-defined]
-        self.model.train_function = guarded
-
-    def make_step(self) -> None:
-        """Has Keras trace the training step anew."""
-        self.model.make_train_function(force=True)
-        Callback.on_train_begin(self)
-
-    def read_back(self) -> None:
-        """JAX trains on copies of the variables, which asking for the model writes back."""
-        _ = self.model
-
-
 @cache
 def hook_keras() -> None:
+    """Wraps `fit`, and lets a `State` keep Keras's objects."""
     register_kinds()
-    fit = keras.Model.fit
-    signature = inspect.signature(fit)
-
-    @wraps(fit)
-    def fit_together(model: Any, /, *args: Any, **options: Any) -> Any:
-        call = signature.bind(model, *args, **options)
-        given = [x for x in keras.tree.flatten(call.arguments.get("callbacks")) if x is not None]
-        if not rules_of(model) and not any(isinstance(x, Callback) for x in given):
-            return fit(model, *args, **options)
-        if not any(isinstance(x, keras.callbacks.CallbackList) for x in given):
-            call.arguments["callbacks"] = _arranged(model, given)
-        with original_errors():
-            return fit(*call.args, **call.kwargs)
-
-    keras.Model.fit = fit_together
+    wrap_fit(_fit_together)
 
 
-def _arranged(model: Any, given: list[Any]) -> list[Any]:
-    first = _First(model, given)
+def _fit_together(fit: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    model = call.args[0]
+    given = [x for x in keras.tree.flatten(call.arguments.get("callbacks")) if x is not None]
+    if not rules_of(model) and not any(isinstance(x, KungFuCallback) for x in given):
+        return fit(*call.args, **call.kwargs)
+    if not any(isinstance(x, keras.callbacks.CallbackList) for x in given):
+        call.arguments["callbacks"] = _arrange_callbacks(model, given)
+    with original_errors():
+        return fit(*call.args, **call.kwargs)
+
+
+def _arrange_callbacks(model: Any, given: list[Any]) -> list[Any]:
+    first = _BeforeCallbacks(model, given)
     arranged = [first]
     for callback in given:
         if callback in first.monitoring.values():
             average = partial(first.average_late, callback)
             arranged.append(keras.callbacks.LambdaCallback(on_epoch_end=average))
         arranged.append(callback)
-    return sorted([*arranged, _Last(first)], key=lambda x: getattr(x, "_commits", False))
+    arranged.append(_AfterCallbacks(first))
+    return sorted(arranged, key=lambda x: isinstance(x, KungFuCallback) and x.commits)
 
 
-class _First(keras.callbacks.Callback):  # type: ignore[misc]
-    """Gives the callbacks that monitor a metric its mean, and their state of the last commit.
+class _BeforeCallbacks(keras.callbacks.Callback):  # type: ignore[misc]
+    """Runs before the script's callbacks, and prepares those that monitor a metric.
 
-    It also compares the weights, after the first epoch and at the end.
+    They get the metric's mean, and their state of the last commit. It also compares the weights,
+    after the first epoch and at the end.
     """
 
     epochs = 0
@@ -105,8 +75,9 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(self, model: Any, given: list[Any]) -> None:
         super().__init__()
-        self.ours = [x for x in given if isinstance(x, Callback)]
-        self.monitoring = monitoring(given)
+        self._fitted = model  # Under JAX, each use of `self.model` writes back all variables.
+        self.ours = [x for x in given if isinstance(x, KungFuCallback)]
+        self.monitoring = monitoring_callbacks(given)
         # With `kungfu.python.resize`, a rank joins in the middle of the others' epoch.
         self.shares_epochs = (worker := own_worker()) is None or bool(worker.phase % 2)
         self._late: list[Any] = []
@@ -114,19 +85,19 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
         self.states: CallbackStates = vars(model).get("_kungfu_callbacks") or CallbackStates()
 
     def synchronous_parts(self) -> list[tuple[Callable[[], Group], list[Any], Any]]:
-        """Each has a group, the variables that it trains, and an optimizer unless it is a tape."""
-        _host.settle()
-        model = self._model
+        """The group, variables and optimizer of each synchronous optimizer. A tape's is None."""
+        wait_for_jax()
+        model = self._fitted
         pairs = [(rule, x) for rule, x in rules_of(model) if rule.is_synchronous]
-        parts = [(rule.group, x._trainable_variables, x) for rule, x in pairs]
-        if _has_own_step(model):
-            replicas = [getattr(v._value, "_kungfu_replica", None) for v in model.trainable_weights]
-            parts += [(x.tape[0], x.tape[1], None) for x in replicas if x]
+        parts = [(rule.group, trained_variables(x), x) for rule, x in pairs]
+        if has_own_step(model) and keras.backend.backend() == "tensorflow":
+            checks = [getattr(v.value, "_kungfu_checks", None) for v in model.trainable_weights]
+            parts += [(x.tape[0], x.tape[1], None) for x in checks if x]
         return [part for part in parts if self.shares_epochs and part[0]()]
 
     def group(self) -> Group | None:
         """The ranks that end each epoch together, if there are several."""
-        groups = [join_world() for x in self.ours if x._averages_logs]
+        groups = [join_world() for x in self.ours if x.averages_logs]
         groups += [group() for group, _, _ in self.synchronous_parts()]
         return next((group for group in groups if group and group.size() > 1), None)
 
@@ -136,8 +107,7 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
 
     def check(self) -> None:
         # Other weights, such as a batch normalization's statistics, are each rank's own.
-        layers = self.model._flatten_layers()
-        frozen = [v for layer in layers for v in layer._trainable_variables if not v.trainable]
+        frozen = frozen_variables(self.model)
         for group, trained, optimizer in self.synchronous_parts() if self.has_trained() else ():
             check_weights(group, [*trained, *frozen], optimizer)
 
@@ -152,7 +122,7 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
         if (group := self.group()) is None:
             return
         monitors = {key: x.monitor for key, x in self.monitoring.items()}
-        own = monitors, self._names, "_kungfu_callbacks" in vars(self._model)
+        own = monitors, self._names, "_kungfu_callbacks" in vars(self._fitted)
         try:
             everyones, names, have_a_state = zip(*group.all_gather_object(own), strict=True)
         except MismatchError as error:
@@ -173,10 +143,10 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
             ]
         # So that a model that is saved now holds every rank's passes.
         for rule, optimizer in rules_of(self.model):
-            rule.average_sums(optimizer)
+            rule.average_accumulated(optimizer)
 
     def average_late(self, callback: Any, epoch: int, logs: Any) -> None:
-        """For a metric that another callback adds, if every rank has `callback`."""
+        """Averages a metric that an earlier callback adds, if every rank has `callback`."""
         if callback in self._late and (group := self.group()):
             average_logs(group, logs, [callback.monitor])
 
@@ -185,10 +155,10 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
         self.check()
 
 
-class _Last(keras.callbacks.Callback):  # type: ignore[misc]
-    """Looks at what the other callbacks have done."""
+class _AfterCallbacks(keras.callbacks.Callback):  # type: ignore[misc]
+    """Runs after the script's callbacks: saves their states, and checks the weights they left."""
 
-    def __init__(self, first: _First) -> None:
+    def __init__(self, first: _BeforeCallbacks) -> None:
         super().__init__()
         self._first = first
 
@@ -207,15 +177,11 @@ class _Last(keras.callbacks.Callback):  # type: ignore[misc]
     def _check_plain(self) -> None:
         first, model = self._first, self.model
         # A step of the script's own may combine the gradients in any way.
-        is_plain = not rules_of(model) and not _has_own_step(model)
+        is_plain = not rules_of(model) and not has_own_step(model)
         if is_plain and first.shares_epochs and first.has_trained():
-            for group in filter(None, (x._equal_weights_in for x in first.ours)):
+            for group in filter(None, (x.equal_weights_in for x in first.ours)):
                 if group():
                     check_weights(group, model.trainable_weights, advice=_NOT_DISTRIBUTED)
-
-
-def _has_own_step(model: Any) -> bool:
-    return type(model).train_step is not keras.Model.train_step
 
 
 def average_logs(group: Group, logs: Any, keys: Iterable[str]) -> list[str]:
@@ -233,5 +199,5 @@ def average_logs(group: Group, logs: Any, keys: Iterable[str]) -> list[str]:
 def _as_numbers(value: Any) -> Any:
     if not (isinstance(value, Real | np.ndarray) or keras.ops.is_tensor(value)):
         return None
-    array = keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+    array = np.asarray(to_numpy(value))
     return None if array.dtype.kind in "OSU" else array.astype("float64")

@@ -14,11 +14,12 @@ import numpy as np
 
 from kungfu.elastic import Sampler
 from kungfu.elastic.data._sampler import _share
+from kungfu.tensorflow._models import has_own_step, synchronized_layers
 from kungfu.tensorflow._updates._rule import rules_of
-from kungfu.tensorflow._updates._weighting import StepWeights
+from kungfu.tensorflow._updates._weighting import ShareWeights
 
 
-class Batches(keras.utils.PyDataset):  # type: ignore[misc]
+class SamplerDataset(keras.utils.PyDataset):  # type: ignore[misc]
     _furthest: int
     _sum_factor: int | None  # for a loss that is a sum over the samples
 
@@ -43,7 +44,7 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
             )
         self._steps = self.sampler._steps()
 
-    def weigh_for(self, model: Any) -> bool:
+    def choose_weighting(self, model: Any) -> bool:
         """Chooses how to weigh each rank's share. Gives whether the step must be traced anew."""
         rules, size = [rule for rule, _ in rules_of(model)], self._plan.size
         reductions = [getattr(loss, "reduction", "") for loss in keras.tree.flatten(model.loss)]
@@ -57,13 +58,12 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
         self._sum_factor = (size if is_averaged else 1) if True in are_sums else None
         if self._sum_factor:
             self._target = "samples"
-        elif type(model).train_step is keras.Model.train_step:
+        elif not has_own_step(model):
             self._target = "loss"
         else:
             # The gradient of a layer that spans ranks mixes their losses.
-            has_sync_norm = any(hasattr(x, "_kungfu_identity") for x in model._flatten_layers())
-            self._target = "gradients" if rules and not has_sync_norm else "samples"
-        self._weights = vars(model).get("_kungfu_weights") or StepWeights(model)
+            self._target = "gradients" if rules and not synchronized_layers(model) else "samples"
+        self._weights = vars(model).get("_kungfu_weights") or ShareWeights(model)
         is_new, self._weights.target = self._weights.target != self._target, self._target
         return is_new
 
@@ -71,7 +71,7 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
         # On TensorFlow, Keras 3.12 counts a step before it finds that the data has run out.
         if self.is_used_up and keras.backend.backend() == "tensorflow":
             raise StopIteration
-        self._weights.coming = deque(map(self._weight, range(len(self))[first : first + count]))
+        self._weights.upcoming = deque(map(self._weight, range(len(self))[first : first + count]))
 
     def note_done(self, steps: int) -> None:
         while self._done < min(steps, len(self)):
@@ -91,7 +91,7 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
         self._furthest = max(self._furthest, step)
         plan, start = self._plan, self._plan.starts[step]
         share = _share(plan, self._order, start)
-        # A rank with no share trains on a stand-in, whose weight is zero.
+        # A rank with no share trains on a placeholder, whose weight is zero.
         indices = share or [int(self._order[start])]
         batch = self._load(indices)
         if not isinstance(batch, tuple) or len(batch) not in (2, 3):
@@ -104,7 +104,7 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
         return batch[0], batch[1], keras.tree.map_structure(lambda w: w * weight, own)
 
     def _weight(self, step: int) -> float:
-        """The mean of the ranks' weighted losses is the mean over all of the step's samples."""
+        """This rank's weight, which makes the mean over the ranks the mean over the samples."""
         plan, start = self._plan, self._plan.starts[step]
         total = min(plan.starts.step, self.sampler._length - start)
         return float(len(range(plan.rank, total, plan.size)) * plan.size / total)

@@ -7,11 +7,12 @@ from typing import Any
 import keras
 
 import kungfu
-from kungfu.tensorflow._fit._coordination import Callback
-from kungfu.tensorflow._updates._rule import innermost
+from kungfu.tensorflow._fit._base import KungFuCallback
+from kungfu.tensorflow._internals._keras import velocities
+from kungfu.tensorflow._models import innermost
 
 
-class LearningRateScheduleCallback(Callback):
+class LearningRateScheduleCallback(KungFuCallback):
     """From `start_epoch` until `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
 
     Without `staircase` it does so each step, and `epoch` has a fraction. A `multiplier` that is a
@@ -78,11 +79,9 @@ class LearningRateScheduleCallback(Callback):
             self._correct_momentum(optimizer, new / old)
 
     def _correct_momentum(self, optimizer: Any, ratio: float) -> None:
-        """These two optimizers multiply the rate into their velocity."""
-        if isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop):
-            for velocity in getattr(optimizer, "momentums", getattr(optimizer, "_momentums", ())):
-                if velocity is not None:
-                    velocity.assign(velocity * ratio)
+        for velocity in velocities(optimizer):
+            if velocity is not None:
+                velocity.assign(velocity * ratio)
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
@@ -114,5 +113,5 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self.initial_lr:g}.")
 
     def _progress(self, epoch: float, warmup_epochs: float) -> Any:
-        """Counted at the end of the step, so that the last one has the full rate."""
-        return min(1, (epoch + self._model.steps_per_execution / self._steps()) / warmup_epochs)
+        """The share of the warm-up done by the step's end, so the last one has the full rate."""
+        return min(1, (epoch + self.steps_per_execution / self._steps()) / warmup_epochs)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from kungfu.policies import PolicyRunner
-from kungfu.tensorflow._fit._coordination import Callback
+from kungfu.tensorflow._fit._base import KungFuCallback
 
 
-class PolicyCallback(Callback):
+class PolicyCallback(KungFuCallback):
     """Calls the runner's hooks, and ends `fit` when a policy proposes to stop.
 
     `fit` cannot change its batches, so `runner.batch_size` takes a new value as `fit` returns.
@@ -56,7 +56,7 @@ class PolicyCallback(Callback):
 
     def _run(self, hook: Callable[[], None]) -> None:
         runner = self._runner
-        self.read_back()
+        self.sync_variables()
         hook()
         if runner.batch_size != self._batch_size:
             self._next_batch_size, runner.batch_size = runner.batch_size, self._batch_size

@@ -9,43 +9,29 @@ import keras
 import numpy as np
 
 from kungfu.collective.engine import add_fence
-from kungfu.tensorflow._host_calls._errors import original_errors, remembering_errors
+from kungfu.tensorflow._host_calls._errors import original_errors, recording_errors
+from kungfu.tensorflow._tensors import dtype_of
 
 F = TypeVar("F", bound=Callable[..., Any])
-Function = Callable[..., Sequence[Any]]
+HostFunction = Callable[..., Sequence[Any]]
 
 _this_thread = threading.local()
 
 
-class Spec(NamedTuple):
+class ArraySpec(NamedTuple):
+    """Describes a result, where no tensor like it is at hand."""
+
     dtype: str
     shape: Any
 
 
-def dtype_of(x: Any) -> str:
-    return cast(str, keras.backend.standardize_dtype(x.dtype))
-
-
-def is_sparse(x: Any) -> bool:
-    """Whether it is a `tf.IndexedSlices`, as the gradient of an embedding is."""
-    return hasattr(x, "dense_shape") and hasattr(x, "indices")
-
-
-def as_dense(x: Any) -> Any:
-    if is_sparse(x):
-        import tensorflow as tf
-
-        return tf.convert_to_tensor(x)
-    return keras.ops.convert_to_tensor(x, sparse=False)
-
-
-def call(function: Function, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-    """`function` leaves its arrays alone, and returns new ones of `outputs`' dtypes and shapes."""
+def host_call(function: HostFunction, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    """Runs `function`, which only reads its arrays, for new ones shaped and typed as `outputs`."""
     backend = keras.backend.backend()
     if backend == "tensorflow":
         from kungfu.tensorflow._host_calls import _graph
 
-        return _graph.call(function, inputs, outputs)
+        return _graph.host_call(function, inputs, outputs)
     dtypes = [dtype_of(output) for output in outputs]
 
     def run(*values: Any) -> list[Any]:
@@ -63,30 +49,35 @@ def call(function: Function, inputs: Sequence[Any], outputs: Sequence[Any]) -> l
             specs = [jax.ShapeDtypeStruct(output.shape, dtype) for output, dtype in pairs]
             add_fence(_wait_for_steps)
             return list(io_callback(_in_a_step()(run), specs, *tensors, ordered=True))
-    settle()
+    wait_for_jax()
     pairs = zip(run(*tensors), dtypes, strict=True)
     return [keras.ops.convert_to_tensor(y, dtype) for y, dtype in pairs]
+
+
+def host_scalar(function: Callable[..., Any], inputs: Sequence[Any], dtype: str) -> Any:
+    """`host_call` for a function that returns one number."""
+    return host_call(lambda *xs: [function(*xs)], inputs, [ArraySpec(dtype, ())])[0]
 
 
 @contextmanager
 def _in_a_step() -> Iterator[None]:
     _this_thread.is_in_a_step = True
     try:
-        with remembering_errors():
+        with recording_errors():
             yield
     finally:
         _this_thread.is_in_a_step = False
 
 
 def _wait_for_steps() -> None:
-    """A jitted step returns before it has run, so the script's next call would overtake it."""
+    """Keeps the script's next call from overtaking a jitted step, which returns before it runs."""
     if not getattr(_this_thread, "is_in_a_step", False):
         with original_errors():
-            settle()
+            wait_for_jax()
 
 
 def branch(condition: Any, if_so: Callable[[], Any], if_not: Callable[[], Any]) -> list[Any]:
-    """Unlike `keras.ops.cond`, it does not run a branch again after an error."""
+    """As `keras.ops.cond`, but it does not run a branch again after an error."""
     backend = keras.backend.backend()
     if backend == "tensorflow":
         import tensorflow as tf
@@ -101,17 +92,17 @@ def branch(condition: Any, if_so: Callable[[], Any], if_not: Callable[[], Any]) 
     return list(if_so() if condition else if_not())
 
 
-def settle() -> None:
+def wait_for_jax() -> None:
     """Waits for the steps that JAX still runs in the background, and raises their error."""
     if keras.backend.backend() == "jax":
         import jax
-        from jax._src.dispatch import runtime_tokens
+
+        from kungfu.tensorflow._internals._jax import forget_failed_steps
 
         try:
             jax.effects_barrier()
         except Exception:
-            # Otherwise every later step would fail with the same error.
-            runtime_tokens.clear()
+            forget_failed_steps()
             raise
 
 

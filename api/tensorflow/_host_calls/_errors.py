@@ -7,8 +7,8 @@ _latest: Exception | None = None
 
 
 @contextmanager
-def remembering_errors() -> Iterator[None]:
-    """Surrounds Python code that a compiled function calls."""
+def recording_errors() -> Iterator[None]:
+    """Keeps the error of Python code that a compiled function calls."""
     global _latest
     try:
         yield

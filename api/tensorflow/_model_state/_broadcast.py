@@ -6,22 +6,24 @@ from typing import Any
 
 from kungfu import Group, MismatchError
 from kungfu._core import join_world
-from kungfu.tensorflow._checks._drift import unresolved
-from kungfu.tensorflow._host_calls import _any_backend as _host
-from kungfu.tensorflow._model_state._layers import read_extras, write_extras
-from kungfu.tensorflow._updates._rule import optimizers_of, places_trained_by, rules_of
+from kungfu.tensorflow._checks._drift import early_drift
+from kungfu.tensorflow._host_calls._any_backend import host_call, plain_python, wait_for_jax
+from kungfu.tensorflow._model_state._layers import read_layer_states, write_layer_states
+from kungfu.tensorflow._models import optimizers_of, synchronized_layers, trained_indices
+from kungfu.tensorflow._tensors import assign
+from kungfu.tensorflow._updates._rule import rules_of
 
 
-@_host.plain_python
+@plain_python
 def broadcast_variables(
     variables: Iterable[Any], root: int = 0, group: Callable[[], Group] = join_world
 ) -> None:
-    """Works on Keras and TensorFlow variables, in eager code and in `tf.function`."""
+    """Broadcasts Keras or TensorFlow variables, in eager code or in `tf.function`."""
     variables = list(variables)
     for variable in variables:
         if not hasattr(variable, "assign"):
             raise TypeError(f"expected variables, not a {type(variable).__name__}")
-    replicas = [getattr(variable, "_kungfu_sum_of", None) for variable in variables]
+    all_checks = [getattr(variable, "_kungfu_sum_of", None) for variable in variables]
 
     def exchange(*arrays: Any) -> list[Any]:
         # A rank that has yet to enter an elastic job gets its variables from the State.
@@ -33,42 +35,40 @@ def broadcast_variables(
                 f"{_listing(arrays):.200}. Build the same model and optimizer on every rank first."
             )
         values = [members.broadcast(x, root=root) for x in arrays]
-        unresolved.clear()
+        early_drift.clear()
         # Gradients that this rank has accumulated would otherwise be lost.
         return [
-            own.copy() if replica and replica.has_own_sums else value
-            for replica, own, value in zip(replicas, arrays, values, strict=True)
+            own.copy() if checks and checks.has_unsent_passes else value
+            for checks, own, value in zip(all_checks, arrays, values, strict=True)
         ]
 
-    for variable, value in zip(variables, _host.call(exchange, variables, variables), strict=True):
-        variable.assign(value)
+    assign(variables, host_call(exchange, variables, variables))
 
 
 def broadcast_model(model: Any, root: int, group: Callable[[], Group]) -> None:
-    """Leaves out the states of random generators, so that ranks keep their own dropout masks."""
-    _host.settle()
+    """Broadcasts all but the random generators, so that ranks keep their own dropout masks."""
+    wait_for_jax()
     members, variables, optimizers = group(), list(model.weights), optimizers_of(model)
     # The root may have loaded a checkpoint, or the others may have only just joined.
-    built = {name: places_trained_by(x, model) for name, x in optimizers.items() if x.built}
+    built = {name: trained_indices(x, model) for name, x in optimizers.items() if x.built}
     everyones = members.all_gather_object(built)
     for name, optimizer in optimizers.items():
-        places = next((theirs[name] for theirs in everyones if name in theirs), None)
-        if places and not optimizer.built and max(places) < len(model.weights):
-            optimizer.build([model.weights[place] for place in places])
+        indices = next((theirs[name] for theirs in everyones if name in theirs), None)
+        if indices and not optimizer.built and max(indices) < len(model.weights):
+            optimizer.build([model.weights[index] for index in indices])
         variables += optimizer.variables
     broadcast_variables(variables, root, group)
-    _name_afresh(model)
-    extras = read_extras(model, with_vocabularies=True) if members.rank() == root else None
-    write_extras(model, members.broadcast_object(extras, root=root))
+    _renew_identities(model)
+    states = read_layer_states(model, with_vocabularies=True) if members.rank() == root else None
+    write_layer_states(model, members.broadcast_object(states, root=root))
 
 
-def _name_afresh(model: Any) -> None:
-    """An object's first call is special, and the root may have loaded new ones in mid-run."""
+def _renew_identities(model: Any) -> None:
+    """Makes each next call a first use on all ranks, since the root may have loaded new objects."""
     for rule, _ in rules_of(model):
-        rule.replica.identity = copy(rule.replica.identity)
-    for layer in model._flatten_layers():
-        if hasattr(layer, "_kungfu_identity"):
-            layer._kungfu_identity = copy(layer._kungfu_identity)
+        rule.checks.identity = copy(rule.checks.identity)
+    for layer in synchronized_layers(model):
+        layer._kungfu_identity = copy(layer._kungfu_identity)
 
 
 def _listing(arrays: Sequence[Any]) -> str:

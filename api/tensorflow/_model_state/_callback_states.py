@@ -14,8 +14,8 @@ _NUMBERS = ("best", "best_epoch", "wait", "cooldown_counter")
 Callbacks = dict[str, Any]
 
 
-def monitoring(callbacks: list[Any]) -> Callbacks:
-    """Those that watch a metric, by a key that is the same on every rank that has them."""
+def monitoring_callbacks(callbacks: list[Any]) -> Callbacks:
+    """The callbacks that watch a metric, by a key that is the same on every rank."""
     found, seen = {}, Counter[str]()
     for x in callbacks:
         if isinstance(getattr(x, "monitor", None), str):
@@ -26,6 +26,8 @@ def monitoring(callbacks: list[Any]) -> Callbacks:
 
 
 class CallbackStates:
+    """The best values and counters of one model's monitoring callbacks."""
+
     def __init__(self) -> None:
         self._running: Callbacks = {}
         self._states: dict[str, dict[str, Any]] = {}
@@ -43,7 +45,7 @@ class CallbackStates:
         self._is_resuming = True
 
     def begin_fit(self, callbacks: Callbacks) -> None:
-        """Before Keras resets them, for what a callback keeps from one `fit` to the next."""
+        """Restores what a callback keeps from one `fit` to the next, before Keras resets it."""
         if self._is_resuming:
             self._write(callbacks)
 
@@ -53,7 +55,7 @@ class CallbackStates:
         self._running, self._stage, self._is_resuming = callbacks, "training", False
 
     def end_epoch(self, group: Group | None, *, is_last: bool) -> None:
-        """Every rank learns the others' states, since only rank 0 may have a `ModelCheckpoint`."""
+        """Gathers every rank's states, since only rank 0 may have a `ModelCheckpoint`."""
         if is_last:
             self._stage = "ending"
         for theirs in [] if group is None else group.all_gather_object(self._read()):

@@ -1,5 +1,6 @@
-"""What the layers of a model hold besides their weights, by each layer's place in the model."""
+"""Reads and writes what a model's layers hold besides weights, by each layer's index."""
 
+from copy import copy
 from typing import Any
 
 import keras
@@ -12,56 +13,54 @@ from keras.layers import (
     TorchModuleWrapper,
 )
 
+from kungfu.tensorflow._internals._keras import all_layers
+from kungfu.tensorflow._tensors import to_numpy
 
-def read_extras(model: Any, *, with_vocabularies: bool = False) -> dict[int, Any]:
-    extras: dict[int, Any] = {}
-    for place, layer in enumerate(model._flatten_layers()):
+
+def read_layer_states(model: Any, *, with_vocabularies: bool = False) -> dict[int, Any]:
+    states: dict[int, Any] = {}
+    for index, layer in enumerate(all_layers(model)):
         if isinstance(layer, Discretization):
-            extras[place] = layer.bin_boundaries and list(map(float, layer.bin_boundaries))
+            states[index] = layer.bin_boundaries and list(map(float, layer.bin_boundaries))
         elif isinstance(layer, StringLookup | IntegerLookup):
             if with_vocabularies:
-                extras[place] = layer.get_vocabulary()
+                states[index] = layer.get_vocabulary()
         elif layer.built and _saves_more(layer):
             layer.save_own_variables(store := {})  # type: ignore[var-annotated]
-            extras[place] = {key: _plain(value) for key, value in store.items()}
-    return extras
+            states[index] = {key: copy(to_numpy(value)) for key, value in store.items()}
+    return states
 
 
-def write_extras(model: Any, extras: dict[int, Any]) -> None:
-    """Call it after the weights are written."""
-    for place, layer in enumerate(model._flatten_layers()):
+def write_layer_states(model: Any, states: dict[int, Any]) -> None:
+    """Writes what `read_layer_states` gave. The weights must have been written first."""
+    for index, layer in enumerate(all_layers(model)):
         if isinstance(layer, Normalization) and layer.built:
             # It computes with copies of its weights.
-            before = _plain(layer.mean), _plain(layer.variance)
+            before = np.array([to_numpy(layer.mean), to_numpy(layer.variance)])
             layer.finalize_state()
-            if not np.array_equal(before, (_plain(layer.mean), _plain(layer.variance))):
+            if not np.array_equal(before, (to_numpy(layer.mean), to_numpy(layer.variance))):
                 forget_compiled_steps(model)
-        elif (extra := extras.get(place)) is None:
+        elif (state := states.get(index)) is None:
             continue
         elif isinstance(layer, Discretization):
-            if not np.array_equal(layer.bin_boundaries, extra):
-                layer.bin_boundaries = extra
+            if not np.array_equal(layer.bin_boundaries, state):
+                layer.bin_boundaries = state
                 forget_compiled_steps(model)
         elif isinstance(layer, StringLookup | IntegerLookup):
-            if layer.get_vocabulary() != extra:
-                layer.set_vocabulary(extra)
+            if layer.get_vocabulary() != state:
+                layer.set_vocabulary(state)
                 forget_compiled_steps(model)
         else:
-            layer.load_own_variables(extra)
+            layer.load_own_variables(state)
 
 
 def forget_compiled_steps(model: Any) -> None:
-    """They hold as constants all that is no variable."""
+    """Has Keras trace its steps again, since they hold as constants all that is no variable."""
     if isinstance(model, keras.Model):
         model.train_function = model.test_function = model.predict_function = None
 
 
 def _saves_more(layer: Any) -> bool:
-    """Keras's own layers save only weights, but for a torch module's buffers."""
+    """Whether it may save more than weights. Of Keras's layers, only a torch module's does."""
     is_foreign = not type(layer).save_own_variables.__module__.startswith("keras.")
     return is_foreign or isinstance(layer, TorchModuleWrapper)
-
-
-def _plain(x: Any) -> Any:
-    is_keras = keras.ops.is_tensor(x) or isinstance(x, keras.Variable)
-    return np.array(keras.ops.convert_to_numpy(x)) if is_keras else x

@@ -1,4 +1,4 @@
-"""Teaches an elastic `State` to keep Keras models and optimizers, and variables of either kind.
+"""Saves and loads Keras's models, optimizers and variables, and TensorFlow's, for a `State`.
 
 What is saved is part of the checkpoint format. The first release saved only the keys "variables"
 and "algorithm" of an optimizer, and "weights", "seeds" and "optimizer" of a model.
@@ -12,21 +12,27 @@ import keras
 import numpy as np
 
 from kungfu.elastic.snapshots import Kind, register
-from kungfu.tensorflow._checks._drift import unresolved
-from kungfu.tensorflow._host_calls._any_backend import settle
+from kungfu.tensorflow._checks._drift import early_drift
+from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
+from kungfu.tensorflow._internals._keras import trained_variables
 from kungfu.tensorflow._model_state._callback_states import CallbackStates
-from kungfu.tensorflow._model_state._layers import forget_compiled_steps, read_extras, write_extras
-from kungfu.tensorflow._model_state._training_config import (
-    load_options,
-    load_setup,
-    save_options,
-    save_setup,
+from kungfu.tensorflow._model_state._layers import (
+    forget_compiled_steps,
+    read_layer_states,
+    write_layer_states,
 )
-from kungfu.tensorflow._updates._rule import optimizers_of, places_trained_by, rule_of
+from kungfu.tensorflow._model_state._training_config import (
+    load_config,
+    load_options,
+    save_config,
+    save_options,
+)
+from kungfu.tensorflow._models import optimizers_of, trained_indices
+from kungfu.tensorflow._updates._rule import rule_of
 
 
 def _read(variables: Sequence[Any]) -> list[Any]:
-    settle()
+    wait_for_jax()
     return [np.asarray(variable.numpy()) for variable in variables]
 
 
@@ -36,9 +42,8 @@ def _write(variables: Sequence[Any], values: Sequence[Any]) -> None:
             f"its {len(variables)} variables differ in number or shape from the {len(values)} saved"
         )
     for variable, value in zip(variables, values, strict=True):
-        # TensorFlow and JAX may keep the memory that they are given.
-        variable.assign(np.array(value))
-    unresolved.clear()
+        variable.assign(np.array(value))  # TensorFlow and JAX may keep the memory they are given.
+    early_drift.clear()
 
 
 def _save_optimizer(optimizer: Any) -> dict[str, Any]:
@@ -64,9 +69,9 @@ def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
         algorithm.load_state_dict(saved["algorithm"])
 
 
-def _average_sums(optimizer: Any) -> None:
+def _average_accumulated(optimizer: Any) -> None:
     if rule := rule_of(optimizer):
-        rule.average_sums(optimizer)
+        rule.average_accumulated(optimizer)
 
 
 def _seeds(layer: Any) -> list[Any]:
@@ -88,9 +93,9 @@ def _save_layer(layer: Any) -> dict[str, Any]:
         "seeds": _read(_seeds(layer)),
         "optimizer": None if optimizer is None else _save_optimizer(optimizer),
         "other_optimizers": {n: _save_optimizer(x) if x.built else None for n, x in others.items()},
-        "trained": {name: places_trained_by(x, layer) for name, x in optimizers_of(layer).items()},
-        "setup": save_setup(layer),
-        "extras": read_extras(layer),
+        "trained": {name: trained_indices(x, layer) for name, x in optimizers_of(layer).items()},
+        "setup": save_config(layer),
+        "extras": read_layer_states(layer),
         "callbacks": _callbacks_of(layer).save(),
     }
 
@@ -105,7 +110,7 @@ def _load_optimizers(layer: Any, saved: dict[str, Any]) -> None:
     for name, optimizer in optimizers_of(layer).items():
         if state := states.get(name):
             if not optimizer.built:
-                optimizer.build([layer.weights[place] for place in saved["trained"][name]])
+                optimizer.build([layer.weights[index] for index in saved["trained"][name]])
             options = save_options(optimizer)["parts"]
             _load_optimizer(optimizer, state)
             if save_options(optimizer)["parts"] != options:
@@ -113,15 +118,15 @@ def _load_optimizers(layer: Any, saved: dict[str, Any]) -> None:
         elif optimizer.built and name in saved.get("other_optimizers", ()):
             # It had yet to take its first step.
             new = optimizer.__class__.from_config(optimizer.get_config())
-            new.build(optimizer._trainable_variables)
+            new.build(trained_variables(optimizer))
             _write(optimizer.variables, _read(new.variables))
 
 
 def _load_layer(layer: Any, saved: dict[str, Any]) -> None:
     _write(layer.weights, saved["weights"])
-    write_extras(layer, saved.get("extras", {}))
+    write_layer_states(layer, saved.get("extras", {}))
     if "setup" in saved:
-        load_setup(layer, saved["setup"])
+        load_config(layer, saved["setup"])
         _callbacks_of(layer).load(saved["callbacks"])
     _load_optimizers(layer, saved)
     # Only in a rollback, so that ranks keep their own dropout masks. A step that fails under JAX
@@ -144,7 +149,7 @@ def register_kinds() -> None:
             lambda x: isinstance(x, keras.Optimizer),
             _save_optimizer,
             _load_optimizer,
-            on_commit=_average_sums,
+            on_commit=_average_accumulated,
         )
     )
     register(
@@ -153,7 +158,7 @@ def register_kinds() -> None:
             _save_layer,
             _load_layer,
             on_new_membership=lambda layer: _callbacks_of(layer).on_new_membership(),
-            on_commit=lambda layer: list(map(_average_sums, optimizers_of(layer).values())),
+            on_commit=lambda layer: list(map(_average_accumulated, optimizers_of(layer).values())),
             on_rollback=lambda layer: vars(layer).update(_kungfu_rolls_back=True),
         )
     )

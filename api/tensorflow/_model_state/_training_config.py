@@ -1,4 +1,4 @@
-"""What decides a step, and is no variable: trainable flags, the optimizer, its options, the loss.
+"""Saves and loads a model's trainable flags, its optimizer with its options, and its loss.
 
 A State restores such a part only if it has changed in mid-run. Otherwise it is the script's to
 choose, and may differ from that of a checkpoint.
@@ -11,14 +11,18 @@ from typing import Any
 
 import keras
 
-from kungfu.tensorflow._checks._drift import options_of
+from kungfu.tensorflow._internals import _keras
 from kungfu.tensorflow._model_state._layers import forget_compiled_steps
-from kungfu.tensorflow._updates._rule import innermost, places_trained_by, rule_of
+from kungfu.tensorflow._models import innermost, options_of, trained_indices
+from kungfu.tensorflow._updates._optimizer import attach_rule
+from kungfu.tensorflow._updates._rule import rule_of
 
 _COMPILED = ("optimizer", "loss", "loss_weights")
 
 
-class _History:
+class _ConfigHistory:
+    """The first values of a model's or an optimizer's settings, and which have changed since."""
+
     def __init__(self, first: dict[str, Any]) -> None:
         self.first = first
         self.changed: set[str] = set()
@@ -26,41 +30,43 @@ class _History:
 
 
 def save_options(optimizer: Any) -> dict[str, Any]:
-    return _note(optimizer, options_of(innermost(optimizer)))
+    return _note_changes(optimizer, options_of(innermost(optimizer)))
 
 
 def load_options(optimizer: Any, saved: dict[str, Any]) -> None:
-    for name, value in _to_restore(optimizer, save_options(optimizer), saved).items():
+    for name, value in _parts_to_restore(optimizer, save_options(optimizer), saved).items():
         setattr(innermost(optimizer), name, value)
 
 
-def save_setup(layer: Any) -> dict[str, Any]:
-    setup, arguments = _present_setup(layer), _arguments(layer)
-    configs = {name: _config(arguments[name]) for name in setup["changed"] if name in arguments}
-    return setup | {"configs": configs}
+def save_config(layer: Any) -> dict[str, Any]:
+    config, arguments = _current_config(layer), _keras.compile_arguments(layer)
+    configs = {name: _serialize(arguments[name]) for name in config["changed"] if name in arguments}
+    return config | {"configs": configs}
 
 
-def load_setup(layer: Any, saved: dict[str, Any]) -> None:
-    wanted = _to_restore(layer, _present_setup(layer), saved)
+def load_config(layer: Any, saved: dict[str, Any]) -> None:
+    wanted = _parts_to_restore(layer, _current_config(layer), saved)
     if "trainable" in wanted:
         for thing, flag in zip(_freezable(layer), wanted["trainable"], strict=True):
             thing.trainable = flag
     if names := wanted.keys() & set(_COMPILED):
-        arguments = _arguments(layer)
+        arguments = _keras.compile_arguments(layer)
         for name in names:
-            arguments[name] = _find(layer, name, wanted[name], saved["configs"].get(name))
+            arguments[name] = _find_or_rebuild(
+                layer, name, wanted[name], saved["configs"].get(name)
+            )
         keras.Model.compile(layer, **arguments)
     if wanted:
         forget_compiled_steps(layer)
 
 
-def _note(thing: Any, parts: dict[str, Any]) -> dict[str, Any]:
-    history = vars(thing).setdefault("_kungfu_history", _History(parts))
+def _note_changes(thing: Any, parts: dict[str, Any]) -> dict[str, Any]:
+    history = vars(thing).setdefault("_kungfu_history", _ConfigHistory(parts))
     history.changed |= {name for name in parts if parts[name] != history.first.get(name)}
     return {"parts": parts, "changed": sorted(history.changed)}
 
 
-def _to_restore(thing: Any, present: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+def _parts_to_restore(thing: Any, present: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     changed = thing._kungfu_history.changed
     changed.update(saved["changed"])
     parts = saved["parts"].items()
@@ -68,34 +74,29 @@ def _to_restore(thing: Any, present: dict[str, Any], saved: dict[str, Any]) -> d
 
 
 def _freezable(layer: Any) -> list[Any]:
-    """Outermost first, because a layer's flag sets those within it."""
-    return [*layer._flatten_layers(), *layer.weights]
+    """The layers and weights, outermost first, because a layer's flag sets those within it."""
+    return [*_keras.all_layers(layer), *layer.weights]
 
 
-def _arguments(layer: Any) -> dict[str, Any]:
-    """Those of the last `compile`."""
-    if not getattr(layer, "compiled", False):
-        return {}
-    return dict(layer._compile_config.config, optimizer=layer.optimizer)
-
-
-def _present_setup(layer: Any) -> dict[str, Any]:
-    objects = {name: x for name, x in _arguments(layer).items() if name in _COMPILED}
+def _current_config(layer: Any) -> dict[str, Any]:
+    objects = {name: x for name, x in _keras.compile_arguments(layer).items() if name in _COMPILED}
     # An object keeps its first description, so that only another `compile` counts as a change.
     seen = layer._kungfu_history.objects if "_kungfu_history" in vars(layer) else {}
     texts = {id(x): text for text, x in seen.items()}
     parts = {n: texts.get(id(x)) or json.dumps(_describe(x, layer)) for n, x in objects.items()}
-    setup = _note(layer, parts | {"trainable": [bool(x.trainable) for x in _freezable(layer)]})
+    config = _note_changes(
+        layer, parts | {"trainable": [bool(x.trainable) for x in _freezable(layer)]}
+    )
     history = layer._kungfu_history
     # Enough for the last two commits and the present.
     recent = list(history.objects.items())[-3 * len(_COMPILED) :]
     latest = {parts[name]: x for name, x in objects.items()}
     history.objects = {text: x for text, x in recent if text not in latest} | latest
-    return setup
+    return config
 
 
 def _describe(x: Any, layer: Any) -> Any:
-    """The same in every process. Unlike `get_config`, it takes any object, and reads no array."""
+    """Describes any object alike in every process. Unlike `get_config`, it reads no array."""
     if isinstance(x, int | float | str | None):
         return x
     if isinstance(x, dict):
@@ -103,22 +104,21 @@ def _describe(x: Any, layer: Any) -> Any:
     if isinstance(x, list | tuple):
         return [_describe(part, layer) for part in x]
     if isinstance(x, keras.Optimizer):
-        inner, places = innermost(x), places_trained_by(x, layer)
-        rate = None if isinstance(inner._learning_rate, keras.Variable) else inner._learning_rate
+        inner, indices = innermost(x), trained_indices(x, layer)
         kinds = type(x).__name__, type(inner).__name__
-        return [*kinds, options_of(inner), _describe(rate, layer), places]
-    options = options_of(x) | vars(x).get("_fn_kwargs", {}) if hasattr(x, "__dict__") else {}
+        return [*kinds, options_of(inner), _describe(_keras.rate_schedule(inner), layer), indices]
+    options = options_of(x) | _keras.loss_options(x) if hasattr(x, "__dict__") else {}
     return [getattr(x, "__name__", type(x).__name__), _describe(options, layer)]
 
 
-def _config(x: Any) -> str | None:
+def _serialize(x: Any) -> str | None:
     with suppress(NotImplementedError, TypeError, ValueError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Keras warns of lambdas, which `_find` refuses.
+        warnings.simplefilter("ignore")  # Keras warns of lambdas, which `_find_or_rebuild` refuses.
         return json.dumps(keras.saving.serialize_keras_object(x))
     return None
 
 
-def _find(layer: Any, name: str, description: str, config: str | None) -> Any:
+def _find_or_rebuild(layer: Any, name: str, description: str, config: str | None) -> Any:
     """The object that this rank has had before, or a new one like the saved."""
     if description in (known := layer._kungfu_history.objects):
         return known[description]
@@ -133,7 +133,7 @@ def _find(layer: Any, name: str, description: str, config: str | None) -> Any:
     if not isinstance(thing, keras.Optimizer):
         if json.dumps(_describe(thing, layer)) != description:
             raise failure
-    elif rule_of(layer.optimizer):
-        layer.optimizer._lend_rule(thing)
+    elif rule := rule_of(layer.optimizer):
+        attach_rule(thing, rule)
     known[description] = thing
     return thing

@@ -12,33 +12,39 @@ from keras import ops
 
 from kungfu._core import resolve_group
 from kungfu.algorithms import AdaptiveSGD, Algorithm, SynchronousSGD
-from kungfu.tensorflow._host_calls import _any_backend as _host
-from kungfu.tensorflow._updates._gradients import Gaps
-from kungfu.tensorflow._updates._rule import Apply, Rule, innermost
-from kungfu.tensorflow._updates._weighting import without_nans_of_no_rows
+from kungfu.tensorflow._host_calls._any_backend import (
+    HostFunction,
+    branch,
+    host_call,
+    host_scalar,
+    plain_python,
+)
+from kungfu.tensorflow._internals._keras import pass_counter, trained_variables
+from kungfu.tensorflow._models import innermost
+from kungfu.tensorflow._tensors import as_dense, assign
+from kungfu.tensorflow._updates._gradients import MissingGradients
+from kungfu.tensorflow._updates._rule import Apply, UpdateRule
+from kungfu.tensorflow._updates._weighting import zero_nans_of_empty_share
 
 
-def flatten(arrays: Sequence[Any]) -> Any:
-    """A new array, in float64 if any of them is. None if there are none."""
+def _flatten(arrays: Sequence[Any]) -> Any:
+    """The arrays joined in a new one, in float64 if any of them is. None if there are none."""
     if not arrays:
         return None
     dtype = np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32
     return np.concatenate([np.ravel(x) for x in arrays], dtype=dtype, casting="same_kind")
 
 
-def unflatten(flat: Any, like: Sequence[Any]) -> list[Any]:
+def _unflatten(flat: Any, like: Sequence[Any]) -> list[Any]:
     if not like:
         return []
     parts = np.split(flat, np.cumsum([x.size for x in like])[:-1])
     return [part.reshape(x.shape) for part, x in zip(parts, like, strict=True)]
 
 
-def assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+class AlgorithmRule(UpdateRule):
+    """Hands flat copies of the weights and gradients to the algorithm's hooks."""
 
-
-class Hooked(Rule):
     algorithm: Algorithm
 
     def __init__(self, algorithm: Algorithm, on_step: Callable[[], Any] = lambda: None) -> None:
@@ -52,26 +58,31 @@ class Hooked(Rule):
             isinstance(algorithm, AdaptiveSGD) and algorithm.step > algorithm.change_step
         )
 
-    @_host.plain_python
+    @plain_python
     def synchronize(self, variables: Sequence[Any]) -> None:
         def replace(*weights: Any) -> list[Any]:
-            self.algorithm.synchronize(flat := flatten(weights))
-            return unflatten(flat, weights)
+            self.algorithm.synchronize(flat := _flatten(weights))
+            return _unflatten(flat, weights)
 
-        assign(variables, _host.call(replace, variables, variables))
+        assign(variables, host_call(replace, variables, variables))
 
     def _may_need(self, what: str) -> bool:
+        """Whether the algorithm overrides that property, which the base class keeps false."""
         return getattr(type(self.algorithm), what) is not getattr(Algorithm, what)
 
     def _step(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
         # Not only `variables`: one that is left out of this step may still differ between ranks.
-        trained = list(optimizer._trainable_variables)
+        trained = trained_variables(optimizer)
         weights = trained if self._may_need("needs_weights_before") else []
         slots = list(optimizer.variables) if self._may_need("needs_same_optimizer_state") else []
-        gaps = Gaps(grads, variables) if self._may_need("needs_gradients") else Gaps([], [])
+        missing = (
+            MissingGradients(grads, variables)
+            if self._may_need("needs_gradients")
+            else MissingGradients([], [])
+        )
         # Ranks that have stepped apart may have different loss scales.
         scale = getattr(optimizer, "dynamic_scale", None)
-        sent = [_host.as_dense(grad) for grad in gaps.filled]
+        sent = [as_dense(grad) for grad in missing.filled]
         if scale is not None:
             sent = [grad / ops.cast(scale, grad.dtype) for grad in sent]
         first_slot = len(weights)
@@ -81,28 +92,30 @@ class Hooked(Rule):
             parts = arrays[:first_slot], arrays[first_slot:first_gradient], arrays[first_gradient:]
             is_check_due = False
             if self.algorithm.needs_gradients:
-                group, own = self.group(), [gaps.has_gradient, self.replica.flags()]
+                group, own = self.group(), [missing.has_gradient, self.checks.flags()]
                 used, flags = group.grouped_all_reduce(own)
-                is_check_due = self.replica.read(group, flags, parts[2]) and self.is_synchronous
-                gaps.note(used)
+                is_check_due = (
+                    self.checks.read_flags(group, flags, parts[2]) and self.is_synchronous
+                )
+                missing.note(used)
             return [is_check_due, *self._before(*parts)]
 
-        is_check_due, *results = _if_needed(
+        is_check_due, *results = _call_unless(
             self._skip_before,
-            [innermost(optimizer)._iterations],
+            [pass_counter(innermost(optimizer))],
             before,
             [False, *weights, *slots, *sent] if weights or slots or sent else [],
         ) or [False]
         assign([*weights, *slots], results[:first_gradient])
         if sent:
-            self.replica.check_if(is_check_due, self.group, trained, optimizer)
+            self.checks.check_if(is_check_due, self.group, trained, optimizer)
             grads = results[first_gradient:]
             if scale is not None:
                 grads = [grad * ops.cast(scale, grad.dtype) for grad in grads]
-            grads = gaps.restore(grads)
+            grads = missing.restore(grads)
         apply(grads)
         weights = trained if self._may_need("needs_weights_after") else []
-        assign(weights, _if_needed(self._skip_after, [], self._after, weights))
+        assign(weights, _call_unless(self._skip_after, [], self._after, weights))
 
     def _skip_before(self, iterations: Any) -> bool:
         algorithm = self.algorithm
@@ -125,10 +138,10 @@ class Hooked(Rule):
         else:
             slots = [slot.copy() for slot in slots]
         algorithm.describe_parameters([grad.size for grad in grads])
-        flat_weights, flat_grads = flatten(weights), flatten(without_nans_of_no_rows(grads))
+        flat_weights, flat_grads = _flatten(weights), _flatten(zero_nans_of_empty_share(grads))
         algorithm.before_step(flat_weights, flat_grads)
         self._on_step()
-        return [*unflatten(flat_weights, weights), *slots, *unflatten(flat_grads, grads)]
+        return [*_unflatten(flat_weights, weights), *slots, *_unflatten(flat_grads, grads)]
 
     def _skip_after(self) -> bool:
         if self.algorithm.needs_weights_after:
@@ -137,16 +150,16 @@ class Hooked(Rule):
         return True
 
     def _after(self, *weights: Any) -> list[Any]:
-        self.algorithm.after_step(flat := flatten(weights))
-        return unflatten(flat, weights)
+        self.algorithm.after_step(flat := _flatten(weights))
+        return _unflatten(flat, weights)
 
 
-def _if_needed(
-    skip: Callable[..., bool], facts: list[Any], function: _host.Function, arrays: list[Any]
+def _call_unless(
+    skip: Callable[..., bool], skip_inputs: list[Any], function: HostFunction, arrays: list[Any]
 ) -> list[Any]:
-    """`arrays` if `skip(*facts)`, otherwise `function(*arrays)`."""
-    (is_skipped,) = _host.call(lambda *xs: [skip(*xs)], facts, [_host.Spec("bool", ())])
+    """`arrays` if `skip(*skip_inputs)`, otherwise `function(*arrays)`."""
+    is_skipped = host_scalar(skip, skip_inputs, "bool")
     if not arrays:
         return []
     tensors = [ops.convert_to_tensor(x) for x in arrays]
-    return _host.branch(is_skipped, lambda: tensors, lambda: _host.call(function, tensors, tensors))
+    return branch(is_skipped, lambda: tensors, lambda: host_call(function, tensors, tensors))

@@ -1,4 +1,4 @@
-"""The ranks' mean or sum of a list of gradients, in one call from the training step."""
+"""Averages or sums a list of gradients over the ranks, in one call from the training step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from keras import ops
 
 from kungfu import Group, MismatchError
 from kungfu._core import join_world
-from kungfu.tensorflow._checks._step import Replica
-from kungfu.tensorflow._host_calls import _any_backend as _host
-from kungfu.tensorflow._host_calls._any_backend import Spec, dtype_of, is_sparse
-from kungfu.tensorflow._updates._weighting import without_nans_of_no_rows
+from kungfu.tensorflow._checks._step import StepChecks
+from kungfu.tensorflow._host_calls._any_backend import ArraySpec, host_call
+from kungfu.tensorflow._tensors import as_dense, dtype_of, is_sparse
+from kungfu.tensorflow._updates._weighting import zero_nans_of_empty_share
 
 Fill = Callable[[Any], Any]
 
@@ -21,39 +21,41 @@ def _zeros_like(variable: Any) -> Any:
     return ops.zeros_like(ops.convert_to_tensor(variable))  # JAX takes no Keras variable.
 
 
-class Gaps:
-    """`fill(variable)` stands in for a gradient that is None. If no rank had one, it stays None."""
+class MissingGradients:
+    """Sends `fill(variable)` for a gradient that is None. If no rank had one, it stays None."""
 
     def __init__(
         self, grads: Sequence[Any], variables: Sequence[Any], fill: Fill = _zeros_like
     ) -> None:
-        self.missing = {index for index, grad in enumerate(grads) if grad is None}
+        self._indices = {index for index, grad in enumerate(grads) if grad is None}
         pairs = zip(grads, variables, strict=True)
         self.filled = [fill(v) if grad is None else grad for grad, v in pairs]
         self.has_gradient = np.array([grad is not None for grad in grads], "float32")
         self._names = {
-            index: getattr(variables[index], "path", f"number {index}") for index in self.missing
+            index: getattr(variables[index], "path", f"number {index}") for index in self._indices
         }
         self._is_traced = False
 
     def note(self, used: Any) -> None:
-        """Called on the host, with the ranks' `has_gradient` combined."""
-        found = {index for index in self.missing if used[index]}
+        """Takes the ranks' reduced `has_gradient`, on the host."""
+        found = {index for index in self._indices if used[index]}
         if found and self._is_traced:
             raise MismatchError(
                 f"Another rank has a gradient for variable {self._names[min(found)]}, and this "
                 "rank's compiled step has none. Use the same variables on every rank."
             )
-        self.missing -= found
+        self._indices -= found
 
     def restore(self, grads: Sequence[Any]) -> list[Any]:
         # In eager code `note` has run by now. If it runs later, this answer is already compiled.
         self._is_traced = True
-        return [None if index in self.missing else grad for index, grad in enumerate(grads)]
+        return [None if index in self._indices else grad for index, grad in enumerate(grads)]
 
 
 @dataclass(frozen=True)
 class GradientReduction:
+    """The options of a reduction. Calling it reduces one step's gradients."""
+
     op: str = "avg"  # or "sum"
     group: Callable[[], Group] = join_world
     compression: Any = None  # one of Horovod's compressors
@@ -64,36 +66,36 @@ class GradientReduction:
         self,
         grads: Sequence[Any],
         variables: Sequence[Any],
-        replica: Replica,
+        checks: StepChecks,
         optimizer: Any = None,
         when: Any = True,
         fill: Fill = _zeros_like,
     ) -> list[Any]:
-        """`when` is a boolean tensor, the same on all ranks. If it is false, nothing is sent."""
-        gaps = Gaps(grads, variables, fill)
-        grads = [_host.as_dense(g) if self.sparse_as_dense else g for g in gaps.filled]
+        """Sends nothing if `when` is false. That is a boolean tensor, the same on all ranks."""
+        missing = MissingGradients(grads, variables, fill)
+        grads = [as_dense(g) if self.sparse_as_dense else g for g in missing.filled]
         sparse = [index for index, grad in enumerate(grads) if is_sparse(grad)]
         dense = [index for index, grad in enumerate(grads) if not is_sparse(grad)]
         packed = [self._pack(grad.values if is_sparse(grad) else grad) for grad in grads]
         inputs = [value for value, _ in packed] + [grads[index].indices for index in sparse]
         outputs = [
-            x if index in dense else Spec(dtype_of(x), (None, *x.shape[1:]))
+            x if index in dense else ArraySpec(dtype_of(x), (None, *x.shape[1:]))
             for index, x in enumerate(inputs)
         ]
 
         def combine(is_due: Any, *own: Any) -> list[Any]:
             group = self.group()
             # A last pass comes added to the earlier ones, which must not be zeroed with it.
-            arrays = without_nans_of_no_rows(own) if when is True or not is_due else own
-            replica.has_own_sums = not is_due
+            arrays = zero_nans_of_empty_share(own) if when is True or not is_due else own
+            checks.has_unsent_passes = not is_due
             if not (is_due and group):
                 return [False, *(x.copy() for x in arrays)]
-            *reduced, used, flags = replica.calls_in(group).grouped_all_reduce(
-                [*(arrays[index] for index in dense), gaps.has_gradient, replica.flags()],
+            *reduced, used, flags = checks.calls_in(group).grouped_all_reduce(
+                [*(arrays[index] for index in dense), missing.has_gradient, checks.flags()],
                 op=self.op,
             )
-            is_check_due = replica.read(group, flags, arrays)
-            gaps.note(used)
+            is_check_due = checks.read_flags(group, flags, arrays)
+            missing.note(used)
             results = dict(zip(dense, reduced, strict=True))
             for index, x in enumerate(arrays):
                 if index not in results:
@@ -103,15 +105,16 @@ class GradientReduction:
                         results[index] /= group.size()
             return [is_check_due, *(results[index] for index in range(len(arrays)))]
 
-        is_check_due, *results = _host.call(combine, [when, *inputs], [Spec("bool", ()), *outputs])
+        flag = ArraySpec("bool", ())
+        is_check_due, *results = host_call(combine, [when, *inputs], [flag, *outputs])
         weights = [x for x in variables if hasattr(x, "assign")]  # A tape also watches tensors.
-        replica.check_if(is_check_due, self.group, weights, optimizer)
+        checks.check_if(is_check_due, self.group, weights, optimizer)
         values = [
             self._unpack(y, context) for y, (_, context) in zip(results, packed, strict=False)
         ]
         for index, indices in zip(sparse, results[len(grads) :], strict=True):
             values[index] = type(grads[index])(values[index], indices, grads[index].dense_shape)
-        return gaps.restore(values)
+        return missing.restore(values)
 
     def _pack(self, x: Any) -> Any:
         x = x if self.predivide == 1 else x / self.predivide

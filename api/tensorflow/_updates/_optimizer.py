@@ -5,7 +5,6 @@ Every way of training ends in `apply`, so the optimizer gets a subclass that ove
 rule runs around the outer one.
 """
 
-import inspect
 import sys
 from functools import cache
 from typing import Any
@@ -14,21 +13,29 @@ import keras
 from keras.optimizers import LossScaleOptimizer
 
 import kungfu
-from kungfu.tensorflow._checks._clipping import watch_clipping
-from kungfu.tensorflow._host_calls._any_backend import call, plain_python
-from kungfu.tensorflow._updates._rule import Rule, innermost, rule_of
+from kungfu.tensorflow._host_calls._any_backend import host_call, plain_python
+from kungfu.tensorflow._internals import _keras
+from kungfu.tensorflow._models import innermost
+from kungfu.tensorflow._tensors import assign
+from kungfu.tensorflow._updates._rule import UpdateRule, rule_of
 
 
-def distribute(optimizer: Any, rule: Rule) -> Any:
+def distribute(optimizer: Any, rule: UpdateRule) -> Any:
     check_plain(optimizer)
-    watch_clipping()
-    _attach(optimizer, rule)
+    _keras.watch_clipping()
+    _keras.watch_loss_scaling(_inherit_rule)
+    attach_rule(optimizer, rule)
     return optimizer
 
 
-def _attach(optimizer: Any, rule: Rule) -> None:
+def attach_rule(optimizer: Any, rule: UpdateRule) -> None:
     object.__setattr__(optimizer, "_kungfu_rule", rule)
     object.__setattr__(optimizer, "__class__", _subclass(optimizer.__class__))
+
+
+def _inherit_rule(outer: Any) -> None:
+    if rule := rule_of(innermost(outer)):
+        attach_rule(outer, rule)
 
 
 def check_plain(optimizer: Any) -> None:
@@ -41,8 +48,8 @@ def check_plain(optimizer: Any) -> None:
         raise ValueError("this optimizer is distributed already. Wrap it only once.")
 
 
-class _Variables(list[Any]):
-    """Older scripts call `optimizer.variables()`."""
+class _CallableList(list[Any]):
+    """A list that can be called, because older scripts call `optimizer.variables()`."""
 
     def __call__(self) -> list[Any]:
         return list(self)
@@ -64,27 +71,26 @@ def _subclass(base: Any) -> Any:
 
         @property
         def monitor(self) -> Any:
-            return next(iter(getattr(self.algorithm, "monitors", ())), None)
+            return next(iter(self.algorithm.monitors if self.algorithm else ()), None)
 
         def synchronize_weights(self, model: Any = None) -> None:
             """Gives all ranks the mean of the trained weights, and of `model`'s other floats."""
-            trained = list(self._trainable_variables)
+            trained = _keras.trained_variables(self)
             if trained:
                 self._kungfu_rule.synchronize(trained)
             if model is not None:
                 known = set(map(id, trained))
                 others = [v for v in model.weights if id(v) not in known and "float" in v.dtype]
-                for variable, mean in zip(others, call(_means, others, others), strict=True):
-                    variable.assign(mean)
+                assign(others, host_call(_mean_over_ranks, others, others))
 
         @property
         def variables(self) -> list[Any]:
-            return _Variables(super().variables)
+            return _CallableList(super().variables)
 
         @plain_python
         def apply(self, grads: Any, trainable_variables: Any = None) -> None:
             grads, plain = list(grads), super().apply
-            variables = list(trainable_variables or self._trainable_variables)
+            variables = list(trainable_variables or _keras.trained_variables(self))
             if not grads or len(grads) != len(variables):
                 plain(grads, trainable_variables)
                 return
@@ -97,14 +103,11 @@ def _subclass(base: Any) -> Any:
             plain = super().stateless_apply
             if not isinstance(self, LossScaleOptimizer) or not self.built:
                 return plain(optimizer_variables, grads, weights)
-            own, variables = self.variables, self._trainable_variables
+            own, variables = self.variables, _keras.trained_variables(self)
 
             def apply(grads: list[Any]) -> None:
                 new_weights, new_own = plain(_values(own), grads, _values(variables))
-                for variable, value in zip(
-                    [*variables, *own], [*new_weights, *new_own], strict=True
-                ):
-                    variable.assign(value)
+                assign([*variables, *own], [*new_weights, *new_own])
 
             mapping = zip([*variables, *own], [*weights, *optimizer_variables], strict=True)
             with keras.StatelessScope(list(mapping)):
@@ -116,33 +119,13 @@ def _subclass(base: Any) -> Any:
             if isinstance(sys.exception(), Exception | None):
                 super().finalize_variable_values(var_list)
 
-        def _lend_rule(self, successor: Any) -> None:
-            _attach(successor, self._kungfu_rule)
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            super().__setattr__(name, value)
-            # `model.compile` adds a LossScaleOptimizer by itself, and this is the only sign of it.
-            if name == "loss_scale_factor" and (outer := _adopter_of(self)) is not None:
-                self._lend_rule(outer)
-
     Distributed.__name__ = Distributed.__qualname__ = base.__name__
     return Distributed
 
 
-def _means(*arrays: Any) -> Any:
+def _mean_over_ranks(*arrays: Any) -> Any:
     return kungfu.grouped_all_reduce(arrays, op="avg")
 
 
 def _values(variables: list[Any]) -> list[Any]:
     return [variable.value for variable in variables]
-
-
-def _adopter_of(optimizer: Any) -> Any:
-    """The LossScaleOptimizer that is being made around `optimizer`, if any."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is LossScaleOptimizer.__init__.__code__:
-            outer = frame.f_locals["self"]
-            return outer if innermost(outer) is optimizer else None
-        frame = frame.f_back
-    return None

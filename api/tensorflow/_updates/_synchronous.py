@@ -5,13 +5,14 @@ from typing import Any
 
 from keras import ops
 
-from kungfu.tensorflow._host_calls import _any_backend as _host
-from kungfu.tensorflow._host_calls._any_backend import as_dense
+from kungfu.tensorflow._host_calls._any_backend import host_scalar, wait_for_jax
+from kungfu.tensorflow._internals import _keras
+from kungfu.tensorflow._tensors import as_dense, assign
 from kungfu.tensorflow._updates._gradients import GradientReduction
-from kungfu.tensorflow._updates._rule import Apply, Rule
+from kungfu.tensorflow._updates._rule import Apply, UpdateRule
 
 
-class Synchronous(Rule):
+class SynchronousRule(UpdateRule):
     """Applies the ranks' combined gradient, times `factor`."""
 
     def __init__(self, reduction: GradientReduction, factor: int = 1) -> None:
@@ -22,18 +23,16 @@ class Synchronous(Rule):
     def is_synchronous(self) -> bool:
         return True
 
-    def average_sums(self, optimizer: Any) -> None:
-        _host.settle()
+    def average_accumulated(self, optimizer: Any) -> None:
+        wait_for_jax()
         passes = optimizer.gradient_accumulation_steps
-        if passes and optimizer._iterations.numpy() % passes and (group := self.group()):
-            sums = optimizer._accumulated_gradients
-            calls = self.replica.calls_in(group)
-            means = calls.grouped_all_reduce([x.numpy() for x in sums], op="avg")
-            for variable, mean in zip(sums, means, strict=True):
-                variable.assign(mean)
-        self.replica.has_own_sums = False
+        if passes and _keras.pass_counter(optimizer).numpy() % passes and (group := self.group()):
+            sums = _keras.accumulated_gradients(optimizer)
+            calls = self.checks.calls_in(group)
+            assign(sums, calls.grouped_all_reduce([x.numpy() for x in sums], op="avg"))
+        self.checks.has_unsent_passes = False
 
-    def _takes_mean_of(self, ranks: int) -> bool:
+    def _allows_ddp(self, ranks: int) -> bool:
         return self.group().size() == ranks
 
     def _step(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
@@ -41,17 +40,17 @@ class Synchronous(Rule):
             grads = _times(grads, self._factor)
         passes = optimizer.gradient_accumulation_steps
         if not passes or any(getattr(v, "overwrite_with_gradient", False) for v in variables):
-            apply(self._reduce(grads, variables, self.replica, optimizer))
+            apply(self._reduce(grads, variables, self.checks, optimizer))
             return
         if self.op == "sum":
             # Accumulated as a mean, which does not depend on how many ranks hold it later.
-            grads = _times(grads, _host.call(self._size, [], [_host.Spec("int32", ())])[0])
+            grads = _times(grads, host_scalar(self._size, [], "int32"))
         # Only the last pass communicates. It takes over Keras's local sums, and leaves them zero.
-        is_last = ops.equal(ops.mod(optimizer._iterations + 1, passes), 0)
+        is_last = ops.equal(ops.mod(_keras.pass_counter(optimizer) + 1, passes), 0)
         taken = {}
         for variable in variables:
-            so_far = optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
-            so_far._kungfu_sum_of = self.replica
+            so_far = _keras.accumulated_gradient(optimizer, variable)
+            so_far._kungfu_sum_of = self.checks
             taken[id(variable)] = ops.where(is_last, so_far.value, 0)
             so_far.assign(ops.where(is_last, 0, so_far.value))
         totals = [
@@ -59,10 +58,10 @@ class Synchronous(Rule):
             for grad, variable in zip(grads, variables, strict=True)
         ]
         mean = replace(self._reduce, op="avg")
-        apply(mean(totals, variables, self.replica, optimizer, is_last, lambda v: taken[id(v)]))
+        apply(mean(totals, variables, self.checks, optimizer, is_last, lambda v: taken[id(v)]))
 
-    def _size(self) -> list[int]:
-        return [group.size() if (group := self.group()) else 1]
+    def _size(self) -> int:
+        return group.size() if (group := self.group()) else 1
 
 
 def _times(grads: list[Any], factor: Any) -> list[Any]:

@@ -12,18 +12,19 @@ import keras
 import numpy as np
 
 from kungfu.elastic.data import has_empty_share
-from kungfu.tensorflow._host_calls import _any_backend as _host
+from kungfu.tensorflow._host_calls._any_backend import host_scalar, plain_python
+from kungfu.tensorflow._tensors import is_sparse
 
 # While a training step runs or is traced: the weight, as a tensor, and what it multiplies.
 _weight: Any = None
 _target: str | None = None
 
 
-class StepWeights:
-    """Feeds a model's training steps the weights in `coming`, and then ones."""
+class ShareWeights:
+    """Feeds a model's training steps the weights in `upcoming`, and then ones."""
 
     def __init__(self, model: Any) -> None:
-        self.coming: deque[float] = deque()
+        self.upcoming: deque[float] = deque()
         self.target: str | None = None  # "loss", "gradients" or "samples"
         train_step, compute_loss = model.train_step, model.compute_loss
 
@@ -32,27 +33,28 @@ class StepWeights:
             try:
                 return train_step(*args)
             finally:
-                _set(None, None)
+                _set_weight(None, None)
 
         def weighed_loss(*args: Any, **options: Any) -> Any:
             return _weighed(compute_loss(*args, **options), "loss")
 
         vars(model).update(train_step=weighed_step, compute_loss=weighed_loss, _kungfu_weights=self)
 
-    @_host.plain_python
+    @plain_python
     def _begin_step(self) -> None:
-        def take() -> list[float]:
-            return [self.coming.popleft() if self.coming else 1.0]
+        weight = host_scalar(self._next_weight, [], keras.config.floatx())
+        _set_weight(weight, self.target)
 
-        _set(_host.call(take, [], [_host.Spec(keras.config.floatx(), ())])[0], self.target)
+    def _next_weight(self) -> float:
+        return self.upcoming.popleft() if self.upcoming else 1.0
 
 
 def weighed_gradients(grads: Sequence[Any]) -> list[Any]:
     return [_weighed(grad, "gradients") for grad in grads]
 
 
-def without_nans_of_no_rows(grads: Sequence[Any]) -> Sequence[Any]:
-    """In a loop over a sampler's steps, a weight of zero leaves the NaN of an empty mean."""
+def zero_nans_of_empty_share(grads: Sequence[Any]) -> Sequence[Any]:
+    """Zeroes the NaNs that the mean of no samples gives, and that a weight of zero leaves."""
     return (
         [np.where(np.isfinite(x), x, x.dtype.type(0)) for x in grads]
         if has_empty_share()
@@ -60,7 +62,7 @@ def without_nans_of_no_rows(grads: Sequence[Any]) -> Sequence[Any]:
     )
 
 
-def without_stand_in(counts: Any) -> Any:
+def zero_if_share_is_empty(counts: Any) -> Any:
     """Zeros, on a rank that has no share of the step."""
     return counts if _weight is None else counts * keras.ops.cast(_weight > 0, counts.dtype)
 
@@ -68,11 +70,11 @@ def without_stand_in(counts: Any) -> Any:
 def _weighed(x: Any, what: str) -> Any:
     if x is None or what != _target:
         return x
-    if _host.is_sparse(x):
+    if is_sparse(x):
         return type(x)(_weighed(x.values, what), x.indices, x.dense_shape)
     return x * keras.ops.cast(_weight, x.dtype)
 
 
-def _set(weight: Any, target: str | None) -> None:
+def _set_weight(weight: Any, target: str | None) -> None:
     global _weight, _target
     _weight, _target = weight, target

@@ -7,11 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from kungfu.tensorflow._host_calls._collectives import as_tensor
-from kungfu.tensorflow._host_calls._graph import call_for_one, plain_python
+from kungfu.tensorflow._host_calls._graph import host_tensor, plain_python
 from kungfu.utils import EMA
 
 
-def stateful(
+def stateful_op(
     what: str, function: Callable[..., Any], inputs: Sequence[Any], dtype: Any, shape: Any = ()
 ) -> Any:
     """An op whose state lives in its node of the graph."""
@@ -20,7 +20,7 @@ def stateful(
             f"{what} keeps its state in a graph, so in eager code it would start again at each "
             "call. Call it inside a tf.function."
         )
-    return call_for_one(function, inputs, dtype, shape)
+    return host_tensor(function, inputs, dtype, shape)
 
 
 @plain_python
@@ -33,7 +33,7 @@ def counter(init: int = 0, incr: int = 1) -> Any:
         value += incr
         return value
 
-    return stateful("counter", advance, [], tf.int32)
+    return stateful_op("counter", advance, [], tf.int32)
 
 
 @plain_python
@@ -44,7 +44,7 @@ def exponential_moving_average(x: Any, alpha: float = 0.9) -> Any:
     def update(value: Any) -> Any:
         return np.array(average.update(value.astype("float64")))
 
-    return stateful("exponential_moving_average", update, [x], x.dtype, x.shape)
+    return stateful_op("exponential_moving_average", update, [x], x.dtype, x.shape)
 
 
 @plain_python
@@ -61,7 +61,7 @@ def round_robin(mask: Any) -> Any:
         start = chosen + 1
         return chosen
 
-    return stateful("round_robin", advance, [mask], tf.int32)
+    return stateful_op("round_robin", advance, [mask], tf.int32)
 
 
 @plain_python

@@ -9,21 +9,21 @@ import tensorflow as tf
 from kungfu import monitors
 from kungfu.monitors._gradients import noise_terms
 from kungfu.tensorflow._host_calls._collectives import as_tensor
-from kungfu.tensorflow._host_calls._graph import call_for_one, plain_python
-from kungfu.tensorflow.ops._local import stateful
+from kungfu.tensorflow._host_calls._graph import host_tensor, plain_python
+from kungfu.tensorflow.ops._local import stateful_op
 from kungfu.utils import EMA
 
 
 @plain_python
 def get_peer_latencies() -> Any:
     """The round trip to each rank, in nanoseconds."""
-    return call_for_one(lambda: monitors.peer_latencies() * 1e9, [], tf.float32, [None])
+    return host_tensor(lambda: monitors.peer_latencies() * 1e9, [], tf.float32, [None])
 
 
 @plain_python
 def egress_rates() -> Any:
     """The bytes per second sent to each rank since the last call."""
-    return call_for_one(monitors.egress_rates, [], tf.float32, [None])
+    return host_tensor(monitors.egress_rates, [], tf.float32, [None])
 
 
 @plain_python
@@ -34,7 +34,7 @@ def global_minimum_spanning_tree(self_weights: Any) -> Any:
         parents = monitors.minimum_spanning_tree(costs)
         return np.column_stack([parents, range(len(parents))])[1:]
 
-    return call_for_one(edges, [self_weights], tf.int32, [None, 2])
+    return host_tensor(edges, [self_weights], tf.int32, [None, 2])
 
 
 @plain_python
@@ -53,4 +53,4 @@ def global_noise_scale(
             return np.divide(noise.update(new_noise), signal.update(new_signal))
 
     norms = [tf.reduce_sum(tf.cast(as_tensor(x), tf.float64) ** 2) for x in (tensor, avg_tensor)]
-    return stateful("global_noise_scale", estimate, [batch_small, batch_big, *norms], tf.float32)
+    return stateful_op("global_noise_scale", estimate, [batch_small, batch_big, *norms], tf.float32)

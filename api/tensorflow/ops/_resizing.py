@@ -7,20 +7,20 @@ import tensorflow as tf
 
 from kungfu import python
 from kungfu.policies import ScheduledSize
-from kungfu.tensorflow._host_calls._graph import call, call_for_one, plain_python
-from kungfu.tensorflow.ops._local import stateful
+from kungfu.tensorflow._host_calls._graph import host_call, host_tensor, plain_python
+from kungfu.tensorflow.ops._local import stateful_op
 
 
 @plain_python
 def resize(n: Any) -> Any:
-    """Every rank calls it, and rank 0's `n` counts. Gives whether the job changed."""
-    return call_for_one(lambda size: python.resize(size.item())[0], [n], tf.bool)
+    """Resizes the job to rank 0's `n`. Every rank calls it. Gives whether the job changed."""
+    return host_tensor(lambda size: python.resize(size.item())[0], [n], tf.bool)
 
 
 @plain_python
 def resize_cluster_from_url() -> tuple[Any, Any]:
     """Makes the change that has been asked for, if any. Gives (changed, detached)."""
-    changed, detached = call(python.resize, [], [tf.TensorSpec((), tf.bool)] * 2)
+    changed, detached = host_call(python.resize, [], [tf.TensorSpec((), tf.bool)] * 2)
     return changed, detached
 
 
@@ -36,5 +36,5 @@ def step_based_schedule(config: str, step: Any = None) -> Any:
         return schedule.size_at(int(step)) or 1
 
     if step is None:
-        return stateful("step_based_schedule", lambda: size_at(next(runs)), [], tf.int32)
-    return call_for_one(size_at, [step], tf.int32)
+        return stateful_op("step_based_schedule", lambda: size_at(next(runs)), [], tf.int32)
+    return host_tensor(size_at, [step], tf.int32)

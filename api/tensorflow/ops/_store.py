@@ -1,4 +1,4 @@
-"""Tensors that other ranks can read with no call on their owner's side."""
+"""Saves tensors that other ranks can request, with no call on their owner's side."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,19 +8,18 @@ import tensorflow as tf
 
 import kungfu
 from kungfu.tensorflow._host_calls._collectives import as_tensor
-from kungfu.tensorflow._host_calls._graph import call, call_for_one, plain_python
+from kungfu.tensorflow._host_calls._graph import host_effect, host_tensor, plain_python
 
 
 @plain_python
 def save_variable(t: Any, version: Any = None, name: str | None = None) -> None:
-    """`name` defaults to that of the variable."""
+    """Saves a tensor for other ranks to request. `name` defaults to that of the variable."""
     key = _name_of(t) if name is None else name
 
-    def save(x: Any, *version: Any) -> list[Any]:
+    def save(x: Any, *version: Any) -> None:
         kungfu.save(key, x, version=version[0].item() if version else None)
-        return []
 
-    call(save, [as_tensor(t), *_optional(version)], [])
+    host_effect(save, [as_tensor(t), *_optional(version)])
 
 
 @plain_python
@@ -44,16 +43,16 @@ def request_variable(
 
     def request(rank: Any, *version: Any) -> Any:
         x = kungfu.request(rank.item(), name, version=version[0].item() if version else None)
-        return checked(x, spec, f"{name!r} of rank {rank}")
+        return check_spec(x, spec, f"{name!r} of rank {rank}")
 
-    return call_for_one(request, [target, *_optional(version)], dtype, shape)
+    return host_tensor(request, [target, *_optional(version)], dtype, shape)
 
 
 def request_variable_with_template(target: Any, template: Any, version: Any = None) -> Any:
     return request_variable(target, version, _name_of(template), template.shape, template.dtype)
 
 
-def checked(x: Any, spec: Any, what: str) -> Any:
+def check_spec(x: Any, spec: Any, what: str) -> Any:
     if x.dtype != spec.dtype.as_numpy_dtype or not spec.shape.is_compatible_with(x.shape):
         raise kungfu.MismatchError(
             f"{what} is {x.dtype}{list(x.shape)}, not {spec.dtype.name} of shape {spec.shape}."

@@ -11,7 +11,7 @@ from kungfu import Group
 from kungfu._core import join_world
 from kungfu.python._throughput import timed_all_reduce
 from kungfu.tensorflow._host_calls._collectives import as_tensor
-from kungfu.tensorflow._host_calls._graph import call_for_one, plain_python
+from kungfu.tensorflow._host_calls._graph import host_tensor, plain_python
 
 # A group costs connections and shared memory, so each world keeps those of its last few forests.
 _KEPT_FORESTS = 4
@@ -26,15 +26,15 @@ def set_tree(tree: Any) -> Any:
         kungfu.set_strategy(parents.tolist())
         return True
 
-    return call_for_one(switch, [tree], tf.bool)
+    return host_tensor(switch, [tree], tf.bool)
 
 
 @plain_python
 def subset_all_reduce(t: Any, topology: Any, op: str = "sum") -> Any:
     """Reduces within each tree of the forest `topology`. Every rank must pass the same forest."""
     t = as_tensor(t)
-    return call_for_one(
-        lambda x, parents: group_on(parents).all_reduce(x, op=op), [t, topology], t.dtype, t.shape
+    return host_tensor(
+        lambda x, parents: _group_on(parents).all_reduce(x, op=op), [t, topology], t.dtype, t.shape
     )
 
 
@@ -44,12 +44,12 @@ def monitored_all_reduce(t: Any, tree: Any = None, op: str = "sum") -> Any:
     t = as_tensor(t)
 
     def timed(x: Any, *parents: Any) -> Any:
-        group = group_on(parents[0]) if parents and parents[0].size else join_world()
+        group = _group_on(parents[0]) if parents and parents[0].size else join_world()
         if group.size() != kungfu.size():
             raise ValueError("tree must have one root. For several, use subset_all_reduce.")
         return timed_all_reduce(group, x, op)
 
-    return call_for_one(timed, [t] if tree is None else [t, tree], t.dtype, t.shape)
+    return host_tensor(timed, [t] if tree is None else [t, tree], t.dtype, t.shape)
 
 
 @plain_python
@@ -61,10 +61,10 @@ def get_neighbour_mask(edges: Any) -> Any:
         neighbours = [*pairs[pairs[:, 0] == own, 1], *pairs[pairs[:, 1] == own, 0]]
         return np.isin(range(kungfu.size()), neighbours)
 
-    return call_for_one(mask, [edges], tf.bool, [None])
+    return host_tensor(mask, [edges], tf.bool, [None])
 
 
-def group_on(forest: Any) -> Group:
+def _group_on(forest: Any) -> Group:
     """The group of this rank's tree, which reduces along that tree's edges."""
     world = join_world()
     parents = tuple(np.ravel(forest).tolist())

@@ -6,33 +6,29 @@ import tensorflow as tf
 
 import kungfu
 from kungfu.tensorflow._host_calls._collectives import as_tensor
-from kungfu.tensorflow._host_calls._graph import call, call_for_one, plain_python
-from kungfu.tensorflow.ops._store import checked
+from kungfu.tensorflow._host_calls._graph import host_effect, host_tensor, plain_python
+from kungfu.tensorflow.ops._store import check_spec
 
 __all__ = ["new_queue"]
 
 
-class _Queue:
+class _TensorQueue:
     def __init__(self, queue: kungfu.Queue) -> None:
         self._queue = queue
 
     @plain_python
     def put(self, x: Any) -> None:
-        def put(x: Any) -> list[Any]:
-            self._queue.put(x)
-            return []
-
-        call(put, [as_tensor(x)], [])
+        host_effect(self._queue.put, [as_tensor(x)])
 
     @plain_python
     def get(self, dtype: Any, shape: Any) -> Any:
         spec = tf.TensorSpec(shape, dtype)
-        return call_for_one(
-            lambda: checked(self._queue.get(), spec, "The queue's next tensor"), [], dtype, shape
+        return host_tensor(
+            lambda: check_spec(self._queue.get(), spec, "The queue's next tensor"), [], dtype, shape
         )
 
 
-def new_queue(src: int, dst: int) -> _Queue | None:
-    """None on the other ranks. Make it outside any `tf.function`."""
+def new_queue(src: int, dst: int) -> _TensorQueue | None:
+    """A queue from `src` to `dst`, or None on other ranks. Make it outside any `tf.function`."""
     queue = kungfu.new_queue(src, dst)
-    return None if queue is None else _Queue(queue)
+    return None if queue is None else _TensorQueue(queue)

@@ -59,9 +59,31 @@ def import_keras():
     gc.enable()
 
 
+def import_on_an_unfit_version():
+    """Removes a private name from each framework in turn."""
+    import keras
+
+    def refuses(owner, name, framework):
+        original = vars(owner)[name]
+        delattr(owner, name)
+        with pytest.raises(ImportError, match=rf"needs .*{name}, which {framework} \d.* lacks"):
+            from kungfu.tensorflow.callbacks import MetricAverageCallback
+
+            MetricAverageCallback().on_epoch_end(0, {})
+        setattr(owner, name, original)
+
+    if keras.backend.backend() == "tensorflow":
+        refuses(sys.modules["tensorflow"].Operation, "_add_control_input", "tensorflow")
+    refuses(keras.layers.BatchNormalization, "_moments", "keras")
+    if keras.backend.backend() == "jax":
+        refuses(sys.modules["jax._src.dispatch"].RuntimeTokenSet, "clear", "jax")
+
+
 def fork_two_ranks(modules, checks):
     """Forks two ranks, which then share one import. Rank 1 ends with 1, for drift at exit."""
     import_keras()
+    if not (prober := os.fork()):
+        return import_on_an_unfit_version()
     pids = []
     for rank in (0, 1):
         if not (pid := os.fork()):
@@ -72,6 +94,7 @@ def fork_two_ranks(modules, checks):
             return namespace["end_before_drift_is_raised"]()
         pids.append(pid)
     assert [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids] == [0, 1]
+    assert os.waitpid(prober, 0)[1] == 0
 
 
 def checks_on(backend, *own_modules):

@@ -1,0 +1,34 @@
+"""Helpers for the tensors and variables of any back end."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import keras
+
+
+def dtype_of(x: Any) -> str:
+    return cast(str, keras.backend.standardize_dtype(x.dtype))
+
+
+def is_sparse(x: Any) -> bool:
+    """Whether it is a `tf.IndexedSlices`, as the gradient of an embedding is."""
+    return hasattr(x, "dense_shape") and hasattr(x, "indices")
+
+
+def as_dense(x: Any) -> Any:
+    if is_sparse(x):
+        import tensorflow as tf
+
+        return tf.convert_to_tensor(x)
+    return keras.ops.convert_to_tensor(x, sparse=False)
+
+
+def to_numpy(x: Any) -> Any:
+    """A tensor or a variable as an array. Anything else is returned as it is."""
+    is_keras = keras.ops.is_tensor(x) or isinstance(x, keras.Variable)
+    return keras.ops.convert_to_numpy(x) if is_keras else x
+
+
+def assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
