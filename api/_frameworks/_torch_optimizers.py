@@ -4,12 +4,25 @@ import sys
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from kungfu._frameworks._torch_tensors import refuse_subclass
+
 # Each live `DistributedOptimizer`, and a weak proxy of its `GradientReducer`.
 reducers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not isinstance(optimizer, sys.modules["torch"].optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
+
+
+def check_parameters(optimizer: Any) -> None:
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        if not sys.modules["torch"].nn.parameter.is_lazy(parameter):
+            refuse_subclass(parameter, f"the optimizer's parameter {index}")
 
 
 def load_optimizer(optimizer: Any, state: Any) -> None:

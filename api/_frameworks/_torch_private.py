@@ -4,10 +4,16 @@ Something that has no substitute comes from `require`, which fails clearly on a 
 it. Something that only makes training faster has a slower fallback.
 """
 
-from functools import reduce
-from typing import Any
+import logging
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, reduce
+from typing import Any, TypeVar
 
 import torch
+
+Step = TypeVar("Step")
 
 
 def require(path: str, purpose: str) -> Any:
@@ -15,10 +21,14 @@ def require(path: str, purpose: str) -> Any:
     try:
         return reduce(getattr, path.split("."), torch)
     except AttributeError:
-        raise ImportError(
-            f"KungFu needs torch.{path} to {purpose}, and PyTorch {torch.__version__} lacks it. "
-            "Install PyTorch 2.13, with which KungFu is tested."
-        ) from None
+        raise _misfit(f"torch.{path}", purpose) from None
+
+
+def _misfit(need: str, purpose: str) -> ImportError:
+    return ImportError(
+        f"KungFu needs {need} to {purpose}, and PyTorch {torch.__version__} lacks it. "
+        "Install PyTorch 2.13, with which KungFu is tested."
+    )
 
 
 BatchNormBase = require("nn.modules.batchnorm._BatchNorm", "recognize batch norms")
@@ -27,3 +37,175 @@ version_of = require("Tensor._version", "notice writes to a tensor").__get__
 # Unlike the public methods, these take a sparse tensor that is not coalesced.
 sparse_indices = require("Tensor._indices", "read sparse tensors")
 sparse_values = require("Tensor._values", "read sparse tensors")
+
+
+def is_fsdp_shard(tensor: Any) -> bool:
+    """With `use_orig_params`, FSDP's shards are plain parameters."""
+    return bool(getattr(tensor, "_fsdp_flattened", False))
+
+
+def is_module_state(mapping: Any) -> bool:
+    """Whether a module's `state_dict()` made it."""
+    return hasattr(mapping, "_metadata")
+
+
+# Optimizers
+
+
+def without_step_hooks(step: Step) -> Step:
+    """For a `step` that calls the plain one. Otherwise torch runs the user's step hooks twice."""
+    vars(step)["hooked"] = True
+    return step
+
+
+class ScalerHook:
+    """Lets an optimizer act before `GradScaler.step` looks for overflows. That offers no hook."""
+
+    def _before_scaler_step(self) -> Any:
+        """If true, the scaler always steps, and leaves `found_inf` and `grad_scale` to `step`."""
+        raise NotImplementedError
+
+    @property
+    def _step_supports_amp_scaling(self) -> Any:
+        return self._before_scaler_step()
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: Any) -> None:
+        vars(self)["_step_supports_amp_scaling"] = value
+
+    @property
+    def _is_fused(self) -> Any:
+        """Whether the plain optimizer unscales and skips by itself."""
+        inherited = getattr(super(), "_step_supports_amp_scaling", False)
+        return vars(self).get("_step_supports_amp_scaling", inherited)
+
+    def __dir__(self) -> list[str]:
+        # Debuggers read every attribute that is listed, on one rank.
+        return [name for name in super().__dir__() if name != "_step_supports_amp_scaling"]
+
+
+@cache
+def check_scaler_hook() -> None:
+    """Raises unless `ScalerHook` works. Without it, ranks would skip different steps."""
+    calls = []
+
+    class Trial(ScalerHook):
+        def _before_scaler_step(self) -> None:
+            calls.append(self)
+
+    with suppress(Exception):  # The trial is no optimizer, so the step fails after the hook.
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(torch.ones((), device="cpu"))
+        scaler.step(Trial())
+    if not calls:
+        raise _misfit("a GradScaler that reads _step_supports_amp_scaling", "skip steps alike")
+
+
+# Watching gradients. Where `can_watch` is false, only `unwatched` and `snapshot` may be used.
+
+# Inside, tensor subclasses do not hear of their use.
+unwatched = getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)
+# The function with which GradScaler unscales gradients, without its underscores.
+UNSCALE = "amp_foreach_non_finite_check_and_unscale"
+
+
+def swap_class(tensor: Any, kind: type) -> None:
+    """Unlike `as_subclass`, this reaches whoever holds the tensor already."""
+    tensor.__class__ = kind
+
+
+@contextmanager
+def plain_mode() -> Iterator[None]:
+    """Leaves whatever mode the script is in, such as the tracing of torch.compile."""
+    no_dispatch = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
+    with no_dispatch(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def snapshot(tensor: Any, *, lazily: bool) -> Any:
+    """A copy. A lazy one takes no memory until the tensor is written."""
+    with plain_mode():
+        # Memory that NumPy or a bucket shares is not resizable.
+        if lazily and not tensor.is_sparse and tensor.untyped_storage().resizable():
+            with suppress(RuntimeError):
+                return torch._lazy_clone(tensor)
+        return tensor.clone()
+
+
+def mark(tensor: Any) -> None:
+    """Makes its memory copy-on-write. Any write undoes that, and copies nothing."""
+    with suppress(RuntimeError):  # Memory that torch does not own always counts as written.
+        torch._lazy_clone(tensor)
+
+
+def is_marked(tensor: Any) -> bool:
+    return not tensor.is_sparse and bool(torch._C._is_cow_tensor(tensor))
+
+
+def is_view(tensor: Any) -> bool:
+    return tensor._base is not None
+
+
+def with_own_storage(memory: Any, shape: Any, strides: Any) -> Any:
+    """A tensor in that flat memory, with a storage of its own, whose users can be counted."""
+    flat = torch.frombuffer(memory.view(torch.uint8).numpy(), dtype=memory.dtype)
+    tensor = flat.as_strided(shape, strides).data
+    tensor.untyped_storage()._kungfu_owner = weakref.ref(tensor)
+    return tensor
+
+
+def count_users(tensor: Any) -> int:
+    """How many tensors share its storage, apart from the one that `with_own_storage` made."""
+    storage = tensor.untyped_storage()
+    has_owner = hasattr(storage, "_kungfu_owner") and storage._kungfu_owner() is not None
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1 - has_owner  # One is `storage`.
+
+
+def has_aliases(grad: Any, owner: Any) -> bool:
+    """Whether anything else may point into its memory. `owner` is, or was, its parameter."""
+    with unwatched():
+        # DLPack holds the tensor itself.
+        is_held = grad._use_count() > 1 + (owner.grad is grad)
+        return not grad.is_sparse and (is_held or count_users(grad) > 1)
+
+
+@cache
+def can_watch() -> bool:
+    """Whether the calls above work in this PyTorch. Warns once if not."""
+    with suppress(Exception), torch.inference_mode(False), torch.no_grad():
+        if all(_watching_trials()):
+            return True
+    logging.getLogger("kungfu").warning(
+        "PyTorch %s cannot show when a gradient changes. Training is as exact, but slower: "
+        "gradients are reduced in step(), and not during backward.",
+        torch.__version__,
+    )
+    return False
+
+
+def _watching_trials() -> Iterator[bool]:
+    class Noticing(torch.Tensor):  # type: ignore[misc]
+        @classmethod
+        def __torch_function__(cls, *call: Any) -> str:
+            return "noticed"
+
+    yield unwatched is not nullcontext and hasattr(torch._C, "_DisableTorchDispatch")
+    owner = torch.zeros(2, device="cpu")
+    owner.grad = tensor = torch.zeros(2, device="cpu")
+    yield not has_aliases(tensor, owner)
+    alias = tensor.data
+    yield has_aliases(tensor, owner)
+    for write in (alias.zero_, alias.numpy):
+        mark(tensor)
+        yield is_marked(tensor)
+        write()
+        yield not is_marked(tensor)
+    tensor.data = memory = with_own_storage(torch.zeros(2, device="cpu"), [2], [1])
+    torch.autograd.graph.increment_version(tensor)
+    swap_class(tensor, Noticing)
+    yield tensor.add_(1) == "noticed"
+    with unwatched():
+        yield not is_view(tensor) and version_of(tensor) > 0 and count_users(memory) == 1
+    swap_class(tensor, torch.Tensor)
+    tensor.data = snapshot(tensor, lazily=False)
+    yield not memory.any() and count_users(memory) == 0

@@ -1,4 +1,4 @@
-"""Tensors that are more than a block of elements. Imports no torch, since an elastic State may not.
+"""Sparse, quantized, nested and subclassed tensors: telling them from dense ones, and copying them.
 
 What `take_apart` returns is part of the checkpoint format.
 """
@@ -15,9 +15,11 @@ _COMPRESSED = {
 
 
 def refuse_subclass(tensor: Any, what: str) -> None:
-    """A subclass may be a shard, or mean more than its elements, and nothing says which."""
+    """Raises for a tensor subclass, which may be a shard or mean more than its elements."""
+    from kungfu._frameworks._torch_private import is_fsdp_shard
+
     torch, kind = sys.modules["torch"], type(tensor)
-    if getattr(tensor, "_fsdp_flattened", False):  # Plain parameters, with use_orig_params.
+    if is_fsdp_shard(tensor):
         name = "shard of FSDP"
     elif kind is torch.Tensor or kind is torch.nn.Parameter or tensor.layout == torch.jagged:
         return
@@ -38,6 +40,8 @@ def is_dense(tensor: Any) -> bool:
 
 def take_apart(tensor: Any) -> tuple[str, list[Any]]:
     """The form of a tensor that is not dense, and its parts: dense tensors and plain values."""
+    from kungfu._frameworks._torch_private import sparse_indices, sparse_values
+
     x, layout = tensor.detach(), _name(tensor.layout)
     if x.is_meta:
         return "meta", [list(x.shape), _name(x.dtype)]
@@ -47,7 +51,7 @@ def take_apart(tensor: Any) -> tuple[str, list[Any]]:
         return "mkldnn", [x.to_dense()]
     if x.is_sparse:
         # Not coalesced, which would change how later sums round.
-        return layout, [x._indices(), x._values(), list(x.shape), x.is_coalesced()]
+        return layout, [sparse_indices(x), sparse_values(x), list(x.shape), x.is_coalesced()]
     if layout in _COMPRESSED:
         indices = [getattr(x, method)() for method in _COMPRESSED[layout]]
         return layout, [*indices, x.values(), list(x.shape)]
@@ -60,8 +64,10 @@ def take_apart(tensor: Any) -> tuple[str, list[Any]]:
 
 
 def put_together(form: str, parts: list[Any]) -> Any:
-    """The tensor may keep the parts' memory. They are checked, as they may come from a file."""
+    """Undoes `take_apart`, and may keep the parts' memory. Checks them, since files hold them."""
     import torch
+
+    from kungfu._frameworks._torch_private import require
 
     match form, parts:
         case "meta", [shape, dtype]:
@@ -79,14 +85,14 @@ def put_together(form: str, parts: list[Any]) -> Any:
                 *parts, layout=constant(form), check_invariants=True
             )
         case "per_tensor", [_, _, _]:
-            return torch._make_per_tensor_quantized_tensor(*parts)
+            return require("_make_per_tensor_quantized_tensor", "copy quantized tensors")(*parts)
         case "per_channel", [integers, scales, _, axis] if len(scales) == integers.shape[axis]:
-            return torch._make_per_channel_quantized_tensor(*parts)
+            return require("_make_per_channel_quantized_tensor", "copy quantized tensors")(*parts)
     raise ValueError(f"these are not the parts of a tensor of the form {form!r}")
 
 
 def constant_name(x: Any) -> str | None:
-    """None for anything but a dtype, a layout or a quantization scheme."""
+    """The name of a dtype, a layout or a quantization scheme. None for anything else."""
     torch = sys.modules.get("torch")
     return _name(x) if torch and isinstance(x, torch.dtype | torch.layout | torch.qscheme) else None
 

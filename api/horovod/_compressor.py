@@ -4,7 +4,7 @@ from typing import Any
 
 
 class Compressor:
-    """Changes nothing. A subclass overrides both methods."""
+    """The compressor that changes nothing. A subclass overrides both methods."""
 
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:

@@ -5,21 +5,21 @@ from typing import Any
 
 import kungfu.elastic
 from kungfu import Group
-from kungfu._core import join_world, session_of
+from kungfu._core import join_world
 from kungfu.elastic import run
-from kungfu.horovod._process_sets import registered
+from kungfu.horovod._process_sets import forget_process_sets_from_before
 
 __all__ = ["ObjectState", "State", "run"]
 
 
 class State(kungfu.elastic.State):
-    """A subclass keeps what it likes, by overriding `save`, `restore`, `sync` and `reset`."""
+    """Horovod's base state. A subclass may override `save`, `restore`, `sync` and `reset`."""
 
     _names: frozenset[str] = frozenset()
     _is_in_override = False
 
     def __init__(self, bcast_object: Any = None, get_rank: Any = None) -> None:
-        """The arguments are not needed."""
+        """Takes Horovod's arguments, and needs neither."""
         super().__init__()
 
     def commit(self, *, checkpoint: bool = False) -> None:
@@ -68,7 +68,7 @@ class State(kungfu.elastic.State):
         return {name: value for name, value in vars(self).items() if name in self._names}
 
     def _call_override(self, method: Callable[[], None]) -> None:
-        """Our part is done whether or not the override calls `super()`, and only once."""
+        """Calls an override. Its `super()` then does nothing, since our part is done separately."""
         self._is_in_override = True
         try:
             method()
@@ -80,7 +80,7 @@ class State(kungfu.elastic.State):
         self._call_override(self.restore)
 
     def _sync(self, group: Group, source: int) -> None:
-        _forget_process_sets_from_before(group)
+        forget_process_sets_from_before(group)
         # An override copies from rank 0, and both parts must be of the same commit.
         super()._sync(group, source if type(self).sync is State.sync else 0)
         self._call_override(self.sync)
@@ -100,11 +100,3 @@ class ObjectState(State):
         super().__init__()
         self._names = frozenset(kwargs)
         self._add_fields(kwargs)
-
-
-def _forget_process_sets_from_before(world: Group) -> None:
-    """Their groups ended with their membership, and the script will add them again."""
-    for number, process_set in list(registered.items()):
-        if process_set._group is None or session_of(process_set._group) is not session_of(world):
-            process_set.process_set_id = process_set._group = None
-            del registered[number]

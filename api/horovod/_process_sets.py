@@ -7,6 +7,7 @@ from typing import Any
 
 import kungfu
 from kungfu import Group
+from kungfu._core import session_of
 
 
 class ProcessSet:
@@ -43,7 +44,7 @@ class ProcessSet:
         )
 
 
-class _Everyone(ProcessSet):
+class _GlobalProcessSet(ProcessSet):
     def __init__(self) -> None:
         self.process_set_id, self._group = 0, None
 
@@ -52,12 +53,12 @@ class _Everyone(ProcessSet):
         return list(range(kungfu.size()))
 
 
-global_process_set: ProcessSet = _Everyone()
+global_process_set: ProcessSet = _GlobalProcessSet()
 registered: dict[int, ProcessSet] = {}
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Every rank calls this, with the same ranks."""
+    """Registers a process set. Every rank calls this, with the same ranks."""
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     if any(process_set.ranks == old.ranks for old in (global_process_set, *registered.values())):
@@ -69,17 +70,28 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Returns False for the global set, and for one that is not registered."""
+    """Closes a process set. Returns False for the global one, and for one not registered."""
     if not process_set.process_set_id or process_set._group is None:
         return False
     process_set._group.close()
-    del registered[process_set.process_set_id]
-    process_set.process_set_id = process_set._group = None
+    _unregister(process_set.process_set_id)
     return True
 
 
+def forget_process_sets_from_before(world: Group) -> None:
+    """Drops the sets whose groups ended with an earlier membership. The script adds them again."""
+    for number, process_set in list(registered.items()):
+        if process_set._group is None or session_of(process_set._group) is not session_of(world):
+            _unregister(number)
+
+
+def _unregister(number: int) -> None:
+    process_set = registered.pop(number)
+    process_set.process_set_id = process_set._group = None
+
+
 def group_of(process_set: Any) -> Group | None:
-    """None stands for all ranks."""
+    """The set's group, or None for all ranks."""
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"process_set must be an hvd.ProcessSet, not {process_set!r}")
     if process_set.process_set_id is None:
@@ -90,7 +102,7 @@ def group_of(process_set: Any) -> Group | None:
 
 
 def rank_within(process_set: ProcessSet, rank: int, what: str) -> int:
-    """Horovod names a root by its rank in the whole job, and a group by its place in the group."""
+    """Turns a rank in the whole job, by which Horovod names a root, into a rank in the set."""
     if rank not in process_set.ranks:
         raise ValueError(f"{what} is rank {rank!r}, which is not in {process_set}")
     return process_set.ranks.index(rank)

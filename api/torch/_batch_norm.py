@@ -6,15 +6,15 @@ from weakref import WeakSet
 import torch
 
 from kungfu import Group
-from kungfu._core import ObjectIdentity
+from kungfu._core import ObjectIdentity, check_group, resolve_group
 from kungfu._frameworks._torch_private import BatchNormBase
-from kungfu.torch._calls._tracker import Ledger, ledger_of, resolve_group
+from kungfu.torch._calls._tracker import CallTracker, tracker_of
 
 _layers: "WeakSet[SyncBatchNorm]" = WeakSet()
 
 
 class _Shared:
-    """Lets `copy.deepcopy(model)` keep the group, which cannot be copied."""
+    """Lets `copy.deepcopy(model)` keep the group. Saved models hold this class's name."""
 
     def __init__(self, group: Group | None) -> None:
         self.group = group
@@ -28,22 +28,26 @@ class SyncBatchNorm(BatchNormBase):  # type: ignore[misc]
 
     def __init__(self, *args: Any, group: Group | None = None, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._members, self._identity = _Shared(group), ObjectIdentity("SyncBatchNorm")
+        self._members = _Shared(check_group(group))
+        self._identity = ObjectIdentity("SyncBatchNorm")
         _layers.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy is another layer, and a saved model must not name the identity's class.
+        return {key: x for key, x in super().__getstate__().items() if key != "_identity"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._identity = ObjectIdentity("SyncBatchNorm")
         _layers.add(self)
-        if "_identity" not in state:  # It was pickled by a release that had none.
-            self._identity = ObjectIdentity("SyncBatchNorm")
 
     @classmethod
     def convert(cls, module: Any, *, group: Group | None = None) -> Any:
         """Returns `module` with every batch norm replaced. Parameters and buffers are kept."""
         if not isinstance(module, BatchNormBase):
             # Not named_children(), which lists a layer only once however often it is used.
-            for name, child in list(module._modules.items()):
-                if child is not None:
+            for name, child in list(module.named_modules(remove_duplicate=False)):
+                if name and "." not in name:
                     module.add_module(name, cls.convert(child, group=group))
             return module
         plain = BatchNormBase, torch.nn.SyncBatchNorm, SyncBatchNorm
@@ -72,9 +76,9 @@ class SyncBatchNorm(BatchNormBase):  # type: ignore[misc]
         if not self.training or resolve_group(group).size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
-        ledger = ledger_of(group)
-        name = ledger.name(self._identity)
-        count, mean, variance = _statistics(ledger, name, input.detach())
+        tracker = tracker_of(group)
+        name = tracker.name_of(self._identity)
+        count, mean, variance = _statistics(tracker, name, input.detach())
         if count == 1:
             raise ValueError("Expected more than 1 value per channel, on all ranks together")
         if self.track_running_stats and self.running_mean is not None:
@@ -86,8 +90,8 @@ class SyncBatchNorm(BatchNormBase):  # type: ignore[misc]
                 self.running_var.data.lerp_(unbiased.to(self.running_var), rate)
         dtype = _working_dtype(input)
         moments = mean.to(dtype), (variance + self.eps).rsqrt().to(dtype)
-        origin = ledger, f"the gradient of {ledger.count_forward(name)} of {name}"
-        return _Normalize.apply(input, self.weight, self.bias, *moments, count, origin)
+        origin = tracker, f"the gradient of {tracker.count_forward(name)} of {name}"
+        return _NormalizeFunction.apply(input, self.weight, self.bias, *moments, count, origin)
 
 
 def running_statistics(parameters: list[Any]) -> list[Any]:
@@ -108,21 +112,22 @@ def _per_channel(values: Any, x: Any) -> Any:
     return values.view(-1, *[1] * (x.dim() - 2))
 
 
-def _statistics(ledger: Ledger, name: str, x: Any) -> tuple[int, Any, Any]:
-    """Raw moments add up, so one all-reduce does. Float64 absorbs their cancellation."""
+def _statistics(tracker: CallTracker, name: str, x: Any) -> tuple[int, Any, Any]:
+    """The count, mean and variance over all ranks."""
+    # Raw moments add up, so one all-reduce does. Float64 absorbs their cancellation.
     sums = x.new_zeros((3, x.shape[1]), dtype=torch.float64)
     if x.numel():
         moments = torch.var_mean(x.to(_working_dtype(x)), _other_axes(x), correction=0)
         variance, mean = (moment.double() for moment in moments)
         sums = torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
         sums *= x.numel() // x.shape[1]
-    ledger.run("all_reduce", sums, out=sums, purpose=name)
+    tracker.run("all_reduce", sums, out=sums, purpose=name)
     count = int(sums[0, 0])
     mean, mean_square = sums[1:] / max(count, 1)
     return count, mean, (mean_square - mean * mean).clamp_min(0)
 
 
-class _Normalize(torch.autograd.Function):  # type: ignore[misc]
+class _NormalizeFunction(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
         context: Any, x: Any, weight: Any, bias: Any, mean: Any, scale: Any, count: int, origin: Any
@@ -143,9 +148,9 @@ class _Normalize(torch.autograd.Function):  # type: ignore[misc]
         wants_x, wants_weight, wants_bias = context.needs_input_grad[:3]
         x_grad = None
         if wants_x:
-            ledger, purpose = context.origin
-            slope, offset = ledger.run("all_reduce", sums, purpose=purpose) / max(context.count, 1)
-            ledger.count_backward()
+            tracker, purpose = context.origin
+            slope, offset = tracker.run("all_reduce", sums, purpose=purpose) / max(context.count, 1)
+            tracker.count_backward()
             x_grad = normalized.mul_(_per_channel(-slope, x)).add_(grad)
             x_grad.sub_(_per_channel(offset, x)).mul_(_per_channel(gain, x))
         # The optimizer reduces these two, like any other parameter's gradient.

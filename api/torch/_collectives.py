@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from kungfu import Group
-from kungfu.torch._calls._tracker import Ledger, ledger_of, resolve_group, this_thread
+from kungfu._core import resolve_group
+from kungfu.torch._calls._tracker import CallTracker, this_thread, tracker_of
 
 
-class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
+class _CollectiveFunction(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, forward: Any, backward: Any, *xs: Any) -> Any:
-        results, context.ledger, context.origin = _run_forward(forward, xs)
+        results, context.tracker, context.origin = _run_forward(forward, xs)
         context.rule = backward
         return tuple(results)
 
@@ -27,28 +28,29 @@ class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
             results = tuple(context.rule(*grads))
         finally:
             this_thread.purpose = outer
-        if context.ledger is not None:
-            context.ledger.count_backward()
+        if context.tracker is not None:
+            context.tracker.count_backward()
         return None, None, *results
 
 
-def _run_forward(forward: Any, xs: tuple[Any, ...]) -> tuple[list[Any], Ledger | None, str]:
-    """Also says which call this was, in words that are the same on every rank."""
+def _run_forward(forward: Any, xs: tuple[Any, ...]) -> tuple[list[Any], CallTracker | None, str]:
+    """Gives the results, the call's tracker, and a name for it that is the same on every rank."""
     this_thread.last_call = None
     results = list(forward(*xs))
     if this_thread.purpose or this_thread.last_call is None:
         return results, None, this_thread.purpose
-    ledger, name = this_thread.last_call
-    return results, ledger, ledger.count_forward(name) + (f' of "{name}"' if name else "")
+    tracker, name = this_thread.last_call
+    return results, tracker, tracker.count_forward(name) + (f' of "{name}"' if name else "")
 
 
 def with_gradients(
     forward: Callable[..., Iterable[Any]], backward: Callable[..., Iterable[Any]], *xs: Any
 ) -> list[Any]:
+    """Runs the collective `forward(*xs)`, and tells autograd that `backward` is its gradient."""
     for x in xs:
         check_tensor(x)
     if torch.is_grad_enabled() and any(x.requires_grad for x in xs):
-        return list(_WithGradient.apply(forward, backward, *xs))
+        return list(_CollectiveFunction.apply(forward, backward, *xs))
     # Counted all the same, since another rank's tensor may require a gradient.
     return _run_forward(forward, xs)[0]
 
@@ -67,7 +69,7 @@ def all_reduce(
 ) -> Any:
     """The sum, avg, min, max or prod of every rank's `x`."""
     return with_gradient(
-        lambda x: ledger_of(group).run("all_reduce", x, op=op, name=name),
+        lambda x: tracker_of(group).run("all_reduce", x, op=op, name=name),
         lambda grad: reduction_gradient(grad, x, op, group),
         x,
     )
@@ -93,7 +95,7 @@ def all_gather(
 ) -> Any:
     """Stacks every rank's `x`. With `concat`, joins them along a first axis that may differ."""
     return with_gradient(
-        lambda x: ledger_of(group).run("all_gather", x, concat=concat, name=name),
+        lambda x: tracker_of(group).run("all_gather", x, concat=concat, name=name),
         lambda grad: (
             own_rows(grad, len(x), "sum", group) if concat else reduce_scatter(grad, group=group)[0]
         ),
@@ -102,7 +104,7 @@ def all_gather(
 
 
 def own_rows(grad: Any, count: int, op: str, group: Group | None) -> Any:
-    """The gradient of a concatenation, by calls for which a joined rank can stand in."""
+    """The gradient of a concatenation, by calls that a joined rank can match."""
     members = resolve_group(group)
     counts = torch.zeros(members.size(), dtype=torch.int64, device="cpu")
     counts[members.rank()] = count
@@ -113,7 +115,7 @@ def own_rows(grad: Any, count: int, op: str, group: Group | None) -> Any:
 def broadcast(x: Any, *, root: int = 0, name: str | None = None, group: Group | None = None) -> Any:
     """The root's `x`. That of other ranks gives the dtype and shape, and gets a zero gradient."""
     return with_gradient(
-        lambda x: ledger_of(group).run("broadcast", x, root=root, name=name),
+        lambda x: tracker_of(group).run("broadcast", x, root=root, name=name),
         lambda grad: only_on_root(all_reduce(grad, group=group), root, group),
         x,
     )
@@ -128,12 +130,12 @@ def reduce_scatter(
     x: Any, *, op: str = "sum", name: str | None = None, group: Group | None = None
 ) -> Any:
     """This rank's part of the reduction, cut along the first axis as by `torch.tensor_split`."""
-    members = resolve_group(group)
+    tracker = tracker_of(group)
     if op in ("min", "max", "prod") and getattr(x, "requires_grad", False):
         raise ValueError(f'reduce_scatter has no gradient for op="{op}". Use all_reduce and slice.')
-    divisor = members.size() if op == "avg" else 1
+    divisor = tracker.group.size() if op == "avg" else 1
     return with_gradient(
-        lambda x: ledger_of(group).run("reduce_scatter", x, op=op, name=name),
+        lambda x: tracker.run("reduce_scatter", x, op=op, name=name),
         lambda grad: all_gather(grad / divisor, concat=True, group=group),
         x,
     )
@@ -156,5 +158,5 @@ def all_to_all(
         return all_to_all(grad, splits=received.tolist(), group=group)
 
     return with_gradient(
-        lambda x: ledger_of(group).run("all_to_all", x, splits=sent, name=name), backward, x
+        lambda x: tracker_of(group).run("all_to_all", x, splits=sent, name=name), backward, x
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kungfu import Group, MismatchError
-from kungfu.torch._calls._tracker import ledger_of
+from kungfu.torch._calls._tracker import tracker_of
 
 
 def average_metrics(metrics: Any, weight: float = 1.0, *, group: Group | None = None) -> Any:
@@ -26,9 +26,10 @@ def average_metrics(metrics: Any, weight: float = 1.0, *, group: Group | None = 
     parts = [(x * weight if weight else torch.zeros_like(x)).ravel() for x in values.values()]
     try:
         purpose = f"the metrics {shapes}"
-        sums = ledger_of(group).run("all_reduce", torch.cat([header, *parts]), purpose=purpose)
+        sums = tracker_of(group).run("all_reduce", torch.cat([header, *parts]), purpose=purpose)
     except MismatchError as error:
-        raise MismatchError(f"Ranks passed different metrics, or not all did.\n{error}") from None
+        message = f"Ranks passed different metrics, or not all did.\n{error}"
+        raise MismatchError(message, error.calls) from None
     means = (sums[1:] / sums[0]).split([part.numel() for part in parts])
     for (key, value), mean in zip(values.items(), means, strict=True):
         own, mean = named[key], mean.view(value.shape)

@@ -3,27 +3,14 @@
 import os
 
 import kungfu
-from kungfu.torch._calls._tracker import ledger_of
+from kungfu.torch._calls._tracker import tracker_of
 
-
-def current_rank() -> int:
-    return kungfu.rank()
-
-
-def current_cluster_size() -> int:
-    return kungfu.size()
-
-
-def current_local_rank() -> int:
-    return kungfu.local_rank()
-
-
-def current_local_size() -> int:
-    return kungfu.local_size()
+current_rank, current_cluster_size = kungfu.rank, kungfu.size
+current_local_rank, current_local_size = kungfu.local_rank, kungfu.local_size
 
 
 def run_barrier() -> None:
-    ledger_of(None).run("barrier")
+    tracker_of(None).run("barrier")
 
 
 def nccl_built() -> bool:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from kungfu import Group
-from kungfu.torch._calls._tracker import ledger_of, resolve_group
+from kungfu._core import check_group, resolve_group
+from kungfu.torch._calls._tracker import tracker_of
 
 
 class ShardSampler(torch.utils.data.Sampler):  # type: ignore[misc]
@@ -29,7 +30,7 @@ class ShardSampler(torch.utils.data.Sampler):  # type: ignore[misc]
         if not isinstance(dataset, Sized):
             raise TypeError(f"a {type(dataset).__name__} has no length, so it cannot be sampled")
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
-        self.seed, self.epoch, self._group = operator.index(seed), 0, group
+        self.seed, self.epoch, self._group = operator.index(seed), 0, check_group(group)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = operator.index(epoch)
@@ -39,7 +40,7 @@ class ShardSampler(torch.utils.data.Sampler):  # type: ignore[misc]
         if not self.shuffle:
             return iter(share)
         if share:  # Compared later, since a rank may be iterating alone.
-            ledger_of(self._group).shuffling = self.seed, len(self.dataset)
+            tracker_of(self._group).shuffling = self.seed, len(self.dataset)
         random = np.random.default_rng([self.seed % 2**64, self.epoch % 2**64])
         order = random.permutation(len(self.dataset))
         return map(int, order[share.start : share.stop : share.step])

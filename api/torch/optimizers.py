@@ -1,6 +1,6 @@
 """Distributed optimizers. Each changes the optimizer that it is given, and returns it.
 
-All take the same first two arguments, so that one can stand in for another. Keyword options are
+All take the same first two arguments, so that one can replace another. Keyword options are
 those of the class of the same name in `kungfu.algorithms`.
 """
 

@@ -3,22 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kungfu import Group
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of
 from kungfu.horovod._reduce_ops import op_name
 from kungfu.horovod.torch._compression import Compression
 from kungfu.horovod.torch._handles import new_handle, synchronize
 from kungfu.horovod.torch._scaling import finished, for_sending
-from kungfu.torch._calls._tracker import ledger_of
+from kungfu.torch._calls._tracker import tracker_of
 from kungfu.torch._collectives import reduction_gradient, with_gradients
 from kungfu.torch._reduction._unbucketed import start_sparse_sum
 
 
-class _Reduction(NamedTuple):
+class _Allreduce(NamedTuple):
+    """The options of one all-reduce, and the two ways to make it."""
+
     op: str
     prescale: float
     postscale: float
-    group: Group | None
+    process_set: ProcessSet
 
     def start(
         self,
@@ -28,17 +29,17 @@ class _Reduction(NamedTuple):
         in_place: bool = False,
         single: bool = False,
     ) -> int:
-        ledger, name = ledger_of(self.group), name or None
+        tracker, name = tracker_of(group_of(self.process_set)), name or None
         inputs, op = for_sending(tensors, self.op, self.prescale)
         outs = inputs if in_place else None
-        divisor = 1 if op == self.op else ledger.group.size()
+        divisor = 1 if op == self.op else tracker.group.size()
         is_one_tensor = op != "adasum" and len(inputs) == 1
         if op == "adasum":
-            call = ledger.start("adasum", inputs, name=name, out=outs)
+            call = tracker.start("adasum", inputs, name=name, out=outs)
         elif is_one_tensor:
-            call = ledger.start("all_reduce", inputs[0], op=op, name=name, out=outs and outs[0])
+            call = tracker.start("all_reduce", inputs[0], op=op, name=name, out=outs and outs[0])
         else:
-            call = ledger.start("grouped_all_reduce", inputs, op=op, name=name, out=outs)
+            call = tracker.start("grouped_all_reduce", inputs, op=op, name=name, out=outs)
 
         def finish(raw: Any) -> Any:
             pairs = zip([raw] if is_one_tensor else raw, tensors, strict=True)
@@ -59,9 +60,9 @@ class _Reduction(NamedTuple):
         def backward(*grads: Any) -> list[Any]:
             if self.op in ("avg", "sum", "adasum"):
                 return self.run(grads, None, Compression.none)
-            factor = self.prescale * self.postscale
+            factor, group = self.prescale * self.postscale, group_of(self.process_set)
             return [
-                reduction_gradient(grad, x * self.prescale, self.op, self.group) * factor
+                reduction_gradient(grad, x * self.prescale, self.op, group) * factor
                 for grad, x in zip(grads, inputs, strict=True)
             ]
 
@@ -80,47 +81,8 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """The average, or another `op`, of every rank's tensor. Differentiable."""
-    how = _Reduction(op_name(op, average), prescale_factor, postscale_factor, group_of(process_set))
+    how = _Allreduce(op_name(op, average), prescale_factor, postscale_factor, process_set)
     return how.run([tensor], name, compression)[0]
-
-
-def allreduce_async(
-    tensor: Any,
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    how = _Reduction(op_name(op, average), prescale_factor, postscale_factor, group_of(process_set))
-    return how.start([tensor], name, single=True)
-
-
-def allreduce_(
-    tensor: Any,
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    how = _Reduction(op_name(op, average), prescale_factor, postscale_factor, group_of(process_set))
-    return synchronize(how.start([tensor], name, in_place=True, single=True))
-
-
-def allreduce_async_(
-    tensor: Any,
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    how = _Reduction(op_name(op, average), prescale_factor, postscale_factor, group_of(process_set))
-    return how.start([tensor], name, in_place=True, single=True)
 
 
 def grouped_allreduce(
@@ -134,47 +96,50 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """As `allreduce`, for a list of tensors in one call."""
-    how = _Reduction(op_name(op, average), prescale_factor, postscale_factor, group_of(process_set))
+    how = _Allreduce(op_name(op, average), prescale_factor, postscale_factor, process_set)
     return how.run(tensors, name, compression)
 
 
-def grouped_allreduce_async(
-    tensors: Sequence[Any],
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    how = _Reduction(op_name(op, average), prescale_factor, postscale_factor, group_of(process_set))
-    return how.start(tensors, name)
+def _without_gradient(public_name: str) -> Callable[..., Any]:
+    """Makes one of the six forms that have no gradient. Horovod's name for it says what it does."""
+    in_place = public_name.endswith("_")
+    finish = (lambda handle: handle) if "async" in public_name else synchronize
+
+    def single(
+        tensor: Any,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> Any:
+        how = _Allreduce(op_name(op, average), prescale_factor, postscale_factor, process_set)
+        return finish(how.start([tensor], name, in_place=in_place, single=True))
+
+    def grouped(
+        tensors: Sequence[Any],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> Any:
+        how = _Allreduce(op_name(op, average), prescale_factor, postscale_factor, process_set)
+        return finish(how.start(tensors, name, in_place=in_place))
+
+    form: Callable[..., Any] = grouped if public_name.startswith("grouped") else single
+    form.__name__ = form.__qualname__ = public_name
+    return form
 
 
-def grouped_allreduce_(
-    tensors: Sequence[Any],
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    how = _Reduction(op_name(op, average), prescale_factor, postscale_factor, group_of(process_set))
-    return synchronize(how.start(tensors, name, in_place=True))
-
-
-def grouped_allreduce_async_(
-    tensors: Sequence[Any],
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    how = _Reduction(op_name(op, average), prescale_factor, postscale_factor, group_of(process_set))
-    return how.start(tensors, name, in_place=True)
+allreduce_ = _without_gradient("allreduce_")
+allreduce_async = _without_gradient("allreduce_async")
+allreduce_async_ = _without_gradient("allreduce_async_")
+grouped_allreduce_ = _without_gradient("grouped_allreduce_")
+grouped_allreduce_async = _without_gradient("grouped_allreduce_async")
+grouped_allreduce_async_ = _without_gradient("grouped_allreduce_async_")
 
 
 def sparse_allreduce_async(
@@ -185,4 +150,4 @@ def sparse_allreduce_async(
         raise ValueError("a sparse all-reduce takes op=hvd.Average or op=hvd.Sum")
     if not getattr(tensor, "is_sparse", False):
         raise TypeError("sparse_allreduce_async takes a sparse COO tensor. Use allreduce_async.")
-    return start_sparse_sum(ledger_of(group_of(process_set)), tensor, name or None, op_name(op))
+    return start_sparse_sum(tracker_of(group_of(process_set)), tensor, name or None, op_name(op))

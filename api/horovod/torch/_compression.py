@@ -7,22 +7,20 @@ import torch
 from kungfu.horovod._compressor import Compressor as Compressor
 
 
-class _Narrowing(Compressor):
+class _Float16(Compressor):
+    dtype = torch.float16
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        return tensor.to(cls.dtype) if tensor.is_floating_point() else tensor, tensor.dtype
+
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
         return tensor.to(ctx)
 
 
-class _Float16(_Narrowing):
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        return tensor.to(torch.float16) if tensor.is_floating_point() else tensor, tensor.dtype
-
-
-class _BFloat16(_Narrowing):
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        return tensor.to(torch.bfloat16) if tensor.is_floating_point() else tensor, tensor.dtype
+class _BFloat16(_Float16):
+    dtype = torch.bfloat16
 
 
 class Compression:
@@ -32,8 +30,7 @@ class Compression:
 
 
 def for_optimizer(compression: Any) -> Any:
-    """The optimizer applies the built-in kinds as it fills its buckets, which saves a copy."""
-    for built_in, name in ((Compressor, None), (_Float16, "fp16"), (_BFloat16, "bf16")):
-        if compression is built_in:
-            return name
-    return compression
+    """Gives a built-in compressor as a dtype, which buckets apply with no extra copy."""
+    if compression is Compressor:
+        return None
+    return compression.dtype if compression in (_Float16, _BFloat16) else compression

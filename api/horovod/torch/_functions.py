@@ -4,7 +4,7 @@ from typing import Any
 
 import kungfu.torch
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
-from kungfu.torch._calls._tracker import ledger_of
+from kungfu.torch._calls._tracker import tracker_of
 
 
 def broadcast_parameters(params: Any, root_rank: int) -> None:
@@ -23,17 +23,17 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    ledger = ledger_of(group_of(process_set))
+    tracker = tracker_of(group_of(process_set))
     root = rank_within(process_set, root_rank, "root_rank")
-    return ledger.run("broadcast_object", obj, root=root, name=name or None)
+    return tracker.run("broadcast_object", obj, root=root, name=name or None)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> Any:
-    return ledger_of(None).run("all_gather_object", obj, name=name or None)
+    return tracker_of(None).run("all_gather_object", obj, name=name or None)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    ledger_of(group_of(process_set)).run("barrier")
+    tracker_of(group_of(process_set)).run("barrier")
 
 
 def join(device: int = -1) -> int:

@@ -1,4 +1,4 @@
-"""Horovod's handles are integers. Each stands for some calls, and what to do with their results."""
+"""Horovod's handles: integers, each of which names some calls and a function of their results."""
 
 from collections.abc import Callable
 from itertools import count
@@ -23,7 +23,7 @@ def poll(handle: int) -> bool:
 
 
 def synchronize(handle: int) -> Any:
-    """Waits for the call and returns its output. For a handle that is spent, returns None."""
+    """Waits for the call and returns its output. A second time, returns None."""
     if callable(handle):
         raise TypeError("call what sparse_allreduce_async returned, rather than synchronize it")
     if handle not in _unfinished:

@@ -11,7 +11,7 @@ import torch
 from kungfu import Handle
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
 from kungfu.horovod.torch._handles import new_handle, part_name, synchronize
-from kungfu.torch._calls._tracker import ledger_of
+from kungfu.torch._calls._tracker import tracker_of
 from kungfu.torch._collectives import (
     all_reduce,
     check_tensor,
@@ -25,7 +25,7 @@ from kungfu.torch._collectives import (
 def _start_gather(tensor: Any, name: str | None, process_set: ProcessSet) -> Handle[Any]:
     check_tensor(tensor)
     rows = tensor if tensor.dim() else tensor[None]
-    return ledger_of(group_of(process_set)).start("all_gather", rows, concat=True, name=name)
+    return tracker_of(group_of(process_set)).start("all_gather", rows, concat=True, name=name)
 
 
 def allgather_async(
@@ -69,9 +69,9 @@ def _start_broadcast(
     tensor: Any, out: Any, root_rank: int, name: str | None, process_set: ProcessSet
 ) -> int:
     check_tensor(tensor)
-    ledger = ledger_of(group_of(process_set))
+    tracker = tracker_of(group_of(process_set))
     root = rank_within(process_set, root_rank, "root_rank")
-    return new_handle([ledger.start("broadcast", tensor, root=root, out=out, name=name or None)])
+    return new_handle([tracker.start("broadcast", tensor, root=root, out=out, name=name or None)])
 
 
 def broadcast_async(
@@ -124,8 +124,8 @@ def alltoall_async(
 ) -> int:
     """Synchronizing gives the output, and the number of rows that came from each rank."""
     check_tensor(tensor)
-    ledger = ledger_of(group_of(process_set))
-    size, device = ledger.group.size(), getattr(splits, "device", "cpu")
+    tracker = tracker_of(group_of(process_set))
+    size, device = tracker.group.size(), getattr(splits, "device", "cpu")
     if splits is None or not len(splits):
         if not tensor.dim() or len(tensor) % size:
             raise ValueError(
@@ -135,9 +135,9 @@ def alltoall_async(
         # Still sent as splits, because ranks may differ in their number of rows.
         splits = [len(tensor) // size] * size
     sent = splits.tolist() if hasattr(splits, "tolist") else list(splits)
-    rows = ledger.start("all_to_all", tensor, splits=sent, name=part_name(name, "rows"))
+    rows = tracker.start("all_to_all", tensor, splits=sent, name=part_name(name, "rows"))
     counts = torch.tensor(sent, dtype=torch.int32, device="cpu")
-    calls = [rows, ledger.start("all_to_all", counts, name=part_name(name, "splits"))]
+    calls = [rows, tracker.start("all_to_all", counts, name=part_name(name, "splits"))]
     return new_handle(calls, lambda output, received: (output, received.to(device)))
 
 

@@ -8,7 +8,7 @@ from kungfu.horovod._reduce_ops import Average, Sum, op_name
 from kungfu.horovod.torch._compression import Compression
 from kungfu.horovod.torch._handles import new_handle, part_name, synchronize
 from kungfu.horovod.torch._scaling import finished, for_sending
-from kungfu.torch._calls._tracker import ledger_of
+from kungfu.torch._calls._tracker import tracker_of
 from kungfu.torch._collectives import all_gather, with_gradients
 
 
@@ -23,11 +23,11 @@ def _start(
 ) -> int:
     if (wanted := op_name(op)) not in ("avg", "sum"):
         raise ValueError("reducescatter takes op=hvd.Average or op=hvd.Sum")
-    ledger = ledger_of(group_of(process_set))
+    tracker = tracker_of(group_of(process_set))
     inputs, sent = for_sending(tensors, wanted, prescale)
-    divisor = 1 if sent == wanted else ledger.group.size()
+    divisor = 1 if sent == wanted else tracker.group.size()
     calls = [
-        ledger.start("reduce_scatter", x, op=sent, name=part_name(name, index))
+        tracker.start("reduce_scatter", x, op=sent, name=part_name(name, index))
         for index, x in enumerate(inputs)
     ]
 

@@ -10,7 +10,7 @@ import kungfu
 from kungfu.elastic._checks import check_format, check_integer
 from kungfu.elastic.data import epoch_order
 from kungfu.horovod._elastic import ObjectState, State, run
-from kungfu.torch.elastic import _prepare
+from kungfu.torch.elastic import declare_per_rank
 
 __all__ = ["ElasticSampler", "ObjectState", "State", "TorchState", "run"]
 
@@ -19,8 +19,10 @@ _VERSION = 2
 
 
 class TorchState(ObjectState):
+    """Keeps a model, its optimizer, and the other attributes that are named here."""
+
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
-        super().__init__(**_prepare({"model": model, "optimizer": optimizer, **kwargs}))
+        super().__init__(**declare_per_rank({"model": model, "optimizer": optimizer, **kwargs}))
 
 
 class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]

@@ -37,7 +37,7 @@ def bind(group: Group, label: str, background: bool) -> Callable[..., Any]:
                     return [y.to(x) for x, y in zip(xs, results, strict=True)]
                 return [into.copy_(y) for into, y in zip(out, results, strict=True)]
 
-        return Handle(_OnThread(work)) if background else work()
+        return Handle(_ThreadedCall(work)) if background else work()
 
     return adasum
 
@@ -62,7 +62,7 @@ def _combine(group: Group, label: str, xs: list[Any]) -> list[Any]:
 
 
 def _weights(products: Any) -> Any:
-    """From dot products [tensor, rank, rank] to each rank's weight [tensor, rank]."""
+    """Turns dot products [tensor, rank, rank] into each rank's weight [tensor, rank]."""
     count, size, _ = products.shape
     weights = products.new_ones(count, size)
 
@@ -82,8 +82,8 @@ def _weights(products: Any) -> Any:
     return weights
 
 
-class _OnThread:
-    """Each call has its own thread, because ranks may start and wait for them in any order."""
+class _ThreadedCall:
+    """A call with a thread of its own, since ranks may start and wait for calls in any order."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
         self._future: Future[Any] = Future()

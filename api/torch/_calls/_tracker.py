@@ -1,4 +1,4 @@
-"""Every call of the torch front ends passes through here, so that `join` can stand in for it.
+"""Makes and counts every call of the torch front ends, so that a rank in `join` can match it.
 
 A rank that has joined tells the others, who from then on describe each call to it, beginning with
 those still open. A call is known by its name and by how often that name has been used, which lets
@@ -6,7 +6,6 @@ the joined rank pass over those that it has made already. Until a rank joins, no
 """
 
 import queue
-import re
 import threading
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
@@ -17,32 +16,30 @@ import msgpack
 import torch
 
 from kungfu import Group, Handle, MismatchError
-from kungfu._core import (
-    ObjectIdentity,
-    calls_for,
-    join_world,
-    reset_numbering,
-)
+from kungfu._core import ObjectIdentity, calls_for, check_group, reset_numbering, resolve_group
 from kungfu.collective.waiting import with_callback
 from kungfu.torch._calls import _adasum
 
 _CHANNEL = "kungfu.torch.join"
-_JOINED = re.compile(r"(rank \d+) called join\b")
+# What a joined rank answers with, where a call needs its data.
+JOIN_CALL = "join"
 # Bounds the memory of scripts that put the step number in their names.
 _NAMES_REMEMBERED = 1 << 16
 
 
-class _Thread(threading.local):
+class _ThreadContext(threading.local):
     purpose = ""  # of the calls that give none, during a backward pass
-    last_call: Any = None  # its ledger and its name
+    last_call: Any = None  # its tracker and its name
 
 
-this_thread = _Thread()
+this_thread = _ThreadContext()
 
 
-class Call(NamedTuple):
+class CallRecord(NamedTuple):
+    """What a joined rank is told of a call."""
+
     name: str | None
-    use: int
+    use: int  # how often the name has been used, with this call
     method: str
     arrays: list[tuple[Any, Any]]  # dtypes and shapes
     options: dict[str, Any]
@@ -50,73 +47,77 @@ class Call(NamedTuple):
     purpose: str
 
     @property
-    def has_stand_in(self) -> bool:
+    def allows_joined_ranks(self) -> bool:
         """Whether the call means something without a joined rank's data."""
         if self.method == "all_gather":
             return bool(self.options.get("concat"))
         return self.method in ("all_reduce", "grouped_all_reduce", "adasum", "barrier")
 
 
-class Ledger:
+class CallTracker:
+    """Makes the calls of one group, and describes them to the ranks that have joined."""
+
     def __init__(self, group: Group) -> None:
         self.group = group
         # (rank, a call of its), or (rank, None) once it has joined and so will make no more.
-        self.inbox: queue.SimpleQueue[tuple[int, Call | None]] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[tuple[int, CallRecord | None]] = queue.SimpleQueue()
         self.shuffling: Any = None  # a ShardSampler's seed and length, until a step compares them
         self._lock = threading.RLock()
         self._uses: OrderedDict[str | None, int] = OrderedDict()
-        self._open: dict[tuple[str | None, int], tuple[Call, Handle[Any] | None]] = {}
+        self._open: dict[tuple[str | None, int], tuple[CallRecord, Handle[Any] | None]] = {}
         self._forwards: Counter[str | None] = Counter()  # since the last backward pass
         self._backwards = 0
         self._joined: set[int] = set()
         self._has_joined = False
         self._sends: deque[Handle[None]] = deque()
-        group.on_control(_CHANNEL, self._hear)
+        group.on_control(_CHANNEL, self._on_message)
 
     def run(
         self, method: str, *x: Any, name: str | None = None, purpose: str = "", **options: Any
     ) -> Any:
-        """As the group's `method`. It matches only calls that have the same `purpose`."""
-        call = self._enter(method, x, name, "", purpose, options)
+        """Calls the group's `method`. It matches only calls that have the same `purpose`."""
+        call = self._record(method, x, name, "", purpose, options)
         try:
             result = self.function(call, background=False)(*x, name=name, **options)
         except BaseException as error:
-            self._undo_if_refused(call, error)
-            self.close(call, error)
+            self._uncount_if_refused(call, error)
+            self._close(call, error)
             raise
-        self.close(call)
+        self._close(call)
         return result
 
     def start(
         self, method: str, *x: Any, name: str | None = None, tag: str = "", **options: Any
     ) -> Handle[Any]:
-        """A `tag` tells a joined rank what the call is for."""
-        call = self._enter(method, x, name, tag, "", options)
+        """Starts the group's `method` in the background. A joined rank is told the `tag`."""
+        call = self._record(method, x, name, tag, "", options)
         try:
             handle = self.function(call, background=True)(*x, name=name, **options)
         except BaseException as error:
-            self._undo_if_refused(call, error)
-            self.close(call)
+            self._uncount_if_refused(call, error)
+            self._close(call)
             raise
         with self._lock:
             self._open[call[:2]] = call, handle
-        return with_callback(handle, partial(self.close, call))
+        return with_callback(handle, partial(self._close, call))
 
-    def function(self, call: Call, *, background: bool) -> Callable[..., Any]:
+    def function(self, call: CallRecord, *, background: bool) -> Callable[..., Any]:
         group = calls_for(self.group, call.purpose) if call.purpose else self.group
         if call.method == "adasum":
             return _adasum.bind(group, f"{call.name or ''}/adasum {call.use}", background)
         function: Callable[..., Any] = getattr(group, call.method + "_async" * background)
         return function
 
-    def name(self, identity: ObjectIdentity) -> str:
+    def name_of(self, identity: ObjectIdentity) -> str:
+        """The name of an object, such as a layer, that is the same on every rank."""
+
         def gather(rows: Any, purpose: str) -> Any:
             return self.run("all_gather", torch.from_numpy(rows), concat=True, purpose=purpose)
 
         return identity.name(self.group, gather)
 
     def count_forward(self, name: str | None) -> str:
-        """Tells a call from the others that a backward pass may reach.
+        """Numbers a call, to tell it from the others that a backward pass may reach.
 
         The numbers come round again as a training loop does, so that purposes stay few.
         """
@@ -131,14 +132,16 @@ class Ledger:
             self._backwards += bool(self._forwards)
             self._forwards.clear()
 
-    def close(self, call: Call, error: BaseException | None = None) -> None:
+    def _close(self, call: CallRecord, error: BaseException | None = None) -> None:
         with self._lock:
             self._open.pop(call[:2], None)
         # Read from the error, which may arrive before the news that the rank has joined.
-        if isinstance(error, MismatchError) and (found := _JOINED.search(str(error))):
+        if isinstance(error, MismatchError) and JOIN_CALL in error.calls.values():
+            rank = next(rank for rank, name in error.calls.items() if name == JOIN_CALL)
             raise MismatchError(
-                f"{call.method} needs every rank, but join() was called by {found[1]}. "
-                "Make this call after join()."
+                f"{call.method} needs every rank, but join() was called by rank {rank}. "
+                "Make this call after join().",
+                error.calls,
             ) from error
 
     def announce_joining(self) -> None:
@@ -146,11 +149,11 @@ class Ledger:
             self._has_joined = True
             for rank in range(self.group.size()):
                 if rank != self.group.rank():
-                    self._tell_open_calls(rank)
-                    self._tell(rank, None)
+                    self._send_open_calls(rank)
+                    self._send(rank, None)
 
     def finish_joining(self) -> None:
-        """Call before the last collective of a join, after which a rank may join again."""
+        """Ends a join. Call it before the last collective, after which a rank may join again."""
         with self._lock:
             self._has_joined = False
             self._joined.clear()
@@ -162,7 +165,7 @@ class Ledger:
         for send in sends:
             send.wait()
 
-    def claim(self, call: Call) -> bool:
+    def claim(self, call: CallRecord) -> bool:
         """Counts another rank's call as made here too. False if it had been already."""
         with self._lock:
             if call.use <= self._uses.get(call.name, 0):
@@ -174,7 +177,7 @@ class Ledger:
         with self._lock:
             return [handle for call, handle in self._open.values() if handle and call.name == name]
 
-    def _enter(
+    def _record(
         self,
         method: str,
         x: tuple[Any, ...],
@@ -182,16 +185,16 @@ class Ledger:
         tag: str,
         purpose: str,
         options: dict[str, Any],
-    ) -> Call:
+    ) -> CallRecord:
         tensors = x[0] if x and method in ("grouped_all_reduce", "adasum") else x
         arrays = [(each.dtype, each.shape) for each in tensors if isinstance(each, torch.Tensor)]
         shared: dict[str, Any] = {key: options[key] for key in ("op", "concat") if key in options}
         purpose, this_thread.last_call = purpose or this_thread.purpose, (self, name)
         with self._lock:
-            call = Call(name, self._count(name), method, arrays, shared, tag, purpose)
+            call = CallRecord(name, self._count(name), method, arrays, shared, tag, purpose)
             self._open[call[:2]] = call, None
             for rank in self._joined:
-                self._tell(rank, call)
+                self._send(rank, call)
         return call
 
     def _count(self, name: str | None) -> int:
@@ -202,25 +205,25 @@ class Ledger:
             self._uses.popitem(last=False)
         return use
 
-    def _undo_if_refused(self, call: Call, error: BaseException) -> None:
+    def _uncount_if_refused(self, call: CallRecord, error: BaseException) -> None:
         if isinstance(error, TypeError | ValueError):
             with self._lock:
                 self._uses[call.name] = call.use - 1
 
-    def _hear(self, rank: int, data: bytes) -> None:
+    def _on_message(self, rank: int, data: bytes) -> None:
         fields = msgpack.unpackb(data)
         if fields is None:
             with self._lock:
                 self._joined.add(rank)
                 if not self._has_joined:
-                    self._tell_open_calls(rank)
-        self.inbox.put((rank, fields and Call(*fields)))
+                    self._send_open_calls(rank)
+        self.inbox.put((rank, fields and CallRecord(*fields)))
 
-    def _tell_open_calls(self, rank: int) -> None:
+    def _send_open_calls(self, rank: int) -> None:
         for call, _ in self._open.values():
-            self._tell(rank, call)
+            self._send(rank, call)
 
-    def _tell(self, rank: int, call: Call | None) -> None:
+    def _send(self, rank: int, call: CallRecord | None) -> None:
         # A failed send means a lost rank, which the call itself reports.
         while self._sends and self._sends[0].done():
             self._sends.popleft()
@@ -228,23 +231,15 @@ class Ledger:
         self._sends.append(self.group.send_control_async(rank, _CHANNEL, data))
 
 
-_making = threading.Lock()
+_creation_lock = threading.Lock()
 
 
-def resolve_group(group: Group | None) -> Group:
-    if group is None:
-        return join_world()
-    if not isinstance(group, Group):
-        raise TypeError(f"group must come from kungfu.new_group(), or be None, not {group!r}")
-    return group
-
-
-def ledger_of(group: Group | None) -> Ledger:
+def tracker_of(group: Group | None) -> CallTracker:
     # Kept on the group, so that the two are freed together.
-    attributes = vars(group := resolve_group(group))
-    if "_torch_ledger" not in attributes:
-        with _making:
-            if "_torch_ledger" not in attributes:
-                attributes["_torch_ledger"] = Ledger(group)
-    ledger: Ledger = attributes["_torch_ledger"]
-    return ledger
+    attributes = vars(group := resolve_group(check_group(group)))
+    if "_torch_tracker" not in attributes:
+        with _creation_lock:
+            if "_torch_tracker" not in attributes:
+                attributes["_torch_tracker"] = CallTracker(group)
+    tracker: CallTracker = attributes["_torch_tracker"]
+    return tracker

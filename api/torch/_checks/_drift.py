@@ -16,8 +16,9 @@ import torch
 from kungfu import MismatchError
 from kungfu._frameworks._checksums import checksum
 from kungfu._frameworks._torch_optimizers import parameters_of
+from kungfu._frameworks._torch_private import version_of
 from kungfu._frameworks._torch_tensors import is_dense
-from kungfu.torch._calls._tracker import Ledger
+from kungfu.torch._calls._tracker import CallTracker
 from kungfu.torch._checks._checksum import all_equal, deep_checksum, fingerprint
 
 logger = logging.getLogger("kungfu")
@@ -29,61 +30,60 @@ _FREE_OPTIONS = {"foreach", "fused", "capturable", "differentiable"}
 _ON_PURPOSE = "If ranks are meant to differ, set optimizer.check_replicas = False."
 
 
-class Sample(NamedTuple):
-    """Summed over the ranks."""
+class DriftSummary(NamedTuple):
+    """What a rank tells the others at each step. Every field is summed over the ranks."""
 
     ranks: float = 0
     unchecked: float = 0
-    starting: float = 0
-    value: float = 0
+    starting: float = 0  # ranks at their first step in this group
+    value: float = 0  # a fingerprint of the options and weights
     value_squared: float = 0
     shufflers: float = 0  # ranks that have begun a shuffled epoch
-    shuffling: float = 0
+    shuffling: float = 0  # a fingerprint of the sampler's seed and length
     shuffling_squared: float = 0
 
 
 class DriftCheck:
+    """Compares one optimizer's weights, options and state across the ranks."""
+
     def __init__(self, label: str, names: dict[Any, str]) -> None:
         self.label, self._names = label, names
         self._places = {id(parameter): place for place, parameter in enumerate(names)}
-        self.is_only_of_weights = False
-        self._ledger: Ledger | None = None  # of the group in which all was once the same
-        self._step = self._writes = self._pause = 0
+        self.checks_only_weights = False
+        self._tracker: CallTracker | None = None  # of the group in which all was once the same
+        self._step = self._writes = self._pause = 0  # A negative step is part of a pause.
         self.has_just_started = False
+        self._purpose = f"the check of {label}"
 
-    @property
-    def _purpose(self) -> str:
-        return f"the check of {self.label}"
-
-    def in_order(self, optimizer: Any) -> list[Any]:
+    def ordered_parameters(self, optimizer: Any) -> list[Any]:
         """The parameters in the model's order, since a set may have given each rank another."""
         places = self._places
         return sorted(parameters_of(optimizer), key=lambda p: places.get(id(p), len(places)))
 
-    def run(self, ledger: Ledger, optimizer: Any) -> None:
-        """For steps that have no vote to carry the sample."""
-        own = torch.tensor(self.sample(ledger, optimizer), dtype=torch.float64, device="cpu")
-        total = ledger.run("all_reduce", own, purpose=self._purpose)
-        self.judge(ledger, optimizer, Sample(*total.tolist()))
+    def run(self, tracker: CallTracker, optimizer: Any) -> None:
+        """Checks with an all-reduce of its own, for a step that has none to carry the summary."""
+        own = torch.tensor(self.summarize(tracker, optimizer), dtype=torch.float64, device="cpu")
+        total = tracker.run("all_reduce", own, purpose=self._purpose)
+        self.check(tracker, optimizer, DriftSummary(*total.tolist()))
 
-    def check_first_step(self, ledger: Ledger | None, optimizer: Any) -> None:
-        """After a step. A loop that makes ranks differ is then found even if it runs only once."""
+    def check_first_step(self, tracker: CallTracker | None, optimizer: Any) -> None:
+        """Checks again after the first step, so that even a run of one step is covered."""
         is_due, self.has_just_started = self.has_just_started, False
-        if is_due and ledger is not None and ledger is self._ledger:
-            self.run(ledger, optimizer)
+        if is_due and tracker is not None and tracker is self._tracker:
+            self.run(tracker, optimizer)
 
-    def sample(self, ledger: Ledger, optimizer: Any) -> Sample:
-        shuffling, ledger.shuffling = ledger.shuffling, None
+    def summarize(self, tracker: CallTracker, optimizer: Any) -> DriftSummary:
+        shuffling, tracker.shuffling = tracker.shuffling, None
         if not optimizer.check_replicas or self._step < 0:
-            return Sample(1, unchecked=1)
-        parameters = self.in_order(optimizer)
+            return DriftSummary(1, unchecked=1)
+        parameters = self.ordered_parameters(optimizer)
         writes = _count_writes(parameters) - self._writes
         facts = self._options(optimizer), writes, _checksum_of_windows(parameters, self._step)
         order = (1, *fingerprint(shuffling)) if shuffling else (0, 0, 0)
-        return Sample(1, 0, ledger is not self._ledger, *fingerprint(facts), *order)
+        return DriftSummary(1, 0, tracker is not self._tracker, *fingerprint(facts), *order)
 
-    def judge(self, ledger: Ledger, optimizer: Any, total: Sample) -> None:
-        """Raises on every rank, or on none."""
+    def check(self, tracker: CallTracker, optimizer: Any, total: DriftSummary) -> None:
+        """Acts on the sum of the ranks' summaries. Raises on every rank, or on none."""
         if total.shufflers == total.ranks and not all_equal(*total[-3:]):
             raise MismatchError(
                 "The ranks' ShardSamplers differ in their seed or in their data's length, so their "
@@ -93,13 +93,13 @@ class DriftCheck:
         is_same = all_equal(total.ranks, total.value, total.value_squared)
         if not total.unchecked and (total.starting or not is_same):
             self._step = 0
-            self._compare(ledger, optimizer, is_start=bool(total.starting))
-            self._ledger = ledger
+            self._compare(tracker, optimizer, is_start=bool(total.starting))
+            self._tracker = tracker
             self.has_just_started |= bool(total.starting)
         self._writes = _count_writes(parameters_of(optimizer))
 
     def _options(self, optimizer: Any) -> list[tuple[str, float]]:
-        if self.is_only_of_weights:
+        if self.checks_only_weights:
             return []
         keys = sorted({"lr", *optimizer.defaults} - _FREE_OPTIONS)
         return [
@@ -109,30 +109,26 @@ class DriftCheck:
             for number in _numbers_in(group.get(key))
         ]
 
-    def _compare(self, ledger: Ledger, optimizer: Any, *, is_start: bool) -> None:
-        parameters, options = self.in_order(optimizer), self._options(optimizer)
+    def _compare(self, tracker: CallTracker, optimizer: Any, *, is_start: bool) -> None:
+        """Compares everything, and names the first difference."""
+        parameters, options = self.ordered_parameters(optimizer), self._options(optimizer)
         known = set(parameters)
         frozen = [p for p in self._names if is_start and not (p in known or p.requires_grad)]
-        state = [optimizer.state.get(p) or None for p in parameters if not self.is_only_of_weights]
-        own = [
-            ledger.group.rank(),
-            deep_checksum(frozen),
-            deep_checksum(state),
-            *map(deep_checksum, parameters),
-        ]
+        state = [optimizer.state.get(p) or None for p in parameters if not self.checks_only_weights]
+        own = [tracker.group.rank(), *map(deep_checksum, [frozen, state, *parameters])]
         row = torch.tensor([own + [n for _, n in options]], dtype=torch.float64, device="cpu")
-        table = ledger.run("all_gather", row, concat=True, purpose=self._purpose)
+        table = tracker.run("all_gather", row, concat=True, purpose=self._purpose)
         ranks, frozen_sums, state_sums, *columns = table.T.tolist()
 
-        def culprits(column: list[float], tolerance: float = 0) -> tuple[int, int] | None:
-            """Two ranks that differ."""
+        def unequal(column: list[float], tolerance: float = 0) -> tuple[int, int] | None:
+            """Two ranks that differ in that column."""
             for rank, value in zip(ranks, column, strict=True):
                 if abs(value - column[0]) > tolerance * abs(value):
                     return int(ranks[0]), int(rank)
             return None
 
         for (key, _), column in zip(options, columns[len(parameters) :], strict=True):
-            if pair := culprits(column, 1e-6):
+            if pair := unequal(column, 1e-6):
                 what = "learning rates (lr)" if key == "lr" else f"values of {key}"
                 first, other = (column[ranks.index(rank)] for rank in pair)
                 raise MismatchError(
@@ -143,13 +139,13 @@ class DriftCheck:
                 )
         rounded = False
         for index, (parameter, column) in enumerate(zip(parameters, columns, strict=False)):
-            if pair := culprits(column):
-                if not (rounded := self._undo_rounding(ledger, parameter)):
+            if pair := unequal(column):
+                if not (rounded := self._undo_rounding(tracker, parameter)):
                     name = self._names.get(parameter, f"parameter {index}")
-                    raise self._different_weights(name, pair, is_start, bool(culprits(state_sums)))
-        if pair := culprits(frozen_sums):
+                    raise self._different_weights(name, pair, is_start, bool(unequal(state_sums)))
+        if pair := unequal(frozen_sums):
             raise self._different_weights("the frozen parameters", pair, True, False)
-        if is_start and (pair := culprits(state_sums)):
+        if is_start and (pair := unequal(state_sums)):
             raise MismatchError(
                 f"Ranks {pair[0]} and {pair[1]} start {self.label} with different optimizer state, "
                 "such as momentum, so their weights would drift apart.\nCall "
@@ -165,16 +161,16 @@ class DriftCheck:
             # It will happen again, and comparing at every step would be slow.
             self._step, self._pause = -self._pause, min(2 * self._pause + 1, _STEPS_TO_COVER - 1)
 
-    def _undo_rounding(self, ledger: Ledger, parameter: Any) -> bool:
+    def _undo_rounding(self, tracker: CallTracker, parameter: Any) -> bool:
         """Makes the parameter the same on all ranks, if they differ only in its last bits."""
         if not (is_dense(parameter) and parameter.is_floating_point()):
             return False
         least, most = (
-            ledger.run("all_reduce", parameter.detach(), op=op, purpose=self._purpose)
+            tracker.run("all_reduce", parameter.detach(), op=op, purpose=self._purpose)
             for op in ("min", "max")
         )
         if least.isnan().any():  # NaNs differ in their bits, and spread to the ranks that had none.
-            has_nan = ledger.run("all_reduce", parameter.isnan(), op="min", purpose=self._purpose)
+            has_nan = tracker.run("all_reduce", parameter.isnan(), op="min", purpose=self._purpose)
             if not torch.equal(has_nan, least.isnan()):
                 return False
         error = torch.finfo(most.dtype).eps * (2 if most.itemsize < 4 else 64)
@@ -202,11 +198,11 @@ class DriftCheck:
 
 
 def _count_writes(parameters: list[Any]) -> int:
-    return sum(parameter._version for parameter in parameters if parameter.requires_grad)
+    return sum(version_of(parameter) for parameter in parameters if parameter.requires_grad)
 
 
 def _checksum_of_windows(parameters: list[Any], step: int) -> int:
-    """Of the part of each parameter that this step looks at."""
+    """The checksum of the part of each parameter that this step looks at."""
     result, others = 0, []
     for x in parameters:
         count = x.numel()

@@ -14,26 +14,18 @@ from torch.utils.hooks import unserializable_hook
 
 from kungfu import MismatchError
 from kungfu._core import current_world
+from kungfu._frameworks import _torch_private as private
+from kungfu.torch._checks import _watched_tensors as watched
 from kungfu.torch._checks._checksum import deep_checksum
 from kungfu.torch._checks._finished_sums import FinishedSum
-from kungfu.torch._checks._watched_tensors import (
-    can_watch,
-    has_aliases,
-    is_unwritten,
-    snapshot,
-    start_watching,
-    stop_watching,
-    undisturbed,
-    watch_of,
-)
 
 
 class GradientWatch:
-    """One parameter's gradient, from backward until it is combined."""
+    """Follows one parameter's gradient, from backward until it is combined."""
 
     def __init__(self, parameter: Any) -> None:
         self.saw_backward = self.is_shifted = self.is_rewritten = False
-        self.is_by_hand = True  # False while the last pass was backward's, not autograd.grad's
+        self.is_manual = True  # whether the last pass was autograd.grad's, and not backward's
         self.found_inf: Any = None  # where `scaler.unscale_` noted whether it overflowed
         self.sum, self._parameter = FinishedSum(parameter), parameter
         self._unread: list[weakref.ref[Any]] = []  # the gradient, and linear functions of it
@@ -45,14 +37,13 @@ class GradientWatch:
         weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
 
     def is_changed(self) -> bool:
-        with undisturbed():
+        """Whether it was changed after it was read. Clearing it does not count."""
+        with private.unwatched():
             if (grad := self._parameter.grad) is None:
                 return False
-            if not (self._was_changed or self._differs(grad)):
-                return False
-            return bool(_values(grad).count_nonzero())
+            return (self._was_changed or self._differs(grad)) and has_nonzero(grad)
 
-    def settle(self) -> None:
+    def freeze_verdict(self) -> None:
         self._was_changed = self.is_changed()
         self._release()
 
@@ -61,29 +52,30 @@ class GradientWatch:
         self.saw_backward = self._was_changed = self.is_shifted = self.is_rewritten = False
 
     def note_linear(self, result: Any = None, *, shifts: bool = False) -> None:
-        """After a use that may have written to the gradient, but did not read it."""
+        """Notes a use that may have written to the gradient, but did not read it."""
         self.is_shifted |= shifts and self.saw_backward
-        if start_watching(result, self):
+        if watched.start_watching(result, self):
             self._unread.append(weakref.ref(result))
         if (grad := self._parameter.grad) is not None:
-            with undisturbed():
+            with private.unwatched():
                 self._version = _version(grad)
 
     def note_read(self, *, is_aliased: bool = False) -> None:
-        is_counted = self.saw_backward or watch_of(self._parameter.grad) is self
-        self.settle()
+        """Keeps a copy of the gradient, to compare it with later."""
+        is_counted = self.saw_backward or watched.watch_of(self._parameter.grad) is self
+        self.freeze_verdict()
         if not is_counted:  # What autograd.grad returned has not been made the gradient.
             return
         if (grad := self._parameter.grad) is None:
             self._read = None, None
         else:
-            self._read = grad, snapshot(grad, lazily=not is_aliased)
+            self._read = grad, private.snapshot(grad, lazily=not is_aliased)
             self._version = _version(grad)
 
     def _release(self) -> None:
         while self._unread:
             if (tensor := self._unread.pop()()) is not None:
-                stop_watching(tensor)
+                watched.stop_watching(tensor)
         self._read = None
 
     def _differs(self, grad: Any) -> bool:
@@ -94,14 +86,16 @@ class GradientWatch:
         if original is None:
             return True
         if grad is original and self._is_written(grad):
-            self.is_rewritten |= bool(_values(grad).count_nonzero())
-        elif grad is original and can_watch() and is_unwritten(copy) and is_unwritten(grad):
-            return False
+            self.is_rewritten |= has_nonzero(grad)
+        elif grad is original and private.can_watch():
+            if watched.is_unwritten(copy) and watched.is_unwritten(grad):
+                return False
         grad, copy = grad.detach(), copy.to(grad.device, grad.dtype)
         if grad.is_sparse and copy.is_sparse:
             return deep_checksum(grad.coalesce()) != deep_checksum(copy.coalesce())
         grad, copy = grad.to_dense(), copy.to_dense()
-        return not torch.equal(grad, copy) and deep_checksum(grad) != deep_checksum(copy)  # for NaN
+        # The checksums are for NaN, which equals nothing.
+        return not torch.equal(grad, copy) and deep_checksum(grad) != deep_checksum(copy)
 
     def _is_written(self, grad: Any) -> bool:
         return _version(grad) != self._version
@@ -113,23 +107,24 @@ class GradientWatch:
             self.is_shifted = self.is_rewritten = self._has_aliases = False
         else:
             # Asked now, since autograd holds an alias of its own while the later hook runs.
-            self._has_aliases = not can_watch() or has_aliases(grad, self._parameter)
+            is_sole_user = private.can_watch() and not private.has_aliases(grad, self._parameter)
+            self._has_aliases = not is_sole_user
         # Only autograd.grad skips the later hook. Guessing from the last pass keeps backward fast.
-        was_by_hand, self.is_by_hand = self.is_by_hand, True
-        if was_by_hand and not (self.saw_backward or torch.is_grad_enabled() or _is_alone()):
+        was_manual, self.is_manual = self.is_manual, True
+        if was_manual and not (self.saw_backward or torch.is_grad_enabled() or _is_alone()):
             self._release()
-            if can_watch():
+            if private.can_watch():
                 self.note_linear(incoming)
 
     def _after_pass(self) -> None:
-        self.saw_backward, self.is_by_hand = True, False
+        self.saw_backward, self.is_manual = True, False
         self._release()
         if _is_alone():
             return
-        if can_watch() and not self._has_aliases:
+        if private.can_watch() and not self._has_aliases:
             self.note_linear(self._parameter.grad)
         if not self._unread:
-            with undisturbed():
+            with private.unwatched():
                 self.note_read(is_aliased=True)
 
 
@@ -138,14 +133,14 @@ _watches: weakref.WeakValueDictionary[int, GradientWatch] = weakref.WeakValueDic
 
 
 class GradientWatches:
-    """Those of one optimizer's parameters."""
+    """The watches of one optimizer's parameters."""
 
     def __init__(self) -> None:
         self.allows_changes = False
         self._watches: list[GradientWatch] = []
 
-    def cover(self, parameters: Iterable[Any]) -> None:
-        with undisturbed():  # A lazy parameter refuses these questions.
+    def watch_all(self, parameters: Iterable[Any]) -> None:
+        with private.unwatched():  # A lazy parameter refuses these questions.
             self._watches = [
                 _watches.get(id(p)) or _watches.setdefault(id(p), GradientWatch(p))
                 for p in parameters
@@ -173,18 +168,18 @@ class GradientWatches:
     def saw_backward(self) -> bool:
         return any(watch.saw_backward for watch in self._watches)
 
-    def settle(self) -> None:
+    def freeze_verdict(self) -> None:
         """Keeps the report as it is now, whatever is done to the gradients next."""
         for watch in self._watches:
-            watch.settle()
+            watch.freeze_verdict()
 
     def end(self) -> None:
         for watch in self._watches:
             watch.end()
 
 
-def check_reports(label: str, edited: float, shifted: float, shares: Iterable[float]) -> None:
-    """Judges the ranks' summed reports.
+def refuse_changes(label: str, edited: float, shifted: float, shares: Iterable[float]) -> None:
+    """Raises if the sums of the ranks' `GradientWatches.report` show a change.
 
     `shares` says for each parameter how often a shift on every rank that has its gradient would
     count in the result. One process would make it once.
@@ -199,9 +194,9 @@ def check_reports(label: str, edited: float, shifted: float, shares: Iterable[fl
 
 
 def add_hooks(parameter: Any, after: Any, before: Any = None) -> list[Any]:
-    """Around each accumulation into `.grad`, also for a parameter that is frozen or lazy now."""
+    """Hooks each accumulation into `.grad`, also of a parameter that is frozen or lazy now."""
     untraced = torch.compiler.disable  # A compiled function may call backward.
-    with undisturbed():
+    with private.unwatched():
         was_trainable = parameter.requires_grad
         parameter.requires_grad_(True)
         hooks = [parameter.register_post_accumulate_grad_hook(untraced(after))]
@@ -215,9 +210,9 @@ def _is_alone() -> bool:
     return (world := current_world()) is not None and world.size() == 1
 
 
-def _values(grad: Any) -> Any:
-    return grad._values() if grad.is_sparse else grad
+def has_nonzero(grad: Any) -> bool:
+    return bool((private.sparse_values(grad) if grad.is_sparse else grad).count_nonzero())
 
 
 def _version(grad: Any) -> int:
-    return 0 if grad.is_inference() else int(grad._version)
+    return 0 if grad.is_inference() else int(private.version_of(grad))

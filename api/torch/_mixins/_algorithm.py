@@ -1,4 +1,4 @@
-"""Puts one of `kungfu.algorithms` around an optimizer's step. Each rank's model is a replica."""
+"""`AlgorithmOptimizer`: runs one of `kungfu.algorithms` around an optimizer's step."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,20 +10,20 @@ import torch
 from kungfu._frameworks._torch_optimizers import parameters_of
 from kungfu._frameworks._torch_tensors import is_dense, refuse_subclass
 from kungfu.algorithms import Algorithm, SynchronousSGD
-from kungfu.torch._broadcasting._objects import overwrite
+from kungfu.torch._broadcasting._overwriting import overwrite
 from kungfu.torch._broadcasting._state import broadcast_optimizer_state
-from kungfu.torch._calls._tracker import ledger_of
+from kungfu.torch._calls._tracker import tracker_of
 from kungfu.torch._checks._checksum import deep_checksum, fingerprint
-from kungfu.torch._checks._drift import DriftCheck, Sample
-from kungfu.torch._checks._gradient_changes import GradientWatches, check_reports
-from kungfu.torch._mixins._base import Wrapped, check_optimizer, wrap
+from kungfu.torch._checks._drift import DriftCheck, DriftSummary
+from kungfu.torch._checks._gradient_changes import GradientWatches, refuse_changes
+from kungfu.torch._mixins._base import OptimizerMixin, check_wrappable, unscale, wrap
 from kungfu.torch._mixins._flat_copy import FlatCopy
 
 _STATE_KEY = "kungfu_algorithm"
 
 
-class Replica(Wrapped):
-    """What the wrapped optimizer gains."""
+class AlgorithmMixin(OptimizerMixin):
+    """Calls the algorithm's hooks, on flat copies of the weights and gradients."""
 
     algorithm: Algorithm
     _drift: DriftCheck
@@ -33,19 +33,13 @@ class Replica(Wrapped):
     _flat_gradients: FlatCopy | None = None
     _combined: list[Any] | None = None  # what `synchronize` left in each `.grad`
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        # GradScaler reads this before it goes through the gradients itself.
-        self._watches.settle()
-        # It then calls step() even after an overflow, when the peers still expect this rank.
-        return True
+    def _before_scaler_step(self) -> bool:
+        self._watches.freeze_verdict()  # The scaler is about to go through the gradients itself.
+        return True  # The other ranks expect this one's step even after an overflow.
 
     @property
-    def _weights_are_shared(self) -> bool:
-        """Tells an elastic State whether a survivor's copy stands for every rank's."""
+    def _is_synchronous(self) -> bool:
         return isinstance(self.algorithm, SynchronousSGD)
-
-    _state_is_shared = _is_one_process = _weights_are_shared
 
     def synchronize(self) -> None:
         """Makes every `.grad` final now. Where the algorithm keeps them local, they already are."""
@@ -103,7 +97,7 @@ class Replica(Wrapped):
         self._watches.end()
         super().zero_grad(*args, **options)  # type: ignore[misc]
 
-    def _step_together(self, step: Callable[..., Any], closure: Any = None, **options: Any) -> Any:
+    def _take_step(self, step: Callable[..., Any], closure: Any = None, **options: Any) -> Any:
         # GradScaler removes these after a step. Left by one that raised, they would spoil the next.
         found, scale = vars(self).pop("found_inf", None), vars(self).pop("grad_scale", None)
         algorithm, loss = self.algorithm, None
@@ -114,24 +108,25 @@ class Replica(Wrapped):
         algorithm.prepare()
         if closure is not None:
             options["closure"] = _replaying(closure, loss, only_once=algorithm.needs_gradients)
-        self._watches.settle()
-        if not self._before_step(parameters, "step()", _unscale(parameters, found, scale)):
+        self._watches.freeze_verdict()
+        unscale(parameters, scale)
+        if not self._before_step(parameters, "step()", bool(found)):
             loss = step(**options)
         weights = self._flat_weights.read(parameters) if algorithm.needs_weights_after else None
         algorithm.after_step(weights)
         if weights is not None:
             self._flat_weights.write(parameters)
         if self._drift.has_just_started:
-            self._drift.check_first_step(ledger_of(algorithm.prepare()), self)
+            self._drift.check_first_step(tracker_of(algorithm.prepare()), self)
         if found is not None:
             self.grad_scale = self.found_inf = None
         return loss
 
     def _before_step(self, parameters: list[Any], call: str, has_overflowed: bool = False) -> bool:
-        """Returns whether the step must be skipped, for an overflow."""
+        """Runs the algorithm's first hook. Returns whether to skip the step, for an overflow."""
         algorithm, gradients = self.algorithm, None
         if algorithm.needs_gradients:
-            users, is_local, has_overflowed = self._vote(parameters, call, has_overflowed)
+            users, is_local, has_overflowed = self._agree(parameters, call, has_overflowed)
             if not is_local:
                 return has_overflowed
         if algorithm.needs_same_optimizer_state:
@@ -148,37 +143,38 @@ class Replica(Wrapped):
             self._write_gradients(parameters, users)
         return has_overflowed
 
-    def _vote(
+    def _agree(
         self, parameters: list[Any], call: str, has_overflowed: bool
     ) -> tuple[Any, bool, bool]:
-        """How many ranks have each gradient, whether any are uncombined, and any overflowed."""
+        """Finds how many ranks have each gradient, and whether any are uncombined or overflowed."""
         algorithm, (combined, self._combined) = self.algorithm, (self._combined, None)
         group, grads = algorithm.prepare(), [parameter.grad for parameter in parameters]
         is_local = combined is None or list(map(id, combined)) != list(map(id, grads))
         is_local |= self._watches.saw_backward()
-        ledger, sample = ledger_of(group), Sample(1, unchecked=1)
+        tracker, drift = tracker_of(group), DriftSummary(1, unchecked=1)
         if group.size() > 1 and not algorithm.needs_same_optimizer_state:
-            sample = self._drift.sample(ledger, self)
+            drift = self._drift.summarize(tracker, self)
         flags = is_local, has_overflowed, *self._watches.report()
-        own = np.array([*flags, *sample, *(grad is not None for grad in grads)], np.float64)
+        own = np.array([*flags, *drift, *(grad is not None for grad in grads)], np.float64)
         local, overflowed, edited, shifted, *rest = (
             algorithm.calls_in(group, call).all_reduce(own).tolist()
         )
-        users = rest[len(sample) :]
+        users = rest[len(drift) :]
         if group.size() > 1:
-            check_reports(self._drift.label, edited, shifted, (n / group.size() for n in users))
-            self._drift.judge(ledger, self, Sample(*rest[: len(sample)]))
+            refuse_changes(self._drift.label, edited, shifted, (n / group.size() for n in users))
+            self._drift.check(tracker, self, DriftSummary(*rest[: len(drift)]))
         self._watches.end()
         return users, bool(local), bool(overflowed)
 
     def _trained(self) -> list[Any]:
+        """The parameters to exchange. If they have changed, makes new flat copies."""
         everything = parameters_of(self)
         self._ever_trained.update(p for p in everything if p.requires_grad or p.grad is not None)
         places = [i for i, p in enumerate(everything) if p in self._ever_trained]
         trained = [everything[place] for place in places]
         layout = [(id(p), p.dtype, p.shape) for p in trained]
         if layout != self._layout:
-            self._adopt_parameters()
+            self._watch_parameters()
             if self._layout is not None:
                 self.algorithm.drop_exchanges()
             self._layout, self._flat_weights, self._flat_gradients = layout, FlatCopy(trained), None
@@ -187,7 +183,7 @@ class Replica(Wrapped):
         return trained
 
     def _write_gradients(self, parameters: list[Any], users: list[float]) -> None:
-        """A parameter that no rank used keeps None."""
+        """Copies the combined gradients back. A parameter that no rank used keeps None."""
         for parameter, count in zip(parameters, users, strict=True):
             if count and (parameter.grad is None or parameter.grad.layout != torch.strided):
                 parameter.grad = torch.empty_like(parameter)
@@ -195,7 +191,7 @@ class Replica(Wrapped):
         self._flat_gradients.write([parameter.grad for parameter in parameters])
 
     def _others_that_differ(self, trained: list[Any], model: Any) -> list[Any]:
-        """Those that are the same on all ranks are left alone, since a mean would round them."""
+        """The untrained tensors that differ between ranks. A mean would only round the rest."""
         if not isinstance(model, torch.nn.Module | None):
             raise TypeError(f"model must be a torch.nn.Module or None, not {type(model).__name__}")
         named = dict.fromkeys(parameters_of(self), "a parameter")
@@ -221,28 +217,20 @@ class Replica(Wrapped):
 
 def AlgorithmOptimizer(optimizer: Any, algorithm: Algorithm) -> Any:
     """Makes `optimizer.step()` run one of `kungfu.algorithms`, and returns `optimizer`."""
-    check_optimizer(optimizer)
+    check_wrappable(optimizer)
     if not isinstance(algorithm, Algorithm):
         raise TypeError(f"algorithm must be an instance from kungfu.algorithms, not {algorithm!r}")
     optimizer.algorithm, optimizer._ever_trained = algorithm, set()
     optimizer._drift = DriftCheck(f"the {type(algorithm).__name__} optimizer", {})
-    optimizer._watches = GradientWatches()
-    wrap(optimizer, Replica)
+    wrap(optimizer, AlgorithmMixin, GradientWatches())
+    optimizer.has_shared_weights = optimizer.has_shared_state = optimizer._is_synchronous
     if isinstance(algorithm, SynchronousSGD) and algorithm.monitors:
         optimizer.monitor = algorithm.monitors[0]
     return optimizer
 
 
-def _unscale(parameters: list[Any], found_inf: Any, scale: Any) -> bool:
-    """Does GradScaler's part, if it is the caller. Returns whether a gradient overflowed."""
-    if scale is not None:
-        for gradient in (p.grad for p in parameters if p.grad is not None):
-            gradient.div_(scale.to(gradient.device))
-    return bool(found_inf)
-
-
 def _replaying(closure: Callable[[], Any], loss: Any, *, only_once: bool) -> Callable[[], Any]:
-    """The closure has run once, before the algorithm. The optimizer's first call gets that loss."""
+    """A closure whose first call returns `loss`, since it has run once before the algorithm."""
     losses = [loss]
 
     def replay() -> Any:

@@ -21,7 +21,7 @@ class FlatCopy:
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def read(self, tensors: Sequence[Any]) -> Any:
-        """None counts as zeros."""
+        """Copies the tensors in, and returns the array. None counts as zeros."""
         for part, tensor in zip(self._parts, tensors, strict=True):
             if tensor is None:
                 part.zero_()

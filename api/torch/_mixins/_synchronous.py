@@ -1,30 +1,29 @@
-"""The distributed optimizer behind every front end. It adds methods to the user's own optimizer."""
+"""`DistributedOptimizer`: synchronous training, for `kungfu.torch` and Horovod alike."""
 
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from kungfu import Group
+from kungfu._core import check_group
 from kungfu._frameworks._torch_optimizers import reducers
-from kungfu.torch._calls._tracker import resolve_group
-from kungfu.torch._mixins._base import Wrapped, check_names, check_optimizer, wrap
-from kungfu.torch._reduction._reducer import Options, Reducer
+from kungfu.torch._mixins._base import OptimizerMixin, check_wrappable, wrap
+from kungfu.torch._reduction._reducer import GradientReducer, ReductionOptions
 
 _COMPRESSIONS = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
 _made: Counter[tuple[int, ...] | None] = Counter()
 
 
-class Distributed(Wrapped):
-    """What the wrapped optimizer gains. Other algorithms override `_step_together`."""
+class SynchronousMixin(OptimizerMixin):
+    """Combines the ranks' gradients before each step."""
 
-    _reducer: Reducer
+    _reducer: GradientReducer
     _skips_synchronize = False
-    _state_is_shared = True  # among the ranks, so that `join` may copy it
 
     def synchronize(self) -> None:
         """Makes every `.grad` final now, for clipping or inspection. Every rank must call it."""
@@ -45,42 +44,22 @@ class Distributed(Wrapped):
 
     def set_backward_passes_per_step(self, passes: int | None) -> None:
         if passes is not None:
-            _check_count(passes, "backward_passes_per_step")
+            check_positive(passes, "backward_passes_per_step")
         self._reducer.passes_per_step = passes
 
     def zero_grad(self, *args: Any, **options: Any) -> None:
         self._reducer.note_zero_grad()
         super().zero_grad(*args, **options)  # type: ignore[misc]
 
-    @property
-    def _step_supports_amp_scaling(self) -> Any:
-        # GradScaler.step() reads this just before it looks for overflows, and offers no hook.
+    def _before_scaler_step(self) -> Any:
         # Reducing here makes every rank skip the same steps and keep the same scale.
         if not self._skips_synchronize:
             self._reduce(stepping=False)
-            self._reducer.expect_skip_if_overflowed()
-        return self._is_fused or self._must_step_after_overflow()
-
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, value: Any) -> None:
-        vars(self)["_step_supports_amp_scaling"] = value
+            self._reducer.note_any_overflow()
+        return self._is_fused
 
     @property
-    def _is_fused(self) -> Any:
-        """Whether the plain optimizer unscales and skips by itself."""
-        inherited = getattr(super(), "_step_supports_amp_scaling", False)
-        return vars(self).get("_step_supports_amp_scaling", inherited)
-
-    def _must_step_after_overflow(self) -> bool:
-        """For steps on local gradients, which the other ranks would otherwise wait in."""
-        return False
-
-    def __dir__(self) -> list[str]:
-        # Debuggers read every attribute that is listed, on one rank.
-        return [name for name in super().__dir__() if name != "_step_supports_amp_scaling"]
-
-    @property
-    def _is_one_process(self) -> bool:
+    def _is_synchronous(self) -> bool:
         group = self._reducer.group
         return group is None or (bool(group) and group.size() > 1)
 
@@ -90,9 +69,9 @@ class Distributed(Wrapped):
             return None
         return self._reducer.reduce(self, **options)
 
-    def _step_together(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    def _take_step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if self._skips_synchronize:
-            if self._is_one_process:
+            if self._is_synchronous:
                 self._reducer.skip(self)
         elif args and callable(args[0]):
             args = (self._reducing(args[0]), *args[1:])
@@ -106,7 +85,7 @@ class Distributed(Wrapped):
         return result
 
     def _reducing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """A line search must see the same loss on every rank, as well as the same gradients."""
+        """Makes a closure combine its gradients, and its loss too, so that line searches agree."""
 
         def reducing_closure() -> Any:
             loss = closure()
@@ -144,36 +123,54 @@ def DistributedOptimizer(
         raise ValueError(f"predivide must be a positive number, not {predivide!r}")
     if predivide != 1 and op not in ("avg", "sum"):
         raise ValueError(f'predivide needs op="avg" or op="sum", not op="{op}"')
-    _check_count(bucket_bytes, "bucket_bytes")
+    check_positive(bucket_bytes, "bucket_bytes")
     if backward_passes_per_step is not None:
-        _check_count(backward_passes_per_step, "backward_passes_per_step")
+        check_positive(backward_passes_per_step, "backward_passes_per_step")
     # Entries that a sparse gradient lacks can only be added up.
     as_dense = bool(sparse_as_dense) or op not in ("avg", "sum")
-    options = Options(
+    options = ReductionOptions(
         op, *_check_compression(compression), float(predivide), as_dense, bucket_bytes
     )
-    distribute(optimizer, Distributed, named_parameters, group, options)
+    distribute(optimizer, SynchronousMixin, named_parameters, group, options)
     optimizer.set_backward_passes_per_step(backward_passes_per_step)
     return optimizer
 
 
 def distribute(
-    optimizer: Any, mixin: type, named_parameters: Any, group: Group | None, options: Options
+    optimizer: Any,
+    mixin: type,
+    named_parameters: Any,
+    group: Group | None,
+    options: ReductionOptions,
 ) -> None:
-    check_optimizer(optimizer)
-    names = check_names(named_parameters)
-    ranks = None if group is None else resolve_group(group).ranks
+    """Gives the optimizer a reducer and the mixin."""
+    check_wrappable(optimizer)
+    names = _check_names(named_parameters)
+    ranks = None if (group := check_group(group)) is None else group.ranks
     _made[ranks] += 1
     label = f"optimizer {_made[ranks]}"
     if ranks is not None:
         label += f" of group {hash(ranks) & 0xFFFFFFFF:x}"
-    optimizer._reducer = Reducer(label, names, group, options)
-    optimizer._watches = optimizer._reducer.watches
-    wrap(optimizer, mixin)
+    optimizer._reducer = GradientReducer(label, names, group, options)
+    wrap(optimizer, mixin, optimizer._reducer.watches)
     reducers[optimizer] = weakref.proxy(optimizer._reducer)
 
 
-def _check_count(value: Any, what: str) -> None:
+def _check_names(named_parameters: Iterable[Any] | None) -> dict[Any, str]:
+    if isinstance(named_parameters, Mapping):
+        named_parameters = named_parameters.items()
+    names: dict[Any, str] = {}
+    for entry in () if named_parameters is None else named_parameters:
+        if not (isinstance(entry, tuple) and len(entry) == 2 and torch.is_tensor(entry[1])):
+            raise ValueError(
+                "named_parameters must hold (name, parameter) pairs, as model.named_parameters() "
+                f"does, but holds a {type(entry).__name__}"
+            )
+        names.setdefault(entry[1], str(entry[0]))
+    return names
+
+
+def check_positive(value: Any, what: str) -> None:
     if not isinstance(value, int) or value < 1:
         raise ValueError(f"{what} must be a positive integer, not {value!r}")
 

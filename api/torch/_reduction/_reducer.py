@@ -2,7 +2,7 @@
 
 The rule: `reduce` combines each `.grad` as it stands at that moment, and a missing one counts as
 zero. Hooks only start that work early, so ranks may differ in which hooks fire, and how often.
-Everything that must be the same on all ranks is decided from the vote, never from local state:
+Everything that must be the same on all ranks is decided from their reports, not from local state:
 
 - A bucket that any rank launched early is launched by all, so that every call finds its match.
 - If any rank's gradients have changed since it launched, the bucket is reduced again.
@@ -19,54 +19,52 @@ import torch
 
 from kungfu import Group
 from kungfu._core import current_world, session_of
-from kungfu._frameworks._torch_optimizers import parameters_of
-from kungfu.torch._calls._tracker import Ledger, ledger_of
+from kungfu._frameworks._torch_optimizers import check_parameters, parameters_of
+from kungfu._frameworks._torch_private import unwatched
+from kungfu.torch._calls._tracker import CallTracker, tracker_of
+from kungfu.torch._checks import _gradient_changes as changes
 from kungfu.torch._checks._checksum import fingerprint
-from kungfu.torch._checks._drift import DriftCheck, Sample
+from kungfu.torch._checks._drift import DriftCheck, DriftSummary
 from kungfu.torch._checks._finished_sums import FinishedSum
-from kungfu.torch._checks._gradient_changes import GradientWatches, add_hooks, check_reports
-from kungfu.torch._checks._watched_tensors import undisturbed
+from kungfu.torch._reduction import _unbucketed
 from kungfu.torch._reduction._bucket import Bucket, partition, wire_dtype
-from kungfu.torch._reduction._report import Vote, hold
-from kungfu.torch._reduction._slot import Slot, gradient_dtype
-from kungfu.torch._reduction._unbucketed import (
-    reduce_exactly,
-    sparse_gradient,
-    start_compressed,
-    start_sparse_sum,
-)
+from kungfu.torch._reduction._report import StepReport, sum_reports
+from kungfu.torch._reduction._slot import GradientSlot, gradient_dtype
 
 # A script that never synchronizes must still be told that its ranks drift apart.
 _MOST_SKIPPED = 16
 
 
-class Options(NamedTuple):
+class ReductionOptions(NamedTuple):
     op: str
-    compression: Any  # a dtype, or None
-    compressor: Any  # an object with compress and decompress, or None
-    predivide: float
-    sparse_as_dense: bool
-    bucket_bytes: int
+    compression: Any = None  # a dtype
+    compressor: Any = None  # an object with compress and decompress
+    predivide: float = 1.0
+    sparse_as_dense: bool = False
+    bucket_bytes: int = 1
 
 
-class Reducer:
+class GradientReducer:
+    """Combines one optimizer's gradients over the ranks, and runs the checks of each step."""
+
     def __init__(
-        self, label: str, names: dict[Any, str], group: Group | None, options: Options
+        self, label: str, names: dict[Any, str], group: Group | None, options: ReductionOptions
     ) -> None:
         self.label, self.group, self.options = label, group, options
         self.passes_per_step: int | None = None
-        self.watches, self.drift = GradientWatches(), DriftCheck(label, names)
+        self.watches, self.drift = changes.GradientWatches(), DriftCheck(label, names)
         # Parameters whose gradient came from a batch of no rows. If it is zero, this rank lacks it.
         self.placeholders: set[Any] = set()
         self._names = names
-        self._ledger: Ledger | None = None
+        self._tracker: CallTracker | None = None
         self._parameters: list[Any] = []  # in the order in which backward is likely to reach them
         self._description: list[tuple[Any, ...]] = []
         self._layout = 0, 0
         self._is_changed = False
-        self._skipped = 0  # steps since the last vote
+        self._skipped = 0  # steps since the last report
         self._buckets: list[Bucket] = []
-        self._slots: dict[int, tuple[Bucket, Slot]] = {}  # by the parameter's id, as are the hooks
+        # Both by the parameter's id.
+        self._slots: dict[int, tuple[Bucket, GradientSlot]] = {}
         self._hooks: dict[int, list[Any]] = {}
         # What `reduce` left in each `.grad`, until a step, zero_grad or backward.
         self._results: list[Any] | None = None
@@ -75,55 +73,55 @@ class Reducer:
     def reduce(
         self, optimizer: Any, *, stepping: bool, again: bool = False, loss: Any = None
     ) -> float | None:
-        """Returns the ranks' combined `loss`. Only `again` repeats a finished reduction."""
-        ledger, self._skipped = self._follow_group(), 0
-        if ledger.group.size() == 1:
+        """Combines the gradients, and returns the combined `loss`. Only `again` does so twice."""
+        tracker, self._skipped = self._current_tracker(), 0
+        if tracker.group.size() == 1:
             self.watches.end()
             return None
-        self._survey(optimizer)
-        sample = self.drift.sample(ledger, optimizer)
-        with undisturbed():
+        self._refresh_parameters(optimizer)
+        drift = self.drift.summarize(tracker, optimizer)
+        with unwatched():
             self._drop_placeholders()
-            own = self._vote(sample, stepping, again, loss)
-        tally = hold(ledger, self.label, own)
-        divisor = ledger.group.size() if self.options.op == "avg" else 1
-        shares = (sum(counts) / divisor for counts in zip(tally.dense, tally.sparse, strict=True))
-        check_reports(self.label, tally.edited, tally.shifted, shares)
-        self.drift.judge(ledger, optimizer, Sample(*tally.sample))
+            own = self._report(drift, stepping, again, loss)
+        total = sum_reports(tracker, self.label, own)
+        divisor = tracker.group.size() if self.options.op == "avg" else 1
+        shares = (sum(counts) / divisor for counts in zip(total.dense, total.sparse, strict=True))
+        changes.refuse_changes(self.label, total.edited, total.shifted, shares)
+        self.drift.check(tracker, optimizer, DriftSummary(*total.drift))
         self.watches.end()
-        if tally.unreduced or any(tally.launched):
+        if total.unreduced or any(total.launched):
             # Outside inference mode, or the buckets could never be written again.
             with torch.inference_mode(False), torch.no_grad():
-                self._become_local()
-                self._reduce_dense(ledger, tally)
-                self._reduce_others(ledger, tally)
+                self._discard_results()
+                self._reduce_dense(tracker, total)
+                self._reduce_others(tracker, total)
             self._results = [parameter.grad for parameter in self._parameters]
             for finished in self._sums():
-                finished.note(self.label, ledger.group.size())
-        return tally.loss / divisor if tally.losses else None
+                finished.note(self.label, tracker.group.size())
+        return total.loss / divisor if total.losses else None
 
     def skip(self, optimizer: Any) -> None:
-        """For a step on the gradients as they are."""
-        ledger = self._follow_group()
+        """Notes a step on the gradients as they are."""
+        tracker = self._current_tracker()
         self.watches.end()
         self._skipped += 1
         if self._skipped % _MOST_SKIPPED == 0 and optimizer.check_replicas:
-            if ledger.group.size() > 1:
-                self.drift.run(ledger, optimizer)
+            if tracker.group.size() > 1:
+                self.drift.run(tracker, optimizer)
 
     def note_step(self, optimizer: Any) -> None:
         self._results = None
         for finished in self._sums():
             finished.note_step()
         if not self._skipped:
-            self.drift.check_first_step(self._ledger, optimizer)
+            self.drift.check_first_step(self._tracker, optimizer)
 
-    def expect_skip_if_overflowed(self) -> None:
-        """No step will mark such results as spent, and the next may be written over them."""
+    def note_any_overflow(self) -> None:
+        """Forgets results that are not finite, since GradScaler will skip their step."""
         sums = [grad.detach().sum() for grad in self._results or () if grad is not None]
         if not all(cmath.isfinite(total.item()) for total in sums):
             self.watches.note_overflow()
-            self._become_local()
+            self._discard_results()
 
     def note_zero_grad(self) -> None:
         self._forget_gradients()
@@ -131,24 +129,22 @@ class Reducer:
         for bucket in self._buckets:
             bucket.forget()
             if self.passes_per_step:
-                bucket.count_passes_afresh()
+                bucket.reset_passes()
 
-    def abstention(self) -> Any:
-        """A joined rank's first vote, which disowns the buckets that it launched early."""
+    def report_after_joining(self) -> Any:
+        """A joined rank's first report, which marks the buckets that it sent early as stale."""
         launched = [float(bucket.handle is not None) for bucket in self._buckets]
         if not any(launched):
             return None
         none = [0.0] * len(self._parameters)
-        return Vote(
-            0, 0, 0, 0, 0, 0, 0, 0, 0, 0, Sample(), none, none, none, launched, launched
-        ).pack()
+        return StepReport(none, none, none, launched, stale=launched).pack()
 
     def finish_early_calls(self) -> None:
-        """Call only once every rank is known to have matched them."""
+        """Waits for the buckets sent during backward. Every rank must have matched them."""
         self._skipped = 0
         for bucket in self._buckets:
             bucket.finish()
-            bucket.count_passes_afresh()
+            bucket.reset_passes()
 
     def reset(self) -> None:
         """Returns to the state of a new optimizer. All ranks must do so between the same steps."""
@@ -156,11 +152,11 @@ class Reducer:
         self._forget_gradients()
         self._drop_buckets()
 
-    def _follow_group(self) -> Ledger:
-        if (ledger := ledger_of(self.group)) is not self._ledger:
+    def _current_tracker(self) -> CallTracker:
+        if (tracker := tracker_of(self.group)) is not self._tracker:
             self._drop_buckets()
-            self._ledger, self._skipped = ledger, 0
-        return ledger
+            self._tracker, self._skipped = tracker, 0
+        return tracker
 
     def _forget_gradients(self) -> None:
         self._results = None
@@ -170,17 +166,18 @@ class Reducer:
 
     def _drop_buckets(self) -> None:
         _remove_hooks(self._hooks)
-        with undisturbed():
+        with unwatched():
             for _, slot in self._slots.values():
-                slot.vacate()
+                slot.take_back_memory()
         self._buckets, self._slots, self._results = [], {}, None
 
-    def _survey(self, optimizer: Any) -> None:
+    def _refresh_parameters(self, optimizer: Any) -> None:
         parameters = parameters_of(optimizer)
         description = [(id(p), p.dtype, p.shape, p.stride(), p.device) for p in parameters]
         if description == self._description:
             return
-        optimizer._adopt_parameters()
+        check_parameters(optimizer)
+        self.watches.watch_all(parameters)
         self._description, self._is_changed, self._results = description, True, None
         known = set(parameters)
         ordered = [*(p for p in self._names if p in known), *parameters]
@@ -195,82 +192,90 @@ class Reducer:
     def _drop_placeholders(self) -> None:
         while self.placeholders:
             grad = (parameter := self.placeholders.pop()).grad
-            if grad is not None and not (grad._values() if grad.is_sparse else grad).any():
+            if grad is not None and not changes.has_nonzero(grad):
                 parameter.grad = None
 
-    def _vote(self, sample: Sample, stepping: bool, again: bool, loss: Any) -> Vote:
+    def _report(self, drift: DriftSummary, stepping: bool, again: bool, loss: Any) -> StepReport:
         grads = [parameter.grad for parameter in self._parameters]
         results = self._results
         is_reduced = results is not None and all(
             grad is result for grad, result in zip(grads, results, strict=True)
         )
-        is_reduced = is_reduced and all(finished.is_whole for finished in self._sums())
+        is_reduced = is_reduced and all(finished.is_complete for finished in self._sums())
         sparse = [grad is not None and grad.is_sparse for grad in grads]
-        return Vote(
-            1,
-            stepping,
-            again or not is_reduced,
-            self._is_changed,
-            loss is not None,
-            0 if loss is None else loss,
-            *self._layout,
-            *self.watches.report(is_mean=self.options.op == "avg"),
-            sample,
-            [grad is not None and not grad.is_sparse for grad in grads],
-            list(sparse),
-            [grad.sparse_dim() if flag else 0 for grad, flag in zip(grads, sparse, strict=True)],
-            [bucket.handle is not None for bucket in self._buckets],
-            [bucket.handle is not None and not bucket.is_current() for bucket in self._buckets],
+        dimensions = [g.sparse_dim() if flag else 0 for g, flag in zip(grads, sparse, strict=True)]
+        edited, shifted = self.watches.report(is_mean=self.options.op == "avg")
+        return StepReport(
+            dense=[grad is not None and not grad.is_sparse for grad in grads],
+            sparse=sparse,
+            sparse_dimensions=dimensions,
+            launched=[bucket.handle is not None for bucket in self._buckets],
+            stale=[b.handle is not None and not b.is_current() for b in self._buckets],
+            drift=drift,
+            ranks=1,
+            stepping=stepping,
+            unreduced=again or not is_reduced,
+            changed=self._is_changed,
+            losses=loss is not None,
+            loss=0 if loss is None else loss,
+            layout=self._layout[0],
+            layout_squared=self._layout[1],
+            edited=edited,
+            shifted=shifted,
         )
 
-    def _reduce_dense(self, ledger: Ledger, tally: Vote) -> None:
+    def _reduce_dense(self, tracker: CallTracker, total: StepReport) -> None:
         options, wanted = self.options, set()
         for parameter, dense, sparse in zip(
-            self._parameters, tally.dense, tally.sparse, strict=True
+            self._parameters, total.dense, total.sparse, strict=True
         ):
             if not options.compressor and (dense or (sparse and options.sparse_as_dense)):
                 wanted.add(id(parameter))
-        is_outdated = bool(tally.changed) or not wanted <= self._slots.keys()
-        for bucket, launched in zip(self._buckets, tally.launched, strict=True):
+        is_outdated = bool(total.changed) or not wanted <= self._slots.keys()
+        for bucket, launched in zip(self._buckets, total.launched, strict=True):
             if launched and bucket.handle is None:
-                bucket.launch(ledger, options.op)
-        for bucket, stale in zip(self._buckets, tally.stale, strict=True):
+                bucket.launch(tracker, options.op)
+        for bucket, stale in zip(self._buckets, total.stale, strict=True):
             if stale or is_outdated:
                 bucket.finish()
         if is_outdated:
             self._make_buckets(wanted | self._slots.keys())
         for bucket in self._buckets:
             if bucket.handle is None and any(id(s.parameter) in wanted for s in bucket.slots):
-                bucket.launch(ledger, options.op)
+                bucket.launch(tracker, options.op)
         for bucket in self._buckets:
             bucket.finish()
             members = [slot for slot in bucket.slots if id(slot.parameter) in wanted]
             if members and options.compression == torch.float16 and not bucket.is_finite():
-                for slot in members:  # Too large for fp16, unless they are infinite anyway.
-                    slot.parameter.grad = reduce_exactly(ledger, slot.parameter, options.op)
+                # Too large for fp16, unless they are infinite anyway.
+                for parameter in (slot.parameter for slot in members):
+                    parameter.grad = _unbucketed.reduce_uncompressed(tracker, parameter, options.op)
             else:
                 bucket.deliver(members)
-            bucket.count_passes_afresh()
+            bucket.reset_passes()
 
-    def _reduce_others(self, ledger: Ledger, tally: Vote) -> None:
+    def _reduce_others(self, tracker: CallTracker, total: StepReport) -> None:
+        """Reduces the sparse gradients, and all of them if the user has a compressor."""
         op, _, compressor, predivide, sparse_as_dense, _ = self.options
         waiting: list[tuple[Any, Callable[[], Any]]] = []
         densified = []
         for index, parameter in enumerate(self._parameters):
-            dense, sparse = tally.dense[index], tally.sparse[index]
+            dense, sparse = total.dense[index], total.sparse[index]
             if not (dense or sparse):
                 continue
             self._hook(parameter)
             if dense and not compressor:
                 continue
             name = f"{self.label}/{index} {self._names.get(parameter, '')}"[:200]
-            dimensions = int(tally.sparse_dimensions[index] // (sparse or 1))
+            dimensions = int(total.sparse_dimensions[index] // (sparse or 1))
             if not (dense or sparse_as_dense):
-                own = sparse_gradient(parameter, dimensions)
-                waiting.append((parameter, start_sparse_sum(ledger, own, name, op)))
+                own = _unbucketed.sparse_gradient(parameter, dimensions)
+                waiting.append((parameter, _unbucketed.start_sparse_sum(tracker, own, name, op)))
                 continue
             if compressor:
-                finish = start_compressed(ledger, parameter, name, op, compressor, predivide)
+                finish = _unbucketed.start_compressed(
+                    tracker, parameter, name, op, compressor, predivide
+                )
                 waiting.append((parameter, finish))
             if not dense:
                 densified.append((parameter, dimensions))
@@ -296,9 +301,9 @@ class Reducer:
             return
         # Weak, so that the model does not keep a discarded optimizer at work.
         reducer = weakref.proxy(self)
-        self._hooks[id(parameter)] = add_hooks(parameter, lambda p: reducer._on_gradient(p))
+        self._hooks[id(parameter)] = changes.add_hooks(parameter, lambda p: reducer._on_gradient(p))
 
-    def _become_local(self) -> None:
+    def _discard_results(self) -> None:
         self._results = None
         for finished in self._sums():
             finished.take_share(self.label)
@@ -308,18 +313,18 @@ class Reducer:
 
     def _on_gradient(self, parameter: Any) -> None:
         self._results = None
-        place, ledger = self._slots.get(id(parameter)), self._ledger
-        if place is None or ledger is None:
+        place, tracker = self._slots.get(id(parameter)), self._tracker
+        if place is None or tracker is None:
             return
         bucket, slot = place
         slot.passes += 1
         slot.forget()
         is_due = slot.passes == (self.passes_per_step or slot.expected_passes)
         if is_due and bucket.handle is None and bucket.stage_early(slot):
-            bucket.unready -= 1
+            bucket.unstaged -= 1
             world = current_world()
-            if not bucket.unready and world and session_of(ledger.group) is session_of(world):
-                bucket.launch(ledger, self.options.op)
+            if not bucket.unstaged and world and session_of(tracker.group) is session_of(world):
+                bucket.launch(tracker, self.options.op)
 
 
 def _memory_order(parameter: Any) -> list[int]:

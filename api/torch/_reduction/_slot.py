@@ -13,14 +13,10 @@ from typing import Any
 
 import torch
 
+from kungfu._frameworks import _torch_private as private
 from kungfu.torch._checks._watched_tensors import (
-    Lodger,
-    can_watch,
-    count_users,
-    for_lending,
-    has_aliases,
+    BucketGradient,
     is_unwritten,
-    mark,
     move_in,
     move_out,
     watch_of,
@@ -31,13 +27,13 @@ def gradient_dtype(parameter: Any) -> Any:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
-class Slot:
-    """Its methods are called inside `undisturbed`."""
+class GradientSlot:
+    """One parameter's part of a bucket. Call its methods inside `unwatched`."""
 
     def __init__(self, parameter: Any, predivide: float) -> None:
         self.parameter, self.passes, self.expected_passes = parameter, 0, 1
         self.stream: Any = None  # on which a GPU gradient was staged
-        self._predivide, self._can_watch = predivide, can_watch()
+        self._predivide, self._can_watch = predivide, private.can_watch()
         # Fused optimizers need a gradient laid out as its parameter is.
         self._layout = parameter.shape, torch.empty_like(parameter, device="meta").stride()
         # The tensor that was last given our memory, which the script may keep, and that memory.
@@ -45,11 +41,12 @@ class Slot:
 
     def place(self, source: Any, result: Any | None) -> None:
         """Takes its flat parts of the bucket. With no `result`, it is reduced where it lies."""
-        self.vacate()
+        self.take_back_memory()
         self.forget()
         self._lends = result is not None and self.parameter.numel() > 0
         if self._lends:
-            self._source, self._result = (for_lending(x, *self._layout) for x in (source, result))
+            self._source = private.with_own_storage(source, *self._layout)
+            self._result = private.with_own_storage(result, *self._layout)
         else:
             self._source = self._result = source.as_strided(*self._layout).data
 
@@ -58,35 +55,37 @@ class Slot:
         self._staged: Any = None
 
     def is_movable(self) -> bool:
-        """False for a gradient that the script may also read and write through another tensor."""
+        """Whether the gradient can move: not if the script may reach it through another tensor."""
         if (grad := self.parameter.grad) is None or not self._can_watch or _is_unusual(grad):
             return False
         # A watch has looked for aliases already, before autograd added its own.
         if not watch_of(grad):
-            if type(grad) not in (torch.Tensor, Lodger) or has_aliases(grad, self.parameter):
+            is_plain = type(grad) in (torch.Tensor, BucketGradient)
+            if not is_plain or private.has_aliases(grad, self.parameter):
                 return False
-        if self._guest() is grad:
+        if self._borrower() is grad:
             return True
         if (grad.shape, grad.device) != (self._source.shape, self._source.device):
             return False
         if self._lends and grad.dtype != self._source.dtype:
             return False
         storage = grad.untyped_storage()
-        # Memory that NumPy shares is not resizable.
-        return bool(grad._base is None and storage.nbytes() == grad.nbytes and storage.resizable())
+        is_whole = not private.is_view(grad) and storage.nbytes() == grad.nbytes
+        return bool(is_whole and storage.resizable())  # What NumPy shares is not resizable.
 
     def is_memory_kept(self) -> bool:
         """Whether the script uses our memory through a tensor that cannot be moved out of it."""
         if self._loan is None:
             return False
-        if (guest := self._guest()) is not None:
-            return has_aliases(guest, self.parameter)
-        return count_users(self._loan[1]) > 0
+        if (grad := self._borrower()) is not None:
+            return private.has_aliases(grad, self.parameter)
+        return private.count_users(self._loan[1]) > 0
 
     def stage(self, is_movable: bool) -> None:
+        """Puts the gradient into the bucket's input."""
         grad, source = self.parameter.grad, self._source
-        if not (is_movable and self._guest() is grad):
-            self.vacate()
+        if not (is_movable and self._borrower() is grad):
+            self.take_back_memory()
         if grad is None or grad.shape != source.shape:
             source.zero_()
         elif grad.is_sparse:
@@ -102,19 +101,20 @@ class Slot:
             self._is_staged = True
         elif is_movable:
             if self._lends:
-                self._lend(grad, source, Lodger)
+                self._lend(grad, source, BucketGradient)
             else:
-                mark(grad)
-            self._is_staged, self._staged, self._version = True, grad, grad._version
+                private.mark(grad)
+            self._is_staged, self._staged, self._version = True, grad, private.version_of(grad)
 
     def is_current(self) -> bool:
         """Whether what was staged is known to be the parameter's gradient still."""
         grad = self.parameter.grad
         if not self._is_staged or grad is not self._staged:
             return False
-        return grad is None or (grad._version == self._version and is_unwritten(grad))
+        return grad is None or (private.version_of(grad) == self._version and is_unwritten(grad))
 
     def deliver(self) -> None:
+        """Makes the bucket's result the gradient."""
         parameter, result = self.parameter, self._result
         if (grad := parameter.grad) is None or _is_unusual(grad):
             if self._lends:
@@ -125,19 +125,20 @@ class Slot:
         elif self._lends and self.is_movable():
             self._lend(grad, result, torch.Tensor)
         else:
-            if type(grad) is Lodger:  # `x.data = grad` made an alias unseen, which it must keep.
-                grad.__class__ = torch.Tensor
+            # `x.data = grad` made an alias unseen, which it must keep.
+            if type(grad) is BucketGradient:
+                private.swap_class(grad, torch.Tensor)
             grad.copy_(result)
         if self._predivide != 1:
             grad.mul_(self._predivide)
 
-    def vacate(self) -> None:
-        """A gradient that has aliases stays with them, in memory that must not be used again."""
-        if (guest := self._guest()) is not None and not has_aliases(guest, self.parameter):
-            move_out(guest)
+    def take_back_memory(self) -> None:
+        """Moves the gradient out. One with aliases stays, and its memory is never used again."""
+        if (grad := self._borrower()) is not None and not private.has_aliases(grad, self.parameter):
+            move_out(grad)
         self._loan = None
 
-    def _guest(self) -> Any:
+    def _borrower(self) -> Any:
         if self._loan is None or (tensor := self._loan[0]()) is None:
             return None
         return tensor if tensor.untyped_storage() is self._loan[1].untyped_storage() else None

@@ -5,29 +5,30 @@ from typing import Any
 
 import torch
 
-from kungfu.torch._calls._tracker import Ledger
+from kungfu.torch._calls._tracker import CallTracker
 from kungfu.torch._reduction._slot import gradient_dtype
 
 
-def start_sparse_sum(ledger: Ledger, x: Any, name: str | None, op: str) -> Callable[[], Any]:
+def start_sparse_sum(tracker: CallTracker, x: Any, name: str | None, op: str) -> Callable[[], Any]:
     """Gathers every rank's entries. The function returned waits for their sum or average."""
     x = x.detach().coalesce()
     parts = {"indices": x.indices().T.contiguous(), "values": x.values()}
     handles = [
-        ledger.start("all_gather", part, concat=True, name=name and f"{name}/{kind}")
+        tracker.start("all_gather", part, concat=True, name=name and f"{name}/{kind}")
         for kind, part in parts.items()
     ]
 
     def finish() -> Any:
         indices, values = (handle.wait() for handle in handles)
         if op == "avg":
-            values = values / ledger.group.size()
+            values = values / tracker.group.size()
         return torch.sparse_coo_tensor(indices.T, values, x.shape, check_invariants=True).coalesce()
 
     return finish
 
 
 def sparse_gradient(parameter: Any, sparse_dimensions: int) -> Any:
+    """The parameter's gradient, or one with no entries."""
     if parameter.grad is not None:
         return parameter.grad
     indices = parameter.new_empty((sparse_dimensions, 0), dtype=torch.int64)
@@ -42,17 +43,19 @@ def _dense_gradient(parameter: Any) -> Any:
     return parameter.grad.detach().to_dense()
 
 
-def reduce_exactly(ledger: Ledger, parameter: Any, op: str) -> Any:
+def reduce_uncompressed(tracker: CallTracker, parameter: Any, op: str) -> Any:
     result = torch.empty_like(parameter, dtype=gradient_dtype(parameter))
     own = _dense_gradient(parameter)
-    return ledger.run("all_reduce", own, op=op, out=result, purpose="a gradient too large for fp16")
+    return tracker.run(
+        "all_reduce", own, op=op, out=result, purpose="a gradient too large for fp16"
+    )
 
 
 def start_compressed(
-    ledger: Ledger, parameter: Any, name: str, op: str, compressor: Any, predivide: float
+    tracker: CallTracker, parameter: Any, name: str, op: str, compressor: Any, predivide: float
 ) -> Callable[[], Any]:
     compressed, context = compressor.compress(_dense_gradient(parameter) / predivide)
-    handle = ledger.start("all_reduce", compressed, op=op, name=name)
+    handle = tracker.start("all_reduce", compressed, op=op, name=name)
 
     def finish() -> Any:
         # Fused optimizers need a gradient laid out as its parameter is.

@@ -5,7 +5,7 @@ from typing import Any
 
 from kungfu import Handle
 from kungfu.torch._broadcasting._state import broadcast_parameters
-from kungfu.torch._calls._tracker import ledger_of
+from kungfu.torch._calls._tracker import tracker_of
 from kungfu.torch._collectives import all_gather, all_reduce
 
 __all__ = [
@@ -25,16 +25,16 @@ def all_reduce_fn(x: Any, op: str | None = None) -> Any:
 
 
 def inplace_all_reduce_op(x: Any, op: str | None = None) -> None:
-    ledger_of(None).run("all_reduce", x, op=op or "sum", out=x)
+    tracker_of(None).run("all_reduce", x, op=op or "sum", out=x)
 
 
 def inplace_all_reduce_async_op(x: Any, name: str, op: str | None = None) -> Handle[Any]:
-    return ledger_of(None).start("all_reduce", x, op=op or "sum", out=x, name=name)
+    return tracker_of(None).start("all_reduce", x, op=op or "sum", out=x, name=name)
 
 
 def inplace_broadcast_async_op(x: Any, name: str) -> Handle[Any]:
     """From rank 0."""
-    return ledger_of(None).start("broadcast", x, out=x, name=name)
+    return tracker_of(None).start("broadcast", x, out=x, name=name)
 
 
 def wait_handle(handle: Handle[Any]) -> None:

@@ -6,7 +6,6 @@
 import copy
 import gc
 import io
-import logging
 import os
 import random
 import subprocess
@@ -24,8 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
-from kungfu.torch._calls._tracker import Ledger
-from kungfu.torch._checks import _watched_tensors as _watching
+from kungfu.collective.engine import Task
 from support import BIN, ROOT
 from support.checks import each_check, run_checks
 from support.forking import fork_job
@@ -93,18 +91,18 @@ def check_accumulation_across_epochs():
             compare(loop, wrap, ending)
 
 
+def spy_on(method):
+    """Counts the collectives that are made in that way."""
+    return mock.patch.object(Task, method, autospec=True, side_effect=getattr(Task, method))
+
+
 def check_that_reducing_begins_in_backward_and_happens_once():
-    """Per step: each bucket once, from a hook, and one vote. That holds for accumulation too."""
+    """Per step: each bucket once, from a hook, and one report. That holds for accumulation too."""
     for passes in (1, 3):
         model = Heads()
         optimizer = SMALL_BUCKETS(sgd(model.parameters()))
         for step in range(4):
-            with (
-                mock.patch.object(
-                    Ledger, "start", autospec=True, side_effect=Ledger.start
-                ) as buckets,
-                mock.patch.object(Ledger, "run", autospec=True, side_effect=Ledger.run) as votes,
-            ):
+            with spy_on("run_in_background") as buckets, spy_on("run") as reports:
                 optimizer.zero_grad()
                 for _ in range(passes):
                     loss_of(model, kf.rank(), step).backward()
@@ -112,7 +110,7 @@ def check_that_reducing_begins_in_backward_and_happens_once():
                 assert model.body[0].bias.grad.norm() > 0  # Reading spoils nothing.
                 optimizer.step()
             if step >= 2:
-                assert (during_backward, buckets.call_count, votes.call_count) == (3, 3, 1)
+                assert (during_backward, buckets.call_count, reports.call_count) == (3, 3, 1)
 
 
 def _do_at_random(choose, model, optimizer, rank):
@@ -204,43 +202,6 @@ def check_gradients_that_the_script_keeps():
         compare(in_a_list, wrap)
         compare(in_one_flat_tensor, wrap)
         compare(under_other_names, wrap)
-
-
-def check_a_torch_whose_private_calls_differ():
-    """Only rank 0 has it, so the ranks also differ in when they send."""
-
-    def loop(job, model):
-        optimizer, kept = job.wrap(sgd(model.parameters())), []
-        for step in range(4):
-            optimizer.zero_grad(set_to_none=step != 2)
-            job.mean(lambda r: loss_of(model, r, step, "AB"[r])).backward()
-            with job.on_own_gradients(optimizer):
-                model.body[0].bias.grad.data.mul_(0.5)
-            optimizer.step()
-            kept += [model.heads["B"].bias.grad, model.body[0].bias.grad.detach()]
-        return kept
-
-    for owner, name, stand_in in [
-        (torch, "_lazy_clone", None),
-        (torch._C, "_is_cow_tensor", lambda tensor: True),
-        (torch._C, "_storage_Use_Count", lambda storage: 2),
-        (_watching, "_untraced", nullcontext),
-    ]:
-        _watching.can_watch.cache_clear()
-        with (
-            mock.patch.object(owner, name, getattr(owner, name) if kf.rank() else stand_in),
-            mock.patch.object(logging.getLogger("kungfu"), "warning") as warning,
-        ):
-            compare(loop, SMALL_BUCKETS)
-            compare(loop, IN_PLACE)
-            optimizer = SMALL_BUCKETS(sgd((model := Heads()).parameters()))
-            loss_of(model, kf.rank(), 0).backward()
-            if kf.rank() == 0:
-                model.body[0].bias.grad.data.clamp_(-1e-9, 1e-9)
-            with pytest.raises(kf.MismatchError, match=r"synchronize\(\)"):
-                optimizer.step()
-        assert warning.call_count == (kf.rank() == 0)
-    _watching.can_watch.cache_clear()
 
 
 def check_a_compiled_model():

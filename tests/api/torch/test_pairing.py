@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -87,9 +88,12 @@ def check_a_rank_that_has_made_more_layers():
     for _ in range(1 + 2 * kf.rank()):
         layer = kt.SyncBatchNorm(1, momentum=1)
     spare = kf.rank() and copy.deepcopy(layer)
-    del vars(layer)["_identity"], spare  # As the first release pickled it.
-    (layer := pickle.loads(pickle.dumps(layer)))(rows()).sum().backward()
+    del spare
+    (layer := pickle.loads(saved := pickle.dumps(layer)))(rows()).sum().backward()
     assert layer.running_mean == 51
+    # A saved model names these classes, as it did in the first release, so they cannot move.
+    assert re.findall(rb"kungfu[\w.]*", saved) == [b"kungfu.torch._batch_norm"]
+    assert b"SyncBatchNorm" in saved and b"_Shared" in saved
 
 
 def check_gradients_of_different_calls():

@@ -332,7 +332,7 @@ def check_kept_gradients():
 
 def check_that_kept_gradients_hold_no_more_than_one_bucket():
     optimizer, history = kt.DistributedOptimizer(sgd((model := Heads()).parameters())), []
-    with mock.patch.object(kt._reduction._bucket, "empty", side_effect=kf.empty) as allocations:
+    with mock.patch.object(kf, "empty", side_effect=kf.empty) as allocations:
         for step in range(9):
             take_steps(model, optimizer, [step])
             assert step > 4 or allocations.call_count == 2
