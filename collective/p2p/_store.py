@@ -102,7 +102,7 @@ class Store:
 
     def _on_question(self, rank: int, question: bytes) -> None:
         match msgpack.unpackb(question):
-            case [int(number), str() | None as name, int() | str() | None as version]:
+            case [int() as number, str() | None as name, int() | str() | None as version]:
                 pass
             case _:
                 raise KungFuError(f"rank {rank} sent a garbled request")
