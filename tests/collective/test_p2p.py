@@ -474,11 +474,11 @@ async def test_memory_stays_flat_when_every_name_is_new(group):
     try:
         await rounds(range(10, 210))
         gc.collect(1)
-        ours = [tracemalloc.Filter(True, "*/_p2p/*")]
+        ours = [tracemalloc.Filter(True, "*/p2p/*")]
         kept = tracemalloc.take_snapshot().filter_traces(ours).traces
     finally:
         tracemalloc.stop()
-    assert len(kept) < 100
+    assert 0 < len(kept) < 100
 
 
 READER = """
