@@ -1,6 +1,5 @@
 """What the commands share: from a command line to an exit status."""
 
-import asyncio
 import contextlib
 import os
 import sys
@@ -8,19 +7,28 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli.flags._options import Options
-from kungfu.cli.flags._parser import Flag, HelpRequested, describe_flags, parse_flags
-from kungfu.cli.flags._table import ELASTIC_ONLY, REFUSED, SECTIONS, VARIABLES
-from kungfu.cli.hosts._supervisor import Supervisor
-from kungfu.cli.job._blame import Verdict
+from kungfu.cli.flags import (
+    ELASTIC_ONLY,
+    REFUSED,
+    SECTIONS,
+    VARIABLES,
+    Flag,
+    HelpRequested,
+    LaunchOptions,
+    describe_flags,
+    parse_flags,
+)
+from kungfu.cli.hosts import Supervisor, supervise
 from kungfu.cluster.environment import parse_duration
 
 
-class Command(NamedTuple):
+class LaunchCommand(NamedTuple):
+    """A command that takes the launcher's flags and a program, and runs `job` with them."""
+
     name: str
     description: str
     examples: str
-    job: Callable[[Options, Supervisor], Awaitable[Verdict]]
+    job: Callable[[Supervisor], Awaitable[None]]
     always_ssh: bool = False
     fields: Collection[str] | None = None
     """The options that it takes, if not all."""
@@ -31,7 +39,7 @@ class Command(NamedTuple):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 file.flush()
         try:
-            return asyncio.run(self._run(self._parse(sys.argv[1:] if argv is None else argv)))
+            return supervise(self.job, self._parse(sys.argv[1:] if argv is None else argv))
         except HelpRequested:
             _write(1, self._help())
             return 0
@@ -41,10 +49,6 @@ class Command(NamedTuple):
         except KeyboardInterrupt:  # Before anything was started.
             return 1
 
-    async def _run(self, options: Options) -> int:
-        supervisor = Supervisor(options)
-        return await supervisor.run(lambda: self.job(options, supervisor))
-
     def _sections(self) -> dict[str, list[Flag]]:
         sections = {
             title: [flag for flag in flags if self.fields is None or flag.field in self.fields]
@@ -52,10 +56,11 @@ class Command(NamedTuple):
         }
         return {title: flags for title, flags in sections.items() if flags}
 
-    def _parse(self, argv: Sequence[str]) -> Options:
-        flags = {flag.field: flag for flags in self._sections().values() for flag in flags}
+    def _parse(self, argv: Sequence[str]) -> LaunchOptions:
+        flags = [flag for section in self._sections().values() for flag in section]
+        parsers = {flag.field: flag.parse for flag in flags}
         try:
-            values, arguments = parse_flags(list(flags.values()), argv, REFUSED)
+            values, arguments = parse_flags(flags, argv, REFUSED)
             if not arguments:
                 raise UsageError(f"no program to run. Write: {self.name} [flags] program [args]")
         except UsageError as error:
@@ -63,12 +68,12 @@ class Command(NamedTuple):
         nested = "KUNGFU_INIT_CLUSTER_VERSION" in os.environ  # We are a worker of another job.
         for variable, field in VARIABLES.items():
             outer = nested and field in ("rendezvous", "job_id")
-            if field in flags and field not in values and not outer:
-                _read_variable(variable, flags[field].parse, field, values)
+            if field in parsers and field not in values and not outer:
+                _read_variable(variable, parsers[field], field, values)
         _read_variable("KUNGFU_LINK_TIMEOUT", _positive_duration, "link_timeout", values)
-        options = Options(arguments, [self.name, *argv], always_ssh=self.always_ssh, **values)
+        options = LaunchOptions(arguments, [self.name, *argv], always_ssh=self.always_ssh, **values)
         for flag in ELASTIC_ONLY:
-            is_given = getattr(options, flag.field) != getattr(Options, flag.field)
+            is_given = getattr(options, flag.field) != getattr(LaunchOptions, flag.field)
             if is_given and not options.is_elastic:
                 name = flag.names.split()[0]
                 raise UsageError(f"-{name} is for elastic jobs. Add -min-np, -max-np or -w")
@@ -99,7 +104,7 @@ def _positive_duration(text: str) -> float:
 
 
 def _fill_closed_descriptors() -> None:
-    """After `>&-`, the next socket that we open would receive the workers' output."""
+    """Opens /dev/null as 0 to 2 where closed, or a socket of ours would get the workers' output."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli.flags._parser import (
+from kungfu.cli.flags import (
     Flag,
     HelpRequested,
     describe_flags,

@@ -5,11 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli.flags._parser import HelpRequested, describe_flags, parse_flags, suggest
-from kungfu.cli.subcommands._doctor import DOCTOR
-from kungfu.cli.subcommands._resize import RESIZE
-from kungfu.cli.subcommands._status import STATUS
-from kungfu.cli.subcommands._subcommand import JOB_FLAGS, Subcommand
+from kungfu.cli.flags import HelpRequested, describe_flags, parse_flags, suggest
+from kungfu.cli.subcommands import DOCTOR, JOB_FLAGS, RESIZE, STATUS, Subcommand
 from kungfu.native import KungFuError
 
 __all__ = ["main"]

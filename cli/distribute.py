@@ -3,14 +3,11 @@
 import sys
 from collections.abc import Sequence
 
-from kungfu.cli._command import Command
-from kungfu.cli._errors import UsageError
-from kungfu.cli.flags._options import Options
-from kungfu.cli.hosts._host_agent import Machine, Worker
-from kungfu.cli.hosts._startup import connect_all, describe_start, prepare, wait_until_ready
-from kungfu.cli.hosts._supervisor import Supervisor
-from kungfu.cli.job._blame import Verdict, describe_status, shell_status
-from kungfu.cli.job._environment import search_path
+from kungfu.cli._command import LaunchCommand
+from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli.hosts import Supervisor, WorkerProcess
+from kungfu.cli.output import print_summary
+from kungfu.cluster.membership import describe_status, shell_status
 
 __all__ = ["main"]
 
@@ -31,33 +28,30 @@ _FIELDS = {
 }
 
 
-async def _distribute(options: Options, supervisor: Supervisor) -> Verdict:
-    listed = options.hostfile or options.hosts
-    if not listed:
+async def _distribute(supervisor: Supervisor) -> None:
+    options = supervisor.options
+    if not options.hosts:
         raise UsageError("no hosts. Name them with -H node1,node2 or -hostfile FILE")
-    hosts = {host.public_address or host.name: host for host in listed}
-    describe_start(options, supervisor.console)
-    machines = await connect_all(supervisor, [(host, True) for host in hosts.values()])
+    hosts = {host.public_address or host.name: host for host in options.hosts}
+    print_summary(options, supervisor.console)
+    agents = [supervisor.new_agent(host, is_remote=True) for host in hosts.values()]
+    await supervisor.open_agents(agents)
     environment = {"PYTHONUNBUFFERED": "1", **dict(options.exports)}
-    for machine in machines:
-        prepare(machine, options, options.directory, _path(machine, environment))
-    await wait_until_ready(supervisor)
-    for index, (name, machine) in enumerate(zip(hosts, machines, strict=True)):
-        supervisor.start(machine, Worker(index, name, options.arguments, environment))
-    await supervisor.wait_unless_aborted(lambda: len(supervisor.ended) == len(hosts))
-    failures = [(worker.label, worker.status) for worker in supervisor.ended if worker.status]
-    if not failures:
-        return Verdict(0)
-    lines = [f"on {name}, the program {describe_status(status)}" for name, status in failures]
-    return Verdict(shell_status(failures[0][1]), "\n".join(lines))
-
-
-def _path(machine: Machine, environment: dict[str, str]) -> str:
-    return environment.get("PATH") or search_path(machine.facts["environment"])
+    for agent in agents:
+        agent.prepare(options.directory, environment)
+    await supervisor.wait_until_ready(agents)
+    for index, (name, agent) in enumerate(zip(hosts, agents, strict=True)):
+        agent.start(WorkerProcess(index, name, options.arguments, environment))
+    await supervisor.wait_unless_aborted(lambda: len(supervisor.exited) == len(hosts))
+    if failures := [(worker.label, worker.status) for worker in supervisor.exited if worker.status]:
+        lines = [f"on {name}, the program {describe_status(status)}" for name, status in failures]
+        raise LaunchError("\n".join(lines), shell_status(failures[0][1]))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    command = Command("kungfu-distribute", _DESCRIPTION, _EXAMPLES, _distribute, True, _FIELDS)
+    command = LaunchCommand(
+        "kungfu-distribute", _DESCRIPTION, _EXAMPLES, _distribute, True, _FIELDS
+    )
     return command.main(argv)
 
 

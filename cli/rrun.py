@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from kungfu.cli._command import Command
-from kungfu.cli._launch import launch
+from kungfu.cli._command import LaunchCommand
+from kungfu.cli.job import run_job
 
 __all__ = ["main"]
 
@@ -21,7 +21,9 @@ _EXAMPLES = """\
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return Command("kungfu-rrun", _DESCRIPTION, _EXAMPLES, launch, always_ssh=True).main(argv)
+    return LaunchCommand("kungfu-rrun", _DESCRIPTION, _EXAMPLES, run_job, always_ssh=True).main(
+        argv
+    )
 
 
 if __name__ == "__main__":

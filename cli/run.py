@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from kungfu.cli._command import Command
-from kungfu.cli._launch import launch
+from kungfu.cli._command import LaunchCommand
+from kungfu.cli.job import run_job
 
 __all__ = ["main"]
 
@@ -33,7 +33,7 @@ _EXAMPLES = """\
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return Command("kungfu-run", _DESCRIPTION, _EXAMPLES, launch).main(argv)
+    return LaunchCommand("kungfu-run", _DESCRIPTION, _EXAMPLES, run_job).main(argv)
 
 
 if __name__ == "__main__":

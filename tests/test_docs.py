@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from kungfu.cli import ctl
-from kungfu.cli.flags._table import SECTIONS
+from kungfu.cli.flags import SECTIONS
 from support import BIN, ROOT
 from support.services import clean_environ
 

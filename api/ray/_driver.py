@@ -1,4 +1,4 @@
-"""The driver as the job's one agent: it serves the store, and runs the workers of the record.
+"""The driver as the job's one launcher: it serves the store, and runs the workers of the record.
 
 To the record, each bundle is a host with one slot, because Ray may move it to another node.
 """
@@ -136,8 +136,8 @@ class _Driver:
         before = self._record
         self._last_ranks |= {worker: rank for rank, worker in enumerate(before.members)}
         self._record = self._registry.apply(*events)
-        for reason in self._record.news_since(before.serial):
-            logger.info("%s", reason)
+        for line in self._record.log_since(before.serial):
+            logger.info("%s", line.text)
 
     def _reconcile(self) -> None:
         for worker in list(self._record.workers.values()):

@@ -1,19 +1,25 @@
-"""Messages between the launcher and an agent: a JSON object, then optional raw bytes.
-
-Like every `_agent*` module, this is sent to each host as source and runs on whatever Python 3.8
-or later is there, with the standard library alone.
-"""
+"""Messages between the launcher and an agent: a JSON object, then optional raw bytes."""
 
 from __future__ import annotations
 
 import json
+import os
 import struct
 from typing import Any
 
-# What an agent writes first. Anything before it is the chatter of a shell's start-up files.
+# What an agent writes first. Anything before it is printed by a shell's start-up files.
 GREETING = b"\0kungfu-agent\0"
 
 _LENGTHS = struct.Struct("<II")
+
+
+def to_wire(text: str) -> str:
+    """An argument or path as the Latin-1 reading of its bytes, so that no locale changes it."""
+    return os.fsencode(text).decode("latin-1")
+
+
+def from_wire(text: str) -> str:
+    return os.fsdecode(text.encode("latin-1"))
 
 
 def encode(kind: str, data: bytes = b"", **fields: Any) -> bytes:
@@ -21,7 +27,9 @@ def encode(kind: str, data: bytes = b"", **fields: Any) -> bytes:
     return _LENGTHS.pack(len(header), len(data)) + header + data
 
 
-class Decoder:
+class FrameDecoder:
+    """Splits a byte stream into messages."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 

@@ -74,7 +74,9 @@ def _read(path: str) -> str:
         return file.read()
 
 
-class NotReady(Exception):
+class NotReadyError(Exception):
+    """This host cannot run its workers."""
+
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
         self.status = status
@@ -84,7 +86,7 @@ def enter_directory(directory: str) -> None:
     try:
         os.chdir(directory)
     except OSError as error:
-        raise NotReady(
+        raise NotReadyError(
             f"cannot enter the working directory {directory}: {error.strerror}. "
             "Make it on every host, or choose another with -wdir"
         ) from error
@@ -96,9 +98,9 @@ def check_program(program: str, path: str) -> None:
     hint = f". To run a Python script, write: python {program}" if program.endswith(".py") else ""
     if os.path.exists(program):
         if "/" in program:
-            raise NotReady(f"{program} is not an executable file{hint}", 126)
+            raise NotReadyError(f"{program} is not an executable file{hint}", 126)
         hint = hint or f". For the file in this directory, write ./{program}"
-    raise NotReady(f"cannot find the program {program!r}{hint}", 127)
+    raise NotReadyError(f"cannot find the program {program!r}{hint}", 127)
 
 
 def reserve(address: str, port: int) -> socket.socket:
@@ -128,12 +130,12 @@ def choose_address(candidates: list[str], ports: list[int]) -> tuple[str, socket
                 reserve(address, port).close()
             except OSError as error:
                 reason = "already in use" if error.errno == errno.EADDRINUSE else "not allowed"
-                raise NotReady(
+                raise NotReadyError(
                     f"port {port} on {address} is {reason}. "
                     "Choose another -port-range, or leave it out to take free ports"
                 ) from error
         return address, holder
-    raise NotReady(
+    raise NotReadyError(
         f"no network interface there has the address {' or '.join(candidates)}. If ssh reaches "
         "the host through NAT, list it as INTERNAL_ADDRESS:SLOTS:PUBLIC_ADDRESS"
     )

@@ -11,14 +11,16 @@ from kungfu.native.journal_file import FORMAT, SHORT_RING, VARIABLE, JournalFile
 _TIMELINE_PERIOD = 0.1
 
 
-class Journals:
+class WorkerJournals:
+    """Creates each worker's journal, and sends the launcher what it holds."""
+
     def __init__(self, send: Callable[..., None]) -> None:
         self._send = send
         self._files: dict[int, JournalFile] = {}
         self._next_read = 0.0
 
     def open(self, worker: int, ring: int) -> dict[str, str]:
-        """Returns the variable that offers it. A path, unlike a descriptor, survives wrappers."""
+        """Returns a variable with a new journal's path, which survives wrapper scripts."""
         try:
             descriptor = create(ring)
         except OSError:

@@ -19,24 +19,18 @@ import subprocess
 import time
 from typing import Any
 
-from kungfu.cli.agent._frames import GREETING, Decoder, encode
+from kungfu.cli.agent._frames import GREETING, FrameDecoder, encode, from_wire
 from kungfu.cli.agent._host import (
-    NotReady,
+    NotReadyError,
     check_program,
     choose_address,
     describe_host,
     enter_directory,
     original_environment,
 )
-from kungfu.cli.agent._journals import Journals
-from kungfu.cli.agent._processes import (
-    KILL_TIMEOUT,
-    die_with,
-    fork_a_guard,
-    reap,
-    signal_descendants,
-)
-from kungfu.cli.agent._relay import Relay
+from kungfu.cli.agent._journals import WorkerJournals
+from kungfu.cli.agent._processes import KILL_TIMEOUT, die_with, fork_guard, reap, signal_descendants
+from kungfu.cli.agent._relay import StoreRelay
 
 STOP_GRACE = 3.0  # From SIGTERM to SIGKILL.
 _LINGER = 0.5  # For what outlives a finished worker and is about to end by itself, such as `tee`.
@@ -45,30 +39,28 @@ _F_GETPIPE_SZ = 1032
 _NEVER = float("inf")
 
 
-def _native(text: str) -> str:
-    """Arguments travel as the Latin-1 reading of their bytes, whatever each side's locale."""
-    return os.fsdecode(text.encode("latin-1"))
-
-
 class Agent:
+    """The agent's event loop. A command of kind K is handled by `_on_K`."""
+
     def __init__(self) -> None:
         self._environment = original_environment()
         self._control = selectors.DefaultSelector()
         self._outputs = selectors.EpollSelector()  # Nested in the first while output is wanted.
-        self._decoder = Decoder()
+        self._decoder = FrameDecoder()
         self._unsent = bytearray(GREETING)
         self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
         self._sessions: dict[int, int] = {}  # By worker. What it started may outlive it.
+        self._session_owners: dict[int, int] = {}
         self._session_signals: list[tuple[float, int, tuple[int, ...]]] = []
         self._paused = False
         self._reports_sigterm = False
-        self._patience = _NEVER
+        self._link_timeout = _NEVER
         self._last_heard = time.monotonic()
         self._terminate_at = _NEVER
         self._kill_at = _NEVER
         self._reservation: socket.socket | None = None
-        self._relay: Relay | None = None
-        self._journals = Journals(self._send)
+        self._relay: StoreRelay | None = None
+        self._journals = WorkerJournals(self._send)
         # Each worker costs three descriptors here, but gets the limit that the user set.
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
@@ -82,7 +74,7 @@ class Agent:
         while True:
             remain = self._report_exits()
             now = time.monotonic()
-            if now > self._last_heard + self._patience:
+            if now > self._last_heard + self._link_timeout:
                 self._stop()
             if self._kill_at != _NEVER and (not remain or now > self._kill_at + KILL_TIMEOUT):
                 break
@@ -102,7 +94,8 @@ class Agent:
             idle = idle and not self._journals.has_timeline
             for key, events in self._control.select(1.0 if idle else 0.05):
                 key.data(events)
-        self._drain(None)
+        for key in list(self._outputs.get_map().values()):
+            self._read_output(*key.data)
         self._send("goodbye")
         with selectors.PollSelector() as writable:
             writable.register(1, selectors.EVENT_WRITE)
@@ -162,15 +155,15 @@ class Agent:
         address, free_port = None, 0
         try:
             if command["directory"] is not None:
-                enter_directory(_native(command["directory"]))
-            check_program(_native(command["program"]), _native(command["path"]))
+                enter_directory(from_wire(command["directory"]))
+            check_program(from_wire(command["program"]), from_wire(command["path"]))
             if command["addresses"]:
                 address, self._reservation = choose_address(command["addresses"], command["ports"])
                 free_port = self._reservation.getsockname()[1]
-        except NotReady as error:
+        except NotReadyError as error:
             return self._send("not_ready", reason=str(error), status=error.status)
         if command["relay"]:
-            self._relay = Relay(command["relay"], self._control, self._send)
+            self._relay = StoreRelay(command["relay"], self._control, self._send)
         relay_port = self._relay.port if self._relay else 0
         self._send("ready", address=address, free_port=free_port, relay_port=relay_port)
 
@@ -178,7 +171,9 @@ class Agent:
         if self._kill_at != _NEVER:
             return
         worker, agent = command["worker"], os.getpid()
-        added = {_native(name): _native(value) for name, value in command["environment"].items()}
+        added = {
+            from_wire(name): from_wire(value) for name, value in command["environment"].items()
+        }
         added.update(self._journals.open(worker, command["ring"]))
 
         def set_up() -> None:
@@ -189,7 +184,7 @@ class Agent:
 
         try:
             process = subprocess.Popen(
-                [_native(word) for word in command["arguments"]],
+                [from_wire(word) for word in command["arguments"]],
                 env={**self._environment, **added},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -204,16 +199,16 @@ class Agent:
             return self._send("exit", worker=worker, status=126)
         self._send("started", worker=worker, pid=process.pid)
         self._workers[process.pid] = worker, process
-        self._sessions = {w: pid for w, pid in self._sessions.items() if pid != process.pid}
-        self._sessions[worker] = process.pid
+        self._sessions.pop(self._session_owners.get(process.pid, -1), None)  # Its id was reused.
+        self._sessions[worker], self._session_owners[process.pid] = process.pid, worker
         for stream, pipe in (("stdout", process.stdout), ("stderr", process.stderr)):
             assert pipe is not None
             os.set_blocking(pipe.fileno(), False)
             self._outputs.register(pipe, selectors.EVENT_READ, (worker, stream, pipe))
 
-    def _on_look(self, command: dict[str, Any]) -> None:
+    def _on_read_journals(self, command: dict[str, Any]) -> None:
         self._journals.report_all()
-        self._send("looked")
+        self._send("journals_read")
 
     def _on_signal(self, command: dict[str, Any]) -> None:
         for pid in self._workers:
@@ -236,11 +231,11 @@ class Agent:
         self._session_signals = [entry for entry in self._session_signals if entry[0] > now]
 
     def _on_report_sigterm(self, command: dict[str, Any]) -> None:
-        """In an elastic job, SIGTERM asks this host to leave in good order."""
+        """Passes SIGTERM on from now on: in an elastic job, it asks this host to leave."""
         self._reports_sigterm = True
 
     def _on_suspend(self, command: dict[str, Any]) -> None:
-        self._patience = _NEVER
+        self._link_timeout = _NEVER
         signal_descendants(signal.SIGSTOP)
         self._send("suspended")
 
@@ -251,8 +246,8 @@ class Agent:
         self._paused = command["paused"]
 
     def _on_ping(self, command: dict[str, Any]) -> None:
-        """If the launcher's host goes dark, this one's sshd may not notice for hours."""
-        self._patience = command["patience"]
+        # If the launcher's host goes dark, this one's sshd may not notice for hours.
+        self._link_timeout = command["timeout"]
         self._send("pong")
 
     def _on_relay(self, command: dict[str, Any]) -> None:
@@ -272,13 +267,15 @@ class Agent:
             self._kill_at = self._terminate_at + STOP_GRACE
 
     def _report_exits(self) -> bool:
-        """Returns whether any descendant remains."""
+        """Reports the workers that have ended. Returns whether any descendant remains."""
         ended, remain = reap()
         for pid, status in ended.items():
             if pid in self._workers:
                 worker, process = self._workers.pop(pid)
                 process.returncode = status
-                self._drain(worker)
+                for stream, pipe in (("stdout", process.stdout), ("stderr", process.stderr)):
+                    if pipe is not None and not pipe.closed:
+                        self._read_output(worker, stream, pipe)
                 self._journals.close(worker)
                 self._send("exit", worker=worker, status=status)
         return remain
@@ -286,11 +283,6 @@ class Agent:
     def _read_outputs(self, events: int) -> None:
         for key, _ in self._outputs.select(0):
             self._read_output(*key.data)
-
-    def _drain(self, worker: int | None) -> None:
-        for key in list(self._outputs.get_map().values()):
-            if worker in (None, key.data[0]):
-                self._read_output(*key.data)
 
     def _read_output(self, worker: int, stream: str, pipe: Any) -> None:
         try:
@@ -304,6 +296,6 @@ class Agent:
 
 
 def main() -> None:
-    fork_a_guard()
+    fork_guard()
     Agent().run()
     os._exit(0)

@@ -22,14 +22,14 @@ def adopt_orphans() -> None:
 
 
 def die_with(parent: int) -> None:
-    """Called between fork and exec."""
+    """Has this process killed when `parent` ends. Call it between fork and exec."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def descendants(session: int | None = None) -> list[int]:
-    """All of ours, or only those in one worker's session and their own descendants."""
+    """Our descendants, or only those in one worker's session and their own descendants."""
     children: dict[int, list[int]] = {}
     members = set()
     for entry in os.listdir("/proc"):
@@ -74,8 +74,8 @@ def kill_descendants() -> None:
         time.sleep(0.01)
 
 
-def fork_a_guard() -> None:
-    """Returns in a child. If either process is killed, the other still cleans up."""
+def fork_guard() -> None:
+    """Forks, and returns in the child. If either process is killed, the other still cleans up."""
     adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # While it is ignored, there is no waiting.
     child = os.fork()

@@ -18,7 +18,7 @@ _HANDSHAKE_ANSWERS = 2
 _HANDSHAKE_BYTES = 4096
 
 
-class _Client:
+class _RelayClient:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.unsent = bytearray()
@@ -27,14 +27,16 @@ class _Client:
         self.closing = False
 
 
-class Relay:
+class StoreRelay:
+    """Listens on loopback for the host's workers, in place of the store."""
+
     def __init__(
         self, loopback: str, selector: selectors.BaseSelector, send: Callable[..., None]
     ) -> None:
         self._selector = selector
         self._send = send
         self._numbers = itertools.count()
-        self._clients: dict[int, _Client] = {}
+        self._clients: dict[int, _RelayClient] = {}
         family = socket.AF_INET6 if ":" in loopback else socket.AF_INET
         self._listener = socket.create_server((loopback, 0), family=family, backlog=1024)
         self._listener.setblocking(False)
@@ -55,7 +57,7 @@ class Relay:
             connection.setblocking(False)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             number = next(self._numbers)
-            self._clients[number] = _Client(connection)
+            self._clients[number] = _RelayClient(connection)
             serve = functools.partial(self._serve, number)
             self._selector.register(connection, selectors.EVENT_READ, serve)
             self._send("relay_open", number=number)

@@ -1,0 +1,42 @@
+"""The launch commands' flags: their parser, their table, and the options that they set."""
+
+from kungfu.cli.flags._options import LOG_LEVELS, LaunchOptions
+from kungfu.cli.flags._parser import (
+    Flag,
+    HelpRequested,
+    boolean,
+    describe_flags,
+    parse_flags,
+    some_text,
+    suggest,
+    whole_number,
+)
+from kungfu.cli.flags._table import (
+    ELASTIC_ONLY,
+    REFUSED,
+    SECTIONS,
+    VARIABLES,
+    existing_file,
+    job_name,
+    store_url,
+)
+
+__all__ = [
+    "ELASTIC_ONLY",
+    "LOG_LEVELS",
+    "REFUSED",
+    "SECTIONS",
+    "VARIABLES",
+    "Flag",
+    "HelpRequested",
+    "LaunchOptions",
+    "boolean",
+    "describe_flags",
+    "existing_file",
+    "job_name",
+    "parse_flags",
+    "some_text",
+    "store_url",
+    "suggest",
+    "whole_number",
+]

@@ -1,8 +1,9 @@
 """What a command line asks for."""
 
 import socket
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kungfu.cluster.hosts import Host
 
@@ -10,7 +11,9 @@ LOG_LEVELS = ("DEBUG", "INFO", "WARN", "ERROR")
 
 
 @dataclass
-class Options:
+class LaunchOptions:
+    """A field for each flag, with its default."""
+
     arguments: Sequence[str]
     argv: Sequence[str] = ()
 
@@ -46,7 +49,7 @@ class Options:
     stall_warning: float | None = None
     call_timeout: float | None = None
     delay: float = 0.0
-    start_time: int | None = None
+    start_time: int = field(default_factory=lambda: int(time.time()))
 
     auto_recover: float = 0.0
     reset_limit: int | None = None
@@ -78,13 +81,12 @@ class Options:
     log_file: str | None = None
     timeline: str | None = None
     verbose: bool = False
-    ignored: str | None = None
-    ignored_switch: bool = False
-    ignored_tuning: str | None = None
+    ignored: object = None
 
     def __post_init__(self) -> None:
         if self.verbose:
             self.log_level = "DEBUG"
+        self.hosts = self.hostfile or self.hosts
 
     @property
     def is_elastic(self) -> bool:

@@ -10,6 +10,8 @@ from kungfu.cli._errors import UsageError
 
 
 class Flag(NamedTuple):
+    """One flag: its spellings, the field that it sets, and its help."""
+
     names: str
     """The spellings, separated by spaces. Help shows the first."""
     field: str
@@ -21,7 +23,7 @@ class Flag(NamedTuple):
 
 
 class HelpRequested(Exception):
-    pass
+    """The command line has -h."""
 
 
 def boolean(text: str) -> bool:

@@ -205,9 +205,9 @@ SECTIONS = {
              "Set KUNGFU_STALL_WARNING for all workers. 0 leaves it alone."),
         Flag("stall-check-shutdown-time-seconds", "call_timeout", "SECONDS", parse_duration,
              "Set KUNGFU_TIMEOUT for all workers. 0 leaves it alone."),
-        Flag("gloo mpi disable-cache autotune no-autotune", "ignored_switch", "", boolean,
+        Flag("gloo mpi disable-cache autotune no-autotune", "ignored", "", boolean,
              "Ignored: they choose among parts of Horovod, and change no result."),
-        Flag("fusion-threshold-mb cycle-time-ms cache-capacity", "ignored_tuning", "NUMBER", str,
+        Flag("fusion-threshold-mb cycle-time-ms cache-capacity", "ignored", "NUMBER", str,
              "Ignored likewise."),
     ],
 }

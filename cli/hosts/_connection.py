@@ -3,69 +3,31 @@
 import asyncio
 import contextlib
 import functools
-import importlib.util
 import os
 import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from kungfu.cli.agent._frames import GREETING, Decoder, encode
-
-_AGENT_MODULES = (
-    "kungfu.native.system_calls",
-    "kungfu.native.journal_file",
-    *(f"kungfu.cli.agent._{part}" for part in ("frames", "host", "journals", "processes", "relay")),
-    "kungfu.cli.agent._main",
-)
-
-# Reads the agent's source from stdin, so that a host needs no copy of it and no version differs.
-# It holds no quote, backslash or `!`: every login shell must pass it on unchanged.
-BOOTSTRAP = "import sys;r=sys.stdin.buffer;exec(r.read(int(r.readline())))"
-LOCAL_COMMAND = (sys.executable, "-ISc", BOOTSTRAP, "kungfu-agent")
+from kungfu.cli.agent import GREETING, FrameDecoder, agent_source, die_with, encode
 
 Message = dict[str, Any]
 
 
-def as_bytes(text: str) -> str:
-    return os.fsencode(text).decode("latin-1")
-
-
-@functools.cache
-def _agent_source() -> bytes:
-    sources = []
-    for name in _AGENT_MODULES:
-        spec = importlib.util.find_spec(name)
-        assert spec is not None and spec.origin is not None
-        with open(spec.origin, encoding="utf-8") as file:
-            sources.append((name, file.read()))
-    program = (
-        "if sys.version_info < (3, 8): sys.exit('KungFu needs Python 3.8 or later on this host')\n"
-        f"for name, source in {sources!a}:\n"
-        "    module = sys.modules[name] = type(sys)(name)\n"
-        "    exec(compile(source, name, 'exec'), module.__dict__)\n"
-        "module.main()\n"
-    ).encode()
-    return b"%d\n%s" % (len(program), program)
-
-
 class AgentConnection(asyncio.SubprocessProtocol):
-    """Reports each message, then one of kind "closed"; "chatter" is what ssh or a shell said."""
+    """Passes on the agent's messages, what ssh or a shell says as "stderr", and last "closed"."""
 
     def __init__(self, on_message: Callable[[Message], None]) -> None:
         self._on_message = on_message
-        self._decoder = Decoder()
+        self._decoder = FrameDecoder()
         self._before_greeting: bytes | None = b""
         self._transport: asyncio.SubprocessTransport | None = None
         self._relays: dict[int, _RelayedConnection] = {}
         self._closed = False
         self.store_address: tuple[str, int] | None = None
 
-    async def open(self, command: Sequence[str], remote: bool) -> None:
+    async def open(self, command: Sequence[str], is_remote: bool) -> None:
         before_exec = None
-        if remote:  # ssh would otherwise go on connecting after we were killed.
-            from kungfu.cli.agent._processes import die_with
-
+        if is_remote:  # ssh would otherwise go on connecting after we were killed.
             before_exec = functools.partial(die_with, os.getpid())
         pipe = subprocess.PIPE
         # In its own session, so that Ctrl-C reaches only us, and we stop things in order.
@@ -117,11 +79,11 @@ class AgentConnection(asyncio.SubprocessProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.SubprocessTransport, transport)
-        self._write(_agent_source())
+        self._write(agent_source())
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 2:
-            return self._on_message({"kind": "chatter", "data": data})
+            return self._on_message({"kind": "stderr", "data": data})
         if self._before_greeting is not None:
             seen = self._before_greeting[-len(GREETING) :] + data
             _, greeted, data = seen.partition(GREETING)
@@ -135,7 +97,7 @@ class AgentConnection(asyncio.SubprocessProtocol):
     def process_exited(self) -> None:
         if self._closed:
             return self._finish()
-        # Its last words may be unread, but a shared ssh connection can hold the pipes for ever.
+        # Its last messages may be unread, but a shared ssh connection can hold the pipes for ever.
         asyncio.get_running_loop().call_later(1.0, self.close)
 
     def connection_lost(self, exc: Exception | None) -> None:

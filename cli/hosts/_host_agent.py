@@ -1,23 +1,22 @@
-"""One host as the supervisor sees it: its agent's state and its workers."""
+"""One host as the launcher sees it: its agent's state and its workers."""
 
 import asyncio
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli.hosts._connection import LOCAL_COMMAND, AgentConnection, Message, as_bytes
-from kungfu.cli.hosts._remote_shell import remote_command
-from kungfu.cli.job._blame import Verdict, describe_status
-from kungfu.cli.output._console import Stream
-from kungfu.cli.output._rank_status import Sighting
+from kungfu.cli.agent import to_wire
+from kungfu.cli.flags import LaunchOptions
+from kungfu.cli.hosts._connection import AgentConnection, Message
+from kungfu.cli.hosts._remote_shell import LOCAL_COMMAND, remote_command
+from kungfu.cli.output import Console, RankStatus, Timeline, WorkerStream
 from kungfu.cluster.hosts import Host
+from kungfu.cluster.membership import describe_status
+from kungfu.native.formatting import name_ranks
 from kungfu.native.journal_file import LONG_RING, SHORT_RING
-
-if TYPE_CHECKING:
-    from kungfu.cli.hosts._supervisor import Supervisor
 
 _PINGS_PER_TIMEOUT = 10
 # A race in old versions of glibc. It strikes before the program runs, so a rerun is safe.
@@ -26,8 +25,10 @@ _LOADER_RERUNS = 3
 
 
 @dataclass(eq=False)
-class Worker:
-    rank: int
+class WorkerProcess:
+    """A program to run on a host, and what is known of its run."""
+
+    id: int
     label: str
     arguments: Sequence[str]
     environment: dict[str, str] = field(repr=False)
@@ -36,40 +37,57 @@ class Worker:
     """Where its log files do not carry its label."""
     status: int | None = None
     pid: int | None = None
-    sighting: Sighting = field(default_factory=Sighting)
+    journal: RankStatus = field(default_factory=RankStatus)
     reruns: int = 0
     stderr_opening: bytes = b""
-    streams: dict[str, Stream] = field(default_factory=dict)
+    streams: dict[str, WorkerStream] = field(default_factory=dict)
 
 
-class Machine:
-    def __init__(self, host: Host, remote: bool, supervisor: "Supervisor") -> None:
+class HostAgent:
+    """The launcher's handle on one host's agent. It calls `on_change` with itself."""
+
+    def __init__(
+        self,
+        host: Host,
+        is_remote: bool,
+        options: LaunchOptions,
+        console: Console,
+        timeline: Timeline | None,
+        on_change: Callable[["HostAgent"], None],
+    ) -> None:
         self.host = host
-        self.remote = remote
-        self.facts: Message = {}
+        self.is_remote = is_remote
+        self.info: Message = {}
         """What the agent said of its host, once it has."""
         self.ready: Message = {}
+        """Its answer to `prepare`, once it has come."""
+        self.failure: LaunchError | None = None
+        self.is_essential = True
+        """Whether its failure ends the job."""
+        self.workers: dict[int, WorkerProcess] = {}
+        self.exited: list[WorkerProcess] = []
+        """The workers that ended by themselves, until `on_change` takes them."""
         self.closed = False
         self.suspended = False
         self.is_asked_to_leave = False
-        self.looks_awaited = 0
+        self.reads_awaited = 0
         self.connection = AgentConnection(self._on_message)
-        self._supervisor = supervisor
-        self._console = supervisor.console
-        self.workers: dict[int, Worker] = {}
+        self._options = options
+        self._console = console
+        self._timeline = timeline
+        self._on_change = on_change
         self._asked_to_stop = False
         self._stopping = False
-        self._chatter = b""
+        self._stderr = b""
         self._pinging = True
         self._unanswered_pings = 0
         self._ping_timer: asyncio.TimerHandle | None = None
 
     async def open(self) -> None:
-        options = self._supervisor.options
-        command = remote_command(self.host, options) if self.remote else LOCAL_COMMAND
+        command = remote_command(self.host, self._options) if self.is_remote else LOCAL_COMMAND
         self._console.debug(f"starting the agent of {self.host.name}: {shlex.join(command)}")
         try:
-            await self.connection.open(command, self.remote)
+            await self.connection.open(command, self.is_remote)
         except OSError as error:
             self.closed = True
             raise LaunchError(
@@ -80,31 +98,50 @@ class Machine:
     def send(self, kind: str, **fields: Any) -> None:
         self.connection.send(kind, **fields)
 
-    def start(self, number: int, worker: Worker) -> None:
-        self.workers[number] = worker
+    def prepare(
+        self,
+        directory: str | None,
+        variables: Mapping[str, str],
+        addresses: Sequence[str] = (),
+        ports: Sequence[int] = (),
+        relay: str | None = None,
+    ) -> None:
+        """Has the host check that it can run the program with `variables`, and pick an address."""
+        self.send(
+            "prepare",
+            directory=None if directory is None else to_wire(directory),
+            program=to_wire(self._options.arguments[0]),
+            path=to_wire({**self.info["environment"], **variables}.get("PATH", os.defpath)),
+            addresses=list(addresses),
+            ports=list(ports),
+            relay=relay,
+        )
+
+    def start(self, worker: WorkerProcess) -> None:
+        self.workers[worker.id] = worker
         for name in ("stdout", "stderr"):
             if name not in worker.streams:
                 worker.streams[name] = self._console.open_stream(
-                    worker.label, name, worker.rank, worker.log_name
+                    worker.label, name, worker.id, worker.log_name
                 )
         self.send(
             "start",
-            worker=number,
-            arguments=[as_bytes(word) for word in worker.arguments],
-            environment={as_bytes(k): as_bytes(v) for k, v in worker.environment.items()},
+            worker=worker.id,
+            arguments=[to_wire(word) for word in worker.arguments],
+            environment={to_wire(k): to_wire(v) for k, v in worker.environment.items()},
             cpus=list(worker.cpus),
-            ring=LONG_RING if self._supervisor.timeline else SHORT_RING,
+            ring=LONG_RING if self._timeline else SHORT_RING,
         )
 
-    def look(self) -> None:
-        """Brings each worker's `sighting` up to date, once `looks_awaited` is 0."""
-        if self.facts:
-            self.looks_awaited += 1
-            self.send("look")
+    def read_journals(self) -> None:
+        """Brings each worker's `journal` up to date, once `reads_awaited` is 0."""
+        if self.info:
+            self.reads_awaited += 1
+            self.send("read_journals")
 
     def stop(self, at_once: bool = False) -> None:
         self._asked_to_stop = True
-        if self.facts:
+        if self.info:
             self.send("stop", at_once=at_once)
         else:
             self.connection.close()
@@ -127,26 +164,26 @@ class Machine:
         match message["kind"]:
             case "output":
                 return self._on_output(self.workers[message["worker"]], message)
-            case "chatter":
-                return self._on_chatter(message["data"])
+            case "stderr":
+                return self._on_stderr(message["data"])
             case "journal":
                 return self._on_journal(self.workers[message["worker"]], message)
             case "started":
                 self.workers[message["worker"]].pid = message["pid"]
-            case "looked":
-                self.looks_awaited -= 1
+            case "journals_read":
+                self.reads_awaited -= 1
             case "hello":
-                self.facts = message
+                self.info = message
                 if self._console.congested:
                     self.send("pause", paused=True)
-                if self.remote:
+                if self.is_remote:
                     self._ping()
             case "ready":
                 self.ready = message
             case "not_ready":
                 self._fail(f"on {self.host.name}, {message['reason']}", message["status"])
             case "exit":
-                self._on_exit(message["worker"], message["status"])
+                self._on_exit(self.workers[message["worker"]], message["status"])
             case "suspended":
                 self.suspended = True
             case "sigterm":
@@ -156,13 +193,13 @@ class Machine:
                 self._fail(f"the agent on {self.host.name} was stopped from outside")
             case "closed":
                 self._on_closed(message["status"])
-        self._supervisor.notify()
+        self._on_change(self)
 
     def _fail(self, reason: str, status: int = 1) -> None:
-        if not self._asked_to_stop:
-            self._supervisor.abort(Verdict(status, reason))
+        if not self._asked_to_stop and self.failure is None:
+            self.failure = LaunchError(reason, status)
 
-    def _on_output(self, worker: Worker, message: Message) -> None:
+    def _on_output(self, worker: WorkerProcess, message: Message) -> None:
         stream, data = worker.streams[message["stream"]], message["data"]
         if not data:
             return stream.end_line()
@@ -170,38 +207,34 @@ class Machine:
         if message["stream"] == "stderr" and len(worker.stderr_opening) < len(_LOADER_FAULT):
             worker.stderr_opening += data[: len(_LOADER_FAULT)]
 
-    def _on_journal(self, worker: Worker, look: Message) -> None:
-        worker.sighting.update(look)
-        if timeline := self._supervisor.timeline:
-            timeline.add(look, worker.sighting.open_calls if look["is_last"] else [])
+    def _on_journal(self, worker: WorkerProcess, look: Message) -> None:
+        worker.journal.update(look)
+        if self._timeline:
+            self._timeline.add(look, worker.journal.open_calls if look["is_last"] else [])
 
-    def _on_chatter(self, data: bytes) -> None:
-        self._chatter = (self._chatter + data)[-4096:]
+    def _on_stderr(self, data: bytes) -> None:
+        self._stderr = (self._stderr + data)[-4096:]
         self._console.debug(f"{self.host.name}: {os.fsdecode(data).strip()}")
 
-    def _on_exit(self, number: int, status: int) -> None:
-        worker = self.workers[number]
+    def _on_exit(self, worker: WorkerProcess, status: int) -> None:
         self._console.debug(f"{worker.label} {describe_status(status)}")
         loader_fault = status != 0 and worker.stderr_opening.startswith(_LOADER_FAULT)
         if loader_fault and worker.reruns < _LOADER_RERUNS and not self._stopping:
             worker.reruns += 1
             worker.stderr_opening = b""
             self._console.warn(f"the dynamic loader failed for {worker.label}; running it again")
-            return self.start(number, worker)
-        worker.status, sighting, worker.sighting = status, worker.sighting, Sighting()
-        if self._supervisor.timeline and not status and not sighting.header:
-            self._supervisor.timeline.note_unseen_worker()
+            return self.start(worker)
+        # An elastic job may run through any number of workers, so little is kept of each.
+        worker.status, journal = status, worker.journal
+        worker.journal, worker.environment = RankStatus(), {}
+        if self._timeline and not status and not journal.header:
+            self._timeline.note_unseen_worker()
         if not self._stopping:
             # A rank that ends in an exception has printed them itself.
-            if (
-                status
-                and not sighting.header.get("has_printed")
-                and (calls := sighting.last_calls())
-            ):
-                rank = sighting.header.get("rank")
+            if status and not journal.header.get("has_printed") and (calls := journal.last_calls()):
+                rank = journal.header.get("rank")
                 self._console.warn(f"the last calls of rank {rank}:\n{calls}")
-            self._supervisor.ended.append(worker)
-            self._supervisor.on_end(worker)
+            self.exited.append(worker)
 
     def _on_closed(self, status: int | None) -> None:
         self.closed = True
@@ -210,31 +243,32 @@ class Machine:
         for worker in self.workers.values():
             for stream in worker.streams.values():
                 stream.end_line()
-        what = "the remote shell" if self.remote else "the agent"
+        what = "the remote shell" if self.is_remote else "the agent"
         cause = f"{what} {'closed' if status is None else describe_status(status)}"
-        if said := os.fsdecode(self._chatter).strip().replace("\r", ""):
+        if said := os.fsdecode(self._stderr).strip().replace("\r", ""):
             cause += f", saying:\n{said}"
-        if self.facts or not self.remote:
+        if self.info or not self.is_remote:
             return self._fail(f"lost {self._describe()}: {cause}")
-        login = shlex.join([*remote_command(self.host, self._supervisor.options)[:-1], "true"])
+        login = shlex.join([*remote_command(self.host, self._options)[:-1], "true"])
         self._fail(
             f"cannot start on {self.host.name}: {cause}\nThis must work without a prompt: {login}"
             "\nOr do without ssh: run the same command on every host, adding -self HOST."
         )
 
     def _describe(self) -> str:
-        ranks = [str(worker.rank) for worker in self.workers.values() if worker.status is None]
-        return self.host.name + (f" (rank {', rank '.join(ranks)})" if ranks else "")
+        ranks = [worker.id for worker in self.workers.values() if worker.status is None]
+        are_ranks = ranks and not self._options.is_elastic
+        return f"{self.host.name} ({name_ranks(ranks)})" if are_ranks else self.host.name
 
     def _ping(self) -> None:
-        """Counts pings, not time, so that a pause of this process is not held against a host."""
-        timeout = self._supervisor.options.link_timeout
+        # Pings are counted, not time, so that a pause of this process is not held against a host.
+        timeout = self._options.link_timeout
         if self._unanswered_pings >= _PINGS_PER_TIMEOUT:
             self._fail(f"lost {self._describe()}: no answer for {timeout:g}s")
             return self.connection.close()
         self._unanswered_pings += 1
         if self._pinging:
-            self.send("ping", patience=timeout)
+            self.send("ping", timeout=timeout)
         self._ping_timer = asyncio.get_running_loop().call_later(
             timeout / _PINGS_PER_TIMEOUT, self._ping
         )

@@ -5,28 +5,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli.agent._host import interface_addresses
-from kungfu.cli.flags._options import Options
+from kungfu.cli.agent import interface_addresses
+from kungfu.cli.flags import LaunchOptions
 from kungfu.cluster.hosts import Host
 from kungfu.transport.addresses import is_local, is_loopback, loopback, source_address, try_resolve
 
 
 @dataclass(eq=False)
-class Site:
-    """A host's share of the job."""
+class PlacedHost:
+    """A listed host, with its ranks and how it is reached."""
 
     host: Host
     ranks: range
     addresses: list[str]
     """Candidates, until the host has chosen one."""
-    ours: bool = True
+    is_ours: bool = True
     """Whether this launcher starts its workers."""
-    remote: bool = False
+    is_remote: bool = False
 
 
-def place(options: Options) -> list[Site]:
+def place(options: LaunchOptions) -> list[PlacedHost]:
     """Fills the hosts in order. Hosts that get no rank are left out."""
-    hosts = list(options.hostfile or options.hosts)
+    hosts = list(options.hosts)
     if not hosts:
         hosts = [Host(loopback(options.family), options.size)]
     slots = sum(host.slots for host in hosts)
@@ -42,23 +42,23 @@ def place(options: Options) -> list[Site]:
             "List each host by its address on that network"
         )
     own = _own_host(hosts, options) if options.started_on_each_host else None
-    sites = _fill(hosts, options, merge=own is None)
-    for site in sites:
+    targets = _fill(hosts, options, merge=own is None)
+    for target in targets:
         if own is not None:
-            site.ours = site.host.name == own.name
+            target.is_ours = target.host.name == own.name
         else:
-            site.remote = options.always_ssh or not _is_this_machine(site, options.family)
-        if site.ours and not site.remote and not site.addresses:
-            site.addresses = _addresses_of_unknown_name(site.host.name, options)
-        if options.port_range is not None and len(site.ranks) > len(options.port_range):
+            target.is_remote = options.always_ssh or not _is_this_machine(target, options.family)
+        if target.is_ours and not target.is_remote and not target.addresses:
+            target.addresses = _addresses_of_unknown_name(target.host.name, options)
+        if options.port_range is not None and len(target.ranks) > len(options.port_range):
             raise UsageError(
-                f"-port-range has {len(options.port_range)} port(s), but {site.host.name} runs "
-                f"{len(site.ranks)} workers. Widen it"
+                f"-port-range has {len(options.port_range)} port(s), but {target.host.name} runs "
+                f"{len(target.ranks)} workers. Widen it"
             )
-    return sites
+    return targets
 
 
-def _fill(hosts: list[Host], options: Options, merge: bool) -> list[Site]:
+def _fill(hosts: list[Host], options: LaunchOptions, merge: bool) -> list[PlacedHost]:
     chosen: dict[str, tuple[Host, list[str]]] = {}
     room = options.size
     for host in hosts:
@@ -74,20 +74,20 @@ def _fill(hosts: list[Host], options: Options, merge: bool) -> list[Site]:
         key = addresses[0] if merge and addresses else host.name
         first = chosen[key][0] if key in chosen else replace(host, slots=0)
         chosen[key] = replace(first, slots=first.slots + count), addresses
-    sites, start = [], 0
+    targets, start = [], 0
     for host, addresses in chosen.values():
-        sites.append(Site(host, range(start, start + host.slots), addresses))
+        targets.append(PlacedHost(host, range(start, start + host.slots), addresses))
         start += host.slots
-    return sites
+    return targets
 
 
-def _is_this_machine(site: Site, family: int) -> bool:
-    name = site.host.public_address or site.host.name
-    addresses = site.addresses if name == site.host.name else try_resolve(name, family)
+def _is_this_machine(target: PlacedHost, family: int) -> bool:
+    name = target.host.public_address or target.host.name
+    addresses = target.addresses if name == target.host.name else try_resolve(name, family)
     if any(map(is_local, addresses)) or _is_our_hostname(name):
         return True
     # Behind NAT, a machine does not have its own public address.
-    return any(is_local(address) and not is_loopback(address) for address in site.addresses)
+    return any(is_local(address) and not is_loopback(address) for address in target.addresses)
 
 
 def _is_our_hostname(name: str) -> bool:
@@ -95,13 +95,13 @@ def _is_our_hostname(name: str) -> bool:
     return name in (ours, ours.partition(".")[0], "localhost")
 
 
-def _addresses_of_unknown_name(name: str, options: Options) -> list[str]:
+def _addresses_of_unknown_name(name: str, options: LaunchOptions) -> list[str]:
     if not _is_our_hostname(name):
         raise LaunchError(f"cannot resolve the host name {name}. Check it, or list its address")
     return [loopback(options.family)]
 
 
-def _own_host(hosts: list[Host], options: Options) -> Host:
+def _own_host(hosts: list[Host], options: LaunchOptions) -> Host:
     if options.own_host:
         what = f"-self {options.own_host}"
         for host in hosts:
@@ -130,34 +130,34 @@ def _own_host(hosts: list[Host], options: Options) -> Host:
 
 
 def addresses_on_interfaces(
-    site: Site, interfaces: Mapping[str, list[str]], options: Options
+    target: PlacedHost, interfaces: Mapping[str, list[str]], options: LaunchOptions
 ) -> list[str]:
     """The host's addresses on those of -network-interfaces that it has, in the order given."""
     found = [address for name in options.network_interfaces for address in interfaces.get(name, [])]
     if usable := [address for address in found if try_resolve(address, options.family)]:
         return usable
     raise LaunchError(
-        f"{site.host.name} has no usable address on {' or '.join(options.network_interfaces)}. "
+        f"{target.host.name} has no usable address on {' or '.join(options.network_interfaces)}. "
         f"These interfaces have addresses: {', '.join(filter(interfaces.get, interfaces))}"
     )
 
 
-def leave_loopback(sites: Sequence[Site], options: Options) -> None:
+def leave_loopback(targets: Sequence[PlacedHost], options: LaunchOptions) -> None:
     """Gives this machine an address that other machines can reach, if its name has none."""
-    elsewhere = [a for site in sites for a in site.addresses if not is_local(a)]
-    for site in sites:
-        if not elsewhere or site.remote or not all(map(is_loopback, site.addresses)):
+    elsewhere = [a for target in targets for a in target.addresses if not is_local(a)]
+    for target in targets:
+        if not elsewhere or target.is_remote or not all(map(is_loopback, target.addresses)):
             continue
-        if options.started_on_each_host and site.host.name in (*site.addresses, "localhost"):
+        if options.started_on_each_host and target.host.name in (*target.addresses, "localhost"):
             raise UsageError(
-                f"other machines cannot reach {site.host.name}. List that host by an address "
+                f"other machines cannot reach {target.host.name}. List that host by an address "
                 "that they can reach"
             )
-        if site.ours:
+        if target.is_ours:
             if options.interface:
-                site.addresses = interface_addresses().get(options.interface) or site.addresses
+                target.addresses = interface_addresses().get(options.interface) or target.addresses
             else:
-                site.addresses = [source_address(elsewhere[0]) or site.addresses[0]]
+                target.addresses = [source_address(elsewhere[0]) or target.addresses[0]]
 
 
 def _spell(name: str) -> str:

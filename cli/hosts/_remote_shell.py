@@ -1,4 +1,4 @@
-"""The command that starts an agent on another host.
+"""The command that starts an agent on this host or another.
 
 It holds nothing of the job: the program, its environment and the secret follow on stdin.
 """
@@ -7,12 +7,14 @@ import os
 import re
 import sys
 
-from kungfu.cli.flags._options import Options
-from kungfu.cli.hosts._connection import BOOTSTRAP
+from kungfu.cli.agent import BOOTSTRAP
+from kungfu.cli.flags import LaunchOptions
 from kungfu.cluster.hosts import Host
 
+LOCAL_COMMAND = (sys.executable, "-ISc", BOOTSTRAP, "kungfu-agent")
 
-def remote_command(host: Host, options: Options) -> list[str]:
+
+def remote_command(host: Host, options: LaunchOptions) -> list[str]:
     command = list(options.remote_shell)
     user = host.user or options.user
     port = host.ssh_port or options.ssh_port
@@ -30,10 +32,10 @@ def remote_command(host: Host, options: Options) -> list[str]:
 
 
 def _shell_command() -> str:
-    """Runs in sh, csh and fish alike. It prefers the Python that runs the launcher."""
-    ours = sys.executable if re.fullmatch(r"[\w/.+@ -]+", sys.executable) else "python3"
+    """Starts Python under sh, csh or fish. It prefers the one that runs the launcher."""
+    python = sys.executable if re.fullmatch(r"[\w/.+@ -]+", sys.executable) else "python3"
     script = (
-        f'for python in "{ours}" python3 python; do command -v "$python" >/dev/null && '
+        f'for python in "{python}" python3 python; do command -v "$python" >/dev/null && '
         f'exec "$python" -ISc "{BOOTSTRAP}" kungfu-agent; done; '
         "echo python3 is not installed on this host >&2; exit 127"
     )

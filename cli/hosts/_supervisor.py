@@ -3,58 +3,66 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import itertools
 import os
 import signal
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli.flags._options import Options
-from kungfu.cli.hosts._host_agent import Machine, Worker
-from kungfu.cli.job._blame import Verdict
-from kungfu.cli.output._console import Console
-from kungfu.cli.output._timeline import Timeline
+from kungfu.cli.flags import LaunchOptions
+from kungfu.cli.hosts._host_agent import HostAgent, WorkerProcess
+from kungfu.cli.output import Console, Timeline
 from kungfu.cluster.hosts import Host
 
 T = TypeVar("T")
 
-NOTICE_AFTER = 10.0
-
+_NOTICE_AFTER = 10.0
+# By default, sshd drops logins beyond ten unfinished ones. That limit counts when all hosts are
+# behind one gateway.
+_LOGINS_AT_ONCE = 10
+_SSH_ADVICE = "Check that it is up, and that ssh logs in to it without a prompt."
 # An agent needs at most 3.5 s to get to SIGKILL, and waits 5 s more for that to work.
 _STOP_TIMEOUT = 9.0
 # After an interrupt, output that nobody takes for this long is dropped.
-_OUTPUT_PATIENCE = 1.0
+_OUTPUT_TIMEOUT = 1.0
 # A second Ctrl-C kills at once. One this soon is only the first, passed on by a wrapper.
-_ECHO = 0.1
+_SAME_INTERRUPT = 0.1
+
+
+def supervise(job: Callable[["Supervisor"], Awaitable[None]], options: LaunchOptions) -> int:
+    """Runs `job`, which fails by raising `LaunchError`. Leaves no process, and returns a status."""
+
+    async def run() -> int:
+        return await Supervisor(options).run(job)
+
+    return asyncio.run(run())
 
 
 class Supervisor:
-    def __init__(self, options: Options) -> None:
+    """A command's agents, output and signals. Its tasks `wait` for conditions, and `notify`."""
+
+    def __init__(self, options: LaunchOptions) -> None:
         self.options = options
         self.console = Console(options, self._on_output_change)
         self.timeline: Timeline | None = None
-        self.machines: list[Machine] = []
-        self.ended: list[Worker] = []
+        self.agents: list[HostAgent] = []
+        self.exited: list[WorkerProcess] = []
         """The workers that ended by themselves, in the order that we heard of it."""
-        self.on_end: Callable[[Worker], object] = lambda worker: None
         self.on_sigterm: Callable[[], object] | None = None
         """While this is set, SIGTERM does not stop the job."""
-        self.aborted: Verdict | None = None
+        self.aborted: LaunchError | None = None
         self._changed = asyncio.Event()
         self._paused = False
         self._interrupted_at: float | None = None
-        self._worker_numbers = itertools.count()
-        self._broken_outlets: set[int] = set()
+        self._broken_writers: set[int] = set()
         self._suspending: asyncio.Task[None] | None = None
 
-    async def run(self, job: Callable[[], Awaitable[Verdict]]) -> int:
-        """Runs `job`, leaves no process behind, and returns the exit status."""
+    async def run(self, job: Callable[["Supervisor"], Awaitable[None]]) -> int:
         with self._signals_handled(), contextlib.closing(self.console):
-            timer = None
+            timer, failure = None, None
             if self.options.timeout:
                 reason = f"the job reached its -timeout of {self.options.timeout:g}s"
                 delay = self.options.delay + self.options.timeout
@@ -63,19 +71,19 @@ class Supervisor:
                 if self.options.timeline:
                     self.timeline = Timeline(self.options.timeline, self.console.warn)
                 await self.wait_unless_aborted(lambda: False, self.options.delay)
-                verdict = await job()
+                await job(self)
             except LaunchError as error:
-                verdict = Verdict(error.status, str(error))
+                failure = error
             finally:
                 await self.stop()
                 if self.timeline is not None:
                     self.timeline.close()
-            if verdict.message:
-                self.console.error(verdict.message)
+            if failure:
+                self.console.error(str(failure))
             flushed = await self._flush_output()
             if timer is not None:
                 timer.cancel()
-            return verdict.status or int(not flushed or self.console.has_lost_output)
+            return failure.status if failure else int(not flushed or self.console.has_lost_output)
 
     def notify(self) -> None:
         self._changed.set()
@@ -93,17 +101,17 @@ class Supervisor:
     ) -> bool:
         await self.wait(lambda: self.aborted or condition(), timeout)
         if self.aborted:
-            raise LaunchError(self.aborted.message, self.aborted.status)
+            raise self.aborted
         return bool(condition())
 
-    async def wait_for_change(self, timeout: float) -> None:
-        changed = self._changed
-        await self.wait_unless_aborted(changed.is_set, timeout)
+    def next_change(self) -> asyncio.Event:
+        """An event that the next `notify` sets."""
+        return self._changed
 
     async def wait_for_hosts(self, missing: Callable[[], list[str]], advice: str) -> None:
         """Waits until no host is missing, and says which ones are."""
         limit = self.options.start_timeout or float("inf")
-        waited, step = 0.0, NOTICE_AFTER
+        waited, step = 0.0, _NOTICE_AFTER
         while not await self.wait_unless_aborted(lambda: not missing(), min(step, limit - waited)):
             waited, step = min(waited + step, limit), 60.0
             names = ", ".join(missing())
@@ -113,8 +121,8 @@ class Supervisor:
                 )
             self.console.warn(f"still waiting for {names} after {waited:g}s. {advice}")
 
-    async def off_the_loop(self, action: Callable[[], T]) -> T:
-        """For name look-ups, which can outlast the user's patience and cannot be interrupted."""
+    async def run_in_thread(self, action: Callable[[], T]) -> T:
+        """Runs a blocking call, such as a name look-up, which an abort does not wait for."""
         result: concurrent.futures.Future[T] = concurrent.futures.Future()
         loop = asyncio.get_running_loop()
 
@@ -135,45 +143,69 @@ class Supervisor:
 
         def check(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()):
-                self.abort(Verdict(1, "".join(traceback.format_exception(error)).strip()))
+                self.abort("".join(traceback.format_exception(error)).strip())
 
         task = asyncio.create_task(work)
         task.add_done_callback(check)
         return task
 
-    def abort(self, verdict: Verdict) -> None:
-        self.aborted = self.aborted or verdict
+    def abort(self, reason: str, status: int = 1) -> None:
+        """Makes every `wait_unless_aborted` raise. The first reason stands."""
+        self.aborted = self.aborted or LaunchError(reason, status)
         self.notify()
 
-    async def connect(self, host: Host, remote: bool) -> Machine:
-        machine = Machine(host, remote, self)
-        self.machines.append(machine)
-        await machine.open()
-        return machine
+    def new_agent(self, host: Host, is_remote: bool) -> HostAgent:
+        return HostAgent(host, is_remote, self.options, self.console, self.timeline, self._on_agent)
 
-    def start(self, machine: Machine, worker: Worker) -> int:
-        """Returns the number by which the agent knows it."""
-        machine.start(number := next(self._worker_numbers), worker)
-        return number
+    async def open_agents(self, agents: Sequence[HostAgent]) -> None:
+        """Starts them, and waits until each has described its host."""
+
+        def logins() -> list[str]:
+            names = [a.host.name for a in self.agents if not a.info and not a.closed]
+            return names if len(names) >= _LOGINS_AT_ONCE else []
+
+        self.agents = [agent for agent in self.agents if not agent.closed]
+        for agent in agents:
+            await self.wait_for_hosts(logins, _SSH_ADVICE)
+            self.agents.append(agent)
+            await agent.open()
+        await self._wait_for_answers(agents, lambda agent: agent.info, _SSH_ADVICE)
+
+    async def wait_until_ready(self, agents: Sequence[HostAgent]) -> None:
+        """Waits for their answers to `prepare`."""
+        advice = "Check that the working directory and the folders of PATH can be read there."
+        await self._wait_for_answers(agents, lambda agent: agent.ready, advice)
 
     def begin_stopping(self) -> None:
-        for machine in self.machines:
-            machine.stop()
+        for agent in self.agents:
+            agent.stop()
 
     async def stop(self) -> None:
         self.begin_stopping()
         await self.wait(self._all_closed, _STOP_TIMEOUT)
-        for machine in self.machines:
-            machine.abandon()
+        for agent in self.agents:
+            agent.abandon()
         await self.wait(self._all_closed, 1.0)
 
-    def start_afresh(self) -> None:
-        """After `stop`, for another start of the same job."""
-        self.machines, self.ended = [], []
-        self.on_end = lambda worker: None
+    async def _wait_for_answers(
+        self, agents: Sequence[HostAgent], answer: Callable[[HostAgent], object], advice: str
+    ) -> None:
+        def silent() -> list[str]:
+            if failure := next((agent.failure for agent in agents if agent.failure), None):
+                raise failure
+            return [agent.host.name for agent in agents if not answer(agent)]
+
+        await self.wait_for_hosts(silent, advice)
+
+    def _on_agent(self, agent: HostAgent) -> None:
+        self.exited += agent.exited
+        agent.exited.clear()
+        if agent.failure and agent.is_essential:
+            self.abort(str(agent.failure), agent.failure.status)
+        self.notify()
 
     def _all_closed(self) -> bool:
-        return all(machine.closed for machine in self.machines)
+        return all(agent.closed for agent in self.agents)
 
     @contextlib.contextmanager
     def _signals_handled(self) -> Iterator[None]:
@@ -200,57 +232,57 @@ class Supervisor:
         if number == signal.SIGTERM and self.on_sigterm is not None:
             self.on_sigterm()
             return
-        again = time.monotonic() > (self._interrupted_at or float("inf")) + _ECHO
+        again = time.monotonic() > (self._interrupted_at or float("inf")) + _SAME_INTERRUPT
         if again and number == signal.SIGINT:
-            for machine in self.machines:
-                machine.stop(at_once=True)
+            for agent in self.agents:
+                agent.stop(at_once=True)
         self._interrupt(f"the launcher was stopped by {number.name}")
 
     def _interrupt(self, reason: str) -> None:
         self._interrupted_at = self._interrupted_at or time.monotonic()
-        self.abort(Verdict(1, reason))
+        self.abort(reason)
 
     def _forward(self, number: signal.Signals) -> None:
-        for machine in self.machines:
-            machine.send("signal", name=number.name)
+        for agent in self.agents:
+            agent.send("signal", name=number.name)
 
     def _on_suspend_signal(self, number: signal.Signals) -> None:
         if self._suspending is None or self._suspending.done():
             self._suspending = asyncio.create_task(self._suspend())
 
     async def _suspend(self) -> None:
-        """Ctrl-Z and `fg` act on the whole job."""
-        for machine in self.machines:
-            machine.suspend()
-        await self.wait(lambda: all(machine.suspended for machine in self.machines), 2.0)
+        """Stops the workers and then this process, so that Ctrl-Z and `fg` act on the whole job."""
+        for agent in self.agents:
+            agent.suspend()
+        await self.wait(lambda: all(agent.suspended for agent in self.agents), 2.0)
         os.kill(os.getpid(), signal.SIGSTOP)
-        for machine in self.machines:
-            machine.resume()
+        for agent in self.agents:
+            agent.resume()
 
     def _on_output_change(self) -> None:
         if self._paused != self.console.congested:
             self._paused = not self._paused
-            for machine in self.machines:
-                machine.send("pause", paused=self._paused)
-        for outlet in self.console.outlets:
-            if outlet.error is None or outlet.descriptor in self._broken_outlets:
+            for agent in self.agents:
+                agent.send("pause", paused=self._paused)
+        for writer in self.console.writers:
+            if writer.error is None or writer.descriptor in self._broken_writers:
                 continue
-            self._broken_outlets.add(outlet.descriptor)
-            name = "stdout" if outlet.descriptor == 1 else "stderr"
+            self._broken_writers.add(writer.descriptor)
+            name = "stdout" if writer.descriptor == 1 else "stderr"
             if self.options.log_directory:
-                self.console.warn(f"cannot write {name}: {outlet.error.strerror}. The job goes on")
-            elif isinstance(outlet.error, BrokenPipeError):
+                self.console.warn(f"cannot write {name}: {writer.error.strerror}. The job goes on")
+            elif isinstance(writer.error, BrokenPipeError):
                 # As in any pipeline: after `| head`, nobody wants the rest.
-                self.abort(Verdict(128 + signal.SIGPIPE, f"the reader of {name} went away"))
+                self.abort(f"the reader of {name} went away", 128 + signal.SIGPIPE)
             else:
-                self.console.note_lost_output(name, outlet.error)
+                self.console.note_lost_output(name, writer.error)
         self.notify()
 
     async def _flush_output(self) -> bool:
-        """Like any program, waits for a pager for as long as the user leaves it open."""
-        while waiting := [outlet for outlet in self.console.outlets if outlet.unwritten]:
-            progress = max(outlet.last_progress for outlet in waiting)
-            if self._interrupted_at and time.monotonic() > progress + _OUTPUT_PATIENCE:
+        """Waits until all output is written: for a pager, as long as the user leaves it open."""
+        while waiting := [writer for writer in self.console.writers if writer.unwritten]:
+            progress = max(writer.last_progress for writer in waiting)
+            if self._interrupted_at and time.monotonic() > progress + _OUTPUT_TIMEOUT:
                 return False
-            await self.wait(lambda: not any(outlet.unwritten for outlet in waiting), 0.25)
+            await self.wait(lambda: not any(writer.unwritten for writer in waiting), 0.25)
         return True

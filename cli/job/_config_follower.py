@@ -13,18 +13,17 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli.hosts._supervisor import Supervisor
-from kungfu.cli.job._joining import Entry, has_begun
-from kungfu.cli.job._record_client import Link
-from kungfu.cli.job._spec import Plan
-from kungfu.cli.store._client import StoreClient
+from kungfu.cli.hosts import Supervisor
+from kungfu.cli.job._debug_server import DebugServer, as_config
+from kungfu.cli.job._record_client import RecordClient
+from kungfu.cli.job._spec import JobSpec
+from kungfu.cli.store import StoreClient
 from kungfu.cluster import ConfigurationError, StoreError
 from kungfu.cluster.config import (
     ClusterConfig,
     ConfigServer,
     ConfigServerError,
     ConfigSource,
-    Endpoint,
 )
 from kungfu.cluster.membership import (
     Assign,
@@ -37,7 +36,7 @@ from kungfu.cluster.membership import (
 )
 from kungfu.cluster.network import HttpRequest, HttpResponse
 from kungfu.cluster.stores import Store
-from kungfu.transport.addresses import is_local, try_resolve
+from kungfu.transport.addresses import is_local, loopback, try_resolve
 
 _POLL_INTERVAL = 0.1
 _PAUSE_AFTER_ERROR = 0.5
@@ -45,18 +44,8 @@ _PAUSE_AFTER_ERROR = 0.5
 Places = list[tuple[str, int]]
 
 
-def as_config(places: Places, record: JobRecord, runner_port: int) -> ClusterConfig:
-    hosts = dict.fromkeys([*(site.name for site in record.sites), *(host for host, _ in places)])
-    taken = set(places)
-    runners = [
-        Endpoint(host, next(p for p in range(runner_port, 0, -1) if (host, p) not in taken))
-        for host in hosts
-    ]
-    return ClusterConfig(tuple(runners), tuple(Endpoint(*place) for place in places))
-
-
 class _BuiltInServer(ConfigServer):
-    """It knows its job, so it also refuses a valid config that the job cannot follow."""
+    """A config server that also refuses a valid config which its job cannot follow."""
 
     check: Callable[[ClusterConfig], None]
 
@@ -72,48 +61,53 @@ class _BuiltInServer(ConfigServer):
         super()._set(config)
 
 
-class Configs:
-    def __init__(self, plan: Plan, supervisor: Supervisor) -> None:
-        self._plan = plan
+class ConfigFollower:
+    """Runs what -config-server, -builtin-config-port and -debug-port ask for."""
+
+    def __init__(self, spec: JobSpec, supervisor: Supervisor, runner_port: int) -> None:
+        self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
         self._server: ConfigServer | None = None
         self._url = self._options.config_url
         """The one to poll."""
-        self._link: Link | None = None
-        self._runner_port = 0
+        self._records: RecordClient | None = None
+        self._runner_port = runner_port
+        self._debug = DebugServer(runner_port)
         self._addresses: dict[str, list[str]] = {}
         self._unserved = False
         """Whether the built-in server holds a config that the job has not been given."""
 
     async def serve(self, stack: contextlib.AsyncExitStack) -> None:
-        """Before any worker starts, so that a port in use or a wrong secret stops nothing."""
+        """Starts the servers before any worker, so that a taken port or wrong secret stops none."""
+        if self._options.debug_port:
+            await self._debug.serve(stack, loopback(self._options.family), self._options.debug_port)
         if self._options.config_port:
             await self._serve_own(stack)
         if self._url:
-            source = ConfigSource(self._url, secret=self._plan.secret)
+            source = ConfigSource(self._url, secret=self._spec.secret)
             try:
-                await self._supervisor.off_the_loop(source.check_secret)
+                await self._supervisor.run_in_thread(source.check_secret)
             except ConfigurationError as error:
                 raise LaunchError(str(error)) from error
 
     async def _serve_own(self, stack: contextlib.AsyncExitStack) -> None:
-        options, plan = self._options, self._plan
-        addresses = [plan.serve_at[0]] if plan.serve_at else [plan.loopback]
+        options, spec = self._options, self._spec
+        addresses = [spec.serve_at[0]] if spec.serve_at else [loopback(options.family)]
         if options.started_on_each_host:
-            addresses = next(site.addresses for site in plan.sites if site.ours)
+            addresses = spec.own_targets[0].addresses
         url = urlsplit(self._url or "")
         if url.scheme == "http" and url.port == options.config_port:
-            named = await self._supervisor.off_the_loop(
+            named = await self._supervisor.run_in_thread(
                 lambda: try_resolve(url.hostname or "", options.family)
             )
-            others = {a for site in plan.sites if not site.ours for a in site.addresses}
+            others = {a for target in spec.targets if not target.is_ours for a in target.addresses}
             if own := [a for a in named if is_local(a) and a not in others]:
                 addresses, self._url = own, None
         server = self._server = _BuiltInServer(
             addresses[0],
             options.config_port,
-            secret=plan.secret,
+            secret=spec.secret,
             on_change=self._on_write,
         )
         server.check = self._check
@@ -125,103 +119,106 @@ class Configs:
         options.config_url = options.config_url or server.url
         self._supervisor.console.info(f"serving {server.url}")
 
-    def follow(
-        self, stack: contextlib.AsyncExitStack, entry: Entry, link: Link, runner_port: int
-    ) -> None:
-        self._link, self._runner_port = link, runner_port
+    def follow(self, stack: contextlib.AsyncExitStack, records: RecordClient) -> None:
+        self._records = records
+        if self._options.debug_port:
+            self._debug.note(records.record)
+            records.on_record.append(self._debug.note)
         if self._server is not None:
-            stack.callback(self._supervisor.spawn(self._follow_own(self._server, link)).cancel)
+            stack.callback(self._supervisor.spawn(self._follow_own(self._server, records)).cancel)
         if self._options.config_url:
-            stack.callback(self._supervisor.spawn(self._poll(entry.connect(stack), link)).cancel)
+            client = StoreClient(self._spec.access, self._supervisor)
+            stack.callback(client.close)
+            stack.callback(self._supervisor.spawn(self._poll(client, records)).cancel)
 
     def _check(self, config: ClusterConfig) -> None:
-        if self._link is not None:
-            decide(self._link.record, [_request(self._places(config))], time.time())
+        if self._records is not None:
+            decide(self._records.record, [_request(self._places(config))], time.time())
 
     def _on_write(self, config: ClusterConfig | None) -> None:
         self._unserved = config is not None
         self._supervisor.notify()
 
-    async def _follow_own(self, server: ConfigServer, link: Link) -> None:
+    async def _follow_own(self, server: ConfigServer, records: RecordClient) -> None:
         last: JobRecord | None = None
         given: Places | None = None
         while True:
             await self._supervisor.wait(
-                lambda: link.is_settled and (self._unserved or link.record is not last)  # noqa: B023
+                lambda: records.is_settled and (self._unserved or records.record is not last)  # noqa: B023
             )
-            last = record = link.record
-            if not self._addresses.keys() >= {site.name for site in record.sites}:
+            last = record = records.record
+            if not self._addresses.keys() >= {host.name for host in record.hosts}:
                 with contextlib.suppress(LaunchError):  # The job was aborted.
-                    await self._supervisor.off_the_loop(lambda: self._look_up(link.record))
+                    await self._supervisor.run_in_thread(lambda: self._look_up(records.record))
             places = None if server.config is None else self._places(server.config)
-            if not has_begun(record):
+            if not record.has_begun:
                 await asyncio.sleep(_POLL_INTERVAL)
             elif places is not None and (self._unserved or places != given):
                 self._unserved, given = False, places
                 self._warn_of(_absent_hosts(places, record))
-                link.send(_request(places))
+                records.send(_request(places))
             elif (wanted := _wanted(record)) and record.request and wanted != places:
                 server.config = as_config(wanted, record, self._runner_port)
                 given = self._places(server.config)
 
-    async def _poll(self, client: StoreClient, link: Link) -> None:
+    async def _poll(self, client: StoreClient, records: RecordClient) -> None:
         if self._url is None:
             # Other launchers may have our server's URL, and must leave it to us.
-            claim = json.dumps([link.agent, None]).encode()
-            client.submit(lambda store: store.set(_reader_key(link.record), claim))
+            claim = json.dumps([records.launcher, None]).encode()
+            client.submit(lambda store: store.set(_reader_key(records.record), claim))
             return
-        source, said = ConfigSource(self._url, secret=self._plan.secret), ""
-        while link.record.outcome is None:
+        source, said = ConfigSource(self._url, secret=self._spec.secret), ""
+        while records.record.outcome is None:
             complaint = ""
             try:
-                self._warn_of(await client.submit(lambda store: self._read(store, source, link)))
+                self._warn_of(await client.submit(lambda store: self._read(store, source, records)))
             except (ConfigurationError, ConfigServerError, RefusedError) as error:
                 complaint = f"{error} The job keeps its workers"
             except StoreError:
-                pass  # The link reports that.
+                pass  # The record client reports that.
             if complaint != said:
                 self._warn_of(complaint)
             said = complaint
             await asyncio.sleep(_PAUSE_AFTER_ERROR if complaint else _POLL_INTERVAL)
 
-    def _read(self, store: Store, source: ConfigSource, link: Link) -> str:
-        """Blocks, and may return a warning.
+    def _read(self, store: Store, source: ConfigSource, records: RecordClient) -> str:
+        """Reads the config once, and acts on it. Blocks, and may return a warning.
 
         One launcher reads for all, lest a slow one undo a newer config. The store holds its name
         and the config that it last saw, for whoever takes over.
         """
-        key, registry = _reader_key(link.record), RecordStore(store)
-        raw, record = store.get(key), link.record
+        key, record_store = _reader_key(records.record), RecordStore(store)
+        raw, record = store.get(key), records.record
         reader, seen = json.loads(raw or b"[null, null]")
 
         def note(places: Places | None) -> bool:
             digest = seen if places is None else _digest(places)
-            return store.compare_and_set(key, raw, json.dumps([link.agent, digest]).encode())
+            return store.compare_and_set(key, raw, json.dumps([records.launcher, digest]).encode())
 
-        if reader != link.agent:
-            if reader not in record.agents and link.agent in record.agents:
+        if reader != records.launcher:
+            if reader not in record.launchers and records.launcher in record.launchers:
                 note(None)
             return ""
-        if not has_begun(record) or record.is_closing:
+        if not record.has_begun or record.is_closing:
             return ""
         self._look_up(record)
         config = source.read()
         places = None if config is None else self._places(config)
         if places is not None and _digest(places) != seen:
-            link.adopt_from_thread(registry.apply(_request(places)))
+            records.adopt_from_thread(record_store.apply(_request(places)))
             note(places)
             return _absent_hosts(places, record)
         is_server = not source.url.lower().startswith("file:")
         if is_server and record.request and _wanted(record) not in ([], places):
-            latest = registry.read() or record
+            latest = record_store.read() or record
             if (wanted := _wanted(latest)) and wanted != places:
                 source.write(as_config(wanted, latest, self._runner_port))
                 note(wanted)
         return ""
 
     def _look_up(self, record: JobRecord) -> None:
-        """Blocks. A config has addresses where the launchers may have names."""
-        names = dict.fromkeys(site.name for site in record.sites)
+        """Resolves the record's host names, since a config has addresses. Blocks."""
+        names = dict.fromkeys(host.name for host in record.hosts)
         new = {n: try_resolve(n, self._options.family) for n in names if n not in self._addresses}
         self._addresses = self._addresses | new
 
@@ -247,7 +244,7 @@ def _wanted(record: JobRecord) -> Places:
 
 
 def _absent_hosts(places: Places, record: JobRecord) -> str:
-    absent = sorted({host for host, _ in places} - {site.name for site in record.sites})
+    absent = sorted({host for host, _ in places} - {host.name for host in record.hosts})
     return f"the config's workers on {', '.join(absent)} wait for a launcher there" * bool(absent)
 
 

@@ -3,12 +3,14 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from kungfu.cli.flags._options import Options
-from kungfu.cli.hosts._placement import Site
+from kungfu.cli.flags import LaunchOptions
+from kungfu.cli.hosts import HostAgent
+from kungfu.cli.job._auto_recover import monitored_run
 from kungfu.cli.job._resources import gpu_for, threads_for
 from kungfu.cluster.environment import Job
+from kungfu.cluster.membership import JobRecord, WorkerEntry
+from kungfu.cluster.rendezvous import MONITOR_VARIABLE
 from kungfu.transport import join_address
 
 _STRATEGY = "KUNGFU_ALLREDUCE_STRATEGY"
@@ -19,60 +21,50 @@ _NOT_FORWARDED = ("KUNGFU_JOB_SECRET", "KUNGFU_JOB_SECRET_FILE", "KUNGFU_HOST", 
 _LONGEST_LIST = 100_000
 
 
-def search_path(environment: Mapping[str, str]) -> str:
-    return environment.get("PATH", os.defpath)
-
-
-def chosen_by_user(options: Options, facts: Mapping[str, Any], remote: bool) -> dict[str, str]:
-    """What workers get on top of the environment that their host gives them."""
+def user_variables(options: LaunchOptions, agent: HostAgent) -> dict[str, str]:
+    """What the user has workers get on top of the environment that their host gives them."""
     chosen = {}
-    if remote:
+    if agent.is_remote:
         for name, value in os.environ.items():
             if name in _FORWARDED or (name.startswith("KUNGFU_") and name not in _NOT_FORWARDED):
                 chosen[name] = value
         # A shell under ssh activates no virtual environment, so our folders go first.
-        folders = f"{search_path(os.environ)}:{search_path(facts['environment'])}".split(":")
-        chosen["PATH"] = ":".join(dict.fromkeys(folders))
+        paths = [each.get("PATH", os.defpath) for each in (os.environ, agent.info["environment"])]
+        chosen["PATH"] = ":".join(dict.fromkeys(":".join(paths).split(":")))
     return chosen | dict(options.exports)
 
 
-def port_of(slot: int, options: Options) -> int:
-    return options.port_range[slot] if options.port_range else 0
-
-
-def describe_job(
-    options: Options, sites: Sequence[Site], addresses: Sequence[str], master_port: int, port: int
+def job_variables(
+    options: LaunchOptions,
+    record: JobRecord,
+    peers: Sequence[WorkerEntry],
+    has_ports: bool,
+    port: int,
 ) -> dict[str, str]:
-    """The variables that are the same for all workers. `port` is the launchers' own."""
+    """What is the same for all `peers`. `port` is the launchers' own."""
     exported = dict(options.exports)
-    peers = [
-        join_address(address, port_of(slot, options))
-        for site, address in zip(sites, addresses, strict=True)
-        for slot in range(len(site.ranks))
-    ]
-    variables = describe_members(options, peers, [join_address(a, port) for a in addresses])
-    # For scripts that also use torch.distributed. An inherited pair belongs to another job.
-    variables["MASTER_ADDR"] = exported.get("MASTER_ADDR", addresses[0])
-    variables["MASTER_PORT"] = exported.get("MASTER_PORT", str(master_port))
-    return variables
-
-
-def describe_members(
-    options: Options, peers: Sequence[str], runners: Sequence[str]
-) -> dict[str, str]:
-    """The part of `describe_job` that elastic jobs have too."""
-    lists = {"KUNGFU_INIT_PEERS": ",".join(peers), "KUNGFU_INIT_RUNNERS": ",".join(runners)}
+    addresses = {host.name: host.address for host in record.hosts}
+    lists = {
+        "KUNGFU_INIT_PEERS": ",".join(
+            join_address(addresses[peer.host], peer.port if has_ports else 0) for peer in peers
+        ),
+        "KUNGFU_INIT_RUNNERS": ",".join(join_address(each, port) for each in addresses.values()),
+    }
     variables = {name: text if len(text) < _LONGEST_LIST else "" for name, text in lists.items()}
     variables |= {
         "KUNGFU_INIT_PROGRESS": "0",
-        "KUNGFU_WORKER_ID": "",
         "KUNGFU_CONFIG_SERVER": options.config_url or "",
-        "KUNGFU_ELASTIC_MODE": "",
+        "KUNGFU_ELASTIC_MODE": "reload" if record.policy.reload else "",
         "KUNGFU_ALLOW_NVLINK": "true" if options.allow_nvlink else "false",
-        _STRATEGY: options.strategy or dict(options.exports).get(_STRATEGY, "AUTO"),
+        _STRATEGY: options.strategy or exported.get(_STRATEGY, "AUTO"),
         "KUNGFU_JOB_START_TIMESTAMP": str(options.start_time),
         "WORLD_SIZE": str(len(peers)),
+        MONITOR_VARIABLE: monitored_run(options, record),
     }
+    if record.policy.is_fixed:
+        # For scripts that also use torch.distributed. An inherited pair belongs to another job.
+        variables["MASTER_ADDR"] = exported.get("MASTER_ADDR", record.hosts[0].address)
+        variables["MASTER_PORT"] = exported.get("MASTER_PORT", str(record.hosts[0].free_port))
     if options.tuning:
         variables["KUNGFU_TUNING"] = options.tuning
     if options.stall_warning:
@@ -84,16 +76,18 @@ def describe_members(
     return variables
 
 
-def describe_worker(
-    options: Options,
+def worker_variables(
+    options: LaunchOptions,
+    agent: HostAgent,
+    chosen: Mapping[str, str],
     job: Job,
     slot: int,
-    facts: Mapping[str, Any],
-    chosen: Mapping[str, str],
+    neighbours: int,
     port: int,
 ) -> dict[str, str]:
-    assert job.local_size is not None
-    inherited = {**facts["environment"], **chosen}
+    """What is one worker's own. `neighbours` counts the workers that share its machine's CPUs."""
+    info = agent.info
+    inherited = {**info["environment"], **chosen}
     gpu = gpu_for(slot, inherited.get("CUDA_VISIBLE_DEVICES"))
     variables = {
         **job.to_environ(),
@@ -108,7 +102,7 @@ def describe_worker(
     }
     if not options.allow_nvlink:
         variables["CUDA_VISIBLE_DEVICES"] = gpu
-    if not inherited.get("OMP_NUM_THREADS") and (job.size > 1 or facts["cpu_quota"]):
-        threads = threads_for(facts["neighbours"], len(facts["cpus"]), facts["cpu_quota"])
+    if not inherited.get("OMP_NUM_THREADS") and (job.size > 1 or info["cpu_quota"]):
+        threads = threads_for(neighbours, len(info["cpus"]), info["cpu_quota"])
         variables["OMP_NUM_THREADS"] = str(threads)
     return variables

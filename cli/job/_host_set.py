@@ -1,182 +1,220 @@
-"""This launcher's hosts: reaching each one, reaching it again after a loss, and letting it go."""
+"""This launcher's hosts: making each one ready, again after a loss, and letting it go."""
 
 import asyncio
+import contextlib
+import os
 import time
 from collections.abc import Sequence
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli._launch import address_seen_by_sshd, working_directory
-from kungfu.cli.hosts._host_agent import Machine
-from kungfu.cli.hosts._placement import Site, addresses_on_interfaces
-from kungfu.cli.hosts._startup import LOGINS_AT_ONCE, prepare
-from kungfu.cli.hosts._supervisor import Supervisor
-from kungfu.cli.job._blame import Verdict
-from kungfu.cli.job._environment import chosen_by_user, search_path
-from kungfu.cli.job._record_client import Link
-from kungfu.cli.job._spec import Plan
+from kungfu.cli.flags import LaunchOptions
+from kungfu.cli.hosts import (
+    HostAgent,
+    PlacedHost,
+    Supervisor,
+    addresses_on_interfaces,
+    leave_loopback,
+)
+from kungfu.cli.job._environment import user_variables
+from kungfu.cli.job._record_client import RecordClient
+from kungfu.cli.job._spec import JobSpec
 from kungfu.cluster.membership import HostOffer, Withdraw
 from kungfu.cluster.stores import StoreServer
-from kungfu.transport.addresses import is_local, is_loopback
+from kungfu.transport.addresses import is_local, is_loopback, loopback
 
 _QUICK_RETRIES = 2
 _QUICK_PAUSE = 1.0
 _FORGIVEN_AFTER = 600.0
+_FIRST_PORT = 10000
 
 
-class Berth(Machine):
-    """A host whose failure is its own, not the job's."""
+class HostSet:
+    """A fixed job fails with any of its hosts. In an elastic one, a task looks after each."""
 
-    failure: Verdict | None = None
-
-    def _fail(self, reason: str, status: int = 1) -> None:
-        self.failure = self.failure or Verdict(status, reason)
-        self._supervisor.notify()
-
-    def _describe(self) -> str:
-        return self.host.name
-
-
-class Fleet:
-    def __init__(self, plan: Plan, supervisor: Supervisor, server: StoreServer | None) -> None:
-        self.link: Link | None = None
-        self.ready: dict[str, Berth] = {}
+    def __init__(self, spec: JobSpec, supervisor: Supervisor, server: StoreServer | None) -> None:
+        self.records: RecordClient | None = None
+        """Set once this launcher is in the job."""
+        self.ready: dict[str, HostAgent] = {}
         self.untried: set[str] = set()
         """The hosts whose first attempt has not ended."""
-        self._plan = plan
+        self.restarts = 0
+        """The restart of a fixed job for which they are ready."""
+        self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
         self._server = server
-        self._listed: dict[str, Site] = {}
+        self._listed = {target.host.name: target for target in spec.own_targets}
         self._offered: dict[str, HostOffer] = {}
-        self._keepers: dict[str, asyncio.Task[None]] = {}
-        self._logins = asyncio.Semaphore(LOGINS_AT_ONCE)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    def list_hosts(self, sites: Sequence[Site]) -> None:
-        self._listed = {site.host.name: site for site in sites if site.ours}
+    async def start_listed(self) -> None:
+        """Readies the hosts of the command line, all of which must work."""
+        await self._make_ready(self._spec.own_targets, is_essential=True)
+        if not self._spec.policy.is_fixed:
+            self.set_listed(self._spec.targets)
+
+    def set_listed(self, targets: Sequence[PlacedHost]) -> None:
+        """Makes these the hosts of an elastic job."""
+        self._listed = {target.host.name: target for target in targets if target.is_ours}
         for name in self._listed:
-            if name not in self._keepers:
+            if name not in self._tasks:
                 self.untried.add(name)
-                self._keepers[name] = self._supervisor.spawn(self._keep(name))
+                self._tasks[name] = self._supervisor.spawn(self._keep_ready(name))
         self._supervisor.notify()
 
     def offers(self) -> list[HostOffer]:
-        first_port = self._plan.ports.start if self._plan.ports else 10000
-        usable = {name for name, berth in self.ready.items() if not berth.is_asked_to_leave}
+        first_port = self._spec.ports.start if self._spec.ports else _FIRST_PORT
+        usable = {name: a.ready for name, a in self.ready.items() if not a.is_asked_to_leave}
         offers = {
-            name: HostOffer(name, site.host.slots, first_port)
-            for name, site in self._listed.items()
-            if name in usable
+            name: HostOffer(
+                name,
+                target.host.slots,
+                first_port,
+                ready["address"],
+                ready["free_port"],
+                self.restarts,
+            )
+            for name, target in self._listed.items()
+            if (ready := usable.get(name))
         }
-        if not offers and self.link and not self.link.other_agents:
-            # The state would leave with the last hosts, so they stay until they have an heir.
+        if not offers and self.records and not self.records.other_launchers:
+            # The state would leave with the last hosts, so they stay until another has it.
             offers = {name: offer for name, offer in self._offered.items() if name in usable}
         self._offered = offers
         return list(offers.values())
 
     def close(self) -> None:
-        for task in self._keepers.values():
+        for task in self._tasks.values():
             task.cancel()
 
-    async def _keep(self, name: str) -> None:
-        supervisor, policy, failures = self._supervisor, self._plan.policy, 0
-        while site := self._listed.get(name):
-            berth, started = Berth(site.host, site.remote, supervisor), time.monotonic()
-            supervisor.machines = [*(m for m in supervisor.machines if not m.closed), berth]
+    async def _make_ready(self, targets: Sequence[PlacedHost], is_essential: bool) -> None:
+        """Starts their agents, and has each check its part before any worker starts."""
+        supervisor, is_elastic = self._supervisor, not self._spec.policy.is_fixed
+        agents = {t: supervisor.new_agent(t.host, t.is_remote) for t in targets}
+        try:
+            for agent in agents.values():
+                agent.is_essential = is_essential
+            await supervisor.open_agents([*agents.values()])
+            for target, agent in agents.items():
+                if self._options.network_interfaces:
+                    interfaces = agent.info["interfaces"]
+                    target.addresses = addresses_on_interfaces(target, interfaces, self._options)
+                target.addresses = target.addresses or _address_seen_by_sshd(agent)
+            if is_essential:
+                leave_loopback(self._spec.targets, self._options)
+            for target, agent in agents.items():
+                self._prepare(target, agent)
+            await supervisor.wait_until_ready([*agents.values()])
+            if is_elastic:
+                self._check_reach([*agents.values()])
+        except LaunchError:
+            for agent in agents.values():
+                agent.stop()
+            raise
+        for target, agent in agents.items():
+            self.ready[target.host.name], agent.is_essential = agent, not is_elastic
+            if is_elastic:
+                agent.send("report_sigterm")
+
+    def _prepare(self, target: PlacedHost, agent: HostAgent) -> None:
+        options, spec, relay = self._options, self._spec, None
+        if self._server is not None and target.is_remote:
+            if not options.rendezvous or is_loopback(self._server.host):
+                agent.connection.store_address = self._server.host, self._server.port
+                relay = loopback(options.family)
+        # In an elastic job that has started, the ports may be those of its own workers.
+        is_checked = spec.policy.is_fixed or (self.records is None and not spec.is_open)
+        ports = (spec.ports or range(0))[
+            : min(target.host.slots, options.size) if is_checked else 0
+        ]
+        directory = _remote_directory(options) if target.is_remote else options.directory
+        agent.prepare(directory, user_variables(options, agent), target.addresses, ports, relay)
+
+    def _check_reach(self, agents: Sequence[HostAgent]) -> None:
+        addresses = [agent.ready["address"] for agent in (*agents, *self.ready.values())]
+        if any(map(is_loopback, addresses)) and not all(map(is_local, addresses)):
+            raise LaunchError(
+                f"{agents[-1].host.name} cannot join, because other machines cannot reach "
+                f"{next(filter(is_loopback, addresses))}. List this machine by another address"
+            )
+
+    async def _keep_ready(self, name: str) -> None:
+        """Uses the host for as long as it is listed, and tries it again after each failure."""
+        supervisor, policy, failures = self._supervisor, self._spec.policy, 0
+        while target := self._listed.get(name):
+            started = time.monotonic()
             try:
-                await self._connect(berth, site)
-                self.ready[name] = berth
+                await self._use(target)
             except LaunchError as error:
-                berth.failure = Verdict(error.status, str(error))
-            if berth.failure and self._is_fatal(berth.failure):
-                return supervisor.abort(berth.failure)
-            self.untried.discard(name)
-            supervisor.notify()
-            if name in self.ready:
-                await self._use(berth)
-            berth.stop()
-            if berth.is_asked_to_leave:
-                await supervisor.wait(lambda: name not in self._listed)
-            elif berth.failure and not supervisor.aborted:
+                # A discovered host may be down, but the program must be there at the start.
+                if supervisor.aborted or (self.records is None and error.status in (126, 127)):
+                    return supervisor.abort(str(error), error.status)
                 failures = 1 if time.monotonic() - started > _FORGIVEN_AFTER else failures + 1
                 cooldown = policy.cooldown * 2 ** min(failures - _QUICK_RETRIES - 1, 20)
                 cooldown = min(cooldown, policy.longest_cooldown) * (failures > _QUICK_RETRIES)
                 pause = max(cooldown, _QUICK_PAUSE)
-                supervisor.console.warn(f"{berth.failure.message}\nTrying {name} in {pause:g}s")
+                supervisor.console.warn(f"{error}\nTrying {name} in {pause:g}s")
                 await asyncio.sleep(pause)
             if supervisor.aborted:
                 return
         self.untried.discard(name)
-        del self._keepers[name]
+        del self._tasks[name]
         supervisor.notify()
 
-    def _is_fatal(self, failure: Verdict) -> bool:
-        """Before the job starts, a host that the user named must work, and so must the program."""
-        is_named = not self._options.discovery_script
-        return self.link is None and (is_named or failure.status in (126, 127))
-
-    async def _connect(self, berth: Berth, site: Site) -> None:
-        options, plan = self._options, self._plan
-        async with self._logins:
-            await berth.open()
-            await self._await_answer(berth, "facts")
-        addresses = site.addresses or address_seen_by_sshd(berth)
-        if options.network_interfaces:
-            addresses = addresses_on_interfaces(site, berth.facts["interfaces"], options)
-        chosen = chosen_by_user(options, berth.facts, site.remote)
-        if self._server is not None:
-            berth.connection.store_address = self._server.host, self._server.port
-        # Elsewhere, the ports may be those of this job's own workers.
-        is_checked = self.link is None and not plan.is_open
-        prepare(
-            berth,
-            options,
-            working_directory(options, site.remote),
-            search_path({**berth.facts["environment"], **chosen}),
-            addresses=addresses,
-            ports=(plan.ports or [])[: min(site.host.slots, options.size) * is_checked],
-            relay=plan.loopback if site.remote and not options.rendezvous else None,
-        )
-        await self._await_answer(berth, "ready")
-        self._check_reach(berth)
-        berth.send("report_sigterm")
-
-    async def _await_answer(self, berth: Berth, answer: str) -> None:
-        limit = self._options.start_timeout
-        if not await self._supervisor.wait(
-            lambda: berth.failure or getattr(berth, answer), limit or None
-        ):
-            raise LaunchError(f"{berth.host.name} gave no answer in {limit:g}s (-start-timeout)")
-        if berth.failure:
-            raise LaunchError(berth.failure.message, berth.failure.status)
-
-    def _check_reach(self, berth: Berth) -> None:
-        addresses = [other.ready["address"] for other in (berth, *self.ready.values())]
-        if any(map(is_loopback, addresses)) and not all(map(is_local, addresses)):
-            raise LaunchError(
-                f"{berth.host.name} cannot join, because other machines cannot reach "
-                f"{next(filter(is_loopback, addresses))}. List this machine by another address"
-            )
-
-    async def _use(self, berth: Berth) -> None:
-        """Returns once the job has no more to do with the host."""
-        name, supervisor, limit = berth.host.name, self._supervisor, self._options.leave_timeout
+    async def _use(self, target: PlacedHost) -> None:
+        """Returns once the job has no more to do with the host. Raises if the host fails."""
+        name, supervisor, limit = target.host.name, self._supervisor, self._options.leave_timeout
+        try:
+            if name not in self.ready:
+                await self._make_ready([target], is_essential=False)
+        finally:
+            self.untried.discard(name)
+            supervisor.notify()
+        agent = self.ready[name]
 
         def is_over() -> bool:
-            is_wanted = name in self._offered or (
-                name in self._listed and not berth.is_asked_to_leave
-            )
-            return bool(berth.failure) or not (is_wanted or self._is_in_record(name))
+            is_listed = name in self._listed and not agent.is_asked_to_leave
+            is_wanted = is_listed or name in self._offered or self._is_in_record(name)
+            return bool(agent.failure) or not is_wanted
 
-        await supervisor.wait(lambda: is_over() or berth.is_asked_to_leave)
+        await supervisor.wait(lambda: is_over() or agent.is_asked_to_leave)
         if not await supervisor.wait(is_over, limit or None):
-            berth.failure = Verdict(1, f"it did not leave in {limit:g}s (-leave-timeout)")
+            agent.failure = LaunchError(f"it did not leave in {limit:g}s (-leave-timeout)")
         del self.ready[name]
-        if self.link is not None and berth.failure:
-            self.link.send(Withdraw(self.link.agent, name, berth.failure.message.split("\n")[0]))
+        if self.records is not None and agent.failure:
+            self.records.send(
+                Withdraw(self.records.launcher, name, str(agent.failure).split("\n")[0])
+            )
+        agent.stop()
         supervisor.notify()
+        if agent.is_asked_to_leave:
+            await supervisor.wait(lambda: name not in self._listed)
+        elif agent.failure:
+            raise agent.failure
 
     def _is_in_record(self, name: str) -> bool:
-        if (link := self.link) is None:
-            return False
-        sites = link.record.sites
-        return not link.is_settled or any((s.agent, s.name) == (link.agent, name) for s in sites)
+        records = self.records
+        return records is not None and (not records.is_settled or name in records.own_hosts)
+
+
+def _remote_directory(options: LaunchOptions) -> str | None:
+    if os.path.isabs(options.directory or ""):
+        return options.directory
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        raise LaunchError("the working directory was deleted. Change to another one") from None
+    # The path as the user typed it: where a link points often differs between hosts.
+    with contextlib.suppress(OSError, KeyError):
+        if os.path.isabs(os.environ["PWD"]) and os.path.samefile(os.environ["PWD"], here):
+            here = os.environ["PWD"]
+    return os.path.join(here, options.directory) if options.directory else here
+
+
+def _address_seen_by_sshd(agent: HostAgent) -> list[str]:
+    """The address of a host whose name only ssh's configuration knows."""
+    fields = agent.info["environment"].get("SSH_CONNECTION", "").split()
+    if len(fields) == 4:
+        return [fields[2]]
+    name = agent.host.name
+    raise LaunchError(f"cannot resolve the host name {name}. List it as ADDRESS:SLOTS:{name}")

@@ -1,198 +1,239 @@
-"""Getting into the job: serving or reaching its store, then founding it or joining it."""
+"""Getting into the job: serving or reaching its store, then creating it or joining it."""
 
+import asyncio
 import contextlib
-import json
+import hashlib
 import os
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import TypeVar
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli.hosts._supervisor import Supervisor
-from kungfu.cli.job._record_client import Link
-from kungfu.cli.job._spec import Plan
-from kungfu.cli.store._client import StoreClient, serve_store
+from kungfu.cli.flags import LaunchOptions
+from kungfu.cli.hosts import Supervisor
+from kungfu.cli.job._record_client import RecordClient
+from kungfu.cli.job._spec import JobSpec
+from kungfu.cli.store import StoreClient
+from kungfu.cluster import StoreError
 from kungfu.cluster.hosts import this_process
 from kungfu.cluster.membership import RECORD_KEY, HostOffer, JobRecord, Offer, RecordStore, Withdraw
 from kungfu.cluster.stores import (
+    REFUSAL,
     PortTakenError,
     RefusalMonitor,
     Store,
     StoreServer,
     fingerprint,
-    open_store,
     report_refusal,
 )
 from kungfu.transport.addresses import is_loopback
 from kungfu.transport.secret import HOW_TO_SHARE
 
-_TERMS_FORMAT = 2
-_REQUEST_TIMEOUT = 5.0
-_ADVICE = "Start the job's first launcher, and check that -rendezvous, -port and -job-id match."
+T = TypeVar("T")
+
+_REFUSAL_POLL_SECONDS = 0.5
+_ID_TAKEN = (
+    "a job with this id is already running in the rendezvous store. Give each job its own -job-id"
+)
 
 
-class _Conflict(NamedTuple):
-    message: str
-    is_of_secrets: bool = False
+async def serve_store(
+    stack: contextlib.AsyncExitStack, spec: JobSpec, options: LaunchOptions
+) -> StoreServer | None:
+    """Serves the store if that falls to us. Of elastic rivals for a -rendezvous, the first does."""
+    if spec.serve_at is None:
+        return None
+    server = StoreServer(*spec.serve_at, job_id=spec.job_id, secret=spec.secret)
+    try:
+        await server.start()
+    except StoreError as error:
+        if options.is_elastic and options.rendezvous and isinstance(error, PortTakenError):
+            spec.may_create = False
+            return None
+        raise LaunchError(
+            f"{error} Another job may be using it: choose another with -port."
+        ) from error
+    stack.push_async_callback(server.close)
+    spec.url = server.url
+    return server
 
 
-class Entry:
-    def __init__(self, plan: Plan, supervisor: Supervisor) -> None:
-        self.agent = os.urandom(6).hex()
-        self.server: StoreServer | None = None
-        self._plan = plan
+def waiting_advice(spec: JobSpec) -> str:
+    """What to check while other launchers, or the store, are missing."""
+    if not spec.policy.is_fixed:
+        return (
+            "Start the job's first launcher, and check that -rendezvous, -port and -job-id match."
+        )
+    if not spec.is_open:
+        return "Check -rendezvous, and that it is up."
+    return (
+        "Run this command there too, with its own -self or -nic, and check that every host can "
+        "reach the first one's -port or the -rendezvous, and that the secret is the same. Or leave "
+        "out -self and -nic, to start every host from here over ssh."
+    )
+
+
+class JobJoiner:
+    """Puts this launcher's hosts in the record. Methods that take a `Store` block."""
+
+    def __init__(self, spec: JobSpec, supervisor: Supervisor, hosts: Sequence[HostOffer]) -> None:
+        self._launcher = os.urandom(6).hex()
+        self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
+        self._hosts = hosts
 
-    async def serve(self, stack: contextlib.AsyncExitStack) -> None:
-        """Serves the store if that falls to us. Of rivals for a -rendezvous, the first does."""
-        plan = self._plan
-        if plan.serve_at is not None:
-            try:
-                self.server = await serve_store(*plan.serve_at, plan.job_id, plan.secret)
-            except LaunchError as error:
-                if not (self._options.rendezvous and isinstance(error.__cause__, PortTakenError)):
-                    raise
-                plan.may_found = False
-            else:
-                stack.push_async_callback(self.server.close)
-                plan.url = self.server.url
-
-    def connect(self, stack: contextlib.AsyncExitStack) -> StoreClient:
-        plan = self._plan
-        client = StoreClient(plan.url, plan.job_id, plan.secret, self._supervisor)
+    async def join(self, stack: contextlib.AsyncExitStack) -> RecordClient:
+        spec, options, supervisor = self._spec, self._options, self._supervisor
+        client = StoreClient(spec.access, supervisor)
         stack.callback(client.close)
-        return client
-
-    async def enter(self, stack: contextlib.AsyncExitStack, hosts: Sequence[HostOffer]) -> Link:
-        client, supervisor = self.connect(stack), self._supervisor
-
-        def missing() -> list[str]:
-            cause = f" ({client.last_error})" if client.last_error else ""
-            return [] if client.connected.done() else [f"the job's store{cause}"]
-
-        await supervisor.wait_for_hosts(missing, _ADVICE)
-        if error := client.connected.exception():
-            raise LaunchError(str(error)) from error
-        watched = await client.call(lambda _: self._open_store())
-        stack.callback(watched.close)
-        if not self._plan.may_found:
-            await self._wait_for_job(client)
+        awaited = "the job's store", f"the job {spec.job_id!r} to start"
+        if spec.policy.is_fixed:
+            first = spec.policy.host_order[0]
+            awaited = "the rendezvous store" if options.rendezvous else first, first
+        await self._wait_for(client, client.connected, awaited[0])
+        watched = None
+        # Otherwise no other launcher can write to the record, or needs to see our heartbeat.
+        if spec.is_open or options.rendezvous or not spec.policy.is_fixed:
+            watched = await client.call(lambda _: spec.access.open(options.family))
+            stack.callback(watched.close)
+        running = None
+        if not spec.may_create:
+            running = await self._wait_for(client, client.submit(self._find_job), awaited[1])
         refusals = await client.call(RefusalMonitor)
         try:
-            record, told = await client.call(lambda store: self._offer(store, hosts))
+            record, shown = await client.call(lambda store: self._enter(store, running))
         except LaunchError:
             # An interrupt does not stop the offer, and the job must not wait for our workers.
-            await client.attempt(lambda store: RecordStore(store).apply(Withdraw(self.agent)), 2.0)
+            await client.attempt(lambda s: RecordStore(s).apply(Withdraw(self._launcher)), 2.0)
             raise
-        link = Link(supervisor, client, watched, self.agent, record, told)
-        stack.callback(link.close)
-        if self._plan.is_open:
-            client.abort_on_refusal(refusals, lambda: not has_begun(link.record))
-        return link
+        records = RecordClient(spec, supervisor, client, watched, self._launcher, record, shown)
+        stack.callback(records.close)
+        if spec.is_open:
+            stack.callback(supervisor.spawn(self._abort_on_refusal(records, refusals)).cancel)
+        return records
 
-    def _open_store(self) -> Store:
-        plan, family = self._plan, self._options.family
-        return open_store(
-            plan.url,
-            job_id=plan.job_id,
-            secret=plan.secret,
-            timeout=_REQUEST_TIMEOUT,
-            family=family,
-        )
+    async def _wait_for(self, client: StoreClient, future: "asyncio.Future[T]", name: str) -> T:
+        def missing() -> list[str]:
+            cause = f" ({client.last_error})" if client.last_error else ""
+            return [] if future.done() else [name + cause]
 
-    async def _wait_for_job(self, client: StoreClient) -> None:
-        def wait(store: Store) -> None:
-            raw = None
-            while not self._supervisor.aborted:
-                record = None if raw is None else JobRecord.decode(raw)
-                if record and self._is_our_turn(record) and RecordStore(store).is_live(record):
-                    return
-                raw = store.wait({RECORD_KEY: raw}, 1.0).get(RECORD_KEY, raw)
-
-        found = client.submit(wait)
-        name = f"the job {self._plan.job_id!r} to start"
-        await self._supervisor.wait_for_hosts(lambda: [] if found.done() else [name], _ADVICE)
-        if error := found.exception():
+        await self._supervisor.wait_for_hosts(missing, waiting_advice(self._spec))
+        if error := future.exception():
             raise LaunchError(str(error)) from error
+        return future.result()
+
+    async def _abort_on_refusal(self, records: RecordClient, refusals: RefusalMonitor) -> None:
+        """Ends a job that stays short of launchers after one with another secret came."""
+        while not records.record.has_begun:
+            with contextlib.suppress(StoreError):
+                is_fatal = await records.store.submit(lambda _: refusals.are_fatal())
+                if is_fatal and not records.record.has_begun:
+                    return self._supervisor.abort(REFUSAL)
+            await asyncio.sleep(_REFUSAL_POLL_SECONDS)
+
+    def _find_job(self, store: Store) -> JobRecord | None:
+        """Waits until another launcher has created the job."""
+        raw = None
+        while not self._supervisor.aborted:
+            raw = store.wait({RECORD_KEY: raw}, 1.0).get(RECORD_KEY, raw)
+            if (record := RecordStore(store).if_live(raw)) and self._is_our_turn(record):
+                # The heartbeat may have come from a job that has replaced this one.
+                if (latest := RecordStore(store).read()) and latest.token == record.token:
+                    return latest
+        return None
 
     def _is_our_turn(self, record: JobRecord) -> bool:
         """Under -w, a config names the first workers, so no spare host may take their place."""
-        is_spare = all(site.ranks.start >= record.size for site in self._plan.sites if site.ours)
+        is_spare = all(target.ranks.start >= record.size for target in self._spec.own_targets)
         return not (self._options.watch and is_spare and record.size and not record.next_id)
 
-    def _offer(self, store: Store, hosts: Sequence[HostOffer]) -> tuple[JobRecord, int]:
-        """Returns the record, and the serial that it had before."""
-        registry, options, policy = RecordStore(store), self._options, self._plan.policy
-        before = registry.read()
-        conflict = before and self._conflict(store, before, hosts)
-        if before and conflict and registry.is_live(before):
-            _raise_conflict(store, conflict)
-        grow = not options.watch and options.init_version >= 0
-        if self._plan.may_found:
+    def _enter(self, store: Store, running: JobRecord | None) -> tuple[JobRecord, int]:
+        """Creates the job, or joins it. Returns the record, and the serial that it had before."""
+        options, policy = self._options, self._spec.policy
+        grow = not (policy.is_fixed or options.watch) and options.init_version >= 0
+        if running is None:
             size = max(options.size, policy.min_size) if options.init_version >= 0 else 0
             if options.discovery_script and size:
-                size = max(size, min(sum(host.slots for host in hosts), policy.max_size))
-            offer = Offer(self.agent, hosts, grow)
-            record = registry.open(policy, size, offer, version=max(options.init_version, 0))
-        else:
-            is_expected = before is not None and self._is_expected(store, before, hosts)
-            record = registry.apply(Offer(self.agent, hosts, grow and not is_expected))
-        terms = json.dumps(self._terms(record) | {"network": this_process().network}).encode()
-        store.compare_and_set(_terms_key(record), None, terms)
-        if conflict := self._conflict(store, record, hosts):
-            _raise_conflict(store, conflict)
-        return record, before.serial if before and before.token == record.token else 0
+                size = max(size, min(sum(host.slots for host in self._hosts), policy.max_size))
+            running = RecordStore(store).open(
+                policy,
+                size,
+                Offer(self._launcher, self._hosts, grow),
+                version=max(options.init_version, 0),
+                terms=self._terms(self._launcher),
+            )
+            if running.terms["salt"] == self._launcher:
+                return running, 0
+        self._check_terms(store, running)
+        records = RecordStore(store, running.token)
+        if policy.is_fixed and self._take_over(records, running).outcome and self._spec.may_create:
+            return self._enter(store, None)
+        if grow and not self._spec.may_create:
+            grow = not self._is_expected(store, running)
+        return records.apply(Offer(self._launcher, self._hosts, grow)), running.serial
 
-    def _is_expected(self, store: Store, record: JobRecord, hosts: Sequence[HostOffer]) -> bool:
-        """A host of the first launcher's list is already counted in -np, the first time."""
+    def _is_expected(self, store: Store, record: JobRecord) -> bool:
+        """Whether -np counts our host already: it is in the first launcher's list, and is new."""
         return any(
             host.name in record.policy.host_order[1:]
             and store.compare_and_set(f"launchers/{record.token}/came/{host.name}", None, b"1")
-            for host in hosts
+            for host in self._hosts
         )
 
-    def _terms(self, record: JobRecord) -> dict[str, object]:
-        """What workers must share in order to connect. Only our own store checks the secret."""
+    def _take_over(self, records: RecordStore, record: JobRecord) -> JobRecord:
+        """Withdraws a dead launcher that has our host in a fixed job. Raises at a live one."""
+        name, is_first = self._hosts[0].name, self._spec.may_create
+        holders = [host.launcher for host in record.hosts if host.name == name]
+        if holders and records.await_heartbeat(record, holders):
+            raise LaunchError(
+                _ID_TAKEN
+                if is_first
+                else f"another launcher already runs {name}'s part of this job. Give each host "
+                "its own -self, and each job its own -port or -job-id"
+            )
+        if record.has_begun and not is_first:
+            raise LaunchError("this job is already running. Give each job its own -job-id")
+        return records.apply(*(Withdraw(each, reason="it was replaced") for each in holders))
+
+    def _terms(self, salt: str) -> dict[str, str]:
+        """What launchers must share. Only our own store checks the secret itself."""
+        options, spec = self._options, self._spec
+        layout = ""
+        if spec.policy.is_fixed:
+            hosts = [(target.host.name, target.host.slots) for target in spec.targets]
+            layout = repr([hosts, options.port_range, options.strategy, options.auto_recover])
         return {
-            "version of KungFu": _TERMS_FORMAT,
-            "secret": fingerprint(self._plan.secret, record.token),
-            "-strategy": self._options.strategy or "AUTO",
+            "salt": salt,
+            "layout": layout and hashlib.sha256(layout.encode()).hexdigest()[:16],
+            "secret": fingerprint(spec.secret, salt),
+            "-strategy": options.strategy or "AUTO",
+            "network": this_process().network,
         }
 
-    def _conflict(
-        self, store: Store, record: JobRecord, hosts: Sequence[HostOffer]
-    ) -> _Conflict | None:
-        if (raw := store.get(_terms_key(record))) is None:
-            return None
-        theirs = json.loads(raw)
-        for name, value in self._terms(record).items():
-            if theirs.get(name) != value:
-                fix = HOW_TO_SHARE if name == "secret" else "Give this launcher the same."
-                return _Conflict(
-                    f"the job {self._plan.job_id!r} runs with another {name}. {fix} "
-                    "Or start a job with another -job-id",
-                    is_of_secrets=name == "secret",
-                )
-        names = [*(site.name for site in record.sites), *(offer.name for offer in hosts)]
-        private = [name for name in names if is_loopback(name)]
-        if private and theirs.get("network") != this_process().network:
-            return _Conflict(
-                f"the job {self._plan.job_id!r} would span machines, which cannot reach "
-                f"{private[0]}. Give every launcher its address with -self or -nic"
+    def _check_terms(self, store: Store, record: JobRecord) -> None:
+        spec, ours = self._spec, self._terms(record.terms.get("salt", ""))
+        differences = {name for name in ours if ours[name] != record.terms.get(name)}
+        if spec.policy.is_fixed != record.policy.is_fixed:
+            raise LaunchError(_ID_TAKEN)
+        if spec.policy.is_fixed and spec.may_create and differences & {"layout", "secret"}:
+            raise LaunchError(_ID_TAKEN)
+        if "layout" in differences:
+            raise LaunchError(
+                f"the launcher on {spec.policy.host_order[0]} runs another job. Give every host "
+                "the same -np, hosts, -port-range, -strategy and -auto-recover, and each job its "
+                "own -port or -job-id"
             )
-        return None
-
-
-def _raise_conflict(store: Store, conflict: _Conflict) -> NoReturn:
-    if conflict.is_of_secrets:
-        report_refusal(store)
-    raise LaunchError(conflict.message)
-
-
-def has_begun(record: JobRecord) -> bool:
-    """Whether the job is past waiting for the slots of its first workers, those of -np."""
-    return bool(record.next_id) or not record.size or record.places is not None
-
-
-def _terms_key(record: JobRecord) -> str:
-    return f"launchers/{record.token}/terms"
+        if "secret" in differences:
+            report_refusal(store)
+        for name, fix in (("secret", HOW_TO_SHARE), ("-strategy", "Give this launcher the same.")):
+            if name in differences:
+                raise LaunchError(
+                    f"the job {spec.job_id!r} runs with another {name}. {fix} "
+                    "Or start a job with another -job-id"
+                )
+        names = [host.name for host in record.hosts] + [host.name for host in self._hosts]
+        if "network" in differences and (private := next(filter(is_loopback, names), None)):
+            raise LaunchError(
+                f"the job {spec.job_id!r} would span machines, which cannot reach {private}. "
+                "Give every launcher its address with -self or -nic"
+            )

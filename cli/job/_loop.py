@@ -1,26 +1,21 @@
-"""An elastic job from one launcher's start to its end."""
+"""A job from one launcher's start to its end, whether fixed or elastic."""
 
-import asyncio
 import contextlib
+import math
 import signal
 import time
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli._launch import DEFAULT_PORT
-from kungfu.cli.flags._options import Options
-from kungfu.cli.hosts._startup import describe_start
-from kungfu.cli.hosts._supervisor import Supervisor
-from kungfu.cli.job._blame import Verdict
-from kungfu.cli.job._config_follower import Configs
-from kungfu.cli.job._debug_server import DebugServer
-from kungfu.cli.job._discovery import follow_discovery
-from kungfu.cli.job._host_set import Fleet
-from kungfu.cli.job._joining import Entry
-from kungfu.cli.job._record_client import Link
-from kungfu.cli.job._spec import make_plan
-from kungfu.cli.job._worker_set import Crew
-from kungfu.cli.store._local_jobs import Access
-from kungfu.cli.store._status_server import open_desk
+from kungfu.cli.hosts import Supervisor
+from kungfu.cli.job._discovery import start_discovery
+from kungfu.cli.job._failures import handle_failures
+from kungfu.cli.job._host_set import HostSet
+from kungfu.cli.job._joining import JobJoiner, serve_store, waiting_advice
+from kungfu.cli.job._record_client import RecordClient
+from kungfu.cli.job._spec import DEFAULT_PORT, JobSpec, make_spec
+from kungfu.cli.job._worker_set import WorkerSet
+from kungfu.cli.output import print_summary
+from kungfu.cli.store import serve_status
 from kungfu.cluster.membership import (
     Drain,
     Event,
@@ -32,158 +27,217 @@ from kungfu.cluster.membership import (
     Withdraw,
     count,
 )
+from kungfu.cluster.rendezvous import forget_reports
 
-_LAST_WORD = 2.0
-# How long the store stays up for other launchers to stop their part of a failed job.
+# How long a launcher that leaves tries to get that into the record.
+_WITHDRAW_TIMEOUT = 2.0
+# How long the record stays for other launchers to read how the job ended.
 _STORE_CLOSING = 10.0
 # A host that has yet to come is usually only a moment behind.
-_WORTH_SAYING = 1.0
+_WAITING_NOTICE_AFTER = 1.0
 
 
-async def run_elastic(options: Options, supervisor: Supervisor) -> Verdict:
-    plan = await supervisor.off_the_loop(lambda: make_plan(options))
-    describe_start(options, supervisor.console)
-    if options.auto_recover:
-        supervisor.console.warn("an elastic job ignores -auto-recover. See -max-restarts")
+async def run_job(supervisor: Supervisor) -> None:
+    """Readies the hosts, enters the job's record, and runs what that says until the job ends."""
+    options, console = supervisor.options, supervisor.console
+    spec = await supervisor.run_in_thread(lambda: make_spec(options))
+    if spec is None:
+        return console.warn(f"-np {options.size} leaves no worker for this host")
+    print_summary(options, console)
+    if options.auto_recover and options.is_elastic:
+        console.warn("an elastic job ignores -auto-recover. See -max-restarts")
     async with contextlib.AsyncExitStack() as stack:
-        entry = Entry(plan, supervisor)
-        await entry.serve(stack)
-        configs, debug = Configs(plan, supervisor), DebugServer()
-        await configs.serve(stack)
-        if options.debug_port:
-            await debug.serve(stack, plan.loopback, options.debug_port)
-        fleet = Fleet(plan, supervisor, entry.server)
+        server = await serve_store(stack, spec, options)
+        port = server.port if server else options.port or DEFAULT_PORT
+        configs = None
+        if options.config_url or options.config_port or options.debug_port:
+            from kungfu.cli.job._config_follower import ConfigFollower  # HTTP is slow to import.
+
+            configs = ConfigFollower(spec, supervisor, port)
+            await configs.serve(stack)
+        hosts = HostSet(spec, supervisor, server)
         # Workers that outlived the store would fill the screen with errors about it.
         stack.push_async_callback(supervisor.stop)
-        stack.callback(fleet.close)
-        if script := options.discovery_script:
-            discovery = supervisor.spawn(follow_discovery(script, plan, supervisor, fleet))
-            stack.push_async_callback(asyncio.wait, [discovery])
-            stack.callback(discovery.cancel)
+        stack.callback(hosts.close)
+        if options.discovery_script:
+            await start_discovery(stack, options.discovery_script, spec, supervisor, hosts)
         else:
-            fleet.list_hosts(plan.sites)
-        await _wait_for_first_hosts(supervisor, fleet, 1 if plan.is_open else options.size)
-        port = entry.server.port if entry.server else options.port or DEFAULT_PORT
-        offered = fleet.offers()
-        link = fleet.link = await entry.enter(stack, offered)
-        configs.follow(stack, entry, link, port)
-        if options.debug_port:
-            debug.follow(link, port)
-        crew = Crew(plan, supervisor, fleet, link, port)
-        job = _Job(supervisor, fleet, link, crew, offered, entry.server is not None)
+            await hosts.start_listed()
+        offered = hosts.offers()
+        records = hosts.records = await JobJoiner(spec, supervisor, offered).join(stack)
+        if configs is not None:
+            configs.follow(stack, records)
+        if spec.policy.is_fixed and spec.may_create:
+            stack.callback(supervisor.spawn(handle_failures(supervisor, records)).cancel)
+        workers = WorkerSet(spec, supervisor, hosts, records, port)
+        loop = _JobLoop(spec, supervisor, hosts, records, workers, offered, server is not None)
         try:
             if supervisor.timeline is not None:
-                supervisor.timeline.begin(f"{plan.job_id}/{link.record.token}")
-            await open_desk(stack, supervisor, Access(plan.url, plan.job_id, plan.secret))
-            verdict = await job.run()
+                supervisor.timeline.begin(f"{spec.job_id}/{records.record.token}")
+            await serve_status(stack, supervisor, spec.access)
+            await loop.run()
         except LaunchError as error:
-            verdict = Verdict(error.status, str(error))
-        fleet.close()
-        await job.leave(verdict)
-        return verdict
+            await loop.leave(error)
+            raise
+        await loop.leave(None)
 
 
-async def _wait_for_first_hosts(supervisor: Supervisor, fleet: Fleet, slots: int) -> None:
-    if not supervisor.options.discovery_script:
-        advice = "Check that it is up, and that ssh logs in to it without a prompt."
-        return await supervisor.wait_for_hosts(lambda: sorted(fleet.untried), advice)
+class _JobLoop:
+    """Acts on each change to the record, the hosts and the workers."""
 
-    def missing() -> list[str]:
-        short = slots - sum(offer.slots for offer in fleet.offers())
-        return [count(short, "more slot")] if short > 0 else []
-
-    await supervisor.wait_for_hosts(missing, "Check what the host discovery script prints.")
-    # The first workers start together, but one dead host must not hold up the others for long.
-    await supervisor.wait_unless_aborted(lambda: not fleet.untried, 5.0)
-
-
-class _Job:
     def __init__(
         self,
+        spec: JobSpec,
         supervisor: Supervisor,
-        fleet: Fleet,
-        link: Link,
-        crew: Crew,
+        hosts: HostSet,
+        records: RecordClient,
+        workers: WorkerSet,
         offered: list[HostOffer],
         serves_store: bool,
     ) -> None:
+        self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
-        self._fleet = fleet
-        self._link = link
-        self._crew = crew
+        self._hosts = hosts
+        self._records = records
+        self._workers = workers
         self._offered = offered
         self._serves_store = serves_store
+        self._is_fixed = spec.policy.is_fixed
         self._is_leaving = False
         self._has_left = False
         self._was_signalled = False
-        self._leave_by = float("inf")
-        self._say_waiting_at = time.monotonic() + _WORTH_SAYING
-        self._last_loss = link.record.broken, link.record.last_failure
+        self._leave_by = math.inf
+        self._waiting_notice_at = time.monotonic() + _WAITING_NOTICE_AFTER
+        self._last_loss = records.record.broken, records.record.last_failure
         self._recoveries = 0
-        link.on_record.append(self._count_recoveries)
+        records.on_record.append(self._count_recoveries)
 
-    async def run(self) -> Verdict:
+    async def run(self) -> None:
+        """Returns once this launcher's part has ended well. Otherwise raises `LaunchError`."""
         supervisor = self._supervisor
-        supervisor.on_sigterm = self._on_sigterm
+        if self._is_fixed:
+            if self._options.rendezvous:  # An earlier job may have had this id.
+                await self._forget_reports(exits=False)
+        else:
+            supervisor.on_sigterm = self._on_sigterm
         try:
-            while (verdict := self._step()) is None:
-                await supervisor.wait_for_change(1.0)
+            while True:
+                if self._is_fixed and not self._records.record.is_running:
+                    await self._await_fixed_start()
+                changed = supervisor.next_change()
+                if self._step():
+                    return self._raise_if_failed()
+                await supervisor.wait_unless_aborted(changed.is_set, 1.0)
         finally:
             supervisor.on_sigterm = None
-        return verdict
 
-    async def leave(self, verdict: Verdict) -> None:
-        link, supervisor = self._link, self._supervisor
-        events: list[Event] = [Withdraw(link.agent, reason=verdict.message or "its launcher left")]
-        if verdict.status and (self._serves_store or not link.other_agents):
-            events.insert(0, Finish(verdict.status, verdict.message))
+    async def leave(self, error: LaunchError | None) -> None:
+        """Withdraws from the job, which fails with `error` if it cannot do without us."""
+        records, supervisor = self._records, self._supervisor
+        is_first = self._is_fixed and self._spec.may_create
+        keeps_record = self._serves_store or is_first
+        is_needed = keeps_record or (self._is_fixed and records.record.has_begun)
+        events: list[Event] = [Withdraw(records.launcher, reason=str(error or "its launcher left"))]
+        if error and (is_needed or not records.other_launchers):
+            where = f"{self._offered[0].name}: " if self._is_fixed else ""
+            events.insert(0, Finish(error.status, f"{where}{error}"))
+        self._hosts.close()
         supervisor.begin_stopping()
-        link.send(*events)
-        await supervisor.wait(lambda: link.is_settled or link.is_cut_off, _LAST_WORD)
-        if self._serves_store:
-            await supervisor.wait(lambda: not link.other_agents, _STORE_CLOSING)
+        records.send(*events)
+        await supervisor.wait(lambda: records.is_settled or records.is_cut_off, _WITHDRAW_TIMEOUT)
+        if keeps_record:
+            await supervisor.wait(
+                lambda: not records.other_launchers or records.is_cut_off, _STORE_CLOSING
+            )
         await supervisor.stop()
 
-    def _step(self) -> Verdict | None:
-        """Acts on the present state. Returns a verdict once this launcher's part is over."""
-        link, record = self._link, self._link.record
-        self._crew.follow(record)
-        self._was_signalled |= any(b.is_asked_to_leave for b in self._fleet.ready.values())
-        if (self._crew.running or not link.is_settled) and time.monotonic() > self._leave_by:
+    def _step(self) -> bool:
+        """Acts on the present state. Returns whether this launcher's part is over."""
+        records, workers = self._records, self._workers
+        workers.follow_record()
+        record = records.record
+        self._was_signalled |= any(a.is_asked_to_leave for a in self._hosts.ready.values())
+        if (workers.running or not records.is_settled) and time.monotonic() > self._leave_by:
             self._give_up_leaving()
         if record.outcome:
-            is_needed = self._serves_store and link.other_agents and not record.outcome.status
-            return None if self._crew.running or record.savers or is_needed else self._verdict()
+            is_needed = self._serves_store and records.other_launchers and not record.outcome.status
+            return self._is_fixed or not (workers.running or record.savers or is_needed)
         if not self._is_leaving:
             self._offer_hosts()
-        if not link.is_settled:
-            return None
+        if not records.is_settled:
+            return False
         self._say_if_waiting()
-        own = {site.name for site in record.sites if site.agent == link.agent}
         if self._is_leaving:
-            return None if own or self._crew.running else self._after_leaving()
-        if any(offer.name not in own for offer in self._offered):
-            return Verdict(
-                1,
-                "the job went on without this launcher, which was silent for "
-                f"{record.policy.beat_timeout:g}s (-heartbeat-timeout). Run it again to rejoin",
-            )
+            return not (records.own_hosts or workers.running or self._stays_for_store())
+        self._raise_if_dropped()
         if self._has_run_out():
             self._supervisor.console.info("no worker is left here. To wait for more, use -k")
             self._drain()
-        return None
+        return False
 
     def _offer_hosts(self) -> None:
-        offers, record = self._fleet.offers(), self._link.record
+        offers, record = self._hosts.offers(), self._records.record
         if offers == self._offered:
             return
         self._offered, is_discovered = offers, bool(self._options.discovery_script)
-        events: list[Event] = [Offer(self._link.agent, offers, grow=is_discovered)]
+        events: list[Event] = [Offer(self._records.launcher, offers, grow=is_discovered)]
         slots = sum(offer.slots for offer in offers)
         if is_discovered and not record.members and 0 < record.size < slots:
             events.append(Resize(slots, fit=True))
-        self._link.send(*events)
+        self._records.send(*events)
+
+    def _raise_if_dropped(self) -> None:
+        if {offer.name for offer in self._offered}.difference(self._records.own_hosts):
+            limit = self._records.record.policy.heartbeat_timeout
+            setting = "KUNGFU_LINK_TIMEOUT" if self._is_fixed else "-heartbeat-timeout"
+            raise LaunchError(
+                f"the job went on without this launcher, which was silent for {limit:g}s "
+                f"({setting}). Run it again to rejoin"
+            )
+
+    def _raise_if_failed(self) -> None:
+        record = self._records.record
+        if record.outcome and record.outcome.status:
+            raise LaunchError(record.outcome.reason, record.outcome.status)
+        if self._is_fixed or (record.outcome is None and self._records.other_launchers):
+            return
+        is_deserted = record.outcome and not record.members and record.places != []
+        if is_deserted or (self._was_signalled and not self._has_left and not record.is_closing):
+            raise LaunchError("the job's last workers left after SIGTERM", 128 + signal.SIGTERM)
+
+    # Fixed jobs
+
+    async def _await_fixed_start(self) -> None:
+        """Waits for the other hosts. For a restart, first makes our own ready anew."""
+        records, hosts = self._records, self._hosts
+
+        def is_stale() -> bool:
+            return hosts.restarts < records.record.restarts and records.record.outcome is None
+
+        def missing() -> list[str]:
+            if is_stale() or records.record.outcome:
+                return []
+            self._raise_if_dropped()
+            return records.record.missing_hosts
+
+        while True:
+            if is_stale():
+                hosts.restarts = records.record.restarts
+                await self._supervisor.stop()  # With the agents goes all that the ranks started.
+                self._workers.forget_all()
+                await self._forget_reports(exits=True)
+                await hosts.start_listed()
+                self._offer_hosts()
+            await self._supervisor.wait_for_hosts(missing, waiting_advice(self._spec))
+            if not is_stale():
+                return
+
+    async def _forget_reports(self, *, exits: bool) -> None:
+        ranks = [rank for target in self._spec.own_targets for rank in target.ranks]
+        await self._records.store.call(lambda store: forget_reports(store, ranks, exits=exits))
+
+    # Elastic jobs
 
     def _count_recoveries(self, record: JobRecord) -> None:
         (broken, failure), limit = self._last_loss, self._options.reset_limit
@@ -192,12 +246,14 @@ class _Job:
             self._recoveries += 1
             if limit is not None and self._recoveries > limit:
                 status, reason = record.last_failure
-                self._link.send(Finish(status, f"{reason}. No recovery: -reset-limit is {limit}"))
+                self._records.send(
+                    Finish(status, f"{reason}. No recovery: -reset-limit is {limit}")
+                )
 
     def _say_if_waiting(self) -> None:
-        record = self._link.record
-        if not record.next_id and time.monotonic() > self._say_waiting_at:
-            self._say_waiting_at = float("inf")
+        record = self._records.record
+        if not (self._is_fixed or record.next_id) and time.monotonic() > self._waiting_notice_at:
+            self._waiting_notice_at = math.inf
             self._supervisor.console.warn(
                 f"waiting for more launchers: the job has {count(record.slots, 'slot')} and "
                 f"starts with {count(record.size)}"
@@ -206,15 +262,20 @@ class _Job:
             )
 
     def _has_run_out(self) -> bool:
-        """Under -w, a launcher ends with its last worker, as KungFu's does."""
-        options, record = self._options, self._link.record
-        if not options.watch or options.keep or self._serves_store or self._crew.last_status != 0:
+        """Whether our last worker is gone under -w. A launcher then ends, as KungFu's does."""
+        options, record = self._options, self._records.record
+        if (
+            not options.watch
+            or options.keep
+            or self._serves_store
+            or self._workers.last_status != 0
+        ):
             return False
-        has_workers = any(worker.agent == self._link.agent for worker in record.workers.values())
+        has_workers = any(w.launcher == self._records.launcher for w in record.workers.values())
         return bool(record.ranked) and not has_workers and not record.is_closing
 
     def _on_sigterm(self) -> None:
-        if self._leave_by == float("inf"):
+        if self._leave_by == math.inf:
             self._supervisor.console.warn(
                 "got SIGTERM: the workers here leave at their next commit"
             )
@@ -224,34 +285,24 @@ class _Job:
 
     def _drain(self) -> None:
         self._is_leaving = True
-        self._link.send(Drain(self._link.agent))
+        self._records.send(Drain(self._records.launcher))
 
     def _give_up_leaving(self) -> None:
         limit = self._options.leave_timeout
         reason = f"the workers had not left {limit:g}s after SIGTERM (-leave-timeout)"
-        if not (self._serves_store and self._link.other_agents):
+        if not (self._serves_store and self._records.other_launchers):
             raise LaunchError(reason)
         self._leave_by = 1e18
-        self._link.send(Withdraw(self._link.agent, reason=reason))
+        self._records.send(Withdraw(self._records.launcher, reason=reason))
 
-    def _after_leaving(self) -> Verdict | None:
-        if not self._link.other_agents:
-            return self._verdict()
-        if not self._serves_store:
-            return Verdict(0)
+    def _stays_for_store(self) -> bool:
+        """Whether this launcher, whose workers have left, is needed by others. It says so once."""
+        if not (self._serves_store and self._records.other_launchers):
+            return False
         if not self._has_left:
             self._has_left, self._supervisor.on_sigterm = True, None
             self._supervisor.console.warn(
                 "the workers here have left, but this launcher serves the job's store, so it "
                 "stays. Another SIGTERM stops the whole job"
             )
-        return None
-
-    def _verdict(self) -> Verdict:
-        record = self._link.record
-        if record.outcome and record.outcome.status:
-            return Verdict(*record.outcome)
-        is_deserted = record.outcome and not record.members and record.places != []
-        if is_deserted or (self._was_signalled and not self._has_left and not record.is_closing):
-            return Verdict(128 + signal.SIGTERM, "the job's last workers left after SIGTERM")
-        return Verdict(0)
+        return True

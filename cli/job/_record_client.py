@@ -1,58 +1,84 @@
-"""The launcher's line to the membership record: the newest record in, events out in order."""
+"""The launcher's use of the membership record: the newest record in, events out in order."""
 
 import asyncio
 import contextlib
-import errno
-import os
-from collections import deque
-from collections.abc import Callable
+import functools
+import time
+from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
 
-from kungfu.cli.hosts._supervisor import Supervisor
-from kungfu.cli.job._blame import Verdict
-from kungfu.cli.store._client import StoreClient
+from kungfu.cli.hosts import Supervisor
+from kungfu.cli.job._spec import JobSpec
+from kungfu.cli.store import StoreClient
 from kungfu.cluster import StoreError
-from kungfu.cluster.membership import Event, JobRecord, RecordStore, RecordWatcher, RefusedError
+from kungfu.cluster.membership import (
+    Event,
+    JobRecord,
+    RecordStore,
+    RecordWatcher,
+    RefusedError,
+    decide,
+)
 from kungfu.cluster.stores import Store
 
-_TURN = 0.25
-_ROUTINE_NEWS = ("version ", "starting worker", "asked for", "reloading")
+_POLL_SECONDS = 0.25
 
 
-class Link:
+class RecordClient:
+    """Keeps `record` up to date, sends heartbeats, and aborts the job if the store is lost.
+
+    The only launcher of a fixed job decides alone, and the store just gets copies. So that job
+    neither waits for the store nor fails with it.
+    """
+
     def __init__(
         self,
+        spec: JobSpec,
         supervisor: Supervisor,
-        client: StoreClient,
-        watched: Store,
-        agent: str,
+        store: StoreClient,
+        watched: Store | None,
+        launcher: str,
         record: JobRecord,
-        told: int,
+        shown: int,
     ) -> None:
-        """`told` is the serial of the last change whose news is not to be shown."""
-        self.agent = agent
+        """`watched` is a connection of its own. The log is shown from after the serial `shown`."""
+        self.store = store
+        self.launcher = launcher
         self.record = record
         self.on_record: list[Callable[[JobRecord], None]] = []
         self.is_cut_off = False
+        self._spec = spec
         self._supervisor = supervisor
-        self._client = client
-        self._is_persistent = watched.persistent
-        self._unsent: deque[tuple[Event, ...]] = deque()
-        self._tell(record.news_since(told))
+        self._decides_alone = spec.policy.is_fixed and not spec.is_open
+        self._unsent: list[Sequence[Event]] = []
+        self._show_log(record, shown)
         self._loop = asyncio.get_running_loop()
-        self._watch = RecordWatcher(watched, self.adopt_from_thread, agent=agent)
-        self._tasks = [supervisor.spawn(self._deliver()), supervisor.spawn(self._mind_the_store())]
+        self._watcher = None
+        self._tasks = [supervisor.spawn(self._deliver())]
+        if watched is not None:
+            self._watcher = RecordWatcher(watched, self.adopt_from_thread, launcher=launcher)
+            if not self._decides_alone:
+                self._tasks.append(
+                    supervisor.spawn(self._check_store(self._watcher, watched.persistent))
+                )
 
     @property
     def is_settled(self) -> bool:
-        """Whether `record` reflects all that was sent."""
+        """Whether the store, and so `record`, reflects all that was sent."""
         return not self._unsent
 
     @property
-    def other_agents(self) -> list[str]:
-        return [agent for agent in self.record.agents if agent != self.agent]
+    def other_launchers(self) -> list[str]:
+        return [launcher for launcher in self.record.launchers if launcher != self.launcher]
+
+    @property
+    def own_hosts(self) -> list[str]:
+        return [host.name for host in self.record.hosts if host.launcher == self.launcher]
 
     def send(self, *events: Event) -> None:
-        """They take effect together, however long the store is away."""
+        """Has the events take effect together, however long the store is away."""
+        if self._decides_alone:
+            self._adopt(decide(self.record, events, time.time()))
         self._unsent.append(events)
         self._supervisor.notify()
 
@@ -63,71 +89,83 @@ class Link:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._watch.close()
+        if self._watcher is not None:
+            self._watcher.close()
 
     async def _deliver(self) -> None:
         while True:
             await self._supervisor.wait(lambda: self._unsent)
+            # A refusal would void a whole batch, but a running fixed job makes no request.
+            batch = self._unsent[: None if self._spec.policy.is_fixed else 1]
+            events = [event for together in batch for event in together]
             try:
-                self._adopt(await self._client.submit(self._apply_first))
+                self._adopt(await self.store.submit(functools.partial(self._write, events)))
             except RefusedError as error:
                 self._supervisor.console.warn(str(error))
             except StoreError:
-                await asyncio.sleep(_TURN)
-                continue
-            self._unsent.popleft()
+                if not self._decides_alone:
+                    await asyncio.sleep(_POLL_SECONDS)
+                    continue
+            del self._unsent[: len(batch)]
             self._supervisor.notify()
 
-    def _apply_first(self, store: Store) -> JobRecord:
-        registry = RecordStore(store)
-        current = registry.read()
+    def _write(self, events: Sequence[Event], store: Store) -> JobRecord:
+        records = RecordStore(store)
+        if self._decides_alone:
+            records.overwrite(record := self.record)
+            return record
+        current = records.read()
         if current is not None and current.token != self.record.token:
             return current
-        return registry.apply(*self._unsent[0])
+        return records.apply(*events)
 
     def _adopt(self, record: JobRecord) -> None:
         if record.token != self.record.token:
-            if self.record.outcome is None:
-                self._cut_off("the job has ended, and another has taken its -job-id")
+            self._cut_off("the job has ended, and another has taken its -job-id")
         elif record.serial > self.record.serial:
-            self._tell(record.news_since(self.record.serial))
+            self._show_log(record, self.record.serial)
             self.record = record
             for listener in self.on_record:
                 listener(record)
             self._supervisor.notify()
 
-    def _tell(self, news: list[str]) -> None:
+    def _show_log(self, record: JobRecord, after: int) -> None:
         console = self._supervisor.console
-        for text in news:
-            (console.info if text.startswith(_ROUTINE_NEWS) else console.warn)(text)
+        for line in record.log_since(after):
+            (console.warn if line.is_warning else console.info)(line.text)
 
-    async def _mind_the_store(self) -> None:
-        """Redis and etcd come back. A launcher whose port is closed does not."""
-        policy, options = self.record.policy, self._supervisor.options
-        limit = policy.join_timeout if self._is_persistent else options.link_timeout
-        # Counted in turns, so that a pause of this process is not held against the store.
+    async def _check_store(self, watcher: RecordWatcher, is_persistent: bool) -> None:
+        """Waits out an outage of the store, up to a limit."""
+        policy, console = self.record.policy, self._supervisor.console
+        limit, warn = self._supervisor.options.link_timeout, console.debug
+        if not policy.is_fixed:  # Its workers stand still meanwhile.
+            limit, warn = policy.join_timeout if is_persistent else limit, console.warn
+        # Counted in polls, so that a pause of this process is not held against the store.
         away, has_warned = 0.0, False
         while True:
-            await asyncio.sleep(_TURN)
-            if (error := self._watch.last_error) is None:
+            await asyncio.sleep(_POLL_SECONDS)
+            if (error := watcher.last_error) is None:
                 if has_warned:
-                    self._supervisor.console.warn("the job's store is back")
+                    warn("the job's store is back")
                 away, has_warned = 0.0, False
                 continue
-            away += _TURN
-            if not self._is_persistent and os.strerror(errno.ECONNREFUSED) in str(error):
+            away += _POLL_SECONDS
+            # Redis and etcd come back. A launcher whose port is closed does not.
+            if not is_persistent and isinstance(error.__cause__, ConnectionRefusedError):
                 return self._cut_off(
-                    f"lost the launcher that served the job's store. {error} To outlive it, "
+                    f"lost the launcher on {urlsplit(self._spec.url).hostname}. {error}"
+                    if policy.is_fixed
+                    else f"lost the launcher that served the job's store. {error} To outlive it, "
                     "use -rendezvous with redis:// or etcd://"
                 )
             if away > limit:
                 return self._cut_off(f"gave up on the job's store after {limit:g}s. {error}")
             if away >= 1 and not has_warned:
                 has_warned = True
-                self._supervisor.console.warn(f"{error} Waiting up to {limit:g}s for it")
+                warn(f"{error} Waiting up to {limit:g}s for it")
 
     def _cut_off(self, reason: str) -> None:
         self.is_cut_off = True
         if self.record.outcome is None:
-            self._supervisor.abort(Verdict(1, reason))
+            self._supervisor.abort(reason)
         self._supervisor.notify()

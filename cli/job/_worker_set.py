@@ -2,157 +2,206 @@
 
 import asyncio
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kungfu.cli.hosts import _host_agent as _machine
-from kungfu.cli.hosts._supervisor import Supervisor
-from kungfu.cli.job._blame import describe_status, shell_status
-from kungfu.cli.job._environment import chosen_by_user, describe_members, describe_worker
-from kungfu.cli.job._host_set import Berth, Fleet
-from kungfu.cli.job._record_client import Link
+from kungfu.cli.hosts import HostAgent, Supervisor, WorkerProcess
+from kungfu.cli.job._auto_recover import arguments_after
+from kungfu.cli.job._environment import job_variables, user_variables, worker_variables
+from kungfu.cli.job._host_set import HostSet
+from kungfu.cli.job._record_client import RecordClient
 from kungfu.cli.job._resources import cpus_for
-from kungfu.cli.job._spec import Plan
+from kungfu.cli.job._spec import JobSpec
 from kungfu.cluster.environment import Job
-from kungfu.cluster.membership import Exited, JobRecord, RecordStore, WorkerEntry, WorkerStatus
-from kungfu.cluster.rendezvous import MONITOR_VARIABLE
+from kungfu.cluster.membership import (
+    Exited,
+    JobRecord,
+    RecordStore,
+    WorkerEntry,
+    WorkerStatus,
+    describe_status,
+)
+from kungfu.cluster.rendezvous import mark_exited
 from kungfu.transport import join_address
+from kungfu.transport.addresses import loopback
 
 # Peers often notice a failure before the worker has printed its traceback.
-_LAST_WORDS = 2.0
+_TRACEBACK_GRACE = 2.0
 # A process stuck in a driver can outlast SIGKILL for ever.
 _STOP_TIMEOUT = 10.0
 
 
 @dataclass
-class _Process:
-    berth: Berth
-    number: int
+class _RunningWorker:
+    agent: HostAgent
     was_member: bool = False
     stop: asyncio.TimerHandle | None = None
     abandon_at: float | None = None
     """Set once it has been told to stop."""
 
 
-class Crew:
+class WorkerSet:
+    """Starts workers, reports their exits, and stops those that leave an elastic job."""
+
     def __init__(
-        self, plan: Plan, supervisor: Supervisor, fleet: Fleet, link: Link, port: int
+        self,
+        spec: JobSpec,
+        supervisor: Supervisor,
+        hosts: HostSet,
+        records: RecordClient,
+        port: int,
     ) -> None:
-        self.running: dict[int, _Process] = {}
+        self.running: dict[int, _RunningWorker] = {}
         self.last_status: int | None = None
         """That of the last worker to end."""
-        self._plan = plan
+        self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
-        self._fleet = fleet
-        self._link = link
+        self._hosts = hosts
+        self._records = records
         self._port = port
         self._seen: set[int] = set()
-        supervisor.on_end = self._on_end
 
-    def follow(self, record: JobRecord) -> None:
-        self._seen &= record.workers.keys()
-        for worker in record.workers.values():
-            if worker.agent != self._link.agent or worker.id in self._seen:
+    def follow_record(self) -> None:
+        self._report_exits()
+        record = self._records.record
+        if not record.policy.is_fixed:
+            self._seen &= record.workers.keys()
+            self._start_new(record)
+            for worker_id, running in list(self.running.items()):
+                self._stop_if_unwanted(record, worker_id, running)
+        elif not self._seen:  # Its ranks start together, and are stopped with their agents.
+            self._start_new(record)
+
+    def forget_all(self) -> None:
+        """For a restart of a fixed job, once the agents have stopped."""
+        for collection in (self.running, self._seen, self._supervisor.exited):
+            collection.clear()
+
+    def _report_exits(self) -> None:
+        exits = []
+        for process in self._supervisor.exited:
+            if running := self.running.pop(process.id, None):
+                assert process.status is not None
+                self.last_status = process.status
+                exits.append(Exited(process.id, process.status))
+                if running.stop is not None:
+                    running.stop.cancel()
+                    if process.status and running.abandon_at is None:  # The record no longer cares.
+                        name, how = running.agent.host.name, describe_status(process.status)
+                        self._supervisor.console.warn(f"worker {process.id} on {name} {how}")
+                if not self._spec.policy.is_fixed:
+                    running.agent.send("stop_worker", worker=process.id)  # For what it left behind.
+        self._supervisor.exited.clear()
+        if exits:
+            if self._spec.policy.is_fixed:  # Its ranks do not read the record.
+                ranks = [event.worker for event in exits]
+                self._records.store.submit(lambda store: mark_exited(store, *ranks))
+            self._records.send(*exits)
+
+    def _stop_if_unwanted(self, record: JobRecord, worker_id: int, running: _RunningWorker) -> None:
+        worker, loop = record.workers.get(worker_id), asyncio.get_running_loop()
+        if running.agent.failure:
+            del self.running[worker_id]
+        elif running.abandon_at is not None and time.monotonic() > running.abandon_at:
+            del self.running[worker_id]
+            self._supervisor.console.warn(f"worker {worker_id} did not end after SIGKILL")
+            self._records.send(Exited(worker_id, 1))
+        elif worker is not None and worker.should_run:
+            running.was_member |= worker.status is WorkerStatus.MEMBER
+        else:
+            delay = _TRACEBACK_GRACE * running.was_member
+            is_detached = worker is not None and worker.status is WorkerStatus.DETACHED
+            if is_detached and not (record.outcome and record.outcome.status):
+                delay = min(record.policy.join_timeout, 1e9)
+            if running.stop is None or running.stop.when() > loop.time() + delay:
+                if running.stop is not None:
+                    running.stop.cancel()
+                name = str(worker or "a worker")
+                running.stop = loop.call_later(delay, self._stop, worker_id, running, name)
+
+    def _stop(self, worker_id: int, running: _RunningWorker, name: str) -> None:
+        if running.was_member:
+            self._supervisor.console.warn(f"stopping {name}, which has left the job")
+        running.agent.send("stop_worker", worker=worker_id)
+        running.abandon_at = time.monotonic() + _STOP_TIMEOUT
+
+    def _start_new(self, record: JobRecord) -> None:
+        everyone = record.all_workers()
+        members: list[WorkerEntry] = []
+        joiners: list[WorkerEntry] = []
+        for worker in everyone:
+            if worker.launcher != self._records.launcher or worker.id in self._seen:
                 continue
-            if worker.should_run and (berth := self._fleet.ready.get(worker.host)):
+            if worker.should_run and worker.host in self._hosts.ready:
                 self._seen.add(worker.id)
-                self._start(record, worker, berth)
+                (joiners if worker.is_joiner else members).append(worker)
             elif worker.status in (WorkerStatus.DETACHED, WorkerStatus.DISMISSED):
                 self._seen.add(worker.id)
-                self._link.send(Exited(worker.id, 0))
-        for worker_id, process in list(self.running.items()):
-            if process.berth.failure:
-                del self.running[worker_id]
-            elif process.abandon_at is not None and time.monotonic() > process.abandon_at:
-                del self.running[worker_id]
-                self._supervisor.console.warn(f"worker {worker_id} did not end after SIGKILL")
-                self._link.send(Exited(worker_id, 1))
-            else:
-                self._mind(process, record.workers.get(worker_id), record)
+                self._records.send(Exited(worker.id, 0))
+        if members:
+            self._start(record, members, everyone if record.policy.is_fixed else record.ranked)
+        if joiners:
+            expected = [peer for peer in (*record.ranked, *record.joiners) if not peer.is_leaving]
+            self._start(record, joiners, expected)
 
-    def _mind(self, process: _Process, worker: WorkerEntry | None, record: JobRecord) -> None:
-        if worker is not None and worker.should_run:
-            process.was_member |= worker.status is WorkerStatus.MEMBER
-            return
-        loop = asyncio.get_running_loop()
-        is_detached = worker is not None and worker.status is WorkerStatus.DETACHED
-        if is_detached and not (record.outcome and record.outcome.status):
-            delay = min(record.policy.join_timeout, 1e9)
-        else:
-            delay = _LAST_WORDS * process.was_member
-        if process.stop is None or process.stop.when() > loop.time() + delay:
-            if process.stop is not None:
-                process.stop.cancel()
-            process.stop = loop.call_later(delay, self._stop, process, str(worker or "a worker"))
-
-    def _stop(self, process: _Process, name: str) -> None:
-        if process.was_member:
-            self._supervisor.console.warn(f"stopping {name}, which has left the job")
-        process.berth.send("stop_worker", worker=process.number)
-        process.abandon_at = time.monotonic() + _STOP_TIMEOUT
-
-    def _on_end(self, ended: _machine.Worker) -> None:
-        self._supervisor.ended.clear()
-        ended.environment.clear()
-        if (process := self.running.pop(ended.rank, None)) is None:
-            return
-        assert ended.status is not None
-        self.last_status, how = ended.status, describe_status(ended.status)
-        if process.stop is not None:
-            process.stop.cancel()
-            if ended.status and process.abandon_at is None:  # The record no longer cares.
-                name = process.berth.host.name
-                self._supervisor.console.warn(f"worker {ended.rank} on {name} {how}")
-        process.berth.send("stop_worker", worker=process.number)  # For what it left behind.
-        self._link.send(Exited(ended.rank, shell_status(ended.status), how))
-
-    def _start(self, record: JobRecord, worker: WorkerEntry, berth: Berth) -> None:
-        options, plan, url = self._options, self._plan, self._plan.url
-        if berth.ready["relay_port"]:
-            url = f"tcp://{join_address(plan.loopback, berth.ready['relay_port'])}"
-        peers = record.ranked
-        if worker.is_joiner:
-            peers = [peer for peer in (*peers, *record.joiners) if not peer.is_leaving]
-        on_host = [peer.id for peer in peers if peer.host == worker.host]
-        rank, size = record.expected_place(worker)
-        job = Job(
-            rank=rank,
-            size=size,
-            host=berth.ready["address"],
-            port=worker.port if plan.ports else 0,
-            job_id=plan.job_id,
-            secret=plan.secret,
-            rendezvous=url,
-            local_rank=on_host.index(worker.id),
-            local_size=len(on_host),
-        )
-        # Pretend hosts share this machine's CPUs.
-        ready = self._fleet.ready
-        sharing = [worker.host] if berth.remote else [n for n in ready if not ready[n].remote]
-        facts = {**berth.facts, "neighbours": sum(peer.host in sharing for peer in peers)}
-        chosen = chosen_by_user(options, berth.facts, berth.remote)
-        environment = (
-            chosen
-            | describe_members(
-                options,
-                [join_address(peer.host, peer.port if plan.ports else 0) for peer in peers],
-                [join_address(n, self._port) for n in dict.fromkeys(s.name for s in record.sites)],
+    def _start(
+        self, record: JobRecord, workers: Sequence[WorkerEntry], peers: Sequence[WorkerEntry]
+    ) -> None:
+        """Starts `workers`, which are told that the job consists of `peers`."""
+        options, spec, ready = self._options, self._spec, self._hosts.ready
+        arguments = options.arguments
+        if record.policy.is_fixed and record.restarts:
+            arguments = arguments_after(arguments, record.progress)
+        shared = job_variables(options, record, peers, bool(spec.ports), self._port)
+        chosen = {name: user_variables(options, agent) for name, agent in ready.items()}
+        local_ranks: defaultdict[str, dict[int, int]] = defaultdict(dict)
+        for peer in peers:
+            local_ranks[peer.host][peer.id] = len(local_ranks[peer.host])
+        local_hosts = [
+            name for name in self._records.own_hosts if name in ready and not ready[name].is_remote
+        ]
+        for worker in workers:
+            agent, url = ready[worker.host], spec.url
+            if relay_port := agent.ready["relay_port"]:
+                url = f"tcp://{join_address(loopback(options.family), relay_port)}"
+            rank, size = record.expected_place(worker)
+            job = Job(
+                rank=rank,
+                size=size,
+                host=agent.ready["address"],
+                port=worker.port if spec.ports else 0,
+                job_id=spec.job_id,
+                secret=spec.secret,
+                rendezvous=url,
+                local_rank=local_ranks[worker.host][worker.id],
+                local_size=len(local_ranks[worker.host]),
             )
-            | describe_worker(options, job, worker.slot, facts, chosen, self._port)
-            | RecordStore.worker_environ(record, worker)
-            | {MONITOR_VARIABLE: "", "KUNGFU_ELASTIC_MODE": "reload" * record.policy.reload}
-        )
-        label = f"{worker.host}.{job.port or worker.id}"
-        process = _machine.Worker(worker.id, label, options.arguments, environment)
-        if job.port:  # Another worker may have this port later.
-            process.log_name = f"{label}@{environment['KUNGFU_INIT_CLUSTER_VERSION']}"
-        if options.affinity:
-            seats = [
-                (site.name, slot)
-                for site in record.sites
-                if site.agent == worker.agent and site.name in sharing
-                for slot in range(max(min(site.slots, record.policy.max_size), worker.slot + 1))
-            ]
-            seat = seats.index((worker.host, worker.slot))
-            process.cpus = cpus_for(seat, len(seats), facts["cpus"])
-        self.running[worker.id] = _Process(berth, self._supervisor.start(berth, process))
+            # Pretend hosts share this machine's CPUs.
+            sharing = [worker.host] if agent.is_remote else local_hosts
+            neighbours = sum(len(local_ranks[name]) for name in sharing)
+            own = worker_variables(
+                options, agent, chosen[worker.host], job, worker.slot, neighbours, self._port
+            )
+            label = f"{worker.host}.{job.port or worker.id}"
+            process = WorkerProcess(worker.id, label, arguments, chosen[worker.host] | shared | own)
+            if not record.policy.is_fixed:
+                process.environment |= RecordStore.worker_environ(record, worker)
+                if job.port:  # Another worker may have this port later.
+                    process.log_name = f"{label}@{record.version + worker.is_joiner}"
+            if options.affinity:
+                process.cpus = _cpus_of(record, worker, sharing, agent.info["cpus"])
+            self.running[worker.id] = _RunningWorker(agent)
+            agent.start(process)
+
+
+def _cpus_of(
+    record: JobRecord, worker: WorkerEntry, sharing: Sequence[str], cpus: Sequence[int]
+) -> list[int]:
+    """A worker's part of `cpus`, which are divided among all slots of the hosts in `sharing`."""
+    own = {host.name: host.slots for host in record.hosts if host.launcher == worker.launcher}
+    slots = {name: min(own[name], record.policy.max_size) for name in sharing}
+    slots[worker.host] = max(slots[worker.host], worker.slot + 1)
+    before = sum(slots[name] for name in sharing[: sharing.index(worker.host)])
+    return cpus_for(before + worker.slot, sum(slots.values()), cpus)

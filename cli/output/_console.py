@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 
 from kungfu.cli._errors import UsageError
-from kungfu.cli.flags._options import LOG_LEVELS, Options
-from kungfu.cli.output._lines import LineHolder, Screen
-from kungfu.cli.output._writer import Outlet
+from kungfu.cli.flags import LOG_LEVELS, LaunchOptions
+from kungfu.cli.output._lines import LineBuffer, LinePrefixer
+from kungfu.cli.output._writer import OutputWriter
 
 # `print` writes a line in pieces. Wait this long for the rest before showing a part.
 _HOLD = 1.0
@@ -15,7 +15,9 @@ _COLOURS = (32, 34, 33, 36, 35)
 
 
 class Console:
-    def __init__(self, options: Options, on_change: Callable[[], None]) -> None:
+    """The launcher's stdout, stderr and log files. `on_change` hears of congestion and errors."""
+
+    def __init__(self, options: LaunchOptions, on_change: Callable[[], None]) -> None:
         self._options = options
         self.has_lost_output = False
         self._log = None
@@ -29,52 +31,56 @@ class Console:
                     self._log = LogFile(path, self)
             except OSError as error:
                 raise UsageError(f"cannot write logs to {path}: {error.strerror}") from error
-        stdout = Outlet(1, on_change), Screen()
+        stdout = OutputWriter(1, on_change), LinePrefixer()
         # After `2>&1` and on a terminal they are one place, where order and line ends matter.
-        stderr = stdout if os.path.sameopenfile(1, 2) else (Outlet(2, on_change), Screen())
-        self._places = {"stdout": stdout, "stderr": stderr}
-        self.outlets = {stdout[0], stderr[0]}
+        stderr = (
+            stdout if os.path.sameopenfile(1, 2) else (OutputWriter(2, on_change), LinePrefixer())
+        )
+        self._destinations = {"stdout": stdout, "stderr": stderr}
+        self.writers = {stdout[0], stderr[0]}
 
     @property
     def congested(self) -> bool:
-        return any(outlet.congested for outlet in self.outlets)
+        return any(writer.congested for writer in self.writers)
 
     def debug(self, text: str) -> None:
-        self._say("DEBUG", "stdout", text)
+        self._log_message("DEBUG", "stdout", text)
 
     def info(self, text: str) -> None:
-        self._say("INFO", "stdout", text)
+        self._log_message("INFO", "stdout", text)
 
     def warn(self, text: str) -> None:
-        self._say("WARN", "stderr", text)
+        self._log_message("WARN", "stderr", text)
 
     def note_lost_output(self, place: str, error: OSError) -> None:
         self.has_lost_output = True
         self.warn(f"cannot write {place}: {error.strerror}. The job goes on, but will exit with 1")
 
     def error(self, text: str) -> None:
-        self._say("ERROR", "stderr", text)
+        self._log_message("ERROR", "stderr", text)
 
-    def _say(self, level: str, stream: str, text: str) -> None:
+    def _log_message(self, level: str, stream: str, text: str) -> None:
         if LOG_LEVELS.index(level) < LOG_LEVELS.index(self._options.log_level):
             return
         prefix, data = f"[{level[0]}] ".encode(), os.fsencode(text + "\n")
         if self._log:
-            self._log.write(Screen().render(self, prefix, data))
+            self._log.write(LinePrefixer().render(self, prefix, data))
         self.show(stream, self, prefix, data)
 
     def show(self, stream: str, source: object, prefix: bytes, text: bytes) -> None:
-        outlet, screen = self._places[stream]
-        outlet.write(screen.render(source, prefix, text))
+        writer, prefixer = self._destinations[stream]
+        writer.write(prefixer.render(source, prefix, text))
 
     def finish(self, stream: str, source: object) -> None:
-        outlet, screen = self._places[stream]
-        outlet.write(screen.finish(source))
+        writer, prefixer = self._destinations[stream]
+        writer.write(prefixer.finish(source))
 
-    def open_stream(self, label: str, stream: str, colour: int, log_name: str | None) -> "Stream":
+    def open_stream(
+        self, label: str, stream: str, colour: int, log_name: str | None
+    ) -> "WorkerStream":
         prefix, log = None, None
         if self._options.echo:
-            coloured = os.isatty(self._places[stream][0].descriptor)
+            coloured = os.isatty(self._destinations[stream][0].descriptor)
             coloured = coloured and not os.environ.get("NO_COLOR")
             coloured = coloured and os.environ.get("TERM") != "dumb"
             name = f"\x1b[1;{_COLOURS[colour % len(_COLOURS)]}m{label}\x1b[m" if coloured else label
@@ -82,15 +88,15 @@ class Console:
         if self._options.log_directory:
             path = os.path.join(self._options.log_directory, f"{log_name or label}.{stream}.log")
             log = self._worker_logs.setdefault(path, LogFile(path, self))
-        return Stream(self, stream, prefix, log)
+        return WorkerStream(self, stream, prefix, log)
 
     def close(self) -> None:
-        for outlet in self.outlets:
-            outlet.close()
+        for writer in self.writers:
+            writer.close()
 
 
 class LogFile:
-    """Made on the first write, and open only while writing: a job may have thousands."""
+    """A log file. It is made on the first write, and not kept open: a job may have thousands."""
 
     def __init__(self, path: str, console: Console) -> None:
         self._path = path
@@ -109,7 +115,7 @@ class LogFile:
             self._console.note_lost_output(self._path, error)
 
 
-class Stream:
+class WorkerStream:
     """One worker's stdout or stderr."""
 
     def __init__(
@@ -119,19 +125,19 @@ class Stream:
         self._name = name
         self._prefix = prefix
         self._log = log
-        self._holder = LineHolder()
+        self._buffer = LineBuffer()
         self._timer: asyncio.TimerHandle | None = None
 
     def write(self, data: bytes) -> None:
         if self._log:
             self._log.write(data)
         if self._prefix is not None:
-            self._show(self._holder.feed(data))
-            if self._holder.held and self._timer is None:
+            self._show(self._buffer.feed(data))
+            if self._buffer.held and self._timer is None:
                 self._timer = asyncio.get_running_loop().call_later(_HOLD, self._show_held)
 
     def end_line(self) -> None:
-        self._show(self._holder.release(final=True))
+        self._show(self._buffer.release(final=True))
         self._console.finish(self._name, self)
 
     def _show_held(self) -> None:
@@ -139,7 +145,7 @@ class Stream:
             self._timer = asyncio.get_running_loop().call_later(_HOLD, self._show_held)
         else:
             self._timer = None
-            self._show(self._holder.release())
+            self._show(self._buffer.release())
 
     def _show(self, text: bytes) -> None:
         if text and self._prefix is not None:

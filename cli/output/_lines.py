@@ -10,7 +10,7 @@ _UNFINISHED_CHARACTER = re.compile(
 )
 
 
-class LineHolder:
+class LineBuffer:
     """Holds back one stream's unfinished line, unless it is a progress bar being redrawn."""
 
     def __init__(self) -> None:
@@ -41,8 +41,8 @@ class LineHolder:
         return ready
 
 
-class Screen:
-    """One destination. It ends one source's unfinished line before another source writes."""
+class LinePrefixer:
+    """Prefixes the lines of one destination, and ends an unfinished one before another begins."""
 
     def __init__(self) -> None:
         self._unfinished: object | None = None

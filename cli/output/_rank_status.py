@@ -8,7 +8,9 @@ from kungfu.native.formatting import describe_call, describe_last_calls
 from kungfu.native.journal_file import SHORT_RING, Entry
 
 
-class Sighting:
+class RankStatus:
+    """A worker's state and last calls, as of the last read of its journal."""
+
     def __init__(self) -> None:
         self._look: Mapping[str, Any] = {"header": {}, "groups": [], "is_stopped": False}
         self._ended: deque[Entry] = deque(maxlen=SHORT_RING)
@@ -24,7 +26,7 @@ class Sighting:
 
     @property
     def open_calls(self) -> list[Entry]:
-        """The oldest of each group, oldest first."""
+        """The oldest open call of each group, oldest first."""
         return sorted(Entry(*group[-1]) for group in self._look["groups"] if group[-1])
 
     def last_calls(self) -> str:

@@ -15,14 +15,14 @@ from kungfu.native.formatting import name_ranks
 from kungfu.native.journal_file import Entry
 
 _TAIL = b"\n]}\n"
-_MOST_WAITING = 500_000
+_MAX_QUEUED = 500_000
 _CLOSE_SECONDS = 30.0
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 
 
 class Timeline:
-    """Launchers that name the same file share it. A thread writes, so no disk stalls the job."""
+    """A trace file, which launchers may share. A thread writes, so no disk stalls the job."""
 
     def __init__(self, path: str, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn
@@ -42,16 +42,15 @@ class Timeline:
         self._rows: dict[int, list[int]] = {}
 
     def begin(self, run: str) -> None:
-        """`run` is the same on all launchers of one job. A file of another run is replaced."""
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._write_all, args=[run], daemon=True)
-            self._thread.start()
+        """Starts writing, over any file of another run. `run` is the same on all launchers."""
+        self._thread = threading.Thread(target=self._write_all, args=[run], daemon=True)
+        self._thread.start()
 
     def add(self, look: Mapping[str, Any], unfinished: Sequence[Entry]) -> None:
         self._lost += look["lost"]
         if look["header"].get("is_full"):
             self._partly_seen.add(look["header"]["rank"])
-        if self._failure or self._queued - self._taken > _MOST_WAITING:
+        if self._failure or self._queued - self._taken > _MAX_QUEUED:
             self._lost += len(look["entries"])
         elif entries := [*look["entries"], *unfinished]:
             self._queued += len(entries)
@@ -105,7 +104,7 @@ class Timeline:
                 raise OSError(0, "there is no room for more")
             os.pwrite(self._file, text + _TAIL, end)
 
-    def _events(self, entry: Entry, shift_ns: int) -> Iterator[Event]:
+    def _events(self, entry: Entry, shift_ns: int) -> Iterator[TraceEvent]:
         if entry.rank not in self._rows:
             name = {"name": f"rank {entry.rank}"}
             yield {"ph": "M", "pid": entry.rank, "name": "process_name", "args": name}

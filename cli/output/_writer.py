@@ -12,7 +12,7 @@ from collections.abc import Callable
 _HIGH_WATER = 1 << 20
 
 
-class Outlet:
+class OutputWriter:
     """Writes on a thread, so that a stuck reader delays no signal, timeout or failure.
 
     Making the descriptor non-blocking instead would break the other programs that share it.

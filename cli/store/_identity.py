@@ -10,7 +10,7 @@ from kungfu.transport.secret import default_secret, read_secret, read_secret_fil
 
 
 def choose_job_id(given: str | None, rendezvous: str | None, *, is_private: bool) -> str:
-    """A job is private if no other command needs to know its id."""
+    """The given id, or a default. A job is private if no other command needs to know its id."""
     if given:
         return given
     if is_private:
@@ -24,7 +24,7 @@ def choose_job_id(given: str | None, rendezvous: str | None, *, is_private: bool
 
 
 def choose_secret(file: str | None, *, is_private: bool) -> bytes:
-    """That of -secret-file or the environment. Otherwise a private job gets a fresh one."""
+    """The secret of -secret-file or the environment. Else a private job gets a fresh one."""
     try:
         if file:
             return read_secret_file(file, "-secret-file")

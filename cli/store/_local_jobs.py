@@ -13,25 +13,20 @@ import re
 import socket
 from typing import NamedTuple
 
+from kungfu.cli.store._client import StoreAccess
 from kungfu.cluster.network import is_other_user
 
 _FORMAT = 1
 _ANSWER_TIMEOUT = 5.0
 
 
-class Access(NamedTuple):
-    rendezvous: str
-    job_id: str
-    secret: bytes
-
-
 class LocalJob(NamedTuple):
-    """As one launcher runs it. Several launchers of a job have the same `access`."""
+    """A job as one launcher runs it. Several launchers of a job have the same `access`."""
 
     pid: int
     job_id: str
     program: str = ""
-    access: Access | None = None
+    access: StoreAccess | None = None
     """None if the launcher does not answer, as after Ctrl-Z."""
     is_elastic: bool = True
 
@@ -41,11 +36,12 @@ def _prefix() -> str:
     return f"kungfu-ctl/{os.geteuid()}/{scope[:8]}/"
 
 
-async def announce(access: Access, program: str, is_elastic: bool) -> asyncio.Server:
-    facts = [_FORMAT, program, is_elastic, access.rendezvous, access.secret.hex()]
+async def announce(access: StoreAccess, program: str, is_elastic: bool) -> asyncio.Server:
+    """Lets `find_local_jobs` find this launcher, until the server is closed."""
+    facts = [_FORMAT, program, is_elastic, access.url, access.secret.hex()]
     answer = json.dumps(facts).encode()
 
-    class Teller(asyncio.Protocol):
+    class Announcer(asyncio.Protocol):
         def connection_made(self, transport: asyncio.BaseTransport) -> None:
             assert isinstance(transport, asyncio.WriteTransport)
             if not is_other_user(transport.get_extra_info("socket")):
@@ -54,7 +50,7 @@ async def announce(access: Access, program: str, is_elastic: bool) -> asyncio.Se
 
     # Containers that share a network may use the same process id.
     name = f"\0{_prefix()}{os.getpid()}.{os.urandom(2).hex()}/{access.job_id}"
-    return await asyncio.get_running_loop().create_unix_server(Teller, name)
+    return await asyncio.get_running_loop().create_unix_server(Announcer, name)
 
 
 def find_local_jobs(job_id: str | None, pid: int | None) -> list[LocalJob]:
@@ -81,6 +77,6 @@ def _ask(name: str, job: LocalJob) -> LocalJob | None:
         except TimeoutError:
             return job
         if version == _FORMAT:
-            access = Access(rendezvous, job.job_id, bytes.fromhex(secret))
+            access = StoreAccess(rendezvous, job.job_id, bytes.fromhex(secret))
             return job._replace(program=program, access=access, is_elastic=is_elastic)
     return None

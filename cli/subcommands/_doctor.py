@@ -1,6 +1,5 @@
 """`kungfu-ctl doctor`: runs a probe on each host, as `kungfu-run` would run a job."""
 
-import asyncio
 import dataclasses
 import json
 import sys
@@ -11,11 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli._launch import launch
-from kungfu.cli.flags._options import Options
-from kungfu.cli.flags._parser import Flag, some_text
-from kungfu.cli.flags._table import SECTIONS
-from kungfu.cli.hosts._supervisor import Supervisor
+from kungfu.cli.flags import SECTIONS, Flag, LaunchOptions, some_text
+from kungfu.cli.hosts import supervise
+from kungfu.cli.job import run_job
 from kungfu.cli.subcommands._subcommand import JOB_FLAGS, Subcommand
 from kungfu.cluster.hosts import Host
 from kungfu.cluster.membership import count
@@ -37,7 +34,7 @@ def _doctor(words: list[str], values: Mapping[str, Any]) -> None:
     hosts = [dataclasses.replace(host, slots=1) for host in listed]
     python = values.get("python", sys.executable)
     with tempfile.TemporaryDirectory(prefix="kungfu-doctor-") as folder:
-        options = Options(
+        options = LaunchOptions(
             [python, "-m", "kungfu.cli.subcommands._doctor_probe"],
             **{field: values[field] for field in _LAUNCHER_FIELDS if field in values},
             size=len(hosts),
@@ -49,18 +46,13 @@ def _doctor(words: list[str], values: Mapping[str, Any]) -> None:
             timeout=_TOTAL_SECONDS,
         )
         options.hosts, options.hostfile = hosts, ()
-        status = asyncio.run(_probe(options))
+        status = supervise(run_job, options)
         checks = _read_checks(Path(folder), hosts, python)
     failures = _report(checks, hosts)
     if failures or status:
         reason = f"{count(failures, 'check')} failed"
         raise LaunchError(reason if failures else "the checks could not run, for the reason above")
     print("Every check passed.")
-
-
-async def _probe(options: Options) -> int:
-    supervisor = Supervisor(options)
-    return await supervisor.run(lambda: launch(options, supervisor))
 
 
 def _read_checks(folder: Path, hosts: Sequence[Host], python: str) -> list[Check]:
@@ -86,7 +78,7 @@ def _read_checks(folder: Path, hosts: Sequence[Host], python: str) -> list[Check
 
 
 def _report(checks: list[Check], hosts: Sequence[Host]) -> int:
-    """Prints them, and returns how many failed."""
+    """Prints the checks, and returns how many failed."""
     for rank, host in enumerate(hosts):
         own = [check for check in checks if check["rank"] == rank]
         if timed := sorted((c["seconds"], hosts[c["peer"]].name) for c in own if "seconds" in c):

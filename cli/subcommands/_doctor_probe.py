@@ -18,48 +18,50 @@ from kungfu.transport import Router
 _SECONDS = 5.0
 _PINGS = 5
 _BLOCK_BYTES = 4 << 20
-_MOST_BLOCKS = 64
+_MAX_BLOCKS = 64
 _STREAM_SECONDS = 0.5
 _SHARED_BYTES = 64 << 20
 _ENOUGH_FILES = 1024
 
 
-def _say(check: str, found: str, fix: str = "", **facts: Any) -> None:
-    """A check with a `fix` has failed."""
+def _report(check: str, found: str, fix: str = "", **facts: Any) -> None:
+    """Prints a check's result. One with a `fix` has failed."""
     rank = int(os.environ["KUNGFU_RANK"])
     print(json.dumps({"rank": rank, "check": check, "found": found, "fix": fix, **facts}))
 
 
 def _check_host() -> None:
     versions = info._versions()
-    _say("version", versions["KungFu"])
-    _say("Python", f"{versions['Python']}, with NumPy {versions['NumPy']}")
+    _report("version", versions["KungFu"])
+    _report("Python", f"{versions['Python']}, with NumPy {versions['NumPy']}")
     chosen, best = selected_instructions(), available_instructions()[0]
-    _say("instructions", chosen, f"Unset KUNGFU_INSTRUCTIONS to use {best}." * (chosen != best))
+    _report("instructions", chosen, f"Unset KUNGFU_INSTRUCTIONS to use {best}." * (chosen != best))
     _check_shared_memory()
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    _say("open files", str(files), "Raise it: ulimit -n 4096." * (0 <= files < _ENOUGH_FILES))
+    _report("open files", str(files), "Raise it: ulimit -n 4096." * (0 <= files < _ENOUGH_FILES))
     is_usable, cuda = info._cuda()
     if is_usable:
-        _say("CUDA", cuda)
+        _report("CUDA", cuda)
     elif os.path.exists("/dev/nvidiactl") or os.environ.get("KUNGFU_CUDA_RUNTIME"):
-        _say("CUDA", "unavailable", cuda)
+        _report("CUDA", "unavailable", cuda)
     else:
-        _say("CUDA", "no GPU here, and CPU arrays need none")
+        _report("CUDA", "no GPU here, and CPU arrays need none")
     for name in ("PyTorch", "TensorFlow", "Keras", "JAX", "Ray"):
-        _say(name, versions[name])
+        _report(name, versions[name])
 
 
 def _check_shared_memory() -> None:
     if not Settings.from_environ(os.environ).shared_memory:
-        return _say("shared memory", "switched off", "Unset KUNGFU_SHARED_MEMORY.")
+        return _report("shared memory", "switched off", "Unset KUNGFU_SHARED_MEMORY.")
     try:
         os.close(create_shared(_SHARED_BYTES))
     except OSError as error:
         fix = "Allow memfd_create in the container, and raise its memory limit or ulimit -f."
-        _say("shared memory", f"unavailable ({error.strerror}), so ranks use slower sockets", fix)
+        _report(
+            "shared memory", f"unavailable ({error.strerror}), so ranks use slower sockets", fix
+        )
     else:
-        _say("shared memory", "available")
+        _report("shared memory", "available")
 
 
 async def _ping(router: Router, peer: int, address: str) -> bool:
@@ -70,25 +72,25 @@ async def _ping(router: Router, peer: int, address: str) -> bool:
             "Let TCP through between the hosts; -port-range fixes the ports for a firewall. "
             "If that address is on the wrong network, choose with -network-interfaces."
         )
-        _say("link", str(error), fix, peer=peer)
+        _report("link", str(error), fix, peer=peer)
         return False
-    _say("link", "", peer=peer, seconds=seconds)
+    _report("link", "", peer=peer, seconds=seconds)
     return True
 
 
 async def _send_stream(router: Router, peer: int, address: str) -> None:
     block, blocks, start = bytes(_BLOCK_BYTES), 0, time.monotonic()
     try:
-        while blocks < _MOST_BLOCKS and time.monotonic() - start < _STREAM_SECONDS:
+        while blocks < _MAX_BLOCKS and time.monotonic() - start < _STREAM_SECONDS:
             await router.send(address, "stream", block, timeout=4 * _SECONDS)
             blocks += 1
         await router.send(address, "stream", b"", timeout=_SECONDS)
         await router.recv(address, "receipt", timeout=4 * _SECONDS)
     except KungFuError as error:
         fix = "Small messages pass, and large ones do not. Check that the hosts have one MTU."
-        return _say("bandwidth", str(error), fix, peer=peer)
+        return _report("bandwidth", str(error), fix, peer=peer)
     rate = blocks * _BLOCK_BYTES / (time.monotonic() - start)
-    _say("bandwidth", f"{rate * 8e-9:.3g} Gbit/s", peer=peer)
+    _report("bandwidth", f"{rate * 8e-9:.3g} Gbit/s", peer=peer)
 
 
 async def _receive_stream(router: Router, address: str) -> None:
@@ -101,7 +103,7 @@ async def _receive_stream(router: Router, address: str) -> None:
 
 async def _check_links(job: Job, settings: Settings) -> None:
     async def meet(generation: int) -> list[str]:
-        """Through the launcher's store, which works when the hosts cannot reach each other."""
+        """Swaps addresses in the store, which works when the hosts cannot reach each other."""
         with contextlib.closing(Rendezvous(job, settings, generation)) as rendezvous:
             return await asyncio.to_thread(rendezvous.exchange, router.address)
 

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli.output._rank_status import Sighting
+from kungfu.cli.output import RankStatus
 from kungfu.native.formatting import printable
 from kungfu.native.journal_file import NAME, JournalFile
 
@@ -14,11 +14,11 @@ from kungfu.native.journal_file import NAME, JournalFile
 def find_local_ranks(job_id: str | None) -> list[dict[str, Any]]:
     jobs: dict[str, list[dict[str, Any]]] = {}
     for folder in glob.glob("/proc/[0-9]*"):
-        if sighting := _look_into(folder):
-            header = sighting.header
+        if journal := _look_into(folder):
+            header = journal.header
             is_ours = header.get("scope") == os.environ.get("KUNGFU_CTL_SCOPE", "")[:200]
             if is_ours and job_id in (None, header["job_id"]):
-                row = sighting.status() | {"host": header["host"]}
+                row = journal.status() | {"host": header["host"]}
                 jobs.setdefault(header["job_id"], []).append(row)
     if len(jobs) > 1:
         lines = [f"  -job-id {printable(name)}" for name in jobs]
@@ -26,7 +26,7 @@ def find_local_ranks(job_id: str | None) -> list[dict[str, Any]]:
     return next(iter(jobs.values()), [])
 
 
-def _look_into(folder: str) -> Sighting | None:
+def _look_into(folder: str) -> RankStatus | None:
     with contextlib.suppress(OSError):
         if os.stat(folder).st_uid != os.geteuid():
             return None
@@ -37,6 +37,6 @@ def _look_into(folder: str) -> Sighting | None:
                         look = JournalFile(file.fileno()).read_updates()
                     # A launcher's agent holds its workers' journals too.
                     if folder == f"/proc/{look['header'].get('pid')}":
-                        (sighting := Sighting()).update(look)
-                        return sighting
+                        (journal := RankStatus()).update(look)
+                        return journal
     return None

@@ -1,11 +1,11 @@
-"""`kungfu-ctl resize N`."""
+"""`kungfu-ctl resize N`: asks an elastic job for N workers."""
 
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli.flags._parser import Flag, whole_number
+from kungfu.cli.flags import Flag, whole_number
 from kungfu.cli.subcommands._subcommand import Subcommand, open_job
 from kungfu.cluster.environment import parse_duration
 from kungfu.cluster.membership import RECORD_KEY, JobRecord, RecordStore, Resize, count
@@ -18,11 +18,11 @@ def _resize(words: list[str], values: Mapping[str, Any]) -> None:
     except ValueError:
         raise UsageError(f"{words[0]!r} is not a number of workers") from None
     with open_job(values, elastic_only=True) as store:
-        registry = RecordStore(store)
-        before = registry.read()
-        if before is None or not registry.is_live(before):
+        records = RecordStore(store)
+        before = records.if_live(store.get(RECORD_KEY))
+        if before is None or before.policy.is_fixed:
             raise LaunchError("no elastic job runs in that store. Check -rendezvous and -job-id")
-        record = registry.apply(Resize(size))
+        record = records.apply(Resize(size))
         if not _has_size(record, size):
             print(f"Asked for {count(size)}. The job has {len(before.ranked)}.", flush=True)
             if "wait" not in values:

@@ -1,4 +1,4 @@
-"""`kungfu-ctl status`."""
+"""`kungfu-ctl status`: shows where each rank is, and who is behind."""
 
 import contextlib
 import json
@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli.flags._parser import Flag, boolean
-from kungfu.cli.store._status_server import QUESTION, answer_key
+from kungfu.cli.flags import Flag, boolean
+from kungfu.cli.store import QUESTION_KEY, answer_key
 from kungfu.cli.subcommands._local_ranks import find_local_ranks
 from kungfu.cli.subcommands._subcommand import NoJobError, Subcommand, open_job
 from kungfu.cluster import StoreError
@@ -39,7 +39,7 @@ def _status(words: list[str], values: Mapping[str, Any]) -> None:
         if "pid" in values or not (rows := find_local_ranks(values.get("job_id"))):
             raise
         rows = _with_missing_ranks(rows, "not on this machine")
-    rows = summarise(rows)
+    rows = _summarise(rows)
     if values.get("json"):
         print(json.dumps({"format": "kungfu-status", "version": 1, "ranks": rows}, indent=2))
     else:
@@ -49,19 +49,20 @@ def _status(words: list[str], values: Mapping[str, Any]) -> None:
 def _ask_launchers(store: Store) -> list[Row]:
     if (record := RecordStore(store).read()) and record.outcome:
         record = None  # An earlier job has left it.
-    word, deadline = os.urandom(16), time.monotonic() + _ANSWER_SECONDS
+    expected = None if record is None else {w.id for w in record.all_workers() if w.should_run}
+    token, deadline = os.urandom(16), time.monotonic() + _ANSWER_SECONDS
     rows: list[Row] = []
     answers = 0
     try:
-        while not _is_complete(rows, record) and (left := deadline - time.monotonic()) > 0:
+        while not _is_complete(rows, expected) and (left := deadline - time.monotonic()) > 0:
             # Each time, since another command may have put its own question in place of ours.
-            store.set(QUESTION, word)
-            key = answer_key(word, answers)
+            store.set(QUESTION_KEY, token)
+            key = answer_key(token, answers)
             if answer := store.wait({key: None}, min(left, 0.7)).get(key):
                 rows, answers = rows + json.loads(answer), answers + 1
     finally:
         with contextlib.suppress(StoreError):
-            for key in [QUESTION, *(answer_key(word, number) for number in range(answers))]:
+            for key in [QUESTION_KEY, *(answer_key(token, number) for number in range(answers))]:
                 store.delete(key)
     if not rows:
         raise LaunchError(
@@ -71,11 +72,10 @@ def _ask_launchers(store: Store) -> list[Row]:
     return _with_missing_ranks(rows, "no answer") if record is None else _as_recorded(rows, record)
 
 
-def _is_complete(rows: list[Row], record: JobRecord | None) -> bool:
-    if not rows or record is None:
+def _is_complete(rows: list[Row], expected: set[int] | None) -> bool:
+    if not rows or expected is None:
         return bool(rows) and len(rows) >= max(row.get("size", 0) for row in rows)
-    heard = {row["worker"] for row in rows}
-    return all(worker.id in heard for worker in record.workers.values() if worker.should_run)
+    return expected <= {row["worker"] for row in rows}
 
 
 def _with_missing_ranks(rows: list[Row], state: str) -> list[Row]:
@@ -84,21 +84,21 @@ def _with_missing_ranks(rows: list[Row], state: str) -> list[Row]:
 
 
 def _as_recorded(rows: list[Row], record: JobRecord) -> list[Row]:
-    """The record knows the rank of a worker that is silent, and that a leaver has none."""
+    """Takes ranks from the record, which knows a silent worker's, and that a leaver has none."""
     by_worker = {row["worker"]: row for row in rows}
-    for worker in record.workers.values():
+    for worker in record.all_workers():
         if worker.should_run or worker.id in by_worker:
             silent = {"worker": worker.id, "host": worker.host, "state": "no answer"}
             row = by_worker.setdefault(worker.id, silent)
-            if worker.id in record.members:
-                row["rank"] = record.members.index(worker.id)
+            if record.policy.is_fixed or worker.id in record.members:
+                row["rank"] = record.expected_place(worker)[0]
             else:
                 row |= {"rank": None, "state": worker.status.value}
     return list(by_worker.values())
 
 
-def summarise(rows: list[Row]) -> list[Row]:
-    """A rank is behind by the calls that another has begun, and it has not."""
+def _summarise(rows: list[Row]) -> list[Row]:
+    """Sorts the rows, and counts the calls that another rank has begun and each has not."""
     furthest: dict[str, int] = {}
     for row in rows:
         for name, group in row.get("groups", {}).items():

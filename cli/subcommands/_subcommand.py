@@ -5,14 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kungfu.cli._errors import LaunchError, UsageError
-from kungfu.cli.flags._parser import Flag, whole_number
-from kungfu.cli.flags._table import existing_file, job_name, store_url
-from kungfu.cli.store._identity import choose_job_id
-from kungfu.cli.store._local_jobs import Access, find_local_jobs
-from kungfu.cluster.stores import Store, open_store
+from kungfu.cli.flags import Flag, existing_file, job_name, store_url, whole_number
+from kungfu.cli.store import StoreAccess, choose_job_id, find_local_jobs
+from kungfu.cluster.stores import Store
 from kungfu.transport.secret import read_secret_file
-
-_STORE_TIMEOUT = 5.0
 
 # fmt: off
 JOB_FLAGS = [
@@ -29,12 +25,14 @@ JOB_FLAGS = [
 
 
 class NoJobError(LaunchError):
-    pass
+    """No launcher on this machine runs the job."""
 
 
 class Subcommand(NamedTuple):
+    """One command of `kungfu-ctl`."""
+
     arguments: str
-    """Their names, separated by spaces."""
+    """The arguments' names, separated by spaces."""
     help: str
     flags: list[Flag]
     run: Callable[[list[str], Mapping[str, Any]], None]
@@ -43,13 +41,10 @@ class Subcommand(NamedTuple):
 
 def open_job(values: Mapping[str, Any], *, elastic_only: bool = False) -> Store:
     """The store of the job that `JOB_FLAGS` select."""
-    access = _find_job(values, elastic_only)
-    return open_store(
-        access.rendezvous, job_id=access.job_id, secret=access.secret, timeout=_STORE_TIMEOUT
-    )
+    return _find_job(values, elastic_only).open()
 
 
-def _find_job(values: Mapping[str, Any], elastic_only: bool) -> Access:
+def _find_job(values: Mapping[str, Any], elastic_only: bool) -> StoreAccess:
     pid, url, file = values.get("pid"), values.get("rendezvous"), values.get("secret_file")
     if pid and url:
         raise UsageError("-pid and -rendezvous each name a job. Give one of them")
@@ -58,7 +53,7 @@ def _find_job(values: Mapping[str, Any], elastic_only: bool) -> Access:
     jobs = [job for job in jobs if job.is_elastic or not elastic_only]
     if not jobs and not pid and (url := url or os.environ.get("KUNGFU_RENDEZVOUS")):
         secret = read_secret_file(file, "-secret-file") if file else b""
-        return Access(url, choose_job_id(job_id, url, is_private=False), secret)
+        return StoreAccess(url, choose_job_id(job_id, url, is_private=False), secret)
     if not jobs:
         which = f" with the id {job_id!r}" * bool(job_id) + f" in process {pid}" * bool(pid)
         kind, flag = ("elastic job", " -min-np") if elastic_only else ("job", "")

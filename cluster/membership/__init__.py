@@ -1,27 +1,34 @@
-"""Who is in an elastic job: one versioned record in the store, changed by compare-and-set.
+"""Who is in a job: one versioned record in the store, changed by compare-and-set.
 
-There is no coordinator. Whoever has news states it as an *event*, runs the pure function `decide`
-on the record that it read, and swaps the result in. If another was faster, it reads again.
+There is no coordinator. Whoever has something to report states it as an *event*, runs the pure
+function `decide` on the record that it read, and swaps the result in. If another was faster, it
+reads again.
 
-*Agents* own hosts: a `kungfu-run`, or a Ray driver. An agent offers its hosts, beats, reports its
-workers' exits, and runs exactly the workers that the record gives it. One whose beat stops loses
-its hosts, at the word of any other agent.
+*Launchers* own hosts: a `kungfu-run`, or a Ray driver. A launcher offers its hosts, sends
+heartbeats, reports its workers' exits, and runs exactly the workers that the record gives it. One
+whose heartbeat stops loses its hosts, at the word of any other launcher.
+
+A *fixed* job starts once all of its hosts are offered, and fails at its first loss. Its ranks
+follow from its hosts, so the record does not list them, and they never read it. When one fails,
+the first host's launcher finds the rank to blame, and sends `Finish` or `Restart`.
+
+The rest is about *elastic* jobs.
 
 *Workers* have ids that are never reused. `JobRecord.members` lists them in rank order, and each new
 list has the next `version`. Routers refuse peers of another version. A worker goes through:
 
     QUEUED --> STARTING --> READY --> MEMBER --> DETACHED (exits by itself)
     (its slot  (imports)    (waits)      |
-     is taken)     `-----------`---------`-----> DISMISSED (its agent ends it)
+     is taken)     `-----------`---------`-----> DISMISSED (its launcher ends it)
 
 The job's first workers are members from the start. Later ones start only because somebody asked,
 and those of one request enter together, after the survivors.
 
 A version ends in one of two ways:
 
-- *Planned.* `JobRecord.has_plan` says that joiners are ready or members should leave. Members watch
-  the record in the background, agree at a commit that one of them has seen this, and send `Commit`.
-- *Broken.* An agent reports that a member died, or a member reports whom it lost. The first report
+- *Planned.* `JobRecord.has_plan` says that joiners are ready or members should leave. Members
+  watch the record in the background, agree at a commit that one has seen this, and send `Commit`.
+- *Broken.* A launcher reports that a member died, or a member whom it lost. The first report
   ends the version, and the members drop what they were doing. Later reports are stale, which is why
   a member reports before it closes its connections: nobody is blamed for giving up.
 
@@ -37,7 +44,7 @@ is not in it stops, and a member commits only while it has heard from the store 
 """
 
 from kungfu.cluster.membership._changes import count
-from kungfu.cluster.membership._decision import Decision, decide
+from kungfu.cluster.membership._decision import decide
 from kungfu.cluster.membership._events import (
     Assign,
     Checkpointed,
@@ -52,12 +59,14 @@ from kungfu.cluster.membership._events import (
     Ready,
     RefusedError,
     Resize,
+    Restart,
     Saved,
     Stop,
     Synced,
     VersionFailed,
     Withdraw,
 )
+from kungfu.cluster.membership._exits import blame, describe_status, shell_status
 from kungfu.cluster.membership._member_client import MemberClient
 from kungfu.cluster.membership._record import (
     MAX_ELASTIC_WORKERS,
@@ -81,7 +90,6 @@ __all__ = [
     "CheckpointEntry",
     "Checkpointed",
     "Commit",
-    "Decision",
     "Drain",
     "ErrorReport",
     "Event",
@@ -100,6 +108,7 @@ __all__ = [
     "RecordWatcher",
     "RefusedError",
     "Resize",
+    "Restart",
     "Saved",
     "Stop",
     "Synced",
@@ -107,6 +116,9 @@ __all__ = [
     "Withdraw",
     "WorkerEntry",
     "WorkerStatus",
+    "blame",
     "count",
     "decide",
+    "describe_status",
+    "shell_status",
 ]

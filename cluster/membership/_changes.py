@@ -27,20 +27,20 @@ def describe(record: JobRecord, worker: WorkerEntry) -> str:
 
 
 def dismiss(record: JobRecord, worker: WorkerEntry) -> None:
-    """A worker keeps its slot until it has exited, so only one that never started goes at once."""
+    """Has its launcher end the worker. Unless it never started, it keeps its slot until then."""
     if worker.status is WorkerStatus.QUEUED:
         del record.workers[worker.id]
     worker.status, worker.is_leaving = WorkerStatus.DISMISSED, False
 
 
-def give_up_place(record: JobRecord, worker: WorkerEntry) -> None:
-    """Keeps the job from starting another in its stead, which nobody has asked for."""
+def shrink_for(record: JobRecord, worker: WorkerEntry) -> None:
+    """Lowers the job's size by a worker that goes, so that no other starts in its stead unasked."""
     if record.policy.replace:
         return
     others = [
         other
         for other in (*record.ranked, *record.joiners)
-        if other is not worker and (site := record.site_of(other)) and not site.is_draining
+        if other is not worker and (host := record.host_of(other)) and not host.is_draining
     ]
     if record.places is None:
         # A member that was about to leave fills the gap, if there is one.
@@ -54,24 +54,26 @@ def give_up_place(record: JobRecord, worker: WorkerEntry) -> None:
         record.size = len(record.places)
 
 
-def lose(record: JobRecord, worker: WorkerEntry, what_happened: str, status: int = 1) -> None:
+def remove_lost(
+    record: JobRecord, worker: WorkerEntry, what_happened: str, status: int = 1
+) -> None:
     """Takes out a member or a joiner. `decide` then gives the survivors a new version."""
     if worker.error:
         what_happened = f"raised {worker.error.text}"
     reason = f"{describe(record, worker)} {what_happened}"
-    record.say(reason)
+    record.warn(reason)
     if worker.status is WorkerStatus.MEMBER:
         record.broken = record.version
         record.last_failure = Outcome(status, reason)
         if worker.error:
             count_error(record, worker.host, worker.error, record.last_failure)
-    if (site := record.site_of(worker)) and not site.is_draining:
-        give_up_place(record, worker)
+    if (host := record.host_of(worker)) and not host.is_draining:
+        shrink_for(record, worker)
     dismiss(record, worker)
 
 
 def count_error(record: JobRecord, host: str, error: ErrorReport, failure: Outcome) -> None:
-    """An error may be one host's fault. Otherwise, one that comes again would end each in turn."""
+    """Fails the job at an error that would end each worker in turn, unless one host is at fault."""
     if error.is_fatal:
         record.fatal_failure = record.fatal_failure or failure
     elif error.origin not in record.errors:
@@ -83,11 +85,12 @@ def count_error(record: JobRecord, host: str, error: ErrorReport, failure: Outco
 
 def _depends_on(record: JobRecord, host: str) -> bool:
     """Whether the job needs the host's workers, or runs there what only rank 0 runs."""
-    hosts = [worker.host for worker in record.ranked]
-    return hosts[:1] == [host] or len(hosts) - hosts.count(host) < record.policy.min_size
+    names = [worker.host for worker in record.ranked]
+    return names[:1] == [host] or len(names) - names.count(host) < record.policy.min_size
 
 
-def blame_host(record: JobRecord, name: str, now: float) -> None:
+def count_host_failure(record: JobRecord, name: str, now: float) -> None:
+    """Gives a host that keeps failing a pause."""
     health = record.health.setdefault(name, HostHealth())
     since = now - health.last_failure
     if health.failures and abs(since) < _SAME_FAILURE_SECONDS:
@@ -97,16 +100,16 @@ def blame_host(record: JobRecord, name: str, now: float) -> None:
     if (excess := health.failures - _FAILURES_BEFORE_COOLING) >= 0 and record.policy.cooldown:
         pause = min(record.policy.cooldown * 2 ** min(excess, 20), record.policy.longest_cooldown)
         health.cool_until = now + pause
-        record.say(f"{name} has failed {health.failures} times: no new workers for {pause:g} s")
+        record.warn(f"{name} has failed {health.failures} times: no new workers for {pause:g} s")
 
 
 def next_version(record: JobRecord) -> None:
-    """Lets the leavers go and the entrants in, after the survivors."""
+    """Lets the leavers go and the ready joiners in, after the survivors."""
     before, holders = len(record.members), [w.id for w in record.ranked if w.holds_state]
     for worker in record.ranked:
         if worker.is_leaving:
             worker.status, worker.is_leaving = WorkerStatus.DETACHED, False
-    members = [*record.ranked, *record.entrants]
+    members = [*record.ranked, *record.ready_joiners]
     # Scripts copy from rank 0. A loss can cut a hand-over short for one newcomer and not the next.
     if holder := next((worker for worker in members if worker.holds_state), None):
         members.sort(key=lambda worker: worker is not holder)
@@ -116,7 +119,7 @@ def next_version(record: JobRecord) -> None:
     if not members and record.checkpoints and record.phase % 2:
         record.savers = holders
     record.version += 1
-    record.say(f"version {record.version} has {count(len(members))}, after {before}")
+    record.note(f"version {record.version} has {count(len(members))}, after {before}")
 
 
 def start_over(record: JobRecord) -> None:

@@ -1,7 +1,6 @@
 """What follows from events and the passing of time. Free of I/O."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from kungfu.cluster.membership import _changes as changes
 from kungfu.cluster.membership._changes import count
@@ -10,31 +9,44 @@ from kungfu.cluster.membership._placement import new_workers, wanted_workers
 from kungfu.cluster.membership._record import JobRecord, Outcome, WorkerEntry, WorkerStatus
 
 
-class Decision(NamedTuple):
-    record: JobRecord
-    reasons: list[str]
-
-
-def decide(record: JobRecord, events: Iterable[Event], now: float) -> Decision:
+def decide(record: JobRecord, events: Iterable[Event], now: float) -> JobRecord:
     """The next record, or `record` itself if nothing changes. Raises `RefusedError`.
 
     `now` is a wall clock, of whichever host decides. Skew only stretches timeouts of minutes.
     """
-    draft = JobRecord.decode(record.encode())
+    draft = JobRecord.decode(record.encode(compress=False))
     for event in events:
         event.apply(draft, now)
-    if draft.savers:
-        _await_last_checkpoint(draft)
-    if draft.members and draft.outcome is None:
-        _steer(draft, now)
-    if not draft.members and draft.outcome is None:
-        _found(draft, now)
-    occupied = {(worker.agent, worker.host) for worker in draft.workers.values()}
-    draft.sites = [s for s in draft.sites if not s.is_draining or (s.agent, s.name) in occupied]
+    if draft.policy.is_fixed:
+        _advance_fixed(draft)
+    else:
+        _advance_elastic(draft, now)
     if draft == record:
-        return Decision(record, [])
+        return record
     draft.serial += 1
-    return Decision(draft, draft.news_since(record.serial))
+    return draft
+
+
+def _advance_fixed(record: JobRecord) -> None:
+    """Starts the ranks once every host is ready, and ends the job once all have succeeded."""
+    if record.is_running:
+        if len(record.exits) == record.size and record.first_failed is None:
+            changes.end(record, Outcome(0, "every worker has finished"))
+    elif record.outcome is None and not record.missing_hosts:
+        hosts = {host.name: host for host in record.hosts}
+        record.hosts = [hosts[name] for name in record.policy.host_order]
+        record.version = record.restarts
+
+
+def _advance_elastic(record: JobRecord, now: float) -> None:
+    if record.savers:
+        _await_last_checkpoint(record)
+    if record.members and record.outcome is None:
+        _update_members(record, now)
+    if not record.members and record.outcome is None:
+        _start_first_workers(record, now)
+    used = {(worker.launcher, worker.host) for worker in record.workers.values()}
+    record.hosts = [h for h in record.hosts if not h.is_draining or (h.launcher, h.name) in used]
 
 
 def _await_last_checkpoint(record: JobRecord) -> None:
@@ -44,41 +56,44 @@ def _await_last_checkpoint(record: JobRecord) -> None:
         changes.end(record, Outcome(1, "the last workers left, and none could write a checkpoint"))
 
 
-def _found(record: JobRecord, now: float) -> None:
-    """Starts the first workers, all at once, when there is room and their forerunners are gone."""
+def _start_first_workers(record: JobRecord, now: float) -> None:
+    """Starts the first workers, all at once, when there is room and any earlier ones are gone."""
     if record.places == []:
         return changes.end(record, Outcome(0, "every worker was asked to leave"))
     if record.workers or not record.size:
         return
-    founders = list(new_workers(record, [], now))
+    first = list(new_workers(record, [], now))
     # A job that starts over makes do with the hosts that are left.
-    is_shrunk = record.next_id > 0 and len(founders) == record.slots >= record.policy.min_size
-    if len(founders) < record.size and not is_shrunk:
-        return _wait_for_more(record, len(founders), record.size, "slot", now)
+    is_shrunk = record.next_id > 0 and len(first) == record.slots >= record.policy.min_size
+    if len(first) < record.size and not is_shrunk:
+        return _wait_for_more(record, len(first), record.size, "slot", now)
     record.full_size = record.size
     if not record.policy.replace and record.places is None:
-        record.size = len(founders)
-    for worker in founders:
+        record.size = len(first)
+    for worker in first:
         worker.status, worker.holds_state, worker.started = WorkerStatus.MEMBER, True, now
         _add(record, worker)
-    record.members, record.short_since = [worker.id for worker in founders], None
+    record.members, record.short_since = [worker.id for worker in first], None
     record.version += 1
-    record.say(f"version {record.version} starts with {count(len(founders))}")
+    record.note(f"version {record.version} starts with {count(len(first))}")
 
 
-def _steer(record: JobRecord, now: float) -> None:
+def _update_members(record: JobRecord, now: float) -> None:
+    """Plans the next change, and makes it at once if this version cannot go on."""
     for joiner in record.joiners:
         limit = record.policy.join_timeout
         if joiner.status is WorkerStatus.STARTING and now - joiner.started > limit:
-            changes.lose(record, joiner, f"was not ready after {limit:g} s (KUNGFU_JOIN_TIMEOUT)")
-            changes.blame_host(record, joiner.host, now)
+            changes.remove_lost(
+                record, joiner, f"was not ready after {limit:g} s (KUNGFU_JOIN_TIMEOUT)"
+            )
+            changes.count_host_failure(record, joiner.host, now)
     if record.fatal_failure or not any(worker.holds_state for worker in record.ranked):
-        return _conclude(record)
+        return _end_or_start_over(record)
     if record.is_closing:
         for joiner in record.joiners:
             changes.dismiss(record, joiner)
     else:
-        _plan(record, now)
+        _plan_change(record, now)
     # Members that wait for more workers reach no commit, and lose nothing by changing now.
     is_short = len(record.members) < record.policy.min_size
     if record.broken == record.version or (is_short and record.has_plan):
@@ -90,14 +105,15 @@ def _steer(record: JobRecord, now: float) -> None:
         if not record.members:
             return changes.end(record, Outcome(0, "every worker was asked to leave"))
         if not record.is_closing:
-            _plan(record, now)
+            _plan_change(record, now)
     if len(record.members) < record.policy.min_size:
         _wait_for_more(record, len(record.members), record.policy.min_size, "worker", now)
     else:
         record.short_since = None
 
 
-def _plan(record: JobRecord, now: float) -> None:
+def _plan_change(record: JobRecord, now: float) -> None:
+    """Starts the workers that are missing, and marks those that should leave."""
     kept = wanted_workers(record)
     added = list(new_workers(record, kept, now))
     if record.policy.reload:
@@ -117,32 +133,32 @@ def _plan(record: JobRecord, now: float) -> None:
     statuses = {joiner.status for joiner in record.joiners}
     is_early = WorkerStatus.STARTING in statuses and WorkerStatus.QUEUED not in statuses
     for worker in record.ranked:
-        site = record.site_of(worker)
-        is_urgent = site is None or site.is_draining
+        host = record.host_of(worker)
+        is_urgent = host is None or host.is_draining
         worker.is_leaving = worker.id not in kept_ids and (is_urgent or not is_early)
-    has_heirs = bool(kept or added or record.places)
-    if has_heirs and not any(w.holds_state and not w.is_leaving for w in record.ranked):
+    has_successors = bool(kept or added or record.places)
+    if has_successors and not any(w.holds_state and not w.is_leaving for w in record.ranked):
         next(worker for worker in record.ranked if worker.holds_state).is_leaving = False
 
 
 def _start_queued(record: JobRecord, now: float) -> None:
-    def seat(worker: WorkerEntry) -> tuple[str, str, int]:
-        return worker.agent, worker.host, worker.slot
+    def slot_of(worker: WorkerEntry) -> tuple[str, str, int]:
+        return worker.launcher, worker.host, worker.slot
 
     running = [
         worker for worker in record.workers.values() if worker.status is not WorkerStatus.QUEUED
     ]
-    seats = {seat(worker) for worker in running}
+    slots = {slot_of(worker) for worker in running}
     ports = {(worker.host, worker.port) for worker in running}
     for joiner in record.joiners:
-        is_free = seat(joiner) not in seats and (joiner.host, joiner.port) not in ports
+        is_free = slot_of(joiner) not in slots and (joiner.host, joiner.port) not in ports
         if joiner.status is WorkerStatus.QUEUED and is_free:
             joiner.status, joiner.started = WorkerStatus.STARTING, now
-            record.say(f"starting {joiner}")
+            record.note(f"starting {joiner}")
 
 
-def _conclude(record: JobRecord) -> None:
-    """No member that holds the state is left, or those that are must not go on."""
+def _end_or_start_over(record: JobRecord) -> None:
+    """For when no member that holds the state is left, or those that are must not go on."""
     failure = record.fatal_failure or record.last_failure
     if failure is None:
         return changes.end(record, Outcome(0, "every worker has finished"))
@@ -153,7 +169,7 @@ def _conclude(record: JobRecord) -> None:
             changes.dismiss(record, worker)
         if record.size < record.full_size:
             record.size, record.places = record.full_size, None
-        record.say(f"starting over ({record.restarts} of {record.policy.restarts} times)")
+        record.warn(f"starting over ({record.restarts} of {record.policy.restarts} times)")
         return changes.start_over(record)
     is_explained = record.is_closing or record.fatal_failure
     ending = "" if is_explained else ", and no worker that holds the state is left"
@@ -165,7 +181,7 @@ def _wait_for_more(record: JobRecord, have: int, need: int, noun: str, now: floa
     if record.short_since is None:
         record.short_since = now
         if record.next_id:
-            record.say(
+            record.warn(
                 f"waiting up to {limit:g} s for more workers: the job has {count(have, noun)} "
                 f"and needs {need}. Add a host, or ask with kungfu-ctl resize"
             )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kungfu.cluster.membership import _changes as changes
 from kungfu.cluster.membership._changes import count
+from kungfu.cluster.membership._exits import describe_status, shell_status
 from kungfu.cluster.membership._record import (
     CheckpointEntry,
     ErrorReport,
@@ -30,6 +31,8 @@ class RefusedError(KungFuError, ValueError):
 
 
 class Event(ABC):
+    """News or a request, as a change to the record."""
+
     @abstractmethod
     def apply(self, record: JobRecord, now: float) -> None:
         """Changes a draft of the record."""
@@ -55,7 +58,7 @@ class Resize(Event):
                 )
         record.full_size = size
         if size != record.size:
-            _ask(record, size, None)
+            _request_size(record, size, None)
 
 
 @dataclass(frozen=True)
@@ -69,14 +72,14 @@ class Assign(Event):
         _check_size(record, len(places))
         if len(set(places)) < len(places):
             raise RefusedError("The list of workers names one host and port twice.")
-        for name in dict.fromkeys(site.name for site in record.sites):
-            slots = sum(site.slots for site in record.sites if site.name == name)
+        for name in dict.fromkeys(host.name for host in record.hosts):
+            slots = sum(host.slots for host in record.hosts if host.name == name)
             if (asked := sum(host == name for host, _ in places)) > slots:
                 raise RefusedError(
                     f"Cannot have {count(asked)} on {name}, which has {count(slots, 'slot')}."
                 )
         if places != record.places:
-            _ask(record, len(places), places)
+            _request_size(record, len(places), places)
 
 
 @dataclass(frozen=True)
@@ -85,97 +88,105 @@ class Stop(Event):
 
     def apply(self, record: JobRecord, now: float) -> None:
         if record.places != []:
-            _ask(record, 0, [])
+            _request_size(record, 0, [])
 
 
 @dataclass(frozen=True)
 class Offer(Event):
-    """All of an agent's hosts. Members on any that it no longer lists leave at their next commit.
+    """All of a launcher's hosts. Members on any that it no longer lists leave at their next commit.
 
     With `grow`, it also asks for a worker in each new slot, as far as the job may grow.
     """
 
-    agent: str
+    launcher: str
     hosts: Sequence[HostOffer]
     grow: bool = False
 
     def apply(self, record: JobRecord, now: float) -> None:
-        offered, before = {host.name: host for host in self.hosts}, record.slots
-        for site in record.sites:
-            if site.agent != self.agent:
-                continue
-            if host := offered.pop(site.name, None):
-                site.slots, site.first_port, site.is_draining = host.slots, host.first_port, False
+        offered, before = {offer.name: offer for offer in self.hosts}, record.slots
+        for index, host in enumerate(record.hosts):
+            if host.launcher != self.launcher:
+                if record.policy.is_fixed and host.name in offered:
+                    raise RefusedError(f"another launcher already runs {host.name}'s part.")
+            elif offer := offered.pop(host.name, None):
+                record.hosts[index] = HostEntry(self.launcher, *offer)
             else:
-                _drain(record, site)
-        record.sites += [HostEntry(self.agent, *host) for host in offered.values()]
+                _drain(record, host)
+        record.hosts += [HostEntry(self.launcher, *offer) for offer in offered.values()]
         if self.grow and record.members and record.places != [] and record.slots > before:
             size = min(min(record.size, before) + record.slots - before, record.policy.max_size)
             if size > record.size:
-                _ask(record, size, None)
+                _request_size(record, size, None)
 
 
 @dataclass(frozen=True)
 class Drain(Event):
-    """The members on an agent's hosts, or on one of them, leave at their next commit."""
+    """The members on a launcher's hosts, or on one of them, leave at their next commit."""
 
-    agent: str
+    launcher: str
     host: str | None = None
 
     def apply(self, record: JobRecord, now: float) -> None:
-        for site in record.sites:
-            if site.agent == self.agent and self.host in (None, site.name):
-                _drain(record, site)
+        for host in record.hosts:
+            if host.launcher == self.launcher and self.host in (None, host.name):
+                _drain(record, host)
 
 
 @dataclass(frozen=True)
 class Withdraw(Event):
-    """An agent's hosts, or one of them, are gone, with any workers that they still had."""
+    """A launcher's hosts, or one of them, are gone, with any workers that they still had."""
 
-    agent: str
+    launcher: str
     host: str | None = None
     reason: str = "its launcher left"
 
     def apply(self, record: JobRecord, now: float) -> None:
-        for site in list(record.sites):
-            if site.agent != self.agent or self.host not in (None, site.name):
+        for host in list(record.hosts):
+            if host.launcher != self.launcher or self.host not in (None, host.name):
                 continue
+            if record.policy.is_fixed and record.has_begun:
+                Finish(1, f"lost the launcher on {host.name}: {self.reason}").apply(record, now)
             for worker in list(record.workers.values()):
-                if record.site_of(worker) is site:
+                if record.host_of(worker) is host:
                     if worker.should_run and record.outcome is None:
-                        changes.lose(record, worker, f"was lost: {self.reason}")
-                        changes.blame_host(record, site.name, now)
+                        changes.remove_lost(record, worker, f"was lost: {self.reason}")
+                        changes.count_host_failure(record, host.name, now)
                     record.workers.pop(worker.id, None)
-            record.sites.remove(site)
+            record.hosts.remove(host)
 
 
 @dataclass(frozen=True)
 class Exited(Event):
-    """A worker's process has ended, or will never start. `how` reads "was killed by SIGKILL"."""
+    """A worker's process has ended, or will never start. A negative status is a signal."""
 
     worker: int
     status: int
+    # What to say in place of the status, as in "was lost with its actor".
     how: str = ""
 
     def apply(self, record: JobRecord, now: float) -> None:
+        if record.policy.is_fixed and record.is_running:
+            record.exits[self.worker] = self.status
+            if self.status and record.first_failed is None:
+                record.first_failed = self.worker
         if (worker := record.workers.get(self.worker)) is None:
             return
-        how = self.how or f"exited with status {self.status}"
+        status, how = shell_status(self.status), self.how or describe_status(self.status)
         # Even if a peer has already reported it lost.
-        if self.status in _CRASHES and worker.holds_state and not worker.error:
-            failure = Outcome(self.status, f"{worker} {how}")
+        if status in _CRASHES and worker.holds_state and not worker.error:
+            failure = Outcome(status, f"{worker} {how}")
             if worker.status is not WorkerStatus.DETACHED and record.members:
                 changes.count_error(
-                    record, worker.host, ErrorReport(_CRASHES[self.status], how), failure
+                    record, worker.host, ErrorReport(_CRASHES[status], how), failure
                 )
-        if worker.status is WorkerStatus.MEMBER and self.status == 0:
+        if worker.status is WorkerStatus.MEMBER and status == 0:
             if record.phase % 2:
-                changes.give_up_place(record, worker)
+                changes.shrink_for(record, worker)
             else:
                 record.is_closing = True
         elif worker.should_run and record.outcome is None:
-            changes.lose(record, worker, how, self.status)
-            changes.blame_host(record, worker.host, now)
+            changes.remove_lost(record, worker, how, status)
+            changes.count_host_failure(record, worker.host, now)
         del record.workers[worker.id]
 
 
@@ -231,7 +242,24 @@ class Finish(Event):
 
 
 @dataclass(frozen=True)
+class Restart(Event):
+    """A fixed job that failed in `version` starts again, once its hosts are offered anew."""
+
+    version: int
+    reason: str
+    progress: int
+
+    def apply(self, record: JobRecord, now: float) -> None:
+        if self.version == record.version and record.is_running:
+            record.restarts, record.progress = record.restarts + 1, self.progress
+            record.exits, record.first_failed = {}, None
+            record.warn(self.reason)
+
+
+@dataclass(frozen=True)
 class Ready(Event):
+    """A joiner has started, and waits to be let in."""
+
     worker: int
     phase: int = 0
 
@@ -285,7 +313,7 @@ class Commit(Event):
         is_reload = record.policy.reload and record.has_plan
         changes.next_version(record)
         if is_reload and record.size:
-            record.say(f"reloading with {count(record.size)} from progress {self.progress}")
+            record.note(f"reloading with {count(record.size)} from progress {self.progress}")
             changes.start_over(record)
         elif not record.members:
             changes.end(record, Outcome(0, "every worker was asked to leave"))
@@ -305,8 +333,8 @@ class VersionFailed(Event):
         record.broken = record.version
         for worker in record.ranked:
             if worker.id in self.suspects:
-                changes.lose(record, worker, self.what_happened)
-                changes.blame_host(record, worker.host, now)
+                changes.remove_lost(record, worker, self.what_happened)
+                changes.count_host_failure(record, worker.host, now)
 
 
 def _check_size(record: JobRecord, size: int) -> None:
@@ -320,16 +348,16 @@ def _check_size(record: JobRecord, size: int) -> None:
         raise RefusedError(f"Cannot have {count(size)}: the job is ending.")
 
 
-def _ask(record: JobRecord, size: int, places: list[tuple[str, int]] | None) -> None:
+def _request_size(record: JobRecord, size: int, places: list[tuple[str, int]] | None) -> None:
     record.size, record.full_size, record.places = size, size, places
     record.request += 1
-    record.say(f"asked for {count(size)}")
+    record.note(f"asked for {count(size)}")
 
 
-def _drain(record: JobRecord, site: HostEntry) -> None:
-    if not site.is_draining:
-        site.is_draining = True
-        record.say(f"{site.name} is leaving")
+def _drain(record: JobRecord, host: HostEntry) -> None:
+    if not host.is_draining:
+        host.is_draining = True
+        record.warn(f"{host.name} is leaving")
         for worker in (*record.ranked, *record.joiners):
-            if record.site_of(worker) is site:
-                changes.give_up_place(record, worker)
+            if record.host_of(worker) is host:
+                changes.shrink_for(record, worker)

@@ -31,13 +31,13 @@ logger = logging.getLogger("kungfu")
 T = TypeVar("T")
 
 _REQUEST_SECONDS = 5.0
-_TURN_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 # Shared stores are polled, and the members stand still until a joiner has seen its admission.
-_EAGER_TURN_SECONDS = 0.02
+_EAGER_POLL_SECONDS = 0.02
 
 
 class MemberClient:
-    """`on_record` is called with each newer record, on whichever thread found it."""
+    """A worker's view of the record. `on_record` gets each newer one, on any thread."""
 
     record: JobRecord
 
@@ -57,23 +57,23 @@ class MemberClient:
         self._serial = -1
         self._heard = 0.0
         self._raw: bytes | None = None
-        self._store = self._patiently(self._connect)
+        self._store = self._retrying(self._connect)
         self._registry = RecordStore(self._store, self._token)
         self.refresh()
-        self._patiently(self._claim)
-        self._watch = RecordWatcher(self._patiently(self._connect), self._note)
+        self._retrying(self._claim)
+        self._watch = RecordWatcher(self._retrying(self._connect), self._note)
 
     def status(self, record: JobRecord) -> WorkerStatus:
         worker = record.workers.get(self.id)
         return WorkerStatus.DISMISSED if worker is None else worker.status
 
     def apply(self, *events: Event) -> JobRecord:
-        self._note(self._patiently(lambda: self._registry.apply(*events)))
+        self._note(self._retrying(lambda: self._registry.apply(*events)))
         return self.record
 
     def refresh(self) -> JobRecord:
         asked = time.monotonic()
-        self._take(self._patiently(lambda: self._store.get(RECORD_KEY)))
+        self._take(self._retrying(lambda: self._store.get(RECORD_KEY)))
         self._heard = asked
         return self.record
 
@@ -94,7 +94,7 @@ class MemberClient:
         """
         stamp = [record.version, attempt]
         mine = json.dumps([os.getpid(), stamp, address]).encode()
-        self._patiently(lambda: self._store.set(self._key(self.id), mine))
+        self._retrying(lambda: self._store.set(self._key(self.id), mine))
         ranks = {self._key(member): rank for rank, member in enumerate(record.members)}
         awaited: dict[str, bytes | None] = dict.fromkeys(ranks)
         addresses = [""] * len(ranks)
@@ -151,8 +151,8 @@ class MemberClient:
 
     def _wait(self, others: dict[str, bytes | None]) -> dict[str, bytes | None]:
         is_eager = self._store.persistent and self.status(self.record) is not WorkerStatus.STARTING
-        turn = _EAGER_TURN_SECONDS if is_eager else _TURN_SECONDS
-        changed = self._patiently(lambda: self._store.wait({**others, RECORD_KEY: self._raw}, turn))
+        turn = _EAGER_POLL_SECONDS if is_eager else _POLL_SECONDS
+        changed = self._retrying(lambda: self._store.wait({**others, RECORD_KEY: self._raw}, turn))
         if RECORD_KEY in changed:
             self._take(changed.pop(RECORD_KEY))
         return changed
@@ -170,7 +170,7 @@ class MemberClient:
                 self.record, self._serial = record, record.serial
                 self._on_record(record)
 
-    def _patiently(self, action: Callable[[], T]) -> T:
+    def _retrying(self, action: Callable[[], T]) -> T:
         start, limit, has_warned = time.monotonic(), self._settings.join_timeout, False
         while True:
             try:

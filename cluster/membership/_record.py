@@ -1,19 +1,25 @@
 """The membership record, and its form in the store."""
 
 import json
+import zlib
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kungfu.cluster._errors import StoreError
 
-_FORMAT = 2
-# The record must fit in one value of the store.
+_FORMAT = 3
+# An elastic job's record lists every worker, and must fit in one value of the store.
 MAX_ELASTIC_WORKERS = 2048
-_NEWS_KEPT = 32
+_LOG_LINES_KEPT = 32
+# Host names repeat, so the record of a job with thousands of hosts shrinks to a fraction.
+_COMPRESS_FROM_BYTES = 16 << 10
+_UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error)
 
 
 class WorkerStatus(StrEnum):
+    """Where a worker is in its life. The package's docstring draws the order."""
+
     QUEUED = "queued"
     STARTING = "starting"
     READY = "ready"
@@ -27,33 +33,45 @@ class JobPolicy(NamedTuple):
 
     min_size: int = 1
     max_size: int = MAX_ELASTIC_WORKERS
+    # A fixed job runs a rank in each slot of `host_order`, and fails at its first loss.
+    is_fixed: bool = False
     # Whether a lost worker is replaced. If not, the job's size drops by one.
     replace: bool = False
     # Whether a planned change ends every worker and starts new ones.
     reload: bool = False
     # How often the job starts over when every holder of its state is lost.
     restarts: int = 0
-    # The first workers fill these hosts first, whichever agent was the quickest to offer.
+    # The first workers fill these hosts first, whichever launcher was the quickest to offer.
     host_order: tuple[str, ...] = ()
     # How long a joiner may take to get ready, and a job may wait below `min_size`.
     join_timeout: float = 300.0
-    beat_timeout: float = 10.0
+    heartbeat_timeout: float = 10.0
     # The first pause of a host that keeps failing. Each further failure doubles it.
     cooldown: float = 10.0
     longest_cooldown: float = 300.0
 
     @property
     def lease(self) -> float:
-        return self.beat_timeout / 2
+        """How long after reading the record a member may still commit."""
+        return self.heartbeat_timeout / 2
 
 
 class HostOffer(NamedTuple):
+    """A host on which a launcher is ready to start workers."""
+
     name: str
     slots: int
     first_port: int = 10000
+    # Where its workers listen, and a port that is kept free there for `torch.distributed`.
+    address: str = ""
+    free_port: int = 0
+    # In a fixed job, the value of `JobRecord.restarts` for which it was made ready.
+    restarts: int = 0
 
 
 class Outcome(NamedTuple):
+    """An exit status, and its reason."""
+
     status: int
     reason: str
 
@@ -68,7 +86,17 @@ class ErrorReport(NamedTuple):
     is_fatal: bool = False
 
 
+class LogLine(NamedTuple):
+    """The reason for a change, which launchers show."""
+
+    serial: int
+    text: str
+    is_warning: bool
+
+
 class CheckpointEntry(NamedTuple):
+    """Which checkpoint a member has seen, and where."""
+
     # -1 for an empty folder.
     number: int
     host: str
@@ -77,17 +105,22 @@ class CheckpointEntry(NamedTuple):
 
 @dataclass
 class HostEntry:
-    """A host as one agent offers it. Two agents may offer the same name."""
+    """A `HostOffer` and its launcher. In an elastic job, two may offer the same name."""
 
-    agent: str
+    launcher: str
     name: str
     slots: int
     first_port: int
+    address: str
+    free_port: int
+    restarts: int
     is_draining: bool = False
 
 
 @dataclass
 class HostHealth:
+    """A host's recent failures, and until when it gets no new workers."""
+
     failures: int = 0
     last_failure: float = 0.0
     cool_until: float = 0.0
@@ -95,10 +128,10 @@ class HostHealth:
 
 @dataclass
 class WorkerEntry:
-    """`host` and `port` name it in a KungFu config, whether or not it binds that port."""
+    """One worker. `host` and `port` name it in a KungFu config, even if it binds no such port."""
 
     id: int
-    agent: str
+    launcher: str
     host: str
     slot: int
     port: int
@@ -121,18 +154,22 @@ class WorkerEntry:
 
     @property
     def should_run(self) -> bool:
-        """Whether its agent starts it, if it has not already."""
+        """Whether its launcher starts it, if it has not already."""
         return self.status in (WorkerStatus.STARTING, WorkerStatus.READY, WorkerStatus.MEMBER)
 
 
 @dataclass
 class JobRecord:
+    """The state of one run of a job."""
+
     # Tells this run from earlier ones with the same job id.
     token: str
     policy: JobPolicy
     # The size that was asked for, and the (host, port) of each worker if those were given too.
     size: int
     places: list[tuple[str, int]] | None = None
+    # What its launchers must have in common, as the first of them put it.
+    terms: dict[str, str] = field(default_factory=dict)
     # The size before losses lowered it, at which the job starts over.
     full_size: int = 0
     # Counts every change, so that of two records the newer is known.
@@ -143,7 +180,7 @@ class JobRecord:
     # The newest version that ended in a failure.
     broken: int = -1
     workers: dict[int, WorkerEntry] = field(default_factory=dict)
-    sites: list[HostEntry] = field(default_factory=list)
+    hosts: list[HostEntry] = field(default_factory=list)
     health: dict[str, HostHealth] = field(default_factory=dict)
     next_id: int = 0
     request: int = 0
@@ -151,7 +188,7 @@ class JobRecord:
     phase: int = 0
     # The members change with no `State`, as KungFu's scripts do.
     is_plain: bool = False
-    # What the last `Commit` passed on to reloaded workers.
+    # What the last `Commit` or `Restart` passed on to new workers.
     progress: int = 0
     restarts: int = 0
     # A member has finished, so the job takes no more workers.
@@ -167,9 +204,11 @@ class JobRecord:
     checkpoints: dict[str, CheckpointEntry] = field(default_factory=dict)
     # The last members, who have left but stay until one has written a checkpoint. The first tries.
     savers: list[int] = field(default_factory=list)
+    # In a fixed job, the status of each rank that has ended by itself, and the first to fail.
+    exits: dict[int, int] = field(default_factory=dict)
+    first_failed: int | None = None
     outcome: Outcome | None = None
-    # The latest reasons for changes, each with the serial of its change.
-    news: list[tuple[int, str]] = field(default_factory=list)
+    log: list[LogLine] = field(default_factory=list)
 
     @property
     def ranked(self) -> list[WorkerEntry]:
@@ -182,7 +221,7 @@ class JobRecord:
         return [worker for worker in self.workers.values() if worker.is_joiner]
 
     @property
-    def entrants(self) -> list[WorkerEntry]:
+    def ready_joiners(self) -> list[WorkerEntry]:
         """The joiners whose whole request is ready, at the place in the script where the job is."""
         late = {
             joiner.request
@@ -194,45 +233,81 @@ class JobRecord:
     @property
     def has_plan(self) -> bool:
         """Whether a `Commit` would change the members."""
-        return bool(self.entrants) or any(worker.is_leaving for worker in self.ranked)
+        return bool(self.ready_joiners) or any(worker.is_leaving for worker in self.ranked)
 
     @property
     def slots(self) -> int:
-        return sum(site.slots for site in self.sites if not site.is_draining)
+        return sum(host.slots for host in self.hosts if not host.is_draining)
 
     @property
-    def agents(self) -> list[str]:
-        return list(dict.fromkeys(site.agent for site in self.sites))
+    def launchers(self) -> list[str]:
+        return list(dict.fromkeys(host.launcher for host in self.hosts))
 
-    def site_of(self, worker: WorkerEntry) -> HostEntry | None:
-        key = worker.agent, worker.host
-        return next((site for site in self.sites if (site.agent, site.name) == key), None)
+    @property
+    def has_begun(self) -> bool:
+        """Whether the job is past waiting for the hosts of its first workers."""
+        if self.policy.is_fixed:
+            return self.version >= 0
+        return bool(self.next_id) or not self.size or self.places is not None
+
+    @property
+    def missing_hosts(self) -> list[str]:
+        """The hosts that a fixed job waits for, before it starts or starts again."""
+        ready = {host.name for host in self.hosts if host.restarts == self.restarts}
+        return [name for name in self.policy.host_order if name not in ready]
+
+    @property
+    def is_running(self) -> bool:
+        """Whether a fixed job's ranks should run. Its version counts its starts."""
+        return self.version == self.restarts and self.outcome is None
+
+    def all_workers(self) -> list[WorkerEntry]:
+        """Those in `workers`, or the ranks of a fixed job, which follow from its hosts."""
+        if not (self.policy.is_fixed and self.is_running):
+            return list(self.workers.values())
+        slots = ((host, slot) for host in self.hosts for slot in range(host.slots))
+        return [
+            WorkerEntry(rank, h.launcher, h.name, slot, h.first_port + slot, WorkerStatus.MEMBER)
+            for rank, (h, slot) in enumerate(slots)
+        ]
+
+    def host_of(self, worker: WorkerEntry) -> HostEntry | None:
+        key = worker.launcher, worker.host
+        return next((host for host in self.hosts if (host.launcher, host.name) == key), None)
 
     def expected_place(self, worker: WorkerEntry) -> tuple[int, int]:
         """A member's rank and size, or those that a joiner will have if nothing else changes."""
+        if self.policy.is_fixed:
+            return worker.id, self.size
         ids = self.members
         if worker.id not in ids:
             ids = [each.id for each in (*self.ranked, *self.joiners) if not each.is_leaving]
         return ids.index(worker.id) if worker.id in ids else -1, len(ids)
 
-    def news_since(self, serial: int) -> list[str]:
-        return [text for when, text in self.news if when > serial]
+    def log_since(self, serial: int) -> list[LogLine]:
+        return [line for line in self.log if line.serial > serial]
 
-    def say(self, reason: str) -> None:
-        self.news = [*self.news[1 - _NEWS_KEPT :], (self.serial + 1, reason)]
+    def note(self, text: str, *, is_warning: bool = False) -> None:
+        """Logs the reason for the change that is being made."""
+        self.log = [*self.log[1 - _LOG_LINES_KEPT :], LogLine(self.serial + 1, text, is_warning)]
 
-    def encode(self) -> bytes:
+    def warn(self, text: str) -> None:
+        self.note(text, is_warning=True)
+
+    def encode(self, *, compress: bool = True) -> bytes:
         tables = {
             "workers": [[*vars(worker).values()] for worker in self.workers.values()],
-            "sites": [[*vars(site).values()] for site in self.sites],
+            "hosts": [[*vars(host).values()] for host in self.hosts],
+            "exits": [*self.exits.items()],
             "health": {name: [*vars(health).values()] for name, health in self.health.items()},
         }
-        return json.dumps([_FORMAT, vars(self) | tables], separators=(",", ":")).encode()
+        text = json.dumps([_FORMAT, vars(self) | tables], separators=(",", ":")).encode()
+        return zlib.compress(text, 1) if compress and len(text) > _COMPRESS_FROM_BYTES else text
 
     @classmethod
     def decode(cls, raw: bytes) -> "JobRecord":
         try:
-            written_as, values = json.loads(raw)
+            written_as, values = _parse(raw)
             if written_as != _FORMAT:
                 raise ValueError(f"it has format {written_as}, not {_FORMAT}")
             record, policy = cls(**values), JobPolicy(*values["policy"])
@@ -244,16 +319,29 @@ class JobRecord:
             record.checkpoints = {
                 key: CheckpointEntry(*row) for key, row in record.checkpoints.items()
             }
-            record.sites = [HostEntry(*row) for row in values["sites"]]
+            record.hosts = [HostEntry(*row) for row in values["hosts"]]
             record.health = {name: HostHealth(*row) for name, row in values["health"].items()}
             record.places = record.places and [(host, port) for host, port in record.places]
-            record.news = [(serial, text) for serial, text in record.news]
+            record.log = [LogLine(*row) for row in record.log]
+            record.exits = dict(values["exits"])
             record.last_failure = record.last_failure and Outcome(*record.last_failure)
             record.fatal_failure = record.fatal_failure and Outcome(*record.fatal_failure)
             record.outcome = record.outcome and Outcome(*record.outcome)
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except _UNREADABLE as error:
             raise StoreError(
                 f"The job's membership record cannot be read: {error}. "
-                "Every host needs the same version of KungFu."
+                "Every host needs the same version of KungFu. If no job runs, use another -job-id."
             ) from error
         return record
+
+
+def has_ended(raw: bytes) -> bool:
+    """Whether a stored record is a finished job's, whichever version of KungFu wrote it."""
+    try:
+        return bool(_parse(raw)[1]["outcome"])
+    except _UNREADABLE:
+        return False
+
+
+def _parse(raw: bytes) -> Any:
+    return json.loads(raw if raw.startswith(b"[") else zlib.decompress(raw))

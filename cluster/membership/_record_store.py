@@ -1,25 +1,36 @@
 """The membership record in its store. Calls block, and raise `StoreError` as the store does."""
 
 import os
+import random
 import time
+from collections.abc import Mapping, Sequence
 
-from kungfu.cluster._errors import ConfigurationError, StoreError
+from kungfu.cluster._errors import StoreError
 from kungfu.cluster.membership._decision import decide
 from kungfu.cluster.membership._events import Event, Offer
-from kungfu.cluster.membership._record import MAX_ELASTIC_WORKERS, JobPolicy, JobRecord, WorkerEntry
+from kungfu.cluster.membership._record import (
+    JobPolicy,
+    JobRecord,
+    WorkerEntry,
+    has_ended,
+)
 from kungfu.cluster.stores._store import Store
 
 RECORD_KEY = "membership"
 # Its presence makes a worker elastic.
 WORKER_VARIABLE = "KUNGFU_WORKER_ID"
+# A fixed job's heartbeat timeout is long, and the next job with its id should not wait that out.
+_FIXED_PROOF_OF_DEATH = 3.5
+# The launchers of a fixed job all write at about the same time. This long for each spreads them.
+_BACKOFF_PER_HOST = 0.004
 
 
-def beat_key(agent: str) -> str:
-    return f"beat/{agent}"
+def heartbeat_key(launcher: str) -> str:
+    return f"heartbeat/{launcher}"
 
 
 class RecordStore:
-    """With a `token`, it refuses to touch the record of any other run."""
+    """Reads and changes the record. With a `token`, it refuses that of any other run."""
 
     def __init__(self, store: Store, token: str | None = None) -> None:
         self.store, self._token = store, token
@@ -36,44 +47,58 @@ class RecordStore:
         raw = self.store.get(RECORD_KEY)
         return None if raw is None else JobRecord.decode(raw)
 
-    def open(self, policy: JobPolicy, size: int, offer: Offer, *, version: int = 0) -> JobRecord:
-        """Creates the job with `size` workers to come, or adds the offer to the one that runs.
+    def if_live(self, raw: bytes | None) -> JobRecord | None:
+        """The stored record, if a launcher still runs it. In a shared store, awaits a heartbeat."""
+        if raw is None or has_ended(raw) or not (record := JobRecord.decode(raw)).launchers:
+            return None
+        is_live = not self.store.persistent or self.await_heartbeat(record, record.launchers)
+        return record if is_live else None
+
+    def await_heartbeat(self, record: JobRecord, launchers: Sequence[str]) -> bool:
+        """Whether any of these launchers shows in time that it is alive."""
+        keys, policy = [heartbeat_key(launcher) for launcher in launchers], record.policy
+        known = dict(zip(keys, self.store.get_many(keys), strict=True))
+        limit = _FIXED_PROOF_OF_DEATH if policy.is_fixed else policy.heartbeat_timeout
+        return bool(self.store.wait(known, limit))
+
+    def open(
+        self,
+        policy: JobPolicy,
+        size: int,
+        offer: Offer,
+        *,
+        version: int = 0,
+        terms: Mapping[str, str] | None = None,
+    ) -> JobRecord:
+        """Returns the job that runs, unchanged, or else creates one with `size` workers to come.
 
         With size 0, a new job starts no worker until it is asked to. A record that a dead job left
-        is replaced, which takes up to its `beat_timeout` to find out.
+        is replaced, which takes up to its `heartbeat_timeout` to find out.
         """
-        if not 1 <= policy.min_size <= policy.max_size <= MAX_ELASTIC_WORKERS:
-            raise ConfigurationError(
-                f"An elastic job needs 1 <= -min-np <= -max-np <= {MAX_ELASTIC_WORKERS}, "
-                f"but they are {policy.min_size} and {policy.max_size}."
-            )
-        while True:
-            raw = self.store.get(RECORD_KEY)
-            if raw is not None and self.is_live(JobRecord.decode(raw)):
-                return self.apply(offer)
-            empty = JobRecord(os.urandom(6).hex(), policy, size, version=version - 1)
-            record = decide(empty, [offer], time.time()).record
+        empty = JobRecord(os.urandom(6).hex(), policy, size, None, dict(terms or {}))
+        empty.version = version - 1
+        while (record := self.if_live(raw := self.store.get(RECORD_KEY))) is None:
+            record = decide(empty, [offer], time.time())
             if self.store.compare_and_set(RECORD_KEY, raw, record.encode()):
-                return record
-
-    def is_live(self, record: JobRecord) -> bool:
-        """Whether some agent still runs the job. In a shared store, this waits for a beat."""
-        if record.outcome or not record.agents:
-            return False
-        if not self.store.persistent:
-            return True
-        keys = [beat_key(agent) for agent in record.agents]
-        beats = dict(zip(keys, self.store.get_many(keys), strict=True))
-        return bool(self.store.wait(beats, record.policy.beat_timeout))
+                break
+        return record
 
     def apply(self, *events: Event) -> JobRecord:
         """Decides, and returns the record that results. A refused request changes nothing."""
         while True:
             before = self.decode(raw := self.store.get(RECORD_KEY))
-            after = decide(before, events, time.time()).record
+            after = decide(before, events, time.time())
             # Each lost race is another's success, so this ends.
             if after is before or self.store.compare_and_set(RECORD_KEY, raw, after.encode()):
                 return after
+            if before.policy.is_fixed:
+                time.sleep(random.uniform(0, _BACKOFF_PER_HOST * len(before.policy.host_order)))
+
+    def overwrite(self, record: JobRecord) -> None:
+        """For the only writer of a record. A later job's is left alone."""
+        raw = self.store.get(RECORD_KEY)
+        if raw is None or JobRecord.decode(raw).token == record.token:
+            self.store.compare_and_set(RECORD_KEY, raw, record.encode())
 
     @staticmethod
     def worker_environ(record: JobRecord, worker: WorkerEntry) -> dict[str, str]:

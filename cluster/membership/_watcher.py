@@ -1,4 +1,4 @@
-"""Follows the record on a thread, and for an agent also beats."""
+"""Follows the record on a thread, and for a launcher also sends and checks heartbeats."""
 
 import logging
 import os
@@ -9,13 +9,14 @@ from collections.abc import Callable
 from kungfu.cluster._errors import StoreError
 from kungfu.cluster.membership._events import Withdraw
 from kungfu.cluster.membership._record import JobRecord
-from kungfu.cluster.membership._record_store import RECORD_KEY, RecordStore, beat_key
+from kungfu.cluster.membership._record_store import RECORD_KEY, RecordStore, heartbeat_key
 from kungfu.cluster.stores._store import Store
 
 logger = logging.getLogger("kungfu")
 
-_TURN_SECONDS = 0.25
-_BEATS_PER_TIMEOUT = 10
+_POLL_SECONDS = 0.25
+_HEARTBEATS_PER_TIMEOUT = 10
+_LONGEST_INTERVAL = 1.0
 
 
 class RecordWatcher:
@@ -25,14 +26,14 @@ class RecordWatcher:
     """
 
     def __init__(
-        self, store: Store, on_record: Callable[[JobRecord], None], *, agent: str | None = None
+        self, store: Store, on_record: Callable[[JobRecord], None], *, launcher: str | None = None
     ) -> None:
         self.last_error: StoreError | None = None
-        self._store, self._on_record, self._agent = store, on_record, agent
+        self._store, self._on_record, self._launcher = store, on_record, launcher
         self._heard = time.monotonic()
-        self._last_beat = 0.0
-        # For each other agent, its last beat and for how long we have watched that not change.
-        self._beats: dict[str, tuple[bytes | None, float]] = {}
+        self._last_heartbeat = 0.0
+        # For each other launcher, its last heartbeat, and how long we have seen it unchanged.
+        self._heartbeats: dict[str, tuple[bytes | None, float]] = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kungfu-membership", daemon=True)
         self._thread.start()
@@ -45,9 +46,9 @@ class RecordWatcher:
     def close(self) -> None:
         self._closing.set()
         self._store.close()
-        # A last beat would make a job that has ended look alive.
-        if self._agent is not None and threading.current_thread() is not self._thread:
-            self._thread.join(4 * _TURN_SECONDS)
+        # A last heartbeat would make a job that has ended look alive.
+        if self._launcher is not None and threading.current_thread() is not self._thread:
+            self._thread.join(4 * _POLL_SECONDS)
 
     def abandon_after_fork(self) -> None:
         self._store.abandon_after_fork()
@@ -57,14 +58,15 @@ class RecordWatcher:
         while not self._closing.is_set():
             asked = time.monotonic()
             try:
-                if changed := self._store.wait({RECORD_KEY: raw}, _TURN_SECONDS):
+                if changed := self._store.wait({RECORD_KEY: raw}, _POLL_SECONDS):
                     if (latest := changed[RECORD_KEY]) is None:
                         raise StoreError("The store has lost the job's membership record.")
                     self._on_record(record := JobRecord.decode(latest))
                     raw = latest
                 self._heard, self.last_error = asked, None
-                if record is not None and self._agent is not None:
-                    self._beat(self._agent, record)
+                if record is not None and self._launcher is not None:
+                    self._exchange_heartbeats(self._launcher, record)
+                    self._closing.wait(_pause(record))
             except Exception as error:
                 # Closing a store under a thread that uses it raises whatever its client likes.
                 if self._closing.is_set():
@@ -73,25 +75,38 @@ class RecordWatcher:
                     raise
                 logger.debug("Cannot follow the job's membership: %s", error)
                 # The others may have been cut off too, and get their full time to come back.
-                self.last_error, self._beats = error, {}
-                self._closing.wait(_TURN_SECONDS)
+                self.last_error, self._heartbeats = error, {}
+                self._closing.wait(_POLL_SECONDS)
 
-    def _beat(self, agent: str, record: JobRecord) -> None:
-        timeout, now = record.policy.beat_timeout, time.monotonic()
-        interval = timeout / _BEATS_PER_TIMEOUT
-        if now - self._last_beat < interval:
+    def _exchange_heartbeats(self, launcher: str, record: JobRecord) -> None:
+        """Writes ours if it is due, and withdraws the launchers whose own has stopped."""
+        timeout, now = record.policy.heartbeat_timeout, time.monotonic()
+        # Launchers that come to a job wait for a heartbeat, so a job that is forming hurries.
+        interval = min(timeout / _HEARTBEATS_PER_TIMEOUT, _LONGEST_INTERVAL) * record.has_begun
+        if now - self._last_heartbeat < interval:
             return
         # Time in which we were frozen, or the store was, does not count against anybody.
-        watched = min(now - self._last_beat, interval + 2 * _TURN_SECONDS)
-        self._last_beat = now
-        self._store.set(beat_key(agent), os.urandom(8).hex().encode())
-        others = [other for other in record.agents if other != agent]
-        beats = self._store.get_many([beat_key(other) for other in others])
-        before, self._beats = self._beats, {}
-        for other, beat in zip(others, beats, strict=True):
-            is_same = other in before and before[other][0] == beat
-            self._beats[other] = beat, before[other][1] + watched if is_same else 0.0
+        watched = min(now - self._last_heartbeat, interval + 2 * _POLL_SECONDS + _pause(record))
+        self._last_heartbeat = now
+        self._store.set(heartbeat_key(launcher), os.urandom(8).hex().encode())
+        others = [other for other in record.launchers if other != launcher]
         reason = f"its launcher has been silent for {timeout:g} s"
-        silent = [other for other, (_, quiet) in self._beats.items() if quiet > timeout]
-        # With no events too, since cooldowns and deadlines pass.
-        RecordStore(self._store).apply(*(Withdraw(other, reason=reason) for other in silent))
+        if record.policy.is_fixed:
+            # One loss ends the job, so it is enough that each watches the next in a ring.
+            others = sorted(others, key=lambda other: (other < launcher, other))[:1]
+            reason = "it was killed, or is cut off"
+        heartbeats = self._store.get_many([heartbeat_key(other) for other in others])
+        before, self._heartbeats = self._heartbeats, {}
+        for other, heartbeat in zip(others, heartbeats, strict=True):
+            is_same = other in before and before[other][0] == heartbeat
+            self._heartbeats[other] = heartbeat, before[other][1] + watched if is_same else 0.0
+        silent = [other for other, (_, quiet) in self._heartbeats.items() if quiet > timeout]
+        # An elastic job decides with no events too, since its cooldowns and deadlines pass.
+        if silent or not record.policy.is_fixed:
+            records = RecordStore(self._store, record.token)
+            records.apply(*(Withdraw(other, reason=reason) for other in silent))
+
+
+def _pause(record: JobRecord) -> float:
+    """The time between reads, so that the many launchers of a fixed job leave the store time."""
+    return len(record.policy.host_order) / 1000 if record.policy.is_fixed else 0.0

@@ -10,12 +10,13 @@ from kungfu.transport.addresses import resolve
 
 def dial(host: str, port: int, family: int, timeout: float) -> socket.socket:
     """Connects to each address of `host` in turn. The error lists what each one said."""
-    failures = []
+    failures, was_refused = [], False
     for address in resolve(host, family):
         try:
             connection = socket.create_connection((address, port), timeout)
         except OSError as error:
             failures.append(f"{join_address(address, port)}: {error.strerror or error}")
+            was_refused |= isinstance(error, ConnectionRefusedError)
             continue
         # Dialling a free local port in a loop ends up connecting a socket to itself.
         if connection.getsockname() == connection.getpeername():
@@ -24,7 +25,7 @@ def dial(host: str, port: int, family: int, timeout: float) -> socket.socket:
             continue
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return connection
-    raise ConnectionError("; ".join(failures))
+    raise (ConnectionRefusedError if was_refused else ConnectionError)("; ".join(failures))
 
 
 def peer_credentials(connection: socket.socket) -> tuple[int, int]:

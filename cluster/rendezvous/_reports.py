@@ -44,12 +44,20 @@ def lost_reports(store: Store) -> dict[int, tuple[int, ...]]:
     }
 
 
-def mark_exited(store: Store, rank: int) -> None:
-    """Says that the process of `rank` ended, so that no rank goes on waiting for it to join."""
+def forget_reports(store: Store, ranks: Iterable[int], *, exits: bool) -> None:
+    """Removes the losses that earlier processes of `ranks` reported, and with `exits` all exits."""
+    keys = [*map(loss_key, ranks), *[EXITS] * exits]
+    for key, report in zip(keys, store.get_many(keys), strict=True):
+        if report is not None:
+            store.delete(key)
+
+
+def mark_exited(store: Store, *ranks: int) -> None:
+    """Says that the processes of `ranks` ended, so that no rank goes on waiting for them."""
     launcher = this_process()
     while True:
         before = store.get(EXITS)
-        exits = _decode_exits(before) | {rank: launcher}
+        exits = _decode_exits(before) | dict.fromkeys(ranks, launcher)
         by_launcher: dict[ProcessIdentity, list[int]] = {}
         for exited, marker in exits.items():
             by_launcher.setdefault(marker, []).append(exited)

@@ -1,6 +1,6 @@
 import pytest
 
-from kungfu.cli.job._auto_recover import arguments_after
+from kungfu.cli.job import arguments_after
 
 # The first start has a stuck batch in its second epoch, and the next a crash in its second.
 SCRIPT = """

@@ -1,6 +1,6 @@
 import pytest
 
-from kungfu.cli.job._blame import blame
+from kungfu.cluster.membership import blame
 
 HOSTS = ["a", "a", "b", "b"]
 
@@ -23,4 +23,4 @@ HOSTS = ["a", "a", "b", "b"]
 def test_blame(first, exits, lost, status, message):
     verdict = blame(first, exits, lost, HOSTS)
     assert verdict.status == status
-    assert verdict.message.startswith(message)
+    assert verdict.reason.startswith(message)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from kungfu.cli import ctl
-from kungfu.cli.store._local_jobs import find_local_jobs
+from kungfu.cli.store import find_local_jobs
 from support.services import etcd_server, redis_server
 from support.sshd import two_machines
 

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 from kungfu.cli import distribute, rrun, run
-from kungfu.cli.flags._parser import parse_flags
-from kungfu.cli.flags._table import REFUSED, SECTIONS
+from kungfu.cli.flags import REFUSED, SECTIONS, parse_flags
 from support import ROOT
 
 FLAGS = [flag for flags in SECTIONS.values() for flag in flags]

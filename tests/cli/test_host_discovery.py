@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from kungfu.cli.hosts._discovery import DiscoveryError, discover_hosts
+from kungfu.cli.hosts import DiscoveryError, discover_hosts
 from kungfu.cluster.hosts import Host
 from support.services import wait_until
 
@@ -57,7 +57,7 @@ async def test_a_script_has_a_deadline_and_leaves_nothing_running(tmp_path):
 
 def test_a_script_dies_with_its_launcher():
     source = (
-        "import asyncio, sys; from kungfu.cli.hosts._discovery import discover_hosts\n"
+        "import asyncio, sys; from kungfu.cli.hosts import discover_hosts\n"
         "asyncio.run(discover_hosts('sleep 100 & wait', 1, 100))"
     )
     with subprocess.Popen([sys.executable, "-c", source]) as launcher:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kungfu.cli.output._lines import LineHolder, Screen
+from kungfu.cli.output import LineBuffer, LinePrefixer
 
 UNRULY = """
     import os, sys, time
@@ -52,7 +52,7 @@ def test_unruly_output(launcher):
 
 @given(st.lists(st.tuples(st.sampled_from([b"a", b"b"]), st.text("x\r\n", max_size=5))))
 def test_sources_never_share_a_line(writes):
-    screen, holders, shown = Screen(), {b"a": LineHolder(), b"b": LineHolder()}, b""
+    screen, holders, shown = LinePrefixer(), {b"a": LineBuffer(), b"b": LineBuffer()}, b""
     for source, text in writes:
         data = text.encode().replace(b"x", source)
         shown += screen.render(source, source.upper(), holders[source].feed(data))
@@ -66,7 +66,7 @@ def test_sources_never_share_a_line(writes):
 
 
 def test_a_long_line_that_comes_in_pieces_stays_whole():
-    holder = LineHolder()
+    holder = LineBuffer()
     assert [holder.feed(b"x" * 65536) for _ in range(16)] == [b""] * 16
     assert holder.feed(b"\nrest") == b"x" * 2**20 + b"\n"
 

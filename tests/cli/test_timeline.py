@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from itertools import groupby, pairwise
 
-from kungfu.cli.output._timeline import Timeline
+from kungfu.cli.output import Timeline
 from kungfu.native.journal_file import Entry
 
 NAME = 'a "b"\n</script>\\ \N{GREEK SMALL LETTER ALPHA}'

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from kungfu.cli import run
-from kungfu.cli.job._resources import cpus_for, gpu_for, threads_for
+from kungfu.cli.job import cpus_for, gpu_for, threads_for
 from kungfu.cluster.environment import Settings
 
 SHOW = """

@@ -49,11 +49,11 @@ class Job:
     def send(self, *events, after=1):
         self.now += after
         before = self.record.encode()
-        decision = decide(self.record, events, self.now)
+        serial, after = self.record.serial, decide(self.record, events, self.now)
         assert self.record.encode() == before
-        self.record = decision.record
+        self.record = after
         assert JobRecord.decode(self.record.encode()) == self.record
-        return "\n".join(decision.reasons)
+        return "\n".join(line.text for line in after.log_since(serial))
 
     def ids(self, status):
         return [worker.id for worker in self.record.workers.values() if worker.status is status]
@@ -172,7 +172,7 @@ def test_a_drained_host_leaves_at_a_commit_and_can_come_back():
     job.send(Drain("A"))
     assert job.record.members == [0, 1, 2, 3]
     job.settle()
-    assert (job.hosts, job.record.broken, job.record.agents) == ("bb", -1, ["B"])
+    assert (job.hosts, job.record.broken, job.record.launchers) == ("bb", -1, ["B"])
     job.send(offer("a", 2, grow=True))
     job.settle()
     assert job.hosts == "bbaa"
@@ -306,20 +306,20 @@ def test_any_order_of_events_keeps_the_rules(seed):
 
 
 def test_a_record_of_another_format_is_refused():
-    with pytest.raises(StoreError, match="format 1, not 2"):
+    with pytest.raises(StoreError, match="format 1, not 3"):
         JobRecord.decode(b"[1, {}]")
 
 
 @pytest.mark.parametrize("place", ["tcp", "redis"], indirect=True)
-def test_racing_agents_lose_no_event_and_a_silent_one_loses_its_hosts(place):
+def test_racing_launchers_lose_no_event_and_a_silent_one_loses_its_hosts(place):
     records = queue.SimpleQueue()
     with place.open() as store, ThreadPoolExecutor(6) as pool:
         registry = RecordStore(store)
-        registry.open(JobPolicy(beat_timeout=0.5), 7, offer("a", 1))
+        registry.open(JobPolicy(heartbeat_timeout=0.5), 7, offer("a", 1))
         list(pool.map(lambda name: registry.apply(offer(name, 1)), "bcdefg"))
         assert len(registry.read().members) == 7
-        watch = RecordWatcher(place.open(), records.put, agent="A")
-        while (record := records.get(timeout=30)).agents != ["A"]:
+        watch = RecordWatcher(place.open(), records.put, launcher="A")
+        while (record := records.get(timeout=30)).launchers != ["A"]:
             pass
         watch.close()
         assert record.members == [0] and "silent" in record.last_failure.reason

@@ -58,7 +58,7 @@ class Churn:
             hosts = {f"127.0.0.{host}" for host in HOSTS if self.is_running(host)}
             is_whole = len(record.workers) == len(record.members) == min(record.size, record.slots)
             has_stepped = self.job.reports("stepped", version=record.version)
-            has_hosts = sorted(hosts) == sorted(site.name for site in record.sites)
+            has_hosts = sorted(hosts) == sorted(host.name for host in record.hosts)
             return is_whole and has_hosts and len(has_stepped) == len(record.members) and record
 
         return self.job.until(settled, "settled job", timeout=60)

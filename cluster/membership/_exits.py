@@ -1,15 +1,9 @@
-"""Deciding which rank failed a job. The first to exit is often only a victim."""
+"""Exit statuses, in which a negative one is a signal, and the rank to blame for a fixed job."""
 
 import signal
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
-
-class Verdict(NamedTuple):
-    status: int
-    message: str = ""
-    restart_after: int | None = None
-    """With -auto-recover, the epochs finished by a job that is to start again."""
+from kungfu.cluster.membership._record import Outcome
 
 
 def shell_status(status: int) -> int:
@@ -32,8 +26,8 @@ def blame(
     exits: Mapping[int, int],
     lost: Mapping[int, Collection[int]],
     hosts: Sequence[str],
-) -> Verdict:
-    """Follows who lost whom, from the first rank seen to fail.
+) -> Outcome:
+    """Follows who lost whom from the first rank seen to fail, which is often only a victim.
 
     `exits` holds only the ranks that ended by themselves. What the others report may be the
     result of stopping the job, so it does not count.
@@ -50,7 +44,7 @@ def blame(
         message = f"{name} {describe_status(exits[culprit])}"
         if culprit != first_failed:
             message += f", and rank {first_failed} failed because of that"
-        return Verdict(shell_status(exits[culprit]), message)
+        return Outcome(shell_status(exits[culprit]), message)
     what = "exited with status 0 while others needed it" if culprit in exits else "was lost"
     victim = f"rank {first_failed} {describe_status(exits[first_failed])}"
-    return Verdict(shell_status(exits[first_failed]), f"{name} {what}, so {victim}")
+    return Outcome(shell_status(exits[first_failed]), f"{name} {what}, so {victim}")

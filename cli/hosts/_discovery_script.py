@@ -7,8 +7,9 @@ import shlex
 import signal
 import subprocess
 
-from kungfu.cli.job._blame import describe_status
+from kungfu.cli._errors import LaunchError
 from kungfu.cluster.hosts import MAX_HOSTFILE_BYTES, Host, parse_hostfile
+from kungfu.cluster.membership import describe_status
 
 # The script is killed, with all that it started, as soon as its parent's stdin closes. That holds
 # even if the launcher gets SIGKILL.
@@ -22,11 +23,13 @@ exit $status
 """
 
 
-class DiscoveryError(Exception):
-    pass
+class DiscoveryError(LaunchError):
+    """The script failed, or printed something other than hosts."""
 
 
-class _Run(asyncio.SubprocessProtocol):
+class _ScriptOutput(asyncio.SubprocessProtocol):
+    """Collects what the script prints, within limits."""
+
     def __init__(self) -> None:
         self.output = {1: bytearray(), 2: bytearray()}
         self.exited = asyncio.Event()
@@ -56,7 +59,7 @@ async def discover_hosts(script: str, slots: int, timeout: float) -> list[Host]:
     pipe = subprocess.PIPE
     try:
         transport, run = await asyncio.get_running_loop().subprocess_exec(
-            _Run,
+            _ScriptOutput,
             *("/bin/sh", "-c", _GUARD, "kungfu-discovery", command),
             stdin=pipe,
             stdout=pipe,
