@@ -244,7 +244,7 @@ class Worker:
             raise SystemExit(0)
         self.leave()
         name = f"worker {self.member.id} on "
-        news = [text for _, text in record.news if name in text and "starting" not in text]
+        news = [line.text for line in record.log if line.is_warning and name in line.text]
         if news or record.outcome is None:
             raise DroppedError(" ".join(["The job goes on without this worker.", *news[-1:]]))
         raise KungFuError(f"The job has ended: {record.outcome.reason}.")
