@@ -124,9 +124,8 @@ class HostSet:
                 relay = loopback(options.family)
         # In an elastic job that has started, the ports may be those of its own workers.
         is_checked = spec.policy.is_fixed or (self.records is None and not spec.is_open)
-        ports = (spec.ports or range(0))[
-            : min(target.host.slots, options.size) if is_checked else 0
-        ]
+        checked = min(target.host.slots, options.size) if is_checked else 0
+        ports = (spec.ports or range(0))[:checked]
         directory = _remote_directory(options) if target.is_remote else options.directory
         agent.prepare(directory, user_variables(options, agent), target.addresses, ports, relay)
 

@@ -8,7 +8,13 @@ from kungfu.cluster.rendezvous._progress import (
 )
 from kungfu.cluster.rendezvous._records import RankClaim, RendezvousRound
 from kungfu.cluster.rendezvous._rendezvous import Rendezvous
-from kungfu.cluster.rendezvous._reports import forget_reports, loss_key, lost_reports, mark_exited, report_loss
+from kungfu.cluster.rendezvous._reports import (
+    forget_reports,
+    loss_key,
+    lost_reports,
+    mark_exited,
+    report_loss,
+)
 from kungfu.cluster.rendezvous._server_thread import StoreServerThread
 
 __all__ = [
