@@ -5,7 +5,7 @@ from importlib import metadata
 
 from kungfu.native import CudaError, load_runtime, selected_instructions
 
-__all__ = ["main"]
+__all__ = ["cuda_runtime", "main", "versions"]
 
 
 def _installed(*distributions: str) -> str:
@@ -18,7 +18,7 @@ def _installed(*distributions: str) -> str:
     return "not installed"
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     return {
         "KungFu": _installed("kungfu-collective"),
         "Python": platform.python_version(),
@@ -31,24 +31,25 @@ def _versions() -> dict[str, str]:
     }
 
 
-def _cuda() -> str:
-    """The file of CUDA's runtime, or why it is unavailable."""
+def cuda_runtime() -> str:
+    """The file of CUDA's runtime. Raises `CudaError` or `ValueError` if it is unavailable."""
     import psutil
 
-    try:
-        load_runtime()
-    except (CudaError, ValueError) as error:
-        return f"unavailable. {error}"
+    load_runtime()
     # The file's name holds the version.
     mapped = (each.path for each in psutil.Process().memory_maps())
     return next((path for path in mapped if "libcudart" in path), "available")
 
 
 def main() -> None:
-    facts = _versions() | {
+    try:
+        cuda = cuda_runtime()
+    except (CudaError, ValueError) as error:
+        cuda = f"unavailable. {error}"
+    facts = versions() | {
         "System": platform.platform(),
         "Instructions": selected_instructions(),
-        "CUDA": _cuda(),
+        "CUDA": cuda,
         "NCCL": "not used",
     }
     for name, value in facts.items():

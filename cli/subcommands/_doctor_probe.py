@@ -9,10 +9,16 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from kungfu import info
 from kungfu.cluster.environment import Job, Settings, discover_job, make_router
 from kungfu.cluster.rendezvous import Rendezvous
-from kungfu.native import KungFuError, available_instructions, create_shared, selected_instructions
+from kungfu.info import cuda_runtime, versions
+from kungfu.native import (
+    CudaError,
+    KungFuError,
+    available_instructions,
+    create_shared,
+    selected_instructions,
+)
 from kungfu.transport import Router
 
 _SECONDS = 5.0
@@ -31,23 +37,27 @@ def _report(check: str, found: str, fix: str = "", **facts: Any) -> None:
 
 
 def _check_host() -> None:
-    versions = info._versions()
-    _report("version", versions["KungFu"])
-    _report("Python", f"{versions['Python']}, with NumPy {versions['NumPy']}")
+    installed = versions()
+    _report("version", installed["KungFu"])
+    _report("Python", f"{installed['Python']}, with NumPy {installed['NumPy']}")
     chosen, best = selected_instructions(), available_instructions()[0]
     _report("instructions", chosen, f"Unset KUNGFU_INSTRUCTIONS to use {best}." * (chosen != best))
     _check_shared_memory()
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     _report("open files", str(files), "Raise it: ulimit -n 4096." * (0 <= files < _ENOUGH_FILES))
-    is_usable, cuda = info._cuda()
-    if is_usable:
-        _report("CUDA", cuda)
-    elif os.path.exists("/dev/nvidiactl") or os.environ.get("KUNGFU_CUDA_RUNTIME"):
-        _report("CUDA", "unavailable", cuda)
-    else:
-        _report("CUDA", "no GPU here, and CPU arrays need none")
+    _check_cuda()
     for name in ("PyTorch", "TensorFlow", "Keras", "JAX", "Ray"):
-        _report(name, versions[name])
+        _report(name, installed[name])
+
+
+def _check_cuda() -> None:
+    try:
+        _report("CUDA", cuda_runtime())
+    except (CudaError, ValueError) as error:
+        if os.path.exists("/dev/nvidiactl") or os.environ.get("KUNGFU_CUDA_RUNTIME"):
+            _report("CUDA", "unavailable", str(error))
+        else:
+            _report("CUDA", "no GPU here, and CPU arrays need none")
 
 
 def _check_shared_memory() -> None:
