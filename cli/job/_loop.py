@@ -67,9 +67,9 @@ async def run_job(supervisor: Supervisor) -> None:
         records = hosts.records = await JobJoiner(spec, supervisor, offered).join(stack)
         if configs is not None:
             configs.follow(stack, records)
-        if spec.policy.is_fixed and spec.may_create:
-            stack.callback(supervisor.spawn(handle_failures(supervisor, records)).cancel)
         workers = WorkerSet(spec, supervisor, hosts, records, port)
+        if spec.policy.is_fixed and spec.may_create:
+            stack.callback(supervisor.spawn(handle_failures(supervisor, records, workers)).cancel)
         loop = _JobLoop(spec, supervisor, hosts, records, workers, offered, server is not None)
         try:
             if supervisor.timeline is not None:

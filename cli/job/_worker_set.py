@@ -55,6 +55,8 @@ class WorkerSet:
         self.running: dict[int, _RunningWorker] = {}
         self.last_status: int | None = None
         """That of the last worker to end."""
+        self.first_failed: int | None = None
+        """Our first rank to fail, unless the record already told of another's."""
         self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
@@ -78,27 +80,33 @@ class WorkerSet:
         """For a restart of a fixed job, once the agents have stopped."""
         for collection in (self.running, self._seen, self._supervisor.exited):
             collection.clear()
+        self.first_failed = None
 
     def _report_exits(self) -> None:
-        exits = []
+        exits: list[Exited] = []
         for process in self._supervisor.exited:
             if running := self.running.pop(process.id, None):
                 assert process.status is not None
                 self.last_status = process.status
                 exits.append(Exited(process.id, process.status))
-                if running.stop is not None:
-                    running.stop.cancel()
-                    if process.status and running.abandon_at is None:  # The record no longer cares.
-                        name, how = running.agent.host.name, describe_status(process.status)
-                        self._supervisor.console.warn(f"worker {process.id} on {name} {how}")
                 if not self._spec.policy.is_fixed:
-                    running.agent.send("stop_worker", worker=process.id)  # For what it left behind.
+                    self._clean_up_after(exits[-1], running)
         self._supervisor.exited.clear()
+        if exits and self._spec.policy.is_fixed:
+            if self.first_failed is None and self._records.record.first_failed is None:
+                self.first_failed = next((each.worker for each in exits if each.status), None)
+            # Its ranks do not read the record.
+            self._records.store.submit(lambda store: mark_exited(store, *(e.worker for e in exits)))
         if exits:
-            if self._spec.policy.is_fixed:  # Its ranks do not read the record.
-                ranks = [event.worker for event in exits]
-                self._records.store.submit(lambda store: mark_exited(store, *ranks))
             self._records.send(*exits)
+
+    def _clean_up_after(self, exited: Exited, running: _RunningWorker) -> None:
+        if running.stop is not None:
+            running.stop.cancel()
+            if exited.status and running.abandon_at is None:  # The record no longer cares.
+                name, how = running.agent.host.name, describe_status(exited.status)
+                self._supervisor.console.warn(f"worker {exited.worker} on {name} {how}")
+        running.agent.send("stop_worker", worker=exited.worker)  # For what it left behind.
 
     def _stop_if_unwanted(self, record: JobRecord, worker_id: int, running: _RunningWorker) -> None:
         worker, loop = record.workers.get(worker_id), asyncio.get_running_loop()
