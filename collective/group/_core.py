@@ -68,9 +68,15 @@ class GroupCore:
         )
         engine.on_peer_lost = self._report_lost
         engine.start(router, addresses, f"{self._label}/data")
-        self.peer_calls = PeerCalls(router, addresses, self.layout.rank, self._label, timeout)
-        self.peer_calls.stall_warning = stall_warning
-        self.peer_calls.record_with(self._recorders[1])
+        self.peer_calls = PeerCalls(
+            router,
+            addresses,
+            self.layout.rank,
+            self._label,
+            timeout,
+            stall_warning,
+            self._recorders[1],
+        )
         self._membership.on_cause = self._on_cause
         self._replay_causes()
         close_hooks(router).append(self._close_with_router)
@@ -96,9 +102,7 @@ class GroupCore:
         terms = addresses, check_name(name), name_choice(*choice)
         joined = await join(router, *terms, arena, join_timeout, stall_warning)
         compiler = Compiler(joined.layout, *choice)
-        self = cls(router, addresses, joined, compiler, arena, journal, timeout, stall_warning)
-        await self.peer_calls.start()
-        return self
+        return cls(router, addresses, joined, compiler, arena, journal, timeout, stall_warning)
 
     @property
     def is_closing(self) -> bool:
@@ -250,7 +254,7 @@ class GroupCore:
             for task in tuple(engine.tasks.all):
                 if task.must_finish:
                     task.done()
-            self.peer_calls.record_with(ffi.NULL)
+            self.peer_calls.stop_recording()
             while self._journal is not None and self._recorders:
                 self._journal.release(self._recorders.pop())
             self._board.close()

@@ -5,11 +5,11 @@ from typing import Any
 
 from kungfu.collective.arguments import check_name
 
-LARGEST_CONTROL_MESSAGE = 1_000_000
+_LARGEST_CONTROL_MESSAGE = 1_000_000
 
 
 def check_label(label: Any, what: str) -> int | str:
-    """A version or a queue."""
+    """Checks the label of a version or a queue."""
     if isinstance(label, str):
         return check_name(label, what)
     if isinstance(label, bool) or not hasattr(label, "__index__"):
@@ -20,12 +20,16 @@ def check_label(label: Any, what: str) -> int | str:
     return number
 
 
+def check_version(version: Any) -> int | str | None:
+    return None if version is None else check_label(version, "version")
+
+
 def check_control_data(data: Any) -> bytes:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"a control message must be bytes, not {type(data).__name__}")
-    if (length := memoryview(data).nbytes) > LARGEST_CONTROL_MESSAGE:
+    if (length := memoryview(data).nbytes) > _LARGEST_CONTROL_MESSAGE:
         raise ValueError(
-            f"a control message may take {LARGEST_CONTROL_MESSAGE} bytes, but this one takes "
+            f"a control message may take {_LARGEST_CONTROL_MESSAGE} bytes, but this one takes "
             f"{length}. Use send or put for bulk data."
         )
     return bytes(data)

@@ -5,7 +5,6 @@ Both are made on the user's thread, which is where a GPU array's stream has its 
 
 import asyncio
 import math
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from kungfu.collective.arrays import (
     read_array,
     write_array,
 )
+from kungfu.collective.waiting import Deadline
 from kungfu.native import Mirror, ffi
 
 Bytes = NDArray[np.uint8]
@@ -32,7 +32,9 @@ _BYTES_PER_TURN = 4 << 20
 _LARGEST_COPIED = 256 << 10
 
 
-class Layout(NamedTuple):
+class ArraySpec(NamedTuple):
+    """What travels with an array's bytes."""
+
     dtype: DataType
     shape: tuple[int, ...]
     is_tensor: bool
@@ -42,12 +44,12 @@ class Layout(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Source:
+class SendBuffer:
     """An array to send. With `snapshot`, it no longer depends on the user's once loaded."""
 
     def __init__(self, x: Any, *, snapshot: bool = False, apart_from: View | None = None) -> None:
         view = read_array(x)
-        self.layout = Layout(view.dtype, view.shape, view.is_tensor)
+        self.spec = ArraySpec(view.dtype, view.shape, view.is_tensor)
         self._snapshot = snapshot
         self._view: View | None = None
         self._mirror: Mirror | None = None
@@ -83,7 +85,7 @@ class Source:
             self._mirror = self._view = None
 
 
-class Target:
+class ReceiveBuffer:
     """Where an array lands: in `out`, or else in a new one."""
 
     def __init__(self, out: Any) -> None:
@@ -93,27 +95,27 @@ class Target:
         if self.out is not None and self.out.device is not None and self.out.nbytes:
             self._mirror = Mirror(None, self.out.device)
 
-    def fits(self, layout: Layout) -> bool:
-        return self.out is None or (self.out.dtype, self.out.shape) == layout[:2]
+    def fits(self, spec: ArraySpec) -> bool:
+        return self.out is None or (self.out.dtype, self.out.shape) == spec[:2]
 
-    def mismatch(self, layout: Layout, rank: int, verb: str, advice: str) -> MismatchError:
+    def mismatch(self, spec: ArraySpec, rank: int, verb: str, advice: str) -> MismatchError:
         assert self.out is not None
         return MismatchError(
-            f"rank {rank} {verb} {describe(layout.dtype, layout.shape)}, but out is "
+            f"rank {rank} {verb} {describe(spec.dtype, spec.shape)}, but out is "
             f"{describe(self.out.dtype, self.out.shape)}. {advice}"
         )
 
-    def space(self, layout: Layout) -> Bytes:
+    def space(self, spec: ArraySpec) -> Bytes:
         """The memory to fill with an array that fits."""
         if self.out is None:
-            self._view = new_host_array(layout.dtype, layout.shape, prefer_tensor=layout.is_tensor)
+            self._view = new_host_array(spec.dtype, spec.shape, prefer_tensor=spec.is_tensor)
         assert self._view is not None
         if self._mirror is not None:
             return _pinned(self._mirror.target_address, self._view.nbytes)
         return self._view.bytes() if self._view.nbytes else np.empty(0, np.uint8)
 
     async def result(self) -> Any:
-        """Awaits only for a GPU."""
+        """Gives the filled array. It awaits only a copy to a GPU."""
         if self._mirror is not None:
             self._mirror.store_all()
             await _poll(self._mirror.wait_settled)
@@ -134,10 +136,11 @@ def _pinned(address: int, nbytes: int) -> Bytes:
 
 
 async def _poll(wait: Callable[[float], None]) -> None:
-    start = time.monotonic()
+    """Awaits a GPU copy without blocking the loop."""
+    spinning = Deadline(_POLLING_SECONDS)
     while True:
         try:
             return wait(0)
         except TimeoutError:
             pass
-        await asyncio.sleep(0 if time.monotonic() - start < _POLLING_SECONDS else 1e-3)
+        await asyncio.sleep(0 if spinning.time_left else 1e-3)

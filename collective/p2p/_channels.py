@@ -16,69 +16,73 @@ from typing import Any
 import msgpack
 
 from kungfu.collective.arrays import DataType
-from kungfu.collective.p2p._buffers import Bytes, Layout, Source
-from kungfu.collective.p2p._links import Links
+from kungfu.collective.p2p._buffers import ArraySpec, Bytes, SendBuffer
+from kungfu.collective.p2p._group_router import GroupRouter
 from kungfu.native import TYPE_CODES, KungFuError
 
 Channel = tuple[int, str]
 
 # Up to here, copying the bytes behind the header costs less than a second message.
-LARGEST_INLINE = 64 << 10
+_LARGEST_INLINE = 64 << 10
 _LENGTH_BYTES = 4
 
 
 @dataclass(slots=True)
-class Arrival:
-    layout: Layout
+class IncomingArray:
+    """An array whose header has arrived."""
+
+    spec: ArraySpec
     note: Any
     data: bytes | memoryview | None  # None while the router has it.
 
 
 class Channels:
-    def __init__(self, links: Links) -> None:
-        self._links = links
-        self._interrupted: set[Channel] = set()
-        self._held: dict[Channel, Arrival] = {}
+    """Frames arrays as messages, and holds each channel's oldest header."""
 
-    async def send(self, channel: Channel, source: Source, note: Any = None) -> None:
-        """`source` is loaded. `note` is anything that msgpack takes."""
+    def __init__(self, router: GroupRouter) -> None:
+        self._router = router
+        self._interrupted: set[Channel] = set()
+        self._held: dict[Channel, IncomingArray] = {}
+
+    async def send(self, channel: Channel, source: SendBuffer, note: Any = None) -> None:
+        """Sends a loaded array. `note` is anything that msgpack takes."""
         if channel in self._interrupted:
-            await self._links.send(*channel, b"")
+            await self._router.send(*channel, b"")
             self._interrupted.remove(channel)
-        dtype, shape, is_tensor = source.layout
+        dtype, shape, is_tensor = source.spec
         fields = msgpack.packb((dtype.name, dtype.itemsize, shape, is_tensor, note))
         header = len(fields).to_bytes(_LENGTH_BYTES) + fields
-        if source.data.size <= LARGEST_INLINE:
-            await self._links.send(*channel, header + source.data.data)
+        if source.data.size <= _LARGEST_INLINE:
+            await self._router.send(*channel, header + source.data.data)
             return
         self._interrupted.add(channel)
-        await self._links.send(*channel, header)
-        await self._links.send(*channel, source.data)
+        await self._router.send(*channel, header)
+        await self._router.send(*channel, source.data)
         self._interrupted.remove(channel)
 
-    async def peek(self, channel: Channel) -> Arrival:
+    async def peek(self, channel: Channel) -> IncomingArray:
         """The oldest header, which stays until `drop`, or until it proves void."""
         while channel not in self._held:
-            if message := await self._links.recv(*channel):
-                self._held[channel] = _parse(message, channel[0])
+            if message := await self._router.recv(*channel):
+                self._held[channel] = parse_array(message, channel[0])
         return self._held[channel]
 
     async def read(self, channel: Channel, into: Bytes) -> bool:
         """Fills `into` with the array last peeked at. False if it was void."""
-        arrival = self._held[channel]
-        if arrival.data is not None:
-            into.data[:] = arrival.data
+        incoming = self._held[channel]
+        if incoming.data is not None:
+            into.data[:] = incoming.data
             return True
-        return self._check(channel, await self._links.recv(*channel, into))
+        return self._check(channel, await self._router.recv(*channel, into))
 
     async def fetch(self, channel: Channel) -> bool:
         """Like `read`, but into memory of the channel's own, so that the sender may go on."""
-        arrival = self._held[channel]
-        if arrival.data is None:
-            data = await self._links.recv(*channel)
+        incoming = self._held[channel]
+        if incoming.data is None:
+            data = await self._router.recv(*channel)
             if not self._check(channel, data):
                 return False
-            arrival.data = data
+            incoming.data = data
         return True
 
     def drop(self, channel: Channel) -> None:
@@ -92,7 +96,7 @@ class Channels:
         self._held.clear()
 
     def _check(self, channel: Channel, message: bytes | memoryview) -> bool:
-        expected = self._held[channel].layout.nbytes
+        expected = self._held[channel].spec.nbytes
         if len(message) == expected:
             return True
         del self._held[channel]
@@ -101,7 +105,8 @@ class Channels:
         return False
 
 
-def _parse(message: bytes | memoryview, rank: int) -> Arrival:
+def parse_array(message: bytes | memoryview, rank: int) -> IncomingArray:
+    """Reads the first message of an array, or raises if it is garbled."""
     view = memoryview(message)
     end = _LENGTH_BYTES + int.from_bytes(view[:_LENGTH_BYTES])
     try:
@@ -111,11 +116,11 @@ def _parse(message: bytes | memoryview, rank: int) -> Arrival:
         sizes_are_whole = all(type(size) is int and size >= 0 for size in (itemsize, *shape))
         if not (type(name) is str and type(shape) is tuple and sizes_are_whole):
             raise ValueError("its header does not describe an array")
-        layout = Layout(DataType(name, itemsize, TYPE_CODES.get(name)), shape, is_tensor)
-        nbytes = layout.nbytes
-        inline = nbytes <= LARGEST_INLINE
+        spec = ArraySpec(DataType(name, itemsize, TYPE_CODES.get(name)), shape, is_tensor)
+        nbytes = spec.nbytes
+        inline = nbytes <= _LARGEST_INLINE
         if len(view) - end != (nbytes if inline else 0):
             raise ValueError("its length does not match its header")
     except (TypeError, ValueError) as error:
         raise KungFuError(f"rank {rank} sent a message that is not an array") from error
-    return Arrival(layout, note, view[end:] if inline else None)
+    return IncomingArray(spec, note, view[end:] if inline else None)

@@ -5,24 +5,25 @@ arguments. The coroutine that it returns does the rest on the router's loop.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+import threading
+from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
-from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, Unreported
+from kungfu.collective._errors import Unreported
 from kungfu.collective.arguments import check_name, check_rank, check_timeout
-from kungfu.collective.p2p._arguments import check_control_data, check_label
-from kungfu.collective.p2p._buffers import Source, Target
+from kungfu.collective.p2p._arguments import check_control_data, check_label, check_version
+from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._channels import Channels
-from kungfu.collective.p2p._links import ControlHandler, Links
-from kungfu.collective.p2p._messages import Messages
-from kungfu.collective.p2p._queues import Queues
-from kungfu.collective.p2p._store import Store, Version
-from kungfu.collective.p2p._supervisor import Call, Supervisor
+from kungfu.collective.p2p._group_router import ControlHandler, GroupRouter
+from kungfu.collective.p2p._messages import Messenger
+from kungfu.collective.p2p._open_calls import OpenPeerCalls, PeerCall
+from kungfu.collective.p2p._queues import SendQueues
+from kungfu.collective.p2p._saved_arrays import SavedArrays, Version
 from kungfu.native import KungFuError
 from kungfu.transport import Router
 
-_Result = TypeVar("_Result")
-Pending = Coroutine[Any, Any, _Result]
+T = TypeVar("T")
+Pending = Coroutine[Any, Any, T]
 
 # The first letter of a name on the wire keeps these apart.
 _MESSAGE, _CONTROL, _NAMED_QUEUE, _NUMBERED_QUEUE = "mcqn"
@@ -38,72 +39,65 @@ _GPU_BUSY = "Is a kernel stuck on the array's stream?"
 
 
 class PeerCalls:
+    """Every peer-to-peer call of one group. It is made and closed on the router's loop."""
+
     def __init__(
-        self, router: Router, addresses: Sequence[str], rank: int, prefix: str, timeout: float
+        self,
+        router: Router,
+        addresses: Sequence[str],
+        rank: int,
+        prefix: str,
+        timeout: float,
+        stall_warning: float = 0,
+        recorder: Any = None,
     ) -> None:
         self.timeout = timeout
-        self.stall_warning: float | None = 30.0
         self.left: set[int] = set()  # The ranks that have left the group in good order.
         self._first_source = 0
-        self._supervisor = Supervisor()
-        self._links = Links(router, addresses, rank, prefix, self._supervisor)
-        self._channels = Channels(self._links)
-        self._queues = Queues(self._channels, self._supervisor)
-        self._messages = Messages(self._channels, self._queues, self._supervisor)
-        self._store = Store(self._links, self._channels, self._supervisor)
-        self._handlers: dict[str, ControlHandler] = {}
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._closed: asyncio.Event | None = None
+        self._open_calls = OpenPeerCalls(stall_warning, recorder)
+        self.router = GroupRouter(router, addresses, rank, prefix, self._open_calls)
+        self._channels = Channels(self.router)
+        self._queues = SendQueues(self._channels, self._open_calls)
+        self._messenger = Messenger(self._channels, self._queues, self._open_calls)
+        self._saved = SavedArrays(self.router, self._channels, self._open_calls)
+        self._handled_names: set[str] = set()
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
-    async def start(self) -> None:
-        if self._loop is not None or self._closed is not None:
-            raise KungFuError("a group starts only once")
-        self._loop, self._supervisor.why_unusable = asyncio.get_running_loop(), None
-        self._store.open()
-        for name, handler in list(self._handlers.items()):
-            self._links.on_control(name, handler)
-
-    async def with_handle(self, pending: Pending[_Result], unreported: Unreported) -> _Result:
+    async def with_handle(self, pending: Pending[T], unreported: Unreported) -> T:
         """Runs a call that its caller may never wait for."""
-        self._supervisor.unattended[task := asyncio.current_task()] = unreported
+        self._open_calls.unattended[task := asyncio.current_task()] = unreported
         try:
             return await pending
         finally:
-            del self._supervisor.unattended[task]
+            del self._open_calls.unattended[task]
 
     def receivers(self) -> set[int]:
         """The other ranks that have yet to take what was put, or sent with a handle."""
-        calls = filter(None, map(self._supervisor.calls.get, self._supervisor.unattended))
+        calls = filter(None, map(self._open_calls.calls.get, self._open_calls.unattended))
         ranks = self._queues.receivers().union(*(call.ranks for call in calls if call.sends))
-        return ranks - {self._links.rank}
+        return ranks - {self.router.rank}
 
     async def close(self) -> None:
         """Fails the pending calls, and drops what the queues hold."""
-        if self._closed is not None:
-            await self._closed.wait()
-            return
-        self._closed = asyncio.Event()
         try:
-            await self._supervisor.end_calls()
+            await self._open_calls.end_calls()
             self._queues.report_what_is_left()
         finally:
-            self._store.close()
-            while self._handlers:
-                self._links.on_control(self._handlers.popitem()[0], None)
-            try:
-                await self._supervisor.end_tasks()
-                self._channels.clear()
-            finally:
-                self._closed.set()
+            self._saved.close()
+            while self._handled_names:
+                self.router.on_control(self._handled_names.pop(), None)
+            await self._open_calls.end_tasks()
+            self._channels.clear()
 
-    def record_with(self, recorder: Any) -> None:
-        self._supervisor.recorder = recorder
+    def stop_recording(self) -> None:
+        """Lets go of the journal's recorder, even if `close` was never reached."""
+        self._open_calls.recorder = None
 
     def note_leaver(self, rank: int) -> None:
-        """A rank has closed the group. Its router may live on, so nothing else would tell us."""
-        self._supervisor.leavers.add(rank)
-        for call in self._supervisor.calls.values():
-            call.mind_leavers()
+        """Fails the calls that need a rank which has closed the group but kept its router."""
+        self._open_calls.leavers.add(rank)
+        for call in self._open_calls.calls.values():
+            call.check_leavers()
 
     def send(
         self, x: Any, dst: int, *, name: str = "", timeout: float | None = None
@@ -112,21 +106,21 @@ class PeerCalls:
         call = self._call(f"send{_quoted(name)} to rank {dst}", {dst}, timeout, _NOT_RECEIVING)
         call.sends = True
         # A rank that waited for itself would wait for ever.
-        queued = dst == self._links.rank
-        source = Source(x, snapshot=queued)
-        return _run(call, [source], self._messages.send, (dst, _MESSAGE + name), source, queued)
+        queued = dst == self.router.rank
+        source = SendBuffer(x, snapshot=queued)
+        return call.run([source], self._messenger.send, (dst, _MESSAGE + name), source, queued)
 
     def recv(
         self, src: int, *, name: str = "", out: Any = None, timeout: float | None = None
     ) -> Pending[Any]:
         src, name = self._rank(src, "src"), check_name(name)
         call = self._call(f"recv{_quoted(name)} from rank {src}", {src}, timeout, _NOT_SENDING)
-        target = Target(out)
-        return _run(call, [target], self._messages.receive, (src, _MESSAGE + name), target)
+        target = ReceiveBuffer(out)
+        return call.run([target], self._messenger.receive, (src, _MESSAGE + name), target)
 
     def recv_any(self, out: Any, *, name: str = "", timeout: float | None = None) -> Pending[int]:
         """Fills `out` from whichever other rank sends first, and returns that rank."""
-        name, rank, size = check_name(name), self._links.rank, self._links.size
+        name, rank, size = check_name(name), self.router.rank, self.router.size
         if size == 1:
             raise ValueError("cannot receive from any other rank: the group has only one")
         # Starting elsewhere each time, so that a busy sender cannot starve the others.
@@ -134,8 +128,8 @@ class PeerCalls:
         sources = [src for src in (*range(first, size), *range(first)) if src != rank]
         call = self._call(f"recv{_quoted(name)} from any rank", set(sources), timeout, _NO_SENDER)
         call.needs_every_rank = False
-        channels, target = [(src, _MESSAGE + name) for src in sources], Target(out)
-        return _run(call, [target], self._messages.receive_any, channels, target, self.left)
+        channels, target = [(src, _MESSAGE + name) for src in sources], ReceiveBuffer(out)
+        return call.run([target], self._messenger.receive_any, channels, target, self.left)
 
     def sendrecv(
         self,
@@ -148,13 +142,13 @@ class PeerCalls:
         timeout: float | None = None,
     ) -> Pending[Any]:
         dst, src, name = self._rank(dst, "dst"), self._rank(src, "src"), check_name(name)
-        what = f"sendrecv{_quoted(name)} to rank {dst} and from rank {src}"
-        call = self._call(what, {dst, src}, timeout, _NOT_EXCHANGING)
+        label = f"sendrecv{_quoted(name)} to rank {dst} and from rank {src}"
+        call = self._call(label, {dst, src}, timeout, _NOT_EXCHANGING)
         call.sends = True
-        queued, target = dst == self._links.rank, Target(out)
-        source = Source(x, snapshot=queued, apart_from=target.out)
+        queued, target = dst == self.router.rank, ReceiveBuffer(out)
+        source = SendBuffer(x, snapshot=queued, apart_from=target.out)
         halves = ((dst, _MESSAGE + name), source, queued, (src, _MESSAGE + name), target)
-        return _run(call, [source, target], self._messages.exchange, call, *halves)
+        return call.run([source, target], self._messenger.exchange, call, *halves)
 
     def put(
         self, x: Any, dst: int, *, queue: int | str, timeout: float | None = None
@@ -162,22 +156,22 @@ class PeerCalls:
         dst, queue = self._rank(dst, "dst"), check_label(queue, "queue")
         call = self._call(f"put on queue {queue!r} to rank {dst}", {dst}, timeout, _QUEUE_FULL)
         call.sends = True
-        source = Source(x, snapshot=True)
-        return _run(call, [source], self._messages.send, (dst, _queue_name(queue)), source, True)
+        source = SendBuffer(x, snapshot=True)
+        return call.run([source], self._messenger.send, (dst, _queue_name(queue)), source, True)
 
     def get(
         self, src: int, *, queue: int | str, out: Any = None, timeout: float | None = None
     ) -> Pending[Any]:
         src, queue = self._rank(src, "src"), check_label(queue, "queue")
         call = self._call(f"get on queue {queue!r} from rank {src}", {src}, timeout, _QUEUE_EMPTY)
-        target = Target(out)
-        return _run(call, [target], self._messages.receive, (src, _queue_name(queue)), target)
+        target = ReceiveBuffer(out)
+        return call.run([target], self._messenger.receive, (src, _queue_name(queue)), target)
 
     def save(self, name: str, x: Any, *, version: Version = None) -> Pending[None]:
-        name, version = check_name(name), _check_version(version)
-        call = self._call(f"save {name!r} on rank {self._links.rank}", set(), None, _GPU_BUSY)
-        source = Source(x, snapshot=True)
-        return _run(call, [source], self._store.save, name, version, source)
+        name, version = check_name(name), check_version(version)
+        call = self._call(f"save {name!r} on rank {self.router.rank}", set(), None, _GPU_BUSY)
+        source = SendBuffer(x, snapshot=True)
+        return call.run([source], self._saved.save, name, version, source)
 
     def request(
         self,
@@ -188,15 +182,15 @@ class PeerCalls:
         out: Any = None,
         timeout: float | None = None,
     ) -> Pending[Any]:
-        rank, name, version = self._rank(rank, "rank"), check_name(name), _check_version(version)
+        rank, name, version = self._rank(rank, "rank"), check_name(name), check_version(version)
         call = self._call(f"request {name!r} from rank {rank}", {rank}, timeout, _NOT_ANSWERING)
-        target = Target(out)
-        return _run(call, [target], self._store.request, rank, name, version, target)
+        target = ReceiveBuffer(out)
+        return call.run([target], self._saved.request, rank, name, version, target)
 
     def ping(self, rank: int, *, timeout: float | None = None) -> Pending[float]:
         rank = self._rank(rank, "rank")
         call = self._call(f"ping to rank {rank}", {rank}, timeout, _NOT_ANSWERING)
-        return _run(call, [], self._links.ping, rank)
+        return call.run([], self.router.ping, rank)
 
     def send_control(
         self, dst: int, name: str, data: bytes, *, timeout: float | None = None
@@ -205,65 +199,34 @@ class PeerCalls:
         hint = "Has that rank a handler for this name?"
         call = self._call(f"send_control {name!r} to rank {dst}", {dst}, timeout, hint)
         call.sends = True
-        return _run(call, [], self._links.send_control, dst, _CONTROL + name, data)
+        return call.run([], self.router.send_control, dst, _CONTROL + name, data)
 
     def on_control(self, name: str, handler: ControlHandler | None) -> None:
-        """`handler(rank, data)`, plain or async, runs on the loop. Any thread may set it."""
+        """Sets `handler(rank, data)`, plain or async, to run on the loop. For any thread."""
         name = _CONTROL + check_name(name)
         if handler is not None and not callable(handler):
             raise TypeError(f"a handler is a function of (rank, data) or None, not {handler!r}")
-        if self._closed is not None:
+        if self._open_calls.is_closed:
             if handler is not None:
                 raise KungFuError("on_control failed: the group is closed")
-        elif self._loop is None or self._loop is _running_loop():
+        elif threading.get_ident() == self._loop_thread:
             self._set_handler(name, handler)
         else:
             self._loop.call_soon_threadsafe(self._set_handler, name, handler)
 
     def _set_handler(self, name: str, handler: ControlHandler | None) -> None:
-        if self._closed is not None:
+        if self._open_calls.is_closed:
             return
+        self._handled_names.add(name)
+        self.router.on_control(name, handler)
         if handler is None:
-            self._handlers.pop(name, None)
-        else:
-            self._handlers[name] = handler
-        if self._loop is not None:
-            self._links.on_control(name, handler)
+            self._handled_names.remove(name)
 
     def _rank(self, rank: Any, what: str) -> int:
-        return check_rank(rank, self._links.size, what)
+        return check_rank(rank, self.router.size, what)
 
-    def _call(self, what: str, ranks: set[int], timeout: float | None, hint: str) -> Call:
-        seconds = check_timeout(timeout, self.timeout)
-        return Call(self._supervisor, what, ranks, seconds, self.stall_warning, hint)
-
-
-async def _run(
-    call: Call,
-    buffers: list[Source | Target],
-    work: Callable[..., Pending[_Result]],
-    *arguments: Any,
-) -> _Result:
-    try:
-        with call:
-            return await work(*arguments)
-    except (CollectiveTimeoutError, MismatchError) as error:
-        call.note_failure(error)
-        raise
-    finally:
-        for buffer in buffers:
-            buffer.release()
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
-
-
-def _check_version(version: Any) -> Version:
-    return None if version is None else check_label(version, "version")
+    def _call(self, label: str, ranks: set[int], timeout: float | None, hint: str) -> PeerCall:
+        return PeerCall(self._open_calls, label, ranks, check_timeout(timeout, self.timeout), hint)
 
 
 def _queue_name(queue: int | str) -> str:

@@ -5,35 +5,39 @@ import logging
 from collections import deque
 
 from kungfu.collective._errors import PeerLostError
-from kungfu.collective.p2p._buffers import Source
+from kungfu.collective.p2p._buffers import SendBuffer
 from kungfu.collective.p2p._channels import Channel, Channels
-from kungfu.collective.p2p._supervisor import Supervisor
+from kungfu.collective.p2p._open_calls import OpenPeerCalls
 from kungfu.native import KungFuError
 
 logger = logging.getLogger("kungfu")
 
-MOST_BYTES = 64 << 20
-MOST_ARRAYS = 1024
+_MOST_BYTES = 64 << 20
+_MOST_ARRAYS = 1024
 
 
 class _Backlog:
+    """The unsent arrays of one queue."""
+
     def __init__(self) -> None:
-        self.sources: deque[Source] = deque()
+        self.sources: deque[SendBuffer] = deque()
         self.nbytes = 0
         self.changed = asyncio.Event()
 
     def has_room(self, nbytes: int) -> bool:
-        return len(self.sources) < MOST_ARRAYS and self.nbytes + nbytes <= MOST_BYTES
+        return len(self.sources) < _MOST_ARRAYS and self.nbytes + nbytes <= _MOST_BYTES
 
 
-class Queues:
-    def __init__(self, channels: Channels, supervisor: Supervisor) -> None:
-        self._channels, self._supervisor = channels, supervisor
+class SendQueues:
+    """Sends each queue's arrays in the background, and bounds how many may wait."""
+
+    def __init__(self, channels: Channels, open_calls: OpenPeerCalls) -> None:
+        self._channels, self._open_calls = channels, open_calls
         self._backlogs: dict[Channel, _Backlog] = {}  # Never empty, so any one array is admitted.
         self._failures: dict[int, KungFuError] = {}
 
-    async def put(self, channel: Channel, source: Source) -> None:
-        """`source` is a loaded snapshot, and it is the caller's turn."""
+    async def put(self, channel: Channel, source: SendBuffer) -> None:
+        """Queues a loaded snapshot once there is room. It must be the caller's turn."""
         rank, nbytes = channel[0], source.data.size
         while (backlog := self._backlogs.get(channel)) and not backlog.has_room(nbytes):
             backlog.changed.clear()
@@ -44,7 +48,7 @@ class Queues:
             raise KungFuError(f"an earlier put to rank {rank} failed: {failure}") from failure
         if backlog is None:
             backlog = self._backlogs[channel] = _Backlog()
-            self._supervisor.spawn(self._pump(channel, backlog))
+            self._open_calls.spawn(self._send_all(channel, backlog))
         backlog.sources.append(source)
         backlog.nbytes += nbytes
 
@@ -55,7 +59,7 @@ class Queues:
         for (rank, _), backlog in self._backlogs.items():
             _report_loss(backlog, rank, "the group closed before it took them")
 
-    async def _pump(self, channel: Channel, backlog: _Backlog) -> None:
+    async def _send_all(self, channel: Channel, backlog: _Backlog) -> None:
         try:
             while backlog.sources:
                 await self._channels.send(channel, backlog.sources[0])

@@ -14,8 +14,7 @@ from kungfu.cluster.membership import JobPolicy, JobRecord
 from kungfu.cluster.rendezvous import RankClaim, RendezvousRound
 from kungfu.cluster.rendezvous._reports import _decode_exits
 from kungfu.collective import Tuning
-from kungfu.collective.p2p import Target
-from kungfu.collective.p2p._channels import _parse
+from kungfu.collective.p2p import ReceiveBuffer, parse_array
 from kungfu.native import Journal, KungFuError, RecordedCall
 from kungfu.native.journal_file import ENTRY, HEADER_BYTES, RINGS_OFFSET, TRACK, JournalFile
 
@@ -61,8 +60,8 @@ def feed_array_header(data):
     for payload in (b"", bytes(8)):
         # An unknown dtype, or an impossible size, raises as it would in NumPy.
         with suppress(KungFuError, TypeError, ValueError, MemoryError):
-            layout = _parse(len(data).to_bytes(4) + data + payload, 0).layout
-            target = Target(None)
+            layout = parse_array(len(data).to_bytes(4) + data + payload, 0).spec
+            target = ReceiveBuffer(None)
             assert target.space(layout).nbytes == layout.nbytes
             assert not getattr(target._view.result().dtype, "hasobject", False)
 

@@ -46,7 +46,7 @@ async def feed_saved_arrays(data):
     """As a question to an owner, which must go on answering. Then as the header of a reply."""
     async with group((0, 1)) as (victim, member):
         await victim.save("x", np.arange(3))
-        links = member._core.peer_calls._links
+        links = member._core.peer_calls.router
         await links.send_control(0, "?", data)
         await links.send(0, "!", len(data).to_bytes(4) + data)
         # An unknown dtype, or an impossible size, raises as it would in NumPy.

@@ -13,16 +13,16 @@ from typing import Any
 
 import msgpack
 
-from kungfu.collective.p2p._buffers import Source, Target
+from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._channels import Channels
-from kungfu.collective.p2p._links import Links
-from kungfu.collective.p2p._supervisor import Supervisor
-from kungfu.collective.p2p._turns import Lines, Turn
+from kungfu.collective.p2p._group_router import GroupRouter
+from kungfu.collective.p2p._open_calls import OpenPeerCalls
+from kungfu.collective.p2p._turns import Turn, WaitLists
 from kungfu.native import KungFuError
 
 Version = int | str | None
 
-KEPT_VERSIONS = 3
+_KEPT_VERSIONS = 3
 _MOST_NAMES_LISTED = 8
 _QUESTIONS, _REPLIES = "?", "!"
 
@@ -34,47 +34,47 @@ class NotSavedError(KungFuError, KeyError):
         return Exception.__str__(self)  # KeyError's would put the message in quotes.
 
 
-class Store:
-    def __init__(self, links: Links, channels: Channels, supervisor: Supervisor) -> None:
-        self._links, self._channels, self._supervisor = links, channels, supervisor
-        self._values: dict[str, dict[Version, Source]] = {}  # Oldest first.
+class SavedArrays:
+    """Both sides of `save` and `request`: this rank's values, and its questions to others."""
+
+    def __init__(self, router: GroupRouter, channels: Channels, open_calls: OpenPeerCalls) -> None:
+        self._router, self._channels, self._open_calls = router, channels, open_calls
+        self._values: dict[str, dict[Version, SendBuffer]] = {}  # Oldest first.
         self._numbers = itertools.count()
         self._replies: dict[int, tuple[int, asyncio.Task[None]]] = {}  # by reader
-        self._lines: Lines = {}
-
-    def open(self) -> None:
-        self._links.on_control(_QUESTIONS, self._on_question)
+        self._wait_lists: WaitLists = {}
+        self._router.on_control(_QUESTIONS, self._on_question)
 
     def close(self) -> None:
-        self._links.on_control(_QUESTIONS, None)
+        self._router.on_control(_QUESTIONS, None)
         self._values.clear()
 
-    async def save(self, name: str, version: Version, source: Source) -> None:
-        with Turn(self._lines, ("save", name)) as turn:
+    async def save(self, name: str, version: Version, source: SendBuffer) -> None:
+        with Turn(self._wait_lists, ("save", name)) as turn:
             await turn.wait()
             await source.load()
             values = self._values.setdefault(name, {})
             values[version] = source
-            for old in [key for key in values if key is not None][:-KEPT_VERSIONS]:
+            for old in [key for key in values if key is not None][:-_KEPT_VERSIONS]:
                 del values[old]
 
-    async def request(self, rank: int, name: str, version: Version, target: Target) -> Any:
-        with Turn(self._lines, ("request", rank)) as turn:
+    async def request(self, rank: int, name: str, version: Version, target: ReceiveBuffer) -> Any:
+        with Turn(self._wait_lists, ("request", rank)) as turn:
             await turn.wait()
             number = next(self._numbers)
             try:
                 question = msgpack.packb((number, name, version))
-                await self._links.send_control(rank, _QUESTIONS, question)
+                await self._router.send_control(rank, _QUESTIONS, question)
                 await self._read_reply(rank, number, target)
             except NotSavedError:
                 raise
             except BaseException:
-                if self._supervisor.why_unusable is None:
-                    self._supervisor.spawn(self._take_back(rank, number))
+                if not self._open_calls.is_closed:
+                    self._open_calls.spawn(self._withdraw(rank, number))
                 raise
         return await target.result()
 
-    async def _read_reply(self, rank: int, number: int, target: Target) -> None:
+    async def _read_reply(self, rank: int, number: int, target: ReceiveBuffer) -> None:
         channel = (rank, _REPLIES)
         while True:
             match (reply := await self._channels.peek(channel)).note:
@@ -85,18 +85,18 @@ class Store:
         if miss is not None:
             self._channels.drop(channel)
             raise NotSavedError(miss)
-        if not target.fits(reply.layout):
+        if not target.fits(reply.spec):
             advice = "Pass an out of that dtype and shape, or none."
-            raise target.mismatch(reply.layout, rank, "saved", advice)
-        if not await self._channels.read(channel, target.space(reply.layout)):
+            raise target.mismatch(reply.spec, rank, "saved", advice)
+        if not await self._channels.read(channel, target.space(reply.spec)):
             raise KungFuError(f"rank {rank} gave up its reply")
         self._channels.drop(channel)
 
-    async def _take_back(self, rank: int, number: int) -> None:
-        """A courtesy, which frees the owner's memory sooner than our next question would."""
+    async def _withdraw(self, rank: int, number: int) -> None:
+        """Withdraws a question, which frees the owner's memory sooner than our next would."""
         with suppress(KungFuError, TimeoutError):
             async with asyncio.timeout(1):
-                await self._links.send_control(
+                await self._router.send_control(
                     rank, _QUESTIONS, msgpack.packb((number, None, None))
                 )
 
@@ -109,7 +109,7 @@ class Store:
         if rank in self._replies and self._replies[rank][0] <= number:
             self._replies[rank][1].cancel()
         if name is not None:
-            task = self._supervisor.spawn(self._reply(rank, number, name, version))
+            task = self._open_calls.spawn(self._reply(rank, number, name, version))
             self._replies[rank] = (number, task)
             task.add_done_callback(partial(self._forget, rank))
 
@@ -118,19 +118,19 @@ class Store:
             del self._replies[rank]
 
     async def _reply(self, rank: int, number: int, name: str, version: Version) -> None:
-        with Turn(self._lines, ("reply", rank)) as turn, suppress(KungFuError):
+        with Turn(self._wait_lists, ("reply", rank)) as turn, suppress(KungFuError):
             await turn.wait()
             source = self._values.get(name, {}).get(version)
             miss = self._explain_miss(name, version) if source is None else None
-            await self._channels.send((rank, _REPLIES), source or Source(b""), (number, miss))
+            await self._channels.send((rank, _REPLIES), source or SendBuffer(b""), (number, miss))
 
     def _explain_miss(self, name: str, version: Version) -> str:
-        owner = f"rank {self._links.rank}"
+        owner = f"rank {self._router.rank}"
         if name in self._values:
             held = ", ".join(map(_spell, self._values[name]))
             return (
                 f"{owner} does not hold {_spell(version)} of {name!r}. It holds {held}. "
-                f"Only the last {KEPT_VERSIONS} versions are kept."
+                f"Only the last {_KEPT_VERSIONS} versions are kept."
             )
         names = ", ".join(map(repr, itertools.islice(self._values, _MOST_NAMES_LISTED)))
         if (unlisted := len(self._values) - _MOST_NAMES_LISTED) > 0:

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from kungfu.collective import CollectiveTimeoutError, MismatchError, NotSavedError, PeerLostError
-from kungfu.collective.p2p import PeerCalls, _queues
+from kungfu.collective.p2p import PeerCalls
 from kungfu.native import KungFuError
 from kungfu.transport import Router
 from support import ROOT
@@ -36,11 +36,12 @@ def values(count, first=0):
 
 
 @contextlib.asynccontextmanager
-async def group_on(routers, prefix="world"):
+async def group_on(routers, prefix="world", stall_warning=0):
     addresses = [router.address for router in routers]
-    group = [PeerCalls(router, addresses, rank, prefix, 30) for rank, router in enumerate(routers)]
-    for calls in group:
-        await calls.start()
+    group = [
+        PeerCalls(router, addresses, rank, prefix, 30, stall_warning)
+        for rank, router in enumerate(routers)
+    ]
     try:
         yield group
     finally:
@@ -290,10 +291,13 @@ async def test_readers_see_whole_values_amid_saves_and_cancellations(group):
     await interrupt(saving)
 
 
-async def test_put_copies_and_waits_only_at_its_bound(group, monkeypatch):
-    monkeypatch.setattr(_queues, "MOST_BYTES", 3 * LARGE * 4)
-    monkeypatch.setattr(_queues, "MOST_ARRAYS", 5)
-    for queue, counts in [(0, [LARGE] * 3), ("0", [LARGE] + [SMALL] * 4), (1, [4 * LARGE])]:
+async def test_put_copies_and_waits_only_at_its_bound(group):
+    quarter = (16 << 20) // 4  # of the 64 MiB that a queue holds, beside 1,024 arrays
+    for queue, counts in [
+        (0, [quarter] * 4),
+        ("0", [LARGE] + [SMALL] * 1023),
+        (1, [4 * quarter + 1]),
+    ]:
         for index, count in enumerate(counts):
             x = values(count, index)
             putting = group[0].put(x, 1, queue=queue)
@@ -358,7 +362,7 @@ async def test_close_fails_calls_counts_what_it_drops_and_leaves_no_task(routers
         "dropping 1 queued array(s) for rank 2:",
         "dropping 1 queued array(s) for rank 0:",
     ]
-    assert not [task for task in asyncio.all_tasks() if "/_p2p/" in repr(task.get_coro().cr_code)]
+    assert not [task for task in asyncio.all_tasks() if "/p2p/" in repr(task.get_coro().cr_code)]
 
 
 async def test_calls_that_need_a_lost_rank_raise_and_the_others_go_on(routers, group):
@@ -385,13 +389,13 @@ async def test_calls_that_need_a_lost_rank_raise_and_the_others_go_on(routers, g
     assert await transfer(group, 4) == 4
 
 
-async def test_a_stall_warns_once_and_a_timeout_names_the_ranks_waited_for(group, caplog):
+async def test_a_stall_warns_once_and_a_timeout_names_the_ranks_waited_for(routers, group, caplog):
     await group[0].ping(1)
     await transfer(group, 0)
-    group[0].stall_warning = 0.02
-    with caplog.at_level(logging.WARNING, "kungfu"):
-        with pytest.raises(CollectiveTimeoutError, match=r"timed out after 0\.2 s") as caught:
-            await group[0].sendrecv(1, 1, 2, name="100%s", timeout=0.2)
+    async with group_on(routers, "impatient", stall_warning=0.02) as (calls, *_):
+        with caplog.at_level(logging.WARNING, "kungfu"):
+            with pytest.raises(CollectiveTimeoutError, match=r"timed out after 0\.2 s") as caught:
+                await calls.sendrecv(1, 1, 2, name="100%s", timeout=0.2)
     assert caught.value.ranks == (2,)
     (record,) = caplog.records
     assert "sendrecv '100%s' to rank 1 and from rank 2 has waited 0.02 s" in record.getMessage()
@@ -404,7 +408,6 @@ async def test_a_timeout_tells_of_a_failed_dial():
             calls = PeerCalls(
                 router, [router.address, f"127.0.0.2:{deaf.getsockname()[1]}"], 0, "", 9
             )
-            await calls.start()
             with pytest.raises(
                 CollectiveTimeoutError, match=r"rank 1 .*Could not connect"
             ) as caught:
@@ -489,7 +492,6 @@ from kungfu.transport import Router
 async def main():
     async with Router(sys.argv[2] + ":0") as router:
         calls = PeerCalls(router, [sys.argv[1], "127.0.0.1:1", router.address], 2, "world", 60)
-        await calls.start()
         print(router.address, flush=True)
         x = await calls.recv(0)
         await calls.send(f"{type(x).__name__} {x.dtype} {x.tolist()}".encode(), 0)
@@ -513,7 +515,6 @@ async def test_a_frozen_reader_stalls_nobody_and_a_killed_one_is_reported(router
             address = (await asyncio.to_thread(child.stdout.readline)).strip()
             addresses = [routers[0].address, routers[1].address, address]
             owner, reader = (PeerCalls(routers[r], addresses, r, "world", 60) for r in (0, 1))
-            await asyncio.gather(owner.start(), reader.start())
             await owner.save("small", 0)
             await owner.save("w", np.full(LARGE, 1.0))
             await owner.send(torch.tensor([1.5]).bfloat16(), 2)
@@ -550,7 +551,6 @@ async def main():
     async with Router() as one, Router() as two:
         addresses = [one.address, two.address]
         a, b = PeerCalls(one, addresses, 0, "", 30), PeerCalls(two, addresses, 1, "", 30)
-        await asyncio.gather(a.start(), b.start())
         for count in (0, 5, 700_000):
             x = np.arange(count, dtype=np.float32)
             check((await asyncio.gather(a.send(Gpu(x), 1), b.recv(0, out=Gpu(-x))))[1], x)

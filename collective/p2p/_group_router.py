@@ -7,26 +7,28 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from kungfu.collective._errors import PeerLostError
-from kungfu.collective.p2p._supervisor import Supervisor
+from kungfu.collective.p2p._open_calls import OpenPeerCalls
 from kungfu.native import KungFuError
 from kungfu.transport import Kind, PeerGoneError, Router
 
 ControlHandler = Callable[[int, bytes], object]
-_Result = TypeVar("_Result")
+T = TypeVar("T")
 
 _RANK_BYTES = 4
 
 
-class Links:
+class GroupRouter:
+    """Sends and receives bytes by rank, within the deadline of the call that is running."""
+
     def __init__(
         self,
         router: Router,
         addresses: Sequence[str],
         rank: int,
         prefix: str,
-        supervisor: Supervisor,
+        open_calls: OpenPeerCalls,
     ) -> None:
-        self._router, self._addresses, self._supervisor = router, tuple(addresses), supervisor
+        self._router, self._addresses, self._open_calls = router, tuple(addresses), open_calls
         self.rank, self.size = rank, len(addresses)
         # Of fixed length, so that no choice of names can make two groups collide.
         self._prefix = hashlib.blake2b(prefix.encode(), digest_size=8).hexdigest()
@@ -58,13 +60,13 @@ class Links:
         self._router.on_control(self._prefix + name, with_rank)
 
     async def _call(
-        self, method: Callable[..., Awaitable[_Result]], rank: int, *arguments: Any, **options: Any
-    ) -> _Result:
-        """Background work belongs to no call. It lasts until its peer is lost or we close."""
-        call = self._supervisor.calls.get(asyncio.current_task())
+        self, method: Callable[..., Awaitable[T]], rank: int, *arguments: Any, **options: Any
+    ) -> T:
+        # Background work belongs to no call. It lasts until its peer is lost or we close.
+        call = self._open_calls.calls.get(asyncio.current_task())
         seconds = math.inf
         if call is not None:
-            seconds, call.is_in_router = call.time_left(), True
+            seconds, call.is_in_router = call.timer.time_left, True
         try:
             return await method(self._addresses[rank], *arguments, timeout=seconds, **options)
         except PeerGoneError as error:
