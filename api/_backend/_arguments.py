@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from kungfu._backend._tensors import Tensor
+from kungfu._backend._operations._tensors import Tensor
 
 _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 _KINDS: dict[str, Any] = {
@@ -36,6 +36,7 @@ def read_options(positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
 
 
 def only(tensors: Tensor | list[Any], call: str) -> Any:
+    """The one entry of a list that PyTorch passes, or a bare tensor."""
     if isinstance(tensors, torch.Tensor):
         return tensors
     if len(tensors) != 1:
@@ -47,4 +48,5 @@ def only(tensors: Tensor | list[Any], call: str) -> Any:
 
 
 def only_list(lists: list[Any], call: str) -> list[Tensor]:
+    """The one list in a list of lists, or a bare list of tensors."""
     return list(only(lists, call) if lists and isinstance(lists[0], list | tuple) else lists)

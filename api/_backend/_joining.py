@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from kungfu._backend._meeting import StoreExchange
+from kungfu._backend._store_exchange import StoreExchange
 from kungfu._core import Session, own_arena
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.hosts import this_process
@@ -25,6 +25,7 @@ _ADDRESS_VARIABLES = ("KUNGFU_SELF_SPEC", "KUNGFU_HOST", "KUNGFU_NIC", "KUNGFU_I
 
 
 def join(options: Any) -> Session:
+    """Connects the group that PyTorch's `options` describe."""
     rank, size = options.group_rank, options.group_size
     if not 0 <= rank < size:
         raise ValueError(f"rank is {rank}, but world_size is {size}: ranks run from 0 to size - 1")
@@ -33,50 +34,59 @@ def join(options: Any) -> Session:
         seconds = options.timeout.total_seconds()
         settings = dataclasses.replace(settings, timeout=seconds, join_timeout=seconds)
     timer = StallTimer(settings.join_timeout, settings.stall_warning)
-    meeting = StoreExchange(options.store, rank, size, timer)
-    word = secrets.token_hex(32)
-    networks, words = zip(*meeting.share("hosts", [this_process().network, word]), strict=True)
+    exchange = StoreExchange(options.store, rank, size, timer)
+    token = secrets.token_hex(32)
+    networks, tokens = zip(*exchange.share("hosts", [this_process().network, token]), strict=True)
     one_host = size == 1 or (all(networks) and len(set(networks)) == 1)
     # Without a secret of the job's, the group admits those who can read the store.
-    secret = read_secret(os.environ) or words[0].encode()
+    secret = read_secret(os.environ) or tokens[0].encode()
     host = _choose_host(options.store, one_host)
-    job = Job(rank, size, host, 0, f"torch-{words[0][:8]}", secret, None)
+    job = Job(rank, size, host, 0, f"torch-{tokens[0][:8]}", secret, None)
     in_world = options.global_ranks_in_group or range(size)
     world_size = dist.get_world_size() if dist.is_initialized() else size
-    session = Session(0, job, settings, _Rendezvous(job, settings, meeting, in_world, world_size))
+    session = Session(
+        0, job, settings, _TorchRendezvous(job, settings, exchange, in_world, world_size)
+    )
     session.join(own_arena(), is_whole_job=not dist.is_initialized())
     return session
 
 
+def tcp_store_under(store: Any) -> Any:
+    """The `TCPStore` beneath any prefixes, or None if the store is of another kind."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store if isinstance(store, dist.TCPStore) else None
+
+
 def _choose_host(store: Any, one_host: bool) -> str:
-    """By the rules for ranks that were started by hand, with PyTorch's store as theirs."""
+    """The address to listen on, chosen as for ranks that were started by hand."""
     environ = {name: os.environ.get(name, "") for name in _ADDRESS_VARIABLES}
     gloo_interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     environ["KUNGFU_NIC"] = environ["KUNGFU_NIC"] or gloo_interface
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    shows_the_way = isinstance(store, dist.TCPStore) and not is_loopback(store.host)
-    url = f"tcp://{join_address(store.host, store.port)}" if shows_the_way else "file:///"
+    is_remote = (store := tcp_store_under(store)) is not None and not is_loopback(store.host)
+    url = f"tcp://{join_address(store.host, store.port)}" if is_remote else "file:///"
     place = {"KUNGFU_RANK": "0", "KUNGFU_SIZE": "1" if one_host else "2", "KUNGFU_RENDEZVOUS": url}
     return discover_job(environ | place | {"KUNGFU_JOB_ID": "torch"}).host
 
 
-class _Rendezvous(Rendezvous):
+class _TorchRendezvous(Rendezvous):
+    """Swaps addresses through PyTorch's store. `in_world` gives each rank's global number."""
+
     def __init__(
         self,
         job: Job,
         settings: Settings,
-        meeting: StoreExchange,
+        exchange: StoreExchange,
         in_world: Sequence[int],
         world_size: int,
     ) -> None:
         super().__init__(job, settings)
-        self._meetings = [meeting]
+        self._pending = [exchange]
         self._in_world, self._world_size = in_world, world_size
 
     def exchange(self, address: str) -> list[str]:
         # Popped, so that the store can close when PyTorch lets go of it.
-        return self._meetings.pop().share("addresses", address)
+        return self._pending.pop().share("addresses", address)
 
     def report_lost(self, ranks: Iterable[int]) -> None:
         """Lets kungfu-run blame the rank that was lost, if it numbers ranks as PyTorch does."""

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from kungfu._backend import _moving as moving
-from kungfu._backend import _reducing as reducing
 from kungfu._backend._arguments import only, only_list, read_options
-from kungfu._backend._buckets import share_if_bucket
-from kungfu._backend._joining import join
-from kungfu._backend._runner import Runner
-from kungfu._backend._steps import in_turn
-from kungfu._backend._tensors import Tensor
-from kungfu._backend._work import DoneWork, Work
+from kungfu._backend._joining import join, tcp_store_under
+from kungfu._backend._operations import _data_movement as movement
+from kungfu._backend._operations import _reductions as reductions
+from kungfu._backend._operations._buckets import share_if_bucket
+from kungfu._backend._operations._composition import in_turn
+from kungfu._backend._operations._tensors import Tensor
+from kungfu._backend._running._runner import GroupRunner
+from kungfu._backend._running._work import DoneWork, Work
+from kungfu._frameworks._torch_private import made_default_store
 
 Tensors = list[Tensor]
 Lists = list[Tensors]
@@ -31,33 +32,33 @@ _kept_stores: list[Any] = []
 
 
 class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
-    """It has no `new_group`, which PyTorch would call even for a Gloo subgroup."""
+    """One process group. It has no `new_group`, which PyTorch would call even for Gloo's."""
 
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)
-        self._runner = Runner(join(options))
-        self._run, self._place = self._runner.run, self._runner.place
+        self._runner = GroupRunner(join(options))
+        self._run, self.layout = self._runner.run, self._runner.layout
         self._store, self._name, self._description = options.store, options.group_id, "undefined"
 
     def allreduce(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts, tensor = read_options(rest, named), only(tensors, "all_reduce")
         share_if_bucket(tensor, sys._getframe().f_back, self._runner.arena)
-        return self._run(reducing.all_reduce(self._place, tensor, opts.reduceOp), opts, [tensor])
+        return self._run(reductions.all_reduce(self.layout, tensor, opts.reduceOp), opts, [tensor])
 
     def allreduce_coalesced(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
-        operation = reducing.all_reduce_coalesced(self._place, tensors, opts.reduceOp)
+        operation = reductions.all_reduce_coalesced(self.layout, tensors, opts.reduceOp)
         return self._run(operation, opts, tensors)
 
     def reduce(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts, tensor = read_options(rest, named), only(tensors, "reduce")
-        operation = reducing.reduce(self._place, tensor, opts.reduceOp, opts.rootRank)
+        operation = reductions.reduce(self.layout, tensor, opts.reduceOp, opts.rootRank)
         return self._run(operation, opts, [tensor])
 
     def reduce_scatter(self, outputs: Tensors, inputs: Lists, *rest: Any, **named: Any) -> DoneWork:
         opts, call = read_options(rest, named), "reduce_scatter"
         output, tensors = only(outputs, call), only_list(inputs, call)
-        operation = reducing.reduce_scatter(self._place, output, tensors, opts.reduceOp)
+        operation = reductions.reduce_scatter(self.layout, output, tensors, opts.reduceOp)
         return self._run(operation, opts, [output])
 
     def reduce_scatter_single(
@@ -70,24 +71,24 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     ) -> DoneWork:
         opts = read_options(rest, named)
         each = [
-            reducing.reduce_scatter_single(self._place, output, tensor, opts.reduceOp)
+            reductions.reduce_scatter_single(self.layout, output, tensor, opts.reduceOp)
             for output, tensor in zip(outputs, inputs, strict=True)
         ]
         return self._run(in_turn("reduce_scatter", each), opts, outputs)
 
     def broadcast(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts, tensor = read_options(rest, named), only(tensors, "broadcast")
-        return self._run(moving.broadcast(self._place, tensor, opts.rootRank), opts, [tensor])
+        return self._run(movement.broadcast(self.layout, tensor, opts.rootRank), opts, [tensor])
 
     def allgather(self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
         tensors, tensor = only_list(outputs, "all_gather"), only(inputs, "all_gather")
-        operation = moving.all_gather(self._place, tensors, tensor)
+        operation = movement.all_gather(self.layout, tensors, tensor)
         return self._run(operation, read_options(rest, named), tensors)
 
     def allgather_coalesced(
         self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any
     ) -> DoneWork:
-        operation = moving.all_gather_coalesced(self._place, outputs, inputs)
+        operation = movement.all_gather_coalesced(self.layout, outputs, inputs)
         tensors = [tensor for each in outputs for tensor in each]
         return self._run(operation, read_options(rest, named), tensors)
 
@@ -100,7 +101,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any
     ) -> DoneWork:
         each = [
-            moving.all_gather_single(self._place, output, tensor)
+            movement.all_gather_single(self.layout, output, tensor)
             for output, tensor in zip(outputs, inputs, strict=True)
         ]
         return self._run(in_turn("all_gather", each), read_options(rest, named), outputs)
@@ -108,17 +109,17 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     def gather(self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
         tensors, tensor = only_list(outputs, "gather"), only(inputs, "gather")
-        operation = moving.gather(self._place, tensors, tensor, opts.rootRank)
+        operation = movement.gather(self.layout, tensors, tensor, opts.rootRank)
         return self._run(operation, opts, tensors or [tensor])
 
     def scatter(self, outputs: Tensors, inputs: Lists, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
         output, tensors = only(outputs, "scatter"), only_list(inputs, "scatter")
-        operation = moving.scatter(self._place, output, tensors, opts.rootRank)
+        operation = movement.scatter(self.layout, output, tensors, opts.rootRank)
         return self._run(operation, opts, [output])
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
-        operation = moving.all_to_all(self._place, outputs, inputs)
+        operation = movement.all_to_all(self.layout, outputs, inputs)
         return self._run(operation, read_options(rest, named), outputs)
 
     def all_to_all_single(
@@ -131,7 +132,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         **named: Any,
     ) -> DoneWork:
         splits = output_split_sizes, input_split_sizes
-        operation = moving.all_to_all_single(self._place, output, input, *splits)
+        operation = movement.all_to_all_single(self.layout, output, input, *splits)
         return self._run(operation, read_options(rest, named), [output])
 
     def barrier(self, *rest: Any, **named: Any) -> DoneWork:
@@ -184,6 +185,8 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     def get_group_store(self) -> Any:
         return self._store
 
+    # PyTorch has no public way to say what a group that is written in Python can do.
+
     @property
     def _device_types(self) -> list[Any]:
         return [torch.device("cpu"), torch.device("cuda")]
@@ -195,11 +198,8 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         raise ValueError("The kungfu backend coalesces only without device=. Leave it out.")
 
     def _close(self, *, abort: bool) -> None:
-        store, self._store = self._store, None
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
-        has_url = getattr(dist.distributed_c10d, "_default_pg_init_method", True)
-        is_ours = self is dist.group.WORLD and has_url
-        if is_ours and self.rank() == 0 and self.size() > 1 and isinstance(store, dist.TCPStore):
+        store, self._store = tcp_store_under(self._store), None
+        serves_store = self is dist.group.WORLD and self.rank() == 0 and made_default_store()
+        if serves_store and self.size() > 1 and store is not None:
             _kept_stores[:] = [store]
         self._runner.close(abort=abort)

@@ -1,4 +1,4 @@
-"""Holds the process's current session, leaves it at exit, and lets go of it in a forked child."""
+"""Holds the process's current session, and leaves it at exit."""
 
 import os
 import threading
@@ -68,9 +68,6 @@ def own_arena() -> Arena | None:
 def _after_fork() -> None:
     global lock, _arena_lock
     lock, _arena_lock = threading.RLock(), threading.Lock()
-    # The session is kept for good: freeing its loop would change the parent's epoll set.
-    if session is not None and not session.is_forked:
-        session.abandon_after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -27,6 +27,9 @@ T = TypeVar("T")
 _ABORT_SECONDS = 0.5
 _STUCK_SECONDS = 10.0
 
+# Those of `kf.*` and of torch's process groups, from `join` to `leave`.
+_open_sessions: set["Session"] = set()
+
 
 class Session:
     core: GroupCore  # the world's, once it has joined
@@ -57,6 +60,7 @@ class Session:
         self.thread = LoopThread()
 
     def join(self, arena: Arena | None, *, is_whole_job: bool = True) -> None:
+        _open_sessions.add(self)
         try:
             if is_whole_job:
                 _watching.note_joining(self.job, self._settings)
@@ -126,6 +130,7 @@ class Session:
             if _watching.metrics is not None:
                 _watching.metrics.remove_router(self._router)
             self._rendezvous.close()
+            _open_sessions.discard(self)
         was_raising = is_raising()  # Asked first, since it is always true in an `except` block.
         try:
             if waits_for_calls:
@@ -197,3 +202,13 @@ def _show_log(level: int) -> None:
     logger.setLevel(level)
     if not logger.hasHandlers():
         logger.addHandler(logging.StreamHandler())
+
+
+def _after_fork() -> None:
+    # They are kept for good: freeing a loop would change the parent's epoll set.
+    for session in _open_sessions:
+        if not session.is_forked:
+            session.abandon_after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -6,9 +6,10 @@ it. Something that only makes training faster has a slower fallback.
 
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, reduce
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -209,3 +210,34 @@ def _watching_trials() -> Iterator[bool]:
     swap_class(tensor, torch.Tensor)
     tensor.data = snapshot(tensor, lazily=False)
     yield not memory.any() and count_users(memory) == 0
+
+
+# The torch.distributed backend
+
+
+def is_backward_pass(frame: FrameType | None) -> bool:
+    """Whether `frame` is the one that runs autograd, and so has called DDP's C++ reducer."""
+    return frame is not None and frame.f_code.co_name == "_engine_run_backward"
+
+
+def move_storage(storage: Any, allocate: Callable[[int], Any]) -> None:
+    """Moves a storage and all its views into a buffer from `allocate`, if this PyTorch can."""
+    if hasattr(storage, "_swap_data_ptr_"):
+        with suppress(RuntimeError, TypeError):
+            memory = torch.frombuffer(allocate(storage.nbytes()), dtype=torch.uint8)
+            storage._swap_data_ptr_(memory.untyped_storage().copy_(storage))
+
+
+def awaited_tensor(tensor: Any) -> Any:
+    """The result of a functional collective if `tensor` stands for one, or else `tensor`."""
+    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
+def premul_factor(op: Any) -> Any:
+    """The factor of a `ReduceOp.PREMUL_SUM`."""
+    return op.__getstate__()[1]
+
+
+def made_default_store() -> bool:
+    """Whether `init_process_group` made its own store from a URL, rather than being given one."""
+    return bool(getattr(torch.distributed.distributed_c10d, "_default_pg_init_method", True))

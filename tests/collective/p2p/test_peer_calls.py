@@ -15,7 +15,13 @@ import numpy as np
 import pytest
 import torch
 
-from kungfu.collective import CollectiveTimeoutError, MismatchError, NotSavedError, PeerLostError
+from kungfu.collective import (
+    CollectiveTimeoutError,
+    MismatchError,
+    NotSavedError,
+    PeerLostError,
+    p2p,
+)
 from kungfu.collective.p2p import PeerCalls
 from kungfu.native import KungFuError
 from kungfu.transport import Router
@@ -26,6 +32,7 @@ from support.fake_cuda import build_fake_runtime
 SMALL, MEDIUM, LARGE = 5, 30_000, 700_000
 SIZES = [SMALL, MEDIUM, LARGE]
 HOSTS = {"one-host": ["127.0.0.1"] * 3, "two-hosts": ["127.0.0.1", "127.0.0.2", "127.0.0.2"]}
+SOURCE = os.path.dirname(p2p.__file__)
 
 start = asyncio.create_task
 assert_equal = np.testing.assert_array_equal
@@ -362,7 +369,7 @@ async def test_close_fails_calls_counts_what_it_drops_and_leaves_no_task(routers
         "dropping 1 queued array(s) for rank 2:",
         "dropping 1 queued array(s) for rank 0:",
     ]
-    assert not [task for task in asyncio.all_tasks() if "/p2p/" in repr(task.get_coro().cr_code)]
+    assert not [task for task in asyncio.all_tasks() if SOURCE in repr(task.get_coro().cr_code)]
 
 
 async def test_calls_that_need_a_lost_rank_raise_and_the_others_go_on(routers, group):
@@ -477,7 +484,7 @@ async def test_memory_stays_flat_when_every_name_is_new(group):
     try:
         await rounds(range(10, 210))
         gc.collect(1)
-        ours = [tracemalloc.Filter(True, "*/p2p/*")]
+        ours = [tracemalloc.Filter(True, f"{SOURCE}/*")]
         kept = tracemalloc.take_snapshot().filter_traces(ours).traces
     finally:
         tracemalloc.stop()

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import kungfu as kf
-from kungfu.collective.engine import _task
+from kungfu.native import lib
 from support.forking import fork
 from support.jobs import identity
 
@@ -112,6 +113,19 @@ def waits_for_something_else(rank):
             del works
         later()
         assert is_same(got[: -1 if number == 5 else None], expected), number
+
+
+def test_a_dropped_work_lets_go_of_its_tensors(run):
+    run(drops_works, [0, 0])
+
+
+def drops_works(rank):
+    init(rank)
+    arrays = [np.ones(4) for _ in range(50)]
+    references = [weakref.ref(array) for array in arrays]
+    while arrays:
+        dist.all_reduce(torch.from_numpy(arrays.pop()), async_op=True)
+    await_true(lambda: all(reference() is None for reference in references))
 
 
 def test_a_barrier_completes_the_receives_of_what_was_sent_before_it(run):
@@ -214,11 +228,12 @@ def fails_unheard(rank, how):
     elif how == "names":
         kf.barrier_async(name=str(rank))
     else:
-        kf.barrier()
-        kf._core.core_of(kf._core.join_world()).engine.timeout = 0.3
+        # On one host, so that no lane must be dialled in that time.
+        os.environ.update(KUNGFU_TIMEOUT="0.3", KUNGFU_SELF_SPEC="127.0.0.1:0")
+        kf.barrier(timeout=60)
         if rank == 0:
             x = np.ones(LARGE)
-            kf.send_async(x, 1) if how == "send" else kf.put(x, 1, queue=0)
+            kf.send_async(x, 1, timeout=60) if how == "send" else kf.put(x, 1, queue=0, timeout=60)
     if how not in ON_BOTH:
         outlive_rank_0(rank)
 
@@ -283,15 +298,18 @@ def test_other_threads_neither_fail_nor_break_leaving(run):
 
 def leaves_beside_threads(rank):
     alone = [kf.new_group([each]) for each in (0, 1)][rank]
-    prepare, is_submitting = _task.prepare_call, threading.Event()
+    is_submitting, out = threading.Event(), np.zeros(1)
 
-    def prepare_slowly(*arguments):
-        is_submitting.set()
-        time.sleep(0.3)
-        return prepare(*arguments)
+    def pause_before_submitting(frame, event, function):
+        if event == "c_call" and function is lib.kf_submit:
+            is_submitting.set()
+            time.sleep(0.3)
 
-    _task.prepare_call, out = prepare_slowly, np.zeros(1)
-    threading.Thread(target=lambda: alone.all_reduce_async(np.ones(1), out=out)).start()
+    def submit_slowly():
+        sys.setprofile(pause_before_submitting)
+        alone.all_reduce_async(np.ones(1), out=out)
+
+    threading.Thread(target=submit_slowly).start()
     is_submitting.wait()
     kf.shutdown()
     assert out == 1

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from kungfu._backend._completer import Completer
-from kungfu._backend._tensors import Tensor
+from kungfu._backend._operations._tensors import Tensor
+from kungfu._backend._running._completer import Completer
 from kungfu.collective import CollectiveTimeoutError
 from kungfu.collective.engine import Engine, Task
 from kungfu.collective.waiting import Handle
@@ -106,7 +106,7 @@ class Work(DoneWork):
     def complete(self) -> None:
         """Waits for the call, and then runs its future's callbacks."""
         if (handle := self._handle) is not None:
-            self._completer.note(in_callback=False)
+            self._completer.mark(in_callback=False)
             try:
                 self._value = self._wait_for(handle)
             except Exception as error:
@@ -115,7 +115,7 @@ class Work(DoneWork):
                     raise
                 self._error = error
             self._handle = None
-        self._completer.note(in_callback=True)
+        self._completer.mark(in_callback=True)
         self._complete_future()
         self._ended.set()
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kungfu._frameworks._torch_private import awaited_tensor
 from kungfu.collective.arrays import refuse_exotic
 
 Tensor = Any
@@ -12,8 +13,8 @@ Tensor = Any
 
 def plain(tensor: Tensor, *, allow_sparse: bool = False) -> Tensor:
     """The same memory, unknown to autograd, which Gloo's writes also bypass."""
-    if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
-        tensor = tensor.trigger_wait()  # The pending result of a functional collective.
+    if type(tensor) is not torch.Tensor:
+        tensor = awaited_tensor(tensor)
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     if type(tensor) is not torch.Tensor or not is_dense:
         refuse_exotic(tensor, allow_sparse=allow_sparse)
@@ -25,7 +26,12 @@ def flatten(tensor: Tensor) -> Tensor:
     return plain(tensor).reshape(-1)
 
 
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([flatten(tensor) for tensor in tensors])
+
+
 def write_back(tensor: Tensor, flat: Tensor) -> None:
+    """Copies `flat` into `tensor`, unless `flatten` gave a view."""
     if not tensor.is_contiguous() and tensor.data_ptr() != flat.data_ptr():
         fill([tensor], [flat])
 

@@ -8,7 +8,7 @@ different ranks. They get the usual warning instead, and then fail with the whol
 import logging
 from functools import partial
 
-from kungfu._backend._completer import Completer
+from kungfu._backend._running._completer import Completer
 from kungfu.collective.engine import Engine
 from kungfu.collective.membership import Cause
 from kungfu.collective.waiting import StallTimer

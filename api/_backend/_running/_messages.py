@@ -9,14 +9,16 @@ from threading import TIMEOUT_MAX, Event
 
 import numpy as np
 
-from kungfu._backend._tensors import Tensor, flatten, write_back
+from kungfu._backend._operations._tensors import Tensor, flatten, write_back
 from kungfu._core import Handle, Session
 from kungfu.collective import Collective, operations
 from kungfu.collective.arrays import update_array
 from kungfu.collective.operations import EngineRequest, Operation, Signature
 
 
-class Messages:
+class TaggedMessages:
+    """Starts a group's sends and receives, and counts them for the barrier."""
+
     def __init__(self, session: Session) -> None:
         self._session, self._core = session, session.core
         self._calls = session.core.peer_calls
@@ -34,7 +36,7 @@ class Messages:
         return handle
 
     def receive(self, tensor: Tensor, src: int | None, tag: int) -> Handle[int]:
-        """The handle gives the sender's rank."""
+        """Starts a receive, whose handle gives the sender's rank."""
         flat, name, ended = flatten(tensor), f"tag {tag}", Event()
         if src is None:
             receiving = self._calls.recv_any(flat, name=name)
@@ -55,18 +57,18 @@ class Messages:
         return self._session.start(self._core, fill())
 
     def barrier(self) -> Operation[None]:
-        """`await_announced` must follow."""
-        place = self._core.layout
+        """A barrier that also announces what was sent. `await_announced` must follow."""
+        layout = self._core.layout
         flag = update_array(any_open := np.array(bool(self._open)))
         signature = Signature(
             "barrier", Collective.ALL_REDUCE, flag.dtype, op="max", detail="of all ranks"
         )
         yield EngineRequest(signature, flag, flag, is_last=False)
         if any_open:
-            rows = [(place.rank, *key, count) for key, count in self._sent.copy().items()]
+            rows = [(layout.rank, *key, count) for key, count in self._sent.copy().items()]
             own = np.array(rows, np.int64).reshape(-1, 4)
-            table = (yield from operations.all_gather(place, own, concat=True)).tolist()
-            counts = {(src, tag): count for src, dst, tag, count in table if dst == place.rank}
+            table = (yield from operations.all_gather(layout, own, concat=True)).tolist()
+            counts = {(src, tag): count for src, dst, tag, count in table if dst == layout.rank}
             self._announced = Counter(counts)
 
     def await_announced(self) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from support.checks import each_check, run_checks
 from support.forking import fork_job
 from support.jobs import job_environment, rank_command
 
@@ -20,14 +22,15 @@ assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-11)
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
-def test_ddp():
-    fork_job(check_ddp, [0, 0, 0], env={"GLOO_SOCKET_IFNAME": "lo"})
+@each_check(__file__)
+def test_ddp(checks):
+    fork_job(run_ddp_checks, [0, 0, 0], checks, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def test_sharding_under_torchrun():
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2"]
     flags = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*torchrun, *flags, "--no-python", *rank_command(check_sharding, ())]
+    command = [*torchrun, *flags, "--no-python", *rank_command(train_sharded, ())]
     done = subprocess.run(
         command, env=job_environment(), capture_output=True, text=True, timeout=110
     )
@@ -73,9 +76,27 @@ def assert_replicas_equal(model, group=None):
     assert all(other.equal(own) for other in every)
 
 
-def check_ddp():
+def run_ddp_checks(checks):
     rank, size = int(os.environ["KUNGFU_RANK"]), 3
     dist.init_process_group("kungfu", f"file://{os.getcwd()}/torch", rank=rank, world_size=size)
+    run_checks(globals(), checks)
+    # It ends with no destroy_process_group, and with a future still open.
+    dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future()
+
+
+def place():
+    return dist.get_rank(), dist.get_world_size()
+
+
+def file_behind(address):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if start <= address < end:
+            return line
+
+
+def check_options():
+    rank, size = place()
     train(expected := network(), lambda model, step: combined_loss(model, step, range(size), size))
     for options in [{}, {"gradient_as_bucket_view": True}, {"static_graph": True}]:
         # Other ranks start elsewhere, and must take rank 0's weights.
@@ -83,16 +104,16 @@ def check_ddp():
         train(model, partial(loss, rank=rank))
         assert_close(weights(model), weights(expected))
         assert_replicas_equal(model)
-    for check in (hooks, uneven_inputs, unused_parameters, sparse_and_buffers, checkpoint, alone):
-        check(rank, size)
-    shared_buckets(rank, size)
+
+
+def check_accumulation():
     for leftover in ("step early", "zero_grad", "carry over"):
-        accumulation(rank, size, leftover)
-    # It ends with no destroy_process_group, and with a future still open.
-    dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future()
+        accumulation(*place(), leftover)
 
 
-def shared_buckets(rank, size):
+def check_shared_buckets():
+    rank, size = place()
+
     def wide():
         torch.manual_seed(0)
         return nn.Sequential(nn.Linear(8, 300), nn.Tanh(), nn.Linear(300, 300)).double()
@@ -106,14 +127,15 @@ def shared_buckets(rank, size):
         train(model, partial(loss, rank=rank))
         assert_close(weights(model), weights(expected))
         assert own.data_ptr() == address
-    assert dist.group.WORLD._runner.arena.locate(model.module[2].weight.grad.data_ptr(), 8) >= 0
+    assert "memfd:kungfu-arena" in file_behind(model.module[2].weight.grad.data_ptr())
     with mock.patch.object(torch.UntypedStorage, "_swap_data_ptr_", side_effect=TypeError) as swap:
         train(model := DistributedDataParallel(wide()), partial(loss, rank=rank))
     assert swap.called
     assert_close(weights(model), weights(expected))
 
 
-def hooks(rank, size):
+def check_hooks():
+    rank = dist.get_rank()
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
     def gradients(hook, state=None, group=None):
@@ -140,8 +162,9 @@ def hooks(rank, size):
     assert_close(gradients(powerSGD_hook.powerSGD_hook, state), exact, rtol=0, atol=1e-4)
 
 
-def uneven_inputs(rank, size):
+def check_uneven_inputs():
     """A rank that has run out adds zeros, and the divisor stays the number of ranks."""
+    rank, size = place()
     from torch.distributed.algorithms.join import Join
 
     counts = [5, 3, 0]
@@ -172,7 +195,9 @@ class Heads(nn.Module):
         return self.heads[head](self.body(x))
 
 
-def unused_parameters(rank, size):
+def check_unused_parameters():
+    rank, size = place()
+
     def own_loss(model, step, rank):
         return model(batch(step, rank), rank % 2).square().mean()
 
@@ -204,7 +229,9 @@ def accumulation(rank, size, leftover):
     assert_close(run(model, partial(loss, rank=rank), model.no_sync), expected)
 
 
-def sparse_and_buffers(rank, size):
+def check_sparse_and_buffers():
+    rank, size = place()
+
     def embedding():
         torch.manual_seed(0)
         return nn.Sequential(nn.Embedding(10, 8, sparse=True), network()).double()
@@ -228,8 +255,9 @@ def sparse_and_buffers(rank, size):
     assert_close(normalised.module.running_mean, 0.1 * batch(0, 0).mean(0))
 
 
-def checkpoint(rank, size):
+def check_checkpoint():
     """Only rank 0 has loaded it."""
+    rank = dist.get_rank()
     saved = train(trained := network(), partial(loss, rank=0))
     saved.param_groups[0]["lr"] = 0.5
     model = DistributedDataParallel(copy.deepcopy(trained) if rank == 0 else network(1))
@@ -241,8 +269,9 @@ def checkpoint(rank, size):
     assert optimizer.param_groups[0]["lr"] == 0.5
 
 
-def alone(rank, size):
+def check_alone():
     """A group of one changes no bit."""
+    rank = dist.get_rank()
     group = dist.new_group([rank], use_local_synchronization=True)
 
     def own_loss(model, step):
@@ -254,7 +283,7 @@ def alone(rank, size):
     assert_equal(weights(model), weights(expected))
 
 
-def check_sharding():
+def train_sharded():
     from torch.distributed import _functional_collectives as functional
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

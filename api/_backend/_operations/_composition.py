@@ -18,22 +18,18 @@ def amend(
 ) -> Operation[T]:
     """Changes fields of every request, and runs the code between requests within `context`."""
     answer: Any = None
-    error = None
     while True:
         try:
             with context():
-                request = operation.send(answer) if error is None else operation.throw(error)
+                request = operation.send(answer)
         except StopIteration as stop:
             result: T = stop.value
             return result
-        try:
-            error = None
-            answer = yield request._replace(**changes)
-        except Exception as thrown:
-            error = thrown
+        answer = yield request._replace(**changes)
 
 
 def not_last(operation: Operation[T]) -> Operation[T]:
+    """Marks an operation as one that more requests will follow."""
     return amend(operation, is_last=False)
 
 
@@ -43,6 +39,7 @@ def agree(call: str, detail: str, op: str | None = None) -> Operation[None]:
 
 
 def in_turn(call: str, operations: Sequence[Operation[None]]) -> Operation[None]:
+    """Runs operations one after another."""
     if not operations:
         raise ValueError(f"{call} needs one or more tensors")
     if len(operations) > 1:
@@ -53,7 +50,7 @@ def in_turn(call: str, operations: Sequence[Operation[None]]) -> Operation[None]
 
 
 def on_side_stream(operation: Operation[T], device: Any) -> Operation[T]:
-    """For an operation on a GPU that other threads may start or finish, at any later time."""
+    """Gives an operation a CUDA stream of its own, so that any thread may start or finish it."""
     stream = torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     result = yield from amend(operation, lambda: torch.cuda.stream(stream))

@@ -5,21 +5,20 @@ would race with the main thread's next call, and ranks would pair the wrong ones
 completer holds a call, later ones from other threads queue behind it, and its callbacks go first.
 """
 
-import os
 import threading
-import time
 from contextlib import ExitStack
 from typing import Any
 
-from kungfu._backend._completer import Completer
-from kungfu._backend._messages import Messages
-from kungfu._backend._steps import amend, on_side_stream
-from kungfu._backend._tensors import Tensor
-from kungfu._backend._watchdog import CallbackWatchdog
-from kungfu._backend._work import CollectiveWork, DoneWork, ReceiveWork, Work
+from kungfu._backend._operations._composition import amend, on_side_stream
+from kungfu._backend._operations._tensors import Tensor
+from kungfu._backend._running._completer import Completer
+from kungfu._backend._running._messages import TaggedMessages
+from kungfu._backend._running._watchdog import CallbackWatchdog
+from kungfu._backend._running._work import CollectiveWork, DoneWork, ReceiveWork, Work
 from kungfu._core import Session, closing_timeout, leave_at_exit
 from kungfu.collective.engine import Task
 from kungfu.collective.operations import Operation
+from kungfu.collective.waiting import Deadline
 from kungfu.native import KungFuError
 
 # Threads get this long to end once the group has closed.
@@ -27,18 +26,18 @@ _JOIN_SECONDS = 5.0
 # Once the group has closed, a callback holds up the errors of later calls for only this long.
 _CALLBACK_SECONDS = 0.05
 
-_open: list["Runner"] = []
-# Kept for good in a forked child: freeing their loops would change the parent's epoll sets.
-_inherited: list["Runner"] = []
+_open: list["GroupRunner"] = []
 
 
-class Runner:
+class GroupRunner:
+    """Owns a process group's session, and decides which thread runs each call."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.messages = Messages(session)
+        self.messages = TaggedMessages(session)
         self._engine = session.core.engine
-        self.place = self._engine.layout
-        self.arena = self._engine.arena if len(self.place.members) > 1 else None
+        self.layout = self._engine.layout
+        self.arena = self._engine.arena if len(self.layout.members) > 1 else None
         self._threads: set[threading.Thread] = set()
         self._completer = Completer(self._threads, lingers=True)
         self._watchdog = CallbackWatchdog(self._engine, self._completer)
@@ -47,16 +46,17 @@ class Runner:
         leave_at_exit(_close_all)
 
     def run(self, operation: Operation[None], options: Any, tensors: list[Tensor]) -> DoneWork:
+        """Makes a collective call. `tensors` are the result of its `Work`."""
         self._refuse_if_closed()
         if (seconds := options.timeout.total_seconds()) > 0:
             operation = amend(operation, timeout=seconds)
         completer, is_async = self._completer, getattr(options, "asyncOp", True)
         if completer.is_current:
-            completer.note(in_callback=False)
+            completer.mark(in_callback=False)
             try:
                 Task(self._engine, operation).run()
             finally:
-                completer.note(in_callback=True)
+                completer.mark(in_callback=True)
             return DoneWork(tensors)
         if not (is_async or completer.is_busy):
             (task := Task(self._engine, operation)).run()
@@ -99,7 +99,7 @@ class Runner:
             self._join_threads()
 
     def _finish_calls_before(self, started: float) -> None:
-        """As in Gloo, a call's end means that earlier ones have filled their outputs."""
+        """Waits for earlier calls, since in Gloo a call's end means that they have ended too."""
         for other in list(self._engine.tasks.unattended):
             if other.started >= started:
                 break
@@ -107,9 +107,9 @@ class Runner:
         self.messages.await_announced()
 
     def _join_threads(self) -> None:
-        """A daemon thread that is inside PyTorch when Python ends aborts the process."""
-        deadline = time.monotonic() + _JOIN_SECONDS
-        while time.monotonic() < deadline:
+        """Waits for the completers: one that is inside PyTorch when Python ends aborts it."""
+        deadline = Deadline(_JOIN_SECONDS)
+        while deadline.time_left:
             others = self._threads - {threading.current_thread()}
             if (thread := next((each for each in others if each.is_alive()), None)) is None:
                 return
@@ -117,7 +117,7 @@ class Runner:
             self._completer.skip_callback()
 
     def _own_completer(self) -> Completer:
-        """Sends and receives end in any order, so none may queue behind another."""
+        """A completer for one send or receive, since those end in any order."""
         return Completer(self._threads, lingers=False)
 
     def _refuse_if_closed(self) -> None:
@@ -129,12 +129,3 @@ def _close_all(*, abort: bool) -> None:
     with ExitStack() as newest_first:
         for runner in _open:
             newest_first.callback(runner.close, abort=abort)
-
-
-def _after_fork() -> None:
-    while _open:
-        _inherited.append(runner := _open.pop())
-        runner._session.abandon_after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)

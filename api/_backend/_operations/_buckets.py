@@ -8,9 +8,8 @@ reducer made and passed are moved, never one of the user's.
 from contextlib import suppress
 from types import FrameType
 
-import torch
-
-from kungfu._backend._tensors import Tensor
+from kungfu._backend._operations._tensors import Tensor
+from kungfu._frameworks._torch_private import is_backward_pass, move_storage
 from kungfu.native import Arena
 
 # Below this, staging stays in the cache and costs next to nothing.
@@ -18,15 +17,13 @@ _SMALLEST_BYTES = 256 << 10
 
 
 def share_if_bucket(tensor: Tensor, caller: FrameType | None, arena: Arena | None) -> None:
-    # The reducer is C++, so the nearest Python frame is the one that started the backward pass.
-    if caller is None or caller.f_code.co_name != "_engine_run_backward" or arena is None:
+    """Moves `tensor` if DDP's reducer has passed it. `caller` is the nearest Python frame."""
+    if arena is None or not is_backward_pass(caller):
         return
     if not tensor.is_cpu or tensor.is_sparse or tensor.nbytes < _SMALLEST_BYTES:
         return
     storage = tensor.untyped_storage()
     # A storage that NumPy has seen, or that has been moved before, is not resizable.
-    if storage.resizable() and not storage.is_shared() and hasattr(storage, "_swap_data_ptr_"):
-        # It is as correct where it is, and the private call may change or refuse.
-        with suppress(MemoryError, OSError, RuntimeError, TypeError):
-            memory = torch.frombuffer(arena.allocate(storage.nbytes()), dtype=torch.uint8)
-            storage._swap_data_ptr_(memory.untyped_storage().copy_(storage))
+    if storage.resizable() and not storage.is_shared():
+        with suppress(MemoryError, OSError):  # It is as correct where it is.
+            move_storage(storage, arena.allocate)

@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 
-from kungfu._backend._steps import agree, not_last
-from kungfu._backend._tensors import (
+from kungfu._backend._operations._composition import agree, not_last
+from kungfu._backend._operations._tensors import (
     Tensor,
     check_list,
     check_size,
+    concatenate,
     fill,
     flatten,
     plain,
     write_back,
 )
+from kungfu._frameworks._torch_private import premul_factor
 from kungfu.collective import operations
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
@@ -40,7 +42,7 @@ def all_reduce(group: RankLayout, tensor: Tensor, op: Any) -> Operation[None]:
 def all_reduce_coalesced(group: RankLayout, tensors: Sequence[Tensor], op: Any) -> Operation[None]:
     if len({tensor.dtype for tensor in tensors}) != 1:
         raise ValueError("all_reduce_coalesced needs one or more tensors, all of one dtype")
-    fused = torch.cat([flatten(tensor) for tensor in tensors])
+    fused = concatenate(tensors)
     yield from all_reduce(group, fused, op)
     fill(tensors, fused.split([tensor.numel() for tensor in tensors]))
 
@@ -62,7 +64,7 @@ def reduce_scatter(
     group: RankLayout, output: Tensor, tensors: Sequence[Tensor], op: Any
 ) -> Operation[None]:
     check_list("reduce_scatter", tensors, group.size, output)
-    return reduce_scatter_single(group, output, torch.cat([flatten(each) for each in tensors]), op)
+    return reduce_scatter_single(group, output, concatenate(tensors), op)
 
 
 def reduce_scatter_single(
@@ -81,8 +83,7 @@ def reduce_scatter_single(
 
 def _as_native(flat: Tensor, op: Any, name: str) -> tuple[Tensor, str]:
     if name == "PREMUL_SUM":
-        _, factor = op.__getstate__()
-        return flat.clone().mul_(factor), "sum"
+        return flat.clone().mul_(premul_factor(op)), "sum"
     if name not in _NATIVE:
         raise ValueError(f"ReduceOp.{name} is not supported")
     return flat, _NATIVE[name]

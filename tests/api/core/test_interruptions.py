@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import kungfu as kf
+from kungfu.collective.engine import Engine
 from support.jobs import launch, ranks
 
 
@@ -38,9 +39,9 @@ def interrupt_at(point, error, call):
     return left < 0
 
 
-def settle():
+def settle(engine):
     """Until every abandoned call has ended."""
-    engine, deadline = kf._core.core_of(kf._core.join_world()).engine, time.monotonic() + 10
+    deadline = time.monotonic() + 10
     while engine.tasks.all:
         assert time.monotonic() < deadline
         gc.collect(1)
@@ -49,6 +50,8 @@ def settle():
 
 def be_interrupted_everywhere():
     sys.unraisablehook = lambda report: None  # An interrupt may fall in a finalizer.
+    kf.init()
+    (engine,) = [each for each in gc.get_objects() if type(each) is Engine]
     x = np.arange(8, dtype="float32")
     calls = [
         lambda: kf.all_reduce(x),
@@ -61,7 +64,7 @@ def be_interrupted_everywhere():
             point = 0
             call()
             while interrupt_at(point, error, call):
-                settle()
+                settle(engine)
                 assert (call() == x).all()
                 point += 1
             assert point > 0
@@ -75,7 +78,7 @@ def be_interrupted_everywhere():
                 assert handle.wait()[1] == outs[1] == 2
             except (kf.KungFuError, InterruptedError):
                 pass
-            settle()
+            settle(engine)
             point += 1
 
 
@@ -158,7 +161,6 @@ def test_handlers_timeouts_and_exit():
 
 def fail_while_a_handler_blocks():
     kf.init()
-    kf._core._session._STUCK_SECONDS = kf._core._loop._CANCEL_SECONDS = 0.2
     is_blocked = threading.Event()
     kf.on_control("block", lambda *_: (is_blocked.set(), time.sleep(100)))
     kf.send_control_async(0, "block", b"")

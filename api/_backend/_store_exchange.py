@@ -1,11 +1,11 @@
 """How a group's ranks find each other through PyTorch's store.
 
 PyTorch gives a group the same keys after `destroy_process_group` or a restart by torchrun, so any
-key may hold an earlier group's value. No value counts unless it echoes its reader's random word:
+key may hold an earlier group's value. No value counts unless it echoes its reader's random nonce:
 
-1. Rank 0 sets `call` to its word.
-2. Every other rank answers, in its `seat`, with that word, its own word and its value.
-3. Rank 0 sets `roster` to everyone's words and values.
+1. Rank 0 sets `challenge` to its nonce.
+2. Every other rank sets its `answer` to that nonce, its own nonce and its value.
+3. Rank 0 sets `result` to everyone's nonces and values.
 """
 
 import json
@@ -29,7 +29,7 @@ _WAITED = (
 
 
 class StoreExchange:
-    """Polls, because the store's own waits are deaf to Ctrl-C and cannot wait for a change."""
+    """Swaps values by polling, since the store's waits ignore Ctrl-C and cannot see a change."""
 
     def __init__(self, store: Any, rank: int, size: int, timer: StallTimer) -> None:
         self._store, self._rank, self._size, self._timer = store, rank, size, timer
@@ -49,46 +49,47 @@ class StoreExchange:
                 f"it, that rank has ended. {error}"
             ) from error
 
-    def _lead(self, topic: str, word: str, value: Any) -> list[Any]:
-        self._set(f"{topic}/call", word)
-        words, values = [word], [value]
+    def _lead(self, topic: str, nonce: str, value: Any) -> list[Any]:
+        self._set(f"{topic}/challenge", nonce)
+        nonces, values = [nonce], [value]
         for rank in range(1, self._size):
-            while (seat := self._seat(topic, rank, word)) is None:
-                self._pause(topic, word)
-            words.append(seat[1])
-            values.append(seat[2])
-        self._set(f"{topic}/roster", [words, values])
+            while (answer := self._answer(topic, rank, nonce)) is None:
+                self._pause(topic, nonce)
+            nonces.append(answer[1])
+            values.append(answer[2])
+        self._set(f"{topic}/result", [nonces, values])
         return values
 
-    def _follow(self, topic: str, word: str, value: Any) -> list[Any]:
+    def _follow(self, topic: str, nonce: str, value: Any) -> list[Any]:
         answered = None
         while True:
-            if (call := self._get(f"{topic}/call")) != answered:
-                self._set(f"{topic}/seat/{self._rank}", [answered := call, word, value])
-            words, values = self._get(f"{topic}/roster") or ([], [])
-            if word in words:
+            if (challenge := self._get(f"{topic}/challenge")) != answered:
+                self._set(f"{topic}/answer/{self._rank}", [answered := challenge, nonce, value])
+            nonces, values = self._get(f"{topic}/result") or ([], [])
+            if nonce in nonces:
                 return list(values)
-            # A call that already has its roster is an earlier group's.
-            self._pause(topic, None if call in words else call)
+            # A challenge that already has its result is an earlier group's.
+            self._pause(topic, None if challenge in nonces else challenge)
 
-    def _seat(self, topic: str, rank: int, call: str) -> Any:
-        seat = self._get(f"{topic}/seat/{rank}")
-        return seat if seat is not None and seat[0] == call else None
+    def _answer(self, topic: str, rank: int, challenge: str) -> Any:
+        answer = self._get(f"{topic}/answer/{rank}")
+        return answer if answer is not None and answer[0] == challenge else None
 
-    def _absent(self, topic: str, call: str | None) -> list[int]:
-        if call is None:
+    def _absent(self, topic: str, challenge: str | None) -> list[int]:
+        if challenge is None:
             return [0]
-        return [rank for rank in range(1, self._size) if not self._seat(topic, rank, call)] or [0]
+        others = range(1, self._size)
+        return [rank for rank in others if not self._answer(topic, rank, challenge)] or [0]
 
-    def _pause(self, topic: str, call: str | None) -> None:
+    def _pause(self, topic: str, challenge: str | None) -> None:
         """Sleeps between two polls, after a warning or a timeout if one is due."""
 
         def warn(seconds: float) -> None:
-            absent = name_ranks(self._absent(topic, call))
+            absent = name_ranks(self._absent(topic, challenge))
             logger.warning("rank %d has %s", self._rank, _WAITED.format(seconds, absent))
 
         def time_out(seconds: float) -> None:
-            text = _WAITED.format(seconds, name_ranks(absent := self._absent(topic, call)))
+            text = _WAITED.format(seconds, name_ranks(absent := self._absent(topic, challenge)))
             raise CollectiveTimeoutError(f"rank {self._rank} gave up, having {text}", absent)
 
         self._timer.check(warn, time_out)

@@ -3,9 +3,15 @@
 import math
 from collections.abc import Sequence
 
-import torch
-
-from kungfu._backend._tensors import Tensor, check_list, check_size, fill, flatten, write_back
+from kungfu._backend._operations._tensors import (
+    Tensor,
+    check_list,
+    check_size,
+    concatenate,
+    fill,
+    flatten,
+    write_back,
+)
 from kungfu.collective import Collective, MismatchError, operations
 from kungfu.collective.arguments import check_rank
 from kungfu.collective.arrays import read_array, write_array
@@ -39,7 +45,7 @@ def all_gather_single(group: RankLayout, output: Tensor, tensor: Tensor) -> Oper
 def all_gather_coalesced(
     group: RankLayout, outputs: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor]
 ) -> Operation[None]:
-    """`outputs[r][i]` gets rank r's `tensors[i]`."""
+    """Gives `outputs[r][i]` rank r's `tensors[i]`."""
     call = "all_gather_coalesced"
     if not tensors or [len(each) for each in outputs] != [len(tensors)] * group.size:
         raise ValueError(
@@ -47,7 +53,7 @@ def all_gather_coalesced(
         )
     for index, tensor in enumerate(tensors):
         check_list(call, [each[index] for each in outputs], group.size, tensor)
-    rows = yield from operations.all_gather(group, _join(tensors))
+    rows = yield from operations.all_gather(group, concatenate(tensors))
     for each, row in zip(outputs, rows, strict=True):
         fill(each, row.split([tensor.numel() for tensor in tensors]))
 
@@ -68,7 +74,7 @@ def scatter(
     source = None
     if group.rank == check_rank(root, group.size, "src"):
         check_list("scatter", tensors, group.size, output)
-        source = read_array(_join(tensors).view(group.size, output.numel()))
+        source = read_array(concatenate(tensors).view(group.size, output.numel()))
     target = write_array(out := flatten(output))
     shape = (group.size, output.numel())
     signature = Signature("scatter", Collective.SCATTER, target.dtype, shape, None, root)
@@ -84,7 +90,7 @@ def all_to_all(
     check_list("all_to_all", tensors, group.size, None)
     sent, expected = ([tensor.numel() for tensor in each] for each in (tensors, outputs))
     out = outputs[0].new_empty(sum(expected))
-    yield from _exchange(group, out, _join(tensors), expected, sent)
+    yield from _exchange(group, out, concatenate(tensors), expected, sent)
     fill(outputs, out.split(expected))
 
 
@@ -117,7 +123,7 @@ def _counts(tensor: Tensor, rows: Sequence[int], size: int, what: str) -> list[i
 def _exchange(
     group: RankLayout, out: Tensor, flat: Tensor, expected: list[int], sent: list[int]
 ) -> Operation[None]:
-    """Ranks first compare splits, since wrong ones with the right total would misplace data."""
+    """An all-to-all that first compares splits: wrong ones of the right total misplace data."""
     source = read_array(flat)
     target = write_array(out, source.dtype)
     detail = f"{source.dtype.name} elements"
@@ -135,7 +141,3 @@ def _exchange(
     )
     yield EngineRequest(signature, source, target)
     target.result()
-
-
-def _join(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([flatten(tensor) for tensor in tensors])

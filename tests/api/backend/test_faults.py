@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from importlib.metadata import entry_points
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +18,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import kungfu as kf
-from kungfu._backend import register
 from support.forking import fork
 from support.namespaces import bridged_hosts
 
@@ -67,7 +67,7 @@ def init_methods(rank, size, port):
     descriptors = []
     for way in [*ways, *ways, {"init_method": f"file://{os.getcwd()}/store"}]:
         dist.init_process_group("kungfu", rank=rank, world_size=size, **way)
-        assert dist.group.WORLD._place.most_members == 2
+        assert dist.group.WORLD.layout.most_members == 2
         assert_sums(size)
         assert_sums(size, dist.new_group())
         dist.destroy_process_group()
@@ -91,7 +91,7 @@ def on_hosts(rank, size, namespaces, first):
         assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     master = first if rank else "127.0.0.1"
     dist.init_process_group("kungfu", f"tcp://{master}:29500", rank=rank, world_size=size)
-    assert dist.group.WORLD._place.hosts == (0, 0, 1)
+    assert dist.group.WORLD.layout.hosts == (0, 0, 1)
     assert_sums(size)
 
 
@@ -288,15 +288,17 @@ def ends_with_calls_open(rank, size, how):
 
 def test_a_torch_that_refuses_the_backend_can_still_be_imported(caplog):
     with mock.patch.object(dist.Backend, "register_backend", side_effect=TypeError("no devices")):
-        register()
+        entry_points(group="torch.backends")["kungfu"].load()()
     assert "refused the kungfu backend: TypeError('no devices')" in caplog.text
 
 
 def test_the_entry_point_may_be_imported_before_torch():
     script = (
-        "import sys, kungfu._backend; assert 'torch' not in sys.modules\n"
+        "import sys, importlib.metadata as metadata\n"
+        "entry = metadata.entry_points(group='torch.backends')['kungfu']\n"
+        "assert entry.load() and 'torch' not in sys.modules\n"
         "import torch.distributed as dist\n"
-        "assert [n for n in sys.modules if 'kungfu.' in n] == ['kungfu._backend']\n"
+        "assert [n for n in sys.modules if 'kungfu.' in n] == [entry.module]\n"
         "assert dist.is_backend_available('kungfu')"
     )
     subprocess.run([sys.executable, "-P", "-c", script], check=True, timeout=60)

@@ -19,7 +19,10 @@ class Completable(Protocol):
 
 
 class Completer:
-    """`threads` collects the running threads, for the owner to join before Python ends."""
+    """Completes calls in order, on a thread that starts on demand and ends when idle.
+
+    `threads` collects the running threads, for the owner to join before Python ends.
+    """
 
     def __init__(self, threads: set[threading.Thread], *, lingers: bool) -> None:
         self._threads, self._lingers = threads, lingers
@@ -46,8 +49,8 @@ class Completer:
         is_awaited = (work := self._work) is not None and work.is_awaited
         return self._callback if self._waiting or is_awaited else None
 
-    def note(self, *, in_callback: bool) -> None:
-        """Time in a call is not a callback's, since the call has a deadline of its own."""
+    def mark(self, *, in_callback: bool) -> None:
+        """Says whether this thread is in a callback, or in a call, which has its own deadline."""
         if self.is_current:
             self._callback = object() if in_callback else None
 
@@ -60,13 +63,13 @@ class Completer:
             self._changed.notify_all()
 
     def catch_up(self, work: Completable) -> None:
-        """For a callback that needs `work`, which nobody else would then complete."""
+        """Completes calls up to `work` at once, for a callback that needs it."""
         while (earlier := self._next_up_to(work)) is not None:
             earlier.complete()
         work.complete()
 
     def skip_callback(self) -> None:
-        """Leaves a callback behind with its thread. Only for a group whose calls can only fail."""
+        """Goes on with a new thread if a callback blocks. For a group whose calls can only fail."""
         with self._changed:
             if self.blocking_callback is not None and self._work is not None:
                 self._work.release_waiters()

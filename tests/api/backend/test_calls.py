@@ -5,7 +5,7 @@ import threading
 import time
 import warnings
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import kungfu as kf
+from support.checks import each_check, run_checks
 from support.jobs import launch
 
 ARITHMETIC = [ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX]
@@ -22,24 +23,20 @@ INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
 SIZE = 3
 
 
-def test_calls_on_two_hosts_beside_gloo_and_kf():
-    launch(check_calls, [2, 1], env={"GLOO_SOCKET_IFNAME": "lo"})
+@each_check(__file__)
+def test_calls_on_two_hosts_beside_gloo_and_kf(checks):
+    launch(run_beside_gloo_and_kf, [2, 1], checks, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
-def check_calls():
+def run_beside_gloo_and_kf(checks):
     warnings.simplefilter("ignore", FutureWarning)
     before = kf.all_reduce_async(torch.ones(1))
     dist.init_process_group("kungfu")
     assert (dist.get_backend(), dist.get_rank(), dist.get_world_size()) == ("kungfu", kf.rank(), 3)
-    assert dist.group.WORLD._place.hosts == (0, 0, 1)
-    gloo = dist.new_group(backend="gloo")
-    assert gloo.name() == "gloo"
-    compare_reductions(gloo)
-    compare_moves(gloo)
-    compare_sparse(gloo)
-    for check in (objects, messages, any_source, subgroups, futures, mistakes, shorthand):
-        check(dist.get_rank())
-        dist.barrier()
+    assert dist.group.WORLD.layout.hosts == (0, 0, 1)
+    assert gloo_group().name() == "gloo"
+    run_checks(globals(), checks)
+    dist.barrier()
     assert before.wait().item() == SIZE
     kf.shutdown()
     assert total(1) == SIZE
@@ -55,6 +52,11 @@ def check_calls():
         time.sleep(0.2 * (dist.get_rank() == 0))
         dist.destroy_process_group()
     assert kf.all_reduce(torch.ones(1)).item() == SIZE
+
+
+@cache
+def gloo_group():
+    return dist.new_group(backend="gloo")
 
 
 def total(value, group=None):
@@ -76,9 +78,9 @@ def strided(x):
     return spaced.permute(order)
 
 
-def same_as_gloo(gloo, call, **tolerance):
+def same_as_gloo(call, **tolerance):
     """`call(lay_out, **options)` returns its work and its results."""
-    _, expected = call(torch.clone, group=gloo)
+    _, expected = call(torch.clone, group=gloo_group())
     for lay_out, async_op in [(torch.clone, False), (strided, True), (strided, False)]:
         work, got = call(lay_out, async_op=async_op)
         if async_op:
@@ -86,7 +88,7 @@ def same_as_gloo(gloo, call, **tolerance):
         torch.testing.assert_close(got, expected, **(tolerance or {"rtol": 0, "atol": 0}))
 
 
-def compare_reductions(gloo):
+def check_reductions():
     def all_reduce(x, op, lay_out, **options):
         return dist.all_reduce(x := lay_out(x), op, **options), x
 
@@ -109,14 +111,14 @@ def compare_reductions(gloo):
     pairs += [(dtype, op) for dtype in [*INTEGERS, torch.bool] for op in BITWISE]
     pairs += [(torch.bool, op) for op in ARITHMETIC] + [(torch.complex64, ReduceOp.SUM)]
     for dtype, op in pairs:
-        same_as_gloo(gloo, partial(all_reduce, sample(SIZE, 4, 5, dtype=dtype), op))
+        same_as_gloo(partial(all_reduce, sample(SIZE, 4, 5, dtype=dtype), op))
     for call in (all_reduce, reduce, reduce_scatter, reduce_scatter_single, coalesced):
         for op in ARITHMETIC + BITWISE:
-            same_as_gloo(gloo, partial(call, sample(SIZE, 4, 5, dtype=torch.int32), op))
+            same_as_gloo(partial(call, sample(SIZE, 4, 5, dtype=torch.int32), op))
         if call is not coalesced:
-            same_as_gloo(gloo, partial(call, sample(SIZE, 4, 5), ReduceOp.AVG), rtol=1e-6, atol=0)
+            same_as_gloo(partial(call, sample(SIZE, 4, 5), ReduceOp.AVG), rtol=1e-6, atol=0)
     for shape in [(), (0,), (1, 0, 2), (700, 500)]:
-        same_as_gloo(gloo, partial(all_reduce, sample(*shape), ReduceOp.SUM))
+        same_as_gloo(partial(all_reduce, sample(*shape), ReduceOp.SUM))
 
     x = torch.full((2,), 1.0 + dist.get_rank())
     dist.all_reduce(x, dist._make_nccl_premul_sum(0.5))
@@ -135,7 +137,7 @@ def compare_reductions(gloo):
     assert x.item() == SIZE
 
 
-def compare_moves(gloo):
+def check_moves():
     rank = dist.get_rank()
 
     def blanks(x, lay_out):
@@ -181,11 +183,11 @@ def compare_moves(gloo):
     calls = [broadcast, all_gather, all_gather_single, all_gather_coalesced, gather, scatter]
     for call in [*calls, all_to_all, all_to_all_single, uneven]:
         for dtype in (torch.bool, torch.bfloat16, torch.int64):
-            same_as_gloo(gloo, partial(call, sample(SIZE, 2, 5, dtype=dtype)))
-        same_as_gloo(gloo, partial(call, sample(SIZE, 200, 300)))
+            same_as_gloo(partial(call, sample(SIZE, 2, 5, dtype=dtype)))
+        same_as_gloo(partial(call, sample(SIZE, 200, 300)))
     for call in (broadcast, all_gather, scatter, all_to_all_single):
-        same_as_gloo(gloo, partial(call, sample(SIZE, 2, dtype=torch.complex64)))
-        same_as_gloo(gloo, partial(call, sample(SIZE, 0)))
+        same_as_gloo(partial(call, sample(SIZE, 2, dtype=torch.complex64)))
+        same_as_gloo(partial(call, sample(SIZE, 0)))
 
     def in_manager(call, output_rows, input_rows, lay_out, group=None, async_op=False):
         outs = [lay_out(torch.zeros(output_rows, width)) for width in (2, 3)]
@@ -194,8 +196,8 @@ def compare_moves(gloo):
                 call(out, lay_out(sample(input_rows, out.shape[1])), group=group)
         return manager, outs
 
-    same_as_gloo(gloo, partial(in_manager, dist.all_gather_single, 2 * SIZE, 2))
-    same_as_gloo(gloo, partial(in_manager, dist.reduce_scatter_single, 2, 2 * SIZE))
+    same_as_gloo(partial(in_manager, dist.all_gather_single, 2 * SIZE, 2))
+    same_as_gloo(partial(in_manager, dist.reduce_scatter_single, 2, 2 * SIZE))
 
     # Gloo takes only equal sizes here.
     out = [torch.zeros(src + rank) for src in range(SIZE)]
@@ -203,7 +205,7 @@ def compare_moves(gloo):
     assert [x.tolist() for x in out] == [[10 * src + rank] * (src + rank) for src in range(SIZE)]
 
 
-def compare_sparse(gloo):
+def check_sparse():
     def all_reduce(x, lay_out, **options):
         return dist.all_reduce(x := x.clone(), **options), x
 
@@ -211,10 +213,12 @@ def compare_sparse(gloo):
     indices = torch.tensor([rows], dtype=torch.int64)
     hybrid = torch.sparse_coo_tensor(indices, sample(len(rows), 2), (6, 2), check_invariants=True)
     for x in (hybrid, sample(4, 5).to_sparse(), torch.zeros(3).to_sparse()):
-        same_as_gloo(gloo, partial(all_reduce, x))
+        same_as_gloo(partial(all_reduce, x))
 
 
-def objects(rank):
+def check_objects():
+    dist.barrier()
+    rank = dist.get_rank()
     dist.all_gather_object(gathered := [None] * SIZE, {"rank": "x" * rank})
     assert gathered == [{"rank": "x" * other} for other in range(SIZE)]
     dist.broadcast_object_list(shared := [rank, str(rank)], 1)
@@ -229,7 +233,9 @@ def objects(rank):
         assert dist.recv_object_list(own, 0) == 0 and own == ["hello"]
 
 
-def messages(rank):
+def check_messages():
+    dist.barrier()
+    rank = dist.get_rank()
     after, before = (rank + 1) % SIZE, (rank - 1) % SIZE
     ramp = torch.arange(60_000.0).view(200, 300)
     sends = [dist.isend(strided(ramp + 10 * rank + tag), after, tag=tag) for tag in (1, 2, 3)]
@@ -254,7 +260,9 @@ def messages(rank):
     assert late.wait()[0].item() == 2
 
 
-def any_source(rank):
+def check_any_source():
+    dist.barrier()
+    rank = dist.get_rank()
     if rank:
         for i in range(5):
             dist.send(torch.full((20_000,), 10.0 * rank + i), 0, tag=4)
@@ -274,7 +282,9 @@ def any_source(rank):
     assert all(work.wait() for work in works) and (first.item(), second.item()) == (0, 1)
 
 
-def subgroups(rank):
+def check_subgroups():
+    dist.barrier()
+    rank = dist.get_rank()
     for _ in range(2):  # The second has the name of the first.
         if rank != 1:
             local = dist.new_group([0, 2], use_local_synchronization=True)
@@ -292,7 +302,9 @@ def subgroups(rank):
         dist.send(torch.tensor([7]), 1, pair)
 
 
-def futures(rank):
+def check_futures():
+    dist.barrier()
+    rank = dist.get_rank()
     work = dist.all_reduce(x := torch.ones(3), async_op=True)
     assert work.get_future().then(lambda done: done.value()[0] * 2).wait().tolist() == [6] * 3
     assert work.wait() and work.is_success() and work.result()[0] is x
@@ -328,7 +340,9 @@ def futures(rank):
     assert x.item() == SIZE
 
 
-def mistakes(rank):
+def check_mistakes():
+    dist.barrier()
+    rank = dist.get_rank()
     odd = rank == 1
     with pytest.raises(kf.MismatchError, match=r"rank 1 passed float32\[5\]"):
         dist.all_reduce(torch.zeros(4 + odd))
@@ -369,7 +383,9 @@ def mistakes(rank):
         assert dist.recv(torch.zeros(3)) == 0
 
 
-def shorthand(rank):
+def check_shorthand():
+    dist.barrier()
+    rank = dist.get_rank()
     world = dist.group.WORLD
     world.allreduce(x := torch.tensor([rank]), op=ReduceOp.MAX).wait()
     world.allreduce([x]).wait()

@@ -1,0 +1,1 @@
+"""PyTorch's collectives, written as operations for the engine."""

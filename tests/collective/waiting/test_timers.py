@@ -1,0 +1,39 @@
+import math
+import time
+
+import pytest
+
+from kungfu.collective.waiting import Deadline, StallTimer
+
+
+def actions(timer, checks=3):
+    done = []
+    for _ in range(checks):
+        timer.check(lambda s: done.append(("warn", s)), lambda s: done.append(("time out", s)))
+    return done
+
+
+@pytest.mark.parametrize(
+    ("stall_warning", "waited", "expected"),
+    [
+        (1000, 0, []),
+        (1000, 2000, [("warn", 1000)]),
+        (1000, 4000, [("warn", 1000), ("time out", 3000), ("time out", 3000)]),
+        (0, 2000, []),
+        (0, 4000, [("time out", 3000)] * 3),
+        (3000, 4000, [("time out", 3000)] * 3),
+    ],
+)
+def test_a_stall_timer_warns_at_most_once_and_before_it_times_out(stall_warning, waited, expected):
+    assert actions(StallTimer(3000, stall_warning, time.monotonic() - waited)) == expected
+
+
+def test_a_stall_timer_says_when_it_is_next_due():
+    timer = StallTimer(3000, 1000, time.monotonic() - 2000)
+    assert (timer.limit, timer.due_in) == (1000, 0)
+    actions(timer)
+    assert timer.limit == 3000 and 800 < timer.due_in <= 1000
+
+
+def test_a_deadline_may_be_now_or_never():
+    assert (Deadline(0).time_left, Deadline(math.inf).time_left) == (0, math.inf)
