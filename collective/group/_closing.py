@@ -8,6 +8,7 @@ from typing import Any
 from kungfu.collective._errors import CollectiveTimeoutError
 from kungfu.collective.engine import Engine
 from kungfu.collective.p2p import PeerCalls
+from kungfu.collective.waiting import StallTimer
 from kungfu.native.formatting import name_ranks
 
 logger = logging.getLogger("kungfu")
@@ -25,10 +26,14 @@ async def finish_calls(
     engine: Engine, peer_calls: PeerCalls, timeout: float | None, subgroups: asyncio.Future[Any]
 ) -> None:
     """Waits for collectives and for receivers, by default for up to the group's timeout."""
-    began, has_warned = time.monotonic(), False
-    limit = engine.timeout if timeout is None else timeout
+
+    def warn(seconds: float) -> None:
+        text = "Rank %d has waited %g s to leave, for %s to receive what it sent."
+        logger.warning(text, engine.layout.rank, seconds, name_ranks(receivers))
+
+    timer = StallTimer(engine.timeout if timeout is None else timeout, engine.stall_warning)
     while True:
-        waited, receivers = time.monotonic() - began, _receivers(engine, peer_calls)
+        waited, receivers = timer.waited, _receivers(engine, peer_calls)
         is_early = waited < _ATTENDED_SECONDS
         is_running = [
             not task.done() if task.must_finish else is_early and task.is_running()
@@ -36,14 +41,12 @@ async def finish_calls(
         ]
         if not (any(is_running) or receivers or not subgroups.done()):
             return
-        if waited >= limit or (engine.is_broken and waited >= BROKEN_SECONDS):
+        if waited >= timer.timeout or (engine.is_broken and waited >= BROKEN_SECONDS):
             break
         if timeout is None and waited > _LONGEST_PAUSE:
             engine.membership.announce_leaving(engine.layout.rank, engine.calls_made())
-        if receivers and 0 < engine.stall_warning <= waited and not has_warned:
-            has_warned = True
-            text = "Rank %d has waited %g s to leave, for %s to receive what it sent."
-            logger.warning(text, engine.layout.rank, engine.stall_warning, name_ranks(receivers))
+        if receivers:
+            timer.check(warn)
         await asyncio.sleep(min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE))
     if receivers:
         text = (
@@ -51,7 +54,7 @@ async def finish_calls(
             f"{waited:.3g} s after that began to leave."
         )
         # Any error at all has told the script that its group is broken.
-        since = 0 if engine.is_broken else began
+        since = 0 if engine.is_broken else timer.started
         engine.unreported.note_failure(CollectiveTimeoutError(text, receivers), since)
 
 

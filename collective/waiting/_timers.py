@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from time import monotonic
 
+# Gets the limit that has passed, in seconds.
+OnLimit = Callable[[float], None]
+
 
 class Deadline:
     """Passes `timeout` seconds after `started`, which is now by default."""
@@ -40,8 +43,8 @@ class StallTimer(Deadline):
         """The seconds until it next acts."""
         return max(self.limit - self.waited, 0.0)
 
-    def check(self, warn: Callable[[float], None], time_out: Callable[[float], None]) -> None:
-        """Calls whichever is due, with the limit that has passed. It warns only once."""
+    def check(self, warn: OnLimit, time_out: OnLimit = lambda seconds: None) -> None:
+        """Calls whichever is due: `warn` only once, and `time_out` at each check from then on."""
         if self.due_in:
             return
         if (limit := self.limit) < self.timeout:
