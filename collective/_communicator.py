@@ -1,19 +1,19 @@
-"""A group of routers that make collective calls together, awaited on the routers' own loop."""
+"""`Communicator`: each call of a group, in a form that is awaited on the router's own loop."""
 
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from kungfu.collective import operations
-from kungfu.collective.arguments import check_timeout
-from kungfu.collective.arrays import shared_array
+from kungfu.collective.arrays import new_arena, shared_array
+from kungfu.collective.engine import Task
 from kungfu.collective.group import CLOSE_SECONDS, GroupCore
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
 from kungfu.collective.p2p import PeerCalls
 from kungfu.collective.strategies import StrategyChoice, Tuning
-from kungfu.native import Arena
 from kungfu.transport import Router
+from kungfu.transport.arguments import check_timeout
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,7 +23,7 @@ Awaited = Callable[Concatenate["Communicator", P], Coroutine[Any, Any, T]]
 def _awaited(operation: Callable[Concatenate[RankLayout, P], Operation[T]]) -> Awaited[P, T]:
     @wraps(operation)
     async def method(self: "Communicator", /, *args: P.args, **options: P.kwargs) -> T:
-        return await self._core.run(operation(self._core.layout, *args, **options))
+        return await self._run(operation(self._core.layout, *args, **options))
 
     return method
 
@@ -62,10 +62,6 @@ class Communicator:
 
         `timeout` is the default deadline of calls, and by default the router's.
         """
-        try:
-            arena = Arena()
-        except OSError:
-            arena = None
         timeout = check_timeout(timeout, router.timeout)
         core = await GroupCore.connect(
             router,
@@ -73,7 +69,7 @@ class Communicator:
             name,
             strategy=strategy,
             tuning=tuning,
-            arena=arena,
+            arena=new_arena(),
             timeout=timeout,
             join_timeout=check_timeout(join_timeout, timeout),
             stall_warning=check_timeout(stall_warning, 0),
@@ -98,7 +94,7 @@ class Communicator:
 
     async def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> Self | None:
         """Every rank calls this with the same list. Those that are not in it get None."""
-        request = await self._core.run(self._core.request_subgroup(ranks, timeout))
+        request = await self._run(self._core.request_subgroup(ranks, timeout))
         core = await self._core.connect_subgroup(request)
         return None if core is None else type(self)(core)
 
@@ -110,7 +106,7 @@ class Communicator:
         timeout: float | None = None,
     ) -> None:
         """Every rank calls this. It applies to the calls made after it returns."""
-        await self._core.run(self._core.set_strategy(strategy, tuning, timeout))
+        await self._run(self._core.set_strategy(strategy, tuning, timeout))
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
         """An uninitialised array that this group's ranks on one host reduce with no staging."""
@@ -143,3 +139,7 @@ class Communicator:
     request = _awaited_peer_call(PeerCalls.request)
     ping = _awaited_peer_call(PeerCalls.ping)
     send_control = _awaited_peer_call(PeerCalls.send_control)
+
+    async def _run(self, operation: Operation[T]) -> T:
+        result: T = await Task(self._core.engine, operation).run_on_loop()
+        return result

@@ -1,4 +1,4 @@
-"""Checks of what users pass to a group, made on their own thread and before anything is sent."""
+"""Checks what users pass, on their own thread and before anything is sent."""
 
 import math
 import numbers
@@ -7,15 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kungfu.transport import join_address, split_address
+from kungfu.transport.arguments import encode_name
 
-__all__ = [
-    "check_count",
-    "check_name",
-    "check_number",
-    "check_rank",
-    "check_ranks",
-    "check_timeout",
-]
+__all__ = ["check_count", "check_name", "check_number", "check_rank", "check_ranks"]
 
 
 # The router allows a little more, which a group's prefix takes.
@@ -23,11 +17,10 @@ LONGEST_NAME = 1000
 
 
 def check_count(value: Any, what: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{what} must be an integer, not {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{what} must be at least {least}, not {value}")
-    return int(value)
+    """An integer of at least `least`."""
+    if (number := _as_integer(value, what, "an integer")) < least:
+        raise ValueError(f"{what} must be at least {least}, not {number}")
+    return number
 
 
 def check_number(value: Any, what: str, least: float = 0, most: float = math.inf) -> float:
@@ -40,32 +33,14 @@ def check_number(value: Any, what: str, least: float = 0, most: float = math.inf
 
 
 def check_rank(rank: Any, size: int, what: str) -> int:
-    if isinstance(rank, bool) or not hasattr(rank, "__index__"):
-        raise TypeError(f"{what} must be a rank, which is an integer, not {rank!r}")
-    number = operator.index(rank)
+    number = _as_integer(rank, what, "a rank, which is an integer")
     if not 0 <= number < size:
         raise ValueError(f"{what} is {number}, but the group's ranks run from 0 to {size - 1}")
     return number
 
 
 def check_name(name: Any, what: str = "name") -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"{what} must be a string, not {type(name).__name__}")
-    if (length := len(name.encode())) > LONGEST_NAME:
-        raise ValueError(
-            f"{what} may take {LONGEST_NAME} bytes of UTF-8, but {name[:32]!r}... takes {length}"
-        )
-    return str(name)
-
-
-def check_timeout(timeout: Any, default: float) -> float:
-    if timeout is None:
-        return default
-    if not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if not float(timeout) >= 0:
-        raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
-    return float(timeout)
+    return encode_name(name, what, LONGEST_NAME).decode()
 
 
 def check_ranks(ranks: Iterable[Any], size: int) -> list[int]:
@@ -86,3 +61,9 @@ def check_addresses(addresses: Sequence[str], own: str) -> list[str]:
     if own not in listed:
         raise ValueError(f"addresses must include this router's own, {own}, but is {listed}")
     return listed
+
+
+def _as_integer(value: Any, what: str, expected: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be {expected}, not {value!r}")
+    return operator.index(value)

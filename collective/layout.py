@@ -1,4 +1,4 @@
-"""Where a group's ranks are, and the fixed pattern on which their signatures travel."""
+"""Where a group's ranks are, and the fixed pattern in which hosts exchange ballots."""
 
 from typing import NamedTuple
 
@@ -8,13 +8,19 @@ __all__ = ["RankLayout"]
 
 
 class Hop(NamedTuple):
+    """One exchange of ballots with another host. The fields are those of a `kf_hop`."""
+
     peer: int
     send: int
     receive: int
 
 
 class RankLayout:
-    """`boards` lists the ranks that share each board. A rank alone on one has no real board."""
+    """Which ranks share a host and a board, and where this rank is among them.
+
+    `boards` lists the ranks of each board, and `board` indexes this rank's. `members` are the ranks
+    of that one, and `member` indexes this rank. A rank alone on a board has no real one.
+    """
 
     def __init__(
         self, hosts: tuple[int, ...], rank: int, *, has_boards: bool, is_crowded: bool

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from kungfu._core._exit import leave_at_exit
 from kungfu._core._group import Group
 from kungfu._core._session import Session
+from kungfu.collective.arrays import new_arena
 from kungfu.native import Arena, KungFuError, Shortcut
 
 # Held while a session is entered or left.
@@ -58,10 +59,7 @@ def own_arena() -> Arena | None:
     global _arena
     with _arena_lock:
         if _arena is None or _arena.inherited:
-            try:
-                _arena = Arena()
-            except OSError:
-                _arena = None
+            _arena = new_arena()
         return _arena
 
 

@@ -34,6 +34,11 @@ def is_raising() -> bool:
     return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
 
+def uncaught_error() -> BaseException | None:
+    """For exit hooks: the exception that ended the script, if one did."""
+    return getattr(sys, "last_value", None)
+
+
 def closing_timeout() -> float | None:
     """How long to wait for unfinished calls. None is the group's timeout."""
     return _FAILING_SECONDS if _exit_status or is_raising() else None
@@ -41,7 +46,7 @@ def closing_timeout() -> float | None:
 
 @cache
 def _watch_sys_exit() -> None:
-    """Python gives exit hooks no other way to learn the status."""
+    """Wraps `sys.exit`, since Python gives exit hooks no other way to learn the status."""
 
     @wraps(plain_exit := sys.exit)
     def watched_exit(status: Any = None, /) -> NoReturn:
@@ -57,8 +62,7 @@ def _watch_sys_exit() -> None:
 def _hook_for(leave: Callable[..., None]) -> Callable[[], None]:
     def hook() -> None:
         try:
-            # The interpreter sets this when it prints an uncaught exception.
-            leave(abort=hasattr(sys, "last_value"))
+            leave(abort=uncaught_error() is not None)
         except (KungFuError, KeyboardInterrupt, SystemExit) as error:
             logging.getLogger("kungfu").error("%s: %s", type(error).__name__, error)
             _fail_at_exit()

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 def _on_world(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
+    """Makes a function that calls `method` on the world."""
+
     @wraps(method)
     def function(*args: P.args, **options: P.kwargs) -> T:
         world = _current.world

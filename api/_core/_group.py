@@ -28,9 +28,10 @@ Method = Callable[Concatenate["Group", P], T]
 _NO_DATA = empty(0)
 
 
-def _both_forms(
+def _collective_forms(
     operation: Callable[Concatenate[RankLayout, P], Operation[T]],
 ) -> tuple[Method[P, T], Method[P, Handle[T]]]:
+    """Makes the two methods for a collective: the blocking one, and the one with a handle."""
     has_shortcut = operation in HAVE_SHORTCUTS
 
     @wraps(operation)
@@ -56,9 +57,11 @@ def _both_forms(
     return blocking, in_background
 
 
-def _both_peer_forms(
+def _peer_call_forms(
     call: Callable[Concatenate[PeerCalls, P], Coroutine[Any, Any, T]],
 ) -> tuple[Method[P, T], Method[P, Handle[T]]]:
+    """Makes the two methods for a peer-to-peer call, which runs on the router's thread."""
+
     @wraps(call)
     def blocking(self: "Group", /, *args: P.args, **options: P.kwargs) -> T:
         core = core_of(self)
@@ -170,29 +173,29 @@ class Group:
             core = core_of(self)
             self._session.run(core, core.close(closing_timeout()))
 
-    _all_reduce, all_reduce_async = _both_forms(operations.all_reduce)
-    grouped_all_reduce, grouped_all_reduce_async = _both_forms(operations.grouped_all_reduce)
-    reduce, reduce_async = _both_forms(operations.reduce)
-    reduce_scatter, reduce_scatter_async = _both_forms(operations.reduce_scatter)
-    broadcast, broadcast_async = _both_forms(operations.broadcast)
-    all_gather, all_gather_async = _both_forms(operations.all_gather)
-    gather, gather_async = _both_forms(operations.gather)
-    scatter, scatter_async = _both_forms(operations.scatter)
-    all_to_all, all_to_all_async = _both_forms(operations.all_to_all)
-    _barrier, barrier_async = _both_forms(operations.barrier)
-    consensus, consensus_async = _both_forms(operations.consensus)
-    broadcast_object, broadcast_object_async = _both_forms(operations.broadcast_object)
-    all_gather_object, all_gather_object_async = _both_forms(operations.all_gather_object)
+    _all_reduce, all_reduce_async = _collective_forms(operations.all_reduce)
+    grouped_all_reduce, grouped_all_reduce_async = _collective_forms(operations.grouped_all_reduce)
+    reduce, reduce_async = _collective_forms(operations.reduce)
+    reduce_scatter, reduce_scatter_async = _collective_forms(operations.reduce_scatter)
+    broadcast, broadcast_async = _collective_forms(operations.broadcast)
+    all_gather, all_gather_async = _collective_forms(operations.all_gather)
+    gather, gather_async = _collective_forms(operations.gather)
+    scatter, scatter_async = _collective_forms(operations.scatter)
+    all_to_all, all_to_all_async = _collective_forms(operations.all_to_all)
+    _barrier, barrier_async = _collective_forms(operations.barrier)
+    consensus, consensus_async = _collective_forms(operations.consensus)
+    broadcast_object, broadcast_object_async = _collective_forms(operations.broadcast_object)
+    all_gather_object, all_gather_object_async = _collective_forms(operations.all_gather_object)
 
-    send, send_async = _both_peer_forms(PeerCalls.send)
-    recv, recv_async = _both_peer_forms(PeerCalls.recv)
-    sendrecv, sendrecv_async = _both_peer_forms(PeerCalls.sendrecv)
-    put, put_async = _both_peer_forms(PeerCalls.put)
-    get, get_async = _both_peer_forms(PeerCalls.get)
-    save, save_async = _both_peer_forms(PeerCalls.save)
-    request, request_async = _both_peer_forms(PeerCalls.request)
-    ping, ping_async = _both_peer_forms(PeerCalls.ping)
-    send_control, send_control_async = _both_peer_forms(PeerCalls.send_control)
+    send, send_async = _peer_call_forms(PeerCalls.send)
+    recv, recv_async = _peer_call_forms(PeerCalls.recv)
+    sendrecv, sendrecv_async = _peer_call_forms(PeerCalls.sendrecv)
+    put, put_async = _peer_call_forms(PeerCalls.put)
+    get, get_async = _peer_call_forms(PeerCalls.get)
+    save, save_async = _peer_call_forms(PeerCalls.save)
+    request, request_async = _peer_call_forms(PeerCalls.request)
+    ping, ping_async = _peer_call_forms(PeerCalls.ping)
+    send_control, send_control_async = _peer_call_forms(PeerCalls.send_control)
 
 
 class NonMemberGroup(Group):

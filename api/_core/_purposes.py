@@ -29,6 +29,8 @@ def calls_for(group: Group, purpose: str) -> Group:
 
 
 class _CallsFor:
+    """Forwards to a group, and adds the purpose to each collective."""
+
     def __init__(self, group: Group, purpose: str) -> None:
         self._group, self._purpose = group, purpose
 
@@ -74,7 +76,10 @@ class ObjectIdentity:
         return ObjectIdentity, (self._kind,)
 
     def name(self, group: Group, gather: Callable[[Any, str], Any] | None = None) -> str:
-        """Collective at the first use in `group`. `gather(rows, purpose)` joins the ranks' rows."""
+        """Its name in `group`. The first use there is a collective call.
+
+        `gather(rows, purpose)` may replace the all-gather that joins the ranks' rows.
+        """
         if (numbering := _numbered.setdefault(group, Counter())) is not self._numbering:
             own, purpose = np.array([self.creation_order()]), f"the first use of one {self._kind}"
             if gather is None:
@@ -91,7 +96,7 @@ class ObjectIdentity:
         return self._number, _made[self._kind]
 
     def check(self, orders: Iterable[Sequence[int]]) -> None:
-        """Ranks that have made equally many must be using the same one."""
+        """Raises if ranks that have made equally many objects are using different ones."""
         numbers: dict[int, int] = {}
         for number, count in orders:
             if (other := numbers.setdefault(count, number)) != number:
@@ -103,5 +108,5 @@ class ObjectIdentity:
 
 
 def reset_numbering(group: Group) -> None:
-    """For all ranks to call, after some have missed uses."""
+    """Numbers objects anew at their next use. Every rank calls it, after some have missed uses."""
     _numbered.pop(group, None)

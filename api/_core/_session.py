@@ -1,4 +1,4 @@
-"""One stay in the job, from `kf.init()` to `kf.shutdown()`: a loop, a router and the world."""
+"""`Session`: all that a process has open between joining a job and leaving it."""
 
 import asyncio
 import dataclasses
@@ -8,9 +8,9 @@ from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from kungfu._core import observing
 from kungfu._core._exit import closing_timeout, is_raising
 from kungfu._core._loop import LoopThread
-from kungfu._core.observing import _process as _watching
 from kungfu.cluster import RendezvousError
 from kungfu.cluster.environment import Job, Settings, discover_job, make_router
 from kungfu.cluster.rendezvous import Rendezvous
@@ -32,6 +32,11 @@ _open_sessions: set["Session"] = set()
 
 
 class Session:
+    """A router, the thread that runs it, and the group of all ranks.
+
+    `kf.init()` makes one. So do each elastic membership and each torch process group.
+    """
+
     core: GroupCore  # the world's, once it has joined
 
     def __init__(
@@ -60,17 +65,17 @@ class Session:
         self.thread = LoopThread()
 
     def join(self, arena: Arena | None, *, is_whole_job: bool = True) -> None:
+        """Starts the router, swaps addresses with the other ranks, and forms the group."""
         _open_sessions.add(self)
         try:
             if is_whole_job:
-                _watching.note_joining(self.job, self._settings)
+                observing.note_joining(self.job, self._settings)
             self.thread.run(self._router.start())
-            if _watching.metrics is not None:
-                _watching.metrics.add_router(self._router)
+            observing.add_router(self._router)
             self.addresses = self._exchange()
             self.thread.run(self._connect(arena))
             if is_whole_job:
-                _watching.note_joined()
+                observing.note_joined()
         except BaseException as error:
             if isinstance(error, PeerLostError):
                 self.report_lost(error.ranks)
@@ -127,8 +132,7 @@ class Session:
             )
         finally:
             self.thread.stop()
-            if _watching.metrics is not None:
-                _watching.metrics.remove_router(self._router)
+            observing.remove_router(self._router)
             self._rendezvous.close()
             _open_sessions.discard(self)
         was_raising = is_raising()  # Asked first, since it is always true in an `except` block.
@@ -175,7 +179,7 @@ class Session:
             timeout=self._settings.timeout,
             join_timeout=self._settings.join_timeout,
             stall_warning=self._settings.stall_warning,
-            journal=_watching.journal,
+            journal=observing.current_journal(),
         )
         self.has_joined = True
         self.core.on_peer_lost = self.report_lost

@@ -20,17 +20,20 @@ def stamp(owner: object, **fields: Any) -> dict[str, Any]:
     return {"version": STATE_VERSION, "kind": type(owner).__name__, **fields}
 
 
-def check_stamp(owner: object, state: Any) -> None:
-    kind = type(owner).__name__
+def check_stamp(state: Any, kind: str) -> None:
+    """Raises unless the class named `kind` saved `state`, in a format that this release reads."""
     if not isinstance(state, Mapping) or "version" not in state or "kind" not in state:
-        raise ValueError(f"{kind}.load_state_dict needs what its state_dict() returned")
+        raise ValueError(f"load_state_dict needs what {kind}'s state_dict() returned")
+    if state["kind"] != kind:
+        raise ValueError(
+            f"this state was saved by {state['kind']}, so {kind} cannot load it. "
+            f"Pass what {kind}'s state_dict() returned."
+        )
     if state["version"] != STATE_VERSION:
         raise ValueError(
-            f"this state has format version {state['version']!r}, but this KungFu reads version "
-            f"{STATE_VERSION}. Upgrade KungFu."
+            f"this {kind} was saved in format {state['version']!r}, but this release of KungFu "
+            f"reads only format {STATE_VERSION}. Upgrade kungfu-collective."
         )
-    if state["kind"] != kind:
-        raise ValueError(f"this state was saved by {state['kind']}, so {kind} cannot load it")
 
 
 def adopt_newest(owner: _Stateful, group: Group, *progress: int) -> None:

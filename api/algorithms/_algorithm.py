@@ -111,7 +111,7 @@ class Algorithm:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes any rank's state, from a job of any size."""
-        check_stamp(self, state)
+        check_stamp(state, type(self).__name__)
         self.step = check_count(state["step"], "the state's step", 0)
         self.drop_exchanges()
 

@@ -60,7 +60,7 @@ class GradientMonitor:
         return stamp(self, step=self.step, value=self.value)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_stamp(self, state)
+        check_stamp(state, type(self).__name__)
         self.step, self.value = state["step"], state["value"]
 
     def _calls(self) -> Group:

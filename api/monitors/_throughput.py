@@ -73,6 +73,6 @@ class Throughput:
         return stamp(self, value=self.value, reference=self.reference, period=period)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_stamp(self, state)
+        check_stamp(state, type(self).__name__)
         self.value, self.reference = state["value"], state["reference"]
         self._amount, self._seconds = state["period"]

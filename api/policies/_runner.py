@@ -141,7 +141,7 @@ class PolicyRunner:
         return stamp(self, policies=policies, **{name: getattr(self, name) for name in _SAVED})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_stamp(self, state)
+        check_stamp(state, type(self).__name__)
         saved = [name for name, _ in state["policies"]]
         if saved != (own := [type(policy).__name__ for policy in self.policies]):
             raise ValueError(f"this state is of the policies {saved}, but the runner has {own}")

@@ -1,4 +1,4 @@
-"""Turns any array a user has into contiguous memory, or says why it cannot. Never a misread."""
+"""Turns any array that a user has into contiguous memory, or says why it cannot."""
 
 from kungfu.collective.arrays._access import (
     new_array,
@@ -16,8 +16,8 @@ from kungfu.collective.arrays._dtypes import (
     resolve_dtype,
     to_numpy,
 )
-from kungfu.collective.arrays._shared import shared_array
-from kungfu.collective.arrays._torch import refuse_exotic
+from kungfu.collective.arrays._shared import new_arena, shared_array
+from kungfu.collective.arrays._torch import require_plain_tensor
 from kungfu.collective.arrays._view import View
 
 __all__ = [
@@ -29,10 +29,11 @@ __all__ = [
     "from_numpy",
     "from_torch",
     "host_bytes",
+    "new_arena",
     "new_array",
     "new_host_array",
     "read_array",
-    "refuse_exotic",
+    "require_plain_tensor",
     "resolve_dtype",
     "shared_array",
     "to_numpy",

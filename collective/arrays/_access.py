@@ -1,4 +1,4 @@
-"""The ways a call uses an array. Plain NumPy arrays are dealt with inline, since calls cost."""
+"""Makes views of a call's inputs and outputs. Plain NumPy arrays are handled inline, for speed."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from kungfu.collective.arrays._dtypes import (
     to_torch,
 )
 from kungfu.collective.arrays._numpy import CHARS, ORIGIN, from_buffer, view_ndarray
-from kungfu.collective.arrays._other import view_other
+from kungfu.collective.arrays._protocols import view_other
 from kungfu.collective.arrays._torch import TENSOR_CLASSES, new_tensor, view_tensor
 from kungfu.collective.arrays._view import READ, UPDATE, WRITE, Access, View
 

@@ -22,7 +22,9 @@ CHARS = ffi.typeof("char *")
 ORIGIN = ffi.cast("char *", 0)
 
 
-class _StagedView(View):
+class _StagedArrayView(View):
+    """A contiguous copy, which `result` writes back."""
+
     __slots__ = ("target",)
     target: NDArray[Any]
 
@@ -32,7 +34,7 @@ class _StagedView(View):
 
 
 def view_ndarray(array: NDArray[Any], original: Any, access: Access) -> View:
-    """`array` shares its memory with `original`, which is what the user passed."""
+    """Views `array`, which shares its memory with the `original` that the user passed."""
     if type(array) is not np.ndarray:
         if hasattr(type(array), "mask"):
             raise TypeError(
@@ -60,6 +62,6 @@ def view_ndarray(array: NDArray[Any], original: Any, access: Access) -> View:
     fields = (dtype, memory.shape, memory.size, memory.nbytes, address, memory, original)
     if memory is array or access is READ:
         return View(*fields)
-    staged = _StagedView(*fields)
+    staged = _StagedArrayView(*fields)
     staged.target = array
     return staged

@@ -14,6 +14,14 @@ from kungfu.native import Arena
 _warned = False
 
 
+def new_arena() -> Arena | None:
+    """Shared memory for `shared_array`, or None if the system gives none."""
+    try:
+        return Arena()
+    except OSError:
+        return None
+
+
 def shared_array(arena: Arena | None, shape: Any, dtype: Any) -> Any:
     """An uninitialised NumPy array, or a CPU tensor if `dtype` is torch's.
 

@@ -20,7 +20,7 @@ class TensorView(View):
     is_tensor = True
 
 
-class _WrittenView(TensorView):
+class _WrittenTensorView(TensorView):
     __slots__ = ()
 
     def result(self) -> Any:
@@ -31,7 +31,9 @@ class _WrittenView(TensorView):
         return tensor
 
 
-class _StagedView(_WrittenView):
+class _StagedTensorView(_WrittenTensorView):
+    """A contiguous copy, which `result` writes back."""
+
     __slots__ = ("staging", "stream")
     staging: Any
     stream: Any
@@ -51,7 +53,7 @@ def is_tensor(x: Any) -> bool:
 
 
 def view_tensor(tensor: Any, access: Access) -> View:
-    """The quick way, for a tensor of a class in TENSOR_CLASSES."""
+    """Views a tensor of a class in TENSOR_CLASSES, with a fast path for plain CPU tensors."""
     try:
         if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()):
             dtype = TORCH_TYPES[tensor.dtype]
@@ -59,7 +61,7 @@ def view_tensor(tensor: Any, access: Access) -> View:
             # Holding the tensor is not enough: `tensor.data = other` would free the memory.
             storage = tensor.untyped_storage()
             if address and (tensor.storage_offset() + count) * itemsize <= storage.nbytes():
-                kind = TensorView if access is READ else _WrittenView
+                kind = TensorView if access is READ else _WrittenTensorView
                 shape = tuple(tensor.shape)
                 return kind(dtype, shape, count, count * itemsize, address, storage, tensor)
     except (KeyError, RuntimeError):
@@ -69,7 +71,7 @@ def view_tensor(tensor: Any, access: Access) -> View:
 
 def view_any_tensor(tensor: Any, access: Access) -> View:
     torch = sys.modules["torch"]
-    refuse_exotic(tensor)
+    require_plain_tensor(tensor)
     dtype = from_torch(tensor.dtype)
     _refuse_missing_memory(tensor, dtype.itemsize)
     TENSOR_CLASSES.add(type(tensor))
@@ -93,8 +95,8 @@ def view_any_tensor(tensor: Any, access: Access) -> View:
     if access is READ:
         return TensorView(*fields)
     if memory is tensor:
-        return _WrittenView(*fields)
-    staged = _StagedView(*fields)
+        return _WrittenTensorView(*fields)
+    staged = _StagedTensorView(*fields)
     staged.staging, staged.stream = memory, stream
     return staged
 
@@ -104,7 +106,7 @@ def new_tensor(shape: tuple[int, ...], dtype: Any, device: Any) -> View:
     return view_tensor(tensor, READ)  # No one has seen it, so it needs no new version.
 
 
-def refuse_exotic(tensor: Any, *, allow_sparse: bool = False) -> None:
+def require_plain_tensor(tensor: Any, *, allow_sparse: bool = False) -> None:
     torch = sys.modules["torch"]
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(

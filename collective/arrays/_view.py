@@ -1,4 +1,4 @@
-"""The form that every kind of array is brought to."""
+"""`View`: the address, dtype and shape of any array, as the engine needs them."""
 
 from collections.abc import Iterable
 from enum import Enum
@@ -58,11 +58,11 @@ class View:
         return np.frombuffer(self._memory, np.uint8)
 
     def result(self) -> Any:
-        """Call when the memory holds its final value. Returns what the user should get."""
+        """What the user should get. Call it once the memory holds its final value."""
         return self._original
 
 
-class _Loan:
+class _ArrayInterface:
     def __init__(self, owner: Any, interface: dict[str, Any]) -> None:
         self.owner = owner
         self.__array_interface__ = interface
@@ -78,11 +78,14 @@ def borrow(
 ) -> NDArray[Any]:
     """A NumPy array over host memory that stays valid as long as `owner` lives."""
     layout = {"shape": shape, "typestr": typestr, "strides": strides}
-    return np.asarray(_Loan(owner, {"version": 3, "data": (address, read_only), **layout}))
+    return np.asarray(
+        _ArrayInterface(owner, {"version": 3, "data": (address, read_only), **layout})
+    )
 
 
 def refuse_overlap(shape: Iterable[int], strides: Iterable[int], itemsize: int) -> None:
-    """Passes every slice and transpose: each axis must step over all that the finer ones span."""
+    """Raises if elements may share memory, which they never do in a slice or transpose."""
+    # Each axis must step over all that the finer ones span.
     span = itemsize
     for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
         if length > 1 and stride < span:

@@ -11,8 +11,16 @@ No step changes the number of a block, so none of this depends on the blocks' si
 
 from collections.abc import Hashable, Iterable
 
-from kungfu.collective.checker._schedule import Operation, describe, execution_order
-from kungfu.collective.checker._validation import PlanError, held_blocks, is_integer, validate_plan
+from kungfu.collective.checker._schedule import RankStep, describe, execution_order
+from kungfu.collective.checker._validation import (
+    INPUT,
+    OUTPUT,
+    REDUCE,
+    PlanError,
+    held_blocks,
+    is_integer,
+    validate_plan,
+)
 from kungfu.collective.strategies import (
     ELEMENTWISE,
     REDUCING,
@@ -23,7 +31,6 @@ from kungfu.collective.strategies import (
     number_hosts,
     resolve_strategy,
 )
-from kungfu.collective.strategies._steps import INPUT, OUTPUT, REDUCE
 from kungfu.native.formatting import name_ranks
 
 
@@ -55,13 +62,13 @@ def _check_reads_and_writes(
             raise PlanError(f"rank {rank}: no step writes block {block} of OUTPUT.")
 
 
-def _check_reductions(operations: list[Operation], size: int) -> None:
+def _check_reductions(operations: list[RankStep], size: int) -> None:
     # An expression is a number: rank r's input is r, and each distinct pair gets the next one.
     expressions: dict[tuple[int, int], int] = {}
     contributors = [1 << rank for rank in range(size)]
     everyone = (1 << size) - 1
     values: dict[tuple[int, int, Buffer | None], int] = {}
-    results: dict[int, tuple[int, Operation]] = {}
+    results: dict[int, tuple[int, RankStep]] = {}
     for operation in operations:
         rank, _, (action, block, peer, source, target, wire, incoming_first) = operation
         # INPUT is never stored, and nothing unwritten is read, so a miss is the rank's own input.

@@ -7,11 +7,10 @@ is a queue, and so are the copies. Nothing is buffered, so a send and its receiv
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kungfu.collective.checker._validation import PlanError
+from kungfu.collective.checker._validation import COPY, SEND, PlanError
 from kungfu.collective.strategies import Collective, Plan, Step, dependencies
-from kungfu.collective.strategies._steps import COPY, SEND
 
-Operation = tuple[int, int, Step]  # a rank, an index into its plan, and the step there
+RankStep = tuple[int, int, Step]  # a rank, an index into its plan, and the step there
 _Stream = tuple[int | None, int | None]  # sender and receiver
 
 
@@ -22,12 +21,12 @@ def describe(rank: int, number: int, step: Step) -> str:
     return f"rank {rank}, step {number} ({step.action.name} of block {step.block}{peer})"
 
 
-def execution_order(collective: Collective, plans: Sequence[Plan]) -> list[Operation]:
+def execution_order(collective: Collective, plans: Sequence[Plan]) -> list[RankStep]:
     """The receives, reduces and copies of all ranks, in an order that needs no buffering.
 
     Sends are left out: a receive reads the peer's `wire` buffer at its own place in the order.
     """
-    nodes: list[Operation] = []
+    nodes: list[RankStep] = []
     waits_for: list[list[int]] = []
     sends: defaultdict[_Stream, list[int]] = defaultdict(list)
     receives: defaultdict[_Stream, list[int]] = defaultdict(list)
@@ -74,7 +73,7 @@ def execution_order(collective: Collective, plans: Sequence[Plan]) -> list[Opera
     return [operation for operation in ordered if operation[2].action is not SEND]
 
 
-def _sort_by_waits(nodes: list[Operation], waits_for: list[list[int]]) -> list[int]:
+def _sort_by_waits(nodes: list[RankStep], waits_for: list[list[int]]) -> list[int]:
     unseen, on_path, done = 0, 1, 2
     state = [unseen] * len(nodes)
     order = []

@@ -1,4 +1,4 @@
-"""What one rank can check alone. A plan that passes is safe to hand to native code."""
+"""Checks one rank's plan by itself. A plan that passes is safe to hand to native code."""
 
 from numbers import Integral
 from typing import Any
@@ -12,7 +12,10 @@ from kungfu.collective.strategies import (
     Plan,
     Step,
 )
-from kungfu.collective.strategies._steps import COPY, INPUT, OUTPUT, RECEIVE, REDUCE, SCRATCH, SEND
+
+# Looking a member up on its class is slow enough to show in a plan of millions of steps.
+INPUT, OUTPUT, SCRATCH = Buffer
+SEND, RECEIVE, REDUCE, COPY = Action
 
 MAX_BLOCKS = 1 << 20  # for the collectives that choose their own number
 

@@ -13,7 +13,7 @@ from kungfu.collective._errors import PeerLostError, Unreported
 from kungfu.collective.engine._lanes import Lanes
 from kungfu.collective.engine._open_tasks import OpenTask, OpenTasks
 from kungfu.collective.layout import RankLayout
-from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain
+from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain_stop
 from kungfu.collective.programs import Compiler
 from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
 from kungfu.transport import Lane, Router, TransportError
@@ -56,7 +56,7 @@ class Engine:
         layout: RankLayout,
         compiler: Compiler,
         board: Board,
-        doorbell: int,
+        wakeup_fd: int,
         arena: Arena | None,
         recorder: Any,
         *,
@@ -82,7 +82,7 @@ class Engine:
         self._setup = {
             "rank": layout.rank,
             "size": layout.size,
-            "doorbell": doorbell,
+            "doorbell": wakeup_fd,
             "notifier": self._notifier,
             "oversubscribed": layout.is_crowded,
             "hops": ffi.new("kf_hop[]", hops),
@@ -159,7 +159,9 @@ class Engine:
     def error_for(self, label: str) -> KungFuError:
         """The error that says why a call was stopped. For any thread."""
         self._notice_own_fault()
-        error = explain(label, self.layout.rank, lib.kf_engine_finished(self.native), self.causes())
+        error = explain_stop(
+            label, self.layout.rank, lib.kf_engine_finished(self.native), self.causes()
+        )
         if isinstance(error, PeerLostError):
             self.has_failed = True
             report, self.on_peer_lost = self.on_peer_lost, None

@@ -16,10 +16,10 @@ from time import monotonic
 from typing import Any
 
 from kungfu.collective._errors import MismatchError
-from kungfu.collective.arguments import check_name, check_timeout
+from kungfu.collective.arguments import check_name
 from kungfu.collective.engine._call import NativeCall, prepare_call
 from kungfu.collective.engine._engine import CONTINUATION_KEY, NAMED_KEY, Engine, fences
-from kungfu.collective.engine._roll_call import RollCaller
+from kungfu.collective.engine._missing_ranks import MissingRankFinder
 from kungfu.collective.operations import (
     EngineRequest,
     Operation,
@@ -30,6 +30,7 @@ from kungfu.collective.operations import (
 from kungfu.collective.waiting import Deadline, Handle, StallTimer
 from kungfu.native import KungFuError, ffi, journal_text, lib
 from kungfu.native.formatting import printable
+from kungfu.transport.arguments import check_timeout
 
 # Python runs signal handlers only between waits, and a signal may have gone to another thread.
 _WAIT_SECONDS = 0.05
@@ -57,7 +58,7 @@ class Task:
     _newest_call: NativeCall | None = None  # perhaps not yet submitted
     _key: int | None = None
     _name_text: Any = None
-    _roll_caller: RollCaller | None = None
+    _rank_finder: MissingRankFinder | None = None
     _waker: asyncio.Event | None = None
     _abandoned_because: str | None = None
     # Whether leaving waits for it, and reports its failure.
@@ -290,11 +291,11 @@ class Task:
         engine = self._engine
         with self._lock:
             # Made only now, since most calls never wait.
-            if self._roll_caller is None:
+            if self._rank_finder is None:
                 timer = StallTimer(self._timeout, engine.stall_warning, self.started)
-                self._roll_caller = RollCaller(engine, self._label(), timer)
+                self._rank_finder = MissingRankFinder(engine, self._label(), timer)
             assert self._call is not None
-            return self._roll_caller.check(self._call)
+            return self._rank_finder.check(self._call)
 
     def _proceed(self, call: NativeCall, *, background: bool) -> None:
         """Takes the operation past a call that has ended."""

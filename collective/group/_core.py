@@ -3,23 +3,21 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.arguments import check_addresses, check_name, check_ranks
-from kungfu.collective.engine import Engine, Task
+from kungfu.collective.engine import Engine
 from kungfu.collective.group._closing import BROKEN_SECONDS, finish_calls
 from kungfu.collective.group._joining import JoinResult, join
 from kungfu.collective.membership import Cause
 from kungfu.collective.operations import EngineRequest, Operation, Signature, hash_text
 from kungfu.collective.p2p import PeerCalls
-from kungfu.collective.programs import Compiler, name_choice
+from kungfu.collective.programs import Compiler, strategy_label
 from kungfu.collective.strategies import StrategyChoice, Tuning, resolve_strategy
 from kungfu.native import Arena, Journal, KungFuError, ffi, lib
 from kungfu.transport import Router
 from kungfu.transport.routing import close_hooks
-
-T = TypeVar("T")
 
 CLOSE_SECONDS = 30.0
 
@@ -50,7 +48,7 @@ class GroupCore:
         stall_warning: float,
     ) -> None:
         self.router, self.addresses = router, addresses
-        self._membership, self.layout, self._board, self._wakeup_fd, self._label = joined
+        self._membership, self.layout, self.board, self._wakeup_fd, self._label = joined
         # What the outermost group calls these ranks, and whom it tells when they are lost.
         self.world_ranks = tuple(range(self.layout.size))
         self.on_peer_lost: Callable[[list[int]], None] = lambda world_ranks: None
@@ -62,7 +60,7 @@ class GroupCore:
             journal.recorder(self._label, is_collective=kind) if journal else ffi.NULL
             for kind in (True, False)
         ]
-        parts = self._membership, self.layout, compiler, self._board, self._wakeup_fd, arena
+        parts = self._membership, self.layout, compiler, self.board, self._wakeup_fd, arena
         self.engine = engine = Engine(
             *parts, self._recorders[0], timeout=timeout, stall_warning=stall_warning
         )
@@ -99,7 +97,7 @@ class GroupCore:
         """Forms the group of the routers at `addresses`, which all make this call."""
         addresses = check_addresses(addresses, router.address)
         choice = resolve_strategy(strategy, len(addresses)), _check_tuning(tuning)
-        terms = addresses, check_name(name), name_choice(*choice)
+        terms = addresses, check_name(name), strategy_label(*choice)
         joined = await join(router, *terms, arena, join_timeout, stall_warning)
         compiler = Compiler(joined.layout, *choice)
         return cls(router, addresses, joined, compiler, arena, journal, timeout, stall_warning)
@@ -114,10 +112,6 @@ class GroupCore:
         """The size of all collectives' inputs so far, or 0 with no journal. For any thread."""
         recorder = self._recorders[0] if self._recorders else None
         return int(recorder.track.bytes) if recorder else 0
-
-    async def run(self, operation: Operation[T]) -> T:
-        result: T = await Task(self.engine, operation).run_on_loop()
-        return result
 
     def request_subgroup(
         self, ranks: Iterable[int], timeout: float | None
@@ -158,7 +152,7 @@ class GroupCore:
         """Checks that every rank has chosen the same, and uses that for later calls."""
         engine, strategy = self.engine, resolve_strategy(choice, self.layout.size)
         tuning = engine.compiler.tuning if tuning is None else _check_tuning(tuning)
-        signature = Signature("set_strategy", detail=name_choice(strategy, tuning))
+        signature = Signature("set_strategy", detail=strategy_label(strategy, tuning))
         yield EngineRequest(signature, timeout=timeout)
         engine.compiler = Compiler(self.layout, strategy, tuning)
         engine.shortcuts.clear()
@@ -208,7 +202,7 @@ class GroupCore:
     def abandon_after_fork(self) -> None:
         """In a forked child, lets go of the group without disturbing the parent's."""
         self.engine.abandon_after_fork()
-        self._board.close()
+        self.board.close()
         for group in self._subgroups:
             group.abandon_after_fork()
 
@@ -257,7 +251,7 @@ class GroupCore:
             self.peer_calls.stop_recording()
             while self._journal is not None and self._recorders:
                 self._journal.release(self._recorders.pop())
-            self._board.close()
+            self.board.close()
             os.close(self._wakeup_fd)
             await membership.leave(finished, seconds, is_victim=engine.has_failed)
             await engine.lanes.finish(seconds)

@@ -1,4 +1,4 @@
-"""Whether the ranks on this machine outnumber the cores that they may use between them.
+"""Finds out whether the ranks on this machine outnumber the cores that they may use.
 
 Neither hosts nor one rank's affinity can tell: a machine may hold several hosts, and a rank that
 is pinned to one core may have it to itself.
@@ -8,10 +8,10 @@ import os
 from pathlib import Path
 
 # For each machine, its ranks and its usable cores.
-Census = dict[str, list[list[int]]]
+CpuUsage = dict[str, list[list[int]]]
 
 
-def own_census(rank: int, host: str) -> Census:
+def own_usage(rank: int, host: str) -> CpuUsage:
     try:
         machine = Path("/proc/sys/kernel/random/boot_id").read_text()[:13]
     except OSError:
@@ -19,7 +19,7 @@ def own_census(rank: int, host: str) -> Census:
     return {machine: [[rank], sorted(os.sched_getaffinity(0))]}
 
 
-def merge_censuses(ours: Census, theirs: Census) -> Census:
+def merge_usage(ours: CpuUsage, theirs: CpuUsage) -> CpuUsage:
     merged = ours | theirs
     for machine in ours.keys() & theirs.keys():
         pairs = zip(ours[machine], theirs[machine], strict=True)
@@ -27,5 +27,5 @@ def merge_censuses(ours: Census, theirs: Census) -> Census:
     return merged
 
 
-def is_crowded(census: Census, rank: int) -> bool:
-    return any(rank in ranks and len(ranks) > len(cores) for ranks, cores in census.values())
+def is_crowded(usage: CpuUsage, rank: int) -> bool:
+    return any(rank in ranks and len(ranks) > len(cores) for ranks, cores in usage.values())

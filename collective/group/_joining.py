@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
 from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
-from kungfu.collective.group._cpu_usage import is_crowded, merge_censuses, own_census
+from kungfu.collective.group._cpu_usage import is_crowded, merge_usage, own_usage
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, Membership, share_board
 from kungfu.collective.operations import hash_text
@@ -19,7 +19,7 @@ from kungfu.transport import Router, TransportError, host_of
 logger = logging.getLogger("kungfu")
 
 # How long a rank that fails to join spends on telling the others.
-_FAREWELL_SECONDS = 1.0
+_GOODBYE_SECONDS = 1.0
 
 
 class JoinResult(NamedTuple):
@@ -40,7 +40,7 @@ async def join(
     timeout: float,
     stall_warning: float,
 ) -> JoinResult:
-    """`choice` names the strategy, which must be the same on all ranks."""
+    """Forms the group, or releases all it took. Ranks must agree on the strategy `choice`."""
     rank = addresses.index(router.address)
     membership, board = Membership(router, addresses, rank, name), Board()
     wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -57,16 +57,16 @@ async def join(
             async with asyncio.timeout(timeout) as deadline:
                 # The transport's own deadline comes first, since its error has the cause.
                 await membership.join(timeout * 0.95)
-                label = f"{name[:64]}/{await _compare(membership, name, addresses, choice)}"
+                label = f"{name[:64]}/{await _check_agreement(membership, name, addresses, choice)}"
                 if len(members) > 1:
                     sharing = share_board(board, router, members, label, wakeup_fd, arena, timeout)
                     await _unless_lost(membership, sharing)
                 is_ready = len(members) == 1 or board.mapping is not None
-                has_boards, census = await membership.combine(
-                    [is_ready, own_census(rank, host_of(router.address))],
+                has_boards, usage = await membership.combine(
+                    [is_ready, own_usage(rank, host_of(router.address))],
                     lambda ours, theirs: [
                         ours[0] and theirs[0],
-                        merge_censuses(ours[1], theirs[1]),
+                        merge_usage(ours[1], theirs[1]),
                     ],
                 )
         except TimeoutError:
@@ -83,7 +83,7 @@ async def join(
             membership.announce(Cause("failed", rank, text=f"could not join: {reason}"))
         board.close()
         os.close(wakeup_fd)
-        await membership.leave(0, _FAREWELL_SECONDS, is_victim=True)
+        await membership.leave(0, _GOODBYE_SECONDS, is_victim=True)
         raise
     if not has_boards:
         if board.failure is not None and router.shared_memory:
@@ -92,7 +92,7 @@ async def join(
                 *(rank, name, board.failure),
             )
         board.close()
-    layout = RankLayout(hosts, rank, has_boards=has_boards, is_crowded=is_crowded(census, rank))
+    layout = RankLayout(hosts, rank, has_boards=has_boards, is_crowded=is_crowded(usage, rank))
     return JoinResult(membership, layout, board, wakeup_fd, label)
 
 
@@ -101,12 +101,14 @@ async def _unless_lost(membership: Membership, work: Coroutine[Any, Any, None]) 
         await membership.unless_lost(asyncio.create_task(work))
     except (ConnectionError, TransportError):
         # A lane closes before the membership hears whose fault that is.
-        await membership.unless_lost(asyncio.create_task(asyncio.sleep(_FAREWELL_SECONDS)))
+        await membership.unless_lost(asyncio.create_task(asyncio.sleep(_GOODBYE_SECONDS)))
         raise
 
 
-async def _compare(membership: Membership, name: str, addresses: list[str], choice: str) -> str:
-    """Returns a random word that all ranks share."""
+async def _check_agreement(
+    membership: Membership, name: str, addresses: list[str], choice: str
+) -> str:
+    """Checks that all ranks passed the same terms, and returns a random word that they share."""
     terms = [f"{hash_text(repr(addresses)):x}", hash_text(choice), choice[:100], membership.rank]
     least, greatest, word = await membership.combine(
         [terms, terms, secrets.token_hex(6)],

@@ -1,7 +1,7 @@
-"""How a group's ranks meet, and learn of each other's departure, apart from any call."""
+"""Connects a group's ranks apart from any call, and tells them who has left or failed."""
 
 from kungfu.collective.membership._board import Board, share_board
-from kungfu.collective.membership._causes import Cause, LastCalls, explain
+from kungfu.collective.membership._causes import Cause, LastCalls, explain_stop
 from kungfu.collective.membership._membership import Membership
 
-__all__ = ["Board", "Cause", "LastCalls", "Membership", "explain", "share_board"]
+__all__ = ["Board", "Cause", "LastCalls", "Membership", "explain_stop", "share_board"]

@@ -1,4 +1,4 @@
-"""Gets the ranks of one host a board, and each other's wake-up eventfds and arenas.
+"""Shares a board among the ranks of one host, with their wake-up eventfds and arenas.
 
 The descriptors pass over Unix sockets, through the host's first rank. Any rank may fail to get
 them, so the exchange always runs to its end and then says whether it worked here.
@@ -21,6 +21,8 @@ MOST_MEMBERS = lib.KF_SLOT_BYTES // 64
 
 
 class Board:
+    """The memory that a host's ranks share, with the descriptors by which they reach each other."""
+
     def __init__(self) -> None:
         self.mapping: SharedMapping | None = None
         # For each member in turn, its wake-up eventfd and its arena.

@@ -15,7 +15,7 @@ CauseKind = Literal["left", "lost", "timed out", "failed"]
 
 
 class Cause(NamedTuple):
-    """News of one rank. Calls after the first `finished` cannot complete."""
+    """News that a rank has left or failed, so that only the first `finished` calls can end."""
 
     kind: CauseKind
     rank: int
@@ -34,7 +34,7 @@ class LastCalls(NamedTuple):
     open_names: Sequence[int]  # as keys
 
 
-def explain(
+def explain_stop(
     label: str, own_rank: int, finished: int, history: Sequence[tuple[float, Cause]]
 ) -> KungFuError:
     """The error for a call that was stopped. `history` is each cause with the time it was heard."""

@@ -18,7 +18,7 @@ def is_stale(lane: Lane) -> bool:
 
 
 class ControlConnection:
-    """`on_message` returns whether the message is well formed. If not, the wire ends."""
+    """A connection to one neighbour. It ends if `on_message` says that a message is garbled."""
 
     def __init__(
         self, lane: Lane, on_message: Callable[[Any], bool], on_end: Callable[[str], None]

@@ -1,4 +1,4 @@
-"""The quiet connections on which a group's ranks join, say goodbye and relay losses.
+"""The control connections on which a group's ranks join, say goodbye and relay losses.
 
 Each rank is linked to those 1, 2, 4, ... places before and after it. News floods along these
 links, so it gets round a frozen or busy rank. The kernel tells of a death: there are no heartbeats.
@@ -11,18 +11,18 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from enum import IntEnum
 from functools import partial
 from typing import Any, get_args
 
 import msgpack
 
-from kungfu.collective.membership._causes import Cause, CauseKind, LastCalls, explain
+from kungfu.collective.membership._causes import Cause, CauseKind, LastCalls, explain_stop
 from kungfu.collective.membership._connection import ControlConnection, is_stale
 from kungfu.native.formatting import name_ranks
 from kungfu.transport import Kind, Lane, Router, TransportError
 
-_STEP, _CAUSE, _ROLL_CALL, _PRESENT, _LEAVING = range(5)
-_ROLL_CALLS_KEPT = 256
+_QUERIES_KEPT = 256
 _WORD = 2**64
 # Ranks that wait for the same call ask at about the same time. They share answers this fresh.
 _FRESH_SECONDS = 0.25
@@ -30,7 +30,17 @@ _FRESH_SECONDS = 0.25
 _LEAVER_SECONDS = 0.7
 
 
+class _Message(IntEnum):
+    JOIN_STEP = 0
+    CAUSE = 1
+    QUERY = 2  # Who has made this call?
+    ANSWER = 3
+    LEAVING = 4
+
+
 class Membership:
+    """One rank's control connections, and what it has heard on them about the other ranks."""
+
     def __init__(self, router: Router, addresses: Sequence[str], rank: int, name: str) -> None:
         self.rank, self.size = rank, len(addresses)
         # Appended to from any thread.
@@ -42,15 +52,16 @@ class Membership:
         self.has_call: Callable[[int], bool] = lambda key: False
         self._router, self._addresses, self._name = router, addresses, name
         self._distances = [1 << bit for bit in range((self.size - 1).bit_length())]
-        self._wires: dict[int, ControlConnection] = {}
+        self._connections: dict[int, ControlConnection] = {}
         self._heard: set[tuple[str, int]] = set()
         self._steps: defaultdict[int, list[Any]] = defaultdict(list)
         self._news = asyncio.Event()
         self.waiting_for: set[int] = set()
-        self._roll_calls: dict[tuple[int, int], set[int]] = {}
-        self._last_roll_call = (0.0, 0, 0)  # when, key, occasion
+        self._answers: dict[tuple[int, int], set[int]] = {}
+        self._last_query = (0.0, 0, 0)  # when, key, number
 
     async def join(self, timeout: float) -> None:
+        """Connects to this rank's neighbours."""
         neighbours = {
             (self.rank + d * sign) % self.size for d in self._distances for sign in (1, -1)
         }
@@ -59,14 +70,18 @@ class Membership:
         ranks = {self._addresses[rank]: rank for rank in neighbours}
 
         def adopt(lane: Lane) -> None:
-            if (peer := ranks.get(lane.peer)) is None or peer in self._wires or is_stale(lane):
+            if (
+                (peer := ranks.get(lane.peer)) is None
+                or peer in self._connections
+                or is_stale(lane)
+            ):
                 return lane.close()
-            self._wires[peer] = ControlConnection(
+            self._connections[peer] = ControlConnection(
                 lane, partial(self._receive, peer), partial(self._end, peer)
             )
             self.waiting_for.discard(peer)
             for _, cause in self.history:
-                self._wires[peer].send(msgpack.packb([_CAUSE, *cause]))
+                self._connections[peer].send(msgpack.packb([_Message.CAUSE, *cause]))
             self._news.set()
 
         async def dial(peer: int) -> None:
@@ -98,9 +113,11 @@ class Membership:
             raise failures[0]
 
     async def combine(self, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
-        """Everyone's `value` merged, while joining. A value may be merged in more than once."""
+        """Merges every rank's `value`, while joining. A value may be merged in more than once."""
         for distance in self._distances:
-            self._wires[(self.rank + distance) % self.size].send(msgpack.packb([_STEP, value]))
+            self._connections[(self.rank + distance) % self.size].send(
+                msgpack.packb([_Message.JOIN_STEP, value])
+            )
             source = (self.rank - distance) % self.size
             self.waiting_for = {source}
             await self._until(partial(self._has_step, source))
@@ -128,48 +145,52 @@ class Membership:
         )
 
     def announce(self, cause: Cause, *, origin: int | None = None) -> None:
+        """Records news and passes it on, once. `origin` is the neighbour that it came from."""
         if (cause.kind, cause.rank) in self._heard:
             return
         self._heard.add((cause.kind, cause.rank))
         self.history.append((time.monotonic(), cause))
-        self._flood([_CAUSE, *cause], origin)
+        self._flood([_Message.CAUSE, *cause], origin)
         self._news.set()
         self.on_cause(cause)
 
     def announce_leaving(self, rank: int, calls: LastCalls, origin: int | None = None) -> None:
+        """Spreads the news that `rank` makes no more calls, and waits for its open ones."""
         if rank not in self.leaving:
             self.leaving[rank] = time.monotonic(), calls
-            self._flood([_LEAVING, rank, *calls], origin)
+            self._flood([_Message.LEAVING, rank, *calls], origin)
             self.on_leaving()
 
-    def roll_call_occasion(self, key: int) -> int:
-        """What to pass to `call_roll` and `absent`. For any thread."""
-        when, last_key, occasion = self._last_roll_call
+    def query_number(self, key: int) -> int:
+        """The number to pass to `ask_who_called` and `missing_ranks`. For any thread."""
+        when, last_key, number = self._last_query
         is_fresh = key == last_key and time.monotonic() - when < _FRESH_SECONDS
-        return occasion if is_fresh else occasion + 1
+        return number if is_fresh else number + 1
 
-    def call_roll(self, key: int, occasion: int, origin: int | None = None) -> None:
+    def ask_who_called(self, key: int, number: int, origin: int | None = None) -> None:
         """Asks who has made the call with this key."""
-        if (key, occasion) in self._roll_calls:
+        if (key, number) in self._answers:
             return
-        self._roll_calls[key, occasion] = set()
-        if occasion >= self._last_roll_call[2]:
-            self._last_roll_call = time.monotonic(), key, occasion
-        if len(self._roll_calls) > _ROLL_CALLS_KEPT:
-            del self._roll_calls[next(iter(self._roll_calls))]
-        self._flood([_ROLL_CALL, key, occasion], origin)
+        self._answers[key, number] = set()
+        if number >= self._last_query[2]:
+            self._last_query = time.monotonic(), key, number
+        if len(self._answers) > _QUERIES_KEPT:
+            del self._answers[next(iter(self._answers))]
+        self._flood([_Message.QUERY, key, number], origin)
         if self.has_call(key):
-            self._note_present(key, occasion, self.rank, None)
+            self._note_answer(key, number, self.rank, None)
 
-    def absent(self, key: int, occasion: int) -> set[int] | None:
-        """Who has not answered the roll call, or None if there was none. For any thread."""
-        present = self._roll_calls.get((key, occasion))
-        return None if present is None else set(range(self.size)) - {self.rank, *present}
+    def missing_ranks(self, key: int, number: int) -> set[int] | None:
+        """Who has not answered the query, or None if there was none. For any thread."""
+        answered = self._answers.get((key, number))
+        return None if answered is None else set(range(self.size)) - {self.rank, *answered}
 
     async def leave(self, finished: int, timeout: float, *, is_victim: bool) -> None:
         self.on_cause = lambda cause: None
         self.announce(Cause("left", self.rank, finished, is_victim=is_victim))
-        await asyncio.gather(*(wire.finish(timeout) for wire in self._wires.values()))
+        await asyncio.gather(
+            *(connection.finish(timeout) for connection in self._connections.values())
+        )
 
     def _has_step(self, source: int) -> bool:
         return bool(self._steps[source])
@@ -181,50 +202,45 @@ class Membership:
             leavers = [entry for entry in self.history if entry[1].rank in needed]
             grace = leavers[0][0] + _LEAVER_SECONDS - time.monotonic() if leavers else None
             if fatal or (grace is not None and grace <= 0):
-                raise explain(f"Joining the group {self._name!r}", self.rank, 0, fatal or leavers)
+                raise explain_stop(
+                    f"Joining the group {self._name!r}", self.rank, 0, fatal or leavers
+                )
             self._news.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(grace):
                     await self._news.wait()
 
-    def _note_present(self, key: int, occasion: int, rank: int, origin: int | None) -> None:
-        present = self._roll_calls.get((key, occasion))
-        if present is not None and rank not in present:
-            present.add(rank)
-            self._flood([_PRESENT, key, occasion, rank], origin)
+    def _note_answer(self, key: int, number: int, rank: int, origin: int | None) -> None:
+        answered = self._answers.get((key, number))
+        if answered is not None and rank not in answered:
+            answered.add(rank)
+            self._flood([_Message.ANSWER, key, number, rank], origin)
 
     def _flood(self, message: list[Any], origin: int | None) -> None:
         packed = msgpack.packb(message)
-        for peer, wire in self._wires.items():
+        for peer, connection in self._connections.items():
             if peer != origin and ("left", peer) not in self._heard:
-                wire.send(packed)
+                connection.send(packed)
 
     def _receive(self, peer: int, message: Any) -> bool:
         """Returns whether the message is well formed."""
-        kind, *fields = message if isinstance(message, list) and message else [-1]
-        match fields:
-            case [value] if kind == _STEP:
+        size = self.size
+        match message:
+            case [_Message.JOIN_STEP, value]:
                 self._steps[peer].append(value)
                 self._news.set()
-            case [str(what), rank, finished, str(), list(missing), bool()] if (
-                kind == _CAUSE
-                and what in get_args(CauseKind)
-                and _all_below(self.size, rank, *missing)
+            case [_Message.CAUSE, str(kind), rank, finished, str(), list(missing), bool()] if (
+                kind in get_args(CauseKind)
+                and _all_below(size, rank, *missing)
                 and _all_below(_WORD, finished)
             ):
-                self.announce(Cause(*fields), origin=peer)
-            case [key, int(occasion)] if kind == _ROLL_CALL and _all_below(
-                _WORD, key, occasion + 1
-            ):
-                self.call_roll(key, occasion, peer)
-            case [int(key), int(occasion), rank] if kind == _PRESENT and _all_below(
-                self.size, rank
-            ):
-                self._note_present(key, occasion, rank, peer)
-            case [rank, int(finished), int(unnamed), list(keys)] if kind == _LEAVING and _all_below(
-                self.size, rank
-            ):
-                self.announce_leaving(rank, LastCalls(finished, unnamed, keys), peer)
+                self.announce(Cause(*message[1:]), origin=peer)
+            case [_Message.QUERY, key, int(number)] if _all_below(_WORD, key, number + 1):
+                self.ask_who_called(key, number, peer)
+            case [_Message.ANSWER, int(key), int(number), rank] if _all_below(size, rank):
+                self._note_answer(key, number, rank, peer)
+            case [_Message.LEAVING, rank, int(), int(), list()] if _all_below(size, rank):
+                self.announce_leaving(rank, LastCalls(*message[2:]), peer)
             case _:
                 return False
         return True

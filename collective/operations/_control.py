@@ -1,4 +1,4 @@
-"""Collectives on things other than arrays. Only the `*_object` calls ever unpickle."""
+"""Barrier, consensus and the collectives on Python objects. Only those ever unpickle."""
 
 import io
 import pickle

@@ -1,5 +1,6 @@
-"""An operation is a generator with no I/O: it yields requests, and returns the user's result.
+"""Operations, and the requests that they make of the engine.
 
+An operation is a generator with no I/O: it yields requests, and returns the user's result.
 Everything up to its first request runs in the user's call, so that is where arguments are checked.
 An operation that must first learn sizes from other ranks yields more than one request. Each
 yield evaluates to the request's place in the order that the ranks agreed on.
@@ -27,6 +28,8 @@ T = TypeVar("T")
 
 
 class EngineRequest(NamedTuple):
+    """One call for the engine to run, with its arrays."""
+
     signature: Signature
     source: View | None = None
     target: View | None = None

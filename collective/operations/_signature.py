@@ -13,6 +13,8 @@ _FIELD_BYTES = 100
 
 
 class Signature(NamedTuple):
+    """The parts of a call that must be the same on every rank."""
+
     call: str  # as the user knows it
     collective: Collective | None = None  # None: no data moves
     dtype: DataType = DataType("", 1, None)
@@ -59,7 +61,7 @@ def _fields(description: bytes) -> list[str]:
 
 
 def mismatch_error(label: str, sides: dict[int, bytes]) -> MismatchError:
-    """`sides` maps two ranks to their descriptions."""
+    """The error for two ranks that differ. `sides` maps each to its `Signature.description`."""
     fields = {rank: _fields(text) for rank, text in sides.items()}
     calls = {rank: call for rank, (call, *_) in fields.items()}
     (call, *first), (other_call, *second) = fields.values()

@@ -10,7 +10,7 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 from kungfu.collective._errors import Unreported
-from kungfu.collective.arguments import check_name, check_rank, check_timeout
+from kungfu.collective.arguments import check_name, check_rank
 from kungfu.collective.p2p._arguments import check_control_data, check_label, check_version
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._channels import Channels
@@ -21,6 +21,7 @@ from kungfu.collective.p2p._queues import SendQueues
 from kungfu.collective.p2p._saved_arrays import SavedArrays, Version
 from kungfu.native import KungFuError
 from kungfu.transport import Router
+from kungfu.transport.arguments import check_timeout
 
 T = TypeVar("T")
 Pending = Coroutine[Any, Any, T]

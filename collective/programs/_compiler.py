@@ -26,18 +26,20 @@ _PROGRAMS_KEPT = 1024
 _GATHERING_PENALTY = 8
 
 
-def name_choice(strategy: Strategy, tuning: Tuning) -> str:
-    """What ranks compare to learn that they will choose alike."""
+def strategy_label(strategy: Strategy, tuning: Tuning) -> str:
+    """Names a strategy and its tuning, for ranks to check that theirs are the same."""
     is_tuned = strategy.name == "AUTO" and tuning != Tuning()
     return f"AUTO tuned to {astuple(tuning)}" if is_tuned else strategy.name
 
 
 class Compiler:
+    """Compiles signatures for one group and strategy. `program(signature)` is cached."""
+
     def __init__(self, layout: RankLayout, strategy: Strategy, tuning: Tuning) -> None:
         self.strategy = strategy
         self.tuning = tuning
         self._layout = layout
-        self._name = name_choice(strategy, tuning)
+        self._name = strategy_label(strategy, tuning)
         self._plan = lru_cache(maxsize=64)(_valid_plan)
         self._proof = lru_cache(maxsize=64)(self._prove)
         self.program = lru_cache(maxsize=_PROGRAMS_KEPT)(self._compile)

@@ -1,4 +1,4 @@
-"""Every collective as an exchange on the board: what each member gives and takes."""
+"""Lowers a collective to an exchange on the board: the blocks each member writes and reads."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ def lower_exchange(
     root: int,
     unit_bytes: int,
 ) -> Any:
-    """`longest` is the longest block on any member. Returns a `kf_exchange *`."""
+    """Returns a `kf_exchange *`. `longest` is the longest block on any member."""
     if collective in (Collective.ALL_REDUCE, Collective.REDUCE):
         blocks = slices(longest, size)
         longest = max(block.length for block in blocks.values())

@@ -20,7 +20,7 @@ def lower_plan(
     ranks: Sequence[int],
     partial_bytes: int,
 ) -> Any:
-    """`ranks` maps the plan's peers to the group's ranks. Returns a `kf_plan *`."""
+    """Returns a `kf_plan *`. `ranks` maps the plan's peers to the group's ranks."""
     segment = SEGMENT_BYTES // partial_bytes
     scratch: dict[int, int] = {}
     scratch_count = 0

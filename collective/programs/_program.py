@@ -1,4 +1,4 @@
-"""A program, with the memory that its C form points into."""
+"""`Program`: how the C engine runs calls of one signature on this rank."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ from kungfu.native import ffi, journal_text, lib
 
 
 class Program:
+    """A `kf_program`, with the memory that it points into."""
+
     __slots__ = ("_memory", "input_rows", "may_go_direct", "native", "output_rows", "peers")
 
     def __init__(self, digest: int, description: bytes, label: str) -> None:

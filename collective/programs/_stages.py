@@ -42,6 +42,8 @@ def arithmetic(signature: Signature, size: int) -> tuple[int, int, int]:
 
 
 class StageBuilder:
+    """Fills a program with stages, each an exchange on the board or a plan over lanes."""
+
     def __init__(
         self,
         program: Program,
@@ -112,9 +114,9 @@ class StageBuilder:
         return [whole | self._plan(blocks, layout.hosts, range(layout.size))]
 
     def _in_slices(self, whole: Stage, length: int) -> list[Stage]:
-        """Each member reduces one slice, first on its host and then with its like on the others.
+        """Each member reduces one slice, first on its host and then with its counterparts.
 
-        No more crosses the network than with one speaker for each host, and all share the work.
+        No more crosses the network than with one leader for each host, and all share the work.
         """
         layout, rank = self._layout, self._layout.rank
         parts = slices(length, len(layout.members))
@@ -146,25 +148,25 @@ class StageBuilder:
         )
 
     def _in_two_levels(self, whole: Stage, blocks: Blocks, length: int) -> list[Stage]:
-        """One rank speaks for each host: reduce to it, run the plan among hosts, and spread."""
+        """Each host has a leader: reduce to it, run the plan among hosts, and spread."""
         layout, stages = self._layout, []
-        speakers = [self._root if self._root in ranks else ranks[0] for ranks in layout.boards]
-        speaker = speakers[layout.board]
+        leaders = [self._root if self._root in ranks else ranks[0] for ranks in layout.boards]
+        leader = leaders[layout.board]
         has_board = len(layout.members) > 1
-        # All speakers must start from the same type, since it is the type on the wire.
+        # All leaders must start from the same type, since it is the type on the wire.
         if self._collective in REDUCING and (has_board or self._type != self._partial):
-            local, whole = self._in_two_stages(whole, length if speaker == layout.rank else 0)
+            local, whole = self._in_two_stages(whole, length if leader == layout.rank else 0)
             if has_board:
-                local |= self._exchange(Collective.REDUCE, blocks, length, speaker, self._partial)
+                local |= self._exchange(Collective.REDUCE, blocks, length, leader, self._partial)
             else:
                 local |= self._lowered(_CONVERSION, blocks, ())
             stages.append(local)
-        if speaker == layout.rank:
-            stages.append(whole | self._plan(blocks, tuple(range(len(speakers))), speakers))
+        if leader == layout.rank:
+            stages.append(whole | self._plan(blocks, tuple(range(len(leaders))), leaders))
         if has_board and self._collective != Collective.REDUCE:
             spread = whole | {"input": lib.KF_OUTPUT, "input_type": self._type}
             result = {0: Block(length, 0, 0)}
-            spread |= self._exchange(Collective.BROADCAST, result, length, speaker, self._type)
+            spread |= self._exchange(Collective.BROADCAST, result, length, leader, self._type)
             stages.append(spread)
         return stages
 

@@ -29,6 +29,8 @@ _AUTO_PLANS = (
 
 @dataclass(frozen=True)
 class Strategy:
+    """A named set of plan functions, one for each collective."""
+
     name: str
     # Collectives that are missing here use AUTO's plan.
     functions: Mapping[Collective, PartialPlanFunction] = field(hash=False, repr=False)

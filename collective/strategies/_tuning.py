@@ -13,8 +13,9 @@ _LARGEST_FILE = 1 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """AUTO decides from these, the call's size and the hosts alone, so runs are reproducible.
+    """The size thresholds by which AUTO chooses how a call runs.
 
+    AUTO decides from these, the call's size and the hosts alone, so runs are reproducible.
     A call is small, and travels with its signature, if it is within both small limits and 256 KiB.
     """
 

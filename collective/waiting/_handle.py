@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
-from kungfu.collective.arguments import check_timeout
 from kungfu.native import KungFuError
+from kungfu.transport.arguments import check_timeout
 
 T = TypeVar("T", covariant=True)
 # Gets a call's error, or None, each time that a wait has collected its result.

@@ -31,7 +31,7 @@ def _on_a_loop(work):
 @_on_a_loop
 async def feed_membership(data):
     async with group((0, 1)) as (victim, member):
-        member._core.engine.membership._wires[0].send(data)
+        member._core.engine.membership._connections[0].send(data)
         await asyncio.sleep(0.002)
         members_part = asyncio.create_task(member.all_reduce(1))
         with suppress(KungFuError):

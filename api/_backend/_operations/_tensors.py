@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kungfu._frameworks._torch_private import awaited_tensor
-from kungfu.collective.arrays import refuse_exotic
+from kungfu.collective.arrays import require_plain_tensor
 
 Tensor = Any
 
@@ -17,7 +17,7 @@ def plain(tensor: Tensor, *, allow_sparse: bool = False) -> Tensor:
         tensor = awaited_tensor(tensor)
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     if type(tensor) is not torch.Tensor or not is_dense:
-        refuse_exotic(tensor, allow_sparse=allow_sparse)
+        require_plain_tensor(tensor, allow_sparse=allow_sparse)
     return tensor.data
 
 

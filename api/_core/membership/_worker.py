@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kungfu._core import _current
+from kungfu._core._exit import uncaught_error
 from kungfu._core._group import Group
 from kungfu._core.membership._errors import is_own_fault, origin_of, summary_of
 from kungfu._core.membership._placeholders import Detached, Lobby
@@ -288,8 +288,7 @@ def detached() -> bool:
 
 def _report_uncaught(worker: Worker) -> None:
     """Nobody repeats what rank 0 does outside the training function, such as loading or saving."""
-    # The interpreter sets this when it prints an uncaught exception.
-    if (error := getattr(sys, "last_value", None)) is not None and not worker.is_forked:
+    if (error := uncaught_error()) is not None and not worker.is_forked:
         record = worker.member.record
         is_first = record.members[:1] == [worker.member.id]
         worker.report_error(error, is_fatal=is_first and not record.is_plain)

@@ -27,7 +27,7 @@ Traffic = dict[tuple[str, str], int]  # Bytes, by direction and peer.
 
 
 class Metrics:
-    """Its state belongs to its own loop."""
+    """A Prometheus collector with its HTTP server. Only its own loop touches its state."""
 
     def __init__(self, job: Job, period: float, journal: Journal | None) -> None:
         self._job, self._period, self._journal = job, period, journal
@@ -41,8 +41,8 @@ class Metrics:
         self._server = self._thread.run(self._serve())
         self.url = f"{self._server.url}/metrics"
 
-    def note_place(self, job: Job) -> None:
-        self._thread.loop.call_soon_threadsafe(self._move, job)
+    def note_job(self, job: Job) -> None:
+        self._thread.loop.call_soon_threadsafe(self._set_job, job)
 
     def add_router(self, router: Router) -> None:
         self._thread.loop.call_soon_threadsafe(self._routers.append, router)
@@ -108,7 +108,7 @@ class Metrics:
         self._last_count = now, traffic
         self._thread.loop.call_later(self._period, self._measure_rates)
 
-    def _move(self, job: Job) -> None:
+    def _set_job(self, job: Job) -> None:
         self._resizes += job.version > self._job.version
         self._job = job
 

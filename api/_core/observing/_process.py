@@ -1,4 +1,4 @@
-"""Lets others see into this process: its journal of calls, and its metrics if they are on."""
+"""Holds this process's journal of calls, and its metrics if they are on. Both outlast sessions."""
 
 import atexit
 import logging
@@ -8,10 +8,12 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from kungfu._core._exit import uncaught_error
 from kungfu.cluster.environment import Job, Settings
 from kungfu.native import Journal
 from kungfu.native.formatting import describe_last_calls
 from kungfu.native.journal_file import VARIABLE
+from kungfu.transport import Router
 from kungfu.transport.connections import replace_with_null
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ _lock = threading.Lock()
 
 
 def note_joining(job: Job, settings: Settings) -> None:
-    """Called each time that this process takes a place in its job."""
+    """Records the rank that this process is about to take. The first call starts the observers."""
     global journal, metrics
     with _lock:
         if journal is None:
@@ -38,7 +40,7 @@ def note_joining(job: Job, settings: Settings) -> None:
 
             metrics = Metrics(job, settings.monitoring_period, journal)
     if metrics is not None:
-        metrics.note_place(job)
+        metrics.note_job(job)
     if journal is not None:
         journal.rank = job.rank
         journal.update_header(
@@ -59,11 +61,24 @@ def note_joined() -> None:
         journal.update_header(state="joined", since_ns=time.monotonic_ns())
 
 
+def current_journal() -> Journal | None:
+    return journal
+
+
+def add_router(router: Router) -> None:
+    if metrics is not None:
+        metrics.add_router(router)
+
+
+def remove_router(router: Router) -> None:
+    if metrics is not None:
+        metrics.remove_router(router)
+
+
 # Registered on import, so that it runs after the rank has left and its calls have ended.
 @atexit.register
 def _print_last_calls_if_failing() -> None:
-    # The interpreter sets this when it prints an uncaught exception.
-    if journal is None or not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+    if journal is None or uncaught_error() is None or hasattr(sys, "ps1"):
         return
     entries, _ = journal.file.take_entries()
     entries += [track.oldest for track in journal.file.tracks() if track.oldest]

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from kungfu import Group
 from kungfu.collective import MismatchError
-from kungfu.elastic._checks import check_integer
+from kungfu.collective.arguments import check_count
 from kungfu.elastic.checkpoints import _file as _checkpoint_file
 from kungfu.elastic.checkpoints import _folder
 from kungfu.elastic.checkpoints._file import Contents, DamagedError
@@ -64,7 +64,7 @@ class Checkpoints:
         keep: int,
         options: LoadOptions,
     ) -> None:
-        self._commits = commits if commits is None else check_integer(commits, "commits", 1)
+        self._commits = commits if commits is None else check_count(commits, "commits", 1)
         if not (seconds is None or (isinstance(seconds, int | float) and seconds > 0)):
             raise ValueError(f"seconds must be a positive number, not {seconds!r}")
         self._seconds = _DEFAULT_SECONDS if seconds is None and commits is None else seconds
@@ -74,7 +74,7 @@ class Checkpoints:
         self._has_entered = False
         self.known = KnownCheckpoint(Path(folder).expanduser().absolute())
         with self.known.looking():
-            self._folder = _folder.Folder(self.known.folder, check_integer(keep, "keep", 1))
+            self._folder = _folder.Folder(self.known.folder, check_count(keep, "keep", 1))
             self.known.note(max(self._folder.files(), default=-1))
         self._job = self.known.job or secrets.randbits(48) + 1
 

@@ -13,7 +13,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import kungfu
-from kungfu.elastic._checks import check_format, check_integer
+from kungfu._core import check_stamp
+from kungfu.collective.arguments import check_count
 from kungfu.elastic.data._batches import check_loader, emptied
 from kungfu.elastic.data._fingerprints import fingerprint_samples
 from kungfu.elastic.data._order import Order, epoch_order
@@ -58,15 +59,15 @@ class Sampler(Feed):
             raise ValueError("pass one of global_batch, for all ranks together, and local_batch")
         self._is_global = local_batch is None
         self._batch = (
-            check_integer(global_batch, "global_batch", 1)
+            check_count(global_batch, "global_batch", 1)
             if self._is_global
-            else check_integer(local_batch, "local_batch", 1)
+            else check_count(local_batch, "local_batch", 1)
         )
         if not isinstance(data, Sized):
-            data = range(check_integer(data, "data, if it has no length,", 0))
+            data = range(check_count(data, "data, if it has no length,", 0))
         self._data, self._length = data, len(data)  # the length is the present epoch's
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._seed = check_integer(seed, "seed", 0)
+        self._seed = check_count(seed, "seed", 0)
         self.position = 0
         self.indices: list[int] = []
         self._ordered: tuple[object, Order] | None = None
@@ -87,7 +88,7 @@ class Sampler(Feed):
 
     def set_epoch(self, epoch: int) -> None:
         """Goes to the start of `epoch`, unless that is the present one."""
-        epoch = check_integer(epoch, "epoch", 0)
+        epoch = check_count(epoch, "epoch", 0)
         if epoch < self.epoch and self.position and self._is_resuming:
             raise ValueError(
                 f"Training goes on inside epoch {self.epoch}, so set_epoch({epoch}) would repeat "
@@ -113,7 +114,7 @@ class Sampler(Feed):
         return {"kind": "Sampler", "version": 1, **order, **place}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_format(state, "Sampler")
+        check_stamp(state, "Sampler")
         # Other data may get its length later, from the State or the script. `steps` checks that.
         if isinstance(self._data, range) and 0 < state["position"] < state["length"]:
             self._check_length(state["length"])

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core import join_world
-from kungfu.elastic._checks import check_format, check_integer
+from kungfu._core import check_stamp, join_world
+from kungfu.collective.arguments import check_count
 from kungfu.elastic.data._fingerprints import (
     fingerprint_file_names,
     fingerprint_item,
@@ -43,7 +43,7 @@ class TaskQueue(Feed):
         # The present epoch's, and those before them, to which a rollback may return.
         self._tasks = self._former_tasks = list(self._source)
         self._fingerprint = fingerprint_tasks(self._tasks)
-        self._shuffle, self._seed = bool(shuffle), check_integer(seed, "seed", 0)
+        self._shuffle, self._seed = bool(shuffle), check_count(seed, "seed", 0)
         self.task: Any = None
         self._next = 0  # the first place in the epoch's order that has never been handed out
         self._open: dict[int, int] = {}  # for each unfinished place before it, the items done
@@ -67,7 +67,7 @@ class TaskQueue(Feed):
         return {"kind": "TaskQueue", "version": 1, **order, **place, **checks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_format(state, "TaskQueue")
+        check_stamp(state, "TaskQueue")
         # Between epochs, the list is free to change.
         is_between_epochs = state["epoch"] and not state["next"]
         if state["tasks"] != self._fingerprint and not is_between_epochs:

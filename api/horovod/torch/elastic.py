@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 import kungfu
-from kungfu.elastic._checks import check_format, check_integer
+from kungfu._core import check_stamp
+from kungfu.collective.arguments import check_count
 from kungfu.elastic.data import epoch_order
 from kungfu.horovod._elastic import ObjectState, State, run
 from kungfu.torch.elastic import declare_per_rank
@@ -33,7 +34,7 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
-        self.dataset, self.shuffle, self.seed = dataset, shuffle, check_integer(seed, "seed", 0)
+        self.dataset, self.shuffle, self.seed = dataset, shuffle, check_count(seed, "seed", 0)
         self.epoch = self.processed_num = 0
         self._version, self._is_resuming = _VERSION, False
         self.reset()
@@ -48,13 +49,13 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Starts the epoch afresh, unless the script is on its way back into it after a change."""
-        if check_integer(epoch, "epoch", 0) != self.epoch or not self._is_resuming:
+        if check_count(epoch, "epoch", 0) != self.epoch or not self._is_resuming:
             self.epoch, self.processed_num, self._version = int(epoch), 0, _VERSION
             self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         """Counts a step in which each rank took `batch_size` samples."""
-        self.processed_num += check_integer(batch_size, "batch_size", 0) * self.num_replicas
+        self.processed_num += check_count(batch_size, "batch_size", 0) * self.num_replicas
 
     def reset(self) -> None:
         """Leaves the samples that have been counted so far out of the coming passes."""
@@ -67,7 +68,7 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         version = state_dict.get("version", _VERSION)  # Horovod's own has none.
         if version != _VERSION:
-            check_format(state_dict, "ElasticSampler")
+            check_stamp(state_dict, "ElasticSampler")
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
         self._version = version if self.processed_num else _VERSION
         self._on_new_membership()

@@ -178,7 +178,7 @@ def test_the_graphs_are_those_of_the_paper():
         ),
         (
             lambda: PairAveraging().load_state_dict(PairAveraging().state_dict() | {"version": 2}),
-            "format version 2",
+            "format 2",
         ),
     ],
 )

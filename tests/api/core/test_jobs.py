@@ -15,8 +15,13 @@ import pytest
 
 import kungfu as kf
 from support import BIN, ROOT
+from support.forking import fork_ranks
 from support.jobs import launch
 from support.reference import DTYPES, assert_same, ops_for, reduced, values
+
+
+def hosts_of(slots):
+    return [host for host, count in enumerate(slots) for _ in range(count)]
 
 
 def everyones(*arguments):
@@ -48,7 +53,7 @@ def reduce_every_type():
     "slots", [[1], [2], [1, 1], [3], [2, 2], [1, 1, 1, 2], [6], [3, 3, 1], [8], [1] * 8], ids=str
 )
 def test_every_dtype_and_op(slots):
-    launch(reduce_every_type, slots)
+    fork_ranks(reduce_every_type, hosts_of(slots))
 
 
 def use_every_form(slots):
@@ -138,7 +143,7 @@ def use_every_form(slots):
 
 
 @pytest.mark.parametrize("slots", [[3], [1, 2, 1]], ids=str)
-def test_every_call_in_both_forms(slots):
+def test_every_call_in_blocking_and_async(slots):
     launch(use_every_form, slots, slots)
 
 
@@ -180,7 +185,7 @@ def repeat_calls():
 
 @pytest.mark.parametrize("slots", [[2], [1, 1]], ids=str)
 def test_repeated_calls(slots):
-    launch(repeat_calls, slots)
+    fork_ranks(repeat_calls, hosts_of(slots))
 
 
 def call_back_to_back():
@@ -224,7 +229,7 @@ def call_back_to_back():
 
 @pytest.mark.parametrize("slots", [[2], [3], [3, 2], [2, 2]], ids=str)
 def test_random_calls_back_to_back(slots):
-    launch(call_back_to_back, slots)
+    fork_ranks(call_back_to_back, hosts_of(slots))
 
 
 def call_from_threads():
@@ -259,7 +264,7 @@ def call_from_threads():
 
 @pytest.mark.parametrize("slots", [[3], [2, 1]], ids=str)
 def test_named_calls_from_many_threads(slots):
-    launch(call_from_threads, slots)
+    fork_ranks(call_from_threads, hosts_of(slots))
 
 
 def races_unnamed_calls():
@@ -275,7 +280,7 @@ def races_unnamed_calls():
 
 
 def test_an_unnamed_call_beside_another_threads_is_refused():
-    launch(races_unnamed_calls, [2])
+    fork_ranks(races_unnamed_calls, [0, 0])
 
 
 @pytest.mark.alone

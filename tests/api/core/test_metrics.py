@@ -1,15 +1,21 @@
 """Prometheus metrics, read by Prometheus's own parser."""
 
+import asyncio
+import gc
+import os
+import queue
 import socket
 import time
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import kungfu as kf
-from kungfu._core.observing import _process as _watching
+from kungfu.native.journal_file import NAME, JournalFile
+from kungfu.transport import Router
 from support.disturbing import launch as launch_elastic
 from support.disturbing import resize
 from support.jobs import launch
@@ -24,6 +30,13 @@ def scrape(url):
     with opener.open(url, timeout=30) as response:
         families = list(text_string_to_metric_families(response.read().decode()))
     return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+
+
+def own_url():
+    """Where this rank serves its metrics, as its journal tells `kungfu-ctl`."""
+    paths = Path("/proc/self/fd").iterdir()
+    journal = next(path for path in paths if path.exists() and NAME in os.readlink(path))
+    return JournalFile(int(journal.name)).header()["metrics"]
 
 
 def monitored_rank(port):
@@ -51,11 +64,15 @@ def monitored_rank(port):
 
     wait_until(moves, "a rate")
     # Nothing listens here, since the test holds the port.
-    retries, router = scrape(url)[("kungfu_retries_total",)], kf._core._current.session._router
+    retries = scrape(url)[("kungfu_retries_total",)]
+    (router,) = [each for each in gc.get_objects() if type(each) is Router]
+    loops = queue.SimpleQueue()
+    kf.on_control("loop", lambda *_: loops.put(asyncio.get_running_loop()))
+    kf.send_control(rank, "loop", b"")
     with socket.socket() as holder, pytest.raises(kf.KungFuError):
         holder.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{holder.getsockname()[1]}"
-        kf._core._current.session.thread.run(router.ping(address, timeout=0.5))
+        ping = router.ping(f"127.0.0.1:{holder.getsockname()[1]}", timeout=0.5)
+        asyncio.run_coroutine_threadsafe(ping, loops.get(timeout=30)).result()
     assert scrape(url)[("kungfu_retries_total",)] > retries
 
 
@@ -69,7 +86,7 @@ def resized_rank():
     def train(state):
         if kf.size() == 2:
             resize(1, state.commit)
-        metrics = scrape(_watching.metrics.url)
+        metrics = scrape(own_url())
         names = "kungfu_resizes_total", "kungfu_size", "kungfu_membership_version"
         assert [metrics[(name,)] for name in names] == [1, 1, 1]
 
@@ -84,7 +101,7 @@ def test_resizes_are_counted(monkeypatch):
 
 def displaced_rank():
     kf.init()
-    assert scrape(_watching.metrics.url)[("kungfu_size",)] == 1
+    assert scrape(own_url())[("kungfu_size",)] == 1
 
 
 def test_a_taken_port_is_a_warning():

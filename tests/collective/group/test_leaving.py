@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from kungfu.collective import CollectiveTimeoutError, Communicator, PeerLostError
-from kungfu.collective.membership import _board
-from kungfu.native import KungFuError
+from kungfu.native import KungFuError, SharedMapping, lib
 from support.groups import connect_all, each, group, outcomes, routers
 from support.reference import assert_same, reduced, values
 
@@ -121,17 +120,22 @@ async def test_closing_ends_a_call_that_can_never_complete():
                 await call
 
 
-@pytest.mark.parametrize("function", ["create_shared", "SharedMapping"])
-async def test_if_one_rank_gets_no_shared_memory_all_fall_back(function, monkeypatch, caplog):
-    real, calls = getattr(_board, function), []
+@pytest.mark.parametrize(
+    ("owner", "function"), [(os, "posix_fallocate"), (SharedMapping, "__init__")]
+)
+async def test_if_one_rank_gets_no_shared_memory_all_fall_back(
+    owner, function, monkeypatch, caplog
+):
+    real, calls = getattr(owner, function), []
 
-    def fail_once(*arguments):
-        calls.append(arguments)
-        if len(calls) == 2:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return real(*arguments)
+    def fail_for_the_second_board(*arguments, **options):
+        if arguments[-1] == lib.kf_board_bytes(2):
+            calls.append(arguments)
+            if len(calls) == 2:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(*arguments, **options)
 
-    monkeypatch.setattr(_board, function, fail_once)
+    monkeypatch.setattr(owner, function, fail_for_the_second_board)
     xs = [values(rank, 1_000_000) for rank in range(4)]
     async with group((0, 0, 1, 1)) as comms:
         for total in await each(comms, lambda c: c.all_reduce(xs[c.rank])):

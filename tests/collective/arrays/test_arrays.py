@@ -1,7 +1,6 @@
 import array
 import ctypes
 import gc
-import logging
 import subprocess
 import sys
 import weakref
@@ -16,7 +15,6 @@ from hypothesis.extra import numpy as numpy_st
 
 from kungfu.collective.arrays import (
     DataType,
-    _shared,
     new_array,
     new_host_array,
     read_array,
@@ -449,13 +447,19 @@ def test_shared_arrays_lie_in_the_arena():
             shared_array(arena, shape, dtype)
 
 
-def test_without_shared_memory_arrays_are_ordinary_and_one_warning_says_why(monkeypatch, caplog):
-    monkeypatch.setattr(_shared, "_warned", False)
-    monkeypatch.setattr("kungfu.native._arena._MOST_ARRAYS", 0)
-    with caplog.at_level(logging.WARNING, "kungfu"):
-        assert shared_array(Arena(), 3, "f4").flags.owndata
-        assert shared_array(None, 3, torch.int8).shape == (3,)
-    assert len(caplog.records) == 1 and "at most 0 arrays" in caplog.text
+def test_without_shared_memory_arrays_are_ordinary_and_one_warning_says_why():
+    assert shared_array(None, 3, torch.int8).shape == (3,)
+    script = """
+from unittest.mock import Mock
+from kungfu.collective.arrays import shared_array
+full = Mock(allocate=Mock(side_effect=MemoryError("at most 0 arrays")))
+assert shared_array(full, 3, "f4").flags.owndata and shared_array(None, 3, "f4").flags.owndata
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60
+    )
+    (warning,) = done.stderr.splitlines()
+    assert done.returncode == 0 and "at most 0 arrays" in warning
 
 
 def test_no_framework_is_imported():

@@ -11,17 +11,17 @@ from kungfu.native.formatting import name_ranks
 
 logger = logging.getLogger("kungfu")
 
-# The roll is called ahead of time, so that the answers are in when they are needed.
+# The ranks are asked ahead of time, so that the answers are in when they are needed.
 _LONGEST_LEAD, _SHORTEST_LEAD = 1.0, 0.1
 
 
-class RollCaller:
+class MissingRankFinder:
     """Checks a collective's stall timer, and asks who has made the call before that acts."""
 
     def __init__(self, engine: Engine, label: str, timer: StallTimer) -> None:
         self._engine, self._label, self._timer = engine, label, timer
         self._has_timed_out = False
-        self._answers: Deadline | None = None  # None while no roll call is open.
+        self._answers: Deadline | None = None  # None while no query is open.
 
     def check(self, call: NativeCall) -> float:
         """Returns the seconds until it next has something to do."""
@@ -34,12 +34,12 @@ class RollCaller:
                 return pause
             # Once all have agreed, the only question left is who still answers: key 0.
             self._key = 0 if lib.kf_call_is_agreed(call.native) else call.native.key
-            self._occasion = engine.membership.roll_call_occasion(self._key)
+            self._query = engine.membership.query_number(self._key)
             self._answers = Deadline(lead)
-            engine.call_on_loop(engine.membership.call_roll, self._key, self._occasion)
+            engine.call_on_loop(engine.membership.ask_who_called, self._key, self._query)
         if pause := max(timer.due_in, self._answers.time_left):
             return pause
-        self._missing = engine.membership.absent(self._key, self._occasion) or set()
+        self._missing = engine.membership.missing_ranks(self._key, self._query) or set()
         self._answers = None
         timer.check(self._warn, self._time_out)
         return 0.0
