@@ -23,7 +23,7 @@ def stamp(owner: object, **fields: Any) -> dict[str, Any]:
 def check_stamp(state: Any, kind: str) -> None:
     """Raises unless the class named `kind` saved `state`, in a format that this release reads."""
     if not isinstance(state, Mapping) or "version" not in state or "kind" not in state:
-        raise ValueError(f"load_state_dict needs what {kind}'s state_dict() returned")
+        raise ValueError(f"{kind}.load_state_dict needs what its state_dict() returned")
     if state["kind"] != kind:
         raise ValueError(
             f"this state was saved by {state['kind']}, so {kind} cannot load it. "
