@@ -41,7 +41,7 @@ sparse_values = require("Tensor._values", "read sparse tensors")
 
 
 def is_fsdp_shard(tensor: Any) -> bool:
-    """With `use_orig_params`, FSDP's shards are plain parameters."""
+    """Whether FSDP has sharded it. With `use_orig_params`, its class does not show that."""
     return bool(getattr(tensor, "_fsdp_flattened", False))
 
 
@@ -54,7 +54,7 @@ def is_module_state(mapping: Any) -> bool:
 
 
 def without_step_hooks(step: Step) -> Step:
-    """For a `step` that calls the plain one. Otherwise torch runs the user's step hooks twice."""
+    """Keeps torch from running the user's hooks around this `step` as well as the plain one."""
     vars(step)["hooked"] = True
     return step
 
@@ -111,7 +111,7 @@ UNSCALE = "amp_foreach_non_finite_check_and_unscale"
 
 
 def swap_class(tensor: Any, kind: type) -> None:
-    """Unlike `as_subclass`, this reaches whoever holds the tensor already."""
+    """Changes a tensor's class in place. `as_subclass` would miss whoever holds it already."""
     tensor.__class__ = kind
 
 

@@ -7,7 +7,7 @@ HorovodInternalError = KungFuError
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Never raised: a planned change unwinds with an exception that scripts cannot catch."""
+    """For scripts that name it. A planned change raises another, which they cannot catch."""
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)

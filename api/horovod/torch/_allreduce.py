@@ -14,7 +14,7 @@ from kungfu.torch._reduction._unbucketed import start_sparse_sum
 
 
 class _Allreduce(NamedTuple):
-    """The options of one all-reduce, and the two ways to make it."""
+    """One all-reduce's options. `start` gives a handle, and `run` a result with a gradient."""
 
     op: str
     prescale: float

@@ -122,7 +122,7 @@ def alltoall_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Synchronizing gives the output, and the number of rows that came from each rank."""
+    """Starts an alltoall, whose result is the output and the number of rows from each rank."""
     check_tensor(tensor)
     tracker = tracker_of(group_of(process_set))
     size, device = tracker.group.size(), getattr(splits, "device", "cpu")

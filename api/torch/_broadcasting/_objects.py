@@ -11,7 +11,7 @@ from kungfu.torch._calls._tracker import CallTracker
 
 
 class _StructurePickler(pickle.Pickler):
-    """Pickles only the structure. Tensors travel by themselves, where they lie."""
+    """Pickles all but the tensors, which it collects, to be sent with no copy."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)

@@ -198,7 +198,7 @@ class DriftCheck:
 
 
 def _count_writes(parameters: list[Any]) -> int:
-    return sum(version_of(parameter) for parameter in parameters if parameter.requires_grad)
+    return sum(map(version_of, [parameter for parameter in parameters if parameter.requires_grad]))
 
 
 def _checksum_of_windows(parameters: list[Any], step: int) -> int:

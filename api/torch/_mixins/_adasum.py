@@ -7,7 +7,7 @@ import torch
 
 from kungfu import Group
 from kungfu._core import resolve_group
-from kungfu._frameworks._torch_optimizers import parameters_of
+from kungfu._frameworks._torch_optimizers import parameters_of, reducers
 from kungfu.torch._calls._tracker import tracker_of
 from kungfu.torch._checks._checksum import fingerprint
 from kungfu.torch._mixins._base import unscale
@@ -21,7 +21,7 @@ class AdasumMixin(SynchronousMixin):
     has_shared_state = _is_synchronous = False
 
     def _reduce(self, **options: Any) -> None:
-        """Gradients stay local."""
+        """Does nothing, since gradients stay local."""
 
     @property
     def _is_alone(self) -> bool:
@@ -76,5 +76,5 @@ def AdasumOptimizer(
 ) -> Any:
     options = ReductionOptions("adasum", compressor=compressor)
     distribute(optimizer, AdasumMixin, named_parameters, group, options)
-    optimizer._reducer.drift.checks_only_weights = True
+    reducers[optimizer].drift.checks_only_weights = True
     return optimizer

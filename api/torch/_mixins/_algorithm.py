@@ -83,7 +83,7 @@ class AlgorithmMixin(OptimizerMixin):
         return state | {_STATE_KEY: own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Also takes the state of a plain optimizer, or of one with another algorithm."""
+        """Loads a state, which may also be a plain optimizer's, or one of another algorithm."""
         super().load_state_dict(state)  # type: ignore[misc]
         if (own := state.get(_STATE_KEY, {})).get("kind") == type(self.algorithm).__name__:
             parameters = parameters_of(self)

@@ -14,7 +14,7 @@ from kungfu.torch._checks._gradient_changes import GradientWatches
 
 
 class OptimizerMixin(ScalerHook):
-    """Goes before the optimizer's own class, in a subclass that `wrap` makes."""
+    """The base of the mixins, which `wrap` puts before an optimizer's own class."""
 
     check_replicas = True  # False lets the ranks' weights and options differ.
     # Whether one rank's copy is as good as another's, for `join` and an elastic State.

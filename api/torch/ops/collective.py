@@ -33,7 +33,7 @@ def inplace_all_reduce_async_op(x: Any, name: str, op: str | None = None) -> Han
 
 
 def inplace_broadcast_async_op(x: Any, name: str) -> Handle[Any]:
-    """From rank 0."""
+    """Starts overwriting `x` with rank 0's."""
     return tracker_of(None).start("broadcast", x, out=x, name=name)
 
 
