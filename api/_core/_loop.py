@@ -20,6 +20,8 @@ _STOPPED = "The call cannot be made after kf.shutdown(). Groups must be made aga
 
 
 class LoopThread:
+    """Runs an event loop, and coroutines on it for other threads."""
+
     def __init__(self) -> None:
         self.loop = uvloop.new_event_loop()
         self.process = os.getpid()

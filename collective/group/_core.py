@@ -248,7 +248,6 @@ class GroupCore:
             for task in tuple(engine.tasks.all):
                 if task.must_finish:
                     task.done()
-            self.peer_calls.stop_recording()
             while self._journal is not None and self._recorders:
                 self._journal.release(self._recorders.pop())
             self.board.close()

@@ -32,8 +32,8 @@ _BYTES_PER_TURN = 4 << 20
 _LARGEST_COPIED = 256 << 10
 
 
-class ArraySpec(NamedTuple):
-    """What travels with an array's bytes."""
+class MessageSpec(NamedTuple):
+    """The dtype, shape and kind of the array that a message holds."""
 
     dtype: DataType
     shape: tuple[int, ...]
@@ -49,7 +49,7 @@ class SendBuffer:
 
     def __init__(self, x: Any, *, snapshot: bool = False, apart_from: View | None = None) -> None:
         view = read_array(x)
-        self.spec = ArraySpec(view.dtype, view.shape, view.is_tensor)
+        self.spec = MessageSpec(view.dtype, view.shape, view.is_tensor)
         self._snapshot = snapshot
         self._view: View | None = None
         self._mirror: Mirror | None = None
@@ -95,17 +95,17 @@ class ReceiveBuffer:
         if self.out is not None and self.out.device is not None and self.out.nbytes:
             self._mirror = Mirror(None, self.out.device)
 
-    def fits(self, spec: ArraySpec) -> bool:
+    def fits(self, spec: MessageSpec) -> bool:
         return self.out is None or (self.out.dtype, self.out.shape) == spec[:2]
 
-    def mismatch(self, spec: ArraySpec, rank: int, verb: str, advice: str) -> MismatchError:
+    def mismatch(self, spec: MessageSpec, rank: int, verb: str, advice: str) -> MismatchError:
         assert self.out is not None
         return MismatchError(
             f"rank {rank} {verb} {describe(spec.dtype, spec.shape)}, but out is "
             f"{describe(self.out.dtype, self.out.shape)}. {advice}"
         )
 
-    def space(self, spec: ArraySpec) -> Bytes:
+    def space(self, spec: MessageSpec) -> Bytes:
         """The memory to fill with an array that fits."""
         if self.out is None:
             self._view = new_host_array(spec.dtype, spec.shape, prefer_tensor=spec.is_tensor)

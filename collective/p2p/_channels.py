@@ -16,7 +16,7 @@ from typing import Any
 import msgpack
 
 from kungfu.collective.arrays import DataType
-from kungfu.collective.p2p._buffers import ArraySpec, Bytes, SendBuffer
+from kungfu.collective.p2p._buffers import Bytes, MessageSpec, SendBuffer
 from kungfu.collective.p2p._group_router import GroupRouter
 from kungfu.native import TYPE_CODES, KungFuError
 
@@ -31,7 +31,7 @@ _LENGTH_BYTES = 4
 class IncomingArray:
     """An array whose header has arrived."""
 
-    spec: ArraySpec
+    spec: MessageSpec
     note: Any
     data: bytes | memoryview | None  # None while the router has it.
 
@@ -116,7 +116,7 @@ def parse_array(message: bytes | memoryview, rank: int) -> IncomingArray:
         sizes_are_whole = all(type(size) is int and size >= 0 for size in (itemsize, *shape))
         if not (type(name) is str and type(shape) is tuple and sizes_are_whole):
             raise ValueError("its header does not describe an array")
-        spec = ArraySpec(DataType(name, itemsize, TYPE_CODES.get(name)), shape, is_tensor)
+        spec = MessageSpec(DataType(name, itemsize, TYPE_CODES.get(name)), shape, is_tensor)
         nbytes = spec.nbytes
         inline = nbytes <= _LARGEST_INLINE
         if len(view) - end != (nbytes if inline else 0):

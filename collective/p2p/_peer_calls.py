@@ -90,10 +90,6 @@ class PeerCalls:
             await self._open_calls.end_tasks()
             self._channels.clear()
 
-    def stop_recording(self) -> None:
-        """Lets go of the journal's recorder, even if `close` was never reached."""
-        self._open_calls.recorder = None
-
     def note_leaver(self, rank: int) -> None:
         """Fails the calls that need a rank which has closed the group but kept its router."""
         self._open_calls.leavers.add(rank)

@@ -66,11 +66,6 @@ class GroupRunner:
             operation = on_side_stream(operation, tensors[0].device)
         task = Task(self._engine, operation)
         work = CollectiveWork(tensors, task, completer, self._engine, self._finish_calls_before)
-        if completer.is_busy:
-            work.queue(task)
-        else:
-            task.start(background=True)
-            self._engine.finish_unattended(task)
         if not is_async:
             work.wait()
         return work

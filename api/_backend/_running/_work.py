@@ -149,7 +149,10 @@ class Work(DoneWork):
 
 
 class CollectiveWork(Work):
-    """A collective, which ends only after `finish_earlier` has ended those started before it."""
+    """A collective. It starts at once, or when a busy completer comes to it.
+
+    It ends only after `finish_earlier` has ended those that were started before it.
+    """
 
     def __init__(
         self,
@@ -163,16 +166,17 @@ class CollectiveWork(Work):
         # The completer may collect its error, which the script has then yet to see.
         task.reaches_script, self._unreported = False, engine.unreported
         self._started, self._finish_earlier = task.started, finish_earlier
-        self._queued: list[Task] = []
-
-    def queue(self, task: Task) -> None:
-        """Leaves its task to be started when the completer comes to it."""
-        self._queued.append(task)
-        self._hand_over()
+        self._queued = task if completer.is_busy else None
+        if self._queued is not None:
+            self._hand_over()
+        else:
+            task.start(background=True)
+            engine.finish_unattended(task)
 
     def _wait_for(self, handle: Handle[Any]) -> None:
-        if self._queued:
-            self._queued.pop().start(background=False)
+        task, self._queued = self._queued, None
+        if task is not None:
+            task.start(background=False)
         handle.wait()
         self._finish_earlier(self._started)
 
