@@ -7,7 +7,6 @@ An array's finalizer can run on any thread between any two lines, including line
 therefore only queues its range, and whoever next finds the free list idle merges the queue in.
 """
 
-import ctypes
 import errno
 import mmap
 import operator
@@ -21,34 +20,24 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kungfu.native._shared_memory import READ_WRITE, libc, map_shared
 from kungfu.native.system_calls import SEAL_SHRINK, memfd_create, seal
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# Half of Linux's default limit on mappings. Using them all up would break malloc too.
-_MOST_ARRAYS = 32768
 # Reserving more than the machine has does not fail: it calls the OOM killer. Looking first
 # costs too much for small arrays.
 _CHECKED_SIZE = 16 << 20
 _END_OF_FILE = 1 << 62
 _PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 _MAP_FIXED = 0x10
-_MAP_FAILED = ctypes.c_size_t(-1).value
-_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
-
-# Python's own mmap would keep a descriptor for every array.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_size_t
-_libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_size_t] * 2
-_libc.fallocate.argtypes = [ctypes.c_int] * 2 + [ctypes.c_int64] * 2
 
 _arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
 
 
-class _Owner:
+class _ArrayOwner:
     """The base of an array and all its views. The memory goes when this does."""
 
     def __init__(self, address: int, nbytes: int) -> None:
@@ -57,7 +46,10 @@ class _Owner:
 
 
 class Arena:
-    """Thread-safe. `fd` closes when the Arena and all its arrays are gone."""
+    """Allocates shared arrays, on any thread. `fd` closes when it and all its arrays are gone."""
+
+    # Half of Linux's default limit on mappings. Using them all up would break malloc too.
+    max_arrays = 32768
 
     def __init__(self) -> None:
         self.fd = memfd_create("kungfu-arena")
@@ -96,8 +88,8 @@ class Arena:
             raise OSError(errno.EBADF, "this shared memory belongs to the parent process")
         if not nbytes:
             return np.empty(0, np.uint8)
-        if len(self._live) >= _MOST_ARRAYS:
-            raise MemoryError(f"at most {_MOST_ARRAYS} arrays can be in shared memory at once")
+        if len(self._live) >= self.max_arrays:
+            raise MemoryError(f"at most {self.max_arrays} arrays can be in shared memory at once")
         if nbytes >= _CHECKED_SIZE and nbytes > (available := _available_memory()):
             raise MemoryError(f"cannot reserve {nbytes} bytes of shared memory: {available} remain")
 
@@ -109,7 +101,7 @@ class Arena:
         except BaseException:
             self._give_back(0, offset, size)
             raise
-        owner = _Owner(address, nbytes)
+        owner = _ArrayOwner(address, nbytes)
         weakref.finalize(owner, self._release, address, offset, size).atexit = False
         with self._edit():
             self._live[address] = (offset, nbytes)
@@ -131,22 +123,19 @@ class Arena:
     def _reserve_and_map(self, offset: int, size: int) -> int:
         try:
             os.posix_fallocate(self.fd, offset, size)
-            address: int = _libc.mmap(0, size, _READ_WRITE, mmap.MAP_SHARED, self.fd, offset)
-            if address == _MAP_FAILED:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            return map_shared(self.fd, offset, size, READ_WRITE)
         except OSError as error:
             message = f"cannot reserve {size} bytes of shared memory: {error.strerror}"
             raise OSError(error.errno, message) from None
-        return address
 
     def _release(self, address: int, offset: int, size: int) -> None:
         if self.inherited:
-            _libc.munmap(address, size)
+            libc.munmap(address, size)
         else:
             self._give_back(address, offset, size)
 
     def _give_back(self, address: int, offset: int, size: int) -> None:
-        _libc.fallocate(self.fd, _PUNCH_HOLE, offset, size)
+        libc.fallocate(self.fd, _PUNCH_HOLE, offset, size)
         self._released.append((address, offset, size))
         self._collect()
 
@@ -166,7 +155,7 @@ class Arena:
             self._collect()
 
     def _collect(self) -> None:
-        """Never waits. Whoever is in the way calls this again when done."""
+        """Merges released ranges unless that means waiting. Whoever is in the way does it later."""
         while self._released and self._lock.acquire(blocking=False):
             try:
                 if self._editing:
@@ -196,7 +185,7 @@ class Arena:
                 self._addresses = addresses
             # Only now, or `locate` could take this address's next user for ours.
             if address:
-                _libc.munmap(address, size)
+                libc.munmap(address, size)
             end = start + size
             first = last = bisect_left(self._free, (start, end))
             if first and self._free[first - 1][1] == start:
@@ -208,11 +197,11 @@ class Arena:
             self._free[first:last] = [(start, end)]
 
     def _detach_from_parent(self) -> None:
-        """As with any other array, what a forked child writes must not reach its parent."""
+        """Makes a forked child's arrays private, as any other array would be."""
         live, self._live, self._addresses = self._live.copy(), {}, []
         for address, (offset, nbytes) in live.items():
             flags = mmap.MAP_PRIVATE | _MAP_FIXED
-            _libc.mmap(address, _whole_pages(nbytes), _READ_WRITE, flags, self.fd, offset)
+            libc.mmap(address, _whole_pages(nbytes), READ_WRITE, flags, self.fd, offset)
         self._close()
         self.fd = -1
 

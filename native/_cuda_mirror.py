@@ -1,4 +1,4 @@
-"""Pinned host memory that stands in for a call's GPU arrays. See `include/mirror.h`."""
+"""Copies of a call's GPU arrays in pinned host memory. See `include/mirror.h`."""
 
 import time
 import weakref
@@ -19,6 +19,8 @@ class CudaTimeoutError(CudaError, TimeoutError):
 
 
 class DeviceMemory(NamedTuple):
+    """Where a GPU array lies."""
+
     address: int
     nbytes: int
     # None: ask the runtime.
@@ -46,10 +48,11 @@ def _checked(result: int) -> int:
 
 
 class Mirror:
-    """Starts loading `source` at once. Make it on the thread that queued the arrays' producers.
+    """Pinned host memory for a call's GPU arrays. It starts loading `source` at once.
 
-    The caller keeps the GPU arrays alive until `close`, and the mirror for as long as anything
-    uses its `handle` or addresses. One thread at a time may use it.
+    Make it on the thread that queued the arrays' producers. The caller keeps the GPU arrays alive
+    until `close`, and the mirror for as long as anything uses its `handle` or addresses. One thread
+    at a time may use it.
     """
 
     def __init__(

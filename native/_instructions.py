@@ -1,4 +1,4 @@
-"""Which instruction set reduces. All give the same bits, so the choice only affects speed."""
+"""Chooses the instruction set for reductions. All give the same bits, at different speeds."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""The writing side of a rank's journal. `_journal_file.py` has the layout."""
+"""Writes a rank's journal. `journal_file.py` has the layout."""
 
 import fcntl
 import json
@@ -18,7 +18,7 @@ from kungfu.native.journal_file import (
     TRACK,
     TRACKS,
     JournalFile,
-    create,
+    create_journal,
 )
 
 
@@ -37,8 +37,8 @@ class Journal:
     """
 
     def __init__(self, offered: str, *, is_precise: bool) -> None:
-        descriptor = _accept(offered)
-        self.file = JournalFile(create(SHORT_RING) if descriptor is None else descriptor)
+        descriptor = _open_offered(offered)
+        self.file = JournalFile(create_journal(SHORT_RING) if descriptor is None else descriptor)
         self.rank = -1
         self._is_precise = is_precise or self.file.ring > SHORT_RING
         self._header: dict[str, Any] = {"format": FORMAT, "pid": os.getpid()}
@@ -57,9 +57,9 @@ class Journal:
         for index in range(TRACKS):
             self._tracks[index].group, self._tracks[index].open = b"", 0
 
-    def update_header(self, **facts: Any) -> None:
+    def update_header(self, **fields: Any) -> None:
         with self._lock:
-            self._header |= facts
+            self._header |= fields
             text = json.dumps(self._header).encode()
             os.pwrite(self.file.descriptor, text.ljust(HEADER_BYTES, b"\0")[:HEADER_BYTES], 0)
 
@@ -70,7 +70,7 @@ class Journal:
         return recorder
 
     def release(self, recorder: Any) -> None:
-        """Once its last call has ended."""
+        """Frees a recorder's track, once its last call has ended."""
         if recorder:
             recorder.track.group = b""
 
@@ -110,8 +110,8 @@ class RecordedCall:
         lib.kf_record_end(self._recorder, self._native, state)
 
 
-def _accept(offered: str) -> int | None:
-    """`offered` is "FORMAT:INODE:PATH". In a container, the path may lead to something else."""
+def _open_offered(offered: str) -> int | None:
+    """Opens "FORMAT:INODE:PATH" if it can. In a container, the path may lead to something else."""
     try:
         version, inode, path = offered.split(":", 2)
         if int(version) != FORMAT or os.stat(path).st_ino != int(inode):

@@ -1,11 +1,32 @@
 """Shared memory with no name: it cannot outlive its users, and takes no room in /dev/shm."""
 
+import ctypes
 import errno
+import mmap
 import os
 from typing import Any
 
-from kungfu.native._library import ffi, lib
+from kungfu.native._library import ffi
 from kungfu.native.system_calls import SEAL_GROW, SEAL_SHRINK, memfd_create, seal
+
+READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_MAP_FAILED = ctypes.c_size_t(-1).value
+
+# Python's own mmap would keep a descriptor for every mapping.
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_size_t
+libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_int64]
+libc.munmap.argtypes = [ctypes.c_size_t] * 2
+libc.madvise.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int]
+libc.fallocate.argtypes = [ctypes.c_int] * 2 + [ctypes.c_int64] * 2
+
+
+def map_shared(fd: int, offset: int, size: int, protection: int) -> int:
+    """Returns the address of a new mapping, or raises OSError."""
+    address: int = libc.mmap(0, size, protection, mmap.MAP_SHARED, fd, offset)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
 
 
 def create_shared(size: int) -> int:
@@ -36,13 +57,14 @@ class SharedMapping:
         if actual < size:
             raise OSError(errno.EINVAL, f"cannot map {size} bytes of shared memory with {actual}")
         self.size = size
-        self.pointer: Any = lib.kf_map_shared(fd, size, writable)
-        if self.pointer == ffi.NULL:
-            raise OSError(ffi.errno, os.strerror(ffi.errno))
+        self._address = map_shared(fd, 0, size, READ_WRITE if writable else mmap.PROT_READ)
+        # Best effort: a child that inherits the mapping merely keeps the memory alive.
+        libc.madvise(self._address, size, mmap.MADV_DONTFORK)
+        self.pointer: Any = ffi.cast("char *", self._address)
         self._process = os.getpid()
 
     def close(self) -> None:
         pointer, self.pointer = self.pointer, ffi.NULL
         # In a forked child, these addresses may by now belong to something else.
         if pointer != ffi.NULL and os.getpid() == self._process:
-            lib.kf_unmap_shared(pointer, self.size)
+            libc.munmap(self._address, self.size)

@@ -1,4 +1,4 @@
-"""The Python side of `src/python/shortcut.c`."""
+"""Repeats a blocking call without cffi. The Python side of `src/python/shortcut.c`."""
 
 from collections.abc import Callable, Hashable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
@@ -8,6 +8,8 @@ from kungfu.native._library import __file__ as _path
 
 
 class Shortcut(NamedTuple):
+    """All that C needs to repeat one call. It reads the fields by position."""
+
     engine: int  # addresses
     program: int
     allocate: Callable[[], Any]  # makes the result when there is no `out`

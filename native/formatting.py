@@ -1,12 +1,11 @@
-"""How every layer puts ranks, users' text and recorded calls into words."""
+"""Formats ranks, users' text and recorded calls for the messages of every layer."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from kungfu.native.journal_file import Entry
+from kungfu.native.journal_file import JournalEntry
 
 __all__ = ["describe_call", "describe_last_calls", "name_ranks", "printable"]
-
 
 _LAST_CALLS_SHOWN = 8
 
@@ -23,13 +22,13 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
-def describe_call(entry: Entry) -> str:
+def describe_call(entry: JournalEntry) -> str:
     """Reads as: all_reduce "loss" float32[4]."""
     verb, _, rest = entry.label.partition(" ")
     return printable(" ".join(filter(None, [verb, entry.name and f'"{entry.name}"', rest])))
 
 
-def describe_last_calls(entries: Sequence[Entry], now_ns: int) -> str:
+def describe_last_calls(entries: Sequence[JournalEntry], now_ns: int) -> str:
     """A line for each of the last few, oldest first. Repeats share one."""
     runs = [list(run) for _, run in groupby(entries, lambda e: (e.label, e.name, e.state))]
     lines = []

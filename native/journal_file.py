@@ -2,8 +2,10 @@
 
     header, as JSON | TRACKS tracks | a ring of entries for each track
 
-`include/journal.h` has the structs. The launcher sends this module to each host as source, so it
-keeps to Python 3.8 and the standard library.
+A *track* holds the counters of one group's calls. `include/journal.h` has the structs.
+
+The launcher sends this module to each host as source. It must therefore run on Python 3.8, and
+import only the standard library and `system_calls`, which is sent too.
 """
 
 from __future__ import annotations
@@ -23,22 +25,21 @@ __all__ = [
     "ENTRY",
     "FORMAT",
     "HEADER_BYTES",
+    "JOURNAL_NAME",
+    "JOURNAL_VARIABLE",
     "LONG_RING",
-    "NAME",
     "RINGS_OFFSET",
     "SHORT_RING",
     "TRACK",
     "TRACKS",
-    "VARIABLE",
-    "Entry",
+    "JournalEntry",
     "JournalFile",
-    "create",
+    "create_journal",
 ]
 
-
 FORMAT = 2
-NAME = "kungfu-journal"
-VARIABLE = "KUNGFU_JOURNAL"
+JOURNAL_NAME = "kungfu-journal"
+JOURNAL_VARIABLE = "KUNGFU_JOURNAL"
 HEADER_BYTES = 4096
 TRACKS = 64
 ENTRY = struct.Struct("=4Q2i64s96s")
@@ -52,7 +53,7 @@ STATES = ("done", "mismatched", "failed", "unfinished")
 _MULTIPLIER = 0x2545F491
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     begun_ns: int
     agreed_ns: int
     ended_ns: int
@@ -62,7 +63,7 @@ class Entry(NamedTuple):
     name: str
 
 
-class Track(NamedTuple):
+class JournalTrack(NamedTuple):
     ended: int
     begun: int
     open: int
@@ -71,12 +72,12 @@ class Track(NamedTuple):
     bytes: int
     is_collective: bool
     group: str
-    oldest: Entry | None
+    oldest: JournalEntry | None
 
 
-def create(ring: int) -> int:
-    """Returns a descriptor. Only the pages that get written take memory."""
-    descriptor = memfd_create(NAME)
+def create_journal(ring: int) -> int:
+    """Returns the descriptor of an empty journal. Only the pages that get written take memory."""
+    descriptor = memfd_create(JOURNAL_NAME)
     try:
         os.ftruncate(descriptor, RINGS_OFFSET + TRACKS * ring * ENTRY.size)
     except OSError:
@@ -89,8 +90,8 @@ def _text(field: bytes) -> str:
     return field.partition(b"\0")[0].decode(errors="replace")
 
 
-def _entry(fields: tuple[Any, ...], number: int | None) -> Entry | None:
-    """None unless it is whole, and is the ended call of that number or, for None, an open one."""
+def _entry(fields: tuple[Any, ...], number: int | None) -> JournalEntry | None:
+    """Decodes ended call `number`, or an open call for None. Gives None if the checksum fails."""
     checksum, begun, agreed, ended, rank, state, label, name = fields
     label_crc, name_crc = (zlib.crc32(text.partition(b"\0")[0]) for text in (label, name))
     ending = () if number is None else (agreed, ended, rank % 2**32, state, number)
@@ -99,11 +100,11 @@ def _entry(fields: tuple[Any, ...], number: int | None) -> Entry | None:
         expected = (expected * _MULTIPLIER + word) % 2**64
     if checksum != expected:
         return None
-    return Entry(begun, agreed, ended, rank, STATES[state % 4], _text(label), _text(name))
+    return JournalEntry(begun, agreed, ended, rank, STATES[state % 4], _text(label), _text(name))
 
 
 class JournalFile:
-    """Never waits for the writer, so a call that is just beginning or ending may be missed."""
+    """Reads a journal. It never waits, so it may miss a call that is just beginning or ending."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -116,15 +117,15 @@ class JournalFile:
         return RINGS_OFFSET + index * self.ring * ENTRY.size
 
     def header(self) -> dict[str, Any]:
-        """Empty until the rank starts to join."""
+        """What the rank says of itself. Empty until it starts to join."""
         for _ in range(3):  # It may be half rewritten.
             with contextlib.suppress(ValueError, RecursionError):
                 header = json.loads(_text(os.pread(self.descriptor, HEADER_BYTES, 0)) or "{}")
                 return header if isinstance(header, dict) and header.get("format") == FORMAT else {}
         return {}
 
-    def tracks(self) -> list[Track]:
-        """One that is not in use has the group ""."""
+    def tracks(self) -> list[JournalTrack]:
+        """Every track. One that is not in use has the group ""."""
         found = []
         for row in TRACK.iter_unpack(os.pread(self.descriptor, TRACKS * TRACK.size, HEADER_BYTES)):
             ended, begun, count, busy, waited, size, rank, is_collective, group, raw = row
@@ -133,12 +134,12 @@ class JournalFile:
                 now = time.monotonic_ns()
                 oldest = oldest._replace(agreed_ns=now, ended_ns=now, rank=rank, state="unfinished")
             totals = ended, begun, count, busy, waited, size
-            found.append(Track(*totals, bool(is_collective), _text(group), oldest))
+            found.append(JournalTrack(*totals, bool(is_collective), _text(group), oldest))
         return found
 
-    def take_entries(self) -> tuple[list[Entry], int]:
+    def take_entries(self) -> tuple[list[JournalEntry], int]:
         """The calls that have ended since the last time, and how many more were overwritten."""
-        entries: list[Entry] = []
+        entries: list[JournalEntry] = []
         lost = 0
         for index, track in enumerate(self.tracks()):
             if track.ended <= self._taken[index]:
@@ -155,7 +156,7 @@ class JournalFile:
         return sorted(entries, key=lambda entry: entry.ended_ns), lost
 
     def read_updates(self) -> dict[str, Any]:
-        """All that is new, in a form that JSON can carry."""
+        """The header, open calls and newly ended calls, in a form that JSON can carry."""
         header, (entries, lost) = self.header(), self.take_entries()
         return {
             "header": header,

@@ -1,11 +1,9 @@
 """A job of forked children, with no launcher."""
 
-import ctypes
 import multiprocessing
 import operator
 import os
 import secrets
-import signal
 import sys
 import time
 import traceback
@@ -16,9 +14,9 @@ from multiprocessing.process import BaseProcess
 import kungfu
 from kungfu.cluster.environment import Job
 from kungfu.native import KungFuError
+from kungfu.native.system_calls import die_with_parent
 
 _MOST_RANKS = 8192
-_PR_SET_PDEATHSIG = 1
 # The status of a rank that failed only because it lost another: EX_TEMPFAIL.
 _VICTIM = 75
 # How long the rank at fault has to end after its victims, and every rank after SIGTERM.
@@ -62,9 +60,7 @@ def launch_multiprocess(f: Callable[[int], object], np: int) -> None:
 
 
 def _work(f: Callable[[int], object], job: Job, parent: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:
-        os._exit(1)
+    die_with_parent(parent)
     # An outer job's variables must not steer this one.
     os.environ.update(job.to_environ(), KUNGFU_CONFIG_SERVER="", KUNGFU_ELASTIC_MODE="")
     try:

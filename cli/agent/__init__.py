@@ -6,7 +6,6 @@ with the standard library alone.
 
 from kungfu.cli.agent._frames import GREETING, FrameDecoder, encode, to_wire
 from kungfu.cli.agent._host import interface_addresses
-from kungfu.cli.agent._processes import die_with
 from kungfu.cli.agent._source import BOOTSTRAP, agent_source
 
 __all__ = [
@@ -14,7 +13,6 @@ __all__ = [
     "GREETING",
     "FrameDecoder",
     "agent_source",
-    "die_with",
     "encode",
     "interface_addresses",
     "to_wire",

@@ -6,7 +6,13 @@ import os
 import time
 from collections.abc import Callable
 
-from kungfu.native.journal_file import FORMAT, SHORT_RING, VARIABLE, JournalFile, create
+from kungfu.native.journal_file import (
+    FORMAT,
+    JOURNAL_VARIABLE,
+    SHORT_RING,
+    JournalFile,
+    create_journal,
+)
 
 _TIMELINE_PERIOD = 0.1
 
@@ -22,12 +28,12 @@ class WorkerJournals:
     def open(self, worker: int, ring: int) -> dict[str, str]:
         """Returns a variable with a new journal's path, which survives wrapper scripts."""
         try:
-            descriptor = create(ring)
+            descriptor = create_journal(ring)
         except OSError:
-            return {VARIABLE: ""}
+            return {JOURNAL_VARIABLE: ""}
         self._files[worker] = JournalFile(descriptor)
         inode = os.fstat(descriptor).st_ino
-        return {VARIABLE: f"{FORMAT}:{inode}:/proc/{os.getpid()}/fd/{descriptor}"}
+        return {JOURNAL_VARIABLE: f"{FORMAT}:{inode}:/proc/{os.getpid()}/fd/{descriptor}"}
 
     @property
     def has_timeline(self) -> bool:

@@ -29,8 +29,9 @@ from kungfu.cli.agent._host import (
     original_environment,
 )
 from kungfu.cli.agent._journals import WorkerJournals
-from kungfu.cli.agent._processes import KILL_TIMEOUT, die_with, fork_guard, reap, signal_descendants
+from kungfu.cli.agent._processes import KILL_TIMEOUT, fork_guard, reap, signal_descendants
 from kungfu.cli.agent._relay import StoreRelay
+from kungfu.native.system_calls import die_with_parent
 
 STOP_GRACE = 3.0  # From SIGTERM to SIGKILL.
 _LINGER = 0.5  # For what outlives a finished worker and is about to end by itself, such as `tee`.
@@ -177,7 +178,7 @@ class Agent:
         added.update(self._journals.open(worker, command["ring"]))
 
         def set_up() -> None:
-            die_with(agent)
+            die_with_parent(agent)
             resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
             if command["cpus"]:
                 os.sched_setaffinity(0, command["cpus"])

@@ -3,29 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
 import time
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl
-_prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
+from kungfu.native.system_calls import adopt_orphans
 
 # A process stuck in a driver or on a dead file server can outlast SIGKILL for ever.
 KILL_TIMEOUT = 5.0
-
-
-def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def die_with(parent: int) -> None:
-    """Has this process killed when `parent` ends. Call it between fork and exec."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    if os.getppid() != parent:
-        os._exit(1)
 
 
 def descendants(session: int | None = None) -> list[int]:

@@ -8,7 +8,8 @@ import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from kungfu.cli.agent import GREETING, FrameDecoder, agent_source, die_with, encode
+from kungfu.cli.agent import GREETING, FrameDecoder, agent_source, encode
+from kungfu.native.system_calls import die_with_parent
 
 Message = dict[str, Any]
 
@@ -28,7 +29,7 @@ class AgentConnection(asyncio.SubprocessProtocol):
     async def open(self, command: Sequence[str], is_remote: bool) -> None:
         before_exec = None
         if is_remote:  # ssh would otherwise go on connecting after we were killed.
-            before_exec = functools.partial(die_with, os.getpid())
+            before_exec = functools.partial(die_with_parent, os.getpid())
         pipe = subprocess.PIPE
         # In its own session, so that Ctrl-C reaches only us, and we stop things in order.
         await asyncio.get_running_loop().subprocess_exec(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kungfu.native.formatting import describe_call, describe_last_calls
-from kungfu.native.journal_file import SHORT_RING, Entry
+from kungfu.native.journal_file import SHORT_RING, JournalEntry
 
 
 class RankStatus:
@@ -13,21 +13,21 @@ class RankStatus:
 
     def __init__(self) -> None:
         self._look: Mapping[str, Any] = {"header": {}, "groups": [], "is_stopped": False}
-        self._ended: deque[Entry] = deque(maxlen=SHORT_RING)
+        self._ended: deque[JournalEntry] = deque(maxlen=SHORT_RING)
 
     def update(self, look: Mapping[str, Any]) -> None:
-        """Takes what `JournalFile.look` gave."""
+        """Takes what `JournalFile.read_updates` gave."""
         self._look = {**look, "entries": None}
-        self._ended.extend(Entry(*entry) for entry in look["entries"][-SHORT_RING:])
+        self._ended.extend(JournalEntry(*entry) for entry in look["entries"][-SHORT_RING:])
 
     @property
     def header(self) -> Mapping[str, Any]:
         return dict(self._look["header"])
 
     @property
-    def open_calls(self) -> list[Entry]:
+    def open_calls(self) -> list[JournalEntry]:
         """The oldest open call of each group, oldest first."""
-        return sorted(Entry(*group[-1]) for group in self._look["groups"] if group[-1])
+        return sorted(JournalEntry(*group[-1]) for group in self._look["groups"] if group[-1])
 
     def last_calls(self) -> str:
         entries = [*self._ended, *self.open_calls]

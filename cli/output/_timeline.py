@@ -12,7 +12,7 @@ from typing import Any
 
 from kungfu.cli._errors import UsageError
 from kungfu.native.formatting import name_ranks
-from kungfu.native.journal_file import Entry
+from kungfu.native.journal_file import JournalEntry
 
 _TAIL = b"\n]}\n"
 _MAX_QUEUED = 500_000
@@ -46,7 +46,7 @@ class Timeline:
         self._thread = threading.Thread(target=self._write_all, args=[run], daemon=True)
         self._thread.start()
 
-    def add(self, look: Mapping[str, Any], unfinished: Sequence[Entry]) -> None:
+    def add(self, look: Mapping[str, Any], unfinished: Sequence[JournalEntry]) -> None:
         self._lost += look["lost"]
         if look["header"].get("is_full"):
             self._partly_seen.add(look["header"]["rank"])
@@ -89,7 +89,9 @@ class Timeline:
                     os.pwrite(self._file, head + _TAIL, 0)
             while (item := self._looks.get()) is not None:
                 entries, shift = item
-                events = (each for entry in entries for each in self._events(Entry(*entry), shift))
+                events = (
+                    each for entry in entries for each in self._events(JournalEntry(*entry), shift)
+                )
                 self._append("".join(f",\n{json.dumps(event)}" for event in events).encode())
                 self._taken += len(entries)
         except OSError as error:
@@ -104,7 +106,7 @@ class Timeline:
                 raise OSError(0, "there is no room for more")
             os.pwrite(self._file, text + _TAIL, end)
 
-    def _events(self, entry: Entry, shift_ns: int) -> Iterator[TraceEvent]:
+    def _events(self, entry: JournalEntry, shift_ns: int) -> Iterator[TraceEvent]:
         if entry.rank not in self._rows:
             name = {"name": f"rank {entry.rank}"}
             yield {"ph": "M", "pid": entry.rank, "name": "process_name", "args": name}

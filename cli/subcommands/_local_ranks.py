@@ -8,7 +8,7 @@ from typing import Any
 from kungfu.cli._errors import LaunchError
 from kungfu.cli.output import RankStatus
 from kungfu.native.formatting import printable
-from kungfu.native.journal_file import NAME, JournalFile
+from kungfu.native.journal_file import JOURNAL_NAME, JournalFile
 
 
 def find_local_ranks(job_id: str | None) -> list[dict[str, Any]]:
@@ -32,7 +32,7 @@ def _look_into(folder: str) -> RankStatus | None:
             return None
         for path in glob.glob(f"{folder}/fd/*"):
             with contextlib.suppress(OSError):
-                if os.readlink(path).startswith(f"/memfd:{NAME} "):
+                if os.readlink(path).startswith(f"/memfd:{JOURNAL_NAME} "):
                     with open(path, "rb") as file:
                         look = JournalFile(file.fileno()).read_updates()
                     # A launcher's agent holds its workers' journals too.

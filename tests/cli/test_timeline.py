@@ -7,7 +7,7 @@ from collections import Counter
 from itertools import groupby, pairwise
 
 from kungfu.cli.output import Timeline
-from kungfu.native.journal_file import Entry
+from kungfu.native.journal_file import JournalEntry
 
 NAME = 'a "b"\n</script>\\ \N{GREEK SMALL LETTER ALPHA}'
 CALLS = f"""
@@ -85,7 +85,7 @@ def test_events_stay_apart_when_the_wall_clock_steps_back(tmp_path):
     timeline = Timeline(str(path := tmp_path / "trace.json"), print)
     timeline.begin("run")
     for begun, shift in [(0, 5000), (2000, 3000)]:
-        entry = Entry(begun, begun, begun + 1000, 0, "done", "barrier", "")
+        entry = JournalEntry(begun, begun, begun + 1000, 0, "done", "barrier", "")
         look = {"header": {}, "entries": [entry], "lost": 0, "now_ns": 0, "wall_ns": shift}
         timeline.add(look, [])
     timeline.close()

@@ -1,3 +1,4 @@
+import bisect
 import gc
 import mmap
 import os
@@ -6,11 +7,12 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from kungfu.native import Arena, _arena
+from kungfu.native import Arena
 
 PAGE = mmap.PAGESIZE
 
@@ -119,20 +121,21 @@ def test_threads_and_collections_never_share_a_range():
     assert offset_of(arena, arena.allocate(arena.size)) == 0
 
 
-def test_a_finalizer_inside_allocate_neither_deadlocks_nor_leaks(monkeypatch):
+def test_a_finalizer_inside_allocate_neither_deadlocks_nor_leaks():
     arena = Arena()
     doomed = [arena.allocate(PAGE)]
-    take = arena._take
 
-    def interrupted(size):
-        doomed.clear()
-        with pytest.raises(OSError, match="interrupted an allocation"):
-            arena.allocate(1)
-        return take(size)
+    def interrupt(frame, event, function):
+        if event == "c_call" and function is bisect.insort:  # while the arena edits its lists
+            doomed.clear()
+            with pytest.raises(OSError, match="interrupted an allocation"):
+                arena.allocate(1)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(arena, "_take", interrupted)
+    sys.setprofile(interrupt)
+    try:
         kept = arena.allocate(PAGE)
+    finally:
+        sys.setprofile(None)
     assert (offset_of(arena, kept), offset_of(arena, arena.allocate(1))) == (PAGE, 0)
 
 
@@ -141,12 +144,19 @@ def test_impossible_requests_are_refused_at_once(monkeypatch):
     assert arena.allocate(0).shape == (0,)
     with pytest.raises(ValueError, match="-1 bytes"):
         arena.allocate(-1)
-    # Asks for little, so that a broken check cannot exhaust the machine.
-    assert 0 < _arena._available_memory() < 1 << 50
-    monkeypatch.setattr(_arena, "_available_memory", lambda: 1000)
-    with pytest.raises(MemoryError, match="1000 remain"):
+    # The limit on file sizes keeps a broken check from exhausting the machine.
+    run("""
+        import pytest, resource
+        from kungfu.native import Arena
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        with pytest.raises(MemoryError, match=r": [1-9][0-9]* remain"):
+            Arena().allocate(1 << 50)
+    """)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="3072 remain"):
+        patch.setattr(Path, "read_text", lambda path: "MemAvailable: 1 kB\nSwapFree: 2 kB")
         arena.allocate(16 << 20)
-    monkeypatch.setattr(_arena, "_MOST_ARRAYS", 1)
+    arena.max_arrays = 1
     kept = arena.allocate(1)
     with pytest.raises(MemoryError, match="at most 1 arrays"):
         arena.allocate(1)

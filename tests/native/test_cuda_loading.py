@@ -75,7 +75,8 @@ def test_order_of_search(install, tmp_path):
 
 
 def test_no_runtime(tmp_path):
-    hide = "from kungfu.native import _cuda; _cuda._NAMES = ['libcudart.so.0']"
+    # The machine may have one, so each file name is spoilt on its way to dlopen.
+    hide = "import kungfu.native, os; os.fsencode = lambda name: name.encode() + b'.absent'"
     assert "pip install nvidia-cuda-runtime" in load(packages=tmp_path, prologue=hide)
 
 

@@ -4,22 +4,23 @@ import os
 import threading
 import time
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kungfu as kf
-from kungfu._core.observing import _process as _watching
-from kungfu.native import Journal, RecordedCall
-from kungfu.native import journal_file as _journal_file
+from kungfu.native import Journal, RecordedCall, journal_file
 from kungfu.native.journal_file import (
+    ENTRY,
     FORMAT,
     HEADER_BYTES,
+    JOURNAL_NAME,
     SHORT_RING,
     TRACK,
     TRACKS,
     JournalFile,
-    create,
+    create_journal,
 )
 from support.jobs import ranks, report
 
@@ -28,7 +29,6 @@ from support.jobs import ranks, report
 def journal():
     journal = Journal("", is_precise=True)
     yield journal
-    journal._memory.close()
     os.close(journal.file.descriptor)
 
 
@@ -66,7 +66,7 @@ def test_no_entry_mixes_two_calls_of_a_busy_rank(monkeypatch):
         path = rank.await_report("joined")["journal"]
         with open(path, "rb") as file:
             reader, seen, deadline = JournalFile(file.fileno()), set(), time.monotonic() + 60
-            monkeypatch.setattr(_journal_file, "TRACKS", 1)  # Reads are then ten times as many.
+            monkeypatch.setattr(journal_file, "TRACKS", 1)  # Reads are then ten times as many.
             for turn in count():
                 entries = [reader.tracks()[0].oldest]
                 entries += [] if turn % 1000 else reader.take_entries()[0]
@@ -85,7 +85,10 @@ CALLS = {
 
 def calls_until_killed():
     kf.init()
-    report("joined", journal=f"/proc/{os.getpid()}/fd/{_watching.journal.file.descriptor}")
+    descriptors = Path(f"/proc/{os.getpid()}/fd").iterdir()
+    report(
+        "joined", journal=next(str(d) for d in descriptors if JOURNAL_NAME in os.path.realpath(d))
+    )
     x, y = np.ones(1, "float32"), np.ones((10,) + (1,) * 7, "uint8")
     while True:
         for _ in range(200):
@@ -100,7 +103,7 @@ def test_an_entry_is_taken_only_if_every_store_to_it_is_visible(journal):
     versions = []
     for number in range(SHORT_RING + 1):
         RecordedCall(recorder, f"call {number} " * 9).end(has_failed=bool(number))
-        versions.append(file._read(0, 0, 1))
+        versions.append(os.pread(file.descriptor, ENTRY.size, file.ring_offset(0)))
     old, new = versions[0], versions[-1]
     for start in range(0, len(new), 4):
         mixed = new[:start] + old[start : start + 4] + new[start + 4 :]
@@ -136,7 +139,7 @@ def test_long_text_is_cut_and_tracks_are_reused(journal):
 
 
 def test_an_offer_is_taken_once_and_only_if_it_leads_to_the_right_file():
-    offered = create(SHORT_RING)
+    offered = create_journal(SHORT_RING)
     inode, path = os.fstat(offered).st_ino, f"/proc/self/fd/{offered}"
     offers = [f"{FORMAT}:{inode + 1}:{path}", f"{FORMAT + 1}:{inode}:{path}", "nonsense"]
     offers += [f"{FORMAT}:{inode}:{path}"] * 2
@@ -145,6 +148,5 @@ def test_an_offer_is_taken_once_and_only_if_it_leads_to_the_right_file():
         each.update_header(rank=number)
     assert JournalFile(offered).header()["rank"] == 3
     for each in journals:
-        each._memory.close()
         os.close(each.file.descriptor)
     os.close(offered)

@@ -12,7 +12,7 @@ from kungfu._core._exit import uncaught_error
 from kungfu.cluster.environment import Job, Settings
 from kungfu.native import Journal
 from kungfu.native.formatting import describe_last_calls
-from kungfu.native.journal_file import VARIABLE
+from kungfu.native.journal_file import JOURNAL_VARIABLE
 from kungfu.transport import Router
 from kungfu.transport.connections import replace_with_null
 
@@ -32,7 +32,9 @@ def note_joining(job: Job, settings: Settings) -> None:
     with _lock:
         if journal is None:
             try:
-                journal = Journal(os.environ.get(VARIABLE, ""), is_precise=settings.monitoring)
+                journal = Journal(
+                    os.environ.get(JOURNAL_VARIABLE, ""), is_precise=settings.monitoring
+                )
             except OSError as error:
                 logger.info("rank %d keeps no journal of its calls: %s", job.rank, error)
         if settings.monitoring and metrics is None:

@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import kungfu as kf
-from kungfu.native.journal_file import NAME, JournalFile
+from kungfu.native.journal_file import JOURNAL_NAME, JournalFile
 from kungfu.transport import Router
 from support.disturbing import launch as launch_elastic
 from support.disturbing import resize
@@ -35,7 +35,7 @@ def scrape(url):
 def own_url():
     """Where this rank serves its metrics, as its journal tells `kungfu-ctl`."""
     paths = Path("/proc/self/fd").iterdir()
-    journal = next(path for path in paths if path.exists() and NAME in os.readlink(path))
+    journal = next(path for path in paths if path.exists() and JOURNAL_NAME in os.readlink(path))
     return JournalFile(int(journal.name)).header()["metrics"]
 
 
