@@ -4,32 +4,13 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from kungfu.bench._elastic import measure_elasticity
-from kungfu.bench._errors import BenchError
-from kungfu.bench._footprint import measure_memory, measure_startup
-from kungfu.bench._options import Options, parse_options
-from kungfu.bench._predict import predict_times
-from kungfu.bench._progress import Progress
-from kungfu.bench._report import Report
-from kungfu.bench._straggler import measure_straggler
-from kungfu.bench._tables import print_report
-from kungfu.bench._timing import measure_on_limited_links, measure_times
-from kungfu.bench._training import measure_training
-from kungfu.bench._tune import tune
+from kungfu.bench.errors import BenchError
+from kungfu.bench.launching import HostLayout
+from kungfu.bench.modes import MODES, BenchRun
+from kungfu.bench.options import Options, parse_options
+from kungfu.bench.reporting import ProgressBar, Report, print_report, save_plot
 
 __all__ = ["main"]
-
-_MODES = {
-    "time": measure_times,
-    "limited_links": measure_on_limited_links,
-    "elastic": measure_elasticity,
-    "startup": measure_startup,
-    "memory": measure_memory,
-    "train": measure_training,
-    "straggler": measure_straggler,
-    "tune": tune,
-    "predict": predict_times,
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,10 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: Options) -> None:
-    report = Report(options.mode, options.argv)
+    report = Report(options.mode, options.argv, HostLayout.of(options))
     try:
-        with Progress() as progress:
-            _MODES[options.mode](options, report, progress)
+        with ProgressBar() as progress:
+            MODES[options.mode](BenchRun(options, report, progress))
         report.complete = True
     finally:
         # A run that is cut short keeps what it had measured.
@@ -68,10 +49,4 @@ def _publish(report: Report, options: Options) -> None:
         if options.json:
             report.save(options.json)
         if options.plot:
-            from kungfu.bench._plot import save_plot  # Here, because Matplotlib is optional.
-
             save_plot(report, options.plot)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -17,6 +17,8 @@ from kungfu.collective.strategies import (
     Strategy,
     Tuning,
     auto_medium,
+    small_call_bytes,
+    takes_ring,
 )
 from kungfu.native import lib
 
@@ -79,10 +81,11 @@ class Compiler:
             return False
         code, _, _ = arithmetic(signature, layout.size)
         frame_bytes = extent.total * lib.kf_type_size(lib.kf_partial_type(code))
-        local_bytes = frame_bytes * (layout.most_members - 1)
+        local_bytes, network_bytes = small_call_bytes(
+            frame_bytes, len(layout.boards), layout.most_members
+        )
         if collective not in REDUCING | ELEMENTWISE:
             local_bytes *= _GATHERING_PENALTY
-        network_bytes = frame_bytes * (len(layout.boards) - 1).bit_length()
         return bool(
             frame_bytes <= lib.KF_MAX_INLINE_BYTES
             and local_bytes <= self.tuning.local_small_bytes
@@ -90,9 +93,8 @@ class Compiler:
         )
 
     def _auto_strategy(self, collective: Collective, extent: Extent) -> Strategy:
-        layout = self._layout
-        parts = len(layout.boards) if collective in ELEMENTWISE else layout.size
-        is_large = extent.total * extent.unit_bytes >= parts * self.tuning.ring_block_bytes
+        layout, nbytes = self._layout, extent.total * extent.unit_bytes
+        is_large = takes_ring(self.tuning, collective, nbytes, len(layout.boards), layout.size)
         return self.strategy if is_large else auto_medium
 
     def _add_inline_payload(self, program: Program, signature: Signature, extent: Extent) -> None:

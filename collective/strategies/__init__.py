@@ -18,7 +18,7 @@ from kungfu.collective.strategies._strategy import (
     auto_medium,
     resolve_strategy,
 )
-from kungfu.collective.strategies._tuning import Tuning
+from kungfu.collective.strategies._tuning import Tuning, small_call_bytes, takes_ring
 
 __all__ = [
     "ELEMENTWISE",
@@ -36,4 +36,6 @@ __all__ = [
     "dependencies",
     "number_hosts",
     "resolve_strategy",
+    "small_call_bytes",
+    "takes_ring",
 ]

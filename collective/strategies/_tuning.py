@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Self
 
+from kungfu.collective.strategies._plan import ELEMENTWISE, Collective
+
 _FORMAT = "kungfu-tuning"
 _VERSION = 1
 _LARGEST_FILE = 1 << 20
@@ -50,6 +52,16 @@ class Tuning:
                 f"Cannot use the tuning file {os.fspath(path)}: {error}. "
                 "Write a new one with kungfu-bench --tune."
             ) from error
+
+
+def small_call_bytes(nbytes: int, host_count: int, most_ranks_on_host: int) -> tuple[int, int]:
+    """What a call of `nbytes` counts against `local_small_bytes` and `network_small_bytes`."""
+    return nbytes * (most_ranks_on_host - 1), nbytes * (host_count - 1).bit_length()
+
+
+def takes_ring(tuning: Tuning, collective: Collective, nbytes: int, hosts: int, ranks: int) -> bool:
+    """Whether AUTO runs a call that is not small on the ring."""
+    return nbytes >= (hosts if collective in ELEMENTWISE else ranks) * tuning.ring_block_bytes
 
 
 def _thresholds_in(text: bytes) -> dict[str, int]:

@@ -5,13 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from kungfu.bench._cases import COLLECTIVES, DTYPES, Case
-from kungfu.bench._contenders import sample_seconds
-from kungfu.bench._models import resnet50
-from kungfu.bench._rounds import Timings, in_turn
-from kungfu.bench._tune import crossing
-from kungfu.bench._units import parse_rate, parse_sizes
-from kungfu.bench._worker._buffers import Buffers, WrongResultError
+from kungfu.bench.modes import find_crossover
+from kungfu.bench.timing import Timings, rotated, sample_seconds
+from kungfu.bench.units import parse_rate, parse_sizes
+from kungfu.bench.worker import Buffers, WrongResultError
+from kungfu.bench.workload import COLLECTIVES, DTYPES, Case, resnet50
 
 
 def results_by_rank(collective, inputs):
@@ -130,7 +128,7 @@ def test_a_root_that_runs_ahead_gains_nothing():
 def test_rounds_count_equally_and_take_turns_to_start():
     timings = Timings([list(range(1, 199)), [500], [1000]])
     assert (timings.median, timings.p99, timings.count) == (500, 198, 200)
-    assert ["".join(in_turn("abc", number)) for number in range(4)] == ["abc", "bca", "cab", "abc"]
+    assert ["".join(rotated("abc", number)) for number in range(4)] == ["abc", "bca", "cab", "abc"]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +141,7 @@ def test_rounds_count_equally_and_take_turns_to_start():
     ],
 )
 def test_a_threshold_lies_between_sizes_and_ignores_one_noisy_size(ratios, expected):
-    assert crossing([1024, 2048, 4096, 8192], ratios) == expected
+    assert find_crossover([1024, 2048, 4096, 8192], ratios) == expected
 
 
 def test_units():

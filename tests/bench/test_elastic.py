@@ -2,8 +2,8 @@
 
 import pytest
 
-from kungfu.bench._elastic import summarise
-from kungfu.bench._errors import BenchError
+from kungfu.bench.errors import BenchError
+from kungfu.bench.modes import summarise_pauses
 from support.bench import measure
 
 
@@ -18,4 +18,4 @@ def test_each_kind_of_change_is_timed_and_a_commit_is_one_collective(tmp_path):
 
 def test_wrong_weights_give_no_times():
     with pytest.raises(BenchError, match="wrong result"):
-        summarise([{"event": "end", "stage": 4, "is_right": False}], rounds=1, ranks=1)
+        summarise_pauses([{"kind": "end", "stage": 4, "is_right": False}], rounds=1, ranks=1)

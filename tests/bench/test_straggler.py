@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from kungfu.bench._errors import UsageError
-from kungfu.bench._options import parse_options
-from kungfu.bench._straggler import _compare
+from kungfu.bench.errors import BenchUsageError
+from kungfu.bench.modes import compare_rates
+from kungfu.bench.options import parse_options
 from support import require
 from support.bench import measure
 
@@ -31,13 +31,13 @@ def test_the_straggler_is_left_out_of_the_rate_that_is_kept():
     def turns(*rounds):
         return [[{"rate": rate} for rate in rates] for rates in rounds]
 
-    row = _compare(turns([10, 30, 99], [40, 40, 99]), turns([8, 12, 2], [10, 10, 4]))
+    row = compare_rates(turns([10, 30, 99], [40, 40, 99]), turns([8, 12, 2], [10, 10, 4]))
     assert (row["round_kept"], row["stragglers_steps_per_second"]) == ([0.5, 0.25], 3)
 
 
 def test_it_needs_train_and_another_rank():
     assert parse_options(["--train", "--straggler"]).np == 4
-    with pytest.raises(UsageError, match="--straggler needs --train"):
+    with pytest.raises(BenchUsageError, match="--straggler needs --train"):
         parse_options(["--straggler"])
-    with pytest.raises(UsageError, match="--straggler needs -np 2 or more"):
+    with pytest.raises(BenchUsageError, match="--straggler needs -np 2 or more"):
         parse_options(["--train", "--straggler", "-np", "1"])

@@ -1,5 +1,0 @@
-"""The program that every contender's ranks run.
-
-An MPI may run it in an environment that holds only NumPy and mpi4py. So, but for `_kungfu`,
-`_training` and `_elastic`, it imports nothing of `kungfu` outside `kungfu.bench`.
-"""

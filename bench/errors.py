@@ -1,0 +1,22 @@
+"""Errors that end `kungfu-bench` with a message."""
+
+import shlex
+import sys
+
+__all__ = ["BenchError", "BenchUsageError", "pip_command"]
+
+
+class BenchError(Exception):
+    """Ends the command with its message and no traceback."""
+
+    status = 1
+
+
+class BenchUsageError(BenchError):
+    """The command line asks for what cannot be done here."""
+
+    status = 2
+
+
+def pip_command(packages: str, python: str = sys.executable) -> str:
+    return f"{shlex.quote(python)} -m pip install {packages}"

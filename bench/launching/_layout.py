@@ -1,0 +1,78 @@
+"""The hosts of a run, and how many ranks each has."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+
+from kungfu.bench.errors import BenchUsageError
+from kungfu.bench.options import Options
+from kungfu.cluster.hosts import Host, parse_hosts
+from kungfu.transport.addresses import is_local, is_loopback, resolve, source_address
+
+
+@dataclass(frozen=True)
+class HostLayout:
+    # Each host's `slots` is the number of ranks that it runs.
+    hosts: tuple[Host, ...]
+    # The user's -H, which may hold more than `hosts` does, such as logins.
+    host_list: str | None = None
+    # If every host is a network namespace: the command that enters each, and its interface.
+    enter_commands: tuple[tuple[str, ...], ...] = ()
+    interface: str | None = None
+
+    @classmethod
+    def of(cls, options: Options) -> "HostLayout":
+        """Fills the hosts in order, as kungfu-run does."""
+        ranks = options.np
+        if options.hosts:
+            hosts = parse_hosts(options.hosts)
+        elif options.predict:
+            hosts = [Host(f"host{number}", options.ranks_per_host or 1) for number in range(ranks)]
+        else:
+            hosts = [Host("127.0.0.1", ranks)]
+        used, left = [], ranks
+        for host in hosts:
+            if left:
+                used.append(Host(host.name, min(left, host.slots)))
+                left -= used[-1].slots
+        if left:
+            raise BenchUsageError(
+                f"-np {ranks} is more than the {ranks - left} slots of -H. "
+                f"Lower -np, or add slots, as in {hosts[0].name}:{hosts[0].slots + left}"
+            )
+        return cls(tuple(used), options.hosts)
+
+    @property
+    def ranks(self) -> int:
+        return sum(host.slots for host in self.hosts)
+
+    @property
+    def host_of_each_rank(self) -> list[str]:
+        return [host.name for host in self.hosts for _ in range(host.slots)]
+
+    @cached_property
+    def remote_facing_address(self) -> str | None:
+        """Where ranks on other machines reach this one. None if all run here."""
+        if self.enter_commands:
+            return None
+        return next(filter(None, (_route_to_other_machine(h.name) for h in self.hosts)), None)
+
+    @property
+    def is_oversubscribed(self) -> bool:
+        return self.remote_facing_address is None and self.ranks > len(os.sched_getaffinity(0))
+
+    def describe(self) -> str:
+        ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
+        return f"{ranks} on {len(self.hosts)} host{'s' * (len(self.hosts) > 1)}"
+
+
+def _route_to_other_machine(name: str) -> str | None:
+    try:
+        address = resolve(name)[0]
+    except OSError as error:
+        raise BenchUsageError(f"cannot reach the host {name}: {error}. Check -H") from None
+    if is_loopback(address) or is_local(address):
+        return None
+    if (ours := source_address(address)) is None:
+        raise BenchUsageError(f"cannot reach the host {name}: there is no route to it. Check -H")
+    return ours

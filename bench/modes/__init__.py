@@ -1,0 +1,40 @@
+"""The modes of `kungfu-bench`. Each takes a `BenchRun` and adds rows to its report."""
+
+from collections.abc import Callable
+
+from kungfu.bench.modes._collectives import measure_collectives, measure_on_limited_links
+from kungfu.bench.modes._elastic import measure_elasticity, summarise_pauses
+from kungfu.bench.modes._footprint import measure_memory, measure_startup
+from kungfu.bench.modes._predict import predict_times
+from kungfu.bench.modes._run import BenchRun
+from kungfu.bench.modes._straggler import compare_rates, measure_straggler
+from kungfu.bench.modes._training import (
+    compare_with_one_process,
+    measure_training,
+    require_identical_weights,
+    step_times,
+)
+from kungfu.bench.modes._tune import find_crossover, find_thresholds
+
+__all__ = [
+    "MODES",
+    "BenchRun",
+    "compare_rates",
+    "compare_with_one_process",
+    "find_crossover",
+    "require_identical_weights",
+    "step_times",
+    "summarise_pauses",
+]
+
+MODES: dict[str, Callable[[BenchRun], None]] = {
+    "time": measure_collectives,
+    "limited_links": measure_on_limited_links,
+    "elastic": measure_elasticity,
+    "startup": measure_startup,
+    "memory": measure_memory,
+    "train": measure_training,
+    "straggler": measure_straggler,
+    "tune": find_thresholds,
+    "predict": predict_times,
+}

@@ -1,0 +1,297 @@
+"""Parses the command line, and refuses all that can be refused before a job starts."""
+
+import argparse
+import importlib.util
+import os
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from kungfu.bench.errors import BenchUsageError, pip_command
+from kungfu.bench.units import parse_parameters, parse_rate, parse_sizes
+from kungfu.bench.workload import COLLECTIVES, DTYPES, ELEMENTWISE, MODELS, POINT_TO_POINT
+from kungfu.cluster.environment import parse_duration
+from kungfu.cluster.hosts import parse_hosts
+from kungfu.collective import STRATEGY_NAMES
+
+__all__ = ["Options", "parse_options"]
+
+T = TypeVar("T")
+Options = argparse.Namespace
+
+_MOST_RANKS = 1024
+_MOST_NAMESPACES = 64
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_EXAMPLES = """\
+examples:
+  kungfu-bench -np 2 --compare mpi,gloo --sizes 4,64K,16M --model resnet50
+  kungfu-bench -np 4 -H 127.0.0.1:2,127.0.0.2:2 --strategy all --plot speed.png
+  kungfu-bench -np 2 --collective p2p --json p2p.json
+  kungfu-bench -np 2 --train
+  kungfu-bench -np 8 -H node1:4,node2:4 --tune tuning.json
+  kungfu-bench -np 1024 --ranks-per-host 8 --predict --bandwidth 100gbit
+"""
+
+_CASES = ("sizes", "model", "dtype", "collective")
+_CONTENDERS = ("strategy", "arrays", "calls", "compare")
+_NETWORK = ("ranks_per_host", "latency", "bandwidth", "local_latency", "local_bandwidth")
+# The options that mean something in each mode, beside -np, -H, --json and --timeout.
+_USED_BY = {
+    "time": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot"},
+    "limited_links": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot", "latency"},
+    "elastic": {"sizes", "rounds"},
+    "startup": {"strategy", "compare", "rounds"},
+    "memory": {*_CASES, *_CONTENDERS},
+    "straggler": {"parameters", "rounds", "budget"},
+    "train": {"parameters", "rounds", "budget"},
+    "tune": {"dtype", "rounds", "budget", "plot"},
+    "predict": {*_CASES, *_NETWORK, "strategy", "plot"},
+}
+_DEFAULTS = {
+    "dtype": "float32",
+    "collective": ["all_reduce"],
+    "arrays": ["plain"],
+    "calls": ["blocking"],
+    "compare": [],
+    "rounds": 5,
+    "budget": 0.1,
+    "parameters": 25_000_000,
+    "latency": 25e-6,
+    "bandwidth": parse_rate("10gbit"),
+    "local_latency": 1e-6,
+    "local_bandwidth": parse_rate("10GB/s"),
+}
+_DEFAULT_SIZES = {"memory": "1G", "limited_links": "64M", "elastic": "10M"}
+_DEFAULTS_BY_MODE = {
+    "train": {"budget": 1.0},
+    "straggler": {"budget": 0.3, "parameters": 1_000_000},
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BenchUsageError(f"{message.rstrip('.')}. See kungfu-bench --help")
+
+
+def parse_options(argv: Sequence[str]) -> Options:
+    options = _parser().parse_args(argv)
+    options.argv = list(argv)
+    if options.straggler and not options.train:
+        raise BenchUsageError("--straggler needs --train")
+    if options.straggler and options.np is None and not options.hosts:
+        options.np = 4
+    options.mode = next((mode for mode in _USED_BY if getattr(options, mode, None)), "time")
+    for name in sorted(set().union(*_USED_BY.values()) - _USED_BY[options.mode]):
+        if getattr(options, name) is not None:
+            needed = next(mode for mode in reversed(_USED_BY) if name in _USED_BY[mode])
+            fault = (
+                f"needs {_flag(needed)}"
+                if options.mode == "time"
+                else f"has no effect with {_flag(options.mode)}"
+            )
+            raise BenchUsageError(f"{_flag(name)} {fault}. Leave it out")
+    if options.sizes is None:
+        default = _DEFAULT_SIZES.get(options.mode, "4,4K,64K,1M,16M,128M")
+        options.sizes = [] if options.model else parse_sizes(default)
+    for name, value in (_DEFAULTS | _DEFAULTS_BY_MODE.get(options.mode, {})).items():
+        if getattr(options, name) is None:
+            setattr(options, name, value)
+    if options.np is None:
+        options.np = sum(host.slots for host in parse_hosts(options.hosts)) if options.hosts else 2
+    options.collective = [
+        name
+        for given in options.collective
+        for name in (POINT_TO_POINT if given == "p2p" else [given])
+    ]
+    outputs = [path.resolve() for path in (options.json, options.plot, options.tune) if path]
+    if len(set(outputs)) < len(outputs):
+        raise BenchUsageError("two of --json, --plot and --tune name the same file. Change one")
+    _check_cases(options)
+    _check_ranks(options)
+    return options
+
+
+def _check_cases(options: Options) -> None:
+    if options.model and not set(options.collective) <= set(ELEMENTWISE):
+        raise BenchUsageError(f"--model runs only with --collective {', '.join(ELEMENTWISE)}")
+    if POINT_TO_POINT[0] in options.collective:
+        if options.mode == "predict":
+            raise BenchUsageError("--predict prices collectives, not p2p")
+        if options.np != 2 or options.calls != ["blocking"]:
+            raise BenchUsageError(
+                "--collective p2p times blocking calls between two ranks. Use -np 2"
+            )
+    if options.mode != "predict" and DTYPES[options.dtype][1] < 2 * options.np:
+        raise BenchUsageError(
+            f"{options.dtype} cannot hold a sum of {options.np} ranks. Use a wider one"
+        )
+    has_mpi = any(peer != "gloo" for peer in options.compare)
+    if has_mpi and options.dtype in ("float16", "bfloat16"):
+        raise BenchUsageError(f"MPI has no standard {options.dtype}. Compare with gloo alone")
+    if has_mpi and options.limited_links:
+        raise BenchUsageError("--limited-links cannot start MPI's ranks. Compare with gloo alone")
+
+
+def _check_ranks(options: Options) -> None:
+    if options.np > _MOST_RANKS:
+        raise BenchUsageError(f"the hosts have {options.np} slots. Give -np, at most {_MOST_RANKS}")
+    if options.hosts and (options.limited_links or options.ranks_per_host):
+        flag = "--limited-links" if options.limited_links else "--ranks-per-host"
+        raise BenchUsageError(f"{flag} lays out hosts of its own. Leave out -H")
+    if options.limited_links and not 2 <= options.np <= _MOST_NAMESPACES:
+        raise BenchUsageError(f"--limited-links takes -np from 2 to {_MOST_NAMESPACES}")
+    if options.mode in ("tune", "predict", "straggler", "elastic") and options.np < 2:
+        raise BenchUsageError(f"{_flag(options.mode)} needs -np 2 or more")
+
+
+# fmt: off
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="kungfu-bench", epilog=_EXAMPLES, allow_abbrev=False,
+        description="Starts a job, times its collectives and checks every result.",
+        formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument_group("where").add_argument
+    add("-np", "--np", "-n", type=_count(_MOST_RANKS), metavar="N",
+        help="the number of ranks (default: the slots of -H, or 2)")
+    add("-H", "--hosts", type=_checked(_host_list), metavar="HOST:SLOTS,...",
+        help="the hosts, as for kungfu-run")
+
+    add = parser.add_argument_group("what").add_argument
+    add("--collective", type=_names([*COLLECTIVES, "p2p"], everything=COLLECTIVES), metavar="LIST",
+        help=f"{', '.join(COLLECTIVES)}, all, or p2p (default all_reduce)")
+    add("--sizes", type=_checked(parse_sizes), metavar="LIST",
+        help="bytes of the largest buffer, as in 4,64K,1M..16M (default 4,4K,64K,1M,16M,128M)")
+    add("--model", choices=MODELS, help="a model's gradients, one call for each")
+    add("--dtype", choices=DTYPES, metavar="TYPE", help=f"{', '.join(DTYPES)} (default float32)")
+    add("--parameters", type=_checked(parse_parameters), metavar="COUNT",
+        help="the rough size of the model of --train (default 25M, or 1M with --straggler)")
+    add("--straggler", action="store_true",
+        help="with --train: make one rank, by default of 4, five times slower")
+
+    add = parser.add_argument_group("contenders").add_argument
+    add("--compare", type=_checked(_peers), metavar="LIST",
+        help="peers: gloo, mpi, or mpi=FOLDER for the MPI of another virtual environment")
+    add("--strategy", "-strategy", type=_names(STRATEGY_NAMES), metavar="LIST",
+        help=f"{', '.join(STRATEGY_NAMES)}, or all")
+    add("--arrays", type=_names(["plain", "shared"]), metavar="LIST",
+        help="plain (default), or shared for those of kf.empty")
+    add("--calls", type=_names(["blocking", "named", "async", "busy"]), metavar="LIST",
+        help="blocking (default), named, async, or busy: async beside pure Python")
+
+    add = parser.add_argument_group("how long").add_argument
+    add("--rounds", type=_count(1000), metavar="N", help="turns for each contender (default 5)")
+    add("--budget", type=_checked(_duration), metavar="DURATION",
+        help="the time for one turn at one size (default 100ms, or 1s with --train)")
+    add("--timeout", type=_checked(_duration), default=300.0, metavar="DURATION",
+        help="give up on a start or a turn after this long (default 5m)")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", type=_checked(_new_file), metavar="FILE", help="also write the results there")
+    add("--plot", type=_checked(_plot_file), metavar="FILE",
+        help=f"draw time and bandwidth against size: {', '.join(_PLOT_SUFFIXES)}")
+
+    add = parser.add_argument_group("other modes").add_mutually_exclusive_group().add_argument
+    add("--train", action="store_true",
+        help="time training steps under DDP on Gloo, DDP on kungfu and DistributedOptimizer")
+    add("--startup", action="store_true", help="time a trivial job, and count sockets")
+    add("--elastic", action="store_true",
+        help="time the pause of resizes and crashes, with a state of --sizes (default 10M)")
+    add("--memory", action="store_true", help="measure extra peak memory (default size 1G)")
+    add("--tune", type=_checked(_new_file), metavar="FILE",
+        help="write AUTO's thresholds, for kungfu-run -tuning FILE")
+    add("--limited-links", type=_checked(parse_rate), metavar="SPEED",
+        help="make each rank a network namespace with a link of, say, 1gbit (needs root)")
+    add("--predict", action="store_true", help="run nothing, and price the plans with a model")
+
+    add = parser.add_argument_group("the cluster for --predict").add_argument
+    add("--ranks-per-host", type=_count(_MOST_RANKS), metavar="N", help="default 1, without -H")
+    add("--latency", type=_checked(parse_duration), metavar="DURATION",
+        help="between hosts (default 25us)")
+    add("--bandwidth", type=_checked(parse_rate), metavar="SPEED",
+        help="of a host's link (default 10gbit)")
+    add("--local-latency", type=_checked(parse_duration), metavar="DURATION",
+        help="within a host (default 1us)")
+    add("--local-bandwidth", type=_checked(parse_rate), metavar="SPEED",
+        help="of a rank within its host (default 10GB/s)")
+    return parser
+# fmt: on
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """argparse would replace a ValueError's message with one of its own."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def _count(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not 1 <= int(text) <= most:
+            raise ValueError(f"{text!r} is not a whole number from 1 to {most}")
+        return int(text)
+
+    return _checked(parse)
+
+
+def _names(known: Collection[str], everything: Collection[str] = ()) -> Callable[[str], list[str]]:
+    meanings = {name.lower(): [name] for name in known} | {"all": list(everything or known)}
+
+    def parse(text: str) -> list[str]:
+        names = []
+        for word in text.split(","):
+            if (meaning := meanings.get(word.strip().lower().replace("-", "_"))) is None:
+                raise ValueError(f"{word!r} is not one of {', '.join(known)} or all")
+            names += meaning
+        return list(dict.fromkeys(names))
+
+    return _checked(parse)
+
+
+def _peers(text: str) -> list[str]:
+    peers = []
+    for word in text.split(","):
+        name, equals, folder = word.strip().partition("=")
+        if (name.lower(), bool(folder)) not in (("gloo", False), ("mpi", bool(equals))):
+            raise ValueError(f"{word!r} is not gloo, mpi or mpi=FOLDER")
+        peers.append(f"mpi={folder}" if folder else name.lower())
+    return list(dict.fromkeys(peers))
+
+
+def _host_list(text: str) -> str:
+    parse_hosts(text)
+    return text
+
+
+def _duration(text: str) -> float:
+    if not 0 < (seconds := parse_duration(text)) <= 24 * 3600:
+        raise ValueError(f"{text!r} must be above zero and at most 24h")
+    return seconds
+
+
+def _new_file(text: str) -> Path:
+    """Refuses now what would fail only after all the measuring."""
+    path = Path(os.path.expanduser(text))
+    if os.path.isdir(path):
+        raise ValueError(f"{text!r} is a folder. Name a file")
+    if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"{str(path.parent)!r} is not a folder that you can write to")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"{text!r} is not an ordinary file")
+    return path
+
+
+def _plot_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in _PLOT_SUFFIXES:
+        raise ValueError(f"{text!r} must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError(f"plots need Matplotlib: {pip_command('matplotlib')}")
+    return _new_file(text)

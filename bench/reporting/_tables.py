@@ -1,0 +1,113 @@
+"""Prints a report as tables."""
+
+import itertools
+from collections.abc import Callable
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from kungfu.bench.reporting._report import Report, ResultRow, hardware
+from kungfu.bench.units import spell_number
+
+# A heading, and what to show under it. None leaves the cell empty.
+_Columns = dict[str, Callable[[ResultRow], str | None]]
+
+# Wide enough that no figure is ever cut short, whatever the terminal.
+_WIDTH = 1000
+_SUBJECTS = {
+    "startup": "a trivial job",
+    "train": "a training step",
+    "straggler": "a training step",
+    "elastic": "the pause in training",
+}
+
+
+def print_report(report: Report) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, width=_WIDTH)
+    if report.mode != "predict":
+        machine = hardware()
+        console.print(f"{machine['cpu']}, {machine['usable_cpus']} CPUs, Linux {machine['kernel']}")
+        console.print(", ".join(dict.fromkeys(report.libraries.values())))
+    for collective, group in itertools.groupby(report.rows, lambda row: row.get("collective")):
+        rows = list(group)
+        subject = _SUBJECTS.get(report.mode) or f"{collective} of {rows[0]['dtype']}"
+        rounds = report.settings.get("rounds")
+        method = f", {rounds} round{'s' * (rounds > 1)}" if rounds else ""
+        kind = "PREDICTED: " if report.mode == "predict" else ""
+        console.print(f"\n{kind}{subject}, {report.layout.describe()}{method}", style="bold")
+        console.print(_table(rows, _columns(report.mode, rows)))
+    for note in report.notes:
+        console.print(note)
+
+
+def _table(rows: list[ResultRow], columns: _Columns) -> Table:
+    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, collapse_padding=True)
+    columns = {name: cell for name, cell in columns.items() if any(map(cell, rows))}
+    for heading in columns:
+        table.add_column(heading, justify="left" if heading == "contender" else "right")
+    cases = [list(group) for _, group in itertools.groupby(rows, lambda row: row.get("bytes"))]
+    for case in cases:
+        for row in case:
+            table.add_row(*(cell(row) for cell in columns.values()))
+        if len(case) > 1:
+            table.add_section()
+    return table
+
+
+def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
+    """All that the mode can show. `_table` leaves out those that stay empty."""
+    baselines = dict.fromkeys(name for row in rows for name in row.get("ratios", ()))
+    ratios = {f"time /\n{name}": _ratio(name) for name in baselines}
+    speeds = {
+        "predicted\nus" if mode == "predict" else "median\nus": _scaled("seconds", 1e6),
+        "p99\nus": _scaled("p99_seconds", 1e6),
+        "algorithm\nMB/s": _scaled("algorithm_bytes_per_second", 1e-6),
+        "bus\nMB/s": _scaled("bus_bytes_per_second", 1e-6),
+        **ratios,
+        "bus, % of\nplain TCP": _scaled("share_of_plain_tcp", 100),
+        "predicted\ntime, us": _scaled("predicted_seconds", 1e6),
+    }
+    by_mode: dict[str, _Columns] = {
+        "startup": {
+            "median\ns": _scaled("seconds", 1),
+            "slowest\ns": lambda row: spell_number(max(row["round_seconds"])),
+            "most sockets\nof a rank": lambda row: str(max(row["sockets"])),
+            **ratios,
+        },
+        "train": {
+            "step\nms": _scaled("seconds", 1e3),
+            "p99\nms": _scaled("p99_seconds", 1e3),
+            "added\nms": _scaled("added_seconds", 1e3),
+            "added /\nGloo's": _scaled("added_over_gloo", 1),
+        },
+        "straggler": {
+            "steps/s,\nno straggler": _scaled("steps_per_second", 1),
+            "steps/s,\nbeside one": _scaled("steps_per_second_beside_straggler", 1),
+            "kept\n%": _scaled("kept", 100),
+            "straggler's\nsteps/s": _scaled("stragglers_steps_per_second", 1),
+            "exchanges\nper step": _scaled("exchanges_per_step", 1),
+        },
+        "elastic": {
+            "median\nms": _scaled("seconds", 1e3),
+            "slowest\nms": _scaled("slowest_seconds", 1e3),
+            "collectives": _scaled("collectives", 1),
+        },
+        "memory": {
+            "extra peak MiB,\ncalling": _scaled("calling_bytes", 2**-20),
+            "extra peak MiB,\njoining and calling": _scaled("joining_and_calling_bytes", 2**-20),
+        },
+    }
+    return {
+        "size": lambda row: None if mode in ("train", "straggler") else row.get("case"),
+        "contender": lambda row: row["contender"],
+        **by_mode.get(mode, speeds),
+    }
+
+
+def _scaled(key: str, factor: float) -> Callable[[ResultRow], str | None]:
+    return lambda row: spell_number(row[key] * factor) if key in row else None
+
+
+def _ratio(baseline: str) -> Callable[[ResultRow], str | None]:
+    return lambda row: spell_number(row["ratios"][baseline]) if baseline in row["ratios"] else None

@@ -1,0 +1,103 @@
+"""A worker of `kungfu-bench --elastic`. Its job shrinks, grows, loses a rank and grows, in rounds.
+
+A *stage* is one membership. Each rank logs when its steps ended, for the command to read.
+"""
+
+import json
+import os
+import signal
+import statistics
+import sys
+import time
+
+import numpy as np
+
+import kungfu as kf
+from kungfu.native.journal_file import JOURNAL_VARIABLE, JournalFile
+
+_STEPS_PER_STAGE = 10
+_COMMITS_TIMED = 30
+# Stands for the computing, and leaves the CPUs to joiners. No measured pause includes it.
+_IDLE_SECONDS = 0.01
+
+
+class _ElasticTrainer:
+    def __init__(self, log: str, causes: list[str], rounds: int, size: int) -> None:
+        self._log = os.open(log, os.O_WRONLY | os.O_APPEND)
+        self._causes, self._stages, self._size = causes, rounds * len(causes), size
+        self._last_step: float | None = None
+
+    def _log_event(self, kind: str, **facts: object) -> None:
+        os.write(self._log, json.dumps({"kind": kind, **facts}).encode() + b"\n")
+
+    def train(self, state: kf.elastic.State) -> None:
+        state.stage += 1
+        first = state.step
+        while state.stage < self._stages or state.step < first + _STEPS_PER_STAGE:
+            gradient = kf.all_reduce(np.ones(1000, np.float32))[0] / kf.size()
+            now = time.monotonic()
+            if state.step == first:
+                self._log_event("stage", stage=state.stage, before=self._last_step, after=now)
+            self._last_step = now
+            state.weights[state.step % state.weights.size] += gradient
+            state.step += 1
+            state.commit()
+            time.sleep(_IDLE_SECONDS)
+            if state.step == first + _STEPS_PER_STAGE and state.stage < self._stages:
+                self._end_stage(state.stage)
+        expected = _first_weights(state.weights.size)
+        np.add.at(expected, np.arange(state.step) % expected.size, 1)
+        self._log_event("end", stage=state.stage, is_right=np.array_equal(state.weights, expected))
+        self._time_commits(state)
+
+    def _end_stage(self, stage: int) -> None:
+        round_number, place = divmod(stage, len(self._causes))
+        if self._causes[place] != "kill":
+            if kf.rank() == 0:
+                kf.elastic.propose_size(self._size - (self._causes[place] == "shrink"))
+        elif kf.rank() == round_number % self._size:
+            self._log_event("kill", stage=stage + 1, before=time.monotonic())
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def _time_commits(self, state: kf.elastic.State) -> None:
+        # Two, as a State has: the last snapshot must stay whole while the next is taken.
+        copies = [state.weights.copy(), state.weights.copy()]
+        commits, plain = [], []
+        for turn in range(_COMMITS_TIMED):
+            kf.barrier()
+            start = time.perf_counter()
+            state.commit()
+            commits.append(time.perf_counter() - start)
+            kf.barrier()
+            start = time.perf_counter()
+            np.copyto(copies[turn % 2], state.weights)
+            kf.barrier()
+            plain.append(time.perf_counter() - start)
+        times = {"commit": statistics.median(commits), "copy": statistics.median(plain)}
+        before = _collectives_so_far()
+        state.commit()
+        self._log_event("commits", calls=_collectives_so_far() - before, **times)
+
+
+def _collectives_so_far() -> int:
+    """Reads this rank's journal, as its launcher does."""
+    with open(os.environ[JOURNAL_VARIABLE].split(":", 2)[2], "rb") as file:
+        tracks = JournalFile(file.fileno()).tracks()
+    return sum(track.ended for track in tracks if track.is_collective)
+
+
+def _first_weights(count: int) -> np.ndarray[tuple[int, ...], np.dtype[np.float32]]:
+    return np.resize(np.arange(1009, dtype=np.float32), count)
+
+
+def main(log: str, causes: list[str], rounds: int, size: int, nbytes: int) -> None:
+    count = -(-nbytes // 4)
+    # Only the first workers have these values, so that the check shows that they were handed on.
+    is_first = os.environ["KUNGFU_INIT_CLUSTER_VERSION"] == "0"
+    weights = _first_weights(count) if is_first else np.full(count, -1, np.float32)
+    state = kf.elastic.State(stage=-1, step=0, weights=weights)
+    kf.elastic.run(_ElasticTrainer(log, causes, rounds, size).train)(state)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2].split(","), *map(int, sys.argv[3:]))

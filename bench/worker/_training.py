@@ -1,0 +1,131 @@
+"""The ranks of `--train`. All train the same model, and differ only in how they distribute it."""
+
+import ctypes
+import gc
+import hashlib
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from kungfu.bench._control import ControlMessage
+from kungfu.bench.worker._buffers import WrongResultError
+from kungfu.bench.worker._gloo import GlooAdapter
+from kungfu.bench.worker._kungfu import KungFuAdapter, kungfu_version
+from kungfu.bench.worker._rank import BenchRank, take_samples
+from kungfu.bench.workload import TRAINED_BATCH, TRAINED_LAYERS
+
+_LEARNING_RATE = 0.1
+# A share of how far training has moved a tensor. Beside the weights themselves, even a lost
+# gradient would look like rounding.
+_MOST_DEVIATION = 1e-3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class TrainingRank(BenchRank):
+    def __init__(self, method: str) -> None:
+        torch.set_num_threads(1)
+        keep_freed_memory()
+        self._method = method
+        # Training alone uses the job only for the barriers around a step.
+        backend = {"gloo": "gloo", "backend": "kungfu"}.get(method)
+        self._uses_ddp = backend is not None
+        super().__init__(GlooAdapter(backend) if backend else KungFuAdapter())
+
+    def describe(self) -> ControlMessage:
+        versions = {"alone": f"PyTorch {torch.__version__}", "gloo": self.adapter.version()}
+        return super().describe() | {"version": versions.get(self._method) or kungfu_version()}
+
+    def build(self, width: int) -> ControlMessage:
+        self._width = width
+        self._own = own = MlpTrainer(width, [self.adapter.rank])
+        if self._uses_ddp:
+            own.model = torch.nn.parallel.DistributedDataParallel(own.model)
+        elif self._method == "optimizer":
+            from kungfu.torch import DistributedOptimizer
+
+            own.optimizer = DistributedOptimizer(own.optimizer, own.model.named_parameters())
+        gc.freeze()  # so that no later collection, such as the one at exit, walks through PyTorch
+        return {}
+
+    def measure(self, case: list[object], variant: ControlMessage, samples: int) -> ControlMessage:
+        return take_samples(samples, self._own.step, self.adapter.barrier, self._own.load_batch)
+
+    def digest(self) -> ControlMessage:
+        digest = hashlib.sha256()
+        for parameter in self._own.model.parameters():
+            digest.update(parameter.detach().numpy())
+        return {"digest": digest.hexdigest()}
+
+    def replay(self, steps: int) -> ControlMessage:
+        """Rank 0 repeats some more of the job's steps alone, on the batches of all ranks."""
+        if self.adapter.rank != 0:
+            return {}
+        for _ in range(min(steps, self._own.steps - self._reference.steps)):
+            self._reference.load_batch()
+            self._reference.step()
+        return {"steps_behind": self._own.steps - self._reference.steps}
+
+    def compare(self) -> ControlMessage:
+        if self.adapter.rank != 0:
+            return {}
+        worst, models = 0.0, (self._own.model, self._reference.model, _make_model(self._width))
+        tensors = zip(*(model.parameters() for model in models), strict=True)
+        for index, (own, expected, initial) in enumerate(tensors):
+            deviation = (own.dist(expected) / initial.dist(expected)).item()
+            if not deviation <= _MOST_DEVIATION:  # or is NaN
+                raise WrongResultError(
+                    f"after {self._own.steps} steps, tensor {index} differs from one process's on "
+                    f"the combined batches by {deviation:.2g} of how far it has moved, "
+                    f"and rounding explains at most {_MOST_DEVIATION}"
+                )
+            worst = max(worst, deviation)
+        return {"steps": self._own.steps, "deviation": worst}
+
+    @cached_property
+    def _reference(self) -> "MlpTrainer":
+        return MlpTrainer(self._width, list(range(self.adapter.size)))
+
+
+class MlpTrainer:
+    """Trains on the batches of the given ranks."""
+
+    def __init__(self, width: int, ranks: list[int]) -> None:
+        self.model = _make_model(width)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=_LEARNING_RATE)
+        self.steps = 0
+        self._draw = partial(torch.randn, 2, TRAINED_BATCH, width)
+        self._generators = [torch.Generator().manual_seed(1 + rank) for rank in ranks]
+
+    def load_batch(self) -> None:
+        batches = [self._draw(generator=generator) for generator in self._generators]
+        self._inputs, self._targets = torch.cat(batches, dim=1)
+
+    def take_gradients(self) -> None:
+        self.optimizer.zero_grad()
+        torch.nn.functional.mse_loss(self.model(self._inputs), self._targets).backward()
+
+    def step(self) -> None:
+        self.take_gradients()
+        self.optimizer.step()
+        self.steps += 1
+
+
+def keep_freed_memory() -> None:
+    """Otherwise the heap's layout decides which contenders fault their gradients in every step."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    mallopt(_M_MMAP_MAX, 0)
+
+
+def _make_model(width: int) -> Any:
+    """Smooth, unlike ReLU, so that a difference in rounding stays as small as it began."""
+    torch.manual_seed(0)
+    layers = []
+    for _ in range(TRAINED_LAYERS):
+        linear = torch.nn.Linear(width, width)
+        # These keep the gradients from fading on their way to the first layers.
+        torch.nn.init.normal_(linear.weight, std=width**-0.5)
+        torch.nn.init.zeros_(linear.bias)
+        layers += [linear, torch.nn.Tanh()]
+    return torch.nn.Sequential(*layers)
