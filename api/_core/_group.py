@@ -206,7 +206,7 @@ class NonMemberGroup(Group):
 
     def __init__(self, ranks: Iterable[int], session: Session | None = None) -> None:
         self.ranks, self._queue_counts = tuple(ranks), Counter()
-        if session is not None:
+        if session is not None:  # An elastic worker's placeholder has none.
             self._session = session
 
     def __bool__(self) -> bool:

@@ -143,7 +143,7 @@ def use_every_form(slots):
 
 
 @pytest.mark.parametrize("slots", [[3], [1, 2, 1]], ids=str)
-def test_every_call_in_blocking_and_async(slots):
+def test_every_call_in_both_forms(slots):
     launch(use_every_form, slots, slots)
 
 
@@ -369,6 +369,20 @@ def run_long():
 
 def test_memory_stays_flat():
     launch(run_long, [2])
+
+
+def count_python_calls():
+    x, calls = np.ones(1), []
+    for all_reduce in (kf.all_reduce, kf.new_group([0]).all_reduce):
+        all_reduce(x, out=x)
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+        all_reduce(x, out=x)
+        sys.setprofile(None)
+    assert [code.co_name for code in calls] == ["all_reduce"] * 2
+
+
+def test_a_repeated_all_reduce_goes_straight_to_c():
+    fork_ranks(count_python_calls, [0])
 
 
 def test_importing_starts_nothing_and_a_lone_process_is_a_job():

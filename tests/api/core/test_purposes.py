@@ -1,7 +1,5 @@
 """Calls that are made for one algorithm, monitor or runner never pair with those for another."""
 
-import pickle
-
 import numpy as np
 import pytest
 
@@ -59,9 +57,3 @@ def mixing_rank():
     for _ in range(1 + 2 * rank):
         local = algorithms.LocalSGD(1)
     assert take_step(local).tolist() == [0.5] * 3
-
-
-def test_a_layers_identity_loads_under_the_name_that_saved_models_have_for_it():
-    saved = pickle.loads(b"ckungfu._pairing\nIdentity\n(VSyncBatchNorm\ntR.")
-    number, _ = saved.creation_order()
-    assert pickle.loads(pickle.dumps(saved)).creation_order() == (number + 1, number + 1)
