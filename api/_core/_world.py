@@ -21,9 +21,9 @@ def join_world() -> Group:
         if (session := _current.session) is not None:
             raise KungFuError(FORKED if session.is_forked else "kf.init() is already under way.")
         if os.environ.get("KUNGFU_WORKER_ID"):
-            from kungfu._core.membership import own_worker
+            from kungfu._core.membership import current_worker
 
-            if (worker := own_worker()) is not None:
+            if (worker := current_worker()) is not None:
                 return worker.world()
         session = Session(_current.generation)
         _current.generation += 1

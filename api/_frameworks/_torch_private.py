@@ -50,7 +50,40 @@ def is_module_state(mapping: Any) -> bool:
     return hasattr(mapping, "_metadata")
 
 
+def reduction_of(node: Any) -> int | None:
+    """The number of the `reduction` with which a loss function made this autograd node."""
+    return getattr(node, "_saved_reduction", None)
+
+
+# Modules
+
+
+def buffers_of(layer: Any) -> Any:
+    """The mapping in which a layer keeps its own buffers. It includes those that are None."""
+    return layer._buffers
+
+
+def is_persistent(layer: Any, buffer_name: str) -> bool:
+    return buffer_name not in layer._non_persistent_buffers_set
+
+
+def has_parameter_slots(layer: Any) -> bool:
+    """Whether a layer has registered a parameter of its own, even as None."""
+    return bool(layer._parameters)
+
+
+def member_dicts(layer: Any) -> list[dict[str, Any]]:
+    """The dicts of a layer's parameters, buffers and children. TorchScript's layers have none."""
+    members = layer._parameters, layer._buffers, layer._modules
+    return [each for each in members if isinstance(each, dict)]
+
+
 # Optimizers
+
+
+def forget_unscaling(scaler: Any) -> None:
+    """Makes a GradScaler forget the `unscale_()` of a step that never ended."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()
 
 
 def without_step_hooks(step: Step) -> Step:

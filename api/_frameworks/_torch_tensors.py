@@ -14,6 +14,32 @@ _COMPRESSED = {
 }
 
 
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_parameter(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch.nn"), "Parameter", ()))
+
+
+def is_module(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def dense_strides(tensor: Any) -> tuple[int, ...]:
+    """The strides of a copy in the same order. Fused optimizers need their state laid out so."""
+    return tuple(sys.modules["torch"].empty_like(tensor, device="meta").stride())
+
+
+def new_tensor(shape: Any, dtype: Any, device_type: str, strides: Any = None) -> Any:
+    """An empty tensor like one in another process. It is on the CPU if that device is missing."""
+    torch = sys.modules["torch"]
+    device = "cuda" if device_type == "cuda" and torch.cuda.is_available() else "cpu"
+    if strides is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def refuse_subclass(tensor: Any, what: str) -> None:
     """Raises for a tensor subclass, which may be a shard or mean more than its elements."""
     from kungfu._frameworks._torch_private import is_fsdp_shard

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 
 from kungfu._core import join_world, last_world
-from kungfu._core.membership import Worker, own_worker, vote
+from kungfu._core.membership import ElasticWorker, current_worker, vote_on_change
 from kungfu.cluster.membership import JobRecord, PhaseChanged, RefusedError, Resize, WorkerStatus
 from kungfu.native import KungFuError
 
@@ -21,7 +21,7 @@ def propose_size(size: int) -> None:
     if isinstance(size, bool) or not hasattr(size, "__index__"):
         raise TypeError(f"a size is a whole number of workers, not {size!r}")
     size = operator.index(size)
-    if (worker := own_worker()) is None:
+    if (worker := current_worker()) is None:
         if size != (fixed := last_world().size()):
             raise RefusedError(
                 f"Cannot have {size} workers: the job has a fixed size of {fixed}. "
@@ -35,11 +35,12 @@ def propose_size(size: int) -> None:
 def change_if_due(
     progress: int | None, propose: Callable[[], None] = lambda: None
 ) -> tuple[bool, bool]:
-    """Whether the members changed, and whether this one left. `progress` is for reload mode.
+    """Makes any planned change. Returns whether the members changed, and whether this one left.
 
-    `propose` comes first, and may make collective calls: a loss in them is survived too.
+    `progress` is for reload mode. `propose` comes first, and may make collective calls: a loss in
+    them is survived too.
     """
-    if (worker := own_worker()) is None:
+    if (worker := current_worker()) is None:
         propose()
         return False, False
     if worker.detached is not None:
@@ -55,22 +56,22 @@ def change_if_due(
                 worker.note_synced()
             propose()
             _await_proposal(worker)
-            if not vote(world, worker.has_seen_plan())[0]:
+            if not vote_on_change(world, worker.sees_planned_change())[0]:
                 worker.note_synced()
                 return False, False
-            worker.commit(progress or 0)
+            worker.end_version(progress or 0)
         except KungFuError as error:
-            if not worker.survive(error):
+            if not worker.recover_from(error):
                 raise
-    if not worker.settle():
+    if not worker.join_newest_version():
         return True, True
     # Now, since there may be no later call to say that the job has got over a loss.
     worker.note_synced()
     return True, False
 
 
-def _check_mode(worker: Worker, progress: int | None) -> None:
-    if worker.phase % 2:
+def _check_mode(worker: ElasticWorker, progress: int | None) -> None:
+    if worker.is_in_run:
         raise KungFuError("Under @kf.elastic.run, the membership changes in state.commit().")
     if worker.member.record.policy.reload and progress is None:
         raise KungFuError("With -elastic-mode reload, call change_cluster(progress), not resize().")
@@ -78,8 +79,8 @@ def _check_mode(worker: Worker, progress: int | None) -> None:
         raise KungFuError("change_cluster needs -elastic-mode reload. Otherwise call resize().")
 
 
-def _await_proposal(worker: Worker) -> None:
-    """A script that follows a schedule counts on having its size from the next step on."""
+def _await_proposal(worker: ElasticWorker) -> None:
+    """Waits for proposed workers, since a schedule counts on its size from the next step on."""
     global _has_proposed
     if not _has_proposed:
         return

@@ -7,10 +7,10 @@ from typing import Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from kungfu._core import Group, join_world
-from kungfu._core.membership import Worker, own_worker, vote
+from kungfu._core.membership import ElasticWorker, current_worker, vote_on_change
 from kungfu.collective import MismatchError, PeerLostError
 from kungfu.elastic._state import State
-from kungfu.elastic.checkpoints import Due
+from kungfu.elastic.checkpoints import PendingWrite
 from kungfu.native import KungFuError
 
 P = ParamSpec("P")
@@ -18,7 +18,7 @@ S = TypeVar("S", bound=State)
 T = TypeVar("T")
 
 
-class _MembershipChanges(BaseException):
+class _MembershipChange(BaseException):
     """Unwinds the training function. A script's `except Exception` must not stop it."""
 
 
@@ -40,16 +40,20 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
             )
         train = partial(function, state, *args, **options)
         if state._has_synced:
-            state._note_originals()  # Of fields that the script has added since.
-        if (worker := own_worker()) is None:
+            state._note_initial_values()  # Of fields that the script has added since.
+        if (worker := current_worker()) is None:
             return _train_at_fixed_size(state, train)
-        if worker.phase % 2:
+        if worker.is_in_run:
             raise KungFuError("A function with @kf.elastic.run cannot call another.")
         if not worker.has_state:
             _warm_up(state)
         worker.phase += 1
         try:
-            return _keep_training(worker, state, train) if worker.await_admission() else None
+            return (
+                _train_in_each_membership(worker, state, train)
+                if worker.await_admission()
+                else None
+            )
         except (Exception, SystemExit) as error:
             worker.report_error(error)
             raise
@@ -63,28 +67,33 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
 def _train_at_fixed_size(state: State, train: Callable[[], T]) -> T:
     world, outer = join_world(), state._after_commit
     state._sync(world, 0)
-    if state._checkpoints is not None:
-        state._after_commit = partial(_vote, None, state, world)
+    if state._checkpointer is not None:
+        state._after_commit = partial(_finish_commit, None, state, world)
     try:
-        return _train(state, world, train)
+        return _train_once(state, world, train)
     finally:
         state._after_commit = outer
 
 
-def _train(state: State, world: Group, train: Callable[[], T]) -> T:
+def _train_once(state: State, world: Group, train: Callable[[], T]) -> T:
+    """Calls the function, and at its end makes up for any checkpoint that failed."""
     state._on_new_membership()
     result = train()
-    if state._checkpoints is not None and state._checkpoints.failures:
-        state._save(world, Due.REQUIRED)
+    if state._checkpointer is not None and state._checkpointer.failures:
+        state._write_checkpoint(world, PendingWrite.REQUIRED)
     return result
 
 
-def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | None:
+def _train_in_each_membership(
+    worker: ElasticWorker, state: State, train: Callable[[], T]
+) -> T | None:
+    """Forms a membership, syncs and trains, until the function returns or this worker leaves."""
+
     def save(is_last: bool) -> None:
-        state._save(None, Due.REQUIRED if is_last else Due.PERIODIC)
+        state._write_checkpoint(None, PendingWrite.REQUIRED if is_last else PendingWrite.PERIODIC)
 
     worker.withdraw_error()
-    while world := worker.settle(save=save):
+    while world := worker.join_newest_version(save=save):
         results: list[T] = []
         has_begun = False
         try:
@@ -93,22 +102,22 @@ def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | 
             worker.note_synced()
             has_begun = True
             state._before_commit = partial(_refuse_after_a_loss, worker)
-            state._after_commit = partial(_vote, worker, state, world)
-            results.append(_train(state, world, train))
+            state._after_commit = partial(_finish_commit, worker, state, world)
+            results.append(_train_once(state, world, train))
             # Nobody leaves while another rank may still have to roll back.
             world.barrier()
-            if worker.finish():
-                if state._checkpoints is not None:
-                    state._checkpoints.known.forget()
+            if worker.finish_run():
+                if state._checkpointer is not None:
+                    state._checkpointer.newest.forget()
                 return results[0]
             worker.leave()
-        except _MembershipChanges:
-            worker.commit(state._commits)
+        except _MembershipChange:
+            worker.end_version(state._commit_number)
             has_begun = False
         except Exception as error:
             # A rollback would not come back to a write that has failed.
-            is_of_write = state._checkpoints is not None and error is state._checkpoints.error
-            if is_of_write or not worker.survive(error):
+            is_of_write = state._checkpointer is not None and error is state._checkpointer.error
+            if is_of_write or not worker.recover_from(error):
                 # Fewer workers would not mend a resume, a checkpoint or calls that do not match.
                 if not has_begun or isinstance(error, MismatchError):
                     worker.report_error(error, is_fatal=True)
@@ -117,17 +126,17 @@ def _keep_training(worker: Worker, state: State, train: Callable[[], T]) -> T | 
                 return results[0]
         state._before_commit = state._after_commit = None
         if has_begun:
-            state._restore()
+            state._roll_back()
     return None
 
 
-def _refuse_start_without_rank_0(worker: Worker, state: State) -> None:
-    """It alone may have loaded the weights, as under `if kf.rank() == 0:`."""
-    is_afresh = not (state._is_continuing or state._commits or state._loaded)
+def _refuse_start_without_rank_0(worker: ElasticWorker, state: State) -> None:
+    """Raises if the first rank 0 is lost, since it alone may have loaded the weights."""
+    is_afresh = not (state._is_continuing or state._commit_number or state._loaded)
     if (
         is_afresh
         and worker.phase == 1
-        and worker.early_rank_0 not in (None, *worker.version.members)
+        and worker.first_rank_0 not in (None, *worker.version.members)
     ):
         raise KungFuError(
             "Rank 0 was lost before it had handed over its State, so whatever it had loaded is "
@@ -136,37 +145,39 @@ def _refuse_start_without_rank_0(worker: Worker, state: State) -> None:
 
 
 def _warm_up(state: State) -> None:
-    """A joiner gets the memory of both snapshots now, while the members still train."""
+    """Lets a joiner allocate both snapshots now, while the members still train."""
     for _ in range(2):
         state._take_snapshot(-1)
 
 
-def _find_source(worker: Worker, state: State, world: Group) -> int:
+def _find_source(worker: ElasticWorker, state: State, world: Group) -> int:
     """The lowest rank of those survivors that have the newest commit."""
-    own = np.array([worker.phase, worker.has_state, state._commits], np.int64)
-    facts: list[list[int]] = world.all_gather(own).tolist()
-    for rank, (phase, _, _) in enumerate(facts):
-        if phase != facts[0][0]:
+    own = np.array([worker.phase, worker.has_state, state._commit_number], np.int64)
+    reports: list[list[int]] = world.all_gather(own).tolist()
+    for rank, (phase, _, _) in enumerate(reports):
+        if phase != reports[0][0]:
             raise MismatchError(
                 f"kf.elastic.run does not match across ranks: rank 0 is in its call number "
-                f"{facts[0][0] // 2 + 1}, rank {rank} in number {phase // 2 + 1}.\n"
+                f"{reports[0][0] // 2 + 1}, rank {rank} in number {phase // 2 + 1}.\n"
                 "Every rank must call it equally often."
             )
-    return facts.index(max(facts))
+    return reports.index(max(reports))
 
 
-def _refuse_after_a_loss(worker: Worker) -> None:
-    """The script may have caught the error of a call, and would commit half a step."""
+def _refuse_after_a_loss(worker: ElasticWorker) -> None:
+    """Keeps a script that has caught a call's error from committing half a step."""
     if worker.version.has_failed():
         raise PeerLostError("The job has lost a worker, so it goes back to its last commit.")
 
 
-def _vote(worker: Worker | None, state: State, world: Group) -> None:
+def _finish_commit(worker: ElasticWorker | None, state: State, world: Group) -> None:
     """Ends a commit: the ranks agree whether to write it, and whether the membership changes."""
-    due = Due.NO if state._checkpoints is None else state._checkpoints.due
-    is_changing, highest = vote(world, worker is not None and worker.has_seen_plan(), due)
+    pending = PendingWrite.NONE if state._checkpointer is None else state._checkpointer.pending
+    is_changing, highest = vote_on_change(
+        world, worker is not None and worker.sees_planned_change(), pending
+    )
     # Only now, so that a rank that is cut off from the job writes nothing.
     if highest:
-        state._save(world, Due(highest))
+        state._write_checkpoint(world, PendingWrite(highest))
     if is_changing:
-        raise _MembershipChanges
+        raise _MembershipChange

@@ -1,30 +1,26 @@
-"""What a job needs in order to go on: rolled back after a crash, and handed to ranks that join.
-
-There are two sets of snapshots. One is written while the other stands complete, and a single
-assignment exchanges them.
-"""
+"""What a job needs in order to go on: rolled back after a crash, and handed to ranks that join."""
 
 import logging
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kungfu import Group, KungFuError, rank
+from kungfu.elastic._field_checks import FieldNames, LoadOptions, refuse_pickles
 from kungfu.elastic.checkpoints import (
-    Checkpoints,
-    Due,
-    FieldNames,
-    Loaded,
-    LoadOptions,
-    Standing,
-    all_or_none,
+    CheckpointContents,
+    Checkpointer,
+    CheckpointerStatus,
+    LoadedCheckpoint,
+    PendingWrite,
+    read_file,
     read_newest,
-    refuse_pickles,
+    require_all_or_none,
 )
-from kungfu.elastic.checkpoints import _file as _checkpoint_file
-from kungfu.elastic.data import checking_loops
-from kungfu.elastic.snapshots import Kind, Originals, Outliner, Replaced, Snapshot, release_unused
+from kungfu.elastic.data import check_before_commit, note_early_commit
+from kungfu.elastic.snapshots import FlatFields, Snapshot, SnapshotLoader, SnapshotSet
 
 logger = logging.getLogger("kungfu")
 
@@ -40,46 +36,38 @@ class PerRank:
         self.value, self.inherit = value, inherit
 
 
-class Commit(NamedTuple):
-    number: int
-    shared: Snapshot
-    inherited: Snapshot  # the per-rank fields that newcomers and checkpoints get
-    own: Snapshot  # the other per-rank fields
-
-    @property
-    def snapshots(self) -> tuple[Snapshot, Snapshot, Snapshot]:
-        return self[1:]
-
-    def release(self) -> None:
-        for snapshot in self.snapshots:
-            snapshot.release()
-        release_unused()
-
-
-class _Facts(NamedTuple):
+class _SyncReport(NamedTuple):
     """What a rank tells the others when a membership begins."""
 
     has_synced: bool
     commit: int
     names: FieldNames
-    loaded: Loaded | None
-    standing: Standing | None
+    loaded: LoadedCheckpoint | None
+    checkpointer: CheckpointerStatus | None
 
 
 class State:
-    """Its attributes are its fields, but for those whose names start with an underscore."""
+    """The values that training needs in order to go on. Its attributes are its fields.
+
+    Names that start with an underscore are no fields. The methods that `run` and subclasses use
+    have one too, as a named tuple's do, so that they take no name away from the fields.
+    """
 
     def __init__(self, /, **fields: Any) -> None:
-        self._per_rank: dict[str, bool] = {}  # whether a newcomer inherits it
-        self._last = Commit(-1, Snapshot(), Snapshot(), Snapshot())
-        self._spare = Commit(-1, Snapshot(), Snapshot(), Snapshot())
-        self._originals, self._replaced = Originals(), Replaced()
+        self._per_rank: dict[str, bool] = {}  # whether a joiner inherits it
+        self._loader = SnapshotLoader()
+        # A commit fills the spare while the last stands whole, and then swaps the two.
+        self._last = SnapshotSet(self._loader.initial)
+        self._spare = SnapshotSet(self._loader.initial)
         self._declared: set[str] = set()  # the fields that the constructor got
         self._from_files: set[str] = set()  # those that only a checkpoint brought
-        self._loaded: Loaded | None = None
-        self._has_synced = self._is_continuing = False
+        self._loaded: LoadedCheckpoint | None = None
+        self._has_synced = False
+        self._is_continuing = False  # from an earlier membership, and not from the job's start
         self._callbacks: list[Callable[[], Any]] = []
-        self._checkpoints: Checkpoints | None = None
+        self._checkpointer: Checkpointer | None = None
+        self._resume_options = LoadOptions.of(False, ())
+        # Set by `run`.
         self._before_commit: Callable[[], Any] | None = None
         self._after_commit: Callable[[], Any] | None = None
         self._add_fields(fields)
@@ -98,25 +86,28 @@ class State:
     def __repr__(self) -> str:
         return f"<State of {', '.join(self._fields()) or 'no fields'}>"
 
-    @checking_loops
     def commit(self, *, checkpoint: bool = False) -> None:
         """Marks the point to which a crash rolls back. Planned changes happen here.
 
         Every rank calls it after the same steps. `checkpoint` writes one even if none is due.
         """
-        checkpoints = self._checkpoints
-        if checkpoint and checkpoints is None:
+        checkpointer = self._checkpointer
+        if checkpoint and checkpointer is None:
             raise ValueError("commit(checkpoint=True) needs a folder. Call checkpoint_to() first.")
+        is_resumable = checkpointer is not None or self._after_commit is not None
+        early_steps = check_before_commit(self._fields, is_resumable)
         self._prepare_commit()
         self._take_snapshot()
-        if checkpoints is not None:
-            if not checkpoints.options.allow_pickle:
+        if checkpointer is not None:
+            if not self._resume_options.allow_pickle:
                 refuse_pickles(self._last.shared.pickled | self._last.inherited.pickled)
-            checkpoints.note_commit(self._commits, checkpoint)
+            checkpointer.note_commit(self._commit_number, checkpoint)
         if self._after_commit is not None:
             self._after_commit()
-        elif checkpoints is not None and checkpoints.due:
-            self._save_outside_run(checkpoints)
+        elif checkpointer is not None and checkpointer.pending:
+            self._write_outside_run(checkpointer)
+        for step in early_steps:
+            note_early_commit(step)
 
     def checkpoint_to(
         self,
@@ -140,8 +131,9 @@ class State:
             )
         options = LoadOptions.of(allow_pickle, new_fields)
         if not allow_pickle:
-            refuse_pickles(Outliner(self._stored_fields()).pickled)
-        self._checkpoints = Checkpoints(folder, commits, seconds, keep, options)
+            refuse_pickles(FlatFields(self._stored_fields()).pickled)
+        self._checkpointer = Checkpointer(folder, commits, seconds, keep)
+        self._resume_options = options
 
     def load_checkpoint(
         self,
@@ -150,15 +142,15 @@ class State:
         allow_pickle: bool = False,
         new_fields: Iterable[str] = (),
     ) -> None:
-        """Takes the fields of a file, or of a folder's newest whole one. Talks to no other rank."""
+        """Loads a file, or a folder's newest whole one. It talks to no other rank."""
         path, options = Path(path).expanduser(), LoadOptions.of(allow_pickle, new_fields)
-        contents = read_newest(path) if path.is_dir() else _checkpoint_file.read(path)
-        self._note_originals()
+        contents = read_newest(path) if path.is_dir() else read_file(path)
+        self._note_initial_values()
         self._adopt(contents, options, is_training=False)
-        self._loaded = Loaded(contents.number, contents.path.resolve())
+        self._loaded = LoadedCheckpoint(contents.number, contents.path.resolve())
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
-        """Every rank calls each, with no arguments, once a new membership has its state."""
+        """Has every rank call each, with no arguments, once a new membership has its state."""
         callbacks = list(callbacks)
         for callback in callbacks:
             if not callable(callback):
@@ -166,8 +158,8 @@ class State:
         self._callbacks += callbacks
 
     @property
-    def _commits(self) -> int:
-        """-1 until there is a snapshot."""
+    def _commit_number(self) -> int:
+        """The number of the last commit, or -1 before the first."""
         return self._last.number
 
     def _add_fields(self, fields: dict[str, Any]) -> None:
@@ -176,88 +168,89 @@ class State:
                 raise ValueError(f"a field's name cannot start with an underscore: {name!r}")
             setattr(self, name, value)
             self._declared.add(name)
-            Outliner({name: getattr(self, name)})
+            FlatFields({name: getattr(self, name)})  # Raises for what no snapshot can hold.
 
     def _fields(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def _stored_fields(self) -> dict[str, Any]:
-        """Those that a checkpoint holds, and that a newcomer gets."""
+        """The fields that a checkpoint holds, and that a joiner gets."""
         return {name: x for name, x in self._fields().items() if self._per_rank.get(name, True)}
 
-    def _note_originals(self) -> None:
-        """Call where every process's script has made the same fields: before it trains."""
-        self._originals.note(Outliner(self._fields()))
+    def _note_initial_values(self) -> None:
+        """Notes the fields' objects. Call it before training, when all processes have the same."""
+        self._loader.initial.note(FlatFields(self._fields()))
 
     def _prepare_commit(self) -> None:
         """Lets each object get ready for a snapshot, or refuse it. That may take a collective."""
         if self._before_commit is not None:
             self._before_commit()
-        if self._commits < 0:
+        if self._commit_number < 0:
             self._take_snapshot(-1)  # It finds the objects.
-        for kind, thing in self._objects():
-            kind.on_commit(thing)
-
-    def _fill_spare(self) -> None:
-        fields, marks = self._fields(), self._per_rank
-        for snapshot, mark in zip(self._spare.snapshots, (None, True, False), strict=True):
-            own = {name: x for name, x in fields.items() if marks.get(name) is mark}
-            snapshot.take(Outliner(own, fields), self._originals)
+        for adapter in self._last.adapters:
+            adapter.on_commit()
 
     def _take_snapshot(self, number: int | None = None) -> None:
-        self._replaced.check()
-        self._fill_spare()
-        number = max(self._commits, 0) + 1 if number is None else number
-        vars(self).update(_last=self._spare._replace(number=number), _spare=self._last)
-        self._spare.release()
+        """Copies the fields, as the next commit or as the one of `number`."""
+        self._loader.stale.check()
+        last, spare = self._last, self._spare
+        spare.take(self._fields(), self._per_rank)
+        spare.number = max(last.number, 0) + 1 if number is None else number
+        vars(self).update(_last=spare, _spare=last)  # In one step, which no signal can split.
+        last.release()
 
-    def _restore(self) -> None:
-        if self._commits < 0:
+    def _roll_back(self) -> None:
+        """Puts the fields back as they were at the last commit."""
+        if self._commit_number < 0:
             return
-        for kind, thing in self._objects():
-            kind.on_rollback(thing)
-        self._go_back_to(self._last)
+        for adapter in self._last.adapters:
+            adapter.on_rollback()
+        self._roll_back_to(self._last)
 
-    def _go_back_to(self, commit: Commit) -> None:
+    def _roll_back_to(self, commit: SnapshotSet) -> None:
         for name in set(self._fields()).difference(*(each.outlines for each in commit.snapshots)):
             delattr(self, name)
         for snapshot in commit.snapshots:
-            vars(self).update(snapshot.roll_back(self._replaced))
+            vars(self).update(self._loader.roll_back(snapshot))
 
     def _load(self, snapshot: Snapshot, **options: bool) -> None:
-        vars(self).update(snapshot.load(self._fields(), self._originals, self._replaced, **options))
+        vars(self).update(self._loader.load(snapshot, self._fields(), **options))
 
     def _sync(self, group: Group, source: int) -> None:
         """Gives every rank the source's present values, which become its last commit."""
-        facts: list[_Facts] = group.all_gather_object(self._facts())
-        has_synced, number = facts[source].has_synced, max(facts[source].commit, 0)
-        standings = all_or_none([each.standing for each in facts])
+        reports: list[_SyncReport] = group.all_gather_object(self._sync_report())
+        has_synced, number = reports[source].has_synced, max(reports[source].commit, 0)
+        statuses = require_all_or_none([each.checkpointer for each in reports])
         if not self._has_synced:
-            self._note_originals()
-            for name in facts[group.rank()].names.match(facts[source].names, source):
+            self._note_initial_values()
+            for name in reports[group.rank()].names.match(reports[source].names, source):
                 delattr(self, name)
-        if self._checkpoints is not None:
-            self._checkpoints.enter(group, standings, number if has_synced else None)
+        if self._checkpointer is not None:
+            self._checkpointer.begin_membership(group, statuses, number if has_synced else None)
         if not has_synced:
-            source, number = self._start(group, [each.loaded for each in facts]) or (source, number)
+            source, number = self._resume(group, [each.loaded for each in reports]) or (
+                source,
+                number,
+            )
         if group.rank() == source:
             self._take_snapshot(number)
         if group.size() > 1:
-            self._hand_over(group, source, number, not all(each.has_synced for each in facts))
+            self._hand_over(group, source, number, not all(each.has_synced for each in reports))
         self._has_synced, self._is_continuing = True, has_synced
-        self._save(group, Due.NO)
+        self._write_checkpoint(group, PendingWrite.NONE)  # A lost rank 0 may have left one pending.
 
-    def _facts(self) -> _Facts:
+    def _sync_report(self) -> _SyncReport:
         needed = self._stored_fields().keys() - self._from_files
         names = FieldNames(frozenset(self._declared), frozenset(self._fields()), frozenset(needed))
-        standing = None if self._checkpoints is None else self._checkpoints.standing
-        return _Facts(self._has_synced, self._commits, names, self._loaded, standing)
+        status = None if self._checkpointer is None else self._checkpointer.status
+        return _SyncReport(self._has_synced, self._commit_number, names, self._loaded, status)
 
-    def _start(self, group: Group, loads: list[Loaded | None]) -> tuple[int, int] | None:
-        """The rank that has loaded a checkpoint, and the number of the job's commit."""
-        checkpoints = self._checkpoints
+    def _resume(self, group: Group, loads: list[LoadedCheckpoint | None]) -> tuple[int, int] | None:
+        """Has one rank load the job's checkpoint, if any. Returns that rank and the commit."""
+        checkpointer = self._checkpointer
         loaded = max(filter(None, loads), key=lambda each: each.number, default=None)
-        if checkpoints is not None and (found := checkpoints.resume(group, self._adopt, loaded)):
+        adopt = partial(self._adopt, options=self._resume_options)
+        if checkpointer is not None and (found := checkpointer.resume(group, adopt, loaded)):
             return found
         if loaded is None:
             return None
@@ -265,40 +258,38 @@ class State:
             logger.warning("Resumed from %s, which load_checkpoint() read.", loaded.path)
         return loads.index(loaded), 0
 
-    def _hand_over(self, group: Group, source: int, number: int, has_heirs: bool) -> None:
+    def _hand_over(self, group: Group, source: int, number: int, has_joiners: bool) -> None:
+        """Broadcasts the source's last commit, which the other ranks load."""
         is_source = group.rank() == source
-        _, shared, inherited, _ = self._last if is_source else self._spare
+        shared, inherited, _ = (self._last if is_source else self._spare).snapshots
         self._per_rank |= group.broadcast_object(self._per_rank, root=source)
         shared.broadcast(group, source)
-        if has_heirs:
+        if has_joiners:
             inherited.broadcast(group, source)
         if is_source:
             return
-        self._load(shared, is_lagging=self._has_synced and number != self._commits)
+        self._load(shared, is_lagging=self._has_synced and number != self._commit_number)
         if not self._has_synced:
             self._load(inherited)
         # Taken anew, so that a rollback finds this rank's own objects.
         self._take_snapshot(number)
 
-    def _objects(self) -> list[tuple[Kind, Any]]:
-        return [each for snapshot in self._last.snapshots for each in snapshot.objects()]
-
     def _on_new_membership(self) -> None:
-        for kind, thing in self._objects():
-            kind.on_new_membership(thing)
-        self._call_back()
+        for adapter in self._last.adapters:
+            adapter.on_new_membership()
+        self._call_reset_callbacks()
 
-    def _call_back(self) -> None:
+    def _call_reset_callbacks(self) -> None:
         for callback in self._callbacks:
             callback()
 
     def _adopt(
-        self, contents: _checkpoint_file.Contents, options: LoadOptions, *, is_training: bool = True
+        self, contents: CheckpointContents, options: LoadOptions, *, is_training: bool = True
     ) -> None:
         """Loads the whole file, or raises and leaves the State as it was."""
         before, stored = self._fields().keys(), self._stored_fields().keys()
         options.check(contents, stored - self._from_files)
-        self._fill_spare()
+        self._spare.take(self._fields(), self._per_rank)
         try:
             for snapshot in (contents.shared, contents.inherited):
                 for name in before - stored:  # The script has since made these each rank's own.
@@ -310,26 +301,30 @@ class State:
                     is_lagging=self._has_synced,
                 )
         except Exception:
-            self._go_back_to(self._spare)
+            self._roll_back_to(self._spare)
             raise
         finally:
             self._spare.release()
         self._from_files |= self._fields().keys() - before
         self._per_rank |= dict.fromkeys(contents.inherited.outlines.keys() - before, True)
 
-    def _save(self, group: Group | None, due: Due) -> None:
-        """Writes the last commit if that is due, or `due` makes it so. With no `group`, alone."""
-        if (checkpoints := self._checkpoints) is not None and self._has_synced:
-            checkpoints.due = max(checkpoints.due, due)
-            if checkpoints.due:
-                checkpoints.save(group, self._commits, [self._last.shared, self._last.inherited])
+    def _write_checkpoint(self, group: Group | None, pending: PendingWrite) -> None:
+        """Writes the last commit if that is pending, or `pending` makes it so."""
+        if (checkpointer := self._checkpointer) is not None and self._has_synced:
+            checkpointer.pending = max(checkpointer.pending, pending)
+            if checkpointer.pending:
+                checkpointer.save(
+                    group, self._commit_number, [self._last.shared, self._last.inherited]
+                )
 
-    def _save_outside_run(self, checkpoints: Checkpoints) -> None:
-        checkpoints.due = Due.NO
+    def _write_outside_run(self, checkpointer: Checkpointer) -> None:
+        checkpointer.pending = PendingWrite.NONE
         if not self._has_synced:
             raise KungFuError(
                 "A checkpoint is due, but this State has not resumed from its folder, and would "
                 "overwrite what is there. Train in a function that kf.elastic.run wraps."
             )
         if rank() == 0:
-            self._save(None, Due.REQUIRED)  # Out here, nothing would repeat it.
+            self._write_checkpoint(
+                None, PendingWrite.REQUIRED
+            )  # Out here, nothing would repeat it.

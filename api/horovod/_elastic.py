@@ -39,7 +39,7 @@ class State(kungfu.elastic.State):
 
     def restore(self) -> None:
         if not self._is_in_override:
-            super()._restore()
+            super()._roll_back()
 
     def sync(self) -> None:
         if not self._is_in_override:
@@ -75,8 +75,8 @@ class State(kungfu.elastic.State):
         finally:
             self._is_in_override = False
 
-    def _restore(self) -> None:
-        super()._restore()
+    def _roll_back(self) -> None:
+        super()._roll_back()
         self._call_override(self.restore)
 
     def _sync(self, group: Group, source: int) -> None:
@@ -87,10 +87,10 @@ class State(kungfu.elastic.State):
         # Or a rollback would take a newcomer's part back to what it made itself.
         self._call_override(self.save)
 
-    def _call_back(self) -> None:
+    def _call_reset_callbacks(self) -> None:
         if self._is_continuing:
             self.reset()
-            super()._call_back()
+            super()._call_reset_callbacks()
 
 
 class ObjectState(State):

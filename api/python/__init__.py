@@ -9,7 +9,7 @@ import numpy as np
 
 import kungfu as kf
 from kungfu._core import last_world, session_of
-from kungfu._core.membership import detached, own_worker
+from kungfu._core.membership import current_worker, detached
 from kungfu.cluster.environment import read_integer
 from kungfu.elastic._resizing import change_if_due, propose_size
 from kungfu.python._throughput import (
@@ -54,8 +54,8 @@ def all_reduce_int_max(x: int) -> int:
 
 def uid() -> int:
     """An id that outlasts a change of rank: ip * 2**32 + port * 2**16 + first version."""
-    if (worker := own_worker()) is not None:
-        host, port = worker.place
+    if (worker := current_worker()) is not None:
+        host, port = worker.endpoint
     else:
         address = session_of(last_world()).addresses[kf.rank()]
         host, port = host_of(address), int(address.rpartition(":")[2])

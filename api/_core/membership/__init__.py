@@ -1,11 +1,22 @@
-"""This process as a worker of an elastic job, from one membership to the next."""
+"""This process as a worker of an elastic job, from one membership to the next.
 
-from kungfu._core.membership._worker import DroppedError, Worker, detached, own_worker, vote
+`_worker` follows the job's record (`kungfu.cluster.membership`), opens a `_session` for each
+version, and reports losses and the script's own `_errors`. While the worker is no member,
+`_placeholders` stand in for its world.
+"""
+
+from kungfu._core.membership._worker import (
+    DroppedError,
+    ElasticWorker,
+    current_worker,
+    detached,
+    vote_on_change,
+)
 
 __all__ = [
     "DroppedError",
-    "Worker",
+    "ElasticWorker",
+    "current_worker",
     "detached",
-    "own_worker",
-    "vote",
+    "vote_on_change",
 ]

@@ -10,7 +10,7 @@ _KILLED = 128  # plus the signal, as a script's handler exits
 
 
 def is_own_fault(error: BaseException) -> bool:
-    """False if it only answers a signal or a loss, which the script may have wrapped."""
+    """Whether the script raised it, and not in answer to a signal or a lost worker."""
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
@@ -22,7 +22,7 @@ def is_own_fault(error: BaseException) -> bool:
 
 
 def origin_of(error: BaseException) -> str:
-    """Its type and the line that raised it, which are the same for a bug on any worker."""
+    """The error's type and the line that raised it, which a bug shares on all workers."""
     places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     where = "".join(f" at {Path(code.co_filename).name}:{line}" for code, line in places[-1:])
     return type(error).__name__ + where

@@ -9,7 +9,9 @@ from kungfu.native import KungFuError
 logger = logging.getLogger("kungfu")
 
 
-class _StandIn(NonMemberGroup):
+class _PlaceholderWorld(NonMemberGroup):
+    """Answers questions about ranks, and makes no calls."""
+
     def __init__(self, rank: int, hosts: list[str]) -> None:
         super().__init__(range(len(hosts)))
         self._rank, self._hosts = rank, hosts
@@ -25,11 +27,11 @@ class _StandIn(NonMemberGroup):
         return 0 if self._rank < 0 else self._hosts.count(self._hosts[self._rank])
 
 
-class Lobby(_StandIn):
-    """A joiner's, until it reaches `kf.elastic.run`. It has the place that it expects to get."""
+class JoinerWorld(_PlaceholderWorld):
+    """A joiner's world until it reaches `kf.elastic.run`, with the rank that it expects."""
 
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
-        """The members passed it long ago."""
+        """Does nothing, since the members passed it long ago."""
 
     def refuse_call(self) -> NoReturn:
         raise KungFuError(
@@ -39,7 +41,9 @@ class Lobby(_StandIn):
         )
 
 
-class Detached(_StandIn):
+class DetachedWorld(_PlaceholderWorld):
+    """The world of a worker that has left the job. Its rank is -1."""
+
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
         self.refuse_call()
 

@@ -12,7 +12,9 @@ from kungfu.cluster.rendezvous import Rendezvous
 _LEAST_CONNECT_SECONDS = 5.0
 
 
-class _Exchange(Rendezvous):
+class _RecordRendezvous(Rendezvous):
+    """Swaps the members' addresses through the store that holds the record."""
+
     def __init__(
         self, member: MemberClient, record: JobRecord, attempt: int, timeout: float
     ) -> None:
@@ -32,7 +34,9 @@ class _Exchange(Rendezvous):
         """The member's connection outlives each version."""
 
 
-class Version(Session):
+class VersionSession(Session):
+    """The connections among the members of one version. `attempt` counts reconnections."""
+
     def __init__(
         self, job: Job, settings: Settings, member: MemberClient, record: JobRecord, attempt: int
     ) -> None:
@@ -41,15 +45,15 @@ class Version(Session):
         job = dataclasses.replace(job, rank=rank, size=size, version=self.number)
         # A survivor comes at its next call, which may be as far off as any call's deadline.
         is_start = record.phase == 0 and not record.is_plain
-        patience = settings.join_timeout if is_start else settings.timeout
-        self._exchanger = _Exchange(member, record, attempt, patience)
+        timeout = settings.join_timeout if is_start else settings.timeout
+        self._by_record = _RecordRendezvous(member, record, attempt, timeout)
         connect = max(settings.link_timeout, _LEAST_CONNECT_SECONDS)
         super().__init__(
-            0, job, dataclasses.replace(settings, join_timeout=connect), self._exchanger
+            0, job, dataclasses.replace(settings, join_timeout=connect), self._by_record
         )
 
     def follow(self, record: JobRecord) -> None:
-        """For any thread: ends every call once the record says that they cannot complete."""
+        """Ends every call if the record says that none can complete. Any thread may call it."""
         dropped = [
             rank
             for rank, member in enumerate(self.members)
@@ -65,6 +69,6 @@ class Version(Session):
     def suspects(self) -> list[int]:
         """The ranks because of which calls have failed."""
         late = self.core.timed_out_addresses() if self.has_joined else set()
-        return self._exchanger.lost or [
+        return self._by_record.lost or [
             rank for rank, address in enumerate(self.addresses) if address in late
         ]

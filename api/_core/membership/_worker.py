@@ -1,4 +1,4 @@
-"""This process as a worker of an elastic job: from one version of the membership to the next."""
+"""This process as a worker of an elastic job, from one version of the membership to the next."""
 
 import atexit
 import os
@@ -12,8 +12,8 @@ from kungfu._core import _current
 from kungfu._core._exit import uncaught_error
 from kungfu._core._group import Group
 from kungfu._core.membership._errors import is_own_fault, origin_of, summary_of
-from kungfu._core.membership._placeholders import Detached, Lobby
-from kungfu._core.membership._session import Version
+from kungfu._core.membership._placeholders import DetachedWorld, JoinerWorld
+from kungfu._core.membership._session import VersionSession
 from kungfu.cluster import StoreError
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.membership import (
@@ -37,71 +37,80 @@ from kungfu.native import KungFuError
 # While a version forms, a rank that gives up looks lost. It gets this long to say who is at fault.
 _REPORT_SECONDS = 3.0
 
-_Save = Callable[[bool], None]
+_Save = Callable[[bool], None]  # writes a checkpoint; True if no later one will come
 
 
 class DroppedError(KungFuError):
     """The others have given up on this worker. That is a loss, and no fault of the script."""
 
 
-class Worker:
+class ElasticWorker:
+    """Follows the job's record, and keeps this process connected to its newest version."""
+
     def __init__(self, job: Job, name: str) -> None:
         self._job, self._settings = job, Settings.from_environ(os.environ)
-        self._version: Version | None = None
+        self._version: VersionSession | None = None
         self._attempts = -1, 0  # a version, and how often it has formed here
-        self._planned = -1  # the newest version that is due to end at a commit
+        self._version_to_end = -1  # the newest version that is due to end at a commit
         self._has_reported_error = False
-        self.early_rank_0: int | None = None  # the worker, if the script had ranks before training
+        self.first_rank_0: int | None = None  # its id, if the script had ranks before training
         self.is_forked = False
-        # Odd inside `kf.elastic.run`, as the record's is.
-        self.phase = 0
-        self.detached: Detached | None = None
+        self.phase = 0  # counts its entries to `kf.elastic.run` and exits, as the record's does
+        self.detached: DetachedWorld | None = None
         self.member = MemberClient(job, self._settings, name, self._on_record)
         own = self.member.record.workers.get(self.member.id)
         self.has_state = own is not None and own.holds_state
-        self._has_entered = self.has_state
+        self._is_admitted = self.has_state
         # Its name in a KungFu config.
-        self.place = (job.host, job.port) if own is None else (own.host, own.port)
+        self.endpoint = (job.host, job.port) if own is None else (own.host, own.port)
+
+    @property
+    def is_in_run(self) -> bool:
+        """Whether the script is inside a function with `kf.elastic.run`."""
+        return self.phase % 2 == 1
 
     def world(self) -> Group:
-        """For a call that finds no world."""
+        """Finds a world for a call that has none: a placeholder if this worker is only joining."""
         member, record = self.member, self.member.record
-        while not (self._has_entered or record.phase or record.is_plain):
-            self._check_wanted(record)
+        while not (self._is_admitted or record.phase or record.is_plain):
+            self._check_still_in_job(record)
             record = member.wait()
-        if self._has_entered or (record.is_plain and not record.phase):
-            return self.settle(is_training=False)
-        self._check_wanted(record)
+        if self._is_admitted or (record.is_plain and not record.phase):
+            return self.join_newest_version(is_training=False)
+        self._check_still_in_job(record)
         workers = [each for each in (*record.ranked, *record.joiners) if not each.is_leaving]
-        return Lobby(workers.index(record.workers[member.id]), [each.host for each in workers])
+        return JoinerWorld(
+            workers.index(record.workers[member.id]), [each.host for each in workers]
+        )
 
     def await_admission(self) -> bool:
-        """False if the members have gone on to a later call of `kf.elastic.run`."""
-        if not self._has_entered:
+        """Waits to be made a member. False if the members are in a later `kf.elastic.run`."""
+        if not self._is_admitted:
             record = self.member.apply(Ready(self.member.id, self.phase))
             while self.member.status(record) is WorkerStatus.READY:
                 if record.phase > self.phase and record.phase % 2:
                     return False
                 record = self.member.wait()
-            self._check_wanted(record)
-            self._has_entered = True
+            self._check_still_in_job(record)
+            self._is_admitted = True
         return True
 
-    def settle(self, *, is_training: bool = True, save: _Save | None = None) -> Group:
-        """The world of the newest version, or `detached`. Training waits for -min-np workers.
+    def join_newest_version(self, *, is_training: bool = True, save: _Save | None = None) -> Group:
+        """Connects to the newest version and returns its world, or `detached` if that lacks us.
 
-        One worker calls `save(True)` if the last ones leave here, and `save(False)` if they wait.
+        Training waits for -min-np workers. One worker calls `save(False)` before that wait, and
+        `save(True)` if the last ones leave the job here.
         """
         with _current.lock:
             if not self.await_admission():
                 raise KungFuError("A job cannot use both kungfu.python.resize and kf.elastic.run.")
-            return self._settle(is_training, save)
+            return self._join_newest_version(is_training, save)
 
-    def _settle(self, is_training: bool, save: _Save | None) -> Group:
+    def _join_newest_version(self, is_training: bool, save: _Save | None) -> Group:
         member, has_saved = self.member, False
         while self.detached is None:
             record = member.record
-            self._check_wanted(record)
+            self._check_still_in_job(record)
             is_short = is_training and len(record.members) < record.policy.min_size
             if save and member.id in record.savers:
                 self.leave()
@@ -116,9 +125,9 @@ class Worker:
                 has_saved = True
             elif member.status(record) is WorkerStatus.DETACHED:
                 self.leave()
-                self.detached = Detached(-1, [each.host for each in record.ranked])
+                self.detached = DetachedWorld(-1, [each.host for each in record.ranked])
                 _current.last_world = self.detached
-            elif self.phase % 2 and record.phase < self.phase:
+            elif self.is_in_run and record.phase < self.phase:
                 member.apply(PhaseChanged(record.version, self.phase))
             elif is_short:
                 self.leave()
@@ -127,38 +136,38 @@ class Worker:
                 return _current.world
             else:
                 self.leave()
-                self._form(record)
+                self._connect(record)
         return self.detached
 
     @property
-    def version(self) -> Version:
+    def version(self) -> VersionSession:
         assert self._version is not None
         return self._version
 
-    def has_seen_plan(self) -> bool:
+    def sees_planned_change(self) -> bool:
         """Whether the membership should change, by a record that is recent enough to commit on."""
         self.member.hold_lease()
-        return self._planned >= self.version.number
+        return self._version_to_end >= self.version.number
 
-    def commit(self, progress: int) -> None:
+    def end_version(self, progress: int) -> None:
         """Ends the version, as the members have voted to."""
         self.member.apply(Commit(self.version.number, progress))
         self.leave()
 
     def note_synced(self) -> None:
+        """Tells the job that this worker has the state, or as rank 0, that a recovery is over."""
         record, own_id = self.member.record, self.member.id
         is_recovery = record.last_failure is not None and self.version.members[0] == own_id
         if is_recovery or not self.has_state:
             self.has_state = True
             self.member.apply(Synced(own_id, self.version.number))
 
-    def finish(self) -> bool:
-        """Call once all have returned from their function. False: a loss was reported first."""
-        return (
-            self.member.apply(PhaseChanged(self.version.number, self.phase + 1)).phase > self.phase
-        )
+    def finish_run(self) -> bool:
+        """Records that all have returned from their function. False if a loss came first."""
+        record = self.member.apply(PhaseChanged(self.version.number, self.phase + 1))
+        return record.phase > self.phase
 
-    def survive(self, error: Exception) -> bool:
+    def recover_from(self, error: Exception) -> bool:
         """Ends the version if `error` comes from a loss, and says whether it did."""
         version = self.version
         suspects = version.suspects()
@@ -170,12 +179,12 @@ class Worker:
         if is_own_fault(error) and origin_of(error) in self.member.record.errors:
             return False
         # First, so that nobody can blame us for the connections that we close.
-        self._report(version, suspects, error)
+        self._report_failure(version, suspects, error)
         self.leave()
         return True
 
     def report_error(self, error: BaseException, *, is_fatal: bool = False) -> None:
-        """Says why this worker may be about to end. That counts once the job has lost it."""
+        """Tells the job why this worker may be about to end. That counts once it is lost."""
         record = self.member.record
         is_member = self.member.status(record) is WorkerStatus.MEMBER and record.outcome is None
         if is_member and self.has_state and not self._has_reported_error and is_own_fault(error):
@@ -184,17 +193,21 @@ class Worker:
             self.member.apply(Raised(self.member.id, ErrorReport(origin_of(error), text, is_fatal)))
 
     def withdraw_error(self) -> None:
-        """The script has caught it, and trains on."""
+        """Takes back a reported error, which the script has caught."""
         if self._has_reported_error:
             self._has_reported_error = False
             self.member.apply(Raised(self.member.id, None))
 
     def leave(self) -> None:
+        """Closes the present version's connections without waiting for any call."""
         _current.leave(abort=True)
 
-    def _form(self, record: JobRecord) -> None:
+    def _connect(self, record: JobRecord) -> None:
+        """Connects to the record's members. If some are lost, reports them in place of raising."""
         attempt = self._attempts[1] if self._attempts[0] == record.version else 0
-        self._version = version = Version(self._job, self._settings, self.member, record, attempt)
+        self._version = version = VersionSession(
+            self._job, self._settings, self.member, record, attempt
+        )
         version.follow(self.member.record)
         try:
             _current.enter(version)
@@ -204,43 +217,46 @@ class Worker:
             suspects = list(getattr(error, "ranks", ()))
             if isinstance(error, PeerLostError) or (self.has_state and not suspects):
                 self._await_end(version, _REPORT_SECONDS)
-            if not suspects and self._stands(version, self.member.refresh()):
+            if not suspects and self._is_current(version, self.member.refresh()):
                 raise
-            self._report(version, suspects, error)
+            self._report_failure(version, suspects, error)
         else:
             self._attempts = record.version, attempt + 1
-            if not self.phase and self.early_rank_0 is None:
-                self.early_rank_0 = version.members[0]
+            if not self.phase and self.first_rank_0 is None:
+                self.first_rank_0 = version.members[0]
             # Last, so that it runs while the others do not yet miss this worker.
             atexit.unregister(_report_uncaught)
             atexit.register(_report_uncaught, self)
 
-    def _report(self, version: Version, ranks: list[int], error: Exception) -> None:
+    def _report_failure(self, version: VersionSession, ranks: list[int], error: Exception) -> None:
+        """Ends a version in the record, and blames `ranks`."""
         own_id, suspects = self.member.id, [version.members[rank] for rank in ranks]
         cause = summary_of(error)
         what = f"was dropped on the word of rank {version.members.index(own_id)}: {cause}"
         if not self.has_state:
-            # A newcomer's word must not cost the job the last worker that has its state.
+            # A joiner's word must not cost the job the last worker that has its state.
             self._await_end(version, self._settings.link_timeout + _REPORT_SECONDS)
             suspects, what = [own_id], f"could not join: {cause}"
-        if self._stands(version, self.member.record):
+        if self._is_current(version, self.member.record):
             self.member.apply(VersionFailed(version.number, suspects, what))
 
-    def _await_end(self, version: Version, seconds: float) -> None:
+    def _await_end(self, version: VersionSession, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self._stands(version, self.member.record) and time.monotonic() < deadline:
+        while self._is_current(version, self.member.record) and time.monotonic() < deadline:
             self.member.wait()
 
-    def _stands(self, version: Version, record: JobRecord) -> bool:
+    def _is_current(self, version: VersionSession, record: JobRecord) -> bool:
+        """Whether the job still runs that version, with this worker in it."""
         is_member = self.member.status(record) is WorkerStatus.MEMBER
         return is_member and record.version == version.number and record.outcome is None
 
-    def _check_wanted(self, record: JobRecord) -> None:
+    def _check_still_in_job(self, record: JobRecord) -> None:
+        """Raises if the job has ended or dropped this worker. A joiner exits quietly."""
         status = self.member.status(record)
         has_ended = record.outcome is not None and status is not WorkerStatus.DETACHED
         if status is not WorkerStatus.DISMISSED and not has_ended:
             return
-        if not self._has_entered:
+        if not self._is_admitted:
             raise SystemExit(0)
         self.leave()
         name = f"worker {self.member.id} on "
@@ -250,30 +266,31 @@ class Worker:
         raise KungFuError(f"The job has ended: {record.outcome.reason}.")
 
     def _on_record(self, record: JobRecord) -> None:
-        self._planned = record.version if record.has_plan else record.version - 1
+        """Called with each new record, on any thread."""
+        self._version_to_end = record.version if record.has_plan else record.version - 1
         if (version := self._version) is not None:
             version.follow(record)
 
 
-def vote(world: Group, has_seen_plan: bool, due: int = 0) -> tuple[bool, int]:
-    """Whether any rank has seen a plan, and the highest `due` of a checkpoint."""
+def vote_on_change(world: Group, sees_change: bool, pending_write: int = 0) -> tuple[bool, int]:
+    """Agrees on whether any rank sees a planned change, and on the highest pending write."""
     # Its shape keeps a commit from pairing up with one of the script's own calls.
-    ballot = np.frombuffer(bytes((has_seen_plan, due)), np.uint8).reshape(1, 1, 2)
-    is_changing, highest = world.all_reduce(ballot, op="max").tobytes()
+    votes = np.frombuffer(bytes((sees_change, pending_write)), np.uint8).reshape(1, 1, 2)
+    is_changing, highest = world.all_reduce(votes, op="max").tobytes()
     return bool(is_changing), highest
 
 
-_worker: Worker | None = None
+_worker: ElasticWorker | None = None
 _lock = threading.Lock()
 
 
-def own_worker() -> Worker | None:
-    """None unless an elastic launcher started this process."""
+def current_worker() -> ElasticWorker | None:
+    """This process's worker, or None unless an elastic launcher started it."""
     global _worker
     if _worker is None and (name := os.environ.get(WORKER_VARIABLE)):
         with _lock:
             if _worker is None and (job := discover_job(os.environ)).launcher == OUR_LAUNCHER:
-                _worker = Worker(job, name)
+                _worker = ElasticWorker(job, name)
                 atexit.register(_close, _worker)
                 atexit.register(_report_uncaught, _worker)
     if _worker is not None and _worker.is_forked:
@@ -286,15 +303,15 @@ def detached() -> bool:
     return _worker is not None and _worker.detached is not None
 
 
-def _report_uncaught(worker: Worker) -> None:
-    """Nobody repeats what rank 0 does outside the training function, such as loading or saving."""
+def _report_uncaught(worker: ElasticWorker) -> None:
+    """Reports an uncaught exception at exit. Rank 0's is fatal: nobody repeats its code."""
     if (error := uncaught_error()) is not None and not worker.is_forked:
         record = worker.member.record
         is_first = record.members[:1] == [worker.member.id]
         worker.report_error(error, is_fatal=is_first and not record.is_plain)
 
 
-def _close(worker: Worker) -> None:
+def _close(worker: ElasticWorker) -> None:
     if not worker.is_forked:
         worker.member.close()
 

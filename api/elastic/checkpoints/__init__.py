@@ -1,17 +1,27 @@
-"""Commits on disk: writing them at an interval, and resuming from them."""
+"""Commits on disk: writing them at an interval, and resuming from them.
 
-from kungfu.elastic.checkpoints._checkpointer import Checkpoints, Due, Loaded, Standing, all_or_none
+`_checkpointer` decides when to write, and coordinates the ranks. It keeps files (`_file`) in a
+folder (`_folder`), which it locks against other jobs (`_lock`). In an elastic job it also notes
+the newest file in the membership record (`_newest`).
+"""
+
+from kungfu.elastic.checkpoints._checkpointer import (
+    Checkpointer,
+    CheckpointerStatus,
+    LoadedCheckpoint,
+    PendingWrite,
+    require_all_or_none,
+)
+from kungfu.elastic.checkpoints._file import CheckpointContents, read_file
 from kungfu.elastic.checkpoints._folder import read_newest
-from kungfu.elastic.checkpoints._options import FieldNames, LoadOptions, refuse_pickles
 
 __all__ = [
-    "Checkpoints",
-    "Due",
-    "FieldNames",
-    "LoadOptions",
-    "Loaded",
-    "Standing",
-    "all_or_none",
+    "CheckpointContents",
+    "Checkpointer",
+    "CheckpointerStatus",
+    "LoadedCheckpoint",
+    "PendingWrite",
+    "read_file",
     "read_newest",
-    "refuse_pickles",
+    "require_all_or_none",
 ]

@@ -17,97 +17,105 @@ from typing import NamedTuple, TypeVar
 from kungfu import Group
 from kungfu.collective import MismatchError
 from kungfu.collective.arguments import check_count
-from kungfu.elastic.checkpoints import _file as _checkpoint_file
-from kungfu.elastic.checkpoints import _folder
-from kungfu.elastic.checkpoints._file import Contents, DamagedError
-from kungfu.elastic.checkpoints._newest import KnownCheckpoint
-from kungfu.elastic.checkpoints._options import LoadOptions
+from kungfu.elastic.checkpoints._file import CheckpointContents, DamagedCheckpointError, read_file
+from kungfu.elastic.checkpoints._folder import (
+    CheckpointFolder,
+    all_damaged_error,
+    set_aside,
+    warn_of_damage,
+)
+from kungfu.elastic.checkpoints._newest import NewestCheckpoint
 from kungfu.elastic.snapshots import Snapshot
 from kungfu.native import KungFuError
 
 logger = logging.getLogger("kungfu")
 
 T = TypeVar("T")
+_Adopt = Callable[[CheckpointContents], None]
 
 _DEFAULT_SECONDS = 600
 _MOST_FAILURES = 3
 
 
-class Due(IntEnum):
-    NO = 0
+class PendingWrite(IntEnum):
+    """Whether the last commit is to be written, and what a failure then means."""
+
+    NONE = 0
     PERIODIC = 1  # may fail, if a later one succeeds
     REQUIRED = 2
 
 
-class Standing(NamedTuple):
+class CheckpointerStatus(NamedTuple):
     """What a rank tells the others of its checkpoints when a membership begins."""
 
     job: int
-    due: Due
+    pending: PendingWrite
     failures: int
-    has_entered: bool
+    has_begun: bool
 
 
-class Loaded(NamedTuple):
+class LoadedCheckpoint(NamedTuple):
     """The file that `load_checkpoint` read."""
 
     number: int
     path: Path
 
 
-class Checkpoints:
+class Checkpointer:
+    """One State's checkpoints, on one rank."""
+
     def __init__(
-        self,
-        folder: str | os.PathLike[str],
-        commits: int | None,
-        seconds: float | None,
-        keep: int,
-        options: LoadOptions,
+        self, folder: str | os.PathLike[str], commits: int | None, seconds: float | None, keep: int
     ) -> None:
-        self._commits = commits if commits is None else check_count(commits, "commits", 1)
+        self._commits = commits if commits is None else check_count(commits, "commits")
         if not (seconds is None or (isinstance(seconds, int | float) and seconds > 0)):
             raise ValueError(f"seconds must be a positive number, not {seconds!r}")
         self._seconds = _DEFAULT_SECONDS if seconds is None and commits is None else seconds
-        self.options, self.due, self._last_time = options, Due.NO, time.monotonic()
+        self.pending, self._last_time = PendingWrite.NONE, time.monotonic()
         self.failures = 0  # of periodic writes, since the last that succeeded
         self.error: OSError | None = None  # the last that a write raised on every rank
-        self._has_entered = False
-        self.known = KnownCheckpoint(Path(folder).expanduser().absolute())
-        with self.known.looking():
-            self._folder = _folder.Folder(self.known.folder, check_count(keep, "keep", 1))
-            self.known.note(max(self._folder.files(), default=-1))
-        self._job = self.known.job or secrets.randbits(48) + 1
+        self._has_begun = False  # its first membership
+        self.newest = NewestCheckpoint(Path(folder).expanduser().absolute())
+        try:
+            self._folder = CheckpointFolder(self.newest.folder, check_count(keep, "keep"))
+            self.newest.note(max(self._folder.files(), default=-1))
+        except OSError as error:
+            self.newest.report_unreadable(error)
+            raise
+        self._job = self.newest.job_number or secrets.randbits(48) + 1
 
     @property
-    def standing(self) -> Standing:
-        return Standing(self._job, self.due, self.failures, self._has_entered)
+    def status(self) -> CheckpointerStatus:
+        return CheckpointerStatus(self._job, self.pending, self.failures, self._has_begun)
 
     def note_commit(self, number: int, is_wanted: bool) -> None:
-        """Every rank keeps time, since any may become the writer."""
+        """Marks a write as pending if it is due. Every rank does, since any may become rank 0."""
         is_late = self._seconds is not None and time.monotonic() - self._last_time >= self._seconds
         if is_wanted:
-            self.due = Due.REQUIRED
+            self.pending = PendingWrite.REQUIRED
         elif is_late or (self._commits is not None and number % self._commits == 0):
-            self.due = max(self.due, Due.PERIODIC)
+            self.pending = max(self.pending, PendingWrite.PERIODIC)
 
-    def enter(self, group: Group, standings: list[Standing], commit: int | None) -> None:
-        """Begins a membership, at `commit` or, with None, before the job has resumed."""
-        self._job = standings[0].job
-        self.due = max(each.due for each in standings)
-        self.failures = max(each.failures for each in standings)
+    def begin_membership(
+        self, group: Group, statuses: list[CheckpointerStatus], commit: int | None
+    ) -> None:
+        """Agrees on what is pending, and locks the folder. `commit` is None before resuming."""
+        self._job = statuses[0].job
+        self.pending = max(each.pending for each in statuses)
+        self.failures = max(each.failures for each in statuses)
         if commit is None:
             _on_all_ranks(group, partial(self._folder.lock, self._job))
-        elif self._has_entered and not all(each.has_entered for each in standings):
-            _on_all_ranks(group, _do_nothing)
-        elif not self._has_entered:
+        elif self._has_begun and not all(each.has_begun for each in statuses):
+            _on_all_ranks(group, _do_nothing)  # To hear what the joiners find below.
+        elif not self._has_begun:
             # Alone, since a joiner in another job's folder is no reason to end this one.
             self._folder.lock(self._job)
             _on_all_ranks(group, partial(self._folder.refuse_newer, commit))
-        self._has_entered = True
-        self.known.renew()
+        self._has_begun = True
+        self.newest.renew()
 
     def resume(
-        self, group: Group, adopt: Callable[[Contents, LoadOptions], None], loaded: Loaded | None
+        self, group: Group, adopt: _Adopt, loaded: LoadedCheckpoint | None
     ) -> tuple[int, int] | None:
         """Has one rank `adopt` the newest whole checkpoint. Returns that rank, and the number.
 
@@ -115,24 +123,24 @@ class Checkpoints:
         """
         listings = _on_all_ranks(group, self._folder.files)
         offers = sorted((-number, rank) for rank, own in enumerate(listings) for number in own)
-        _on_all_ranks(group, partial(self.known.check, -offers[0][0] if offers else -1))
+        _on_all_ranks(group, partial(self.newest.check, -offers[0][0] if offers else -1))
         damages: dict[tuple[int, Path], str] = {}
         for negated, rank in offers:
             path = listings[rank][-negated]
             load = partial(self._load, path, adopt, loaded)
             if (damage := _on_one_rank(group, rank, load)) is None:
-                self.known.note(-negated, is_fallback=bool(damages))
-                _on_all_ranks(group, partial(_set_aside, damages, group.rank(), path))
+                self.newest.note(-negated, is_fallback=bool(damages))
+                _on_all_ranks(group, partial(_set_aside_own, damages, group.rank(), path))
                 return rank, -negated
             damages[rank, path] = damage
         if damages:
-            raise _folder.none_is_whole(list(dict.fromkeys(damages.values())))
+            raise all_damaged_error(list(dict.fromkeys(damages.values())))
         if group.rank() == 0 and loaded is None:
             logger.warning("No checkpoint is in %s: starting afresh.", self._folder.path)
         return None
 
     def save(self, group: Group | None, number: int, snapshots: list[Snapshot]) -> None:
-        """Rank 0 writes what is due. With no `group`, this process does."""
+        """Has rank 0 write the pending checkpoint, or with no `group`, this process."""
         write = partial(self._write, number, snapshots)
         try:
             write() if group is None else _on_one_rank(group, 0, write)
@@ -141,13 +149,11 @@ class Checkpoints:
         else:
             self._note_end(0)
 
-    def _load(
-        self, path: Path, adopt: Callable[[Contents, LoadOptions], None], loaded: Loaded | None
-    ) -> str | None:
-        """Returns what is wrong with the file, if it is damaged."""
+    def _load(self, path: Path, adopt: _Adopt, loaded: LoadedCheckpoint | None) -> str | None:
+        """Adopts a file. If it is damaged, returns what is wrong with it."""
         try:
-            contents = _checkpoint_file.read(path)
-        except DamagedError as error:
+            contents = read_file(path)
+        except DamagedCheckpointError as error:
             return str(error)
         is_ours = loaded is not None and loaded.path.parent == path.parent.resolve()
         if loaded is not None and is_ours and loaded.number < contents.number:
@@ -155,7 +161,7 @@ class Checkpoints:
                 f"load_checkpoint() read {loaded.path}, but checkpoint_to() resumes from the newer "
                 f"{path}. To go back, move the newer ones away, or write to another folder."
             )
-        adopt(contents, self.options)
+        adopt(contents)
         instead = f", in place of {loaded.path}" if loaded is not None and not is_ours else ""
         logger.warning("Resumed from %s%s.", path, instead)
         return None
@@ -164,11 +170,11 @@ class Checkpoints:
         self._folder.lock(self._job)
         self._folder.refuse_newer(number)
         self._folder.write(number, snapshots)
-        self.known.note(number)
+        self.newest.note(number)
 
     def _note_failure(self, error: OSError, is_writer: bool) -> None:
         folder, failures = self._folder.path, self.failures + 1
-        if self.due is Due.REQUIRED or failures >= _MOST_FAILURES:
+        if self.pending is PendingWrite.REQUIRED or failures >= _MOST_FAILURES:
             self._note_end(0)
             times = f", {failures} times in a row" * (failures > 1)
             message = f"Cannot write a checkpoint to {folder}{times}: {error.strerror or error}"
@@ -183,24 +189,26 @@ class Checkpoints:
 
     def _note_end(self, failures: int) -> None:
         # From the end, or a write that takes longer than the interval would follow every step.
-        self.due, self.failures, self._last_time = Due.NO, failures, time.monotonic()
+        self.pending, self.failures, self._last_time = PendingWrite.NONE, failures, time.monotonic()
 
 
-def all_or_none(standings: list[Standing | None]) -> list[Standing]:
-    if any(standings) and not all(standings):
-        caller = next(rank for rank, standing in enumerate(standings) if standing)
+def require_all_or_none(statuses: list[CheckpointerStatus | None]) -> list[CheckpointerStatus]:
+    """Raises if only some ranks have checkpoints. Returns the statuses of those that do."""
+    if any(statuses) and not all(statuses):
+        caller = next(rank for rank, status in enumerate(statuses) if status)
         raise MismatchError(
-            f"Rank {caller} has called checkpoint_to(), but rank {standings.index(None)} has not.\n"
+            f"Rank {caller} has called checkpoint_to(), but rank {statuses.index(None)} has not.\n"
             "Every rank must call it, since any may become the one that writes."
         )
-    return [standing for standing in standings if standing]
+    return [status for status in statuses if status]
 
 
-def _set_aside(damages: dict[tuple[int, Path], str], rank: int, fallback: Path) -> None:
+def _set_aside_own(damages: dict[tuple[int, Path], str], rank: int, fallback: Path) -> None:
+    """Sets aside the damaged files that this rank found."""
     for (finder, path), damage in damages.items():
         if finder == rank:
-            _folder.set_aside(path)
-            _folder.warn_of(damage, fallback)
+            set_aside(path)
+            warn_of_damage(damage, fallback)
 
 
 def _on_one_rank(group: Group, rank: int, action: Callable[[], T]) -> T | None:
@@ -212,7 +220,7 @@ def _do_nothing() -> None:
 
 
 def _on_all_ranks(group: Group, action: Callable[[], T]) -> list[T]:
-    """Every rank's result of `action`. If it raises on any, every rank raises that."""
+    """Calls `action` and gathers its results. If it raises on any rank, all raise that."""
     try:
         result = action()
     except (KungFuError, OSError, ValueError) as error:

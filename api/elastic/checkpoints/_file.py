@@ -1,4 +1,6 @@
-"""One checkpoint file. Every version begins and ends alike, so damage is told from a new format.
+"""Writes and reads one checkpoint file.
+
+Every version begins and ends alike, so that damage can be told from a newer format:
 
     magic (8 bytes) | version (u32) | ... | CRC-32 of all that comes before (u32)
 
@@ -18,7 +20,7 @@ from typing import BinaryIO, NamedTuple
 from kungfu.elastic.snapshots import Snapshot
 from kungfu.native import KungFuError
 
-VERSION = 2
+_VERSION = 2
 _MAGIC = b"\x89KUNGFU\n"
 _START = struct.Struct("<8sI")
 _NUMBER = struct.Struct("<Q")
@@ -26,23 +28,23 @@ _CHECKSUM = struct.Struct("<I")
 _CHUNK_BYTES = 1 << 20
 
 
-class Contents(NamedTuple):
+class CheckpointContents(NamedTuple):
     path: Path
     number: int
     shared: Snapshot
     inherited: Snapshot
 
 
-class DamagedError(KungFuError):
-    pass
+class DamagedCheckpointError(KungFuError):
+    """The file is cut short or altered, so an older one may be used."""
 
 
-def write(path: Path, number: int, snapshots: list[Snapshot]) -> None:
-    """Whenever the process or its machine stops, `path` is whole or as it was."""
+def write_file(path: Path, number: int, snapshots: list[Snapshot]) -> None:
+    """Writes atomically: if the process or its machine stops, `path` is whole or as it was."""
     headers = [snapshot.header() for snapshot in snapshots]
-    parts: list[bytes | memoryview] = [_START.pack(_MAGIC, VERSION), _NUMBER.pack(number)]
+    parts: list[bytes | memoryview] = [_START.pack(_MAGIC, _VERSION), _NUMBER.pack(number)]
     for header, snapshot in zip(headers, snapshots, strict=True):
-        parts += _NUMBER.pack(len(header)), header, snapshot.block.data.data
+        parts += _NUMBER.pack(len(header)), header, snapshot.buffer.data.data
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         with temporary.open("xb") as file:
@@ -59,18 +61,18 @@ def write(path: Path, number: int, snapshots: list[Snapshot]) -> None:
     _sync_folder(path.parent)
 
 
-def read(path: Path) -> Contents:
+def read_file(path: Path) -> CheckpointContents:
     with path.open("rb") as file:
         version = _verify(file, path)
-        if not 1 <= version <= VERSION:
+        if not 1 <= version <= _VERSION:
             raise KungFuError(
                 f"The checkpoint {path} is in format {version}, but this release of KungFu reads "
-                f"formats up to {VERSION}. Upgrade kungfu-collective."
+                f"formats up to {_VERSION}. Upgrade kungfu-collective."
             )
         file.seek(_START.size)
         try:
             (number,) = _NUMBER.unpack(file.read(_NUMBER.size))
-            contents = Contents(path, number, _read_snapshot(file), _read_snapshot(file))
+            contents = CheckpointContents(path, number, _read_snapshot(file), _read_snapshot(file))
             if _bytes_left(file):
                 raise ValueError("it goes on after its arrays")
         except (OSError, MemoryError):
@@ -88,8 +90,8 @@ def _read_snapshot(file: BinaryIO) -> Snapshot:
     (length,) = _NUMBER.unpack(file.read(_NUMBER.size))
     if length > _bytes_left(file):
         raise ValueError("its header is longer than the file")
-    snapshot.expect(file.read(length), _bytes_left(file))
-    file.readinto(snapshot.block.data.data)  # type: ignore[attr-defined]
+    snapshot.read_header(file.read(length), _bytes_left(file))
+    file.readinto(snapshot.buffer.data.data)  # type: ignore[attr-defined]
     return snapshot
 
 
@@ -98,16 +100,16 @@ def _bytes_left(file: BinaryIO) -> int:
 
 
 def _verify(file: BinaryIO, path: Path) -> int:
-    """Comes first, so that no damaged length is ever believed."""
+    """Checks the magic and checksum before any length is believed, and returns the version."""
     start = file.read(_START.size)
     left = _bytes_left(file)
     if left < 0 or not start.startswith(_MAGIC):
-        raise DamagedError(f"{path} does not begin as a KungFu checkpoint does")
+        raise DamagedCheckpointError(f"{path} does not begin as a KungFu checkpoint does")
     checksum = zlib.crc32(start)
     while chunk := file.read(min(left, _CHUNK_BYTES)):
         checksum, left = zlib.crc32(chunk, checksum), left - len(chunk)
     if file.read() != _CHECKSUM.pack(checksum):
-        raise DamagedError(f"{path} is cut short or altered: its checksum is wrong")
+        raise DamagedCheckpointError(f"{path} is cut short or altered: its checksum is wrong")
     return int(_START.unpack(start)[1])
 
 

@@ -1,4 +1,4 @@
-"""One process's view of a folder of checkpoints: listing, adding, pruning and reading them."""
+"""Lists, adds, prunes and reads the checkpoints in a folder. It talks to no other rank."""
 
 import logging
 import re
@@ -7,8 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from kungfu.elastic.checkpoints import _file as _checkpoint_file
-from kungfu.elastic.checkpoints._file import Contents, DamagedError
+from kungfu.elastic.checkpoints._file import (
+    CheckpointContents,
+    DamagedCheckpointError,
+    read_file,
+    write_file,
+)
 from kungfu.elastic.checkpoints._lock import FolderLock
 from kungfu.elastic.snapshots import Snapshot
 from kungfu.native import KungFuError
@@ -19,10 +23,10 @@ _NAME = re.compile(r"commit-([0-9]+)\.kungfu")
 _TEMPORARY = re.compile(r"\.commit-[0-9]+\.kungfu\.[0-9a-f]{8}\.tmp")
 
 # By real path. Within a process, a folder belongs to the State that named it last.
-_owners: WeakValueDictionary[Path, "Folder"] = WeakValueDictionary()
+_owners: WeakValueDictionary[Path, "CheckpointFolder"] = WeakValueDictionary()
 
 
-class Folder:
+class CheckpointFolder:
     """The folder to which one State writes."""
 
     def __init__(self, path: Path, keep: int) -> None:
@@ -50,7 +54,7 @@ class Folder:
         self._lock = FolderLock(self.path, job)
 
     def refuse_newer(self, commit: int) -> None:
-        """The next start would take such a file in place of all that this job writes."""
+        """Raises if a file is newer than `commit`, since the next start would take that one."""
         for number, path in self.files().items():
             # A rank that is now lost may have been one commit ahead of the survivors.
             if number > commit + 1:
@@ -64,12 +68,13 @@ class Folder:
         return _list(self.path)
 
     def write(self, number: int, snapshots: list[Snapshot]) -> None:
+        """Adds a checkpoint, and deletes those that are no longer to be kept."""
         # First, since what a killed writer left may take the room that this file needs.
         for path in self.path.iterdir():
             if _TEMPORARY.fullmatch(path.name):
                 path.unlink(missing_ok=True)
         self._prune(number)
-        _checkpoint_file.write(self.path / f"commit-{number:010}.kungfu", number, snapshots)
+        write_file(self.path / f"commit-{number:010}.kungfu", number, snapshots)
         self._prune(number)
 
     def _prune(self, newest: int) -> None:
@@ -82,12 +87,13 @@ def _list(folder: Path) -> dict[int, Path]:
     return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
 
 
-def read_newest(folder: Path) -> Contents:
+def read_newest(folder: Path) -> CheckpointContents:
+    """Reads the newest file that is not damaged."""
     damages: list[str] = []
     for path in (files := _list(folder)).values():
         try:
-            found = _checkpoint_file.read(path)
-        except DamagedError as error:
+            found = read_file(path)
+        except DamagedCheckpointError as error:
             damages.append(str(error))
             continue
         except FileNotFoundError:
@@ -95,24 +101,24 @@ def read_newest(folder: Path) -> Contents:
                 raise
             return read_newest(folder)  # A live job has replaced it with a newer one.
         for damage in damages:
-            warn_of(damage, path)
+            warn_of_damage(damage, path)
         return found
     if damages:
-        raise none_is_whole(damages)
+        raise all_damaged_error(damages)
     raise FileNotFoundError(f"{folder} holds no checkpoint, which would be a commit-N.kungfu")
 
 
 def set_aside(damaged: Path) -> None:
-    """Keeps a damaged file from being counted among the ones to keep."""
+    """Renames a damaged file, so that it does not count among those to keep."""
     with suppress(FileNotFoundError):  # Every rank that shares the folder has found it.
         damaged.replace(damaged.with_name(f"{damaged.name}.damaged"))
 
 
-def warn_of(damage: str, fallback: object) -> None:
+def warn_of_damage(damage: str, fallback: object) -> None:
     logger.warning("A checkpoint is damaged: %s. Falling back to %s.", damage, fallback)
 
 
-def none_is_whole(damages: list[str]) -> KungFuError:
+def all_damaged_error(damages: list[str]) -> KungFuError:
     return KungFuError(
         f"Every checkpoint is damaged: {'; '.join(damages)}. Put back a good copy, or move them "
         "away to start afresh."

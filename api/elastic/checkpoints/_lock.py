@@ -29,7 +29,7 @@ _held: WeakSet["FolderLock"] = WeakSet()
 
 
 class FolderLock:
-    """Held until it is garbage. `job` is positive."""
+    """Takes the lock for `job`, a positive number, and holds it until it is garbage."""
 
     def __init__(self, folder: Path, job: int) -> None:
         # A file, since NFS keeps a lock on a directory from other hosts.
@@ -71,7 +71,7 @@ def _warn_once(folder: Path, reason: str) -> None:
 
 
 def _after_fork() -> None:
-    """A loader's process may outlive its rank, and would hold the lock through its descriptor."""
+    """Closes the locks in a child: a loader's process may outlive its rank, and hold them."""
     for lock in list(_held):
         lock._close()
 

@@ -1,4 +1,4 @@
-"""What a sampler needs in order to follow a step's backward passes in torch."""
+"""Follows a step's backward passes in torch, for `_empty_batches` and `_mean_losses`."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -9,11 +9,11 @@ import torch
 from kungfu._frameworks._torch_optimizers import parameters_of, reducers
 
 # The first argument of each is the loss, or several.
-BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+BACKWARD_FUNCTIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 def nodes_of(losses: Any) -> list[Any]:
-    """Those that backward will pass, in an order that depends only on the graph."""
+    """The autograd nodes that backward will pass, in an order that depends only on the graph."""
     losses = [losses] if isinstance(losses, torch.Tensor) else losses
     nodes = list(dict.fromkeys(filter(None, (getattr(x, "grad_fn", None) for x in losses))))
     seen = set(nodes)
@@ -37,7 +37,7 @@ def reduced_parameters(nodes: list[Any]) -> list[tuple[Any, Any]]:
 
 
 def eagerly() -> AbstractContextManager[Any]:
-    """Inside, torch.compile leaves code as it is, and does not compile it again for one step."""
+    """A context in which torch.compile runs code as it is, and does not compile it again."""
     if "torch._dynamo" not in sys.modules or not hasattr(torch.compiler, "set_stance"):
         return nullcontext()
     stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")

@@ -16,13 +16,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from kungfu import KungFuError
-from kungfu.elastic.data._autograd import BACKWARD, eagerly, nodes_of, reduced_parameters
-from kungfu.elastic.data._batches import map_parts, parts_of
-from kungfu.elastic.data._weighting import NO_WEIGHT
+from kungfu._frameworks._torch_private import BatchNormBase
+from kungfu.elastic.data._autograd import BACKWARD_FUNCTIONS, eagerly, nodes_of, reduced_parameters
+from kungfu.elastic.data._batches import leaves_of, map_leaves
+from kungfu.elastic.data._weighting import ZERO_WEIGHT
 
 # Not every Exception: checkpointing ends a forward pass with one of its own.
 _REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError, ArithmeticError)
@@ -34,11 +34,12 @@ _call_plainly = torch.nn.Module.__call__
 
 
 @contextmanager
-def allowing_no_rows() -> Iterator[None]:
+def allowing_empty_batches() -> Iterator[None]:
+    """The context of one step with an empty share."""
     if torch.nn.Module.__call__ is not _call_plainly:
         yield  # Another sampler's share is empty too.
         return
-    mode = _NoRows()
+    mode = _EmptyBatchMode()
     # No hook of torch's can catch what a module raises. torch.fx replaces this method too.
     torch.nn.Module.__call__ = lambda *args, **kwargs: mode.call_module(*args, **kwargs)
     try:
@@ -48,7 +49,9 @@ def allowing_no_rows() -> Iterator[None]:
         torch.nn.Module.__call__ = _call_plainly
 
 
-class _NoRows(TorchFunctionMode):  # type: ignore[misc]
+class _EmptyBatchMode(TorchFunctionMode):  # type: ignore[misc]
+    """Intercepts every torch function, and through `call_module` every module."""
+
     def __init__(self) -> None:
         super().__init__()
         self._is_suspended = False
@@ -61,7 +64,7 @@ class _NoRows(TorchFunctionMode):  # type: ignore[misc]
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if function in BACKWARD:
+        if function in BACKWARD_FUNCTIONS:
             return self._backward(function, args, kwargs)
         try:
             result = function(*args, **kwargs)
@@ -76,7 +79,7 @@ class _NoRows(TorchFunctionMode):  # type: ignore[misc]
             return result
         if not (_is_float(result) and result.numel()):
             return result
-        is_weighted = "mul" in name and any(x is NO_WEIGHT for x in args)
+        is_weighted = "mul" in name and any(x is ZERO_WEIGHT for x in args)
         is_reduction = _lacks_rows(args[:1]) and not name.startswith("new_")
         if is_weighted or (is_reduction and result.isnan().all()):
             result.data.zero_()
@@ -87,7 +90,7 @@ class _NoRows(TorchFunctionMode):  # type: ignore[misc]
             # Checkpointing runs the module again in backward, where torch has left the mode.
             with self._setting("_is_suspended", False), self:
                 return self.call_module(module, *args, **kwargs)
-        if isinstance(module, _BatchNorm) and args and (self._rows or _has_no_rows(args[0])):
+        if isinstance(module, BatchNormBase) and args and (self._rows or _has_no_rows(args[0])):
             return self._normalize(module, *args, **kwargs)
         if self._rows or not _lacks_rows([args, kwargs]):
             return _call_plainly(module, *args, **kwargs)
@@ -118,7 +121,7 @@ class _NoRows(TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def _normalize(self, norm: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A batch norm may make collectives, so it runs once, on no rows, within the graph."""
+        """Runs a batch norm only once, on no rows and within the graph: it may make collectives."""
         if self._rows == _TRIAL_ROWS:
             return x
         if self._norms_used == len(self._norms):
@@ -127,6 +130,7 @@ class _NoRows(TorchFunctionMode):  # type: ignore[misc]
         return x + result.sum() if self._rows else result
 
     def _backward(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Runs backward so that every gradient that is not finite becomes 0."""
         nodes = nodes_of(args[0])
         for parameter, reducer in reduced_parameters(nodes):
             if parameter.grad is None:
@@ -148,16 +152,17 @@ class _NoRows(TorchFunctionMode):  # type: ignore[misc]
 
 def _call_function(function: Any, takes_shape: bool, rows: int, args: Any, kwargs: Any) -> Any:
     if takes_shape:
-        shape = map_parts(lambda n: rows if type(n) is int and n == 0 else n, args[1:])
+        shape = map_leaves(lambda n: rows if type(n) is int and n == 0 else n, args[1:])
         args = args[0], *shape
     return function(*args, **kwargs)
 
 
 def _with_made_up_rows(call: Callable[..., Any], args: Any, kwargs: Any, error: Exception) -> Any:
+    """Makes a call that refused no rows on made-up ones, and takes those out of its result."""
     # An integer may be a length, which cannot be 0, or an index into a table of one entry.
     for integer in (1, 0):
         trial_inputs, inputs = (
-            map_parts(partial(_filled, rows, integer), [args, kwargs])
+            map_leaves(partial(_filled, rows, integer), [args, kwargs])
             for rows in (_TRIAL_ROWS, _ROWS)
         )
         with suppress(*_REFUSALS), torch.no_grad():
@@ -165,10 +170,11 @@ def _with_made_up_rows(call: Callable[..., Any], args: Any, kwargs: Any, error: 
             break
     else:
         raise error
-    return map_parts(_without_rows, call(_ROWS, *inputs), trial)
+    return map_leaves(_without_rows, call(_ROWS, *inputs), trial)
 
 
 def _filled(rows: int, integer: int, x: Any) -> Any:
+    """Gives a tensor of no rows `rows` made-up ones."""
     if not _has_no_rows(x):
         return x
     shape = [length or rows for length in x.shape]
@@ -178,6 +184,7 @@ def _filled(rows: int, integer: int, x: Any) -> Any:
 
 
 def _without_rows(x: Any, trial: Any) -> Any:
+    """Takes out of a result whatever differs from the trial's, which had more rows."""
     if not isinstance(x, torch.Tensor) or _equal(x, trial):
         return x
     if x.shape == trial.shape:
@@ -191,7 +198,7 @@ def _copy_buffers(module: Any) -> dict[tuple[Any, str], Any]:
     return {
         (part, name): buffer.clone()
         for part in module.modules()
-        if not isinstance(part, _BatchNorm)
+        if not isinstance(part, BatchNormBase)
         for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False)
     }
 
@@ -203,7 +210,7 @@ def _load_buffers(copies: dict[tuple[Any, str], Any]) -> None:
 
 
 def _lacks_rows(tree: Any) -> bool:
-    return any(map(_has_no_rows, parts_of(tree)))
+    return any(map(_has_no_rows, leaves_of(tree)))
 
 
 def _has_no_rows(x: Any) -> bool:

@@ -8,40 +8,40 @@ from zlib import crc32
 
 import numpy as np
 
-from kungfu.elastic.data._batches import parts_of
+from kungfu.elastic.data._batches import leaves_of
 
 _COMPARED = 64  # of a data set's samples
 _ELEMENTS = 16  # of an item's parts, and of each array's elements
 
 
 def fingerprint_tasks(tasks: list[Any]) -> int:
-    """Hosts may keep files in different folders, so a path counts only as far as it tells apart."""
-    paths = {os.fsdecode(leaf) for leaf in parts_of(tasks) if isinstance(leaf, str | os.PathLike)}
+    """Checksums tasks. Hosts may use other folders, so only the ends of paths count."""
+    paths = {os.fsdecode(leaf) for leaf in leaves_of(tasks) if isinstance(leaf, str | os.PathLike)}
     depth = 1
     while len({_tail(path, depth) for path in paths}) < len(paths):
         depth += 1
-    return crc32(repr(_name(tasks, depth, Mapping)).encode())
+    return crc32(repr(_portable(tasks, depth, Mapping)).encode())
 
 
 def fingerprint_file_names(tasks: list[Any]) -> int:
-    """What the first release stored. It passes over folders and mappings."""
-    return crc32(repr(_name(tasks, 1, ())).encode())
+    """Checksums tasks as the first release did, passing over folders and mappings."""
+    return crc32(repr(_portable(tasks, 1, ())).encode())
 
 
 def fingerprint_samples(data: Any) -> int:
-    """Of a list, or of a subset's indices. Reading any other data set could be slow or random."""
+    """Checksums a list, or a subset's indices. Reading other data could be slow or random."""
     names = getattr(data, "indices", data)
     is_index_array = names is not data and hasattr(names, "tolist")
     if not (is_index_array or isinstance(names, list | tuple | range)):
         return 0
     some = names[:: len(names) // _COMPARED + 1]
     some = some.tolist() if hasattr(some, "tolist") else list(some)
-    return crc32(repr(_name(some, 1, ())).encode())
+    return crc32(repr(_portable(some, 1, ())).encode())
 
 
 def fingerprint_item(item: Any) -> int:
-    """Of its first numbers and texts, rounded so that hosts whose last bits differ agree."""
-    values = [x for leaf in islice(parts_of(item), _ELEMENTS) for x in _first_elements(leaf)]
+    """Checksums its first numbers and texts, rounded so that hosts' last bits do not count."""
+    values = [x for leaf in islice(leaves_of(item), _ELEMENTS) for x in _first_elements(leaf)]
     return crc32(ascii(list(map(_describe, values))).encode())
 
 
@@ -63,14 +63,14 @@ def _first_elements(leaf: Any) -> Any:
     return [leaf]
 
 
-def _name(task: Any, depth: int, mappings: Any) -> Any:
-    """What is surely the same on all hosts."""
+def _portable(task: Any, depth: int, mappings: Any) -> Any:
+    """Reduces a task to what is surely the same on all hosts."""
     if isinstance(task, str | os.PathLike):
         return _tail(os.fsdecode(task), depth)
     if isinstance(task, mappings):
         task = [task[key] for key in sorted(task, key=str)]
     if isinstance(task, tuple | list):
-        return [_name(part, depth, mappings) for part in task]
+        return [_portable(part, depth, mappings) for part in task]
     return int(task) if isinstance(task, int | np.integer) else None
 
 

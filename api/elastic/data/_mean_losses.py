@@ -7,19 +7,20 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from kungfu.elastic.data._autograd import BACKWARD, eagerly, nodes_of, reduced_parameters
+from kungfu._frameworks._torch_private import reduction_of
+from kungfu.elastic.data._autograd import BACKWARD_FUNCTIONS, eagerly, nodes_of, reduced_parameters
 
 _MEAN, _SUM = 1, 2  # torch's numbers for a loss's `reduction`
 
 
 @contextmanager
 def recording_means(factors: list[float | None], losses: list[float]) -> Iterator[None]:
-    """Appends to the lists in each backward pass. A sum has None for its factor."""
-    with eagerly(), _Recorder(factors, losses):
+    """Appends each backward pass's factors and loss to the lists. A sum's factor is None."""
+    with eagerly(), _MeanLossMode(factors, losses):
         yield
 
 
-class _Recorder(TorchFunctionMode):  # type: ignore[misc]
+class _MeanLossMode(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, factors: list[float | None], losses: list[float]) -> None:
         super().__init__()
         self._factors, self._losses = factors, losses
@@ -28,10 +29,10 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # A script that reduces its gradients itself may weight them afterwards.
-        if function is BACKWARD[0] and reduced_parameters(nodes := nodes_of(args[0])):
+        if function is BACKWARD_FUNCTIONS[0] and reduced_parameters(nodes := nodes_of(args[0])):
             self._losses.append(args[0].sum().item())
             for node in nodes:
-                if (reduction := _reduction_of(node)) in (_MEAN, _SUM):
+                if (reduction := _kind_of_reduction(node)) in (_MEAN, _SUM):
                     node.register_prehook(partial(self._note, reduction))
         return function(*args, **(kwargs or {}))
 
@@ -40,6 +41,6 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
             self._factors.append(gradients[0].item() if reduction == _MEAN else None)
 
 
-def _reduction_of(node: Any) -> int | None:
+def _kind_of_reduction(node: Any) -> int | None:
     named = {"MeanBackward": _MEAN, "SumBackward": _SUM}.get(node.name().rstrip("01"))
-    return named or getattr(node, "_saved_reduction", None)
+    return named or reduction_of(node)

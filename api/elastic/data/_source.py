@@ -1,4 +1,4 @@
-"""What a `Sampler` and a `TaskQueue` share: the checks that a script's loop keeps their count true.
+"""The base of `Sampler` and `TaskQueue`, which checks that the script's loop keeps their count.
 
 A step counts as done once it is yielded. To tell whether the script has really trained on it, we
 watch for signs of work: data that went through a collective, and steps of torch's optimizers.
@@ -7,28 +7,29 @@ watch for signs of work: data that went through a collective, and steps of torch
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import cache, wraps
-from typing import Any, TypeVar, cast
+from functools import cache
+from typing import Any
 
 from kungfu import Group, MismatchError
-from kungfu._core import current_world, join_world, session_of
-from kungfu._core.membership import own_worker
-from kungfu.elastic.data._batches import parts_of
+from kungfu._core import current_world, join_world, session_of, stamp
+from kungfu._core.membership import current_worker
+from kungfu.collective.arguments import check_count
+from kungfu.elastic.data._batches import leaves_of
 
 # For each step: what the script gets, and a function that makes the step count as not done.
 Steps = Generator[tuple[Any, Callable[[], None]], None, None]
 
-F = TypeVar("F", bound=Callable[..., None])
-
-_feeds: weakref.WeakSet["Feed"] = weakref.WeakSet()
+_sources: weakref.WeakSet["DataSource"] = weakref.WeakSet()
 _optimizer_steps = 0
 
 
 @dataclass
-class _Step:
+class _OpenStep:
+    """A step that has been yielded to the script, and what the script has done in it."""
+
     undo: Callable[[], None]
     work_at_start: int
     thread: int = field(default_factory=threading.get_ident)
@@ -42,16 +43,17 @@ class _Step:
         return self.was_read or _work() != self.work_at_start
 
 
-class Feed:
+class DataSource:
     """Gives the ranks the data of an epoch, step by step."""
 
-    def __init__(self) -> None:
+    def __init__(self, shuffle: bool, seed: int) -> None:
         self.epoch = 0
+        self._shuffle, self._seed = bool(shuffle), check_count(seed, "seed", 0)
         self._total, self._weight = 0, 0.0
-        self._step: _Step | None = None
+        self._step: _OpenStep | None = None
         self._world: weakref.ref[Group] | None = None  # in which the ranks last agreed
         self._is_saved = False  # whether anyone takes its state_dict
-        self._was_read = False
+        self._was_read = False  # its weight or total, in any step
         self._steps_show_work: bool | None = None  # all so far
         self._early_commits = 0  # in a row
 
@@ -66,7 +68,16 @@ class Feed:
         return self._weight
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_step": None, "_world": None}
+        return vars(self) | {"_step": None, "_world": None, "_weight": float(self._weight)}
+
+    def _save(self, kind: str, **own: Any) -> dict[str, Any]:
+        self._is_saved = True
+        order = {"shuffle": self._shuffle, "seed": self._seed, "epoch": self.epoch}
+        # Under `kind`, and not a subclass's name, which an earlier run may not have had.
+        return stamp(self, **order, **own) | {"kind": kind}
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._shuffle, self._seed, self.epoch = state["shuffle"], state["seed"], state["epoch"]
 
     def _note_read(self) -> None:
         self._was_read = True
@@ -77,20 +88,21 @@ class Feed:
         raise NotImplementedError
 
     def _begin_step(self, context: ExitStack) -> None:
-        """What is entered into `context` lasts until the step ends, in whatever way."""
+        """Lets a subclass enter contexts, which last until the step ends in whatever way."""
 
-    def _watched(self, steps: Steps) -> Iterator[Any]:
+    def _checked_steps(self, steps: Steps) -> Iterator[Any]:
+        """Yields the batches of `steps`, and watches what the script does with each."""
         if "torch" in sys.modules:
             _count_optimizer_steps()
-        _feeds.add(self)
+        _sources.add(self)
         self._end_step()
-        worker = own_worker()
-        if worker and worker.phase % 2 and not self._is_saved and self._is_in_new_world():
+        worker = current_worker()
+        if worker and worker.is_in_run and not self._is_saved and self._is_in_new_world():
             # No commit was inside its loop, so the job went back to before that.
             self._restart_epoch()
         with closing(steps):
             for number, (batch, undo) in enumerate(steps):
-                self._step = step = _Step(undo, _work())
+                self._step = step = _OpenStep(undo, _work())
                 try:
                     with step.context:
                         self._begin_step(step.context)
@@ -102,9 +114,10 @@ class Feed:
                         self._end_step()
                     raise
                 self._end_step()
-                self._judge(step)
+                self._check_commit_order(step)
 
-    def _judge(self, step: _Step) -> None:
+    def _check_commit_order(self, step: _OpenStep) -> None:
+        """Raises if the script keeps committing before the work of its steps."""
         self._steps_show_work = self._steps_show_work is not False and step.shows_work()
         if not step.was_committed:
             return
@@ -118,8 +131,23 @@ class Feed:
                 "the end of the loop's body."
             )
 
+    def _check_commit(self, step: _OpenStep, fields: Callable[[], Any]) -> None:
+        name = type(self).__name__
+        if step.thread != threading.get_ident():
+            raise ValueError(
+                f"Another thread reads {name}.steps() ahead, so this commit would count data as "
+                "done that is not. Loop over steps() in the thread that trains."
+            )
+        # A field may be newer than the last snapshot.
+        if not (self._is_saved or any(leaf is self for leaf in leaves_of(fields()))):
+            raise ValueError(
+                f"This commit comes inside the loop of a {name} that is no field of the State, so "
+                "a crash, a resize or a restart would repeat or skip data. Make it one, as in "
+                f"State(data={name}(...))."
+            )
+
     def _end_step(self) -> None:
-        """A step that the script left before it began on it is given back."""
+        """Closes the open step, and takes it back if the script left before it began on it."""
         step, self._step = self._step, None
         if step is None:
             return
@@ -134,12 +162,14 @@ class Feed:
     def _is_in_new_world(self) -> bool:
         return self._world is not None and self._world() is not join_world()
 
-    def _agree(self, facts: dict[str, Any]) -> None:
-        """Raises on every rank unless all have the same `facts`."""
+    def _check_ranks_agree(self, options: dict[str, Any], place: dict[str, Any]) -> None:
+        """Raises on every rank unless all have the same options, order and place."""
         world, name = join_world(), type(self).__name__
         self._world = weakref.ref(world)
         if not world or world.size() == 1:
             return
+        order = {"seed": self._seed, "epoch": self.epoch} if self._shuffle else {}
+        facts = {**options, "shuffle": self._shuffle, **order, **place}
         first, *others = world.all_gather_object(facts)
         for rank, other in enumerate(others, 1):
             for key, value in first.items():
@@ -153,47 +183,31 @@ class Feed:
 
 def has_empty_share() -> bool:
     """Whether a script's loop is in a step in which this rank has no data."""
-    return any(feed._step is not None and not feed._weight for feed in _feeds)
+    return any(source._step is not None and not source._weight for source in _sources)
 
 
-def checking_loops(commit: F) -> F:
-    """Decorates `State.commit`, so that it raises where going on from it would miscount data."""
+def check_before_commit(fields: Callable[[], Any], is_resumable: bool) -> list[_OpenStep]:
+    """Raises if going on from a commit of these fields would miscount data.
 
-    @wraps(commit)
-    def checked(state: Any, /, **options: Any) -> None:
-        for feed in list(_feeds):
-            if feed._step is not None and feed._step.was_left:
-                feed._end_step()
-        steps = {feed: feed._step for feed in _feeds if feed._step is not None}
-        for step in steps.values():
-            step.was_committed = True
-        if state._checkpoints is None and state._after_commit is None:
-            steps = {}  # Nothing will go on from this commit.
-        for feed, step in steps.items():
-            _check_commit_in(feed, step, state)
-        early = [step for step in steps.values() if not step.shows_work()]
-        commit(state, **options)
-        for step in early:
-            # A commit's own collectives are no sign of work.
-            step.work_at_start = step.work_at_early_commit = _work()
-
-    return cast(F, checked)
+    Returns the open steps that have shown no work yet, for `note_early_commit`.
+    """
+    early = []
+    for source in list(_sources) if _sources else ():
+        if source._step is not None and source._step.was_left:
+            source._end_step()
+        if (step := source._step) is None:
+            continue
+        step.was_committed = True
+        if is_resumable:
+            source._check_commit(step, fields)
+            if not step.shows_work():
+                early.append(step)
+    return early
 
 
-def _check_commit_in(feed: Feed, step: _Step, state: Any) -> None:
-    name = type(feed).__name__
-    if step.thread != threading.get_ident():
-        raise ValueError(
-            f"Another thread reads {name}.steps() ahead, so this commit would count data as done "
-            "that is not. Loop over steps() in the thread that trains."
-        )
-    # A field may be newer than the last snapshot.
-    if not (feed._is_saved or any(part is feed for part in parts_of(state._fields()))):
-        raise ValueError(
-            f"This commit comes inside the loop of a {name} that is no field of the State, so a "
-            "crash, a resize or a restart would repeat or skip data. Make it one, as in "
-            f"State(data={name}(...))."
-        )
+def note_early_commit(step: _OpenStep) -> None:
+    """Call after the commit, whose own collectives are no sign of work."""
+    step.work_at_start = step.work_at_early_commit = _work()
 
 
 def _work() -> int:

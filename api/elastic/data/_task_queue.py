@@ -12,20 +12,19 @@ from typing import Any
 import numpy as np
 
 from kungfu._core import check_stamp, join_world
-from kungfu.collective.arguments import check_count
 from kungfu.elastic.data._fingerprints import (
     fingerprint_file_names,
     fingerprint_item,
     fingerprint_tasks,
 )
 from kungfu.elastic.data._order import epoch_order
-from kungfu.elastic.data._source import Feed, Steps
+from kungfu.elastic.data._source import DataSource, Steps
 
 _END = object()
 _NO_ITEM = -1  # in place of an item's checksum
 
 
-class TaskQueue(Feed):
+class TaskQueue(DataSource):
     """Each rank reads one of `tasks`, such as files, and takes the next when that runs out.
 
     During a step, `task` is this rank's and `total` counts the ranks that have an item. A loss
@@ -33,7 +32,7 @@ class TaskQueue(Feed):
     """
 
     def __init__(self, tasks: Iterable[Any], *, shuffle: bool = False, seed: int = 0) -> None:
-        super().__init__()
+        super().__init__(shuffle, seed)
         if isinstance(tasks, str | bytes | set | frozenset):
             raise TypeError(
                 "tasks must be a list that is in the same order on every rank, not a "
@@ -43,28 +42,24 @@ class TaskQueue(Feed):
         # The present epoch's, and those before them, to which a rollback may return.
         self._tasks = self._former_tasks = list(self._source)
         self._fingerprint = fingerprint_tasks(self._tasks)
-        self._shuffle, self._seed = bool(shuffle), check_count(seed, "seed", 0)
         self.task: Any = None
         self._next = 0  # the first place in the epoch's order that has never been handed out
         self._open: dict[int, int] = {}  # for each unfinished place before it, the items done
         self._checksums: dict[int, int] = {}  # of the last of those
 
     def steps(self, read: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
-        """The rest of the epoch: an item of `read(task)` for each step, or None on an idle rank.
+        """Yields an item of `read(task)` for each step left in the epoch, or None on an idle rank.
 
         `read` must give the same items on any rank. Every rank makes the same number of steps.
         Commit at the end of the loop's body. When the loop ends, the next epoch begins.
         """
         if not callable(read):
             raise TypeError(f"read must be a function from a task to its items, not {read!r}")
-        return self._watched(self._steps(read))
+        return self._checked_steps(self._steps(read))
 
     def state_dict(self) -> dict[str, Any]:
-        self._is_saved = True
-        order = {"tasks": self._fingerprint, "shuffle": self._shuffle, "seed": self._seed}
-        place = {"epoch": self.epoch, "next": self._next, "open": dict(self._open)}
-        checks = {"checksums": dict(self._checksums)}
-        return {"kind": "TaskQueue", "version": 1, **order, **place, **checks}
+        place = {"next": self._next, "open": dict(self._open), "checksums": dict(self._checksums)}
+        return self._save("TaskQueue", tasks=self._fingerprint, **place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_stamp(state, "TaskQueue")
@@ -72,8 +67,8 @@ class TaskQueue(Feed):
         is_between_epochs = state["epoch"] and not state["next"]
         if state["tasks"] != self._fingerprint and not is_between_epochs:
             self._use(self._find_tasks(state["tasks"]))
-        self._shuffle, self._seed = state["shuffle"], state["seed"]
-        self.epoch, self._next, self._open = state["epoch"], state["next"], dict(state["open"])
+        self._load(state)
+        self._next, self._open = state["next"], dict(state["open"])
         self._checksums = dict(state.get("checksums", {}))
 
     def _find_tasks(self, fingerprint: int) -> list[Any]:
@@ -94,23 +89,25 @@ class TaskQueue(Feed):
         self._next, self._open, self._checksums = 0, {}, {}
 
     def _steps(self, read: Callable[[Any], Iterable[Any]]) -> Steps:
-        while not (yield from self._follow(read)):
+        while not (yield from self._steps_in_world(read)):
             pass
         self.epoch += 1
         self._restart_epoch()
 
-    def _follow(self, read: Callable[[Any], Iterable[Any]]) -> Generator[Any, None, bool]:
-        """False if the job was resized or the queue was loaded. Open tasks are then requeued."""
+    def _steps_in_world(self, read: Callable[[Any], Iterable[Any]]) -> Generator[Any, None, bool]:
+        """Yields steps. Returns False early if the job resizes or the queue is loaded."""
         if not self._next:
             self._use(list(self._source))
-        self._agree(self._facts())
+        tasks = {"number of tasks": len(self._tasks), "tasks' checksum": self._fingerprint}
+        self._check_ranks_agree(tasks, {"place": (self._next, self._open)})
         world, opened, checksums = join_world(), self._open, self._checksums
         order = epoch_order(len(self._tasks), self._shuffle, self._seed, self.epoch)
         rank, requeued, length = world.rank(), sorted(opened, reverse=True), len(self._source)
-        held: list[int | None] = [None] * world.size()
+        held: list[int | None] = [None] * world.size()  # the place of each rank's task
         items: Iterator[Any] | None = None
         while world is join_world() and opened is self._open:
             item, checksum = _END, _NO_ITEM
+            # Hand out tasks until every rank has an item, or no task is left.
             while True:
                 for other, place in enumerate(held):
                     if place is None:
@@ -123,41 +120,31 @@ class TaskQueue(Feed):
                         items = None
                     else:
                         checksum = fingerprint_item(item)
-                heard = world.all_gather(np.array(checksum, np.int64)).tolist()
+                gathered = world.all_gather(np.array(checksum, np.int64)).tolist()
                 for other, place in enumerate(held):
-                    if place is not None and heard[other] == _NO_ITEM:
+                    if place is not None and gathered[other] == _NO_ITEM:
                         held[other] = None
                         del opened[place]
                         checksums.pop(place, None)
-                if _NO_ITEM not in heard or not (requeued or self._next < len(order)):
+                if _NO_ITEM not in gathered or not (requeued or self._next < len(order)):
                     break
-            self._total = len(heard) - heard.count(_NO_ITEM)
+            self._total = len(gathered) - gathered.count(_NO_ITEM)
             if item is _END:
                 self.task = None
             self._weight = 0.0 if item is _END else len(held) / self._total
             if not self._total:
                 return True
             self._check_length(length)
-            give_back = partial(self._give_back, opened, dict(opened), dict(checksums))
-            for place, checksum in zip(held, heard, strict=True):
+            undo = partial(self._undo_step, opened, dict(opened), dict(checksums))
+            for place, checksum in zip(held, gathered, strict=True):
                 if place is not None:
                     opened[place], checksums[place] = opened[place] + 1, checksum
-            yield None if item is _END else item, give_back
+            yield None if item is _END else item, undo
         return False
 
-    def _give_back(self, opened: object, done: dict[int, int], checksums: dict[int, int]) -> None:
+    def _undo_step(self, opened: object, done: dict[int, int], checksums: dict[int, int]) -> None:
         if opened is self._open:
             self._open, self._checksums = done, checksums
-
-    def _facts(self) -> dict[str, Any]:
-        return {
-            "number of tasks": len(self._tasks),
-            "tasks' checksum": self._fingerprint,
-            "shuffle": self._shuffle,
-            "seed": self._seed if self._shuffle else None,
-            "epoch": self.epoch if self._shuffle else None,
-            "place": (self._next, self._open),
-        }
 
     def _check_length(self, length: int) -> None:
         if len(self._source) != length:
@@ -175,7 +162,7 @@ class TaskQueue(Feed):
 
 
 def _items_from(items: Iterable[Any], done: int, checksum: int | None, task: Any) -> Iterator[Any]:
-    """Those after the first `done`, the last of which had `checksum`."""
+    """Skips the first `done` items, and checks that the last of them has `checksum`."""
     first = max(done - 1, 0)
     if isinstance(items, Sequence | np.ndarray):
         rest: Iterator[Any] = (items[index] for index in range(first, len(items)))

@@ -1,4 +1,4 @@
-"""Keeps a sampler's `weight` effective: it cannot be forgotten, and 0 cancels NaN."""
+"""A sampler's `weight`: a zero that cancels NaN, and a check that the script uses it."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -9,7 +9,7 @@ from kungfu._core import join_world
 from kungfu._frameworks._torch_optimizers import reducers
 
 
-class _NoWeight(float):
+class _ZeroWeight(float):
     """The weight of an empty share. Times NumPy's NaN for a mean of no rows, it still gives 0."""
 
     def __mul__(self, other: Any) -> Any:
@@ -28,7 +28,7 @@ class _NoWeight(float):
         return getattr(ufunc, method)(*plain, **options)
 
 
-NO_WEIGHT = _NoWeight()
+ZERO_WEIGHT = _ZeroWeight()
 
 
 class WeightingCheck:
@@ -43,7 +43,7 @@ class WeightingCheck:
             context.enter_context(recording_means(self._factors, self._losses))
 
     def finish(self, share: int, was_weight_read: bool) -> None:
-        """Every rank calls it after the step."""
+        """Compares what the ranks saw, and raises if their means counted alike. All call it."""
         own = share, () if was_weight_read else tuple(self._factors), tuple(self._losses)
         ranks = [each for each in join_world().all_gather_object(own) if each[1]]
         shares, factors, losses = ({each[part] for each in ranks} for part in range(3))

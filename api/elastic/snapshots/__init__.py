@@ -1,10 +1,23 @@
-"""Copies of a State's fields, and how they are put back."""
+"""Copies of a State's fields, and how they are put back.
 
-from kungfu.elastic.snapshots._objects._adapters import Kind, register
-from kungfu.elastic.snapshots._originals import Originals
-from kungfu.elastic.snapshots._outline import Outliner
-from kungfu.elastic.snapshots._references import release_unused
-from kungfu.elastic.snapshots._snapshot import Snapshot
-from kungfu.elastic.snapshots._stale import Replaced
+Taking one: `_outline` takes the fields apart into outlines and a list of arrays, with `_adapters`
+for models and optimizers, and `_generators` for random ones. `_snapshot` then copies the arrays
+into a buffer (`_arrays`), once each, even if they share memory (`_memory`).
 
-__all__ = ["Kind", "Originals", "Outliner", "Replaced", "Snapshot", "register", "release_unused"]
+Putting one back: `_loading` writes the values into the script's own objects. For a snapshot from
+another process, `_initial_values` says which of those may be written to.
+"""
+
+from kungfu.elastic.snapshots._adapters import ObjectAdapter, register_adapter
+from kungfu.elastic.snapshots._loading._loader import SnapshotLoader
+from kungfu.elastic.snapshots._outline import FlatFields
+from kungfu.elastic.snapshots._snapshot import Snapshot, SnapshotSet
+
+__all__ = [
+    "FlatFields",
+    "ObjectAdapter",
+    "Snapshot",
+    "SnapshotLoader",
+    "SnapshotSet",
+    "register_adapter",
+]

@@ -1,22 +1,33 @@
-"""The arrays and tensors of a snapshot, which lie side by side in one block of bytes."""
+"""The arrays and tensors of a snapshot, which lie side by side in one buffer."""
 
 import math
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kungfu._frameworks._checksums import bytes_of
-from kungfu._frameworks._torch_tensors import constant, is_dense, refuse_subclass
+from kungfu._frameworks._torch_tensors import (
+    constant,
+    dense_strides,
+    is_dense,
+    is_tensor,
+    new_tensor,
+    refuse_subclass,
+)
 from kungfu.collective.arrays import from_numpy, from_torch, to_numpy
-from kungfu.elastic.snapshots._memory import Location, View, is_contiguous, locate
+from kungfu.elastic.snapshots._memory import (
+    MemoryLocation,
+    ViewSpec,
+    is_contiguous,
+    locate,
+)
 
 _ALIGNMENT_BYTES = 64
 
 
-class Spec(NamedTuple):
-    """What it takes to make an array anew. Part of the checkpoint format."""
+class ArraySpec(NamedTuple):
+    """All about an array but its elements. Part of the checkpoint format."""
 
     kind: str  # "numpy", "tensor" or "parameter"
     dtype: str
@@ -25,51 +36,51 @@ class Spec(NamedTuple):
     device: str = "cpu"
     requires_grad: bool = False
     strides: tuple[int, ...] | None = None  # of a tensor that is not contiguous
-    view: View | None = None  # of another array, which holds its elements
+    view: ViewSpec | None = None  # of another array, which holds its elements
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
     @property
-    def room(self) -> int:
+    def stored_bytes(self) -> int:
         return 0 if self.view else -(-self.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
-    @property
-    def elements(self) -> tuple[bool, str, tuple[int, ...]]:
-        """Equal for arrays of which one can take the other's values."""
-        return self.kind == "numpy", self.dtype, self.shape
+    def matches(self, other: "ArraySpec | None") -> bool:
+        """Whether one of the two arrays could take the other's values."""
+        if other is None or (self.kind == "numpy") != (other.kind == "numpy"):
+            return False
+        return (self.dtype, self.shape) == (other.dtype, other.shape)
 
 
-def spec_of(x: Any) -> Spec | None:
-    """None for anything but a block of plain elements."""
+def spec_of(x: Any) -> ArraySpec | None:
+    """The spec of a plain NumPy array or a dense tensor. None for anything else."""
     kind = type(x)
     if kind is np.ndarray or kind is np.memmap:
         if x.dtype.hasobject or not x.itemsize:
             return None
-        return Spec("numpy", from_numpy(x.dtype).name, x.shape, x.itemsize)
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(x, torch.Tensor):
+        return ArraySpec("numpy", from_numpy(x.dtype).name, x.shape, x.itemsize)
+    if not is_tensor(x):
         return None
     refuse_subclass(x, "one of its tensors")
     if not is_dense(x):
         return None
-    return Spec(
-        "parameter" if kind is torch.nn.Parameter else "tensor",
-        str(x.dtype).removeprefix("torch."),
+    dtype = from_torch(x.dtype)
+    return ArraySpec(
+        "parameter" if kind.__name__ == "Parameter" else "tensor",
+        dtype.name,
         tuple(x.shape),
-        x.element_size(),
+        dtype.itemsize,
         "cpu" if x.is_cpu else x.device.type,
         x.requires_grad,
-        # Fused optimizers need their state laid out as its parameter is.
-        None if x.is_contiguous() else torch.empty_like(x, device="meta").stride(),
+        None if x.is_contiguous() else dense_strides(x),
     )
 
 
-def read_specs(entries: list[list[Any]]) -> list[Spec]:
-    """Those of a header. Whatever they say, no array made from them lies outside its memory."""
+def read_specs(entries: list[list[Any]]) -> list[ArraySpec]:
+    """Checks the specs in a header, so that no array made from them lies outside its memory."""
     rows: list[Any] = [[tuple(x) if type(x) is list else x for x in entry] for entry in entries]
-    specs = [Spec(*row) for row in rows]
+    specs = [ArraySpec(*row) for row in rows]
     for spec in specs:
         dtype = (
             from_numpy(to_numpy(spec.dtype))
@@ -88,7 +99,7 @@ def read_specs(entries: list[list[Any]]) -> list[Spec]:
     return specs
 
 
-def _has_dense_strides(spec: Spec) -> bool:
+def _has_dense_strides(spec: ArraySpec) -> bool:
     expected = 1
     for stride, length in sorted(
         zip(spec.strides, spec.shape, strict=True) if spec.strides else ()
@@ -99,104 +110,110 @@ def _has_dense_strides(spec: Spec) -> bool:
     return True
 
 
-def _lies_in(spec: Spec, base: Spec) -> bool:
+def _lies_in(spec: ArraySpec, base: ArraySpec) -> bool:
     assert spec.view is not None
     if base.view is not None or spec.view[0] < 0:
         return False
     if len(spec.view) == 1:
-        return spec.elements == base.elements
+        return spec.matches(base)
     _, offset, *strides = spec.view
-    start, end = Location("", offset, spec.shape, (*strides,), spec.itemsize, "", True).bounds()
+    location = MemoryLocation("", offset, spec.shape, (*strides,), spec.itemsize, "", True)
+    start, end = location.bounds()
     return 0 <= start < end <= base.nbytes
 
 
-class Block:
-    """Room for some arrays. It is kept from one snapshot to the next but one."""
+class ArrayBuffer:
+    """Host memory for copies of some arrays. It is reused while their total size stays similar."""
 
     def __init__(self) -> None:
-        self.specs: list[Spec] = []
+        self.specs: list[ArraySpec] = []
         self._memory: NDArray[np.uint8] = np.empty(0, np.uint8)
         self.data = self._memory
         self._stored: dict[int, Any] = {}  # all but the views
 
-    def lay_out(self, specs: list[Spec]) -> None:
+    def lay_out(self, specs: list[ArraySpec]) -> None:
+        """Makes room for these arrays in `data`."""
         if specs == self.specs:
             return
         self.specs, self._stored = [], {}
-        size, start = sum(spec.room for spec in specs), 0
+        size, start = sum(spec.stored_bytes for spec in specs), 0
         if not size <= self._memory.size <= 2 * size:
             self._memory = np.zeros(size, np.uint8)
         self.data = self._memory[:size]
         for index, spec in enumerate(specs):
             if spec.view is None:
-                self._stored[index] = _typed(self.data[start : start + spec.nbytes], spec)
-            start += spec.room
+                self._stored[index] = _array_over(self.data[start : start + spec.nbytes], spec)
+            start += spec.stored_bytes
         self.specs = specs
 
-    def fill(self, arrays: list[Any]) -> None:
+    def copy_from(self, arrays: list[Any]) -> None:
         for index, stored in self._stored.items():
             if type(stored) is np.ndarray:
                 np.copyto(stored, arrays[index])
             else:
                 stored.copy_(arrays[index].detach())
 
-    def values(self, index: int) -> Any:
-        """The block's own memory, which must not be kept."""
+    def stored(self, index: int) -> Any:
+        """One array, in the buffer's own memory, which the caller must not keep."""
         if (view := self.specs[index].view) is None:
             return self._stored[index]
         return view_of(self._stored[view[0]], self.specs[index])
 
-    def pour(self, index: int, target: Any) -> Any:
-        """Returns `target` with the values of an array, or a new one if they do not fit in it."""
-        spec, values = self.specs[index], self.values(index)
+    def copy_to(self, index: int, target: Any) -> Any:
+        """Copies one array to `target`, or to a new array if it does not fit, and returns that."""
+        spec, values = self.specs[index], self.stored(index)
         fits = can_hold(target, spec)
         if spec.kind == "numpy":
             if not fits:
                 return values.copy()
             np.copyto(target, values)
             return target
-        torch = sys.modules["torch"]
+        import torch
+
         if not fits:
-            target = _new_tensor(torch, spec, values.dtype)
+            target = _wrap_tensor(
+                new_tensor(spec.shape, values.dtype, spec.device, spec.strides), spec
+            )
         with torch.inference_mode(target.is_inference()):
             target.detach().copy_(values.detach())
         return target
 
     def equals(self, index: int, other: Any) -> bool:
-        """Bit for bit."""
-        if (own := spec_of(other)) is None or own.elements != self.specs[index].elements:
+        """Whether one array has the same bits as `other`."""
+        if not self.specs[index].matches(spec_of(other)):
             return False
-        data = bytes_of(other if own.kind == "numpy" else other.cpu())
-        return bool((bytes_of(self.values(index)) == data).all())
+        data = bytes_of(other if isinstance(other, np.ndarray) else other.cpu())
+        return bool((bytes_of(self.stored(index)) == data).all())
 
 
-def can_hold(target: Any, spec: Spec) -> bool:
-    if (own := spec_of(target)) is None or own.elements != spec.elements:
+def can_hold(target: Any, spec: ArraySpec) -> bool:
+    """Whether an array of `spec` can be written into `target`."""
+    if not spec.matches(spec_of(target)):
         return False
-    if own.kind == "numpy" and not target.flags.writeable:
+    if spec.kind == "numpy" and not target.flags.writeable:
         return False
-    strides = target.strides if own.kind == "numpy" else target.stride()
+    strides = target.strides if spec.kind == "numpy" else target.stride()
     return not spec.nbytes or all(s or n < 2 for s, n in zip(strides, spec.shape, strict=True))
 
 
-def view_of(base: Any, spec: Spec) -> Any:
-    """Shares the memory of `base` as `spec` says. None if that is laid out otherwise."""
+def view_of(base: Any, spec: ArraySpec) -> Any:
+    """The view of `base` that `spec` describes. None if `base` is laid out otherwise."""
     if spec.view is None or len(spec.view) == 1:
-        view = base.view() if spec.kind == "numpy" else base.detach()
-    elif not (is_contiguous(base) and locate(base).is_plain):
+        return base.view() if spec.kind == "numpy" else _wrap_tensor(base.detach(), spec)
+    if not (is_contiguous(base) and locate(base).is_plain):
         return None
-    else:
-        data, (_, offset, *strides) = bytes_of(base), spec.view
-        if spec.kind == "numpy":
-            return np.ndarray(spec.shape, to_numpy(spec.dtype), np.asarray(data), offset, strides)
-        size = spec.itemsize
-        data = sys.modules["torch"].as_tensor(data[offset:])
-        elements = data[: len(data) // size * size].view(constant(spec.dtype))
-        view = elements.as_strided(spec.shape, [stride // size for stride in strides]).detach()
-    return view if spec.kind == "numpy" else _finish_tensor(view, spec)
+    data, (_, offset, *strides), size = bytes_of(base), spec.view, spec.itemsize
+    if spec.kind == "numpy":
+        return np.ndarray(spec.shape, to_numpy(spec.dtype), np.asarray(data), offset, strides)
+    import torch
+
+    data = torch.as_tensor(data[offset:])
+    elements = data[: len(data) // size * size].view(constant(spec.dtype))
+    view = elements.as_strided(spec.shape, [stride // size for stride in strides])
+    return _wrap_tensor(view.detach(), spec)
 
 
-def _typed(data: NDArray[np.uint8], spec: Spec) -> Any:
+def _array_over(data: NDArray[np.uint8], spec: ArraySpec) -> Any:
     if spec.kind == "numpy":
         return np.ndarray(spec.shape, to_numpy(spec.dtype), data)
     import torch
@@ -208,16 +225,10 @@ def _typed(data: NDArray[np.uint8], spec: Spec) -> Any:
         return torch.frombuffer(data.data, dtype=constant(spec.dtype)).view(spec.shape)
 
 
-def _new_tensor(torch: Any, spec: Spec, dtype: Any) -> Any:
-    device = "cuda" if spec.device == "cuda" and torch.cuda.is_available() else "cpu"
-    if spec.strides is None:
-        tensor = torch.empty(spec.shape, dtype=dtype, device=device)
-    else:
-        tensor = torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=device)
-    return _finish_tensor(tensor, spec)
+def _wrap_tensor(tensor: Any, spec: ArraySpec) -> Any:
+    """Makes it a parameter, and makes it require a gradient, if `spec` says so."""
+    import torch
 
-
-def _finish_tensor(tensor: Any, spec: Spec) -> Any:
     if spec.kind == "parameter":
-        return sys.modules["torch"].nn.Parameter(tensor, spec.requires_grad)
+        return torch.nn.Parameter(tensor, spec.requires_grad)
     return tensor.requires_grad_(spec.requires_grad)

@@ -10,7 +10,7 @@ _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
 def family_of(x: Any) -> str | None:
-    """What `make` needs. Part of the checkpoint format."""
+    """Names the type of a generator for `make`, or gives None. Part of the checkpoint format."""
     kind = type(x)
     if kind is random.Random:
         return "python"

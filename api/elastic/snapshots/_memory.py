@@ -1,17 +1,20 @@
 """Where the elements of NumPy arrays and dense tensors lie, and which of them share memory."""
 
 import math
-import sys
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-# The index of a base array. Then, unless the two are alike, an offset and strides in bytes.
-View = tuple[int, ...]
+from kungfu._frameworks._torch_tensors import is_tensor
+
+# The index of a base array. Then, unless the two are the same, an offset and strides in bytes.
+ViewSpec = tuple[int, ...]
 
 
-class Location(NamedTuple):
-    """Arrays with equal locations are the same elements."""
+class MemoryLocation(NamedTuple):
+    """Where an array lies. Arrays with equal locations are the same elements."""
 
     device: str
     address: int
@@ -21,11 +24,8 @@ class Location(NamedTuple):
     dtype: str
     is_plain: bool  # False if its bytes are swapped, or to be negated or conjugated
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.itemsize
-
     def bounds(self) -> tuple[int, int]:
+        """The address of its first byte, and the one after its last."""
         start, end = self.address, self.address + self.itemsize
         for length, stride in zip(self.shape, self.strides, strict=True):
             if stride < 0:
@@ -35,29 +35,33 @@ class Location(NamedTuple):
         return start, end
 
 
-def locate(x: Any) -> Location:
+def locate(x: Any) -> MemoryLocation:
     if isinstance(x, np.ndarray):
-        address, dtype = x.ctypes.data, x.dtype
-        return Location("cpu", address, x.shape, x.strides, x.itemsize, dtype.str, dtype.isnative)
+        size, dtype = x.itemsize, x.dtype
+        return MemoryLocation(
+            "cpu", x.ctypes.data, x.shape, x.strides, size, dtype.str, dtype.isnative
+        )
     size, device = x.element_size(), "cpu" if x.is_cpu else str(x.device)
     strides, is_plain = tuple([n * size for n in x.stride()]), not (x.is_conj() or x.is_neg())
-    return Location(device, x.data_ptr(), tuple(x.shape), strides, size, str(x.dtype), is_plain)
+    return MemoryLocation(device, x.data_ptr(), (*x.shape,), strides, size, str(x.dtype), is_plain)
 
 
 def is_contiguous(x: Any) -> bool:
     return bool(x.flags.c_contiguous if isinstance(x, np.ndarray) else x.is_contiguous())
 
 
-def find_views(arrays: list[Any], locations: list[Location]) -> dict[int, View]:
-    """Those arrays that are the same as another, or lie within a contiguous one."""
-    order = []
-    for index, location in enumerate(locations):
+def find_views(arrays: list[Any]) -> dict[int, ViewSpec]:
+    """Finds the arrays that are the same as another, or lie within a contiguous one."""
+    if len(arrays) < 2:
+        return {}
+    locations, order = {index: locate(arrays[index]) for index in _overlapping(arrays)}, []
+    for index, location in locations.items():
         if all(location.shape):
             start, end = location.bounds()
             can_be_base = location.is_plain and is_contiguous(arrays[index])
             order.append((location.device, start, -end, not can_be_base, index))
-    views: dict[int, View] = {}
-    first: dict[Location, int] = {}
+    views: dict[int, ViewSpec] = {}
+    first: dict[MemoryLocation, int] = {}
     base, base_end = -1, ("", 0)
     for device, _, negated_end, cannot_be_base, index in sorted(order):
         location = locations[index]
@@ -70,18 +74,32 @@ def find_views(arrays: list[Any], locations: list[Location]) -> dict[int, View]:
     return views
 
 
-def owner_of(x: Any) -> Any:
-    """What lives exactly as long as the memory of `x`. None if another library owns that."""
+def _overlapping(arrays: list[Any]) -> Iterator[int]:
+    """The indices of the arrays whose bounds overlap another's. This spares most a `locate`."""
+    spans, reached = sorted((*_bounds(x), index) for index, x in enumerate(arrays)), 0
+    for (start, end, index), (next_start, _, _) in pairwise([*spans, (math.inf, 0, 0)]):
+        if start < reached or next_start < end:
+            yield index
+        reached = max(reached, end)
+
+
+def _bounds(x: Any) -> tuple[int, int]:
+    if isinstance(x, np.ndarray) or not x.is_contiguous():
+        return locate(x).bounds()
+    return (start := x.data_ptr()), start + x.nbytes
+
+
+def memory_owner(x: Any) -> Any:
+    """The object that lives exactly as long as the memory of `x`. None if that is unknown."""
     while isinstance(x, np.ndarray) and x.base is not None:
         x = x.base
     if isinstance(x, np.ndarray):
         return x
-    is_tensor = isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
     # A storage that cannot be resized may be borrowed.
-    return storage if is_tensor and (storage := x.untyped_storage()).resizable() else None
+    return storage if is_tensor(x) and (storage := x.untyped_storage()).resizable() else None
 
 
-def whole_of(x: Any) -> tuple[int, int]:
+def allocation_of(x: Any) -> tuple[int, int]:
     """The address and size of the largest known array or storage that `x` is a view of."""
     if not isinstance(x, np.ndarray):
         return x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()
@@ -90,11 +108,13 @@ def whole_of(x: Any) -> tuple[int, int]:
     return x.ctypes.data, x.nbytes
 
 
-def bytes_in(owner: Any, start: int, end: int) -> Any:
-    """Those between two addresses."""
+def bytes_between(owner: Any, start: int, end: int) -> Any:
+    """A view of the bytes of a `memory_owner` between two addresses."""
     if isinstance(owner, np.ndarray):
         data, address = owner.ravel("K").view(np.uint8), owner.ctypes.data
     else:
-        torch, address = sys.modules["torch"], owner.data_ptr()
+        import torch
+
+        address = owner.data_ptr()
         data = torch.empty(0, dtype=torch.uint8, device=owner.device).set_(owner)
     return data[start - address : end - address]

@@ -23,42 +23,43 @@ import numpy as np
 
 from kungfu._frameworks._torch_tensors import constant_name, take_apart
 from kungfu.collective.arrays import from_numpy
-from kungfu.elastic.data import NO_WEIGHT
+from kungfu.elastic.data import ZERO_WEIGHT
 from kungfu.elastic.snapshots import _generators
-from kungfu.elastic.snapshots._arrays import Spec, spec_of
-from kungfu.elastic.snapshots._memory import Location, find_views, locate
-from kungfu.elastic.snapshots._objects._adapters import Kind, kind_of
-from kungfu.elastic.snapshots._objects._settings import Parameters, Setup
+from kungfu.elastic.snapshots._adapters import ObjectAdapter, ParameterNames, adapter_for
+from kungfu.elastic.snapshots._arrays import ArraySpec, spec_of
+from kungfu.elastic.snapshots._memory import find_views
 
-SCALARS = frozenset([type(None), bool, float, str, bytes, int])
+_SCALARS_OF_ANY_SIZE = frozenset([type(None), bool, float, str, bytes])
+_SCALARS = _SCALARS_OF_ANY_SIZE | {int}
 _INTEGERS = range(-(2**63), 2**63)
 
 
-class Outliner:
-    """Outlines `fields`, which are some or all of `every_field`."""
+class FlatFields:
+    """Some fields, taken apart into outlines and a list of arrays. It copies no array.
+
+    If `fields` are only some of a State's, `every_field` says which parameters the State holds.
+    """
 
     def __init__(
         self, fields: Mapping[str, Any], every_field: Mapping[str, Any] | None = None
     ) -> None:
         self.arrays: list[Any] = []
-        self.specs: list[Spec] = []
-        self.objects: dict[int, tuple[Kind, Setup]] = {}
-        # What each outline was made from, by the outline's id.
-        self.origins: dict[int, Any] = {}
+        self.specs: list[ArraySpec] = []
+        self.adapters: dict[int, ObjectAdapter] = {}  # by the id of their object
+        self.values: dict[int, Any] = {}  # by the id of their outline; arrays are not here
         self.pickled: dict[str, str] = {}  # by field, the type of a part that needed pickle
         self._field = ""
-        self._parameters = Parameters(every_field or fields)
-        self._indices: dict[int, int] = {}
-        self._made: list[Any] = []  # so that no id is used twice
-        self._open: set[int] = set()
+        self._parameters = ParameterNames(every_field or fields)
+        self._indices: dict[int, int] = {}  # by the id of their array
+        self._outlines_made: list[Any] = []  # kept so that no id is used twice
+        self._ancestors: set[int] = set()
         self.outlines = {name: self._outline_field(name, value) for name, value in fields.items()}
-        self.locations: list[Location] = list(map(locate, self.arrays))
-        for index, view in find_views(self.arrays, self.locations).items():
+        for index, view in find_views(self.arrays).items():
             self.specs[index] = self.specs[index]._replace(view=view)
 
-    def value_at(self, place: "Place") -> Any:
-        outline = place.outline
-        return self.arrays[outline[1]] if outline[0] == "array" else self.origins[id(outline)]
+    def value_of(self, part: "MutablePart") -> Any:
+        outline = part.outline
+        return self.arrays[outline[1]] if part.tag == "array" else self.values[id(outline)]
 
     def _outline_field(self, name: str, value: Any) -> Any:
         self._field = name
@@ -66,7 +67,7 @@ class Outliner:
             try:
                 return self._outline(value)
             except RecursionError:
-                self._open.clear()
+                self._ancestors.clear()
                 return self._note(self._pickle(value), value)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise TypeError(
@@ -76,20 +77,22 @@ class Outliner:
             ) from error
 
     def _outline(self, x: Any) -> Any:
-        if type(x) in SCALARS:
+        if type(x) in _SCALARS:
             return x if type(x) is not int or x in _INTEGERS else ["int", hex(x)]
-        if x is NO_WEIGHT:
+        if x is ZERO_WEIGHT:
             return 0.0
-        if id(x) in self._open:
+        if (index := self._index_of(x)) is not None:
+            return ["array", index]
+        if id(x) in self._ancestors:
             raise RecursionError("it contains itself")
-        self._open.add(id(x))
+        self._ancestors.add(id(x))
         outline = self._take_apart(x)
-        self._open.remove(id(x))
+        self._ancestors.remove(id(x))
         return self._note(outline, x)
 
     def _note(self, outline: Any, x: Any) -> Any:
-        self.origins[id(outline)] = x
-        self._made.append(outline)
+        self.values[id(outline)] = x
+        self._outlines_made.append(outline)
         return outline
 
     def _take_apart(self, x: Any) -> list[Any]:
@@ -100,8 +103,6 @@ class Outliner:
             return [kind.__name__.lower(), self._each(x), self._each(x.values())]
         if kind is OrderedDict:
             return ["ordered", self._each(x), self._each(x.values()), self._outline(vars(x))]
-        if (index := self._index_of(x)) is not None:
-            return ["array", index]
         if isinstance(x, np.number | np.bool_):
             return ["scalar", from_numpy(x.dtype).name, x.tobytes()]
         if kind is deque:
@@ -110,10 +111,9 @@ class Outliner:
             return ["complex", x.real, x.imag]
         if (family := _generators.family_of(x)) is not None:
             return ["random", family, self._outline(_generators.state_of(x))]
-        if (keeper := kind_of(x)) is not None:
-            setup = keeper.setup(x, self._parameters)
-            self.objects[id(x)] = keeper, setup
-            return ["object", self._outline(keeper.save(x)), self._outline(setup.tensors or None)]
+        if (adapter_class := adapter_for(x)) is not None:
+            adapter = self.adapters[id(x)] = adapter_class(x, self._parameters)
+            return ["object", *self._each([adapter.save(), adapter.extra_tensors or None])]
         if (torch := sys.modules.get("torch")) is not None:
             if isinstance(x, torch.Tensor):
                 form, parts = take_apart(x)
@@ -130,13 +130,14 @@ class Outliner:
         items = list(values)
         # A long history of losses or indices should not cost a call for each entry.
         kinds = set(map(type, items))
-        if kinds <= SCALARS - {int}:
+        if kinds <= _SCALARS_OF_ANY_SIZE:
             return items
         if kinds == {int} and min(items) in _INTEGERS and max(items) in _INTEGERS:
             return items
         return [self._outline(item) for item in items]
 
     def _index_of(self, x: Any) -> int | None:
+        """Its index in `arrays`, to which it is added if need be. None if it is no array."""
         if (index := self._indices.get(id(x))) is None and (spec := spec_of(x)) is not None:
             index = self._indices[id(x)] = len(self.arrays)
             self.arrays.append(x)
@@ -146,61 +147,67 @@ class Outliner:
     def _pickle(self, x: Any) -> list[Any]:
         self.pickled[self._field] = (x if isinstance(x, type) else type(x)).__name__
         data = io.BytesIO()
-        writer = _Pickler(data, self._index_of)
+        writer = _ArrayPickler(data, self._index_of)
         writer.dump(x)
         return ["pickle", data.getvalue(), writer.indices]
 
 
-class _Pickler(pickle.Pickler):
+class _ArrayPickler(pickle.Pickler):
+    """Leaves arrays out of the pickle, so that they are stored and loaded as others are."""
+
     def __init__(self, file: io.BytesIO, index_of: Callable[[Any], int | None]) -> None:
         super().__init__(file, protocol=5)
         self.indices: list[int] = []
         self._index_of = index_of
 
     def persistent_id(self, part: Any) -> int | None:
-        if type(part) in SCALARS or (index := self._index_of(part)) is None:
+        if type(part) in _SCALARS or (index := self._index_of(part)) is None:
             return None
         self.indices.append(index)
         return len(self.indices) - 1
 
 
-class Place(NamedTuple):
-    """A part of a field that can be changed in place."""
+class MutablePart(NamedTuple):
+    """A part of a field that can be changed in place: an array, a container or an object."""
 
     field: str
-    path: str  # the same in every process
+    path: str  # such as "pool/'a'/0", the same in every process
     outline: list[Any]
     is_in_object: bool  # which takes it in `load_state_dict`
 
+    @property
+    def tag(self) -> Any:
+        return self.outline[0]
 
-def places(outlines: Mapping[str, Any]) -> Iterator[Place]:
+
+def mutable_parts(outlines: Mapping[str, Any]) -> Iterator[MutablePart]:
     for field, outline in outlines.items():
         if type(outline) is list:
-            yield from _places(Place(field, field, outline, False))
+            yield from _walk(MutablePart(field, field, outline, False))
 
 
-def _places(place: Place) -> Iterator[Place]:
-    field, path, outline, is_in_object = place
+def _walk(part: MutablePart) -> Iterator[MutablePart]:
+    field, path, outline, is_in_object = part
     children: Any = ()
     match outline:
         case ["array" | "tensor" | "random", *_]:
-            yield place
+            yield part
         case ["object", state, *_]:
-            yield place
+            yield part
             children, is_in_object = [("", state)], True
         case ["pickle", _, indices]:
-            yield place
+            yield part
             children = enumerate(["array", index] for index in indices)
         case ["tuple", items] | ["named", _, items]:
             children = enumerate(items)
         case ["list" | "deque" | "set" | "dict" | "counter" | "ordered" as kind, items, *rest]:
             # An object makes its own anew for each `state_dict`.
             if not is_in_object:
-                yield place
+                yield part
             if kind in ("list", "deque"):
                 children = enumerate(items)
             elif kind != "set":
                 children = zip(items, rest[0], strict=True)
     for key, child in children:
         if type(child) is list:
-            yield from _places(Place(field, f"{path}/{key!r}", child, is_in_object))
+            yield from _walk(MutablePart(field, f"{path}/{key!r}", child, is_in_object))

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 
-class _Counted:
-    """Holds a value until it finds that nothing else does."""
+class _CountingReference:
+    """Acts as a weak reference: it drops its value once it finds that nothing else holds it."""
 
     def __init__(self, value: Any) -> None:
         self._held = [value]
@@ -20,16 +20,17 @@ class _Counted:
 
 
 # One for each value, or each would count the others as its users.
-_counted: weakref.WeakValueDictionary[int, _Counted] = weakref.WeakValueDictionary()
+_counted: weakref.WeakValueDictionary[int, _CountingReference] = weakref.WeakValueDictionary()
 
 
-def refer_to(value: Any) -> Callable[[], Any]:
+def weak_reference(value: Any) -> Callable[[], Any]:
     try:
         return weakref.ref(value)
     except TypeError:
-        return _counted.setdefault(id(value), _Counted(value))
+        return _counted.setdefault(id(value), _CountingReference(value))
 
 
 def release_unused() -> None:
-    for reference in list(_counted.values()):
+    """Frees the lists and dicts that only these references still hold."""
+    for reference in list(_counted.values()) if _counted else ():
         reference()

@@ -15,14 +15,14 @@ import numpy as np
 
 from kungfu import Group, MismatchError
 from kungfu._core import join_world
-from kungfu._core.membership import own_worker
+from kungfu._core.membership import current_worker
 from kungfu.tensorflow._checks._drift import check_weights
 from kungfu.tensorflow._fit._base import KungFuCallback
 from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
 from kungfu.tensorflow._host_calls._errors import original_errors
 from kungfu.tensorflow._internals._keras import frozen_variables, trained_variables, wrap_fit
 from kungfu.tensorflow._model_state._callback_states import CallbackStates, monitoring_callbacks
-from kungfu.tensorflow._model_state._saving import register_kinds
+from kungfu.tensorflow._model_state._saving import register_adapters
 from kungfu.tensorflow._models import has_own_step
 from kungfu.tensorflow._tensors import to_numpy
 from kungfu.tensorflow._updates._rule import rules_of
@@ -36,7 +36,7 @@ _NOT_DISTRIBUTED = (
 @cache
 def hook_keras() -> None:
     """Wraps `fit`, and lets a `State` keep Keras's objects."""
-    register_kinds()
+    register_adapters()
     wrap_fit(_fit_together)
 
 
@@ -79,7 +79,7 @@ class _BeforeCallbacks(keras.callbacks.Callback):  # type: ignore[misc]
         self.ours = [x for x in given if isinstance(x, KungFuCallback)]
         self.monitoring = monitoring_callbacks(given)
         # With `kungfu.python.resize`, a rank joins in the middle of the others' epoch.
-        self.shares_epochs = (worker := own_worker()) is None or bool(worker.phase % 2)
+        self.shares_epochs = (worker := current_worker()) is None or worker.is_in_run
         self._late: list[Any] = []
         self._names = [type(x).__name__ for x in given]
         self.states: CallbackStates = vars(model).get("_kungfu_callbacks") or CallbackStates()

@@ -7,13 +7,14 @@ callback tells the sampler which steps are done.
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 
 from kungfu.elastic import Sampler
-from kungfu.elastic.data._sampler import _share
+from kungfu.elastic.data import EpochPlan, plan_of, unchecked_steps
 from kungfu.tensorflow._models import has_own_step, synchronized_layers
 from kungfu.tensorflow._updates._rule import rules_of
 from kungfu.tensorflow._updates._weighting import ShareWeights
@@ -31,18 +32,18 @@ class SamplerDataset(keras.utils.PyDataset):  # type: ignore[misc]
             raise TypeError("load must be a function of indices, such as lambda i: (x[i], y[i])")
         self.sampler, self._load = sampler, load
         self._target, self._sum_factor = "samples", None
-        plan = sampler._plan()
-        self._follow(plan._replace(starts=range(0, plan.starts.stop, plan.starts.step)))
+        plan = plan_of(sampler)
+        self._follow(replace(plan, starts=range(0, plan.starts.stop, plan.starts.step)))
         self.full_length = len(self)
 
     def start_epoch(self) -> None:
-        self._follow(self.sampler._plan())
+        self._follow(plan_of(self.sampler))
         if len(self) > self.full_length:
             raise ValueError(
                 "The Sampler's data has grown, but fit has fixed the length of an epoch. Change "
                 "the data between calls of fit, and call batches() again for each."
             )
-        self._steps = self.sampler._steps()
+        self._steps = unchecked_steps(self.sampler)
 
     def choose_weighting(self, model: Any) -> bool:
         """Chooses how to weigh each rank's share. Gives whether the step must be traced anew."""
@@ -71,7 +72,9 @@ class SamplerDataset(keras.utils.PyDataset):  # type: ignore[misc]
         # On TensorFlow, Keras 3.12 counts a step before it finds that the data has run out.
         if self.is_used_up and keras.backend.backend() == "tensorflow":
             raise StopIteration
-        self._weights.upcoming = deque(map(self._weight, range(len(self))[first : first + count]))
+        self._weights.upcoming = deque(
+            map(self._plan.weight, self._plan.starts[first : first + count])
+        )
 
     def note_done(self, steps: int) -> None:
         while self._done < min(steps, len(self)):
@@ -90,25 +93,15 @@ class SamplerDataset(keras.utils.PyDataset):  # type: ignore[misc]
             raise ValueError("The Sampler orders these batches itself. Pass shuffle=False to fit.")
         self._furthest = max(self._furthest, step)
         plan, start = self._plan, self._plan.starts[step]
-        share = _share(plan, self._order, start)
         # A rank with no share trains on a placeholder, whose weight is zero.
-        indices = share or [int(self._order[start])]
+        indices = plan.share_for_loader(start)
         batch = self._load(indices)
         if not isinstance(batch, tuple) or len(batch) not in (2, 3):
             raise TypeError("load must return a tuple: (x, y) or (x, y, sample_weight)")
-        if not share:
-            weight = 0.0
-        else:
-            weight = self._sum_factor or (self._weight(step) if self._target == "samples" else 1)
+        if weight := plan.weight(start):
+            weight = self._sum_factor or (weight if self._target == "samples" else 1)
         own = batch[2] if len(batch) == 3 else np.ones(len(indices), "float32")
         return batch[0], batch[1], keras.tree.map_structure(lambda w: w * weight, own)
 
-    def _weight(self, step: int) -> float:
-        """This rank's weight, which makes the mean over the ranks the mean over the samples."""
-        plan, start = self._plan, self._plan.starts[step]
-        total = min(plan.starts.step, self.sampler._length - start)
-        return float(len(range(plan.rank, total, plan.size)) * plan.size / total)
-
-    def _follow(self, plan: Any) -> None:
-        self._plan, self._order = plan, self.sampler._order(plan)
-        self._furthest, self._done = -1, 0
+    def _follow(self, plan: EpochPlan) -> None:
+        self._plan, self._furthest, self._done = plan, -1, 0

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kungfu.elastic.snapshots import Kind, register
+from kungfu.elastic.snapshots import ObjectAdapter, register_adapter
 from kungfu.tensorflow._checks._drift import early_drift
 from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
 from kungfu.tensorflow._internals._keras import trained_variables
@@ -137,28 +137,56 @@ def _load_layer(layer: Any, saved: dict[str, Any]) -> None:
             variable.assign(np.zeros(variable.shape, variable.dtype))
 
 
-def _is_variable(x: Any) -> bool:
-    plain = getattr(sys.modules.get("tensorflow"), "Variable", keras.Variable)
-    return isinstance(x, (keras.Variable, plain))
+class _VariableAdapter(ObjectAdapter):
+    @staticmethod
+    def handles(x: Any) -> bool:
+        plain = getattr(sys.modules.get("tensorflow"), "Variable", keras.Variable)
+        return isinstance(x, (keras.Variable, plain))
+
+    def save(self) -> Any:
+        return _read([self.target])
+
+    def load(self, state: Any) -> None:
+        _write([self.target], state)
 
 
-def register_kinds() -> None:
-    register(Kind(_is_variable, lambda x: _read([x]), lambda x, saved: _write([x], saved)))
-    register(
-        Kind(
-            lambda x: isinstance(x, keras.Optimizer),
-            _save_optimizer,
-            _load_optimizer,
-            on_commit=_average_accumulated,
-        )
-    )
-    register(
-        Kind(
-            lambda x: isinstance(x, keras.Layer),
-            _save_layer,
-            _load_layer,
-            on_new_membership=lambda layer: _callbacks_of(layer).on_new_membership(),
-            on_commit=lambda layer: list(map(_average_accumulated, optimizers_of(layer).values())),
-            on_rollback=lambda layer: vars(layer).update(_kungfu_rolls_back=True),
-        )
-    )
+class _KerasOptimizerAdapter(ObjectAdapter):
+    @staticmethod
+    def handles(x: Any) -> bool:
+        return isinstance(x, keras.Optimizer)
+
+    def save(self) -> Any:
+        return _save_optimizer(self.target)
+
+    def load(self, state: Any) -> None:
+        _load_optimizer(self.target, state)
+
+    def on_commit(self) -> None:
+        _average_accumulated(self.target)
+
+
+class _LayerAdapter(ObjectAdapter):
+    @staticmethod
+    def handles(x: Any) -> bool:
+        return isinstance(x, keras.Layer)
+
+    def save(self) -> Any:
+        return _save_layer(self.target)
+
+    def load(self, state: Any) -> None:
+        _load_layer(self.target, state)
+
+    def on_commit(self) -> None:
+        for optimizer in optimizers_of(self.target).values():
+            _average_accumulated(optimizer)
+
+    def on_rollback(self) -> None:
+        vars(self.target).update(_kungfu_rolls_back=True)
+
+    def on_new_membership(self) -> None:
+        _callbacks_of(self.target).on_new_membership()
+
+
+def register_adapters() -> None:
+    for adapter in (_VariableAdapter, _KerasOptimizerAdapter, _LayerAdapter):
+        register_adapter(adapter)

@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from kungfu._frameworks._torch_tensors import is_dense, put_together, refuse_subclass, take_apart
+from kungfu._frameworks._torch_tensors import (
+    dense_strides,
+    is_dense,
+    new_tensor,
+    put_together,
+    refuse_subclass,
+    take_apart,
+)
 from kungfu.torch._calls._tracker import CallTracker
 
 
@@ -43,19 +50,13 @@ def send_from_root(tracker: CallTracker, get: Any, root: int, what: str) -> Any:
         except Exception as error:
             failure = error
     tensors = writer.tensors
-    # Fused optimizers need their state laid out as the root's is.
-    kinds = [
-        (x.shape, x.dtype, x.device.type, torch.empty_like(x, device="meta").stride())
-        for x in tensors
-    ]
+    kinds = [(x.shape, x.dtype, x.device.type, dense_strides(x)) for x in tensors]
     header = outline.getvalue(), kinds, failure and repr(failure)
     pickled, kinds, reason = tracker.run("broadcast_object", header, root=root, purpose=what)
     if reason:
         raise TypeError(f"Rank {root} cannot send {what}: {reason}") from failure
     if not is_root:
-        for shape, dtype, device, strides in kinds:
-            where = device if torch.cuda.is_available() else "cpu"
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=where))
+        tensors += [new_tensor(*kind) for kind in kinds]
     for tensor in tensors:
         target = for_sending(tensor) if is_root else tensor
         tracker.run("broadcast", target, root=root, out=target)

@@ -14,7 +14,6 @@ import kungfu as kf
 import kungfu.python
 from kungfu import algorithms, monitors, policies
 from kungfu.elastic import PerRank, State
-from kungfu.policies import _runner
 from support import jobs
 from support.forking import fork_ranks
 
@@ -78,7 +77,7 @@ def make_state(folder):
 def follow_throughput(state):
     """A third rank pays, and a fourth does not. Back at 3, rank 0 dies in the middle of a step."""
     clock, run = [0.0], state.run
-    _runner.perf_counter = lambda: clock[0]
+    time.perf_counter = lambda: clock[0]
     state.sizes.append(kf.size())
     if len(state.sizes) > 1:
         assert not kf.consensus(state.trained[2][1]), "the ranks should keep their own models"

@@ -13,8 +13,14 @@ from torch.utils.data import DataLoader, TensorDataset
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
+from support.checks import each_check, run_checks
 from support.disturbing import die_once, launch, resize
 from support.forking import fork_job
+from support.states import (
+    commit_number,
+    roll_back,
+    sync,
+)
 
 EPOCHS = 3
 
@@ -145,15 +151,13 @@ def with_horovod(folder):
     Path(folder, "passed horovod").touch()
 
 
-def test_states_on_two_ranks():
-    fork_job(check_states, [0, 0])
+@each_check(__file__)
+def test_states_on_two_ranks(checks):
+    fork_job(all_checks, [0, 0], checks)
 
 
-def check_states():
-    check_a_rollback_forgets_the_failed_step()
-    check_what_an_algorithm_keeps_apart()
-    check_a_subclass_of_horovods_state()
-    check_horovods_sampler()
+def all_checks(checks):
+    run_checks(globals(), checks)
 
 
 def check_a_rollback_forgets_the_failed_step():
@@ -166,7 +170,7 @@ def check_a_rollback_forgets_the_failed_step():
     after = flat(state.model)
     state.scaler.scale(state.model(x).sum()).backward()
     state.scaler.unscale_(state.optimizer)
-    state._restore()
+    roll_back(state)
     assert torch.equal(flat(state.model), before) and torch.equal(torch.rand(2), drawn)
     take_step(x, y, 1, **parts)
     assert torch.equal(flat(state.model), after)
@@ -201,14 +205,14 @@ def check_a_subclass_of_horovods_state():
 
     state = Custom(step=hvd.rank())
     state.value = hvd.rank() + 10
-    state._sync(kf._core.join_world(), 1)
+    sync(state, 1)
     state.value = None
-    state._restore()
+    roll_back(state)
     assert state.value == 10, "a loss before the first commit goes back to what was handed over"
     state.commit()
     state.step = state.value = None
-    state._restore()
-    assert (state.step, state.value, state._commits) == (0, 10, 1)
+    roll_back(state)
+    assert (state.step, state.value, commit_number(state)) == (0, 10, 1)
 
 
 def check_horovods_sampler():

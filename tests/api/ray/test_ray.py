@@ -61,9 +61,9 @@ def check_a_dropped_worker(run):
 
     def work():
         import kungfu as kf
-        from kungfu._core.membership import own_worker
+        from kungfu._core.membership import current_worker
 
-        member = own_worker().member
+        member = current_worker().member
 
         @kf.elastic.run
         def train(state):

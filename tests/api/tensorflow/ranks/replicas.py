@@ -15,6 +15,7 @@ from kungfu.tensorflow import optimizers
 from kungfu.tensorflow.callbacks import BroadcastGlobalVariablesCallback
 from kungfu.tensorflow.elastic import ElasticCallback, State
 from kungfu.tensorflow.optimizers import SynchronousSGDOptimizer
+from support.states import roll_back
 
 SGD = keras.optimizers.SGD
 
@@ -177,7 +178,7 @@ def check_a_rollback_undoes_a_second_compile():
     kf.elastic.run(lambda state: state.commit())(state)
     first.momentum, model.trainable = 0.9, True
     model.compile(SynchronousSGDOptimizer(keras.optimizers.Adam()), "mae")
-    state._restore()
+    roll_back(state)
     assert model.optimizer is first
     fit(model)
     fit(reference, rank=None)

@@ -2,14 +2,11 @@
 
 import copy
 import random
-import struct
 import warnings
-import zlib
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-import msgpack
 import numpy as np
 import pytest
 import torch
@@ -17,6 +14,10 @@ import torch
 import kungfu as kf
 from kungfu.elastic import State, run
 from support.forking import fork_job
+from support.states import (
+    read_checkpoint,
+    write_checkpoint,
+)
 
 _WRONG = [
     *(None, True, -1, 0, 1, 3, 64, 700, 2**31, 2**62, -(2**63), 0.5, b"", b"\xff" * 8, {}, []),
@@ -40,15 +41,6 @@ def make_state():
     )
 
 
-def write(header, data):
-    """As the manual describes the format."""
-    body = b"\x89KUNGFU\n" + struct.pack("<IQ", 2, 1)
-    for contents, arrays in ((header, data), ({"fields": {}, "arrays": [], "pickled": {}}, b"")):
-        packed = msgpack.packb(contents)
-        body += struct.pack("<Q", len(packed)) + packed + arrays
-    Path("wrong").write_bytes(body + struct.pack("<I", zlib.crc32(body)))
-
-
 def slots(node):
     for key in node if isinstance(node, dict) else range(len(node)):
         yield node, key
@@ -65,16 +57,15 @@ def load_wrong_headers(count):
     state = make_state()
     state.checkpoint_to("good")
     run(lambda state: state.commit(checkpoint=True))(state)
-    whole = next(Path("good").glob("*.kungfu")).read_bytes()
-    (length,) = struct.unpack_from("<Q", whole, 20)
-    good = msgpack.unpackb(whole[28 : 28 + length])
-    data = whole[28 + length :][: state._last.shared.block.data.size]
-    write(good, data)
+    good, data = read_checkpoint(next(Path("good").glob("*.kungfu")))
+    write_checkpoint("wrong", good, data)
     make_state().load_checkpoint("wrong")
 
     for dtype in ("O", "T", '{"a": "O"}'):
         arrays = [["numpy", dtype, [1], np.dtype("O").itemsize, "cpu", False, None]]
-        write({"fields": {"x": ["array", 0]}, "arrays": arrays, "pickled": {}}, b"\x01" * 64)
+        write_checkpoint(
+            "wrong", {"fields": {"x": ["array", 0]}, "arrays": arrays, "pickled": {}}, b"\x01" * 64
+        )
         with pytest.raises(kf.KungFuError, match=r"did not write it.*holds references"):
             State().load_checkpoint("wrong")
 
@@ -84,7 +75,7 @@ def load_wrong_headers(count):
         node, key = draw.choice(list(slots(header)))
         node[key] = copy.deepcopy(draw.choice(_WRONG))
         arrays[draw.randrange(len(arrays))] = draw.randrange(256)
-        write(header, arrays)
+        write_checkpoint("wrong", header, arrays)
         with suppress(kf.KungFuError, ValueError):
             (state := make_state()).load_checkpoint("wrong")
             loaded += 1
@@ -101,6 +92,7 @@ def use(value):
         value.random(4)
     elif isinstance(value, np.ndarray):
         value.copy()
-    elif torch.is_tensor(value):
+    # A sparse tensor can rightly have a shape that no memory holds.
+    elif torch.is_tensor(value) and value.numel() < 2**20:
         with suppress(RuntimeError):
             value.dequantize() if value.is_quantized else value.to_dense().clone()

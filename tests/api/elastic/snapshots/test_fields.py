@@ -16,19 +16,15 @@ from torch import nn
 import kungfu as kf
 import kungfu.torch as kt
 from kungfu.elastic import State, run
+from support.checks import each_check, run_checks
 from support.disturbing import die_once, launch, resize
 from support.forking import fork_job
-
-
-@pytest.fixture(autouse=True)
-def _leave_the_job():
-    yield
-    kf.shutdown()
-
-
-def enter(state):
-    run(lambda state: None)(state)
-    return state
+from support.states import (
+    STORED,
+    begin_membership,
+    enter,
+    roll_back,
+)
 
 
 @pytest.fixture
@@ -99,7 +95,7 @@ def test_a_rebound_field_leaves_alone_what_it_began_as(version):
     """The files were written by the first release of each format, and must never be made anew."""
     state, data, flat = shared_fields()
     model = state.model
-    state.load_checkpoint(Path(__file__).with_name(f"checkpoint-version-{version}-shared.kungfu"))
+    state.load_checkpoint(STORED / f"checkpoint-version-{version}-shared.kungfu")
     assert state.model is model is state.again[0] and model[0].weight is model[1].weight
     assert [x.item() for x in (model[0].weight, state.best["1.weight"])] == [2, 1]
     assert state.teacher[0].weight.item() == 1
@@ -214,7 +210,7 @@ def test_whatever_a_module_holds_is_committed_and_checkpointed(resume):
     model.kept0.mul_(3)
     model.other += 1
     model.added = nn.Linear(1, 1)
-    state._restore()
+    roll_back(state)
     assert model.contents() == expected
 
 
@@ -317,20 +313,22 @@ def test_a_sparse_gradient_stays_sparse(resume):
     assert torch.equal(train(resumed), train(first))
 
 
-def test_on_two_ranks():
-    fork_job(check_on_two_ranks, [0, 0])
+@each_check(__file__)
+def test_on_two_ranks(checks):
+    fork_job(all_checks, [0, 0], checks)
 
 
-def check_on_two_ranks():
+def all_checks(checks):
+    run_checks(globals(), checks)
+
+
+def check_whatever_a_module_holds_is_handed_over():
     assert enter(State(model=Holder(kf.rank()))).model.contents() == Holder(0).contents()
-    check_views_of_each_ranks_own_data()
-    check_names_taken_after_load_checkpoint()
-    check_shards_are_refused()
 
 
 def check_names_taken_after_load_checkpoint():
     state, data, _ = shared_fields()
-    state.load_checkpoint(Path(__file__).with_name("checkpoint-version-2-shared.kungfu"))
+    state.load_checkpoint(STORED / "checkpoint-version-2-shared.kungfu")
     centres = state.centres
     assert enter(state).centres is centres and not data.any()
 
@@ -378,8 +376,8 @@ def test_a_step_on_gradients_from_before_a_commit_is_refused():
         model(torch.ones(1)).backward()
         state.commit()
         if is_disturbed:
-            state._restore()
-            state._on_new_membership()
+            roll_back(state)
+            begin_membership(state)
         model(torch.ones(1)).backward()
         update()
 
@@ -388,10 +386,10 @@ def test_a_step_on_gradients_from_before_a_commit_is_refused():
         optimizer = torch.optim.SGD(model.parameters())
         with pytest.raises(ValueError, match="commit only after the optimizer's step"):
             accumulate(enter(State(model=model)), optimizer.step, is_disturbed)
-    fork_job(check_updates_by_hand, [0])
+    fork_job(update_by_hand, [0])
 
 
-def check_updates_by_hand():
+def update_by_hand():
     state = enter(State(model=(model := nn.Linear(1, 1))))
 
     def train(passes):

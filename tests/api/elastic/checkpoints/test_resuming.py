@@ -23,12 +23,6 @@ from support.checkpointing import (
 from support.disturbing import resize
 
 
-@pytest.fixture(autouse=True)
-def _leave_the_job():
-    yield
-    kf.shutdown()
-
-
 def trained(folder, steps, *, new_fields=(), **fields):
     state = new_state(**fields)
     state.checkpoint_to(folder, commits=1, **{"new_fields": new_fields} if new_fields else {})

@@ -21,6 +21,9 @@ import kungfu.torch as kt
 from support.checks import each_check, run_checks
 from support.disturbing import die_once, launch
 from support.forking import fork_job
+from support.states import (
+    roll_back,
+)
 from support.training import adamw, assert_trained_alike
 
 PLAIN_CALL = nn.Module.__call__
@@ -330,5 +333,5 @@ def check_a_real_mistake_still_raises_and_leaves_torch_as_it_was():
     state.commit()
     steps = state.sampler.steps()
     next(steps)
-    state._restore()
+    roll_back(state)
     assert nn.Module.__call__ is PLAIN_CALL and X[[]].mean().isnan()

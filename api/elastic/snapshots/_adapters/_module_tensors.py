@@ -1,26 +1,22 @@
 """Saves and loads all of a torch module's tensors, of which its own methods miss or refuse some."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from kungfu._frameworks._checksums import bytes_of
-from kungfu._frameworks._torch_tensors import is_dense
-from kungfu.elastic.snapshots._memory import Location, locate
+from kungfu._frameworks._torch_private import buffers_of, is_persistent
+from kungfu._frameworks._torch_tensors import is_dense, is_tensor
+from kungfu.elastic.snapshots._memory import MemoryLocation, locate
 
 # The key of the buffers that are not persistent. Part of the checkpoint format.
 _OTHER_BUFFERS = "kungfu_buffers"
 
 
-def is_torch(x: Any, package: str, name: str) -> bool:
-    return isinstance(x, getattr(sys.modules.get(f"torch.{package}"), name, ()))
-
-
 def save_module(module: Any) -> Any:
     others = {
-        name: owner._buffers[key]
-        for name, owner, key in _buffers(module)
-        if key in owner._non_persistent_buffers_set
+        name: buffers_of(layer)[key]
+        for name, layer, key in _buffer_slots(module)
+        if not is_persistent(layer, key)
     }
     state = module.state_dict()
     if others:
@@ -29,25 +25,25 @@ def save_module(module: Any) -> Any:
 
 
 def load_module(module: Any, state: Any) -> None:
-    """A tensor of `state` that is not the module's own takes its place, and is not copied over it.
+    """Loads `state`, whose tensors replace the module's if they are not its own already.
 
-    That memory may be something else's, or of a shape or layout that no longer fits.
+    They are not copied over them: that memory may be something else's, or no longer fit.
     """
     for name, given in state.pop(_OTHER_BUFFERS, {}).items():
         path, _, key = name.rpartition(".")
-        owner = module.get_submodule(path)
-        if not _is_same(given, buffer := getattr(owner, key, None)):
-            owner.register_buffer(key, _like(given, buffer), persistent=False)
+        layer = module.get_submodule(path)
+        if not _is_same(given, buffer := getattr(layer, key, None)):
+            layer.register_buffer(key, _cast_like(given, buffer), persistent=False)
     own = module.state_dict()
-    for name, owner, key in list(_buffers(module)):
-        given, buffer = state.get(name), owner._buffers[key]
+    for name, layer, key in list(_buffer_slots(module)):
+        given, buffer = state.get(name), buffers_of(layer)[key]
         if given is None or _is_same(given, buffer):
             continue
         # Unless a hook has made what is saved.
         if buffer is None or not is_dense(buffer) or _is_same(own.get(name), buffer):
-            owner._buffers[key] = _like(given, buffer)
-    given_to: dict[Location, Any] = {}
-    taken_by: dict[Location, Location] = {}
+            buffers_of(layer)[key] = _cast_like(given, buffer)
+    given_to: dict[MemoryLocation, Any] = {}
+    taken_by: dict[MemoryLocation, MemoryLocation] = {}
     moves = [
         (parameter, locate(parameter), given)
         for name, parameter in module.named_parameters(remove_duplicate=False)
@@ -64,26 +60,25 @@ def load_module(module: Any, state: Any) -> None:
     module.load_state_dict(state)
 
 
-def _buffers(module: Any) -> Iterator[tuple[str, Any, str]]:
-    for path, owner in module.named_modules(remove_duplicate=False):
-        for key, _ in owner._buffers.items():
-            yield f"{path}.{key}" if path else key, owner, key
+def _buffer_slots(module: Any) -> Iterator[tuple[str, Any, str]]:
+    """The full name, the layer and the key of each buffer, also of one that is None."""
+    for path, layer in module.named_modules(remove_duplicate=False):
+        for key, _ in buffers_of(layer).items():
+            yield f"{path}.{key}" if path else key, layer, key
 
 
 def _is_alike(a: Any, b: Any) -> bool:
-    if not all(sys.modules["torch"].is_tensor(x) and is_dense(x) and x.numel() for x in (a, b)):
+    if not all(is_tensor(x) and is_dense(x) and x.numel() for x in (a, b)):
         return False
     return bool((a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device))
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    if not all(sys.modules["torch"].is_tensor(x) and is_dense(x) for x in (a, b)):
-        return False
-    return locate(a) == locate(b)
+    return all(is_tensor(x) and is_dense(x) for x in (a, b)) and locate(a) == locate(b)
 
 
-def _like(given: Any, buffer: Any) -> Any:
-    """As `load_state_dict` would, keeps the script's device and precision."""
+def _cast_like(given: Any, buffer: Any) -> Any:
+    """Keeps the script's device and precision, as `load_state_dict` would."""
     if given is None or buffer is None or buffer.is_meta:
         return given
     is_cast = given.is_floating_point() and buffer.is_floating_point()

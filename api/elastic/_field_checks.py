@@ -1,13 +1,15 @@
-"""What a script accepts from a checkpoint, or from the rank that hands it the state."""
+"""Checks that the fields of a checkpoint, or of another rank's State, fit this script's."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from kungfu.collective import MismatchError
-from kungfu.elastic.checkpoints._file import Contents
+from kungfu.elastic.checkpoints import CheckpointContents
 
 
 class LoadOptions(NamedTuple):
+    """What a script accepts from a checkpoint."""
+
     allow_pickle: bool
     new_fields: frozenset[str]
 
@@ -18,7 +20,7 @@ class LoadOptions(NamedTuple):
             raise TypeError(f"new_fields must be a list of fields' names, not {new_fields!r}")
         return cls(allow_pickle, frozenset(names))
 
-    def check(self, contents: Contents, fields: Collection[str]) -> None:
+    def check(self, contents: CheckpointContents, fields: Collection[str]) -> None:
         """Raises unless the file has each of `fields`, and may be loaded."""
         snapshots = contents.shared, contents.inherited
         saved = {name for snapshot in snapshots for name in snapshot.outlines}
@@ -57,6 +59,7 @@ class FieldNames(NamedTuple):
 
 
 def refuse_pickles(pickled: dict[str, str], where: str = "this State") -> None:
+    """Raises if any field holds a pickle. `pickled` gives its type by the field's name."""
     for name, kind in pickled.items():
         raise ValueError(
             f"The field {name!r} of {where} holds a {kind}, which only pickle can store. Loading "

@@ -16,21 +16,15 @@ import numpy as np
 import pytest
 
 import kungfu as kf
-from kungfu.elastic import PerRank, Sampler, State, TaskQueue, run
-from kungfu.elastic.checkpoints import Due
+from kungfu.elastic import PerRank, Sampler, State, TaskQueue
+from support.states import (
+    STORED,
+    enter,
+    read_checkpoint,
+    write_checkpoint,
+)
 
-VERSION_1 = Path(__file__).with_name("checkpoint-version-1.kungfu")
-
-
-@pytest.fixture(autouse=True)
-def _leave_the_job():
-    yield
-    kf.shutdown()
-
-
-def enter(state):
-    run(lambda state: None)(state)
-    return state
+VERSION_1 = STORED / "checkpoint-version-1.kungfu"
 
 
 def started(folder, **options):
@@ -148,8 +142,9 @@ def test_nothing_is_unpickled_unless_that_is_allowed(tmp_path, monkeypatch):
     assert reader.share == Fraction(1, 3) and not hasattr(reader, "private")
 
     # The header's list of pickled fields only makes the refusal early.
-    state._last.shared.pickled = {}
-    state._save(None, Due.REQUIRED)
+    (path,) = tmp_path.glob("*.kungfu")
+    header, data = read_checkpoint(path)
+    write_checkpoint(path, header | {"pickled": {}}, data)
     monkeypatch.setattr(pickle, "Unpickler", None)
     with pytest.raises(ValueError, match="needs allow_pickle"):
         State().load_checkpoint(tmp_path)

@@ -10,8 +10,9 @@ import pytest
 
 import kungfu as kf
 from kungfu.elastic import Sampler, State, TaskQueue
-from support import jobs
+from support.checks import each_check, run_checks
 from support.disturbing import die_once, launch, resize
+from support.forking import fork_job
 
 
 class Subset(SimpleNamespace):
@@ -23,63 +24,55 @@ def of_all(own):
     return sorted(x for share in kf.all_gather_object(own) for x in share if x is not None)
 
 
-def epoch_of(feed):
-    if isinstance(feed, Sampler):
-        return of_all([index for share in feed.steps() for index in share])
-    return of_all(list(feed.steps(lambda task: [task])))
+def epoch_of(source):
+    if isinstance(source, Sampler):
+        return of_all([index for share in source.steps() for index in share])
+    return of_all(list(source.steps(lambda task: [task])))
 
 
-def test_changes_differences_and_wrong_loops(tmp_path):
-    with jobs.ranks(all_checks, [0, 0], str(tmp_path)) as ranks:
-        for rank in ranks:
-            rank.succeed()
+@each_check(__file__)
+def test_changes_differences_and_wrong_loops(checks):
+    fork_job(all_checks, [0, 0], checks)
 
 
-def all_checks(folder):
-    check_data_may_change_between_epochs()
-    check_data_must_not_change_within_an_epoch()
-    check_ranks_must_agree()
-    check_a_step_that_was_not_begun_is_given_back()
-    check_a_task_must_give_the_same_items()
-    check_commits(Path(folder))
-    check_a_resumed_function_cannot_start_the_epochs_again()
-    check_the_weight_of_an_empty_share_needs_no_pickle(Path(folder))
+def all_checks(checks):
+    run_checks(globals(), checks)
 
 
-def check_the_weight_of_an_empty_share_needs_no_pickle(folder):
+def check_the_weight_of_an_empty_share_needs_no_pickle():
     def train(state):
         for _ in state.sampler.steps():
             state.loss = 1.5 * state.sampler.weight
             state.commit()
 
     state = State(sampler=Sampler(1, global_batch=2), loss=0.0)
-    state.checkpoint_to(folder / "weight")
+    state.checkpoint_to("weight")
     kf.elastic.run(train)(state)
     assert kf.all_gather_object(state.loss) == [3, 0]
 
 
-def feeds_of(data):
+def sources_of(data):
     return Sampler(data, global_batch=2), TaskQueue(data)
 
 
-def steps_of(feed):
-    return feed.steps() if isinstance(feed, Sampler) else feed.steps(lambda task: [[task]])
+def steps_of(source):
+    return source.steps() if isinstance(source, Sampler) else source.steps(lambda task: [[task]])
 
 
 def check_data_may_change_between_epochs():
     data = []
-    feeds = feeds_of(data)
+    sources = sources_of(data)
     for length in (4, 6, 3, 0, 5):
         data[:] = range(length)
-        for feed in feeds:
-            assert epoch_of(feed) == data
+        for source in sources:
+            assert epoch_of(source) == data
 
 
 def check_data_must_not_change_within_an_epoch():
     data = list(range(6))
-    for feed in feeds_of(data):
+    for source in sources_of(data):
         with pytest.raises(ValueError, match="only between epochs"):
-            for _ in steps_of(feed):
+            for _ in steps_of(source):
                 data.append(len(data))
     saved, shorter = Sampler(data, global_batch=2), Sampler(data[1:], global_batch=2)
     next(saved.steps())
@@ -101,7 +94,7 @@ def check_data_must_not_change_within_an_epoch():
 def check_ranks_must_agree():
     rank = kf.rank()
     names = ["a/0.npz", "b/0.npz"][:: 1 - 2 * rank]
-    for what, feed in [
+    for what, source in [
         ("length", Sampler(4 * rank, global_batch=2)),
         ("seed", Sampler(4, global_batch=2, seed=rank)),
         ("batch", Sampler(4, local_batch=1 + rank)),
@@ -114,26 +107,26 @@ def check_ranks_must_agree():
         ("seed", TaskQueue([0, 1], shuffle=True, seed=rank)),
     ]:
         with pytest.raises(kf.MismatchError, match=f"{what}: rank 0 has"):
-            next(steps_of(feed))
+            next(steps_of(source))
     paths = [f"/host{rank}/{name}" for name in sorted(names)]
     assert len(epoch_of(TaskQueue(paths))) == len(epoch_of(Sampler(paths, global_batch=2))) == 2
 
 
 def check_a_step_that_was_not_begun_is_given_back():
-    for feed in feeds_of(range(8)):
-        state, seen = State(feed=feed), []
+    for source in sources_of(range(8)):
+        state, seen = State(source=source), []
         # The second loop ends with its epoch, so the third is left in its first step.
         for limit in (4, 8, 8, 10, 16):
-            for share in steps_of(feed):
+            for share in steps_of(source):
                 if len(seen) >= limit:
                     break
                 seen += of_all(share)
             state.commit()
         assert sorted(seen[:8]) == sorted(seen[8:]) == list(range(8))
-    for feed in feeds_of(range(8)):
+    for source in sources_of(range(8)):
         seen = []
-        while not feed.epoch:
-            for number, share in enumerate(steps_of(feed)):
+        while not source.epoch:
+            for number, share in enumerate(steps_of(source)):
                 seen += of_all(share)
                 if number == 1:
                     break
@@ -149,31 +142,31 @@ def check_a_task_must_give_the_same_items():
         next(queue.steps(lambda task: items[1:]))
 
 
-def check_commits(folder):
-    def train(loop, feed, name):
-        state = State(feed=feed if name != "outside" else None, step=0)
-        state.checkpoint_to(folder / f"{type(feed).__name__} {name}")
-        kf.elastic.run(loop)(state, feed)
+def check_commits():
+    def train(loop, source, name):
+        state = State(source=source if name != "outside" else None, step=0)
+        state.checkpoint_to(f"{type(source).__name__} {name}")
+        kf.elastic.run(loop)(state, source)
 
-    def at_the_end(state, feed):
-        for share in steps_of(feed):
+    def at_the_end(state, source):
+        for share in steps_of(source):
             of_all(share)
             state.commit()
             kf.all_reduce(np.ones(1))
 
-    def with_no_collective(state, feed):
-        for _ in steps_of(feed):
+    def with_no_collective(state, source):
+        for _ in steps_of(source):
             state.step += 1
             state.commit()
             kf.barrier()
 
-    def at_the_top(state, feed):
-        for share in steps_of(feed):
+    def at_the_top(state, source):
+        for share in steps_of(source):
             state.commit()
             of_all(share)
 
-    def reading_ahead(state, feed):
-        steps = steps_of(feed)
+    def reading_ahead(state, source):
+        steps = steps_of(source)
         with ThreadPoolExecutor(1) as pool:
             pool.submit(next, steps).result()
         try:
@@ -188,13 +181,13 @@ def check_commits(folder):
         (at_the_end, "outside", "no field of the State"),
         (reading_ahead, "ahead", "Another thread"),
     ]:
-        for feed in feeds_of(range(8)):
+        for source in sources_of(range(8)):
             if error is None:
-                train(loop, feed, name)
-                assert feed.epoch == 1
+                train(loop, source, name)
+                assert source.epoch == 1
             else:
                 with pytest.raises(ValueError, match=error):
-                    train(loop, feed, name)
+                    train(loop, source, name)
 
 
 def check_a_resumed_function_cannot_start_the_epochs_again():
@@ -218,7 +211,6 @@ def test_a_queue_of_the_first_release_loads_although_its_file_names_repeat():
         saved | {"shuffle": False, "seed": 0, "epoch": 0, "next": 1, "open": {0: 1}}
     )
     assert "".join(queue.steps(list)) == "/0b/0"
-    kf.shutdown()
 
 
 def test_growing_data_through_a_join_and_crashes(tmp_path):

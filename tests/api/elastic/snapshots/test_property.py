@@ -5,10 +5,14 @@ import random
 from pathlib import Path
 
 import kungfu as kf
-from kungfu._core import join_world
 from support.disturbing import die_once, launch, resize
 from support.forking import fork_job
 from support.random_scripts import STEPS, Script, undisturbed
+from support.states import (
+    begin_membership,
+    roll_back,
+    sync,
+)
 
 
 def assert_undisturbed(script, state, expected, *facts):
@@ -39,7 +43,7 @@ def disturb(seeds):
 
 def disturb_one(seed):
     """A rank that is lost, or a job that starts again, makes its script anew in this process."""
-    world, draw, expected, events = join_world(), random.Random(seed), undisturbed(seed), []
+    draw, expected, events = random.Random(seed), undisturbed(seed), []
 
     def start(rank):
         script = Script(seed, rank)
@@ -48,13 +52,13 @@ def disturb_one(seed):
         state.checkpoint_to(f"seed {seed}", allow_pickle=True)
         return script, state
 
-    def enter(source):
-        state._sync(world, source)
-        state._on_new_membership()
+    def begin(source):
+        sync(state, source)
+        begin_membership(state)
         assert_undisturbed(script, state, expected, events)
 
     script, state = start(kf.rank())
-    enter(0)
+    begin(0)
     while state.step < STEPS - 2:
         event = draw.choice(["none", "resize", "crash", "lag", "join", "resume"])
         source = 0 if event in ("join", "resume") else draw.randrange(2)
@@ -66,13 +70,13 @@ def disturb_one(seed):
         assert_undisturbed(script, state, expected, events)
         if event in ("crash", "lag"):
             script.step(state)
-            state._restore()
+            roll_back(state)
         elif event == "resume" or (event == "join" and is_other):
             del script, state
             gc.collect(1)
             script, state = start(1 + kf.rank())
         if event != "none":
-            enter(source)
+            begin(source)
 
 
 def test_a_real_job_that_loses_and_gains_workers_and_starts_again(tmp_path):

@@ -15,6 +15,12 @@ import pytest
 import kungfu as kf
 from kungfu.elastic import PerRank, State
 from support import jobs
+from support.states import (
+    begin_membership,
+    commit_number,
+    roll_back,
+    sync,
+)
 
 
 class Meter:
@@ -70,8 +76,8 @@ def test_a_rollback_is_in_place_whatever_the_script_did_meanwhile():
         meter.history.append(5)
         history.append(2.0)
         del state.nested["meters"]
-        state._restore()
-        assert (state.step, state._commits, hasattr(state, "extra")) == (0, 1, False)
+        roll_back(state)
+        assert (state.step, commit_number(state), hasattr(state, "extra")) == (0, 1, False)
         assert state.weights is weights and weights.tolist() == [0, 1, 2, 3]
         assert state.best.tolist() == [0] * 4 and state.row.tolist() == [1] * 4
         assert (data == 9).all()
@@ -86,7 +92,7 @@ def test_random_generators_replay():
     state = State(generators=PerRank(generators))
     state.commit()
     drawn = [each.random() for each in generators]
-    state._restore()
+    roll_back(state)
     assert [each.random() for each in generators] == drawn
 
 
@@ -104,8 +110,8 @@ def test_a_failed_snapshot_leaves_the_last_one_whole(monkeypatch):
     state.lock = threading.Lock()
     with pytest.raises(TypeError, match=r"field 'lock'.*outside the State"):
         state.commit()
-    state._restore()
-    assert state._commits == 2 and not (state.a.any() or state.b.any() or state.own.any())
+    roll_back(state)
+    assert commit_number(state) == 2 and not (state.a.any() or state.b.any() or state.own.any())
 
 
 def test_commits_reuse_their_memory():
@@ -126,7 +132,7 @@ def test_a_reserved_name_is_refused(name):
 
 
 def hand_over():
-    rank, world = kf.rank(), kf._core.join_world()
+    rank = kf.rank()
     weights, meter, same = np.full(300_000, float(rank)), Meter(rank), np.zeros(2)
     state = State(
         weights=weights,
@@ -143,28 +149,28 @@ def hand_over():
         state.plain, state.b = plain_values(), np.ones(2)
         state.commit()
         state.commit()
-    state._sync(world, 1)
-    state._on_new_membership()
+    sync(state, 1)
+    begin_membership(state)
     for _ in range(2):
-        assert (state._commits, state.seed, calls) == (2, rank, [3])
+        assert (commit_number(state), state.seed, calls) == (2, rank, [3])
         assert state.weights is weights and (weights == 1).all()
         assert (meter.sums.tolist(), meter.history) == ([1] * 3, [1])
         assert state.a.tolist() == [0, 0] and state.b.tolist() == [1, 1]
         assert state.box.x is inner and inner.tolist() == state.replica.tolist() == [1, 1]
         assert repr(state.plain) == repr(copy.deepcopy(plain_values()))
         weights += 1
-        state._restore()
+        roll_back(state)
 
     state.replica += rank
-    state._sync(world, 0)
+    sync(state, 0)
     assert state.replica.tolist() == [1 + rank] * 2
 
     odd = State(meter=Meter() if rank == 0 else None)
     if rank == 0:
-        odd._sync(world, 0)
+        sync(odd, 0)
     else:
         with pytest.raises(ValueError, match=r"'meter'.*no such object in its place"):
-            odd._sync(world, 0)
+            sync(odd, 0)
 
 
 def test_ranks_take_the_sources_state_in_place():

@@ -9,6 +9,9 @@ import pytest
 
 import kungfu as kf
 from kungfu.elastic import Sampler, State, TaskQueue
+from support.states import (
+    roll_back,
+)
 
 
 @pytest.fixture
@@ -65,7 +68,7 @@ def test_a_loop_follows_a_resize_or_a_rollback_under_it(place):
         if len(seen) == 1:
             state.commit()
         elif len(seen) == 2:
-            state._restore()
+            roll_back(state)
         elif len(seen) == 3:
             place.size = 2
     assert seen == [[0, 1], [2, 3], [2, 3], [4, 6], [8]]
@@ -154,4 +157,3 @@ def test_a_queue_resumes_within_a_task(read):
     next(queue.steps(read))
     with pytest.raises(ValueError, match="now has fewer"):
         next(queue.steps(lambda task: read("")))
-    kf.shutdown()

@@ -1,0 +1,147 @@
+"""The adapter for torch modules. Their settings are layers, attributes, dtypes and frozen weights.
+
+A layer's flag or count may describe a cache, such as a table that it makes on first use, and no
+other process gets that. So these go only to a layer whose caches are the same.
+"""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from kungfu._frameworks._checksums import checksum
+from kungfu._frameworks._torch_private import has_parameter_slots, member_dicts
+from kungfu._frameworks._torch_tensors import constant, constant_name, is_dense, refuse_subclass
+from kungfu.elastic.snapshots._adapters._base import SETTING_TYPES, ParameterNames
+from kungfu.elastic.snapshots._adapters._gradients import GradientAdapter
+from kungfu.elastic.snapshots._adapters._module_tensors import load_module, save_module
+from kungfu.elastic.snapshots._arrays import spec_of
+
+_ATTRIBUTES_OF_EVERY_LAYER = frozenset(vars(torch.nn.Module()))
+
+
+class ModuleAdapter(GradientAdapter):
+    def __init__(self, target: Any, parameters: ParameterNames) -> None:
+        super().__init__(target, parameters)
+        self._layers = []
+        for path, layer in target.named_modules():
+            if layer.__class__.__module__.startswith("torch.distributed.fsdp"):
+                raise TypeError(f"it has a {type(layer).__name__}, whose ranks each hold a shard")
+            members = [(each, each.copy()) for each in member_dicts(layer)]
+            self._layers.append((path, layer, vars(layer).copy(), members))
+        self._parameters = []
+        for name, p in target.named_parameters():
+            refuse_subclass(p, f"its parameter {name}")
+            has_grad = p.grad is not None and not p.grad.is_sparse  # that zeros can replace
+            self._parameters.append((name, p, p.data, p.requires_grad, has_grad))
+
+    @staticmethod
+    def handles(x: Any) -> bool:
+        return isinstance(x, torch.nn.Module)
+
+    def parameters(self) -> Iterable[Any]:
+        return list(self.target.parameters())
+
+    def save(self) -> Any:
+        return save_module(self.target)
+
+    def load(self, state: Any) -> None:
+        load_module(self.target, state)
+
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
+        for name, tensor in self._float_tensors():
+            settings[f"{name}#"] = constant_name(tensor.dtype)
+        for path, layer, attributes, _ in self._layers:
+            settings[f"{path}="] = _describe(layer)
+            settings[f"{path}?"] = _checksum_of_caches(attributes)
+            for key, value in attributes.items():
+                if type(value) in SETTING_TYPES and (type(value) is not int or abs(value) < 2**63):
+                    settings[f"{path}:{key}"] = value
+        for name, _, _, requires_grad, has_grad in self._parameters:
+            settings[f"{name}!"] = [requires_grad, has_grad]
+        return settings
+
+    def restore_settings(self) -> None:
+        for _, layer, attributes, members in self._layers:
+            own = vars(layer)
+            for key, value in list(own.items()):
+                if key not in attributes and type(value) in SETTING_TYPES:
+                    del own[key]
+            own.update(attributes)
+            for present, saved in members:
+                present.clear()
+                present.update(saved)
+        for _, parameter, data, requires_grad, has_grad in self._parameters:
+            if is_dense(data):
+                parameter.data = data
+            _set_gradient(parameter, requires_grad, has_grad)
+
+    def apply_settings(self, settings: dict[str, Any], *, is_training: bool) -> None:
+        super().apply_settings(settings, is_training=is_training)
+        layers = {path: layer for path, layer, _, _ in self._layers}
+        if is_training:
+            _check_layers(settings, layers)
+            self._apply_dtypes(settings)
+        caches = {path: _checksum_of_caches(attributes) for path, _, attributes, _ in self._layers}
+        for name, value in settings.items():
+            path, colon, key = name.rpartition(":")
+            if not colon or path not in layers:
+                continue
+            is_alike = settings.get(f"{path}?", caches[path]) == caches[path]
+            is_wanted = is_training if key == "training" else is_alike or type(value) is float
+            if is_wanted and {type(value), type(getattr(layers[path], key, None))} <= SETTING_TYPES:
+                vars(layers[path])[key] = value
+        for name, parameter, *own in self._parameters:
+            requires_grad, has_grad = settings.get(f"{name}!", own[1:])
+            _set_gradient(parameter, requires_grad, has_grad if is_training else own[2])
+
+    def _apply_dtypes(self, settings: dict[str, Any]) -> None:
+        for name, tensor in self._float_tensors():
+            if (saved := settings.get(f"{name}#")) not in (None, constant_name(tensor.dtype)):
+                tensor.grad, tensor.data = None, tensor.data.to(constant(saved))
+
+    def _float_tensors(self) -> list[tuple[str, Any]]:
+        tensors = *self.target.named_parameters(), *self.target.named_buffers()
+        return [(name, x) for name, x in tensors if x.is_floating_point()]
+
+
+def _check_layers(settings: dict[str, Any], layers: dict[str, Any]) -> None:
+    """Raises if training has replaced a layer, which `load_state_dict` would not notice."""
+    for path, layer in layers.items():
+        own = _describe(layer)
+        # One with weights may be converted anew by each call of the training function.
+        if (saved := settings.get(f"{path}=", own)) != own and not has_parameter_slots(layer):
+            raise TypeError(
+                f"training has made its layer {path!r} a {saved}, but this rank has a {own}. "
+                "Make every layer at the start, and choose among them in forward()"
+            )
+
+
+def _describe(layer: Any) -> str:
+    length = f" of {len(layer)}" if isinstance(layer, torch.nn.Sequential) else ""
+    return f"{type(layer).__name__}{length}"
+
+
+def _checksum_of_caches(attributes: dict[str, Any]) -> int:
+    """Checksums what a layer holds that no State keeps, apart from its activations."""
+    parts = []
+    for key in sorted(attributes.keys() - _ATTRIBUTES_OF_EVERY_LAYER):
+        if type(value := attributes[key]) in SETTING_TYPES:
+            continue
+        items = list(value.values()) if isinstance(value, dict) else value
+        for x in items if isinstance(items, list | tuple) else [value]:
+            if not (torch.is_tensor(x) and x.requires_grad):
+                is_array = type(x) in (torch.Tensor, np.ndarray) and spec_of(x)
+                parts.append(checksum(x) if is_array else type(x).__name__)
+    return zlib.crc32(repr(parts).encode())
+
+
+def _set_gradient(parameter: Any, requires_grad: bool, has_grad: bool) -> None:
+    if parameter.requires_grad != requires_grad:
+        parameter.requires_grad_(requires_grad)
+    # Optimizers pass over a missing gradient, but apply momentum and decay with one of zeros.
+    if has_grad == (parameter.grad is None):
+        parameter.grad = torch.zeros_like(parameter) if has_grad else None

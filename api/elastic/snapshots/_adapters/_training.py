@@ -1,0 +1,93 @@
+"""The adapters for PyTorch's optimizers and gradient scalers."""
+
+from typing import Any
+
+import torch
+
+from kungfu._frameworks._torch_optimizers import load_optimizer, parameters_of, reducers
+from kungfu._frameworks._torch_private import forget_unscaling
+from kungfu.elastic.snapshots._adapters._base import ObjectAdapter, ParameterNames
+from kungfu.elastic.snapshots._adapters._gradients import GradientAdapter
+
+
+class OptimizerAdapter(GradientAdapter):
+    """Also keeps the parameter groups, and the values of parameters that no other field holds."""
+
+    def __init__(self, target: Any, parameters: ParameterNames) -> None:
+        super().__init__(target, parameters)
+        self._names = parameters
+        self._groups = [(group, list(group["params"])) for group in target.param_groups]
+        known = parameters.by_id
+        self.extra_tensors = {i: p for i, p in enumerate(self.parameters()) if id(p) not in known}
+
+    @staticmethod
+    def handles(x: Any) -> bool:
+        return isinstance(x, torch.optim.Optimizer)
+
+    def parameters(self) -> list[Any]:
+        return parameters_of(self.target)
+
+    def load(self, state: Any) -> None:
+        load_optimizer(self.target, state)
+
+    def load_extra_tensors(self, tensors: dict[int, Any]) -> None:
+        trained = self.parameters()
+        for index, tensor in tensors.items():
+            if trained[index].shape != tensor.shape:
+                raise ValueError(f"its parameter {index} had the shape {list(tensor.shape)}")
+            trained[index].detach().copy_(tensor.detach())
+
+    def settings(self) -> dict[str, Any]:
+        names = self._names.by_id
+        groups = [[names.get(id(p)) for p in members] for _, members in self._groups]
+        return super().settings() | {"groups": groups}
+
+    def restore_settings(self) -> None:
+        self._regroup(self._groups)
+
+    def apply_settings(self, settings: dict[str, Any], *, is_training: bool) -> None:
+        super().apply_settings(settings, is_training=is_training)
+        groups, unnamed = [], iter(self.extra_tensors.values())
+        for number, names in enumerate(settings.get("groups", ())):
+            members = [self._names.by_name.get(x) if x else next(unnamed, None) for x in names]
+            if any(parameter is None for parameter in members):
+                raise ValueError(
+                    "training has given it a parameter that this rank lacks. Make every "
+                    "parameter at the start, in a model or a field of the State"
+                )
+            groups.append((self._groups[number][0] if number < len(self._groups) else {}, members))
+        if groups:
+            self._regroup(groups)
+
+    def on_rollback(self) -> None:
+        self._reset_reducer()
+        super().on_rollback()
+
+    def on_new_membership(self) -> None:
+        self._reset_reducer()
+        super().on_new_membership()
+
+    def _reset_reducer(self) -> None:
+        if self.target in reducers:
+            reducers[self.target].reset()
+
+    def _regroup(self, groups: list[tuple[dict[str, Any], list[Any]]]) -> None:
+        """Sets the groups and their members. Loading the state then brings their options."""
+        for group, members in groups:
+            group.setdefault("params", [])[:] = members
+        self.target.param_groups[:] = [group for group, _ in groups]
+
+
+class ScalerAdapter(ObjectAdapter):
+    @staticmethod
+    def handles(x: Any) -> bool:
+        return isinstance(x, torch.amp.GradScaler)
+
+    def load(self, state: Any) -> None:
+        # A disabled one saves nothing, and an enabled one refuses to load that.
+        if state:
+            self.target.load_state_dict(state)
+
+    def on_rollback(self) -> None:
+        # Otherwise it refuses the next step's unscale_().
+        forget_unscaling(self.target)

@@ -1,1 +1,0 @@
-"""Models, optimizers and other objects that are saved and loaded by their contents."""
