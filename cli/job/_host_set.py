@@ -22,8 +22,7 @@ from kungfu.cluster.membership import HostOffer, Withdraw
 from kungfu.cluster.stores import StoreServer
 from kungfu.transport.addresses import is_local, is_loopback, loopback
 
-_QUICK_RETRIES = 2
-_QUICK_PAUSE = 1.0
+_SHORTEST_PAUSE = 1.0
 _FORGIVEN_AFTER = 600.0
 _FIRST_PORT = 10000
 
@@ -149,9 +148,7 @@ class HostSet:
                 if supervisor.aborted or (self.records is None and error.status in (126, 127)):
                     return supervisor.abort(str(error), error.status)
                 failures = 1 if time.monotonic() - started > _FORGIVEN_AFTER else failures + 1
-                cooldown = policy.cooldown * 2 ** min(failures - _QUICK_RETRIES - 1, 20)
-                cooldown = min(cooldown, policy.longest_cooldown) * (failures > _QUICK_RETRIES)
-                pause = max(cooldown, _QUICK_PAUSE)
+                pause = max(policy.pause_after(failures), _SHORTEST_PAUSE)
                 supervisor.console.warn(f"{error}\nTrying {name} in {pause:g}s")
                 await asyncio.sleep(pause)
             if supervisor.aborted:

@@ -9,7 +9,6 @@ from kungfu.cluster.membership._record import (
     WorkerStatus,
 )
 
-_FAILURES_BEFORE_COOLING = 3
 # Workers that die together are one failure of their host.
 _SAME_FAILURE_SECONDS = 0.2
 _FORGIVEN_AFTER_SECONDS = 600.0
@@ -97,8 +96,7 @@ def count_host_failure(record: JobRecord, name: str, now: float) -> None:
         return
     health.failures = 1 if since > _FORGIVEN_AFTER_SECONDS else health.failures + 1
     health.last_failure = now
-    if (excess := health.failures - _FAILURES_BEFORE_COOLING) >= 0 and record.policy.cooldown:
-        pause = min(record.policy.cooldown * 2 ** min(excess, 20), record.policy.longest_cooldown)
+    if pause := record.policy.pause_after(health.failures):
         health.cool_until = now + pause
         record.warn(f"{name} has failed {health.failures} times: no new workers for {pause:g} s")
 

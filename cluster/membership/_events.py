@@ -1,9 +1,8 @@
 """Everything that can happen to a job. Any event may be sent again if its fate is unknown."""
 
 import signal
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from kungfu.cluster.membership import _changes as changes
 from kungfu.cluster.membership._changes import count
@@ -30,16 +29,14 @@ class RefusedError(KungFuError, ValueError):
     """The request cannot be met, and has changed nothing."""
 
 
-class Event(ABC):
-    """News or a request, as a change to the record."""
+class Event(Protocol):
+    """A report or a request, as a change to the record."""
 
-    @abstractmethod
     def apply(self, record: JobRecord, now: float) -> None:
         """Changes a draft of the record."""
 
 
-@dataclass(frozen=True)
-class Resize(Event):
+class Resize(NamedTuple):
     """Asks for a size. With `fit`, one that is out of reach becomes the nearest that is not."""
 
     size: int
@@ -61,8 +58,7 @@ class Resize(Event):
             _request_size(record, size, None)
 
 
-@dataclass(frozen=True)
-class Assign(Event):
+class Assign(NamedTuple):
     """Asks for exactly these (host, port). Those on hosts that nobody offers yet start later."""
 
     places: Sequence[tuple[str, int]]
@@ -82,8 +78,7 @@ class Assign(Event):
             _request_size(record, len(places), places)
 
 
-@dataclass(frozen=True)
-class Stop(Event):
+class Stop(NamedTuple):
     """Every member leaves at its next commit, and the job ends well."""
 
     def apply(self, record: JobRecord, now: float) -> None:
@@ -91,8 +86,7 @@ class Stop(Event):
             _request_size(record, 0, [])
 
 
-@dataclass(frozen=True)
-class Offer(Event):
+class Offer(NamedTuple):
     """All of a launcher's hosts. Members on any that it no longer lists leave at their next commit.
 
     With `grow`, it also asks for a worker in each new slot, as far as the job may grow.
@@ -119,8 +113,7 @@ class Offer(Event):
                 _request_size(record, size, None)
 
 
-@dataclass(frozen=True)
-class Drain(Event):
+class Drain(NamedTuple):
     """The members on a launcher's hosts, or on one of them, leave at their next commit."""
 
     launcher: str
@@ -132,8 +125,7 @@ class Drain(Event):
                 _drain(record, host)
 
 
-@dataclass(frozen=True)
-class Withdraw(Event):
+class Withdraw(NamedTuple):
     """A launcher's hosts, or one of them, are gone, with any workers that they still had."""
 
     launcher: str
@@ -155,8 +147,7 @@ class Withdraw(Event):
             record.hosts.remove(host)
 
 
-@dataclass(frozen=True)
-class Exited(Event):
+class Exited(NamedTuple):
     """A worker's process has ended, or will never start. A negative status is a signal."""
 
     worker: int
@@ -190,8 +181,7 @@ class Exited(Event):
         del record.workers[worker.id]
 
 
-@dataclass(frozen=True)
-class Raised(Event):
+class Raised(NamedTuple):
     """A member has raised `error`, which counts if it is then lost. None: the script caught it."""
 
     worker: int
@@ -202,8 +192,7 @@ class Raised(Event):
             worker.error = self.error
 
 
-@dataclass(frozen=True)
-class Checkpointed(Event):
+class Checkpointed(NamedTuple):
     """A member has found or written a State's checkpoint. None: that State has finished training.
 
     An older one takes the place of a newer only with `is_fallback`.
@@ -221,16 +210,14 @@ class Checkpointed(Event):
             record.checkpoints[self.key] = self.checkpoint
 
 
-@dataclass(frozen=True)
-class Saved(Event):
+class Saved(NamedTuple):
     """One of `JobRecord.savers` has written the last checkpoint."""
 
     def apply(self, record: JobRecord, now: float) -> None:
         record.savers = []
 
 
-@dataclass(frozen=True)
-class Finish(Event):
+class Finish(NamedTuple):
     """Ends the job now. The first outcome stands."""
 
     status: int
@@ -241,8 +228,7 @@ class Finish(Event):
             changes.end(record, Outcome(self.status, self.reason))
 
 
-@dataclass(frozen=True)
-class Restart(Event):
+class Restart(NamedTuple):
     """A fixed job that failed in `version` starts again, once its hosts are offered anew."""
 
     version: int
@@ -256,8 +242,7 @@ class Restart(Event):
             record.warn(self.reason)
 
 
-@dataclass(frozen=True)
-class Ready(Event):
+class Ready(NamedTuple):
     """A joiner has started, and waits to be let in."""
 
     worker: int
@@ -269,8 +254,7 @@ class Ready(Event):
             worker.status, worker.phase = WorkerStatus.READY, self.phase
 
 
-@dataclass(frozen=True)
-class Synced(Event):
+class Synced(NamedTuple):
     """A member has the job's state, so `version` has got over whatever failed before it."""
 
     worker: int
@@ -283,8 +267,7 @@ class Synced(Event):
                 record.last_failure = None
 
 
-@dataclass(frozen=True)
-class PhaseChanged(Event):
+class PhaseChanged(NamedTuple):
     """The members of `version` enter or leave `kf.elastic.run`, or say that they use none."""
 
     version: int
@@ -298,8 +281,7 @@ class PhaseChanged(Event):
             record.phase, record.last_failure = self.phase, None
 
 
-@dataclass(frozen=True)
-class Commit(Event):
+class Commit(NamedTuple):
     """The members of `version` have agreed to stop here for the planned change."""
 
     version: int
@@ -319,8 +301,7 @@ class Commit(Event):
             changes.end(record, Outcome(0, "every worker was asked to leave"))
 
 
-@dataclass(frozen=True)
-class VersionFailed(Event):
+class VersionFailed(NamedTuple):
     """A member cannot go on in `version`, because of `suspects`."""
 
     version: int

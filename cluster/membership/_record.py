@@ -12,6 +12,7 @@ _FORMAT = 3
 # An elastic job's record lists every worker, and must fit in one value of the store.
 MAX_ELASTIC_WORKERS = 2048
 _LOG_LINES_KEPT = 32
+_FAILURES_BEFORE_PAUSE = 3
 # Host names repeat, so the record of a job with thousands of hosts shrinks to a fraction.
 _COMPRESS_FROM_BYTES = 16 << 10
 _UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error)
@@ -54,6 +55,11 @@ class JobPolicy(NamedTuple):
     def lease(self) -> float:
         """How long after reading the record a member may still commit."""
         return self.heartbeat_timeout / 2
+
+    def pause_after(self, failures: int) -> float:
+        """How long a host gets no new workers after this many failures in a row."""
+        excess = failures - _FAILURES_BEFORE_PAUSE
+        return min(self.cooldown * 2.0 ** min(excess, 20), self.longest_cooldown) * (excess >= 0)
 
 
 class HostOffer(NamedTuple):
@@ -298,7 +304,7 @@ class JobRecord:
         tables = {
             "workers": [[*vars(worker).values()] for worker in self.workers.values()],
             "hosts": [[*vars(host).values()] for host in self.hosts],
-            "exits": [*self.exits.items()],
+            "exits": [[*self.exits], [*self.exits.values()]],
             "health": {name: [*vars(health).values()] for name, health in self.health.items()},
         }
         text = json.dumps([_FORMAT, vars(self) | tables], separators=(",", ":")).encode()
@@ -323,7 +329,7 @@ class JobRecord:
             record.health = {name: HostHealth(*row) for name, row in values["health"].items()}
             record.places = record.places and [(host, port) for host, port in record.places]
             record.log = [LogLine(*row) for row in record.log]
-            record.exits = dict(values["exits"])
+            record.exits = dict(zip(*values["exits"], strict=True))
             record.last_failure = record.last_failure and Outcome(*record.last_failure)
             record.fatal_failure = record.fatal_failure and Outcome(*record.fatal_failure)
             record.outcome = record.outcome and Outcome(*record.outcome)
