@@ -15,7 +15,7 @@ _LENGTHS = struct.Struct("<II")
 
 def to_wire(text: str) -> str:
     """An argument or path as the Latin-1 reading of its bytes, so that no locale changes it."""
-    return os.fsencode(text).decode("latin-1")
+    return text if text.isascii() else os.fsencode(text).decode("latin-1")
 
 
 def from_wire(text: str) -> str:

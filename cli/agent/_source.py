@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import marshal
+from importlib.machinery import SourceFileLoader
 
 _AGENT_MODULES = (
     "kungfu.native.system_calls",
@@ -16,19 +18,23 @@ BOOTSTRAP = "import sys;r=sys.stdin.buffer;exec(r.read(int(r.readline())))"
 
 
 @functools.cache
-def agent_source() -> bytes:
-    """What `BOOTSTRAP` reads."""
-    sources = []
+def agent_source(is_remote: bool) -> bytes:
+    """What `BOOTSTRAP` reads. A local agent runs this very Python, so it is spared compiling."""
+    modules = []
     for name in _AGENT_MODULES:
         spec = importlib.util.find_spec(name)
-        assert spec is not None and spec.origin is not None
-        with open(spec.origin, encoding="utf-8") as file:
-            sources.append((name, file.read()))
+        assert spec is not None and isinstance(spec.loader, SourceFileLoader)
+        code = (
+            spec.loader.get_source(name) if is_remote else marshal.dumps(spec.loader.get_code(name))
+        )
+        modules.append((name, code))
+    load = "compile(code, name, 'exec')" if is_remote else "marshal.loads(code)"
     program = (
         "if sys.version_info < (3, 8): sys.exit('KungFu needs Python 3.8 or later on this host')\n"
-        f"for name, source in {sources!a}:\n"
+        "import marshal\n"
+        f"for name, code in {modules!a}:\n"
         "    module = sys.modules[name] = type(sys)(name)\n"
-        "    exec(compile(source, name, 'exec'), module.__dict__)\n"
+        f"    exec({load}, module.__dict__)\n"
         "module.main()\n"
     ).encode()
     return b"%d\n%s" % (len(program), program)

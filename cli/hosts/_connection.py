@@ -41,6 +41,7 @@ class AgentConnection(asyncio.SubprocessProtocol):
             start_new_session=True,
             preexec_fn=before_exec,
         )
+        self._write(agent_source(is_remote))
 
     def send(self, kind: str, data: bytes = b"", **fields: Any) -> None:
         # Before the greeting, the bootstrap's buffer could swallow it.
@@ -80,7 +81,6 @@ class AgentConnection(asyncio.SubprocessProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.SubprocessTransport, transport)
-        self._write(agent_source())
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 2:
