@@ -6,7 +6,7 @@ import sys
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.flags import (
     ELASTIC_ONLY,
     REFUSED,
@@ -62,9 +62,11 @@ class LaunchCommand(NamedTuple):
         try:
             values, arguments = parse_flags(flags, argv, REFUSED)
             if not arguments:
-                raise UsageError(f"no program to run. Write: {self.name} [flags] program [args]")
-        except UsageError as error:
-            raise UsageError(f"{error}\n{self.name} -h explains the flags.") from None
+                raise CommandLineError(
+                    f"no program to run. Write: {self.name} [flags] program [args]"
+                )
+        except CommandLineError as error:
+            raise CommandLineError(f"{error}\n{self.name} -h explains the flags.") from None
         nested = "KUNGFU_INIT_CLUSTER_VERSION" in os.environ  # We are a worker of another job.
         for variable, field in VARIABLES.items():
             outer = nested and field in ("rendezvous", "job_id")
@@ -76,7 +78,7 @@ class LaunchCommand(NamedTuple):
             is_given = getattr(options, flag.field) != getattr(LaunchOptions, flag.field)
             if is_given and not options.is_elastic:
                 name = flag.names.split()[0]
-                raise UsageError(f"-{name} is for elastic jobs. Add -min-np, -max-np or -w")
+                raise CommandLineError(f"-{name} is for elastic jobs. Add -min-np, -max-np or -w")
         return options
 
     def _help(self) -> str:
@@ -94,7 +96,7 @@ def _read_variable(
         try:
             values[field] = parse(text)
         except ValueError as error:
-            raise UsageError(f"bad value for {name}: {error}") from None
+            raise CommandLineError(f"bad value for {name}: {error}") from None
 
 
 def _positive_duration(text: str) -> float:

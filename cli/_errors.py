@@ -9,7 +9,7 @@ class LaunchError(Exception):
         self.status = status
 
 
-class UsageError(LaunchError):
+class CommandLineError(LaunchError):
     """The command line is wrong, and nothing was started."""
 
     def __init__(self, message: str) -> None:

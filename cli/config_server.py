@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.flags import (
     Flag,
     HelpRequested,
@@ -104,11 +104,13 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     try:
         values, rest = parse_flags(_FLAGS, argv, {})
         if rest:
-            raise UsageError(f"unexpected {rest[0]!r}. To start with a file, write -init FILE")
+            raise CommandLineError(
+                f"unexpected {rest[0]!r}. To start with a file, write -init FILE"
+            )
         path = values.pop("secret_file", None)
         values["secret"] = read_secret_file(path, "-secret-file") if path else default_secret()
-    except (UsageError, ConfigurationError) as error:
-        raise UsageError(f"{error}\n{_NAME} -h explains the flags.") from None
+    except (CommandLineError, ConfigurationError) as error:
+        raise CommandLineError(f"{error}\n{_NAME} -h explains the flags.") from None
     return values
 
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.flags import HelpRequested, describe_flags, parse_flags, suggest
 from kungfu.cli.subcommands import DOCTOR, JOB_FLAGS, RESIZE, STATUS, Subcommand
 from kungfu.native import KungFuError
@@ -38,17 +38,17 @@ def _help() -> str:
 def _run(argv: Sequence[str]) -> None:
     values, rest = parse_flags(JOB_FLAGS, argv, {})
     if not rest:
-        raise UsageError(f"no command. These exist: {', '.join(_SUBCOMMANDS)}")
+        raise CommandLineError(f"no command. These exist: {', '.join(_SUBCOMMANDS)}")
     name, *rest = rest
     if name not in _SUBCOMMANDS:
-        raise UsageError(f"unknown command {name!r}.{suggest(name, list(_SUBCOMMANDS))}")
+        raise CommandLineError(f"unknown command {name!r}.{suggest(name, list(_SUBCOMMANDS))}")
     subcommand = _SUBCOMMANDS[name]
     words: list[str] = []
     while rest:
         more, rest = parse_flags([*JOB_FLAGS, *subcommand.flags], rest, {})
         values, words, rest = values | more, words + rest[:1], rest[1:]
     if len(words) != len(subcommand.arguments.split()):
-        raise UsageError(f"write: {_NAME} {name} {subcommand.arguments}".rstrip())
+        raise CommandLineError(f"write: {_NAME} {name} {subcommand.arguments}".rstrip())
     subcommand.run(words, values)
 
 
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with contextlib.suppress(OSError):
             print(_help(), flush=True)
     except (LaunchError, KungFuError) as error:
-        hint = f"\n{_NAME} -h explains the commands." * isinstance(error, UsageError)
+        hint = f"\n{_NAME} -h explains the commands." * isinstance(error, CommandLineError)
         print(f"{_NAME}: {error}{hint}", file=sys.stderr)
         return error.status if isinstance(error, LaunchError) else 1
     except (KeyboardInterrupt, BrokenPipeError):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from kungfu.cli._command import LaunchCommand
-from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.hosts import Supervisor, WorkerProcess
 from kungfu.cli.output import print_summary
 from kungfu.cluster.membership import describe_status, shell_status
@@ -31,7 +31,7 @@ _FIELDS = {
 async def _distribute(supervisor: Supervisor) -> None:
     options = supervisor.options
     if not options.hosts:
-        raise UsageError("no hosts. Name them with -H node1,node2 or -hostfile FILE")
+        raise CommandLineError("no hosts. Name them with -H node1,node2 or -hostfile FILE")
     hosts = {host.public_address or host.name: host for host in options.hosts}
     print_summary(options, supervisor.console)
     agents = [supervisor.new_agent(host, is_remote=True) for host in hosts.values()]

@@ -6,7 +6,7 @@ argparse cannot do this: it takes `-nq` for `-n q`, abbreviates, and has no `-b=
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kungfu.cli._errors import UsageError
+from kungfu.cli._errors import CommandLineError
 
 
 class Flag(NamedTuple):
@@ -64,18 +64,18 @@ def parse_flags(
         if name in ("h", "help"):
             raise HelpRequested
         if name in refused:
-            raise UsageError(f"-{name} is not supported: {refused[name]}")
+            raise CommandLineError(f"-{name} is not supported: {refused[name]}")
         if name not in by_name:
-            raise UsageError(f"unknown flag -{name}.{suggest(name, list(by_name), '-')}")
+            raise CommandLineError(f"unknown flag -{name}.{suggest(name, list(by_name), '-')}")
         flag = by_name[name]
         if not equals:
             if len(rest) < (words := len(flag.value.split())):
-                raise UsageError(f"-{name} needs a value: -{name} {flag.value}")
+                raise CommandLineError(f"-{name} needs a value: -{name} {flag.value}")
             text, rest = " ".join(rest[:words]) if words else "true", rest[words:]
         try:
             value = flag.parse(text)
         except ValueError as error:
-            raise UsageError(f"bad value for -{name}: {error}") from None
+            raise CommandLineError(f"bad value for -{name}: {error}") from None
         values[flag.field] = [*values.get(flag.field, []), value] if flag.repeats else value
     return values, rest
 

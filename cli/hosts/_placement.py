@@ -4,7 +4,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.agent import interface_addresses
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cluster.hosts import Host
@@ -31,13 +31,13 @@ def place(options: LaunchOptions) -> list[PlacedHost]:
         hosts = [Host(loopback(options.family), options.size)]
     slots = sum(host.slots for host in hosts)
     if options.size > slots:
-        raise UsageError(
+        raise CommandLineError(
             f"-np {options.size} needs {options.size - slots} more than the hosts' {slots} "
             f"slot{'s' * (slots > 1)}. Lower -np, or add slots, as in "
             f"{_spell(hosts[0].name)}:{hosts[0].slots + options.size - slots}"
         )
     if options.network_interfaces and options.started_on_each_host:
-        raise UsageError(
+        raise CommandLineError(
             "-network-interfaces does not go with -self or -nic. "
             "List each host by its address on that network"
         )
@@ -51,7 +51,7 @@ def place(options: LaunchOptions) -> list[PlacedHost]:
         if target.is_ours and not target.is_remote and not target.addresses:
             target.addresses = _addresses_of_unknown_name(target.host.name, options)
         if options.port_range is not None and len(target.ranks) > len(options.port_range):
-            raise UsageError(
+            raise CommandLineError(
                 f"-port-range has {len(options.port_range)} port(s), but {target.host.name} runs "
                 f"{len(target.ranks)} workers. Widen it"
             )
@@ -69,7 +69,7 @@ def _fill(hosts: list[Host], options: LaunchOptions, merge: bool) -> list[Placed
         addresses = try_resolve(host.name, options.family)
         if not addresses and try_resolve(host.name, socket.AF_UNSPEC):
             family = "IPv6" if options.family == socket.AF_INET6 else "IPv4"
-            raise UsageError(f"{host.name} has no {family} address. Change -ip-family")
+            raise CommandLineError(f"{host.name} has no {family} address. Change -ip-family")
         # Two names for one address are one host, or their workers would share ports and GPUs.
         key = addresses[0] if merge and addresses else host.name
         first = chosen[key][0] if key in chosen else replace(host, slots=0)
@@ -113,7 +113,9 @@ def _own_host(hosts: list[Host], options: LaunchOptions) -> Host:
         addresses = interfaces.get(options.interface or "", [])
         if not addresses:
             usable = ", ".join(name for name in interfaces if interfaces[name])
-            raise UsageError(f"-nic {options.interface} has no address here. These do: {usable}")
+            raise CommandLineError(
+                f"-nic {options.interface} has no address here. These do: {usable}"
+            )
         what = f"-nic {options.interface} ({', '.join(addresses)})"
     listed = {host: try_resolve(host.name, options.family) for host in hosts}
     for address in addresses:
@@ -126,7 +128,7 @@ def _own_host(hosts: list[Host], options: LaunchOptions) -> Host:
             if _is_our_hostname(host.name) and all(map(is_loopback, listed[host])):
                 return host
     names = ", ".join(host.name for host in hosts[:8]) + ", ..." * (len(hosts) > 8)
-    raise UsageError(f"{what} is none of the hosts ({names}). Name one of them with -self")
+    raise CommandLineError(f"{what} is none of the hosts ({names}). Name one of them with -self")
 
 
 def addresses_on_interfaces(
@@ -149,7 +151,7 @@ def leave_loopback(targets: Sequence[PlacedHost], options: LaunchOptions) -> Non
         if not elsewhere or target.is_remote or not all(map(is_loopback, target.addresses)):
             continue
         if options.started_on_each_host and target.host.name in (*target.addresses, "localhost"):
-            raise UsageError(
+            raise CommandLineError(
                 f"other machines cannot reach {target.host.name}. List that host by an address "
                 "that they can reach"
             )

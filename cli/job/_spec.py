@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
-from kungfu.cli._errors import UsageError
+from kungfu.cli._errors import CommandLineError
 from kungfu.cli.agent import interface_addresses
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import PlacedHost, leave_loopback, place
@@ -98,7 +98,7 @@ def _elastic_spec(options: LaunchOptions) -> JobSpec:
         size = max(options.size, spec.policy.min_size)
         if not is_open and options.init_version >= 0 and size > slots:
             flag = "-np" if size == options.size else "-min-np"
-            raise UsageError(
+            raise CommandLineError(
                 f"{flag} {size} needs {size - slots} more than the hosts' {slots} slot(s). "
                 "Lower it, or add slots" + " and widen -port-range" * bool(options.port_range)
             )
@@ -126,13 +126,13 @@ def locate(hosts: Sequence[Host], options: LaunchOptions, spec: JobSpec) -> list
 
 def _refuse_contradictions(options: LaunchOptions) -> None:
     if options.discovery_script and options.hosts:
-        raise UsageError("-host-discovery-script names the hosts. Leave out -H and -hostfile")
+        raise CommandLineError("-host-discovery-script names the hosts. Leave out -H and -hostfile")
     if options.discovery_script and options.started_on_each_host:
-        raise UsageError(
+        raise CommandLineError(
             "-host-discovery-script starts its hosts over ssh. Leave out -self and -nic"
         )
     if options.slots_per_host and options.hosts:
-        raise UsageError("-slots-per-host does not go with -H or -hostfile. Write HOST:SLOTS")
+        raise CommandLineError("-slots-per-host does not go with -H or -hostfile. Write HOST:SLOTS")
 
 
 def _elastic_policy(options: LaunchOptions) -> JobPolicy:
@@ -140,7 +140,7 @@ def _elastic_policy(options: LaunchOptions) -> JobPolicy:
     low = options.min_size or (size if is_discovered else 1)
     high = options.max_size or MAX_ELASTIC_WORKERS
     if not low <= high <= MAX_ELASTIC_WORKERS or (options.init_version >= 0 and size > high):
-        raise UsageError(
+        raise CommandLineError(
             f"an elastic job needs -min-np and -np <= -max-np <= {MAX_ELASTIC_WORKERS}, "
             f"but they are {low}, {size} and {high}"
         )
@@ -162,7 +162,7 @@ def _this_machine(options: LaunchOptions, spec: JobSpec) -> Host:
     slots = options.slots_per_host or options.size
     if not spec.is_open and not options.slots_per_host:
         if options.affinity and not options.max_size:
-            raise UsageError("-affinity divides the CPUs among all slots. Give -max-np")
+            raise CommandLineError("-affinity divides the CPUs among all slots. Give -max-np")
         slots = options.max_size or max(slots, spec.policy.min_size, _SLOTS_OF_ONE_MACHINE)
     names = [source_address(a) for a in _store_addresses(options) if not is_loopback(a)]
     if options.started_on_each_host:

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 
-from kungfu.cli._errors import UsageError
+from kungfu.cli._errors import CommandLineError
 from kungfu.cli.flags import LOG_LEVELS, LaunchOptions
 from kungfu.cli.output._lines import LineBuffer, LinePrefixer
 from kungfu.cli.output._writer import OutputWriter
@@ -30,7 +30,7 @@ class Console:
                     open(path, "wb").close()
                     self._log = LogFile(path, self)
             except OSError as error:
-                raise UsageError(f"cannot write logs to {path}: {error.strerror}") from error
+                raise CommandLineError(f"cannot write logs to {path}: {error.strerror}") from error
         stdout = OutputWriter(1, on_change), LinePrefixer()
         # After `2>&1` and on a terminal they are one place, where order and line ends matter.
         stderr = (

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kungfu.cli._errors import UsageError
+from kungfu.cli._errors import CommandLineError
 from kungfu.native.formatting import name_ranks
 from kungfu.native.journal_file import JournalEntry
 
@@ -29,10 +29,10 @@ class Timeline:
         try:
             self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666)
         except OSError as error:
-            raise UsageError(f"cannot write the -timeline {path}: {error.strerror}") from None
+            raise CommandLineError(f"cannot write the -timeline {path}: {error.strerror}") from None
         if not stat.S_ISREG(os.fstat(self._file).st_mode):
             os.close(self._file)
-            raise UsageError(f"the -timeline {path} is not a regular file. Name one")
+            raise CommandLineError(f"the -timeline {path} is not a regular file. Name one")
         self._looks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._queued = self._taken = self._lost = self._unseen = 0

@@ -2,7 +2,7 @@
 
 import os
 
-from kungfu.cli._errors import UsageError
+from kungfu.cli._errors import CommandLineError
 from kungfu.cluster import ConfigurationError
 from kungfu.cluster.environment import UNNAMED_JOB
 from kungfu.cluster.stores import parse_store_url
@@ -16,7 +16,7 @@ def choose_job_id(given: str | None, rendezvous: str | None, *, is_private: bool
     if is_private:
         return f"job-{os.urandom(6).hex()}"
     if rendezvous and parse_store_url(rendezvous).is_shared:
-        raise UsageError(
+        raise CommandLineError(
             "jobs share that store, and are found in it by name. Give -job-id or set "
             "KUNGFU_JOB_ID: the same on every host, and another for each job"
         )
@@ -30,7 +30,7 @@ def choose_secret(file: str | None, *, is_private: bool) -> bytes:
             return read_secret_file(file, "-secret-file")
         return (read_secret(os.environ) or fresh_secret()) if is_private else default_secret()
     except ConfigurationError as error:
-        raise UsageError(str(error)) from error
+        raise CommandLineError(str(error)) from error
 
 
 def fresh_secret() -> bytes:

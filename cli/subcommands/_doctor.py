@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.flags import SECTIONS, Flag, LaunchOptions, some_text
 from kungfu.cli.hosts import supervise
 from kungfu.cli.job import run_job
@@ -29,7 +29,7 @@ _START_SECONDS, _TOTAL_SECONDS = 60.0, 180.0
 
 def _doctor(words: list[str], values: Mapping[str, Any]) -> None:
     if given := [flag.names for flag in JOB_FLAGS if flag.field in values]:
-        raise UsageError(f"doctor checks hosts, not a job. Leave out -{given[0]}")
+        raise CommandLineError(f"doctor checks hosts, not a job. Leave out -{given[0]}")
     listed = values.get("hostfile") or values.get("hosts") or [Host("127.0.0.1")]
     hosts = [dataclasses.replace(host, slots=1) for host in listed]
     python = values.get("python", sys.executable)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.flags import Flag, whole_number
 from kungfu.cli.subcommands._subcommand import Subcommand, open_job
 from kungfu.cluster.environment import parse_duration
@@ -16,7 +16,7 @@ def _resize(words: list[str], values: Mapping[str, Any]) -> None:
     try:
         size = whole_number(0, 2**31)(words[0])
     except ValueError:
-        raise UsageError(f"{words[0]!r} is not a number of workers") from None
+        raise CommandLineError(f"{words[0]!r} is not a number of workers") from None
     with open_job(values, elastic_only=True) as store:
         records = RecordStore(store)
         before = records.if_live(store.get(RECORD_KEY))

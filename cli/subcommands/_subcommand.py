@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from kungfu.cli._errors import LaunchError, UsageError
+from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.flags import Flag, existing_file, job_name, store_url, whole_number
 from kungfu.cli.store import StoreAccess, choose_job_id, find_local_jobs
 from kungfu.cluster.stores import Store
@@ -47,7 +47,7 @@ def open_job(values: Mapping[str, Any], *, elastic_only: bool = False) -> Store:
 def _find_job(values: Mapping[str, Any], elastic_only: bool) -> StoreAccess:
     pid, url, file = values.get("pid"), values.get("rendezvous"), values.get("secret_file")
     if pid and url:
-        raise UsageError("-pid and -rendezvous each name a job. Give one of them")
+        raise CommandLineError("-pid and -rendezvous each name a job. Give one of them")
     job_id = values.get("job_id") or (None if pid else os.environ.get("KUNGFU_JOB_ID") or None)
     jobs = [] if url else find_local_jobs(job_id, pid)
     jobs = [job for job in jobs if job.is_elastic or not elastic_only]

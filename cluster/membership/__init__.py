@@ -27,7 +27,7 @@ and those of one request enter together, after the survivors.
 A version ends in one of two ways:
 
 - *Planned.* `JobRecord.has_plan` says that joiners are ready or members should leave. Members
-  watch the record in the background, agree at a commit that one has seen this, and send `Commit`.
+  watch the record in the background, agree at a commit that one has seen it, and send `Committed`.
 - *Broken.* A launcher reports that a member died, or a member whom it lost. The first report
   ends the version, and the members drop what they were doing. Later reports are stale, which is why
   a member reports before it closes its connections: nobody is blamed for giving up.
@@ -48,7 +48,7 @@ from kungfu.cluster.membership._decision import decide
 from kungfu.cluster.membership._events import (
     Assign,
     Checkpointed,
-    Commit,
+    Committed,
     Drain,
     Event,
     Exited,
@@ -89,7 +89,7 @@ __all__ = [
     "Assign",
     "CheckpointEntry",
     "Checkpointed",
-    "Commit",
+    "Committed",
     "Drain",
     "ErrorReport",
     "Event",

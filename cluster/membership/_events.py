@@ -281,7 +281,7 @@ class PhaseChanged(NamedTuple):
             record.phase, record.last_failure = self.phase, None
 
 
-class Commit(NamedTuple):
+class Committed(NamedTuple):
     """The members of `version` have agreed to stop here for the planned change."""
 
     version: int

@@ -194,7 +194,7 @@ class JobRecord:
     phase: int = 0
     # The members change with no `State`, as KungFu's scripts do.
     is_plain: bool = False
-    # What the last `Commit` or `Restart` passed on to new workers.
+    # What the last `Committed` or `Restart` passed on to new workers.
     progress: int = 0
     restarts: int = 0
     # A member has finished, so the job takes no more workers.
@@ -238,7 +238,7 @@ class JobRecord:
 
     @property
     def has_plan(self) -> bool:
-        """Whether a `Commit` would change the members."""
+        """Whether a `Committed` would change the members."""
         return bool(self.ready_joiners) or any(worker.is_leaving for worker in self.ranked)
 
     @property

@@ -18,7 +18,7 @@ from kungfu.cluster import StoreError
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.membership import (
     WORKER_VARIABLE,
-    Commit,
+    Committed,
     ErrorReport,
     JobRecord,
     MemberClient,
@@ -151,7 +151,7 @@ class ElasticWorker:
 
     def end_version(self, progress: int) -> None:
         """Ends the version, as the members have voted to."""
-        self.member.apply(Commit(self.version.number, progress))
+        self.member.apply(Committed(self.version.number, progress))
         self.leave()
 
     def note_synced(self) -> None:

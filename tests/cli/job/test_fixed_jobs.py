@@ -7,6 +7,8 @@ import time
 import psutil
 import pytest
 
+from kungfu.cluster.membership import RecordStore
+from kungfu.cluster.stores import open_store
 from support.services import redis_server
 
 UNTIL_FINISH = "echo up; until [ -e finish ]; do sleep 0.05; done"
@@ -125,20 +127,52 @@ def test_ranks_meet_again_after_a_restart(launcher, port, store):
         assert job.wait().lines == ["2.0 0"] and job.err.count("Restarting the job") == 1
 
 
-def test_a_launcher_that_dies_before_the_start_can_be_run_again(launcher):
-    flags = f"-q -np 3 -H 127.0.0.1,127.0.0.2,127.0.0.3 -rendezvous file://{launcher.folder}/store"
+@pytest.mark.parametrize("victim", [1, 2], ids=["first", "other"])
+def test_a_launcher_that_dies_before_the_start_can_be_run_again(launcher, victim):
+    url = f"file://{launcher.folder}/store"
 
     def start(host):
-        return launcher.start(flags, f"-job-id a -self 127.0.0.{host} true")
+        flags = f"-q -np 3 -H 127.0.0.1,127.0.0.2,127.0.0.3 -rendezvous {url} -job-id a"
+        return launcher.start(flags, f"-self 127.0.0.{host} true")
 
-    def has_come(host):
-        files = launcher.folder.glob("store/*/key-*")
-        return any(f'"127.0.0.{host}"'.encode() in path.read_bytes() for path in files)
+    with open_store(url, job_id="a", timeout=5) as store:
 
-    first, second = start(1), start(2)
-    launcher.wait_until(lambda: has_come(2))
-    second.process.kill()
-    second = start(2)
-    time.sleep(5)  # It first makes sure that the other is dead.
-    for job in (start(3), first, second):
+        def both_launchers():
+            record = RecordStore(store).read()
+            return record and len(record.launchers) == 2 and set(record.launchers)
+
+        jobs = {host: start(host) for host in (1, 2)}
+        before = launcher.wait_until(both_launchers)
+        jobs[victim].process.kill()
+        jobs[victim] = start(victim)
+        launcher.wait_until(lambda: (now := both_launchers()) and now != before)
+    for job in (start(3), *jobs.values()):
         assert job.wait().err == ""
+
+
+def test_a_job_id_can_be_used_again_at_once_but_not_resized(launcher):
+    place = f"-rendezvous file://{launcher.folder}/store -job-id a"
+    launcher.start(place, "false").wait(1)
+    job = launcher.start(place, ["sh", "-c", UNTIL_FINISH]).wait_for("] up")
+    resize = launcher.start("resize 1", place, command="kungfu-ctl")
+    elastic = launcher.start(place, "-min-np 1 true")
+    assert "no elastic job runs in that store" in resize.wait(1).err
+    assert "a job with this id is already running" in elastic.wait(1).err
+    (launcher.folder / "finish").touch()
+    assert job.wait().err == ""
+
+
+def test_a_silent_launcher_is_lost_in_a_shared_store(launcher):
+    flags = f"-q -np 3 -H 127.0.0.1,127.0.0.2,127.0.0.3 -rendezvous file://{launcher.folder}/store"
+    first, *others = [
+        launcher.start(
+            flags,
+            f"-job-id a -self 127.0.0.{host}",
+            ["sh", "-c", UNTIL_FINISH],
+            env={"KUNGFU_LINK_TIMEOUT": "3s"},
+        )
+        for host in (1, 2, 3)
+    ]
+    first.wait_for("] up").process.kill()
+    for job in others:
+        assert "lost the launcher on 127.0.0.1: it was killed, or is cut off" in job.wait(1).err

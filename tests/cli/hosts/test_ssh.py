@@ -1,11 +1,13 @@
 """Launching over a real sshd. A host is made remote by giving it a name that only ssh knows."""
 
+import ast
 import os
 import sys
 
 import psutil
 import pytest
 
+from kungfu.cli.agent import agent_source
 from support.sshd import running_sshd, two_machines
 
 HOSTS = "-np 2 -H 127.0.0.1,pet-name"
@@ -68,6 +70,15 @@ def test_remote_workers_get_exactly_what_was_typed(launcher, request, fake_shell
     assert "PRIVATE" in local and "PRIVATE" not in remote
     assert ("SSH_CONNECTION" in remote) == real
     assert job.err == "" and "Welcome" not in job.out
+
+
+def test_the_agent_is_sent_as_python_3_8():
+    program = ast.parse(agent_source(True).partition(b"\n")[2], feature_version=(3, 8))
+    modules = dict(ast.literal_eval(next(n for n in program.body if isinstance(n, ast.For)).iter))
+    for source in modules.values():
+        for node in ast.walk(ast.parse(source, feature_version=(3, 8))):
+            if isinstance(node, ast.ImportFrom) and node.module not in modules:
+                assert node.module.partition(".")[0] in sys.stdlib_module_names
 
 
 def test_the_secret_is_on_no_command_line_and_in_no_log(launcher, sshd):

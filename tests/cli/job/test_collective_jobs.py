@@ -6,7 +6,6 @@ import pytest
 
 from kungfu.cluster.hosts import this_process
 from kungfu.cluster.rendezvous import loss_key, report_loss
-from kungfu.cluster.rendezvous._reports import _LossReport
 from kungfu.cluster.stores import open_store
 
 SUM = """
@@ -113,8 +112,9 @@ def test_an_earlier_jobs_reports_do_not_shift_the_blame(launcher):
     url = f"file://{launcher.folder}"
     with open_store(url, job_id="again", secret=b"", timeout=5) as store:
         report_loss(store, 0, 2, [1])
-        elsewhere = this_process()._replace(pid_space="elsewhere")
-        store.set(loss_key(0), _LossReport(elsewhere, [1]).encode())
+        report, here = store.get(loss_key(0)), this_process().pid_space.encode()
+        assert here in report
+        store.set(loss_key(0), report.replace(here, b"elsewhere"))
     program = ["sh", "-c", "exit $((3 - 3 * RANK))"]
     job = launcher.start(f"-np 2 -rendezvous {url} -job-id again", program).wait(3)
     assert job.err == "[E] rank 0 on 127.0.0.1 exited with status 3\n"

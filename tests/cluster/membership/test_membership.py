@@ -11,7 +11,7 @@ from kungfu.cluster.membership import (
     Assign,
     Checkpointed,
     CheckpointEntry,
-    Commit,
+    Committed,
     Drain,
     ErrorReport,
     Exited,
@@ -65,7 +65,7 @@ class Job:
             self.send(*(Exited(w, 137) for w in self.ids(WorkerStatus.DISMISSED)), after=0)
             self.send(*map(Ready, self.ids(WorkerStatus.STARTING)), after=0)
             if self.record.has_plan:
-                self.send(Commit(self.record.version), after=0)
+                self.send(Committed(self.record.version), after=0)
             self.send(*map(Synced, self.record.members), after=0)
 
     @property
@@ -88,8 +88,8 @@ def test_joiners_of_one_request_enter_together_after_the_survivors():
     job.send(Resize(5))
     job.send(Ready(3))
     assert job.record.has_plan and job.record.members == [0, 1]
-    job.send(Commit(0))
-    job.send(Commit(0))
+    job.send(Committed(0))
+    job.send(Committed(0))
     assert (job.record.version, job.record.members, job.hosts) == (1, [0, 1, 2, 3], "aabb")
     assert job.record.expected_place(job.record.workers[4]) == (4, 5)
 
@@ -145,7 +145,7 @@ def test_the_last_holder_of_the_state_stays_until_it_has_handed_it_on():
     job.send(Assign([("b", 10000), ("b", 7)]))
     assert not job.record.has_plan
     job.send(Ready(2), Ready(3))
-    job.send(Commit(0))
+    job.send(Committed(0))
     assert job.record.members == [0, 2, 3] and not job.record.has_plan
     job.settle()
     assert job.record.members == [2, 3]
@@ -155,14 +155,14 @@ def test_joiners_alone_do_not_carry_on_a_job():
     job = Job(1)
     job.send(Resize(2))
     job.send(Ready(1))
-    job.send(Commit(0), Exited(0, 3))
+    job.send(Committed(0), Exited(0, 3))
     assert job.record.outcome.status == 3 and job.ids(WorkerStatus.DISMISSED) == [1]
 
 
 def test_rank_0_always_holds_the_state():
     job = Job(1)
     job.send(Resize(3))
-    job.send(Ready(1), Ready(2), Commit(0))
+    job.send(Ready(1), Ready(2), Committed(0))
     job.send(Synced(2), Exited(0, 137))
     assert job.record.members == [2, 1]
 
@@ -184,7 +184,7 @@ def test_a_drained_host_leaves_at_a_commit_and_can_come_back():
 def test_a_slot_is_reused_only_once_its_worker_has_exited():
     job = Job(2, hosts="a", slots=2)
     job.send(Resize(1))
-    job.send(Commit(0), Resize(2))
+    job.send(Committed(0), Resize(2))
     assert job.ids(WorkerStatus.QUEUED) == [2]
     job.send(Exited(1, 0))
     assert job.ids(WorkerStatus.STARTING) == [2] and job.record.workers[2].slot == 1
@@ -202,7 +202,7 @@ def test_a_job_ends_with_its_members_whatever_joiners_do(status):
 def test_reload_and_restart_begin_anew_once_the_old_workers_are_gone():
     job = Job(2, reload=True, replace=True, restarts=1)
     job.send(Resize(3))
-    job.send(Commit(0, progress=7))
+    job.send(Committed(0, progress=7))
     assert job.ids(WorkerStatus.DETACHED) == [0, 1] and not job.record.members
     job.settle()
     assert (job.record.members, job.record.progress) == ([2, 3, 4], 7)
@@ -281,7 +281,7 @@ def test_any_order_of_events_keeps_the_rules(seed):
             choose.choice(
                 [
                     *(Resize(choose.randint(1, 6), fit=True), offer(name, 2, grow=True)),
-                    *(Ready(worker), Synced(worker), Exited(worker, 1), Commit(before.version)),
+                    *(Ready(worker), Synced(worker), Exited(worker, 1), Committed(before.version)),
                     *(
                         VersionFailed(before.version, [worker]),
                         Drain(name.upper()),
