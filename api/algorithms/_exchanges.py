@@ -38,7 +38,7 @@ class GossipMessage:
 
 
 @dataclass
-class _Exchange:
+class _StepExchange:
     """The sends and receives of one step."""
 
     due: int  # The step that merges it.
@@ -62,7 +62,7 @@ class Exchanges:
     """One rank's exchanges that have begun and are not merged yet, oldest first."""
 
     def __init__(self) -> None:
-        self._open: deque[_Exchange] = deque()
+        self._open: deque[_StepExchange] = deque()
         self._spare: list[GossipMessage] = []  # Fresh memory costs a page fault for every 4 KiB.
 
     def new_message(self, like: Flat) -> GossipMessage:
@@ -85,7 +85,7 @@ class Exchanges:
         # Receives come last, so are awaited first: they are what notices a mismatch.
         for rank, message in zip(sources, incoming, strict=True):
             calls.append(group.recv_async(rank, name=name, out=message.wire))
-        self._open.append(_Exchange(due, incoming, [share], calls))
+        self._open.append(_StepExchange(due, incoming, [share], calls))
 
     def merge(self, step: int, total: GossipMessage) -> None:
         """Adds what is due to `total`, in a fixed order."""
@@ -112,4 +112,4 @@ class Exchanges:
 
     def replace(self, arrived: list[tuple[int, GossipMessage]]) -> None:
         """Keeps only `arrived`. Dropped calls still run, so the peers' messages stay in order."""
-        self._open = deque(_Exchange(due, [message]) for due, message in arrived)
+        self._open = deque(_StepExchange(due, [message]) for due, message in arrived)

@@ -16,11 +16,11 @@ from kungfu.cluster.environment import Job
 from kungfu.native import KungFuError
 from kungfu.native.system_calls import die_with_parent
 
-_MOST_RANKS = 8192
+_MAX_RANKS = 8192
 # The status of a rank that failed only because it lost another: EX_TEMPFAIL.
-_VICTIM = 75
+_LOST_PEER_STATUS = 75
 # How long the rank at fault has to end after its victims, and every rank after SIGTERM.
-_GRACE = 3.0
+_GRACE_SECONDS = 3.0
 
 
 def launch_multiprocess(f: Callable[[int], object], np: int) -> None:
@@ -32,8 +32,8 @@ def launch_multiprocess(f: Callable[[int], object], np: int) -> None:
 
     if not callable(f):
         raise TypeError(f"f must be a function of the rank, not {type(f).__name__}.")
-    if not 1 <= operator.index(np) <= _MOST_RANKS:
-        raise ValueError(f"np is {np}, but must be from 1 to {_MOST_RANKS}.")
+    if not 1 <= operator.index(np) <= _MAX_RANKS:
+        raise ValueError(f"np is {np}, but must be from 1 to {_MAX_RANKS}.")
     if current_world() is not None:
         raise KungFuError(
             "This process has joined a job, so its forked children cannot join another. "
@@ -54,7 +54,7 @@ def launch_multiprocess(f: Callable[[int], object], np: int) -> None:
     if culprit is not None:
         status = culprit.exitcode or 0
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        if status == _VICTIM:
+        if status == _LOST_PEER_STATUS:
             how = "lost another rank"
         raise KungFuError(f"{culprit.name} {how}, so the job was stopped.")
 
@@ -68,20 +68,20 @@ def _work(f: Callable[[int], object], job: Job, parent: int) -> None:
         f(job.rank)
     except kungfu.PeerLostError:
         traceback.print_exc()
-        sys.exit(_VICTIM)
+        sys.exit(_LOST_PEER_STATUS)
 
 
 def _find_failure(children: Sequence[BaseProcess]) -> BaseProcess | None:
-    """Waits for all to succeed. The first to fail is often only a victim."""
+    """The child at fault, or None once all have succeeded. The first to fail may be a victim."""
     deadline = float("inf")
     while True:
         statuses = {child: child.exitcode for child in children}
         failed = [child for child, status in statuses.items() if status]
         running = [child.sentinel for child, status in statuses.items() if status is None]
-        if at_fault := [child for child in failed if statuses[child] != _VICTIM]:
+        if at_fault := [child for child in failed if statuses[child] != _LOST_PEER_STATUS]:
             return at_fault[0]
         if failed:
-            deadline = min(deadline, time.monotonic() + _GRACE)
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if not running or time.monotonic() >= deadline:
             return failed[0] if failed else None
         wait(running, 0.1)  # A grandchild can hold a sentinel open after its parent's death.
@@ -91,6 +91,6 @@ def _stop(children: Sequence[BaseProcess]) -> None:
     for end in (BaseProcess.terminate, BaseProcess.kill):
         for child in children:
             end(child)
-        deadline = time.monotonic() + _GRACE
+        deadline = time.monotonic() + _GRACE_SECONDS
         for child in children:
             child.join(max(0, deadline - time.monotonic()))

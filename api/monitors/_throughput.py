@@ -7,15 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core import (
-    Group,
-    ObjectIdentity,
-    calls_for,
-    check_group,
-    check_stamp,
-    resolve_group,
-    stamp,
-)
+from kungfu import Group
+from kungfu._core import ObjectIdentity, calls_for, check_group, check_stamp, resolve_group, stamp
 from kungfu.collective.arguments import check_number
 
 

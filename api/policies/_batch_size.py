@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from kungfu._core import resolve_group
+from kungfu._core import join_world
 from kungfu.collective.arguments import check_count, check_number
 from kungfu.monitors import GradientNoiseScale
 from kungfu.policies._runner import Policy, PolicyRunner
@@ -47,10 +47,7 @@ class NoiseScaleBatchSize(Policy):
             )
         if self._monitor.value is None:
             return
-        wanted, batch = (
-            self._ratio * self._monitor.value / resolve_group(None).size(),
-            run.batch_size,
-        )
+        wanted, batch = self._ratio * self._monitor.value / join_world().size(), run.batch_size
         # The gap between the two limits keeps a noisy estimate from going back and forth.
         if wanted > math.sqrt(2) * batch:
             batch *= 2

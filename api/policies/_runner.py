@@ -7,16 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kungfu import elastic
-from kungfu._core import (
-    Group,
-    ObjectIdentity,
-    adopt_newest,
-    calls_for,
-    check_stamp,
-    resolve_group,
-    stamp,
-)
+from kungfu import Group, elastic
+from kungfu._core import ObjectIdentity, adopt_newest, calls_for, check_stamp, join_world, stamp
 from kungfu.collective.arguments import check_count
 from kungfu.collective.strategies import StrategyChoice, resolve_strategy
 
@@ -82,13 +74,13 @@ class PolicyRunner:
         if size is not None:
             proposals["size"] = check_count(size, "size")
         if strategy is not None:
-            resolve_strategy(strategy, resolve_group(None).size())  # So that only its author fails.
+            resolve_strategy(strategy, join_world().size())  # So that only its author fails.
             proposals["strategy"] = strategy
         self._proposals |= proposals
 
     def before_train(self) -> None:
         """Runs the hooks each time, so that a joiner's or a resumed job's policies see it too."""
-        group = resolve_group(None)
+        group = join_world()
         if group is not self._group and not self._start_in(group, is_starting=True):
             return  # We have joined ranks that are in the middle of their loop.
         if not self._is_training:
@@ -153,7 +145,7 @@ class PolicyRunner:
 
     def prepare(self) -> Group:
         """Adapts to a resize. The hooks call it."""
-        if (group := resolve_group(None)) is not self._group:
+        if (group := join_world()) is not self._group:
             self._start_in(group, is_starting=False)
         return group
 

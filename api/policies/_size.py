@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core import calls_for, resolve_group
+from kungfu._core import calls_for, join_world
 from kungfu.collective.arguments import check_count, check_number
 from kungfu.policies._runner import Policy, PolicyRunner
 
@@ -48,7 +48,7 @@ class ScheduledSize(Policy):
 
     def after_step(self, run: PolicyRunner) -> None:
         size = self.size_at(run.step) or self.stages[-1][0]
-        if size != (self._asked or resolve_group(None).size()):
+        if size != (self._asked or join_world().size()):
             run.propose(size=size)
         self._asked = size
 
@@ -70,11 +70,11 @@ class ThroughputSize(Policy):
 
     def before_train(self, run: PolicyRunner) -> None:
         # A rollback or a restart may have undone the proposal.
-        if not self._is_settled and self._best and self._best[0] == resolve_group(None).size():
+        if not self._is_settled and self._best and self._best[0] == join_world().size():
             run.propose(size=self._best[0] + 1)
 
     def after_step(self, run: PolicyRunner) -> None:
-        group = resolve_group(None)
+        group = join_world()
         if self._measured != (group, run.batch_size):
             self._measured, self._rates = (group, run.batch_size), []
         if self._is_settled or (self._best is not None and self._best[0] == group.size()):

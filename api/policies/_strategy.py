@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core import Group, calls_for, core_of, resolve_group
+from kungfu._core import Group, calls_for, core_of, join_world
 from kungfu.collective.arguments import check_count, check_number
 from kungfu.monitors import Throughput, minimum_spanning_tree
 from kungfu.policies._runner import Policy, PolicyRunner
@@ -32,7 +32,7 @@ class SwitchStrategy(Policy):
         self._batch_size = 0
 
     def after_step(self, run: PolicyRunner) -> None:
-        group = resolve_group(None)
+        group = join_world()
         if group is not self._group:
             self.tree = None  # A resize has put the job's own strategy back.
         if (group, run.batch_size) != (self._group, self._batch_size):

@@ -4,6 +4,7 @@ import math
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -13,8 +14,9 @@ if find_spec("ray") is None:
     )
 
 from kungfu.cluster.environment import Settings
-from kungfu.cluster.membership import MAX_ELASTIC_WORKERS
-from kungfu.ray._driver import Request, WorkerError, drive
+from kungfu.cluster.membership import MAX_ELASTIC_WORKERS, JobPolicy
+from kungfu.ray._actors import Actors
+from kungfu.ray._driver import RayDriver, WorkerError, check_connection, serve_store
 
 __all__ = ["WorkerError", "run"]
 
@@ -60,16 +62,14 @@ def run(
     if not all(amount >= 0 for amount in bundle.values()) or not any(bundle.values()):
         raise ValueError(f"A worker asks for {bundle}, but needs some resource, and none below 0.")
     settings = Settings.from_environ({**os.environ, **(env or {})})
-    return drive(
-        Request(
-            call=(function, tuple(args), dict(kwargs or {})),
-            size=num_workers,
-            min_size=min_workers,
-            bundle={name: amount for name, amount in bundle.items() if amount},
-            placement=placement,
-            env=dict(env or {}),
-            max_replacements=max_replacements,
-            start_timeout=start_timeout or settings.join_timeout,
-            timeout=timeout or math.inf,
-        )
-    )
+    start_timeout = start_timeout or settings.join_timeout
+    policy = JobPolicy(min_workers, num_workers, replace=True, join_timeout=start_timeout)
+    call = function, tuple(args), dict(kwargs or {})
+    check_connection()
+    with (
+        serve_store(start_timeout) as (job, records),
+        closing(Actors(call, num_workers, bundle, placement)) as actors,
+    ):
+        actors.wait_for_room(start_timeout)
+        driver = RayDriver(job, records, policy, actors, dict(env or {}))
+        return driver.run(timeout or math.inf, max_replacements)

@@ -14,20 +14,20 @@ import kungfu
 from kungfu.cluster.environment import Job
 from kungfu.native import KungFuError
 
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+FunctionCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 _KILL_TIMEOUT = 10.0
 
 
 class KungFuWorker:
-    """Runs in the actor. Ray shows this name in front of its output."""
+    """The actor's class, whose name Ray shows in front of its output."""
 
     def __init__(self, job: Job, environ: dict[str, str]) -> None:
         # Before the function arrives, since unpickling it imports the user's modules.
         job = dataclasses.replace(job, host=ray.util.get_node_ip_address())
         os.environ.update(job.to_environ() | environ)
 
-    def work(self, call: Call) -> Any:
+    def work(self, call: FunctionCall) -> Any:
         function, args, kwargs = call
         try:
             result = function(*args, **kwargs)
@@ -43,13 +43,17 @@ class KungFuWorker:
 
 
 class Actors:
-    def __init__(self, call: Call, size: int, bundle: dict[str, float], placement: str) -> None:
+    """Reserves `size` bundles of resources, and runs `call` in an actor on any of them."""
+
+    def __init__(
+        self, call: FunctionCall, size: int, bundle: dict[str, float], placement: str
+    ) -> None:
         self._call = ray.put(call)
-        self._bundle = bundle
+        self._bundle = {name: amount for name, amount in bundle.items() if amount}
         self._class = ray.remote(KungFuWorker)
         self._running: dict[int, tuple[Any, Any]] = {}
         self._size = size
-        self._group = ray.util.placement_group([bundle] * size, strategy=placement)
+        self._group = ray.util.placement_group([self._bundle] * size, strategy=placement)
 
     def wait_for_room(self, timeout: float) -> None:
         # Not `group.wait()`, which Ctrl-C cannot interrupt.

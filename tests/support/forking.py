@@ -41,11 +41,11 @@ def fork(function, children, statuses, folder):
         raise
 
 
-def fork_ranks(function, hosts, statuses=None):
+def fork_ranks(function, hosts, statuses=None, arguments=()):
     """As `fork_job`, without torch. Fails unless the ranks end with `statuses`, by default 0."""
     path = function.__code__.co_filename
     with tempfile.TemporaryDirectory() as folder, _start_server(path) as server:
-        children = [((), identity(rank, hosts, folder)) for rank in range(len(hosts))]
+        children = [(arguments, identity(rank, hosts, folder)) for rank in range(len(hosts))]
         return _run_children(server, function, children, statuses or [0] * len(hosts), folder)
 
 

@@ -6,7 +6,6 @@ that size is removed by taking rank 0's weights, and only a larger one is an err
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from zlib import crc32
 
 import keras
 import ml_dtypes
@@ -14,6 +13,7 @@ import numpy as np
 
 from kungfu import Group, MismatchError
 from kungfu._core import leave_at_exit
+from kungfu._frameworks._checksums import checksum
 from kungfu.tensorflow._host_calls._any_backend import host_call
 from kungfu.tensorflow._internals._keras import pass_counter
 from kungfu.tensorflow._models import innermost, options_of
@@ -30,7 +30,7 @@ early_drift: dict[int, MismatchError] = {}
 
 
 def are_same(group: Group, arrays: Sequence[Any]) -> bool:
-    return group.consensus(str([crc32(np.ravel(x).view(np.uint8).data) for x in arrays]))
+    return group.consensus(str([checksum(np.asarray(x)) for x in arrays]))
 
 
 def check_weights(

@@ -21,6 +21,8 @@ from kungfu.tensorflow._updates._weighting import ShareWeights
 
 
 class SamplerDataset(keras.utils.PyDataset):  # type: ignore[misc]
+    """Loads this rank's share of each step, and weighs it."""
+
     _furthest: int
     _sum_factor: int | None  # for a loss that is a sum over the samples
 

@@ -18,7 +18,7 @@ HostFunction = Callable[..., Sequence[Any]]
 _this_thread = threading.local()
 
 
-class ArraySpec(NamedTuple):
+class ResultSpec(NamedTuple):
     """Describes a result, where no tensor like it is at hand."""
 
     dtype: str
@@ -56,7 +56,7 @@ def host_call(function: HostFunction, inputs: Sequence[Any], outputs: Sequence[A
 
 def host_scalar(function: Callable[..., Any], inputs: Sequence[Any], dtype: str) -> Any:
     """`host_call` for a function that returns one number."""
-    return host_call(lambda *xs: [function(*xs)], inputs, [ArraySpec(dtype, ())])[0]
+    return host_call(lambda *xs: [function(*xs)], inputs, [ResultSpec(dtype, ())])[0]
 
 
 @contextmanager

@@ -52,9 +52,8 @@ def load_config(layer: Any, saved: dict[str, Any]) -> None:
     if names := wanted.keys() & set(_COMPILED):
         arguments = _keras.compile_arguments(layer)
         for name in names:
-            arguments[name] = _find_or_rebuild(
-                layer, name, wanted[name], saved["configs"].get(name)
-            )
+            serialized = saved["configs"].get(name)
+            arguments[name] = _find_or_rebuild(layer, name, wanted[name], serialized)
         keras.Model.compile(layer, **arguments)
     if wanted:
         forget_compiled_steps(layer)
@@ -84,9 +83,8 @@ def _current_config(layer: Any) -> dict[str, Any]:
     seen = layer._kungfu_history.objects if "_kungfu_history" in vars(layer) else {}
     texts = {id(x): text for text, x in seen.items()}
     parts = {n: texts.get(id(x)) or json.dumps(_describe(x, layer)) for n, x in objects.items()}
-    config = _note_changes(
-        layer, parts | {"trainable": [bool(x.trainable) for x in _freezable(layer)]}
-    )
+    trainable = [bool(x.trainable) for x in _freezable(layer)]
+    config = _note_changes(layer, parts | {"trainable": trainable})
     history = layer._kungfu_history
     # Enough for the last two commits and the present.
     recent = list(history.objects.items())[-3 * len(_COMPILED) :]

@@ -10,7 +10,7 @@ from keras import ops
 from kungfu import Group, MismatchError
 from kungfu._core import join_world
 from kungfu.tensorflow._checks._step import StepChecks
-from kungfu.tensorflow._host_calls._any_backend import ArraySpec, host_call
+from kungfu.tensorflow._host_calls._any_backend import ResultSpec, host_call
 from kungfu.tensorflow._tensors import as_dense, dtype_of, is_sparse
 from kungfu.tensorflow._updates._weighting import zero_nans_of_empty_share
 
@@ -79,7 +79,7 @@ class GradientReduction:
         packed = [self._pack(grad.values if is_sparse(grad) else grad) for grad in grads]
         inputs = [value for value, _ in packed] + [grads[index].indices for index in sparse]
         outputs = [
-            x if index in dense else ArraySpec(dtype_of(x), (None, *x.shape[1:]))
+            x if index in dense else ResultSpec(dtype_of(x), (None, *x.shape[1:]))
             for index, x in enumerate(inputs)
         ]
 
@@ -105,7 +105,7 @@ class GradientReduction:
                         results[index] /= group.size()
             return [is_check_due, *(results[index] for index in range(len(arrays)))]
 
-        flag = ArraySpec("bool", ())
+        flag = ResultSpec("bool", ())
         is_check_due, *results = host_call(combine, [when, *inputs], [flag, *outputs])
         weights = [x for x in variables if hasattr(x, "assign")]  # A tape also watches tensors.
         checks.check_if(is_check_due, self.group, weights, optimizer)

@@ -8,6 +8,7 @@ from kungfu import algorithms
 from kungfu.algorithms import DecentralizedSGD, PairAveraging, StochasticGradientPush
 from kungfu.algorithms.graphs import GRAPHS, offsets_at
 from support import simulation
+from support.checks import each_check, run_checks
 from support.forking import fork_ranks
 from support.simulation import RATE, STEPS, start
 
@@ -90,20 +91,30 @@ def check_mismatches():
         algorithms.SynchronousSGD().before_step(np.zeros(2))
 
 
-def simulated_rank():
-    n = kf.size()
-    check(algorithms.SynchronousSGD, simulation.synchronous(n))
-    check(lambda: algorithms.SynchronousAveraging(0.3), simulation.adaptive(n, 0.3))
-    check(lambda: algorithms.AdaptiveSGD(6, 0.2), simulation.adaptive(n, 0.2, 6))
-    check(lambda: algorithms.LocalSGD(4), simulation.local(n, 4))
-    check_gossip()
-    check_scripted_pairs()
-    check_mismatches()
+def check_synchronous_sgd():
+    check(algorithms.SynchronousSGD, simulation.synchronous(kf.size()))
+
+
+def check_model_averaging():
+    check(lambda: algorithms.SynchronousAveraging(0.3), simulation.adaptive(kf.size(), 0.3))
+
+
+def check_adaptive_sgd():
+    check(lambda: algorithms.AdaptiveSGD(6, 0.2), simulation.adaptive(kf.size(), 0.2, 6))
+
+
+def check_local_sgd():
+    check(lambda: algorithms.LocalSGD(4), simulation.local(kf.size(), 4))
+
+
+def run_on_a_rank(checks):
+    run_checks(globals(), checks)
     kf.barrier()
 
 
-def test_the_algorithms_match_their_equations_and_resume_exactly():
-    fork_ranks(simulated_rank, [0, 0, 1, 1, 2])
+@each_check(__file__)
+def test_the_algorithms_match_their_equations_and_resume_exactly(checks):
+    fork_ranks(run_on_a_rank, [0, 0, 1, 1, 2], arguments=[checks])
 
 
 def mix(algorithm, weights, steps):

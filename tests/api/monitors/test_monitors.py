@@ -10,10 +10,11 @@ import pytest
 import kungfu as kf
 from kungfu import monitors
 from kungfu.algorithms import SynchronousSGD
+from support.checks import each_check, run_checks
 from support.forking import fork_ranks
 
 
-def check_noise_scale(batches):
+def assert_noise_scale(batches):
     """A sample's gradient is 0.5 in each of 200 places, plus noise of variance 16: 16 / 0.25."""
     batch, random = batches[kf.rank()], np.random.default_rng(kf.rank())
     monitor = monitors.GradientNoiseScale(batch, alpha=0.95)
@@ -86,18 +87,19 @@ def check_egress():
         assert (most >= arrays * data.nbytes).all()
 
 
-def monitored_rank():
-    check_noise_scale([16] * 4)
-    check_noise_scale([4, 8, 16, 32])
-    check_variance()
-    check_throughput()
-    check_links()
-    check_egress()
+def check_noise_scale():
+    assert_noise_scale([16] * 4)
+    assert_noise_scale([4, 8, 16, 32])
+
+
+def run_on_a_rank(checks):
+    run_checks(globals(), checks)
     kf.barrier()
 
 
-def test_the_monitors_find_known_values():
-    fork_ranks(monitored_rank, [0, 0, 1, 1])
+@each_check(__file__)
+def test_the_monitors_find_known_values(checks):
+    fork_ranks(run_on_a_rank, [0, 0, 1, 1], arguments=[checks])
 
 
 def spanning_rank():

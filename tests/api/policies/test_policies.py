@@ -10,6 +10,7 @@ from kungfu import monitors, policies
 from kungfu.algorithms import SynchronousSGD
 from kungfu.collective.strategies import resolve_strategy
 from kungfu.policies import Policy, PolicyRunner
+from support.checks import each_check, run_checks
 from support.forking import fork_ranks
 
 HOOKS = "before_train before_epoch before_step after_step after_epoch after_train".split()
@@ -35,7 +36,7 @@ class Lone(Policy):
             run.propose(stop=True)
 
 
-def check_decisions(agree_every, expected):
+def assert_decisions(agree_every, expected):
     run, batches = PolicyRunner([Lone()], batch_size=1, agree_every=agree_every), []
     run.before_train()
     while not run.stopped:
@@ -45,7 +46,7 @@ def check_decisions(agree_every, expected):
     assert (batches, run.samples) == (expected, 3 * sum(expected))
 
 
-def check_a_size_that_cannot_be_had():
+def propose_a_size_that_cannot_be_had():
     run = PolicyRunner([policies.ScheduledSize("3:1,4:1")], batch_size=1)
     for _ in range(3):
         run.after_step()
@@ -71,7 +72,7 @@ def check_batch_size():
         saved = run.state_dict(), algorithm.state_dict()
 
 
-def check_strategy(seconds_on_a_tree):
+def steps_on_a_tree(seconds_on_a_tree):
     """The clock is the test's. Steps take 1 s at first, and 2 s from the tenth."""
     clock, policy, in_use = [0.0], policies.SwitchStrategy(every=4), []
     time.perf_counter = lambda: clock[0]
@@ -95,18 +96,28 @@ def check_strategy(seconds_on_a_tree):
     return in_use
 
 
-def governed_rank():
-    check_order()
-    check_decisions(1, [1, 1, 1, 10, 10])
-    check_decisions(4, [1] * 4 + [10] * 4)
-    check_a_size_that_cannot_be_had()
-    check_batch_size()
-    assert check_strategy(3) == list(range(13, 17))
-    assert check_strategy(1.5) == list(range(13, 31))
+def check_strategy():
+    assert steps_on_a_tree(3) == list(range(13, 17))
+    assert steps_on_a_tree(1.5) == list(range(13, 31))
 
 
-def test_policies_decide_for_all_ranks_at_one_step():
-    first, *others = fork_ranks(governed_rank, [0, 0, 1])
+def check_decisions():
+    assert_decisions(1, [1, 1, 1, 10, 10])
+    assert_decisions(4, [1] * 4 + [10] * 4)
+
+
+def run_on_a_rank(checks):
+    run_checks(globals(), checks)
+    kf.barrier()
+
+
+@each_check(__file__)
+def test_policies_decide_for_all_ranks_at_one_step(checks):
+    assert fork_ranks(run_on_a_rank, [0, 0, 1], arguments=[checks]) == [""] * 3
+
+
+def test_a_size_that_cannot_be_had_is_refused_once():
+    first, *others = fork_ranks(propose_a_size_that_cannot_be_had, [0, 0, 1])
     assert first.count("refused. Cannot have 4 workers: the job has a fixed size of 3") == 1
     assert others == ["", ""]
 

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,13 +11,21 @@ from unittest import mock
 import pytest
 
 from support import require
+from support.checks import each_check, run_checks
 from support.jobs import job_environment, rank_command
 from support.local_ray import local_ray
 from support.namespaces import bridged_hosts
 from support.services import wait_until
 
 
-def check_results(run):
+def run(*args, **options):
+    """Ray must not be imported before `local_ray` has set its environment."""
+    import kungfu.ray
+
+    return kungfu.ray.run(*args, **options)
+
+
+def check_results():
     def work(base, *, scale):
         import numpy as np
 
@@ -31,7 +38,9 @@ def check_results(run):
     assert results == [(rank, 3, 66, "red") for rank in range(3)]
 
 
-def check_replacement(run, folder):
+def check_replacement():
+    folder = os.environ["HOME"]  # local_ray's own
+
     def work():
         import numpy as np
 
@@ -56,34 +65,45 @@ def check_replacement(run, folder):
     assert survivor == replacement and survivor[0] == survivor[1] >= 3
 
 
-def check_a_dropped_worker(run):
+def check_a_dropped_worker():
     """It raises once the survivor has left the function, and a slow driver has not killed it."""
 
     def work():
         import kungfu as kf
-        from kungfu._core.membership import current_worker
+        from kungfu.cluster.environment import discover_job
+        from kungfu.cluster.membership import RecordStore
+        from kungfu.cluster.stores import open_store
 
-        member = current_worker().member
+        job = discover_job(os.environ)
+        store = open_store(job.rendezvous, job_id=job.job_id, secret=job.secret, timeout=30)
+        records = RecordStore(store)
 
         @kf.elastic.run
         def train(state):
-            if member.id == 1:
+            if job.rank == 1:
                 kf.shutdown()
-                while member.wait().phase < 2:
-                    pass
+                while records.read().phase < 2:
+                    time.sleep(0.01)
                 kf.barrier()
             return "done"
 
         result = train(kf.elastic.State())
-        while 1 in member.wait().workers:
-            pass
+        while 1 in records.read().workers:
+            time.sleep(0.01)
         return result
 
-    with mock.patch("kungfu.ray._driver._TURN_SECONDS", 30):
+    import ray
+
+    def wait_long(*args, timeout, wait=ray.wait, **options):
+        return wait(*args, timeout=max(timeout, 30), **options)
+
+    with mock.patch.object(ray, "wait", wait_long):
         assert run(work, 2, timeout=60) == ["done"]
 
 
-def check_failures(run, worker_error):
+def check_failures():
+    from kungfu.ray import WorkerError
+
     def fail(how):
         import kungfu as kf
 
@@ -94,10 +114,10 @@ def check_failures(run, worker_error):
             os.kill(os.getpid(), signal.SIGKILL)
         kf.barrier()
 
-    with pytest.raises(worker_error, match="rank 1 raised KeyError") as caught:
+    with pytest.raises(WorkerError, match="rank 1 raised KeyError") as caught:
         run(fail, 2, args=["raise"])
     assert caught.value.rank == 1 and isinstance(caught.value.__cause__, KeyError)
-    with pytest.raises(worker_error, match="rank 1 was lost outside"):
+    with pytest.raises(WorkerError, match="rank 1 was lost outside"):
         run(fail, 2, args=["die"])
     with pytest.raises(TimeoutError):
         run(time.sleep, 1, args=[100], timeout=1)
@@ -107,24 +127,20 @@ def check_failures(run, worker_error):
         run(print, 0)
 
 
-def drive():
-    with local_ray(cpus=3) as ray, tempfile.TemporaryDirectory() as folder:
-        from kungfu.ray import WorkerError, run
-
-        check_results(run)
-        check_replacement(run, folder)
-        check_a_dropped_worker(run)
-        check_failures(run, WorkerError)
+def drive(checks):
+    with local_ray(cpus=3) as ray:
+        run_checks(globals(), checks)
         groups = ray.util.placement_group_table().values()
         assert {group["state"] for group in groups} == {"REMOVED"}
         wait_until(lambda: ray.available_resources().get("CPU") == 3, "the actors to end")
 
 
 @pytest.mark.timeout(240)
-def test_results_replacements_and_failures():
+@each_check(__file__)
+def test_on_ray(checks):
     require(find_spec("ray"), "ray")
     with bridged_hosts(1) as (host,):
-        command = [*host.prefix, *rank_command(drive, [])]
+        command = [*host.prefix, *rank_command(drive, [checks])]
         done = subprocess.run(
             command, env=job_environment(), capture_output=True, text=True, timeout=220
         )
