@@ -1,5 +1,6 @@
 /* Runs trials until the time is up. Usage: races [SECONDS [FIRST_SEED]] */
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -21,6 +22,11 @@ void fail(const char *file, int line, const char *condition) {
     _exit(1);
 }
 
+static void report_hang(int number) {
+    (void)number;
+    fail(__FILE__, __LINE__, "the trial ended in time");
+}
+
 uint32_t random_below(uint64_t *state, uint32_t limit) {
     uint64_t bits = *state += 0x9E3779B97F4A7C15u;
     bits = (bits ^ bits >> 31) * 0xD6E8FEB86659FD93u;
@@ -31,6 +37,7 @@ int main(int count, char **arguments) {
     uint64_t end = now_ns() + (uint64_t)((count > 1 ? atof(arguments[1]) : 20) * 1e9);
     uint64_t first = count > 2 ? strtoull(arguments[2], NULL, 10) : 0, seed = first;
     static call_counts counts;
+    signal(SIGALRM, report_hang);
     for (; seed < first + MIN_TRIALS || now_ns() < end; seed++) {
         atomic_store(&current_seed, seed);
         alarm(2 * HANG_SECONDS);
