@@ -17,7 +17,7 @@ LAYOUTS = [
     (0, 1, 0, 1, 0, 1),
     (0, 0, 0, 1, 1, 2, 3, 4),
 ]
-# Nothing, a ride, one segment and a bit, and past a tile.
+# Nothing, an inline payload, one segment and a bit, and past a tile.
 LENGTHS = [0, 1, 1001, 70_001]
 
 

@@ -55,7 +55,7 @@ async def test_extreme_thresholds_give_the_same_results(hosts):
                 local_small_bytes=small, network_small_bytes=small, ring_block_bytes=ring
             )
             await each(comms, lambda c, tuning=tuning: c.set_strategy("AUTO", tuning=tuning))
-            # The most that can ride, and one more.
+            # The most that can travel inline, and one more.
             for length in (1, 65_536, 65_537):
                 xs = [values(comm.rank, length, "float16") for comm in comms]
                 for total in await each(comms, lambda c, xs=xs: c.all_reduce(xs[c.rank])):
