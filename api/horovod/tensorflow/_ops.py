@@ -191,7 +191,7 @@ def alltoall(
         size = scope.group().size()
         if rows % size:
             raise ValueError(
-                f"alltoall cannot share {rows} rows equally scope {size} ranks. "
+                f"alltoall cannot share {rows} rows equally among {size} ranks. "
                 "Pass splits, the number of rows for each rank."
             )
         return [rows // size] * size

@@ -51,7 +51,7 @@ def check_horovods_collectives():
     hvd.remove_process_set(second)
     with pytest.raises(NotImplementedError, match="only for PyTorch"):
         hvd.allreduce(1.0, op=hvd.Adasum)
-    with pytest.raises(ValueError, match="cannot share 3 rows"):
+    with pytest.raises(ValueError, match="cannot share 3 rows equally among 2 ranks"):
         hvd.alltoall([1, 2, 3])
 
 
