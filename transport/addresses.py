@@ -134,5 +134,5 @@ def source_address(ip: str) -> str | None:
 
 
 def _with_scope(ip: str, port: int) -> Any:
-    """Sockets ignore the interface in "fe80::1%eth0" unless the resolver makes it a number."""
+    """The socket address of `ip`, with the interface of "fe80::1%eth0" turned into its number."""
     return look_up(ip, port, socket.AF_INET6)[0][1] if "%" in ip else (ip, port)

@@ -5,9 +5,11 @@ import re
 from typing import Any
 
 from kungfu.native import ffi
-from kungfu.transport.protocol._frames import LONGEST_NAME, Kind
+from kungfu.transport.protocol.frames import LONGEST_NAME, Kind
 
 __all__ = ["check_timeout", "encode_name"]
+
+_HOLDS_OBJECTS = "holds Python objects, which have no bytes to send. Serialise them."
 
 
 def encode_name(name: Any, what: str = "name", longest: int = LONGEST_NAME) -> bytes:
@@ -63,20 +65,16 @@ def _view(buffer: Any, what: str) -> memoryview:
         return _view_without_format(buffer, what)
     # Field names stand between colons, and may contain an O of their own.
     if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):
-        raise TypeError(
-            f"{what} holds Python objects, which have no bytes to send. Serialise them."
-        )
+        raise TypeError(f"{what} {_HOLDS_OBJECTS}")
     return view
 
 
 def _view_without_format(array: Any, what: str) -> memoryview:
-    """NumPy has no buffer format for bfloat16 or datetimes, but lends their bytes all the same."""
+    """The bytes of an array whose dtype has no buffer format, such as bfloat16 or a datetime."""
     if not hasattr(array, "dtype"):
         raise ValueError(f"{what} is a buffer that has been released or closed")
     if array.dtype.hasobject:
-        raise TypeError(
-            f"{what} holds Python objects, which have no bytes to send. Serialise them."
-        )
+        raise TypeError(f"{what} {_HOLDS_OBJECTS}")
     if not array.flags.c_contiguous:
         return memoryview(array.tobytes())
     view = memoryview(ffi.buffer(ffi.from_buffer(array)))

@@ -1,6 +1,5 @@
 """The secret that routers, stores and config servers use when their caller passes none."""
 
-import codecs
 import contextlib
 import os
 import stat
@@ -9,6 +8,7 @@ from collections.abc import Mapping
 from typing import BinaryIO
 
 from kungfu.transport.errors import ConfigurationError
+from kungfu.transport.text import decode_text
 
 __all__ = [
     "HOW_TO_SHARE",
@@ -104,9 +104,8 @@ def _read(file: BinaryIO, subject: str) -> bytes:
 
 def _secret_in(content: bytes) -> bytes:
     """Drops what editors add. Random bytes become hex, which a variable can carry."""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode_text(content, errors="strict")
     except UnicodeDecodeError:
         return content.hex().encode()
     return content.hex().encode() if "\0" in text else text.encode().strip()

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from kungfu._core import Group, check_group, core_of, resolve_group, session_of
 from kungfu.collective import CollectiveTimeoutError
 from kungfu.collective.arguments import check_count
+from kungfu.transport.routing import stats_of
 
 Row = NDArray[np.float64]
 
@@ -73,9 +74,9 @@ def egress_rates(*, group: Group | None = None) -> Row:
     core = core_of(group)
 
     async def count() -> tuple[Row, float, float]:
-        network = core.router._running()
-        sent = [network.peer(address).traffic[0] for address in core.addresses]
-        return np.array(sent, np.float64), network.started_at, monotonic()
+        stats = stats_of(core.router)
+        sent = [stats.traffic.get(address, (0, 0))[0] for address in core.addresses]
+        return np.array(sent, np.float64), stats.started_at, monotonic()
 
     counts, joined, now = session_of(group).run(core, count())
     then, earlier = _last_counts.get(group, (joined, 0 * counts))

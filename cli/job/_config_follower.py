@@ -9,7 +9,6 @@ import contextlib
 import hashlib
 import json
 import time
-from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from kungfu.cli._errors import LaunchError
@@ -34,7 +33,6 @@ from kungfu.cluster.membership import (
     Stop,
     decide,
 )
-from kungfu.cluster.network import HttpRequest, HttpResponse
 from kungfu.cluster.stores import Store
 from kungfu.transport.addresses import is_local, loopback, try_resolve
 
@@ -42,23 +40,6 @@ _POLL_INTERVAL = 0.1
 _PAUSE_AFTER_ERROR = 0.5
 
 Places = list[tuple[str, int]]
-
-
-class _BuiltInServer(ConfigServer):
-    """A config server that also refuses a valid config which its job cannot follow."""
-
-    check: Callable[[ClusterConfig], None]
-
-    async def _put(self, request: HttpRequest) -> HttpResponse:
-        try:
-            return await super()._put(request)
-        except RefusedError as error:
-            return HttpResponse(400, f"{error}\n".encode())
-
-    def _set(self, config: ClusterConfig | None) -> None:
-        if config is not None:
-            self.check(config)
-        super()._set(config)
 
 
 class ConfigFollower:
@@ -104,13 +85,13 @@ class ConfigFollower:
             others = {a for target in spec.targets if not target.is_ours for a in target.addresses}
             if own := [a for a in named if is_local(a) and a not in others]:
                 addresses, self._url = own, None
-        server = self._server = _BuiltInServer(
+        server = self._server = ConfigServer(
             addresses[0],
             options.config_port,
             secret=spec.secret,
+            check=self._check,
             on_change=self._on_write,
         )
-        server.check = self._check
         try:
             await server.start()
         except ConfigServerError as error:

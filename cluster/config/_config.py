@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.hosts._host_list import parse_name
-from kungfu.cluster.hosts._hostfile import decode_text
 from kungfu.transport import join_address
+from kungfu.transport.text import decode_text, remove_invisible_marks
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_WORKERS = 8192
@@ -37,7 +37,7 @@ class Endpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    """Always valid: making one that is not raises `ConfigurationError` with the reason."""
+    """A valid list of runners and workers. Making an invalid one raises `ConfigurationError`."""
 
     runners: tuple[Endpoint, ...]
     workers: tuple[Endpoint, ...]
@@ -106,7 +106,7 @@ class ClusterConfig:
 
 
 def _next_port(used: set[int], runner: int, ports: range) -> int | None:
-    """One above the highest, as KungFu chooses. Past the end of the range, the first gap."""
+    """A new worker's port: one above the highest, as in KungFu, or else the first gap."""
     above = range(max(ports.start, max(used, default=0) + 1), ports.stop)
     free = (port for each in (above, ports) for port in each if port not in used)
     return next((port for port in free if port != runner), None)
@@ -122,8 +122,8 @@ class _Object(tuple[tuple[str, Any], ...]):
 
 
 def _load(data: bytes) -> Any:
-    # Marks that no editor shows, and the spaces that a copy from a web page brings.
-    text = re.sub("[\ufeff\u200b-\u200f\u2060\x1a]", "", decode_text(data)).replace("\xa0", " ")
+    # A copy from a web page brings no-break spaces.
+    text = remove_invisible_marks(decode_text(data)).replace("\xa0", " ")
     if not text.strip():
         raise ConfigurationError("The config is empty. It must list Runners and Workers.")
     try:
@@ -131,7 +131,7 @@ def _load(data: bytes) -> Any:
     except json.JSONDecodeError as error:
         raise ConfigurationError(
             f"The config is not JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
-            "JSON has straight double quotes, no comments, and no comma before ] or }."
+            "Use UTF-8, straight double quotes, no comments, and no comma before ] or }."
         ) from None
     except (RecursionError, ValueError):
         raise ConfigurationError("The config nests too deeply, or has too long a number.") from None

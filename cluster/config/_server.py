@@ -15,9 +15,10 @@ from kungfu.transport.secret import HOW_TO_SHARE, PUBLIC_SECRET, default_secret
 logger = logging.getLogger("kungfu")
 
 
-class ConfigServer:
-    """Runs on the caller's loop, where `config` may be read and set.
+class ConfigServer(HttpServer):
+    """Serves one config on the caller's loop, where `config` may be read and set.
 
+    `check` may refuse a valid config by raising `ValueError`.
     `on_change` is told of every write that succeeds. `/stop` exists only with `on_stop`.
     Anyone may read. Writing needs `secret`, which if empty stands for the default one.
     """
@@ -30,44 +31,39 @@ class ConfigServer:
         endpoint: str = "/config",
         config: ClusterConfig | None = None,
         secret: bytes = b"",
+        check: Callable[[ClusterConfig], None] = lambda config: None,
         on_change: Callable[[ClusterConfig | None], None] | None = None,
         on_stop: Callable[[], None] | None = None,
     ) -> None:
+        super().__init__(host, port, self._route)
         self.config = config
+        self._check = check
         self._endpoint = endpoint
         self._secret = secret or default_secret()
         self._on_change = on_change
         self._on_stop = on_stop
-        self._http = HttpServer(host, port, self._answer)
-
-    @property
-    def port(self) -> int:
-        return self._http.port
 
     @property
     def url(self) -> str:
-        return self._http.url + self._endpoint
+        return super().url + self._endpoint
 
     async def start(self) -> None:
         try:
-            await self._http.start()
+            await super().start()
         except OSError as error:
-            address = join_address(self._http.host, self.port)
-            raise ConfigServerError(
-                f"Cannot serve the config at {address}: {error.strerror}."
-            ) from error
+            subject = f"Cannot serve the config at {join_address(self.host, self.port)}"
+            raise ConfigServerError(f"{subject}: {error.strerror}.") from error
 
-    async def close(self) -> None:
-        await self._http.close()
-
-    async def _answer(self, request: HttpRequest) -> HttpResponse:
+    async def _route(self, request: HttpRequest) -> HttpResponse:
         if request.path == "/stop" and self._on_stop is not None:
-            return self._refuse_stranger(request) or HttpResponse(200, then=self._on_stop)
+            return self._refuse_unauthorized(request) or HttpResponse(200, then=self._on_stop)
         if request.path != self._endpoint:
             return _text(404, f"There is nothing here. The config is at {self._endpoint}.")
         if request.method in ("GET", "HEAD"):
             # A reader that offers a secret learns whether it could write.
-            if b"authorization" in request.headers and (refusal := self._refuse_stranger(request)):
+            if b"authorization" in request.headers and (
+                refusal := self._refuse_unauthorized(request)
+            ):
                 return refusal
             if self.config is None:
                 return _text(404, "No config is set. PUT one.", CHALLENGE)
@@ -75,7 +71,7 @@ class ConfigServer:
         if request.method not in ("PUT", "POST", "DELETE"):
             allowed = ("Allow", "GET, HEAD, PUT, POST, DELETE")
             return _text(405, "Use GET to read, PUT to replace or DELETE to unset.", allowed)
-        if refusal := self._refuse_stranger(request):
+        if refusal := self._refuse_unauthorized(request):
             return refusal
         if request.method == "PUT":
             return await self._put(request)
@@ -93,6 +89,10 @@ class ConfigServer:
             return _text(400, str(error))
         if self.config is not None and not self.config.workers:
             return _text(403, "The config has no workers, so its job has ended. DELETE it first.")
+        try:
+            self._check(config)
+        except ValueError as error:
+            return _text(400, str(error))
         self._set(config)
         return HttpResponse(200)
 
@@ -101,7 +101,7 @@ class ConfigServer:
         if self._on_change is not None:
             self._on_change(config)
 
-    def _refuse_stranger(self, request: HttpRequest) -> HttpResponse | None:
+    def _refuse_unauthorized(self, request: HttpRequest) -> HttpResponse | None:
         if self._secret == PUBLIC_SECRET:
             return None
         scheme, _, given = request.headers.get(b"authorization", b"").partition(b" ")

@@ -42,7 +42,7 @@ class _Answer(NamedTuple):
 
 
 def write_token(secret: bytes) -> str:
-    """Stands for the secret on the wire. Whoever overhears it can write, but cannot join."""
+    """The token sent in place of the secret. Whoever overhears it can write, but cannot join."""
     return hmac.new(secret, b"kungfu-config-server", "sha256").hexdigest()
 
 
@@ -53,7 +53,7 @@ def read_config_file(path: str) -> ClusterConfig:
 
 
 class ConfigSource:
-    """Every call blocks, for `timeout` seconds at most. Threads may share one source."""
+    """The client of one URL. Calls block, for `timeout` seconds at most. Threads may share it."""
 
     def __init__(self, url: str, *, secret: bytes = b"", timeout: float = 5.0) -> None:
         self.url = url
@@ -81,9 +81,9 @@ class ConfigSource:
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
 
     def read(self) -> ClusterConfig | None:
-        """None if it is unset. Raises `ConfigurationError` if what is there is not valid."""
+        """The config, or None if it is unset. Raises `ConfigurationError` if it is not valid."""
         if (path := self._path) is not None:
-            return self._in_time("read", lambda _: _read_file(path))
+            return self._with_timeout("read", lambda _: _read_file(path))
         status, body, _ = self._ask("read", "GET")
         if status == 404:
             return None
@@ -94,7 +94,7 @@ class ConfigSource:
     def write(self, config: ClusterConfig) -> None:
         data = config.to_json()
         if (path := self._path) is not None:
-            return self._in_time("write", lambda _: _replace_file(path, data))
+            return self._with_timeout("write", lambda _: _replace_file(path, data))
         status, body, _ = self._ask("write", "PUT", data, with_secret=True)
         if status not in (200, 201, 204):
             raise self._refusal("write", status, body)
@@ -117,10 +117,10 @@ class ConfigSource:
             headers["Content-Type"] = "application/json"
         if with_secret:
             headers["Authorization"] = f"Bearer {write_token(self._secret or default_secret())}"
-        return self._in_time(verb, lambda opened: self._request(method, data, headers, opened))
+        return self._with_timeout(verb, lambda opened: self._request(method, data, headers, opened))
 
-    def _in_time(self, verb: str, action: Callable[[list[socket.socket]], T]) -> T:
-        """On a thread, because no socket timeout bounds a resolver, a dead mount or a trickle."""
+    def _with_timeout(self, verb: str, action: Callable[[list[socket.socket]], T]) -> T:
+        """Runs `action` on a thread, since no socket timeout bounds DNS, mounts or slow replies."""
         outcome: Future[T] = Future()
         opened: list[socket.socket] = []
 
@@ -189,7 +189,7 @@ def _read_file(path: str) -> ClusterConfig | None:
 
 
 def _replace_file(path: str, data: bytes) -> None:
-    """By renaming, so that a reader sees the old config or the new one."""
+    """Writes a new file and renames it, so that a reader sees the old config or the new one."""
     path = os.path.realpath(path)
     exists = os.path.exists(path)
     if exists and not (os.path.isfile(path) and os.access(path, os.W_OK)):

@@ -1,6 +1,6 @@
 """Reads a process's place in its job, and its settings, from the environment."""
 
-from kungfu.cluster.environment._discovery import discover_job
+from kungfu.cluster.environment._discovery import MAX_JOB_SIZE, discover_job
 from kungfu.cluster.environment._job import OUR_LAUNCHER, UNNAMED_JOB, Job
 from kungfu.cluster.environment._router import make_router
 from kungfu.cluster.environment._settings import Settings
@@ -8,6 +8,7 @@ from kungfu.cluster.environment._slurm import expand_nodes, tasks_on_node
 from kungfu.cluster.environment._variables import parse_duration, read_integer
 
 __all__ = [
+    "MAX_JOB_SIZE",
     "OUR_LAUNCHER",
     "UNNAMED_JOB",
     "Job",

@@ -1,10 +1,10 @@
 """Works out a process's place in its job from the environment, whoever launched it."""
 
 from kungfu.cluster._errors import ConfigurationError
+from kungfu.cluster.environment._default_store import HOW_TO_MEET, default_store
 from kungfu.cluster.environment._job import UNNAMED_JOB, Job
 from kungfu.cluster.environment._launchers import (
     BY_HAND,
-    HOW_TO_MEET,
     KUNGFU_RUN,
     LauncherProfile,
     innermost_launcher,
@@ -28,7 +28,7 @@ from kungfu.transport.addresses import (
 from kungfu.transport.secret import read_secret
 
 # All addresses go in one value of the store, which holds this many of the longest kind.
-_LARGEST_SIZE = 8192
+MAX_JOB_SIZE = 8192
 
 
 def discover_job(environ: Environ) -> Job:
@@ -54,7 +54,7 @@ def discover_job(environ: Environ) -> Job:
     one_host = size in (1, local_size)
     rendezvous = read_text(environ, "KUNGFU_RENDEZVOUS")
     if rendezvous is None and size > 1:
-        rendezvous = launcher.default_store(environ, one_host, family)
+        rendezvous = default_store(launcher, environ, one_host, family)
     try:
         url = parse_store_url(rendezvous) if rendezvous else None
     except ConfigurationError as error:
@@ -102,8 +102,8 @@ def _read_place(
             f"{given} is set, so {absent} must be set too. Then set KUNGFU_RENDEZVOUS on every "
             f"rank: {HOW_TO_MEET}."
         )
-    if not 1 <= size <= _LARGEST_SIZE:
-        raise ConfigurationError(f"{launcher.size} is {size}, but must be 1 to {_LARGEST_SIZE}.")
+    if not 1 <= size <= MAX_JOB_SIZE:
+        raise ConfigurationError(f"{launcher.size} is {size}, but must be 1 to {MAX_JOB_SIZE}.")
     if rank >= size:
         raise ConfigurationError(
             f"{launcher.rank} is {rank}, but {launcher.size} is {size}: ranks run from 0 to "

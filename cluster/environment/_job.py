@@ -14,8 +14,9 @@ UNNAMED_JOB = "default"
 
 @dataclass(frozen=True, repr=False)
 class Job:
-    """`host` is the address to bind and advertise, and port 0 means any free one.
+    """A process's place in its job, and how it finds the others.
 
+    `host` is the address to bind and advertise, and port 0 means any free one.
     `launch` is another launcher's own name for this run. It tells apart two runs that were
     given one `job_id`. An empty `secret` means that none was given: see `Rendezvous.find_secret`.
     """

@@ -7,23 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.environment._job import OUR_LAUNCHER
+from kungfu.cluster.environment._slurm import tasks_on_node
 from kungfu.cluster.environment._variables import Environ, read_integer, read_text
 from kungfu.cluster.hosts._process import read_stat, this_process
-from kungfu.cluster.network._interfaces import outward_address
 from kungfu.cluster.network._sockets import peer_credentials
-from kungfu.transport import join_address
 
 # Slurm numbers its batch, interactive and other special steps from here.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
-# Below the ports that Linux hands out by itself, and those of Kubernetes and PyTorch.
-STORE_PORTS = range(19000, 29000)
-HOW_TO_MEET = (
-    "to tcp://HOST:PORT, with rank 0's host and a free port, or to file:///FOLDER, with a folder "
-    "that all hosts share and a KUNGFU_JOB_ID for this job. To run alone, set KUNGFU_RANK=0 and "
-    "KUNGFU_SIZE=1"
-)
 
 
 @dataclass(frozen=True)
@@ -36,7 +27,7 @@ class LauncherProfile:
     local_rank: str
     local_size: str
     # Set by this launcher alone, where others set `rank` too.
-    sign: str
+    marker: str
     name_run: Callable[[Environ], str] = lambda environ: ""
     # The same on all ranks, and different where runs elsewhere may have the same name.
     origin: tuple[str, ...] = ()
@@ -46,7 +37,7 @@ class LauncherProfile:
         run = self.name_run(environ)
         origin = [environ.get(name, "") for name in self.origin]
         # MASTER_PORT alone names a run only where torchrun holds that port, and on that host.
-        is_unnamed_torchrun = self is TORCHRUN and environ[self.sign] == "none"
+        is_unnamed_torchrun = self is TORCHRUN and environ[self.marker] == "none"
         if self is PYTORCH_VARIABLES or (is_unnamed_torchrun and not one_host):
             return ""
         if one_host:
@@ -56,32 +47,8 @@ class LauncherProfile:
     def read_local_size(self, environ: Environ) -> int | None:
         if self is not SRUN:
             return read_integer(environ, self.local_size)
-        from kungfu.cluster.environment._slurm import tasks_on_node
-
         node = read_integer(environ, "SLURM_NODEID") or 0
         return tasks_on_node(environ.get(self.local_size, ""), node)
-
-    def default_store(self, environ: Environ, one_host: bool, family: int) -> str:
-        host = read_text(environ, "MASTER_ADDR") if self in (TORCHRUN, PYTORCH_VARIABLES) else None
-        if host and (port := read_integer(environ, "MASTER_PORT")):
-            if self is TORCHRUN:
-                return f"torch://{join_address(host, port)}"
-            # Kubeflow has told rank 0 "localhost", and the other pods its real name.
-            if host == "localhost" and "KUBERNETES_SERVICE_HOST" in environ and not one_host:
-                host = outward_address(family)
-            # Never MASTER_PORT, which the script may need, nor the next, which another job may.
-            return f"tcp://{join_address(host, STORE_PORTS[port % len(STORE_PORTS)])}"
-        if one_host and (run := self.name_run(environ) or read_text(environ, "KUNGFU_JOB_ID")):
-            return f"unix://{run}"
-        if self is SRUN:
-            from kungfu.cluster.environment._slurm import first_node_url
-
-            return first_node_url(environ, family)
-        how = {OPEN_MPI: " (mpirun -x NAME=VALUE)", MPICH: " (mpiexec -genv NAME VALUE)"}
-        raise ConfigurationError(
-            f"The ranks of this job, started by {self.name}, do not know where to meet. Set "
-            f"KUNGFU_RENDEZVOUS on every rank{how.get(self, '')}: {HOW_TO_MEET}."
-        )
 
 
 def _name_torchrun(environ: Environ) -> str:
@@ -101,7 +68,7 @@ def _name_open_mpi(environ: Environ) -> str:
 
 
 def _name_mpich(environ: Environ) -> str:
-    """Hydra's variables name no run. On one host, the proxy that starts every rank does."""
+    """Names a run on one host after the proxy that starts its ranks, as Hydra gives no name."""
     if environ.get("MPI_LOCALNRANKS") != environ.get("PMI_SIZE"):
         return ""
     for pid in _ancestors():
@@ -120,19 +87,19 @@ def _name_srun(environ: Environ) -> str:
 
 
 _OUR_VARIABLES = ("KUNGFU_RANK", "KUNGFU_SIZE", "KUNGFU_LOCAL_RANK", "KUNGFU_LOCAL_SIZE")
-KUNGFU_RUN = LauncherProfile(OUR_LAUNCHER, *_OUR_VARIABLES, sign="KUNGFU_INIT_CLUSTER_VERSION")
-BY_HAND = LauncherProfile("hand", *_OUR_VARIABLES, sign="KUNGFU_RANK")
+KUNGFU_RUN = LauncherProfile(OUR_LAUNCHER, *_OUR_VARIABLES, marker="KUNGFU_INIT_CLUSTER_VERSION")
+BY_HAND = LauncherProfile("hand", *_OUR_VARIABLES, marker="KUNGFU_RANK")
 _TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 TORCHRUN = LauncherProfile(
     "torchrun",
     *_TORCH_VARIABLES,
-    sign="TORCHELASTIC_RUN_ID",
+    marker="TORCHELASTIC_RUN_ID",
     name_run=_name_torchrun,
     origin=("MASTER_ADDR", "MASTER_PORT"),
 )
 # As Kubeflow and many cloud services set them, with no store at MASTER_PORT.
 PYTORCH_VARIABLES = LauncherProfile(
-    "a launcher that sets WORLD_SIZE", *_TORCH_VARIABLES, sign="RANK", name_run=_name_by_port
+    "a launcher that sets WORLD_SIZE", *_TORCH_VARIABLES, marker="RANK", name_run=_name_by_port
 )
 OPEN_MPI = LauncherProfile(
     "mpirun",
@@ -140,7 +107,7 @@ OPEN_MPI = LauncherProfile(
     size="OMPI_COMM_WORLD_SIZE",
     local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
     local_size="OMPI_COMM_WORLD_LOCAL_SIZE",
-    sign="OMPI_COMM_WORLD_RANK",
+    marker="OMPI_COMM_WORLD_RANK",
     name_run=_name_open_mpi,
     # Before Open MPI 5 a run is a short number, but has this random key.
     origin=("OMPI_MCA_orte_precondition_transports",),
@@ -151,7 +118,7 @@ MPICH = LauncherProfile(
     size="PMI_SIZE",
     local_rank="MPI_LOCALRANKID",
     local_size="MPI_LOCALNRANKS",
-    sign="MPI_LOCALRANKID",
+    marker="MPI_LOCALRANKID",
     name_run=_name_mpich,
 )
 SRUN = LauncherProfile(
@@ -160,7 +127,7 @@ SRUN = LauncherProfile(
     size="SLURM_STEP_NUM_TASKS",
     local_rank="SLURM_LOCALID",
     local_size="SLURM_STEP_TASKS_PER_NODE",
-    sign="SLURM_STEP_ID",
+    marker="SLURM_STEP_ID",
     name_run=_name_srun,
     origin=("SLURM_CLUSTER_NAME", "SLURM_STEP_NODELIST"),
 )
@@ -169,9 +136,9 @@ _LAUNCHERS = (KUNGFU_RUN, BY_HAND, TORCHRUN, OPEN_MPI, MPICH, SRUN)
 
 
 def is_present(launcher: LauncherProfile, environ: Environ) -> bool:
-    if not (read_text(environ, launcher.sign) and read_text(environ, launcher.rank)):
+    if not (read_text(environ, launcher.marker) and read_text(environ, launcher.rank)):
         return False
-    return launcher is not SRUN or (read_integer(environ, SRUN.sign) or 0) < _FIRST_SPECIAL_STEP
+    return launcher is not SRUN or (read_integer(environ, SRUN.marker) or 0) < _FIRST_SPECIAL_STEP
 
 
 def known_launchers(environ: Environ) -> list[LauncherProfile]:
@@ -186,7 +153,7 @@ def innermost_launcher(environ: Environ, present: list[LauncherProfile]) -> Laun
         # Going up through our ancestors, the innermost launcher's variables vanish first.
         for inherited in _ancestor_environments():
             for launcher in present:
-                names = (launcher.sign, launcher.rank, launcher.size)
+                names = (launcher.marker, launcher.rank, launcher.size)
                 if any(inherited.get(name) != environ.get(name) for name in names):
                     return launcher
     return present[0] if present else None

@@ -14,7 +14,7 @@ from kungfu.cluster.environment._variables import Environ
 def _launcher(
     name: str, rank: str, size: str, local: str = "", local_size: str = ""
 ) -> LauncherProfile:
-    return LauncherProfile(name, rank, size, local, local_size, sign=rank)
+    return LauncherProfile(name, rank, size, local, local_size, marker=rank)
 
 
 # Some launchers give no size, and then the user does.
@@ -63,7 +63,7 @@ def with_json_places(environ: Environ) -> Environ:
 
 
 def other_launchers(environ: Environ, known: list[LauncherProfile]) -> list[LauncherProfile]:
-    """Those that started this process as one of several, and add to what `known` say."""
+    """The launchers that started this process as one of several, beyond what `known` say."""
     sizes = {_number(environ, launcher.size) for launcher in known}
     found = []
     for launcher in _OF_PROCESSES:
@@ -90,6 +90,6 @@ def _says_several(environ: Environ, launcher: LauncherProfile) -> bool:
 
 
 def _number(environ: Environ, name: str) -> int:
-    """0 for anything but a number, since a name as plain as RANK may mean something else."""
+    """The variable's number, or else 0, since a name as plain as RANK may mean something else."""
     text = environ.get(name, "").strip()
     return int(text) if text.isdecimal() and len(text) < 19 else 0

@@ -27,7 +27,7 @@ _TLS_VARIABLES = ("KUNGFU_TLS_CERT", "KUNGFU_TLS_KEY", "KUNGFU_TLS_CA")
 
 @dataclass(frozen=True)
 class Settings:
-    """Durations are in seconds. `tls` holds the paths of certificate, key and authority."""
+    """A rank's settings. Durations are seconds, and `tls` is certificate, key and authority."""
 
     timeout: float = 30 * 60.0
     stall_warning: float = 30.0

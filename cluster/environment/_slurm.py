@@ -1,17 +1,14 @@
-"""Finds the first node of an `srun` step, where the ranks meet."""
+"""Reads Slurm's lists of nodes and tasks, and finds the address of a step's first node."""
 
 import re
 import subprocess
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
 from kungfu.cluster._errors import ConfigurationError
-from kungfu.cluster.environment._launchers import STORE_PORTS
-from kungfu.cluster.environment._variables import Environ, read_text
+from kungfu.cluster.environment._variables import Environ
 from kungfu.cluster.network._interfaces import address_towards
-from kungfu.transport import join_address
 from kungfu.transport.addresses import is_loopback, try_resolve
 
 
@@ -43,7 +40,7 @@ def tasks_on_node(counts: str, node: int) -> int | None:
     return None
 
 
-def first_node_url(environ: Environ, family: int) -> str:
+def first_node_address(environ: Environ, family: int) -> str:
     nodes = list(islice(expand_nodes(environ.get("SLURM_STEP_NODELIST", "")), 2))
     addresses = _addresses_of(nodes[0], family) if nodes else []
     if not addresses:
@@ -56,19 +53,11 @@ def first_node_url(environ: Environ, family: int) -> str:
     if is_loopback(host) and len(nodes) > 1:
         # We are the first node, and call ourselves 127.0.1.1. The others know us otherwise.
         host = address_towards(_addresses_of(nodes[1], family)) or host
-    return f"tcp://{join_address(host, _port(environ))}"
-
-
-def _port(environ: Environ) -> int:
-    if reserved := re.match("[0-9]+", read_text(environ, "SLURM_STEP_RESV_PORTS") or ""):
-        return int(reserved[0])
-    # The steps of one job, which often share nodes, get consecutive ports.
-    job = zlib.crc32(environ.get("SLURM_JOB_ID", "").encode())
-    return STORE_PORTS[(job + int(environ["SLURM_STEP_ID"])) % len(STORE_PORTS)]
+    return host
 
 
 def _addresses_of(node: str, family: int) -> list[str]:
-    """By name if that gives a real address, to spare the controller a query from every rank."""
+    """Resolves a node by name, or else with scontrol, which costs the controller a query."""
     by_name = _lookup(node, family)
     if by_name and not is_loopback(by_name[0]):
         return by_name

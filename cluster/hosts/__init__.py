@@ -1,4 +1,4 @@
-"""Host lists, and this machine's addresses and processes."""
+"""Host lists and hostfiles, and the identity of a process on its host."""
 
 from kungfu.cluster.hosts._host_list import Host, parse_hosts
 from kungfu.cluster.hosts._hostfile import MAX_HOSTFILE_BYTES, parse_hostfile, read_hostfile

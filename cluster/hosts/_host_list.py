@@ -2,7 +2,6 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 MAX_SLOTS = 65535
@@ -28,15 +27,16 @@ class Host:
 
 def parse_hosts(text: str) -> list[Host]:
     """Reads a list such as `node1:4,10.0.0.2:4,[::1]:2`. The slots of a repeated host add up."""
-    hosts = []
+    hosts: dict[str, Host] = {}
     for entry in re.sub(r"\s+:\s+|:\s+(?=\d+\s*(?:,|$))", ":", text).replace(",", " ").split():
         try:
-            hosts.append(parse_entry(entry))
+            host = parse_entry(entry)
         except ValueError as error:
             raise ValueError(f"bad host {shorten(entry)}: {error}") from None
+        add_host(hosts, host)
     if not hosts:
         raise ValueError("the host list is empty. Write it like node1:4,node2:4")
-    return merge_repeated(hosts)
+    return list(hosts.values())
 
 
 def parse_entry(entry: str) -> Host:
@@ -88,13 +88,6 @@ def parse_number(what: str, text: str) -> int:
             f"{what} must be a whole number from 1 to {MAX_SLOTS}, not {shorten(text)}"
         )
     return int(text)
-
-
-def merge_repeated(hosts: Iterable[Host]) -> list[Host]:
-    merged: dict[str, Host] = {}
-    for host in hosts:
-        add_host(merged, host)
-    return list(merged.values())
 
 
 def add_host(hosts: dict[str, Host], host: Host) -> None:

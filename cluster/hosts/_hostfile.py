@@ -3,7 +3,6 @@
 A line is a host as `-H` spells it, then any `key=value` settings. `#` starts a comment.
 """
 
-import codecs
 import os
 import re
 import unicodedata
@@ -18,6 +17,7 @@ from kungfu.cluster.hosts._host_list import (
     parse_user,
     shorten,
 )
+from kungfu.transport.text import decode_text, remove_invisible_marks
 
 MAX_HOSTFILE_BYTES = 4 << 20
 
@@ -47,7 +47,7 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
 
 
 def parse_hostfile(data: bytes, path: str, slots: int = 1) -> list[Host]:
-    """A host whose line gives no number has `slots`."""
+    """Reads a hostfile's bytes. A host whose line gives no number has `slots`."""
     if len(data) > MAX_HOSTFILE_BYTES:
         raise ValueError(
             f"{path} is over {MAX_HOSTFILE_BYTES >> 20} MiB, too large to be a hostfile"
@@ -62,25 +62,11 @@ def parse_hostfile(data: bytes, path: str, slots: int = 1) -> list[Host]:
     return list(hosts.values())
 
 
-def decode_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            encoding = "latin-1"  # Hosts are ASCII, so a wrong guess only garbles comments.
-    return data.decode(encoding, errors="replace")
-
-
 def _parse_line(line: str, default_slots: int) -> list[Host]:
+    if "\0" in line:
+        raise ValueError("it holds zero bytes. Save the file as UTF-8")
     line = unicodedata.normalize("NFKC", line).partition("#")[0]
-    # Byte-order marks, zero-width spaces and DOS's end mark cannot be seen in an editor.
-    line = " ".join(re.sub("[\ufeff\u200b-\u200f\u2060\x1a]", "", line).split())
+    line = " ".join(remove_invisible_marks(line).split())
     line = re.sub(r" ?= ?", "=", line)
     line = re.sub(r"(?<!:) ?: ?(?=\d)", ":", line)
     words = line.replace(",", " ").split()

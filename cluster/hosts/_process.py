@@ -32,7 +32,7 @@ def this_process() -> ProcessIdentity:
 
 
 def is_running(process: ProcessIdentity, observer: ProcessIdentity) -> bool | None:
-    """None if `observer`, which is the calling process, cannot see that far."""
+    """Whether `process` still runs, or None if `observer`, the calling process, cannot see it."""
     if not process.pid_space or process.pid_space != observer.pid_space:
         return None
     try:

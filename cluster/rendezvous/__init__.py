@@ -1,5 +1,6 @@
 """How ranks swap addresses through a store, and report there how they ended."""
 
+from kungfu.cluster.rendezvous._participant import JoinTimer, Participant
 from kungfu.cluster.rendezvous._progress import (
     MONITOR_VARIABLE,
     TrainingProgress,
@@ -9,6 +10,7 @@ from kungfu.cluster.rendezvous._progress import (
 from kungfu.cluster.rendezvous._records import RankClaim, RendezvousRound
 from kungfu.cluster.rendezvous._rendezvous import Rendezvous
 from kungfu.cluster.rendezvous._reports import (
+    exited_ranks,
     forget_reports,
     loss_key,
     lost_reports,
@@ -19,11 +21,14 @@ from kungfu.cluster.rendezvous._server_thread import StoreServerThread
 
 __all__ = [
     "MONITOR_VARIABLE",
+    "JoinTimer",
+    "Participant",
     "RankClaim",
     "Rendezvous",
     "RendezvousRound",
     "StoreServerThread",
     "TrainingProgress",
+    "exited_ranks",
     "forget_reports",
     "loss_key",
     "lost_reports",

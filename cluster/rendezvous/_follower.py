@@ -1,16 +1,16 @@
-"""The side of the meeting of every rank but rank 0. See _records.py."""
+"""The other ranks' side of the rendezvous. See _records.py."""
 
 from contextlib import suppress
 from dataclasses import replace
 
 from kungfu.cluster._errors import RendezvousError, StoreError
-from kungfu.cluster.rendezvous._participant import TICK, Participant
+from kungfu.cluster.rendezvous._participant import POLL_INTERVAL, Participant
 from kungfu.cluster.rendezvous._records import (
     ROUND,
     RankClaim,
     RendezvousRound,
-    arrival_key,
-    seat_key,
+    claim_key,
+    presence_key,
 )
 from kungfu.cluster.rendezvous._reports import EXITS
 from kungfu.cluster.stores._refusals import report_refusal
@@ -19,11 +19,13 @@ from kungfu.transport.secret import HOW_TO_SHARE
 
 
 class RendezvousFollower(Participant):
-    _seat: RankClaim | None = None
+    """Claims its rank in rank 0's round, and waits for the addresses."""
+
+    _claim: RankClaim | None = None
     # The token of the last round that we saw open, whether or not it had room for us.
     _awaited = ""
 
-    def meet(self, address: str) -> list[str]:
+    def exchange(self, address: str) -> list[str]:
         rank = self.job.rank
         while True:
             # Exits first: a rank that joined and then exited must not hide the complete round.
@@ -33,31 +35,31 @@ class RendezvousFollower(Participant):
                 self._awaited = current.token
             if current and current.failure and current.token == self._awaited:
                 raise RendezvousError(*current.failure)
-            if current and self._seat and self._seat.round == current.token:
+            if current and self._claim and self._claim.round == current.token:
                 if current.addresses and current.addresses[rank] == address:
-                    self._confirm(self._seat)
+                    self._confirm(self._claim)
                     return current.addresses
             if exited := self.exited(exits):
                 raise self.ended_early(exited)
-            if current and not current.failure and not self._take_seat(current, address):
+            if current and not current.failure and not self._claim_rank(current, address):
                 continue
-            self.patience.check(lambda: self.not_arrived() or [0])
-            self.store.wait({EXITS: exits, ROUND: raw_round}, min(TICK, self.patience.left))
+            self.timer.check(lambda: self.not_arrived() or [0])
+            self.store.wait({EXITS: exits, ROUND: raw_round}, min(POLL_INTERVAL, self.timer.left))
 
     def withdraw(self) -> None:
-        key = seat_key(self.job.rank)
-        if self._seat and self.store.get(key) == self._seat.encode():
+        key = claim_key(self.job.rank)
+        if self._claim and self.store.get(key) == self._claim.encode():
             self.store.delete(key)
 
-    def _take_seat(self, current: RendezvousRound, address: str) -> bool:
-        """Sits down if the round has room for us. False: the seat changed, so look again."""
+    def _claim_rank(self, current: RendezvousRound, address: str) -> bool:
+        """Claims our rank if the round has room. False: another write came first, so retry."""
         if self.has_left(current):
             return True
         if current.size != self.job.size or current.fingerprint != self.fingerprint(current.token):
             if self.is_live(current):
                 raise self._refuse(current)
             return True
-        key = seat_key(self.job.rank)
+        key = claim_key(self.job.rank)
         raw = self.store.get(key)
         holder = RankClaim.decode(raw)
         if holder and holder.round == current.token:
@@ -71,21 +73,21 @@ class RendezvousFollower(Participant):
             # The session before ours. Rank 0 opens a new round when it has left that one too.
             return True
         on_loopback = is_loopback(self.job.host)
-        seat = RankClaim(
+        claim = RankClaim(
             self.process, self.token, self.generation, current.token, address, on_loopback
         )
-        if not self.store.compare_and_set(key, raw, seat.encode()):
+        if not self.store.compare_and_set(key, raw, claim.encode()):
             return False
-        self._seat = seat
+        self._claim = claim
         self.committed = True
         return True
 
-    def _confirm(self, seat: RankClaim) -> None:
-        self.store.delete(arrival_key(self.job.rank))
-        self._seat = replace(seat, has_addresses=True)
+    def _confirm(self, claim: RankClaim) -> None:
+        self.store.delete(presence_key(self.job.rank))
+        self._claim = replace(claim, has_addresses=True)
         # Rank 0 may act on this, and end its store, before the reply reaches us.
         with suppress(StoreError):
-            self.store.set(seat_key(self.job.rank), self._seat.encode())
+            self.store.set(claim_key(self.job.rank), self._claim.encode())
 
     def _refuse(self, current: RendezvousRound) -> RendezvousError:
         job = self.job

@@ -10,12 +10,12 @@ from kungfu.cluster._errors import RendezvousError
 from kungfu.cluster.environment._job import Job
 from kungfu.cluster.hosts._process import is_running, this_process
 from kungfu.cluster.rendezvous._records import (
-    ANSWER,
-    KNOCK,
+    PING,
+    PONG,
     RankClaim,
     RankPresence,
     RendezvousRound,
-    arrival_key,
+    presence_key,
 )
 from kungfu.cluster.rendezvous._reports import EXITS, exited_ranks, loss_key
 from kungfu.cluster.stores._refusals import fingerprint
@@ -24,17 +24,17 @@ from kungfu.native.formatting import name_ranks
 
 logger = logging.getLogger("kungfu")
 
-WARN_AFTER = 10.0
-# How often a waiting rank looks up from the store, to check the clock and other processes.
-TICK = 0.5
-# A job that has just crashed gets this long to finish dying before it counts as a live rival.
-_GRACE = 2.0
-# A rank 0 on another machine gets this long to answer a knock before it counts as dead.
-_ANSWER_TIMEOUT = 3.0
+# How often a waiting rank stops waiting on the store, to check the clock and other processes.
+POLL_INTERVAL = 0.5
+# A rank 0 on another machine gets this long to answer a ping before it counts as dead.
+_PING_TIMEOUT = 3.0
+_ADVICE = "Check that every rank was started, uses KungFu, and has the same store and job id."
 
 
 class JoinTimer:
-    """The clock of one exchange: it warns once, and later gives up."""
+    """Warns once about a rendezvous that takes long, then times it out."""
+
+    warn_after = 10.0
 
     def __init__(self, job: Job, timeout: float) -> None:
         self._job = job
@@ -52,37 +52,31 @@ class JoinTimer:
 
     def check(self, find_missing: Callable[[], Collection[int]], detail: str = "") -> None:
         expired = self.left == 0
-        if not expired and (self._warned or self.waited < WARN_AFTER):
+        if not expired and (self._warned or self.waited < self.warn_after):
             return
-        missing = find_missing()
+        rank, missing, advice = self._job.rank, find_missing(), detail or _ADVICE
         awaited = f"for {name_ranks(missing) or 'the store'} to join job {self._job.job_id!r}"
         if expired:
             raise RendezvousError(
-                f"rank {self._job.rank} gave up after waiting {self._timeout:g} s {awaited}. "
-                f"{detail or _ADVICE} KUNGFU_JOIN_TIMEOUT sets how long to wait.",
+                f"rank {rank} gave up after waiting {self._timeout:g} s {awaited}. "
+                f"{advice} KUNGFU_JOIN_TIMEOUT sets how long to wait.",
                 missing,
             )
         self._warned = True
-        logger.warning(
-            "rank %d has waited %.0f s %s. %s",
-            self._job.rank,
-            self.waited,
-            awaited,
-            detail or _ADVICE,
-        )
-
-
-_ADVICE = "Check that every rank was started, uses KungFu, and has the same store and job id."
+        logger.warning("rank %d has waited %.0f s %s. %s", rank, self.waited, awaited, advice)
 
 
 class Participant(ABC):
     """One rank's attempt to meet the others, over one connection to the store."""
 
-    def __init__(self, store: Store, job: Job, generation: int, patience: JoinTimer) -> None:
+    # A job that has just crashed gets this long to finish dying before it counts as live.
+    crash_grace = 2.0
+
+    def __init__(self, store: Store, job: Job, generation: int, timer: JoinTimer) -> None:
         self.store = store
         self.job = job
         self.generation = generation
-        self.patience = patience
+        self.timer = timer
         self.process = this_process()
         self.token = os.urandom(8).hex()
         # Whether others may be counting on us, so that starting over is no longer harmless.
@@ -90,29 +84,31 @@ class Participant(ABC):
         self._arrived_at = time.time()
         self._old_exits: bytes | None = None
         self._succeeded = False
-        self._doubt: tuple[str, float, bytes | None] | None = None
+        self._probe: tuple[str, float, bytes | None] | None = None
 
     def run(self, address: str) -> list[str]:
         if self.store.persistent:
             self._old_exits = self.store.get(EXITS)
             self.store.delete(loss_key(self.job.rank))
-        self.store.set(arrival_key(self.job.rank), RankPresence(self.process).encode())
-        addresses = self.meet(address)
+        self.store.set(presence_key(self.job.rank), RankPresence(self.process).encode())
+        addresses = self.exchange(address)
         self._succeeded = True
         return addresses
 
     def leave(self) -> None:
         """Removes our keys, so that the rank is free to be claimed again."""
         if not self._succeeded:
-            arrival = RankPresence(self.process, gave_up_at=time.time())
-            self.store.set(arrival_key(self.job.rank), arrival.encode())
+            presence = RankPresence(self.process, gave_up_at=time.time())
+            self.store.set(presence_key(self.job.rank), presence.encode())
         self.withdraw()
 
     @abstractmethod
-    def meet(self, address: str) -> list[str]: ...
+    def exchange(self, address: str) -> list[str]:
+        """Publishes `address`, and returns every rank's."""
 
     @abstractmethod
-    def withdraw(self) -> None: ...
+    def withdraw(self) -> None:
+        """Deletes the keys that this rank holds."""
 
     def fingerprint(self, round_token: str) -> str:
         return f"{fingerprint(self.job.secret, round_token)} {self.job.launch}"
@@ -123,23 +119,23 @@ class Participant(ABC):
             return record.generation < self.generation
         return is_running(record.process, self.process) is False
 
-    def is_live(self, rival: RendezvousRound) -> bool | None:
-        """Whether the rank 0 of a round in our way still runs. None: ask again after a tick."""
-        if self.has_left(rival) or rival.failure:
+    def is_live(self, other: RendezvousRound) -> bool | None:
+        """Whether the rank 0 of a round in our way still runs. None: ask again soon."""
+        if self.has_left(other) or other.failure:
             return False
-        visible = is_running(rival.process, self.process)
-        if self._doubt is None or self._doubt[0] != rival.token:
-            self._doubt = (rival.token, time.monotonic(), self.store.get(ANSWER))
+        visible = is_running(other.process, self.process)
+        if self._probe is None or self._probe[0] != other.token:
+            self._probe = (other.token, time.monotonic(), self.store.get(PONG))
             if not visible:
-                self.store.set(KNOCK, os.urandom(8).hex().encode())
-        _, since, old_answer = self._doubt
+                self.store.set(PING, os.urandom(8).hex().encode())
+        _, since, old_pong = self._probe
         waited = time.monotonic() - since
-        if waited < _GRACE and self.patience.left:
+        if waited < self.crash_grace and self.timer.left:
             return None
-        answer = self.store.get(ANSWER) or b""
-        if visible or (answer != old_answer and answer.startswith(rival.token.encode())):
+        answer = self.store.get(PONG) or b""
+        if visible or (answer != old_pong and answer.startswith(other.token.encode())):
             return True
-        return None if waited < _ANSWER_TIMEOUT else False
+        return None if waited < _PING_TIMEOUT else False
 
     def claimed_twice(self, holder: RendezvousRound | RankClaim) -> RendezvousError:
         rank = self.job.rank
@@ -164,12 +160,12 @@ class Participant(ABC):
         )
 
     def not_arrived(self) -> list[int]:
-        def is_here(arrival: RankPresence | None) -> bool:
-            if arrival is None:
+        def is_here(presence: RankPresence | None) -> bool:
+            if presence is None:
                 return False
-            if arrival.gave_up_at is not None:
-                return arrival.gave_up_at > self._arrived_at
-            return is_running(arrival.process, self.process) is not False
+            if presence.gave_up_at is not None:
+                return presence.gave_up_at > self._arrived_at
+            return is_running(presence.process, self.process) is not False
 
-        raw = self.store.get_many([arrival_key(rank) for rank in range(self.job.size)])
+        raw = self.store.get_many([presence_key(rank) for rank in range(self.job.size)])
         return [rank for rank, each in enumerate(raw) if not is_here(RankPresence.decode(each))]

@@ -82,7 +82,7 @@ _reporters: dict[int, _Reporter] = {}  # By process: a forked child must not sha
 
 
 def report_progress(event: Event) -> None:
-    """Tells the launcher. Without `-auto-recover`, does nothing."""
+    """Tells the launcher of `event`. Without `-auto-recover`, does nothing."""
     if run := os.environ.get(MONITOR_VARIABLE):
         with _lock:
             if os.getpid() not in _reporters:

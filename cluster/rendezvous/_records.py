@@ -1,8 +1,8 @@
 """What ranks keep in the store while they meet, as JSON.
 
-Rank 0 opens a *round* under a fresh token. Every other rank takes its *seat* by quoting that
-token, and rank 0 then adds the addresses to the round. A dead job's seats quote a dead round,
-and a dead round was complete before our seat was in it, so neither can be taken for ours.
+Rank 0 opens a *round* under a fresh token. Every other rank writes a *claim* to its rank that
+quotes this token, and rank 0 then adds the addresses to the round. A dead job's claims quote a
+dead round, and a dead round was complete before our claim was in it, so neither can pass for ours.
 """
 
 import json
@@ -11,22 +11,25 @@ from typing import Any, Self
 
 from kungfu.cluster.hosts._process import ProcessIdentity
 
+# Keys keep their spelling in all releases, so that mixed ranks meet and their routers can object.
 ROUND = "round"
-# Whoever doubts that rank 0 still runs writes to KNOCK, and rank 0 then changes ANSWER.
-KNOCK = "knock"
-ANSWER = "answer"
+# Whoever doubts that rank 0 still runs writes to PING, and rank 0 then changes PONG.
+PING = "knock"
+PONG = "answer"
 
 
-def seat_key(rank: int) -> str:
+def claim_key(rank: int) -> str:
     return f"seat/{rank}"
 
 
-def arrival_key(rank: int) -> str:
+def presence_key(rank: int) -> str:
     return f"arrival/{rank}"
 
 
 @dataclass(frozen=True)
 class ProcessRecord:
+    """A value in the store that names the process which wrote it."""
+
     process: ProcessIdentity
 
     def encode(self) -> bytes:
@@ -34,7 +37,7 @@ class ProcessRecord:
 
     @classmethod
     def decode(cls, raw: bytes | None) -> Self | None:
-        """None for an absent key, and for one that this version did not write."""
+        """The record, or None for an absent key and for one that this version did not write."""
         try:
             fields: dict[str, Any] = json.loads(raw or b"")
             return cls(**{**fields, "process": ProcessIdentity(*fields["process"])})
@@ -44,6 +47,8 @@ class ProcessRecord:
 
 @dataclass(frozen=True)
 class RendezvousRound(ProcessRecord):
+    """Rank 0's record: open at first, then with every rank's address or with a failure."""
+
     token: str
     generation: int
     size: int
@@ -60,6 +65,8 @@ class RendezvousRound(ProcessRecord):
 
 @dataclass(frozen=True)
 class RankClaim(ProcessRecord):
+    """Another rank's record: its address, for the round whose token is `round`."""
+
     token: str
     generation: int
     round: str
@@ -70,6 +77,6 @@ class RankClaim(ProcessRecord):
 
 @dataclass(frozen=True)
 class RankPresence(ProcessRecord):
-    """Serves only to say who is missing while rank 0, which knows best, may be missing too."""
+    """Says that a rank has started, so that others can name the missing even without rank 0."""
 
     gave_up_at: float | None = None

@@ -4,9 +4,10 @@ import atexit
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from kungfu.cluster._errors import (
     ConfigurationError,
@@ -19,13 +20,12 @@ from kungfu.cluster.environment._launchers import TORCHRUN
 from kungfu.cluster.environment._settings import Settings
 from kungfu.cluster.rendezvous._follower import RendezvousFollower
 from kungfu.cluster.rendezvous._leader import RendezvousLeader
-from kungfu.cluster.rendezvous._participant import TICK, JoinTimer, Participant
-from kungfu.cluster.rendezvous._records import KNOCK
+from kungfu.cluster.rendezvous._participant import POLL_INTERVAL, JoinTimer, Participant
+from kungfu.cluster.rendezvous._records import PING
 from kungfu.cluster.rendezvous._reports import report_loss
 from kungfu.cluster.rendezvous._server_thread import StoreServerThread
 from kungfu.cluster.stores._open import connect_once, pause_before_retry
-from kungfu.cluster.stores._refusals import GRACE
-from kungfu.cluster.stores._socket_client import SocketStore
+from kungfu.cluster.stores._refusals import RefusalMonitor
 from kungfu.cluster.stores._socket_server import ForeignAddressError, PortTakenError
 from kungfu.cluster.stores._store import BEST_EFFORT_TIMEOUT, Store, best_effort
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
@@ -49,8 +49,8 @@ class Rendezvous:
         self._generation = generation
         self._store: Store | None = None
         self._served: StoreServerThread | None = None
-        self._meeting: Participant | None = None
-        self._doorman: threading.Thread | None = None
+        self._participant: Participant | None = None
+        self._ping_thread: threading.Thread | None = None
         self._closing = threading.Event()
         self._used = False
         self._abandoned = False
@@ -67,7 +67,7 @@ class Rendezvous:
                 try:
                     secret = default_secret()
                 except ConfigurationError:
-                    self._get_refused()
+                    self._announce_missing_secret()
                     raise
             self._job = replace(job, secret=secret)
         return self._job.secret
@@ -85,22 +85,21 @@ class Rendezvous:
         self.find_secret()
         url = parse_store_url(job.rendezvous)
         try:
-            addresses = self._meet(url, address)
+            addresses = self._join(url, address)
         except BaseException:
             # The store stays open for `report_lost`.
             self._leave()
             raise
-        if isinstance(self._meeting, RendezvousLeader):
-            self._doorman = threading.Thread(
-                target=self._answer_knocks, args=[self._meeting], name="kungfu-knock", daemon=True
-            )
-            self._doorman.start()
+        if isinstance(self._participant, RendezvousLeader):
+            answer = partial(self._answer_pings, self._participant)
+            self._ping_thread = threading.Thread(target=answer, name="kungfu-pings", daemon=True)
+            self._ping_thread.start()
             # A daemon thread that is inside PyTorch when Python ends aborts the process.
             atexit.register(self._stop_answering)
         elif job.launcher == TORCHRUN.name and url.scheme == "torch":
             # That store may end with rank 0, and PyTorch prints a stack trace if we use it then.
             # torchrun reads no reports, and restarts all ranks together.
-            self._meeting = None
+            self._participant = None
             self._disconnect()
         return addresses
 
@@ -127,66 +126,71 @@ class Rendezvous:
             if owner is not None:
                 owner.abandon_after_fork()
 
-    def _get_refused(self) -> None:
-        """Comes with a secret that nobody has, so that the others do not wait for this rank."""
-        brief = replace(self._settings, join_timeout=min(self._settings.join_timeout, GRACE))
-        stranger = Rendezvous(replace(self._job, secret=os.urandom(16)), brief)
-        with closing(stranger), suppress(RendezvousError):
-            stranger.exchange("")
+    def _announce_missing_secret(self) -> None:
+        """Gets refused for a random secret, so that the others do not wait for this rank."""
+        timeout = min(self._settings.join_timeout, RefusalMonitor.grace)
+        brief = replace(self._settings, join_timeout=timeout)
+        outsider = Rendezvous(replace(self._job, secret=os.urandom(16)), brief)
+        with closing(outsider), suppress(RendezvousError):
+            outsider.exchange("")
 
     def _share_secret(self, url: StoreUrl) -> bytes:
-        """Ranks that meet in PyTorch's store trust whoever can read it, as PyTorch does."""
+        """Agrees on a random secret in PyTorch's store, trusting its readers as PyTorch does."""
         job, family, timeout = self._job, self._settings.family, self._settings.join_timeout
-        patience = JoinTimer(job, timeout)
+        timer = JoinTimer(job, timeout)
         if job.rank == 0:
             self._serve(url)
         while True:
             try:
-                with connect_once(url, job.job_id, b"", family, timeout, patience.left) as store:
+                with connect_once(url, job.job_id, b"", family, timeout, timer.left) as store:
                     while not (secret := store.get("secret")):
                         store.compare_and_set("secret", None, os.urandom(32))
                     return secret
             except StoreUnreachableError as error:
-                patience.check(list, str(error))
-                pause_before_retry(patience.waited)
+                timer.check(list, str(error))
+                pause_before_retry(timer.waited)
 
-    def _meet(self, url: StoreUrl, address: str) -> list[str]:
+    def _join(self, url: StoreUrl, address: str) -> list[str]:
         job, settings = self._job, self._settings
-        patience = JoinTimer(job, settings.join_timeout)
+        timer = JoinTimer(job, settings.join_timeout)
         rank_0_serves = url.scheme in ("tcp", "unix") and job.launcher != OUR_LAUNCHER
         server = [0] if rank_0_serves and job.rank != 0 else []
 
         def blame_store(problem: str) -> None:
             if rank_0_serves:
                 problem += " It is rank 0 that serves it, so its host must be rank 0's."
-            patience.check(lambda: server, problem)
+            timer.check(lambda: server, problem)
 
         while True:
             taken = self._serve(url) if job.rank == 0 else None
             must_answer_soon = taken is not None and rank_0_serves
-            time_left = _PORT_HOLDER_TIMEOUT if must_answer_soon else patience.left
+            time_left = _PORT_HOLDER_TIMEOUT if must_answer_soon else timer.left
             try:
                 self._store = connect_once(
                     url, job.job_id, job.secret, settings.family, settings.join_timeout, time_left
                 )
                 role = RendezvousLeader if job.rank == 0 else RendezvousFollower
-                self._meeting = role(self._store, job, self._generation, patience)
-                with _on_silence(self._store, lambda: blame_store(f"{url} does not answer.")):
-                    return self._meeting.run(address)
+                self._participant = role(self._store, job, self._generation, timer)
+                # Our own store freezes with the rank or launcher that serves it.
+                self._store.on_silence = lambda: blame_store(f"{url} does not answer.")
+                try:
+                    return self._participant.run(address)
+                finally:
+                    self._store.on_silence = None
             except StoreUnreachableError as error:
-                meeting, self._meeting = self._meeting, None
+                participant, self._participant = self._participant, None
                 self._disconnect()
-                if meeting is not None and meeting.committed:
+                if participant is not None and participant.committed:
                     if server:
                         raise RendezvousError(
                             f"rank 0 left before job {job.job_id!r} had formed. {error}", [0], True
                         ) from error
                     raise
-                if must_answer_soon and meeting is None and patience.waited > _PORT_HOLDER_TIMEOUT:
+                if must_answer_soon and participant is None and timer.waited > _PORT_HOLDER_TIMEOUT:
                     raise StoreError(f"{taken} Name another in KUNGFU_RENDEZVOUS.") from error
                 # It is not up yet, or it was the store of rank 0's previous session.
                 blame_store(str(error))
-                pause_before_retry(patience.waited)
+                pause_before_retry(timer.waited)
 
     def _serve(self, url: StoreUrl) -> PortTakenError | None:
         """Starts the store unless someone else, such as our launcher, has its address."""
@@ -203,39 +207,26 @@ class Rendezvous:
             serve_torch_store_if_absent(url, self._settings.family)
         return None
 
-    def _answer_knocks(self, leader: RendezvousLeader) -> None:
+    def _answer_pings(self, leader: RendezvousLeader) -> None:
         """Shows a second job with our id, on another machine, that this one still runs."""
-        while not self._closing.wait(TICK):
+        while not self._closing.wait(POLL_INTERVAL):
             try:
-                leader.answer(leader.store.get(KNOCK))
+                leader.answer_ping(leader.store.get(PING))
             except StoreError:
                 # A job that has formed does not need its store, which may be back later.
-                self._closing.wait(10 * TICK)
+                self._closing.wait(10 * POLL_INTERVAL)
 
     def _stop_answering(self) -> None:
-        if self._doorman is not None and not self._abandoned:
+        if self._ping_thread is not None and not self._abandoned:
             self._closing.set()
-            self._doorman.join(BEST_EFFORT_TIMEOUT)
+            self._ping_thread.join(BEST_EFFORT_TIMEOUT)
 
     def _leave(self) -> None:
-        meeting, self._meeting = self._meeting, None
-        if meeting is not None:
-            best_effort(meeting.leave)
+        participant, self._participant = self._participant, None
+        if participant is not None:
+            best_effort(participant.leave)
 
     def _disconnect(self) -> None:
         store, self._store = self._store, None
         if store is not None:
             store.close()
-
-
-@contextmanager
-def _on_silence(store: Store, action: Callable[[], None]) -> Iterator[None]:
-    """Our own store freezes with the rank or launcher that serves it, which must not be silent."""
-    if not isinstance(store, SocketStore):
-        yield
-        return
-    store.on_silence = action
-    try:
-        yield
-    finally:
-        store.on_silence = None

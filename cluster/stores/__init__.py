@@ -9,15 +9,15 @@ from kungfu.cluster.stores._refusals import (
     report_refusal,
 )
 from kungfu.cluster.stores._socket_client import SocketStore
-from kungfu.cluster.stores._socket_protocol import LENGTH, MAGIC
+from kungfu.cluster.stores._socket_protocol import HANDSHAKE, LENGTH, job_digest
 from kungfu.cluster.stores._socket_server import PortTakenError, StoreServer
 from kungfu.cluster.stores._store import BEST_EFFORT_TIMEOUT, Store, best_effort
 from kungfu.cluster.stores._url import parse_store_url
 
 __all__ = [
     "BEST_EFFORT_TIMEOUT",
+    "HANDSHAKE",
     "LENGTH",
-    "MAGIC",
     "REFUSAL",
     "REFUSED",
     "PortTakenError",
@@ -27,6 +27,7 @@ __all__ = [
     "StoreServer",
     "best_effort",
     "fingerprint",
+    "job_digest",
     "open_store",
     "parse_store_url",
     "report_refusal",

@@ -5,29 +5,22 @@ import http.client
 import json
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from kungfu.cluster._errors import StoreError, StoreUnreachableError
 from kungfu.cluster.network._sockets import dial
-from kungfu.cluster.stores._store import Store, check_value, scope_of
-from kungfu.cluster.stores._url import StoreUrl
+from kungfu.cluster.stores._store import Store, check_value
 
 # The default of etcd's --max-txn-ops.
 _MOST_KEYS_PER_REQUEST = 128
 
 
 class EtcdStore(Store):
-    """Each request has its own connection, which leaves nothing for threads or forks to share."""
+    """Makes a connection for each request, which leaves nothing for threads or forks to share."""
 
-    def __init__(
-        self, url: StoreUrl, job_id: str, family: int, timeout: float, connect_timeout: float
-    ) -> None:
-        self._url = url
-        self._scope = scope_of(job_id)
-        self._family = family
-        self._timeout = connect_timeout
-        self.get("")
-        self._timeout = timeout
+    def connect(self, timeout: float) -> None:
+        replace(self, timeout=timeout).get("")
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
         values: list[bytes | None] = []
@@ -56,28 +49,20 @@ class EtcdStore(Store):
     def delete(self, key: str) -> None:
         self._post("deleterange", {"key": self._key(key)})
 
-    def close(self) -> None:
-        """Nothing stays open between calls."""
-
-    def abandon_after_fork(self) -> None:
-        """Nothing stays open between calls."""
-
     def _key(self, key: str) -> str:
-        return _encode((self._scope + key).encode())
+        return _encode(self._scoped(key).encode())
 
     def _post(self, operation: str, request: dict[str, Any]) -> dict[str, Any]:
-        url = self._url
+        url = self.url
         not_etcd = f"What listens at {url} is not the plain HTTP gateway of etcd 3.4 or later"
         try:
             with closing(http.client.HTTPConnection(url.host, url.port)) as connection:
-                connection.sock = dial(url.host, url.port, self._family, self._timeout)
+                connection.sock = dial(url.host, url.port, self.family, self.timeout)
                 connection.request("POST", f"/v3/kv/{operation}", json.dumps(request).encode())
                 response = connection.getresponse()
                 reply = json.loads(response.read())
         except (OSError, http.client.IncompleteRead) as error:
-            raise StoreUnreachableError(
-                f"Cannot reach the rendezvous store at {url} ({error})."
-            ) from error
+            raise self._unreachable(error) from error
         except (http.client.HTTPException, ValueError) as error:
             raise StoreError(f"{not_etcd}.") from error
         if not isinstance(reply, dict) or not reply.keys() & {"header", "message", "error"}:

@@ -16,14 +16,11 @@ from urllib.parse import quote
 
 from kungfu.cluster._errors import StoreError
 from kungfu.cluster.stores._store import Store, check_value
-from kungfu.cluster.stores._url import StoreUrl
 
 
 class FileStore(Store):
-    def __init__(self, url: StoreUrl, job_id: str, timeout: float) -> None:
-        self._url = url
-        self._timeout = timeout
-        self._folder = Path(url.path, _file_name("job-", job_id))
+    def connect(self, timeout: float) -> None:
+        self._folder = Path(self.url.path, _file_name("job-", self.job_id))
         with self._explaining_errors():
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -50,12 +47,6 @@ class FileStore(Store):
         with self._locked():
             self._path(key).unlink(missing_ok=True)
 
-    def close(self) -> None:
-        """Nothing stays open between calls."""
-
-    def abandon_after_fork(self) -> None:
-        """Nothing stays open between calls."""
-
     def _path(self, key: str) -> Path:
         return self._folder / _file_name("key-", key)
 
@@ -78,7 +69,7 @@ class FileStore(Store):
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         with self._explaining_errors(), open(self._folder / "lock", "ab") as lock:
             pause = 0.0005
             while True:
@@ -102,7 +93,7 @@ class FileStore(Store):
             yield
         except OSError as error:
             raise StoreError(
-                f"Cannot use the rendezvous store at {self._url} ({error}). It must be a folder "
+                f"Cannot use the rendezvous store at {self.url} ({error}). It must be a folder "
                 "that every rank can write to, on a file system with flock."
             ) from error
 

@@ -43,25 +43,28 @@ def pause_before_retry(waited: float) -> None:
 def connect_once(
     url: StoreUrl, job_id: str, secret: bytes, family: int, timeout: float, time_left: float
 ) -> Store:
-    timeout = max(timeout, _SHORTEST_ATTEMPT)
-    attempt = min(max(time_left, _SHORTEST_ATTEMPT), _LONGEST_ATTEMPT)
-    match url.scheme:
+    """Makes one attempt, of about `time_left` seconds at most. `timeout` is for later requests."""
+    store = _store_class(url.scheme)(url, job_id, secret, family, max(timeout, _SHORTEST_ATTEMPT))
+    store.connect(min(max(time_left, _SHORTEST_ATTEMPT), _LONGEST_ATTEMPT))
+    return store
+
+
+def _store_class(scheme: str) -> type[Store]:
+    match scheme:
         case "file":
             from kungfu.cluster.stores._file import FileStore
 
-            return FileStore(url, job_id, timeout)
+            return FileStore
         case "redis" | "rediss":
             from kungfu.cluster.stores._redis import RedisStore
 
-            return RedisStore(url, job_id, timeout, attempt)
+            return RedisStore
         case "etcd":
             from kungfu.cluster.stores._etcd import EtcdStore
 
-            return EtcdStore(url, job_id, family, timeout, attempt)
+            return EtcdStore
         case "torch":
             from kungfu.cluster.stores._torch import TorchStore
 
-            return TorchStore(url, job_id, family, timeout, attempt)
-    store = SocketStore(url, job_id, secret, family, timeout)
-    store.connect(attempt)
-    return store
+            return TorchStore
+    return SocketStore

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kungfu.cluster._errors import ConfigurationError, StoreError, StoreUnreachableError
-from kungfu.cluster.stores._store import Store, check_value, scope_of
-from kungfu.cluster.stores._url import StoreUrl
+from kungfu.cluster._errors import ConfigurationError, StoreError
+from kungfu.cluster.stores._store import Store, check_value
 
 # Arguments: whether a value is expected, that value, and the new one.
 _COMPARE_AND_SET = """
@@ -17,65 +16,60 @@ return 1
 
 
 class RedisStore(Store):
-    def __init__(self, url: StoreUrl, job_id: str, timeout: float, connect_timeout: float) -> None:
+    """Wraps the Redis client, which after a fork leaves the parent's sockets alone by itself."""
+
+    def connect(self, timeout: float) -> None:
         try:
             import redis
             from redis.backoff import NoBackoff
             from redis.retry import Retry
         except ImportError as error:
             raise ConfigurationError(
-                f"The rendezvous store {url} needs the Redis client: pip install redis"
+                f"The rendezvous store {self.url} needs the Redis client: pip install redis"
             ) from error
 
         def client(reply_timeout: float) -> Any:
             return redis.Redis.from_url(
-                url.text,
+                self.url.text,
                 socket_timeout=reply_timeout,
-                socket_connect_timeout=connect_timeout,
+                socket_connect_timeout=timeout,
                 # A swap that is sent twice would report failure after it succeeded.
                 retry=Retry(NoBackoff(), 0),
             )
 
-        self._url = url
-        self._scope = scope_of(job_id)
         self._errors = redis.exceptions
         try:
-            with client(connect_timeout) as self._client:
+            with client(timeout) as self._client:
                 self._command("PING")
         except (ValueError, TypeError) as error:
-            raise ConfigurationError(f"The rendezvous URL {url} is wrong: {error}") from error
-        self._client = client(timeout)
+            raise ConfigurationError(f"The rendezvous URL {self.url} is wrong: {error}") from error
+        self._client = client(self.timeout)
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
-        return list(self._command("MGET", *(self._scope + key for key in keys))) if keys else []
+        return list(self._command("MGET", *map(self._scoped, keys))) if keys else []
 
     def set(self, key: str, value: bytes) -> None:
-        self._command("SET", self._scope + key, check_value(value))
+        self._command("SET", self._scoped(key), check_value(value))
 
     def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
         arguments = (int(expected is not None), expected or b"", check_value(value))
-        return bool(self._command("EVAL", _COMPARE_AND_SET, 1, self._scope + key, *arguments))
+        return bool(self._command("EVAL", _COMPARE_AND_SET, 1, self._scoped(key), *arguments))
 
     def delete(self, key: str) -> None:
-        self._command("DEL", self._scope + key)
+        self._command("DEL", self._scoped(key))
 
     def close(self) -> None:
         self._client.close()
-
-    def abandon_after_fork(self) -> None:
-        """The client notices a new process by itself, and leaves the parent's sockets alone."""
 
     def _command(self, *words: str | bytes | int) -> Any:
         try:
             return self._client.execute_command(*words)
         except self._errors.AuthenticationError as error:
             raise StoreError(
-                f"The rendezvous store at {self._url} refused the login ({error}). "
+                f"The rendezvous store at {self.url} refused the login ({error}). "
                 "Write it as redis://USER:PASSWORD@HOST:PORT."
             ) from error
         except (self._errors.ConnectionError, self._errors.TimeoutError) as error:
-            raise StoreUnreachableError(
-                f"Cannot reach the rendezvous store at {self._url} ({error})."
-            ) from error
+            raise self._unreachable(error) from error
         except self._errors.RedisError as error:
-            raise StoreError(f"The rendezvous store at {self._url} failed ({error}).") from error
+            raise StoreError(f"The rendezvous store at {self.url} failed ({error}).") from error

@@ -13,8 +13,6 @@ from kungfu.transport.secret import HOW_TO_SHARE
 
 REFUSED = "refused-secret"
 REFUSAL = f"The job has not formed, and a process with another secret was refused. {HOW_TO_SHARE}"
-# Time for the members to come if it was a stranger, and else for its host's other ranks to be told.
-GRACE = 5.0
 
 
 def fingerprint(secret: bytes, token: str) -> str:
@@ -23,22 +21,26 @@ def fingerprint(secret: bytes, token: str) -> str:
 
 
 def report_refusal(store: Store) -> None:
-    """For the refused side. Our own server reports by itself."""
+    """Says that this process was refused. Our own server says so by itself."""
     store.set(REFUSED, os.urandom(8))
 
 
 class RefusalMonitor:
     """Watches for refusals. Make it before writing what another side could disagree with."""
 
+    # Seconds for the members to come if an outsider was refused, or else for the other ranks of
+    # the refused host to be told.
+    grace = 5.0
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._old = store.get(REFUSED) if store.persistent else None
         self._first_seen: float | None = None
 
-    def are_fatal(self, *, is_last_look: bool = False) -> bool:
+    def are_fatal(self, *, is_final_check: bool = False) -> bool:
         """Whether a job that still lacks members should give up. Call it often."""
         if self._first_seen is None:
             if self._store.get(REFUSED) in (self._old, None):
                 return False
             self._first_seen = time.monotonic()
-        return is_last_look or time.monotonic() - self._first_seen >= GRACE
+        return is_final_check or time.monotonic() - self._first_seen >= self.grace

@@ -1,21 +1,22 @@
 """The client of our own store, over TCP or an abstract Unix socket."""
 
-import hmac
 import os
 import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
-from kungfu.cluster._errors import StoreError, StoreUnreachableError
+from kungfu.cluster._errors import StoreError
 from kungfu.cluster.network._sockets import dial, is_other_user
 from kungfu.cluster.stores import _socket_protocol as protocol
 from kungfu.cluster.stores._store import Store, check_value
-from kungfu.cluster.stores._url import StoreUrl
+from kungfu.transport import HandshakeError
 from kungfu.transport.connections import replace_with_null
+from kungfu.transport.protocol import ForeignProtocolError, Handshake, ProtocolVersionError
 from kungfu.transport.secret import HOW_TO_SHARE, default_secret
 
 # A long wait is cut into turns, between which other threads get the connection.
@@ -23,69 +24,60 @@ _LONGEST_TURN = 0.25
 _OVERDUE_MILLISECONDS = 1000
 
 
+@dataclass(eq=False, repr=False)
 class SocketStore(Store):
+    """Keeps one connection, which threads use in turns. A broken one is dialled again."""
+
     persistent = False
 
-    def __init__(
-        self, url: StoreUrl, job_id: str, secret: bytes, family: int, timeout: float
-    ) -> None:
-        self._url = url
-        self._job_id = job_id
-        self._secret = secret or default_secret()
-        self._family = family
-        self._timeout = timeout
+    def __post_init__(self) -> None:
+        self.secret = self.secret or default_secret()
         self._turnstile = threading.Lock()
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._closed = False
-        # Called each second that a reply is overdue. It may raise, which ends the request.
-        self.on_silence: Callable[[], None] | None = None
 
     def connect(self, timeout: float) -> None:
         try:
-            if self._url.scheme == "unix":
+            if self.url.scheme == "unix":
                 self._socket = socket.socket(socket.AF_UNIX)
                 self._socket.settimeout(timeout)
-                self._socket.connect(protocol.abstract_address(self._url.path))
+                self._socket.connect(protocol.abstract_address(self.url.path))
             else:
-                self._socket = dial(self._url.host, self._url.port, self._family, timeout)
+                self._socket = dial(self.url.host, self.url.port, self.family, timeout)
             self._shake_hands(self._socket)
         except BaseException as error:
             self._disconnect()
             if isinstance(error, OSError):
-                raise StoreUnreachableError(
-                    f"Cannot reach the rendezvous store at {self._url} ({error})."
-                ) from error
+                raise self._unreachable(error) from error
             raise
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
-        return list(self._ask(["get", list(keys)]))
+        return list(self.request(["get", list(keys)]))
 
     def set(self, key: str, value: bytes) -> None:
-        self._ask(["set", key, check_value(value)])
+        self.request(["set", key, check_value(value)])
 
     def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
-        return bool(self._ask(["swap", key, expected, check_value(value)]))
+        return bool(self.request(["swap", key, expected, check_value(value)]))
 
     def delete(self, key: str) -> None:
-        self._ask(["set", key, None])
+        self.request(["set", key, None])
 
     def wait(self, known: Mapping[str, bytes | None], timeout: float) -> dict[str, bytes | None]:
         deadline = time.monotonic() + timeout
         while True:
             turn = min(max(deadline - time.monotonic(), 0.0), _LONGEST_TURN)
-            changed = self._ask(["wait", dict(known), turn], turn)
+            changed = self.request(["wait", dict(known), turn], turn)
             if changed or time.monotonic() >= deadline:
                 return dict(changed)
 
     def close(self) -> None:
         self._closed = True
         if (connection := self._socket) is not None:
-            try:
-                # Frees a thread that is stuck in a request, and with it the lock.
+            # Frees a thread that is stuck in a request, and with it the lock.
+            with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
-            except OSError:
-                pass
         if self._lock.acquire(timeout=_LONGEST_TURN):
             self._disconnect()
             self._lock.release()
@@ -96,16 +88,17 @@ class SocketStore(Store):
         if self._socket is not None:
             replace_with_null([self._socket.fileno()])
 
-    def _ask(self, request: list[Any], extra_time: float = 0.0) -> Any:
-        message = protocol.pack(request)
+    def request(self, words: list[Any], extra_time: float = 0.0) -> Any:
+        """One round trip. The server may take `extra_time` seconds more than usual."""
+        message = protocol.pack(words)
         with self._turn():
             if self._closed:
-                raise StoreError(f"The rendezvous store at {self._url} was closed.")
+                raise StoreError(f"The rendezvous store at {self.url} was closed.")
             if self._socket is None:
-                self.connect(self._timeout)
+                self.connect(self.timeout)
             assert self._socket is not None
             try:
-                self._socket.settimeout(self._timeout + extra_time)
+                self._socket.settimeout(self.timeout + extra_time)
                 self._socket.sendall(message, socket.MSG_NOSIGNAL)
                 self._report_silence(self._socket)
                 (length,) = protocol.LENGTH.unpack(_read(self._socket, protocol.LENGTH.size))
@@ -114,12 +107,10 @@ class SocketStore(Store):
                 # After Ctrl-C too: the unread reply would be taken for the next one.
                 self._disconnect()
                 if isinstance(error, OSError):
-                    raise StoreUnreachableError(
-                        f"Lost the rendezvous store at {self._url} ({error})."
-                    ) from error
+                    raise self._lost(error) from error
                 if isinstance(error, ValueError):
                     raise StoreError(
-                        f"The rendezvous store at {self._url} sent a garbled reply."
+                        f"The rendezvous store at {self.url} sent a garbled reply."
                     ) from error
                 raise
 
@@ -143,27 +134,37 @@ class SocketStore(Store):
             connection.close()
 
     def _shake_hands(self, connection: socket.socket) -> None:
-        subject = f"The rendezvous store at {self._url}"
+        subject = f"The rendezvous store at {self.url}"
         if is_other_user(connection):
             raise StoreError(f"{subject} belongs to another user. Set another KUNGFU_RENDEZVOUS.")
-        hello = os.urandom(protocol.CHALLENGE_SIZE) + protocol.job_digest(self._job_id)
-        connection.sendall(protocol.MAGIC + hello, socket.MSG_NOSIGNAL)
-        if _read(connection, len(protocol.MAGIC)) != protocol.MAGIC:
+        handshake = Handshake(protocol.job_digest(self.job_id), protocol.HANDSHAKE)
+        why_refused = (
+            f"serves another job, not job id {self.job_id!r}. "
+            "Give each job its own port, and all ranks of a job the same KUNGFU_JOB_ID."
+        )
+        try:
+            _swap_records(connection, handshake, nonce=os.urandom(16))
+            handshake.secret = self.secret
+            why_refused = f"has another job secret. {HOW_TO_SHARE} Each job needs its own port."
+            _swap_records(connection, handshake)
+        except ForeignProtocolError:
             raise StoreError(
-                f"What listens at {self._url} is not a KungFu rendezvous store. Use another port."
-            )
-        if _read(connection, 1) != protocol.ACCEPTED:
+                f"What listens at {self.url} is not a KungFu rendezvous store. Use another port."
+            ) from None
+        except ProtocolVersionError:
             raise StoreError(
-                f"{subject} serves another job, not job id {self._job_id!r}. "
-                "Give each job its own port, and all ranks of a job the same KUNGFU_JOB_ID."
-            )
-        transcript = hello + _read(connection, protocol.CHALLENGE_SIZE)
-        connection.sendall(protocol.prove(self._secret, b"client", transcript), socket.MSG_NOSIGNAL)
-        expected = protocol.ACCEPTED + protocol.prove(self._secret, b"server", transcript)
-        if not hmac.compare_digest(_read(connection, len(expected)), expected):
-            raise StoreError(
-                f"{subject} has another job secret. {HOW_TO_SHARE} Each job needs its own port."
-            )
+                f"{subject} cannot be used: the protocol version differs. "
+                "Install the same release of KungFu everywhere."
+            ) from None
+        except HandshakeError:
+            raise StoreError(f"{subject} {why_refused}") from None
+
+
+def _swap_records(connection: socket.socket, handshake: Handshake, **fields: bytes) -> None:
+    """Sends the handshake's next record, and checks the server's answer."""
+    connection.sendall(handshake.write(**fields), socket.MSG_NOSIGNAL)
+    while handshake.feed(_read(connection, handshake.missing())) is None:
+        pass
 
 
 def _read(connection: socket.socket, size: int) -> bytes:

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import hmac
 import logging
 import os
 import socket
@@ -14,8 +13,9 @@ from kungfu.cluster._errors import StoreError
 from kungfu.cluster.network._server import SocketServer
 from kungfu.cluster.network._sockets import is_other_user
 from kungfu.cluster.stores import _socket_protocol as protocol
-from kungfu.cluster.stores._refusals import GRACE, REFUSED
-from kungfu.transport import join_address
+from kungfu.cluster.stores._refusals import REFUSED, RefusalMonitor
+from kungfu.transport import HandshakeError, join_address
+from kungfu.transport.protocol import ForeignProtocolError, Handshake
 from kungfu.transport.secret import default_secret
 
 logger = logging.getLogger("kungfu")
@@ -71,32 +71,33 @@ class StoreServer(SocketServer):
             logger.debug("The rendezvous store dropped a connection: %r", error)
 
     async def _admit(self, connection: socket.socket) -> bool:
-        send = asyncio.get_running_loop().sock_sendall
+        """Runs the handshake, and says whether the client is a member of our job."""
         if is_other_user(connection):
             return False
-        if await _read(connection, len(protocol.MAGIC)) != protocol.MAGIC:
+        send = asyncio.get_running_loop().sock_sendall
+        handshake = Handshake(self._job_digest, protocol.HANDSHAKE)
+        is_our_job = False
+        try:
+            await _read_record(connection, handshake)
+            await send(connection, handshake.write(nonce=os.urandom(16)))
+            is_our_job, handshake.secret = True, self._secret
+            await _read_record(connection, handshake)
+        except ForeignProtocolError:
             return False
-        hello = await _read(connection, protocol.CHALLENGE_SIZE + protocol.DIGEST_SIZE)
-        challenge = os.urandom(protocol.CHALLENGE_SIZE)
-        if not hello.endswith(self._job_digest):
-            await send(connection, protocol.MAGIC + protocol.OTHER_JOB + challenge)
+        except HandshakeError:
+            if is_our_job:
+                self._report_refusal()
+            # The client knows from the step and from our protocol version what differs.
+            await send(connection, handshake.refuse(""))
             return False
-        await send(connection, protocol.MAGIC + protocol.ACCEPTED + challenge)
-        transcript = hello + challenge
-        proof = await _read(connection, protocol.DIGEST_SIZE)
-        if not hmac.compare_digest(proof, protocol.prove(self._secret, b"client", transcript)):
-            self._report_refusal()
-            await send(connection, protocol.OTHER_SECRET + bytes(protocol.DIGEST_SIZE))
-            return False
-        proof = protocol.prove(self._secret, b"server", transcript)
-        await send(connection, protocol.ACCEPTED + proof)
+        await send(connection, handshake.write())
         return True
 
     def _report_refusal(self) -> None:
-        """Only for a moment, so that it is not held against a job that meets here later."""
+        """Writes `REFUSED`, but briefly, so that it is not held against a later job."""
         if REFUSED not in self._values:
             self._write(REFUSED, b"1")
-            asyncio.get_running_loop().call_later(GRACE, self._write, REFUSED, None)
+            asyncio.get_running_loop().call_later(RefusalMonitor.grace, self._write, REFUSED, None)
 
     async def _answer(self, request: Any) -> Any:
         match request:
@@ -142,6 +143,11 @@ class StoreServer(SocketServer):
                 self._watchers[key].discard(written)
                 if not self._watchers[key]:
                     del self._watchers[key]
+
+
+async def _read_record(connection: socket.socket, handshake: Handshake) -> None:
+    while handshake.feed(await _read(connection, handshake.missing())) is None:
+        pass
 
 
 async def _read(connection: socket.socket, size: int) -> bytes:

@@ -6,8 +6,12 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self
+from dataclasses import dataclass
+from typing import ClassVar, Self
 from urllib.parse import quote
+
+from kungfu.cluster._errors import StoreUnreachableError
+from kungfu.cluster.stores._url import StoreUrl
 
 logger = logging.getLogger("kungfu")
 
@@ -19,16 +23,28 @@ _LONGEST_POLL_INTERVAL = 0.25
 BEST_EFFORT_TIMEOUT = 1.0
 
 
+@dataclass(eq=False, repr=False)
 class Store(ABC):
     """Small values under text keys, seen by one job. Calls block, and threads may share a store.
 
-    A call raises `StoreError` if the server does not answer within the `timeout` that the store
-    was opened with. A write that raised may or may not have happened.
+    A call raises `StoreError` if the server does not answer within `timeout`. A write that
+    raised may or may not have happened.
     """
 
+    url: StoreUrl
+    job_id: str
+    secret: bytes
+    family: int
+    timeout: float
+    # Our own store calls it each second that a reply is overdue. Raising ends the request.
+    on_silence: Callable[[], None] | None = None
+    _last_change_at: float | None = None
     # Whether keys outlive the job, so that a later job with the same id finds them.
-    persistent = True
-    _last_news: float | None = None
+    persistent: ClassVar[bool] = True
+
+    @abstractmethod
+    def connect(self, timeout: float) -> None:
+        """Makes one attempt. `StoreUnreachableError` means that another may succeed."""
 
     @abstractmethod
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
@@ -45,11 +61,10 @@ class Store(ABC):
     def delete(self, key: str) -> None:
         """Removes `key`, if it is there."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Ends the connection, if the store keeps one."""
 
-    @abstractmethod
-    def abandon_after_fork(self) -> None:
+    def abandon_after_fork(self) -> None:  # noqa: B027
         """In a forked child, lets go of the parent's connection. The store is unusable after."""
 
     def get(self, key: str) -> bytes | None:
@@ -65,11 +80,11 @@ class Store(ABC):
             current = zip(known, self.get_many(list(known)), strict=True)
             changed = {key: value for key, value in current if value != known[key]}
             now = time.monotonic()
-            if changed or self._last_news is None:
-                self._last_news = now
+            if changed or self._last_change_at is None:
+                self._last_change_at = now
             if changed or now >= deadline:
                 return changed
-            quiet = now - self._last_news
+            quiet = now - self._last_change_at
             # Quick while the others are likely just behind, and cheap once they are not.
             time.sleep(min(0.002 + quiet / 2, _LONGEST_POLL_INTERVAL, deadline - now))
 
@@ -79,6 +94,16 @@ class Store(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _scoped(self, key: str) -> str:
+        """The key's name in a server that jobs share. No job's prefix begins another's."""
+        return f"kungfu/{quote(os.fsencode(self.job_id), safe='')}/{key}"
+
+    def _unreachable(self, cause: Exception) -> StoreUnreachableError:
+        return StoreUnreachableError(f"Cannot reach the rendezvous store at {self.url} ({cause}).")
+
+    def _lost(self, cause: Exception) -> StoreUnreachableError:
+        return StoreUnreachableError(f"Lost the rendezvous store at {self.url} ({cause}).")
+
 
 def check_value(value: bytes) -> bytes:
     if not isinstance(value, bytes):
@@ -86,11 +111,6 @@ def check_value(value: bytes) -> bytes:
     if len(value) > LARGEST_VALUE:
         raise ValueError(f"A value of {len(value)} bytes is over the limit of {LARGEST_VALUE}.")
     return value
-
-
-def scope_of(job_id: str) -> str:
-    """The prefix of a job's keys in a shared server. No job's is a prefix of another's."""
-    return f"kungfu/{quote(os.fsencode(job_id), safe='')}/"
 
 
 def best_effort(action: Callable[[], None]) -> None:

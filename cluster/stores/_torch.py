@@ -6,12 +6,13 @@ So every value starts with a random stamp, and only the writer that finds its ow
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from kungfu.cluster._errors import ConfigurationError, StoreError, StoreUnreachableError
+from kungfu.cluster._errors import ConfigurationError, StoreError
 from kungfu.cluster.network._sockets import dial
-from kungfu.cluster.stores._store import Store, check_value, scope_of
+from kungfu.cluster.stores._store import Store, check_value
 from kungfu.cluster.stores._url import StoreUrl
 
 _STAMP_SIZE = 16
@@ -34,13 +35,11 @@ def _import_tcp_store(url: StoreUrl) -> Any:
 
 
 def serve_torch_store_if_absent(url: StoreUrl, family: int) -> None:
-    """Some of torchrun's modes leave the store to rank 0."""
+    """Starts a `TCPStore` unless one is up, since some of torchrun's modes leave that to rank 0."""
     tcp_store = _import_tcp_store(url)
-    try:
+    with suppress(OSError):
         dial(url.host, url.port, family, 5).close()
         return
-    except OSError:
-        pass
     try:
         # As a tenant, so that `init_process_group` can share the server.
         server = tcp_store(
@@ -52,21 +51,18 @@ def serve_torch_store_if_absent(url: StoreUrl, family: int) -> None:
 
 
 class TorchStore(Store):
-    def __init__(
-        self, url: StoreUrl, job_id: str, family: int, timeout: float, connect_timeout: float
-    ) -> None:
-        self._url = url
-        self._scope = scope_of(job_id)
+    """Wraps a `TCPStore`. Nothing watches its hidden socket, so a fork's copy does no harm."""
+
+    def connect(self, timeout: float) -> None:
+        url = self.url
         tcp_store = _import_tcp_store(url)
         try:
             # PyTorch's own retrying is deaf to Ctrl-C and prints stack traces, so look first.
-            with dial(url.host, url.port, family, connect_timeout) as probe:
+            with dial(url.host, url.port, self.family, timeout) as probe:
                 address = probe.getpeername()[0]
-            self._client = tcp_store(address, url.port, timeout=timedelta(seconds=timeout))
+            self._client = tcp_store(address, url.port, timeout=timedelta(seconds=self.timeout))
         except (OSError, RuntimeError) as error:
-            raise StoreUnreachableError(
-                f"Cannot reach the rendezvous store at {url} ({error})."
-            ) from error
+            raise self._unreachable(error) from error
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
         return [_unstamp(self._get_stamped(key)) for key in keys]
@@ -90,22 +86,17 @@ class TorchStore(Store):
     def close(self) -> None:
         self._client = None
 
-    def abandon_after_fork(self) -> None:
-        """PyTorch hides its socket. Nothing watches that connection, so a copy does no harm."""
-
     def _get_stamped(self, key: str) -> bytes:
         # This swap never matches. It returns the value, or for an absent key what we expected.
         return bytes(self._call("compare_set", key, _ABSENT, _ABSENT))
 
     def _call(self, method: str, key: str, *values: bytes) -> Any:
         if (client := self._client) is None:
-            raise StoreError(f"The rendezvous store at {self._url} was closed.")
+            raise StoreError(f"The rendezvous store at {self.url} was closed.")
         try:
-            return getattr(client, method)(self._scope + key, *values)
+            return getattr(client, method)(self._scoped(key), *values)
         except RuntimeError as error:
-            raise StoreUnreachableError(
-                f"Lost the rendezvous store at {self._url} ({error})."
-            ) from error
+            raise self._lost(error) from error
 
 
 def _stamp(value: bytes) -> bytes:

@@ -13,7 +13,7 @@ _FORMS = "tcp://HOST:PORT, file:///FOLDER, redis://HOST:PORT, etcd://HOST:PORT o
 
 @dataclass(frozen=True)
 class StoreUrl:
-    """`path` is the folder of a file store, or the name of a Unix one. `str()` is safe to log."""
+    """A parsed URL, whose `str()` is safe to log. `path` is a folder, or a Unix store's name."""
 
     text: str = field(repr=False)
     scheme: str

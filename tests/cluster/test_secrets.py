@@ -10,8 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from kungfu.cluster import ConfigurationError, StoreError
-from kungfu.cluster.stores import REFUSED, open_store
-from kungfu.cluster.stores import _socket_server as _store_server
+from kungfu.cluster.stores import REFUSED, RefusalMonitor, open_store
 from kungfu.transport import HandshakeError, Router
 from kungfu.transport.secret import default_secret
 from support import require_program, require_root
@@ -79,8 +78,8 @@ async def test_routers_and_stores_admit_only_their_user(move_to, monkeypatch):
             move_to("theirs")
             with pytest.raises(StoreError, match=ADVICE):
                 open_store(url, job_id="job", secret=b"", timeout=30)
-        async with Router() as stranger, Router(secret=b"insecure") as public:
-            for router in (stranger, public):
+        async with Router() as outsider, Router(secret=b"insecure") as public:
+            for router in (outsider, public):
                 with pytest.raises(HandshakeError, match=ADVICE):
                     await router.ping(ours.address)
             monkeypatch.setenv("KUNGFU_JOB_SECRET", "insecure")
@@ -89,7 +88,7 @@ async def test_routers_and_stores_admit_only_their_user(move_to, monkeypatch):
 
 
 def test_a_store_forgets_a_refusal_before_a_later_job_meets_there(monkeypatch):
-    monkeypatch.setattr(_store_server, "GRACE", 0.1)
+    monkeypatch.setattr(RefusalMonitor, "grace", 0.1)
     with store_server("job", b"ours") as url:
         with pytest.raises(StoreError):
             open_store(url, job_id="job", secret=b"theirs", timeout=30)
@@ -136,12 +135,12 @@ def test_nobody_waits_for_a_rank_that_can_keep_no_secret(tmp_path):
         assert status == 1 and ("none can be kept" if command is late else ADVICE) in output
 
 
-def test_a_stranger_does_not_disturb_a_job_that_has_formed(tmp_path):
+def test_an_outsider_does_not_disturb_a_job_that_has_formed(tmp_path):
     """Not even when its ranks meet again, and one is later than a first meeting would bear."""
     script = """
 import sys, time, kungfu as kf
-from kungfu.cluster.stores import _refusals
-_refusals.GRACE = 0
+from kungfu.cluster.stores import RefusalMonitor
+RefusalMonitor.grace = 0
 kf.barrier()
 kf.shutdown()
 print("left", flush=True)

@@ -5,7 +5,9 @@ Atheris follows coverage, but cannot beside GCC's sanitizers. Under those, `--bl
 
 import argparse
 import contextlib
+import hmac
 import random
+import struct
 import subprocess
 import sys
 import tempfile
@@ -22,9 +24,17 @@ with (
     from kungfu.cluster.hosts import parse_hostfile, parse_hosts
     from kungfu.transport import HandshakeError, Kind
     from kungfu.transport.errors import ProtocolError
-    from kungfu.transport.protocol import Inbox, Mailbox, Outbox, Ping, Receive, Send
-    from kungfu.transport.protocol import _frames as frames
-    from kungfu.transport.protocol import _handshake as handshake
+    from kungfu.transport.protocol import (
+        Handshake,
+        Inbox,
+        Mailbox,
+        Outbox,
+        Ping,
+        Receive,
+        Send,
+        check_membership,
+        frames,
+    )
     from support import fuzz_engines, fuzz_formats, fuzz_peers
 
 
@@ -55,21 +65,20 @@ def feed_frames(data):
 
 def feed_handshake(data):
     """Once as it is, and once as the body of a record with a valid HMAC."""
-    step = handshake.HELLO + (data[0] if data else 0) % 4
-    signer = handshake.Handshake(b"secret")
-    signer._step, body = step, data[1:4000]
-    prelude = handshake._PRELUDE.pack(b"KungFu", handshake.PROTOCOL_VERSION, step, 32 + len(body))
-    for is_signed, rest in enumerate([data[1:], prelude + signer._sign(prelude, body) + body]):
-        reader, fields = handshake.Handshake(b"secret"), None
-        reader._step = step
+    step, body = 1 + (data[0] if data else 0) % 4, data[1:4000]
+    prelude = struct.pack("!6sHBH", b"KungFu", 2, step, 32 + len(body))
+    signed = prelude + hmac.digest(b"secret", prelude + body, "sha256") + body
+    for is_signed, rest in enumerate([data[1:], signed]):
+        reader, fields = Handshake(b"secret"), None
+        reader.step = step
         try:
             while rest and fields is None:
                 count = reader.missing()
                 assert count > 0
                 fields, rest = reader.feed(rest[:count]), rest[count:]
             assert fields is None or is_signed
-            if fields is not None and step == handshake.HELLO:
-                handshake.check_membership(fields, "job", 0)
+            if fields is not None and step == 1:
+                check_membership(fields, "job", 0)
         except HandshakeError as error:
             assert str(error).isprintable()
 
@@ -103,7 +112,7 @@ def feed_config(data):
 
 
 _IDENTITY = {"nonce": b"1", "address": "a:1", "incarnation": b"i", "age": 0.0}
-_HELLO = handshake.Handshake(b"").write(job="job", version=0, kind=0, lane=None, **_IDENTITY)
+_HELLO = Handshake(b"").write(job="job", version=0, kind=0, lane=None, **_IDENTITY)
 TARGETS = {
     "frames": (
         feed_frames,
@@ -115,7 +124,7 @@ TARGETS = {
     ),
     "handshake": (
         feed_handshake,
-        [b"\x00" + _HELLO, b"\x00" + _HELLO[43:], b"\x01" + handshake.refusal("no")],
+        [b"\x00" + _HELLO, b"\x00" + _HELLO[43:], b"\x01" + Handshake(b"").refuse("no")],
     ),
     "hostfile": (
         feed_hostfile,

@@ -11,8 +11,7 @@ import msgpack
 from kungfu.cluster import StoreError
 from kungfu.cluster.hosts import ProcessIdentity
 from kungfu.cluster.membership import JobPolicy, JobRecord
-from kungfu.cluster.rendezvous import RankClaim, RendezvousRound
-from kungfu.cluster.rendezvous._reports import _decode_exits
+from kungfu.cluster.rendezvous import RankClaim, RendezvousRound, exited_ranks
 from kungfu.collective import Tuning
 from kungfu.collective.p2p import ReceiveBuffer, parse_array
 from kungfu.native import Journal, KungFuError, RecordedCall
@@ -69,7 +68,7 @@ def feed_array_header(data):
 def feed_store_record(data):
     for kind in (RendezvousRound, RankClaim):
         assert isinstance(kind.decode(data), kind | None)
-    _decode_exits(data)
+    exited_ranks(data, None, _PROCESS)
     with suppress(StoreError):
         JobRecord.decode(data)
 

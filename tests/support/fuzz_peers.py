@@ -11,6 +11,7 @@ import numpy as np
 from kungfu.cluster.stores import LENGTH, StoreServer, open_store
 from kungfu.native import KungFuError
 from support.groups import each, group
+from support.services import shake_hands_as_store
 
 _SECONDS = 0.05
 
@@ -60,11 +61,13 @@ async def feed_store(data):
     def send():
         with open_store(server.url, job_id="job", secret=b"secret", timeout=60) as store:
             store.set("key", b"value")
-            store._socket.sendall(LENGTH.pack(len(data)) + data)
-            store._socket.shutdown(socket.SHUT_WR)
-            store._socket.settimeout(_SECONDS)
+        with socket.create_connection(("127.0.0.1", server.port), 60) as member:
+            shake_hands_as_store(member, "job", b"secret", is_client=True)
+            member.sendall(LENGTH.pack(len(data)) + data)
+            member.shutdown(socket.SHUT_WR)
+            member.settimeout(_SECONDS)
             with suppress(TimeoutError):
-                store._socket.recv(1 << 16)
+                member.recv(1 << 16)
         with open_store(server.url, job_id="job", secret=b"secret", timeout=60) as store:
             store.set("key", b"again")
             assert store.get("key") == b"again"

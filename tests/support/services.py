@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from kungfu.cluster.stores import StoreServer
+from kungfu.cluster.stores import HANDSHAKE, StoreServer, job_digest
+from kungfu.transport.protocol import Handshake
 from support import require_program
 
 
@@ -127,3 +128,15 @@ def store_server(job_id, secret, host="127.0.0.1", port=0, new_loop=asyncio.new_
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+def shake_hands_as_store(connection, job_id, secret, *, is_client):
+    """Plays one end of our store's handshake on a blocking socket."""
+    handshake = Handshake(b"", HANDSHAKE)
+    for handshake.secret in (job_digest(job_id), secret):
+        if is_client:
+            connection.sendall(handshake.write(nonce=b"client"))
+        while handshake.feed(data := connection.recv(handshake.missing())) is None:
+            assert data
+        if not is_client:
+            connection.sendall(handshake.write(nonce=b"server"))

@@ -1,5 +1,7 @@
 import asyncio
 import socket
+import subprocess
+import sys
 import threading
 
 import psutil
@@ -13,8 +15,8 @@ from kungfu.transport import (
     join_address,
     split_address,
 )
-from kungfu.transport.connections import Listener
-from support import require
+from support import require, require_program
+from support.namespaces import bridged_hosts
 from support.routers import on_each_loop, reserved_address
 
 on_one_host = pytest.mark.parametrize("routers", ["shm"], indirect=True)
@@ -150,7 +152,14 @@ async def test_a_client_that_cannot_be_dialled_gets_its_answer(routers):
 @on_one_host
 @on_each_loop
 async def test_neighbours_use_tcp_when_the_unix_socket_is_out_of_reach(routers, monkeypatch):
-    monkeypatch.setattr(Listener, "_bind_local", lambda *_: None)
+    bind = socket.socket.bind
+
+    def bind_only_tcp(sock, address):
+        if sock.family == socket.AF_UNIX:
+            raise PermissionError("as in a sandbox")
+        bind(sock, address)
+
+    monkeypatch.setattr(socket.socket, "bind", bind_only_tcp)
     assert not await exchange(*await routers.pair())
 
 
@@ -158,3 +167,22 @@ def test_a_wildcard_needs_an_advertised_host():
     for address in ("0.0.0.0:0", "[::]:7000"):
         with pytest.raises(ValueError, match="advertise="):
             Router(address)
+
+
+@pytest.mark.parametrize("binds_anything", [0, 1])
+def test_exactly_the_addresses_of_this_machines_interfaces_are_local(binds_anything):
+    own = ["10.0.0.1", "10.0.0.7", "fd00::1", "fe80::1%eth0", "127.0.0.5", "::1"]
+    foreign = ["10.0.0.9", "fd00::9", "0.0.0.0", "::"]
+    script = f"""
+from pathlib import Path
+from kungfu.transport.addresses import is_local
+for family in ("ipv4", "ipv6"):
+    Path("/proc/sys/net", family, "ip_nonlocal_bind").write_text("{binds_anything}")
+print(*filter(is_local, {own + foreign}))
+"""
+    with bridged_hosts(1) as [host]:
+        for address in (["10.0.0.7/24"], ["fd00::1/64", "nodad"], ["fe80::1/64", "nodad"]):
+            add = [require_program("ip"), "address", "add", "dev", "eth0", *address]
+            subprocess.run([*host.prefix, *add], check=True)
+        output = subprocess.check_output([*host.prefix, sys.executable, "-P", "-c", script])
+    assert output.decode().split() == own

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from kungfu.native import ffi, lib
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol._frames import FrameParser
 from kungfu.transport.protocol._inbox import Inbox
 from kungfu.transport.protocol._outbox import Outbox
+from kungfu.transport.protocol.frames import FrameParser
 
 # After this much, the rest of the loop gets its turn.
 _BYTES_PER_TURN = 4 << 20
@@ -21,6 +21,10 @@ _PEER_HAS_CLOSED = (errno.EPIPE, errno.ECONNRESET)
 
 
 class MessageChannel:
+    """One connection that carries frames. It reads and writes whenever the loop lets it."""
+
+    send_on_link = lib.kf_link_send
+
     def __init__(
         self,
         stream: ByteStream,
@@ -28,7 +32,7 @@ class MessageChannel:
         outbox: Outbox,
         on_end: Callable[["MessageChannel", str | None], None],
     ) -> None:
-        """`on_end` gets what went wrong, or None after a goodbye."""
+        """Starts reading. At the end, `on_end` gets what went wrong, or None after a goodbye."""
         self.stream, self.outbox = stream, outbox
         self._inbox, self._on_end = inbox, on_end
         self._parser = FrameParser(inbox.on_frame)
@@ -98,12 +102,12 @@ class MessageChannel:
         self._inbox.end()
 
     def _flush(self) -> None:
-        """Only writes, so it is safe in the middle of matching."""
+        """Writes what is pending. It reads nothing, so it is safe in the middle of matching."""
         if not self._reading and self._write() and self._next_turn is None:
             self._sleep(to_send=True)
 
     def _read(self) -> bool:
-        """True if nothing is left to read."""
+        """Reads one turn's worth. Returns whether nothing is left."""
         link, parser, budget = self.stream.link, self._parser, _BYTES_PER_TURN
         for _ in range(_READS_PER_TURN):
             space = parser.space()
@@ -119,13 +123,13 @@ class MessageChannel:
         return False
 
     def _write(self) -> bool:
-        """True if the stream is full."""
+        """Writes one turn's worth. Returns whether the stream is full."""
         link, outbox, budget = self.stream.link, self.outbox, _BYTES_PER_TURN
         while not self._write_error and (piece := outbox.pending()) is not None:
             if budget <= 0:
                 self._take_another_turn()
                 return False
-            count = lib.kf_link_send(link, ffi.from_buffer(piece), len(piece))
+            count = self.send_on_link(link, ffi.from_buffer(piece), len(piece))
             if count == 0:
                 return True
             if count < 0:
@@ -138,7 +142,7 @@ class MessageChannel:
         return False
 
     def _stop_writing(self, code: int) -> None:
-        """What the peer has sent is still to be read, and reading ends the connection."""
+        """Notes a failed write. Reading takes what the peer has sent, then ends the connection."""
         self._write_error = code
         if code not in _PEER_HAS_CLOSED:
             # After ENOBUFS or EFAULT the socket lives on, and neither end would ever read its end.

@@ -15,7 +15,7 @@ from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpo
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError
-from kungfu.transport.protocol._frames import GOODBYE, encode
+from kungfu.transport.protocol.frames import GOODBYE, encode
 
 _GOODBYE = encode(GOODBYE)
 _FIRST_PAUSE = 0.005
@@ -41,14 +41,14 @@ class Dialler:
         is_wanted: Callable[[], bool],
         report: Report,
     ) -> tuple[ByteStream, Identity] | None:
-        """Retries while `is_wanted()`. A handshake is never hurried: the peer may just be busy."""
+        """Retries while `is_wanted()`. The handshake has no timeout: the peer may just be busy."""
         pause, connect_timeout = _FIRST_PAUSE, _FIRST_CONNECT_TIMEOUT
         while is_wanted():
             stream = await self._connect(address, connect_timeout, report)
             if stream is not None:
                 report(f"{address} accepted a connection, but has not answered on it.", None)
                 try:
-                    return stream, await self._handshaker.greet(stream, purpose)
+                    return stream, await self._handshaker.as_dialler(stream, purpose)
                 except HandshakeError as error:
                     stream.close()
                     raise HandshakeError(f"cannot connect to {address}: {error}") from None
@@ -68,9 +68,9 @@ class Dialler:
         return None
 
     async def _connect(self, address: str, timeout: float, report: Report) -> ByteStream | None:
-        is_neighbour = host_of(address) == host_of(self._handshaker.address)
+        is_same_host = host_of(address) == host_of(self._handshaker.address)
         try:
-            if is_neighbour and (stream := self._connect_locally(address)):
+            if is_same_host and (stream := self._connect_locally(address)):
                 return stream
             endpoints = await tcp_endpoints(address, self._family)
         except OSError as error:
@@ -81,7 +81,7 @@ class Dialler:
             try:
                 stream = await self._connect_by_tcp(endpoint, timeout)
                 # The peer may have started listening between our two attempts.
-                if is_neighbour:
+                if is_same_host:
                     return self._prefer_local(address, stream)
                 return stream
             except OSError as error:
@@ -99,7 +99,7 @@ class Dialler:
                 tcp.close()
 
     def _connect_locally(self, address: str) -> ByteStream | None:
-        """None if there is no such socket. A full backlog raises, because it will pass."""
+        """Connects to the Unix socket, if there is one. A full backlog raises, to be retried."""
         family, name = unix_endpoint(address)
         stream = ByteStream(self._resources, socket.socket(family))
         code = stream.wire.socket.connect_ex(name)

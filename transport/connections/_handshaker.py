@@ -17,13 +17,12 @@ from kungfu.transport.addresses import normalise
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.connections._tls import TLS, make_context
 from kungfu.transport.errors import HandshakeError
-from kungfu.transport.protocol._frames import Kind
 from kungfu.transport.protocol._handshake import (
     ForeignProtocolError,
     Handshake,
     check_membership,
-    refusal,
 )
+from kungfu.transport.protocol.frames import Kind
 
 logger = logging.getLogger("kungfu")
 
@@ -34,6 +33,8 @@ _TLS_FIRST_BYTE = b"\x16"
 
 @dataclass(frozen=True)
 class Identity:
+    """Who the other router says that it is."""
+
     address: str
     # Tells a restarted router from the one that had its address before.
     incarnation: bytes
@@ -42,6 +43,8 @@ class Identity:
 
 @dataclass(frozen=True)
 class Purpose:
+    """What a connection is for: frames of one kind, or the lane of this name."""
+
     kind: int
     lane: bytes | None = None
     rings: bool = False
@@ -66,9 +69,9 @@ class Handshaker:
         self._incarnation, self._started_at = os.urandom(16), time.monotonic()
         self._warned_of_memory = False
 
-    async def greet(self, stream: ByteStream, purpose: Purpose) -> Identity:
+    async def as_dialler(self, stream: ByteStream, purpose: Purpose) -> Identity:
         """The dialler's part. An OSError is worth another try, and a HandshakeError is not."""
-        self._tune(stream, purpose)
+        self._set_keepalive(stream, purpose)
         if self._client_tls is not None and not stream.is_local:
             stream.encrypt(self._client_tls, server=False)
         handshake = Handshake(self._secret)
@@ -77,7 +80,7 @@ class Handshaker:
             version=self._version,
             kind=int(purpose.kind),
             lane=purpose.lane,
-            **self._introduction(),
+            **self._own_identity(),
         )
         await _write(stream, hello)
         challenge = await _read(stream, handshake)
@@ -100,7 +103,7 @@ class Handshaker:
             stream.drop_rings()
         return identity
 
-    async def answer(
+    async def as_acceptor(
         self,
         stream: ByteStream,
         on_hello: Callable[[], None],
@@ -113,13 +116,13 @@ class Handshaker:
         except ForeignProtocolError:
             raise
         except HandshakeError as error:
-            await _write(stream, refusal(str(error)))
+            await _write(stream, handshake.refuse(str(error)))
             raise
         on_hello()
         identity, purpose = _identity(hello), Purpose(hello["kind"], hello["lane"])
-        self._tune(stream, purpose)
+        self._set_keepalive(stream, purpose)
         may_share = self._shared_memory and stream.is_local
-        await _write(stream, handshake.write(rings=may_share, **self._introduction()))
+        await _write(stream, handshake.write(rings=may_share, **self._own_identity()))
         fds: list[int] = []
         try:
             proof = await _read(stream, handshake, fds)
@@ -150,7 +153,7 @@ class Handshaker:
             raise ForeignProtocolError("the other end asked for an unknown kind of connection")
         return hello
 
-    def _introduction(self) -> dict[str, Any]:
+    def _own_identity(self) -> dict[str, Any]:
         return {
             "nonce": os.urandom(16),
             "address": self.address,
@@ -158,7 +161,7 @@ class Handshaker:
             "age": time.monotonic() - self._started_at,
         }
 
-    def _tune(self, stream: ByteStream, purpose: Purpose) -> None:
+    def _set_keepalive(self, stream: ByteStream, purpose: Purpose) -> None:
         if purpose.lane is None or purpose.kind == Kind.CONTROL:
             stream.enable_keepalive(self.link_timeout, even_while_sending=purpose.lane is not None)
 
@@ -199,7 +202,7 @@ async def _write(stream: ByteStream, record: bytes, fds: list[int] | None = None
 async def _read(
     stream: ByteStream, handshake: Handshake, fds: list[int] | None = None
 ) -> dict[str, Any]:
-    """Where `fds` is given, it takes one descriptor. The kernel discards any other."""
+    """Reads a record, and into `fds` one passed descriptor. The kernel discards any other."""
     while True:
         room = socket.CMSG_LEN(4) if fds == [] else 0
         try:

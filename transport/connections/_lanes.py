@@ -11,8 +11,6 @@ from kungfu.transport.protocol._call import RouterCall
 
 logger = logging.getLogger("kungfu")
 
-MOST_UNCLAIMED_LANES = 1024
-
 
 class Lane:
     """A named byte stream to `.peer`, with no framing of the router's.
@@ -71,6 +69,8 @@ class AcceptLane(RouterCall):
 class LaneAcceptor:
     """Hands incoming lanes to `accept_lane` calls, or else to callbacks, or else keeps them."""
 
+    most_unclaimed = 1024
+
     def __init__(self) -> None:
         self.open: set[Lane] = set()
         self._unclaimed: list[tuple[bytes, Lane]] = []
@@ -79,7 +79,7 @@ class LaneAcceptor:
 
     def has_room(self, peer: str, name: bytes) -> bool:
         is_expected = name in self._callbacks or self._waiter(peer, name) is not None
-        return is_expected or len(self._unclaimed) < MOST_UNCLAIMED_LANES
+        return is_expected or len(self._unclaimed) < self.most_unclaimed
 
     def deliver(self, name: bytes, lane: Lane, *, is_oldest: bool = False) -> None:
         if (call := self._waiter(lane.peer, name)) is not None:

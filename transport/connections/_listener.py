@@ -1,7 +1,7 @@
-"""Accepts connections, and keeps strangers from costing the members anything.
+"""Accepts connections, and bounds what unauthenticated ones can cost the members.
 
-Every connection is greeted by its own task, so a silent one delays nobody. The number of such
-tasks is bounded by dropping the oldest. A member that is dropped by mistake dials again.
+Every handshake has its own task, so a silent one delays nobody. The number of such tasks is
+bounded by dropping the oldest. A member that is dropped by mistake dials again.
 """
 
 import asyncio
@@ -22,15 +22,15 @@ from kungfu.transport.errors import HandshakeError, TransportError
 logger = logging.getLogger("kungfu")
 
 # Well under the usual limit of 1024 descriptors, even at the three that TLS takes for each.
-MOST_ANONYMOUS_CONNECTIONS = 128
-_MOST_CANDIDATES = 4096
+MOST_AWAITING_HELLO = 128
+_MOST_AWAITING_PROOF = 4096
 # Few enough that a member's hello is read before newer connections can push it out.
 _ACCEPTS_PER_TURN = 16
 _BACKLOG = 4096
 
 
 def advertised(address: str, advertise: str | None, port: int) -> str:
-    """`advertise` may leave out the port, or give 0, to mean the one that was bound."""
+    """The address that peers dial. With no port or 0, `advertise` means the one that was bound."""
     if advertise is None:
         return join_address(host_of(address), port)
     if not isinstance(advertise, str):
@@ -46,24 +46,26 @@ class Listener:
         self,
         resources: RouterResources,
         handshaker: Handshaker,
-        patience: float,
+        timeout: float,
         is_busy: Callable[[str, Purpose], bool],
-        on_member: Callable[[ByteStream, Identity, Purpose], None],
+        on_peer: Callable[[ByteStream, Identity, Purpose], None],
     ) -> None:
-        self._resources, self._handshaker, self._patience = resources, handshaker, patience
-        self._is_busy, self._on_member = is_busy, on_member
+        self._resources, self._handshaker = resources, handshaker
+        # A dialler that has sent a valid hello may just be busy, so it gets as long as a call.
+        self._proof_timeout = max(timeout, handshaker.link_timeout)
+        self._is_busy, self._on_peer = is_busy, on_peer
         self._sockets: list[OwnedSocket] = []
-        # Oldest first: those that have not sent a valid hello, and those that have.
-        self._strangers: dict[ByteStream, asyncio.Task[None]] = {}
-        self._candidates: dict[ByteStream, asyncio.Task[None]] = {}
+        # Oldest first.
+        self._awaiting_hello: dict[ByteStream, asyncio.Task[None]] = {}
+        self._awaiting_proof: dict[ByteStream, asyncio.Task[None]] = {}
         self._admitted: set[ByteStream] = set()
 
     async def bind(self, address: str, advertise: str | None, family: int) -> str:
-        """Returns the address that peers dial."""
+        """Starts listening, and returns the address that peers dial."""
         try:
             tcp = await self._bind_tcp(address, family)
             public = advertised(address, advertise, tcp.socket.getsockname()[1])
-            # First, so that a neighbour who can reach the TCP port can reach this one too.
+            # First, so that a peer on this host that can reach the TCP port can reach this one too.
             self._bind_local(public)
             tcp.socket.listen(_BACKLOG)
         except OSError as error:
@@ -131,41 +133,43 @@ class Listener:
             except OSError as error:
                 # Out of descriptors or memory. Take some back, and do not spin meanwhile.
                 logger.debug("cannot accept a connection: %s", error)
-                pause = 0.001 if self._strangers else 0.1
-                _drop_oldest(self._strangers, keep=len(self._strangers) // 2)
+                pause = 0.001 if self._awaiting_hello else 0.1
+                _drop_oldest(self._awaiting_hello, keep=len(self._awaiting_hello) // 2)
                 listening.watch(0)
                 self._resources.loop.call_later(pause, self._resume, listening)
                 return
-            task = self._strangers[stream] = self._resources.spawn(self._greet(stream))
+            task = self._awaiting_hello[stream] = self._resources.spawn(self._admit(stream))
             # Not a `finally`: a task that is cancelled before it starts runs none of its code.
             task.add_done_callback(partial(self._clean_up, stream))
-            _drop_oldest(self._strangers, keep=MOST_ANONYMOUS_CONNECTIONS)
+            _drop_oldest(self._awaiting_hello, keep=MOST_AWAITING_HELLO)
 
-    async def _greet(self, stream: ByteStream) -> None:
+    async def _admit(self, stream: ByteStream) -> None:
         def on_hello() -> None:
-            self._candidates[stream] = self._strangers.pop(stream)
-            _drop_oldest(self._candidates, keep=_MOST_CANDIDATES)
-            deadline.reschedule(self._resources.loop.time() + self._patience)
+            self._awaiting_proof[stream] = self._awaiting_hello.pop(stream)
+            _drop_oldest(self._awaiting_proof, keep=_MOST_AWAITING_PROOF)
+            deadline.reschedule(self._resources.loop.time() + self._proof_timeout)
 
         try:
             async with asyncio.timeout(self._handshaker.link_timeout) as deadline:
-                identity, purpose = await self._handshaker.answer(stream, on_hello, self._is_busy)
+                identity, purpose = await self._handshaker.as_acceptor(
+                    stream, on_hello, self._is_busy
+                )
         except (OSError, HandshakeError) as error:
             logger.debug("dropped a connection during its handshake: %r", error)
             return
-        del self._candidates[stream]
+        del self._awaiting_proof[stream]
         self._admitted.add(stream)
-        self._on_member(stream, identity, purpose)
+        self._on_peer(stream, identity, purpose)
 
     def _clean_up(self, stream: ByteStream, task: asyncio.Task[None]) -> None:
-        self._strangers.pop(stream, None)
-        self._candidates.pop(stream, None)
+        self._awaiting_hello.pop(stream, None)
+        self._awaiting_proof.pop(stream, None)
         if stream in self._admitted:
             self._admitted.remove(stream)
         else:
             stream.close()
 
 
-def _drop_oldest(greetings: dict[ByteStream, asyncio.Task[None]], keep: int) -> None:
-    while len(greetings) > keep:
-        greetings.pop(next(iter(greetings))).cancel()
+def _drop_oldest(handshakes: dict[ByteStream, asyncio.Task[None]], keep: int) -> None:
+    while len(handshakes) > keep:
+        handshakes.pop(next(iter(handshakes))).cancel()

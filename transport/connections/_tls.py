@@ -57,7 +57,7 @@ def make_context(tls: TLS, *, server: bool) -> ssl.SSLContext:
 
 
 class TlsTunnel:
-    """Holds at most about one block in each direction, so back-pressure passes through."""
+    """Encrypts between two sockets. It holds about one block each way, so back-pressure passes."""
 
     def __init__(self, outer: OwnedSocket, context: ssl.SSLContext, *, server: bool) -> None:
         self._outer = outer

@@ -1,10 +1,16 @@
 """What is on a connection, and the state that it implies. Free of I/O."""
 
-from kungfu.transport.protocol._frames import CHUNK, CREDIT_WINDOW, LARGEST_EAGER_MESSAGE
-from kungfu.transport.protocol._handshake import ForeignProtocolError, Handshake, refusal
+from kungfu.transport.protocol._handshake import (
+    ForeignProtocolError,
+    Handshake,
+    HandshakeFormat,
+    ProtocolVersionError,
+    check_membership,
+)
 from kungfu.transport.protocol._inbox import Inbox
 from kungfu.transport.protocol._mailbox import Mailbox, Message, Receive
 from kungfu.transport.protocol._outbox import Outbox, Ping, Send
+from kungfu.transport.protocol.frames import CHUNK, CREDIT_WINDOW, LARGEST_EAGER_MESSAGE
 
 __all__ = [
     "CHUNK",
@@ -12,12 +18,14 @@ __all__ = [
     "LARGEST_EAGER_MESSAGE",
     "ForeignProtocolError",
     "Handshake",
+    "HandshakeFormat",
     "Inbox",
     "Mailbox",
     "Message",
     "Outbox",
     "Ping",
+    "ProtocolVersionError",
     "Receive",
     "Send",
-    "refusal",
+    "check_membership",
 ]

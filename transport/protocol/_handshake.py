@@ -1,4 +1,4 @@
-"""The four records that open every connection, free of I/O.
+"""The four signed records that open every connection to a router or to our store. Free of I/O.
 
     dialler                                   acceptor
     HELLO      nonce, job, identity, purpose  ->
@@ -6,14 +6,16 @@
     PROOF      rings? (with their memory)     ->
                <-  rings?, busy?              WELCOME
 
-Each record carries an HMAC, under the job's secret, of itself and of the record before it. So the
-challenge proves the acceptor, and the proof the dialler, each against the other's fresh nonce. A
-hello can be replayed, and earns only patience. Nothing is unpacked before its HMAC is checked.
+Those are a router's fields. Each record carries an HMAC, under the job's secret, of itself and of
+the record before it. So the challenge proves the acceptor, and the proof the dialler, each against
+the other's fresh nonce. A replayed hello gets no further than the challenge. Nothing is unpacked
+before its HMAC is checked.
 """
 
 import hmac
 import struct
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -21,39 +23,38 @@ from kungfu.transport.errors import HandshakeError
 from kungfu.transport.secret import HOW_TO_SHARE
 
 PROTOCOL_VERSION = 2
-REFUSAL, HELLO, CHALLENGE, PROOF, WELCOME = range(5)
+# The steps after the hello count on from it.
+REFUSAL, HELLO = 0, 1
 
-_MAGIC = b"KungFu"
-# This much stays the same in every version of the protocol, so that a mismatch can be explained.
-_PRELUDE = struct.Struct("!6sHBH")  # magic, protocol version, step, length of what follows
 _LONGEST_RECORD = 4096
 _TAG_LENGTH = 32
 
-_FIELDS: dict[int, dict[str, type | tuple[type, ...]]] = {
-    HELLO: {
-        "nonce": bytes,
-        "job": str,
-        "version": int,
-        "address": str,
-        "incarnation": bytes,
-        "age": float,
-        "kind": int,
-        "lane": (bytes, type(None)),
-    },
-    CHALLENGE: {"nonce": bytes, "address": str, "incarnation": bytes, "age": float, "rings": bool},
-    PROOF: {"rings": bool},
-    WELCOME: {"rings": bool, "busy": bool},
-}
+
+class HandshakeFormat(NamedTuple):
+    """The bytes that begin a service's records, and the types of the fields of all four."""
+
+    magic: bytes
+    fields: Sequence[Mapping[str, type | tuple[type, ...]]]
+
+
+_IDENTITY = {"nonce": bytes, "address": str, "incarnation": bytes, "age": float}
+_ROUTER_FORMAT = HandshakeFormat(
+    b"KungFu",
+    [
+        {**_IDENTITY, "job": str, "version": int, "kind": int, "lane": (bytes, type(None))},
+        {**_IDENTITY, "rings": bool},
+        {"rings": bool},
+        {"rings": bool, "busy": bool},
+    ],
+)
 
 
 class ForeignProtocolError(HandshakeError):
-    """The other end is no KungFu router, so it gets no explanation."""
+    """The other end speaks something else, so it gets no explanation."""
 
 
-def refusal(reason: str) -> bytes:
-    """Carries no HMAC, because the secret may be what differs."""
-    text = reason.encode()[:_LONGEST_RECORD]
-    return _PRELUDE.pack(_MAGIC, PROTOCOL_VERSION, REFUSAL, len(text)) + text
+class ProtocolVersionError(HandshakeError):
+    """The other end is of another release."""
 
 
 def check_membership(hello: dict[str, Any], job_id: str, version: int) -> None:
@@ -70,48 +71,62 @@ def check_membership(hello: dict[str, Any], job_id: str, version: int) -> None:
 
 
 class Handshake:
-    """One end. To read a record, `feed` at most `missing()` bytes at a time until it returns."""
+    """One end's state in a handshake.
 
-    def __init__(self, secret: bytes) -> None:
-        self._secret = secret
+    To read a record, `feed` at most `missing()` bytes at a time until it returns the fields.
+    Both ends may replace `secret` between the same two records.
+    """
+
+    def __init__(self, secret: bytes, service: HandshakeFormat = _ROUTER_FORMAT) -> None:
+        self.secret = secret
+        self.step = HELLO
+        self._magic, self._fields = service
+        # Magic, protocol version, step, and length of the rest. This much stays the same in every
+        # version of the protocol, so that a mismatch can be explained.
+        self._prelude = struct.Struct(f"!{len(self._magic)}sHBH")
         self._last_tag = b""
         self._record = b""
-        self._step = HELLO
 
     def write(self, **fields: Any) -> bytes:
         body: bytes = msgpack.packb(fields)
-        prelude = _PRELUDE.pack(_MAGIC, PROTOCOL_VERSION, self._step, _TAG_LENGTH + len(body))
+        length = _TAG_LENGTH + len(body)
+        prelude = self._prelude.pack(self._magic, PROTOCOL_VERSION, self.step, length)
         return prelude + self._sign(prelude, body) + body
 
+    def refuse(self, reason: str) -> bytes:
+        """The record that ends the handshake. It has no HMAC, since the secret may differ."""
+        text = reason.encode()[:_LONGEST_RECORD]
+        return self._prelude.pack(self._magic, PROTOCOL_VERSION, REFUSAL, len(text)) + text
+
     def missing(self) -> int:
-        """Reading no further leaves what follows the handshake in the socket."""
-        whole = _PRELUDE.size
+        """How many bytes to read next. Reading no more leaves what follows in the socket."""
+        whole = self._prelude.size
         if len(self._record) >= whole:
-            whole += _PRELUDE.unpack_from(self._record)[3]
+            whole += self._prelude.unpack_from(self._record)[3]
         return whole - len(self._record)
 
     def feed(self, data: bytes) -> dict[str, Any] | None:
         self._record += data
-        if not _MAGIC.startswith(self._record[: len(_MAGIC)]):
+        if not self._magic.startswith(self._record[: len(self._magic)]):
             raise ForeignProtocolError("the other end is not a KungFu router. Check the port.")
-        if len(self._record) < _PRELUDE.size:
+        if len(self._record) < self._prelude.size:
             return None
-        _, protocol, step, length = _PRELUDE.unpack_from(self._record)
+        _, protocol, step, length = self._prelude.unpack_from(self._record)
         if protocol != PROTOCOL_VERSION:
-            raise HandshakeError(
+            raise ProtocolVersionError(
                 f"the protocol version differs: {protocol} against {PROTOCOL_VERSION}. "
                 "Install the same release of KungFu everywhere."
             )
-        if length > _LONGEST_RECORD or step not in (self._step, REFUSAL):
+        if length > _LONGEST_RECORD or step not in (self.step, REFUSAL):
             raise ForeignProtocolError("the other end sent a malformed handshake")
         if self.missing():
             return None
         record, self._record = self._record, b""
-        return self._open(step, record[: _PRELUDE.size], record[_PRELUDE.size :])
+        return self._open(step, record[: self._prelude.size], record[self._prelude.size :])
 
     def _open(self, step: int, prelude: bytes, rest: bytes) -> dict[str, Any]:
         if step == REFUSAL:
-            if self._step == HELLO:
+            if self.step == HELLO:
                 raise ForeignProtocolError("the other end began with a refusal")
             reason = rest.decode(errors="replace")
             raise HandshakeError("".join(c if c.isprintable() else "?" for c in reason))
@@ -120,13 +135,14 @@ class Handshake:
             raise HandshakeError(f"the job secret differs. {HOW_TO_SHARE}")
         try:
             fields: dict[str, Any] = msgpack.unpackb(body)
-            if all(isinstance(fields[key], types) for key, types in _FIELDS[step].items()):
+            expected = self._fields[step - HELLO]
+            if all(isinstance(fields[key], types) for key, types in expected.items()):
                 return fields
         except (ValueError, TypeError, KeyError, msgpack.UnpackException):
             pass
         raise ForeignProtocolError("the other end sent a malformed handshake")
 
     def _sign(self, prelude: bytes, body: bytes) -> bytes:
-        self._step += 1
-        self._last_tag = hmac.digest(self._secret, self._last_tag + prelude + body, "sha256")
+        self.step += 1
+        self._last_tag = hmac.digest(self.secret, self._last_tag + prelude + body, "sha256")
         return self._last_tag

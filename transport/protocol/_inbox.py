@@ -3,7 +3,7 @@
 from functools import partial
 
 from kungfu.transport.errors import ProtocolError
-from kungfu.transport.protocol import _frames as frames
+from kungfu.transport.protocol import frames
 from kungfu.transport.protocol._mailbox import Mailbox, Message
 from kungfu.transport.protocol._outbox import Outbox
 

@@ -23,10 +23,12 @@ Topic = tuple[int, bytes]
 
 class _MessageBuffer(io.BytesIO):
     def __del__(self) -> None:
-        """From Python 3.13, the usual one complains if it is collected before a view of it."""
+        """Does nothing. From Python 3.13, BytesIO's complains if a view of it outlives it."""
 
 
 class Message:
+    """An incoming message, from its header on. `on_claim` is called when a receive takes it."""
+
     order = 0
     received = 0
     complete = False
@@ -183,7 +185,7 @@ class Mailbox:
             self.post(receive, receive.peer)
 
     def cut_off(self, message: Message) -> None:
-        """Its sender died. Later messages of the name go too: none may pass for this one."""
+        """Drops a dead sender's message, and later ones of its name, which could pass for it."""
         queue = self._messages.topics.get(message.topic, {}).get(message.peer)
         while queue and queue[-1].order > message.order:
             self._messages.remove(queue[-1])
@@ -193,7 +195,7 @@ class Mailbox:
         self._messages.topics.clear()
 
     def _match(self, message: Message, receive: Receive) -> bool:
-        """Fails a receive that cannot hold the message, which then stays for the next."""
+        """Pairs the two. A receive that cannot hold the message fails, and the message stays."""
         if receive.into is not None and len(receive.into) < message.size:
             name = message.topic[1].decode(errors="replace")
             receive.finish(

@@ -12,11 +12,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol import _frames as frames
+from kungfu.transport.protocol import frames
 from kungfu.transport.protocol._call import RouterCall
-
-# Up to this size, copying a payload behind its header is cheaper than a second write.
-_LARGEST_JOINED = 32 << 10
 
 
 class Outgoing(RouterCall):
@@ -46,7 +43,7 @@ class Ping(Outgoing):
 
 
 class Outbox:
-    """Write `pending()`, then report how much went to `advance()`."""
+    """Turns calls into frames. Write `pending()`, then report how much went to `advance()`."""
 
     def __init__(self) -> None:
         self.on_pending: Callable[[], None] = lambda: None
@@ -90,7 +87,7 @@ class Outbox:
         self._credit += amount
 
     def answer(self, ticket: int) -> None:
-        """The peer asked for a message or answered a ping, which may since have been retracted."""
+        """Handles the peer's ASK or PONG. Its call may since have been retracted."""
         call = self._unanswered.pop(ticket, None)
         if isinstance(call, Ping):
             call.answered_at = time.perf_counter()
@@ -159,7 +156,7 @@ class Outbox:
         if send.position < size:
             self._ready[send.ticket] = send
         self._writing = send
-        if len(body) <= _LARGEST_JOINED:
+        if len(body) <= frames.LARGEST_JOINED_PAYLOAD:
             self._pieces.append(memoryview(header + body))
         else:
             self._pieces += (memoryview(header), body)

@@ -1,14 +1,12 @@
-"""The state of a started router: its peers, its listeners, and the calls in progress."""
+"""What a router has only while it runs: its peers, its listener, and the calls in progress."""
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 
-from kungfu.transport.addresses import normalise, split_address
 from kungfu.transport.connections._dialler import Dialler
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
-from kungfu.transport.connections._lanes import Lane, LaneAcceptor, OpenLane
+from kungfu.transport.connections._lanes import Lane, LaneAcceptor
 from kungfu.transport.connections._listener import Listener
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.connections._stream import ByteStream
@@ -16,15 +14,15 @@ from kungfu.transport.errors import TransportError, TransportTimeoutError
 from kungfu.transport.protocol._call import RouterCall
 from kungfu.transport.protocol._mailbox import Mailbox
 from kungfu.transport.protocol._outbox import Send
-from kungfu.transport.routing._peers import Peer
+from kungfu.transport.routing._peers import Peer, PeerTable
 
-# A server may see any number of clients come and go.
-_MOST_REMEMBERED_GONE = 16384
 # Calls that need not wait still yield now and then, so a tight loop starves no other task.
 _CALLS_PER_YIELD = 64
 
 
 class RouterCore:
+    """Waits for calls, times them out, and closes everything in order."""
+
     def __init__(
         self,
         handshaker: Handshaker,
@@ -35,63 +33,24 @@ class RouterCore:
     ) -> None:
         self.resources = RouterResources()
         self.started_at = time.monotonic()
-        self.mailbox, self.lanes = mailbox, lanes
+        self._mailbox, self._lanes = mailbox, lanes
         self.dialler = Dialler(self.resources, handshaker, family)
-        patience = max(timeout, handshaker.link_timeout)
-        self.listener = Listener(
-            self.resources, handshaker, patience, self._is_busy, self._on_member
-        )
-        # A peer appears under each spelling of its address that has been used.
-        self._peers: dict[str, Peer] = {}
-        self._gone: deque[Peer] = deque()
+        self.peers = PeerTable(self.resources, self.dialler, mailbox, lanes)
+        self.listener = Listener(self.resources, handshaker, timeout, self._is_busy, self._on_peer)
         self._calls: set[RouterCall] = set()
         self._calls_until_yield = _CALLS_PER_YIELD
-
-    def peer(self, address: str) -> Peer:
-        if isinstance(address, str) and address in self._peers:
-            return self._peers[address]
-        if split_address(address)[1] == 0:
-            raise ValueError(f"{address} has no port. Use the .address of the started router.")
-        address = normalise(address)
-        if address not in self._peers:
-            self._peers[address] = Peer(self, address)
-        return self._peers[address]
-
-    def identify(self, identity: Identity, dialled: Peer | None = None) -> Peer:
-        """The peer by its own address. If we dialled another, that one becomes an alias."""
-        peer = self._peers.setdefault(identity.address, Peer(self, identity.address))
-        peer.recognise(identity)
-        if dialled is not None and dialled is not peer:
-            self._peers[dialled.address] = peer
-            calls, dialled.calls = dialled.calls, {}
-            peer.calls.update(calls)
-            for call, begin in calls.items():
-                if not call.done and not isinstance(call, OpenLane):
-                    call.retract()
-                    begin(peer)
-                    if peer.is_gone:
-                        call.fail(peer.gone_error())
-        return peer
-
-    def traffic(self) -> dict[str, tuple[int, int]]:
-        """For any thread: the bytes sent to and received from each peer."""
-        return {peer.address: peer.traffic for peer in self._peers.copy().values()}
-
-    def remember_gone(self, peer: Peer) -> None:
-        self._gone.append(peer)
-        if len(self._gone) > _MOST_REMEMBERED_GONE and (oldest := self._gone.popleft()).is_gone:
-            self._peers.pop(oldest.address, None)
 
     async def run(
         self,
         call: RouterCall,
-        peer: Peer,
+        address: str,
         begin: Callable[[Peer], None],
         timeout: float,
         describe: Callable[[], str],
         watch_after: float | None = None,
     ) -> None:
-        """Begins a call that depends on `peer`, and waits for it."""
+        """Begins a call that depends on the peer at `address`, and waits for it."""
+        peer = self.peers.get(address)
         begin(peer)
         if call.done:
             await self.wait(call, timeout, describe)
@@ -109,7 +68,7 @@ class RouterCore:
         finally:
             if timer is not None and not self.resources.abandoned:
                 timer.cancel()
-            self._peers.get(peer.address, peer).calls.pop(call, None)
+            self.peers.by_address.get(peer.address, peer).calls.pop(call, None)
 
     async def wait(
         self,
@@ -131,7 +90,7 @@ class RouterCore:
                 call.retract()
             raise
         if not call.done:
-            status, cause = (peer and peer.obstacle(call)) or (call.progress(), None)
+            status, cause = (peer and peer.dial_status(call)) or (call.progress(), None)
             text = f"{describe()} timed out after {timeout:g} s. {status}"
             call.retract()
             raise TransportTimeoutError(text.rstrip()) from cause
@@ -160,10 +119,10 @@ class RouterCore:
     async def close(self, timeout: float) -> None:
         self.listener.close()
         tasks = self.resources.cancel_tasks()
-        peers = set(self._peers.values())
+        peers = set(self.peers.by_address.values())
         channels = [channel for peer in peers for channel in peer.channels]
         outboxes = {channel.outbox for channel in channels}
-        lanes = list(self.lanes.open)
+        lanes = list(self._lanes.open)
         for peer in peers:
             peer.why_leaving = peer.why_leaving or "this router was closed"
         # Sends that have a connection get their chance to be flushed.
@@ -188,7 +147,7 @@ class RouterCore:
                 peer.stop_timer()
                 peer.channels.clear()
             self._fail_calls(unless=lambda call: False)
-            self.mailbox.clear()
+            self._mailbox.clear()
 
     def _fail_calls(self, unless: Callable[[RouterCall], bool]) -> None:
         for call in list(self._calls):
@@ -196,12 +155,12 @@ class RouterCore:
                 call.fail(TransportError("the router was closed during the call"))
 
     def _is_busy(self, address: str, purpose: Purpose) -> bool:
-        return purpose.lane is not None and not self.lanes.has_room(address, purpose.lane)
+        return purpose.lane is not None and not self._lanes.has_room(address, purpose.lane)
 
-    def _on_member(self, stream: ByteStream, identity: Identity, purpose: Purpose) -> None:
-        peer = self.identify(identity)
+    def _on_peer(self, stream: ByteStream, identity: Identity, purpose: Purpose) -> None:
+        peer = self.peers.identify(identity)
         peer.count_traffic(stream)
         if purpose.lane is None:
             peer.attach(stream, purpose.kind)
         else:
-            self.lanes.deliver(purpose.lane, Lane(stream, peer.address, self.lanes.open))
+            self._lanes.deliver(purpose.lane, Lane(stream, peer.address, self._lanes.open))

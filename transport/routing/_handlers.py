@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol._frames import Kind
 from kungfu.transport.protocol._mailbox import Mailbox, Receive, Topic
+from kungfu.transport.protocol.frames import Kind
 from kungfu.transport.routing._core import RouterCore
 
 logger = logging.getLogger("kungfu")
@@ -18,7 +18,7 @@ Handler = Callable[[str, bytes], object]
 
 class ControlHandlers:
     def __init__(self, mailbox: Mailbox) -> None:
-        self.network: RouterCore | None = None
+        self.core: RouterCore | None = None
         self._mailbox = mailbox
         self._handlers: dict[Topic, Handler] = {}
         self._serving: dict[tuple[str, Topic], Receive | None] = {}
@@ -38,26 +38,26 @@ class ControlHandlers:
                 receive.finish(TransportError("the handler was removed"))
 
     def _on_unclaimed(self, peer: str, topic: Topic) -> None:
-        if topic in self._handlers and (peer, topic) not in self._serving and self.network:
+        if topic in self._handlers and (peer, topic) not in self._serving and self.core:
             self._serving[peer, topic] = None
-            self.network.resources.spawn(self._serve(self.network, peer, topic))
+            self.core.resources.spawn(self._serve(self.core, peer, topic))
 
-    async def _serve(self, network: RouterCore, peer: str, topic: Topic) -> None:
+    async def _serve(self, core: RouterCore, peer: str, topic: Topic) -> None:
         try:
-            while self.network and topic in self._handlers and self._mailbox.holds(peer, topic):
-                data = await self._receive(network, peer, topic)
+            while self.core and topic in self._handlers and self._mailbox.holds(peer, topic):
+                data = await self._receive(core, peer, topic)
                 if data is not None:
                     await self._handle(peer, topic, data)
         finally:
             del self._serving[peer, topic]
 
-    async def _receive(self, network: RouterCore, peer: str, topic: Topic) -> bytes | None:
-        """Waits only for a message that is on its way, or, if that is withdrawn, the next one."""
+    async def _receive(self, core: RouterCore, peer: str, topic: Topic) -> bytes | None:
+        """Receives the message that is on its way, or, if that is withdrawn, the next one."""
         receive = self._serving[peer, topic] = Receive(self._mailbox, topic, None)
         try:
-            await network.run(
+            await core.run(
                 receive,
-                network.peer(peer),
+                peer,
                 lambda sender: self._mailbox.post(receive, sender.address),
                 math.inf,
                 lambda: "a control handler",

@@ -1,4 +1,4 @@
-"""One other router: the connections to it, the calls that wait on it, and whether it is gone.
+"""The other routers that this one knows of.
 
 Connections carry messages both ways. When both ends dial at once both connections stay, and each
 end sends on the one it got first, which keeps its messages in order.
@@ -8,21 +8,26 @@ end sends on the one it got first, which keeps its messages in order.
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
+from kungfu.transport.addresses import normalise, split_address
 from kungfu.transport.connections._channel import MessageChannel
+from kungfu.transport.connections._dialler import Dialler
 from kungfu.transport.connections._handshaker import WATCH, Identity, Purpose
-from kungfu.transport.connections._lanes import Lane, OpenLane
+from kungfu.transport.connections._lanes import Lane, LaneAcceptor, OpenLane
+from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError, PeerGoneError
 from kungfu.transport.protocol._call import RouterCall
 from kungfu.transport.protocol._inbox import Inbox
+from kungfu.transport.protocol._mailbox import Mailbox
 from kungfu.transport.protocol._outbox import Outbox, Outgoing
 
-if TYPE_CHECKING:
-    from kungfu.transport.routing._core import RouterCore
-
+# A server may see any number of clients come and go.
+_MOST_REMEMBERED_GONE = 16384
 # How long a lost peer's last messages get to arrive on its other connections. It passes in
 # several steps, so that even a starved loop gets the turns that it needs to read them.
 _GRACE_STEPS = 5
@@ -30,8 +35,10 @@ _GRACE_STEP = 0.05
 
 
 class Peer:
-    def __init__(self, network: "RouterCore", address: str) -> None:
-        self._network, self.address = network, address
+    """One other router: the connections to it, the calls that need it, and whether it is gone."""
+
+    def __init__(self, table: "PeerTable", address: str) -> None:
+        self._table, self.address = table, address
         self.channels: set[MessageChannel] = set()
         # With each call, how to begin it again should this turn out to be another peer's alias.
         self.calls: dict[RouterCall, Callable[[Peer], None]] = {}
@@ -65,7 +72,7 @@ class Peer:
     def gone_error(self) -> PeerGoneError:
         return PeerGoneError(f"{self.address} is gone: {self.why_leaving}", self.address)
 
-    def obstacle(self, call: RouterCall) -> tuple[str, OSError | None] | None:
+    def dial_status(self, call: RouterCall) -> tuple[str, OSError | None] | None:
         """The state and the last error of the dial that `call` waits on, if there is one."""
         for key, report in self._dial_reports.items():
             if isinstance(key, OpenLane):
@@ -100,8 +107,8 @@ class Peer:
         elif call.task is None:
             call.task = self._start_dial(call, purpose, lambda: not call.done)
 
-    def recognise(self, identity: Identity) -> None:
-        """A router that replaces the one we knew at this address is a fresh peer."""
+    def note_incarnation(self, identity: Identity) -> None:
+        """Starts afresh if another router has replaced the one that we knew at this address."""
         if self._incarnation is not None:
             is_new = identity.incarnation != self._incarnation
         else:
@@ -122,7 +129,7 @@ class Peer:
             return
         outbox = Outbox() if kind in self._connected else self._outbox(kind)
         self._connected.add(kind)
-        inbox = Inbox(self.address, kind, self._network.mailbox, outbox)
+        inbox = Inbox(self.address, kind, self._table.mailbox, outbox)
         self.channels.add(MessageChannel(stream, inbox, outbox, self._on_channel_end))
 
     def lose(self, reason: str, *, orderly: bool = False) -> None:
@@ -145,7 +152,7 @@ class Peer:
         if steps == 0:
             self._mark_gone()
         else:
-            loop = self._network.resources.loop
+            loop = self._table.resources.loop
             self._grace = loop.call_later(_GRACE_STEP, self._count_down, steps - 1)
 
     def _mark_gone(self) -> None:
@@ -164,7 +171,7 @@ class Peer:
         self._connected.clear()
         for call in list(self.calls):
             call.fail(self.gone_error())
-        self._network.remember_gone(self)
+        self._table.remember_gone(self)
 
     def _on_channel_end(self, channel: MessageChannel, fault: str | None) -> None:
         self.channels.discard(channel)
@@ -185,7 +192,7 @@ class Peer:
     def _start_dial(
         self, key: int | OpenLane, purpose: Purpose, is_wanted: Callable[[], bool]
     ) -> asyncio.Task[None]:
-        """The dial belongs to no call: the peer would take an abandoned one for our death."""
+        """Dials in a task that outlives calls: the peer takes an abandoned dial for our death."""
 
         def forget(task: asyncio.Task[None] | None) -> None:
             if task is not None and self._dials.get(key) is task:
@@ -199,7 +206,7 @@ class Peer:
 
         async def dial() -> None:
             try:
-                reached = await self._network.dialler.dial(
+                reached = await self._table.dialler.dial(
                     self.address,
                     purpose,
                     lambda: is_wanted() and not self.why_leaving,
@@ -215,7 +222,7 @@ class Peer:
             # At once, so that the very next call can dial anew.
             forget(asyncio.current_task())
 
-        task = self._dials[key] = self._network.resources.spawn(dial())
+        task = self._dials[key] = self._table.resources.spawn(dial())
         task.add_done_callback(forget)
         return task
 
@@ -226,13 +233,13 @@ class Peer:
         stream: ByteStream,
         identity: Identity,
     ) -> None:
-        peer = self._network.identify(identity, dialled=self)
+        peer = self._table.identify(identity, dialled=self)
         peer.count_traffic(stream)
         if isinstance(key, OpenLane):
             if key.done:
                 stream.close()
             else:
-                key.lane = Lane(stream, self.address, self._network.lanes.open)
+                key.lane = Lane(stream, self.address, self._table.lanes.open)
                 key.finish()
             if peer is not self:
                 # It has taken over our calls, but not the dial that was to watch for them.
@@ -249,3 +256,52 @@ class Peer:
             for call in list(self.calls):
                 if self._depends_on(call, key):
                     call.fail(type(error)(*error.args))
+
+
+@dataclass
+class PeerTable:
+    """Every peer by its address, and the parts of the router that peers share."""
+
+    resources: RouterResources
+    dialler: Dialler
+    mailbox: Mailbox
+    lanes: LaneAcceptor
+    # A peer appears under each spelling of its address that has been used.
+    by_address: dict[str, Peer] = field(default_factory=dict)
+    _gone: deque[Peer] = field(default_factory=deque)
+
+    def get(self, address: str) -> Peer:
+        """The peer at `address`, which is made on first use."""
+        if isinstance(address, str) and address in self.by_address:
+            return self.by_address[address]
+        if split_address(address)[1] == 0:
+            raise ValueError(f"{address} has no port. Use the .address of the started router.")
+        address = normalise(address)
+        if address not in self.by_address:
+            self.by_address[address] = Peer(self, address)
+        return self.by_address[address]
+
+    def identify(self, identity: Identity, dialled: Peer | None = None) -> Peer:
+        """The peer by its own address. If we dialled another, that one becomes an alias."""
+        peer = self.by_address.setdefault(identity.address, Peer(self, identity.address))
+        peer.note_incarnation(identity)
+        if dialled is not None and dialled is not peer:
+            self.by_address[dialled.address] = peer
+            calls, dialled.calls = dialled.calls, {}
+            peer.calls.update(calls)
+            for call, begin in calls.items():
+                if not call.done and not isinstance(call, OpenLane):
+                    call.retract()
+                    begin(peer)
+                    if peer.is_gone:
+                        call.fail(peer.gone_error())
+        return peer
+
+    def traffic(self) -> dict[str, tuple[int, int]]:
+        """For any thread: the bytes sent to and received from each peer."""
+        return {peer.address: peer.traffic for peer in self.by_address.copy().values()}
+
+    def remember_gone(self, peer: Peer) -> None:
+        self._gone.append(peer)
+        if len(self._gone) > _MOST_REMEMBERED_GONE and (oldest := self._gone.popleft()).is_gone:
+            self.by_address.pop(oldest.address, None)

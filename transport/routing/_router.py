@@ -1,4 +1,4 @@
-"""The public face of the transport."""
+"""The `Router`: checks each call's arguments, and hands it to the `RouterCore`."""
 
 import asyncio
 import os
@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from inspect import iscoroutinefunction
-from typing import Any, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
 from kungfu.native import ffi
 from kungfu.transport.addresses import host_of
@@ -24,9 +24,9 @@ from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneAcceptor, 
 from kungfu.transport.connections._listener import advertised
 from kungfu.transport.connections._tls import TLS
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol._frames import LARGEST_CONTROL_MESSAGE, Kind
 from kungfu.transport.protocol._mailbox import Mailbox, Receive
 from kungfu.transport.protocol._outbox import Ping, Send
+from kungfu.transport.protocol.frames import LARGEST_CONTROL_MESSAGE, Kind
 from kungfu.transport.routing._core import RouterCore
 from kungfu.transport.routing._handlers import ControlHandlers, Handler
 from kungfu.transport.secret import default_secret
@@ -40,7 +40,7 @@ _started: "weakref.WeakSet[Router]" = weakref.WeakSet()
 class Router:
     """Sends named messages to other routers, on the loop that starts it and from no other thread.
 
-    `timeout` is the default deadline of calls, and a dark link is noticed within `link_timeout`.
+    `timeout` is the default deadline of calls, and a dead link is noticed within `link_timeout`.
     Peers must agree on `secret`, `job_id`, `version` and the use of `tls`. An empty `secret`
     stands for the default one. `advertise` is the address that peers dial, if not the one bound.
     """
@@ -86,7 +86,7 @@ class Router:
         )
         self._mailbox, self._lanes = Mailbox(), LaneAcceptor()
         self._handlers = ControlHandlers(self._mailbox)
-        self._network: RouterCore | None = None
+        self._core: RouterCore | None = None
         self._close_hooks: list[Callable[[float], Awaitable[None]]] = []
         self._closed: asyncio.Event | None = None
         self._why_unusable: str | None = "has not started. Use `async with`, or await start()."
@@ -106,31 +106,29 @@ class Router:
         await self.close()
 
     async def start(self) -> None:
-        if self._network is not None or self._closed is not None:
+        if self._core is not None or self._closed is not None:
             raise TransportError("a router starts only once. Make a new one.")
-        network = RouterCore(
-            self._handshaker, self._family, self.timeout, self._mailbox, self._lanes
-        )
-        self._network = network
+        core = RouterCore(self._handshaker, self._family, self.timeout, self._mailbox, self._lanes)
+        self._core = core
         _started.add(self)
         try:
-            address = await network.listener.bind(self._bind, self._advertise, self._family)
+            address = await core.listener.bind(self._bind, self._advertise, self._family)
             if self._closed is not None:
                 raise TransportError("the router was closed while it started")
         except BaseException:
-            network.listener.close()
-            self._network = None
+            core.listener.close()
+            self._core = None
             raise
-        self._handshaker.address, self._handlers.network, self._why_unusable = (
+        self._handshaker.address, self._handlers.core, self._why_unusable = (
             address,
-            network,
+            core,
             None,
         )
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Delivers what was sent, for at most `timeout` (by default `link_timeout`), and closes."""
         seconds = check_timeout(timeout, self._handshaker.link_timeout)
-        if self._network is not None and self._network.resources.abandoned:
+        if self._core is not None and self._core.resources.abandoned:
             return
         async with AsyncExitStack() as closing:
             closing.push_async_callback(self._close, seconds)
@@ -142,19 +140,19 @@ class Router:
             await self._closed.wait()
             return
         self._closed = asyncio.Event()
-        self._why_unusable, self._handlers.network = "is closed", None
+        self._why_unusable, self._handlers.core = "is closed", None
         try:
-            if self._network is not None:
-                await self._network.close(seconds)
+            if self._core is not None:
+                await self._core.close(seconds)
         finally:
             self._closed.set()
 
     def abandon_after_fork(self) -> None:
         """Lets go of every connection without disturbing the parent's. A fork calls it."""
         self._why_unusable = "belongs to the process that this one was forked from"
-        self._handlers.network = None
-        if self._network is not None:
-            self._network.resources.abandon()
+        self._handlers.core = None
+        if self._core is not None:
+            self._core.resources.abandon()
         for lane in self._lanes.open:
             # The child lacks the rings' memory.
             lane.link.incoming = lane.link.outgoing = ffi.NULL
@@ -168,17 +166,17 @@ class Router:
         kind: Kind = Kind.PEER_TO_PEER,
         timeout: float | None = None,
     ) -> None:
-        """Returns when `payload` may be reused. A large one waits for its receiver."""
-        network, seconds = self._running(), check_timeout(timeout, self.timeout)
+        """Sends, and returns when `payload` may be reused. A large one waits for its receiver."""
+        core, seconds = self._running(), check_timeout(timeout, self.timeout)
         call = Send(encode_name(name), readable_bytes(payload))
         if check_kind(kind) is Kind.CONTROL and len(call.payload) > LARGEST_CONTROL_MESSAGE:
             raise ValueError(
                 f"a control message may take {LARGEST_CONTROL_MESSAGE} bytes, but {name!r} takes "
                 f"{len(call.payload)}. Send it as Kind.PEER_TO_PEER."
             )
-        await network.run(
+        await core.run(
             call,
-            network.peer(peer),
+            peer,
             lambda target: target.submit(kind, call),
             seconds,
             lambda: f"sending {name!r} to {peer}",
@@ -210,12 +208,12 @@ class Router:
         timeout: float | None = None,
     ) -> bytes | memoryview:
         """The peer's next message of this name: bytes, or a view of the part of `into` it fills."""
-        network, seconds = self._running(), check_timeout(timeout, self.timeout)
+        core, seconds = self._running(), check_timeout(timeout, self.timeout)
         buffer = None if into is None else writable_bytes(into)
         call = Receive(self._mailbox, (check_kind(kind), encode_name(name)), buffer)
-        await network.run(
+        await core.run(
             call,
-            network.peer(peer),
+            peer,
             lambda source: self._mailbox.post(call, source.address),
             seconds,
             lambda: f"receiving {name!r} from {peer}",
@@ -228,19 +226,19 @@ class Router:
         self, name: str, *, kind: Kind = Kind.PEER_TO_PEER, timeout: float | None = None
     ) -> tuple[str, bytes]:
         """The oldest message of this name from any peer, after that peer's address."""
-        network, seconds = self._running(), check_timeout(timeout, self.timeout)
+        core, seconds = self._running(), check_timeout(timeout, self.timeout)
         call = Receive(self._mailbox, (check_kind(kind), encode_name(name)), None)
         self._mailbox.post(call, None)
-        await network.wait(call, seconds, lambda: f"receiving {name!r} from any peer")
+        await core.wait(call, seconds, lambda: f"receiving {name!r} from any peer")
         assert call.message is not None
         return call.message.peer, bytes(call.message.take())
 
     async def ping(self, peer: str, *, timeout: float | None = None) -> float:
         """The seconds of one round trip to the peer's loop, not counting any dialling."""
-        network, seconds, call = self._running(), check_timeout(timeout, self.timeout), Ping()
-        await network.run(
+        core, seconds, call = self._running(), check_timeout(timeout, self.timeout), Ping()
+        await core.run(
             call,
-            network.peer(peer),
+            peer,
             lambda target: target.submit(Kind.CONTROL, call),
             seconds,
             lambda: f"pinging {peer}",
@@ -256,7 +254,7 @@ class Router:
     def mark_lost(self, peer: str, reason: str) -> None:
         """Fails the calls that need `peer`, once what it has already sent has been read."""
         if self._closed is None:
-            self._running().peer(peer).lose(reason)
+            self._running().peers.get(peer).lose(reason)
 
     async def open_lane(
         self,
@@ -271,11 +269,11 @@ class Router:
 
         A `Kind.CONTROL` lane fails when its link goes dark. It must be read promptly or stay quiet.
         """
-        network, seconds, call = self._running(), check_timeout(timeout, self.timeout), OpenLane()
+        core, seconds, call = self._running(), check_timeout(timeout, self.timeout), OpenLane()
         purpose = Purpose(check_kind(kind), encode_name(name), rings)
-        await network.run(
+        await core.run(
             call,
-            network.peer(peer),
+            peer,
             lambda target: target.open_lane(call, purpose),
             seconds,
             lambda: f"opening the lane {name!r} to {peer}",
@@ -284,11 +282,11 @@ class Router:
         return call.lane
 
     async def accept_lane(self, peer: str, name: str, *, timeout: float | None = None) -> Lane:
-        network, seconds = self._running(), check_timeout(timeout, self.timeout)
+        core, seconds = self._running(), check_timeout(timeout, self.timeout)
         call = AcceptLane(self._lanes, encode_name(name))
-        await network.run(
+        await core.run(
             call,
-            network.peer(peer),
+            peer,
             lambda source: self._lanes.post(call, source.address),
             seconds,
             lambda: f"accepting the lane {name!r} from {peer}",
@@ -304,13 +302,20 @@ class Router:
         self._lanes.set_callback(encode_name(name), callback)
 
     def _running(self) -> RouterCore:
-        if self._why_unusable is not None or self._network is None:
+        if self._why_unusable is not None or self._core is None:
             raise TransportError(f"the router {self._why_unusable}")
-        if asyncio.get_running_loop() is not self._network.resources.loop:
+        if asyncio.get_running_loop() is not self._core.resources.loop:
             raise TransportError(
                 "the router runs on another event loop. Use asyncio.run_coroutine_threadsafe."
             )
-        return self._network
+        return self._core
+
+
+class RouterStats(NamedTuple):
+    # The bytes sent to and received from each peer.
+    traffic: dict[str, tuple[int, int]]
+    failed_dials: int
+    started_at: float
 
 
 def close_hooks(router: Router) -> list[Callable[[float], Awaitable[None]]]:
@@ -321,18 +326,15 @@ def close_hooks(router: Router) -> list[Callable[[float], Awaitable[None]]]:
     return router._close_hooks
 
 
-def traffic_by_peer(router: Router) -> dict[str, tuple[int, int]]:
-    """The bytes sent to and received from each peer. Any thread may ask."""
-    return {} if router._network is None else router._network.traffic()
-
-
-def dial_retries(router: Router) -> int:
-    """How many attempts to connect have failed."""
-    return 0 if router._network is None else router._network.dialler.retries
+def stats_of(router: Router) -> RouterStats:
+    """What the router has counted so far. Any thread may ask."""
+    if (core := router._core) is None:
+        return RouterStats({}, 0, 0.0)
+    return RouterStats(core.peers.traffic(), core.dialler.retries, core.started_at)
 
 
 def _after_fork() -> None:
-    """A child's copies of the sockets would hide its parent's death from the peers."""
+    """Drops the child's copies of all sockets, which would hide its parent's death from peers."""
     for router in _started:
         router.abandon_after_fork()
 

@@ -13,7 +13,7 @@ from kungfu.cluster.environment import Job
 from kungfu.cluster.network import HttpRequest, HttpResponse, HttpServer
 from kungfu.native import Journal
 from kungfu.transport import Router
-from kungfu.transport.routing import dial_retries, traffic_by_peer
+from kungfu.transport.routing import stats_of
 
 logger = logging.getLogger("kungfu")
 
@@ -57,7 +57,9 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._of_traffic()
         yield from self._of_calls()
-        retries = self._earlier_retries + sum(dial_retries(router) for router in self._routers)
+        retries = self._earlier_retries + sum(
+            stats_of(router).failed_dials for router in self._routers
+        )
         yield CounterMetricFamily("kungfu_retries", "Connection attempts that failed.", retries)
         yield CounterMetricFamily("kungfu_resizes", "Changes of membership.", self._resizes)
         yield GaugeMetricFamily("kungfu_rank", "This worker's rank.", self._job.rank)
@@ -95,7 +97,7 @@ class Metrics:
     def _count(self) -> Traffic:
         traffic: Traffic = {}
         for router in self._routers:
-            for peer, counts in traffic_by_peer(router).items():
+            for peer, counts in stats_of(router).traffic.items():
                 for way, count in zip(("egress", "ingress"), counts, strict=True):
                     traffic[way, peer] = traffic.get((way, peer), 0) + count
         return traffic
@@ -115,7 +117,7 @@ class Metrics:
     def _forget(self, router: Router) -> None:
         if router in self._routers:
             self._routers.remove(router)
-            self._earlier_retries += dial_retries(router)
+            self._earlier_retries += stats_of(router).failed_dials
 
     async def _serve(self) -> HttpServer:
         job = self._job

@@ -16,6 +16,7 @@ from kungfu.transport import (
     TransportTimeoutError,
     split_address,
 )
+from kungfu.transport.connections import MessageChannel
 from kungfu.transport.protocol import CHUNK, LARGEST_EAGER_MESSAGE
 from support.routers import on_each_loop, reserved_address, until
 
@@ -175,14 +176,10 @@ async def test_a_failed_dial_spares_sends_on_the_connection_that_the_peer_made(r
 
 @on_each_loop
 async def test_a_failed_write_ends_the_connection_at_both_ends(routers, monkeypatch):
-    class ShortOfMemory:
-        def __getattr__(self, name):
-            return getattr(lib, name)
+    def short_of_memory(channel, link, data, size):
+        return -errno.ENOBUFS if size == CHUNK else lib.kf_link_send(link, data, size)
 
-        def kf_link_send(self, link, data, size):
-            return -errno.ENOBUFS if size == CHUNK else lib.kf_link_send(link, data, size)
-
-    monkeypatch.setattr("kungfu.transport.connections._channel.lib", ShortOfMemory())
+    monkeypatch.setattr(MessageChannel, "send_on_link", short_of_memory)
     a, b = await routers.pair(timeout=5)
     sent, received = await asyncio.gather(
         a.send(b.address, "x", NOISE), b.recv(a.address, "x"), return_exceptions=True
@@ -215,7 +212,11 @@ async def test_a_handler_that_awaits_something_cancelled_gets_its_next_message(r
 
 @only("tcp")
 @on_each_loop
-async def test_a_receive_from_an_alias_is_still_watched_when_a_lane_resolves_it(routers):
+async def test_a_receive_from_an_alias_is_still_watched_when_a_lane_resolves_it(
+    routers, monkeypatch
+):
+    channels, create = [], MessageChannel.__init__
+    monkeypatch.setattr(MessageChannel, "__init__", lambda *all: channels.append(create(*all)))
     a = await routers.start("127.0.0.2:0")
     with reserved_address() as address:
         alias = f"localhost:{split_address(address)[1]}"
@@ -223,7 +224,7 @@ async def test_a_receive_from_an_alias_is_still_watched_when_a_lane_resolves_it(
         await asyncio.sleep(0.3)
         b = await routers.start(address)
         (await a.open_lane(alias, "x")).close()
-        await until(lambda: b._network.peer(a.address).channels)
+        await until(lambda: len(channels) == 2)  # Both ends of the watch.
         await b.close()
         with pytest.raises(PeerGoneError):
             await waiting

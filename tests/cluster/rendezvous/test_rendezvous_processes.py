@@ -14,9 +14,9 @@ from support.services import clean_environ, running, wait_until
 # Prints what it found, then runs each line of its input.
 RANK = """
 import os, sys, time
-from kungfu.cluster import RendezvousError
+from kungfu.cluster import RendezvousError, open_store
 from kungfu.cluster.environment import Settings, discover_job
-from kungfu.cluster.rendezvous import Rendezvous
+from kungfu.cluster.rendezvous import Rendezvous, mark_exited
 job = discover_job(os.environ)
 rendezvous = Rendezvous(job, Settings.from_environ(os.environ))
 try:
@@ -91,7 +91,8 @@ def test_a_live_job_keeps_its_id_and_a_crashed_one_does_not(place, start, far):
     for rival in [start(place, rank, 2, "rival", far) for rank in range(2)]:
         assert "is claimed twice: process" in rival.read()
     # The first job's rank 1 plays its launcher too, and leaves every kind of key behind.
-    first[1].run("rendezvous.report_lost([0]); mark_exited(rendezvous._store, 0)")
+    first[1].run("store = open_store(job.rendezvous, job_id=job.job_id, timeout=30)")
+    first[1].run("rendezvous.report_lost([0]); mark_exited(store, 0); store.close()")
     for rank in first:
         rank.crash()
     with place.open() as store:

@@ -10,8 +10,7 @@ import pytest
 
 from kungfu.native import ffi, lib
 from kungfu.transport import Kind, PeerGoneError, TransportTimeoutError
-from kungfu.transport.connections import _handshaker as _greeting
-from kungfu.transport.connections import _lanes, _stream
+from kungfu.transport.connections import ByteStream, LaneAcceptor
 from support.routers import on_each_loop
 
 
@@ -119,7 +118,7 @@ async def test_cancelling_at_any_moment_leaks_nothing_and_loses_no_lane(routers)
 @pytest.mark.parametrize("routers", ["shm"], indirect=True)
 @on_each_loop
 async def test_unclaimed_lanes_are_bounded_but_an_awaited_one_gets_in(routers, monkeypatch):
-    monkeypatch.setattr(_lanes, "MOST_UNCLAIMED_LANES", 2)
+    monkeypatch.setattr(LaneAcceptor, "most_unclaimed", 2)
     a, b = await routers.pair()
     for _ in range(2):
         await a.open_lane(b.address, "x")
@@ -137,16 +136,16 @@ async def test_unclaimed_lanes_are_bounded_but_an_awaited_one_gets_in(routers, m
 async def test_both_ends_fall_back_when_one_has_no_memory(
     routers, failing_end, monkeypatch, caplog
 ):
-    map_rings = _stream.ByteStream.map_rings
+    map_rings = ByteStream.map_rings
 
     def no_memory(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if failing_end == "dialler":
-        monkeypatch.setattr(_greeting, "create_shared", no_memory)
+        monkeypatch.setattr(os, "posix_fallocate", no_memory)
     else:
         failing = lambda self, fd, side: (no_memory if side else map_rings)(self, fd, side)  # noqa: E731
-        monkeypatch.setattr(_stream.ByteStream, "map_rings", failing)
+        monkeypatch.setattr(ByteStream, "map_rings", failing)
     a, b = await routers.pair()
     near = await a.open_lane(b.address, "x", rings=True)
     far = await b.accept_lane(a.address, "x")

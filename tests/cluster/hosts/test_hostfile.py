@@ -25,7 +25,8 @@ def read(tmp_path):
         PLAIN.replace("\n", "\r"),
         PLAIN.replace(" ", "\t"),
         PLAIN.replace(" ", "\u00a0"),
-        *(PLAIN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252")),
+        *(PLAIN.encode(e) for e in ("utf-8-sig", "utf-16", "cp1252")),
+        f"\ufeff{PLAIN}".encode("utf-16-be"),
         "\n  node1   slots = 2  # the fast one\n\n\tNODE2 SLOTS=3\n\n",
         "node1:2\nnode2 : 3\n",
         "node1\nnode2\nnode1\nnode2\nnode2\n",
@@ -38,6 +39,12 @@ def read(tmp_path):
 )
 def test_spellings_of_the_same_hosts(read, content):
     assert read(content) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_other_encodings_are_refused_with_the_fix(read, encoding):
+    with pytest.raises(ValueError, match=r"line 1 .* Save the file as UTF-8"):
+        read(PLAIN.encode(encoding))
 
 
 def test_addresses_and_logins(read):

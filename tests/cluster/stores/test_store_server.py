@@ -2,15 +2,15 @@ import asyncio
 import socket
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 import uvloop
 
 from kungfu.cluster import StoreError
-from kungfu.cluster.stores import MAGIC, StoreServer, open_store
-from kungfu.cluster.stores import _socket_protocol as protocol
-from support.services import store_server
+from kungfu.cluster.stores import HANDSHAKE, LENGTH, REFUSED, StoreServer, job_digest, open_store
+from kungfu.transport.protocol import Handshake
+from support.services import shake_hands_as_store, store_server
 
 OPTIONS = {"job_id": "job", "secret": b"secret", "timeout": 30}
 
@@ -25,9 +25,9 @@ def port_of(url):
     return int(url.rpartition(":")[2])
 
 
-def is_dropped(stranger):
+def is_dropped(outsider):
     with suppress(ConnectionResetError):
-        return stranger.recv(1) == b""
+        return outsider.recv(1) == b""
     return True
 
 
@@ -39,25 +39,62 @@ def test_another_job_or_secret_is_told_so(url):
             open_store(url, **OPTIONS | {"secret": secret})
 
 
-@pytest.mark.parametrize(
-    ("replies", "complaint"),
-    [
-        ([MAGIC + b"A" + bytes(16), b"A" + bytes(32)], "another job secret"),
-        ([b"HTTP/1.1 400 Bad Request\r\n\r\n"], "not a KungFu rendezvous store"),
-    ],
-)
-def test_the_server_must_prove_itself_too(replies, complaint):
+def test_only_a_wrong_secret_of_our_own_job_is_reported_to_its_members(url):
+    with open_store(url, **OPTIONS) as member:
+        with pytest.raises(StoreError, match="serves another job"):
+            open_store(url, **OPTIONS | {"job_id": "other", "secret": b"theirs"})
+        assert member.get(REFUSED) is None
+        with pytest.raises(StoreError, match="another job secret"):
+            open_store(url, **OPTIONS | {"secret": b"theirs"})
+        assert member.get(REFUSED)
+
+
+@contextmanager
+def played_server():
+    """The server's end of a connection, and the future of the client's `open_store`."""
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         opening = pool.submit(open_store, f"tcp://127.0.0.1:{listener.getsockname()[1]}", **OPTIONS)
         with listener.accept()[0] as connection:
-            for reply in replies:
-                assert b"secret" not in connection.recv(1000)
-                connection.sendall(reply)
-            with pytest.raises(StoreError, match=complaint):
-                opening.result()
+            yield connection, opening
 
 
-def test_strangers_are_dropped_cheaply_and_delay_no_member(url, caplog):
+def test_the_server_must_prove_itself_too():
+    with played_server() as (connection, opening):
+        impostor = Handshake(job_digest("job"), HANDSHAKE)
+        heard = b""
+        while impostor.feed(data := connection.recv(impostor.missing())) is None:
+            heard += data
+        connection.sendall(impostor.write(nonce=b"server"))
+        assert b"secret" not in heard + data + connection.recv(1000)
+        impostor.step += 1
+        connection.sendall(impostor.write())
+        with pytest.raises(StoreError, match="another job secret"):
+            opening.result()
+
+
+def test_another_service_is_named():
+    with played_server() as (connection, opening):
+        connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+        with pytest.raises(StoreError, match="not a KungFu rendezvous store"):
+            opening.result()
+
+
+def test_the_first_release_is_refused_at_once_as_server_and_as_client(url):
+    """Its hello was the magic and 48 bytes, and its refusal the magic, a letter and 16 bytes."""
+    with played_server() as (connection, opening):
+        assert connection.recv(56, socket.MSG_WAITALL).startswith(b"KFSTORE1")
+        connection.sendall(b"KFSTORE1J" + bytes(16))
+        connection.close()
+        with pytest.raises(StoreError, match="Install the same release"):
+            opening.result(10)
+    with socket.create_connection(("127.0.0.1", port_of(url)), 30) as client:
+        client.sendall(b"KFSTORE1" + b"r" * 48)
+        assert client.recv(9, socket.MSG_WAITALL) == b"KFSTORE1\0"  # It took "A" for a welcome.
+    with open_store(url, **OPTIONS) as member:
+        assert member.get(REFUSED) is None
+
+
+def test_outsiders_are_dropped_cheaply_and_delay_no_member(url, caplog):
     with ExitStack() as stack, open_store(url, **OPTIONS) as early:
 
         def connect():
@@ -69,9 +106,9 @@ def test_strangers_are_dropped_cheaply_and_delay_no_member(url, caplog):
         stack.callback(tracemalloc.stop)
         connect().close()
         for noise in (b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 64):
-            stranger = connect()
-            stranger.sendall(noise)
-            assert is_dropped(stranger)
+            outsider = connect()
+            outsider.sendall(noise)
+            assert is_dropped(outsider)
         silent = [connect() for _ in range(300)]
         with open_store(url, **OPTIONS) as late:
             assert late.get("key") == early.get("key") == b"value"
@@ -124,11 +161,9 @@ def test_each_address_of_a_name_is_tried_and_the_family_can_be_forced(url, monke
         open_store(named, **OPTIONS | {"timeout": 0.1}, family=socket.AF_INET6)
 
 
-def test_a_garbled_reply_is_a_store_error(monkeypatch):
-    with store_server("job", b"") as url, open_store(url, job_id="job", timeout=30) as store:
-        store.set("key", b"value")
-        pack = protocol.pack
-        garbled = protocol.LENGTH.pack(1) + b"\xc1"
-        monkeypatch.setattr(protocol, "pack", lambda m: garbled if m == [b"value"] else pack(m))
-        with pytest.raises(StoreError, match="garbled reply"):
+def test_a_garbled_reply_is_a_store_error():
+    with played_server() as (connection, opening):
+        shake_hands_as_store(connection, "job", b"secret", is_client=False)
+        with opening.result() as store, pytest.raises(StoreError, match="garbled reply"):
+            connection.sendall(LENGTH.pack(1) + b"\xc1")
             store.get("key")

@@ -28,7 +28,6 @@ def cluster(*workers, hosts=(A, B)):
         ORIGINAL.encode(),
         PRETTY.replace("\n", "\r\n").encode("utf-8-sig"),
         PRETTY.encode("utf-16"),
-        PRETTY.encode("utf-16-le"),
         codecs.BOM_UTF16_BE + PRETTY.encode("utf-16-be"),
         PRETTY.replace("  ", "\xa0\xa0").encode() + b"\n\n\x1a",
         ORIGINAL.lower().encode(),
@@ -41,6 +40,11 @@ def test_a_config_is_read_as_people_save_it_and_written_as_kungfu_does(data):
     config = ClusterConfig.parse(data)
     assert config == cluster(("127.0.0.1", 10000), hosts=["127.0.0.1"])
     assert config.to_json() == ORIGINAL.encode() + b"\n"
+
+
+def test_utf_16_without_a_byte_order_mark_is_refused_with_the_fix():
+    with pytest.raises(ConfigurationError, match="Use UTF-8"):
+        ClusterConfig.parse(PRETTY.encode("utf-16-le"))
 
 
 def test_names_ipv6_and_null_survive_a_round_trip():

@@ -18,9 +18,8 @@ from kungfu.transport.protocol import (
     Outbox,
     Receive,
     Send,
-    refusal,
+    frames,
 )
-from kungfu.transport.protocol import _frames as frames
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -91,7 +90,7 @@ def test_any_mix_of_cancellations_keeps_messages_whole_and_in_order(seed):
         patch.setattr(frames, "LARGEST_EAGER_MESSAGE", 40)
         patch.setattr(frames, "CHUNK", 25)
         patch.setattr(frames, "CREDIT_WINDOW", 2000)
-        patch.setattr("kungfu.transport.protocol._outbox._LARGEST_JOINED", 10)
+        patch.setattr(frames, "LARGEST_JOINED_PAYLOAD", 10)
         run_random_history(random.Random(seed))
 
 
@@ -268,9 +267,9 @@ def test_no_changed_byte_of_a_hello_is_accepted():
             read(Handshake(b"secret"), changed + bytes(4096), 4096)
 
 
-def test_strangers_are_known_by_their_first_bytes():
+def test_other_protocols_are_known_by_their_first_bytes():
     oversized = struct.pack("!6sHBH", b"KungFu", 2, 1, 65535)
-    for record in (b"G", oversized, Handshake(b"").write(nonce=1), refusal("no")):
+    for record in (b"G", oversized, Handshake(b"").write(nonce=1), Handshake(b"").refuse("no")):
         with pytest.raises(ForeignProtocolError):
             read(Handshake(b""), record)
 
@@ -279,4 +278,4 @@ def test_a_refusal_cannot_steer_the_terminal():
     dialler = Handshake(b"")
     dialler.write(**HELLO)
     with pytest.raises(HandshakeError, match=r"^no\?\[2J\?$"):
-        read(dialler, refusal("no\x1b[2J\n"))
+        read(dialler, Handshake(b"").refuse("no\x1b[2J\n"))

@@ -152,10 +152,14 @@ async def test_a_forked_child_neither_disturbs_its_parent_nor_hides_its_death(ro
 async def test_a_forked_child_survives_a_turn_that_its_parent_had_scheduled(routers):
     router = await routers.start()
     body = """
+        import gc
+        from kungfu.transport.connections import MessageChannel
         await router.recv(parent, "x")
+        channels = [each for each in gc.get_objects() if isinstance(each, MessageChannel)]
+        assert channels
         if (child := os.fork()) == 0:
             router.abandon_after_fork()
-            for channel in list(router._network.peer(parent).channels):
+            for channel in channels:
                 channel.pump()
             os._exit(0)
         await router.send(parent, "status", str(os.waitpid(child, 0)[1]).encode())
@@ -179,15 +183,15 @@ async def test_a_peer_may_hold_the_gil_at_every_step_of_a_handshake(routers):
                 await own.send(parent, "echo", await own.recv(parent, "x", kind=Kind.CONTROL))
                 await own.accept_lane(parent, "x")
         def stop_before(step):
-            async def stopped(*arguments, **keywords):
+            def stopped(*arguments, **keywords):
                 if next(holds, False):
                     ready.release()
                     held.acquire()
-                return await step(*arguments, **keywords)
+                return step(*arguments, **keywords)
             return stopped
-        from kungfu.transport import _greeting
-        holds, ready, held = iter([True] * 12), threading.Semaphore(0), threading.Semaphore(0)
-        _greeting._read, _greeting._write = map(stop_before, (_greeting._read, _greeting._write))
+        from kungfu.transport.protocol import Handshake
+        holds, ready, held = iter([True] * 18), threading.Semaphore(0), threading.Semaphore(0)
+        Handshake.feed, Handshake.write = map(stop_before, (Handshake.feed, Handshake.write))
         thread = threading.Thread(target=uvloop.run, args=(echo(),))
         thread.start()
         while thread.is_alive():

@@ -10,11 +10,16 @@ from contextlib import ExitStack, closing
 import pytest
 
 from kungfu.cluster import RendezvousError
-from kungfu.cluster.environment import Job, Settings
-from kungfu.cluster.environment._discovery import _LARGEST_SIZE
+from kungfu.cluster.environment import MAX_JOB_SIZE, Job, Settings
 from kungfu.cluster.hosts import this_process
-from kungfu.cluster.rendezvous import Rendezvous, RendezvousRound, lost_reports, mark_exited
-from kungfu.cluster.rendezvous import _participant as _meeting
+from kungfu.cluster.rendezvous import (
+    JoinTimer,
+    Participant,
+    Rendezvous,
+    RendezvousRound,
+    lost_reports,
+    mark_exited,
+)
 from kungfu.cluster.stores import SocketStore, open_store
 from support.services import store_server
 
@@ -63,7 +68,7 @@ def run_sessions(place, size, sessions, **changes):
 
     with ThreadPoolExecutor(size) as pool:
         list(pool.map(run, range(size)))
-    assert not [thread for thread in threading.enumerate() if thread.name == "kungfu-knock"]
+    assert not [thread for thread in threading.enumerate() if thread.name == "kungfu-pings"]
 
 
 def test_ranks_meet_again_and_again(place):
@@ -85,8 +90,8 @@ def test_a_job_that_ends_well_leaves_no_keys(place, tmp_path):
 @only("tcp")
 def test_requests_grow_no_faster_than_the_job(place, join, monkeypatch):
     requests = []
-    ask = SocketStore._ask
-    monkeypatch.setattr(SocketStore, "_ask", lambda *call: requests.append(1) or ask(*call))
+    ask = SocketStore.request
+    monkeypatch.setattr(SocketStore, "request", lambda *call: requests.append(1) or ask(*call))
     ranks = [join(place.job(rank, 48)) for rank in range(48)]
     assert [rank.result() for rank in ranks] == [addresses(48)] * 48
     assert len(requests) < 48 * 48
@@ -94,8 +99,8 @@ def test_requests_grow_no_faster_than_the_job(place, join, monkeypatch):
 
 @only("etcd")
 def test_the_strictest_store_holds_the_addresses_of_the_largest_job(place):
-    longest = [f"[{':'.join(['ffff'] * 8)}]:65535"] * _LARGEST_SIZE
-    record = RendezvousRound(this_process(), "0" * 16, 0, _LARGEST_SIZE, "0" * 16, longest).encode()
+    longest = [f"[{':'.join(['ffff'] * 8)}]:65535"] * MAX_JOB_SIZE
+    record = RendezvousRound(this_process(), "0" * 16, 0, MAX_JOB_SIZE, "0" * 16, longest).encode()
     with place.open() as store:
         store.set("round", record)
         assert store.compare_and_set("round", record, record)
@@ -112,7 +117,7 @@ def test_alone_needs_no_store():
 def test_a_timeout_lists_the_missing_after_one_warning(
     place, join, present, missing, monkeypatch, caplog
 ):
-    monkeypatch.setattr(_meeting, "WARN_AFTER", 0.4)
+    monkeypatch.setattr(JoinTimer, "warn_after", 0.4)
     named = f"for rank {missing[0]}, rank 3 to join"
     for future in [join(place.job(rank, 4), timeout=1.2) for rank in present]:
         error = error_of(future)
@@ -182,7 +187,7 @@ def test_a_rank_can_report_that_joining_failed_and_outlives_the_store(join):
 
 
 def test_a_live_job_turns_away_all_who_use_its_id(place, join, monkeypatch):
-    monkeypatch.setattr(_meeting, "_GRACE", 0.1)
+    monkeypatch.setattr(Participant, "crash_grace", 0.1)
     first = [join(place.job(rank, 3)) for rank in (0, 1)]
     with place.open() as store:
         assert store.wait({"seat/1": None}, 30)
@@ -203,7 +208,7 @@ def test_a_live_job_turns_away_all_who_use_its_id(place, join, monkeypatch):
 
 @only("file")
 def test_a_rank_with_another_secret_is_told_so_by_any_store(place, join, monkeypatch):
-    monkeypatch.setattr(_meeting, "_GRACE", 0.1)
+    monkeypatch.setattr(Participant, "crash_grace", 0.1)
     leader = join(place.job(0, 2))
     assert "another secret" in str(error_of(join(place.job(1, 2, secret=b"guess"))))
     assert join(place.job(1, 2)).result() == leader.result() == addresses(2)

@@ -18,12 +18,14 @@ LARGEST_CONTROL_MESSAGE = 1 << 20
 LARGEST_EAGER_MESSAGE = 256 << 10
 # A large message goes in chunks, so that others can pass it and its sender can give up.
 CHUNK = 1 << 20
+# Up to this size, copying a payload behind its header is cheaper than a second write.
+LARGEST_JOINED_PAYLOAD = 32 << 10
 CREDIT_WINDOW = 4 << 20
 MOST_WAITING_SENDS = 16384
 
 
 class Kind(enum.IntEnum):
-    """Each kind has its own connection to a peer, so bulk data never delays control."""
+    """A class of traffic. Each has its own connection, so bulk data never delays control."""
 
     CONTROL = 0
     COLLECTIVE = 1
@@ -46,7 +48,7 @@ _STAGING = 16 << 10
 
 
 def encode(frame: int, ticket: int = 0, size: int = 0, name: bytes = b"") -> bytes:
-    """Everything but the payload."""
+    """A frame's header and name: all but its payload."""
     return _HEADER.pack(frame, len(name), ticket, size) + name
 
 
@@ -63,7 +65,7 @@ class Sink(Protocol):
 
 
 class FrameParser:
-    """Write received bytes to `space()`, then report their number to `fill()`."""
+    """Splits a stream into frames. Write bytes to `space()`, then pass their count to `fill()`."""
 
     def __init__(self, on_frame: Callable[[int, int, int, bytes], Sink | None]) -> None:
         """`on_frame(type, ticket, size, name)` returns the sink for a payload that follows."""

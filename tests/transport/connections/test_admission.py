@@ -1,4 +1,4 @@
-"""Who gets in: secrets, versions, certificates and strangers."""
+"""Who gets in: secrets, versions, certificates and outsiders."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,7 @@ import pytest
 import trustme
 
 from kungfu.transport import HandshakeError, Router, TransportError, split_address
-from kungfu.transport.connections import MOST_ANONYMOUS_CONNECTIONS
-from kungfu.transport.connections._endpoints import unix_endpoint
+from kungfu.transport.connections import MOST_AWAITING_HELLO, unix_endpoint
 from support.routers import make_tls, on_each_loop, until
 
 between_hosts = pytest.mark.parametrize("routers", ["tcp"], indirect=True)
@@ -70,7 +69,7 @@ async def test_other_services_and_releases_are_named(routers):
 
 
 @on_each_loop
-async def test_strangers_are_dropped_and_delay_no_member(routers):
+async def test_outsiders_are_dropped_and_delay_no_member(routers):
     a, b = await routers.pair(link_timeout=1000)
 
     def connect(stack, local):
@@ -96,7 +95,7 @@ async def test_strangers_are_dropped_and_delay_no_member(routers):
         await a.send(b.address, "x", b"member")
         assert await b.recv_any("x") == (a.address, b"member")
         await until(lambda: all(map(is_dropped, noisy)))
-        await until(lambda: sum(map(is_dropped, silent)) >= 300 - MOST_ANONYMOUS_CONNECTIONS)
+        await until(lambda: sum(map(is_dropped, silent)) >= 300 - MOST_AWAITING_HELLO)
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
         await b.close()
         assert all(map(is_dropped, silent))
@@ -104,7 +103,7 @@ async def test_strangers_are_dropped_and_delay_no_member(routers):
 
 @between_hosts
 @on_each_loop
-async def test_a_silent_stranger_does_not_stay(routers):
+async def test_a_silent_outsider_does_not_stay(routers):
     router = await routers.start(link_timeout=0.05)
     with socket.create_connection(split_address(router.address)) as silent:
         await until(lambda: is_dropped(silent))
