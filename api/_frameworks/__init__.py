@@ -1,1 +1,1 @@
-"""What several front ends need of PyTorch and NumPy. Only `_torch_private` imports torch."""
+"""What several front ends need of their frameworks. Only `_torch_private` imports torch."""

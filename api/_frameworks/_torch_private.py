@@ -1,43 +1,42 @@
 """Every use of PyTorch's private interfaces. Unlike its neighbours, this module imports torch.
 
-Something that has no substitute comes from `require`, which fails clearly on a version that lacks
-it. Something that only makes training faster has a slower fallback.
+A version that lacks something with no substitute is refused with an error that names it. Something
+that only makes training faster has a slower fallback.
 """
 
 import logging
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache, reduce
+from functools import cache
+from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 
+from kungfu._frameworks._probe import require_names, version_error
+
 Step = TypeVar("Step")
 
+_TESTED = "2.13"
+_NAMES = {
+    "torch.Tensor": ["_indices", "_values", "_version"],
+    "torch.nn.modules.batchnorm": ["_BatchNorm"],
+}
+require_names(torch, _TESTED, _NAMES)
 
-def require(path: str, purpose: str) -> Any:
-    """The attribute of `torch` at that dotted path, which is needed to do `purpose`."""
-    try:
-        return reduce(getattr, path.split("."), torch)
-    except AttributeError:
-        raise _misfit(f"torch.{path}", purpose) from None
-
-
-def _misfit(need: str, purpose: str) -> ImportError:
-    return ImportError(
-        f"KungFu needs {need} to {purpose}, and PyTorch {torch.__version__} lacks it. "
-        "Install PyTorch 2.13, with which KungFu is tested."
-    )
-
-
-BatchNormBase = require("nn.modules.batchnorm._BatchNorm", "recognize batch norms")
+BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 # How often a tensor has been written in place. Writes through `.data` and NumPy are not counted.
-version_of = require("Tensor._version", "notice writes to a tensor").__get__
+version_of = attrgetter("_version")
 # Unlike the public methods, these take a sparse tensor that is not coalesced.
-sparse_indices = require("Tensor._indices", "read sparse tensors")
-sparse_values = require("Tensor._values", "read sparse tensors")
+sparse_indices, sparse_values = torch.Tensor._indices, torch.Tensor._values
+
+
+def make_quantized(form: str, parts: list[Any]) -> Any:
+    """A "per_tensor" or "per_channel" tensor. Probed only here, since few scripts have one."""
+    require_names(torch, _TESTED, {"torch": [name := f"_make_{form}_quantized_tensor"]})
+    return getattr(torch, name)(*parts)
 
 
 def is_fsdp_shard(tensor: Any) -> bool:
@@ -132,7 +131,7 @@ def check_scaler_hook() -> None:
         scaler.scale(torch.ones((), device="cpu"))
         scaler.step(Trial())
     if not calls:
-        raise _misfit("a GradScaler that reads _step_supports_amp_scaling", "skip steps alike")
+        raise version_error(torch, _TESTED, "a GradScaler that reads _step_supports_amp_scaling")
 
 
 # Watching gradients. Where `can_watch` is false, only `unwatched` and `snapshot` may be used.

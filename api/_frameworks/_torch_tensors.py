@@ -93,7 +93,7 @@ def put_together(form: str, parts: list[Any]) -> Any:
     """Undoes `take_apart`, and may keep the parts' memory. Checks them, since files hold them."""
     import torch
 
-    from kungfu._frameworks._torch_private import require
+    from kungfu._frameworks._torch_private import make_quantized
 
     match form, parts:
         case "meta", [shape, dtype]:
@@ -111,9 +111,9 @@ def put_together(form: str, parts: list[Any]) -> Any:
                 *parts, layout=constant(form), check_invariants=True
             )
         case "per_tensor", [_, _, _]:
-            return require("_make_per_tensor_quantized_tensor", "copy quantized tensors")(*parts)
+            return make_quantized(form, parts)
         case "per_channel", [integers, scales, _, axis] if len(scales) == integers.shape[axis]:
-            return require("_make_per_channel_quantized_tensor", "copy quantized tensors")(*parts)
+            return make_quantized(form, parts)
     raise ValueError(f"these are not the parts of a tensor of the form {form!r}")
 
 

@@ -2,7 +2,7 @@
 
 import jax
 
-from kungfu.tensorflow._internals._probe import require_names
+from kungfu._frameworks._probe import require_names
 
 require_names(jax, "0.10", {"jax._src.dispatch.runtime_tokens": ["clear"]})
 

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import keras
 
-from kungfu.tensorflow._internals._probe import require_names
+from kungfu._frameworks._probe import require_names
 
 _NAMES = {
     "keras:Layer": ["_flatten_layers", "_trainable_variables"],

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
-from kungfu.tensorflow._internals._probe import require_names
+from kungfu._frameworks._probe import require_names
 
 _FUNCTION = "tensorflow.python.eager.polymorphic_function.atomic_function.AtomicFunction"
 _NAMES = {

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from kungfu._frameworks import _torch_private as private
+from kungfu._frameworks._torch_tensors import dense_strides
 from kungfu.torch._checks._watched_tensors import (
     BucketGradient,
     is_unwritten,
@@ -35,7 +36,7 @@ class GradientSlot:
         self.stream: Any = None  # on which a GPU gradient was staged
         self._predivide, self._can_watch = predivide, private.can_watch()
         # Fused optimizers need a gradient laid out as its parameter is.
-        self._layout = parameter.shape, torch.empty_like(parameter, device="meta").stride()
+        self._layout = parameter.shape, dense_strides(parameter)
         # The tensor that was last given our memory, which the script may keep, and that memory.
         self._loan: tuple[weakref.ref[Any], Any] | None = None
 

@@ -70,7 +70,7 @@ def test_what_has_no_fallback_is_named():
 def lack_what_has_no_fallback():
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(torch.nn.modules.batchnorm, "_BatchNorm")
-        with pytest.raises(ImportError, match=r"needs torch\.\S*_BatchNorm .* PyTorch 2\.\d+"):
+        with pytest.raises(ImportError, match=r"needs torch\.\S*_BatchNorm, which torch 2\.\d+"):
             import kungfu.torch
     import kungfu.torch
 

@@ -10,11 +10,14 @@ def require_names(framework: Any, tested_version: str, names: dict[str, list[str
     """Takes the names by their owner's dotted path. It builds nothing, so no device is started."""
     missing = [f"{path}.{name}" for path in names for name in names[path] if not _has(path, name)]
     if missing:
-        package = framework.__name__
-        raise ImportError(
-            f"KungFu needs {', '.join(missing)}, which {package} {framework.__version__} lacks. "
-            f"Install {package} {tested_version}, with which KungFu is tested."
-        )
+        raise version_error(framework, tested_version, ", ".join(missing))
+
+
+def version_error(framework: Any, tested_version: str, missing: str) -> ImportError:
+    return ImportError(
+        f"KungFu needs {missing}, which {framework.__name__} {framework.__version__} lacks. "
+        f"Install {framework.__name__} {tested_version}, with which KungFu is tested."
+    )
 
 
 def _has(path: str, name: str) -> bool:
