@@ -1,6 +1,5 @@
 import random
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from kungfu.collective import (
 )
 from kungfu.collective.checker import validate_plan
 from kungfu.collective.strategies import resolve_strategy
+from support import ROOT
 
 IN, OUT, SCRATCH = Buffer
 ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, SCATTER, ALL_GATHER, GATHER, ALL_TO_ALL = Collective
@@ -311,7 +311,7 @@ def test_no_single_mutation_of_a_real_plan_passes(name):
 
 
 def test_the_plan_function_in_the_manual_is_right():
-    manual = (Path(__file__).parents[2] / "docs/strategies.md").read_text()
+    manual = (ROOT / "docs/strategies.md").read_text()
     [example] = [
         code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "def " in code
     ]
