@@ -59,7 +59,7 @@ def is_exported(module, name):
     # Some of the front ends' modules have no list, and offer every name with no underscore.
     if name is None or (layer_of(module) == "api" and not EXPORTS.get(module)):
         return not (name or "").startswith("_")
-    return name in EXPORTS[module]
+    return name == "*" or name in EXPORTS[module]
 
 
 PATHS = {module_name(path): path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}

@@ -5,13 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from kungfu.collective.arrays._dtypes import (
-    NUMPY_TYPES,
-    DataType,
-    describe,
-    to_numpy,
-    to_torch,
-)
+from kungfu.collective.arrays._dtypes import NUMPY_TYPES, DataType, describe, to_numpy, to_torch
 from kungfu.collective.arrays._numpy import CHARS, ORIGIN, from_buffer, view_ndarray
 from kungfu.collective.arrays._protocols import view_other
 from kungfu.collective.arrays._torch import TENSOR_CLASSES, new_tensor, view_tensor

@@ -13,13 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kungfu.collective.arguments import check_rank
-from kungfu.collective.arrays import (
-    View,
-    new_array,
-    read_array,
-    update_array,
-    write_array,
-)
+from kungfu.collective.arrays import View, new_array, read_array, update_array, write_array
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._signature import Signature
 from kungfu.collective.strategies import Collective
