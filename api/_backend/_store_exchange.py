@@ -83,16 +83,13 @@ class StoreExchange:
 
     def _pause(self, topic: str, challenge: str | None) -> None:
         """Sleeps between two polls, after a warning or a timeout if one is due."""
-
-        def warn(seconds: float) -> None:
-            absent = name_ranks(self._absent(topic, challenge))
-            logger.warning("rank %d has %s", self._rank, _WAITED.format(seconds, absent))
-
-        def time_out(seconds: float) -> None:
-            text = _WAITED.format(seconds, name_ranks(absent := self._absent(topic, challenge)))
+        if seconds := self._timer.take_warning():
+            text = _WAITED.format(seconds, name_ranks(self._absent(topic, challenge)))
+            logger.warning("rank %d has %s", self._rank, text)
+        elif not self._timer.time_left:
+            absent = self._absent(topic, challenge)
+            text = _WAITED.format(self._timer.timeout, name_ranks(absent))
             raise CollectiveTimeoutError(f"rank {self._rank} gave up, having {text}", absent)
-
-        self._timer.check(warn, time_out)
         time.sleep(min(0.001 + self._timer.waited / 16, _LONGEST_PAUSE))
 
     def _get(self, key: str) -> Any:

@@ -39,28 +39,23 @@ class MissingRankFinder:
             engine.call_on_loop(engine.membership.ask_who_called, self._key, self._query)
         if pause := max(timer.due_in, self._answers.time_left):
             return pause
-        self._missing = engine.membership.missing_ranks(self._key, self._query) or set()
+        missing = sorted(engine.membership.missing_ranks(self._key, self._query) or ())
+        rank, awaited = engine.layout.rank, self._describe(missing)
         self._answers = None
-        timer.check(self._warn, self._time_out)
+        if seconds := timer.take_warning():
+            text = "On rank %d, %s has waited %g s%s. It raises after %g s."
+            logger.warning(text, rank, self._label, seconds, awaited, timer.timeout)
+        else:
+            self._has_timed_out = True
+            text = (
+                f"{self._label} timed out after {timer.timeout:g} s{awaited}. "
+                "If ranks are only slow, raise timeout= or KUNGFU_TIMEOUT."
+            )
+            engine.give_up(Cause("timed out", rank, text=text, missing=missing))
         return 0.0
 
-    def _warn(self, seconds: float) -> None:
-        logger.warning(
-            "On rank %d, %s has waited %g s%s. It raises after %g s.",
-            *(self._engine.layout.rank, self._label, seconds, self._awaited(), self._timer.timeout),
-        )
-
-    def _time_out(self, seconds: float) -> None:
-        self._has_timed_out = True
-        text = (
-            f"{self._label} timed out after {seconds:g} s{self._awaited()}. "
-            "If ranks are only slow, raise timeout= or KUNGFU_TIMEOUT."
-        )
-        rank = self._engine.layout.rank
-        self._engine.give_up(Cause("timed out", rank, text=text, missing=sorted(self._missing)))
-
-    def _awaited(self) -> str:
-        if missing := self._missing:
+    def _describe(self, missing: list[int]) -> str:
+        if missing:
             verb = "have" if len(missing) > 1 else "has"
             state = "not made the call, or not answered" if self._key else "stopped answering"
             return f" for {name_ranks(missing)}, which {verb} {state}"

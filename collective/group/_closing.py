@@ -26,11 +26,6 @@ async def finish_calls(
     engine: Engine, peer_calls: PeerCalls, timeout: float | None, subgroups: asyncio.Future[Any]
 ) -> None:
     """Waits for collectives and for receivers, by default for up to the group's timeout."""
-
-    def warn(seconds: float) -> None:
-        text = "Rank %d has waited %g s to leave, for %s to receive what it sent."
-        logger.warning(text, engine.layout.rank, seconds, name_ranks(receivers))
-
     timer = StallTimer(engine.timeout if timeout is None else timeout, engine.stall_warning)
     while True:
         waited, receivers = timer.waited, _receivers(engine, peer_calls)
@@ -45,8 +40,9 @@ async def finish_calls(
             break
         if timeout is None and waited > _LONGEST_PAUSE:
             engine.membership.announce_leaving(engine.layout.rank, engine.calls_made())
-        if receivers:
-            timer.check(warn)
+        if receivers and (seconds := timer.take_warning()):
+            text = "Rank %d has waited %g s to leave, for %s to receive what it sent."
+            logger.warning(text, engine.layout.rank, seconds, name_ranks(receivers))
         await asyncio.sleep(min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE))
     if receivers:
         text = (

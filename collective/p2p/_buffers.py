@@ -6,6 +6,7 @@ Both are made on the user's thread, which is where a GPU array's stream has its 
 import asyncio
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from kungfu.collective.arrays import (
     DataType,
     View,
     describe,
+    host_bytes,
     new_host_array,
     read_array,
     write_array,
@@ -45,33 +47,27 @@ class MessageSpec(NamedTuple):
 
 
 class SendBuffer:
-    """An array to send. With `snapshot`, it no longer depends on the user's once loaded."""
+    """An array to send. With `snapshot`, or if it overlaps `target`, it is a copy once loaded."""
 
-    def __init__(self, x: Any, *, snapshot: bool = False, apart_from: View | None = None) -> None:
+    def __init__(self, x: Any, *, snapshot: bool = False, target: View | None = None) -> None:
         view = read_array(x)
         self.spec = MessageSpec(view.dtype, view.shape, view.is_tensor)
         self._snapshot = snapshot
-        self._view: View | None = None
+        self._view: View | None = None  # Keeps a GPU array alive while it is copied.
         self._mirror: Mirror | None = None
-        if not view.nbytes:
-            self.data: Bytes = np.empty(0, np.uint8)
-        elif view.device is not None:
+        if view.device is not None and view.nbytes:
             self._view, self._mirror = view, Mirror(view.device, None)
-        elif (
-            snapshot
-            or view.nbytes <= _LARGEST_COPIED
-            or (apart_from and _overlap(view, apart_from))
-        ):
-            self.data = view.bytes().copy()
+        elif snapshot or view.nbytes <= _LARGEST_COPIED or (target and _overlap(view, target)):
+            self.data: Bytes = host_bytes(view).copy()
         else:
             self.data = view.bytes()
 
     async def load(self) -> None:
         """Makes `data` valid."""
-        if self._mirror is None or self._view is None:
+        if self._mirror is None:
             return
         await _poll(self._mirror.wait_loaded)
-        self.data = pinned = _pinned(self._mirror.source_address, self._view.nbytes)
+        self.data = pinned = _pinned(self._mirror.source_address, self.spec.nbytes)
         if self._snapshot:  # Pinned memory is too scarce to be kept.
             self.data = np.empty_like(pinned)
             for start in range(0, pinned.size, _BYTES_PER_TURN):
@@ -112,7 +108,7 @@ class ReceiveBuffer:
         assert self._view is not None
         if self._mirror is not None:
             return _pinned(self._mirror.target_address, self._view.nbytes)
-        return self._view.bytes() if self._view.nbytes else np.empty(0, np.uint8)
+        return host_bytes(self._view)
 
     async def result(self) -> Any:
         """Gives the filled array. It awaits only a copy to a GPU."""
@@ -139,8 +135,6 @@ async def _poll(wait: Callable[[float], None]) -> None:
     """Awaits a GPU copy without blocking the loop."""
     spinning = Deadline(_POLLING_SECONDS)
     while True:
-        try:
+        with suppress(TimeoutError):
             return wait(0)
-        except TimeoutError:
-            pass
         await asyncio.sleep(0 if spinning.time_left else 1e-3)

@@ -40,69 +40,58 @@ class Channels:
     """Frames arrays as messages, and holds each channel's oldest header."""
 
     def __init__(self, router: GroupRouter) -> None:
-        self._router = router
+        self.router = router
         self._interrupted: set[Channel] = set()
-        self._held: dict[Channel, IncomingArray] = {}
+        self.held: dict[Channel, IncomingArray] = {}
 
     async def send(self, channel: Channel, source: SendBuffer, note: Any = None) -> None:
         """Sends a loaded array. `note` is anything that msgpack takes."""
         if channel in self._interrupted:
-            await self._router.send(*channel, b"")
+            await self.router.send(*channel, b"")
             self._interrupted.remove(channel)
         dtype, shape, is_tensor = source.spec
         fields = msgpack.packb((dtype.name, dtype.itemsize, shape, is_tensor, note))
         header = len(fields).to_bytes(_LENGTH_BYTES) + fields
         if source.data.size <= _LARGEST_INLINE:
-            await self._router.send(*channel, header + source.data.data)
+            await self.router.send(*channel, header + source.data.data)
             return
         self._interrupted.add(channel)
-        await self._router.send(*channel, header)
-        await self._router.send(*channel, source.data)
+        await self.router.send(*channel, header)
+        await self.router.send(*channel, source.data)
         self._interrupted.remove(channel)
 
     async def peek(self, channel: Channel) -> IncomingArray:
         """The oldest header, which stays until `drop`, or until it proves void."""
-        while channel not in self._held:
-            if message := await self._router.recv(*channel):
-                self._held[channel] = parse_array(message, channel[0])
-        return self._held[channel]
+        while channel not in self.held:
+            if message := await self.router.recv(*channel):
+                self.held[channel] = parse_array(message, channel[0])
+        return self.held[channel]
 
-    async def read(self, channel: Channel, into: Bytes) -> bool:
-        """Fills `into` with the array last peeked at. False if it was void."""
-        incoming = self._held[channel]
+    async def read(self, channel: Channel, into: Bytes | None) -> bool:
+        """Fills `into` with the array last peeked at. False if that was void.
+
+        With None it takes the bytes into memory of the channel's own, so that the sender may go on.
+        """
+        incoming = self.held[channel]
         if incoming.data is not None:
-            into.data[:] = incoming.data
+            if into is not None:
+                into.data[:] = incoming.data
             return True
-        return self._check(channel, await self._router.recv(*channel, into))
-
-    async def fetch(self, channel: Channel) -> bool:
-        """Like `read`, but into memory of the channel's own, so that the sender may go on."""
-        incoming = self._held[channel]
-        if incoming.data is None:
-            data = await self._router.recv(*channel)
-            if not self._check(channel, data):
-                return False
-            incoming.data = data
-        return True
-
-    def drop(self, channel: Channel) -> None:
-        del self._held[channel]
-
-    def keep(self, channel: Channel, data: bytes) -> None:
-        """Undoes a `read`. One must end with either this or `drop`."""
-        self._held[channel].data = data
-
-    def clear(self) -> None:
-        self._held.clear()
-
-    def _check(self, channel: Channel, message: bytes | memoryview) -> bool:
-        expected = self._held[channel].spec.nbytes
-        if len(message) == expected:
+        message = await self.router.recv(*channel, into)
+        if len(message) == (expected := incoming.spec.nbytes):
+            incoming.data = message if into is None else None
             return True
-        del self._held[channel]
+        self.drop(channel)
         if message:
             raise KungFuError(f"rank {channel[0]} sent {len(message)} of {expected} bytes")
         return False
+
+    def drop(self, channel: Channel) -> None:
+        del self.held[channel]
+
+    def keep(self, channel: Channel, data: bytes) -> None:
+        """Undoes a `read` into an array. One must end with either this or `drop`."""
+        self.held[channel].data = data
 
 
 def parse_array(message: bytes | memoryview, rank: int) -> IncomingArray:

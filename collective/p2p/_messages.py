@@ -1,13 +1,13 @@
 """Sends and receives, which keep the order in which they start."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any
 
 from kungfu.collective._errors import MismatchError, PeerLostError
 from kungfu.collective.p2p._buffers import Bytes, ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._channels import Channel, Channels
-from kungfu.collective.p2p._open_calls import OpenPeerCalls, PeerCall
+from kungfu.collective.p2p._group_router import PeerCall
 from kungfu.collective.p2p._queues import SendQueues
 from kungfu.collective.p2p._turns import Turn, WaitLists
 
@@ -21,8 +21,8 @@ _STILL_THERE = (
 class Messenger:
     """Sends, receives and exchanges. A `queued` source is a snapshot, and waits for no receiver."""
 
-    def __init__(self, channels: Channels, queues: SendQueues, open_calls: OpenPeerCalls) -> None:
-        self._channels, self._queues, self._open_calls = channels, queues, open_calls
+    def __init__(self, channels: Channels, queues: SendQueues, left: set[int]) -> None:
+        self._channels, self._queues, self._left = channels, queues, left
         self._senders: WaitLists = {}
         self._receivers: WaitLists = {}
 
@@ -49,41 +49,41 @@ class Messenger:
             self._channels.drop(channel)
             return result
 
-    async def receive_any(
-        self, channels: list[Channel], target: ReceiveBuffer, left: set[int]
-    ) -> int:
+    async def receive_any(self, channels: list[Channel], target: ReceiveBuffer) -> int:
         """Receives from the first rank that has a message, and returns that rank."""
-        # Taking a turn on every channel puts this receive ahead of all that start later.
-        turns = {channel: Turn(self._receivers, channel) for channel in channels}
-        watchers = {
-            self._open_calls.spawn(self._watch(channel, turn, left)): channel
-            for channel, turn in turns.items()
-        }
-        try:
-            try:
-                channel = await _first_with_message(watchers)
-            finally:
-                for watcher in watchers:
-                    watcher.cancel()
-                await asyncio.gather(*watchers, return_exceptions=True)
+        with ExitStack() as stack:
+            # Taking a turn on every channel puts this receive ahead of all that start later.
+            turns = {each: stack.enter_context(Turn(self._receivers, each)) for each in channels}
+            channel = await self._first_with_message(turns)
             for other in turns.keys() - {channel}:
                 turns[other].release()
             await self.receive(channel, target, turns[channel])
-        finally:
-            for turn in turns.values():
-                turn.release()
         return channel[0]
 
-    async def _watch(self, channel: Channel, turn: Turn, left: set[int]) -> None:
+    async def _first_with_message(self, turns: dict[Channel, Turn]) -> Channel:
+        watchers = [self._channels.router.spawn(self._watch(*each)) for each in turns.items()]
+        try:
+            for earliest in asyncio.as_completed(watchers):
+                if channel := await earliest:
+                    return channel
+            raise PeerLostError("every other rank has left", [rank for rank, _ in turns])
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+            await asyncio.gather(*watchers, return_exceptions=True)
+
+    async def _watch(self, channel: Channel, turn: Turn) -> Channel | None:
+        """Gives `channel` once it has a message, or None if its rank leaves in good order."""
         await turn.wait()
         try:
             await self._channels.peek(channel)
         except PeerLostError:
-            if channel[0] not in left:
+            if channel[0] not in self._left:
                 await asyncio.sleep(_GOODBYE_SECONDS)
-            if channel[0] in left:
-                raise _RankLeftError from None
+            if channel[0] in self._left:
+                return None
             raise
+        return channel
 
     async def exchange(
         self,
@@ -103,24 +103,24 @@ class Messenger:
                 if outward[0] != inward[0]:
                     call.ranks.discard(outward[0])
 
-        mismatch = None
+        failure = None  # Raised outside the task group, which would wrap it.
         with Turn(self._senders, outward) as sending_turn:
-            sending = self._open_calls.spawn(send(sending_turn))
-            try:
-                with Turn(self._receivers, inward) as turn:
-                    await turn.wait()
-                    try:
+            # It outlasts the send even if cancelled: that may be reading the user's buffer.
+            async with asyncio.TaskGroup() as tasks:
+                sending = tasks.create_task(send(sending_turn))
+                try:
+                    with Turn(self._receivers, inward) as turn:
+                        await turn.wait()
                         await self._fill(inward, target)
                         self._channels.drop(inward)
-                    except MismatchError as error:
-                        mismatch = error
-                call.ranks.intersection_update(outward[:1])
-                if not sending.done():
-                    await asyncio.wait([sending])
-            finally:
-                await _stop(sending)
-        if mismatch is not None:
-            raise mismatch
+                except Exception as error:
+                    failure = error
+                if isinstance(failure, MismatchError | None):
+                    call.ranks.intersection_update(outward[:1])
+                else:
+                    sending.cancel()
+        if failure is not None:
+            raise failure
         # Only now, because it may write to the memory that was being sent.
         return await target.result()
 
@@ -133,34 +133,5 @@ class Messenger:
                     return space
             # Only its bytes prove that a mismatch was not withdrawn. Taking them also ends the
             # send, which two ranks that exchange with wrong outs would both wait for.
-            elif await self._channels.fetch(channel):
+            elif await self._channels.read(channel, None):
                 raise target.mismatch(spec, channel[0], "sent", _STILL_THERE)
-
-
-class _RankLeftError(Exception):
-    """A rank has left in good order, which is no reason to stop waiting for the others."""
-
-
-async def _first_with_message(watchers: dict[asyncio.Task[None], Channel]) -> Channel:
-    waiting = set(watchers)
-    while waiting:
-        ended, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-        in_order = [watcher for watcher in watchers if watcher in ended]
-        for watcher in sorted(in_order, key=lambda watcher: watcher.exception() is not None):
-            with suppress(_RankLeftError):
-                watcher.result()
-                return watchers[watcher]
-    raise PeerLostError("every other rank has left", [rank for rank, _ in watchers.values()])
-
-
-async def _stop(task: asyncio.Task[None]) -> None:
-    """Cancels `task` and awaits its end, even if cancelled: it may be reading a user's buffer."""
-    interruption = None
-    task.cancel()
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            interruption = error
-    if interruption is not None:
-        raise interruption

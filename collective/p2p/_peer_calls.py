@@ -5,18 +5,17 @@ arguments. The coroutine that it returns does the rest on the router's loop.
 """
 
 import asyncio
+import operator
 import threading
 from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 from kungfu.collective._errors import Unreported
 from kungfu.collective.arguments import check_name, check_rank
-from kungfu.collective.p2p._arguments import check_control_data, check_label, check_version
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._channels import Channels
-from kungfu.collective.p2p._group_router import ControlHandler, GroupRouter
+from kungfu.collective.p2p._group_router import ControlHandler, GroupRouter, PeerCall
 from kungfu.collective.p2p._messages import Messenger
-from kungfu.collective.p2p._open_calls import OpenPeerCalls, PeerCall
 from kungfu.collective.p2p._queues import SendQueues
 from kungfu.collective.p2p._saved_arrays import SavedArrays, Version
 from kungfu.native import KungFuError
@@ -28,6 +27,7 @@ Pending = Coroutine[Any, Any, T]
 
 # The first letter of a name on the wire keeps these apart.
 _MESSAGE, _CONTROL, _NAMED_QUEUE, _NUMBERED_QUEUE = "mcqn"
+_LARGEST_CONTROL_MESSAGE = 1_000_000
 
 _NOT_RECEIVING = "Does that rank receive with this name?"
 _NOT_SENDING = "Does that rank send with this name?"
@@ -55,45 +55,41 @@ class PeerCalls:
         self.timeout = timeout
         self.left: set[int] = set()  # The ranks that have left the group in good order.
         self._first_source = 0
-        self._open_calls = OpenPeerCalls(stall_warning, recorder)
-        self.router = GroupRouter(router, addresses, rank, prefix, self._open_calls)
+        self.router = GroupRouter(router, addresses, rank, prefix, stall_warning, recorder)
         self._channels = Channels(self.router)
-        self._queues = SendQueues(self._channels, self._open_calls)
-        self._messenger = Messenger(self._channels, self._queues, self._open_calls)
-        self._saved = SavedArrays(self.router, self._channels, self._open_calls)
-        self._handled_names: set[str] = set()
+        self._queues = SendQueues(self._channels)
+        self._messenger = Messenger(self._channels, self._queues, self.left)
+        self._saved = SavedArrays(self._channels)
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
     async def with_handle(self, pending: Pending[T], unreported: Unreported) -> T:
         """Runs a call that its caller may never wait for."""
-        self._open_calls.unattended[task := asyncio.current_task()] = unreported
+        self.router.unattended[task := asyncio.current_task()] = unreported
         try:
             return await pending
         finally:
-            del self._open_calls.unattended[task]
+            del self.router.unattended[task]
 
     def receivers(self) -> set[int]:
         """The other ranks that have yet to take what was put, or sent with a handle."""
-        calls = filter(None, map(self._open_calls.calls.get, self._open_calls.unattended))
+        calls = filter(None, map(self.router.calls.get, self.router.unattended))
         ranks = self._queues.receivers().union(*(call.ranks for call in calls if call.sends))
         return ranks - {self.router.rank}
 
     async def close(self) -> None:
         """Fails the pending calls, and drops what the queues hold."""
         try:
-            await self._open_calls.end_calls()
+            await self.router.end_calls()
             self._queues.report_what_is_left()
         finally:
-            self._saved.close()
-            while self._handled_names:
-                self.router.on_control(self._handled_names.pop(), None)
-            await self._open_calls.end_tasks()
-            self._channels.clear()
+            self._saved.clear()
+            await self.router.end_background_work()
+            self._channels.held.clear()
 
     def note_leaver(self, rank: int) -> None:
         """Fails the calls that need a rank which has closed the group but kept its router."""
-        self._open_calls.leavers.add(rank)
-        for call in self._open_calls.calls.values():
+        self.router.leavers.add(rank)
+        for call in self.router.calls.values():
             call.check_leavers()
 
     def send(
@@ -126,7 +122,7 @@ class PeerCalls:
         call = self._call(f"recv{_quoted(name)} from any rank", set(sources), timeout, _NO_SENDER)
         call.needs_every_rank = False
         channels, target = [(src, _MESSAGE + name) for src in sources], ReceiveBuffer(out)
-        return call.run([target], self._messenger.receive_any, channels, target, self.left)
+        return call.run([target], self._messenger.receive_any, channels, target)
 
     def sendrecv(
         self,
@@ -143,14 +139,14 @@ class PeerCalls:
         call = self._call(label, {dst, src}, timeout, _NOT_EXCHANGING)
         call.sends = True
         queued, target = dst == self.router.rank, ReceiveBuffer(out)
-        source = SendBuffer(x, snapshot=queued, apart_from=target.out)
+        source = SendBuffer(x, snapshot=queued, target=target.out)
         halves = ((dst, _MESSAGE + name), source, queued, (src, _MESSAGE + name), target)
         return call.run([source, target], self._messenger.exchange, call, *halves)
 
     def put(
         self, x: Any, dst: int, *, queue: int | str, timeout: float | None = None
     ) -> Pending[None]:
-        dst, queue = self._rank(dst, "dst"), check_label(queue, "queue")
+        dst, queue = self._rank(dst, "dst"), _check_label(queue, "queue")
         call = self._call(f"put on queue {queue!r} to rank {dst}", {dst}, timeout, _QUEUE_FULL)
         call.sends = True
         source = SendBuffer(x, snapshot=True)
@@ -159,13 +155,13 @@ class PeerCalls:
     def get(
         self, src: int, *, queue: int | str, out: Any = None, timeout: float | None = None
     ) -> Pending[Any]:
-        src, queue = self._rank(src, "src"), check_label(queue, "queue")
+        src, queue = self._rank(src, "src"), _check_label(queue, "queue")
         call = self._call(f"get on queue {queue!r} from rank {src}", {src}, timeout, _QUEUE_EMPTY)
         target = ReceiveBuffer(out)
         return call.run([target], self._messenger.receive, (src, _queue_name(queue)), target)
 
     def save(self, name: str, x: Any, *, version: Version = None) -> Pending[None]:
-        name, version = check_name(name), check_version(version)
+        name, version = check_name(name), _check_version(version)
         call = self._call(f"save {name!r} on rank {self.router.rank}", set(), None, _GPU_BUSY)
         source = SendBuffer(x, snapshot=True)
         return call.run([source], self._saved.save, name, version, source)
@@ -179,7 +175,7 @@ class PeerCalls:
         out: Any = None,
         timeout: float | None = None,
     ) -> Pending[Any]:
-        rank, name, version = self._rank(rank, "rank"), check_name(name), check_version(version)
+        rank, name, version = self._rank(rank, "rank"), check_name(name), _check_version(version)
         call = self._call(f"request {name!r} from rank {rank}", {rank}, timeout, _NOT_ANSWERING)
         target = ReceiveBuffer(out)
         return call.run([target], self._saved.request, rank, name, version, target)
@@ -192,7 +188,7 @@ class PeerCalls:
     def send_control(
         self, dst: int, name: str, data: bytes, *, timeout: float | None = None
     ) -> Pending[None]:
-        dst, name, data = self._rank(dst, "dst"), check_name(name), check_control_data(data)
+        dst, name, data = self._rank(dst, "dst"), check_name(name), _check_control_data(data)
         hint = "Has that rank a handler for this name?"
         call = self._call(f"send_control {name!r} to rank {dst}", {dst}, timeout, hint)
         call.sends = True
@@ -203,27 +199,19 @@ class PeerCalls:
         name = _CONTROL + check_name(name)
         if handler is not None and not callable(handler):
             raise TypeError(f"a handler is a function of (rank, data) or None, not {handler!r}")
-        if self._open_calls.is_closed:
+        if self.router.is_closed:
             if handler is not None:
                 raise KungFuError("on_control failed: the group is closed")
         elif threading.get_ident() == self._loop_thread:
-            self._set_handler(name, handler)
+            self.router.on_control(name, handler)
         else:
-            self._loop.call_soon_threadsafe(self._set_handler, name, handler)
-
-    def _set_handler(self, name: str, handler: ControlHandler | None) -> None:
-        if self._open_calls.is_closed:
-            return
-        self._handled_names.add(name)
-        self.router.on_control(name, handler)
-        if handler is None:
-            self._handled_names.remove(name)
+            self._loop.call_soon_threadsafe(self.router.on_control, name, handler)
 
     def _rank(self, rank: Any, what: str) -> int:
         return check_rank(rank, self.router.size, what)
 
     def _call(self, label: str, ranks: set[int], timeout: float | None, hint: str) -> PeerCall:
-        return PeerCall(self._open_calls, label, ranks, check_timeout(timeout, self.timeout), hint)
+        return PeerCall(self.router, label, ranks, check_timeout(timeout, self.timeout), hint)
 
 
 def _queue_name(queue: int | str) -> str:
@@ -232,3 +220,30 @@ def _queue_name(queue: int | str) -> str:
 
 def _quoted(name: str) -> str:
     return f" {name!r}" if name else ""
+
+
+def _check_label(label: Any, what: str) -> int | str:
+    """Checks the label of a version or a queue."""
+    if isinstance(label, str):
+        return check_name(label, what)
+    if isinstance(label, bool) or not hasattr(label, "__index__"):
+        raise TypeError(f"{what} must be an integer or a string, not {label!r}")
+    number = operator.index(label)
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{what} must fit in 64 bits")
+    return number
+
+
+def _check_version(version: Any) -> int | str | None:
+    return None if version is None else _check_label(version, "version")
+
+
+def _check_control_data(data: Any) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(f"a control message must be bytes, not {type(data).__name__}")
+    if (length := memoryview(data).nbytes) > _LARGEST_CONTROL_MESSAGE:
+        raise ValueError(
+            f"a control message may take {_LARGEST_CONTROL_MESSAGE} bytes, but this one takes "
+            f"{length}. Use send or put for bulk data."
+        )
+    return bytes(data)

@@ -7,7 +7,6 @@ from collections import deque
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.p2p._buffers import SendBuffer
 from kungfu.collective.p2p._channels import Channel, Channels
-from kungfu.collective.p2p._open_calls import OpenPeerCalls
 from kungfu.native import KungFuError
 
 logger = logging.getLogger("kungfu")
@@ -31,8 +30,8 @@ class _Backlog:
 class SendQueues:
     """Sends each queue's arrays in the background, and bounds how many may wait."""
 
-    def __init__(self, channels: Channels, open_calls: OpenPeerCalls) -> None:
-        self._channels, self._open_calls = channels, open_calls
+    def __init__(self, channels: Channels) -> None:
+        self._channels = channels
         self._backlogs: dict[Channel, _Backlog] = {}  # Never empty, so any one array is admitted.
         self._failures: dict[int, KungFuError] = {}
 
@@ -48,7 +47,7 @@ class SendQueues:
             raise KungFuError(f"an earlier put to rank {rank} failed: {failure}") from failure
         if backlog is None:
             backlog = self._backlogs[channel] = _Backlog()
-            self._open_calls.spawn(self._send_all(channel, backlog))
+            self._channels.router.spawn(self._send_all(channel, backlog))
         backlog.sources.append(source)
         backlog.nbytes += nbytes
 

@@ -8,15 +8,12 @@ most one replaced value alive.
 import asyncio
 import itertools
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import msgpack
 
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._channels import Channels
-from kungfu.collective.p2p._group_router import GroupRouter
-from kungfu.collective.p2p._open_calls import OpenPeerCalls
 from kungfu.collective.p2p._turns import Turn, WaitLists
 from kungfu.native import KungFuError
 
@@ -37,17 +34,17 @@ class NotSavedError(KungFuError, KeyError):
 class SavedArrays:
     """Both sides of `save` and `request`: this rank's values, and its questions to others."""
 
-    def __init__(self, router: GroupRouter, channels: Channels, open_calls: OpenPeerCalls) -> None:
-        self._router, self._channels, self._open_calls = router, channels, open_calls
+    def __init__(self, channels: Channels) -> None:
+        self._router, self._channels = channels.router, channels
         self._values: dict[str, dict[Version, SendBuffer]] = {}  # Oldest first.
         self._numbers = itertools.count()
-        self._replies: dict[int, tuple[int, asyncio.Task[None]]] = {}  # by reader
+        self._replies: dict[int, tuple[int, asyncio.Task[None]]] = {}  # the last to each reader
         self._wait_lists: WaitLists = {}
         self._router.on_control(_QUESTIONS, self._on_question)
 
-    def close(self) -> None:
-        self._router.on_control(_QUESTIONS, None)
+    def clear(self) -> None:
         self._values.clear()
+        self._replies.clear()
 
     async def save(self, name: str, version: Version, source: SendBuffer) -> None:
         with Turn(self._wait_lists, ("save", name)) as turn:
@@ -69,8 +66,8 @@ class SavedArrays:
             except NotSavedError:
                 raise
             except BaseException:
-                if not self._open_calls.is_closed:
-                    self._open_calls.spawn(self._withdraw(rank, number))
+                if not self._router.is_closed:
+                    self._router.spawn(self._withdraw(rank, number))
                 raise
         return await target.result()
 
@@ -80,7 +77,7 @@ class SavedArrays:
             match (reply := await self._channels.peek(channel)).note:
                 case (answered, str() | None as miss) if answered == number:
                     break
-            if await self._channels.fetch(channel):  # It answers an interrupted request.
+            if await self._channels.read(channel, None):  # It answers an interrupted request.
                 self._channels.drop(channel)
         if miss is not None:
             self._channels.drop(channel)
@@ -107,15 +104,10 @@ class SavedArrays:
             case _:
                 raise KungFuError(f"rank {rank} sent a garbled request")
         if rank in self._replies and self._replies[rank][0] <= number:
-            self._replies[rank][1].cancel()
+            self._replies.pop(rank)[1].cancel()
         if name is not None:
-            task = self._open_calls.spawn(self._reply(rank, number, name, version))
-            self._replies[rank] = (number, task)
-            task.add_done_callback(partial(self._forget, rank))
-
-    def _forget(self, rank: int, task: asyncio.Task[None]) -> None:
-        if rank in self._replies and self._replies[rank][1] is task:
-            del self._replies[rank]
+            task = self._router.spawn(self._reply(rank, number, name, version))
+            self._replies[rank] = number, task
 
     async def _reply(self, rank: int, number: int, name: str, version: Version) -> None:
         with Turn(self._wait_lists, ("reply", rank)) as turn, suppress(KungFuError):

@@ -1,10 +1,6 @@
 """Deadlines and stall timers. They have no thread or loop: their owner checks them."""
 
-from collections.abc import Callable
 from time import monotonic
-
-# Gets the limit that has passed, in seconds.
-OnLimit = Callable[[float], None]
 
 
 class Deadline:
@@ -24,31 +20,24 @@ class Deadline:
 
 
 class StallTimer(Deadline):
-    """Warns about a call that waits too long, then times it out.
-
-    There is no warning if `stall_warning` is 0, or not less than `timeout`.
-    """
+    """A call's deadline, and the time before it at which to warn that the call waits too long."""
 
     def __init__(self, timeout: float, stall_warning: float, started: float | None = None) -> None:
         super().__init__(timeout, started)
-        self._stall_warning = stall_warning
+        self._stall_warning = stall_warning  # 0 for none.
 
     @property
     def limit(self) -> float:
-        """The length of wait at which it next acts."""
+        """The length of wait at which the warning is due, or else the deadline."""
         return self._stall_warning if 0 < self._stall_warning < self.timeout else self.timeout
 
     @property
     def due_in(self) -> float:
-        """The seconds until it next acts."""
         return max(self.limit - self.waited, 0.0)
 
-    def check(self, warn: OnLimit, time_out: OnLimit = lambda seconds: None) -> None:
-        """Calls whichever is due: `warn` only once, and `time_out` at each check from then on."""
-        if self.due_in:
-            return
-        if (limit := self.limit) < self.timeout:
-            self._stall_warning = 0
-            warn(limit)
-        else:
-            time_out(limit)
+    def take_warning(self) -> float | None:
+        """The seconds to warn of, if the warning is due. It is given only once."""
+        if self.due_in or (seconds := self.limit) == self.timeout:
+            return None
+        self._stall_warning = 0
+        return seconds

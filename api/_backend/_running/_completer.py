@@ -26,22 +26,18 @@ class Completer:
 
     def __init__(self, threads: set[threading.Thread], *, lingers: bool) -> None:
         self._threads, self._lingers = threads, lingers
-        self.on_start: Callable[[], None] = lambda: None
+        self.on_start: Callable[[threading.Thread], None] = lambda thread: None
         self._waiting: deque[Completable] = deque()
         self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        self.thread: threading.Thread | None = None
         self._work: Completable | None = None  # the one that the thread is completing
         self._callback: object = None
         self.is_busy = False
 
     @property
     def is_current(self) -> bool:
-        thread = self._thread
+        thread = self.thread
         return thread is not None and thread.ident == threading.get_ident()
-
-    @property
-    def is_serving(self) -> bool:
-        return self._thread is not None
 
     @property
     def blocking_callback(self) -> object:
@@ -56,7 +52,7 @@ class Completer:
 
     def take(self, work: Completable) -> None:
         with self._changed:
-            if self._thread is None:
+            if self.thread is None:
                 self._start_thread()
             self._waiting.append(work)
             self.is_busy = True
@@ -90,9 +86,9 @@ class Completer:
         # A daemon, because the interpreter joins other threads before calls can be ended.
         thread = threading.Thread(target=self._serve, name="kungfu-futures", daemon=True)
         thread.start()
-        self._thread, self._callback = thread, None
+        self.thread, self._callback = thread, None
         self._threads.add(thread)
-        self.on_start()
+        self.on_start(thread)
 
     def _serve(self) -> None:
         while (work := self._next()) is not None:
@@ -111,7 +107,7 @@ class Completer:
             if self._waiting:
                 self._work = self._waiting.popleft()
                 return self._work
-            self._thread = None
+            self.thread = None
             return None
 
     def _next_up_to(self, work: Completable) -> Completable | None:

@@ -85,8 +85,7 @@ class GroupRunner:
         if self._is_closed or self._session.is_forked:
             return
         self._completer.wind_down(0 if abort else closing_timeout() or self._engine.timeout)
-        self._is_closed = True
-        self._watchdog.stop()
+        self._is_closed = self._watchdog.is_stopped = True
         _open.remove(self)
         try:
             self._session.leave(abort=abort)

@@ -7,6 +7,7 @@ different ranks. They get the usual warning instead, and then fail with the whol
 
 import logging
 from functools import partial
+from threading import Thread
 
 from kungfu._backend._running._completer import Completer
 from kungfu.collective.engine import Engine
@@ -28,38 +29,24 @@ class CallbackWatchdog:
 
     def __init__(self, engine: Engine, completer: Completer) -> None:
         self._engine, self._completer = engine, completer
-        self._is_watching = self._has_timed_out = self._is_stopped = False
+        self.is_stopped = self._has_timed_out = False
         self._callback: object = None
-        completer.on_start = partial(engine.call_on_loop, self._watch)
+        completer.on_start = partial(engine.call_on_loop, self._poll)
 
-    def stop(self) -> None:
-        self._is_stopped = True
-
-    def _watch(self) -> None:
-        """Polls for as long as the completer has a thread."""
-        if not self._is_watching:
-            self._poll()
-
-    def _poll(self) -> None:
-        engine = self._engine
-        self._is_watching = self._completer.is_serving and not self._is_stopped
-        if not self._is_watching:
+    def _poll(self, thread: Thread) -> None:
+        """Polls for as long as `thread` is the completer's."""
+        engine, completer, rank = self._engine, self._completer, self._engine.layout.rank
+        if self.is_stopped or thread is not completer.thread:
             return
-        callback = self._completer.blocking_callback
+        callback = completer.blocking_callback
         if callback is None or callback is not self._callback:
             self._callback, self._timer = callback, StallTimer(engine.timeout, engine.stall_warning)
         elif self._has_timed_out:
-            self._completer.skip_callback()
-        else:
-            self._timer.timeout = engine.timeout  # `set_timeout` may have changed it.
-            self._timer.check(self._warn, self._time_out)
-        engine.loop.call_later(min(_LONGEST_PAUSE, engine.timeout / 4), self._poll)
-
-    def _warn(self, seconds: float) -> None:
-        logger.warning("On rank %d, %s", self._engine.layout.rank, _STALLED.format(seconds))
-
-    def _time_out(self, seconds: float) -> None:
-        self._has_timed_out = True
-        rank, text = self._engine.layout.rank, _STALLED.format(seconds)
-        self._engine.give_up(Cause("timed out", rank, text=text, missing=[rank]))
-        self._completer.skip_callback()
+            completer.skip_callback()
+        elif seconds := self._timer.take_warning():
+            logger.warning("On rank %d, %s", rank, _STALLED.format(seconds))
+        elif self._timer.waited >= engine.timeout:  # `set_timeout` may have changed it.
+            self._has_timed_out, text = True, _STALLED.format(engine.timeout)
+            engine.give_up(Cause("timed out", rank, text=text, missing=[rank]))
+            completer.skip_callback()
+        engine.loop.call_later(min(_LONGEST_PAUSE, engine.timeout / 4), self._poll, thread)

@@ -9,7 +9,10 @@ from kungfu.collective.waiting import Deadline, StallTimer
 def actions(timer, checks=3):
     done = []
     for _ in range(checks):
-        timer.check(lambda s: done.append(("warn", s)), lambda s: done.append(("time out", s)))
+        if seconds := timer.take_warning():
+            done.append(("warn", seconds))
+        elif not timer.time_left:
+            done.append(("time out", timer.timeout))
     return done
 
 
