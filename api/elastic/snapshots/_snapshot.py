@@ -26,6 +26,10 @@ class Snapshot:
         self.source = _NO_FIELDS  # the script's objects, if it was taken in this process
         self.changes: FieldChanges | None = None  # if it came from another, and is not of format 1
 
+    @property
+    def is_format_1(self) -> bool:
+        return self.source is _NO_FIELDS and self.changes is None
+
     def take(self, source: FlatFields) -> None:
         self.buffer.lay_out(source.specs)
         self.buffer.copy_from(source.arrays)

@@ -52,7 +52,7 @@ class SnapshotLoader:
         is_training: bool,
     ) -> dict[str, Any]:
         with _naming_in_errors("its arrays"):
-            rebuilder = Rebuilder(snapshot.buffer, targets, allow_pickle)
+            rebuilder = Rebuilder(snapshot, targets, allow_pickle)
         values, pending = {}, {}
         for name, outline in snapshot.outlines.items():
             with _naming_in_errors(f"the field {name!r}"):

@@ -1,7 +1,5 @@
 """Puts a snapshot's values together from their outlines, in the targets chosen for them."""
 
-import io
-import pickle
 from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import suppress
 from types import SimpleNamespace
@@ -13,9 +11,11 @@ from kungfu._frameworks._torch_tensors import constant, is_parameter, put_togeth
 from kungfu.collective.arrays import to_numpy
 from kungfu.elastic.snapshots import _generators
 from kungfu.elastic.snapshots._adapters import ObjectAdapter, adapter_for
-from kungfu.elastic.snapshots._arrays import ArrayBuffer, can_hold, spec_of, view_of
+from kungfu.elastic.snapshots._arrays import can_hold, spec_of, view_of
 from kungfu.elastic.snapshots._loading._targets import LoadTargets
+from kungfu.elastic.snapshots._loading._unpickling import unpickle
 from kungfu.elastic.snapshots._memory import locate
+from kungfu.elastic.snapshots._snapshot import Snapshot
 
 _CUSTOM_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__new__")
 
@@ -33,19 +33,20 @@ class PendingLoad(NamedTuple):
 class Rebuilder:
     """Builds the value of each outline. It leaves objects with adapters in `pending`."""
 
-    def __init__(self, buffer: ArrayBuffer, targets: LoadTargets, allow_pickle: bool) -> None:
-        self._buffer, self._targets, self._allows_pickle = buffer, targets, allow_pickle
+    def __init__(self, snapshot: Snapshot, targets: LoadTargets, allow_pickle: bool) -> None:
+        self._buffer, self._targets = snapshot.buffer, targets
+        self._allows_pickle, self._is_format_1 = allow_pickle, snapshot.is_format_1
         self.pending: list[PendingLoad] = []
         self._values: dict[int, Any] = {}
         self._arrays: dict[int, Any] = {}
         # An object's load_state_dict may empty its own containers before it reads those given.
         self._may_refill = True
         # These come first, since they decide what the targets that share their memory hold.
-        for base, spec in enumerate(buffer.specs):
+        for base, spec in enumerate(self._buffer.specs):
             index = targets.holders.get(base, base)
             target = targets.arrays.get(index)
             if spec.view is None and index not in targets.read_only and can_hold(target, spec):
-                self._arrays[index] = buffer.copy_to(index, target)
+                self._arrays[index] = self._buffer.copy_to(index, target)
 
     def build(self, outline: Any) -> Any:
         if type(outline) is not list:
@@ -154,9 +155,7 @@ class Rebuilder:
     def _unpickle(self, data: bytes, indices: list[int]) -> Any:
         if not self._allows_pickle:
             raise ValueError("it holds a pickle, which needs allow_pickle=True")
-        reader = _ArrayUnpickler(io.BytesIO(data))
-        reader.arrays = list(map(self._array, indices))
-        return reader.load()
+        return unpickle(data, list(map(self._array, indices)), is_format_1=self._is_format_1)
 
     def _refill(self, value: Any, target: Any) -> Any:
         """Returns `target` with the contents of `value`, if it is of a type that allows that."""
@@ -177,13 +176,6 @@ class Rebuilder:
         else:
             return value
         return target
-
-
-class _ArrayUnpickler(pickle.Unpickler):
-    arrays: list[Any]
-
-    def persistent_load(self, position: int) -> Any:
-        return self.arrays[position]
 
 
 def _is_only_attributes(kind: type) -> bool:
