@@ -7,7 +7,7 @@ from typing import Any
 from kungfu.cli._errors import LaunchError
 from kungfu.cluster.config import ClusterConfig, Endpoint
 from kungfu.cluster.membership import JobRecord
-from kungfu.cluster.network import HttpRequest, HttpResponse, HttpServer
+from kungfu.cluster.network.http import HttpRequest, HttpResponse, HttpServer
 
 _VERSIONS_KEPT = 256
 

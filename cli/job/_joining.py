@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import os
+import time
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from kungfu.cli.hosts import Supervisor
 from kungfu.cli.job._record_client import RecordClient
 from kungfu.cli.job._spec import JobSpec
 from kungfu.cli.store import StoreClient
-from kungfu.cluster import StoreError
+from kungfu.cluster import StoreError, StoreUnreachableError
 from kungfu.cluster.hosts import this_process
 from kungfu.cluster.membership import RECORD_KEY, HostOffer, JobRecord, Offer, RecordStore, Withdraw
 from kungfu.cluster.stores import (
@@ -30,7 +31,7 @@ from kungfu.transport.secret import HOW_TO_SHARE
 
 T = TypeVar("T")
 
-_REFUSAL_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _ID_TAKEN = (
     "a job with this id is already running in the rendezvous store. Give each job its own -job-id"
 )
@@ -86,19 +87,19 @@ class JobJoiner:
         spec, options, supervisor = self._spec, self._options, self._supervisor
         client = StoreClient(spec.access, supervisor)
         stack.callback(client.close)
-        awaited = "the job's store", f"the job {spec.job_id!r} to start"
+        store_name, job_name = "the job's store", f"the job {spec.job_id!r} to start"
         if spec.policy.is_fixed:
-            first = spec.policy.host_order[0]
-            awaited = "the rendezvous store" if options.rendezvous else first, first
-        await self._wait_for(client, client.connected, awaited[0])
+            job_name = spec.policy.host_order[0]
+            store_name = "the rendezvous store" if options.rendezvous else job_name
+        await self._wait_for(client, client.connected, store_name)
+        running = None
+        if not spec.may_create:
+            running = await self._wait_for(client, client.submit(self._find_job), job_name)
         watched = None
         # Otherwise no other launcher can write to the record, or needs to see our heartbeat.
         if spec.is_open or options.rendezvous or not spec.policy.is_fixed:
             watched = await client.call(lambda _: spec.access.open(options.family))
             stack.callback(watched.close)
-        running = None
-        if not spec.may_create:
-            running = await self._wait_for(client, client.submit(self._find_job), awaited[1])
         refusals = await client.call(RefusalMonitor)
         try:
             record, shown = await client.call(lambda store: self._enter(store, running))
@@ -129,17 +130,20 @@ class JobJoiner:
                 is_fatal = await records.store.submit(lambda _: refusals.are_fatal())
                 if is_fatal and not records.record.has_begun:
                     return self._supervisor.abort(REFUSAL)
-            await asyncio.sleep(_REFUSAL_POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _find_job(self, store: Store) -> JobRecord | None:
         """Waits until another launcher has created the job."""
-        raw = None
+        records, raw = RecordStore(store), None
         while not self._supervisor.aborted:
-            raw = store.wait({RECORD_KEY: raw}, 1.0).get(RECORD_KEY, raw)
-            if (record := RecordStore(store).if_live(raw)) and self._is_our_turn(record):
-                # The heartbeat may have come from a job that has replaced this one.
-                if (latest := RecordStore(store).read()) and latest.token == record.token:
-                    return latest
+            try:
+                raw = store.wait({RECORD_KEY: raw}, 1.0).get(RECORD_KEY, raw)
+                if (record := records.if_live(raw)) and self._is_our_turn(record):
+                    # The heartbeat may have come from a job that has replaced this one.
+                    if (latest := records.read()) and latest.token == record.token:
+                        return latest
+            except StoreUnreachableError:  # It may have been the last job's.
+                time.sleep(_POLL_SECONDS)
         return None
 
     def _is_our_turn(self, record: JobRecord) -> bool:

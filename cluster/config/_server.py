@@ -8,7 +8,7 @@ from collections.abc import Callable
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.config._config import MAX_CONFIG_BYTES, ClusterConfig
 from kungfu.cluster.config._source import CHALLENGE, ConfigServerError, write_token
-from kungfu.cluster.network import HttpRequest, HttpResponse, HttpServer
+from kungfu.cluster.network.http import HttpRequest, HttpResponse, HttpServer
 from kungfu.transport import join_address
 from kungfu.transport.secret import HOW_TO_SHARE, PUBLIC_SECRET, default_secret
 

@@ -1,6 +1,8 @@
-"""Sockets outside the router: this machine's interfaces, a blocking client, and small servers."""
+"""Sockets outside the router: this machine's interfaces, a blocking client, and small servers.
 
-from kungfu.cluster.network._http import HttpRequest, HttpResponse, HttpServer
+`http` has its own export list, since h11 is slow to import and few processes need it.
+"""
+
 from kungfu.cluster.network._sockets import is_other_user
 
-__all__ = ["HttpRequest", "HttpResponse", "HttpServer", "is_other_user"]
+__all__ = ["is_other_user"]

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Unkno
 
 from kungfu._core._loop import LoopThread
 from kungfu.cluster.environment import Job
-from kungfu.cluster.network import HttpRequest, HttpResponse, HttpServer
+from kungfu.cluster.network.http import HttpRequest, HttpResponse, HttpServer
 from kungfu.native import Journal
 from kungfu.transport import Router
 from kungfu.transport.routing import stats_of

@@ -176,3 +176,15 @@ def test_a_silent_launcher_is_lost_in_a_shared_store(launcher):
     first.wait_for("] up").process.kill()
     for job in others:
         assert "lost the launcher on 127.0.0.1: it was killed, or is cut off" in job.wait(1).err
+
+
+def test_a_host_may_start_the_next_job_while_the_last_ones_store_is_still_up(launcher, port):
+    def start(host, program):
+        flags = f"-q -np 2 -H 127.0.0.1,127.0.0.2 -port {port} -self 127.0.0.{host}"
+        return launcher.start(flags, ["sh", "-c", program])
+
+    slow_to_stop = start(1, "trap '' TERM; sleep 100 &")
+    start(2, "true").wait()
+    early = start(2, "echo second")
+    slow_to_stop.wait()
+    assert start(1, "echo second").wait().lines == early.wait().lines == ["second"]

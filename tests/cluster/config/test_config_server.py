@@ -22,7 +22,7 @@ from kungfu.cluster.config import (
     ConfigSource,
     Endpoint,
 )
-from kungfu.cluster.network import HttpServer
+from kungfu.cluster.network.http import HttpServer
 from kungfu.transport.secret import default_secret
 from support.config_server import COMMAND, config_server
 

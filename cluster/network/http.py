@@ -15,6 +15,8 @@ import h11
 from kungfu.cluster.network._server import SocketServer
 from kungfu.transport import join_address
 
+__all__ = ["HttpRequest", "HttpResponse", "HttpServer"]
+
 
 class HttpRequest(NamedTuple):
     method: str
