@@ -21,18 +21,19 @@ async def handle_failures(
     monitor = ProgressMonitor(supervisor, records) if options.auto_recover else None
     while True:
         await supervisor.wait(lambda: records.record.is_running)
+        hosts = [host.name for host in records.record.hosts for _ in range(host.slots)]
         stuck = await monitor.find_stuck_batch() if monitor else None
-        failure = stuck or await _find_culprit(supervisor, records, workers)
+        failure = stuck or await _find_culprit(supervisor, records, workers, hosts)
         records.send(await monitor.restart_or_finish(failure) if monitor else Finish(*failure))
         await supervisor.wait(lambda: not records.record.is_running)
 
 
 async def _find_culprit(
-    supervisor: Supervisor, records: RecordClient, workers: WorkerSet
+    supervisor: Supervisor, records: RecordClient, workers: WorkerSet, hosts: list[str]
 ) -> Outcome:
+    """Waits for a rank to fail, and for the others' reports. `hosts` has each rank's."""
     await supervisor.wait(lambda: records.record.first_failed is not None)
     grace = _REPORT_GRACE + _GRACE_PER_LAUNCHER * len(records.other_launchers)
-    hosts = [host.name for host in records.record.hosts for _ in range(host.slots)]
     await supervisor.wait(lambda: len(records.record.exits) == len(hosts), grace)
     # A rank reports whom it lost before it exits, so the exits are read first.
     record = records.record
