@@ -19,7 +19,7 @@ from kungfu.python._throughput import (
     monitored_all_reduce,
     print_strategy_stats,
 )
-from kungfu.transport import host_of
+from kungfu.transport import host_of, split_address
 
 __all__ = [
     "all_reduce_int_max",
@@ -58,7 +58,7 @@ def uid() -> int:
         host, port = worker.endpoint
     else:
         address = session_of(last_world()).addresses[kf.rank()]
-        host, port = host_of(address), int(address.rpartition(":")[2])
+        host, port = host_of(address), split_address(address)[1]
     try:
         number = int(ipaddress.IPv4Address(host))
     except ValueError:

@@ -23,6 +23,7 @@ _PEER_HAS_CLOSED = (errno.EPIPE, errno.ECONNRESET)
 class MessageChannel:
     """One connection that carries frames. It reads and writes whenever the loop lets it."""
 
+    # An attribute, so that a test can make a write fail.
     send_on_link = lib.kf_link_send
 
     def __init__(
