@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -42,11 +42,7 @@ def join(options: Any) -> Session:
     secret = read_secret(os.environ) or tokens[0].encode()
     host = _choose_host(options.store, one_host)
     job = Job(rank, size, host, 0, f"torch-{tokens[0][:8]}", secret, None)
-    in_world = options.global_ranks_in_group or range(size)
-    world_size = dist.get_world_size() if dist.is_initialized() else size
-    session = Session(
-        0, job, settings, _TorchRendezvous(job, settings, exchange, in_world, world_size)
-    )
+    session = Session(0, job, settings, _TorchRendezvous(job, settings, exchange, options))
     session.join(own_arena(), is_whole_job=not dist.is_initialized())
     return session
 
@@ -70,19 +66,13 @@ def _choose_host(store: Any, one_host: bool) -> str:
 
 
 class _TorchRendezvous(Rendezvous):
-    """Swaps addresses through PyTorch's store. `in_world` gives each rank's global number."""
+    """Swaps addresses through PyTorch's store."""
 
-    def __init__(
-        self,
-        job: Job,
-        settings: Settings,
-        exchange: StoreExchange,
-        in_world: Sequence[int],
-        world_size: int,
-    ) -> None:
+    def __init__(self, job: Job, settings: Settings, exchange: StoreExchange, options: Any) -> None:
         super().__init__(job, settings)
         self._pending = [exchange]
-        self._in_world, self._world_size = in_world, world_size
+        self._in_world = options.global_ranks_in_group or range(job.size)
+        self._world_size = dist.get_world_size() if dist.is_initialized() else job.size
 
     def exchange(self, address: str) -> list[str]:
         # Popped, so that the store can close when PyTorch lets go of it.

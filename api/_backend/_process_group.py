@@ -2,6 +2,7 @@
 
 import sys
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,12 +15,11 @@ from kungfu._backend._operations import _data_movement as movement
 from kungfu._backend._operations import _reductions as reductions
 from kungfu._backend._operations._buckets import share_if_bucket
 from kungfu._backend._operations._composition import in_turn
-from kungfu._backend._operations._tensors import Tensor
+from kungfu._backend._operations._tensors import Tensor, Tensors
 from kungfu._backend._running._runner import GroupRunner
 from kungfu._backend._running._work import DoneWork, Work
 from kungfu._frameworks._torch_private import made_default_store
 
-Tensors = list[Tensor]
 Lists = list[Tensors]
 
 # Stands for the C++ object that PyTorch asks what a group can do.
@@ -70,11 +70,8 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any
     ) -> DoneWork:
         opts = read_options(rest, named)
-        each = [
-            reductions.reduce_scatter_single(self.layout, output, tensor, opts.reduceOp)
-            for output, tensor in zip(outputs, inputs, strict=True)
-        ]
-        return self._run(in_turn("reduce_scatter", each), opts, outputs)
+        single = partial(reductions.reduce_scatter_single, self.layout, op=opts.reduceOp)
+        return self._run(in_turn("reduce_scatter", single, outputs, inputs), opts, outputs)
 
     def broadcast(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts, tensor = read_options(rest, named), only(tensors, "broadcast")
@@ -100,11 +97,8 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any
     ) -> DoneWork:
-        each = [
-            movement.all_gather_single(self.layout, output, tensor)
-            for output, tensor in zip(outputs, inputs, strict=True)
-        ]
-        return self._run(in_turn("all_gather", each), read_options(rest, named), outputs)
+        opts, single = read_options(rest, named), partial(movement.all_gather_single, self.layout)
+        return self._run(in_turn("all_gather", single, outputs, inputs), opts, outputs)
 
     def gather(self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)

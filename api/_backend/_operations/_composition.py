@@ -28,24 +28,22 @@ def amend(
         answer = yield request._replace(**changes)
 
 
-def not_last(operation: Operation[T]) -> Operation[T]:
-    """Marks an operation as one that more requests will follow."""
-    return amend(operation, is_last=False)
-
-
 def agree(call: str, detail: str, op: str | None = None) -> Operation[None]:
     """Raises `MismatchError` on terms that the requests which follow do not show."""
     yield EngineRequest(Signature(call, op=op, detail=detail), is_last=False)
 
 
-def in_turn(call: str, operations: Sequence[Operation[None]]) -> Operation[None]:
-    """Runs operations one after another."""
+def in_turn(
+    call: str, single: Callable[..., Operation[None]], outputs: Sequence[Any], inputs: Sequence[Any]
+) -> Operation[None]:
+    """Runs `single(output, input)` for one pair of tensors after another."""
+    operations = [single(*pair) for pair in zip(outputs, inputs, strict=True)]
     if not operations:
         raise ValueError(f"{call} needs one or more tensors")
     if len(operations) > 1:
         yield from agree(call, f"{len(operations)} tensors")
     for operation in operations[:-1]:
-        yield from not_last(operation)
+        yield from amend(operation, is_last=False)
     yield from operations[-1]
 
 

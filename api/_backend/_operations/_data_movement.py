@@ -1,10 +1,10 @@
 """PyTorch's collectives that do no arithmetic, as operations."""
 
 import math
-from collections.abc import Sequence
 
 from kungfu._backend._operations._tensors import (
     Tensor,
+    Tensors,
     check_list,
     check_size,
     concatenate,
@@ -28,7 +28,7 @@ def broadcast(group: RankLayout, tensor: Tensor, root: int) -> Operation[None]:
         write_back(tensor, flat)
 
 
-def all_gather(group: RankLayout, outputs: Sequence[Tensor], tensor: Tensor) -> Operation[None]:
+def all_gather(group: RankLayout, outputs: Tensors, tensor: Tensor) -> Operation[None]:
     check_list("all_gather", outputs, group.size, tensor)
     fill(outputs, (yield from operations.all_gather(group, flatten(tensor))))
 
@@ -43,7 +43,7 @@ def all_gather_single(group: RankLayout, output: Tensor, tensor: Tensor) -> Oper
 
 
 def all_gather_coalesced(
-    group: RankLayout, outputs: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor]
+    group: RankLayout, outputs: list[Tensors], tensors: Tensors
 ) -> Operation[None]:
     """Gives `outputs[r][i]` rank r's `tensors[i]`."""
     call = "all_gather_coalesced"
@@ -54,22 +54,17 @@ def all_gather_coalesced(
     for index, tensor in enumerate(tensors):
         check_list(call, [each[index] for each in outputs], group.size, tensor)
     rows = yield from operations.all_gather(group, concatenate(tensors))
-    for each, row in zip(outputs, rows, strict=True):
-        fill(each, row.split([tensor.numel() for tensor in tensors]))
+    fill([output for each in outputs for output in each], rows)
 
 
-def gather(
-    group: RankLayout, outputs: Sequence[Tensor], tensor: Tensor, root: int
-) -> Operation[None]:
+def gather(group: RankLayout, outputs: Tensors, tensor: Tensor, root: int) -> Operation[None]:
     if group.rank == root:
         check_list("gather", outputs, group.size, tensor)
     if (rows := (yield from operations.gather(group, flatten(tensor), root=root))) is not None:
         fill(outputs, rows)
 
 
-def scatter(
-    group: RankLayout, output: Tensor, tensors: Sequence[Tensor], root: int
-) -> Operation[None]:
+def scatter(group: RankLayout, output: Tensor, tensors: Tensors, root: int) -> Operation[None]:
     # Unlike in kf.scatter, every rank knows the size, so one request does it.
     source = None
     if group.rank == check_rank(root, group.size, "src"):
@@ -83,23 +78,17 @@ def scatter(
     write_back(output, out)
 
 
-def all_to_all(
-    group: RankLayout, outputs: Sequence[Tensor], tensors: Sequence[Tensor]
-) -> Operation[None]:
+def all_to_all(group: RankLayout, outputs: Tensors, tensors: Tensors) -> Operation[None]:
     check_list("all_to_all", outputs, group.size, None)
     check_list("all_to_all", tensors, group.size, None)
     sent, expected = ([tensor.numel() for tensor in each] for each in (tensors, outputs))
     out = outputs[0].new_empty(sum(expected))
     yield from _exchange(group, out, concatenate(tensors), expected, sent)
-    fill(outputs, out.split(expected))
+    fill(outputs, out)
 
 
 def all_to_all_single(
-    group: RankLayout,
-    output: Tensor,
-    tensor: Tensor,
-    rows_in: Sequence[int],
-    rows_out: Sequence[int],
+    group: RankLayout, output: Tensor, tensor: Tensor, rows_in: list[int], rows_out: list[int]
 ) -> Operation[None]:
     expected = _counts(output, rows_in, group.size, "output")
     sent = _counts(tensor, rows_out, group.size, "input")
@@ -108,7 +97,7 @@ def all_to_all_single(
     write_back(output, out)
 
 
-def _counts(tensor: Tensor, rows: Sequence[int], size: int, what: str) -> list[int]:
+def _counts(tensor: Tensor, rows: list[int], size: int, what: str) -> list[int]:
     if not tensor.dim():
         raise ValueError(f"all_to_all works along the first axis, and its {what} has none")
     rows = list(rows) or [len(tensor) // size] * size

@@ -1,14 +1,14 @@
 """PyTorch's reductions, as operations."""
 
-from collections.abc import Sequence
 from functools import reduce as fold
 from typing import Any
 
 import torch
 
-from kungfu._backend._operations._composition import agree, not_last
+from kungfu._backend._operations._composition import agree, amend
 from kungfu._backend._operations._tensors import (
     Tensor,
+    Tensors,
     check_list,
     check_size,
     concatenate,
@@ -24,45 +24,33 @@ from kungfu.collective.operations import Operation
 
 _NATIVE = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+# Each call's operation, and the one that fetches the parts of a bitwise op for torch to fold.
+_CALLS: dict[str, tuple[Any, Any]] = {
+    "all_reduce": (operations.all_reduce, operations.all_gather),
+    "reduce": (operations.reduce, operations.gather),
+    "reduce_scatter": (operations.reduce_scatter, operations.all_to_all),
+}
 
 
 def all_reduce(group: RankLayout, tensor: Tensor, op: Any) -> Operation[None]:
     if tensor.is_sparse:
-        return (yield from _all_reduce_sparse(group, tensor, op))
-    flat = flatten(tensor)
-    if (name := op.op.name) in _BITWISE:
-        yield from _agree_bitwise("all_reduce", name, flat)
-        parts = yield from operations.all_gather(group, flat)
-        return fill([tensor], [fold(_BITWISE[name], parts)])
-    source, native = _as_native(flat, op, name)
-    yield from operations.all_reduce(group, source, op=native, out=flat)
-    write_back(tensor, flat)
+        return _all_reduce_sparse(group, tensor, op)
+    return _reduce("all_reduce", group, tensor, tensor, op)
 
 
-def all_reduce_coalesced(group: RankLayout, tensors: Sequence[Tensor], op: Any) -> Operation[None]:
+def all_reduce_coalesced(group: RankLayout, tensors: Tensors, op: Any) -> Operation[None]:
     if len({tensor.dtype for tensor in tensors}) != 1:
         raise ValueError("all_reduce_coalesced needs one or more tensors, all of one dtype")
     fused = concatenate(tensors)
     yield from all_reduce(group, fused, op)
-    fill(tensors, fused.split([tensor.numel() for tensor in tensors]))
+    fill(tensors, fused)
 
 
 def reduce(group: RankLayout, tensor: Tensor, op: Any, root: int) -> Operation[None]:
-    flat = flatten(tensor)
-    if (name := op.op.name) in _BITWISE:
-        yield from _agree_bitwise("reduce", name, flat)
-        if (parts := (yield from operations.gather(group, flat, root=root))) is not None:
-            fill([tensor], [fold(_BITWISE[name], parts)])
-        return
-    source, native = _as_native(flat, op, name)
-    yield from operations.reduce(group, source, op=native, root=root, out=flat)
-    if group.rank == root:
-        write_back(tensor, flat)
+    return _reduce("reduce", group, tensor, tensor, op, root=root)
 
 
-def reduce_scatter(
-    group: RankLayout, output: Tensor, tensors: Sequence[Tensor], op: Any
-) -> Operation[None]:
+def reduce_scatter(group: RankLayout, output: Tensor, tensors: Tensors, op: Any) -> Operation[None]:
     check_list("reduce_scatter", tensors, group.size, output)
     return reduce_scatter_single(group, output, concatenate(tensors), op)
 
@@ -71,28 +59,28 @@ def reduce_scatter_single(
     group: RankLayout, output: Tensor, tensor: Tensor, op: Any
 ) -> Operation[None]:
     check_size("reduce_scatter", "its input", tensor, output, group.size)
-    flat = flatten(tensor)
-    if (name := op.op.name) in _BITWISE:
-        yield from _agree_bitwise("reduce_scatter", name, flat)
-        parts = yield from operations.all_to_all(group, flat.view(group.size, output.numel()))
-        return fill([output], [fold(_BITWISE[name], parts)])
-    source, native = _as_native(flat, op, name)
-    yield from operations.reduce_scatter(group, source, op=native, out=(out := flatten(output)))
-    write_back(output, out)
+    return _reduce("reduce_scatter", group, output, tensor, op)
 
 
-def _as_native(flat: Tensor, op: Any, name: str) -> tuple[Tensor, str]:
+def _reduce(
+    call: str, group: RankLayout, output: Tensor, tensor: Tensor, op: Any, **root: int
+) -> Operation[None]:
+    """Runs any of the three reductions. `output` stays as it is on ranks that get no result."""
+    (reduction, gathering), flat, name = _CALLS[call], flatten(tensor), op.op.name
+    if name in _BITWISE:
+        if flat.is_floating_point() or flat.is_complex():
+            raise TypeError(f"ReduceOp.{name} needs an integer or bool tensor, not {flat.dtype}")
+        yield from agree(call, f"{_dtype_name(flat)}[{flat.numel()}]", name)
+        if (parts := (yield from gathering(group, flat, **root))) is not None:
+            fill([output], fold(_BITWISE[name], parts.view(group.size, output.numel())))
+        return
+    out = flat if output is tensor else flatten(output)
     if name == "PREMUL_SUM":
-        return flat.clone().mul_(premul_factor(op)), "sum"
+        flat, name = flat.clone().mul_(premul_factor(op)), "SUM"
     if name not in _NATIVE:
         raise ValueError(f"ReduceOp.{name} is not supported")
-    return flat, _NATIVE[name]
-
-
-def _agree_bitwise(call: str, name: str, flat: Tensor) -> Operation[None]:
-    if flat.is_floating_point() or flat.is_complex():
-        raise TypeError(f"ReduceOp.{name} needs an integer or bool tensor, not {flat.dtype}")
-    return agree(call, f"{_dtype_name(flat)}[{flat.numel()}]", name)
+    if (yield from reduction(group, flat, op=_NATIVE[name], out=out, **root)) is not None:
+        write_back(output, out)
 
 
 def _all_reduce_sparse(group: RankLayout, tensor: Tensor, op: Any) -> Operation[None]:
@@ -102,7 +90,7 @@ def _all_reduce_sparse(group: RankLayout, tensor: Tensor, op: Any) -> Operation[
     indices, values = own.indices().t().contiguous(), own.values()
     shape, layout = tuple(own.shape), f"{own.sparse_dim()} sparse dimension(s)"
     yield from agree("all_reduce", f"{_dtype_name(own)}{list(shape)} with {layout}")
-    indices = yield from not_last(operations.all_gather(group, indices, concat=True))
+    indices = yield from amend(operations.all_gather(group, indices, concat=True), is_last=False)
     values = yield from operations.all_gather(group, values, concat=True)
     total = torch.sparse_coo_tensor(indices.t(), values, shape, check_invariants=False).coalesce()
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():

@@ -1,6 +1,5 @@
 """Brings tensors to the form in which Gloo compares them: a dtype and a number of elements."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from kungfu._frameworks._torch_private import awaited_tensor
 from kungfu.collective.arrays import require_plain_tensor
 
 Tensor = Any
+Tensors = list[Tensor]
 
 
 def plain(tensor: Tensor, *, allow_sparse: bool = False) -> Tensor:
@@ -26,24 +26,26 @@ def flatten(tensor: Tensor) -> Tensor:
     return plain(tensor).reshape(-1)
 
 
-def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+def concatenate(tensors: Tensors) -> Tensor:
     return torch.cat([flatten(tensor) for tensor in tensors])
 
 
 def write_back(tensor: Tensor, flat: Tensor) -> None:
     """Copies `flat` into `tensor`, unless `flatten` gave a view."""
     if not tensor.is_contiguous() and tensor.data_ptr() != flat.data_ptr():
-        fill([tensor], [flat])
+        fill([tensor], flat)
 
 
-def fill(tensors: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+def fill(tensors: Tensors, source: Tensor) -> None:
+    """Gives each tensor its share of `source`, which undoes `concatenate`."""
+    parts = source.reshape(-1).split([tensor.numel() for tensor in tensors])
     # Inference mode is the one in which every tensor may be overwritten.
     with torch.inference_mode():
         for tensor, part in zip(tensors, parts, strict=True):
             plain(tensor).copy_(part.view(tensor.shape))
 
 
-def check_list(call: str, tensors: Sequence[Tensor], size: int, like: Tensor | None) -> None:
+def check_list(call: str, tensors: Tensors, size: int, like: Tensor | None) -> None:
     if len(tensors) != size:
         raise ValueError(
             f"{call} needs a list with a tensor for each of {size} ranks, but got {len(tensors)}"

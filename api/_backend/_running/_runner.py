@@ -11,10 +11,9 @@ from typing import Any
 
 from kungfu._backend._operations._composition import amend, on_side_stream
 from kungfu._backend._operations._tensors import Tensor
-from kungfu._backend._running._completer import Completer
 from kungfu._backend._running._messages import TaggedMessages
 from kungfu._backend._running._watchdog import CallbackWatchdog
-from kungfu._backend._running._work import CollectiveWork, DoneWork, ReceiveWork, Work
+from kungfu._backend._running._work import CollectiveWork, Completer, DoneWork, ReceiveWork, Work
 from kungfu._core import Session, closing_timeout, leave_at_exit
 from kungfu.collective.engine import Task
 from kungfu.collective.operations import Operation

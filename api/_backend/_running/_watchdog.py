@@ -9,7 +9,7 @@ import logging
 from functools import partial
 from threading import Thread
 
-from kungfu._backend._running._completer import Completer
+from kungfu._backend._running._work import Completer
 from kungfu.collective.engine import Engine
 from kungfu.collective.membership import Cause
 from kungfu.collective.waiting import StallTimer

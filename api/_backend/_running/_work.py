@@ -1,6 +1,7 @@
-"""What a process group's calls return."""
+"""What a process group's calls return, and the thread that completes their futures in order."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -9,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from kungfu._backend._operations._tensors import Tensor
-from kungfu._backend._running._completer import Completer
 from kungfu.collective import CollectiveTimeoutError
 from kungfu.collective.engine import Engine, Task
 from kungfu.collective.waiting import Handle
+
+# The thread outlasts the gap between training steps, so that a step does not pay for starting one.
+_IDLE_SECONDS = 10.0
 
 
 class DoneWork(dist.Work):  # type: ignore[misc]
@@ -54,7 +57,7 @@ class DoneWork(dist.Work):  # type: ignore[misc]
 class Work(DoneWork):
     """An open call. Its waiter drives it, unless a future or a timeout needs the completer."""
 
-    def __init__(self, tensors: list[Tensor], handle: Handle[Any], completer: Completer) -> None:
+    def __init__(self, tensors: list[Tensor], handle: Handle[Any], completer: "Completer") -> None:
         super().__init__(tensors)
         self._handle: Handle[Any] | None = handle  # None once the call has ended.
         self._completer = completer
@@ -158,7 +161,7 @@ class CollectiveWork(Work):
         self,
         tensors: list[Tensor],
         task: Task,
-        completer: Completer,
+        completer: "Completer",
         engine: Engine,
         finish_earlier: Callable[[float], None],
     ) -> None:
@@ -194,6 +197,103 @@ class ReceiveWork(Work):
         return int(self._value)
 
     source_rank = _source_rank
+
+
+class Completer:
+    """Completes calls in order, on a thread that starts on demand and ends when idle.
+
+    `threads` collects the running threads, for the owner to join before Python ends.
+    """
+
+    def __init__(self, threads: set[threading.Thread], *, lingers: bool) -> None:
+        self._threads, self._lingers = threads, lingers
+        self.on_start: Callable[[threading.Thread], None] = lambda thread: None
+        self._waiting: deque[Work] = deque()
+        self._changed = threading.Condition()
+        self.thread: threading.Thread | None = None
+        self._work: Work | None = None  # the one that the thread is completing
+        self._callback: object = None
+        self.is_busy = False
+
+    @property
+    def is_current(self) -> bool:
+        thread = self.thread
+        return thread is not None and thread.ident == threading.get_ident()
+
+    @property
+    def blocking_callback(self) -> object:
+        """The same object for as long as one callback holds up calls or a wait, or else None."""
+        is_awaited = (work := self._work) is not None and work.is_awaited
+        return self._callback if self._waiting or is_awaited else None
+
+    def mark(self, *, in_callback: bool) -> None:
+        """Says whether this thread is in a callback, or in a call, which has its own deadline."""
+        if self.is_current:
+            self._callback = object() if in_callback else None
+
+    def take(self, work: Work) -> None:
+        with self._changed:
+            if self.thread is None:
+                self._start_thread()
+            self._waiting.append(work)
+            self.is_busy = True
+            self._changed.notify_all()
+
+    def catch_up(self, work: Work) -> None:
+        """Completes calls up to `work` at once, for a callback that needs it."""
+        while (earlier := self._next_up_to(work)) is not None:
+            earlier.complete()
+        work.complete()
+
+    def skip_callback(self) -> None:
+        """Goes on with a new thread if a callback blocks. For a group whose calls can only fail."""
+        with self._changed:
+            if self.blocking_callback is not None and self._work is not None:
+                self._work.release_waiters()
+                self._start_thread()
+
+    def wind_down(self, seconds: float) -> None:
+        """Gives what it holds `seconds` to complete. The thread ends as soon as that has."""
+        with self._changed:
+            self._lingers = False
+            self._changed.notify_all()
+            if not self.is_current:
+                self._changed.wait_for(
+                    lambda: not self.is_busy, min(seconds, threading.TIMEOUT_MAX)
+                )
+
+    def _start_thread(self) -> None:
+        self._threads -= {old for old in tuple(self._threads) if not old.is_alive()}
+        # A daemon, because the interpreter joins other threads before calls can be ended.
+        thread = threading.Thread(target=self._serve, name="kungfu-futures", daemon=True)
+        thread.start()
+        self.thread, self._callback = thread, None
+        self._threads.add(thread)
+        self.on_start(thread)
+
+    def _serve(self) -> None:
+        while (work := self._next()) is not None:
+            work.complete()
+            del work  # Its tensors must not outlive it while this thread is idle.
+
+    def _next(self) -> Work | None:
+        with self._changed:
+            if not self.is_current:
+                return None
+            self._work = self._callback = None
+            if not self._waiting:
+                self.is_busy = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._waiting or not self._lingers, _IDLE_SECONDS)
+            if self._waiting:
+                self._work = self._waiting.popleft()
+                return self._work
+            self.thread = None
+            return None
+
+    def _next_up_to(self, work: Work) -> Work | None:
+        with self._changed:
+            return self._waiting.popleft() if work in self._waiting else None
 
 
 def _has_ended(handle: Handle[Any]) -> bool:
