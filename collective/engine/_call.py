@@ -16,12 +16,11 @@ _ORIGIN = ffi.cast("char *", 0)
 class NativeCall:
     """A `kf_call`, with the Python objects that own the memory it points to."""
 
-    __slots__ = ("mirror", "name", "native", "program", "request")
+    __slots__ = ("mirror", "native", "program", "request")
 
     def __init__(self, request: EngineRequest, program: Program, native: Any) -> None:
         self.request, self.program, self.native = request, program, native
         self.mirror: Mirror | None = None
-        self.name: Any = None
 
     def release_arrays(self) -> None:
         """Lets go of the caller's arrays, which the engine must be done with."""

@@ -16,7 +16,7 @@ from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain_stop
 from kungfu.collective.programs import Compiler
 from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
-from kungfu.transport import Lane, Router, TransportError
+from kungfu.transport import Router
 
 # A rank may exit without a goodbye just after its last call, which others are still finishing.
 # So a loss stops the engine only once nothing has moved for this long.
@@ -70,7 +70,7 @@ class Engine:
         self.tasks = OpenTasks()
         self.unreported = Unreported()
         self.shortcuts: dict[Hashable, Shortcut] = {}
-        self.on_peer_lost: Callable[[Iterable[int]], None] | None = None
+        self.on_peer_lost: Callable[[Iterable[int]], None] = lambda ranks: None
         self.has_failed = False
         self.is_forked = False
         self._is_polling = False
@@ -102,10 +102,8 @@ class Engine:
 
     def start(self, router: Router, addresses: list[str], lane_name: str) -> None:
         """Dials the lanes that every call needs, and begins to listen to the C engine."""
-        rank = self.layout.rank
-        self.lanes = Lanes(
-            router, addresses, rank, lane_name, self.timeout, self._attach, self._on_failed_dial
-        )
+        rank, blame = self.layout.rank, self._blame_unless_stopped
+        self.lanes = Lanes(self.native, router, addresses, rank, lane_name, self.timeout, blame)
         self.lanes.need(hop.peer for hop in self.layout.hops())
         self.loop.add_reader(self._notifier, self._notified)
         self.membership.has_call = lambda key: _includes(self.calls_made(), key)
@@ -164,9 +162,7 @@ class Engine:
         )
         if isinstance(error, PeerLostError):
             self.has_failed = True
-            report, self.on_peer_lost = self.on_peer_lost, None
-            if report is not None:
-                report(error.ranks)
+            self.on_peer_lost(error.ranks)
         return error
 
     def close(self) -> int:
@@ -190,12 +186,6 @@ class Engine:
         """Ends every call and the worker, after which no lane is touched. For any thread."""
         if os.getpid() == self._process:
             lib.kf_engine_close(self.native)
-
-    def _attach(self, peer: int, lane: Lane) -> None:
-        lib.kf_engine_attach(self.native, peer, lane.link)
-
-    def _on_failed_dial(self, peer: int, error: TransportError) -> None:
-        self._blame_unless_stopped(peer, f"rank {self.layout.rank} cannot reach it: {error}")
 
     def _poll_soon(self) -> None:
         if not self._is_polling and not self.is_forked:

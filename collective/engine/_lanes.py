@@ -2,25 +2,29 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
+from kungfu.native import lib
 from kungfu.transport import Kind, Lane, Router, TransportError
 
 
 class Lanes:
-    """Dials or accepts each lane on the loop, and hands it to `on_lane`."""
+    """Dials or accepts each lane on the loop, and attaches it to the C engine."""
 
     def __init__(
         self,
+        native: Any,
         router: Router,
         addresses: Sequence[str],
         rank: int,
         name: str,
         timeout: float,
-        on_lane: Callable[[int, Lane], None],
-        on_failure: Callable[[int, TransportError], None],
+        on_failure: Callable[[int, str], None],
     ) -> None:
         self._router, self._addresses, self._rank, self._name = router, addresses, rank, name
-        self._timeout, self._on_lane, self._on_failure = timeout, on_lane, on_failure
+        self._native, self._on_failure = native, on_failure
+        self._open = partial(router.open_lane, kind=Kind.COLLECTIVE, rings=True, timeout=timeout)
         self._loop = asyncio.get_running_loop()
         self._ranks = {address: rank for rank, address in enumerate(addresses)}
         self._lanes: dict[int, Lane] = {}
@@ -56,21 +60,13 @@ class Lanes:
 
     async def _dial(self, peer: int) -> None:
         try:
-            lane = await self._router.open_lane(
-                self._addresses[peer],
-                self._name,
-                kind=Kind.COLLECTIVE,
-                rings=True,
-                timeout=self._timeout,
-            )
+            self._adopt(await self._open(self._addresses[peer], self._name))
         except TransportError as error:
-            self._on_failure(peer, error)
-        else:
-            self._adopt(lane)
+            self._on_failure(peer, f"rank {self._rank} cannot reach it: {error}")
 
     def _adopt(self, lane: Lane) -> None:
         peer = self._ranks.get(lane.peer)
         if peer is None or peer in self._lanes or self._is_closed:
             return lane.close()
         self._lanes[peer] = lane
-        self._on_lane(peer, lane)
+        lib.kf_engine_attach(self._native, peer, lane.link)

@@ -57,7 +57,7 @@ class Task:
     _call: NativeCall | None = None
     _newest_call: NativeCall | None = None  # perhaps not yet submitted
     _key: int | None = None
-    _name_text: Any = None
+    _name_text: Any = None  # Its calls point to it.
     _rank_finder: MissingRankFinder | None = None
     _waker: asyncio.Event | None = None
     _abandoned_because: str | None = None
@@ -274,7 +274,7 @@ class Task:
             engine.lanes.need(program.peers)
         self._newest_call = call = prepare_call(request, program, engine.arena)
         if self._name_text is not None:
-            call.name = call.native.name = self._name_text
+            call.native.name = self._name_text
         lib.kf_submit(engine.native, call.native, key, background)
         self._call = call
 

@@ -91,11 +91,10 @@ class SavedArrays:
 
     async def _withdraw(self, rank: int, number: int) -> None:
         """Withdraws a question, which frees the owner's memory sooner than our next would."""
+        withdrawal = msgpack.packb((number, None, None))
         with suppress(KungFuError, TimeoutError):
             async with asyncio.timeout(1):
-                await self._router.send_control(
-                    rank, _QUESTIONS, msgpack.packb((number, None, None))
-                )
+                await self._router.send_control(rank, _QUESTIONS, withdrawal)
 
     def _on_question(self, rank: int, question: bytes) -> None:
         match msgpack.unpackb(question):
