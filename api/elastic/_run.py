@@ -49,11 +49,7 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
             _warm_up(state)
         worker.phase += 1
         try:
-            return (
-                _train_in_each_membership(worker, state, train)
-                if worker.await_admission()
-                else None
-            )
+            return _train_in_each_membership(worker, state, train)
         except (Exception, SystemExit) as error:
             worker.report_error(error)
             raise
@@ -92,15 +88,17 @@ def _train_in_each_membership(
     def save(is_last: bool) -> None:
         state._write_checkpoint(None, PendingWrite.REQUIRED if is_last else PendingWrite.PERIODIC)
 
+    if not worker.await_admission():
+        return None
     worker.withdraw_error()
     while world := worker.join_newest_version(save=save):
         results: list[T] = []
-        has_begun = False
+        is_training = False  # whether the fields may be ahead of the last commit
         try:
             state._sync(world, _find_source(worker, state, world))
             _refuse_start_without_rank_0(worker, state)
             worker.note_synced()
-            has_begun = True
+            is_training = True
             state._before_commit = partial(_refuse_after_a_loss, worker)
             state._after_commit = partial(_finish_commit, worker, state, world)
             results.append(_train_once(state, world, train))
@@ -113,19 +111,19 @@ def _train_in_each_membership(
             worker.leave()
         except _MembershipChange:
             worker.end_version(state._commit_number)
-            has_begun = False
+            is_training = False
         except Exception as error:
             # A rollback would not come back to a write that has failed.
             is_of_write = state._checkpointer is not None and error is state._checkpointer.error
             if is_of_write or not worker.recover_from(error):
                 # Fewer workers would not mend a resume, a checkpoint or calls that do not match.
-                if not has_begun or isinstance(error, MismatchError):
+                if not is_training or isinstance(error, MismatchError):
                     worker.report_error(error, is_fatal=True)
                 raise
             if results and worker.member.record.phase > worker.phase:
                 return results[0]
         state._before_commit = state._after_commit = None
-        if has_begun:
+        if is_training:
             state._roll_back()
     return None
 

@@ -228,10 +228,8 @@ class State:
         if self._checkpointer is not None:
             self._checkpointer.begin_membership(group, statuses, number if has_synced else None)
         if not has_synced:
-            source, number = self._resume(group, [each.loaded for each in reports]) or (
-                source,
-                number,
-            )
+            resumed = self._resume(group, [each.loaded for each in reports])
+            source, number = resumed or (source, number)
         if group.rank() == source:
             self._take_snapshot(number)
         if group.size() > 1:
@@ -313,9 +311,8 @@ class State:
         if (checkpointer := self._checkpointer) is not None and self._has_synced:
             checkpointer.pending = max(checkpointer.pending, pending)
             if checkpointer.pending:
-                checkpointer.save(
-                    group, self._commit_number, [self._last.shared, self._last.inherited]
-                )
+                last = self._last
+                checkpointer.save(group, last.number, [last.shared, last.inherited])
 
     def _write_outside_run(self, checkpointer: Checkpointer) -> None:
         checkpointer.pending = PendingWrite.NONE
@@ -325,6 +322,5 @@ class State:
                 "overwrite what is there. Train in a function that kf.elastic.run wraps."
             )
         if rank() == 0:
-            self._write_checkpoint(
-                None, PendingWrite.REQUIRED
-            )  # Out here, nothing would repeat it.
+            # Out here, nothing would repeat it.
+            self._write_checkpoint(None, PendingWrite.REQUIRED)

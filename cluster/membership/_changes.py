@@ -60,7 +60,7 @@ def remove_lost(
     if worker.error:
         what_happened = f"raised {worker.error.text}"
     reason = f"{describe(record, worker)} {what_happened}"
-    record.warn(reason)
+    record.note(reason, is_warning=True, lost_worker=worker.id)
     if worker.status is WorkerStatus.MEMBER:
         record.broken = record.version
         record.last_failure = Outcome(status, reason)

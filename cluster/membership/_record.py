@@ -98,6 +98,7 @@ class LogLine(NamedTuple):
     serial: int
     text: str
     is_warning: bool
+    lost_worker: int | None = None  # The id of the worker whose loss it tells of.
 
 
 class CheckpointEntry(NamedTuple):
@@ -293,9 +294,10 @@ class JobRecord:
     def log_since(self, serial: int) -> list[LogLine]:
         return [line for line in self.log if line.serial > serial]
 
-    def note(self, text: str, *, is_warning: bool = False) -> None:
+    def note(self, text: str, *, is_warning: bool = False, lost_worker: int | None = None) -> None:
         """Logs the reason for the change that is being made."""
-        self.log = [*self.log[1 - _LOG_LINES_KEPT :], LogLine(self.serial + 1, text, is_warning)]
+        line = LogLine(self.serial + 1, text, is_warning, lost_worker)
+        self.log = [*self.log[1 - _LOG_LINES_KEPT :], line]
 
     def warn(self, text: str) -> None:
         self.note(text, is_warning=True)

@@ -259,10 +259,9 @@ class ElasticWorker:
         if not self._is_admitted:
             raise SystemExit(0)
         self.leave()
-        name = f"worker {self.member.id} on "
-        news = [line.text for line in record.log if line.is_warning and name in line.text]
-        if news or record.outcome is None:
-            raise DroppedError(" ".join(["The job goes on without this worker.", *news[-1:]]))
+        reasons = [line.text for line in record.log if line.lost_worker == self.member.id]
+        if reasons or record.outcome is None:
+            raise DroppedError(" ".join(["The job goes on without this worker.", *reasons[-1:]]))
         raise KungFuError(f"The job has ended: {record.outcome.reason}.")
 
     def _on_record(self, record: JobRecord) -> None:

@@ -48,9 +48,8 @@ class StaleObjects:
             f"{what}, so the State has another, but the script still uses the old one. {fix}."
         )
         replacement = (lambda: True) if new is None else weak_reference(new)
-        self._entries.append(
-            _StaleObject(mistake, checksummers, [each() for each in checksummers], replacement)
-        )
+        checksums = [each() for each in checksummers]
+        self._entries.append(_StaleObject(mistake, checksummers, checksums, replacement))
 
     def check(self) -> None:
         """Raises if the script has written to a replaced object."""
@@ -82,6 +81,5 @@ def _checksum(value: Any) -> int:
     if spec_of(value) is not None:
         return checksum(value)
     # Not of the arrays in it, which have targets of their own.
-    return zlib.crc32(
-        msgpack.packb(FlatFields({"": value}).outlines, unicode_errors="surrogatepass")
-    )
+    outlines = FlatFields({"": value}).outlines
+    return zlib.crc32(msgpack.packb(outlines, unicode_errors="surrogatepass"))
