@@ -1,6 +1,7 @@
 """What the commands share: from a command line to an exit status."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -34,6 +35,8 @@ class LaunchCommand(NamedTuple):
     """The options that it takes, if not all."""
 
     def main(self, argv: Sequence[str] | None) -> int:
+        if argv is None:  # The process is ours. Collecting its modules would only slow its exit.
+            gc.freeze()
         _fill_closed_descriptors()
         for file in (sys.stdout, sys.stderr):  # We write past their buffers.
             with contextlib.suppress(AttributeError, OSError, ValueError):
