@@ -73,7 +73,7 @@ def import_on_an_unfit_version():
         setattr(owner, name, original)
 
     if keras.backend.backend() == "tensorflow":
-        refuses(sys.modules["tensorflow"].Operation, "_add_control_input", "tensorflow")
+        refuses(sys.modules["tensorflow"].Operation, "_get_control_flow_context", "tensorflow")
     refuses(keras.layers.BatchNormalization, "_moments", "keras")
     if keras.backend.backend() == "jax":
         refuses(sys.modules["jax._src.dispatch"].RuntimeTokenSet, "clear", "jax")
