@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from kungfu.collective.arguments import check_rank
 from kungfu.native import lib
 
 __all__ = ["RankLayout"]
@@ -37,6 +38,9 @@ class RankLayout:
         self.members = self.boards[self.board]
         self.member = self.members.index(rank)
         self.most_members = max(map(len, self.boards))
+
+    def check_root(self, root: int) -> int:
+        return check_rank(root, self.size, "root")
 
     def hops(self) -> list[Hop]:
         """Recursive doubling among each board's first rank.

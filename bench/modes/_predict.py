@@ -11,7 +11,7 @@ from kungfu.bench.reporting import speed_row
 from kungfu.bench.workload import DTYPES, POINT_TO_POINT, Case
 from kungfu.collective import Tuning
 from kungfu.collective.cost import predict_seconds
-from kungfu.collective.strategies import Collective, takes_ring
+from kungfu.collective.strategies import Collective
 
 _DEFAULT_STRATEGIES = ("RING", "HALVING_DOUBLING", "BINARY_TREE_STAR")
 
@@ -63,7 +63,7 @@ def predict(strategy: str, case: Case, layout: HostLayout, network: NetworkSpeed
     for elements, calls in Counter(map(math.prod, case.shapes())).items():
         nbytes, plan = elements * DTYPES[case.dtype][0], strategy
         if strategy == "AUTO":
-            is_large = takes_ring(Tuning(), collective, nbytes, len(layout.hosts), layout.ranks)
+            is_large = Tuning().takes_ring(collective, nbytes, len(layout.hosts), layout.ranks)
             plan = "RING" if is_large else "HALVING_DOUBLING"
         total += calls * predict_seconds(plan, collective, hosts, nbytes, **network._asdict())
     return total / case.operations

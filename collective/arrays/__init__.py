@@ -7,7 +7,6 @@ from kungfu.collective.arrays._access import (
     update_array,
     write_array,
 )
-from kungfu.collective.arrays._copies import copy_from, copy_into, host_bytes
 from kungfu.collective.arrays._dtypes import (
     DataType,
     describe,
@@ -23,12 +22,9 @@ from kungfu.collective.arrays._view import View
 __all__ = [
     "DataType",
     "View",
-    "copy_from",
-    "copy_into",
     "describe",
     "from_numpy",
     "from_torch",
-    "host_bytes",
     "new_arena",
     "new_array",
     "new_host_array",

@@ -47,26 +47,22 @@ def write_array(
     if wrong_type or (shape is not None and view.shape != shape):
         wanted = describe(dtype or view.dtype, view.shape if shape is None else shape)
         raise (TypeError if wrong_type else ValueError)(
-            f"out is {describe(view.dtype, view.shape)}, but the result is {wanted}. "
+            f"out is {view}, but the result is {wanted}. "
             "Pass an out of that dtype and shape, or none to get a new array."
         )
     return view
 
 
-def new_array(like: View, shape: tuple[int, ...], dtype: DataType | None = None) -> View:
+def new_array(like: View, shape: tuple[int, ...]) -> View:
     """An uninitialised output: a tensor on the same device for a tensor, else a NumPy array."""
     if like.is_tensor:
-        model = like._original
-        torch_dtype = model.dtype if dtype is None else to_torch(dtype)
-        if torch_dtype is None:
-            raise TypeError(f"torch has no dtype {(dtype or like.dtype).name}")
-        return new_tensor(shape, torch_dtype, model.device)
+        return new_tensor(shape, like.original.dtype, like.original.device)
     if like.device is not None:
         raise TypeError(
-            f"cannot allocate a result like this GPU {type(like._original).__name__}. "
+            f"cannot allocate a result like this GPU {type(like.original).__name__}. "
             "Pass out=, which may be the input itself where the shapes agree."
         )
-    return read_array(np.empty(shape, like._memory.dtype if dtype is None else to_numpy(dtype)))
+    return read_array(np.empty(shape, like.memory.dtype))
 
 
 def new_host_array(dtype: DataType, shape: tuple[int, ...], *, prefer_tensor: bool) -> View:

@@ -29,8 +29,8 @@ class _StagedArrayView(View):
     target: NDArray[Any]
 
     def result(self) -> Any:
-        np.copyto(self.target, self._memory, casting="equiv")
-        return self._original
+        np.copyto(self.target, self.memory, casting="equiv")
+        return self.original
 
 
 def view_ndarray(array: NDArray[Any], original: Any, access: Access) -> View:

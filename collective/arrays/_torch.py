@@ -24,7 +24,7 @@ class _WrittenTensorView(TensorView):
     __slots__ = ()
 
     def result(self) -> Any:
-        tensor = self._original
+        tensor = self.original
         # Lets autograd notice that a value it saved for the backward pass has been overwritten.
         if not tensor.is_inference():
             sys.modules["torch"].autograd.graph.increment_version(tensor)
@@ -44,7 +44,7 @@ class _StagedTensorView(_WrittenTensorView):
         on_stream = nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
         # Inference mode is the one in which every tensor may be overwritten.
         with on_stream, torch.inference_mode():
-            self._original.detach().copy_(self.staging)
+            self.original.detach().copy_(self.staging)
         return super().result()
 
 

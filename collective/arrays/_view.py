@@ -1,14 +1,20 @@
 """`View`: the address, dtype and shape of any array, as the engine needs them."""
 
 from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
 from enum import Enum
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.collective.arrays._dtypes import DataType
-from kungfu.native import DeviceMemory
+from kungfu.collective.arrays._dtypes import DataType, describe
+from kungfu.native import DeviceMemory, Mirror, ffi
+
+# Whole-array copies wait only for this rank's own GPU, never for a peer.
+_DEVICE_TIMEOUT = 30 * 60.0
 
 
 class Access(Enum):
@@ -21,31 +27,23 @@ class Access(Enum):
 READ, WRITE, UPDATE = Access.READ, Access.WRITE, Access.UPDATE
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class View:
     """`nbytes` at `address`, in C order and native byte order, valid while the View lives."""
 
-    __slots__ = ("_memory", "_original", "address", "count", "device", "dtype", "nbytes", "shape")
     is_tensor: ClassVar[bool] = False
 
-    def __init__(
-        self,
-        dtype: DataType,
-        shape: tuple[int, ...],
-        count: int,
-        nbytes: int,
-        address: int,
-        memory: Any,
-        original: Any,
-        device: DeviceMemory | None = None,
-    ) -> None:
-        self.dtype = dtype
-        self.shape = shape
-        self.count = count
-        self.nbytes = nbytes
-        self.address = address
-        self.device = device
-        self._memory = memory  # Keeps `address` valid.
-        self._original = original
+    dtype: DataType
+    shape: tuple[int, ...]
+    count: int
+    nbytes: int
+    address: int
+    memory: Any  # Keeps `address` valid.
+    original: Any
+    device: DeviceMemory | None = None
+
+    def __str__(self) -> str:
+        return describe(self.dtype, self.shape)
 
     def bytes(self) -> NDArray[np.uint8]:
         """The same memory as a flat array, which keeps it alive."""
@@ -54,18 +52,36 @@ class View:
         if not self.nbytes:
             return np.empty(0, np.uint8)
         if self.is_tensor:
-            return borrow(self._memory, self.address, (self.nbytes,), "|u1")
-        return np.frombuffer(self._memory, np.uint8)
+            return borrow(self.memory, self.address, (self.nbytes,), "|u1")
+        return np.frombuffer(self.memory, np.uint8)
+
+    def host_bytes(self) -> NDArray[np.uint8]:
+        """As `bytes`, but a copy if the array is on a GPU."""
+        if self.device is None:
+            return self.bytes()
+        self.copy_to(data := np.empty(self.nbytes, np.uint8))
+        return data
+
+    def copy_to(self, data: NDArray[np.uint8]) -> None:
+        if self.device is None:
+            data[:] = self.bytes()
+        elif self.nbytes:
+            with closing(Mirror(self.device, None)) as mirror:
+                mirror.wait_loaded(_DEVICE_TIMEOUT)
+                ffi.memmove(data, ffi.cast("char *", mirror.source_address), self.nbytes)
+
+    def copy_from(self, data: NDArray[np.uint8]) -> None:
+        if self.device is None:
+            self.bytes()[:] = data
+        elif self.nbytes:
+            with closing(Mirror(None, self.device)) as mirror:
+                ffi.memmove(ffi.cast("char *", mirror.target_address), data, self.nbytes)
+                mirror.store_all()
+                mirror.wait_settled(_DEVICE_TIMEOUT)
 
     def result(self) -> Any:
         """What the user should get. Call it once the memory holds its final value."""
-        return self._original
-
-
-class _ArrayInterface:
-    def __init__(self, owner: Any, interface: dict[str, Any]) -> None:
-        self.owner = owner
-        self.__array_interface__ = interface
+        return self.original
 
 
 def borrow(
@@ -78,9 +94,8 @@ def borrow(
 ) -> NDArray[Any]:
     """A NumPy array over host memory that stays valid as long as `owner` lives."""
     layout = {"shape": shape, "typestr": typestr, "strides": strides}
-    return np.asarray(
-        _ArrayInterface(owner, {"version": 3, "data": (address, read_only), **layout})
-    )
+    interface = {"version": 3, "data": (address, read_only), **layout}
+    return np.asarray(SimpleNamespace(owner=owner, __array_interface__=interface))
 
 
 def refuse_overlap(shape: Iterable[int], strides: Iterable[int], itemsize: int) -> None:

@@ -22,8 +22,6 @@ from kungfu.collective.checker._validation import (
     validate_plan,
 )
 from kungfu.collective.strategies import (
-    ELEMENTWISE,
-    REDUCING,
     Buffer,
     Collective,
     Plan,
@@ -42,7 +40,7 @@ def _check_reads_and_writes(
     collective: Collective, plan: Plan, size: int, rank: int, root: int
 ) -> None:
     # `dependencies` keeps the accesses to one block in the plan's order, so one rank tells all.
-    overwrites_input = collective in ELEMENTWISE and collective in REDUCING
+    overwrites_input = collective.is_elementwise and collective.is_reducing
     written = set()
     for number, step in enumerate(plan.steps):
         _, block, _, source, target, _, _ = step
@@ -128,7 +126,7 @@ def check_strategy(
         for rank, plan in enumerate(plans):
             _check_reads_and_writes(collective, plan, size, rank, root)
         # In the other collectives a block has one origin, so whatever was written is right.
-        if collective in REDUCING:
+        if collective.is_reducing:
             _check_reductions(operations, size)
     except PlanError as error:
         raise PlanError(f"The {collective} plan of {resolved.name} is wrong: {error}") from None

@@ -3,15 +3,7 @@
 from numbers import Integral
 from typing import Any
 
-from kungfu.collective.strategies import (
-    ELEMENTWISE,
-    REDUCING,
-    Action,
-    Buffer,
-    Collective,
-    Plan,
-    Step,
-)
+from kungfu.collective.strategies import Action, Buffer, Collective, Plan, Step
 
 # Looking a member up on its class is slow enough to show in a plan of millions of steps.
 INPUT, OUTPUT, SCRATCH = Buffer
@@ -70,9 +62,9 @@ def _fault_in_fields(collective: Collective, step: Step) -> str | None:
         return "it writes INPUT, which is read-only"
     if step.action == COPY and step.source == step.target:
         return "it copies a block onto itself"
-    if step.action == REDUCE and collective not in REDUCING:
+    if step.action == REDUCE and not collective.is_reducing:
         return f"{collective} has nothing to reduce"
-    if collective in REDUCING and OUTPUT in (step.source, step.wire):
+    if collective.is_reducing and OUTPUT in (step.source, step.wire):
         if step.action == REDUCE or step.target == SCRATCH:
             return (
                 "it uses a value from OUTPUT as a partial result, but that is already averaged and "
@@ -88,7 +80,7 @@ def validate_plan(collective: Collective, plan: Plan, size: int, rank: int, root
         raise PlanError(f"rank {rank}: expected a Plan with a tuple of steps, but found {found}.")
     blocks = plan.blocks
     fixed = size * size if collective == Collective.ALL_TO_ALL else size
-    fewest, most = (1, MAX_BLOCKS) if collective in ELEMENTWISE else (fixed, fixed)
+    fewest, most = (1, MAX_BLOCKS) if collective.is_elementwise else (fixed, fixed)
     if not is_integer(blocks) or not fewest <= blocks <= most:
         allowed = most if fewest == most else f"{fewest} to {most}"
         raise PlanError(

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays import copy_from, read_array
+from kungfu.collective.arrays import read_array
 from kungfu.collective.operations import EngineRequest
 from kungfu.collective.programs import Program
-from kungfu.collective.strategies import ELEMENTWISE
 from kungfu.native import Arena, Mirror, ffi, lib
 
 _ORIGIN = ffi.cast("char *", 0)
@@ -31,13 +30,13 @@ class NativeCall:
 
 def prepare_call(request: EngineRequest, program: Program, arena: Arena | None) -> NativeCall:
     """Makes a call ready to submit. It copies an input that the output would overwrite."""
-    signature, source, target = request[:3]
+    source, target = request.source, request.target
     reads = source.address if source is not None else 0
     writes = target.address if target is not None else 0
     if source is not None and target is not None and source is not target:
         overlaps = reads < writes + target.nbytes and writes < reads + source.nbytes
-        if overlaps and not (reads == writes and signature.collective in ELEMENTWISE):
-            copy_from(source, copy := np.empty(source.nbytes, np.uint8))
+        if overlaps and not (reads == writes and program.native.may_run_in_place):
+            source.copy_to(copy := np.empty(source.nbytes, np.uint8))
             source = read_array(copy)
             request, reads = request._replace(source=source), source.address
     loads = source.device if source is not None and source.nbytes else None

@@ -8,14 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays import View, describe, host_bytes, read_array, update_array
+from kungfu.collective.arrays import View, read_array, update_array
 from kungfu.collective.layout import RankLayout
-from kungfu.collective.operations._request import (
-    EngineRequest,
-    Operation,
-    check_root,
-    share_numbers,
-)
+from kungfu.collective.operations._request import EngineRequest, Operation, share_numbers
 from kungfu.collective.operations._signature import Signature
 from kungfu.collective.strategies import Collective
 
@@ -34,8 +29,8 @@ def consensus(
 ) -> Operation[bool]:
     """Whether every rank passed the same text, bytes or array: same dtype, shape and bits."""
     view = read_array(data.encode(errors="surrogatepass") if isinstance(data, str) else data)
-    hasher = blake2b(describe(view.dtype, view.shape).encode(), digest_size=32)
-    hasher.update(host_bytes(view).data)
+    hasher = blake2b(str(view).encode(), digest_size=32)
+    hasher.update(view.host_bytes().data)
     digest = np.frombuffer(hasher.digest(), np.uint8)
     # The largest complement is the complement of the smallest, so one maximum finds both.
     extremes = np.stack([digest, ~digest])
@@ -65,7 +60,7 @@ def broadcast_object(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """Gives every rank a copy of the root's picklable `obj`. The root gets `obj` itself."""
-    call, root = "broadcast_object", check_root(layout, root)
+    call, root = "broadcast_object", layout.check_root(root)
     source = _pickled(obj) if layout.rank == root else None
     length = np.array(0 if source is None else source.nbytes, np.int64)
     view = update_array(length)

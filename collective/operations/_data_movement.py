@@ -9,7 +9,6 @@ import numpy as np
 
 from kungfu.collective.arrays import (
     View,
-    describe,
     new_host_array,
     read_array,
     resolve_dtype,
@@ -20,7 +19,6 @@ from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._request import (
     EngineRequest,
     Operation,
-    check_root,
     elementwise_views,
     first_axis,
     share_numbers,
@@ -42,7 +40,7 @@ def broadcast(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """Gives every rank the root's `x`. Others pass an `x` of the same dtype and shape."""
-    root = check_root(layout, root)
+    root = layout.check_root(root)
     source, target = elementwise_views(x, out)
     signature = Signature("broadcast", Collective.BROADCAST, source.dtype, source.shape, None, root)
     yield EngineRequest(signature, source if layout.rank == root else None, target, name, timeout)
@@ -59,7 +57,7 @@ def all_gather(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """Stacks everyone's `x`. With `concat`, joins them along a first axis that may differ."""
-    return _gather(layout, Collective.ALL_GATHER, x, None, concat, out, name, timeout)
+    return _gather(layout, x, None, concat, out, name, timeout)
 
 
 def gather(
@@ -73,9 +71,7 @@ def gather(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """As `all_gather`, but ranks other than `root` get None."""
-    return _gather(
-        layout, Collective.GATHER, x, check_root(layout, root), concat, out, name, timeout
-    )
+    return _gather(layout, x, layout.check_root(root), concat, out, name, timeout)
 
 
 def _rows_of(view: View) -> str:
@@ -84,7 +80,6 @@ def _rows_of(view: View) -> str:
 
 def _gather(
     layout: RankLayout,
-    collective: Collective,
     x: Any,
     root: int | None,
     concat: bool,
@@ -92,17 +87,17 @@ def _gather(
     name: str | None,
     timeout: float | None,
 ) -> Operation[Any]:
+    collective = Collective.ALL_GATHER if root is None else Collective.GATHER
     source, call = read_array(x), collective.value
     signature = Signature(call, collective, source.dtype, source.shape, None, root)
-    receives = root is None or root == layout.rank
+    shape = (layout.size, *source.shape)
     if concat:
         count = first_axis(f"{call} with concat=True", source)
         table = yield from share_numbers(layout, call, [count], _rows_of(source), name, timeout)
         rows, row = tuple(table[:, 0].tolist()), source.shape[1:]
         signature = signature._replace(shape=row, rows=rows, detail=_rows_of(source))
-        target = target_for(source, out, (sum(rows), *row)) if receives else None
-    else:
-        target = target_for(source, out, (layout.size, *source.shape)) if receives else None
+        shape = (sum(rows), *row)
+    target = target_for(source, out, shape) if root in (None, layout.rank) else None
     yield EngineRequest(signature, source, target, name, timeout)
     return None if target is None else target.result()
 
@@ -117,14 +112,14 @@ def scatter(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """Gives rank r the root's `x[r]`. Other ranks pass None, or an `x` of the same shape."""
-    root = check_root(layout, root)
+    root = layout.check_root(root)
     source = None if x is None and layout.rank != root else read_array(x)
     header = np.zeros(_HEADER_BYTES, np.uint8)
     if layout.rank == root and source is not None:
         if first_axis("scatter", source) != layout.size:
             raise ValueError(
                 f"scatter needs one entry for each of {layout.size} ranks along the first axis, "
-                f"but got {describe(source.dtype, source.shape)}. For uneven parts, use all_to_all."
+                f"but got {source}. For uneven parts, use all_to_all."
             )
         packed = msgpack.packb([source.dtype.name, source.shape, source.is_tensor])
         if len(packed) > _HEADER_BYTES:

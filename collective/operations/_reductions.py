@@ -5,20 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays import (
-    DataType,
-    View,
-    copy_from,
-    copy_into,
-    describe,
-    read_array,
-    update_array,
-)
+from kungfu.collective.arrays import DataType, View, read_array, update_array
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._request import (
     EngineRequest,
     Operation,
-    check_root,
     elementwise_views,
     first_axis,
     target_for,
@@ -73,7 +64,7 @@ def reduce(
     timeout: float | None = None,
 ) -> Operation[Any]:
     """Gives `root` the reduction of everyone's `x`. Other ranks get None, and keep their `out`."""
-    root = check_root(layout, root)
+    root = layout.check_root(root)
     source, target = elementwise_views(x, out) if layout.rank == root else (read_array(x), None)
     _check_op(op, source.dtype)
     signature = Signature("reduce", Collective.REDUCE, source.dtype, source.shape, op, root)
@@ -97,9 +88,8 @@ def reduce_scatter(
     rows = (each + 1,) * extra + (each,) * (layout.size - extra)
     row = source.shape[1:]
     target = target_for(source, out, (rows[layout.rank], *row))
-    detail = describe(source.dtype, source.shape)
     signature = Signature(
-        "reduce_scatter", Collective.REDUCE_SCATTER, source.dtype, row, op, None, rows, detail
+        "reduce_scatter", Collective.REDUCE_SCATTER, source.dtype, row, op, None, rows, str(source)
     )
     yield EngineRequest(signature, source, target, name, timeout)
     return target.result()
@@ -127,7 +117,7 @@ def grouped_all_reduce(
         _check_op(op, source.dtype)
         by_dtype.setdefault(source.dtype, []).append((source, target))
     fused = [_fuse([source for source, _ in members]) for members in by_dtype.values()]
-    listing = ", ".join(describe(source.dtype, source.shape) for source, _ in pairs)
+    listing = ", ".join(str(source) for source, _ in pairs)
     # Errors cut a long listing short, so its fingerprint comes first.
     mark = f" with shapes #{hash_text(listing) & 0xFFFF:04x}" if len(listing) > 60 else ""
     signature = Signature(
@@ -143,7 +133,7 @@ def grouped_all_reduce(
     for members, view in zip(by_dtype.values(), fused, strict=True):
         rest = view.bytes()
         for _, target in members:
-            copy_into(target, rest[: target.nbytes])
+            target.copy_from(rest[: target.nbytes])
             rest = rest[target.nbytes :]
     return [target.result() for _, target in pairs]
 
@@ -151,6 +141,6 @@ def grouped_all_reduce(
 def _fuse(sources: list[View]) -> View:
     rest = fused = np.empty(sum(source.nbytes for source in sources), np.uint8)
     for source in sources:
-        copy_from(source, rest[: source.nbytes])
+        source.copy_to(rest[: source.nbytes])
         rest = rest[source.nbytes :]
     return update_array(fused)

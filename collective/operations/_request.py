@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.collective.arguments import check_rank
 from kungfu.collective.arrays import View, new_array, read_array, update_array, write_array
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._signature import Signature
@@ -34,10 +33,6 @@ class EngineRequest(NamedTuple):
 
 
 Operation = Generator[EngineRequest, int, T]
-
-
-def check_root(layout: RankLayout, root: int) -> int:
-    return check_rank(root, layout.size, "root")
 
 
 def first_axis(call: str, view: View) -> int:

@@ -17,7 +17,6 @@ from kungfu.collective.arrays import (
     DataType,
     View,
     describe,
-    host_bytes,
     new_host_array,
     read_array,
     write_array,
@@ -58,7 +57,7 @@ class SendBuffer:
         if view.device is not None and view.nbytes:
             self._view, self._mirror = view, Mirror(view.device, None)
         elif snapshot or view.nbytes <= _LARGEST_COPIED or (target and _overlap(view, target)):
-            self.data: Bytes = host_bytes(view).copy()
+            self.data: Bytes = view.host_bytes().copy()
         else:
             self.data = view.bytes()
 
@@ -108,7 +107,7 @@ class ReceiveBuffer:
         assert self._view is not None
         if self._mirror is not None:
             return _pinned(self._mirror.target_address, self._view.nbytes)
-        return host_bytes(self._view)
+        return self._view.host_bytes()
 
     async def result(self) -> Any:
         """Gives the filled array. It awaits only a copy to a GPU."""

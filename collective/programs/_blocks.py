@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from kungfu.collective.operations import Signature
-from kungfu.collective.strategies import ELEMENTWISE, REDUCING, Collective
+from kungfu.collective.strategies import Collective
 
 # Keeps slices on cache lines, so that two ranks never write the same one.
 _ALIGNMENT = 64
@@ -48,11 +48,13 @@ class Extent:
 
     def __init__(self, signature: Signature, size: int, rank: int) -> None:
         collective, rows = signature.collective, signature.rows
-        self.unit_bytes = signature.dtype.itemsize if collective in REDUCING else 1
+        assert collective is not None
+        self.collective = collective
+        self.unit_bytes = signature.dtype.itemsize if collective.is_reducing else 1
         units = prod(signature.shape) * signature.dtype.itemsize // self.unit_bytes
         if rows is not None:
             counts = [row * units for row in rows]
-        elif collective in ELEMENTWISE:
+        elif collective.is_elementwise:
             counts = [units]
         elif collective in (Collective.ALL_GATHER, Collective.GATHER):
             counts = [units] * size
@@ -63,7 +65,7 @@ class Extent:
         self.input_rows = self.output_rows = 1
         starts = _starts(counts)
 
-        if collective in ELEMENTWISE:
+        if collective.is_elementwise:
             self.blocks = {0: Block(units, 0, 0)}
             self.input = self.output = units
         elif collective == Collective.ALL_TO_ALL:

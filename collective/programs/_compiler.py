@@ -10,15 +10,12 @@ from kungfu.collective.programs._blocks import Extent
 from kungfu.collective.programs._program import Program
 from kungfu.collective.programs._stages import StageBuilder, arithmetic
 from kungfu.collective.strategies import (
-    ELEMENTWISE,
-    REDUCING,
     Collective,
     Plan,
     Strategy,
     Tuning,
     auto_medium,
     small_call_bytes,
-    takes_ring,
 )
 from kungfu.native import lib
 
@@ -57,13 +54,13 @@ class Compiler:
         extent = Extent(signature, layout.size, layout.rank)
         program.native.input_bytes = extent.input * extent.unit_bytes
         program.native.output_bytes = extent.output * extent.unit_bytes
-        program.native.may_run_in_place = collective in ELEMENTWISE
+        program.native.may_run_in_place = collective.is_elementwise
         program.input_rows, program.output_rows = extent.input_rows, extent.output_rows
         is_auto = self.strategy.name == "AUTO"
         if is_auto and self._is_small(signature, extent):
             self._add_inline_payload(program, signature, extent)
         else:
-            strategy = self._auto_strategy(collective, extent) if is_auto else self.strategy
+            strategy = auto_medium if is_auto and self._is_medium(extent) else self.strategy
             plans = partial(self._plan, strategy)
             StageBuilder(program, signature, extent, layout, plans, use_boards=is_auto).build()
         return program
@@ -76,7 +73,7 @@ class Compiler:
         return f"plans {hash_text(repr(plans)):016x}"
 
     def _is_small(self, signature: Signature, extent: Extent) -> bool:
-        layout, collective = self._layout, signature.collective
+        layout, collective = self._layout, extent.collective
         if layout.size == 1 or collective == Collective.ALL_TO_ALL:
             return False
         code, _, _ = arithmetic(signature, layout.size)
@@ -84,7 +81,7 @@ class Compiler:
         local_bytes, network_bytes = small_call_bytes(
             frame_bytes, len(layout.boards), layout.most_members
         )
-        if collective not in REDUCING | ELEMENTWISE:
+        if not (collective.is_reducing or collective.is_elementwise):
             local_bytes *= _GATHERING_PENALTY
         return bool(
             frame_bytes <= lib.KF_MAX_INLINE_BYTES
@@ -92,13 +89,12 @@ class Compiler:
             and network_bytes <= self.tuning.network_small_bytes
         )
 
-    def _auto_strategy(self, collective: Collective, extent: Extent) -> Strategy:
-        layout, nbytes = self._layout, extent.total * extent.unit_bytes
-        is_large = takes_ring(self.tuning, collective, nbytes, len(layout.boards), layout.size)
-        return self.strategy if is_large else auto_medium
+    def _is_medium(self, extent: Extent) -> bool:
+        hosts, nbytes = len(self._layout.boards), extent.total * extent.unit_bytes
+        return not self.tuning.takes_ring(extent.collective, nbytes, hosts, self._layout.size)
 
     def _add_inline_payload(self, program: Program, signature: Signature, extent: Extent) -> None:
-        own = extent.blocks[0 if signature.collective in ELEMENTWISE else self._layout.rank]
+        own = extent.blocks[0 if extent.collective.is_elementwise else self._layout.rank]
         code, op, divisor = arithmetic(signature, self._layout.size)
         program.native.inline_payload = {
             "count": extent.total,

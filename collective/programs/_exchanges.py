@@ -1,9 +1,8 @@
 """Lowers a collective to an exchange on the board: the blocks each member writes and reads."""
 
-from typing import Any
-
+from kungfu.collective.layout import RankLayout
 from kungfu.collective.programs._blocks import Block, Blocks, slices
-from kungfu.collective.programs._program import Program
+from kungfu.collective.programs._program import Program, Stage
 from kungfu.collective.strategies import Collective
 from kungfu.native import lib
 
@@ -42,35 +41,30 @@ def _roles(
 
 def lower_exchange(
     program: Program,
+    layout: RankLayout,
     collective: Collective,
     blocks: Blocks,
     longest: int,
-    *,
-    size: int,
-    me: int,
     root: int,
-    unit_bytes: int,
-) -> Any:
-    """Returns a `kf_exchange *`. `longest` is the longest block on any member."""
+    widest_type: int,
+) -> Stage:
+    """A stage on this rank's board. `longest` is the longest block on any member."""
+    size, root = len(layout.members), layout.members.index(root)
     if collective in (Collective.ALL_REDUCE, Collective.REDUCE):
         blocks = slices(longest, size)
         longest = max(block.length for block in blocks.values())
-    mode, send, receive = _roles(collective, blocks, size, me, root)
+    mode, send, receive = _roles(collective, blocks, size, layout.member, root)
     cells = 1 if mode == lib.KF_ALL_GATHER else size
     cell_bytes = min(CHUNK_BYTES, lib.KF_SLOT_BYTES // cells // 64 * 64)
-    chunk = cell_bytes // unit_bytes
-    return program.new(
-        "kf_exchange *",
-        {
-            "mode": mode,
-            "root": root if collective == Collective.REDUCE else -1,
-            "is_one_way": collective in _ONE_WAY or (mode == lib.KF_ALL_GATHER and size > 2),
-            "send": program.new("kf_span[]", [(block.input, block.length) for block in send]),
-            "receive": program.new(
-                "kf_span[]", [(block.output, block.length) for block in receive]
-            ),
-            "chunk": chunk,
-            "chunks": -(-longest // chunk),
-            "cell_bytes": 0 if mode == lib.KF_ALL_GATHER else cell_bytes,
-        },
-    )
+    chunk = cell_bytes // lib.kf_type_size(widest_type)
+    exchange = {
+        "mode": mode,
+        "root": root if collective == Collective.REDUCE else -1,
+        "is_one_way": collective in _ONE_WAY or (mode == lib.KF_ALL_GATHER and size > 2),
+        "send": program.new("kf_span[]", [(block.input, block.length) for block in send]),
+        "receive": program.new("kf_span[]", [(block.output, block.length) for block in receive]),
+        "chunk": chunk,
+        "chunks": -(-longest // chunk),
+        "cell_bytes": 0 if mode == lib.KF_ALL_GATHER else cell_bytes,
+    }
+    return {"exchange": program.new("kf_exchange *", exchange)}

@@ -1,10 +1,9 @@
 """Lowers a plan to the steps that the C executor runs."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from kungfu.collective.programs._blocks import Blocks
-from kungfu.collective.programs._program import Program
+from kungfu.collective.programs._program import Program, Stage
 from kungfu.collective.strategies import Action, Buffer, Collective, Plan, dependencies
 from kungfu.native import lib
 
@@ -15,12 +14,12 @@ SEGMENT_BYTES = 512 * 1024
 def lower_plan(
     program: Program,
     collective: Collective,
+    partial_bytes: int,
     plan: Plan,
     blocks: Blocks,
     ranks: Sequence[int],
-    partial_bytes: int,
-) -> Any:
-    """Returns a `kf_plan *`. `ranks` maps the plan's peers to the group's ranks."""
+) -> Stage:
+    """A stage over lanes. `ranks` maps the plan's peers to the group's ranks."""
     segment = SEGMENT_BYTES // partial_bytes
     scratch: dict[int, int] = {}
     scratch_count = 0
@@ -62,15 +61,13 @@ def lower_plan(
         steps.append(lowered)
         waits += earlier
 
-    return program.new(
-        "kf_plan *",
-        {
-            "steps": program.new("kf_step[]", steps),
-            "dependencies": program.new("int[]", waits),
-            "queue_heads": program.new("int[]", heads),
-            "step_count": len(steps),
-            "queue_count": len(heads),
-            "segment": segment,
-            "scratch_count": scratch_count,
-        },
-    )
+    native = {
+        "steps": program.new("kf_step[]", steps),
+        "dependencies": program.new("int[]", waits),
+        "queue_heads": program.new("int[]", heads),
+        "step_count": len(steps),
+        "queue_count": len(heads),
+        "segment": segment,
+        "scratch_count": scratch_count,
+    }
+    return {"plan": program.new("kf_plan *", native)}

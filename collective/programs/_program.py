@@ -4,6 +4,9 @@ from typing import Any
 
 from kungfu.native import ffi, journal_text, lib
 
+# The fields of a `kf_stage`.
+Stage = dict[str, Any]
+
 
 class Program:
     """A `kf_program`, with the memory that it points into."""

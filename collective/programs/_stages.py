@@ -5,6 +5,7 @@ tile overlap the communication of another.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from kungfu.collective.layout import RankLayout
@@ -12,24 +13,14 @@ from kungfu.collective.operations import Signature
 from kungfu.collective.programs._blocks import Block, Blocks, Extent, cropped, slices
 from kungfu.collective.programs._exchanges import lower_exchange
 from kungfu.collective.programs._plans import SEGMENT_BYTES, lower_plan
-from kungfu.collective.programs._program import Program
-from kungfu.collective.strategies import (
-    ELEMENTWISE,
-    REDUCING,
-    Action,
-    Buffer,
-    Collective,
-    Plan,
-    Step,
-)
+from kungfu.collective.programs._program import Program, Stage
+from kungfu.collective.strategies import Action, Buffer, Collective, Plan, Step
 from kungfu.native import OP_CODES, lib
 
 _MIB = 1 << 20
 _EVERYTHING = 2**64 - 1
 _CONVERSION = Plan(1, (Step(Action.COPY, 0, source=Buffer.INPUT, target=Buffer.OUTPUT),))
 
-# The fields of a `kf_stage`.
-Stage = dict[str, Any]
 # (collective, hosts, rank, root) -> a plan that is safe to run
 PlanSource = Callable[[Collective, tuple[int, ...], int, int], Plan]
 
@@ -54,9 +45,8 @@ class StageBuilder:
         *,
         use_boards: bool,
     ) -> None:
-        assert signature.collective is not None
         self._program = program
-        self._collective = signature.collective
+        self._collective = extent.collective
         self._root = signature.root or 0
         self._extent = extent
         self._layout = layout
@@ -65,12 +55,14 @@ class StageBuilder:
         self._type, self._op, self._divisor = arithmetic(signature, layout.size)
         self._partial = lib.kf_partial_type(self._type)
         self._partial_bytes = lib.kf_type_size(self._partial)
+        self._exchange = partial(lower_exchange, program, layout)
+        self._lowered = partial(lower_plan, program, self._collective, self._partial_bytes)
 
     def build(self) -> None:
         extent, size = self._extent, self._layout.size
         # A pipeline drains at the end of a tile, which costs more the longer it is.
         tile_bytes = min(max(4, size), 24) * _MIB
-        if self._collective not in ELEMENTWISE:
+        if not self._collective.is_elementwise:
             tile_bytes = max(SEGMENT_BYTES, tile_bytes // size // 64 * 64)
         tile = tile_bytes // self._partial_bytes
         stages: list[Stage] = []
@@ -109,7 +101,7 @@ class StageBuilder:
         is_even = layout.most_members * len(layout.boards) == layout.size
         if self._use_boards and is_even and collective == Collective.ALL_REDUCE:
             return self._in_slices(whole, length)
-        if self._use_boards and collective in ELEMENTWISE:
+        if self._use_boards and collective.is_elementwise:
             return self._in_two_levels(whole, blocks, length)
         return [whole | self._plan(blocks, layout.hosts, range(layout.size))]
 
@@ -154,7 +146,7 @@ class StageBuilder:
         leader = leaders[layout.board]
         has_board = len(layout.members) > 1
         # All leaders must start from the same type, since it is the type on the wire.
-        if self._collective in REDUCING and (has_board or self._type != self._partial):
+        if self._collective.is_reducing and (has_board or self._type != self._partial):
             local, whole = self._in_two_stages(whole, length if leader == layout.rank else 0)
             if has_board:
                 local |= self._exchange(Collective.REDUCE, blocks, length, leader, self._partial)
@@ -170,29 +162,9 @@ class StageBuilder:
             stages.append(spread)
         return stages
 
-    def _exchange(
-        self, collective: Collective, blocks: Blocks, length: int, root: int, widest_type: int
-    ) -> Stage:
-        members = self._layout.members
-        exchange = lower_exchange(
-            self._program,
-            collective,
-            blocks,
-            length,
-            size=len(members),
-            me=self._layout.member,
-            root=members.index(root),
-            unit_bytes=lib.kf_type_size(widest_type),
-        )
-        return {"exchange": exchange}
-
     def _plan(self, blocks: Blocks, hosts: tuple[int, ...], ranks: Sequence[int]) -> Stage:
         rank, root = ranks.index(self._layout.rank), ranks.index(self._root)
         plan = self._plans(self._collective, hosts, rank, root)
-        if self._collective in ELEMENTWISE:
+        if self._collective.is_elementwise:
             blocks = slices(blocks[0].length, plan.blocks)
         return self._lowered(plan, blocks, ranks)
-
-    def _lowered(self, plan: Plan, blocks: Blocks, ranks: Sequence[int]) -> Stage:
-        program, collective = self._program, self._collective
-        return {"plan": lower_plan(program, collective, plan, blocks, ranks, self._partial_bytes)}

@@ -1,16 +1,7 @@
 """Strategies: pure functions from (collective, hosts, rank, root) to that rank's plan."""
 
 from kungfu.collective.strategies._hosts import number_hosts
-from kungfu.collective.strategies._plan import (
-    ELEMENTWISE,
-    REDUCING,
-    Action,
-    Buffer,
-    Collective,
-    Plan,
-    Step,
-    dependencies,
-)
+from kungfu.collective.strategies._plan import Action, Buffer, Collective, Plan, Step, dependencies
 from kungfu.collective.strategies._strategy import (
     STRATEGY_NAMES,
     Strategy,
@@ -18,11 +9,9 @@ from kungfu.collective.strategies._strategy import (
     auto_medium,
     resolve_strategy,
 )
-from kungfu.collective.strategies._tuning import Tuning, small_call_bytes, takes_ring
+from kungfu.collective.strategies._tuning import Tuning, small_call_bytes
 
 __all__ = [
-    "ELEMENTWISE",
-    "REDUCING",
     "STRATEGY_NAMES",
     "Action",
     "Buffer",
@@ -37,5 +26,4 @@ __all__ = [
     "number_hosts",
     "resolve_strategy",
     "small_call_bytes",
-    "takes_ring",
 ]

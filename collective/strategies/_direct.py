@@ -9,23 +9,14 @@ As an all-reduce this is n stars, one rooted at each rank, with one block each.
 
 from kungfu.collective.strategies._hosts import Hosts
 from kungfu.collective.strategies._plan import Buffer, Collective, Plan, Step
-from kungfu.collective.strategies._steps import (
-    INPUT,
-    OUTPUT,
-    SCRATCH,
-    keep_own,
-    plans_from_halves,
-    receive,
-    reduce,
-    send,
-)
+from kungfu.collective.strategies._steps import INPUT, OUTPUT, SCRATCH, copy, receive, reduce, send
 
 
 def _partners(size: int, rank: int) -> list[tuple[int, int]]:
     return [((rank + distance) % size, (rank - distance) % size) for distance in range(1, size)]
 
 
-def _reduce_scatter_steps(hosts: Hosts, rank: int) -> list[Step]:
+def reduce_scatter_steps(hosts: Hosts, rank: int) -> list[Step]:
     last = (rank + 1) % len(hosts)
     source = INPUT
     steps = []
@@ -36,7 +27,7 @@ def _reduce_scatter_steps(hosts: Hosts, rank: int) -> list[Step]:
     return steps
 
 
-def _all_gather_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
+def all_gather_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
     steps = []
     for ahead, behind in _partners(len(hosts), rank):
         steps.append(send(rank, ahead, own))
@@ -44,13 +35,10 @@ def _all_gather_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
     return steps
 
 
-def direct_all_to_all(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
+def all_to_all(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
     size = len(hosts)
     steps = []
     for ahead, behind in _partners(size, rank):
         steps.append(send(rank * size + ahead, ahead, INPUT))
         steps.append(receive(behind * size + rank, behind, INPUT, OUTPUT))
-    return Plan(size * size, (*steps, keep_own(rank * size + rank)))
-
-
-DIRECT_PLANS = plans_from_halves(_reduce_scatter_steps, _all_gather_steps)
+    return Plan(size * size, (*steps, copy(rank * size + rank)))

@@ -16,15 +16,7 @@ first rounds stay within a host when every host has the same even number of rank
 
 from kungfu.collective.strategies._hosts import Hosts, across_hosts, starting_at
 from kungfu.collective.strategies._plan import Buffer, Step
-from kungfu.collective.strategies._steps import (
-    INPUT,
-    OUTPUT,
-    SCRATCH,
-    plans_from_halves,
-    receive,
-    reduce,
-    send,
-)
+from kungfu.collective.strategies._steps import INPUT, OUTPUT, SCRATCH, receive, reduce, send
 
 
 def _rounds(size: int) -> list[tuple[int, int]]:
@@ -37,7 +29,7 @@ def _rounds(size: int) -> list[tuple[int, int]]:
     return rounds
 
 
-def _halving_steps(hosts: Hosts, rank: int) -> list[Step]:
+def halving_steps(hosts: Hosts, rank: int) -> list[Step]:
     around = starting_at(across_hosts(hosts), rank)
     # Where each block's value is. The same on every rank, so it also tells what a peer sends from.
     location = [INPUT] * len(around)
@@ -53,7 +45,7 @@ def _halving_steps(hosts: Hosts, rank: int) -> list[Step]:
     return steps
 
 
-def _doubling_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
+def doubling_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
     around = starting_at(across_hosts(hosts), rank)
     steps = []
     for held, kept in reversed(_rounds(len(around))):
@@ -62,6 +54,3 @@ def _doubling_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
             steps.append(send(around[index], around[-kept], wire))
             steps.append(receive(around[kept + index], around[kept], wire, OUTPUT))
     return steps
-
-
-HALVING_DOUBLING_PLANS = plans_from_halves(_halving_steps, _doubling_steps)

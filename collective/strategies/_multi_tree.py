@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from kungfu.collective.strategies._hosts import Hosts, ranks_by_host
 from kungfu.collective.strategies._plan import Collective, Plan, PlanFunction
-from kungfu.collective.strategies._steps import keep_own
+from kungfu.collective.strategies._steps import copy
 from kungfu.collective.strategies._topologies import Shape
 from kungfu.collective.strategies._tree import Edge, Tree, build_tree, reduce_steps, spread_steps
 
@@ -54,7 +54,7 @@ def _edges_at(shape: Shape, hosts: Hosts, rank: int, graphs: int) -> list[Edge]:
 def rotated_all_reduce(shape: Shape) -> dict[Collective, PlanFunction]:
     def all_reduce(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
         if len(hosts) == 1:
-            return Plan(1, (keep_own(0),))
+            return Plan(1, (copy(0),))
         groups = ranks_by_host(hosts)
         graphs = min(len(groups), _MOST_UNEVEN * len(hosts) // max(map(len, groups)))
         edges = _edges_at(shape, hosts, rank, graphs)

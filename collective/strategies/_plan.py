@@ -38,10 +38,14 @@ class Collective(StrEnum):
     GATHER = "gather"
     ALL_TO_ALL = "all_to_all"
 
+    @property
+    def is_reducing(self) -> bool:
+        return self in (Collective.ALL_REDUCE, Collective.REDUCE, Collective.REDUCE_SCATTER)
 
-REDUCING = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.REDUCE_SCATTER})
-# These choose their own number of blocks, and may run in place.
-ELEMENTWISE = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST})
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it chooses its own number of blocks, and may run in place."""
+        return self in (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
 
 
 class Buffer(IntEnum):
@@ -81,7 +85,7 @@ PlanFunction = Callable[[Collective, tuple[int, ...], int, int], Plan]
 
 def dependencies(collective: Collective, plan: Plan) -> list[tuple[int, ...]]:
     """For each step, the earlier steps that must be done with an element before it may touch it."""
-    may_alias = collective in ELEMENTWISE
+    may_alias = collective.is_elementwise
     writer: dict[tuple[int, Buffer], int] = {}
     readers: dict[tuple[int, Buffer], list[int]] = {}
 

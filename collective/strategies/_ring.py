@@ -10,18 +10,10 @@ the rank after its owner, collects a contribution at each of n - 1 hops, and goe
 
 from kungfu.collective.strategies._hosts import Hosts, host_by_host, starting_at
 from kungfu.collective.strategies._plan import Buffer, Step
-from kungfu.collective.strategies._steps import (
-    INPUT,
-    OUTPUT,
-    SCRATCH,
-    plans_from_halves,
-    receive,
-    reduce,
-    send,
-)
+from kungfu.collective.strategies._steps import INPUT, OUTPUT, SCRATCH, receive, reduce, send
 
 
-def _reduce_scatter_steps(hosts: Hosts, rank: int) -> list[Step]:
+def reduce_scatter_steps(hosts: Hosts, rank: int) -> list[Step]:
     around = starting_at(host_by_host(hosts), rank)
     steps = []
     for hop in range(1, len(around)):
@@ -33,7 +25,7 @@ def _reduce_scatter_steps(hosts: Hosts, rank: int) -> list[Step]:
     return steps
 
 
-def _all_gather_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
+def all_gather_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
     around = starting_at(host_by_host(hosts), rank)
     steps = []
     for hop in range(1, len(around)):
@@ -41,6 +33,3 @@ def _all_gather_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
         steps.append(send(around[1 - hop], around[1], wire))
         steps.append(receive(around[-hop], around[-1], wire, OUTPUT))
     return steps
-
-
-RING_PLANS = plans_from_halves(_reduce_scatter_steps, _all_gather_steps)

@@ -24,7 +24,7 @@ def reduce(block: int, peer: int, wire: Buffer, source: Buffer, target: Buffer) 
     return _new(Step, (REDUCE, block, peer, source, target, wire, False))
 
 
-def keep_own(block: int) -> Step:
+def copy(block: int) -> Step:
     return Step(COPY, block, source=INPUT, target=OUTPUT)
 
 
@@ -39,11 +39,11 @@ def plans_from_halves(
     """
 
     def reduce_scatter(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
-        steps = reduce_scatter_steps(hosts, rank) if len(hosts) > 1 else [keep_own(rank)]
+        steps = reduce_scatter_steps(hosts, rank) if len(hosts) > 1 else [copy(rank)]
         return Plan(len(hosts), tuple(steps))
 
     def all_gather(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
-        return Plan(len(hosts), (*all_gather_steps(hosts, rank, INPUT), keep_own(rank)))
+        return Plan(len(hosts), (*all_gather_steps(hosts, rank, INPUT), copy(rank)))
 
     def all_reduce(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
         first_half = reduce_scatter(collective, hosts, rank, root).steps

@@ -5,25 +5,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
+from kungfu.collective.strategies import _direct, _halving_doubling, _ring
 from kungfu.collective.strategies import _topologies as topologies
-from kungfu.collective.strategies._direct import DIRECT_PLANS, direct_all_to_all
-from kungfu.collective.strategies._halving_doubling import HALVING_DOUBLING_PLANS
 from kungfu.collective.strategies._hosts import Hosts
 from kungfu.collective.strategies._multi_tree import rotated_all_reduce
 from kungfu.collective.strategies._plan import Collective, Plan
-from kungfu.collective.strategies._ring import RING_PLANS
+from kungfu.collective.strategies._steps import plans_from_halves
 from kungfu.collective.strategies._topologies import Parents
 from kungfu.collective.strategies._tree import elementwise_plans, gather_and_scatter_plans
 
 # A plan function that may leave a collective to AUTO, by returning None or NotImplemented.
 PartialPlanFunction = Callable[[Collective, Hosts, int, int], Plan | None]
 
-_BINOMIAL_GATHER_AND_SCATTER = gather_and_scatter_plans(topologies.binomial_tree)
 _AUTO_PLANS = (
     elementwise_plans(topologies.chain)
-    | RING_PLANS
-    | _BINOMIAL_GATHER_AND_SCATTER
-    | {Collective.ALL_TO_ALL: direct_all_to_all}
+    | plans_from_halves(_ring.reduce_scatter_steps, _ring.all_gather_steps)
+    | gather_and_scatter_plans(topologies.binomial_tree)
+    | {Collective.ALL_TO_ALL: _direct.all_to_all}
 )
 
 
@@ -38,16 +36,12 @@ class Strategy:
     size: int | None = None
 
     def plan(self, collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
-        self.require_size(len(hosts))
+        _require_tree_size(self.size, len(hosts))
         function = self.functions.get(collective)
         plan = function(collective, hosts, rank, root) if function is not None else None
         if plan is None or plan is NotImplemented:
             return _AUTO_PLANS[collective](collective, hosts, rank, root)
         return plan
-
-    def require_size(self, size: int) -> None:
-        if self.size is not None:
-            _require_tree_size(self.size, size)
 
 
 StrategyChoice = str | Sequence[int] | PartialPlanFunction | Strategy
@@ -55,12 +49,14 @@ StrategyChoice = str | Sequence[int] | PartialPlanFunction | Strategy
 _STAR = elementwise_plans(topologies.star) | gather_and_scatter_plans(topologies.star)
 _TREE = elementwise_plans(topologies.star_of_stars)
 _BINARY_TREE_STAR = elementwise_plans(topologies.binary_tree_of_stars)
+_DIRECT = plans_from_halves(_direct.reduce_scatter_steps, _direct.all_gather_steps)
+_HALVING = plans_from_halves(_halving_doubling.halving_steps, _halving_doubling.doubling_steps)
 _NAMED = {
     strategy.name: strategy
     for strategy in (
         Strategy("AUTO", _AUTO_PLANS),
         Strategy("STAR", _STAR),
-        Strategy("CLIQUE", _STAR | DIRECT_PLANS),
+        Strategy("CLIQUE", _STAR | _DIRECT),
         Strategy("RING", _AUTO_PLANS),
         Strategy("BINARY_TREE", elementwise_plans(topologies.binary_tree)),
         Strategy("TREE", _TREE),
@@ -70,25 +66,21 @@ _NAMED = {
             "MULTI_BINARY_TREE_STAR",
             _BINARY_TREE_STAR | rotated_all_reduce(topologies.binary_shape),
         ),
-        Strategy(
-            "HALVING_DOUBLING",
-            elementwise_plans(topologies.binomial_tree) | HALVING_DOUBLING_PLANS,
-        ),
+        Strategy("HALVING_DOUBLING", elementwise_plans(topologies.binomial_tree) | _HALVING),
     )
 }
 STRATEGY_NAMES = tuple(_NAMED)
 
 # What AUTO runs on data too small to pay for the ring's O(n) hops.
 auto_medium = Strategy(
-    "AUTO (medium)",
-    elementwise_plans(topologies.binary_tree_of_binomial_trees) | HALVING_DOUBLING_PLANS,
+    "AUTO (medium)", elementwise_plans(topologies.binary_tree_of_binomial_trees) | _HALVING
 )
 
 
 def resolve_strategy(choice: StrategyChoice, size: int) -> Strategy:
     """The strategy that a name, a list of parents or a plan function means for `size` ranks."""
     if isinstance(choice, Strategy):
-        choice.require_size(size)
+        _require_tree_size(choice.size, size)
         return choice
     if isinstance(choice, str):
         named = _NAMED.get(choice.strip().upper().replace("-", "_"))
@@ -121,8 +113,8 @@ def _tree_strategy(parents: Parents) -> Strategy:
     return Strategy(f"tree {list(parents)}", functions, len(parents))
 
 
-def _require_tree_size(tree_size: int, size: int) -> None:
-    if tree_size != size:
+def _require_tree_size(tree_size: int | None, size: int) -> None:
+    if tree_size not in (None, size):
         raise ValueError(
             f"The tree has length {tree_size}, but the group has size {size}. "
             "Give one parent for every rank."

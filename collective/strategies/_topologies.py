@@ -5,6 +5,7 @@ ranks with `root` at the top, and returns every rank's parent; the root is its o
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from kungfu.collective.strategies._hosts import Hosts, host_by_host, ranks_by_host
 
@@ -53,8 +54,8 @@ def _lay_out(size: int, *parts: tuple[Shape, Sequence[int]]) -> Parents:
     return tuple(parents)
 
 
-def _in_rank_order(shape: Shape, size: int, root: int) -> Parents:
-    return _lay_out(size, (shape, [*range(root, size), *range(root)]))
+def _in_rank_order(shape: Shape, hosts: Hosts, root: int) -> Parents:
+    return _lay_out(len(hosts), (shape, [*range(root, len(hosts)), *range(root)]))
 
 
 def _in_two_levels(among_masters: Shape, within_host: Shape, hosts: Hosts, root: int) -> Parents:
@@ -64,12 +65,8 @@ def _in_two_levels(among_masters: Shape, within_host: Shape, hosts: Hosts, root:
     return _lay_out(len(hosts), (among_masters, masters), *local_parts)
 
 
-def star(hosts: Hosts, root: int) -> Parents:
-    return _in_rank_order(star_shape, len(hosts), root)
-
-
-def binary_tree(hosts: Hosts, root: int) -> Parents:
-    return _in_rank_order(binary_shape, len(hosts), root)
+star = partial(_in_rank_order, star_shape)
+binary_tree = partial(_in_rank_order, binary_shape)
 
 
 #  [0 - 2] - [1 - 3]      Brackets are hosts.
@@ -80,31 +77,24 @@ def chain(hosts: Hosts, root: int) -> Parents:
 #          [0 - 1]
 #       /     |     \
 #  [2 - 3] [4 - 5] [6 - 7]
-def star_of_stars(hosts: Hosts, root: int) -> Parents:
-    return _in_two_levels(star_shape, star_shape, hosts, root)
-
+star_of_stars = partial(_in_two_levels, star_shape, star_shape)
 
 #      [0 - 1]
 #      /     \
 #  [2 - 3] [4 - 5]
 #     |
 #  [6 - 7]
-def binary_tree_of_stars(hosts: Hosts, root: int) -> Parents:
-    return _in_two_levels(binary_shape, star_shape, hosts, root)
-
+binary_tree_of_stars = partial(_in_two_levels, binary_shape, star_shape)
 
 # As above, but a master has O(log n) peers however many ranks its host has.
-def binary_tree_of_binomial_trees(hosts: Hosts, root: int) -> Parents:
-    return _in_two_levels(binary_shape, binomial_shape, hosts, root)
-
+binary_tree_of_binomial_trees = partial(_in_two_levels, binary_shape, binomial_shape)
 
 #      [0 - 1]
 #      /     \
 #  [2 - 3] [4 - 5]
 #             |
 #          [6 - 7]
-def binomial_tree(hosts: Hosts, root: int) -> Parents:
-    return _in_two_levels(binomial_shape, binomial_shape, hosts, root)
+binomial_tree = partial(_in_two_levels, binomial_shape, binomial_shape)
 
 
 #    0                    2

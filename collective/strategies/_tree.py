@@ -11,15 +11,7 @@ from typing import NamedTuple
 
 from kungfu.collective.strategies._hosts import Hosts
 from kungfu.collective.strategies._plan import Buffer, Collective, Plan, PlanFunction, Step
-from kungfu.collective.strategies._steps import (
-    INPUT,
-    OUTPUT,
-    SCRATCH,
-    keep_own,
-    receive,
-    reduce,
-    send,
-)
+from kungfu.collective.strategies._steps import INPUT, OUTPUT, SCRATCH, copy, receive, reduce, send
 from kungfu.collective.strategies._topologies import Parents, Topology
 
 
@@ -111,7 +103,7 @@ def elementwise_plans(topology: Topology, top: int = 0) -> dict[Collective, Plan
 
     def plan(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
         if len(hosts) == 1:
-            return Plan(1, (keep_own(0),))
+            return Plan(1, (copy(0),))
         if collective == Collective.ALL_REDUCE:
             edges = _edges_at(_tree_of(topology, hosts, top), rank)
             return Plan(1, (*reduce_steps(edges, rank), *spread_steps(edges, rank)))
@@ -119,7 +111,7 @@ def elementwise_plans(topology: Topology, top: int = 0) -> dict[Collective, Plan
         if collective == Collective.REDUCE:
             return Plan(1, tuple(reduce_steps(edges, rank)))
         steps = spread_steps(edges, rank, input_root=root)
-        return Plan(1, (*steps, keep_own(0)) if rank == root else tuple(steps))
+        return Plan(1, (*steps, copy(0)) if rank == root else tuple(steps))
 
     return dict.fromkeys((Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST), plan)
 
@@ -130,7 +122,7 @@ def gather_and_scatter_plans(topology: Topology) -> dict[Collective, PlanFunctio
     def gather(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
         tree = _tree_of(topology, hosts, root)
         parent = tree.parents[rank]
-        steps = [keep_own(rank) if rank == root else send(rank, parent, INPUT)]
+        steps = [copy(rank) if rank == root else send(rank, parent, INPUT)]
         for block, child in _descendants(tree, rank):
             wire = INPUT if block == child else SCRATCH
             if rank == root:
@@ -149,7 +141,7 @@ def gather_and_scatter_plans(topology: Topology) -> dict[Collective, PlanFunctio
                 steps.append(send(block, child, INPUT))
             else:
                 steps += receive(block, parent, wire, SCRATCH), send(block, child, SCRATCH)
-        steps.append(keep_own(rank) if rank == root else receive(rank, parent, wire, OUTPUT))
+        steps.append(copy(rank) if rank == root else receive(rank, parent, wire, OUTPUT))
         return Plan(len(hosts), tuple(steps))
 
     return {Collective.GATHER: gather, Collective.SCATTER: scatter}

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Self
 
-from kungfu.collective.strategies._plan import ELEMENTWISE, Collective
+from kungfu.collective.strategies._plan import Collective
 
 _FORMAT = "kungfu-tuning"
 _VERSION = 1
@@ -33,6 +33,10 @@ class Tuning:
             if type(value) is not int or value < 0:
                 raise ValueError(f"{name} must be a whole number of bytes, not {value!r}")
 
+    def takes_ring(self, collective: Collective, nbytes: int, hosts: int, ranks: int) -> bool:
+        """Whether AUTO runs a call that is not small on the ring."""
+        return nbytes >= (hosts if collective.is_elementwise else ranks) * self.ring_block_bytes
+
     def save(self, path: str | os.PathLike[str]) -> None:
         document = {"format": _FORMAT, "version": _VERSION, "thresholds": asdict(self)}
         draft = Path(f"{os.fspath(path)}.{os.getpid()}.tmp")
@@ -57,11 +61,6 @@ class Tuning:
 def small_call_bytes(nbytes: int, host_count: int, most_ranks_on_host: int) -> tuple[int, int]:
     """What a call of `nbytes` counts against `local_small_bytes` and `network_small_bytes`."""
     return nbytes * (most_ranks_on_host - 1), nbytes * (host_count - 1).bit_length()
-
-
-def takes_ring(tuning: Tuning, collective: Collective, nbytes: int, hosts: int, ranks: int) -> bool:
-    """Whether AUTO runs a call that is not small on the ring."""
-    return nbytes >= (hosts if collective in ELEMENTWISE else ranks) * tuning.ring_block_bytes
 
 
 def _thresholds_in(text: bytes) -> dict[str, int]:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kungfu.collective import STRATEGY_NAMES, Action, Buffer, Collective, Plan, check_strategy
 from kungfu.collective.checker import validate_plan
-from kungfu.collective.strategies import ELEMENTWISE, auto_medium, number_hosts, resolve_strategy
+from kungfu.collective.strategies import auto_medium, number_hosts, resolve_strategy
 
 ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, SCATTER, ALL_GATHER, GATHER, ALL_TO_ALL = Collective
 ROOTED = {REDUCE, BROADCAST, SCATTER, GATHER}
@@ -125,7 +125,7 @@ def test_any_tree_is_right_and_uses_only_its_own_edges(parents, pick):
     for collective in Collective:
         check_strategy(parents, collective, hosts, root)
     assert parents_of(parents, ALL_REDUCE, hosts) == [parents]
-    for collective in ELEMENTWISE:
+    for collective in filter(lambda each: each.is_elementwise, Collective):
         for rank, plan in enumerate(plans_of(parents, collective, hosts, root)):
             for peer in peers_of(plan, Action.SEND):
                 assert parents[rank] == peer or parents[peer] == rank
