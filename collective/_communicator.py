@@ -5,9 +5,10 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from kungfu.collective import operations
+from kungfu.collective.arguments import check_ranks
 from kungfu.collective.arrays import new_arena, shared_array
 from kungfu.collective.engine import Task
-from kungfu.collective.group import CLOSE_SECONDS, GroupCore
+from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
 from kungfu.collective.p2p import PeerCalls
@@ -63,10 +64,7 @@ class Communicator:
         `timeout` is the default deadline of calls, and by default the router's.
         """
         timeout = check_timeout(timeout, router.timeout)
-        core = await GroupCore.connect(
-            router,
-            addresses,
-            name,
+        options = GroupOptions(
             strategy=strategy,
             tuning=tuning,
             arena=new_arena(),
@@ -74,7 +72,7 @@ class Communicator:
             join_timeout=check_timeout(join_timeout, timeout),
             stall_warning=check_timeout(stall_warning, 0),
         )
-        return cls(core)
+        return cls(await GroupCore.connect(router, addresses, name, options))
 
     async def __aenter__(self) -> Self:
         return self
@@ -94,9 +92,11 @@ class Communicator:
 
     async def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> Self | None:
         """Every rank calls this with the same list. Those that are not in it get None."""
-        request = await self._run(self._core.request_subgroup(ranks, timeout))
-        core = await self._core.connect_subgroup(request)
-        return None if core is None else type(self)(core)
+        members = check_ranks(ranks, self.size)
+        name = await self._run(self._core.agree_on_subgroup(members, timeout))
+        if self.rank not in members:
+            return None
+        return type(self)(await self._core.connect_subgroup(members, name, timeout))
 
     async def set_strategy(
         self,

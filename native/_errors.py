@@ -3,3 +3,5 @@
 
 class KungFuError(RuntimeError):
     """Communication failed. A wrong argument is a `TypeError` or `ValueError` instead."""
+
+    ranks: tuple[int, ...] = ()  # those at fault, where known

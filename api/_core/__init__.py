@@ -3,10 +3,9 @@
 from kungfu._core._current import own_arena
 from kungfu._core._exit import closing_timeout, leave_at_exit
 from kungfu._core._flat_arrays import Flat, check_flat
-from kungfu._core._group import Group, core_of, session_of
+from kungfu._core._group import Group, Queue, core_of, session_of
 from kungfu._core._loop import LoopThread
 from kungfu._core._purposes import ObjectIdentity, calls_for, reset_numbering
-from kungfu._core._queue import Queue
 from kungfu._core._session import Session
 from kungfu._core._state_dicts import adopt_newest, check_stamp, stamp
 from kungfu._core._world import check_group, current_world, join_world, last_world, resolve_group

@@ -1,33 +1,43 @@
-"""The functions of `kungfu`. Most are methods of the world, which they join on first use."""
+"""The functions of `kungfu`: each that is defined here, with no underscore, is public.
+
+Most are methods of the world, which they join on first use.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from numpy import ndarray
 
 from kungfu._core import _current
-from kungfu._core._group import Group, core_of
+from kungfu._core._group import Group, Method, core_of
 from kungfu._core._world import join_world, last_world
 from kungfu.collective.arrays import shared_array
+from kungfu.collective.waiting import Handle
 from kungfu.native import repeat_call
 
-P = ParamSpec("P")
-T = TypeVar("T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
-def _on_world(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
+def _on_world(method: Method[_P, _T]) -> Callable[_P, _T]:
     """Makes a function that calls `method` on the world."""
 
     @wraps(method)
-    def function(*args: P.args, **options: P.kwargs) -> T:
+    def function(*args: _P.args, **options: _P.kwargs) -> _T:
         world = _current.world
         return method(join_world() if world is None else world, *args, **options)
 
     _, *parameters = inspect.signature(method).parameters.values()
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    function.__module__ = __name__
     return function
+
+
+def _both_forms(method: Method[_P, _T]) -> tuple[Callable[_P, _T], Callable[_P, Handle[_T]]]:
+    """Makes the functions for a blocking method, and for its twin that returns a handle."""
+    return _on_world(method), _on_world(getattr(Group, f"{method.__name__}_async"))
 
 
 def init() -> None:
@@ -93,44 +103,24 @@ new_queue = _on_world(Group.new_queue)
 set_strategy = _on_world(Group.set_strategy)
 on_control = _on_world(Group.on_control)
 all_reduce_async = _on_world(Group.all_reduce_async)
-grouped_all_reduce = _on_world(Group.grouped_all_reduce)
-grouped_all_reduce_async = _on_world(Group.grouped_all_reduce_async)
-reduce = _on_world(Group.reduce)
-reduce_async = _on_world(Group.reduce_async)
-reduce_scatter = _on_world(Group.reduce_scatter)
-reduce_scatter_async = _on_world(Group.reduce_scatter_async)
-broadcast = _on_world(Group.broadcast)
-broadcast_async = _on_world(Group.broadcast_async)
-all_gather = _on_world(Group.all_gather)
-all_gather_async = _on_world(Group.all_gather_async)
-gather = _on_world(Group.gather)
-gather_async = _on_world(Group.gather_async)
-scatter = _on_world(Group.scatter)
-scatter_async = _on_world(Group.scatter_async)
-all_to_all = _on_world(Group.all_to_all)
-all_to_all_async = _on_world(Group.all_to_all_async)
 barrier_async = _on_world(Group.barrier_async)
-consensus = _on_world(Group.consensus)
-consensus_async = _on_world(Group.consensus_async)
-broadcast_object = _on_world(Group.broadcast_object)
-broadcast_object_async = _on_world(Group.broadcast_object_async)
-all_gather_object = _on_world(Group.all_gather_object)
-all_gather_object_async = _on_world(Group.all_gather_object_async)
-send = _on_world(Group.send)
-send_async = _on_world(Group.send_async)
-recv = _on_world(Group.recv)
-recv_async = _on_world(Group.recv_async)
-sendrecv = _on_world(Group.sendrecv)
-sendrecv_async = _on_world(Group.sendrecv_async)
-put = _on_world(Group.put)
-put_async = _on_world(Group.put_async)
-get = _on_world(Group.get)
-get_async = _on_world(Group.get_async)
-save = _on_world(Group.save)
-save_async = _on_world(Group.save_async)
-request = _on_world(Group.request)
-request_async = _on_world(Group.request_async)
-ping = _on_world(Group.ping)
-ping_async = _on_world(Group.ping_async)
-send_control = _on_world(Group.send_control)
-send_control_async = _on_world(Group.send_control_async)
+grouped_all_reduce, grouped_all_reduce_async = _both_forms(Group.grouped_all_reduce)
+reduce, reduce_async = _both_forms(Group.reduce)
+reduce_scatter, reduce_scatter_async = _both_forms(Group.reduce_scatter)
+broadcast, broadcast_async = _both_forms(Group.broadcast)
+all_gather, all_gather_async = _both_forms(Group.all_gather)
+gather, gather_async = _both_forms(Group.gather)
+scatter, scatter_async = _both_forms(Group.scatter)
+all_to_all, all_to_all_async = _both_forms(Group.all_to_all)
+consensus, consensus_async = _both_forms(Group.consensus)
+broadcast_object, broadcast_object_async = _both_forms(Group.broadcast_object)
+all_gather_object, all_gather_object_async = _both_forms(Group.all_gather_object)
+send, send_async = _both_forms(Group.send)
+recv, recv_async = _both_forms(Group.recv)
+sendrecv, sendrecv_async = _both_forms(Group.sendrecv)
+put, put_async = _both_forms(Group.put)
+get, get_async = _both_forms(Group.get)
+save, save_async = _both_forms(Group.save)
+request, request_async = _both_forms(Group.request)
+ping, ping_async = _both_forms(Group.ping)
+send_control, send_control_async = _both_forms(Group.send_control)

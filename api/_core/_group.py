@@ -1,17 +1,16 @@
 """`kf.Group`: each call of a group, in a blocking form and in one that returns a handle."""
 
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable
-from functools import partial, wraps
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
+from functools import wraps
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from numpy import empty, ndarray
 
 from kungfu._core._exit import closing_timeout
-from kungfu._core._queue import Queue
 from kungfu._core._session import Session
 from kungfu.collective import Tuning, operations
-from kungfu.collective.arguments import check_rank
+from kungfu.collective.arguments import check_rank, check_ranks
 from kungfu.collective.engine import HAVE_SHORTCUTS, Task, run_and_learn
 from kungfu.collective.group import GroupCore
 from kungfu.collective.layout import RankLayout
@@ -82,7 +81,8 @@ class Group:
     """
 
     def __init__(self, session: Session, core: GroupCore) -> None:
-        self.ranks = core.world_ranks
+        self.ranks, self._rank = core.world_ranks, core.layout.rank
+        self._hosts: Sequence[Hashable] = core.layout.hosts
         self._session, self._core, self._engine = session, core, core.engine
         self._queue_counts: Counter[tuple[int, int]] = Counter()
 
@@ -91,7 +91,7 @@ class Group:
 
     def rank(self) -> int:
         """This process's number, from 0."""
-        return self._engine.layout.rank
+        return self._rank
 
     def size(self) -> int:
         """The number of ranks."""
@@ -99,13 +99,11 @@ class Group:
 
     def local_rank(self) -> int:
         """This process's number among the ranks on its host."""
-        layout = self._engine.layout
-        return layout.hosts[: layout.rank].count(layout.hosts[layout.rank])
+        return self._hosts[: self._rank].count(self._hosts[self._rank])
 
     def local_size(self) -> int:
         """The number of ranks on this host."""
-        layout = self._engine.layout
-        return layout.hosts.count(layout.hosts[layout.rank])
+        return self._hosts.count(self._hosts[self._rank])
 
     def all_reduce(
         self,
@@ -136,12 +134,11 @@ class Group:
 
     def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> "Group":
         """Every rank calls this with the same list, whose order gives the new group's ranks."""
-        parent = core_of(self)
-        request = Task(parent.engine, parent.request_subgroup(ranks, timeout)).run()
-        core = self._session.run(parent, parent.connect_subgroup(request))
-        if core is None:
-            return NonMemberGroup([self.ranks[rank] for rank in request.ranks], self._session)
-        return Group(self._session, core)
+        parent, session, members = core_of(self), self._session, check_ranks(ranks, self.size())
+        name = Task(parent.engine, parent.agree_on_subgroup(members, timeout)).run()
+        if self.rank() not in members:
+            return NonMemberGroup([self.ranks[rank] for rank in members], session)
+        return Group(session, session.run(parent, parent.connect_subgroup(members, name, timeout)))
 
     def set_strategy(
         self,
@@ -153,15 +150,13 @@ class Group:
         """Every rank calls this with the same name, list of parents or plan function."""
         Task(self._engine, self._core.set_strategy(strategy, tuning, timeout)).run()
 
-    def new_queue(self, src: int, dst: int) -> Queue | None:
+    def new_queue(self, src: int, dst: int) -> "Queue | None":
         """A FIFO from `src` to `dst`, or None on other ranks. The two pair theirs up in order."""
         pair = check_rank(src, self.size(), "src"), check_rank(dst, self.size(), "dst")
         if self.rank() not in pair:
             return None
         self._queue_counts[pair] += 1
-        number = self._queue_counts[pair]
-        calls = partial(self.put, queue=number), partial(self.get, queue=number)
-        return Queue(*pair, self.rank(), *calls)
+        return Queue(self, *pair, self._queue_counts[pair])
 
     def on_control(self, name: str, handler: Callable[[int, bytes], Any] | None) -> None:
         """Calls `handler(rank, data)` on the router's thread for each `send_control` of `name`."""
@@ -198,6 +193,30 @@ class Group:
     send_control, send_control_async = _peer_call_forms(PeerCalls.send_control)
 
 
+class Queue:
+    """A FIFO of arrays, made by `new_queue`. Only `src` puts, and only `dst` gets."""
+
+    def __init__(self, group: Group, src: int, dst: int, number: int) -> None:
+        self._group, self.src, self.dst, self._number = group, src, dst, number
+
+    def put(self, x: Any, *, timeout: float | None = None) -> None:
+        """Copies `x`, and waits only while the queue is full."""
+        self._require(self.src, "put")
+        self._group.put(x, self.dst, queue=self._number, timeout=timeout)
+
+    def get(self, *, out: Any = None, timeout: float | None = None) -> Any:
+        """Waits for the oldest array."""
+        self._require(self.dst, "get")
+        return self._group.get(self.src, queue=self._number, out=out, timeout=timeout)
+
+    def _require(self, rank: int, verb: str) -> None:
+        if self._group.rank() != rank:
+            raise ValueError(
+                f"this queue runs from rank {self.src} to rank {self.dst}, "
+                f"so only rank {rank} can {verb}"
+            )
+
+
 class NonMemberGroup(Group):
     """A group that this process is not in. It is false, and its calls raise.
 
@@ -205,15 +224,12 @@ class NonMemberGroup(Group):
     """
 
     def __init__(self, ranks: Iterable[int], session: Session | None = None) -> None:
-        self.ranks, self._queue_counts = tuple(ranks), Counter()
+        self.ranks, self._rank, self._queue_counts = tuple(ranks), -1, Counter()
         if session is not None:  # An elastic worker's placeholder has none.
             self._session = session
 
     def __bool__(self) -> bool:
         return False
-
-    def rank(self) -> int:
-        return -1
 
     def close(self) -> None:
         """Does nothing, since it holds nothing."""
@@ -226,7 +242,7 @@ class NonMemberGroup(Group):
             "its calls. Put them under `if group:`."
         )
 
-    _core = _engine = property(lambda self: self.refuse_call())
+    _core = _engine = _hosts = property(lambda self: self.refuse_call())
 
 
 def core_of(group: Group) -> GroupCore:

@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from kungfu._core import observing
+from kungfu._core import _observing
 from kungfu._core._exit import closing_timeout, is_raising
 from kungfu._core._loop import LoopThread
 from kungfu.cluster import RendezvousError
@@ -16,7 +16,7 @@ from kungfu.cluster.environment import Job, Settings, discover_job, make_router
 from kungfu.cluster.rendezvous import Rendezvous
 from kungfu.collective import PeerLostError, Tuning
 from kungfu.collective.engine import FORKED
-from kungfu.collective.group import CLOSE_SECONDS, GroupCore
+from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions
 from kungfu.collective.strategies import resolve_strategy
 from kungfu.collective.waiting import Handle
 from kungfu.native import Arena, KungFuError
@@ -69,13 +69,14 @@ class Session:
         _open_sessions.add(self)
         try:
             if is_whole_job:
-                observing.note_joining(self.job, self._settings)
+                _observing.note_joining(self.job, self._settings)
             self.thread.run(self._router.start())
-            observing.add_router(self._router)
+            if _observing.metrics is not None:
+                _observing.metrics.add_router(self._router)
             self.addresses = self._exchange()
             self.thread.run(self._connect(arena))
             if is_whole_job:
-                observing.note_joined()
+                _observing.note_joined()
         except BaseException as error:
             if isinstance(error, PeerLostError):
                 self.report_lost(error.ranks)
@@ -132,7 +133,8 @@ class Session:
             )
         finally:
             self.thread.stop()
-            observing.remove_router(self._router)
+            if _observing.metrics is not None:
+                _observing.metrics.remove_router(self._router)
             self._rendezvous.close()
             _open_sessions.discard(self)
         was_raising = is_raising()  # Asked first, since it is always true in an `except` block.
@@ -169,21 +171,19 @@ class Session:
         if self.is_interrupted:
             raise KungFuError("The job changed while it formed.")
         self._connecting = asyncio.current_task()
-        self.core = await GroupCore.connect(
-            self._router,
-            self.addresses,
-            "world",
+        options = GroupOptions(
             strategy=self._strategy,
             tuning=self._tuning,
             arena=arena,
             timeout=self._settings.timeout,
             join_timeout=self._settings.join_timeout,
             stall_warning=self._settings.stall_warning,
-            journal=observing.current_journal(),
+            journal=_observing.journal,
+            owns_routers=True,
         )
+        self.core = await GroupCore.connect(self._router, self.addresses, "world", options)
         self.has_joined = True
         self.core.on_peer_lost = self.report_lost
-        self.core.own_routers()
 
     def _interrupt(self, lost: list[int], reason: str) -> None:
         if self.has_joined:

@@ -3,31 +3,23 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 from kungfu.collective._errors import PeerLostError
-from kungfu.collective.arguments import check_addresses, check_name, check_ranks
+from kungfu.collective.arguments import check_addresses, check_name
 from kungfu.collective.engine import Engine
 from kungfu.collective.group._closing import BROKEN_SECONDS, finish_calls
-from kungfu.collective.group._joining import JoinResult, join
+from kungfu.collective.group._joining import GroupOptions, JoinResult, join
 from kungfu.collective.membership import Cause
 from kungfu.collective.operations import EngineRequest, Operation, Signature, hash_text
 from kungfu.collective.p2p import PeerCalls
 from kungfu.collective.programs import Compiler, strategy_label
 from kungfu.collective.strategies import StrategyChoice, Tuning, resolve_strategy
-from kungfu.native import Arena, Journal, KungFuError, ffi, lib
+from kungfu.native import KungFuError, ffi, lib
 from kungfu.transport import Router
 from kungfu.transport.routing import close_hooks
 
 CLOSE_SECONDS = 30.0
-
-
-class SubgroupRequest(NamedTuple):
-    """A call of `new_group` that every rank has made."""
-
-    ranks: list[int]
-    order: int  # among the parent's calls, which makes the subgroup's name unique
-    timeout: float | None
 
 
 class GroupCore:
@@ -36,31 +28,22 @@ class GroupCore:
     It belongs to the router's loop. Its operations, and the methods that say so, suit any thread.
     """
 
-    def __init__(
-        self,
-        router: Router,
-        addresses: list[str],
-        joined: JoinResult,
-        compiler: Compiler,
-        arena: Arena | None,
-        journal: Journal | None,
-        timeout: float,
-        stall_warning: float,
-    ) -> None:
-        self.router, self.addresses = router, addresses
+    def __init__(self, joined: JoinResult, compiler: Compiler, options: GroupOptions) -> None:
+        journal, timeout, stall_warning = options.journal, options.timeout, options.stall_warning
         self._membership, self.layout, self.board, self._wakeup_fd, self._label = joined
+        self.router = router = self._membership.router
+        self.addresses = addresses = self._membership.addresses
         # What the outermost group calls these ranks, and whom it tells when they are lost.
         self.world_ranks = tuple(range(self.layout.size))
         self.on_peer_lost: Callable[[list[int]], None] = lambda world_ranks: None
         self._subgroups: list[GroupCore] = []
         self._closing: asyncio.Task[None] | None = None
-        self._owns_routers = False
-        self._journal = journal
+        self._journal, self._owns_routers = journal, options.owns_routers
         self._recorders = [
             journal.recorder(self._label, is_collective=kind) if journal else ffi.NULL
             for kind in (True, False)
         ]
-        parts = self._membership, self.layout, compiler, self.board, self._wakeup_fd, arena
+        parts = self._membership, self.layout, compiler, self.board, self._wakeup_fd, options.arena
         self.engine = engine = Engine(
             *parts, self._recorders[0], timeout=timeout, stall_warning=stall_warning
         )
@@ -76,31 +59,19 @@ class GroupCore:
             self._recorders[1],
         )
         self._membership.on_cause = self._on_cause
-        self._replay_causes()
+        for _, cause in self._membership.history:
+            self._on_cause(cause)
         close_hooks(router).append(self._close_with_router)
 
     @classmethod
     async def connect(
-        cls,
-        router: Router,
-        addresses: Sequence[str],
-        name: str,
-        *,
-        strategy: StrategyChoice,
-        tuning: Tuning | None,
-        arena: Arena | None,
-        timeout: float,
-        join_timeout: float,
-        stall_warning: float,
-        journal: Journal | None = None,
+        cls, router: Router, addresses: Sequence[str], name: str, options: GroupOptions
     ) -> Self:
         """Forms the group of the routers at `addresses`, which all make this call."""
         addresses = check_addresses(addresses, router.address)
-        choice = resolve_strategy(strategy, len(addresses)), _check_tuning(tuning)
-        terms = addresses, check_name(name), strategy_label(*choice)
-        joined = await join(router, *terms, arena, join_timeout, stall_warning)
-        compiler = Compiler(joined.layout, *choice)
-        return cls(router, addresses, joined, compiler, arena, journal, timeout, stall_warning)
+        choice = resolve_strategy(options.strategy, len(addresses)), _check_tuning(options.tuning)
+        joined = await join(router, addresses, check_name(name), strategy_label(*choice), options)
+        return cls(joined, Compiler(joined.layout, *choice), options)
 
     @property
     def is_closing(self) -> bool:
@@ -113,35 +84,28 @@ class GroupCore:
         recorder = self._recorders[0] if self._recorders else None
         return int(recorder.track.bytes) if recorder else 0
 
-    def request_subgroup(
-        self, ranks: Iterable[int], timeout: float | None
-    ) -> Operation[SubgroupRequest]:
-        """The first half of `new_group`: checks that every rank has passed the same list."""
-        members = check_ranks(ranks, self.layout.size)
-        order = yield EngineRequest(Signature("new_group", detail=str(members)), timeout=timeout)
-        return SubgroupRequest(members, order, timeout)
+    def agree_on_subgroup(self, ranks: list[int], timeout: float | None) -> Operation[str]:
+        """The first half of `new_group`: checks that all passed the same list, and names it."""
+        order = yield EngineRequest(Signature("new_group", detail=str(ranks)), timeout=timeout)
+        return f"subgroup {hash_text(self._label):x}-{order}"
 
-    async def connect_subgroup(self, request: SubgroupRequest) -> Self | None:
-        """The second half of `new_group`. Gives None on a rank that is not a member."""
-        if self.layout.rank not in request.ranks:
-            return None
+    async def connect_subgroup(self, ranks: list[int], name: str, timeout: float | None) -> Self:
+        """The second half of `new_group`, for its members."""
         engine, strategy = self.engine, self.engine.compiler.strategy
-        connecting = self.connect(
-            self.router,
-            [self.addresses[rank] for rank in request.ranks],
-            f"subgroup {hash_text(self._label):x}-{request.order}",
+        options = GroupOptions(
             # A tree is made for one set of ranks.
             strategy=strategy if strategy.size is None else "AUTO",
             tuning=engine.compiler.tuning,
             arena=engine.arena,
             timeout=engine.timeout,
-            join_timeout=request.timeout or engine.timeout,
+            join_timeout=timeout or engine.timeout,
             stall_warning=engine.stall_warning,
             journal=self._journal,
         )
-        task = asyncio.create_task(connecting)
-        group: Self = await self._membership.unless_lost(task, request.ranks)
-        group.world_ranks = tuple(self.world_ranks[rank] for rank in request.ranks)
+        addresses = [self.addresses[rank] for rank in ranks]
+        task = asyncio.create_task(self.connect(self.router, addresses, name, options))
+        group: Self = await self._membership.unless_lost(task, ranks)
+        group.world_ranks = tuple(self.world_ranks[rank] for rank in ranks)
         group.on_peer_lost, group.engine.unreported = self.on_peer_lost, engine.unreported
         self._subgroups = [*(old for old in self._subgroups if not old.is_closing), group]
         return group
@@ -188,11 +152,6 @@ class GroupCore:
             self.engine.give_up(Cause("failed", self.layout.rank, text=f"stopped, since {reason}."))
         lib.kf_engine_stop(self.engine.native, 0)
 
-    def own_routers(self) -> None:
-        """Declares that a rank which leaves this group closes its router too."""
-        self._owns_routers = True
-        self._replay_causes()
-
     async def close(self, timeout: float | None) -> None:
         """Leaves the group and its subgroups. Closing goes on if the caller is cancelled."""
         if self._closing is None:
@@ -208,10 +167,6 @@ class GroupCore:
 
     def _report_lost(self, ranks: Iterable[int]) -> None:
         self.on_peer_lost([self.world_ranks[rank] for rank in ranks])
-
-    def _replay_causes(self) -> None:
-        for _, cause in self._membership.history:
-            self._on_cause(cause)
 
     def _on_cause(self, cause: Cause) -> None:
         self.engine.stop_because_of(cause)

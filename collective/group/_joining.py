@@ -2,24 +2,39 @@
 
 import asyncio
 import logging
+import operator
 import os
 import secrets
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
-from kungfu.collective.group._cpu_usage import is_crowded, merge_usage, own_usage
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, Membership, share_board
 from kungfu.collective.operations import hash_text
-from kungfu.collective.strategies import number_hosts
-from kungfu.native import Arena
+from kungfu.collective.strategies import StrategyChoice, Tuning, number_hosts
+from kungfu.native import Arena, Journal
 from kungfu.transport import Router, TransportError, host_of
 
 logger = logging.getLogger("kungfu")
 
 # How long a rank that fails to join spends on telling the others.
 _GOODBYE_SECONDS = 1.0
+
+# For each machine, its ranks and its usable cores.
+_CpuUsage = dict[str, list[list[int]]]
+
+
+class GroupOptions(NamedTuple):
+    strategy: StrategyChoice
+    tuning: Tuning | None
+    arena: Arena | None
+    timeout: float
+    join_timeout: float
+    stall_warning: float
+    journal: Journal | None = None
+    owns_routers: bool = False  # A rank that leaves the group closes its router too.
 
 
 class JoinResult(NamedTuple):
@@ -32,22 +47,15 @@ class JoinResult(NamedTuple):
 
 
 async def join(
-    router: Router,
-    addresses: list[str],
-    name: str,
-    choice: str,
-    arena: Arena | None,
-    timeout: float,
-    stall_warning: float,
+    router: Router, addresses: list[str], name: str, choice: str, options: GroupOptions
 ) -> JoinResult:
     """Forms the group, or releases all it took. Ranks must agree on the strategy `choice`."""
+    arena, timeout, stall_warning = options.arena, options.join_timeout, options.stall_warning
     rank = addresses.index(router.address)
     membership, board = Membership(router, addresses, rank, name), Board()
     wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-    hosts = number_hosts([host_of(address) for address in addresses])
-    members = [
-        address for address, host in zip(addresses, hosts, strict=True) if host == hosts[rank]
-    ]
+    hosts, own_host = number_hosts(map(host_of, addresses)), host_of(router.address)
+    members = [address for address in addresses if host_of(address) == own_host]
     warning = asyncio.get_running_loop().call_later(
         stall_warning or timeout + 1,
         lambda: logger.warning("On rank %d: %s", rank, membership.describe_join(stall_warning)),
@@ -62,13 +70,8 @@ async def join(
                     sharing = share_board(board, router, members, label, wakeup_fd, arena, timeout)
                     await _unless_lost(membership, sharing)
                 is_ready = len(members) == 1 or board.mapping is not None
-                has_boards, usage = await membership.combine(
-                    [is_ready, own_usage(rank, host_of(router.address))],
-                    lambda ours, theirs: [
-                        ours[0] and theirs[0],
-                        merge_usage(ours[1], theirs[1]),
-                    ],
-                )
+                own = [is_ready, _own_usage(rank, own_host)]
+                has_boards, usage = await membership.combine(own, operator.and_, _merge_usage)
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -92,8 +95,30 @@ async def join(
                 *(rank, name, board.failure),
             )
         board.close()
-    layout = RankLayout(hosts, rank, has_boards=has_boards, is_crowded=is_crowded(usage, rank))
+    is_crowded = any(rank in ranks and len(ranks) > len(cores) for ranks, cores in usage.values())
+    layout = RankLayout(hosts, rank, has_boards=has_boards, is_crowded=is_crowded)
     return JoinResult(membership, layout, board, wakeup_fd, label)
+
+
+def _own_usage(rank: int, host: str) -> _CpuUsage:
+    """This rank's part in finding out whether a machine's ranks outnumber their cores.
+
+    Neither hosts nor one rank's affinity can tell: a machine may hold several hosts, and a rank
+    that is pinned to one core may have it to itself.
+    """
+    try:
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text()[:13]
+    except OSError:
+        machine = host
+    return {machine: [[rank], sorted(os.sched_getaffinity(0))]}
+
+
+def _merge_usage(ours: _CpuUsage, theirs: _CpuUsage) -> _CpuUsage:
+    merged = ours | theirs
+    for machine in ours.keys() & theirs.keys():
+        pairs = zip(ours[machine], theirs[machine], strict=True)
+        merged[machine] = [list({*first, *second}) for first, second in pairs]
+    return merged
 
 
 async def _unless_lost(membership: Membership, work: Coroutine[Any, Any, None]) -> None:
@@ -110,14 +135,8 @@ async def _check_agreement(
 ) -> str:
     """Checks that all ranks passed the same terms, and returns a random word that they share."""
     terms = [f"{hash_text(repr(addresses)):x}", hash_text(choice), choice[:100], membership.rank]
-    least, greatest, word = await membership.combine(
-        [terms, terms, secrets.token_hex(6)],
-        lambda ours, theirs: [
-            min(ours[0], theirs[0]),
-            max(ours[1], theirs[1]),
-            max(ours[2], theirs[2]),
-        ],
-    )
+    own = [terms, terms, secrets.token_hex(6)]
+    least, greatest, word = await membership.combine(own, min, max, max)
     first, second = sorted([least, greatest], key=lambda side: side[-1])
     if first[0] != second[0]:
         raise MismatchError(

@@ -41,7 +41,7 @@ class _Message(IntEnum):
 class Membership:
     """One rank's control connections, and what it has heard on them about the other ranks."""
 
-    def __init__(self, router: Router, addresses: Sequence[str], rank: int, name: str) -> None:
+    def __init__(self, router: Router, addresses: list[str], rank: int, name: str) -> None:
         self.rank, self.size = rank, len(addresses)
         # Appended to from any thread.
         self.history: list[tuple[float, Cause]] = []
@@ -50,7 +50,7 @@ class Membership:
         self.leaving: dict[int, tuple[float, LastCalls]] = {}
         self.on_leaving: Callable[[], None] = lambda: None
         self.has_call: Callable[[int], bool] = lambda key: False
-        self._router, self._addresses, self._name = router, addresses, name
+        self.router, self.addresses, self._name = router, addresses, name
         self._distances = [1 << bit for bit in range((self.size - 1).bit_length())]
         self._connections: dict[int, ControlConnection] = {}
         self._heard: set[tuple[str, int]] = set()
@@ -66,15 +66,12 @@ class Membership:
             (self.rank + d * sign) % self.size for d in self._distances for sign in (1, -1)
         }
         self.waiting_for = set(neighbours)
-        name = f"{self._name}/membership"
-        ranks = {self._addresses[rank]: rank for rank in neighbours}
+        router, name = self.router, f"{self._name}/membership"
+        ranks = {self.addresses[rank]: rank for rank in neighbours}
 
         def adopt(lane: Lane) -> None:
-            if (
-                (peer := ranks.get(lane.peer)) is None
-                or peer in self._connections
-                or is_stale(lane)
-            ):
+            peer = ranks.get(lane.peer)
+            if peer is None or peer in self._connections or is_stale(lane):
                 return lane.close()
             self._connections[peer] = ControlConnection(
                 lane, partial(self._receive, peer), partial(self._end, peer)
@@ -85,45 +82,43 @@ class Membership:
             self._news.set()
 
         async def dial(peer: int) -> None:
-            address = self._addresses[peer]
+            address = self.addresses[peer]
             try:
-                adopt(
-                    await self._router.open_lane(address, name, kind=Kind.CONTROL, timeout=timeout)
-                )
+                lane = await router.open_lane(address, name, kind=Kind.CONTROL, timeout=timeout)
+                adopt(lane)
             except TransportError as error:
                 error.add_note(f"That address is rank {peer} of the group {self._name!r}.")
                 # An elastic job goes on without them.
-                vars(error)["ranks"] = tuple(
-                    sorted(each for each in self.waiting_for if each >= peer)
-                )
+                error.ranks = tuple(sorted(each for each in self.waiting_for if each >= peer))
                 failures.append(error)
                 self._news.set()
 
         failures: list[TransportError] = []
-        self._router.on_lane(name, adopt)
+        router.on_lane(name, adopt)
         dials = [asyncio.create_task(dial(peer)) for peer in neighbours if peer > self.rank]
         try:
             await self._until(lambda: bool(failures) or not self.waiting_for)
         finally:
-            self._router.on_lane(name, None)
+            router.on_lane(name, None)
             for task in dials:
                 task.cancel()
             await asyncio.gather(*dials, return_exceptions=True)
         if failures:
             raise failures[0]
 
-    async def combine(self, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
-        """Merges every rank's `value`, while joining. A value may be merged in more than once."""
+    async def combine(self, values: list[Any], *merges: Callable[[Any, Any], Any]) -> list[Any]:
+        """Merges all ranks' `values`, each by its own function. One may be merged in repeatedly."""
         for distance in self._distances:
             self._connections[(self.rank + distance) % self.size].send(
-                msgpack.packb([_Message.JOIN_STEP, value])
+                msgpack.packb([_Message.JOIN_STEP, values])
             )
             source = (self.rank - distance) % self.size
             self.waiting_for = {source}
-            await self._until(partial(self._has_step, source))
-            value = merge(value, self._steps[source].pop(0))
+            await self._until(partial(bool, self._steps[source]))
+            columns = zip(merges, values, self._steps[source].pop(0), strict=True)
+            values = [merge(ours, theirs) for merge, ours, theirs in columns]
         self.waiting_for = set()
-        return value
+        return values
 
     async def unless_lost(self, task: asyncio.Task[Any], needed: Sequence[int] = ()) -> Any:
         """Awaits a part of joining that needs other ranks, for as long as none has gone."""
@@ -137,7 +132,7 @@ class Membership:
 
     def describe_join(self, seconds: float) -> str:
         missing = self.waiting_for
-        where = ", ".join(self._addresses[rank] for rank in sorted(missing)[:4])
+        where = ", ".join(self.addresses[rank] for rank in sorted(missing)[:4])
         waiting = f", waiting for {name_ranks(missing)} ({where})" if missing else ""
         return (
             f"The group {self._name!r} has not formed after {seconds:g} s{waiting}. Every rank "
@@ -191,9 +186,6 @@ class Membership:
         await asyncio.gather(
             *(connection.finish(timeout) for connection in self._connections.values())
         )
-
-    def _has_step(self, source: int) -> bool:
-        return bool(self._steps[source])
 
     async def _until(self, is_met: Callable[[], bool], needed: Sequence[int] = ()) -> None:
         """Raises if a rank fails, or one that is `needed` leaves."""

@@ -13,10 +13,4 @@ from kungfu._core.membership._worker import (
     vote_on_change,
 )
 
-__all__ = [
-    "DroppedError",
-    "ElasticWorker",
-    "current_worker",
-    "detached",
-    "vote_on_change",
-]
+__all__ = ["DroppedError", "ElasticWorker", "current_worker", "detached", "vote_on_change"]

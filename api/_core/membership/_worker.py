@@ -125,7 +125,7 @@ class ElasticWorker:
                 has_saved = True
             elif member.status(record) is WorkerStatus.DETACHED:
                 self.leave()
-                self.detached = DetachedWorld(-1, [each.host for each in record.ranked])
+                self.detached = DetachedWorld(range(len(record.ranked)))
                 _current.last_world = self.detached
             elif self.is_in_run and record.phase < self.phase:
                 member.apply(PhaseChanged(record.version, self.phase))
@@ -211,10 +211,10 @@ class ElasticWorker:
         version.follow(self.member.record)
         try:
             _current.enter(version)
+        except StoreError:
+            raise
         except (KungFuError, OSError) as error:
-            if isinstance(error, StoreError):
-                raise
-            suspects = list(getattr(error, "ranks", ()))
+            suspects = list(error.ranks) if isinstance(error, KungFuError) else []
             if isinstance(error, PeerLostError) or (self.has_state and not suspects):
                 self._await_end(version, _REPORT_SECONDS)
             if not suspects and self._is_current(version, self.member.refresh()):

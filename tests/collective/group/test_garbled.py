@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kungfu.collective.engine import Task
-from kungfu.collective.group import GroupCore
+from kungfu.collective.group import GroupCore, GroupOptions
 from kungfu.collective.operations import all_reduce, barrier
 from kungfu.native import Arena, KungFuError, ffi, lib
 from kungfu.transport import Kind
@@ -32,9 +32,8 @@ def ballots(key, digest):
 
 async def connect(members):
     addresses = [router.address for router in members]
-    options = {"strategy": "AUTO", "tuning": None, "arena": Arena()}
-    options |= dict.fromkeys(["timeout", "join_timeout", "stall_warning"], 30)
-    return await each(members, lambda router: GroupCore.connect(router, addresses, "w", **options))
+    options = GroupOptions("AUTO", None, Arena(), timeout=30, join_timeout=30, stall_warning=30)
+    return await each(members, lambda router: GroupCore.connect(router, addresses, "w", options))
 
 
 def run(core, operation, *arguments, **options):

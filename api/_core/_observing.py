@@ -13,11 +13,10 @@ from kungfu.cluster.environment import Job, Settings
 from kungfu.native import Journal
 from kungfu.native.formatting import describe_last_calls
 from kungfu.native.journal_file import JOURNAL_VARIABLE
-from kungfu.transport import Router
 from kungfu.transport.connections import replace_with_null
 
 if TYPE_CHECKING:
-    from kungfu._core.observing._metrics import Metrics
+    from kungfu._core._metrics import Metrics
 
 logger = logging.getLogger("kungfu")
 
@@ -38,7 +37,7 @@ def note_joining(job: Job, settings: Settings) -> None:
             except OSError as error:
                 logger.info("rank %d keeps no journal of its calls: %s", job.rank, error)
         if settings.monitoring and metrics is None:
-            from kungfu._core.observing._metrics import Metrics
+            from kungfu._core._metrics import Metrics
 
             metrics = Metrics(job, settings.monitoring_period, journal)
     if metrics is not None:
@@ -61,20 +60,6 @@ def note_joining(job: Job, settings: Settings) -> None:
 def note_joined() -> None:
     if journal is not None:
         journal.update_header(state="joined", since_ns=time.monotonic_ns())
-
-
-def current_journal() -> Journal | None:
-    return journal
-
-
-def add_router(router: Router) -> None:
-    if metrics is not None:
-        metrics.add_router(router)
-
-
-def remove_router(router: Router) -> None:
-    if metrics is not None:
-        metrics.remove_router(router)
 
 
 # Registered on import, so that it runs after the rank has left and its calls have ended.
