@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import inspect
 import random
 import subprocess
 import sys
@@ -385,10 +386,23 @@ def test_a_repeated_all_reduce_goes_straight_to_c():
     fork_ranks(count_python_calls, [0])
 
 
+def test_the_public_names_are_the_calls_of_a_group_and_a_few_more():
+    calls = {name for name in vars(kf.Group) if not name.startswith("_")} - {"close"}
+    errors = [
+        f"{kind}Error" for kind in "CollectiveTimeout KungFu Mismatch NotSaved PeerLost".split()
+    ]
+    others = "Group", "Handle", "Queue", "empty", "init", "shutdown"
+    assert kf.__all__ == sorted([*calls, *errors, *others])
+    assert set(kf.__all__) <= set(dir(kf))
+    assert kf.gather_async.__doc__.startswith("As `all_gather`")
+    assert list(inspect.signature(kf.gather_async).parameters)[:2] == ["x", "root"]
+
+
 def test_importing_starts_nothing_and_a_lone_process_is_a_job():
     script = """if True:
         import os, sys
         import kungfu as kf
+        assert not hasattr(kf, "__wrapped__") and not hasattr(kf, "transport")
         assert "numpy" not in sys.modules
         from kungfu import *
         links = [os.readlink(f"/proc/self/fd/{fd}") for fd in range(3, 50) if os.path.exists(f"/proc/self/fd/{fd}")]
