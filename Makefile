@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
-.PHONY: demo test churn fuzz races lint clean
+.PHONY: demo test test-slow churn fuzz races lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kungfu-run -q -np 4 $(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 churn: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.churn $(ARGS)

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from kungfu.cli import ctl
 from kungfu.cli.flags import SECTIONS
+from kungfu.cli.subcommands import DOCTOR, RESIZE, STATUS
 from support import BIN, ROOT
 from support.services import clean_environ
 
@@ -62,18 +62,17 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 
 def test_every_flag_is_in_the_manual():
     flags = [flag for section in SECTIONS.values() for flag in section]
-    flags += [flag for command in ctl._SUBCOMMANDS.values() for flag in command.flags]
+    flags += [flag for command in (DOCTOR, RESIZE, STATUS) for flag in command.flags]
     names = [flag.names.split()[0] for flag in flags]
     assert [name for name in names if not re.search(rf"`--?{name}\b", MANUAL)] == []
 
 
 def test_every_public_name_is_in_the_manual():
     # Horovod's names are listed by family, and its own manual describes them.
-    public = [
+    public = [ROOT / "transport/__init__.py", ROOT / "collective/__init__.py"] + [
         path
-        for path in SOURCES
-        if path.relative_to(ROOT).parts[0] in ("api", "transport", "collective")
-        and not re.search(r"/_(?!_init__)|/horovod/", f"/{path.relative_to(ROOT)}")
+        for path in (ROOT / "api").rglob("*.py")
+        if not re.search(r"/_(?!_init__)|/horovod/", f"/{path.relative_to(ROOT)}")
     ]
     missing = [
         (str(path.relative_to(ROOT)), name)

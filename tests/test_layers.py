@@ -89,7 +89,9 @@ def test_a_layer_imports_only_the_exports_of_those_below_it(layer):
 def test_tests_import_only_exports(layer):
     found = [(test, *x) for test, pairs in TESTS.items() for x in pairs if layer_of(x[0]) == layer]
     assert found
-    assert [x for x in found if not is_exported(*x[1:])] == []
+    # A part of api/ with no underscore would look like API, so its lists are in private modules.
+    listed = {(module, name) for module in PATHS for name in EXPORTS[module] if layer == "api"}
+    assert [x for x in found if not is_exported(*x[1:]) and x[1:] not in listed] == []
 
 
 @pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer != "api"])
