@@ -175,6 +175,25 @@ async def test_sendrecv_keeps_its_place_and_survives_two_wrong_outs(group):
     await second
 
 
+async def test_a_cancelled_sendrecv_stops_both_halves_and_gives_up_its_places(group):
+    for count in range(1, 8):
+        task = start(group[0].sendrecv(values(LARGE), 1, 1))
+        await turns(count)
+        assert await interrupt(task) is None
+        assert not [each for each in asyncio.all_tasks() if SOURCE in repr(each.get_coro().cr_code)]
+    swap = group[0].sendrecv(1, 1, 1), group[1].sendrecv(2, 0, 0)
+    assert await asyncio.gather(*swap) == [2, 1]
+
+
+async def test_recv_any_starves_no_sender(group):
+    for src in (1, 2) * 10:
+        await group[src].send(src, 0)
+    await asyncio.gather(group[1].ping(0), group[2].ping(0))
+    out = np.zeros((), np.int64)
+    senders = [(await group[0].recv_any(out), int(out)) for _ in range(20)]
+    assert set(senders[:10]) == {(1, 1), (2, 2)} and senders.count((1, 1)) == 10
+
+
 async def test_a_rank_can_be_its_own_peer(group):
     calls, heard = group[1], asyncio.Queue()
     for count in SIZES:
