@@ -10,14 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from operator import attrgetter
-from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from kungfu._frameworks._probe import require_names, version_error
-
-Step = TypeVar("Step")
 
 _TESTED = "2.13"
 _NAMES = {
@@ -56,19 +53,10 @@ def reduction_of(node: Any) -> int | None:
 
 # Modules
 
-
-def buffers_of(layer: Any) -> Any:
-    """The mapping in which a layer keeps its own buffers. It includes those that are None."""
-    return layer._buffers
-
-
-def is_persistent(layer: Any, buffer_name: str) -> bool:
-    return buffer_name not in layer._non_persistent_buffers_set
-
-
-def has_parameter_slots(layer: Any) -> bool:
-    """Whether a layer has registered a parameter of its own, even as None."""
-    return bool(layer._parameters)
+# A layer's own buffers and parameters by name, with those that are None.
+buffers_of, parameter_slots_of = attrgetter("_buffers"), attrgetter("_parameters")
+# The names of the buffers that its state dict leaves out.
+unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
 
 
 def member_dicts(layer: Any) -> list[dict[str, Any]]:
@@ -85,18 +73,11 @@ def forget_unscaling(scaler: Any) -> None:
     getattr(scaler, "_per_optimizer_states", {}).clear()
 
 
-def without_step_hooks(step: Step) -> Step:
-    """Keeps torch from running the user's hooks around this `step` as well as the plain one."""
-    vars(step)["hooked"] = True
-    return step
-
-
 class ScalerHook:
     """Lets an optimizer act before `GradScaler.step` looks for overflows. That offers no hook."""
 
-    def _before_scaler_step(self) -> Any:
-        """If true, the scaler always steps, and leaves `found_inf` and `grad_scale` to `step`."""
-        raise NotImplementedError
+    # If it gives true, the scaler always steps, and leaves `found_inf` and `grad_scale` to `step`.
+    _before_scaler_step: Callable[..., Any]
 
     @property
     def _step_supports_amp_scaling(self) -> Any:
@@ -140,11 +121,8 @@ def check_scaler_hook() -> None:
 unwatched = getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)
 # The function with which GradScaler unscales gradients, without its underscores.
 UNSCALE = "amp_foreach_non_finite_check_and_unscale"
-
-
-def swap_class(tensor: Any, kind: type) -> None:
-    """Changes a tensor's class in place. `as_subclass` would miss whoever holds it already."""
-    tensor.__class__ = kind
+# The tensor of which it is a view, or None.
+base_of = attrgetter("_base")
 
 
 @contextmanager
@@ -173,10 +151,6 @@ def mark(tensor: Any) -> None:
 
 def is_marked(tensor: Any) -> bool:
     return not tensor.is_sparse and bool(torch._C._is_cow_tensor(tensor))
-
-
-def is_view(tensor: Any) -> bool:
-    return tensor._base is not None
 
 
 def with_own_storage(memory: Any, shape: Any, strides: Any) -> Any:
@@ -235,21 +209,19 @@ def _watching_trials() -> Iterator[bool]:
         yield not is_marked(tensor)
     tensor.data = memory = with_own_storage(torch.zeros(2, device="cpu"), [2], [1])
     torch.autograd.graph.increment_version(tensor)
-    swap_class(tensor, Noticing)
+    tensor.__class__ = Noticing
     yield tensor.add_(1) == "noticed"
     with unwatched():
-        yield not is_view(tensor) and version_of(tensor) > 0 and count_users(memory) == 1
-    swap_class(tensor, torch.Tensor)
+        yield base_of(tensor) is None and version_of(tensor) > 0 and count_users(memory) == 1
+    tensor.__class__ = torch.Tensor
     tensor.data = snapshot(tensor, lazily=False)
     yield not memory.any() and count_users(memory) == 0
 
 
 # The torch.distributed backend
 
-
-def is_backward_pass(frame: FrameType | None) -> bool:
-    """Whether `frame` is the one that runs autograd, and so has called DDP's C++ reducer."""
-    return frame is not None and frame.f_code.co_name == "_engine_run_backward"
+# The function that runs autograd, and so calls DDP's C++ reducer.
+BACKWARD_FUNCTION = "_engine_run_backward"
 
 
 def move_storage(storage: Any, allocate: Callable[[int], Any]) -> None:
@@ -258,16 +230,6 @@ def move_storage(storage: Any, allocate: Callable[[int], Any]) -> None:
         with suppress(RuntimeError, TypeError):
             memory = torch.frombuffer(allocate(storage.nbytes()), dtype=torch.uint8)
             storage._swap_data_ptr_(memory.untyped_storage().copy_(storage))
-
-
-def awaited_tensor(tensor: Any) -> Any:
-    """The result of a functional collective if `tensor` stands for one, or else `tensor`."""
-    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
-
-
-def premul_factor(op: Any) -> Any:
-    """The factor of a `ReduceOp.PREMUL_SUM`."""
-    return op.__getstate__()[1]
 
 
 def made_default_store() -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import kungfu
 from kungfu import local_rank, local_size, rank, size
 from kungfu._core import core_of, current_world, join_world
-from kungfu.horovod._errors import HorovodInternalError, HostsUpdatedInterrupt
 from kungfu.horovod._process_sets import (
     ProcessSet,
     add_process_set,
@@ -52,6 +51,17 @@ __all__ = [
     "size",
 ]
 
+# The same class, so that `except` catches every failed collective and keeps its details.
+HorovodInternalError = kungfu.KungFuError
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """For scripts that name it. A planned change raises another, which they cannot catch."""
+
+    def __init__(self, skip_sync: bool) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
 
 def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
     """Joins the job. Process sets can always be added later, so "dynamic" changes nothing."""
@@ -63,9 +73,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
             "hvd.init(comm=...) with an MPI communicator or only some ranks is not supported. "
             "Call hvd.init() on every rank, and use process sets."
         )
-    for process_set in (
-        () if process_sets is None or isinstance(process_sets, str) else process_sets
-    ):
+    for process_set in () if isinstance(process_sets, str | None) else process_sets:
         if process_set is not global_process_set and process_set not in registered.values():
             add_process_set(process_set)
 
@@ -84,18 +92,15 @@ def _hosts() -> list[Any]:
     return list(core_of(join_world()).layout.hosts)
 
 
-def _hosts_with_our_local_rank() -> list[Any]:
-    return [host for host, ranks in Counter(_hosts()).items() if ranks > local_rank()]
-
-
 def cross_rank() -> int:
     """This process's place among those with the same local rank."""
-    return _hosts_with_our_local_rank().index(_hosts()[rank()])
+    hosts = [host for host, ranks in Counter(_hosts()).items() if ranks > local_rank()]
+    return hosts.index(_hosts()[rank()])
 
 
 def cross_size() -> int:
     """The number of processes with this one's local rank."""
-    return len(_hosts_with_our_local_rank())
+    return sum(ranks > local_rank() for ranks in Counter(_hosts()).values())
 
 
 def is_homogeneous() -> bool:

@@ -1,5 +1,6 @@
 """Horovod's reduction ops, with its numbers."""
 
+import sys
 import warnings
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
@@ -10,7 +11,11 @@ def op_name(op: int | None, average: bool | None = None) -> str:
     if average is not None:
         if op is not None:
             raise ValueError("pass either op or average, not both")
-        warnings.warn("average= is deprecated. Pass op=.", DeprecationWarning, stacklevel=3)
+        # It is shown only if it names the script's line, however deep the call's form is.
+        depth = 1
+        while sys._getframe(depth - 1).f_globals.get("__name__", "").startswith("kungfu.horovod"):
+            depth += 1
+        warnings.warn("average= is deprecated. Pass op=.", DeprecationWarning, stacklevel=depth)
         return "avg" if average else "sum"
     if op is None:
         return "avg"

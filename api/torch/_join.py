@@ -113,7 +113,7 @@ def _finish(handle: Handle[Any]) -> None:
         handle.wait()
 
 
-def _match(tracker: CallTracker, call: CallRecord, report: Any) -> Handle[Any]:
+def _match(tracker: CallTracker, call: CallRecord, report: Any) -> Any:
     """Starts this rank's side of a call, with data that does not change its result."""
     if not call.allows_joined_ranks:
         return Task(core_of(tracker.group).engine, _refuse(call)).run_in_background()
@@ -125,9 +125,7 @@ def _match(tracker: CallTracker, call: CallRecord, report: Any) -> Handle[Any]:
         shape = [0, *shape[1:]] if call.method == "all_gather" else shape
         tensors.append(torch.full(shape, _neutral(call.options.get("op"), dtype), dtype=dtype))
     x = tensors if call.method in ("grouped_all_reduce", "adasum") else tensors[0]
-    start = tracker.function(call, background=True)
-    handle: Handle[Any] = start(x if report is None else report, name=call.name, **call.options)
-    return handle
+    return tracker.make(call, x if report is None else report, background=True, **call.options)
 
 
 def _refuse(call: CallRecord) -> Operation[None]:

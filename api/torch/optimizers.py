@@ -36,40 +36,27 @@ def SynchronousSGDOptimizer(optimizer: Any, named_parameters: _Named, op: str | 
     return DistributedOptimizer(optimizer, named_parameters, op="sum" if op is None else op)
 
 
-def SynchronousAveragingOptimizer(
-    optimizer: Any, named_parameters: _Named = None, **options: Any
-) -> Any:
-    """Pulls each rank's weights `alpha` of the way to the mean, at every step."""
-    return _wrap(optimizer, named_parameters, algorithms.SynchronousAveraging, options)
+def _wrapper_for(kind: Callable[..., algorithms.Algorithm]) -> Callable[..., Any]:
+    def wrap(optimizer: Any, named_parameters: _Named = None, **options: Any) -> Any:
+        if isinstance(named_parameters, str) or not isinstance(named_parameters, Iterable | None):
+            raise TypeError(
+                "The second argument is model.named_parameters() or None, "
+                f"not {named_parameters!r}. Pass options by keyword."
+            )
+        return AlgorithmOptimizer(optimizer, kind(**options))
+
+    wrap.__name__ = wrap.__qualname__ = f"{kind.__name__}Optimizer"
+    wrap.__doc__ = kind.__doc__
+    return wrap
 
 
-def PairAveragingOptimizer(optimizer: Any, named_parameters: _Named = None, **options: Any) -> Any:
-    """Averages the weights with a random peer's, and never waits for one."""
-    return _wrap(optimizer, named_parameters, algorithms.PairAveraging, options)
-
-
-def AdaptiveSGDOptimizer(optimizer: Any, named_parameters: _Named = None, **options: Any) -> Any:
-    """Synchronous averaging for `change_step` steps, then synchronous SGD."""
-    return _wrap(optimizer, named_parameters, algorithms.AdaptiveSGD, options)
-
-
-def LocalSGDOptimizer(optimizer: Any, named_parameters: _Named = None, **options: Any) -> Any:
-    """Averages the weights after every `period` steps."""
-    return _wrap(optimizer, named_parameters, algorithms.LocalSGD, options)
-
-
-def StochasticGradientPushOptimizer(
-    optimizer: Any, named_parameters: _Named = None, **options: Any
-) -> Any:
-    """Gossips with `peers_per_step` ranks of a `graph`, optionally with `overlap`."""
-    return _wrap(optimizer, named_parameters, algorithms.StochasticGradientPush, options)
-
-
-def DecentralizedSGDOptimizer(
-    optimizer: Any, named_parameters: _Named = None, **options: Any
-) -> Any:
-    """D-PSGD: averages the weights with those of both neighbours."""
-    return _wrap(optimizer, named_parameters, algorithms.DecentralizedSGD, options)
+AdaptiveSGDOptimizer = _wrapper_for(algorithms.AdaptiveSGD)
+DecentralizedSGDOptimizer = _wrapper_for(algorithms.DecentralizedSGD)
+LocalSGDOptimizer = _wrapper_for(algorithms.LocalSGD)
+PairAveragingOptimizer = _wrapper_for(algorithms.PairAveraging)
+StochasticGradientPushOptimizer = _wrapper_for(algorithms.StochasticGradientPush)
+SynchronousAveragingOptimizer = _wrapper_for(algorithms.SynchronousAveraging)
+_monitored = _wrapper_for(algorithms.SynchronousSGD)
 
 
 def MonitorGradientNoiseScaleOptimizer(
@@ -85,8 +72,7 @@ def MonitorGradientNoiseScaleOptimizer(
     monitor = monitors.GradientNoiseScale(
         device_batch_size, interval=monitor_interval, alpha=alpha, group=group
     )
-    options = {"monitors": [monitor], "group": group}
-    return _wrap(optimizer, named_parameters, algorithms.SynchronousSGD, options)
+    return _monitored(optimizer, named_parameters, monitors=[monitor], group=group)
 
 
 def MonitorGradientVarianceOptimizer(
@@ -98,16 +84,4 @@ def MonitorGradientVarianceOptimizer(
 ) -> Any:
     """Applies the mean gradient. `optimizer.monitor.value` is the gradients' variance."""
     monitor = monitors.GradientVariance(interval=monitor_interval, group=group)
-    options = {"monitors": [monitor], "group": group}
-    return _wrap(optimizer, named_parameters, algorithms.SynchronousSGD, options)
-
-
-def _wrap(
-    optimizer: Any, named: _Named, kind: Callable[..., algorithms.Algorithm], options: Any
-) -> Any:
-    if isinstance(named, str) or not isinstance(named, Iterable | None):
-        raise TypeError(
-            f"The second argument is model.named_parameters() or None, not {named!r}. "
-            "Pass options by keyword."
-        )
-    return AlgorithmOptimizer(optimizer, kind(**options))
+    return _monitored(optimizer, named_parameters, monitors=[monitor], group=group)

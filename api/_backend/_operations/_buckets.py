@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import FrameType
 
 from kungfu._backend._operations._tensors import Tensor
-from kungfu._frameworks._torch_private import is_backward_pass, move_storage
+from kungfu._frameworks._torch_private import BACKWARD_FUNCTION, move_storage
 from kungfu.native import Arena
 
 # Below this, staging stays in the cache and costs next to nothing.
@@ -18,7 +18,7 @@ _SMALLEST_BYTES = 256 << 10
 
 def share_if_bucket(tensor: Tensor, caller: FrameType | None, arena: Arena | None) -> None:
     """Moves `tensor` if DDP's reducer has passed it. `caller` is the nearest Python frame."""
-    if arena is None or not is_backward_pass(caller):
+    if arena is None or caller is None or caller.f_code.co_name != BACKWARD_FUNCTION:
         return
     if not tensor.is_cpu or tensor.is_sparse or tensor.nbytes < _SMALLEST_BYTES:
         return

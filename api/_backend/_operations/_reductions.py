@@ -17,7 +17,6 @@ from kungfu._backend._operations._tensors import (
     plain,
     write_back,
 )
-from kungfu._frameworks._torch_private import premul_factor
 from kungfu.collective import operations
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
@@ -76,7 +75,7 @@ def _reduce(
         return
     out = flat if output is tensor else flatten(output)
     if name == "PREMUL_SUM":
-        flat, name = flat.clone().mul_(premul_factor(op)), "SUM"
+        flat, name = flat.clone().mul_(op.__getstate__()[1]), "SUM"  # Its state has the factor.
     if name not in _NATIVE:
         raise ValueError(f"ReduceOp.{name} is not supported")
     if (yield from reduction(group, flat, op=_NATIVE[name], out=out, **root)) is not None:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from kungfu._frameworks._torch_private import awaited_tensor
 from kungfu.collective.arrays import require_plain_tensor
 
 Tensor = Any
@@ -13,8 +12,8 @@ Tensors = list[Tensor]
 
 def plain(tensor: Tensor, *, allow_sparse: bool = False) -> Tensor:
     """The same memory, unknown to autograd, which Gloo's writes also bypass."""
-    if type(tensor) is not torch.Tensor:
-        tensor = awaited_tensor(tensor)
+    if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
+        tensor = tensor.trigger_wait()  # It stands for the result of a functional collective.
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     if type(tensor) is not torch.Tensor or not is_dense:
         require_plain_tensor(tensor, allow_sparse=allow_sparse)

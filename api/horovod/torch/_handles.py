@@ -1,6 +1,11 @@
-"""Horovod's handles: integers, each of which names some calls and a function of their results."""
+"""Horovod's handles, and the forms of a collective that follow from its grouped, asynchronous one.
 
+A handle is an integer that names some calls and a function of their results.
+"""
+
+import inspect
 from collections.abc import Callable
+from functools import wraps
 from itertools import count
 from typing import Any
 
@@ -43,3 +48,31 @@ def synchronize(handle: int) -> Any:
 
 def part_name(name: str | None, part: object) -> str | None:
     return f"{name}/{part}" if name else None
+
+
+def blocking(start: Callable[..., int]) -> Callable[..., Any]:
+    """Makes `x` of `x_async`."""
+
+    @wraps(start)
+    def call(*args: Any, **options: Any) -> Any:
+        return synchronize(start(*args, **options))
+
+    call.__name__ = call.__qualname__ = start.__name__.replace("_async", "")
+    return call
+
+
+def ungrouped(grouped: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `x`, for one tensor, of `grouped_x`, which gives a list or the handle of one."""
+
+    @wraps(grouped, assigned=["__module__", "__doc__"])
+    def call(tensor: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(result := grouped([tensor], *args, **options), list):
+            return result[0]
+        calls, finish = _unfinished.pop(result)
+        return new_handle(calls, lambda *results: finish(*results)[0])
+
+    tensor = inspect.Parameter("tensor", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    _, *options = inspect.signature(grouped).parameters.values()
+    vars(call)["__signature__"] = inspect.Signature([tensor, *options])
+    call.__name__ = call.__qualname__ = grouped.__name__.removeprefix("grouped_")
+    return call

@@ -1,16 +1,15 @@
-"""Horovod's allgather, broadcast and alltoall.
+"""Horovod's allgather, broadcast, alltoall and barrier.
 
 As in Horovod, the gradients of allgather and broadcast are averaged over the ranks, not summed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from kungfu import Handle
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
-from kungfu.horovod.torch._handles import new_handle, part_name, synchronize
+from kungfu.horovod.torch._handles import blocking, new_handle, part_name, synchronize, ungrouped
 from kungfu.torch._calls._tracker import tracker_of
 from kungfu.torch._collectives import (
     all_reduce,
@@ -21,38 +20,39 @@ from kungfu.torch._collectives import (
     with_gradients,
 )
 
-
-def _start_gather(tensor: Any, name: str | None, process_set: ProcessSet) -> Handle[Any]:
-    check_tensor(tensor)
-    rows = tensor if tensor.dim() else tensor[None]
-    return tracker_of(group_of(process_set)).start("all_gather", rows, concat=True, name=name)
-
-
-def allgather_async(
-    tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> int:
-    return new_handle([_start_gather(tensor, part_name(name, 0), process_set)])
+__all__ = [
+    "allgather",
+    "allgather_async",
+    "allgather_object",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "broadcast_object",
+    "grouped_allgather",
+    "grouped_allgather_async",
+]
 
 
 def grouped_allgather_async(
     tensors: Sequence[Any], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
-    calls = [
-        _start_gather(x, part_name(name, index), process_set) for index, x in enumerate(tensors)
-    ]
+    tracker, calls = tracker_of(group_of(process_set)), []
+    for index, x in enumerate(tensors):
+        check_tensor(x)
+        rows = x if x.dim() else x[None]
+        calls.append(tracker.start("all_gather", rows, concat=True, name=part_name(name, index)))
     return new_handle(calls, lambda *results: list(results))
-
-
-def allgather(
-    tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> Any:
-    """Joins every rank's tensor along the first axis, in which they may differ. Differentiable."""
-    return grouped_allgather([tensor], name, process_set)[0]
 
 
 def grouped_allgather(
     tensors: Sequence[Any], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
+    """Joins the ranks' tensors along the first axis, in which they may differ. Differentiable."""
+
     def backward(*grads: Any) -> list[Any]:
         group = group_of(process_set)
         return [
@@ -65,40 +65,34 @@ def grouped_allgather(
     )
 
 
-def _start_broadcast(
-    tensor: Any, out: Any, root_rank: int, name: str | None, process_set: ProcessSet
-) -> int:
-    check_tensor(tensor)
-    tracker = tracker_of(group_of(process_set))
-    root = rank_within(process_set, root_rank, "root_rank")
-    return new_handle([tracker.start("broadcast", tensor, root=root, out=out, name=name or None)])
+allgather = ungrouped(grouped_allgather)
+allgather_async = ungrouped(grouped_allgather_async)
 
 
-def broadcast_async(
-    tensor: Any,
-    root_rank: int,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    return _start_broadcast(tensor, None, root_rank, name, process_set)
+def allgather_object(obj: Any, name: str | None = None) -> Any:
+    return tracker_of(None).run("all_gather_object", obj, name=name or None)
 
 
-def broadcast_async_(
-    tensor: Any,
-    root_rank: int,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    return _start_broadcast(tensor, tensor, root_rank, name, process_set)
+def _broadcast_starter(*, in_place: bool) -> Callable[..., int]:
+    def start(
+        tensor: Any,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        check_tensor(tensor)
+        tracker, out = tracker_of(group_of(process_set)), tensor if in_place else None
+        root = rank_within(process_set, root_rank, "root_rank")
+        call = tracker.start("broadcast", tensor, root=root, out=out, name=name or None)
+        return new_handle([call])
+
+    start.__name__ = start.__qualname__ = "broadcast_async" + "_" * in_place
+    return start
 
 
-def broadcast_(
-    tensor: Any,
-    root_rank: int,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    return synchronize(broadcast_async_(tensor, root_rank, name, process_set))
+broadcast_async = _broadcast_starter(in_place=False)
+broadcast_async_ = _broadcast_starter(in_place=True)
+broadcast_ = blocking(broadcast_async_)
 
 
 def broadcast(
@@ -114,6 +108,17 @@ def broadcast(
         lambda grad: only_on_root(all_reduce(grad, op="avg", group=group), root, group),
         tensor,
     )
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    tracker = tracker_of(group_of(process_set))
+    root = rank_within(process_set, root_rank, "root_rank")
+    return tracker.run("broadcast_object", obj, root=root, name=name or None)
 
 
 def alltoall_async(
@@ -159,3 +164,7 @@ def alltoall(
         forward, lambda grad: alltoall(grad, received, None, process_set)[0], tensor
     )
     return output if splits is None else (output, received)
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    tracker_of(group_of(process_set)).run("barrier")

@@ -20,26 +20,22 @@ from kungfu import Group, Handle
 _TINY = 1e-150
 
 
-def bind(group: Group, label: str, background: bool) -> Callable[..., Any]:
-    """Gives a function like `grouped_all_reduce`, which combines each tensor separately."""
+def adasum(group: Group, label: str, xs: list[Any], *, background: bool, out: Any = None) -> Any:
+    """Like `grouped_all_reduce`, or its asynchronous form. Each tensor is combined separately."""
+    for x in xs:
+        if not x.is_floating_point():
+            raise TypeError(f"Adasum is defined for floating-point tensors, not for {x.dtype}")
+    # Another thread has another current stream, so the tensors leave the GPU here.
+    on_host = [x.detach().cpu() for x in xs]
 
-    def adasum(xs: list[Any], *, name: str | None, out: list[Any] | None = None) -> Any:
-        for x in xs:
-            if not x.is_floating_point():
-                raise TypeError(f"Adasum is defined for floating-point tensors, not for {x.dtype}")
-        # Another thread has another current stream, so the tensors leave the GPU here.
-        on_host = [x.detach().cpu() for x in xs]
+    def work() -> list[Any]:
+        results = _combine(group, label, on_host)
+        with torch.no_grad():
+            if out is None:
+                return [y.to(x) for x, y in zip(xs, results, strict=True)]
+            return [into.copy_(y) for into, y in zip(out, results, strict=True)]
 
-        def work() -> list[Any]:
-            results = _combine(group, label, on_host)
-            with torch.no_grad():
-                if out is None:
-                    return [y.to(x) for x, y in zip(xs, results, strict=True)]
-                return [into.copy_(y) for into, y in zip(out, results, strict=True)]
-
-        return Handle(_ThreadedCall(work)) if background else work()
-
-    return adasum
+    return Handle(_ThreadedCall(work)) if background else work()
 
 
 def _combine(group: Group, label: str, xs: list[Any]) -> list[Any]:
@@ -82,27 +78,21 @@ def _weights(products: Any) -> Any:
     return weights
 
 
-class _ThreadedCall:
+class _ThreadedCall(Future[Any]):
     """A call with a thread of its own, since ranks may start and wait for calls in any order."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
-        self._future: Future[Any] = Future()
+        super().__init__()
         threading.Thread(target=self._run, args=[work], name="kungfu-adasum", daemon=True).start()
 
     def wait_at_most(self, seconds: float | None) -> bool:
-        return bool(wait([self._future], seconds and min(seconds, threading.TIMEOUT_MAX)).done)
-
-    def result(self) -> Any:
-        return self._future.result()
+        return bool(wait([self], seconds and min(seconds, threading.TIMEOUT_MAX)).done)
 
     def drop(self) -> None:
         """Does nothing, since the thread finishes the call either way."""
 
-    def done(self) -> bool:
-        return self._future.done()
-
     def _run(self, work: Callable[[], Any]) -> None:
         try:
-            self._future.set_result(work())
+            self.set_result(work())
         except Exception as error:
-            self._future.set_exception(error)
+            self.set_exception(error)

@@ -8,7 +8,6 @@ the joined rank pass over those that it has made already. Until a rank joins, no
 import queue
 import threading
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import torch
 from kungfu import Group, Handle, MismatchError
 from kungfu._core import ObjectIdentity, calls_for, check_group, reset_numbering, resolve_group
 from kungfu.collective.waiting import with_callback
-from kungfu.torch._calls import _adasum
+from kungfu.torch._calls._adasum import adasum
 
 _CHANNEL = "kungfu.torch.join"
 # What a joined rank answers with, where a call needs its data.
@@ -77,12 +76,7 @@ class CallTracker:
     ) -> Any:
         """Calls the group's `method`. It matches only calls that have the same `purpose`."""
         call = self._record(method, x, name, "", purpose, options)
-        try:
-            result = self.function(call, background=False)(*x, name=name, **options)
-        except BaseException as error:
-            self._uncount_if_refused(call, error)
-            self._close(call, error)
-            raise
+        result = self.make(call, *x, background=False, **options)
         self._close(call)
         return result
 
@@ -91,22 +85,26 @@ class CallTracker:
     ) -> Handle[Any]:
         """Starts the group's `method` in the background. A joined rank is told the `tag`."""
         call = self._record(method, x, name, tag, "", options)
-        try:
-            handle = self.function(call, background=True)(*x, name=name, **options)
-        except BaseException as error:
-            self._uncount_if_refused(call, error)
-            self._close(call)
-            raise
+        handle = self.make(call, *x, background=True, **options)
         with self._lock:
             self._open[call[:2]] = call, handle
         return with_callback(handle, partial(self._close, call))
 
-    def function(self, call: CallRecord, *, background: bool) -> Callable[..., Any]:
-        group = calls_for(self.group, call.purpose) if call.purpose else self.group
-        if call.method == "adasum":
-            return _adasum.bind(group, f"{call.name or ''}/adasum {call.use}", background)
-        function: Callable[..., Any] = getattr(group, call.method + "_async" * background)
-        return function
+    def make(self, call: CallRecord, *x: Any, background: bool, **options: Any) -> Any:
+        """Makes a call that has been counted. Gives its result, or in the background a handle."""
+        try:
+            group = calls_for(self.group, call.purpose) if call.purpose else self.group
+            if call.method == "adasum":
+                label = f"{call.name or ''}/adasum {call.use}"
+                return adasum(group, label, *x, background=background, **options)
+            function = getattr(group, call.method + "_async" * background)
+            return function(*x, name=call.name, **options)
+        except BaseException as error:
+            if isinstance(error, TypeError | ValueError):  # It was refused, and so never made.
+                with self._lock:
+                    self._uses[call.name] = call.use - 1
+            self._close(call, error)
+            raise
 
     def name_of(self, identity: ObjectIdentity) -> str:
         """The name of an object, such as a layer, that is the same on every rank."""
@@ -178,13 +176,7 @@ class CallTracker:
             return [handle for call, handle in self._open.values() if handle and call.name == name]
 
     def _record(
-        self,
-        method: str,
-        x: tuple[Any, ...],
-        name: str | None,
-        tag: str,
-        purpose: str,
-        options: dict[str, Any],
+        self, method: str, x: Any, name: str | None, tag: str, purpose: str, options: dict[str, Any]
     ) -> CallRecord:
         tensors = x[0] if x and method in ("grouped_all_reduce", "adasum") else x
         arrays = [(each.dtype, each.shape) for each in tensors if isinstance(each, torch.Tensor)]
@@ -204,11 +196,6 @@ class CallTracker:
                 self._uses.move_to_end(None)
             self._uses.popitem(last=False)
         return use
-
-    def _uncount_if_refused(self, call: CallRecord, error: BaseException) -> None:
-        if isinstance(error, TypeError | ValueError):
-            with self._lock:
-                self._uses[call.name] = call.use - 1
 
     def _on_message(self, rank: int, data: bytes) -> None:
         fields = msgpack.unpackb(data)

@@ -46,10 +46,9 @@ class DriftSummary(NamedTuple):
 class DriftCheck:
     """Compares one optimizer's weights, options and state across the ranks."""
 
-    def __init__(self, label: str, names: dict[Any, str]) -> None:
-        self.label, self._names = label, names
+    def __init__(self, label: str, names: dict[Any, str], *, only_weights: bool = False) -> None:
+        self.label, self._names, self._only_weights = label, names, only_weights
         self._places = {id(parameter): place for place, parameter in enumerate(names)}
-        self.checks_only_weights = False
         self._tracker: CallTracker | None = None  # of the group in which all was once the same
         self._step = self._writes = self._pause = 0  # A negative step is part of a pause.
         self.has_just_started = False
@@ -99,7 +98,7 @@ class DriftCheck:
         self._writes = _count_writes(parameters_of(optimizer))
 
     def _options(self, optimizer: Any) -> list[tuple[str, float]]:
-        if self.checks_only_weights:
+        if self._only_weights:
             return []
         keys = sorted({"lr", *optimizer.defaults} - _FREE_OPTIONS)
         return [
@@ -114,7 +113,7 @@ class DriftCheck:
         parameters, options = self.ordered_parameters(optimizer), self._options(optimizer)
         known = set(parameters)
         frozen = [p for p in self._names if is_start and not (p in known or p.requires_grad)]
-        state = [optimizer.state.get(p) or None for p in parameters if not self.checks_only_weights]
+        state = [optimizer.state.get(p) or None for p in parameters if not self._only_weights]
         own = [tracker.group.rank(), *map(deep_checksum, [frozen, state, *parameters])]
         row = torch.tensor([own + [n for _, n in options]], dtype=torch.float64, device="cpu")
         table = tracker.run("all_gather", row, concat=True, purpose=self._purpose)

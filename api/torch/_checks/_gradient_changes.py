@@ -6,7 +6,7 @@ shift or replace it, since nothing that it does can depend on the values.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,7 +17,48 @@ from kungfu._core import current_world
 from kungfu._frameworks import _torch_private as private
 from kungfu.torch._checks import _watched_tensors as watched
 from kungfu.torch._checks._checksum import deep_checksum
-from kungfu.torch._checks._finished_sums import FinishedSum
+
+
+class FinishedSum:
+    """Keeps a gradient that has been summed over the ranks from being summed again.
+
+    A mean of means is the mean, but a sum of sums is not the sum. So before a backward pass adds to
+    a finished sum, or another optimizer takes it, each rank is left with only its share.
+    """
+
+    def __init__(self, parameter: Any) -> None:
+        self._parameter = parameter
+        self.forget()
+
+    def forget(self) -> None:
+        self._ranks, self._maker = 1, ""
+        # The sum and its version, once a step has used it. The script may then write over it.
+        self._used: tuple[weakref.ref[Any], int] | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self._ranks > 1 or self._parameter.grad is None
+
+    def note(self, maker: str, ranks: int) -> None:
+        self.forget()
+        if self._parameter.grad is not None:
+            self._ranks, self._maker = ranks, maker
+
+    def note_step(self) -> None:
+        if self._ranks > 1 and self._used is None and (grad := self._parameter.grad) is not None:
+            self._used = weakref.ref(grad), _version(grad)
+
+    def take_share(self, reducer: str = "") -> None:
+        """Divides a finished sum by the number of ranks.
+
+        To the reducer that made it, one that a step has used is a new gradient, set by hand.
+        """
+        grad, used = self._parameter.grad, self._used
+        if self._ranks > 1 and grad is not None:
+            is_intact = used is not None and used[1] == _version(grad) and used[0]() is grad
+            if used is None or (is_intact and reducer != self._maker):
+                grad.detach().div_(self._ranks)
+        self.forget()
 
 
 class GradientWatch:
@@ -32,9 +73,9 @@ class GradientWatch:
         self._read: tuple[Any, Any] | None = None  # the gradient when first read, and a copy
         self._version = 0
         self._was_changed = self._has_aliases = False
-        watch = weakref.proxy(self)
-        hooks = add_hooks(parameter, lambda _: watch._after_pass(), lambda g: watch._before_pass(g))
-        weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
+        # Each is called with the parameter, after a backward pass has added to its gradient.
+        self.listeners: weakref.WeakSet[Callable[[Any], None]] = weakref.WeakSet()
+        self._add_hooks()
 
     def is_changed(self) -> bool:
         """Whether it was changed after it was read. Clearing it does not count."""
@@ -71,6 +112,18 @@ class GradientWatch:
         else:
             self._read = grad, private.snapshot(grad, lazily=not is_aliased)
             self._version = _version(grad)
+
+    def _add_hooks(self) -> None:
+        """Hooks each accumulation into `.grad`, also of a parameter that is frozen or lazy now."""
+        parameter, watch = self._parameter, weakref.proxy(self)
+        # A compiled function may call backward.
+        before = torch.compiler.disable(lambda grad: watch._before_pass(grad))
+        after = torch.compiler.disable(lambda _: watch._after_pass())
+        was_trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        weakref.finalize(self, parameter.register_hook(unserializable_hook(before)).remove)
+        weakref.finalize(self, parameter.register_post_accumulate_grad_hook(after).remove)
+        parameter.requires_grad_(was_trainable)
 
     def _release(self) -> None:
         while self._unread:
@@ -126,55 +179,53 @@ class GradientWatch:
         if not self._unread:
             with private.unwatched():
                 self.note_read(is_aliased=True)
+        for listener in self.listeners:
+            listener(self._parameter)
 
 
 # Optimizers that share a parameter share its watch, so that one's reduction is no change.
 _watches: weakref.WeakValueDictionary[int, GradientWatch] = weakref.WeakValueDictionary()
 
 
-class GradientWatches:
+class GradientWatches(list[GradientWatch]):
     """The watches of one optimizer's parameters."""
 
-    def __init__(self) -> None:
-        self.allows_changes = False
-        self._watches: list[GradientWatch] = []
+    def __init__(self, on_gradient: Callable[[Any], None] | None = None) -> None:
+        self.allows_changes, self._on_gradient = False, on_gradient
 
     def watch_all(self, parameters: Iterable[Any]) -> None:
         with private.unwatched():  # A lazy parameter refuses these questions.
-            self._watches = [
+            self[:] = [
                 _watches.get(id(p)) or _watches.setdefault(id(p), GradientWatch(p))
                 for p in parameters
                 if (p.is_floating_point() or p.is_complex()) and p.is_leaf and not p.is_inference()
             ]
+        if self._on_gradient is not None:
+            for watch in self:
+                watch.listeners.add(self._on_gradient)
 
     def report(self, *, is_mean: bool = True) -> tuple[bool, bool]:
         """Whether any gradient was changed after it was read, and whether any was added to.
 
         A limit that clipped no rank's gradient would not clip their mean, but might clip their sum.
         """
-        watches = () if self.allows_changes else self._watches
+        watches = () if self.allows_changes else self
         is_changed = any(w.is_changed() or (w.is_rewritten and not is_mean) for w in watches)
         return is_changed, any(w.is_shifted for w in watches)
 
     def note_overflow(self) -> None:
         """Tells a GradScaler that has looked only at this rank's gradients."""
-        for watch in self._watches:
+        for watch in self:
             if watch.found_inf is not None:
                 watch.found_inf.fill_(1)
 
-    def sums(self) -> list[FinishedSum]:
-        return [watch.sum for watch in self._watches]
-
-    def saw_backward(self) -> bool:
-        return any(watch.saw_backward for watch in self._watches)
-
     def freeze_verdict(self) -> None:
         """Keeps the report as it is now, whatever is done to the gradients next."""
-        for watch in self._watches:
+        for watch in self:
             watch.freeze_verdict()
 
     def end(self) -> None:
-        for watch in self._watches:
+        for watch in self:
             watch.end()
 
 
@@ -191,19 +242,6 @@ def refuse_changes(label: str, edited: float, shifted: float, shares: Iterable[f
             "optimizer.synchronize() after backward and before the change. To change each rank's "
             "own gradients on purpose, do it inside `with optimizer.own_gradients():`."
         )
-
-
-def add_hooks(parameter: Any, after: Any, before: Any = None) -> list[Any]:
-    """Hooks each accumulation into `.grad`, also of a parameter that is frozen or lazy now."""
-    untraced = torch.compiler.disable  # A compiled function may call backward.
-    with private.unwatched():
-        was_trainable = parameter.requires_grad
-        parameter.requires_grad_(True)
-        hooks = [parameter.register_post_accumulate_grad_hook(untraced(after))]
-        if before is not None:
-            hooks.append(parameter.register_hook(unserializable_hook(untraced(before))))
-        parameter.requires_grad_(was_trainable)
-    return hooks
 
 
 def _is_alone() -> bool:

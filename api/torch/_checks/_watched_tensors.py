@@ -87,7 +87,7 @@ def start_watching(tensor: Any, watch: Any) -> bool:
     if type(tensor) not in (torch.Tensor, WatchedTensor, BucketGradient) or watch_of(tensor):
         return False
     if type(tensor) is torch.Tensor:
-        private.swap_class(tensor, WatchedTensor)
+        tensor.__class__ = WatchedTensor  # `as_subclass` would miss whoever holds it already.
     tensor._kungfu_watch = weakref.ref(watch)
     return True
 
@@ -95,7 +95,7 @@ def start_watching(tensor: Any, watch: Any) -> bool:
 def stop_watching(tensor: Any) -> None:
     vars(tensor).pop("_kungfu_watch", None)
     if type(tensor) is WatchedTensor:
-        private.swap_class(tensor, torch.Tensor)
+        tensor.__class__ = torch.Tensor
 
 
 def _leaves(tree: Any) -> Iterator[Any]:
@@ -108,22 +108,22 @@ def _leaves(tree: Any) -> Iterator[Any]:
 
 def move_in(tensor: Any, memory: Any, kind: type) -> None:
     """Points the tensor at a bucket's memory, and frees its own. The object stays the same."""
-    private.swap_class(tensor, torch.Tensor)
+    tensor.__class__ = torch.Tensor
     tensor.data = memory
     torch.autograd.graph.increment_version(tensor)
     if watch := watch_of(tensor):
         watch.note_linear()
-    private.swap_class(tensor, kind)
+    tensor.__class__ = kind
 
 
 def move_out(tensor: Any) -> None:
     """Moves a tensor out of its bucket, into memory of its own."""
-    private.swap_class(tensor, torch.Tensor)
+    tensor.__class__ = torch.Tensor
     with private.plain_mode():
         tensor.data = tensor.clone()
         private.mark(tensor)
     if watch_of(tensor):
-        private.swap_class(tensor, WatchedTensor)
+        tensor.__class__ = WatchedTensor
 
 
 def is_unwritten(tensor: Any) -> bool:

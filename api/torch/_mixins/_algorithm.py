@@ -1,12 +1,13 @@
 """`AlgorithmOptimizer`: runs one of `kungfu.algorithms` around an optimizer's step."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+import kungfu as kf
 from kungfu._frameworks._torch_optimizers import parameters_of
 from kungfu._frameworks._torch_tensors import is_dense, refuse_subclass
 from kungfu.algorithms import Algorithm, SynchronousSGD
@@ -16,10 +17,41 @@ from kungfu.torch._calls._tracker import tracker_of
 from kungfu.torch._checks._checksum import deep_checksum, fingerprint
 from kungfu.torch._checks._drift import DriftCheck, DriftSummary
 from kungfu.torch._checks._gradient_changes import GradientWatches, refuse_changes
-from kungfu.torch._mixins._base import OptimizerMixin, check_wrappable, unscale, wrap
-from kungfu.torch._mixins._flat_copy import FlatCopy
+from kungfu.torch._mixins._base import OptimizerMixin, check_wrappable, wrap
 
 _STATE_KEY = "kungfu_algorithm"
+
+
+class FlatCopy:
+    """Tensors like `models` as one NumPy array, in float32 unless one has more precision."""
+
+    def __init__(self, models: Sequence[Any]) -> None:
+        reals = [_real(tensor) for tensor in models]
+        is_double = any(tensor.dtype == torch.float64 for tensor in reals)
+        self.sizes = [tensor.numel() for tensor in reals]
+        self.array = kf.empty(sum(self.sizes), "float64" if is_double else "float32")
+        parts = torch.from_numpy(self.array).split(self.sizes)
+        self._parts = [part.view(real.shape) for part, real in zip(parts, reals, strict=True)]
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def read(self, tensors: Sequence[Any]) -> Any:
+        """Copies the tensors in, and returns the array. None counts as zeros."""
+        for part, tensor in zip(self._parts, tensors, strict=True):
+            if tensor is None:
+                part.zero_()
+            else:
+                part.copy_(_real(tensor.to_dense().resolve_conj()))
+        return self.array
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def write(self, tensors: Sequence[Any]) -> None:
+        for part, tensor in zip(self._parts, tensors, strict=True):
+            if tensor is not None:
+                _real(tensor).copy_(part)
+
+
+def _real(tensor: Any) -> Any:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 class AlgorithmMixin(OptimizerMixin):
@@ -53,8 +85,8 @@ class AlgorithmMixin(OptimizerMixin):
         """Gives all ranks the mean of their weights, and of `model`'s weights and buffers."""
         parameters = self._trained()
         others = self._others_that_differ(parameters, model)
-        self.algorithm.synchronize(self._flat_weights.read(parameters))
-        self._flat_weights.write(parameters)
+        with self._weights(parameters) as weights:
+            self.algorithm.synchronize(weights)
         self._average(others)
 
     @contextmanager
@@ -66,9 +98,8 @@ class AlgorithmMixin(OptimizerMixin):
         buffers = [] if model is None else [x for x in model.buffers() if x.is_floating_point()]
         own = {x: x.detach().to("cpu", copy=True) for x in (*parameters, *others, *buffers)}
         try:
-            flat = self._flat_weights
-            flat.array[:] = self.algorithm.average(flat.read(parameters))
-            flat.write(parameters)
+            with self._weights(parameters) as weights:
+                weights[:] = self.algorithm.average(weights)
             self._average(others)
             yield
         finally:
@@ -98,8 +129,6 @@ class AlgorithmMixin(OptimizerMixin):
         super().zero_grad(*args, **options)  # type: ignore[misc]
 
     def _take_step(self, step: Callable[..., Any], closure: Any = None, **options: Any) -> Any:
-        # GradScaler removes these after a step. Left by one that raised, they would spoil the next.
-        found, scale = vars(self).pop("found_inf", None), vars(self).pop("grad_scale", None)
         algorithm, loss = self.algorithm, None
         if closure is not None:
             with torch.enable_grad():
@@ -109,17 +138,12 @@ class AlgorithmMixin(OptimizerMixin):
         if closure is not None:
             options["closure"] = _replaying(closure, loss, only_once=algorithm.needs_gradients)
         self._watches.freeze_verdict()
-        unscale(parameters, scale)
-        if not self._before_step(parameters, "step()", bool(found)):
+        if not self._before_step(parameters, "step()", self._unscale()):
             loss = step(**options)
-        weights = self._flat_weights.read(parameters) if algorithm.needs_weights_after else None
-        algorithm.after_step(weights)
-        if weights is not None:
-            self._flat_weights.write(parameters)
+        with self._weights(parameters, algorithm.needs_weights_after) as weights:
+            algorithm.after_step(weights)
         if self._drift.has_just_started:
             self._drift.check_first_step(tracker_of(algorithm.prepare()), self)
-        if found is not None:
-            self.grad_scale = self.found_inf = None
         return loss
 
     def _before_step(self, parameters: list[Any], call: str, has_overflowed: bool = False) -> bool:
@@ -132,16 +156,24 @@ class AlgorithmMixin(OptimizerMixin):
         if algorithm.needs_same_optimizer_state:
             broadcast_optimizer_state(self, group=algorithm.prepare())
         if algorithm.needs_gradients:
-            if self._flat_gradients is None:
-                self._flat_gradients = FlatCopy(parameters)
-            gradients = self._flat_gradients.read([parameter.grad for parameter in parameters])
-        weights = self._flat_weights.read(parameters) if algorithm.needs_weights_before else None
-        algorithm.before_step(weights, gradients)
-        if weights is not None:
-            self._flat_weights.write(parameters)
+            flat = self._flat_gradients = self._flat_gradients or FlatCopy(parameters)
+            gradients = flat.read([parameter.grad for parameter in parameters])
+        with self._weights(parameters, algorithm.needs_weights_before) as weights:
+            algorithm.before_step(weights, gradients)
         if gradients is not None:
-            self._write_gradients(parameters, users)
+            # A parameter that no rank used keeps None.
+            for parameter, count in zip(parameters, users, strict=True):
+                if count and (parameter.grad is None or parameter.grad.layout != torch.strided):
+                    parameter.grad = torch.empty_like(parameter)
+            flat.write([parameter.grad for parameter in parameters])
         return has_overflowed
+
+    @contextmanager
+    def _weights(self, parameters: list[Any], are_needed: bool = True) -> Iterator[Any]:
+        """Gives the flat weights to change, or None."""
+        yield self._flat_weights.read(parameters) if are_needed else None
+        if are_needed:
+            self._flat_weights.write(parameters)
 
     def _agree(
         self, parameters: list[Any], call: str, has_overflowed: bool
@@ -150,7 +182,7 @@ class AlgorithmMixin(OptimizerMixin):
         algorithm, (combined, self._combined) = self.algorithm, (self._combined, None)
         group, grads = algorithm.prepare(), [parameter.grad for parameter in parameters]
         is_local = combined is None or list(map(id, combined)) != list(map(id, grads))
-        is_local |= self._watches.saw_backward()
+        is_local |= any(watch.saw_backward for watch in self._watches)
         tracker, drift = tracker_of(group), DriftSummary(1, unchecked=1)
         if group.size() > 1 and not algorithm.needs_same_optimizer_state:
             drift = self._drift.summarize(tracker, self)
@@ -181,14 +213,6 @@ class AlgorithmMixin(OptimizerMixin):
             summary = fingerprint([places, [p.shape for p in trained]])[0]
             self.algorithm.describe_parameters(self._flat_weights.sizes, f"{summary:x}")
         return trained
-
-    def _write_gradients(self, parameters: list[Any], users: list[float]) -> None:
-        """Copies the combined gradients back. A parameter that no rank used keeps None."""
-        for parameter, count in zip(parameters, users, strict=True):
-            if count and (parameter.grad is None or parameter.grad.layout != torch.strided):
-                parameter.grad = torch.empty_like(parameter)
-        assert self._flat_gradients is not None
-        self._flat_gradients.write([parameter.grad for parameter in parameters])
 
     def _others_that_differ(self, trained: list[Any], model: Any) -> list[Any]:
         """The untrained tensors that differ between ranks. A mean would only round the rest."""

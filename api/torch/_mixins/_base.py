@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kungfu._frameworks._torch_optimizers import check_optimizer, check_parameters, parameters_of
-from kungfu._frameworks._torch_private import ScalerHook, check_scaler_hook, without_step_hooks
+from kungfu._frameworks._torch_private import ScalerHook, check_scaler_hook
 from kungfu.torch._checks._gradient_changes import GradientWatches
 
 
@@ -22,10 +22,13 @@ class OptimizerMixin(ScalerHook):
     param_groups: list[Any]
     _plain_class: type
     _watches: GradientWatches
+    _take_step: Callable[..., Any]  # gets the plain optimizer's `step`, then its arguments
 
-    @without_step_hooks
     def step(self, *args: Any, **options: Any) -> Any:
-        return self._take_step(super().step, *args, **options)  # type: ignore[misc]
+        return self._run_step(super().step, *args, **options)  # type: ignore[misc]
+
+    # Or torch would run the user's hooks around this `step` as well as the plain one.
+    vars(step)["hooked"] = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)  # type: ignore[misc]
@@ -56,8 +59,26 @@ class OptimizerMixin(ScalerHook):
         """Whether the ranks together are to take the steps that one process would."""
         raise NotImplementedError
 
-    def _take_step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        raise NotImplementedError
+    def _run_step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        try:
+            return self._take_step(step, *args, **options)
+        except BaseException:
+            # GradScaler removes these only after a step that returns. They would spoil the next.
+            for name in ("found_inf", "grad_scale"):
+                vars(self).pop(name, None)
+            raise
+
+    def _unscale(self) -> bool:
+        """Does what a GradScaler has left to `step`. Returns whether the gradients overflowed."""
+        if "found_inf" not in (state := vars(self)):
+            return False
+        has_overflowed, scale = bool(state["found_inf"]), state.get("grad_scale")
+        state.update(found_inf=None, grad_scale=None)
+        if scale is not None:
+            with torch.no_grad():
+                for grad in (p.grad for p in parameters_of(self) if p.grad is not None):
+                    grad.div_(scale.to(grad.device))
+        return has_overflowed
 
 
 def check_wrappable(optimizer: Any) -> None:
@@ -76,20 +97,12 @@ def wrap(optimizer: Any, mixin: type, watches: GradientWatches) -> None:
     # A scheduler has put a step on the instance, which goes straight to the plain class.
     if (patched := vars(optimizer).get("step")) is not None:
         owner = weakref.proxy(optimizer)
-        optimizer.step = wraps(patched)(lambda *a, **k: owner._take_step(patched, *a, **k))
+        optimizer.step = wraps(patched)(lambda *a, **k: owner._run_step(patched, *a, **k))
 
 
 @cache
 def _subclass(mixin: type, plain: type) -> type:
     # torch.compile cannot trace these. Not decorators, which would make importing this slow.
-    names = "_take_step", "synchronize", "zero_grad"
+    names = "_run_step", "synchronize", "zero_grad"
     methods = {name: torch.compiler.disable(getattr(mixin, name)) for name in names}
     return type(plain.__name__, (mixin, plain), {"_plain_class": plain, **methods})
-
-
-def unscale(parameters: list[Any], scale: Any) -> None:
-    """Divides the gradients by the scale that a GradScaler has left to `step`, if any."""
-    if scale is not None:
-        with torch.no_grad():
-            for grad in (p.grad for p in parameters if p.grad is not None):
-                grad.div_(scale.to(grad.device))

@@ -27,7 +27,7 @@ class SynchronousMixin(OptimizerMixin):
 
     def synchronize(self) -> None:
         """Makes every `.grad` final now, for clipping or inspection. Every rank must call it."""
-        self._reduce(stepping=False, again=True)
+        self._reducer.reduce(self, stepping=False, again=True)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -54,7 +54,7 @@ class SynchronousMixin(OptimizerMixin):
     def _before_scaler_step(self) -> Any:
         # Reducing here makes every rank skip the same steps and keep the same scale.
         if not self._skips_synchronize:
-            self._reduce(stepping=False)
+            self._reducer.reduce(self, stepping=False)
             self._reducer.note_any_overflow()
         return self._is_fused
 
@@ -63,23 +63,16 @@ class SynchronousMixin(OptimizerMixin):
         group = self._reducer.group
         return group is None or (bool(group) and group.size() > 1)
 
-    def _reduce(self, **options: Any) -> float | None:
-        group = self._reducer.group
-        if group is not None and not group:
-            return None
-        return self._reducer.reduce(self, **options)
-
     def _take_step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if self._skips_synchronize:
-            if self._is_synchronous:
-                self._reducer.skip(self)
+            self._reducer.skip(self)
         elif args and callable(args[0]):
             args = (self._reducing(args[0]), *args[1:])
         elif options.get("closure") is not None:
             options["closure"] = self._reducing(options["closure"])
         else:
             # A fused optimizer is stepped even after an overflow, and told to skip by itself.
-            self._reduce(stepping=not getattr(self, "found_inf", None))
+            self._reducer.reduce(self, stepping=not getattr(self, "found_inf", None))
         result = step(*args, **options)
         self._reducer.note_step(self)
         return result
@@ -91,7 +84,7 @@ class SynchronousMixin(OptimizerMixin):
             loss = closure()
             is_tensor = isinstance(loss, torch.Tensor) and loss.numel() == 1
             own = loss.item() if is_tensor else loss if isinstance(loss, int | float) else None
-            combined = self._reduce(stepping=True, loss=own)
+            combined = self._reducer.reduce(self, stepping=True, loss=own)
             if own is None or combined is None:
                 return loss
             return torch.full_like(loss, combined) if is_tensor else combined
@@ -124,16 +117,14 @@ def DistributedOptimizer(
     if predivide != 1 and op not in ("avg", "sum"):
         raise ValueError(f'predivide needs op="avg" or op="sum", not op="{op}"')
     check_positive(bucket_bytes, "bucket_bytes")
-    if backward_passes_per_step is not None:
-        check_positive(backward_passes_per_step, "backward_passes_per_step")
+    if (passes := backward_passes_per_step) is not None:
+        check_positive(passes, "backward_passes_per_step")
     # Entries that a sparse gradient lacks can only be added up.
     as_dense = bool(sparse_as_dense) or op not in ("avg", "sum")
     options = ReductionOptions(
         op, *_check_compression(compression), float(predivide), as_dense, bucket_bytes
     )
-    distribute(optimizer, SynchronousMixin, named_parameters, group, options)
-    optimizer.set_backward_passes_per_step(backward_passes_per_step)
-    return optimizer
+    return distribute(optimizer, SynchronousMixin, named_parameters, group, options, passes)
 
 
 def distribute(
@@ -142,8 +133,9 @@ def distribute(
     named_parameters: Any,
     group: Group | None,
     options: ReductionOptions,
-) -> None:
-    """Gives the optimizer a reducer and the mixin."""
+    passes_per_step: int | None,
+) -> Any:
+    """Gives the optimizer a reducer and the mixin, and returns it."""
     check_wrappable(optimizer)
     names = _check_names(named_parameters)
     ranks = None if (group := check_group(group)) is None else group.ranks
@@ -152,8 +144,10 @@ def distribute(
     if ranks is not None:
         label += f" of group {hash(ranks) & 0xFFFFFFFF:x}"
     optimizer._reducer = GradientReducer(label, names, group, options)
+    optimizer._reducer.passes_per_step = passes_per_step
     wrap(optimizer, mixin, optimizer._reducer.watches)
     reducers[optimizer] = weakref.proxy(optimizer._reducer)
+    return optimizer
 
 
 def _check_names(named_parameters: Iterable[Any] | None) -> dict[Any, str]:

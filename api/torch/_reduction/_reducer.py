@@ -18,14 +18,13 @@ from typing import Any, NamedTuple
 import torch
 
 from kungfu import Group
-from kungfu._core import current_world, session_of
+from kungfu._core import current_world, resolve_group, session_of
 from kungfu._frameworks._torch_optimizers import check_parameters, parameters_of
 from kungfu._frameworks._torch_private import unwatched
 from kungfu.torch._calls._tracker import CallTracker, tracker_of
 from kungfu.torch._checks import _gradient_changes as changes
 from kungfu.torch._checks._checksum import fingerprint
 from kungfu.torch._checks._drift import DriftCheck, DriftSummary
-from kungfu.torch._checks._finished_sums import FinishedSum
 from kungfu.torch._reduction import _unbucketed
 from kungfu.torch._reduction._bucket import Bucket, partition, wire_dtype
 from kungfu.torch._reduction._report import StepReport, sum_reports
@@ -52,7 +51,10 @@ class GradientReducer:
     ) -> None:
         self.label, self.group, self.options = label, group, options
         self.passes_per_step: int | None = None
-        self.watches, self.drift = changes.GradientWatches(), DriftCheck(label, names)
+        # Weak, so that the model does not keep a discarded optimizer at work.
+        reducer = weakref.proxy(self)
+        self.watches = changes.GradientWatches(lambda parameter: reducer._on_gradient(parameter))
+        self.drift = DriftCheck(label, names, only_weights=options.op == "adasum")
         # Parameters whose gradient came from a batch of no rows. If it is zero, this rank lacks it.
         self.placeholders: set[Any] = set()
         self._names = names
@@ -63,19 +65,16 @@ class GradientReducer:
         self._is_changed = False
         self._skipped = 0  # steps since the last report
         self._buckets: list[Bucket] = []
-        # Both by the parameter's id.
-        self._slots: dict[int, tuple[Bucket, GradientSlot]] = {}
-        self._hooks: dict[int, list[Any]] = {}
+        self._slots: dict[int, tuple[Bucket, GradientSlot]] = {}  # by the parameter's id
         # What `reduce` left in each `.grad`, until a step, zero_grad or backward.
         self._results: list[Any] | None = None
-        weakref.finalize(self, _remove_hooks, self._hooks)
 
     def reduce(
         self, optimizer: Any, *, stepping: bool, again: bool = False, loss: Any = None
     ) -> float | None:
         """Combines the gradients, and returns the combined `loss`. Only `again` does so twice."""
-        tracker, self._skipped = self._current_tracker(), 0
-        if tracker.group.size() == 1:
+        tracker, self._skipped = self.current_tracker(), 0
+        if tracker is None:
             self.watches.end()
             return None
         self._refresh_parameters(optimizer)
@@ -102,12 +101,11 @@ class GradientReducer:
 
     def skip(self, optimizer: Any) -> None:
         """Notes a step on the gradients as they are."""
-        tracker = self._current_tracker()
+        tracker = self.current_tracker()
         self.watches.end()
         self._skipped += 1
-        if self._skipped % _MOST_SKIPPED == 0 and optimizer.check_replicas:
-            if tracker.group.size() > 1:
-                self.drift.run(tracker, optimizer)
+        if tracker and self._skipped % _MOST_SKIPPED == 0 and optimizer.check_replicas:
+            self.drift.run(tracker, optimizer)
 
     def note_step(self, optimizer: Any) -> None:
         self._results = None
@@ -152,8 +150,11 @@ class GradientReducer:
         self._forget_gradients()
         self._drop_buckets()
 
-    def _current_tracker(self) -> CallTracker:
-        if (tracker := tracker_of(self.group)) is not self._tracker:
+    def current_tracker(self) -> CallTracker | None:
+        """None while this rank steps by itself: outside the group, or alone in it."""
+        group = resolve_group(self.group)
+        tracker = tracker_of(group) if group and group.size() > 1 else None
+        if tracker is not self._tracker:
             self._drop_buckets()
             self._tracker, self._skipped = tracker, 0
         return tracker
@@ -165,7 +166,6 @@ class GradientReducer:
             finished.forget()
 
     def _drop_buckets(self) -> None:
-        _remove_hooks(self._hooks)
         with unwatched():
             for _, slot in self._slots.values():
                 slot.take_back_memory()
@@ -212,14 +212,13 @@ class GradientReducer:
             launched=[bucket.handle is not None for bucket in self._buckets],
             stale=[b.handle is not None and not b.is_current() for b in self._buckets],
             drift=drift,
+            layout=self._layout,
             ranks=1,
             stepping=stepping,
             unreduced=again or not is_reduced,
             changed=self._is_changed,
             losses=loss is not None,
             loss=0 if loss is None else loss,
-            layout=self._layout[0],
-            layout_squared=self._layout[1],
             edited=edited,
             shifted=shifted,
         )
@@ -261,10 +260,7 @@ class GradientReducer:
         densified = []
         for index, parameter in enumerate(self._parameters):
             dense, sparse = total.dense[index], total.sparse[index]
-            if not (dense or sparse):
-                continue
-            self._hook(parameter)
-            if dense and not compressor:
+            if not (dense or sparse) or (dense and not compressor):
                 continue
             name = f"{self.label}/{index} {self._names.get(parameter, '')}"[:200]
             dimensions = int(total.sparse_dimensions[index] // (sparse or 1))
@@ -294,22 +290,14 @@ class GradientReducer:
             self._buckets.append(bucket)
             for slot in bucket.slots:
                 self._slots[id(slot.parameter)] = bucket, slot
-                self._hook(slot.parameter)
-
-    def _hook(self, parameter: Any) -> None:
-        if id(parameter) in self._hooks:
-            return
-        # Weak, so that the model does not keep a discarded optimizer at work.
-        reducer = weakref.proxy(self)
-        self._hooks[id(parameter)] = changes.add_hooks(parameter, lambda p: reducer._on_gradient(p))
 
     def _discard_results(self) -> None:
         self._results = None
         for finished in self._sums():
             finished.take_share(self.label)
 
-    def _sums(self) -> list[FinishedSum]:
-        return self.watches.sums() if self.options.op == "sum" else []
+    def _sums(self) -> list[changes.FinishedSum]:
+        return [watch.sum for watch in self.watches] if self.options.op == "sum" else []
 
     def _on_gradient(self, parameter: Any) -> None:
         self._results = None
@@ -330,9 +318,3 @@ class GradientReducer:
 def _memory_order(parameter: Any) -> list[int]:
     axes = [axis for axis, length in enumerate(parameter.shape) if length > 1]
     return sorted(axes, key=torch.empty_like(parameter, device="meta").stride)
-
-
-def _remove_hooks(hooks: dict[int, list[Any]]) -> None:
-    while hooks:
-        for hook in hooks.popitem()[1]:
-            hook.remove()

@@ -15,7 +15,7 @@ from kungfu.torch._calls._tracker import CallTracker
 from kungfu.torch._checks._checksum import all_equal
 from kungfu.torch._checks._drift import DriftSummary
 
-_LISTS = 6  # A report begins with this many lists.
+_LISTS = 7  # A report begins with this many lists.
 _SAME_CALLS = (
     "Every rank must create the same optimizers over the same parameters, and call their step() "
     "and synchronize() in the same order. If ranks have unequal numbers of batches, call join()."
@@ -33,14 +33,13 @@ class StepReport(NamedTuple):
     launched: list[float]
     stale: list[float]
     drift: Sequence[float] = DriftSummary()
+    layout: Sequence[float] = (0, 0)  # the fingerprint of the options and the parameters' forms
     ranks: float = 0
     stepping: float = 0  # the others are only synchronizing
     unreduced: float = 0
     changed: float = 0  # the optimizer's parameters are not those that the buckets were made for
     losses: float = 0
     loss: float = 0
-    layout: float = 0  # a fingerprint of the options and the parameters' forms
-    layout_squared: float = 0
     edited: float = 0  # a gradient, after reading it
     shifted: float = 0  # a gradient, by adding to it
 
@@ -62,7 +61,7 @@ def sum_reports(tracker: CallTracker, label: str, own: StepReport) -> StepReport
     numbers = iter(packed.tolist())
     parts: tuple[Any, ...] = own[:_LISTS]
     total = StepReport._make([*(list(islice(numbers, len(part))) for part in parts), *numbers])
-    if not all_equal(total.ranks, total.layout, total.layout_squared):
+    if not all_equal(total.ranks, *total.layout):
         raise MismatchError(
             f"Ranks disagree about {label}: its options, or the names, order, shapes, dtypes or "
             f"memory formats of its parameters. {_SAME_CALLS}"

@@ -71,7 +71,7 @@ class GradientSlot:
         if self._lends and grad.dtype != self._source.dtype:
             return False
         storage = grad.untyped_storage()
-        is_whole = not private.is_view(grad) and storage.nbytes() == grad.nbytes
+        is_whole = private.base_of(grad) is None and storage.nbytes() == grad.nbytes
         return bool(is_whole and storage.resizable())  # What NumPy shares is not resizable.
 
     def is_memory_kept(self) -> bool:
@@ -128,7 +128,7 @@ class GradientSlot:
         else:
             # `x.data = grad` made an alias unseen, which it must keep.
             if type(grad) is BucketGradient:
-                private.swap_class(grad, torch.Tensor)
+                grad.__class__ = torch.Tensor
             grad.copy_(result)
         if self._predivide != 1:
             grad.mul_(self._predivide)

@@ -77,8 +77,10 @@ def check_allreduce():
         assert torch.equal(x, of(hvd.rank()))
     transposed = of(hvd.rank()).T
     assert_close(hvd.allreduce_(transposed), everyones().mean(0).T)
-    with pytest.deprecated_call():
+    with pytest.deprecated_call() as warned:
         assert hvd.allreduce(torch.tensor(1.0), average=False) == SIZE
+        assert hvd.allreduce_(tensor=torch.tensor(1.0), average=True) == 1
+    assert [warning.filename for warning in warned] == [__file__] * 2
 
 
 def check_averages_of_integers_and_halves():

@@ -310,6 +310,20 @@ def check_grad_scaler():
             compare(loop, SMALL_BUCKETS, fused, clips, model=Heads(torch.float32), tolerance=2e-3)
 
 
+def check_that_a_step_that_raises_leaves_no_scale_behind():
+    for op in (hvd.Average, hvd.Adasum):
+        weight, scaler = nn.Parameter(torch.zeros(1)), torch.amp.GradScaler("cpu", init_scale=4)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1, fused=True), op=op)
+        scaler.scale(weight.sum()).backward()
+        with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            scaler.step(optimizer)
+        scaler.update(4.0)
+        optimizer.zero_grad()
+        scaler.scale(weight.sum()).backward()
+        scaler.step(optimizer)
+        assert weight.item() == -1
+
+
 def check_master_weights_after_a_skipped_step():
     """Their gradients are overwritten in place, with no backward pass or zero_grad to show it."""
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from kungfu._frameworks._checksums import checksum
-from kungfu._frameworks._torch_private import has_parameter_slots, member_dicts
+from kungfu._frameworks._torch_private import member_dicts, parameter_slots_of
 from kungfu._frameworks._torch_tensors import constant, constant_name, is_dense, refuse_subclass
 from kungfu.elastic.snapshots._adapters._base import SETTING_TYPES, ParameterNames
 from kungfu.elastic.snapshots._adapters._gradients import GradientAdapter
@@ -113,7 +113,7 @@ def _check_layers(settings: dict[str, Any], layers: dict[str, Any]) -> None:
     for path, layer in layers.items():
         own = _describe(layer)
         # One with weights may be converted anew by each call of the training function.
-        if (saved := settings.get(f"{path}=", own)) != own and not has_parameter_slots(layer):
+        if (saved := settings.get(f"{path}=", own)) != own and not parameter_slots_of(layer):
             raise TypeError(
                 f"training has made its layer {path!r} a {saved}, but this rank has a {own}. "
                 "Make every layer at the start, and choose among them in forward()"

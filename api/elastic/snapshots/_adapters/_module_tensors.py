@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kungfu._frameworks._checksums import bytes_of
-from kungfu._frameworks._torch_private import buffers_of, is_persistent
+from kungfu._frameworks._torch_private import buffers_of, unsaved_buffers_of
 from kungfu._frameworks._torch_tensors import is_dense, is_tensor
 from kungfu.elastic.snapshots._memory import MemoryLocation, locate
 
@@ -16,7 +16,7 @@ def save_module(module: Any) -> Any:
     others = {
         name: buffers_of(layer)[key]
         for name, layer, key in _buffer_slots(module)
-        if not is_persistent(layer, key)
+        if key in unsaved_buffers_of(layer)
     }
     state = module.state_dict()
     if others:

@@ -1,4 +1,4 @@
-"""Horovod's optimizer: its options, passed on to those of `kungfu.torch`."""
+"""Horovod's calls on models and optimizers, passed on to those of `kungfu.torch`."""
 
 import warnings
 from typing import Any
@@ -7,8 +7,11 @@ import kungfu.torch
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of
 from kungfu.horovod._reduce_ops import Average, op_name
 from kungfu.horovod.torch._compression import Compression, for_optimizer
-from kungfu.torch._mixins._adasum import AdasumOptimizer
-from kungfu.torch._mixins._synchronous import check_positive
+from kungfu.torch._mixins._adasum import AdasumMixin
+from kungfu.torch._mixins._synchronous import check_positive, distribute
+from kungfu.torch._reduction._reducer import ReductionOptions
+
+__all__ = ["DistributedOptimizer", "broadcast_optimizer_state", "broadcast_parameters", "join"]
 
 
 def DistributedOptimizer(
@@ -27,26 +30,40 @@ def DistributedOptimizer(
 
     `groups` has no effect: gradients always travel in fixed buckets.
     """
-    name, group = op_name(op), group_of(process_set)
+    name, group, passes = op_name(op), group_of(process_set), backward_passes_per_step
     if gradient_predivide_factor != 1 and name != "avg":
         raise ValueError("gradient_predivide_factor needs op=hvd.Average")
-    check_positive(backward_passes_per_step, "backward_passes_per_step")
+    check_positive(passes, "backward_passes_per_step")
     if num_groups:
         warnings.warn("num_groups is deprecated. Pass groups.", DeprecationWarning, stacklevel=2)
     if not (groups is None or isinstance(groups, list) or (isinstance(groups, int) and groups > 0)):
         raise ValueError(f"groups must be a positive integer or lists of tensors, not {groups!r}")
     if name == "adasum":
-        AdasumOptimizer(optimizer, named_parameters, compression, group)
-        optimizer.set_backward_passes_per_step(backward_passes_per_step)
-        return optimizer
+        options = ReductionOptions(name, compressor=compression)
+        return distribute(optimizer, AdasumMixin, named_parameters, group, options, passes)
     return kungfu.torch.DistributedOptimizer(
         optimizer,
         named_parameters,
         op=name,
         compression=for_optimizer(compression),
         # Horovod's default forbids more passes. Here they are allowed, and their number is learnt.
-        backward_passes_per_step=backward_passes_per_step if backward_passes_per_step > 1 else None,
+        backward_passes_per_step=passes if passes > 1 else None,
         predivide=gradient_predivide_factor,
         sparse_as_dense=sparse_as_dense,
         group=group,
     )
+
+
+def broadcast_parameters(params: Any, root_rank: int) -> None:
+    """Overwrites a state dict's or a list's tensors with those of `root_rank`."""
+    kungfu.torch.broadcast_parameters(params, root_rank)
+
+
+def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None) -> None:
+    """Gives every rank the optimizer state and options of `root_rank`. `model` is not needed."""
+    kungfu.torch.broadcast_optimizer_state(optimizer, root_rank)
+
+
+def join(device: int = -1) -> int:
+    """As `kungfu.torch.join`. `device` is not needed: the zeros come from host memory."""
+    return kungfu.torch.join()
