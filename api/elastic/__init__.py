@@ -1,8 +1,8 @@
 """Training that grows, shrinks and survives crashes.
 
 `_state` holds the fields, and `_run` is the loop around the script's training function. They use
-`snapshots` to copy fields, `checkpoints` to put the copies on disk, `data` to keep the place in an
-epoch, and `kungfu._core.membership` to follow the job's record. Three paths go through them:
+`_snapshots` to copy fields, `_checkpoints` to put the copies on disk, `_data` to keep the place in
+an epoch, and `kungfu._core.membership` to follow the job's record. Three paths go through them:
 
 - **A commit.** `State.commit` copies the fields into its spare snapshots, and swaps those with the
   last. `_run._finish_commit` then has the ranks vote on whether to write a checkpoint, and whether
@@ -21,18 +21,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kungfu._core.membership import detached
+    from kungfu.elastic._data import Sampler, TaskQueue
     from kungfu.elastic._resizing import propose_size
     from kungfu.elastic._run import run
     from kungfu.elastic._state import PerRank, State
-    from kungfu.elastic.data import Sampler, TaskQueue
 
 __all__ = ["PerRank", "Sampler", "State", "TaskQueue", "detached", "propose_size", "run"]
 
 _MODULES = {
     "PerRank": "elastic._state",
-    "Sampler": "elastic.data",
+    "Sampler": "elastic._data",
     "State": "elastic._state",
-    "TaskQueue": "elastic.data",
+    "TaskQueue": "elastic._data",
     "detached": "_core.membership",
     "propose_size": "elastic._resizing",
     "run": "elastic._run",

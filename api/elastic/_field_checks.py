@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from kungfu.collective import MismatchError
-from kungfu.elastic.checkpoints import CheckpointContents
+from kungfu.elastic._checkpoints import CheckpointContents
 
 
 class LoadOptions(NamedTuple):

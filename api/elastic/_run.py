@@ -9,8 +9,8 @@ import numpy as np
 from kungfu._core import Group, join_world
 from kungfu._core.membership import ElasticWorker, current_worker, vote_on_change
 from kungfu.collective import MismatchError, PeerLostError
+from kungfu.elastic._checkpoints import PendingWrite
 from kungfu.elastic._state import State
-from kungfu.elastic.checkpoints import PendingWrite
 from kungfu.native import KungFuError
 
 P = ParamSpec("P")

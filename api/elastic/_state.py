@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kungfu import Group, KungFuError, rank
-from kungfu.elastic._field_checks import FieldNames, LoadOptions, refuse_pickles
-from kungfu.elastic.checkpoints import (
+from kungfu.elastic._checkpoints import (
     CheckpointContents,
     Checkpointer,
     CheckpointerStatus,
@@ -19,8 +18,9 @@ from kungfu.elastic.checkpoints import (
     read_newest,
     require_all_or_none,
 )
-from kungfu.elastic.data import check_before_commit, note_early_commit
-from kungfu.elastic.snapshots import FlatFields, Snapshot, SnapshotLoader, SnapshotSet
+from kungfu.elastic._data import check_before_commit, note_early_commit
+from kungfu.elastic._field_checks import FieldNames, LoadOptions, refuse_pickles
+from kungfu.elastic._snapshots import FlatFields, Snapshot, SnapshotLoader, SnapshotSet
 
 logger = logging.getLogger("kungfu")
 

@@ -9,7 +9,7 @@ import torch
 import kungfu
 from kungfu._core import check_stamp
 from kungfu.collective.arguments import check_count
-from kungfu.elastic.data import epoch_order
+from kungfu.elastic._data import epoch_order
 from kungfu.horovod._elastic import ObjectState, State, run
 from kungfu.torch.elastic import declare_per_rank
 

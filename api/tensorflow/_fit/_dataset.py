@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from kungfu.elastic import Sampler
-from kungfu.elastic.data import EpochPlan, plan_of, unchecked_steps
+from kungfu.elastic._data import EpochPlan, plan_of, unchecked_steps
 from kungfu.tensorflow._models import has_own_step, synchronized_layers
 from kungfu.tensorflow._updates._rule import rules_of
 from kungfu.tensorflow._updates._weighting import ShareWeights

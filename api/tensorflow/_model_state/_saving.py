@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kungfu.elastic.snapshots import ObjectAdapter, register_adapter
+from kungfu.elastic._snapshots import ObjectAdapter, register_adapter
 from kungfu.tensorflow._checks._drift import early_drift
 from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
 from kungfu.tensorflow._internals._keras import trained_variables

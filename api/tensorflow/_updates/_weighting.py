@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kungfu.elastic.data import has_empty_share
+from kungfu.elastic._data import has_empty_share
 from kungfu.tensorflow._host_calls._any_backend import host_scalar, plain_python
 from kungfu.tensorflow._tensors import is_sparse
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from kungfu.elastic.data import epoch_order
+from kungfu.elastic._data import epoch_order
 from support.checks import each_check, run_checks
 from support.jobs import identity, job_environment, launch, rank_command
 

@@ -34,7 +34,7 @@ def layout(x):
 
 
 def test_each_has_the_class_and_the_attributes_of_a_new_one(objects):
-    """If this fails after a move or a renaming, add that to snapshots/_loading/_unpickling.py."""
+    """If this fails after a move or a renaming, add that to _snapshots/_loading/_unpickling.py."""
     for loaded, new in zip(objects, new_objects(), strict=True):
         assert type(loaded) is type(new) and layout(loaded) == layout(new)
 

@@ -7,7 +7,7 @@ An adapter saves and loads one such object. `_base` has the adapter for anything
 import sys
 from typing import Any
 
-from kungfu.elastic.snapshots._adapters._base import ObjectAdapter, ParameterNames
+from kungfu.elastic._snapshots._adapters._base import ObjectAdapter, ParameterNames
 
 __all__ = ["ObjectAdapter", "ParameterNames", "adapter_for", "register_adapter"]
 
@@ -23,8 +23,8 @@ def adapter_for(x: Any) -> type[ObjectAdapter] | None:
     """The adapter class that handles `x`, if any does."""
     candidates = [*_registered]
     if "torch" in sys.modules:
-        from kungfu.elastic.snapshots._adapters._module import ModuleAdapter
-        from kungfu.elastic.snapshots._adapters._training import OptimizerAdapter, ScalerAdapter
+        from kungfu.elastic._snapshots._adapters._module import ModuleAdapter
+        from kungfu.elastic._snapshots._adapters._training import OptimizerAdapter, ScalerAdapter
 
         candidates += ModuleAdapter, OptimizerAdapter, ScalerAdapter
     candidates.append(ObjectAdapter)

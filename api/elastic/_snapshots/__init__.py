@@ -8,10 +8,10 @@ Putting one back: `_loading` writes the values into the script's own objects. Fo
 another process, `_initial_values` says which of those may be written to.
 """
 
-from kungfu.elastic.snapshots._adapters import ObjectAdapter, register_adapter
-from kungfu.elastic.snapshots._loading._loader import SnapshotLoader
-from kungfu.elastic.snapshots._outline import FlatFields
-from kungfu.elastic.snapshots._snapshot import Snapshot, SnapshotSet
+from kungfu.elastic._snapshots._adapters import ObjectAdapter, register_adapter
+from kungfu.elastic._snapshots._loading._loader import SnapshotLoader
+from kungfu.elastic._snapshots._outline import FlatFields
+from kungfu.elastic._snapshots._snapshot import Snapshot, SnapshotSet
 
 __all__ = [
     "FlatFields",

@@ -6,7 +6,7 @@ from typing import Any
 from kungfu._frameworks._checksums import bytes_of
 from kungfu._frameworks._torch_private import buffers_of, unsaved_buffers_of
 from kungfu._frameworks._torch_tensors import is_dense, is_tensor
-from kungfu.elastic.snapshots._memory import MemoryLocation, locate
+from kungfu.elastic._snapshots._memory import MemoryLocation, locate
 
 # The key of the buffers that are not persistent. Part of the checkpoint format.
 _OTHER_BUFFERS = "kungfu_buffers"

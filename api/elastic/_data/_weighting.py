@@ -38,7 +38,7 @@ class WeightingCheck:
         self._factors: list[float | None] = []
         self._losses: list[float] = []
         if is_needed and reducers:
-            from kungfu.elastic.data._mean_losses import recording_means
+            from kungfu.elastic._data._mean_losses import recording_means
 
             context.enter_context(recording_means(self._factors, self._losses))
 

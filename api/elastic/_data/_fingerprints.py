@@ -8,7 +8,7 @@ from zlib import crc32
 
 import numpy as np
 
-from kungfu.elastic.data._batches import leaves_of
+from kungfu.elastic._data._batches import leaves_of
 
 _COMPARED = 64  # of a data set's samples
 _ELEMENTS = 16  # of an item's parts, and of each array's elements

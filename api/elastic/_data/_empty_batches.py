@@ -20,9 +20,9 @@ from torch.overrides import TorchFunctionMode
 
 from kungfu import KungFuError
 from kungfu._frameworks._torch_private import BatchNormBase
-from kungfu.elastic.data._autograd import BACKWARD_FUNCTIONS, eagerly, nodes_of, reduced_parameters
-from kungfu.elastic.data._batches import leaves_of, map_leaves
-from kungfu.elastic.data._weighting import ZERO_WEIGHT
+from kungfu.elastic._data._autograd import BACKWARD_FUNCTIONS, eagerly, nodes_of, reduced_parameters
+from kungfu.elastic._data._batches import leaves_of, map_leaves
+from kungfu.elastic._data._weighting import ZERO_WEIGHT
 
 # Not every Exception: checkpointing ends a forward pass with one of its own.
 _REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError, ArithmeticError)

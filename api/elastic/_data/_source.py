@@ -17,7 +17,7 @@ from kungfu import Group, MismatchError
 from kungfu._core import current_world, join_world, session_of, stamp
 from kungfu._core.membership import current_worker
 from kungfu.collective.arguments import check_count
-from kungfu.elastic.data._batches import leaves_of
+from kungfu.elastic._data._batches import leaves_of
 
 # For each step: what the script gets, and a function that makes the step count as not done.
 Steps = Generator[tuple[Any, Callable[[], None]], None, None]

@@ -8,7 +8,7 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from kungfu._frameworks._torch_private import reduction_of
-from kungfu.elastic.data._autograd import BACKWARD_FUNCTIONS, eagerly, nodes_of, reduced_parameters
+from kungfu.elastic._data._autograd import BACKWARD_FUNCTIONS, eagerly, nodes_of, reduced_parameters
 
 _MEAN, _SUM = 1, 2  # torch's numbers for a loss's `reduction`
 

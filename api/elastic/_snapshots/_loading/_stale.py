@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import msgpack
 
 from kungfu._frameworks._checksums import checksum
-from kungfu.elastic.snapshots._arrays import ArraySpec, spec_of
-from kungfu.elastic.snapshots._memory import bytes_between, locate, memory_owner
-from kungfu.elastic.snapshots._outline import FlatFields
-from kungfu.elastic.snapshots._references import weak_reference
+from kungfu.elastic._snapshots._arrays import ArraySpec, spec_of
+from kungfu.elastic._snapshots._memory import bytes_between, locate, memory_owner
+from kungfu.elastic._snapshots._outline import FlatFields
+from kungfu.elastic._snapshots._references import weak_reference
 
 # Gives a checksum of the contents, or None once they are gone.
 _Checksummer = Callable[[], int | None]

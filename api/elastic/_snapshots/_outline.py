@@ -23,11 +23,11 @@ import numpy as np
 
 from kungfu._frameworks._torch_tensors import constant_name, take_apart
 from kungfu.collective.arrays import from_numpy
-from kungfu.elastic.data import ZERO_WEIGHT
-from kungfu.elastic.snapshots import _generators
-from kungfu.elastic.snapshots._adapters import ObjectAdapter, ParameterNames, adapter_for
-from kungfu.elastic.snapshots._arrays import ArraySpec, spec_of
-from kungfu.elastic.snapshots._memory import find_views
+from kungfu.elastic._data import ZERO_WEIGHT
+from kungfu.elastic._snapshots import _generators
+from kungfu.elastic._snapshots._adapters import ObjectAdapter, ParameterNames, adapter_for
+from kungfu.elastic._snapshots._arrays import ArraySpec, spec_of
+from kungfu.elastic._snapshots._memory import find_views
 
 _SCALARS_OF_ANY_SIZE = frozenset([type(None), bool, float, str, bytes])
 _SCALARS = _SCALARS_OF_ANY_SIZE | {int}

@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from kungfu._frameworks._checksums import checksum
-from kungfu.elastic.snapshots._arrays import spec_of
-from kungfu.elastic.snapshots._memory import (
+from kungfu.elastic._snapshots._arrays import spec_of
+from kungfu.elastic._snapshots._memory import (
     MemoryLocation,
     allocation_of,
     locate,
     memory_owner,
 )
-from kungfu.elastic.snapshots._outline import FlatFields, mutable_parts
-from kungfu.elastic.snapshots._references import weak_reference
+from kungfu.elastic._snapshots._outline import FlatFields, mutable_parts
+from kungfu.elastic._snapshots._references import weak_reference
 
 
 class FieldChanges(TypedDict):

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kungfu._frameworks._torch_optimizers import parameters_of
 from kungfu._frameworks._torch_private import version_of
-from kungfu.elastic.snapshots._adapters._base import ObjectAdapter
+from kungfu.elastic._snapshots._adapters._base import ObjectAdapter
 
 _MISTAKE = (
     "This step uses gradients from before the last state.commit(). They are no part of the State, "

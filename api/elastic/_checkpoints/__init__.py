@@ -5,15 +5,15 @@ folder (`_folder`), which it locks against other jobs (`_lock`). In an elastic j
 the newest file in the membership record (`_newest`).
 """
 
-from kungfu.elastic.checkpoints._checkpointer import (
+from kungfu.elastic._checkpoints._checkpointer import (
     Checkpointer,
     CheckpointerStatus,
     LoadedCheckpoint,
     PendingWrite,
     require_all_or_none,
 )
-from kungfu.elastic.checkpoints._file import CheckpointContents, read_file
-from kungfu.elastic.checkpoints._folder import read_newest
+from kungfu.elastic._checkpoints._file import CheckpointContents, read_file
+from kungfu.elastic._checkpoints._folder import read_newest
 
 __all__ = [
     "CheckpointContents",

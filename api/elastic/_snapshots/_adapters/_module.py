@@ -14,10 +14,10 @@ import torch
 from kungfu._frameworks._checksums import checksum
 from kungfu._frameworks._torch_private import member_dicts, parameter_slots_of
 from kungfu._frameworks._torch_tensors import constant, constant_name, is_dense, refuse_subclass
-from kungfu.elastic.snapshots._adapters._base import SETTING_TYPES, ParameterNames
-from kungfu.elastic.snapshots._adapters._gradients import GradientAdapter
-from kungfu.elastic.snapshots._adapters._module_tensors import load_module, save_module
-from kungfu.elastic.snapshots._arrays import spec_of
+from kungfu.elastic._snapshots._adapters._base import SETTING_TYPES, ParameterNames
+from kungfu.elastic._snapshots._adapters._gradients import GradientAdapter
+from kungfu.elastic._snapshots._adapters._module_tensors import load_module, save_module
+from kungfu.elastic._snapshots._arrays import spec_of
 
 _ATTRIBUTES_OF_EVERY_LAYER = frozenset(vars(torch.nn.Module()))
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from kungfu.elastic.checkpoints._file import (
+from kungfu.elastic._checkpoints._file import (
     CheckpointContents,
     DamagedCheckpointError,
     read_file,
     write_file,
 )
-from kungfu.elastic.checkpoints._lock import FolderLock
-from kungfu.elastic.snapshots import Snapshot
+from kungfu.elastic._checkpoints._lock import FolderLock
+from kungfu.elastic._snapshots import Snapshot
 from kungfu.native import KungFuError
 
 logger = logging.getLogger("kungfu")

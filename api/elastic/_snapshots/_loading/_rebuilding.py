@@ -9,13 +9,13 @@ import numpy as np
 
 from kungfu._frameworks._torch_tensors import constant, is_parameter, put_together
 from kungfu.collective.arrays import to_numpy
-from kungfu.elastic.snapshots import _generators
-from kungfu.elastic.snapshots._adapters import ObjectAdapter, adapter_for
-from kungfu.elastic.snapshots._arrays import can_hold, spec_of, view_of
-from kungfu.elastic.snapshots._loading._targets import LoadTargets
-from kungfu.elastic.snapshots._loading._unpickling import unpickle
-from kungfu.elastic.snapshots._memory import locate
-from kungfu.elastic.snapshots._snapshot import Snapshot
+from kungfu.elastic._snapshots import _generators
+from kungfu.elastic._snapshots._adapters import ObjectAdapter, adapter_for
+from kungfu.elastic._snapshots._arrays import can_hold, spec_of, view_of
+from kungfu.elastic._snapshots._loading._targets import LoadTargets
+from kungfu.elastic._snapshots._loading._unpickling import unpickle
+from kungfu.elastic._snapshots._memory import locate
+from kungfu.elastic._snapshots._snapshot import Snapshot
 
 _CUSTOM_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__new__")
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kungfu.elastic.snapshots._adapters import ParameterNames
-from kungfu.elastic.snapshots._arrays import spec_of
-from kungfu.elastic.snapshots._initial_values import InitialValues
-from kungfu.elastic.snapshots._loading._rebuilding import Rebuilder
-from kungfu.elastic.snapshots._loading._stale import StaleObjects
-from kungfu.elastic.snapshots._loading._targets import LoadTargets, TargetMatcher, rollback_targets
-from kungfu.elastic.snapshots._memory import locate
-from kungfu.elastic.snapshots._outline import FlatFields, mutable_parts
-from kungfu.elastic.snapshots._snapshot import Snapshot
+from kungfu.elastic._snapshots._adapters import ParameterNames
+from kungfu.elastic._snapshots._arrays import spec_of
+from kungfu.elastic._snapshots._initial_values import InitialValues
+from kungfu.elastic._snapshots._loading._rebuilding import Rebuilder
+from kungfu.elastic._snapshots._loading._stale import StaleObjects
+from kungfu.elastic._snapshots._loading._targets import LoadTargets, TargetMatcher, rollback_targets
+from kungfu.elastic._snapshots._memory import locate
+from kungfu.elastic._snapshots._outline import FlatFields, mutable_parts
+from kungfu.elastic._snapshots._snapshot import Snapshot
 
 
 class SnapshotLoader:

@@ -15,11 +15,11 @@ from typing import Any
 import kungfu
 from kungfu._core import check_stamp
 from kungfu.collective.arguments import check_count
-from kungfu.elastic.data._batches import without_sample
-from kungfu.elastic.data._fingerprints import fingerprint_samples
-from kungfu.elastic.data._order import EpochPlan, Order, epoch_order
-from kungfu.elastic.data._source import DataSource, Steps
-from kungfu.elastic.data._weighting import ZERO_WEIGHT, WeightingCheck
+from kungfu.elastic._data._batches import without_sample
+from kungfu.elastic._data._fingerprints import fingerprint_samples
+from kungfu.elastic._data._order import EpochPlan, Order, epoch_order
+from kungfu.elastic._data._source import DataSource, Steps
+from kungfu.elastic._data._weighting import ZERO_WEIGHT, WeightingCheck
 
 _END: Any = object()
 _USAGE = (
@@ -199,7 +199,7 @@ class Sampler(DataSource):
 
     def _begin_step(self, context: ExitStack) -> None:
         if not self.indices and "torch" in sys.modules:
-            from kungfu.elastic.data._empty_batches import allowing_empty_batches
+            from kungfu.elastic._data._empty_batches import allowing_empty_batches
 
             context.enter_context(allowing_empty_batches())
         is_due = self._total % kungfu.size() and not self._is_weighting_checked

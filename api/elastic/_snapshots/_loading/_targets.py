@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kungfu._frameworks._torch_tensors import is_module, is_parameter
-from kungfu.elastic.snapshots._arrays import can_hold
-from kungfu.elastic.snapshots._initial_values import InitialValues
-from kungfu.elastic.snapshots._memory import allocation_of, locate
-from kungfu.elastic.snapshots._outline import FlatFields, MutablePart, mutable_parts
-from kungfu.elastic.snapshots._snapshot import Snapshot
+from kungfu.elastic._snapshots._arrays import can_hold
+from kungfu.elastic._snapshots._initial_values import InitialValues
+from kungfu.elastic._snapshots._memory import allocation_of, locate
+from kungfu.elastic._snapshots._outline import FlatFields, MutablePart, mutable_parts
+from kungfu.elastic._snapshots._snapshot import Snapshot
 
 
 @dataclass

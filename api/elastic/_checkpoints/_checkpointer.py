@@ -17,15 +17,15 @@ from typing import NamedTuple, TypeVar
 from kungfu import Group
 from kungfu.collective import MismatchError
 from kungfu.collective.arguments import check_count
-from kungfu.elastic.checkpoints._file import CheckpointContents, DamagedCheckpointError, read_file
-from kungfu.elastic.checkpoints._folder import (
+from kungfu.elastic._checkpoints._file import CheckpointContents, DamagedCheckpointError, read_file
+from kungfu.elastic._checkpoints._folder import (
     CheckpointFolder,
     all_damaged_error,
     set_aside,
     warn_of_damage,
 )
-from kungfu.elastic.checkpoints._newest import NewestCheckpoint
-from kungfu.elastic.snapshots import Snapshot
+from kungfu.elastic._checkpoints._newest import NewestCheckpoint
+from kungfu.elastic._snapshots import Snapshot
 from kungfu.native import KungFuError
 
 logger = logging.getLogger("kungfu")

@@ -17,7 +17,7 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from kungfu.elastic.snapshots import Snapshot
+from kungfu.elastic._snapshots import Snapshot
 from kungfu.native import KungFuError
 
 _VERSION = 2

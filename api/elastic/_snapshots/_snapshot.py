@@ -6,11 +6,11 @@ from typing import Any
 import msgpack
 
 from kungfu import Group
-from kungfu.elastic.snapshots._adapters import ObjectAdapter
-from kungfu.elastic.snapshots._arrays import ArrayBuffer, read_specs
-from kungfu.elastic.snapshots._initial_values import FieldChanges, InitialValues
-from kungfu.elastic.snapshots._outline import FlatFields
-from kungfu.elastic.snapshots._references import release_unused
+from kungfu.elastic._snapshots._adapters import ObjectAdapter
+from kungfu.elastic._snapshots._arrays import ArrayBuffer, read_specs
+from kungfu.elastic._snapshots._initial_values import FieldChanges, InitialValues
+from kungfu.elastic._snapshots._outline import FlatFields
+from kungfu.elastic._snapshots._references import release_unused
 
 _NO_FIELDS = FlatFields({})
 

@@ -7,11 +7,11 @@ Shares can be uneven. `_weighting` checks, with `_mean_losses`, that the script 
 and `_empty_batches` lets a torch model train on a share of no samples.
 """
 
-from kungfu.elastic.data._order import EpochPlan, epoch_order
-from kungfu.elastic.data._sampler import Sampler, plan_of, unchecked_steps
-from kungfu.elastic.data._source import check_before_commit, has_empty_share, note_early_commit
-from kungfu.elastic.data._task_queue import TaskQueue
-from kungfu.elastic.data._weighting import ZERO_WEIGHT
+from kungfu.elastic._data._order import EpochPlan, epoch_order
+from kungfu.elastic._data._sampler import Sampler, plan_of, unchecked_steps
+from kungfu.elastic._data._source import check_before_commit, has_empty_share, note_early_commit
+from kungfu.elastic._data._task_queue import TaskQueue
+from kungfu.elastic._data._weighting import ZERO_WEIGHT
 
 __all__ = [
     "ZERO_WEIGHT",

@@ -16,7 +16,7 @@ from kungfu._frameworks._torch_tensors import (
     refuse_subclass,
 )
 from kungfu.collective.arrays import from_numpy, from_torch, to_numpy
-from kungfu.elastic.snapshots._memory import (
+from kungfu.elastic._snapshots._memory import (
     MemoryLocation,
     ViewSpec,
     is_contiguous,

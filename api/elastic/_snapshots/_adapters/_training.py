@@ -6,8 +6,8 @@ import torch
 
 from kungfu._frameworks._torch_optimizers import load_optimizer, parameters_of, reducers
 from kungfu._frameworks._torch_private import forget_unscaling
-from kungfu.elastic.snapshots._adapters._base import ObjectAdapter, ParameterNames
-from kungfu.elastic.snapshots._adapters._gradients import GradientAdapter
+from kungfu.elastic._snapshots._adapters._base import ObjectAdapter, ParameterNames
+from kungfu.elastic._snapshots._adapters._gradients import GradientAdapter
 
 
 class OptimizerAdapter(GradientAdapter):

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from kungfu._core import check_stamp, join_world
-from kungfu.elastic.data._fingerprints import (
+from kungfu.elastic._data._fingerprints import (
     fingerprint_file_names,
     fingerprint_item,
     fingerprint_tasks,
 )
-from kungfu.elastic.data._order import epoch_order
-from kungfu.elastic.data._source import DataSource, Steps
+from kungfu.elastic._data._order import epoch_order
+from kungfu.elastic._data._source import DataSource, Steps
 
 _END = object()
 _NO_ITEM = -1  # in place of an item's checksum
