@@ -12,26 +12,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kungfu import elastic as elastic
-    from kungfu._core import Group as Group
-    from kungfu._core import Handle as Handle
-    from kungfu._core import Queue as Queue
     from kungfu._core._functions import *  # noqa: F403
-    from kungfu.collective import CollectiveTimeoutError as CollectiveTimeoutError
-    from kungfu.collective import MismatchError as MismatchError
-    from kungfu.collective import NotSavedError as NotSavedError
-    from kungfu.collective import PeerLostError as PeerLostError
-    from kungfu.native import KungFuError as KungFuError
 
-_CLASSES = {
-    "kungfu._core": ["Group", "Handle", "Queue"],
-    "kungfu.collective": [
-        "CollectiveTimeoutError",
-        "MismatchError",
-        "NotSavedError",
-        "PeerLostError",
-    ],
-    "kungfu.native": ["KungFuError"],
-}
 _FUNCTIONS = "kungfu._core._functions"
 
 if not TYPE_CHECKING:
@@ -51,16 +33,16 @@ if not TYPE_CHECKING:
         return sorted(globals())
 
     def _load_names():
-        public = {
-            name: value
-            for name, value in vars(import_module(_FUNCTIONS)).items()
-            if not name.startswith("_") and getattr(value, "__module__", None) == _FUNCTIONS
-        }
-        for source, names in _CLASSES.items():
-            public |= {name: getattr(import_module(source), name) for name in names}
-        for name, value in [*public.items(), ("__all__", sorted(public))]:
-            globals().setdefault(name, value)
+        found = vars(import_module(_FUNCTIONS))
+        public = sorted(name for name in found if name[0] != "_" and _is_public(found[name]))
+        for name in public:
+            globals().setdefault(name, found[name])
+        globals()["__all__"] = public
         # While this hook exists, every `kf.name` takes the interpreter's slow path.
         globals().pop("__getattr__", None)
         # So `kf.elastic` must exist by then. It is cheap, since its own names load on first use.
         import_module("kungfu.elastic")
+
+    def _is_public(value):
+        module = getattr(value, "__module__", "")
+        return module.startswith("kungfu.") if isinstance(value, type) else module == _FUNCTIONS

@@ -3,7 +3,7 @@
 from kungfu._core._current import own_arena
 from kungfu._core._exit import closing_timeout, leave_at_exit
 from kungfu._core._flat_arrays import Flat, check_flat
-from kungfu._core._group import Group, Queue, core_of, session_of
+from kungfu._core._group import Group, core_of, session_of
 from kungfu._core._loop import LoopThread
 from kungfu._core._purposes import ObjectIdentity, calls_for, reset_numbering
 from kungfu._core._session import Session
@@ -17,7 +17,6 @@ __all__ = [
     "Handle",
     "LoopThread",
     "ObjectIdentity",
-    "Queue",
     "Session",
     "adopt_newest",
     "calls_for",

@@ -1,6 +1,6 @@
-"""The functions of `kungfu`: each that is defined here, with no underscore, is public.
+"""The public names of `kungfu`: the functions defined here, and our classes imported here.
 
-Most are methods of the world, which they join on first use.
+Most of the functions are methods of the world, which they join on first use.
 """
 
 import inspect
@@ -11,10 +11,17 @@ from typing import Any, ParamSpec, TypeVar
 from numpy import ndarray
 
 from kungfu._core import _current
-from kungfu._core._group import Group, Method, core_of
+from kungfu._core._group import Group as Group
+from kungfu._core._group import Method, core_of
+from kungfu._core._group import Queue as Queue
 from kungfu._core._world import join_world, last_world
+from kungfu.collective import CollectiveTimeoutError as CollectiveTimeoutError
+from kungfu.collective import MismatchError as MismatchError
+from kungfu.collective import NotSavedError as NotSavedError
+from kungfu.collective import PeerLostError as PeerLostError
 from kungfu.collective.arrays import shared_array
-from kungfu.collective.waiting import Handle
+from kungfu.collective.waiting import Handle as Handle
+from kungfu.native import KungFuError as KungFuError
 from kungfu.native import repeat_call
 
 _P = ParamSpec("_P")

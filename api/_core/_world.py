@@ -48,6 +48,4 @@ def check_group(group: Any) -> Group | None:
 
 def resolve_group(group: Group | None) -> Group:
     """The group that a `group=` argument means now. None follows the world through resizes."""
-    if group is None:
-        return join_world() if _current.world is None else _current.world
-    return group
+    return join_world() if group is None else group
