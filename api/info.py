@@ -5,7 +5,7 @@ from importlib import metadata
 
 from kungfu.native import CudaError, load_runtime, selected_instructions
 
-__all__ = ["cuda_runtime", "main", "versions"]
+__all__ = ["cuda_runtime", "versions"]
 
 
 def _installed(*distributions: str) -> str:

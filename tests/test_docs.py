@@ -60,6 +60,12 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     assert [name for name in cited if ROOT / name not in PAGES] == []
 
 
+def test_the_paths_that_the_manual_names_exist():
+    named = set(re.findall(rf"`((?:{'|'.join(LAYERS)}|tests)/[\w./]+)`", MANUAL))
+    assert len(named) > 30
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
 def test_every_flag_is_in_the_manual():
     flags = [flag for section in SECTIONS.values() for flag in section]
     flags += [flag for command in (DOCTOR, RESIZE, STATUS) for flag in command.flags]

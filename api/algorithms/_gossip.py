@@ -16,7 +16,7 @@ import numpy as np
 from kungfu._core import Flat, Group, calls_for, check_flat, core_of
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.algorithms._exchanges import Exchanges, GossipMessage
-from kungfu.algorithms.graphs import check_graph, offsets_at
+from kungfu.algorithms._graphs import check_graph, offsets_at
 from kungfu.collective.arguments import check_count
 
 # Until the first share arrives, w halves at every step, and updates to z grow as much.

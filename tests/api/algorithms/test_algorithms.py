@@ -6,7 +6,7 @@ import pytest
 import kungfu as kf
 from kungfu import algorithms
 from kungfu.algorithms import DecentralizedSGD, PairAveraging, StochasticGradientPush
-from kungfu.algorithms.graphs import GRAPHS, offsets_at
+from kungfu.algorithms._graphs import GRAPHS, offsets_at
 from support import simulation
 from support.checks import each_check, run_checks
 from support.forking import fork_ranks
