@@ -1,9 +1,10 @@
 """Errors that end `kungfu-bench` with a message."""
 
+import importlib.util
 import shlex
 import sys
 
-__all__ = ["BenchError", "BenchUsageError", "pip_command"]
+__all__ = ["BenchError", "BenchUsageError"]
 
 
 class BenchError(Exception):
@@ -20,3 +21,8 @@ class BenchUsageError(BenchError):
 
 def pip_command(packages: str, python: str = sys.executable) -> str:
     return f"{shlex.quote(python)} -m pip install {packages}"
+
+
+def require_torch(flag: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise BenchUsageError(f"{flag} needs PyTorch: {pip_command('torch')}")

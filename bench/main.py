@@ -8,7 +8,7 @@ from kungfu.bench.errors import BenchError
 from kungfu.bench.launching import HostLayout
 from kungfu.bench.modes import MODES, BenchRun
 from kungfu.bench.options import Options, parse_options
-from kungfu.bench.reporting import ProgressBar, Report, print_report, save_plot
+from kungfu.bench.reporting import print_report, save_plot
 
 __all__ = ["main"]
 
@@ -29,24 +29,24 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: Options) -> None:
-    report = Report(options.mode, options.argv, HostLayout.of(options))
+    run = BenchRun(options, HostLayout.of(options))
     try:
-        with ProgressBar() as progress:
-            MODES[options.mode](BenchRun(options, report, progress))
-        report.complete = True
+        with run.progress:
+            MODES[options.mode](run)
+        run.complete = True
     finally:
         # A run that is cut short keeps what it had measured.
-        if report.rows:
-            _publish(report, options)
+        if run.rows:
+            _publish(run)
 
 
-def _publish(report: Report, options: Options) -> None:
-    if not report.complete:
-        report.notes.append("The run was cut short.")
+def _publish(run: BenchRun) -> None:
+    if not run.complete:
+        run.notes.append("The run was cut short.")
     try:
-        print_report(report)
+        print_report(run)
     finally:
-        if options.json:
-            report.save(options.json)
-        if options.plot:
-            save_plot(report, options.plot)
+        if run.options.json:
+            run.save(run.options.json)
+        if run.options.plot:
+            save_plot(run, run.options.plot)

@@ -14,7 +14,7 @@ from kungfu.cluster.environment import parse_duration
 from kungfu.cluster.hosts import parse_hosts
 from kungfu.collective import STRATEGY_NAMES
 
-__all__ = ["Options", "parse_options"]
+__all__ = ["parse_options"]
 
 T = TypeVar("T")
 Options = argparse.Namespace
@@ -47,24 +47,12 @@ _USED_BY = {
     "tune": {"dtype", "rounds", "budget", "plot"},
     "predict": {*_CASES, *_NETWORK, "strategy", "plot"},
 }
-_DEFAULTS = {
-    "dtype": "float32",
-    "collective": ["all_reduce"],
-    "arrays": ["plain"],
-    "calls": ["blocking"],
-    "compare": [],
-    "rounds": 5,
-    "budget": 0.1,
-    "parameters": 25_000_000,
-    "latency": 25e-6,
-    "bandwidth": parse_rate("10gbit"),
-    "local_latency": 1e-6,
-    "local_bandwidth": parse_rate("10GB/s"),
-}
-_DEFAULT_SIZES = {"memory": "1G", "limited_links": "64M", "elastic": "10M"}
-_DEFAULTS_BY_MODE = {
-    "train": {"budget": 1.0},
-    "straggler": {"budget": 0.3, "parameters": 1_000_000},
+_DEFAULTS_BY_MODE: dict[str, dict[str, str]] = {
+    "limited_links": {"sizes": "64M"},
+    "elastic": {"sizes": "10M"},
+    "memory": {"sizes": "1G"},
+    "straggler": {"np": "4", "budget": "300ms", "parameters": "1M"},
+    "train": {"budget": "1s"},
 }
 
 
@@ -74,35 +62,24 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_options(argv: Sequence[str]) -> Options:
-    options = _parser().parse_args(argv)
-    options.argv = list(argv)
-    if options.straggler and not options.train:
+    parser, of_modes = _parser(), set().union(*_USED_BY.values())
+    # What the namespace already holds gets no default, which shows what the user has given.
+    given = parser.parse_args(argv, Options(**dict.fromkeys(of_modes)))
+    if given.straggler and not given.train:
         raise BenchUsageError("--straggler needs --train")
-    if options.straggler and options.np is None and not options.hosts:
-        options.np = 4
-    options.mode = next((mode for mode in _USED_BY if getattr(options, mode, None)), "time")
-    for name in sorted(set().union(*_USED_BY.values()) - _USED_BY[options.mode]):
-        if getattr(options, name) is not None:
-            needed = next(mode for mode in reversed(_USED_BY) if name in _USED_BY[mode])
-            fault = (
-                f"needs {_flag(needed)}"
-                if options.mode == "time"
-                else f"has no effect with {_flag(options.mode)}"
-            )
+    mode = next((mode for mode in _USED_BY if getattr(given, mode, None)), "time")
+    for name in sorted(of_modes - _USED_BY[mode]):
+        if getattr(given, name) is not None:
+            needed = _flag(next(each for each in reversed(_USED_BY) if name in _USED_BY[each]))
+            fault = f"needs {needed}" if mode == "time" else f"has no effect with {_flag(mode)}"
             raise BenchUsageError(f"{_flag(name)} {fault}. Leave it out")
-    if options.sizes is None:
-        default = _DEFAULT_SIZES.get(options.mode, "4,4K,64K,1M,16M,128M")
-        options.sizes = [] if options.model else parse_sizes(default)
-    for name, value in (_DEFAULTS | _DEFAULTS_BY_MODE.get(options.mode, {})).items():
-        if getattr(options, name) is None:
-            setattr(options, name, value)
-    if options.np is None:
-        options.np = sum(host.slots for host in parse_hosts(options.hosts)) if options.hosts else 2
-    options.collective = [
-        name
-        for given in options.collective
-        for name in (POINT_TO_POINT if given == "p2p" else [given])
-    ]
+    parser.set_defaults(mode=mode, argv=list(argv), **_DEFAULTS_BY_MODE.get(mode, {}))
+    if given.model:
+        parser.set_defaults(sizes=[])
+    if given.hosts:
+        parser.set_defaults(np=sum(host.slots for host in parse_hosts(given.hosts)))
+    options = parser.parse_args(argv)
+    options.bandwidth = options.limited_links or options.bandwidth
     outputs = [path.resolve() for path in (options.json, options.plot, options.tune) if path]
     if len(set(outputs)) < len(outputs):
         raise BenchUsageError("two of --json, --plot and --tune name the same file. Change one")
@@ -151,36 +128,38 @@ def _parser() -> _Parser:
         description="Starts a job, times its collectives and checks every result.",
         formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument_group("where").add_argument
-    add("-np", "--np", "-n", type=_count(_MOST_RANKS), metavar="N",
+    add("-np", "--np", "-n", type=_count(_MOST_RANKS), default=2, metavar="N",
         help="the number of ranks (default: the slots of -H, or 2)")
     add("-H", "--hosts", type=_checked(_host_list), metavar="HOST:SLOTS,...",
         help="the hosts, as for kungfu-run")
 
     add = parser.add_argument_group("what").add_argument
-    add("--collective", type=_names([*COLLECTIVES, "p2p"], everything=COLLECTIVES), metavar="LIST",
-        help=f"{', '.join(COLLECTIVES)}, all, or p2p (default all_reduce)")
-    add("--sizes", type=_checked(parse_sizes), metavar="LIST",
-        help="bytes of the largest buffer, as in 4,64K,1M..16M (default 4,4K,64K,1M,16M,128M)")
+    add("--collective", type=_names(COLLECTIVES, p2p=POINT_TO_POINT), default="all_reduce",
+        metavar="LIST", help=f"{', '.join(COLLECTIVES)}, all, or p2p (default all_reduce)")
+    add("--sizes", type=_checked(parse_sizes), default="4,4K,64K,1M,16M,128M", metavar="LIST",
+        help="bytes of the largest buffer, as in 4,64K,1M..16M (default %(default)s)")
     add("--model", choices=MODELS, help="a model's gradients, one call for each")
-    add("--dtype", choices=DTYPES, metavar="TYPE", help=f"{', '.join(DTYPES)} (default float32)")
-    add("--parameters", type=_checked(parse_parameters), metavar="COUNT",
+    add("--dtype", choices=DTYPES, default="float32", metavar="TYPE",
+        help="%(choices)s (default %(default)s)")
+    add("--parameters", type=_checked(parse_parameters), default="25M", metavar="COUNT",
         help="the rough size of the model of --train (default 25M, or 1M with --straggler)")
     add("--straggler", action="store_true",
         help="with --train: make one rank, by default of 4, five times slower")
 
     add = parser.add_argument_group("contenders").add_argument
-    add("--compare", type=_checked(_peers), metavar="LIST",
+    add("--compare", type=_checked(_peers), default=[], metavar="LIST",
         help="peers: gloo, mpi, or mpi=FOLDER for the MPI of another virtual environment")
     add("--strategy", "-strategy", type=_names(STRATEGY_NAMES), metavar="LIST",
         help=f"{', '.join(STRATEGY_NAMES)}, or all")
-    add("--arrays", type=_names(["plain", "shared"]), metavar="LIST",
+    add("--arrays", type=_names(["plain", "shared"]), default="plain", metavar="LIST",
         help="plain (default), or shared for those of kf.empty")
-    add("--calls", type=_names(["blocking", "named", "async", "busy"]), metavar="LIST",
-        help="blocking (default), named, async, or busy: async beside pure Python")
+    add("--calls", type=_names(["blocking", "named", "async", "busy"]), default="blocking",
+        metavar="LIST", help="blocking (default), named, async, or busy: async beside pure Python")
 
     add = parser.add_argument_group("how long").add_argument
-    add("--rounds", type=_count(1000), metavar="N", help="turns for each contender (default 5)")
-    add("--budget", type=_checked(_duration), metavar="DURATION",
+    add("--rounds", type=_count(1000), default=5, metavar="N",
+        help="turns for each contender (default %(default)s)")
+    add("--budget", type=_checked(_duration), default="100ms", metavar="DURATION",
         help="the time for one turn at one size (default 100ms, or 1s with --train)")
     add("--timeout", type=_checked(_duration), default=300.0, metavar="DURATION",
         help="give up on a start or a turn after this long (default 5m)")
@@ -205,14 +184,14 @@ def _parser() -> _Parser:
 
     add = parser.add_argument_group("the cluster for --predict").add_argument
     add("--ranks-per-host", type=_count(_MOST_RANKS), metavar="N", help="default 1, without -H")
-    add("--latency", type=_checked(parse_duration), metavar="DURATION",
+    add("--latency", type=_checked(parse_duration), default=25e-6, metavar="DURATION",
         help="between hosts (default 25us)")
-    add("--bandwidth", type=_checked(parse_rate), metavar="SPEED",
-        help="of a host's link (default 10gbit)")
-    add("--local-latency", type=_checked(parse_duration), metavar="DURATION",
-        help="within a host (default 1us)")
-    add("--local-bandwidth", type=_checked(parse_rate), metavar="SPEED",
-        help="of a rank within its host (default 10GB/s)")
+    add("--bandwidth", type=_checked(parse_rate), default="10gbit", metavar="SPEED",
+        help="of a host's link (default %(default)s)")
+    add("--local-latency", type=_checked(parse_duration), default="1us", metavar="DURATION",
+        help="within a host (default %(default)s)")
+    add("--local-bandwidth", type=_checked(parse_rate), default="10GB/s", metavar="SPEED",
+        help="of a rank within its host (default %(default)s)")
     return parser
 # fmt: on
 
@@ -242,14 +221,14 @@ def _count(most: int) -> Callable[[str], int]:
     return _checked(parse)
 
 
-def _names(known: Collection[str], everything: Collection[str] = ()) -> Callable[[str], list[str]]:
-    meanings = {name.lower(): [name] for name in known} | {"all": list(everything or known)}
+def _names(known: Collection[str], **groups: Collection[str]) -> Callable[[str], list[str]]:
+    meanings = {name.lower(): [name] for name in known} | groups | {"all": known}
 
     def parse(text: str) -> list[str]:
-        names = []
+        names: list[str] = []
         for word in text.split(","):
             if (meaning := meanings.get(word.strip().lower().replace("-", "_"))) is None:
-                raise ValueError(f"{word!r} is not one of {', '.join(known)} or all")
+                raise ValueError(f"{word!r} is not one of {', '.join([*known, *groups])} or all")
             names += meaning
         return list(dict.fromkeys(names))
 

@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-__all__ = ["parse_parameters", "parse_rate", "parse_sizes", "spell_number", "spell_size"]
+__all__ = ["parse_rate", "parse_sizes"]
 
 _LARGEST_SIZE = 1 << 40
 _NUMBER = r"([0-9]{1,15}(?:\.[0-9]{1,15})?) ?"

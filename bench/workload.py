@@ -10,20 +10,7 @@ from typing import NamedTuple
 
 from kungfu.bench.units import spell_size
 
-__all__ = [
-    "BLOCKWISE",
-    "COLLECTIVES",
-    "DTYPES",
-    "ELEMENTWISE",
-    "MODELS",
-    "ONE_WAY",
-    "POINT_TO_POINT",
-    "TRAINED_BATCH",
-    "TRAINED_LAYERS",
-    "Case",
-    "Shape",
-    "resnet50",
-]
+__all__ = ["COLLECTIVES", "DTYPES", "Case", "resnet50"]
 
 Shape = tuple[int, ...]
 
@@ -101,6 +88,15 @@ class Case(NamedTuple):
         return (ranks - 1) / ranks if self.collective in BLOCKWISE else 1.0
 
 
+class Variant(NamedTuple):
+    """How KungFu makes its calls: by which strategy, on which arrays, and in which form."""
+
+    strategy: str | None = None  # None leaves the job's own
+    arrays: str = "plain"
+    calls: str = "blocking"
+    thresholds: dict[str, int] | None = None
+
+
 def resnet50() -> list[Shape]:
     """The shapes of its gradients, in the order of its parameters."""
 
@@ -125,3 +121,5 @@ MODELS: dict[str, Callable[[], list[Shape]]] = {"resnet50": resnet50}
 # The model of --train is a stack of square linear layers.
 TRAINED_LAYERS = 24
 TRAINED_BATCH = 8
+# What ends each stage of a round of --elastic.
+ELASTIC_ROUND = ("shrink", "grow", "kill", "grow")

@@ -5,38 +5,21 @@ import hmac
 import json
 import os
 import secrets
-import selectors
 import socket
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from multiprocessing.connection import wait
+from typing import Any, Self
 
 from kungfu.bench._control import CONTROL_VARIABLE, ControlChannel, ControlMessage
 from kungfu.bench.errors import BenchError
 from kungfu.bench.launching._layout import HostLayout
 from kungfu.bench.launching._libraries import Library
-from kungfu.bench.launching._processes import JobProcesses
 from kungfu.transport.addresses import family_of
 
-_WORKER = Path(__file__).parents[1] / "worker" / "__main__.py"
 # A rank greets as soon as it has connected.
 _GREETING_TIMEOUT = 10.0
-
-
-@contextlib.contextmanager
-def start_jobs(
-    libraries: Sequence[Library], layout: HostLayout, timeout: float
-) -> Iterator[list["BenchJob"]]:
-    with contextlib.ExitStack() as stack:
-        jobs = [BenchJob(library, layout, timeout, stack) for library in libraries]
-        for job in jobs:
-            job.accept_ranks()
-        yield jobs
-        for job in jobs:
-            job.disconnect_ranks()
-        for job in jobs:
-            job.processes.wait(timeout)
 
 
 class BenchJob:
@@ -44,19 +27,31 @@ class BenchJob:
         self, library: Library, layout: HostLayout, timeout: float, stack: contextlib.ExitStack
     ) -> None:
         self.library, self.layout, self.timeout = library, layout, timeout
-        self.version = ""
-        self.has_one_clock = False
         self._channels: dict[int, ControlChannel] = {}
         self._token = secrets.token_hex(16)
         self._listening = stack.enter_context(contextlib.ExitStack())
         self._listener, address = _listen(layout, self._listening)
-        control = {CONTROL_VARIABLE: json.dumps([self._token, *address])}
-        launch = library.launch(layout, ["-P", str(_WORKER), library.worker])
-        self.processes = JobProcesses(library.name, launch, control)
-        stack.callback(self.processes.close)
-        stack.callback(self.disconnect_ranks)
+        self.processes = library.launch(layout, library.program)
+        self.processes.start(stack, {CONTROL_VARIABLE: json.dumps([self._token, *address])})
+        stack.callback(self._disconnect_ranks)
 
-    def accept_ranks(self) -> None:
+    @classmethod
+    @contextlib.contextmanager
+    def running(
+        cls, libraries: Sequence[Library], layout: HostLayout, timeout: float
+    ) -> Iterator[list[Self]]:
+        """Starts a job of each library, all at once."""
+        with contextlib.ExitStack() as stack:
+            jobs = [cls(library, layout, timeout, stack) for library in libraries]
+            for job in jobs:
+                job._accept_ranks()
+            yield jobs
+            for job in jobs:
+                job._disconnect_ranks()
+            for job in jobs:
+                job.processes.wait(timeout)
+
+    def _accept_ranks(self) -> None:
         deadline = time.monotonic() + self.timeout
         clocks = set()
         while len(self._channels) < self.layout.ranks:
@@ -72,7 +67,7 @@ class BenchJob:
                     "Check that its launcher and its library are of the same installation"
                 )
             channel.connection.settimeout(self.timeout)
-            self.version = greeting["version"]
+            self.version: str = greeting["version"]
             clocks.add(greeting["clock"])
         self.has_one_clock = len(clocks) == 1
         self._listening.close()
@@ -97,7 +92,7 @@ class BenchJob:
                 replies[rank] = reply
         return [replies[rank] for rank in sorted(replies)]
 
-    def disconnect_ranks(self) -> None:
+    def _disconnect_ranks(self) -> None:
         while self._channels:
             self._channels.popitem()[1].close()
 
@@ -110,16 +105,9 @@ class BenchJob:
                 return greeting
         return None
 
-    def _wait_for(
-        self, sockets: list[socket.socket], deadline: float, goal: str
-    ) -> list[socket.socket]:
-        with selectors.PollSelector() as selector:
-            for source in sockets:
-                selector.register(source, selectors.EVENT_READ, source)
-            for descriptor in self.processes.exits:
-                selector.register(descriptor, selectors.EVENT_READ)
-            events = selector.select(deadline - time.monotonic())
-        if ready := [key.data for key, _ in events if key.data]:
+    def _wait_for(self, sockets: list[socket.socket], deadline: float, goal: str) -> list[Any]:
+        events = wait([*sockets, *self.processes.exits], deadline - time.monotonic())
+        if ready := [each for each in events if isinstance(each, socket.socket)]:
             return ready
         if events:
             raise self.processes.explain_early_end()

@@ -1,7 +1,8 @@
 """The hosts of a run, and how many ranks each has."""
 
-import os
-from dataclasses import dataclass
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from kungfu.bench.errors import BenchUsageError
@@ -12,12 +13,11 @@ from kungfu.transport.addresses import is_local, is_loopback, resolve, source_ad
 
 @dataclass(frozen=True)
 class HostLayout:
-    # Each host's `slots` is the number of ranks that it runs.
-    hosts: tuple[Host, ...]
+    hosts: Counter[str]  # each one's number of ranks
     # The user's -H, which may hold more than `hosts` does, such as logins.
     host_list: str | None = None
     # If every host is a network namespace: the command that enters each, and its interface.
-    enter_commands: tuple[tuple[str, ...], ...] = ()
+    enter_commands: dict[str, list[str]] = field(default_factory=dict)
     interface: str | None = None
 
     @classmethod
@@ -30,36 +30,25 @@ class HostLayout:
             hosts = [Host(f"host{number}", options.ranks_per_host or 1) for number in range(ranks)]
         else:
             hosts = [Host("127.0.0.1", ranks)]
-        used, left = [], ranks
-        for host in hosts:
-            if left:
-                used.append(Host(host.name, min(left, host.slots)))
-                left -= used[-1].slots
-        if left:
+        slots = (host.name for host in hosts for _ in range(host.slots))
+        used = Counter(itertools.islice(slots, ranks))
+        if left := ranks - used.total():
             raise BenchUsageError(
                 f"-np {ranks} is more than the {ranks - left} slots of -H. "
                 f"Lower -np, or add slots, as in {hosts[0].name}:{hosts[0].slots + left}"
             )
-        return cls(tuple(used), options.hosts)
+        return cls(used, options.hosts)
 
     @property
     def ranks(self) -> int:
-        return sum(host.slots for host in self.hosts)
-
-    @property
-    def host_of_each_rank(self) -> list[str]:
-        return [host.name for host in self.hosts for _ in range(host.slots)]
+        return self.hosts.total()
 
     @cached_property
     def remote_facing_address(self) -> str | None:
         """Where ranks on other machines reach this one. None if all run here."""
         if self.enter_commands:
             return None
-        return next(filter(None, (_route_to_other_machine(h.name) for h in self.hosts)), None)
-
-    @property
-    def is_oversubscribed(self) -> bool:
-        return self.remote_facing_address is None and self.ranks > len(os.sched_getaffinity(0))
+        return next(filter(None, map(_route_to_other_machine, self.hosts)), None)
 
     def describe(self) -> str:
         ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"

@@ -13,7 +13,8 @@ import psutil
 from kungfu.bench._control import CONTROL_VARIABLE
 from kungfu.bench.errors import BenchUsageError, pip_command
 from kungfu.bench.launching._layout import HostLayout
-from kungfu.bench.launching._libraries import JobCommands, Library
+from kungfu.bench.launching._libraries import Library
+from kungfu.bench.launching._processes import JobProcesses
 
 _PROBE = (
     "import numpy, mpi4py; mpi4py.rc.initialize = False\n"
@@ -23,16 +24,10 @@ _PROBE_TIMEOUT = 60.0
 
 
 class Mpi(Library):
-    worker = "mpi"
-    trivial_program = (
-        "import numpy as np; from mpi4py import MPI\n"
-        "x = np.ones(1, 'float32'); MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, x)\n"
-        "assert x[0] == MPI.COMM_WORLD.size"
-    )
-
     def __init__(self, environment: str | None) -> None:
         self._python = sys.executable if environment is None else _python_of(environment)
-        self.name = self._vendor = _vendor(self._python)
+        self._vendor = _vendor(self._python)
+        super().__init__(self._vendor, "mpi")
         folders = [os.path.dirname(self._python), os.environ.get("PATH", os.defpath)]
         if (mpiexec := shutil.which("mpiexec", path=os.pathsep.join(folders))) is None:
             raise BenchUsageError(
@@ -41,12 +36,13 @@ class Mpi(Library):
             )
         self._mpiexec = mpiexec
 
-    def launch(self, layout: HostLayout, arguments: list[str]) -> JobCommands:
-        is_open_mpi = self._vendor == "Open MPI"
-        flags, variables = _open_mpi_settings(layout) if is_open_mpi else _mpich_settings(layout)
-        command = [self._mpiexec, "-n", str(layout.ranks), *flags, self._python, *arguments]
+    def launch(self, layout: HostLayout, arguments: list[str], *flags: str) -> JobProcesses:
+        settings = _open_mpi_settings if self._vendor == "Open MPI" else _mpich_settings
+        own_flags, variables = settings(layout)
+        launcher = [self._mpiexec, "-n", str(layout.ranks), *own_flags, *flags]
         # A user who has tuned their MPI keeps that tuning.
-        return JobCommands([command], {n: v for n, v in variables.items() if n not in os.environ})
+        variables |= os.environ
+        return JobProcesses(self.name, [[*launcher, self._python, *arguments]], variables)
 
     def caveat(self, layout: HostLayout) -> str | None:
         if not _simulates_hosts(layout):
@@ -61,11 +57,11 @@ def _simulates_hosts(layout: HostLayout) -> bool:
 
 
 def _is_even(layout: HostLayout) -> bool:
-    return len({host.slots for host in layout.hosts}) == 1
+    return len(set(layout.hosts.values())) == 1
 
 
 def _host_list(layout: HostLayout) -> str:
-    return ",".join(f"{host.name}:{host.slots}" for host in layout.hosts)
+    return ",".join(f"{host}:{ranks}" for host, ranks in layout.hosts.items())
 
 
 def _open_mpi_settings(layout: HostLayout) -> tuple[list[str], dict[str, str]]:
@@ -73,7 +69,7 @@ def _open_mpi_settings(layout: HostLayout) -> tuple[list[str], dict[str, str]]:
     variables = {}
     if layout.remote_facing_address is not None:
         flags += ["--host", _host_list(layout), "-x", CONTROL_VARIABLE]
-    elif layout.is_oversubscribed:
+    elif layout.ranks > len(os.sched_getaffinity(0)):
         flags += ["--oversubscribe", "--bind-to", "none"]
         variables["OMPI_MCA_mpi_yield_when_idle"] = "1"
     elif len(os.sched_getaffinity(0)) < (os.cpu_count() or 1):

@@ -9,14 +9,13 @@ that ends when our pipe to it closes, so they vanish even if this command is kil
 
 import contextlib
 import os
-import shlex
 import shutil
 import subprocess
+from collections import Counter
 from collections.abc import Iterator
 
 from kungfu.bench.errors import BenchError, BenchUsageError
 from kungfu.bench.launching._layout import HostLayout
-from kungfu.cluster.hosts import Host
 
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "unshare": "util-linux", "nsenter": "util-linux"}
 _INTERFACE = "eth0"
@@ -37,7 +36,7 @@ def limited_hosts(count: int, bytes_per_second: float) -> Iterator[HostLayout]:
     with contextlib.ExitStack() as stack:
         switch = _Namespace(stack)
         switch.run("ip link add name switch up type bridge")
-        hosts, enter_commands = [], []
+        enter_commands = {}
         for number in range(1, count + 1):
             host, port, address = _Namespace(stack), f"port{number}", f"10.77.0.{number}"
             switch.run(f"ip link add name {port} type veth peer name {_INTERFACE} netns {host.pid}")
@@ -47,10 +46,9 @@ def limited_hosts(count: int, bytes_per_second: float) -> Iterator[HostLayout]:
             host.run(f"ip link set dev {_INTERFACE} up")
             host.run("ip link set dev lo up")
             host.run(f"tc qdisc add dev {_INTERFACE} {bucket}")
-            hosts.append(Host(address))
-            enter_commands.append(host.enter_command)
-        host_list = ",".join(host.name for host in hosts)
-        yield HostLayout(tuple(hosts), host_list, tuple(enter_commands), _INTERFACE)
+            enter_commands[address] = host.enter_command
+        hosts = list(enter_commands)
+        yield HostLayout(Counter(hosts), ",".join(hosts), enter_commands, _INTERFACE)
 
 
 class _Namespace:
@@ -68,10 +66,10 @@ class _Namespace:
                 "A container needs the capabilities SYS_ADMIN and NET_ADMIN"
             )
         self.pid = holder.pid
-        self.enter_command = (_program("nsenter"), f"--net=/proc/{holder.pid}/ns/net")
+        self.enter_command = [_program("nsenter"), f"--net=/proc/{holder.pid}/ns/net"]
 
     def run(self, command: str) -> None:
-        program, *arguments = shlex.split(command)
+        program, *arguments = command.split()
         result = subprocess.run(
             [*self.enter_command, _program(program), *arguments],
             capture_output=True,

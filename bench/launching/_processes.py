@@ -3,15 +3,15 @@
 import contextlib
 import os
 import secrets
-import select
 import signal
 import subprocess
 import tempfile
 import time
+from dataclasses import dataclass, field
 from functools import partial
+from multiprocessing.connection import wait
 
 from kungfu.bench.errors import BenchError
-from kungfu.bench.launching._libraries import JobCommands
 from kungfu.native.system_calls import die_with_parent, pidfd_open
 
 _OUTPUT_SHOWN = 4000
@@ -19,31 +19,43 @@ _OUTPUT_SHOWN = 4000
 _STOP_TIMEOUT = 15.0
 
 
+@dataclass
 class JobProcesses:
-    def __init__(self, name: str, launch: JobCommands, variables: dict[str, str]) -> None:
-        self._name = name
-        self._output = tempfile.TemporaryFile()
+    """Commands that run at the same time, and what they add to the environment."""
+
+    name: str
+    commands: list[list[str]]
+    variables: dict[str, str] = field(default_factory=dict)
+
+    def start(self, stack: contextlib.ExitStack, variables: dict[str, str]) -> None:
+        """They are stopped when `stack` closes."""
+        self._output = stack.enter_context(tempfile.TemporaryFile())
         self._processes: list[subprocess.Popen[bytes]] = []
         # Each becomes readable when its process ends, so that waiting takes no CPU.
         self.exits: list[int] = []
+        stack.callback(self._stop)
         secret = {"KUNGFU_JOB_SECRET": secrets.token_hex(16)}
-        try:
-            for command in launch.commands:
-                process = subprocess.Popen(
-                    command,
-                    env=secret | dict(os.environ) | launch.variables | variables,
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._output,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                    # So that the job is stopped even if this command is killed.
-                    preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGTERM),
-                )
-                self._processes.append(process)
-                self.exits.append(pidfd_open(process.pid))
-        except BaseException:
-            self.close()
-            raise
+        for command in self.commands:
+            process = subprocess.Popen(
+                command,
+                env=secret | dict(os.environ) | self.variables | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                # So that the job is stopped even if this command is killed.
+                preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGTERM),
+            )
+            self._processes.append(process)
+            self.exits.append(pidfd_open(process.pid))
+
+    def run_to_end(self, timeout: float, variables: dict[str, str]) -> float:
+        """Runs a job that takes no commands, and returns the seconds that it took."""
+        start = time.perf_counter()
+        with contextlib.ExitStack() as stack:
+            self.start(stack, variables)
+            self.wait(timeout)
+            return time.perf_counter() - start
 
     def wait(self, timeout: float) -> None:
         """Raises unless all end well in time."""
@@ -61,9 +73,9 @@ class JobProcesses:
         start = max(0, os.fstat(descriptor).st_size - _OUTPUT_SHOWN)
         output = os.pread(descriptor, _OUTPUT_SHOWN, start).decode(errors="replace").strip()
         said = f" Its output ends:\n{output}" if output else ""
-        return BenchError(f"the {self._name} job {what}.{said}")
+        return BenchError(f"the {self.name} job {what}.{said}")
 
-    def close(self) -> None:
+    def _stop(self) -> None:
         for process in self._processes:
             process.terminate()
         self._ended_within(_STOP_TIMEOUT)
@@ -74,21 +86,7 @@ class JobProcesses:
                 process.wait()
         for descriptor in self.exits:
             os.close(descriptor)
-        self._output.close()
 
     def _ended_within(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        for descriptor in self.exits:
-            waiter = select.poll()
-            waiter.register(descriptor, select.POLLIN)
-            if not waiter.poll(max(0.0, deadline - time.monotonic()) * 1000):
-                return False
-        return True
-
-
-def run_to_end(name: str, launch: JobCommands, variables: dict[str, str], timeout: float) -> float:
-    """Runs a job that takes no commands and must end well. Returns the seconds that it took."""
-    start = time.perf_counter()
-    with contextlib.closing(JobProcesses(name, launch, variables)) as processes:
-        processes.wait(timeout)
-        return time.perf_counter() - start
+        return all(wait([descriptor], deadline - time.monotonic()) for descriptor in self.exits)

@@ -1,4 +1,4 @@
-"""The modes of `kungfu-bench`. Each takes a `BenchRun` and adds rows to its report."""
+"""The modes of `kungfu-bench`. Each takes a `BenchRun` and adds rows to it."""
 
 from collections.abc import Callable
 

@@ -6,13 +6,12 @@ import tempfile
 from importlib.metadata import version
 
 from kungfu.bench.errors import BenchError, BenchUsageError
-from kungfu.bench.launching import HostLayout, kungfu_run_commands, run_to_end
+from kungfu.bench.launching import Library
 from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.reporting import ResultRow
 from kungfu.bench.units import spell_size
+from kungfu.bench.workload import ELASTIC_ROUND
 
-# What ends each stage of a round.
-_ROUND = ("shrink", "grow", "kill", "grow")
 _NAMES = {"shrink": "a rank leaves", "grow": "a rank joins", "kill": "a rank gets SIGKILL"}
 # The weights, two snapshots, two plain copies and the expected values.
 _COPIES_OF_STATE = 6
@@ -23,22 +22,27 @@ def measure_elasticity(run: BenchRun) -> None:
     if layout.remote_facing_address is not None:
         raise BenchUsageError("--elastic needs one clock. Give -H addresses of this machine only")
     run.require_memory("--elastic", max(run.options.sizes) * _COPIES_OF_STATE)
-    run.report.libraries["kungfu"] = f"KungFu {version('kungfu-collective')}"
-    run.report.settings["rounds"] = rounds = run.options.rounds
+    run.libraries["kungfu"] = f"KungFu {version('kungfu-collective')}"
+    run.settings["rounds"] = rounds = run.options.rounds
+    flags = ["-min-np", "1", "-max-np", str(layout.ranks), "-blacklist-cooldown-range", "0", "0"]
     for nbytes in run.progress.track(run.options.sizes):
         run.progress.show(f"changing a job with {spell_size(nbytes)} of state")
-        events = _run_job(layout, nbytes, rounds, run.options.timeout)
+        with tempfile.NamedTemporaryFile(prefix="kungfu-bench-") as log:
+            library = Library("elastic", f"elastic {rounds} {layout.ranks} {nbytes}")
+            processes = library.launch(layout, [*library.program, log.name], *flags)
+            processes.run_to_end(run.options.timeout * rounds, {})
+            events = [json.loads(line) for line in log]
         case = {"case": spell_size(nbytes), "bytes": nbytes}
-        run.report.rows += [case | row for row in summarise_pauses(events, rounds, layout.ranks)]
+        run.rows += [case | row for row in summarise_pauses(events, rounds, layout.ranks)]
 
 
 def summarise_pauses(events: list[ResultRow], rounds: int, ranks: int) -> list[ResultRow]:
-    stages = rounds * len(_ROUND)
+    stages = rounds * len(ELASTIC_ROUND)
     ends = [(event["stage"], event["is_right"]) for event in events if event["kind"] == "end"]
     if ends != [(stages, True)] * ranks:
         raise BenchError("wrong result of elastic training: a rank's weights are not as expected.")
-    pauses: dict[str, list[float]] = {cause: [] for cause in _ROUND}
-    for stage, cause in enumerate(_ROUND * rounds, 1):
+    pauses: dict[str, list[float]] = {cause: [] for cause in ELASTIC_ROUND}
+    for stage, cause in enumerate(ELASTIC_ROUND * rounds, 1):
         own = [event for event in events if event.get("stage") == stage]
         start = "kill" if cause == "kill" else "stage"
         before = min(event["before"] for event in own if event["kind"] == start and event["before"])
@@ -57,13 +61,3 @@ def summarise_pauses(events: list[ResultRow], rounds: int, ranks: int) -> list[R
         {"contender": "commit, no change", "seconds": commit, "collectives": calls},
         {"contender": "one copy and a barrier", "seconds": copy},
     ]
-
-
-def _run_job(layout: HostLayout, nbytes: int, rounds: int, timeout: float) -> list[ResultRow]:
-    """Returns the events that the ranks have logged."""
-    flags = ["-min-np", "1", "-max-np", str(layout.ranks), "-blacklist-cooldown-range", "0", "0"]
-    with tempfile.NamedTemporaryFile(prefix="kungfu-bench-") as log:
-        arguments = log.name, ",".join(_ROUND), *map(str, (rounds, layout.ranks, nbytes))
-        program = ["-P", "-m", "kungfu.bench.worker._elastic", *arguments]
-        run_to_end("elastic", kungfu_run_commands(layout, flags, program), {}, timeout * rounds)
-        return [json.loads(line) for line in log]

@@ -2,12 +2,9 @@
 
 import math
 from collections import Counter
-from typing import NamedTuple
+from typing import Any
 
-from kungfu.bench.launching import HostLayout
 from kungfu.bench.modes._run import BenchRun
-from kungfu.bench.options import Options
-from kungfu.bench.reporting import speed_row
 from kungfu.bench.workload import DTYPES, POINT_TO_POINT, Case
 from kungfu.collective import Tuning
 from kungfu.collective.cost import predict_seconds
@@ -16,54 +13,49 @@ from kungfu.collective.strategies import Collective
 _DEFAULT_STRATEGIES = ("RING", "HALVING_DOUBLING", "BINARY_TREE_STAR")
 
 
-class NetworkSpeeds(NamedTuple):
+def _network(run: BenchRun) -> dict[str, Any]:
     """In seconds and in bytes per second."""
+    names = "latency", "bandwidth", "local_latency", "local_bandwidth"
+    return {name: getattr(run.options, name) for name in names}
 
-    latency: float
-    bandwidth: float
-    local_latency: float
-    local_bandwidth: float
 
-    @classmethod
-    def of(cls, options: Options) -> "NetworkSpeeds":
-        return cls._make(getattr(options, name) for name in cls._fields)
-
-    def describe_links(self) -> str:
-        return f"links of {self.bandwidth * 8 / 1e9:g} Gbit/s and {self.latency * 1e6:g} us"
+def record_network(run: BenchRun) -> str:
+    """Puts the speeds in the run's settings, and describes the links between hosts."""
+    run.settings |= _network(run)
+    gigabits, microseconds = run.options.bandwidth * 8 / 1e9, run.options.latency * 1e6
+    return f"links of {gigabits:g} Gbit/s and {microseconds:g} us"
 
 
 def predict_times(run: BenchRun) -> None:
-    network = NetworkSpeeds.of(run.options)
     strategies = run.options.strategy or _DEFAULT_STRATEGIES
-    run.report.settings |= network._asdict()
-    run.report.notes.append(
-        f"These are predictions, not measurements: a model's figures for {network.describe_links()}"
-        f", and {network.local_bandwidth / 1e9:g} GB/s and {network.local_latency * 1e6:g} us "
-        "within a host."
+    run.notes.append(
+        f"These are predictions, not measurements: a model's figures for {record_network(run)}, "
+        f"and {run.options.local_bandwidth / 1e9:g} GB/s and "
+        f"{run.options.local_latency * 1e6:g} us within a host."
     )
     if "AUTO" in strategies:
-        run.report.notes.append(
+        run.notes.append(
             "AUTO is priced as RING or HALVING_DOUBLING, by size. "
             "Its paths for small calls and for shared memory are not modelled."
         )
     for case in run.progress.track(run.cases()):
         for strategy in strategies:
             run.progress.show(f"pricing {case.collective} {case.label}", strategy)
-            seconds = predict(strategy, case, run.layout, network)
-            row = speed_row(case, strategy, seconds, run.layout.ranks)
-            run.report.rows.append(row | {"predicted": True})
+            row = {"seconds": predict(run, strategy, case), "predicted": True}
+            run.add_speeds(case, strategy, row)
 
 
-def predict(strategy: str, case: Case, layout: HostLayout, network: NetworkSpeeds) -> float:
+def predict(run: BenchRun, strategy: str, case: Case) -> float:
     if case.collective in POINT_TO_POINT:
         sharing_a_round_trip = case.operations if case.collective == "p2p_bandwidth" else 2
-        return 2 * network.latency / sharing_a_round_trip + case.nbytes / network.bandwidth
-    hosts, total = layout.host_of_each_rank, 0.0
+        waiting = 2 * run.options.latency / sharing_a_round_trip
+        return float(waiting + case.nbytes / run.options.bandwidth)
+    hosts, total = list(run.layout.hosts.elements()), 0.0
     collective = Collective(case.collective)
     for elements, calls in Counter(map(math.prod, case.shapes())).items():
         nbytes, plan = elements * DTYPES[case.dtype][0], strategy
         if strategy == "AUTO":
-            is_large = Tuning().takes_ring(collective, nbytes, len(layout.hosts), layout.ranks)
+            is_large = Tuning().takes_ring(collective, nbytes, len(run.layout.hosts), len(hosts))
             plan = "RING" if is_large else "HALVING_DOUBLING"
-        total += calls * predict_seconds(plan, collective, hosts, nbytes, **network._asdict())
+        total += calls * predict_seconds(plan, collective, hosts, nbytes, **_network(run))
     return total / case.operations

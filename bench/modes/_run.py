@@ -2,46 +2,46 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
 from kungfu.bench.errors import BenchUsageError
-from kungfu.bench.launching import BenchJob, Gloo, HostLayout, KungFu, Library, Mpi, start_jobs
-from kungfu.bench.options import Options
+from kungfu.bench.launching import KUNGFU, BenchJob, Gloo, Library, Mpi
 from kungfu.bench.reporting import ProgressBar, Report
-from kungfu.bench.timing import Contender, Timings, Variant, time_in_rounds
+from kungfu.bench.timing import Contender, Timings, rotated
 from kungfu.bench.units import spell_size
-from kungfu.bench.workload import ELEMENTWISE, Case
+from kungfu.bench.workload import ELEMENTWISE, Case, Variant
+
+_MOST_SAMPLES = 100_000
 
 
 @dataclass
-class BenchRun:
-    options: Options
-    report: Report
-    progress: ProgressBar
+class BenchRun(Report):
+    """A report in the making."""
 
-    @property
-    def layout(self) -> HostLayout:
-        """That of -np and -H, unless the mode has put hosts of its own in the report."""
-        return self.report.layout
+    progress: ProgressBar = field(default_factory=ProgressBar)
+    _jobs: dict[str, BenchJob] = field(default_factory=dict)  # the latest of each library
 
-    def libraries(self) -> list[Library]:
-        """KungFu, then those of --compare."""
-        libraries: list[Library] = [KungFu()]
+    def own_contenders(self) -> list[Contender]:
+        choices = self.options.strategy or [None], self.options.arrays, self.options.calls
+        contenders = []
+        for choice in itertools.product(*choices):
+            words = [word for word in choice if word and word not in ("plain", "blocking")]
+            contenders.append(Contender(" ".join([KUNGFU.name, *words]), KUNGFU, Variant(*choice)))
+        return contenders
+
+    def peers(self) -> list[Contender]:
+        """Those of --compare."""
+        peers: list[Contender] = []
         for peer in self.options.compare:
             library = Gloo() if peer == "gloo" else Mpi(peer.partition("=")[2] or None)
-            if same_named := sum(other.name.startswith(library.name) for other in libraries):
+            if same_named := sum(other.name.startswith(library.name) for other in peers):
                 library.name += f" #{same_named + 1}"
-            libraries.append(library)
-        return libraries
-
-    def variants(self, library: Library) -> list[Variant]:
-        if not isinstance(library, KungFu):
-            return [Variant()]
-        choices = self.options.strategy or [None], self.options.arrays, self.options.calls
-        return list(itertools.starmap(Variant, itertools.product(*choices)))
+            peers.append(Contender(library.name, library))
+        return peers
 
     def cases(self) -> list[Case]:
         cases, options = [], self.options
@@ -69,11 +69,36 @@ class BenchRun:
     def jobs(self, *libraries: Library) -> Iterator[list[BenchJob]]:
         """Keeps a job of each library running, and names the libraries in the report."""
         self.progress.show(f"starting {', '.join(library.name for library in libraries)}")
-        with start_jobs(libraries, self.layout, self.options.timeout) as jobs:
-            self.report.add_libraries(jobs)
+        with BenchJob.running(libraries, self.layout, self.options.timeout) as jobs:
+            for library, job in zip(libraries, jobs, strict=True):
+                if library.name not in self._jobs and (caveat := library.caveat(self.layout)):
+                    self.notes.append(f"{library.name} uses {caveat}.")
+                self._jobs[library.name], self.libraries[library.name] = job, job.version
             yield jobs
 
     def time(self, case: Case, contenders: Sequence[Contender]) -> dict[str, Timings]:
+        """Times them in turn, round after round, so that noise affects them all alike."""
         rounds, budget = self.options.rounds, self.options.budget
-        self.report.settings |= {"rounds": rounds, "budget_seconds": budget}
-        return time_in_rounds(case, contenders, rounds, budget, self.progress)
+        self.settings |= {"rounds": rounds, "budget_seconds": budget}
+        timings = {contender.name: Timings() for contender in contenders}
+        sample_cost = {}  # with refills and checks, which the budget includes
+
+        def take_turn(contender: Contender, samples: int, step: str) -> list[float]:
+            self.progress.show(f"{case.collective} {case.label}", f"{step} {contender.name}")
+            start = time.perf_counter()
+            seconds = contender.measure(self._jobs[contender.library.name], case, samples)
+            sample_cost[contender.name] = (time.perf_counter() - start) / samples
+            return seconds
+
+        for contender in contenders:
+            take_turn(contender, 1, "warming up")  # allocates, connects and plans
+            take_turn(contender, 1, "warming up")
+            if sample_cost[contender.name] * 32 < budget:
+                take_turn(contender, 16, "warming up")  # the cost of one was mostly the command's
+        for number in range(rounds):
+            for contender in rotated(contenders, number):
+                samples = max(1, min(_MOST_SAMPLES, int(budget / sample_cost[contender.name])))
+                # The first finds the caches as the previous contender left them.
+                _, *seconds = take_turn(contender, 1 + samples, f"round {number + 1},")
+                timings[contender.name].append(seconds)
+        return timings

@@ -2,10 +2,10 @@
 
 import statistics
 
-from kungfu.bench.launching import KungFu
+from kungfu.bench.launching import Library
 from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.modes._training import prepare_training
-from kungfu.bench.reporting import ResultRow, case_row
+from kungfu.bench.reporting import ResultRow
 from kungfu.bench.timing import rotated
 
 # Each contender's name, and the worker's name for it.
@@ -26,34 +26,30 @@ _COPIES_OF_MODEL = 6
 def measure_straggler(run: BenchRun) -> None:
     case, width = prepare_training(run, "--straggler", 1, _COPIES_OF_MODEL * len(_METHODS))
     steps = _PERIOD * max(1, round(run.options.budget / _DEVICE_SECONDS / _PERIOD))
-    run.report.settings |= {
+    run.settings |= {
         "steps_per_turn": steps,
         "slowdown": _SLOWDOWN,
         "device_seconds": _DEVICE_SECONDS,
     }
-    run.report.notes.append(
+    run.notes.append(
         f"The model has {case.elements:,} parameters. Each step also sleeps for "
         f"{_DEVICE_SECONDS * 1e3:g} ms, as if for a GPU. Rank {run.layout.ranks - 1} straggles: "
         f"it sleeps until its gradients have taken {_SLOWDOWN} times as long."
     )
     turns: dict[tuple[str, int], list[list[ResultRow]]] = {}
-    with run.jobs(KungFu(worker="straggler")) as (job,):
+    with run.jobs(Library("kungfu", "straggler")) as (job,):
         for name, method in _METHODS.items():
             settings = {"width": width, "period": _PERIOD, "device_seconds": _DEVICE_SECONDS}
             job.ask(f"building the model of {name}", "build", method=method, **settings)
             job.ask(f"warming up {name}", "train", method=method, steps=_PERIOD, slowdown=1)
         for number in range(run.options.rounds):
-            for name in rotated(list(_METHODS), number):
+            for name, method in rotated(list(_METHODS.items()), number):
                 run.progress.show("training", f"round {number + 1}, {name}")
                 for slowdown in rotated([1, _SLOWDOWN], number):
-                    turn = job.ask(
-                        name, "train", method=_METHODS[name], steps=steps, slowdown=slowdown
-                    )
+                    turn = job.ask(name, "train", method=method, steps=steps, slowdown=slowdown)
                     turns.setdefault((name, slowdown), []).append(turn)
-    run.report.rows += [
-        case_row(case, name) | compare_rates(turns[name, 1], turns[name, _SLOWDOWN])
-        for name in _METHODS
-    ]
+    for name in _METHODS:
+        run.add_row(case, name, compare_rates(turns[name, 1], turns[name, _SLOWDOWN]))
 
 
 def compare_rates(even: list[list[ResultRow]], slowed: list[list[ResultRow]]) -> ResultRow:

@@ -2,20 +2,20 @@
 
 import statistics
 
-from kungfu.bench.errors import BenchError
-from kungfu.bench.launching import BenchJob, Gloo, KungFu, require_torch
+from kungfu.bench.errors import BenchError, require_torch
+from kungfu.bench.launching import BenchJob, Gloo, Library
 from kungfu.bench.modes._run import BenchRun
-from kungfu.bench.reporting import ResultRow, case_row
-from kungfu.bench.timing import JobContender, Timings, Variant
+from kungfu.bench.reporting import ResultRow
+from kungfu.bench.timing import Contender, Timings
 from kungfu.bench.workload import TRAINED_BATCH, TRAINED_LAYERS, Case
 
 _ALONE, _GLOO = "no distribution", "DDP on Gloo"
 # Each contender's name, and the worker's name for it.
 _WORKERS = {
-    _ALONE: "train-alone",
-    _GLOO: "train-gloo",
-    "DDP on kungfu": "train-backend",
-    "DistributedOptimizer": "train-optimizer",
+    _ALONE: "train alone",
+    _GLOO: "train gloo",
+    "DDP on kungfu": "train backend",
+    "DistributedOptimizer": "train optimizer",
 }
 # What a rank holds: the import of PyTorch, and weights, gradients, buckets and a spare.
 _TORCH_BYTES = 256 << 20
@@ -35,30 +35,29 @@ def prepare_training(
     case = Case("training", "float32", TRAINED_LAYERS * (width + 1) * width, "mlp")
     needed = processes * _TORCH_BYTES + model_copies * case.nbytes
     run.require_memory(flag, needed, "--parameters or -np")
-    run.report.settings |= {"rounds": run.options.rounds, "parameters": case.elements}
+    run.settings |= {"rounds": run.options.rounds, "parameters": case.elements}
     return case, width
 
 
 def measure_training(run: BenchRun) -> None:
     case, width = prepare_training(run, "--train", len(_WORKERS), _COPIES_OF_MODEL * len(_WORKERS))
-    run.report.settings["batch_per_rank"] = TRAINED_BATCH
-    run.report.notes.append(
+    run.settings["batch_per_rank"] = TRAINED_BATCH
+    run.notes.append(
         f"The model has {case.elements:,} parameters in {TRAINED_LAYERS} layers. "
         f"Each rank has a batch of {TRAINED_BATCH} and one PyTorch thread."
     )
-    libraries = [(Gloo if name == _GLOO else KungFu)(name, _WORKERS[name]) for name in _WORKERS]
+    libraries = [(Gloo if name == _GLOO else Library)(name, _WORKERS[name]) for name in _WORKERS]
     with run.jobs(*libraries) as jobs:
         for job in jobs:
             job.ask(f"building the model of {job.library.name}", "build", width=width)
-        timings = run.time(case, [JobContender(job, Variant()) for job in jobs])
+        timings = run.time(case, [Contender(library.name, library) for library in libraries])
         checks: dict[str, ResultRow] = {_ALONE: {}}
         for job in run.progress.track(jobs[1:]):
             run.progress.show(f"checking the weights of {job.library.name}")
             require_identical_weights(job)
             checks[job.library.name] = compare_with_one_process(job)
-        run.report.rows += [
-            case_row(case, name) | step_times(name, timings) | checks[name] for name in _WORKERS
-        ]
+        for name in _WORKERS:
+            run.add_row(case, name, step_times(name, timings) | checks[name])
 
 
 def step_times(name: str, timings: dict[str, Timings]) -> ResultRow:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
-from kungfu.bench.launching import KungFu
+from kungfu.bench.launching import KUNGFU
 from kungfu.bench.modes._collectives import time_case
 from kungfu.bench.modes._run import BenchRun
-from kungfu.bench.timing import JobContender, Variant
+from kungfu.bench.timing import Contender
 from kungfu.bench.units import parse_sizes
-from kungfu.bench.workload import DTYPES, Case
+from kungfu.bench.workload import DTYPES, Case, Variant
 from kungfu.collective import Tuning
 from kungfu.collective.strategies import small_call_bytes
 
@@ -20,51 +20,46 @@ _RING_SIZES = parse_sizes("4K..16M")
 
 
 def find_thresholds(run: BenchRun) -> None:
-    layout = run.layout
-    hosts, most_slots = len(layout.hosts), max(host.slots for host in layout.hosts)
+    hosts, most_slots = len(run.layout.hosts), max(run.layout.hosts.values())
     # The small limits count partial sums, which are float32 for the 16-bit types.
     widening = 2 if DTYPES[run.options.dtype][0] == 2 else 1
-    with run.jobs(KungFu()) as (job,):
-
-        def find(sizes: Sequence[int], sides: dict[str, Tuning]) -> int:
-            pair = [
-                JobContender(job, Variant("AUTO", thresholds=asdict(t)), n)
-                for n, t in sides.items()
-            ]
-            ratios = []
-            for size in run.progress.track(sizes):
-                case = Case.of_size("all_reduce", run.options.dtype, size, layout.ranks)
-                below, above = time_case(run, case, pair, [])
-                ratios.append(below["seconds"] / above["seconds"])
-            return find_crossover(sizes, ratios)
-
-        tuning = Tuning()
-        never_small = Tuning(local_small_bytes=0, network_small_bytes=0)
+    ring_bytes = Tuning().ring_block_bytes
+    with run.jobs(KUNGFU):
         if hosts > 1:
-            sides = {
-                "log n hops": replace(never_small, ring_block_bytes=_UNLIMITED),
-                "ring": replace(never_small, ring_block_bytes=0),
-            }
-            tuning = replace(tuning, ring_block_bytes=find(_RING_SIZES, sides) // hosts)
-        sides = {
-            "small": Tuning(local_small_bytes=_UNLIMITED, network_small_bytes=_UNLIMITED),
-            "not small": replace(never_small, ring_block_bytes=tuning.ring_block_bytes),
-        }
-        small = find([size // widening for size in _SMALL_SIZES], sides) * widening
+            sides = {"log n hops": _never_small(_UNLIMITED), "ring": _never_small(0)}
+            ring_bytes = _measure_crossover(run, _RING_SIZES, sides) // hosts
+        always_small = Tuning(local_small_bytes=_UNLIMITED, network_small_bytes=_UNLIMITED)
+        sides = {"small": always_small, "not small": _never_small(ring_bytes)}
+        sizes = [size // widening for size in _SMALL_SIZES]
+        small = _measure_crossover(run, sizes, sides) * widening
     local_bytes, network_bytes = small_call_bytes(small, hosts, most_slots)
     # A limit that this layout does not use keeps its default.
-    tuning = replace(
-        tuning,
-        local_small_bytes=local_bytes or tuning.local_small_bytes,
-        network_small_bytes=network_bytes or tuning.network_small_bytes,
+    tuning = Tuning(
+        local_small_bytes=local_bytes or Tuning().local_small_bytes,
+        network_small_bytes=network_bytes or Tuning().network_small_bytes,
+        ring_block_bytes=ring_bytes,
     )
     tuning.save(run.options.tune)
-    run.report.settings["thresholds"] = asdict(tuning)
+    run.settings["thresholds"] = asdict(tuning)
     found = ", ".join(f"{name} = {value}" for name, value in asdict(tuning).items())
-    run.report.notes += [
+    run.notes += [
         f"Thresholds: {found}.",
         f"Load them with: kungfu-run -tuning {run.options.tune}",
     ]
+
+
+def _never_small(ring_bytes: int) -> Tuning:
+    return Tuning(local_small_bytes=0, network_small_bytes=0, ring_block_bytes=ring_bytes)
+
+
+def _measure_crossover(run: BenchRun, sizes: Sequence[int], sides: dict[str, Tuning]) -> int:
+    pair = [Contender(n, KUNGFU, Variant("AUTO", thresholds=asdict(t))) for n, t in sides.items()]
+    ratios = []
+    for size in run.progress.track(sizes):
+        case = Case.of_size("all_reduce", run.options.dtype, size, run.layout.ranks)
+        below, above = time_case(run, case, pair, [])
+        ratios.append(below / above)
+    return find_crossover(sizes, ratios)
 
 
 def find_crossover(sizes: Sequence[int], ratios: Sequence[float]) -> int:

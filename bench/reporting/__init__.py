@@ -2,15 +2,7 @@
 
 from kungfu.bench.reporting._plot import save_plot
 from kungfu.bench.reporting._progress import ProgressBar
-from kungfu.bench.reporting._report import Report, ResultRow, case_row, speed_row
+from kungfu.bench.reporting._report import Report, ResultRow
 from kungfu.bench.reporting._tables import print_report
 
-__all__ = [
-    "ProgressBar",
-    "Report",
-    "ResultRow",
-    "case_row",
-    "print_report",
-    "save_plot",
-    "speed_row",
-]
+__all__ = ["ProgressBar", "Report", "ResultRow", "print_report", "save_plot"]

@@ -17,7 +17,7 @@ def save_plot(report: Report, path: Path) -> None:
     collectives = list(dict.fromkeys(row["collective"] for row in report.rows))
     figure = Figure(figsize=(12, 4.2 * len(collectives)), layout="constrained")
     grid = figure.subplots(len(collectives), 2, squeeze=False)
-    kind = "predicted " if report.mode == "predict" else ""
+    kind = "predicted " if report.options.mode == "predict" else ""
     for collective, pair in zip(collectives, grid, strict=True):
         rows = [row for row in report.rows if row["collective"] == collective]
         for axes, (key, factor, label) in zip(pair, _CHARTS, strict=True):

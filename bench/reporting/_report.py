@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -14,40 +14,49 @@ from typing import Any
 
 import psutil
 
-from kungfu.bench.launching import BenchJob, HostLayout
+from kungfu.bench.launching import HostLayout
+from kungfu.bench.options import Options
 from kungfu.bench.workload import Case
 
 ResultRow = dict[str, Any]
 
-_FORMAT = "kungfu-bench"
 _FORMAT_VERSION = 1
 
 
 @dataclass
 class Report:
-    mode: str
-    argv: list[str]
-    layout: HostLayout
+    options: Options
+    layout: HostLayout  # that of -np and -H, unless the mode makes hosts of its own
     libraries: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     settings: ResultRow = field(default_factory=dict)
     rows: list[ResultRow] = field(default_factory=list)
     complete: bool = False
 
-    def add_libraries(self, jobs: Sequence[BenchJob]) -> None:
-        for job in jobs:
-            name = job.library.name
-            if name not in self.libraries and (caveat := job.library.caveat(job.layout)):
-                self.notes.append(f"{name} uses {caveat}.")
-            self.libraries[name] = job.version
+    def add_row(self, case: Case, contender: str, columns: ResultRow) -> None:
+        of_case = {
+            "collective": case.collective,
+            "case": case.label,
+            "bytes": case.nbytes,
+            "dtype": case.dtype,
+            "model": case.model,
+        }
+        self.rows.append(of_case | {"contender": contender} | columns)
+
+    def add_speeds(self, case: Case, contender: str, columns: ResultRow) -> None:
+        """Adds a row with the bandwidths that follow from its seconds."""
+        speed = case.nbytes / columns["seconds"]
+        columns["algorithm_bytes_per_second"] = speed
+        columns["bus_bytes_per_second"] = speed * case.bus_factor(self.layout.ranks)
+        self.add_row(case, contender, columns)
 
     def save(self, path: Path) -> None:
         document = {
-            "format": _FORMAT,
+            "format": "kungfu-bench",
             "version": _FORMAT_VERSION,
-            "mode": self.mode,
+            "mode": self.options.mode,
             "complete": self.complete,
-            "command": shlex.join(["kungfu-bench", *self.argv]),
+            "command": shlex.join(["kungfu-bench", *self.options.argv]),
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
             "hardware": hardware(),
             "versions": {
@@ -57,32 +66,13 @@ class Report:
             },
             "libraries": self.libraries,
             "ranks": self.layout.ranks,
-            "hosts": {host.name: host.slots for host in self.layout.hosts},
+            "hosts": self.layout.hosts,
             "settings": self.settings,
             "notes": self.notes,
             "results": self.rows,
         }
         with replacing(path) as draft:
             draft.write_text(json.dumps(document, indent=2) + "\n")
-
-
-def case_row(case: Case, contender: str) -> ResultRow:
-    return {
-        "collective": case.collective,
-        "case": case.label,
-        "bytes": case.nbytes,
-        "dtype": case.dtype,
-        "model": case.model,
-        "contender": contender,
-    }
-
-
-def speed_row(case: Case, contender: str, seconds: float, ranks: int) -> ResultRow:
-    return case_row(case, contender) | {
-        "seconds": seconds,
-        "algorithm_bytes_per_second": case.nbytes / seconds,
-        "bus_bytes_per_second": case.nbytes / seconds * case.bus_factor(ranks),
-    }
 
 
 def hardware() -> ResultRow:

@@ -25,18 +25,19 @@ _SUBJECTS = {
 
 def print_report(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=_WIDTH)
-    if report.mode != "predict":
+    mode = report.options.mode
+    if mode != "predict":
         machine = hardware()
         console.print(f"{machine['cpu']}, {machine['usable_cpus']} CPUs, Linux {machine['kernel']}")
         console.print(", ".join(dict.fromkeys(report.libraries.values())))
     for collective, group in itertools.groupby(report.rows, lambda row: row.get("collective")):
         rows = list(group)
-        subject = _SUBJECTS.get(report.mode) or f"{collective} of {rows[0]['dtype']}"
+        subject = _SUBJECTS.get(mode) or f"{collective} of {rows[0]['dtype']}"
         rounds = report.settings.get("rounds")
         method = f", {rounds} round{'s' * (rounds > 1)}" if rounds else ""
-        kind = "PREDICTED: " if report.mode == "predict" else ""
+        kind = "PREDICTED: " if mode == "predict" else ""
         console.print(f"\n{kind}{subject}, {report.layout.describe()}{method}", style="bold")
-        console.print(_table(rows, _columns(report.mode, rows)))
+        console.print(_table(rows, _columns(mode, rows)))
     for note in report.notes:
         console.print(note)
 

@@ -68,10 +68,6 @@ class Buffers:
         for source in {rank, *(piece.source for piece in self._pieces)}:
             _table(case.dtype, size, source)
 
-    @property
-    def nbytes(self) -> int:
-        return self._input.nbytes + (0 if self._output is self._input else self._output.nbytes)
-
     def refill(self) -> None:
         self._shift += _SHIFT_PER_SAMPLE
         period = self._period(self._rank, 0)

@@ -7,12 +7,13 @@ import json
 import os
 import signal
 import statistics
-import sys
 import time
 
 import numpy as np
 
 import kungfu as kf
+from kungfu.bench.worker._buffers import Array
+from kungfu.bench.workload import ELASTIC_ROUND
 from kungfu.native.journal_file import JOURNAL_VARIABLE, JournalFile
 
 _STEPS_PER_STAGE = 10
@@ -21,16 +22,26 @@ _COMMITS_TIMED = 30
 _IDLE_SECONDS = 0.01
 
 
-class _ElasticTrainer:
-    def __init__(self, log: str, causes: list[str], rounds: int, size: int) -> None:
+class ElasticRank:
+    def __init__(self, rounds: str, size: str, nbytes: str, log: str) -> None:
+        self._stages, self._size = int(rounds) * len(ELASTIC_ROUND), int(size)
+        self._count = -(-int(nbytes) // 4)
         self._log = os.open(log, os.O_WRONLY | os.O_APPEND)
-        self._causes, self._stages, self._size = causes, rounds * len(causes), size
         self._last_step: float | None = None
+
+    def serve(self) -> None:
+        # Only the first workers have these values, so the check shows that they were handed on.
+        is_first = os.environ["KUNGFU_INIT_CLUSTER_VERSION"] == "0"
+        weights = self._first_weights() if is_first else np.full(self._count, -1, np.float32)
+        kf.elastic.run(self._train)(kf.elastic.State(stage=-1, step=0, weights=weights))
+
+    def _first_weights(self) -> Array:
+        return np.resize(np.arange(1009, dtype=np.float32), self._count)
 
     def _log_event(self, kind: str, **facts: object) -> None:
         os.write(self._log, json.dumps({"kind": kind, **facts}).encode() + b"\n")
 
-    def train(self, state: kf.elastic.State) -> None:
+    def _train(self, state: kf.elastic.State) -> None:
         state.stage += 1
         first = state.step
         while state.stage < self._stages or state.step < first + _STEPS_PER_STAGE:
@@ -45,16 +56,16 @@ class _ElasticTrainer:
             time.sleep(_IDLE_SECONDS)
             if state.step == first + _STEPS_PER_STAGE and state.stage < self._stages:
                 self._end_stage(state.stage)
-        expected = _first_weights(state.weights.size)
+        expected = self._first_weights()
         np.add.at(expected, np.arange(state.step) % expected.size, 1)
         self._log_event("end", stage=state.stage, is_right=np.array_equal(state.weights, expected))
         self._time_commits(state)
 
     def _end_stage(self, stage: int) -> None:
-        round_number, place = divmod(stage, len(self._causes))
-        if self._causes[place] != "kill":
+        round_number, place = divmod(stage, len(ELASTIC_ROUND))
+        if ELASTIC_ROUND[place] != "kill":
             if kf.rank() == 0:
-                kf.elastic.propose_size(self._size - (self._causes[place] == "shrink"))
+                kf.elastic.propose_size(self._size - (ELASTIC_ROUND[place] == "shrink"))
         elif kf.rank() == round_number % self._size:
             self._log_event("kill", stage=stage + 1, before=time.monotonic())
             os.kill(os.getpid(), signal.SIGKILL)
@@ -84,20 +95,3 @@ def _collectives_so_far() -> int:
     with open(os.environ[JOURNAL_VARIABLE].split(":", 2)[2], "rb") as file:
         tracks = JournalFile(file.fileno()).tracks()
     return sum(track.ended for track in tracks if track.is_collective)
-
-
-def _first_weights(count: int) -> np.ndarray[tuple[int, ...], np.dtype[np.float32]]:
-    return np.resize(np.arange(1009, dtype=np.float32), count)
-
-
-def main(log: str, causes: list[str], rounds: int, size: int, nbytes: int) -> None:
-    count = -(-nbytes // 4)
-    # Only the first workers have these values, so that the check shows that they were handed on.
-    is_first = os.environ["KUNGFU_INIT_CLUSTER_VERSION"] == "0"
-    weights = _first_weights(count) if is_first else np.full(count, -1, np.float32)
-    state = kf.elastic.State(stage=-1, step=0, weights=weights)
-    kf.elastic.run(_ElasticTrainer(log, causes, rounds, size).train)(state)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2].split(","), *map(int, sys.argv[3:]))

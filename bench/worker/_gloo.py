@@ -2,34 +2,30 @@
 
 from typing import Any
 
-from kungfu.bench._control import ControlMessage
-from kungfu.bench.worker._adapter import Adapter, SampleCalls
+import torch
+import torch.distributed as dist
+
 from kungfu.bench.worker._buffers import Array, Buffers
-from kungfu.bench.workload import Case
+from kungfu.bench.worker._rank import BenchRank, JoinedJob, SampleCalls
+from kungfu.bench.workload import Case, Variant
 
 
-class GlooAdapter(Adapter):
-    def __init__(self, backend: str = "gloo") -> None:
-        import torch.distributed
+def join_torch(backend: str = "gloo") -> JoinedJob:
+    dist.init_process_group(backend)
+    rank, size = dist.get_rank(), dist.get_world_size()
+    return JoinedJob(rank, size, dist.barrier, dist.destroy_process_group)
 
-        self._torch, self._backend = torch, backend
 
-    def join(self) -> None:
-        self._torch.distributed.init_process_group(self._backend)
-        self.rank = self._torch.distributed.get_rank()
-        self.size = self._torch.distributed.get_world_size()
+class GlooRank(BenchRank):
+    version = f"Gloo (torch {torch.__version__})"
 
-    def version(self) -> str:
-        return f"Gloo (torch {self._torch.__version__})"
+    def __init__(self) -> None:
+        super().__init__(join_torch)
 
-    def barrier(self) -> None:
-        self._torch.distributed.barrier()
-
-    def bind(self, case: Case, buffers: Buffers, variant: ControlMessage) -> SampleCalls:
-        dist = self._torch.distributed
-        inputs = [self._as_tensor(x) for x in buffers.inputs]
-        pairs = list(zip(inputs, map(self._as_tensor, buffers.outputs), strict=True))
-        receipt = self._torch.zeros(1, dtype=self._torch.uint8)
+    def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
+        inputs = [_as_tensor(x) for x in buffers.inputs]
+        pairs = list(zip(inputs, map(_as_tensor, buffers.outputs), strict=True))
+        receipt = torch.zeros(1, dtype=torch.uint8)
         match case.collective, self.rank:
             case "all_reduce", _:
                 return lambda: [dist.all_reduce(x) for x in inputs]
@@ -62,10 +58,8 @@ class GlooAdapter(Adapter):
             case _:
                 return lambda: ([dist.recv(out, 0) for _, out in pairs], dist.send(receipt, 0))
 
-    def leave(self) -> None:
-        self._torch.distributed.destroy_process_group()
 
-    def _as_tensor(self, array: Array) -> Any:
-        if array.dtype.name == "bfloat16":
-            return self._torch.from_numpy(array.view("int16")).view(self._torch.bfloat16)
-        return self._torch.from_numpy(array)
+def _as_tensor(array: Array) -> Any:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)

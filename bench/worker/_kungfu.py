@@ -6,35 +6,32 @@ from typing import Any
 import numpy as np
 
 import kungfu as kf
-from kungfu.bench._control import ControlMessage
-from kungfu.bench.worker._adapter import Adapter, SampleCalls
-from kungfu.bench.worker._buffers import Array, Buffers
-from kungfu.bench.workload import Case
+from kungfu.bench.worker._buffers import Buffers
+from kungfu.bench.worker._rank import BenchRank, JoinedJob, SampleCalls
+from kungfu.bench.workload import Case, Variant
 from kungfu.collective import Tuning
 
 _BUSY_STEPS = 4000  # about 100 microseconds of bytecode
 
 
-class KungFuAdapter(Adapter):
+def join_kungfu() -> JoinedJob:
+    kf.init()
+    return JoinedJob(kf.rank(), kf.size(), kf.barrier, kf.shutdown)
+
+
+class KungFuRank(BenchRank):
+    version = f"KungFu {version('kungfu-collective')}"
+
     def __init__(self) -> None:
-        self._choice: tuple[str | None, ControlMessage | None] = None, None
+        super().__init__(join_kungfu)
+        self.allocate_shared = kf.empty
+        self._choice: object = None
 
-    def join(self) -> None:
-        kf.init()
-        self.rank, self.size = kf.rank(), kf.size()
-
-    def version(self) -> str:
-        return kungfu_version()
-
-    def barrier(self) -> None:
-        kf.barrier()
-
-    def allocate(self, count: int, dtype: np.dtype[Any], *, shared: bool) -> Array:
-        array: Array = kf.empty(count, dtype) if shared else np.empty(count, dtype)
-        return array
-
-    def bind(self, case: Case, buffers: Buffers, variant: ControlMessage) -> SampleCalls:
-        self._choose(variant["strategy"], variant["thresholds"])
+    def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
+        strategy, thresholds = choice = variant.strategy, variant.thresholds
+        if strategy is not None and choice != self._choice:
+            kf.set_strategy(strategy, tuning=Tuning(**thresholds) if thresholds else None)
+            self._choice = choice
         collective, has_both = case.collective, self.rank == 0
         pairs: list[tuple[Any, Any]] = [
             (
@@ -56,7 +53,7 @@ class KungFuAdapter(Adapter):
 
         call, submit = getattr(kf, collective), getattr(kf, f"{collective}_async")
         named = [(x, out, f"bench/{index}") for index, (x, out) in enumerate(pairs)]
-        match variant["calls"]:
+        match variant.calls:
             case "blocking":
                 return lambda: [call(x, out=out) for x, out in pairs]
             case "named":
@@ -69,21 +66,6 @@ class KungFuAdapter(Adapter):
                 return lambda: [_work_until(h) for h in [submit(x, out=y) for x, y in pairs]]
             case _:
                 return lambda: [_work_until(submit(x, out=out)) for x, out in pairs]
-
-    def leave(self) -> None:
-        kf.shutdown()
-
-    def _choose(self, strategy: str | None, thresholds: ControlMessage | None) -> None:
-        if strategy is not None and (strategy, thresholds) != self._choice:
-            if thresholds is None:
-                kf.set_strategy(strategy)
-            else:
-                kf.set_strategy(strategy, tuning=Tuning(**thresholds))
-            self._choice = strategy, thresholds
-
-
-def kungfu_version() -> str:
-    return f"KungFu {version('kungfu-collective')}"
 
 
 def _work_until(handle: Any) -> Any:

@@ -2,42 +2,36 @@
 
 from typing import Any
 
+import mpi4py
 import numpy as np
 
-from kungfu.bench._control import ControlMessage
-from kungfu.bench.worker._adapter import Adapter, SampleCalls
 from kungfu.bench.worker._buffers import Buffers
-from kungfu.bench.workload import Case
+from kungfu.bench.worker._rank import BenchRank, JoinedJob, SampleCalls
+from kungfu.bench.workload import Case, Variant
+
+mpi4py.rc.initialize = False
+from mpi4py import MPI  # noqa: E402
 
 
-class MpiAdapter(Adapter):
+def _join_mpi() -> JoinedJob:
+    # mpi4py's default, MPI_THREAD_MULTIPLE, would make MPI take locks that it does not need.
+    MPI.Init_thread(MPI.THREAD_SINGLE)
+    world = MPI.COMM_WORLD
+    world.Set_errhandler(MPI.ERRORS_RETURN)
+    return JoinedJob(world.rank, world.size, world.Barrier, MPI.Finalize)
+
+
+class MpiRank(BenchRank):
     def __init__(self) -> None:
-        import mpi4py
+        super().__init__(_join_mpi)
+        name, numbers = MPI.get_vendor()
+        self.version = f"{name} {'.'.join(map(str, numbers))} (mpi4py {mpi4py.__version__})"
 
-        mpi4py.rc.initialize = False
-        from mpi4py import MPI
-
-        self._mpi: Any = MPI
-        self._binding = f"mpi4py {mpi4py.__version__}"
-
-    def join(self) -> None:
-        # mpi4py's default, MPI_THREAD_MULTIPLE, would make MPI take locks that it does not need.
-        self._mpi.Init_thread(self._mpi.THREAD_SINGLE)
-        self._world = self._mpi.COMM_WORLD
-        self._world.Set_errhandler(self._mpi.ERRORS_RETURN)
-        self.rank, self.size = self._world.rank, self._world.size
-
-    def version(self) -> str:
-        name, numbers = self._mpi.get_vendor()
-        return f"{name} {'.'.join(map(str, numbers))} ({self._binding})"
-
-    def barrier(self) -> None:
-        self._world.Barrier()
-
-    def bind(self, case: Case, buffers: Buffers, variant: ControlMessage) -> SampleCalls:
-        world, in_place = self._world, self._mpi.IN_PLACE
+    def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
+        world: Any = MPI.COMM_WORLD
+        in_place = MPI.IN_PLACE
         # Naming the type saves mpi4py from working it out at every call.
-        datatype = self._mpi.Datatype.fromcode(buffers.inputs[0].dtype.char)
+        datatype = MPI.Datatype.fromcode(buffers.inputs[0].dtype.char)
         inputs = [[x, datatype] for x in buffers.inputs]
         pairs = [(x, [out, datatype]) for x, out in zip(inputs, buffers.outputs, strict=True)]
         receipt = np.zeros(1, np.uint8)
@@ -68,6 +62,3 @@ class MpiAdapter(Adapter):
                 return lambda: ([world.Send(x, 1) for x in inputs], world.Recv(receipt, 1))
             case _:
                 return lambda: ([world.Recv(out, 0) for _, out in pairs], world.Send(receipt, 0))
-
-    def leave(self) -> None:
-        self._mpi.Finalize()

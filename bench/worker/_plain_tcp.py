@@ -1,57 +1,50 @@
 """One ordinary TCP stream from rank 0 to rank 1: the most that their link carries."""
 
 import socket
-import time
 
 from kungfu.bench._control import ControlMessage
-from kungfu.bench.worker._adapter import Adapter
+from kungfu.bench.worker._kungfu import KungFuRank
+from kungfu.bench.worker._rank import take_samples
+from kungfu.bench.workload import Case, Variant
 
+_PORT = 23000  # free, since each rank has a network namespace of its own
 _CHUNK = 1 << 20
 
 
-class PlainTcpCommands:
-    """The commands of a rank that make and time the stream."""
+class PlainTcpRank(KungFuRank):
+    """Uses the job only for barriers."""
 
-    adapter: Adapter
-
-    def listen(self, hosts: list[str], timeout: float) -> ControlMessage:
-        self._listener = socket.create_server((hosts[self.adapter.rank], 0))
-        self._listener.settimeout(timeout)
-        return {"address": self._listener.getsockname()}
-
-    def connect(self, host: str, port: int) -> ControlMessage:
-        with self._listener as listener:
-            if self.adapter.rank > 1:
-                return {}
-            if self.adapter.rank == 1:
+    def __init__(self, receiver: str) -> None:
+        super().__init__()
+        self._chunk = memoryview(bytearray(_CHUNK))
+        if self.rank == 1:
+            with socket.create_server((receiver, _PORT)) as listener:
+                self.barrier()
                 self._stream = listener.accept()[0]
-            else:
-                self._stream = socket.create_connection((host, port), listener.gettimeout())
-            self._stream.settimeout(listener.gettimeout())
-        self._stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return {}
+        else:
+            self.barrier()
+        if self.rank == 0:
+            self._stream = socket.create_connection((receiver, _PORT))
+        if self.rank < 2:
+            self._stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def stream(self, nbytes: int, samples: int) -> ControlMessage:
-        if self.adapter.rank == 0:
-            return {"seconds": [self._send(nbytes) for _ in range(samples)]}
-        for _ in range(samples if self.adapter.rank == 1 else 0):
-            self._receive(nbytes)
-        return {}
+    def measure(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
+        """Sends as many bytes as the case must over a link, so bus bandwidths compare directly."""
+        nbytes = round(case.nbytes * case.bus_factor(self.size))
+        transfer = self._send if self.rank == 0 else self._receive
+        turns = range(case.operations if self.rank < 2 else 0)
+        return take_samples(samples, lambda: [transfer(nbytes) for _ in turns], self.barrier)
 
-    def _send(self, nbytes: int) -> float:
-        """The seconds until the receiver confirms that it has everything."""
-        chunk = memoryview(bytes(_CHUNK))
-        start = time.perf_counter()
+    def _send(self, nbytes: int) -> None:
+        """Returns when the receiver confirms that it has everything."""
         for sent in range(0, nbytes, _CHUNK):
-            self._stream.sendall(chunk[: nbytes - sent])
+            self._stream.sendall(self._chunk[: nbytes - sent])
         if not self._stream.recv(1):
             raise ConnectionError("the receiver closed the plain TCP stream")
-        return time.perf_counter() - start
 
     def _receive(self, nbytes: int) -> None:
-        chunk = bytearray(_CHUNK)
         while nbytes:
-            if not (count := self._stream.recv_into(chunk, min(nbytes, _CHUNK))):
+            if not (count := self._stream.recv_into(self._chunk[:nbytes])):
                 raise ConnectionError("the sender closed the plain TCP stream")
             nbytes -= count
         self._stream.sendall(b"\0")

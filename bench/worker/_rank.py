@@ -7,79 +7,87 @@ import os
 import socket
 import traceback
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from time import perf_counter_ns
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from kungfu.bench._control import CONTROL_VARIABLE, ControlChannel, ControlMessage
-from kungfu.bench.worker._adapter import Adapter, SampleCalls
-from kungfu.bench.worker._buffers import Buffers, WrongResultError
-from kungfu.bench.worker._plain_tcp import PlainTcpCommands
-from kungfu.bench.workload import Case
+from kungfu.bench.worker._buffers import Allocate, Buffers, WrongResultError
+from kungfu.bench.workload import Case, Variant
+
+# Makes all the calls of one sample. Each library spells its calls out, as a user's loop would, so
+# that no wrapper of ours is timed with them.
+SampleCalls = Callable[[], object]
 
 _CONNECT_TIMEOUT = 60.0
 
 
-def serve(rank: "BenchRank") -> int:
-    token, *address = json.loads(os.environ[CONTROL_VARIABLE])
-    if len(address) == 1:
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(address[0])
-    else:
-        connection = socket.create_connection((address[0], address[1]), _CONNECT_TIMEOUT)
-        connection.settimeout(None)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    with contextlib.closing(ControlChannel(connection)) as channel:
-        channel.send({"token": token, **rank.describe()})
-        while (command := channel.receive()) is not None:
-            try:
-                reply = getattr(rank, command.pop("do"))(**command)
-            except Exception as error:
-                is_wrong = isinstance(error, WrongResultError)
-                channel.send(
-                    {"wrong": str(error)} if is_wrong else {"error": traceback.format_exc()}
-                )
-                # Leaving now would make the other ranks fail, and perhaps be blamed.
-                channel.receive()
-                return 1
-            channel.send(reply)
-    rank.adapter.leave()
-    return 0
+class JoinedJob(NamedTuple):
+    """What every command needs of a library, once it has connected the ranks."""
+
+    rank: int
+    size: int
+    barrier: Callable[[], object]
+    leave: Callable[[], object]
 
 
-class BenchRank(PlainTcpCommands):
-    """Each public method is a command, and returns the reply."""
+class BenchRank:
+    """Each library has a subclass. A command names a method, which returns the reply."""
 
-    def __init__(self, adapter: Adapter) -> None:
-        self.adapter = adapter
+    version: str
+    allocate_shared: Allocate
+
+    def __init__(self, join: Callable[[], JoinedJob]) -> None:
         self._case: Case | None = None
-        self._buffers: dict[bool, Buffers] = {}
+        self._buffers: dict[str, Buffers] = {}
         before = _status_bytes("VmRSS")
-        adapter.join()
+        self.rank, self.size, self.barrier, self.leave = join()
         self._joining_bytes = _status_bytes("VmRSS") - before
 
-    def describe(self) -> ControlMessage:
-        return {
-            "rank": self.adapter.rank,
-            "size": self.adapter.size,
-            "version": self.adapter.version(),
-            # Ranks under one kernel read the same clock.
-            "clock": Path("/proc/sys/kernel/random/boot_id").read_text(),
-        }
+    def serve(self) -> int:
+        token, *address = json.loads(os.environ[CONTROL_VARIABLE])
+        # Ranks under one kernel read the same clock.
+        clock = Path("/proc/sys/kernel/random/boot_id").read_text()
+        facts = {"rank": self.rank, "size": self.size, "version": self.version, "clock": clock}
+        with contextlib.closing(ControlChannel(_connect(address))) as channel:
+            channel.send({"token": token, **facts})
+            while (command := channel.receive()) is not None:
+                if "case" in command:
+                    command["case"] = Case(*command["case"])
+                    command["variant"] = Variant(*command["variant"])
+                try:
+                    reply = getattr(self, command.pop("do"))(**command)
+                except Exception as error:
+                    is_wrong = isinstance(error, WrongResultError)
+                    reply = {"wrong": str(error)} if is_wrong else {"error": traceback.format_exc()}
+                    channel.send(reply)
+                    # Leaving now would make the other ranks fail, and perhaps be blamed.
+                    channel.receive()
+                    return 1
+                channel.send(reply)
+        self.leave()
+        return 0
 
-    def measure(self, case: list[object], variant: ControlMessage, samples: int) -> ControlMessage:
-        buffers, run = self._prepare(Case._make(case), variant)
-        return take_samples(samples, run, self.adapter.barrier, buffers.refill, buffers.check)
+    def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
+        """Does all that can be done before the timer starts."""
+        raise NotImplementedError
 
-    def measure_memory(
-        self, case: list[object], variant: ControlMessage, samples: int
-    ) -> ControlMessage:
+    def measure(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
+        buffers = self._buffers_for(case, variant.arrays)
+        run = self.bind(case, buffers, variant)
+        return take_samples(samples, run, self.barrier, buffers.refill, buffers.check)
+
+    def measure_memory(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
         """The extra peak of the calls. Meant for a new job, whose peak is what it holds now."""
-        buffers, _ = self._prepare(Case._make(case), variant)
+        buffers = self._buffers_for(case, variant.arrays)
+        self.bind(case, buffers, variant)
         buffers.refill()
         before = _status_bytes("VmRSS")
         self.measure(case, variant, samples)
-        return {"joining": self._joining_bytes, "calling": _status_bytes("VmHWM") - before}
+        peak = _status_bytes("VmHWM") - before
+        return {"calling_bytes": peak, "joining_and_calling_bytes": self._joining_bytes + peak}
 
     def count_sockets(self) -> ControlMessage:
         sockets = set()
@@ -89,21 +97,31 @@ class BenchRank(PlainTcpCommands):
                     sockets.add(target)
         return {"sockets": len(sockets) - 1}  # less the control connection
 
-    def _prepare(self, case: Case, variant: ControlMessage) -> tuple[Buffers, SampleCalls]:
+    def _buffers_for(self, case: Case, arrays: str) -> Buffers:
         if case != self._case:
             self._case, self._buffers = case, {}
-        shared = variant["arrays"] == "shared"
-        if shared not in self._buffers:
-            allocate = partial(self.adapter.allocate, shared=shared)
-            self._buffers[shared] = Buffers(case, self.adapter.rank, self.adapter.size, allocate)
-        return self._buffers[shared], self.adapter.bind(case, self._buffers[shared], variant)
+        if arrays not in self._buffers:
+            allocate = self.allocate_shared if arrays == "shared" else np.empty
+            self._buffers[arrays] = Buffers(case, self.rank, self.size, allocate)
+        return self._buffers[arrays]
+
+
+def _connect(address: list[Any]) -> socket.socket:
+    if len(address) == 1:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(address[0])
+    else:
+        connection = socket.create_connection((address[0], address[1]), _CONNECT_TIMEOUT)
+        connection.settimeout(None)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return connection
 
 
 def take_samples(
     samples: int,
     run: SampleCalls,
-    barrier: Callable[[], None],
-    refill: Callable[[], None],
+    barrier: Callable[[], object],
+    refill: Callable[[], None] = lambda: None,
     check: Callable[[], None] = lambda: None,
 ) -> ControlMessage:
     timer_overhead = _timer_overhead()
@@ -122,7 +140,7 @@ def take_samples(
     return {"starts": starts, "ends": ends}
 
 
-def _time(run: SampleCalls, barrier: Callable[[], None]) -> tuple[int, int]:
+def _time(run: SampleCalls, barrier: Callable[[], object]) -> tuple[int, int]:
     # The first barrier waits for the slowest refill, perhaps asleep. The second lines ranks up.
     barrier()
     barrier()

@@ -4,26 +4,22 @@ import gc
 import math
 from time import perf_counter, sleep
 
-import torch
-
 from kungfu.bench._control import ControlMessage
 from kungfu.bench.worker._buffers import WrongResultError
-from kungfu.bench.worker._kungfu import KungFuAdapter
-from kungfu.bench.worker._rank import BenchRank
-from kungfu.bench.worker._training import MlpTrainer, keep_freed_memory
+from kungfu.bench.worker._kungfu import KungFuRank
+from kungfu.bench.worker._training import MlpTrainer, prepare_process
 from kungfu.torch import DistributedOptimizer, optimizers
 
 
-class StragglerRank(BenchRank):
+class StragglerRank(KungFuRank):
     def __init__(self) -> None:
-        torch.set_num_threads(1)
-        keep_freed_memory()
+        prepare_process()
         self._trainers: dict[str, MlpTrainer] = {}
-        super().__init__(KungFuAdapter())
+        super().__init__()
 
     def build(self, method: str, width: int, period: int, device_seconds: float) -> ControlMessage:
         self._device_seconds = device_seconds
-        self._trainers[method] = trainer = MlpTrainer(width, [self.adapter.rank])
+        self._trainers[method] = trainer = MlpTrainer(width, [self.rank])
         if method == "synchronous":
             DistributedOptimizer(trainer.optimizer, trainer.model.named_parameters())
         elif method == "local":
@@ -38,19 +34,19 @@ class StragglerRank(BenchRank):
 
     def train(self, method: str, steps: int, slowdown: int) -> ControlMessage:
         trainer, is_unsynchronised = self._trainers[method], method in ("alone", "pairs")
-        if self.adapter.rank < self.adapter.size - 1:
+        if self.rank < self.size - 1:
             slowdown = 1
         if is_unsynchronised:  # The straggler then works for as long as the others do.
             steps = math.ceil(steps / slowdown)
         exchanges = trainer.optimizer.algorithm.exchanges if method == "pairs" else 0
-        self.adapter.barrier()
+        self.barrier()
         started = perf_counter()
         for _ in range(steps):
             self._step(trainer, slowdown)
         if not is_unsynchronised:  # A lead of a few steps would count for nothing in a long run.
-            self.adapter.barrier()
+            self.barrier()
         reply: ControlMessage = {"rate": steps / (perf_counter() - started)}
-        self.adapter.barrier()
+        self.barrier()
         if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
             raise WrongResultError("the weights are not finite")
         if method == "pairs":

@@ -10,10 +10,10 @@ import torch
 
 from kungfu.bench._control import ControlMessage
 from kungfu.bench.worker._buffers import WrongResultError
-from kungfu.bench.worker._gloo import GlooAdapter
-from kungfu.bench.worker._kungfu import KungFuAdapter, kungfu_version
+from kungfu.bench.worker._gloo import GlooRank, join_torch
+from kungfu.bench.worker._kungfu import KungFuRank, join_kungfu
 from kungfu.bench.worker._rank import BenchRank, take_samples
-from kungfu.bench.workload import TRAINED_BATCH, TRAINED_LAYERS
+from kungfu.bench.workload import TRAINED_BATCH, TRAINED_LAYERS, Case, Variant
 
 _LEARNING_RATE = 0.1
 # A share of how far training has moved a tensor. Beside the weights themselves, even a lost
@@ -24,22 +24,18 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 class TrainingRank(BenchRank):
     def __init__(self, method: str) -> None:
-        torch.set_num_threads(1)
-        keep_freed_memory()
+        prepare_process()
         self._method = method
         # Training alone uses the job only for the barriers around a step.
-        backend = {"gloo": "gloo", "backend": "kungfu"}.get(method)
-        self._uses_ddp = backend is not None
-        super().__init__(GlooAdapter(backend) if backend else KungFuAdapter())
-
-    def describe(self) -> ControlMessage:
-        versions = {"alone": f"PyTorch {torch.__version__}", "gloo": self.adapter.version()}
-        return super().describe() | {"version": versions.get(self._method) or kungfu_version()}
+        self._ddp_backend = backend = {"gloo": "gloo", "backend": "kungfu"}.get(method)
+        super().__init__(partial(join_torch, backend) if backend else join_kungfu)
+        versions = {"alone": f"PyTorch {torch.__version__}", "gloo": GlooRank.version}
+        self.version = versions.get(method, KungFuRank.version)
 
     def build(self, width: int) -> ControlMessage:
         self._width = width
-        self._own = own = MlpTrainer(width, [self.adapter.rank])
-        if self._uses_ddp:
+        self._own = own = MlpTrainer(width, [self.rank])
+        if self._ddp_backend:
             own.model = torch.nn.parallel.DistributedDataParallel(own.model)
         elif self._method == "optimizer":
             from kungfu.torch import DistributedOptimizer
@@ -48,8 +44,8 @@ class TrainingRank(BenchRank):
         gc.freeze()  # so that no later collection, such as the one at exit, walks through PyTorch
         return {}
 
-    def measure(self, case: list[object], variant: ControlMessage, samples: int) -> ControlMessage:
-        return take_samples(samples, self._own.step, self.adapter.barrier, self._own.load_batch)
+    def measure(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
+        return take_samples(samples, self._own.step, self.barrier, self._own.load_batch)
 
     def digest(self) -> ControlMessage:
         digest = hashlib.sha256()
@@ -59,7 +55,7 @@ class TrainingRank(BenchRank):
 
     def replay(self, steps: int) -> ControlMessage:
         """Rank 0 repeats some more of the job's steps alone, on the batches of all ranks."""
-        if self.adapter.rank != 0:
+        if self.rank != 0:
             return {}
         for _ in range(min(steps, self._own.steps - self._reference.steps)):
             self._reference.load_batch()
@@ -67,7 +63,7 @@ class TrainingRank(BenchRank):
         return {"steps_behind": self._own.steps - self._reference.steps}
 
     def compare(self) -> ControlMessage:
-        if self.adapter.rank != 0:
+        if self.rank != 0:
             return {}
         worst, models = 0.0, (self._own.model, self._reference.model, _make_model(self._width))
         tensors = zip(*(model.parameters() for model in models), strict=True)
@@ -84,7 +80,7 @@ class TrainingRank(BenchRank):
 
     @cached_property
     def _reference(self) -> "MlpTrainer":
-        return MlpTrainer(self._width, list(range(self.adapter.size)))
+        return MlpTrainer(self._width, list(range(self.size)))
 
 
 class MlpTrainer:
@@ -111,8 +107,9 @@ class MlpTrainer:
         self.steps += 1
 
 
-def keep_freed_memory() -> None:
-    """Otherwise the heap's layout decides which contenders fault their gradients in every step."""
+def prepare_process() -> None:
+    torch.set_num_threads(1)
+    # Keeps freed memory, or the heap's layout would decide whose gradients fault in every step.
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_TRIM_THRESHOLD, -1)
     mallopt(_M_MMAP_MAX, 0)

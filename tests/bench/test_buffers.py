@@ -127,7 +127,8 @@ def test_a_root_that_runs_ahead_gains_nothing():
 
 def test_rounds_count_equally_and_take_turns_to_start():
     timings = Timings([list(range(1, 199)), [500], [1000]])
-    assert (timings.median, timings.p99, timings.count) == (500, 198, 200)
+    row = timings.columns()
+    assert (row["seconds"], row["p99_seconds"], row["samples"]) == (500, 198, 200)
     assert ["".join(rotated("abc", number)) for number in range(4)] == ["abc", "bca", "cab", "abc"]
 
 

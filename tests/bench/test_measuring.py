@@ -6,14 +6,14 @@ import re
 import signal
 import statistics
 import time
+from collections import Counter
 
 import psutil
 import pytest
 
-from kungfu.bench.launching import HostLayout, KungFu, Mpi, limited_hosts, start_jobs
-from kungfu.bench.timing import JobContender, Variant
+from kungfu.bench.launching import KUNGFU, BenchJob, HostLayout, Mpi, limited_hosts
+from kungfu.bench.timing import Contender
 from kungfu.bench.workload import COLLECTIVES, Case
-from kungfu.cluster.hosts import Host
 from kungfu.collective import STRATEGY_NAMES, Tuning
 from support import require, require_program, require_root
 from support.bench import BRIEF, measure, run_bench, run_first_in_ranks, started_bench
@@ -88,9 +88,9 @@ def test_every_form_of_call_on_both_kinds_of_array_and_a_model(tmp_path):
 
 def test_a_waiting_contender_uses_no_cpu(mpi):
     of_other_tests = set(psutil.Process().children(recursive=True))
-    with start_jobs([KungFu(), Mpi(None)], HostLayout((Host("127.0.0.1", 2),)), 60) as jobs:
+    with BenchJob.running([KUNGFU, Mpi(None)], HostLayout(Counter({"127.0.0.1": 2})), 60) as jobs:
         for job in jobs:
-            JobContender(job, Variant()).measure(Case.of_size("all_reduce", "float32", 4, 2), 1)
+            Contender(job.library.name).measure(job, Case.of_size("all_reduce", "float32", 4, 2), 1)
         processes = set(psutil.Process().children(recursive=True)) - of_other_tests
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(0.5)
@@ -244,15 +244,14 @@ def is_alive(process):
 
 def test_a_host_that_is_another_machine(tmp_path, namespaces):
     with limited_hosts(2, 125e6) as layout:
+        first, second = layout.enter_commands.values()
         shell = tmp_path / "shell"
-        shell.write_text(
-            f'#!/bin/sh\nshift\nexec {" ".join(layout.enter_commands[1])} sh -c "$*"\n'
-        )
+        shell.write_text(f'#!/bin/sh\nshift\nexec {" ".join(second)} sh -c "$*"\n')
         shell.chmod(0o755)
         document, _ = measure(
             *(tmp_path, "-H", layout.host_list, "--sizes", "4K", *BRIEF),
             variables={"KUNGFU_RSH": str(shell)},
-            entrance=layout.enter_commands[0],
+            entrance=first,
         )
-    assert list(document["hosts"]) == [host.name for host in layout.hosts]
+    assert list(document["hosts"]) == list(layout.hosts)
     assert column(document, "case") == ["4 KiB"]

@@ -3,15 +3,15 @@
 import importlib.util
 import re
 import statistics
+from collections import Counter
 
 import pytest
 
 from kungfu.bench.errors import BenchError
-from kungfu.bench.launching import HostLayout, KungFu, start_jobs
+from kungfu.bench.launching import BenchJob, HostLayout, Library
 from kungfu.bench.modes import compare_with_one_process, require_identical_weights, step_times
-from kungfu.bench.timing import JobContender, Timings, Variant
+from kungfu.bench.timing import Contender, Timings
 from kungfu.bench.workload import Case
-from kungfu.cluster.hosts import Host
 from support import require
 from support.bench import BRIEF, measure
 
@@ -42,12 +42,12 @@ def test_every_contender_is_timed_and_ends_with_the_right_weights(tmp_path, torc
 
 def test_ranks_that_share_no_gradients_fail_both_checks(torch):
     with pytest.raises(BenchError, match=r"on rank 0: after 9 steps, tensor 0 differs"):
-        with start_jobs(
-            [KungFu(worker="train-alone")], HostLayout((Host("127.0.0.1", 2),)), 100
+        with BenchJob.running(
+            [Library("kungfu", "train alone")], HostLayout(Counter({"127.0.0.1": 2})), 100
         ) as (job,):
             job.ask("building", "build", width=64)
             require_identical_weights(job)
-            JobContender(job, Variant()).measure(Case("training", "float32", 1, "mlp"), 9)
+            Contender("kungfu").measure(job, Case("training", "float32", 1, "mlp"), 9)
             with pytest.raises(BenchError, match="ranks 0 and 1 have different weights"):
                 require_identical_weights(job)
             compare_with_one_process(job)
