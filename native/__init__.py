@@ -2,25 +2,25 @@
 
 from kungfu.native._arena import Arena
 from kungfu.native._cuda import CudaError, cuda_error_text, load_runtime
-from kungfu.native._cuda_mirror import CudaTimeoutError, DeviceMemory, Mirror
+from kungfu.native._cuda_mirror import DeviceMemory, Mirror
 from kungfu.native._errors import KungFuError
-from kungfu.native._instructions import (
+from kungfu.native._journal import Journal, RecordedCall, journal_text
+from kungfu.native._library import ffi, lib
+from kungfu.native._reductions import (
+    OP_CODES,
+    TYPE_CODES,
     available_instructions,
     select_instructions,
     selected_instructions,
 )
-from kungfu.native._journal import Journal, RecordedCall, journal_text
-from kungfu.native._library import ffi, lib
 from kungfu.native._shared_memory import SharedMapping, create_shared
 from kungfu.native._shortcut import Shortcut, repeat_call, shortcut_key
-from kungfu.native._type_codes import OP_CODES, TYPE_CODES
 
 __all__ = [
     "OP_CODES",
     "TYPE_CODES",
     "Arena",
     "CudaError",
-    "CudaTimeoutError",
     "DeviceMemory",
     "Journal",
     "KungFuError",

@@ -5,6 +5,7 @@ Python sees what `include/` declares. Those headers therefore hold plain declara
 
 import os
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 from cffi import FFI
@@ -12,20 +13,9 @@ from cffi import FFI
 _INCLUDE = Path("native/include")
 _SOURCE = Path("native/src")
 
-
-def _declarations(header: Path, seen: set[Path]) -> str:
-    """The header's text as cffi can parse it, after that of the headers it includes."""
-    if header in seen:
-        return ""
-    seen.add(header)
-    text = header.read_text()
-    included = re.findall(r'^#include "(.+)"', text, flags=re.MULTILINE)
-    before = "".join(_declarations(_INCLUDE / name, seen) for name in included)
-    return before + re.sub(r"^#(include|pragma).*", "", text, flags=re.MULTILINE)
-
-
-_headers = sorted(_INCLUDE.glob("*.h"))
-_seen: set[Path] = set()
+_headers = {path.name: path.read_text() for path in sorted(_INCLUDE.glob("*.h"))}
+_included = {name: re.findall(r'(?m)^#include "(.+)"', text) for name, text in _headers.items()}
+_text = "".join(_headers[name] for name in TopologicalSorter(_included).static_order())
 # Fused multiply-adds round differently, and results must not depend on the instruction set.
 _flags = ["-std=gnu11", "-O3", "-Wall", "-Wextra", "-ffp-contract=off", "-fvisibility=hidden"]
 # A small call makes dozens of calls into Python and the C library. This saves a jump in each.
@@ -33,12 +23,12 @@ _flags.append("-fno-plt")
 _extra = os.environ.get("KUNGFU_BUILD_FLAGS", "").split()
 
 builder = FFI()
-builder.cdef("".join(_declarations(header, _seen) for header in _headers))
+builder.cdef(re.sub(r"(?m)^#(include|pragma).*", "", _text))
 builder.set_source(
     "kungfu.native._library",
-    "".join(f'#include "{header.name}"\n' for header in _headers),
+    "".join(f'#include "{name}"\n' for name in _headers),
     sources=[str(path) for path in sorted(_SOURCE.glob("*/*.c"))],
-    depends=[str(path) for path in [*_headers, *sorted(_SOURCE.glob("*/*.h"))]],
+    depends=[str(path) for path in sorted([*_INCLUDE.glob("*.h"), *_SOURCE.glob("*/*.h")])],
     include_dirs=[str(_INCLUDE), str(_SOURCE)],
     define_macros=[("_GNU_SOURCE", "1")],
     libraries=["dl", "pthread"],

@@ -1,5 +1,6 @@
 """Writes a rank's journal. `journal_file.py` has the layout."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -112,17 +113,13 @@ class RecordedCall:
 
 def _open_offered(offered: str) -> int | None:
     """Opens "FORMAT:INODE:PATH" if it can. In a container, the path may lead to something else."""
-    try:
+    with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as on_failure:
         version, inode, path = offered.split(":", 2)
-        if int(version) != FORMAT or os.stat(path).st_ino != int(inode):
-            return None
-        descriptor = os.open(path, os.O_RDWR)
-    except (OSError, ValueError):
-        return None
-    try:
-        # The worker's subprocesses inherit the offer.
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
-        return None
-    return descriptor
+        if int(version) == FORMAT and os.stat(path).st_ino == int(inode):
+            descriptor = os.open(path, os.O_RDWR)
+            on_failure.callback(os.close, descriptor)
+            # The worker's subprocesses inherit the offer.
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            on_failure.pop_all()
+            return descriptor
+    return None

@@ -1,13 +1,30 @@
-"""Chooses the instruction set for reductions. All give the same bits, at different speeds."""
+"""The element types, operations and instruction sets with which the C library reduces."""
 
 import itertools
 import os
 
 from kungfu.native._library import ffi, lib
 
+_TYPE_NAMES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+)
+
+# Keyed by NumPy's dtype name.
+TYPE_CODES: dict[str, int] = {name: getattr(lib, f"KF_{name.upper()}") for name in _TYPE_NAMES}
+
+# An average is a sum with a divisor.
+OP_CODES: dict[str, int] = {
+    "sum": lib.KF_SUM,
+    "avg": lib.KF_SUM,
+    "min": lib.KF_MIN,
+    "max": lib.KF_MAX,
+    "prod": lib.KF_PROD,
+}
+
 
 def available_instructions() -> list[str]:
-    """The instruction sets that this processor has, best first."""
+    """The instruction sets that this processor has, fastest first. All give the same bits."""
     names = itertools.takewhile(bool, map(lib.kf_instructions_available, itertools.count()))
     return [ffi.string(name).decode() for name in names]
 
