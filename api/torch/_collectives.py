@@ -5,6 +5,7 @@ own, so every rank must run it, through the same calls.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,8 +56,12 @@ def with_gradients(
     return _run_forward(forward, xs)[0]
 
 
-def with_gradient(forward: Callable[[Any], Any], backward: Callable[[Any], Any], x: Any) -> Any:
-    return with_gradients(lambda x: [forward(x)], lambda grad: [backward(grad)], x)[0]
+def run_with_gradient(
+    method: str, x: Any, group: Group | None, backward: Callable[[Any], Any], **options: Any
+) -> Any:
+    """As `with_gradients`, for one of the group's methods and one tensor."""
+    run = partial(tracker_of(group).run, method, **options)
+    return with_gradients(lambda x: [run(x)], lambda grad: [backward(grad)], x)[0]
 
 
 def check_tensor(x: Any) -> None:
@@ -68,11 +73,8 @@ def all_reduce(
     x: Any, *, op: str = "sum", name: str | None = None, group: Group | None = None
 ) -> Any:
     """The sum, avg, min, max or prod of every rank's `x`."""
-    return with_gradient(
-        lambda x: tracker_of(group).run("all_reduce", x, op=op, name=name),
-        lambda grad: reduction_gradient(grad, x, op, group),
-        x,
-    )
+    backward = partial(reduction_gradient, x=x, op=op, group=group)
+    return run_with_gradient("all_reduce", x, group, backward, op=op, name=name)
 
 
 def reduction_gradient(grad: Any, x: Any, op: str, group: Group | None) -> Any:
@@ -94,13 +96,13 @@ def all_gather(
     x: Any, *, concat: bool = False, name: str | None = None, group: Group | None = None
 ) -> Any:
     """Stacks every rank's `x`. With `concat`, joins them along a first axis that may differ."""
-    return with_gradient(
-        lambda x: tracker_of(group).run("all_gather", x, concat=concat, name=name),
-        lambda grad: (
-            own_rows(grad, len(x), "sum", group) if concat else reduce_scatter(grad, group=group)[0]
-        ),
-        x,
-    )
+
+    def backward(grad: Any) -> Any:
+        if concat:
+            return own_rows(grad, len(x), "sum", group)
+        return reduce_scatter(grad, group=group)[0]
+
+    return run_with_gradient("all_gather", x, group, backward, concat=concat, name=name)
 
 
 def own_rows(grad: Any, count: int, op: str, group: Group | None) -> Any:
@@ -114,31 +116,28 @@ def own_rows(grad: Any, count: int, op: str, group: Group | None) -> Any:
 
 def broadcast(x: Any, *, root: int = 0, name: str | None = None, group: Group | None = None) -> Any:
     """The root's `x`. That of other ranks gives the dtype and shape, and gets a zero gradient."""
-    return with_gradient(
-        lambda x: tracker_of(group).run("broadcast", x, root=root, name=name),
-        lambda grad: only_on_root(all_reduce(grad, group=group), root, group),
-        x,
-    )
+    backward = partial(broadcast_gradient, op="sum", root=root, group=group)
+    return run_with_gradient("broadcast", x, group, backward, root=root, name=name)
 
 
-def only_on_root(grad: Any, root: int, group: Group | None) -> Any:
+def broadcast_gradient(grad: Any, op: str, root: int, group: Group | None) -> Any:
+    total = all_reduce(grad, op=op, group=group)
     # Selected, so that a second derivative passes through the collective on every rank.
-    return torch.where(torch.tensor(resolve_group(group).rank() == root), grad, 0)
+    return torch.where(torch.tensor(resolve_group(group).rank() == root), total, 0)
 
 
 def reduce_scatter(
     x: Any, *, op: str = "sum", name: str | None = None, group: Group | None = None
 ) -> Any:
     """This rank's part of the reduction, cut along the first axis as by `torch.tensor_split`."""
-    tracker = tracker_of(group)
     if op in ("min", "max", "prod") and getattr(x, "requires_grad", False):
         raise ValueError(f'reduce_scatter has no gradient for op="{op}". Use all_reduce and slice.')
-    divisor = tracker.group.size() if op == "avg" else 1
-    return with_gradient(
-        lambda x: tracker.run("reduce_scatter", x, op=op, name=name),
-        lambda grad: all_gather(grad / divisor, concat=True, group=group),
-        x,
-    )
+
+    def backward(grad: Any) -> Any:
+        divisor = resolve_group(group).size() if op == "avg" else 1
+        return all_gather(grad / divisor, concat=True, group=group)
+
+    return run_with_gradient("reduce_scatter", x, group, backward, op=op, name=name)
 
 
 def all_to_all(
@@ -157,6 +156,4 @@ def all_to_all(
         received = all_to_all(torch.tensor(sent, device="cpu"), group=group)
         return all_to_all(grad, splits=received.tolist(), group=group)
 
-    return with_gradient(
-        lambda x: tracker_of(group).run("all_to_all", x, splits=sent, name=name), backward, x
-    )
+    return run_with_gradient("all_to_all", x, group, backward, splits=sent, name=name)

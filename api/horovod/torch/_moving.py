@@ -4,6 +4,7 @@ As in Horovod, the gradients of allgather and broadcast are averaged over the ra
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,10 @@ from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_o
 from kungfu.horovod.torch._handles import blocking, new_handle, part_name, synchronize, ungrouped
 from kungfu.torch._calls._tracker import tracker_of
 from kungfu.torch._collectives import (
-    all_reduce,
+    broadcast_gradient,
     check_tensor,
-    only_on_root,
     own_rows,
-    with_gradient,
+    run_with_gradient,
     with_gradients,
 )
 
@@ -103,11 +103,8 @@ def broadcast(
 ) -> Any:
     """The tensor of `root_rank`, which is a rank in the whole job. Differentiable."""
     group, root = group_of(process_set), rank_within(process_set, root_rank, "root_rank")
-    return with_gradient(
-        lambda x: synchronize(broadcast_async(x, root_rank, name, process_set)),
-        lambda grad: only_on_root(all_reduce(grad, op="avg", group=group), root, group),
-        tensor,
-    )
+    backward = partial(broadcast_gradient, op="avg", root=root, group=group)
+    return run_with_gradient("broadcast", tensor, group, backward, root=root, name=name or None)
 
 
 def broadcast_object(
@@ -155,13 +152,13 @@ def alltoall(
     """Sends rank r the next `splits[r]` rows. Given `splits`, also returns those received."""
     received = None
 
-    def forward(x: Any) -> Any:
+    def forward(x: Any) -> list[Any]:
         nonlocal received
         output, received = synchronize(alltoall_async(x, splits, name, process_set))
-        return output
+        return [output]
 
-    output = with_gradient(
-        forward, lambda grad: alltoall(grad, received, None, process_set)[0], tensor
+    (output,) = with_gradients(
+        forward, lambda grad: alltoall(grad, received, None, process_set)[:1], tensor
     )
     return output if splits is None else (output, received)
 

@@ -9,7 +9,7 @@ from kungfu.horovod._reduce_ops import Average, op_name
 from kungfu.horovod.torch._compression import Compression, for_optimizer
 from kungfu.torch._mixins._adasum import AdasumMixin
 from kungfu.torch._mixins._synchronous import check_positive, distribute
-from kungfu.torch._reduction._reducer import ReductionOptions
+from kungfu.torch._reduction._bucket import ReductionOptions
 
 __all__ = ["DistributedOptimizer", "broadcast_optimizer_state", "broadcast_parameters", "join"]
 

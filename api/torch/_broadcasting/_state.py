@@ -29,16 +29,17 @@ class _StateEntry(NamedTuple):
     # A buffer that is not persistent, and so may be a cache of another size on each rank.
     is_optional: bool = False
 
-
-class _EntrySpec(NamedTuple):
-    """What ranks compare of an entry. A lazy tensor has no shape."""
-
-    name: str
-    kind: str
-    shape: list[int] | None = None
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.kind}{'' if self.shape is None else self.shape}"
+    def spec(self) -> tuple[str, Any]:
+        """What ranks compare: a description, and the shape or "" if it has none, as when lazy."""
+        if self.needs_loading:
+            return f"{self.name} state", ""
+        x = self.value
+        kind = f"{x.dtype}{'' if x.layout == torch.strided else f' {x.layout}'}"
+        if is_lazy(x):
+            return f"{self.name} {kind}", ""
+        if x.is_nested:
+            return f"{self.name} nested {kind}", ""
+        return f"{self.name} {kind}", list(x.shape)
 
 
 def broadcast_parameters(state_dict: Any, root: int = 0, *, group: Group | None = None) -> None:
@@ -126,8 +127,8 @@ def _agree_on_entries(tracker: CallTracker, source: Any, root: int) -> list[_Sta
         entries = _list_entries(source, is_root=tracker.group.rank() == root)
     except TypeError as error:
         refusal = str(error)
-    required = [_spec_of(entry) for entry in entries if not entry.is_optional]
-    optional = [_spec_of(entry) for entry in entries if entry.is_optional]
+    required = [entry.spec() for entry in entries if not entry.is_optional]
+    optional = [entry.spec() for entry in entries if entry.is_optional]
     reports = [(refusal, required, optional)] * (root + 1)
     if not tracker.run("consensus", repr(reports[0])):
         reports = tracker.run("all_gather_object", reports[0])
@@ -136,33 +137,21 @@ def _agree_on_entries(tracker: CallTracker, source: Any, root: int) -> list[_Sta
             raise TypeError(f"broadcast_parameters on rank {rank}: {reason}.")
     roots = reports[root][1]
     for rank, (_, specs, _) in enumerate(reports):
-        for wanted, spec in zip_longest(roots, specs, fillvalue="nothing"):
-            if spec != wanted and not (wanted != "nothing" and spec == _EntrySpec(*wanted[:2])):
+        for (wanted, shape), spec in zip_longest(roots, specs, fillvalue=("nothing", "")):
+            if spec not in ((wanted, shape), (wanted, "")):
                 raise MismatchError(
                     f"broadcast_parameters does not match across ranks: rank {root} passed "
-                    f"{wanted} where rank {rank} passed {spec}.\n"
+                    f"{wanted}{shape} where rank {rank} passed {spec[0]}{spec[1]}.\n"
                     "Every rank must build the same model."
                 )
-    for entry, spec in zip(entries, roots, strict=False):  # The optional ones come last.
+    for entry, (_, shape) in zip(entries, roots, strict=False):  # The optional ones come last.
         if is_lazy(entry.value):
-            entry.value.materialize(tuple(spec.shape or ()))
+            entry.value.materialize(tuple(shape))
     return [
         entry
         for entry in entries
-        if not entry.is_optional or all(_spec_of(entry) in specs for _, _, specs in reports)
+        if not entry.is_optional or all(entry.spec() in specs for _, _, specs in reports)
     ]
-
-
-def _spec_of(entry: _StateEntry) -> _EntrySpec:
-    name, x = entry[:2]
-    if entry.needs_loading:
-        return _EntrySpec(name, "state")
-    kind = f"{x.dtype}{'' if x.layout == torch.strided else f' {x.layout}'}"
-    if is_lazy(x):
-        return _EntrySpec(name, kind)
-    return (
-        _EntrySpec(name, f"nested {kind}") if x.is_nested else _EntrySpec(name, kind, list(x.shape))
-    )
 
 
 def _list_entries(source: Any, *, is_root: bool) -> list[_StateEntry]:

@@ -13,7 +13,8 @@ from kungfu import Group
 from kungfu._core import check_group
 from kungfu._frameworks._torch_optimizers import reducers
 from kungfu.torch._mixins._base import OptimizerMixin, check_wrappable, wrap
-from kungfu.torch._reduction._reducer import GradientReducer, ReductionOptions
+from kungfu.torch._reduction._bucket import ReductionOptions
+from kungfu.torch._reduction._reducer import GradientReducer
 
 _COMPRESSIONS = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
 _made: Counter[tuple[int, ...] | None] = Counter()

@@ -1,11 +1,12 @@
 """Buckets: gradients that lie side by side in memory, and are reduced in one call."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import kungfu as kf
+from kungfu._core import current_world, session_of
 from kungfu._frameworks._torch_private import can_watch, unwatched
 from kungfu.torch._calls._tracker import CallTracker
 from kungfu.torch._reduction._slot import GradientSlot, gradient_dtype
@@ -13,7 +14,16 @@ from kungfu.torch._reduction._slot import GradientSlot, gradient_dtype
 _ALIGNMENT_BYTES = 64
 
 
-def wire_dtype(parameter: Any, compression: Any) -> Any:
+class ReductionOptions(NamedTuple):
+    op: str
+    compression: Any = None  # a dtype
+    compressor: Any = None  # an object with compress and decompress
+    predivide: float = 1.0
+    sparse_as_dense: bool = False
+    bucket_bytes: int = 1
+
+
+def _wire_dtype(parameter: Any, compression: Any) -> Any:
     dtype = gradient_dtype(parameter)
     is_wider = compression and dtype.is_floating_point and dtype.itemsize > compression.itemsize
     return compression if is_wider else dtype
@@ -22,13 +32,15 @@ def wire_dtype(parameter: Any, compression: Any) -> Any:
 class Bucket:
     """The flat input and output of one all-reduce, with a slot for each parameter."""
 
-    def __init__(self, name: str, parameters: list[Any], dtype: Any, predivide: float) -> None:
-        self.name = name
+    def __init__(
+        self, tracker: CallTracker, name: str, parameters: list[Any], options: ReductionOptions
+    ) -> None:
+        self._tracker, self._name, self._op = tracker, name, options.op
         self.handle: kf.Handle[Any] | None = None
-        self.slots = [GradientSlot(parameter, predivide) for parameter in parameters]
-        self.unstaged = len(self.slots)
-        self._dtype, self._device = dtype, parameters[0].device
-        is_exact = predivide == 1 and all(gradient_dtype(p) == dtype for p in parameters)
+        self.slots = [GradientSlot(parameter, options.predivide) for parameter in parameters]
+        self._unstaged, self._device = len(self.slots), parameters[0].device
+        self._dtype = dtype = _wire_dtype(parameters[0], options.compression)
+        is_exact = options.predivide == 1 and all(gradient_dtype(p) == dtype for p in parameters)
         self._allocate(lends=is_exact and self._device.type == "cpu" and can_watch())
 
     def _allocate(self, *, lends: bool) -> None:
@@ -45,13 +57,21 @@ class Bucket:
             for slot, source, result in zip(self.slots, *parts, strict=True):
                 slot.place(source, result if lends else None)
 
-    def stage_early(self, slot: GradientSlot) -> bool:
-        """Stages a gradient during backward. False if a later change to it could go unnoticed."""
+    def note_pass(self, slot: GradientSlot, passes_per_step: int | None) -> None:
+        """Stages a gradient after its last backward pass, and launches once all are staged."""
+        slot.passes += 1
+        slot.forget()
+        if slot.passes != (passes_per_step or slot.expected_passes) or self.handle is not None:
+            return
         with unwatched():
-            if is_movable := slot.is_movable():
-                self._reallocate_if_kept([slot])
-                slot.stage(is_movable)
-        return is_movable
+            if not slot.is_movable():  # A later change to it could go unnoticed.
+                return
+            self._reallocate_if_kept([slot])
+            slot.stage(is_movable=True)
+        self._unstaged -= 1
+        world = current_world()
+        if not self._unstaged and world and session_of(self._tracker.group) is session_of(world):
+            self.launch()
 
     def _reallocate_if_kept(self, slots: list[GradientSlot]) -> bool:
         # It stops lending, or keeping one small gradient of every step would keep as many buckets.
@@ -74,15 +94,15 @@ class Bucket:
         with unwatched():
             return all(map(GradientSlot.is_current, self.slots))
 
-    def launch(self, tracker: CallTracker, op: str) -> None:
+    def launch(self) -> None:
         with unwatched(), torch.no_grad():
             stale = [slot for slot in self.slots if not slot.is_current()]
             for slot in self.slots if self._reallocate_if_kept(stale) else stale:
                 slot.stage(slot.is_movable())
         for stream in {slot.stream for slot in self.slots} - {None}:
             torch.cuda.current_stream(self._input.device).wait_stream(stream)
-        self.handle = tracker.start(
-            "all_reduce", self._input, op=op, out=self._output, name=self.name, tag="bucket"
+        self.handle = self._tracker.start(
+            "all_reduce", self._input, op=self._op, out=self._output, name=self._name, tag="bucket"
         )
 
     def finish(self) -> None:
@@ -96,20 +116,20 @@ class Bucket:
             slot.forget()
 
     def reset_passes(self) -> None:
-        self.unstaged = len(self.slots)
+        self._unstaged = len(self.slots)
         for slot in self.slots:
             slot.passes = 0
 
 
-def partition(parameters: Iterable[Any], compression: Any, limit: int) -> Iterator[list[Any]]:
-    """Splits parameters into buckets of one device and dtype, each full at `limit` bytes."""
+def partition(parameters: Iterable[Any], options: ReductionOptions) -> Iterator[list[Any]]:
+    """Splits parameters into buckets of one device and dtype, each full at `bucket_bytes`."""
     filling: dict[tuple[Any, Any], tuple[list[Any], int]] = {}
     for parameter in parameters:
-        dtype = wire_dtype(parameter, compression)
+        dtype = _wire_dtype(parameter, options.compression)
         run, filled = filling.pop((parameter.device, dtype), ([], 0))
         run.append(parameter)
         filled += parameter.numel() * dtype.itemsize
-        if filled >= limit:
+        if filled >= options.bucket_bytes:
             yield run
         else:
             filling[parameter.device, dtype] = run, filled

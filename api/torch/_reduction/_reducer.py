@@ -13,12 +13,12 @@ Everything that must be the same on all ranks is decided from their reports, not
 import cmath
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from kungfu import Group
-from kungfu._core import current_world, resolve_group, session_of
+from kungfu._core import resolve_group
 from kungfu._frameworks._torch_optimizers import check_parameters, parameters_of
 from kungfu._frameworks._torch_private import unwatched
 from kungfu.torch._calls._tracker import CallTracker, tracker_of
@@ -26,21 +26,12 @@ from kungfu.torch._checks import _gradient_changes as changes
 from kungfu.torch._checks._checksum import fingerprint
 from kungfu.torch._checks._drift import DriftCheck, DriftSummary
 from kungfu.torch._reduction import _unbucketed
-from kungfu.torch._reduction._bucket import Bucket, partition, wire_dtype
+from kungfu.torch._reduction._bucket import Bucket, ReductionOptions, partition
 from kungfu.torch._reduction._report import StepReport, sum_reports
 from kungfu.torch._reduction._slot import GradientSlot, gradient_dtype
 
 # A script that never synchronizes must still be told that its ranks drift apart.
 _MOST_SKIPPED = 16
-
-
-class ReductionOptions(NamedTuple):
-    op: str
-    compression: Any = None  # a dtype
-    compressor: Any = None  # an object with compress and decompress
-    predivide: float = 1.0
-    sparse_as_dense: bool = False
-    bucket_bytes: int = 1
 
 
 class GradientReducer:
@@ -179,9 +170,7 @@ class GradientReducer:
         check_parameters(optimizer)
         self.watches.watch_all(parameters)
         self._description, self._is_changed, self._results = description, True, None
-        known = set(parameters)
-        ordered = [*(p for p in self._names if p in known), *parameters]
-        self._parameters = list(dict.fromkeys(ordered))[::-1]
+        self._parameters = list(dict.fromkeys(self.drift.ordered_parameters(optimizer)))[::-1]
         facts = [
             (self._names.get(p), gradient_dtype(p), p.shape, _memory_order(p))
             for p in self._parameters
@@ -233,15 +222,15 @@ class GradientReducer:
         is_outdated = bool(total.changed) or not wanted <= self._slots.keys()
         for bucket, launched in zip(self._buckets, total.launched, strict=True):
             if launched and bucket.handle is None:
-                bucket.launch(tracker, options.op)
+                bucket.launch()
         for bucket, stale in zip(self._buckets, total.stale, strict=True):
             if stale or is_outdated:
                 bucket.finish()
         if is_outdated:
-            self._make_buckets(wanted | self._slots.keys())
+            self._make_buckets(tracker, wanted | self._slots.keys())
         for bucket in self._buckets:
             if bucket.handle is None and any(id(s.parameter) in wanted for s in bucket.slots):
-                bucket.launch(tracker, options.op)
+                bucket.launch()
         for bucket in self._buckets:
             bucket.finish()
             members = [slot for slot in bucket.slots if id(slot.parameter) in wanted]
@@ -280,13 +269,12 @@ class GradientReducer:
         for parameter, dimensions in densified:
             parameter.grad = parameter.grad.to_sparse(dimensions)
 
-    def _make_buckets(self, ids: set[int]) -> None:
+    def _make_buckets(self, tracker: CallTracker, ids: set[int]) -> None:
         options, members = self.options, [p for p in self._parameters if id(p) in ids]
         self._drop_buckets()
         self._is_changed = False
-        for index, run in enumerate(partition(members, options.compression, options.bucket_bytes)):
-            dtype = wire_dtype(run[0], options.compression)
-            bucket = Bucket(f"{self.label}/bucket {index}", run, dtype, options.predivide)
+        for index, run in enumerate(partition(members, options)):
+            bucket = Bucket(tracker, f"{self.label}/bucket {index}", run, options)
             self._buckets.append(bucket)
             for slot in bucket.slots:
                 self._slots[id(slot.parameter)] = bucket, slot
@@ -301,18 +289,9 @@ class GradientReducer:
 
     def _on_gradient(self, parameter: Any) -> None:
         self._results = None
-        place, tracker = self._slots.get(id(parameter)), self._tracker
-        if place is None or tracker is None:
-            return
-        bucket, slot = place
-        slot.passes += 1
-        slot.forget()
-        is_due = slot.passes == (self.passes_per_step or slot.expected_passes)
-        if is_due and bucket.handle is None and bucket.stage_early(slot):
-            bucket.unstaged -= 1
-            world = current_world()
-            if not bucket.unstaged and world and session_of(tracker.group) is session_of(world):
-                bucket.launch(tracker, self.options.op)
+        if place := self._slots.get(id(parameter)):
+            bucket, slot = place
+            bucket.note_pass(slot, self.passes_per_step)
 
 
 def _memory_order(parameter: Any) -> list[int]:
