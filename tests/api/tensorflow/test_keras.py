@@ -60,7 +60,7 @@ def import_keras():
 
 
 def import_on_an_unfit_version():
-    """Removes a private name from each framework in turn."""
+    """Removes a private name from each framework, in the order in which they are probed."""
     import keras
 
     def refuses(owner, name, framework):
@@ -72,9 +72,9 @@ def import_on_an_unfit_version():
             MetricAverageCallback().on_epoch_end(0, {})
         setattr(owner, name, original)
 
+    refuses(keras.layers.BatchNormalization, "_moments", "keras")
     if keras.backend.backend() == "tensorflow":
         refuses(sys.modules["tensorflow"].Operation, "_get_control_flow_context", "tensorflow")
-    refuses(keras.layers.BatchNormalization, "_moments", "keras")
     if keras.backend.backend() == "jax":
         refuses(sys.modules["jax._src.dispatch"].RuntimeTokenSet, "clear", "jax")
 
