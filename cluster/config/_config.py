@@ -11,7 +11,6 @@ import ipaddress
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +21,6 @@ from kungfu.transport.text import decode_text, remove_invisible_marks
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_WORKERS = 8192
-DEFAULT_PORTS = range(10000, 11001)
 
 _ENTRY = '{"IPv4": "10.0.0.2", "Port": 10000}'
 
@@ -72,44 +70,6 @@ class ClusterConfig:
         lists = {"Runners": self.runners, "Workers": self.workers}
         plain = {key: [_entry(each) for each in endpoints] for key, endpoints in lists.items()}
         return json.dumps(plain, separators=(",", ":")).encode() + b"\n"
-
-    def resize(
-        self, size: int, *, slots: Mapping[str, int] | None = None, ports: range = DEFAULT_PORTS
-    ) -> "ClusterConfig":
-        """Keeps the first `size` workers, or adds each new one to the emptiest host with room.
-
-        A host that `slots` does not name has room for as long as it has a free port.
-        """
-        if size < 0:
-            raise ConfigurationError(f"Cannot resize to {size} workers. Give 0 or more.")
-        _check_count(size, "workers")
-        workers = list(self.workers[:size])
-        used: dict[str, set[int]] = {runner.host: set() for runner in self.runners}
-        for worker in workers:
-            used[worker.host].add(worker.port)
-        with_room = {runner.host: runner.port for runner in self.runners}
-        while len(workers) < size:
-            if not with_room:
-                raise ConfigurationError(
-                    f"Cannot resize to {size} workers: the slots of the {len(self.runners)} "
-                    f"host(s) and the ports {ports.start}-{ports.stop - 1} have room for "
-                    f"{len(workers)}. Add hosts, slots or ports."
-                )
-            host = min(with_room, key=lambda name: len(used[name]))
-            port = _next_port(used[host], with_room[host], ports)
-            if port is None or len(used[host]) >= (slots or {}).get(host, MAX_WORKERS):
-                del with_room[host]
-            else:
-                used[host].add(port)
-                workers.append(Endpoint(host, port))
-        return ClusterConfig(self.runners, tuple(workers))
-
-
-def _next_port(used: set[int], runner: int, ports: range) -> int | None:
-    """A new worker's port: one above the highest, as in KungFu, or else the first gap."""
-    above = range(max(ports.start, max(used, default=0) + 1), ports.stop)
-    free = (port for each in (above, ports) for port in each if port not in used)
-    return next((port for port in free if port != runner), None)
 
 
 def _check_count(count: int, what: str) -> None:

@@ -9,10 +9,17 @@ from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.config._config import MAX_CONFIG_BYTES, ClusterConfig
 from kungfu.cluster.config._source import CHALLENGE, ConfigServerError, write_token
 from kungfu.cluster.network.http import HttpRequest, HttpResponse, HttpServer
-from kungfu.transport import join_address
 from kungfu.transport.secret import HOW_TO_SHARE, PUBLIC_SECRET, default_secret
 
 logger = logging.getLogger("kungfu")
+
+
+def _text(status: int, message: str, *headers: tuple[str, str]) -> HttpResponse:
+    return HttpResponse(status, f"{message}\n".encode(), headers=headers)
+
+
+_HOW_TO_AUTHORIZE = f'Send the header "Authorization: Bearer SECRET". {HOW_TO_SHARE}'
+_UNAUTHORIZED = _text(401, f"This needs the server's secret. {_HOW_TO_AUTHORIZE}", CHALLENGE)
 
 
 class ConfigServer(HttpServer):
@@ -32,50 +39,46 @@ class ConfigServer(HttpServer):
         config: ClusterConfig | None = None,
         secret: bytes = b"",
         check: Callable[[ClusterConfig], None] = lambda config: None,
-        on_change: Callable[[ClusterConfig | None], None] | None = None,
+        on_change: Callable[[ClusterConfig | None], None],
         on_stop: Callable[[], None] | None = None,
     ) -> None:
         super().__init__(host, port, self._route)
         self.config = config
         self._check = check
-        self._endpoint = endpoint
+        self.path = endpoint
         self._secret = secret or default_secret()
         self._on_change = on_change
         self._on_stop = on_stop
-
-    @property
-    def url(self) -> str:
-        return super().url + self._endpoint
 
     async def start(self) -> None:
         try:
             await super().start()
         except OSError as error:
-            subject = f"Cannot serve the config at {join_address(self.host, self.port)}"
-            raise ConfigServerError(f"{subject}: {error.strerror}.") from error
+            message = f"Cannot serve the config at {self.address}: {error.strerror}."
+            raise ConfigServerError(message) from error
 
     async def _route(self, request: HttpRequest) -> HttpResponse:
+        is_authorized = self._is_authorized(request)
         if request.path == "/stop" and self._on_stop is not None:
-            return self._refuse_unauthorized(request) or HttpResponse(200, then=self._on_stop)
-        if request.path != self._endpoint:
-            return _text(404, f"There is nothing here. The config is at {self._endpoint}.")
+            return HttpResponse(200, then=self._on_stop) if is_authorized else _UNAUTHORIZED
+        if request.path != self.path:
+            return _text(404, f"There is nothing here. The config is at {self.path}.")
         if request.method in ("GET", "HEAD"):
             # A reader that offers a secret learns whether it could write.
-            if b"authorization" in request.headers and (
-                refusal := self._refuse_unauthorized(request)
-            ):
-                return refusal
+            if b"authorization" in request.headers and not is_authorized:
+                return _UNAUTHORIZED
             if self.config is None:
                 return _text(404, "No config is set. PUT one.", CHALLENGE)
             return HttpResponse(200, self.config.to_json(), "application/json", (CHALLENGE,))
         if request.method not in ("PUT", "POST", "DELETE"):
             allowed = ("Allow", "GET, HEAD, PUT, POST, DELETE")
             return _text(405, "Use GET to read, PUT to replace or DELETE to unset.", allowed)
-        if refusal := self._refuse_unauthorized(request):
-            return refusal
+        if not is_authorized:
+            return _UNAUTHORIZED
         if request.method == "PUT":
             return await self._put(request)
-        self._set(None)
+        self.config = None
+        self._on_change(None)
         return _text(200, "The config is unset. To set one, use PUT.")
 
     async def _put(self, request: HttpRequest) -> HttpResponse:
@@ -93,26 +96,12 @@ class ConfigServer(HttpServer):
             self._check(config)
         except ValueError as error:
             return _text(400, str(error))
-        self._set(config)
+        self.config = config
+        self._on_change(config)
         return HttpResponse(200)
 
-    def _set(self, config: ClusterConfig | None) -> None:
-        self.config = config
-        if self._on_change is not None:
-            self._on_change(config)
-
-    def _refuse_unauthorized(self, request: HttpRequest) -> HttpResponse | None:
-        if self._secret == PUBLIC_SECRET:
-            return None
+    def _is_authorized(self, request: HttpRequest) -> bool:
         scheme, _, given = request.headers.get(b"authorization", b"").partition(b" ")
         proofs = (self._secret, write_token(self._secret).encode())
-        if scheme.lower() == b"bearer" and any(
-            hmac.compare_digest(given.strip(), proof) for proof in proofs
-        ):
-            return None
-        advice = f'Send the header "Authorization: Bearer SECRET". {HOW_TO_SHARE}'
-        return _text(401, f"This needs the server's secret. {advice}", CHALLENGE)
-
-
-def _text(status: int, message: str, *headers: tuple[str, str]) -> HttpResponse:
-    return HttpResponse(status, f"{message}\n".encode(), headers=headers)
+        is_proved = any(hmac.compare_digest(given.strip(), proof) for proof in proofs)
+        return self._secret == PUBLIC_SECRET or (scheme.lower() == b"bearer" and is_proved)

@@ -1,4 +1,4 @@
-"""Reads and writes the cluster config at an http://, https:// or file:// URL.
+"""Reads the cluster config at an http://, https:// or file:// URL, and writes it to a server.
 
 Requests go straight to the host that the URL names. Proxy variables and redirects are ignored:
 the server is part of the cluster, and a write carries proof of the job's secret.
@@ -6,16 +6,14 @@ the server is part of the cluster, and a write carries proof of the job's secret
 
 import contextlib
 import hmac
-import http.client
 import os
-import secrets
-import shutil
 import socket
 import ssl
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from typing import TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from kungfu.cluster._errors import ConfigurationError
@@ -35,12 +33,6 @@ class ConfigServerError(KungFuError):
     """The config could not be read or written. Unlike an invalid config, this may pass."""
 
 
-class _Answer(NamedTuple):
-    status: int
-    body: bytes
-    checks_secrets: bool
-
-
 def write_token(secret: bytes) -> str:
     """The token sent in place of the secret. Whoever overhears it can write, but cannot join."""
     return hmac.new(secret, b"kungfu-config-server", "sha256").hexdigest()
@@ -48,8 +40,7 @@ def write_token(secret: bytes) -> str:
 
 def read_config_file(path: str) -> ClusterConfig:
     with open(path, "rb") as file:
-        data = file.read(MAX_CONFIG_BYTES + 1)
-    return _parse(data, path)
+        return _parse(file.read(MAX_CONFIG_BYTES + 1), path)
 
 
 class ConfigSource:
@@ -84,40 +75,53 @@ class ConfigSource:
         """The config, or None if it is unset. Raises `ConfigurationError` if it is not valid."""
         if (path := self._path) is not None:
             return self._with_timeout("read", lambda _: _read_file(path))
-        status, body, _ = self._ask("read", "GET")
-        if status == 404:
+        response, body = self._ask("GET")
+        if response.status == 404:
             return None
-        if status != 200:
-            raise self._refusal("read", status, body)
+        if response.status != 200:
+            raise self._refusal("read", response.status, body)
         return _parse(body, self.url)
 
     def write(self, config: ClusterConfig) -> None:
-        data = config.to_json()
-        if (path := self._path) is not None:
-            return self._with_timeout("write", lambda _: _replace_file(path, data))
-        status, body, _ = self._ask("write", "PUT", data, with_secret=True)
-        if status not in (200, 201, 204):
-            raise self._refusal("write", status, body)
+        assert self._path is None, "A config file belongs to the user."
+        response, body = self._ask("PUT", config.to_json(), with_secret=True)
+        if response.status not in (200, 201, 204):
+            raise self._refusal("write", response.status, body)
 
     def check_secret(self) -> None:
         """Raises `ConfigurationError` if a server is up that would refuse our writes."""
         with contextlib.suppress(ConfigServerError):
             # Only our own server is offered the secret.
-            if self._path is None and self._ask("read", "GET").checks_secrets:
-                if self._ask("read", "GET", with_secret=True).status == 401:
+            if self._path is None and CHALLENGE in self._ask("GET")[0].getheaders():
+                if self._ask("GET", with_secret=True)[0].status == 401:
                     raise ConfigurationError(
                         f"The config server at {self.url} has another secret. {HOW_TO_SHARE}"
                     )
 
     def _ask(
-        self, verb: str, method: str, data: bytes | None = None, *, with_secret: bool = False
-    ) -> _Answer:
+        self, method: str, data: bytes | None = None, *, with_secret: bool = False
+    ) -> tuple[HTTPResponse, bytes]:
         headers = {"Connection": "close"}
         if data is not None:
             headers["Content-Type"] = "application/json"
         if with_secret:
             headers["Authorization"] = f"Bearer {write_token(self._secret or default_secret())}"
-        return self._with_timeout(verb, lambda opened: self._request(method, data, headers, opened))
+
+        def request(opened: list[socket.socket]) -> tuple[HTTPResponse, bytes]:
+            with contextlib.closing(HTTPConnection(self._host, self._port)) as client:
+                client.sock = dial(self._host, self._port, socket.AF_UNSPEC, self._timeout)
+                if self._tls is not None:
+                    client.default_port = 443
+                    client.sock = self._tls.wrap_socket(client.sock, server_hostname=self._host)
+                opened.append(client.sock)
+                client.request(method, self._target, data, headers)
+                with client.getresponse() as response:
+                    body = response.read(MAX_CONFIG_BYTES + 1)
+                    if response.length and len(body) <= MAX_CONFIG_BYTES:
+                        raise ConnectionError("the answer was cut short")
+                    return response, body
+
+        return self._with_timeout("read" if method == "GET" else "write", request)
 
     def _with_timeout(self, verb: str, action: Callable[[list[socket.socket]], T]) -> T:
         """Runs `action` on a thread, since no socket timeout bounds DNS, mounts or slow replies."""
@@ -133,7 +137,7 @@ class ConfigSource:
         threading.Thread(target=run, name="kungfu-config-source", daemon=True).start()
         try:
             return outcome.result(self._timeout)
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, HTTPException) as error:
             late = isinstance(error, TimeoutError)
             cause = f"no answer within {self._timeout:g} s" if late else _printable(str(error))
             raise ConfigServerError(f"Cannot {verb} the config at {self.url}: {cause}.") from error
@@ -141,22 +145,6 @@ class ConfigSource:
             for each in opened:
                 with contextlib.suppress(OSError):
                     each.shutdown(socket.SHUT_RDWR)
-
-    def _request(
-        self, method: str, data: bytes | None, headers: dict[str, str], opened: list[socket.socket]
-    ) -> _Answer:
-        with contextlib.closing(http.client.HTTPConnection(self._host, self._port)) as connection:
-            connection.sock = dial(self._host, self._port, socket.AF_UNSPEC, self._timeout)
-            if self._tls is not None:
-                connection.default_port = 443
-                connection.sock = self._tls.wrap_socket(connection.sock, server_hostname=self._host)
-            opened.append(connection.sock)
-            connection.request(method, self._target, data, headers)
-            with connection.getresponse() as response:
-                body = response.read(MAX_CONFIG_BYTES + 1)
-                if response.length and len(body) <= MAX_CONFIG_BYTES:
-                    raise ConnectionError("the answer was cut short")
-                return _Answer(response.status, body, CHALLENGE in response.getheaders())
 
     def _refusal(self, verb: str, status: int, body: bytes) -> ConfigServerError:
         reason = _printable(body.decode(errors="replace"))
@@ -186,23 +174,3 @@ def _read_file(path: str) -> ClusterConfig | None:
         return read_config_file(path)
     except FileNotFoundError:
         return None
-
-
-def _replace_file(path: str, data: bytes) -> None:
-    """Writes a new file and renames it, so that a reader sees the old config or the new one."""
-    path = os.path.realpath(path)
-    exists = os.path.exists(path)
-    if exists and not (os.path.isfile(path) and os.access(path, os.W_OK)):
-        raise OSError("it is not a writable file")
-    temporary = f"{path}.{secrets.token_hex(4)}.tmp"
-    try:
-        with open(temporary, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if exists:
-            shutil.copymode(path, temporary)
-        os.replace(temporary, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(temporary)

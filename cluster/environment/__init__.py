@@ -2,8 +2,7 @@
 
 from kungfu.cluster.environment._discovery import MAX_JOB_SIZE, discover_job
 from kungfu.cluster.environment._job import OUR_LAUNCHER, UNNAMED_JOB, Job
-from kungfu.cluster.environment._router import make_router
-from kungfu.cluster.environment._settings import Settings
+from kungfu.cluster.environment._settings import Settings, make_router
 from kungfu.cluster.environment._slurm import expand_nodes, tasks_on_node
 from kungfu.cluster.environment._variables import parse_duration, read_integer
 

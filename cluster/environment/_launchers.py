@@ -1,11 +1,13 @@
 """What each launcher tells its processes, and which of several nested ones to believe."""
 
 import hashlib
+import json
 import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from kungfu.cluster.environment._job import OUR_LAUNCHER
 from kungfu.cluster.environment._slurm import tasks_on_node
@@ -24,10 +26,10 @@ class LauncherProfile:
     name: str
     rank: str
     size: str
-    local_rank: str
-    local_size: str
+    local_rank: str = ""
+    local_size: str = ""
     # Set by this launcher alone, where others set `rank` too.
-    marker: str
+    marker: str = ""
     name_run: Callable[[Environ], str] = lambda environ: ""
     # The same on all ranks, and different where runs elsewhere may have the same name.
     origin: tuple[str, ...] = ()
@@ -71,10 +73,9 @@ def _name_mpich(environ: Environ) -> str:
     """Names a run on one host after the proxy that starts its ranks, as Hydra gives no name."""
     if environ.get("MPI_LOCALNRANKS") != environ.get("PMI_SIZE"):
         return ""
-    for pid in _ancestors():
-        with suppress(OSError), open(f"/proc/{pid}/comm", "rb") as file:
-            if file.read().startswith(b"hydra_pmi_proxy"):
-                return f"mpiexec-{pid}"
+    for pid, command in _read_from_ancestors("comm"):
+        if command.startswith("hydra_pmi_proxy"):
+            return f"mpiexec-{pid}"
     with suppress(OSError, KeyError, ValueError):
         with socket.fromfd(int(environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as proxy:
             if pid := peer_credentials(proxy)[0]:
@@ -86,9 +87,13 @@ def _name_srun(environ: Environ) -> str:
     return f"slurm-{environ.get('SLURM_JOB_ID', '')}.{environ['SLURM_STEP_ID']}"
 
 
-_OUR_VARIABLES = ("KUNGFU_RANK", "KUNGFU_SIZE", "KUNGFU_LOCAL_RANK", "KUNGFU_LOCAL_SIZE")
-KUNGFU_RUN = LauncherProfile(OUR_LAUNCHER, *_OUR_VARIABLES, marker="KUNGFU_INIT_CLUSTER_VERSION")
-BY_HAND = LauncherProfile("hand", *_OUR_VARIABLES, marker="KUNGFU_RANK")
+def _with_prefix(name: str, prefix: str) -> LauncherProfile:
+    local = f"{prefix}_LOCAL_RANK", f"{prefix}_LOCAL_SIZE"
+    return LauncherProfile(name, f"{prefix}_RANK", f"{prefix}_SIZE", *local)
+
+
+BY_HAND = _with_prefix("hand", "KUNGFU")
+KUNGFU_RUN = replace(BY_HAND, name=OUR_LAUNCHER, marker="KUNGFU_INIT_CLUSTER_VERSION")
 _TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 TORCHRUN = LauncherProfile(
     "torchrun",
@@ -99,15 +104,10 @@ TORCHRUN = LauncherProfile(
 )
 # As Kubeflow and many cloud services set them, with no store at MASTER_PORT.
 PYTORCH_VARIABLES = LauncherProfile(
-    "a launcher that sets WORLD_SIZE", *_TORCH_VARIABLES, marker="RANK", name_run=_name_by_port
+    "a launcher that sets WORLD_SIZE", *_TORCH_VARIABLES, name_run=_name_by_port
 )
-OPEN_MPI = LauncherProfile(
-    "mpirun",
-    rank="OMPI_COMM_WORLD_RANK",
-    size="OMPI_COMM_WORLD_SIZE",
-    local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
-    local_size="OMPI_COMM_WORLD_LOCAL_SIZE",
-    marker="OMPI_COMM_WORLD_RANK",
+OPEN_MPI = replace(
+    _with_prefix("mpirun", "OMPI_COMM_WORLD"),
     name_run=_name_open_mpi,
     # Before Open MPI 5 a run is a short number, but has this random key.
     origin=("OMPI_MCA_orte_precondition_transports",),
@@ -134,42 +134,111 @@ SRUN = LauncherProfile(
 # In the order in which they usually nest, innermost first.
 _LAUNCHERS = (KUNGFU_RUN, BY_HAND, TORCHRUN, OPEN_MPI, MPICH, SRUN)
 
+# Of the rest we know only how they tell a process its rank. Their variables are also set by
+# wrappers and left over from outer jobs. So one counts only where it says that there are several
+# ranks, and a launcher that we know better does not say the same.
+
+# Some launchers give no size, and then the user does.
+_NO_SIZE = "KUNGFU_SIZE"
+_OF_PROCESSES = (
+    PYTORCH_VARIABLES,
+    _with_prefix("Horovod", "HOROVOD"),
+    _with_prefix("MVAPICH", "MV2_COMM_WORLD"),
+    _with_prefix("jsrun", "JSM_NAMESPACE"),
+    _with_prefix("a PMI launcher", "PMI"),
+    LauncherProfile("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"),
+)
+# These count only where nothing else does: the first few start a launcher on each host.
+_LAST_RESORTS = (
+    LauncherProfile("TF_CONFIG's launcher", "the task in TF_CONFIG", "the size of TF_CONFIG"),
+    LauncherProfile("SageMaker", "the place of SM_CURRENT_HOST", "the size of SM_HOSTS"),
+    LauncherProfile("AWS Batch", "AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES"),
+    LauncherProfile("SkyPilot", "SKYPILOT_NODE_RANK", "SKYPILOT_NUM_NODES"),
+    LauncherProfile("PALS", "PALS_RANKID", _NO_SIZE, "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    LauncherProfile("aprun", "ALPS_APP_PE", _NO_SIZE),
+    LauncherProfile("a PMIx launcher", "PMIX_RANK", _NO_SIZE),
+)
+_TENSORFLOW, _SAGEMAKER = _LAST_RESORTS[:2]
+
 
 def is_present(launcher: LauncherProfile, environ: Environ) -> bool:
-    if not (read_text(environ, launcher.marker) and read_text(environ, launcher.rank)):
+    if not all(read_text(environ, name) for name in (launcher.marker, launcher.rank) if name):
         return False
     return launcher is not SRUN or (read_integer(environ, SRUN.marker) or 0) < _FIRST_SPECIAL_STEP
 
 
-def known_launchers(environ: Environ) -> list[LauncherProfile]:
+def find_launcher(environ: Environ) -> LauncherProfile | None:
+    """The innermost of the launchers whose variables are set."""
     present = [launcher for launcher in _LAUNCHERS if is_present(launcher, environ)]
     if KUNGFU_RUN in present:
         present.remove(BY_HAND)
-    return present
-
-
-def innermost_launcher(environ: Environ, present: list[LauncherProfile]) -> LauncherProfile | None:
+    elif BY_HAND not in present:
+        present += _other_launchers(environ, present)
     if len(present) > 1:
         # Going up through our ancestors, the innermost launcher's variables vanish first.
-        for inherited in _ancestor_environments():
+        for _, entries in _read_from_ancestors("environ"):
+            inherited = dict(entry.split("=", 1) for entry in entries.split("\0") if "=" in entry)
             for launcher in present:
-                names = (launcher.marker, launcher.rank, launcher.size)
+                names = filter(None, (launcher.marker, launcher.rank, launcher.size))
                 if any(inherited.get(name) != environ.get(name) for name in names):
                     return launcher
     return present[0] if present else None
 
 
-def _ancestors() -> Iterator[int]:
+def with_json_places(environ: Environ) -> Environ:
+    """Adds the ranks and sizes that launchers give as JSON, as if they were variables."""
+    places: dict[str, int] = {}
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        config = json.loads(environ["TF_CONFIG"])
+        # Parameter servers and evaluators are no ranks.
+        kinds, cluster = ("chief", "master", "worker"), config["cluster"]
+        tasks = [(kind, index) for kind in kinds for index in range(len(cluster.get(kind, ())))]
+        task = config["task"]["type"], int(config["task"]["index"])
+        places |= {_TENSORFLOW.rank: tasks.index(task), _TENSORFLOW.size: len(tasks)}
+    with suppress(ValueError, LookupError, TypeError):
+        hosts = sorted(json.loads(environ["SM_HOSTS"]))
+        places[_SAGEMAKER.size] = len(hosts)
+        places[_SAGEMAKER.rank] = hosts.index(environ["SM_CURRENT_HOST"])
+    return {**environ, **{name: str(number) for name, number in places.items()}}
+
+
+def _other_launchers(environ: Environ, known: list[LauncherProfile]) -> list[LauncherProfile]:
+    """The launchers that started this process as one of several, beyond what `known` say."""
+    sizes = {_number(environ, launcher.size) for launcher in known}
+    found = []
+    for launcher in _OF_PROCESSES:
+        size = _number(environ, launcher.size)
+        if size > 1 and size not in sizes and environ.get(launcher.rank):
+            sizes.add(size)
+            found.append(launcher)
+    if known or found:
+        return found
+    # Half a description is enough, since it then ends in an error that names the other half.
+    for launcher in (*_LAST_RESORTS, *_OF_PROCESSES):
+        if _says_several(environ, launcher):
+            return [launcher]
+    return []
+
+
+def _says_several(environ: Environ, launcher: LauncherProfile) -> bool:
+    has_rank = bool(environ.get(launcher.rank))
+    if launcher.size == _NO_SIZE:
+        counts = [_number(environ, name) for name in (launcher.size, launcher.local_size)]
+        return has_rank and max(_number(environ, launcher.rank) + 1, *counts) > 1
+    # A batch script often exports WORLD_SIZE for its steps, and is itself alone.
+    return _number(environ, launcher.size) > 1 and (has_rank or "SLURM_JOB_ID" not in environ)
+
+
+def _number(environ: Environ, name: str) -> int:
+    """The variable's number, or else 0, since a name as plain as RANK may mean something else."""
+    text = environ.get(name, "").strip()
+    return int(text) if text.isdecimal() and len(text) < 19 else 0
+
+
+def _read_from_ancestors(name: str) -> Iterator[tuple[int, str]]:
+    """Each ancestor's id and its file /proc/PID/`name`, from our parent up, while we may read."""
     pid = os.getppid()
     with suppress(OSError):
         while pid > 0:
-            yield pid
+            yield pid, os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes())
             pid = int(read_stat(str(pid))[1])
-
-
-def _ancestor_environments() -> Iterator[dict[str, str]]:
-    with suppress(OSError):
-        for pid in _ancestors():
-            with open(f"/proc/{pid}/environ", "rb") as file:
-                entries = os.fsdecode(file.read()).split("\0")
-            yield {name: value for name, _, value in (each.partition("=") for each in entries)}

@@ -6,6 +6,7 @@ import socket
 from dataclasses import dataclass
 
 from kungfu.cluster._errors import ConfigurationError
+from kungfu.cluster.environment._job import Job
 from kungfu.cluster.environment._variables import (
     BOOLEANS,
     Environ,
@@ -13,6 +14,7 @@ from kungfu.cluster.environment._variables import (
     read_duration,
     read_text,
 )
+from kungfu.transport import TLS, Router, join_address
 
 _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
 _LOG_LEVELS: dict[str, int | None] = {
@@ -65,6 +67,20 @@ class Settings:
                 read_duration(environ, "KUNGFU_CONFIG_MONITORING_PERIOD", 1), 0.01
             ),
         )
+
+
+def make_router(job: Job, settings: Settings) -> Router:
+    return Router(
+        join_address(job.host, job.port),
+        secret=job.secret,
+        job_id=job.job_id,
+        version=job.version,
+        shared_memory=settings.shared_memory,
+        timeout=settings.timeout,
+        link_timeout=settings.link_timeout,
+        tls=settings.tls and TLS(*settings.tls),
+        family=settings.family,
+    )
 
 
 def read_family(environ: Environ) -> socket.AddressFamily:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import islice
 
 from kungfu.cluster._errors import ConfigurationError
+from kungfu.cluster.environment._own_address import address_towards
 from kungfu.cluster.environment._variables import Environ
-from kungfu.cluster.network._interfaces import address_towards
 from kungfu.transport.addresses import is_loopback, try_resolve
 
 

@@ -1,7 +1,12 @@
 """Host lists and hostfiles, and the identity of a process on its host."""
 
-from kungfu.cluster.hosts._host_list import Host, parse_hosts
-from kungfu.cluster.hosts._hostfile import MAX_HOSTFILE_BYTES, parse_hostfile, read_hostfile
+from kungfu.cluster.hosts._host_list import (
+    MAX_HOSTFILE_BYTES,
+    Host,
+    parse_hostfile,
+    parse_hosts,
+    read_hostfile,
+)
 from kungfu.cluster.hosts._process import ProcessIdentity, this_process
 
 __all__ = [

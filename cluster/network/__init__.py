@@ -1,4 +1,4 @@
-"""Sockets outside the router: this machine's interfaces, a blocking client, and small servers.
+"""Sockets outside the router: a blocking client, and small servers.
 
 `http` has its own export list, since h11 is slow to import and few processes need it.
 """

@@ -8,6 +8,7 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from kungfu.transport import join_address
 from kungfu.transport.addresses import family_of, resolve
 from kungfu.transport.connections import replace_with_null
 
@@ -22,6 +23,8 @@ class SocketServer(ABC):
     """
 
     most_anonymous_clients = 256
+    scheme = "tcp"
+    path = ""
 
     def __init__(self, host: str, port: int) -> None:
         self.host = host.strip("[]")
@@ -31,6 +34,14 @@ class SocketServer(ABC):
         self._clients: dict[asyncio.Task[None], socket.socket] = {}
         # A dictionary for its order.
         self._anonymous: dict[asyncio.Task[None], None] = {}
+
+    @property
+    def address(self) -> str:
+        return join_address(self.host, self.port)
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.address}{self.path}"
 
     @abstractmethod
     async def serve_client(self, connection: socket.socket) -> None:

@@ -13,18 +13,8 @@ from urllib.parse import unquote
 import h11
 
 from kungfu.cluster.network._server import SocketServer
-from kungfu.transport import join_address
 
 __all__ = ["HttpRequest", "HttpResponse", "HttpServer"]
-
-
-class HttpRequest(NamedTuple):
-    method: str
-    path: str
-    headers: dict[bytes, bytes]
-    """Names are in lower case."""
-    read: Callable[[int], Awaitable[bytes | None]]
-    """Returns the body, or None if it has more bytes than the given limit."""
 
 
 class HttpResponse(NamedTuple):
@@ -36,49 +26,22 @@ class HttpResponse(NamedTuple):
     """Called once the response is on its way."""
 
 
-class HttpServer(SocketServer):
-    """Answers each request with what the coroutine `answer` returns."""
+class HttpRequest:
+    """A connection's one request. The names in `headers` are in lower case."""
 
-    client_timeout = 10.0
+    method = ""
 
-    def __init__(
-        self, host: str, port: int, answer: Callable[[HttpRequest], Awaitable[HttpResponse]]
-    ) -> None:
-        super().__init__(host, port)
-        self._answer = answer
-
-    @property
-    def url(self) -> str:
-        return f"http://{join_address(self.host, self.port)}"
-
-    async def serve_client(self, connection: socket.socket) -> None:
-        client = _HttpConnection(connection)
-        async with asyncio.timeout(self.client_timeout):
-            try:
-                response = await self._answer(await client.receive())
-            except h11.RemoteProtocolError as error:
-                text = f"That is not valid HTTP: {str(error)[:200]}\n"
-                response = HttpResponse(error.error_status_hint, text.encode())
-            await client.respond(response)
-
-
-class _HttpConnection:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._loop = asyncio.get_running_loop()
         self._protocol = h11.Connection(h11.SERVER)
-        self._method = ""
-        self._length = 0
 
-    async def receive(self) -> HttpRequest:
+    async def read_head(self) -> None:
         head = await self._next_event()
         if not isinstance(head, h11.Request):
             raise EOFError
-        headers = dict(head.headers)
-        self._method = head.method.decode()
-        self._length = int(headers.get(b"content-length", 0))
-        path = unquote(head.target.partition(b"?")[0])
-        return HttpRequest(self._method, path, headers, self._read_body)
+        self.method, self.headers = head.method.decode(), dict(head.headers)
+        self.path = unquote(head.target.partition(b"?")[0])
 
     async def respond(self, response: HttpResponse) -> None:
         headers = [
@@ -91,7 +54,7 @@ class _HttpConnection:
         ]
         reason = http.HTTPStatus(response.status).phrase
         head = h11.Response(status_code=response.status, headers=headers, reason=reason)
-        body = b"" if self._method == "HEAD" else response.body
+        body = b"" if self.method == "HEAD" else response.body
         try:
             await self._loop.sock_sendall(self._socket, self._protocol.send(head) + body)
         finally:
@@ -102,8 +65,9 @@ class _HttpConnection:
         while await self._loop.sock_recv(self._socket, 1 << 16):
             await asyncio.sleep(0)
 
-    async def _read_body(self, limit: int) -> bytes | None:
-        if self._length > limit:
+    async def read(self, limit: int) -> bytes | None:
+        """The body, or None if it has more than `limit` bytes."""
+        if int(self.headers.get(b"content-length", 0)) > limit:
             return None
         if self._protocol.they_are_waiting_for_100_continue:
             go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
@@ -120,3 +84,27 @@ class _HttpConnection:
             await asyncio.sleep(0)  # Reading does not yield while there is input.
             self._protocol.receive_data(await self._loop.sock_recv(self._socket, 1 << 14))
         return event
+
+
+class HttpServer(SocketServer):
+    """Answers each request with what the coroutine `answer` returns."""
+
+    scheme = "http"
+    client_timeout = 10.0
+
+    def __init__(
+        self, host: str, port: int, answer: Callable[[HttpRequest], Awaitable[HttpResponse]]
+    ) -> None:
+        super().__init__(host, port)
+        self._answer = answer
+
+    async def serve_client(self, connection: socket.socket) -> None:
+        request = HttpRequest(connection)
+        async with asyncio.timeout(self.client_timeout):
+            try:
+                await request.read_head()
+                response = await self._answer(request)
+            except h11.RemoteProtocolError as error:
+                text = f"That is not valid HTTP: {str(error)[:200]}\n"
+                response = HttpResponse(error.error_status_hint, text.encode())
+            await request.respond(response)

@@ -17,7 +17,6 @@ from kungfu.cluster.rendezvous._reports import (
     mark_exited,
     report_loss,
 )
-from kungfu.cluster.rendezvous._server_thread import StoreServerThread
 
 __all__ = [
     "MONITOR_VARIABLE",
@@ -26,7 +25,6 @@ __all__ = [
     "RankClaim",
     "Rendezvous",
     "RendezvousRound",
-    "StoreServerThread",
     "TrainingProgress",
     "exited_ranks",
     "forget_reports",

@@ -5,13 +5,7 @@ from dataclasses import replace
 
 from kungfu.cluster._errors import RendezvousError, StoreError
 from kungfu.cluster.rendezvous._participant import POLL_INTERVAL, Participant
-from kungfu.cluster.rendezvous._records import (
-    ROUND,
-    RankClaim,
-    RendezvousRound,
-    claim_key,
-    presence_key,
-)
+from kungfu.cluster.rendezvous._records import ROUND, RankClaim, RendezvousRound
 from kungfu.cluster.rendezvous._reports import EXITS
 from kungfu.cluster.stores._refusals import report_refusal
 from kungfu.transport.addresses import is_loopback
@@ -47,7 +41,7 @@ class RendezvousFollower(Participant):
             self.store.wait({EXITS: exits, ROUND: raw_round}, min(POLL_INTERVAL, self.timer.left))
 
     def withdraw(self) -> None:
-        key = claim_key(self.job.rank)
+        key = RankClaim.key(self.job.rank)
         if self._claim and self.store.get(key) == self._claim.encode():
             self.store.delete(key)
 
@@ -59,7 +53,7 @@ class RendezvousFollower(Participant):
             if self.is_live(current):
                 raise self._refuse(current)
             return True
-        key = claim_key(self.job.rank)
+        key = RankClaim.key(self.job.rank)
         raw = self.store.get(key)
         holder = RankClaim.decode(raw)
         if holder and holder.round == current.token:
@@ -83,11 +77,11 @@ class RendezvousFollower(Participant):
         return True
 
     def _confirm(self, claim: RankClaim) -> None:
-        self.store.delete(presence_key(self.job.rank))
+        self.store.delete(self.presence_key)
         self._claim = replace(claim, has_addresses=True)
         # Rank 0 may act on this, and end its store, before the reply reaches us.
         with suppress(StoreError):
-            self.store.set(claim_key(self.job.rank), self._claim.encode())
+            self.store.set(RankClaim.key(self.job.rank), self._claim.encode())
 
     def _refuse(self, current: RendezvousRound) -> RendezvousError:
         job = self.job

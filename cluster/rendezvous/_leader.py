@@ -9,15 +9,7 @@ from dataclasses import replace
 from kungfu.cluster._errors import RendezvousError, StoreError
 from kungfu.cluster.environment._job import OUR_LAUNCHER
 from kungfu.cluster.rendezvous._participant import POLL_INTERVAL, Participant
-from kungfu.cluster.rendezvous._records import (
-    PING,
-    PONG,
-    ROUND,
-    RankClaim,
-    RendezvousRound,
-    claim_key,
-    presence_key,
-)
+from kungfu.cluster.rendezvous._records import PING, PONG, ROUND, RankClaim, RendezvousRound
 from kungfu.cluster.rendezvous._reports import EXITS
 from kungfu.cluster.stores._refusals import REFUSAL, REFUSED, RefusalMonitor
 from kungfu.transport.addresses import is_loopback
@@ -53,7 +45,7 @@ class RendezvousLeader(Participant):
         self._publish(replace(opened, addresses=addresses))
         # Once we return, the round may be replaced, and a store that we serve may end with us.
         self._await_readers(None)
-        self.store.delete(presence_key(0))
+        self.store.delete(self.presence_key)
         return addresses
 
     def withdraw(self) -> None:
@@ -103,7 +95,7 @@ class RendezvousLeader(Participant):
         came: set[int] = set()
 
         def note(rank: int, raw: bytes | None) -> None:
-            known[claim_key(rank)] = raw
+            known[RankClaim.key(rank)] = raw
             claim = RankClaim.decode(raw)
             if claim and claim.round == self.token and not self.has_left(claim):
                 self._claims[rank] = claim
@@ -114,10 +106,10 @@ class RendezvousLeader(Participant):
         while True:
             if len(self._claims) == len(everyone):
                 # A rank may have given up, or been restarted, since it wrote its claim.
-                values = self.store.get_many([claim_key(rank) for rank in everyone])
+                values = self.store.get_many([RankClaim.key(rank) for rank in everyone])
                 for rank, raw in zip(everyone, values, strict=True):
                     note(rank, raw)
-            empty = {claim_key(rank): rank for rank in everyone if rank not in self._claims}
+            empty = {RankClaim.key(rank): rank for rank in everyone if rank not in self._claims}
             if not empty:
                 return
             if exited := self.exited(exits):
@@ -134,15 +126,15 @@ class RendezvousLeader(Participant):
         """Waits for every claim to change, which its rank does on reading the round."""
         unread = dict(self._claims)
         while unread and (deadline is None or time.monotonic() < deadline):
-            known = {claim_key(rank): claim.encode() for rank, claim in unread.items()}
+            known = {RankClaim.key(rank): claim.encode() for rank, claim in unread.items()}
             changed = self._wait(known)
-            unread = {rank: unread[rank] for rank in unread if claim_key(rank) not in changed}
+            unread = {rank: unread[rank] for rank in unread if RankClaim.key(rank) not in changed}
             if changed or deadline is not None:
                 continue
             exited = self.exited(self.store.get(EXITS))
             dead = [rank for rank in unread if rank in exited or self.has_left(unread[rank])]
             # One that read the round just before it ended has joined after all.
-            dead = [r for r in dead if self.store.get(claim_key(r)) == known[claim_key(r)]]
+            dead = [r for r in dead if self.store.get(RankClaim.key(r)) == known[RankClaim.key(r)]]
             if dead:
                 raise self.ended_early(dead)
             self.timer.check(unread.keys)

@@ -9,14 +9,7 @@ from collections.abc import Callable, Collection
 from kungfu.cluster._errors import RendezvousError
 from kungfu.cluster.environment._job import Job
 from kungfu.cluster.hosts._process import is_running, this_process
-from kungfu.cluster.rendezvous._records import (
-    PING,
-    PONG,
-    RankClaim,
-    RankPresence,
-    RendezvousRound,
-    presence_key,
-)
+from kungfu.cluster.rendezvous._records import PING, PONG, RankClaim, RankPresence, RendezvousRound
 from kungfu.cluster.rendezvous._reports import EXITS, exited_ranks, loss_key
 from kungfu.cluster.stores._refusals import fingerprint
 from kungfu.cluster.stores._store import Store
@@ -78,6 +71,7 @@ class Participant(ABC):
         self.generation = generation
         self.timer = timer
         self.process = this_process()
+        self.presence_key = RankPresence.key(job.rank)
         self.token = os.urandom(8).hex()
         # Whether others may be counting on us, so that starting over is no longer harmless.
         self.committed = False
@@ -90,7 +84,7 @@ class Participant(ABC):
         if self.store.persistent:
             self._old_exits = self.store.get(EXITS)
             self.store.delete(loss_key(self.job.rank))
-        self.store.set(presence_key(self.job.rank), RankPresence(self.process).encode())
+        self.store.set(self.presence_key, RankPresence(self.process).encode())
         addresses = self.exchange(address)
         self._succeeded = True
         return addresses
@@ -99,7 +93,7 @@ class Participant(ABC):
         """Removes our keys, so that the rank is free to be claimed again."""
         if not self._succeeded:
             presence = RankPresence(self.process, gave_up_at=time.time())
-            self.store.set(presence_key(self.job.rank), presence.encode())
+            self.store.set(self.presence_key, presence.encode())
         self.withdraw()
 
     @abstractmethod
@@ -167,5 +161,5 @@ class Participant(ABC):
                 return presence.gave_up_at > self._arrived_at
             return is_running(presence.process, self.process) is not False
 
-        raw = self.store.get_many([presence_key(rank) for rank in range(self.job.size)])
+        raw = self.store.get_many([RankPresence.key(rank) for rank in range(self.job.size)])
         return [rank for rank, each in enumerate(raw) if not is_here(RankPresence.decode(each))]

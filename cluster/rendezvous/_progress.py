@@ -6,6 +6,7 @@ The news goes through the job's store, so it needs no port of its own and takes 
 import json
 import os
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -46,15 +47,11 @@ def _key(rank: int) -> str:
 
 def read_progress(store: Store, run: str, size: int) -> list[TrainingProgress]:
     def decode(raw: bytes | None) -> TrainingProgress:
-        try:
+        with suppress(ValueError, TypeError, RecursionError):
             version, writer, fields = json.loads(raw or b"")
-            return (
-                TrainingProgress(**fields)
-                if (version, writer) == (_FORMAT, run)
-                else TrainingProgress()
-            )
-        except (ValueError, TypeError, RecursionError):
-            return TrainingProgress()
+            if (version, writer) == (_FORMAT, run):
+                return TrainingProgress(**fields)
+        return TrainingProgress()
 
     return [decode(raw) for raw in store.get_many([_key(rank) for rank in range(size)])]
 
@@ -62,12 +59,9 @@ def read_progress(store: Store, run: str, size: int) -> list[TrainingProgress]:
 class _Reporter:
     def __init__(self, run: str) -> None:
         job, settings = discover_job(os.environ), Settings.from_environ(os.environ)
+        url, timeout = job.rendezvous or "", settings.link_timeout
         self._store = open_store(
-            job.rendezvous or "",
-            job_id=job.job_id,
-            secret=job.secret,
-            timeout=settings.link_timeout,
-            family=settings.family,
+            url, job_id=job.job_id, secret=job.secret, timeout=timeout, family=settings.family
         )
         self._key, self._run = _key(job.rank), run
         self._progress = TrainingProgress()

@@ -7,7 +7,7 @@ dead round, and a dead round was complete before our claim was in it, so neither
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from kungfu.cluster.hosts._process import ProcessIdentity
 
@@ -18,19 +18,17 @@ PING = "knock"
 PONG = "answer"
 
 
-def claim_key(rank: int) -> str:
-    return f"seat/{rank}"
-
-
-def presence_key(rank: int) -> str:
-    return f"arrival/{rank}"
-
-
 @dataclass(frozen=True)
 class ProcessRecord:
     """A value in the store that names the process which wrote it."""
 
     process: ProcessIdentity
+    # For a kind of record that each rank has one of.
+    key_prefix: ClassVar[str]
+
+    @classmethod
+    def key(cls, rank: int) -> str:
+        return f"{cls.key_prefix}/{rank}"
 
     def encode(self) -> bytes:
         return json.dumps(vars(self), separators=(",", ":")).encode()
@@ -67,6 +65,7 @@ class RendezvousRound(ProcessRecord):
 class RankClaim(ProcessRecord):
     """Another rank's record: its address, for the round whose token is `round`."""
 
+    key_prefix = "seat"
     token: str
     generation: int
     round: str
@@ -79,4 +78,5 @@ class RankClaim(ProcessRecord):
 class RankPresence(ProcessRecord):
     """Says that a rank has started, so that others can name the missing even without rank 0."""
 
+    key_prefix = "arrival"
     gave_up_at: float | None = None

@@ -23,11 +23,15 @@ from kungfu.cluster.rendezvous._leader import RendezvousLeader
 from kungfu.cluster.rendezvous._participant import POLL_INTERVAL, JoinTimer, Participant
 from kungfu.cluster.rendezvous._records import PING
 from kungfu.cluster.rendezvous._reports import report_loss
-from kungfu.cluster.rendezvous._server_thread import StoreServerThread
 from kungfu.cluster.stores._open import connect_once, pause_before_retry
 from kungfu.cluster.stores._refusals import RefusalMonitor
-from kungfu.cluster.stores._socket_server import ForeignAddressError, PortTakenError
+from kungfu.cluster.stores._socket_server import (
+    ForeignAddressError,
+    PortTakenError,
+    StoreServerThread,
+)
 from kungfu.cluster.stores._store import BEST_EFFORT_TIMEOUT, Store, best_effort
+from kungfu.cluster.stores._torch import serve_torch_store_if_absent
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
 from kungfu.transport.secret import default_secret
 
@@ -194,17 +198,16 @@ class Rendezvous:
 
     def _serve(self, url: StoreUrl) -> PortTakenError | None:
         """Starts the store unless someone else, such as our launcher, has its address."""
+        job, family = self._job, self._settings.family
         if url.scheme in ("tcp", "unix") and self._served is None:
             try:
-                self._served = StoreServerThread(url, self._job, self._settings.family)
+                self._served = StoreServerThread(url, job.job_id, job.secret, job.host, family)
             except ForeignAddressError as error:
                 logger.debug("%s", error)
             except PortTakenError as error:
                 return error
         elif url.scheme == "torch":
-            from kungfu.cluster.stores._torch import serve_torch_store_if_absent
-
-            serve_torch_store_if_absent(url, self._settings.family)
+            serve_torch_store_if_absent(url, family)
         return None
 
     def _answer_pings(self, leader: RendezvousLeader) -> None:

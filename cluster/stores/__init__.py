@@ -10,7 +10,7 @@ from kungfu.cluster.stores._refusals import (
 )
 from kungfu.cluster.stores._socket_client import SocketStore
 from kungfu.cluster.stores._socket_protocol import HANDSHAKE, LENGTH, job_digest
-from kungfu.cluster.stores._socket_server import PortTakenError, StoreServer
+from kungfu.cluster.stores._socket_server import PortTakenError, StoreServer, StoreServerThread
 from kungfu.cluster.stores._store import BEST_EFFORT_TIMEOUT, Store, best_effort
 from kungfu.cluster.stores._url import parse_store_url
 
@@ -25,6 +25,7 @@ __all__ = [
     "SocketStore",
     "Store",
     "StoreServer",
+    "StoreServerThread",
     "best_effort",
     "fingerprint",
     "job_digest",

@@ -1,7 +1,6 @@
 """A store in etcd 3.4 or later, through its JSON gateway. Keys and values travel as base64."""
 
 import base64
-import http.client
 import json
 from collections.abc import Sequence
 from contextlib import closing
@@ -53,6 +52,8 @@ class EtcdStore(Store):
         return _encode(self._scoped(key).encode())
 
     def _post(self, operation: str, request: dict[str, Any]) -> dict[str, Any]:
+        import http.client  # Slow to import, and few jobs need it.
+
         url = self.url
         not_etcd = f"What listens at {url} is not the plain HTTP gateway of etcd 3.4 or later"
         try:
@@ -70,9 +71,8 @@ class EtcdStore(Store):
         if response.status != http.HTTPStatus.OK:
             # A cluster that is electing its leader is "unavailable".
             passing = response.status == http.HTTPStatus.SERVICE_UNAVAILABLE
-            raise (StoreUnreachableError if passing else StoreError)(
-                f"The rendezvous store at {url} failed ({reply.get('message') or reply})."
-            )
+            kind = StoreUnreachableError if passing else StoreError
+            raise self._error(f"failed ({reply.get('message') or reply}).", kind)
         return reply
 
 

@@ -1,14 +1,27 @@
-"""Turns a URL into a connected store. Each kind is imported only when it is used."""
+"""Turns a URL into a connected store. A kind imports its client library only when it is used."""
 
 import random
 import socket
 import time
 
 from kungfu.cluster._errors import StoreUnreachableError
+from kungfu.cluster.stores._etcd import EtcdStore
+from kungfu.cluster.stores._file import FileStore
+from kungfu.cluster.stores._redis import RedisStore
 from kungfu.cluster.stores._socket_client import SocketStore
 from kungfu.cluster.stores._store import Store
+from kungfu.cluster.stores._torch import TorchStore
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
 
+_KINDS: dict[str, type[Store]] = {
+    "tcp": SocketStore,
+    "unix": SocketStore,
+    "file": FileStore,
+    "redis": RedisStore,
+    "rediss": RedisStore,
+    "etcd": EtcdStore,
+    "torch": TorchStore,
+}
 # One silent address must not use up the time that the next one needs.
 _LONGEST_ATTEMPT = 5.0
 _SHORTEST_ATTEMPT = 0.5
@@ -44,27 +57,6 @@ def connect_once(
     url: StoreUrl, job_id: str, secret: bytes, family: int, timeout: float, time_left: float
 ) -> Store:
     """Makes one attempt, of about `time_left` seconds at most. `timeout` is for later requests."""
-    store = _store_class(url.scheme)(url, job_id, secret, family, max(timeout, _SHORTEST_ATTEMPT))
+    store = _KINDS[url.scheme](url, job_id, secret, family, max(timeout, _SHORTEST_ATTEMPT))
     store.connect(min(max(time_left, _SHORTEST_ATTEMPT), _LONGEST_ATTEMPT))
     return store
-
-
-def _store_class(scheme: str) -> type[Store]:
-    match scheme:
-        case "file":
-            from kungfu.cluster.stores._file import FileStore
-
-            return FileStore
-        case "redis" | "rediss":
-            from kungfu.cluster.stores._redis import RedisStore
-
-            return RedisStore
-        case "etcd":
-            from kungfu.cluster.stores._etcd import EtcdStore
-
-            return EtcdStore
-        case "torch":
-            from kungfu.cluster.stores._torch import TorchStore
-
-            return TorchStore
-    return SocketStore

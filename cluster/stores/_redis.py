@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kungfu.cluster._errors import ConfigurationError, StoreError
+from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.stores._store import Store, check_value
 
 # Arguments: whether a value is expected, that value, and the new one.
@@ -65,11 +65,9 @@ class RedisStore(Store):
         try:
             return self._client.execute_command(*words)
         except self._errors.AuthenticationError as error:
-            raise StoreError(
-                f"The rendezvous store at {self.url} refused the login ({error}). "
-                "Write it as redis://USER:PASSWORD@HOST:PORT."
-            ) from error
+            advice = "Write it as redis://USER:PASSWORD@HOST:PORT."
+            raise self._error(f"refused the login ({error}). {advice}") from error
         except (self._errors.ConnectionError, self._errors.TimeoutError) as error:
             raise self._unreachable(error) from error
         except self._errors.RedisError as error:
-            raise StoreError(f"The rendezvous store at {self.url} failed ({error}).") from error
+            raise self._error(f"failed ({error}).") from error

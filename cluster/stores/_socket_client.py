@@ -5,10 +5,11 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
+
+import msgpack
 
 from kungfu.cluster._errors import StoreError
 from kungfu.cluster.network._sockets import dial, is_other_user
@@ -24,13 +25,13 @@ _LONGEST_TURN = 0.25
 _OVERDUE_MILLISECONDS = 1000
 
 
-@dataclass(eq=False, repr=False)
 class SocketStore(Store):
     """Keeps one connection, which threads use in turns. A broken one is dialled again."""
 
     persistent = False
 
-    def __post_init__(self) -> None:
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.secret = self.secret or default_secret()
         self._turnstile = threading.Lock()
         self._lock = threading.Lock()
@@ -38,7 +39,7 @@ class SocketStore(Store):
         self._closed = False
 
     def connect(self, timeout: float) -> None:
-        try:
+        with self._disconnecting_on_error(self._unreachable):
             if self.url.scheme == "unix":
                 self._socket = socket.socket(socket.AF_UNIX)
                 self._socket.settimeout(timeout)
@@ -46,11 +47,6 @@ class SocketStore(Store):
             else:
                 self._socket = dial(self.url.host, self.url.port, self.family, timeout)
             self._shake_hands(self._socket)
-        except BaseException as error:
-            self._disconnect()
-            if isinstance(error, OSError):
-                raise self._unreachable(error) from error
-            raise
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
         return list(self.request(["get", list(keys)]))
@@ -91,28 +87,24 @@ class SocketStore(Store):
     def request(self, words: list[Any], extra_time: float = 0.0) -> Any:
         """One round trip. The server may take `extra_time` seconds more than usual."""
         message = protocol.pack(words)
-        with self._turn():
+        with ExitStack() as turn:
+            # Locks are not fair. The turnstile keeps a thread in `wait` from taking every turn.
+            with self._turnstile:
+                turn.enter_context(self._lock)
             if self._closed:
-                raise StoreError(f"The rendezvous store at {self.url} was closed.")
+                raise self._error("was closed.")
             if self._socket is None:
                 self.connect(self.timeout)
             assert self._socket is not None
-            try:
+            with self._disconnecting_on_error(self._lost):
                 self._socket.settimeout(self.timeout + extra_time)
                 self._socket.sendall(message, socket.MSG_NOSIGNAL)
                 self._report_silence(self._socket)
                 (length,) = protocol.LENGTH.unpack(_read(self._socket, protocol.LENGTH.size))
-                return protocol.unpack(_read(self._socket, length))
-            except BaseException as error:
-                # After Ctrl-C too: the unread reply would be taken for the next one.
-                self._disconnect()
-                if isinstance(error, OSError):
-                    raise self._lost(error) from error
-                if isinstance(error, ValueError):
-                    raise StoreError(
-                        f"The rendezvous store at {self.url} sent a garbled reply."
-                    ) from error
-                raise
+                try:
+                    return msgpack.unpackb(_read(self._socket, length))
+                except ValueError as error:
+                    raise self._error("sent a garbled reply.") from error
 
     def _report_silence(self, connection: socket.socket) -> None:
         poller = select.poll()
@@ -121,12 +113,15 @@ class SocketStore(Store):
             on_silence()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        # Locks are not fair. The turnstile keeps a thread in `wait` from taking every turn.
-        with ExitStack() as held:
-            with self._turnstile:
-                held.enter_context(self._lock)
+    def _disconnecting_on_error(self, explain: Callable[[OSError], StoreError]) -> Iterator[None]:
+        try:
             yield
+        except BaseException as error:
+            # After Ctrl-C too: the unread reply would be taken for the next one.
+            self._disconnect()
+            if isinstance(error, OSError):
+                raise explain(error) from error
+            raise
 
     def _disconnect(self) -> None:
         connection, self._socket = self._socket, None
@@ -134,9 +129,8 @@ class SocketStore(Store):
             connection.close()
 
     def _shake_hands(self, connection: socket.socket) -> None:
-        subject = f"The rendezvous store at {self.url}"
         if is_other_user(connection):
-            raise StoreError(f"{subject} belongs to another user. Set another KUNGFU_RENDEZVOUS.")
+            raise self._error("belongs to another user. Set another KUNGFU_RENDEZVOUS.")
         handshake = Handshake(protocol.job_digest(self.job_id), protocol.HANDSHAKE)
         why_refused = (
             f"serves another job, not job id {self.job_id!r}. "
@@ -152,12 +146,12 @@ class SocketStore(Store):
                 f"What listens at {self.url} is not a KungFu rendezvous store. Use another port."
             ) from None
         except ProtocolVersionError:
-            raise StoreError(
-                f"{subject} cannot be used: the protocol version differs. "
+            raise self._error(
+                "cannot be used: the protocol version differs. "
                 "Install the same release of KungFu everywhere."
             ) from None
         except HandshakeError:
-            raise StoreError(f"{subject} {why_refused}") from None
+            raise self._error(why_refused) from None
 
 
 def _swap_records(connection: socket.socket, handshake: Handshake, **fields: bytes) -> None:

@@ -31,10 +31,6 @@ def pack(message: Any) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
-def unpack(body: bytes) -> Any:
-    return msgpack.unpackb(body)
-
-
 def abstract_address(name: str) -> str:
     """The Unix socket of unix://NAME. It is hashed, since a socket's name holds only 107 bytes."""
     return f"\0kungfu-store-{os.geteuid()}-{job_digest(name).hex()[:32]}"

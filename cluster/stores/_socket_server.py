@@ -4,17 +4,23 @@ import asyncio
 import errno
 import logging
 import os
+import selectors
 import socket
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
+import msgpack
+
 from kungfu.cluster._errors import StoreError
-from kungfu.cluster.network._server import SocketServer
+from kungfu.cluster.network._server import SocketServer, listen_on_tcp
 from kungfu.cluster.network._sockets import is_other_user
 from kungfu.cluster.stores import _socket_protocol as protocol
 from kungfu.cluster.stores._refusals import REFUSED, RefusalMonitor
-from kungfu.transport import HandshakeError, join_address
+from kungfu.cluster.stores._url import StoreUrl
+from kungfu.transport import HandshakeError
+from kungfu.transport.addresses import is_loopback, resolve
 from kungfu.transport.protocol import ForeignProtocolError, Handshake
 from kungfu.transport.secret import default_secret
 
@@ -46,12 +52,8 @@ class StoreServer(SocketServer):
         self._values: dict[str, bytes] = {}
         self._watchers: dict[str, set[asyncio.Event]] = {}
 
-    @property
-    def url(self) -> str:
-        return f"tcp://{join_address(self.host, self.port)}"
-
     async def start(self) -> None:
-        with explaining_listen_errors(join_address(self.host, self.port), self.port):
+        with _explaining_listen_errors(self.address, self.port):
             await super().start()
 
     async def serve_client(self, connection: socket.socket) -> None:
@@ -65,7 +67,7 @@ class StoreServer(SocketServer):
                 (length,) = protocol.LENGTH.unpack(await _read(connection, protocol.LENGTH.size))
                 if length > protocol.LARGEST_MESSAGE:
                     return
-                reply = await self._answer(protocol.unpack(await _read(connection, length)))
+                reply = await self._answer(msgpack.unpackb(await _read(connection, length)))
                 await send(connection, protocol.pack(reply))
         except (ValueError, TypeError) as error:
             logger.debug("The rendezvous store dropped a connection: %r", error)
@@ -145,6 +147,35 @@ class StoreServer(SocketServer):
                     del self._watchers[key]
 
 
+class StoreServerThread:
+    """Runs a `StoreServer` on a thread. Raises as `StoreServer.start` does."""
+
+    def __init__(
+        self, url: StoreUrl, job_id: str, secret: bytes, own_host: str, family: int
+    ) -> None:
+        self._server = StoreServer(url.host, url.port, job_id=job_id, secret=secret)
+        with _explaining_listen_errors(str(url), url.port):
+            self._server.listeners = _listen(url, own_host, family)
+        # Not epoll, whose state a forked child would share with us.
+        self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        self._stop = self._loop.create_future()
+        self._thread = threading.Thread(target=self._run, name="kungfu-store", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._stop.set_result, None)
+        self._thread.join(5)
+
+    def abandon_after_fork(self) -> None:
+        self._server.abandon_after_fork()
+
+    def _run(self) -> None:
+        with closing(self._loop) as loop:
+            loop.run_until_complete(self._server.start())
+            loop.run_until_complete(self._stop)
+            loop.run_until_complete(self._server.close())
+
+
 async def _read_record(connection: socket.socket, handshake: Handshake) -> None:
     while handshake.feed(await _read(connection, handshake.missing())) is None:
         pass
@@ -161,8 +192,19 @@ async def _read(connection: socket.socket, size: int) -> bytes:
     return bytes(data)
 
 
+def _listen(url: StoreUrl, own_host: str, family: int) -> list[socket.socket]:
+    if url.scheme == "unix":
+        address = protocol.abstract_address(url.path)
+        return [socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)]
+    hosts = [url.host]
+    # Debian maps a machine's own name to 127.0.1.1, which is not what other hosts will dial.
+    if not is_loopback(url.host) and all(map(is_loopback, resolve(url.host, family))):
+        hosts.append(own_host)
+    return listen_on_tcp(hosts, url.port, family)
+
+
 @contextmanager
-def explaining_listen_errors(where: str, port: int) -> Iterator[None]:
+def _explaining_listen_errors(where: str, port: int) -> Iterator[None]:
     """Turns a failure to listen at `where` into the `StoreError` that fits its cause."""
     try:
         yield

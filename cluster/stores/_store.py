@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 from urllib.parse import quote
 
-from kungfu.cluster._errors import StoreUnreachableError
+from kungfu.cluster._errors import StoreError, StoreUnreachableError
 from kungfu.cluster.stores._url import StoreUrl
 
 logger = logging.getLogger("kungfu")
@@ -97,6 +97,9 @@ class Store(ABC):
     def _scoped(self, key: str) -> str:
         """The key's name in a server that jobs share. No job's prefix begins another's."""
         return f"kungfu/{quote(os.fsencode(self.job_id), safe='')}/{key}"
+
+    def _error(self, what: str, kind: type[StoreError] = StoreError) -> StoreError:
+        return kind(f"The rendezvous store at {self.url} {what}")
 
     def _unreachable(self, cause: Exception) -> StoreUnreachableError:
         return StoreUnreachableError(f"Cannot reach the rendezvous store at {self.url} ({cause}).")

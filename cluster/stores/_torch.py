@@ -92,7 +92,7 @@ class TorchStore(Store):
 
     def _call(self, method: str, key: str, *values: bytes) -> Any:
         if (client := self._client) is None:
-            raise StoreError(f"The rendezvous store at {self.url} was closed.")
+            raise self._error("was closed.")
         try:
             return getattr(client, method)(self._scoped(key), *values)
         except RuntimeError as error:

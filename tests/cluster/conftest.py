@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from kungfu.cluster.environment import Job
-from kungfu.cluster.rendezvous import StoreServerThread
-from kungfu.cluster.stores import open_store, parse_store_url
+from kungfu.cluster.stores import StoreServerThread, open_store, parse_store_url
 from support import services
 
 
@@ -53,7 +52,8 @@ def place(request, shared_server, tmp_path):
             yield Place(url, job_id)
     elif request.param == "unix":
         place = Place(f"unix://{job_id * 20}", job_id)
-        with closing(StoreServerThread(parse_store_url(place.url), place.job(0, 1), 0)):
+        url = parse_store_url(place.url)
+        with closing(StoreServerThread(url, job_id, place.secret, "127.0.0.1", 0)):
             yield place
     elif request.param == "file":
         yield Place(f"file://{tmp_path}/a folder/to make", job_id)

@@ -119,11 +119,8 @@ class Router:
             core.listener.close()
             self._core = None
             raise
-        self._handshaker.address, self._handlers.core, self._why_unusable = (
-            address,
-            core,
-            None,
-        )
+        self._handshaker.address = address
+        self._handlers.core, self._why_unusable = core, None
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Delivers what was sent, for at most `timeout` (by default `link_timeout`), and closes."""

@@ -1,11 +1,9 @@
-"""KungFu's cluster JSON: reading, validating, writing and resizing."""
+"""KungFu's cluster JSON: reading, validating and writing."""
 
 import codecs
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from kungfu.cluster import ConfigurationError
 from kungfu.cluster.config import MAX_CONFIG_BYTES, ClusterConfig, Endpoint
@@ -83,33 +81,3 @@ def test_names_ipv6_and_null_survive_a_round_trip():
 def test_an_invalid_config_is_refused_with_the_reason(text, reason):
     with pytest.raises(ConfigurationError, match=reason):
         ClusterConfig.parse(text.encode())
-
-
-def test_resize_keeps_the_first_and_fills_the_emptiest_host():
-    config = cluster((A, 10000), (A, 10005))
-    grown = cluster((A, 10000), (A, 10005), (B, 10000), (B, 10001), (A, 10006))
-    assert config.resize(5) == grown
-    assert grown.resize(1) == cluster((A, 10000))
-    assert grown.resize(0) == cluster()
-
-
-def test_resize_honours_slots_and_ports():
-    assert cluster().resize(3, slots={A: 1}) == cluster((A, 10000), (B, 10000), (B, 10001))
-    at_the_end = cluster((A, 38081), hosts=[A]).resize(2, ports=range(38079, 38082))
-    assert at_the_end == cluster((A, 38081), (A, 38079), hosts=[A])
-    with pytest.raises(ConfigurationError, match="ports 38079-38081 have room for 2"):
-        at_the_end.resize(3, ports=range(38079, 38082))
-    for size, reason in [(-1, "0 or more"), (4, "room for 3"), (10**12, "limit of 8192")]:
-        with pytest.raises(ConfigurationError, match=reason):
-            cluster().resize(size, slots={A: 1, B: 2})
-
-
-@given(st.lists(st.integers(0, 5), max_size=8))
-def test_any_resizes_within_the_slots_succeed_and_move_nobody(sizes):
-    config, slots = cluster(), {A: 2, B: 3}
-    for size in sizes:
-        old, config = config, config.resize(size, slots=slots, ports=range(7, 10))
-        kept = min(size, len(old.workers))
-        assert len(set(config.workers)) == size and config.workers[:kept] == old.workers[:kept]
-        assert all(7 <= worker.port < 10 for worker in config.workers)
-        assert all(sum(w.host == host for w in config.workers) <= slots[host] for host in slots)

@@ -27,7 +27,7 @@ from kungfu.transport.secret import default_secret
 from support.config_server import COMMAND, config_server
 
 ONE = ClusterConfig((Endpoint("127.0.0.1", 38080),), (Endpoint("127.0.0.1", 10000),))
-TWO = ONE.resize(2)
+TWO = ClusterConfig(ONE.runners, (*ONE.workers, Endpoint("127.0.0.1", 10001)))
 
 
 def ask(url, method="GET", body=None, path=None, headers=None):
@@ -62,7 +62,7 @@ def test_the_command_serves_every_route(tmp_path):
         assert ask(url, "PUT", iter([TWO.to_json()[:9], TWO.to_json()[9:]]))[0] == 200
         assert ask(url) == (200, TWO.to_json())
         for method in ("POST", "DELETE"):
-            assert ask(url, "PUT", ONE.resize(0).to_json())[0] == 200
+            assert ask(url, "PUT", ClusterConfig(ONE.runners, ()).to_json())[0] == 200
             assert ask(url, "PUT", ONE.to_json())[0] == 403
             assert ask(url, method)[0] == 200
             assert ask(url)[0] == 404
@@ -239,17 +239,13 @@ def test_https_checks_the_certificate(tmp_path, monkeypatch):
         assert ConfigSource(url).read() == ONE
 
 
-def test_a_file_is_replaced_whole_through_its_link_and_keeps_its_mode(tmp_path):
+def test_a_file_is_read_through_its_link_and_a_pipe_is_refused(tmp_path):
     target, link = tmp_path / "target", tmp_path / "my cluster.json"
     link.symlink_to(target)
     source = ConfigSource(link.as_uri())
     assert source.read() is None
-    source.write(ONE)
-    target.chmod(0o640)
-    source.write(TWO)
-    assert ConfigSource(f"file://{link}").read() == TWO
-    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o640
-    assert sorted(tmp_path.iterdir()) == [link, target]
+    target.write_bytes(TWO.to_json())
+    assert source.read() == ConfigSource(f"file://{link}").read() == TWO
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ConfigServerError, match="not a regular file"):
         ConfigSource(f"file://{tmp_path}/pipe").read()

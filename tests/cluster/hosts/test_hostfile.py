@@ -47,6 +47,11 @@ def test_other_encodings_are_refused_with_the_fix(read, encoding):
         read(PLAIN.encode(encoding))
 
 
+def test_the_digits_of_an_ipv6_address_are_no_count_of_slots(read):
+    hosts = read("2001:470::a slots=4\n2001:470::b max_slots=3\n")
+    assert hosts == [Host("2001:470::a", 4), Host("2001:470::b", 3)]
+
+
 def test_addresses_and_logins(read):
     assert read(
         "10.0.0.1 slots=4 public_addr=gate.example\n"

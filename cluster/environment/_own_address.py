@@ -1,0 +1,125 @@
+"""Chooses the address to listen at: by a setting, a route or an interface, never by our name."""
+
+import ipaddress
+import socket
+from collections.abc import Iterable
+
+from kungfu.cluster._errors import ConfigurationError
+from kungfu.cluster.environment._variables import Environ, read_text
+from kungfu.cluster.stores._url import StoreUrl
+from kungfu.transport import split_address
+from kungfu.transport.addresses import (
+    family_of,
+    is_local,
+    is_loopback,
+    loopback,
+    resolve,
+    source_address,
+    try_resolve,
+)
+
+
+def own_address(
+    environ: Environ, url: StoreUrl | None, one_host: bool, family: int
+) -> tuple[str, int]:
+    text = read_text(environ, "KUNGFU_SELF_SPEC")
+    if text is None:
+        return _choose_host(environ, url, one_host, family), 0
+    try:
+        return split_address(text)
+    except ValueError:
+        raise ConfigurationError(
+            f"KUNGFU_SELF_SPEC is {text!r}, but must look like 10.0.0.1:10000 or [fd00::1]:10000."
+        ) from None
+
+
+def _choose_host(environ: Environ, url: StoreUrl | None, one_host: bool, family: int) -> str:
+    if host := read_text(environ, "KUNGFU_HOST"):
+        return _check_own_host(host.strip("[]"), family)
+    if interface := read_text(environ, "KUNGFU_NIC"):
+        addresses = _interface_addresses(family)
+        if interface not in addresses:
+            raise ConfigurationError(
+                f"KUNGFU_NIC is {interface!r}, but the interfaces that are up and have an "
+                f"address are {', '.join(addresses) or 'none'}."
+            )
+        return addresses[interface]
+    if url is None or one_host or url.scheme == "unix":
+        return loopback(family)
+    if is_loopback(url.host):
+        return loopback(family or family_of(url.host))
+    # In Kubernetes, the name appears only once its pod is up. Joining retries, and reports.
+    found = try_resolve(url.host, family) if url.host else []
+    # A name that means loopback here is this machine's own, and says nothing of its address.
+    remote = [address for address in found if not is_loopback(address)]
+    return address_towards(remote) or outward_address(family)
+
+
+def _check_own_host(host: str, family: int) -> str:
+    try:
+        addresses = resolve(host, family)
+    except OSError as error:
+        raise ConfigurationError(f"KUNGFU_HOST is {host!r}: {error.strerror}.") from error
+    for address in addresses:
+        if is_local(address):
+            return address
+    raise ConfigurationError(
+        f"KUNGFU_HOST is {host!r}, which is not an address of this machine. To give all hosts "
+        "the same setting, name the interface in KUNGFU_NIC."
+    )
+
+
+def address_towards(destinations: Iterable[str]) -> str | None:
+    """The local address from which the first routable destination would be reached."""
+    return next(filter(None, map(source_address, destinations)), None)
+
+
+def _interface_addresses(family: int) -> dict[str, str]:
+    """One address for each interface that is up. IPv4 is preferred, and link-local is useless."""
+    import psutil
+
+    states = psutil.net_if_stats()
+    chosen = {}
+    for name, entries in psutil.net_if_addrs().items():
+        usable = [
+            entry.address
+            for wanted in ([family] if family else [socket.AF_INET, socket.AF_INET6])
+            for entry in entries
+            if entry.family == wanted and not ipaddress.ip_address(entry.address).is_link_local
+        ]
+        if usable and (name not in states or states[name].isup):
+            chosen[name] = usable[0]
+    return chosen
+
+
+def outward_address(family: int) -> str:
+    """The address that other hosts most likely reach, for when there is no peer to route to."""
+    found = {
+        name: address
+        for name, address in _interface_addresses(family).items()
+        if not is_loopback(address)
+    }
+    for name in _default_route_interfaces():
+        if name in found:
+            return found[name]
+    if len(found) > 1:
+        choices = ", ".join(f"{name} ({address})" for name, address in found.items())
+        raise ConfigurationError(
+            f"Cannot tell which of {choices} the other hosts reach. "
+            "Set KUNGFU_NIC to the interface, or KUNGFU_HOST to the address."
+        )
+    return next(iter(found.values()), loopback(family))
+
+
+def _default_route_interfaces() -> list[str]:
+    # The kernel lists routes to one destination by rising metric.
+    version4 = [row[0] for row in _table("route") if row[1] == row[7] == "00000000"]
+    return version4 + [row[9] for row in _table("ipv6_route") if row[1] == "00"]
+
+
+def _table(name: str) -> list[list[str]]:
+    try:
+        with open(f"/proc/net/{name}") as file:
+            return [line.split() for line in file]
+    except OSError:
+        return []
