@@ -28,23 +28,22 @@ if TYPE_CHECKING:
 
 __all__ = ["PerRank", "Sampler", "State", "TaskQueue", "detached", "propose_size", "run"]
 
-_MODULES = {
-    "PerRank": "elastic._state",
-    "Sampler": "elastic._data",
-    "State": "elastic._state",
-    "TaskQueue": "elastic._data",
-    "detached": "_core.membership",
-    "propose_size": "elastic._resizing",
-    "run": "elastic._run",
-}
+# Where the names are, with the cheapest to import first.
+_MODULES = (
+    "_core.membership",
+    "elastic._resizing",
+    "elastic._data",
+    "elastic._state",
+    "elastic._run",
+)
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name not in _MODULES:
-            raise AttributeError(f"module 'kungfu.elastic' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"kungfu.{_MODULES[name]}"), name)
-        return globals()[name]
+        for module in _MODULES if name in __all__ else ():
+            if found := getattr(import_module(f"kungfu.{module}"), name, None):
+                return globals().setdefault(name, found)
+        raise AttributeError(f"module 'kungfu.elastic' has no attribute {name!r}")
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -1,10 +1,12 @@
 """Checks that the fields of a checkpoint, or of another rank's State, fit this script's."""
 
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from kungfu.collective import MismatchError
-from kungfu.elastic._checkpoints import CheckpointContents
+from kungfu.elastic._checkpoints._checkpointer import CheckpointerStatus, LoadedCheckpoint
+from kungfu.elastic._snapshots._snapshot import SnapshotSet
 
 
 class LoadOptions(NamedTuple):
@@ -20,30 +22,33 @@ class LoadOptions(NamedTuple):
             raise TypeError(f"new_fields must be a list of fields' names, not {new_fields!r}")
         return cls(allow_pickle, frozenset(names))
 
-    def check(self, contents: CheckpointContents, fields: Collection[str]) -> None:
+    def check(self, path: Path, commit: SnapshotSet, fields: Collection[str]) -> None:
         """Raises unless the file has each of `fields`, and may be loaded."""
-        snapshots = contents.shared, contents.inherited
-        saved = {name for snapshot in snapshots for name in snapshot.outlines}
+        saved = {name for snapshot in commit.stored for name in snapshot.outlines}
         if missing := sorted(set(fields) - saved - self.new_fields):
             unknown = saved - set(fields)
             hint = f" It has {_name(unknown)}, which the State lacks." if unknown else ""
             raise ValueError(
-                f"The checkpoint {contents.path} lacks {_name(missing)} of this State.{hint}\n"
+                f"The checkpoint {path} lacks {_name(missing)} of this State.{hint}\n"
                 "Name each field as the checkpoint does. If it is new, and should keep the value "
                 f"that the script gave it, pass new_fields={missing}."
             )
         if not self.allow_pickle:
-            refuse_pickles(contents.shared.pickled | contents.inherited.pickled, str(contents.path))
+            refuse_pickles(commit.pickled, str(path))
 
 
-class FieldNames(NamedTuple):
-    """A State's fields, as other ranks learn of them."""
+class SyncReport(NamedTuple):
+    """What a rank tells the others of its State when a membership begins."""
 
-    declared: frozenset[str]  # given to its constructor
-    present: frozenset[str]
-    needed: frozenset[str]  # those of its own script that must get another rank's value
+    has_synced: bool
+    commit: int
+    loaded: LoadedCheckpoint | None
+    checkpointer: CheckpointerStatus | None
+    declared: set[str]  # the fields given to its constructor
+    present: set[str]
+    needed: set[str]  # those of its own script that must get another rank's value
 
-    def match(self, source: "FieldNames", rank: int) -> frozenset[str]:
+    def match(self, source: "SyncReport", rank: int) -> set[str]:
         """Raises unless the source runs the same script. Returns the fields that it has deleted."""
         deleted = source.declared - source.present
         if extra := self.needed - source.present - deleted:

@@ -9,7 +9,7 @@ import numpy as np
 from kungfu._core import Group, join_world
 from kungfu._core.membership import ElasticWorker, current_worker, vote_on_change
 from kungfu.collective import MismatchError, PeerLostError
-from kungfu.elastic._checkpoints import PendingWrite
+from kungfu.elastic._checkpoints._checkpointer import PendingWrite
 from kungfu.elastic._state import State
 from kungfu.native import KungFuError
 
@@ -46,7 +46,8 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
         if worker.is_in_run:
             raise KungFuError("A function with @kf.elastic.run cannot call another.")
         if not worker.has_state:
-            _warm_up(state)
+            for _ in range(2):  # A joiner allocates both snapshots now, while the members train.
+                state._take_snapshot(-1)
         worker.phase += 1
         try:
             return _train_in_each_membership(worker, state, train)
@@ -140,12 +141,6 @@ def _refuse_start_without_rank_0(worker: ElasticWorker, state: State) -> None:
             "Rank 0 was lost before it had handed over its State, so whatever it had loaded is "
             "missing. Start the job again, or let -max-restarts do so."
         )
-
-
-def _warm_up(state: State) -> None:
-    """Lets a joiner allocate both snapshots now, while the members still train."""
-    for _ in range(2):
-        state._take_snapshot(-1)
 
 
 def _find_source(worker: ElasticWorker, state: State, world: Group) -> int:

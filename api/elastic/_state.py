@@ -5,22 +5,24 @@ import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from kungfu import Group, KungFuError, rank
-from kungfu.elastic._checkpoints import (
-    CheckpointContents,
+from kungfu.elastic._checkpoints._checkpointer import (
     Checkpointer,
-    CheckpointerStatus,
     LoadedCheckpoint,
     PendingWrite,
-    read_file,
-    read_newest,
     require_all_or_none,
 )
-from kungfu.elastic._data import check_before_commit, note_early_commit
-from kungfu.elastic._field_checks import FieldNames, LoadOptions, refuse_pickles
-from kungfu.elastic._snapshots import FlatFields, Snapshot, SnapshotLoader, SnapshotSet
+from kungfu.elastic._checkpoints._file import read_file
+from kungfu.elastic._checkpoints._folder import read_newest
+from kungfu.elastic._data._source import check_before_commit
+from kungfu.elastic._field_checks import LoadOptions, SyncReport, refuse_pickles
+from kungfu.elastic._snapshots._initial_values import InitialValues
+from kungfu.elastic._snapshots._loading._rebuilding import load_snapshot
+from kungfu.elastic._snapshots._loading._stale import StaleObject
+from kungfu.elastic._snapshots._outline import FlatFields
+from kungfu.elastic._snapshots._snapshot import Snapshot, SnapshotSet
 
 logger = logging.getLogger("kungfu")
 
@@ -36,16 +38,6 @@ class PerRank:
         self.value, self.inherit = value, inherit
 
 
-class _SyncReport(NamedTuple):
-    """What a rank tells the others when a membership begins."""
-
-    has_synced: bool
-    commit: int
-    names: FieldNames
-    loaded: LoadedCheckpoint | None
-    checkpointer: CheckpointerStatus | None
-
-
 class State:
     """The values that training needs in order to go on. Its attributes are its fields.
 
@@ -55,10 +47,10 @@ class State:
 
     def __init__(self, /, **fields: Any) -> None:
         self._per_rank: dict[str, bool] = {}  # whether a joiner inherits it
-        self._loader = SnapshotLoader()
+        self._initial = InitialValues()
+        self._stale: list[StaleObject] = []
         # A commit fills the spare while the last stands whole, and then swaps the two.
-        self._last = SnapshotSet(self._loader.initial)
-        self._spare = SnapshotSet(self._loader.initial)
+        self._last, self._spare = SnapshotSet(self._initial), SnapshotSet(self._initial)
         self._declared: set[str] = set()  # the fields that the constructor got
         self._from_files: set[str] = set()  # those that only a checkpoint brought
         self._loaded: LoadedCheckpoint | None = None
@@ -100,14 +92,14 @@ class State:
         self._take_snapshot()
         if checkpointer is not None:
             if not self._resume_options.allow_pickle:
-                refuse_pickles(self._last.shared.pickled | self._last.inherited.pickled)
+                refuse_pickles(self._last.pickled)
             checkpointer.note_commit(self._commit_number, checkpoint)
         if self._after_commit is not None:
             self._after_commit()
         elif checkpointer is not None and checkpointer.pending:
             self._write_outside_run(checkpointer)
         for step in early_steps:
-            note_early_commit(step)
+            step.note_early_commit()
 
     def checkpoint_to(
         self,
@@ -144,10 +136,10 @@ class State:
     ) -> None:
         """Loads a file, or a folder's newest whole one. It talks to no other rank."""
         path, options = Path(path).expanduser(), LoadOptions.of(allow_pickle, new_fields)
-        contents = read_newest(path) if path.is_dir() else read_file(path)
+        path, commit = read_newest(path) if path.is_dir() else (path, read_file(path))
         self._note_initial_values()
-        self._adopt(contents, options, is_training=False)
-        self._loaded = LoadedCheckpoint(contents.number, contents.path.resolve())
+        self._adopt(path, commit, options, is_training=False)
+        self._loaded = LoadedCheckpoint(commit.number, path.resolve())
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
         """Has every rank call each, with no arguments, once a new membership has its state."""
@@ -179,7 +171,7 @@ class State:
 
     def _note_initial_values(self) -> None:
         """Notes the fields' objects. Call it before training, when all processes have the same."""
-        self._loader.initial.note(FlatFields(self._fields()))
+        self._initial.note(FlatFields(self._fields()))
 
     def _prepare_commit(self) -> None:
         """Lets each object get ready for a snapshot, or refuse it. That may take a collective."""
@@ -192,7 +184,7 @@ class State:
 
     def _take_snapshot(self, number: int | None = None) -> None:
         """Copies the fields, as the next commit or as the one of `number`."""
-        self._loader.stale.check()
+        self._stale[:] = list(filter(StaleObject.check, self._stale))
         last, spare = self._last, self._spare
         spare.take(self._fields(), self._per_rank)
         spare.number = max(last.number, 0) + 1 if number is None else number
@@ -211,19 +203,21 @@ class State:
         for name in set(self._fields()).difference(*(each.outlines for each in commit.snapshots)):
             delattr(self, name)
         for snapshot in commit.snapshots:
-            vars(self).update(self._loader.roll_back(snapshot))
+            self._load(snapshot)
 
     def _load(self, snapshot: Snapshot, **options: bool) -> None:
-        vars(self).update(self._loader.load(snapshot, self._fields(), **options))
+        vars(self).update(
+            load_snapshot(snapshot, self._fields(), self._initial, self._stale, **options)
+        )
 
     def _sync(self, group: Group, source: int) -> None:
         """Gives every rank the source's present values, which become its last commit."""
-        reports: list[_SyncReport] = group.all_gather_object(self._sync_report())
+        reports: list[SyncReport] = group.all_gather_object(self._sync_report())
         has_synced, number = reports[source].has_synced, max(reports[source].commit, 0)
         statuses = require_all_or_none([each.checkpointer for each in reports])
         if not self._has_synced:
             self._note_initial_values()
-            for name in reports[group.rank()].names.match(reports[source].names, source):
+            for name in reports[group.rank()].match(reports[source], source):
                 delattr(self, name)
         if self._checkpointer is not None:
             self._checkpointer.begin_membership(group, statuses, number if has_synced else None)
@@ -237,11 +231,11 @@ class State:
         self._has_synced, self._is_continuing = True, has_synced
         self._write_checkpoint(group, PendingWrite.NONE)  # A lost rank 0 may have left one pending.
 
-    def _sync_report(self) -> _SyncReport:
-        needed = self._stored_fields().keys() - self._from_files
-        names = FieldNames(frozenset(self._declared), frozenset(self._fields()), frozenset(needed))
+    def _sync_report(self) -> SyncReport:
         status = None if self._checkpointer is None else self._checkpointer.status
-        return _SyncReport(self._has_synced, self._commit_number, names, self._loaded, status)
+        needed = self._stored_fields().keys() - self._from_files
+        names = self._declared, set(self._fields()), needed
+        return SyncReport(self._has_synced, self._commit_number, self._loaded, status, *names)
 
     def _resume(self, group: Group, loads: list[LoadedCheckpoint | None]) -> tuple[int, int] | None:
         """Has one rank load the job's checkpoint, if any. Returns that rank and the commit."""
@@ -259,7 +253,7 @@ class State:
     def _hand_over(self, group: Group, source: int, number: int, has_joiners: bool) -> None:
         """Broadcasts the source's last commit, which the other ranks load."""
         is_source = group.rank() == source
-        shared, inherited, _ = (self._last if is_source else self._spare).snapshots
+        shared, inherited = (self._last if is_source else self._spare).stored
         self._per_rank |= group.broadcast_object(self._per_rank, root=source)
         shared.broadcast(group, source)
         if has_joiners:
@@ -282,14 +276,14 @@ class State:
             callback()
 
     def _adopt(
-        self, contents: CheckpointContents, options: LoadOptions, *, is_training: bool = True
+        self, path: Path, commit: SnapshotSet, options: LoadOptions, *, is_training: bool = True
     ) -> None:
         """Loads the whole file, or raises and leaves the State as it was."""
         before, stored = self._fields().keys(), self._stored_fields().keys()
-        options.check(contents, stored - self._from_files)
+        options.check(path, commit, stored - self._from_files)
         self._spare.take(self._fields(), self._per_rank)
         try:
-            for snapshot in (contents.shared, contents.inherited):
+            for snapshot in commit.stored:
                 for name in before - stored:  # The script has since made these each rank's own.
                     snapshot.outlines.pop(name, None)
                 self._load(
@@ -304,15 +298,11 @@ class State:
         finally:
             self._spare.release()
         self._from_files |= self._fields().keys() - before
-        self._per_rank |= dict.fromkeys(contents.inherited.outlines.keys() - before, True)
+        self._per_rank |= dict.fromkeys(commit.inherited.outlines.keys() - before, True)
 
     def _write_checkpoint(self, group: Group | None, pending: PendingWrite) -> None:
-        """Writes the last commit if that is pending, or `pending` makes it so."""
-        if (checkpointer := self._checkpointer) is not None and self._has_synced:
-            checkpointer.pending = max(checkpointer.pending, pending)
-            if checkpointer.pending:
-                last = self._last
-                checkpointer.save(group, last.number, [last.shared, last.inherited])
+        if self._checkpointer is not None and self._has_synced:
+            self._checkpointer.save(group, self._last, pending)
 
     def _write_outside_run(self, checkpointer: Checkpointer) -> None:
         checkpointer.pending = PendingWrite.NONE

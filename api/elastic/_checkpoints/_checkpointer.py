@@ -12,26 +12,25 @@ from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from kungfu import Group
 from kungfu.collective import MismatchError
 from kungfu.collective.arguments import check_count
-from kungfu.elastic._checkpoints._file import CheckpointContents, DamagedCheckpointError, read_file
+from kungfu.elastic._checkpoints._file import DamagedCheckpointError, read_file
 from kungfu.elastic._checkpoints._folder import (
     CheckpointFolder,
-    all_damaged_error,
-    set_aside,
-    warn_of_damage,
+    fall_back,
+    list_files,
+    refuse_if_damaged,
 )
 from kungfu.elastic._checkpoints._newest import NewestCheckpoint
-from kungfu.elastic._snapshots import Snapshot
+from kungfu.elastic._snapshots._snapshot import SnapshotSet
 from kungfu.native import KungFuError
 
 logger = logging.getLogger("kungfu")
 
-T = TypeVar("T")
-_Adopt = Callable[[CheckpointContents], None]
+_Adopt = Callable[[Path, SnapshotSet], None]
 
 _DEFAULT_SECONDS = 600
 _MOST_FAILURES = 3
@@ -76,13 +75,16 @@ class Checkpointer:
         self.error: OSError | None = None  # the last that a write raised on every rank
         self._has_begun = False  # its first membership
         self.newest = NewestCheckpoint(Path(folder).expanduser().absolute())
+        worker = self.newest.worker
         try:
             self._folder = CheckpointFolder(self.newest.folder, check_count(keep, "keep"))
-            self.newest.note(max(self._folder.files(), default=-1))
+            self.newest.note(max(list_files(self._folder.path), default=-1))
         except OSError as error:
-            self.newest.report_unreadable(error)
+            if worker is not None:  # Its folder may hold the newest.
+                worker.report_error(error, is_fatal=True)
             raise
-        self._job = self.newest.job_number or secrets.randbits(48) + 1
+        # All workers of an elastic job have the same, whenever they start.
+        self._job = 1 + (int(worker.member.record.token, 16) if worker else secrets.randbits(48))
 
     @property
     def status(self) -> CheckpointerStatus:
@@ -105,12 +107,11 @@ class Checkpointer:
         self.failures = max(each.failures for each in statuses)
         if commit is None:
             _on_all_ranks(group, partial(self._folder.lock, self._job))
-        elif self._has_begun and not all(each.has_begun for each in statuses):
-            _on_all_ranks(group, _do_nothing)  # To hear what the joiners find below.
-        elif not self._has_begun:
-            # Alone, since a joiner in another job's folder is no reason to end this one.
-            self._folder.lock(self._job)
-            _on_all_ranks(group, partial(self._folder.refuse_newer, commit))
+        elif not all(each.has_begun for each in statuses):
+            if not self._has_begun:
+                # Alone, since a joiner in another job's folder is no reason to end this one.
+                self._folder.lock(self._job)
+            _on_all_ranks(group, partial(self._folder.refuse_newer, commit), not self._has_begun)
         self._has_begun = True
         self.newest.renew()
 
@@ -121,56 +122,62 @@ class Checkpointer:
 
         Hosts may have a folder each, and rank 0 may have been on any of them.
         """
-        listings = _on_all_ranks(group, self._folder.files)
+        listings = _on_all_ranks(group, partial(list_files, self._folder.path))
         offers = sorted((-number, rank) for rank, own in enumerate(listings) for number in own)
         _on_all_ranks(group, partial(self.newest.check, -offers[0][0] if offers else -1))
         damages: dict[tuple[int, Path], str] = {}
         for negated, rank in offers:
             path = listings[rank][-negated]
             load = partial(self._load, path, adopt, loaded)
-            if (damage := _on_one_rank(group, rank, load)) is None:
+            if (damage := _on_all_ranks(group, load, rank == group.rank())[rank]) is None:
                 self.newest.note(-negated, is_fallback=bool(damages))
-                _on_all_ranks(group, partial(_set_aside_own, damages, group.rank(), path))
+                own = {file: x for (finder, file), x in damages.items() if finder == group.rank()}
+                _on_all_ranks(group, partial(fall_back, own, path, set_aside=True))
                 return rank, -negated
             damages[rank, path] = damage
-        if damages:
-            raise all_damaged_error(list(dict.fromkeys(damages.values())))
+        refuse_if_damaged(damages.values())
         if group.rank() == 0 and loaded is None:
             logger.warning("No checkpoint is in %s: starting afresh.", self._folder.path)
         return None
 
-    def save(self, group: Group | None, number: int, snapshots: list[Snapshot]) -> None:
-        """Has rank 0 write the pending checkpoint, or with no `group`, this process."""
-        write = partial(self._write, number, snapshots)
+    def save(self, group: Group | None, commit: SnapshotSet, pending: PendingWrite) -> None:
+        """Writes `commit` if that is pending, or `pending` makes it so.
+
+        Rank 0 does, or with no `group`, this process.
+        """
+        self.pending = max(self.pending, pending)
+        if not self.pending:
+            return
+        write, is_writer = partial(self._write, commit), group is None or group.rank() == 0
         try:
-            write() if group is None else _on_one_rank(group, 0, write)
+            write() if group is None else _on_all_ranks(group, write, is_writer)
         except OSError as error:
-            self._note_failure(error, is_writer=group is None or group.rank() == 0)
+            self._note_failure(error, is_writer)
         else:
             self._note_end(0)
 
     def _load(self, path: Path, adopt: _Adopt, loaded: LoadedCheckpoint | None) -> str | None:
         """Adopts a file. If it is damaged, returns what is wrong with it."""
         try:
-            contents = read_file(path)
+            commit = read_file(path)
         except DamagedCheckpointError as error:
             return str(error)
         is_ours = loaded is not None and loaded.path.parent == path.parent.resolve()
-        if loaded is not None and is_ours and loaded.number < contents.number:
+        if loaded is not None and is_ours and loaded.number < commit.number:
             raise ValueError(
                 f"load_checkpoint() read {loaded.path}, but checkpoint_to() resumes from the newer "
                 f"{path}. To go back, move the newer ones away, or write to another folder."
             )
-        adopt(contents)
+        adopt(path, commit)
         instead = f", in place of {loaded.path}" if loaded is not None and not is_ours else ""
         logger.warning("Resumed from %s%s.", path, instead)
         return None
 
-    def _write(self, number: int, snapshots: list[Snapshot]) -> None:
+    def _write(self, commit: SnapshotSet) -> None:
         self._folder.lock(self._job)
-        self._folder.refuse_newer(number)
-        self._folder.write(number, snapshots)
-        self.newest.note(number)
+        self._folder.refuse_newer(commit.number)
+        self._folder.write(commit)
+        self.newest.note(commit.number)
 
     def _note_failure(self, error: OSError, is_writer: bool) -> None:
         folder, failures = self._folder.path, self.failures + 1
@@ -203,26 +210,10 @@ def require_all_or_none(statuses: list[CheckpointerStatus | None]) -> list[Check
     return [status for status in statuses if status]
 
 
-def _set_aside_own(damages: dict[tuple[int, Path], str], rank: int, fallback: Path) -> None:
-    """Sets aside the damaged files that this rank found."""
-    for (finder, path), damage in damages.items():
-        if finder == rank:
-            set_aside(path)
-            warn_of_damage(damage, fallback)
-
-
-def _on_one_rank(group: Group, rank: int, action: Callable[[], T]) -> T | None:
-    return _on_all_ranks(group, action if rank == group.rank() else _do_nothing)[rank]
-
-
-def _do_nothing() -> None:
-    pass
-
-
-def _on_all_ranks(group: Group, action: Callable[[], T]) -> list[T]:
-    """Calls `action` and gathers its results. If it raises on any rank, all raise that."""
+def _on_all_ranks(group: Group, action: Callable[[], Any], is_acting: bool = True) -> list[Any]:
+    """Gathers what `action` returns on the ranks that act. If it raises on any, all raise that."""
     try:
-        result = action()
+        result = action() if is_acting else None
     except (KungFuError, OSError, ValueError) as error:
         group.all_gather_object((None, error))
         raise

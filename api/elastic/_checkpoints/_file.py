@@ -15,9 +15,10 @@ import secrets
 import struct
 import zlib
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
-from kungfu.elastic._snapshots import Snapshot
+from kungfu.elastic._snapshots._initial_values import InitialValues
+from kungfu.elastic._snapshots._snapshot import SnapshotSet
 from kungfu.native import KungFuError
 
 _VERSION = 2
@@ -28,22 +29,15 @@ _CHECKSUM = struct.Struct("<I")
 _CHUNK_BYTES = 1 << 20
 
 
-class CheckpointContents(NamedTuple):
-    path: Path
-    number: int
-    shared: Snapshot
-    inherited: Snapshot
-
-
 class DamagedCheckpointError(KungFuError):
     """The file is cut short or altered, so an older one may be used."""
 
 
-def write_file(path: Path, number: int, snapshots: list[Snapshot]) -> None:
+def write_file(path: Path, commit: SnapshotSet) -> None:
     """Writes atomically: if the process or its machine stops, `path` is whole or as it was."""
-    headers = [snapshot.header() for snapshot in snapshots]
-    parts: list[bytes | memoryview] = [_START.pack(_MAGIC, _VERSION), _NUMBER.pack(number)]
-    for header, snapshot in zip(headers, snapshots, strict=True):
+    parts: list[bytes | memoryview] = [_START.pack(_MAGIC, _VERSION), _NUMBER.pack(commit.number)]
+    for snapshot in commit.stored:
+        header = snapshot.header()
         parts += _NUMBER.pack(len(header)), header, snapshot.buffer.data.data
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
@@ -61,7 +55,7 @@ def write_file(path: Path, number: int, snapshots: list[Snapshot]) -> None:
     _sync_folder(path.parent)
 
 
-def read_file(path: Path) -> CheckpointContents:
+def read_file(path: Path) -> SnapshotSet:
     with path.open("rb") as file:
         version = _verify(file, path)
         if not 1 <= version <= _VERSION:
@@ -70,9 +64,15 @@ def read_file(path: Path) -> CheckpointContents:
                 f"formats up to {_VERSION}. Upgrade kungfu-collective."
             )
         file.seek(_START.size)
+        commit = SnapshotSet(InitialValues())
         try:
-            (number,) = _NUMBER.unpack(file.read(_NUMBER.size))
-            contents = CheckpointContents(path, number, _read_snapshot(file), _read_snapshot(file))
+            (commit.number,) = _NUMBER.unpack(file.read(_NUMBER.size))
+            for snapshot in commit.stored:
+                (length,) = _NUMBER.unpack(file.read(_NUMBER.size))
+                if length > _bytes_left(file):
+                    raise ValueError("its header is longer than the file")
+                snapshot.read_header(file.read(length), _bytes_left(file))
+                file.readinto(snapshot.buffer.data.data)
             if _bytes_left(file):
                 raise ValueError("it goes on after its arrays")
         except (OSError, MemoryError):
@@ -82,17 +82,7 @@ def read_file(path: Path) -> CheckpointContents:
                 f"The checkpoint {path} has the right checksum, but KungFu did not write it: "
                 f"{error}. Move it away to resume from the one before."
             ) from error
-        return contents
-
-
-def _read_snapshot(file: BinaryIO) -> Snapshot:
-    snapshot = Snapshot()
-    (length,) = _NUMBER.unpack(file.read(_NUMBER.size))
-    if length > _bytes_left(file):
-        raise ValueError("its header is longer than the file")
-    snapshot.read_header(file.read(length), _bytes_left(file))
-    file.readinto(snapshot.buffer.data.data)  # type: ignore[attr-defined]
-    return snapshot
+        return commit
 
 
 def _bytes_left(file: BinaryIO) -> int:

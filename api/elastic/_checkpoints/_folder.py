@@ -1,20 +1,17 @@
 """Lists, adds, prunes and reads the checkpoints in a folder. It talks to no other rank."""
 
 import logging
+import os
 import re
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from kungfu.elastic._checkpoints._file import (
-    CheckpointContents,
-    DamagedCheckpointError,
-    read_file,
-    write_file,
-)
+from kungfu.elastic._checkpoints._file import DamagedCheckpointError, read_file, write_file
 from kungfu.elastic._checkpoints._lock import FolderLock
-from kungfu.elastic._snapshots import Snapshot
+from kungfu.elastic._snapshots._snapshot import SnapshotSet
 from kungfu.native import KungFuError
 
 logger = logging.getLogger("kungfu")
@@ -55,7 +52,7 @@ class CheckpointFolder:
 
     def refuse_newer(self, commit: int) -> None:
         """Raises if a file is newer than `commit`, since the next start would take that one."""
-        for number, path in self.files().items():
+        for number, path in list_files(self.path).items():
             # A rank that is now lost may have been one commit ahead of the survivors.
             if number > commit + 1:
                 raise KungFuError(
@@ -63,63 +60,67 @@ class CheckpointFolder:
                     f"{path}. Start it again to resume from there, or move that file away."
                 )
 
-    def files(self) -> dict[int, Path]:
-        """The checkpoints by number, newest first."""
-        return _list(self.path)
-
-    def write(self, number: int, snapshots: list[Snapshot]) -> None:
+    def write(self, commit: SnapshotSet) -> None:
         """Adds a checkpoint, and deletes those that are no longer to be kept."""
         # First, since what a killed writer left may take the room that this file needs.
         for path in self.path.iterdir():
             if _TEMPORARY.fullmatch(path.name):
                 path.unlink(missing_ok=True)
-        self._prune(number)
-        write_file(self.path / f"commit-{number:010}.kungfu", number, snapshots)
-        self._prune(number)
+        self._prune(commit.number)
+        write_file(self.path / f"commit-{commit.number:010}.kungfu", commit)
+        self._prune(commit.number)
 
     def _prune(self, newest: int) -> None:
-        for path in [path for n, path in self.files().items() if n <= newest][self._keep :]:
+        for path in [x for n, x in list_files(self.path).items() if n <= newest][self._keep :]:
             path.unlink(missing_ok=True)
 
 
-def _list(folder: Path) -> dict[int, Path]:
+def list_files(folder: Path) -> dict[int, Path]:
+    """The checkpoints by number, newest first."""
     matches = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
     return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
 
 
-def read_newest(folder: Path) -> CheckpointContents:
+def read_newest(folder: Path) -> tuple[Path, SnapshotSet]:
     """Reads the newest file that is not damaged."""
-    damages: list[str] = []
-    for path in (files := _list(folder)).values():
+    damages: dict[Path, str] = {}
+    for path in (files := list_files(folder)).values():
         try:
-            found = read_file(path)
+            commit = read_file(path)
         except DamagedCheckpointError as error:
-            damages.append(str(error))
-            continue
+            damages[path] = str(error)
         except FileNotFoundError:
-            if _list(folder) == files:
+            if list_files(folder) == files:
                 raise
             return read_newest(folder)  # A live job has replaced it with a newer one.
-        for damage in damages:
-            warn_of_damage(damage, path)
-        return found
-    if damages:
-        raise all_damaged_error(damages)
+        else:
+            fall_back(damages, path, set_aside=False)
+            return path, commit
+    refuse_if_damaged(damages.values())
     raise FileNotFoundError(f"{folder} holds no checkpoint, which would be a commit-N.kungfu")
 
 
-def set_aside(damaged: Path) -> None:
-    """Renames a damaged file, so that it does not count among those to keep."""
-    with suppress(FileNotFoundError):  # Every rank that shares the folder has found it.
-        damaged.replace(damaged.with_name(f"{damaged.name}.damaged"))
+def fall_back(damages: dict[Path, str], fallback: Path, *, set_aside: bool) -> None:
+    """Warns of damaged files. Those that are set aside do not count among those to keep."""
+    for path, damage in damages.items():
+        if set_aside:
+            with suppress(FileNotFoundError):  # Every rank that shares the folder has found it.
+                path.replace(path.with_name(f"{path.name}.damaged"))
+        logger.warning("A checkpoint is damaged: %s. Falling back to %s.", damage, fallback)
 
 
-def warn_of_damage(damage: str, fallback: object) -> None:
-    logger.warning("A checkpoint is damaged: %s. Falling back to %s.", damage, fallback)
+def refuse_if_damaged(damages: Iterable[str]) -> None:
+    if found := "; ".join(dict.fromkeys(damages)):
+        raise KungFuError(
+            f"Every checkpoint is damaged: {found}. Put back a good copy, or move them away to "
+            "start afresh."
+        )
 
 
-def all_damaged_error(damages: list[str]) -> KungFuError:
-    return KungFuError(
-        f"Every checkpoint is damaged: {'; '.join(damages)}. Put back a good copy, or move them "
-        "away to start afresh."
-    )
+def _after_fork() -> None:
+    """Closes the locks in a child: a loader's process may outlive its rank, and hold them."""
+    for folder in _owners.values():
+        folder._lock = None
+
+
+os.register_at_fork(after_in_child=_after_fork)

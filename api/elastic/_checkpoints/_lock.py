@@ -14,7 +14,7 @@ import struct
 import time
 from functools import cache
 from pathlib import Path
-from weakref import WeakSet, finalize
+from weakref import finalize
 
 from kungfu.native import KungFuError
 
@@ -25,8 +25,6 @@ _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length (0 is to the en
 _WAIT_SECONDS = 2.0
 _UNSUPPORTED = errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL
 
-_held: WeakSet["FolderLock"] = WeakSet()
-
 
 class FolderLock:
     """Takes the lock for `job`, a positive number, and holds it until it is garbage."""
@@ -34,8 +32,7 @@ class FolderLock:
     def __init__(self, folder: Path, job: int) -> None:
         # A file, since NFS keeps a lock on a directory from other hosts.
         self._descriptor = os.open(folder / ".lock", os.O_RDONLY | os.O_CREAT, 0o666)
-        self._close = finalize(self, os.close, self._descriptor)
-        _held.add(self)
+        finalize(self, os.close, self._descriptor)
         deadline = time.monotonic() + _WAIT_SECONDS
         try:
             while not self._try_lock(job):
@@ -68,12 +65,3 @@ def _warn_once(folder: Path, reason: str) -> None:
     logger.warning(
         "Cannot lock %s: %s. Another job in it is noticed only by its checkpoints.", folder, reason
     )
-
-
-def _after_fork() -> None:
-    """Closes the locks in a child: a loader's process may outlive its rank, and hold them."""
-    for lock in list(_held):
-        lock._close()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -21,33 +21,23 @@ class NewestCheckpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._key, self._number = folder, str(next(_ordinals)), -1
-        self._worker: ElasticWorker | None = None
+        self.worker: ElasticWorker | None = None
         # A spawned loader runs the script's top level again, and is no worker.
         try:
-            self._worker = current_worker()
+            self.worker = current_worker()
         except RendezvousError as error:
             if isinstance(error, StoreError):
                 raise
-        if self._worker is not None:
+        if self.worker is not None:
             # A script that starts over may skip the States that it had finished with.
-            for key, known in self._worker.member.record.checkpoints.items():
+            for key, known in self.worker.member.record.checkpoints.items():
                 if known.folder == str(folder):
                     self._key = key
-
-    @property
-    def job_number(self) -> int | None:
-        """A positive number that all workers of the job share, whenever they start."""
-        return None if self._worker is None else int(self._worker.member.record.token, 16) + 1
-
-    def report_unreadable(self, error: OSError) -> None:
-        """Fails the job if this worker cannot list its folder, which may hold the newest."""
-        if self._worker is not None:
-            self._worker.report_error(error, is_fatal=True)
 
     def note(self, number: int, *, is_fallback: bool = False) -> None:
         """Records a checkpoint, or -1 for none. With `is_fallback`, newer ones are damaged."""
         self._number = number
-        if (worker := self._worker) is None or not worker.has_state:
+        if (worker := self.worker) is None or not worker.has_state:
             return
         known = self._entry()
         if known is None or known.number < number or is_fallback:
@@ -70,10 +60,8 @@ class NewestCheckpoint:
 
     def forget(self) -> None:
         """Removes the entry, once the training function has returned."""
-        if self._worker is not None and self._entry() is not None:
-            self._worker.member.apply(Checkpointed(self._key, None))
+        if self.worker is not None and self._entry() is not None:
+            self.worker.member.apply(Checkpointed(self._key, None))
 
     def _entry(self) -> CheckpointEntry | None:
-        if self._worker is None:
-            return None
-        return self._worker.member.record.checkpoints.get(self._key)
+        return None if self.worker is None else self.worker.member.record.checkpoints.get(self._key)

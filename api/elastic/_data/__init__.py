@@ -3,25 +3,21 @@
 `_sampler` deals out samples by the plan in `_order`, and `_task_queue` deals out shards. Both
 build on `_source`, which checks the script's loop, and compare their data by `_fingerprints`.
 
-Shares can be uneven. `_weighting` checks, with `_mean_losses`, that the script weights its loss,
+Shares can be uneven. `_weighting` checks, with `_autograd`, that the script weights its loss,
 and `_empty_batches` lets a torch model train on a share of no samples.
 """
 
 from kungfu.elastic._data._order import EpochPlan, epoch_order
 from kungfu.elastic._data._sampler import Sampler, plan_of, unchecked_steps
-from kungfu.elastic._data._source import check_before_commit, has_empty_share, note_early_commit
+from kungfu.elastic._data._source import has_empty_share
 from kungfu.elastic._data._task_queue import TaskQueue
-from kungfu.elastic._data._weighting import ZERO_WEIGHT
 
 __all__ = [
-    "ZERO_WEIGHT",
     "EpochPlan",
     "Sampler",
     "TaskQueue",
-    "check_before_commit",
     "epoch_order",
     "has_empty_share",
-    "note_early_commit",
     "plan_of",
     "unchecked_steps",
 ]

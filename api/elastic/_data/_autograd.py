@@ -1,15 +1,19 @@
-"""Follows a step's backward passes in torch, for `_empty_batches` and `_mean_losses`."""
+"""Follows a step's backward passes in torch: their nodes, and the factors on their mean losses."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kungfu._frameworks._torch_optimizers import parameters_of, reducers
+from kungfu._frameworks._torch_private import reduction_of
 
 # The first argument of each is the loss, or several.
 BACKWARD_FUNCTIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_MEAN, _SUM = 1, 2  # torch's numbers for a loss's `reduction`
 
 
 def nodes_of(losses: Any) -> list[Any]:
@@ -42,3 +46,27 @@ def eagerly() -> AbstractContextManager[Any]:
         return nullcontext()
     stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
     return stance
+
+
+class MeanLossMode(TorchFunctionMode):  # type: ignore[misc]
+    """Appends each backward pass's factors and loss to the lists. A sum's factor is None."""
+
+    def __init__(self, factors: list[float | None], losses: list[float]) -> None:
+        super().__init__()
+        self._factors, self._losses = factors, losses
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # A script that reduces its gradients itself may weight them afterwards.
+        if function is BACKWARD_FUNCTIONS[0] and reduced_parameters(nodes := nodes_of(args[0])):
+            self._losses.append(args[0].sum().item())
+            for node in nodes:
+                named = {"MeanBackward": _MEAN, "SumBackward": _SUM}.get(node.name().rstrip("01"))
+                if (reduction := named or reduction_of(node)) in (_MEAN, _SUM):
+                    node.register_prehook(partial(self._note, reduction))
+        return function(*args, **(kwargs or {}))
+
+    def _note(self, reduction: int, gradients: Any) -> None:
+        if gradients[0] is not None and gradients[0].dim() == 0:
+            self._factors.append(gradients[0].item() if reduction == _MEAN else None)

@@ -234,11 +234,5 @@ class Sampler(DataSource):
         self._lengths_seen = self._length, len(dataset)
 
 
-def plan_of(sampler: Sampler) -> EpochPlan:
-    """The steps that are left in its epoch, for a front end that loads the batches itself."""
-    return sampler._plan()
-
-
-def unchecked_steps(sampler: Sampler) -> Iterator[Any]:
-    """Moves the sampler on by a step at each `next`, for a front end that runs the loop itself."""
-    return sampler._steps()
+# For a front end that runs the loop itself. Each `next` on the steps moves the sampler on by one.
+plan_of, unchecked_steps = Sampler._plan, Sampler._steps

@@ -42,6 +42,10 @@ class _OpenStep:
     def shows_work(self) -> bool:
         return self.was_read or _work() != self.work_at_start
 
+    def note_early_commit(self) -> None:
+        """Call after the commit, whose own collectives are no sign of work."""
+        self.work_at_start = self.work_at_early_commit = _work()
+
 
 class DataSource:
     """Gives the ranks the data of an epoch, step by step."""
@@ -203,11 +207,6 @@ def check_before_commit(fields: Callable[[], Any], is_resumable: bool) -> list[_
             if not step.shows_work():
                 early.append(step)
     return early
-
-
-def note_early_commit(step: _OpenStep) -> None:
-    """Call after the commit, whose own collectives are no sign of work."""
-    step.work_at_start = step.work_at_early_commit = _work()
 
 
 def _work() -> int:

@@ -38,9 +38,10 @@ class WeightingCheck:
         self._factors: list[float | None] = []
         self._losses: list[float] = []
         if is_needed and reducers:
-            from kungfu.elastic._data._mean_losses import recording_means
+            from kungfu.elastic._data._autograd import MeanLossMode, eagerly
 
-            context.enter_context(recording_means(self._factors, self._losses))
+            context.enter_context(eagerly())
+            context.enter_context(MeanLossMode(self._factors, self._losses))
 
     def finish(self, share: int, was_weight_read: bool) -> None:
         """Compares what the ranks saw, and raises if their means counted alike. All call it."""

@@ -9,15 +9,5 @@ another process, `_initial_values` says which of those may be written to.
 """
 
 from kungfu.elastic._snapshots._adapters import ObjectAdapter, register_adapter
-from kungfu.elastic._snapshots._loading._loader import SnapshotLoader
-from kungfu.elastic._snapshots._outline import FlatFields
-from kungfu.elastic._snapshots._snapshot import Snapshot, SnapshotSet
 
-__all__ = [
-    "FlatFields",
-    "ObjectAdapter",
-    "Snapshot",
-    "SnapshotLoader",
-    "SnapshotSet",
-    "register_adapter",
-]
+__all__ = ["ObjectAdapter", "register_adapter"]

@@ -7,42 +7,50 @@ the model, then writing to it would change what is not the field's. So a snapsho
 such changes.
 """
 
-import weakref
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any
 
 from kungfu._frameworks._checksums import checksum
 from kungfu.elastic._snapshots._arrays import spec_of
-from kungfu.elastic._snapshots._memory import (
-    MemoryLocation,
-    allocation_of,
-    locate,
-    memory_owner,
-)
-from kungfu.elastic._snapshots._outline import FlatFields, mutable_parts
+from kungfu.elastic._snapshots._memory import allocation_of, locate, memory_owner
+from kungfu.elastic._snapshots._outline import FlatFields, MutablePart
 from kungfu.elastic._snapshots._references import weak_reference
 
 
-class FieldChanges(TypedDict):
+@dataclass
+class FieldChanges:
     """What training has done at each path. Part of the checkpoint format."""
 
-    rebound: list[str]  # while the initial value is in use elsewhere
-    moved: list[str]  # holds something other than its initial value
-    written: list[str]  # in place, of the arrays that are only a part of their memory
-    same: dict[str, str]  # the first path that holds the same container or object
-    settings: dict[str, dict[str, Any]]  # those of an object that have changed
+    rebound: list[str] = field(default_factory=list)  # while the initial value is in use elsewhere
+    moved: list[str] = field(default_factory=list)  # holds something other than its initial value
+    written: list[str] = field(default_factory=list)  # in place, if only a part of its memory
+    same: dict[str, str] = field(default_factory=dict)  # the first path with the same value
+    settings: dict[str, Any] = field(default_factory=dict)  # those of an object that have changed
 
 
-@dataclass
 class _InitialValue:
-    field_name: str
-    reference: Any  # to the value, or to the owner of an array's memory. None if that is unknown
-    location: MemoryLocation | None = None
-    checksum: int | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
+    """What stood at one path. An array is known by its location, and any other by its identity."""
 
-    def is_in_use(self) -> bool:
-        return self.reference is None or self.reference() is not None
+    def __init__(self, part: MutablePart, value: Any, fields: FlatFields) -> None:
+        self.field = part.field
+        self.settings = fields.adapters[id(value)].settings() if part.tag == "object" else {}
+        self._location = self._checksum = None
+        if part.tag == "array" and fields.specs[part.outline[1]].kind != "parameter":
+            self._location, owner = locate(value), memory_owner(value)
+            # Memory of an unknown owner counts as in use for ever.
+            self.reference = (lambda: True) if owner is None else weak_reference(owner)
+            if not part.is_in_object and value.nbytes < allocation_of(value)[1]:
+                self._checksum = checksum(value)
+        else:
+            self.reference = weak_reference(value)
+
+    def is_same(self, value: Any) -> bool:
+        if (own := self.reference()) is None or self._location is None:
+            return own is value
+        return spec_of(value) is not None and locate(value) == self._location
+
+    def was_written(self, value: Any) -> bool:
+        return self._checksum is not None and self._checksum != checksum(value)
 
 
 class InitialValues:
@@ -53,51 +61,33 @@ class InitialValues:
 
     def note(self, fields: FlatFields) -> None:
         """Records the values at paths that it has not seen before."""
-        for part in mutable_parts(fields.outlines):
-            if part.path in self._by_path:
-                continue
-            value = fields.value_of(part)
-            if part.tag == "array" and fields.specs[part.outline[1]].kind != "parameter":
-                owner = memory_owner(value)
-                reference = None if owner is None else weakref.ref(owner)
-                initial = _InitialValue(part.field, reference, locate(value))
-                if not part.is_in_object and value.nbytes < allocation_of(value)[1]:
-                    initial.checksum = checksum(value)
-            else:
-                initial = _InitialValue(part.field, weak_reference(value))
-                if part.tag == "object":
-                    initial.settings = fields.adapters[id(value)].settings()
-            self._by_path[part.path] = initial
+        for part, value in fields.parts():
+            if part.path not in self._by_path:
+                self._by_path[part.path] = _InitialValue(part, value, fields)
 
     def is_initial(self, path: str, value: Any) -> bool:
-        if (initial := self._by_path.get(path)) is None or not initial.is_in_use():
-            return False
-        if initial.location is None:
-            return initial.reference() is value
-        return spec_of(value) is not None and locate(value) == initial.location
+        return path in self._by_path and self._by_path[path].is_same(value)
 
     def settings(self, path: str) -> dict[str, Any]:
         return self._by_path[path].settings if path in self._by_path else {}
 
     def changes(self, fields: FlatFields) -> FieldChanges:
-        changes, kept = FieldChanges(rebound=[], moved=[], written=[], same={}, settings={}), set()
+        changes, kept = FieldChanges(), set()
         first: dict[int, str] = {}
-        for part in mutable_parts(fields.outlines):
-            path, value = part.path, fields.value_of(part)
-            if self.is_initial(path, value):
+        for part, value in fields.parts():
+            if self.is_initial(path := part.path, value):
                 kept.add(path)
-                first_sum = self._by_path[path].checksum
-                if first_sum is not None and first_sum != checksum(value):
-                    changes["written"].append(path)
+                if self._by_path[path].was_written(value):
+                    changes.written.append(path)
             else:
-                changes["moved"].append(path)
+                changes.moved.append(path)
             if part.tag != "array" and first.setdefault(id(value), path) != path:
-                changes["same"][path] = first[id(value)]
+                changes.same[path] = first[id(value)]
             if part.tag == "object":
                 before, now = self.settings(path), fields.adapters[id(value)].settings()
                 changed = {k: x for k, x in now.items() if k not in before or before[k] != x}
-                changes["settings"][path] = changed
-        for path, initial in self._by_path.items():
-            if initial.field_name in fields.outlines and path not in kept and initial.is_in_use():
-                changes["rebound"].append(path)
+                changes.settings[path] = changed
+        for path, x in self._by_path.items():
+            if x.field in fields.outlines and path not in kept and x.reference() is not None:
+                changes.rebound.append(path)
         return changes

@@ -23,7 +23,7 @@ import numpy as np
 
 from kungfu._frameworks._torch_tensors import constant_name, take_apart
 from kungfu.collective.arrays import from_numpy
-from kungfu.elastic._data import ZERO_WEIGHT
+from kungfu.elastic._data._weighting import ZERO_WEIGHT
 from kungfu.elastic._snapshots import _generators
 from kungfu.elastic._snapshots._adapters import ObjectAdapter, ParameterNames, adapter_for
 from kungfu.elastic._snapshots._arrays import ArraySpec, spec_of
@@ -51,15 +51,16 @@ class FlatFields:
         self._field = ""
         self._parameters = ParameterNames(every_field or fields)
         self._indices: dict[int, int] = {}  # by the id of their array
-        self._outlines_made: list[Any] = []  # kept so that no id is used twice
         self._ancestors: set[int] = set()
         self.outlines = {name: self._outline_field(name, value) for name, value in fields.items()}
         for index, view in find_views(self.arrays).items():
             self.specs[index] = self.specs[index]._replace(view=view)
 
-    def value_of(self, part: "MutablePart") -> Any:
-        outline = part.outline
-        return self.arrays[outline[1]] if part.tag == "array" else self.values[id(outline)]
+    def parts(self) -> Iterator[tuple["MutablePart", Any]]:
+        """Each part that can be changed in place, with the script's object for it."""
+        for part in mutable_parts(self.outlines):
+            outline = part.outline
+            yield part, self.arrays[outline[1]] if part.tag == "array" else self.values[id(outline)]
 
     def _outline_field(self, name: str, value: Any) -> Any:
         self._field = name
@@ -68,7 +69,7 @@ class FlatFields:
                 return self._outline(value)
             except RecursionError:
                 self._ancestors.clear()
-                return self._note(self._pickle(value), value)
+                return self._pickle(value)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise TypeError(
                 f"State cannot keep the field {name!r}: {error}. A field holds numbers, arrays, "
@@ -88,11 +89,7 @@ class FlatFields:
         self._ancestors.add(id(x))
         outline = self._take_apart(x)
         self._ancestors.remove(id(x))
-        return self._note(outline, x)
-
-    def _note(self, outline: Any, x: Any) -> Any:
         self.values[id(outline)] = x
-        self._outlines_made.append(outline)
         return outline
 
     def _take_apart(self, x: Any) -> list[Any]:
@@ -149,7 +146,9 @@ class FlatFields:
         data = io.BytesIO()
         writer = _ArrayPickler(data, self._index_of)
         writer.dump(x)
-        return ["pickle", data.getvalue(), writer.indices]
+        outline = ["pickle", data.getvalue(), writer.indices]
+        self.values[id(outline)] = x
+        return outline
 
 
 class _ArrayPickler(pickle.Pickler):
@@ -182,12 +181,11 @@ class MutablePart(NamedTuple):
 
 def mutable_parts(outlines: Mapping[str, Any]) -> Iterator[MutablePart]:
     for field, outline in outlines.items():
-        if type(outline) is list:
-            yield from _walk(MutablePart(field, field, outline, False))
+        yield from _walk(field, field, outline, False)
 
 
-def _walk(part: MutablePart) -> Iterator[MutablePart]:
-    field, path, outline, is_in_object = part
+def _walk(field: str, path: str, outline: Any, is_in_object: bool) -> Iterator[MutablePart]:
+    part = MutablePart(field, path, outline, is_in_object)
     children: Any = ()
     match outline:
         case ["array" | "tensor" | "random", *_]:
@@ -210,4 +208,4 @@ def _walk(part: MutablePart) -> Iterator[MutablePart]:
                 children = zip(items, rest[0], strict=True)
     for key, child in children:
         if type(child) is list:
-            yield from _walk(MutablePart(field, f"{path}/{key!r}", child, is_in_object))
+            yield from _walk(field, f"{path}/{key!r}", child, is_in_object)

@@ -18,17 +18,13 @@ _NO_FIELDS = FlatFields({})
 class Snapshot:
     """The outlines of some fields, and a copy of their arrays."""
 
-    def __init__(self, initial: InitialValues | None = None) -> None:
-        self._initial = initial or InitialValues()
-        self.buffer = ArrayBuffer()
+    def __init__(self, initial: InitialValues) -> None:
+        self._initial, self.buffer = initial, ArrayBuffer()
         self.outlines: dict[str, Any] = {}
         self.pickled: dict[str, str] = {}
         self.source = _NO_FIELDS  # the script's objects, if it was taken in this process
-        self.changes: FieldChanges | None = None  # if it came from another, and is not of format 1
-
-    @property
-    def is_format_1(self) -> bool:
-        return self.source is _NO_FIELDS and self.changes is None
+        self.changes = FieldChanges()  # if it came from another
+        self.is_format_1 = False  # which has no changes, and stores shared memory as copies
 
     def take(self, source: FlatFields) -> None:
         self.buffer.lay_out(source.specs)
@@ -38,7 +34,7 @@ class Snapshot:
     def header(self) -> bytes:
         """Packs all but the arrays' elements, which are in `buffer.data`."""
         contents = {"fields": self.outlines, "arrays": self.buffer.specs, "pickled": self.pickled}
-        contents["changes"] = self._initial.changes(self.source)
+        contents["changes"] = vars(self._initial.changes(self.source))
         packed: bytes = msgpack.packb(contents, unicode_errors="surrogatepass")
         return packed
 
@@ -48,7 +44,8 @@ class Snapshot:
         self.outlines, self.pickled = dict(contents["fields"]), dict(contents["pickled"])
         if not all(type(name) is str and name[:1] != "_" for name in self.outlines):
             raise ValueError("one of its fields has a name that no field can have")
-        self.changes, self.source = contents.get("changes"), _NO_FIELDS
+        self.changes, self.source = FieldChanges(**contents.get("changes", {})), _NO_FIELDS
+        self.is_format_1 = "changes" not in contents
         specs = read_specs(contents["arrays"])
         if most_bytes is not None and sum(spec.stored_bytes for spec in specs) > most_bytes:
             raise ValueError("its arrays are larger than the file")
@@ -71,7 +68,12 @@ class SnapshotSet:
         self.shared = Snapshot(initial)  # the plain fields, which all ranks have alike
         self.inherited = Snapshot(initial)  # the per-rank fields that joiners and checkpoints get
         self.own = Snapshot(initial)  # the other per-rank fields
-        self.snapshots = self.shared, self.inherited, self.own
+        self.stored = self.shared, self.inherited
+        self.snapshots = *self.stored, self.own
+
+    @property
+    def pickled(self) -> dict[str, str]:
+        return self.shared.pickled | self.inherited.pickled
 
     @property
     def adapters(self) -> list[ObjectAdapter]:

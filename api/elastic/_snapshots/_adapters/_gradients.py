@@ -5,9 +5,7 @@ So it marks them, and they are an error only if they reach a step without having
 """
 
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,37 +21,22 @@ _MISTAKE = (
     "commit only after the optimizer's step."
 )
 
-
-@dataclass
-class _GradientHistory:
-    """What has happened to one parameter's gradient. Versions count writes to the parameter."""
-
-    version_at_backward: int | None = None  # None once a step has used it
-    version_at_commit: int | None = None  # if it was unused at the last commit
-    hook: Any = None  # until it is seen to have been cleared
-    was_cleared: bool = False
-
-    def unhook(self) -> None:
-        if self.hook is not None:
-            self.hook.remove()
-            self.hook = None
-
-
-_histories: dict[int, _GradientHistory] = {}  # by the parameter's id
+_histories: dict[int, "_GradientHistory"] = {}  # by the parameter's id
 _has_seen_optimizer = False
 
 
 class GradientAdapter(ObjectAdapter):
     """The base of the adapters for objects whose parameters have gradients."""
 
-    def parameters(self) -> Iterable[Any]:
-        raise NotImplementedError
+    def parameters(self) -> list[Any]:
+        return list(self.target.parameters())
 
     def on_commit(self) -> None:
-        for parameter, history in _track(self.parameters()):
-            _check_update_by_hand(parameter, history)
-            is_unused = history.version_at_backward == version_of(parameter) and _is_set(parameter)
-            _mark(parameter, history, is_unused)
+        for parameter, history in self._trainable():
+            history.check_update_by_hand()
+            history.mark(
+                history.version_at_backward == version_of(parameter) and _is_set(parameter)
+            )
         super().on_commit()
 
     def on_new_membership(self) -> None:
@@ -61,56 +44,65 @@ class GradientAdapter(ObjectAdapter):
         for parameter in self.parameters():
             if parameter.grad is not None:
                 parameter.grad = torch.zeros_like(parameter.grad)
-        for parameter, history in _track(self.parameters()):
+        for parameter, history in self._trainable():
             history.version_at_backward = None
             if history.version_at_commit is not None:
                 # Not zero, so that it still shows whether the script clears it.
                 parameter.grad = torch.full_like(parameter, torch.finfo(parameter.dtype).tiny)
-                _mark(parameter, history, True)
+                history.mark(True)
         super().on_new_membership()
 
+    def _trainable(self) -> list[tuple[Any, "_GradientHistory"]]:
+        """Pairs each trainable parameter with its history, which begins now if it has none."""
+        _hook_optimizer_steps()
+        trainable = [p for p in self.parameters() if p.requires_grad and p.is_leaf]
+        return [(p, _histories.get(id(p)) or _GradientHistory(p)) for p in trainable]
 
-def _track(parameters: Iterable[Any]) -> list[tuple[Any, _GradientHistory]]:
-    """Pairs each trainable parameter with its history, which begins now if it has none."""
-    _hook_optimizer_steps()
-    trainable = [p for p in parameters if p.requires_grad and p.is_leaf]
-    for parameter in trainable:
-        if id(parameter) not in _histories:
-            _histories[id(parameter)] = _GradientHistory()
-            weakref.finalize(parameter, _histories.pop, id(parameter))
-            parameter.register_post_accumulate_grad_hook(_after_backward)
-    return [(parameter, _histories[id(parameter)]) for parameter in trainable]
+
+class _GradientHistory:
+    """What has happened to one parameter's gradient. Versions count writes to the parameter."""
+
+    def __init__(self, parameter: Any) -> None:
+        self._parameter: Any = weakref.ref(parameter)
+        self.version_at_backward: int | None = None  # None once a step has used it
+        self.version_at_commit: int | None = None  # if it was unused at the last commit
+        self.hook: Any = None  # until it is seen to have been cleared
+        self.was_cleared = False
+        _histories[id(parameter)] = self
+        weakref.finalize(parameter, _histories.pop, id(parameter))
+        parameter.register_post_accumulate_grad_hook(self._after_backward)
+
+    def mark(self, is_unused: bool) -> None:
+        self.unhook()
+        self.version_at_commit = version_of(self._parameter()) if is_unused else None
+        if is_unused:
+            self.hook = self._parameter().register_hook(self._before_backward)
+
+    def unhook(self, *, was_cleared: bool = False) -> None:
+        if self.hook is not None:
+            self.hook.remove()
+        self.hook, self.was_cleared = None, was_cleared
+
+    def check_update_by_hand(self) -> None:
+        """In a script with no optimizer, takes any write to a marked parameter for a step."""
+        is_watched = self.hook and not _has_seen_optimizer
+        if is_watched and self.version_at_commit != version_of(self._parameter()):
+            self.mark(False)
+            raise ValueError(_MISTAKE)
+
+    def _before_backward(self, _: Any) -> None:
+        self.check_update_by_hand()
+        if not _is_set(self._parameter()):
+            self.unhook(was_cleared=True)
+
+    def _after_backward(self, parameter: Any) -> None:
+        self.version_at_backward = version_of(parameter)
 
 
 @cache
 def _hook_optimizer_steps() -> None:
     # Those of every optimizer, since one with no state need not be in the State.
     register_optimizer_step_post_hook(_after_step)
-
-
-def _is_set(parameter: Any) -> bool:
-    return parameter.grad is not None and bool(parameter.grad.any())
-
-
-def _mark(parameter: Any, history: _GradientHistory, is_unused: bool) -> None:
-    history.version_at_commit = version_of(parameter) if is_unused else None
-    history.was_cleared = False
-    history.unhook()
-    if is_unused:
-        history.hook = parameter.register_hook(partial(_before_backward, weakref.ref(parameter)))
-
-
-def _before_backward(reference: weakref.ref[Any], _: Any) -> None:
-    parameter = reference()
-    history = _histories[id(parameter)]
-    _check_update_by_hand(parameter, history)
-    if not _is_set(parameter):
-        history.was_cleared = True
-        history.unhook()
-
-
-def _after_backward(parameter: Any) -> None:
-    _histories[id(parameter)].version_at_backward = version_of(parameter)
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
@@ -121,15 +113,11 @@ def _after_step(optimizer: Any, *_: Any) -> None:
             is_stale = is_stale or (history.hook is not None and _is_set(parameter))
             # One stands for all, since the others may have come from other ranks.
             was_cleared |= history.was_cleared
-            history.version_at_backward, history.was_cleared = None, False
+            history.version_at_backward = None
             history.unhook()
     if is_stale and not was_cleared:
         raise ValueError(_MISTAKE)
 
 
-def _check_update_by_hand(parameter: Any, history: _GradientHistory) -> None:
-    """In a script with no optimizer, takes any write to a marked parameter for a step."""
-    is_watched = history.hook and not _has_seen_optimizer
-    if is_watched and history.version_at_commit != version_of(parameter):
-        _mark(parameter, history, False)
-        raise ValueError(_MISTAKE)
+def _is_set(parameter: Any) -> bool:
+    return parameter.grad is not None and bool(parameter.grad.any())

@@ -5,21 +5,28 @@ other process gets that. So these go only to a layer whose caches are the same.
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from kungfu._frameworks._checksums import checksum
-from kungfu._frameworks._torch_private import member_dicts, parameter_slots_of
+from kungfu._frameworks._checksums import bytes_of, checksum
+from kungfu._frameworks._torch_private import (
+    buffers_of,
+    member_dicts,
+    parameter_slots_of,
+    unsaved_buffers_of,
+)
 from kungfu._frameworks._torch_tensors import constant, constant_name, is_dense, refuse_subclass
 from kungfu.elastic._snapshots._adapters._base import SETTING_TYPES, ParameterNames
 from kungfu.elastic._snapshots._adapters._gradients import GradientAdapter
-from kungfu.elastic._snapshots._adapters._module_tensors import load_module, save_module
 from kungfu.elastic._snapshots._arrays import spec_of
+from kungfu.elastic._snapshots._memory import MemoryLocation, locate
 
 _ATTRIBUTES_OF_EVERY_LAYER = frozenset(vars(torch.nn.Module()))
+# The key of the buffers that are not persistent. Part of the checkpoint format.
+_OTHER_BUFFERS = "kungfu_buffers"
 
 
 class ModuleAdapter(GradientAdapter):
@@ -41,14 +48,53 @@ class ModuleAdapter(GradientAdapter):
     def handles(x: Any) -> bool:
         return isinstance(x, torch.nn.Module)
 
-    def parameters(self) -> Iterable[Any]:
-        return list(self.target.parameters())
-
     def save(self) -> Any:
-        return save_module(self.target)
+        """All its tensors, of which `state_dict` misses some."""
+        others = {
+            name: buffers_of(layer)[key]
+            for name, layer, key in _buffer_slots(self.target)
+            if key in unsaved_buffers_of(layer)
+        }
+        state = self.target.state_dict()
+        if others:
+            state[_OTHER_BUFFERS] = others
+        return state
 
     def load(self, state: Any) -> None:
-        load_module(self.target, state)
+        """Loads `state`, whose tensors replace the module's if they are not its own already.
+
+        They are not copied over them: that memory may be something else's, or no longer fit.
+        """
+        module = self.target
+        for name, given in state.pop(_OTHER_BUFFERS, {}).items():
+            path, _, key = name.rpartition(".")
+            layer = module.get_submodule(path)
+            if not _is_same(given, buffer := getattr(layer, key, None)):
+                layer.register_buffer(key, _cast_like(given, buffer), persistent=False)
+        own = module.state_dict()
+        for name, layer, key in list(_buffer_slots(module)):
+            given, buffer = state.get(name), buffers_of(layer)[key]
+            if given is None or _is_same(given, buffer):
+                continue
+            # Unless a hook has made what is saved.
+            if buffer is None or not is_dense(buffer) or _is_same(own.get(name), buffer):
+                buffers_of(layer)[key] = _cast_like(given, buffer)
+        given_to: dict[MemoryLocation, Any] = {}
+        taken_by: dict[MemoryLocation, MemoryLocation] = {}
+        moves = [
+            (parameter, locate(parameter), given)
+            for name, parameter in module.named_parameters(remove_duplicate=False)
+            if _is_same(own.get(name), parameter) and _is_alike(given := state.get(name), parameter)
+        ]
+        for parameter, location, given in moves:
+            first = given_to.setdefault(location, given)
+            # Format 1 stored tied weights as copies.
+            is_split = not (first is given or bytes_of(first).equal(bytes_of(given)))
+            if is_split or taken_by.setdefault(locate(given), location) != location:
+                raise ValueError("other weights are tied in it than in this script's model")
+            if locate(first) != location:
+                parameter.data = first
+        module.load_state_dict(state)
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
@@ -84,7 +130,9 @@ class ModuleAdapter(GradientAdapter):
         layers = {path: layer for path, layer, _, _ in self._layers}
         if is_training:
             _check_layers(settings, layers)
-            self._apply_dtypes(settings)
+            for name, x in self._float_tensors():
+                if (saved := settings.get(f"{name}#")) not in (None, constant_name(x.dtype)):
+                    x.grad, x.data = None, x.data.to(constant(saved))
         caches = {path: _checksum_of_caches(attributes) for path, _, attributes, _ in self._layers}
         for name, value in settings.items():
             path, colon, key = name.rpartition(":")
@@ -97,11 +145,6 @@ class ModuleAdapter(GradientAdapter):
         for name, parameter, *own in self._parameters:
             requires_grad, has_grad = settings.get(f"{name}!", own[1:])
             _set_gradient(parameter, requires_grad, has_grad if is_training else own[2])
-
-    def _apply_dtypes(self, settings: dict[str, Any]) -> None:
-        for name, tensor in self._float_tensors():
-            if (saved := settings.get(f"{name}#")) not in (None, constant_name(tensor.dtype)):
-                tensor.grad, tensor.data = None, tensor.data.to(constant(saved))
 
     def _float_tensors(self) -> list[tuple[str, Any]]:
         tensors = *self.target.named_parameters(), *self.target.named_buffers()
@@ -145,3 +188,28 @@ def _set_gradient(parameter: Any, requires_grad: bool, has_grad: bool) -> None:
     # Optimizers pass over a missing gradient, but apply momentum and decay with one of zeros.
     if has_grad == (parameter.grad is None):
         parameter.grad = torch.zeros_like(parameter) if has_grad else None
+
+
+def _buffer_slots(module: Any) -> Iterator[tuple[str, Any, str]]:
+    """The full name, the layer and the key of each buffer, also of one that is None."""
+    for path, layer in module.named_modules(remove_duplicate=False):
+        for key, _ in buffers_of(layer).items():
+            yield f"{path}.{key}" if path else key, layer, key
+
+
+def _is_alike(a: Any, b: Any) -> bool:
+    if not all(torch.is_tensor(x) and is_dense(x) and x.numel() for x in (a, b)):
+        return False
+    return bool((a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device))
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return all(torch.is_tensor(x) and is_dense(x) for x in (a, b)) and locate(a) == locate(b)
+
+
+def _cast_like(given: Any, buffer: Any) -> Any:
+    """Keeps the script's device and precision, as `load_state_dict` would."""
+    if given is None or buffer is None or buffer.is_meta:
+        return given
+    is_cast = given.is_floating_point() and buffer.is_floating_point()
+    return given.to(buffer.device, buffer.dtype if is_cast else given.dtype)

@@ -1,42 +1,83 @@
-"""Puts a snapshot's values together from their outlines, in the targets chosen for them."""
+"""Loads a snapshot, by building values from their outlines, in their targets."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from kungfu._frameworks._torch_tensors import constant, is_parameter, put_together
 from kungfu.collective.arrays import to_numpy
 from kungfu.elastic._snapshots import _generators
-from kungfu.elastic._snapshots._adapters import ObjectAdapter, adapter_for
+from kungfu.elastic._snapshots._adapters import ObjectAdapter, ParameterNames, adapter_for
 from kungfu.elastic._snapshots._arrays import can_hold, spec_of, view_of
+from kungfu.elastic._snapshots._initial_values import InitialValues
+from kungfu.elastic._snapshots._loading._stale import StaleObject
 from kungfu.elastic._snapshots._loading._targets import LoadTargets
 from kungfu.elastic._snapshots._loading._unpickling import unpickle
 from kungfu.elastic._snapshots._memory import locate
+from kungfu.elastic._snapshots._outline import FlatFields, mutable_parts
 from kungfu.elastic._snapshots._snapshot import Snapshot
 
+_CONTAINERS = {kind.__name__.lower(): kind for kind in (list, tuple, set, frozenset, dict, Counter)}
 _CUSTOM_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__new__")
 
 
-class PendingLoad(NamedTuple):
-    """An object with an adapter, and the values that it has yet to load."""
+def load_snapshot(
+    snapshot: Snapshot,
+    fields: dict[str, Any],
+    initial: InitialValues,
+    stale: list[StaleObject],
+    *,
+    allow_pickle: bool = True,
+    is_training: bool = True,
+    is_lagging: bool = False,
+) -> dict[str, Any]:
+    """Changes the script's objects in place, and returns the values to which to bind the fields.
 
-    adapter_class: type[ObjectAdapter]
-    target: Any
-    state: Any
-    extra_tensors: dict[int, Any]
-    settings: dict[str, Any] | None
+    It adds to `stale` those objects that it had to replace.
+    """
+    if not snapshot.outlines:
+        return {}
+    present = snapshot.source if snapshot.source.outlines else FlatFields(fields)
+    for adapter in snapshot.source.adapters.values():
+        adapter.restore_settings()
+    with _naming_in_errors("its fields"):
+        targets = LoadTargets(snapshot, present, initial, is_lagging)
+    with _naming_in_errors("its arrays"):
+        rebuilder = _Rebuilder(snapshot, targets, allow_pickle)
+    values, pending = {}, {}
+    for name, outline in snapshot.outlines.items():
+        with _naming_in_errors(f"the field {name!r}"):
+            values[name] = rebuilder.build(outline)
+        pending[name], rebuilder.pending = rebuilder.pending, []
+    # Only now, since an optimizer needs the parameters of any field.
+    parameters = ParameterNames(fields | values)
+    for name, loads in pending.items():
+        with _naming_in_errors(f"the field {name!r}"):
+            for adapter_class, target, state, extra_tensors, settings in loads:
+                adapter = adapter_class(target, parameters)
+                if settings is not None:
+                    adapter.apply_settings(settings, is_training=is_training)
+                adapter.load_extra_tensors(extra_tensors)
+                adapter.load(state)
+    built = {x.path: rebuilder.built(x.outline) for x in mutable_parts(snapshot.outlines)}
+    kept = set(map(_identity, built.values()))
+    for part, old in targets.expected:
+        if not (part.is_in_object or part.tag == "object" or _identity(old) in kept):
+            stale.append(StaleObject(part.field, old, built.get(part.path)))
+    return values
 
 
-class Rebuilder:
+class _Rebuilder:
     """Builds the value of each outline. It leaves objects with adapters in `pending`."""
 
     def __init__(self, snapshot: Snapshot, targets: LoadTargets, allow_pickle: bool) -> None:
         self._buffer, self._targets = snapshot.buffer, targets
         self._allows_pickle, self._is_format_1 = allow_pickle, snapshot.is_format_1
-        self.pending: list[PendingLoad] = []
+        self.pending: list[tuple[type[ObjectAdapter], Any, Any, Any, Any]] = []
         self._values: dict[int, Any] = {}
         self._arrays: dict[int, Any] = {}
         # An object's load_state_dict may empty its own containers before it reads those given.
@@ -51,8 +92,7 @@ class Rebuilder:
     def build(self, outline: Any) -> Any:
         if type(outline) is not list:
             return outline
-        key = self._targets.same.get(id(outline), id(outline))
-        if key not in self._values:
+        if (key := self._targets.key_of(outline)) not in self._values:
             self._values[key] = self._make(outline, key)
         return self._values[key]
 
@@ -60,7 +100,7 @@ class Rebuilder:
         """The value that an outline was given, or None."""
         if outline[0] == "array":
             return self._arrays.get(outline[1])
-        return self._values.get(self._targets.same.get(id(outline), id(outline)))
+        return self._values.get(self._targets.key_of(outline))
 
     def _make(self, outline: list[Any], key: int) -> Any:
         target = self._targets.values.get(key)
@@ -71,18 +111,10 @@ class Rebuilder:
                 return int(digits, 16)
             case ["scalar", dtype, data]:
                 return np.frombuffer(data, to_numpy(dtype))[0]
-            case ["list", items]:
-                return self._refill(self._each(items), target)
-            case ["tuple", items]:
-                return tuple(self._each(items))
-            case ["set", items]:
-                return self._refill(set(self._each(items)), target)
-            case ["frozenset", items]:
-                return frozenset(self._each(items))
+            case ["list" | "tuple" | "set" | "frozenset" as kind, items]:
+                return self._refill(_CONTAINERS[kind](self._each(items)), target)
             case ["deque", items, limit]:
                 return self._refill(deque(self._each(items), limit), target)
-            case ["counter", keys, values]:
-                return self._refill(Counter(self._mapping(keys, values)), target)
             case ["complex", real, imaginary]:
                 return complex(real, imaginary)
             case ["random", family, state]:
@@ -92,8 +124,8 @@ class Rebuilder:
                 return target
             case ["named", kind, items]:
                 return self.build(kind)._make(self._each(items))
-            case ["dict", keys, values]:
-                return self._refill(self._mapping(keys, values), target)
+            case ["dict" | "counter" as kind, keys, values]:
+                return self._refill(_CONTAINERS[kind](self._mapping(keys, values)), target)
             case ["ordered", keys, values, attributes]:
                 ordered = self._refill(OrderedDict(self._mapping(keys, values)), target)
                 vars(ordered).update(self.build(attributes))
@@ -110,7 +142,10 @@ class Rebuilder:
 
                 return getattr(torch, name)(value)
             case ["pickle", data, indices]:
-                value = self._unpickle(data, indices)
+                if not self._allows_pickle:
+                    raise ValueError("it holds a pickle, which needs allow_pickle=True")
+                arrays = list(map(self._array, indices))
+                value = unpickle(data, arrays, is_format_1=self._is_format_1)
                 # Other containers are pickled only if they hold themselves, which a refill breaks.
                 if isinstance(value, list | dict | set | deque) and type(value) is not defaultdict:
                     return value
@@ -149,13 +184,8 @@ class Rebuilder:
         before, self._may_refill = self._may_refill, False
         state, tensors, *_ = *self._each([state, *others]), None
         self._may_refill = before
-        self.pending.append(PendingLoad(adapter_class, target, state, tensors or {}, settings))
+        self.pending.append((adapter_class, target, state, tensors or {}, settings))
         return target
-
-    def _unpickle(self, data: bytes, indices: list[int]) -> Any:
-        if not self._allows_pickle:
-            raise ValueError("it holds a pickle, which needs allow_pickle=True")
-        return unpickle(data, list(map(self._array, indices)), is_format_1=self._is_format_1)
 
     def _refill(self, value: Any, target: Any) -> Any:
         """Returns `target` with the contents of `value`, if it is of a type that allows that."""
@@ -180,10 +210,9 @@ class Rebuilder:
 
 def _is_only_attributes(kind: type) -> bool:
     """Whether `__dict__` is all that its instances hold."""
-    has_custom = any(
-        getattr(kind, x, None) is not getattr(object, x, None) for x in _CUSTOM_PICKLING
-    )
-    return bool(kind.__dictoffset__) and not has_custom and not getattr(kind, "__slots__", ())
+    if not kind.__dictoffset__ or getattr(kind, "__slots__", ()):
+        return False
+    return all(getattr(kind, x, None) is getattr(object, x, None) for x in _CUSTOM_PICKLING)
 
 
 def _refill_tensor(value: Any, target: Any) -> Any:
@@ -197,3 +226,18 @@ def _refill_tensor(value: Any, target: Any) -> Any:
                 target.copy_(value)
                 return target
     return value
+
+
+def _identity(value: Any) -> object:
+    return id(value) if spec_of(value) is None else locate(value)
+
+
+@contextmanager
+def _naming_in_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(
+            f"State cannot load {what}: {error}\nEvery rank, and a job that resumes from a "
+            "checkpoint, must make its State from the same kinds of object."
+        ) from error

@@ -3,7 +3,7 @@
 import weakref
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 
@@ -13,25 +13,11 @@ from kungfu.elastic._snapshots._memory import bytes_between, locate, memory_owne
 from kungfu.elastic._snapshots._outline import FlatFields
 from kungfu.elastic._snapshots._references import weak_reference
 
-# Gives a checksum of the contents, or None once they are gone.
-_Checksummer = Callable[[], int | None]
 
+class StaleObject:
+    """Watches `old`, in whose place a field now has `new`."""
 
-class _StaleObject(NamedTuple):
-    mistake: str
-    checksummers: list[_Checksummer]
-    checksums: list[int | None]
-    replacement: Callable[[], Any]
-
-
-class StaleObjects:
-    """Watches each replaced object until the script lets go of it, or of its replacement."""
-
-    def __init__(self) -> None:
-        self._entries: list[_StaleObject] = []
-
-    def add(self, field: str, old: Any, new: Any) -> None:
-        """Starts to watch `old`, in whose place the field now has `new`."""
+    def __init__(self, field: str, old: Any, new: Any) -> None:
         before, after, checksummers = spec_of(old), spec_of(new), [_checksummer(old)]
         what, fix = f"the {type(old).__name__}", f"Reach it only through state.{field}"
         if before and after and not before.matches(after):
@@ -43,33 +29,29 @@ class StaleObjects:
         # The script may read the old and write the new. No one array changes its shape, though.
         if before and after and before.shape == after.shape:
             checksummers.append(_checksummer(new))
-        mistake = (
+        self._mistake = (
             f"The field {field!r} is out of step with the script. Loading could not write into "
             f"{what}, so the State has another, but the script still uses the old one. {fix}."
         )
-        replacement = (lambda: True) if new is None else weak_reference(new)
-        checksums = [each() for each in checksummers]
-        self._entries.append(_StaleObject(mistake, checksummers, checksums, replacement))
+        self._replacement = (lambda: True) if new is None else weak_reference(new)
+        self._checksummers, self._checksums = checksummers, [each() for each in checksummers]
 
-    def check(self) -> None:
-        """Raises if the script has written to a replaced object."""
-        entries, self._entries = self._entries, []
-        for entry in entries:
-            checksums = [each() for each in entry.checksummers]
-            if checksums[0] is None:
-                continue
-            if any(x not in (None, y) for x, y in zip(checksums, entry.checksums, strict=True)):
-                self._entries = entries
-                raise ValueError(entry.mistake)
-            if entry.replacement() is not None:
-                self._entries.append(entry)
+    def check(self) -> bool:
+        """Raises if the script has written to it. False once it, or its replacement, is gone."""
+        checksums = [each() for each in self._checksummers]
+        if checksums[0] is None:
+            return False
+        if any(x not in (None, y) for x, y in zip(checksums, self._checksums, strict=True)):
+            raise ValueError(self._mistake)
+        return self._replacement() is not None
 
 
 def _describe(spec: ArraySpec) -> str:
     return f"{spec.dtype}{list(spec.shape)}"
 
 
-def _checksummer(value: Any) -> _Checksummer:
+def _checksummer(value: Any) -> Callable[[], int | None]:
+    """A function that gives a checksum of the contents, or None once they are gone."""
     if spec_of(value) is not None and (owner := memory_owner(value)) is not None:
         memory, bounds = weakref.ref(owner), locate(value).bounds()
         return lambda: None if (own := memory()) is None else checksum(bytes_between(own, *bounds))
