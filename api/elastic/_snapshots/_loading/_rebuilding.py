@@ -210,7 +210,7 @@ class _Rebuilder:
 
 def _is_only_attributes(kind: type) -> bool:
     """Whether `__dict__` is all that its instances hold."""
-    if not kind.__dictoffset__ or getattr(kind, "__slots__", ()):
+    if getattr(kind, "__slots__", None) or not kind.__dictoffset__:
         return False
     return all(getattr(kind, x, None) is getattr(object, x, None) for x in _CUSTOM_PICKLING)
 

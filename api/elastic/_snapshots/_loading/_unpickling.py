@@ -10,8 +10,10 @@ from typing import Any
 
 # Where a class of an earlier release is now, if not in the public package above its old module.
 _MOVED_MODULES = {
-    f"kungfu.tensorflow.{name}": "kungfu.tensorflow.callbacks"
-    for name in ("_callbacks", "_learning_rate", "_policies")
+    "kungfu.horovod._errors": "kungfu.horovod._basics",
+    "kungfu.tensorflow._callbacks": "kungfu.tensorflow.callbacks",
+    "kungfu.tensorflow._learning_rate": "kungfu.tensorflow.callbacks",
+    "kungfu.tensorflow._policies": "kungfu.tensorflow.callbacks",
 }
 _RENAMED = {
     ("kungfu._state", "join"): ("kungfu._core", "join_world"),
