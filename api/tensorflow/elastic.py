@@ -7,11 +7,14 @@ import kungfu.elastic
 from kungfu.algorithms import SynchronousSGD
 from kungfu.collective.arguments import check_count
 from kungfu.elastic import PerRank, Sampler
-from kungfu.tensorflow._fit._callbacks import CommittingCallback
+from kungfu.tensorflow._fit._base import CommittingCallback
+from kungfu.tensorflow._fit._coordination import hook_keras
 from kungfu.tensorflow._fit._dataset import SamplerDataset
 from kungfu.tensorflow._updates._rule import rule_of
 
 __all__ = ["ElasticCallback", "State"]
+
+hook_keras()
 
 
 class State(kungfu.elastic.State):

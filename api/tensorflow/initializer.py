@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from kungfu.tensorflow._fit._callbacks import BroadcastGlobalVariablesCallback
 from kungfu.tensorflow._model_state import _broadcast
+from kungfu.tensorflow.callbacks import BroadcastGlobalVariablesCallback
 
 __all__ = ["BroadcastGlobalVariablesCallback", "broadcast_variables"]
 

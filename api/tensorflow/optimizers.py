@@ -12,7 +12,7 @@ from kungfu.tensorflow._fit._coordination import hook_keras
 from kungfu.tensorflow._updates._algorithm import AlgorithmRule
 from kungfu.tensorflow._updates._gradients import GradientReduction
 from kungfu.tensorflow._updates._optimizer import distribute
-from kungfu.tensorflow._updates._synchronous import SynchronousRule
+from kungfu.tensorflow._updates._rule import SynchronousRule
 
 __all__ = [
     "AdaptiveSGDOptimizer",

@@ -1,59 +1,30 @@
-"""Horovod's calls for Keras. The collectives take and give NumPy values, on every back end."""
+"""Horovod's collectives on NumPy values, objects and variables, for every back end of Keras."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import numpy as np
 
 import kungfu
-from kungfu.horovod._process_sets import ProcessSet, global_process_set
-from kungfu.horovod._reduce_ops import Average
+from kungfu import Group
+from kungfu._core import resolve_group
+from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
+from kungfu.horovod._reduce_ops import Average, op_name
 from kungfu.horovod.keras._compression import Compression
-from kungfu.horovod.keras._shared import distributed_optimizer, gradient_reduction, reduction_name
 from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
+from kungfu.tensorflow._model_state import _broadcast
 from kungfu.tensorflow._tensors import to_numpy
 
-
-def DistributedOptimizer(
-    optimizer: Any,
-    name: str | None = None,
-    device_dense: str = "",
-    device_sparse: str = "",
-    compression: Any = Compression.none,
-    sparse_as_dense: bool = False,
-    gradient_predivide_factor: float = 1.0,
-    op: int = Average,
-    backward_passes_per_step: int = 1,
-    average_aggregated_gradients: bool = False,
-    num_groups: int = 0,
-    groups: Any = None,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Makes `optimizer` apply the ranks' average gradient, and returns it.
-
-    `name` and the `device` and `groups` options have no effect.
-    """
-    reduction = gradient_reduction(
-        op, process_set, compression, gradient_predivide_factor, sparse_as_dense
-    )
-    return distributed_optimizer(
-        optimizer, reduction, backward_passes_per_step, average_aggregated_gradients
-    )
-
-
-def load_model(
-    filepath: Any,
-    custom_optimizers: Any = None,
-    custom_objects: Any = None,
-    compression: Any = Compression.none,
-    legacy_opts: bool = False,
-) -> Any:
-    """Loads a model, and makes its optimizer a `DistributedOptimizer`."""
-    known = {kind.__name__: kind for kind in custom_optimizers or ()} | dict(custom_objects or {})
-    model = keras.models.load_model(filepath, custom_objects=known)
-    if getattr(model, "optimizer", None) is not None:
-        DistributedOptimizer(model.optimizer, compression=compression)
-    return model
+__all__ = [
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "broadcast",
+    "broadcast_object",
+    "broadcast_variables",
+    "reducescatter",
+]
 
 
 def allreduce(
@@ -104,3 +75,47 @@ def _reduce(
 def _as_array(value: Any) -> Any:
     wait_for_jax()
     return np.asarray(to_numpy(value))
+
+
+def group_getter(process_set: ProcessSet) -> Callable[[], Group]:
+    """A function for the set's group. Compiled code calls it each time: a resize replaces it."""
+    group_of(process_set)
+    return lambda: resolve_group(group_of(process_set))
+
+
+def reduction_name(op: int | None, average: bool | None = None) -> str:
+    name = op_name(op, average)
+    if name == "adasum":
+        raise NotImplementedError("hvd.Adasum is supported only for PyTorch. Use hvd.Average.")
+    return name
+
+
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+    inplace: bool = False,
+) -> None:
+    """Overwrites the variables with those of `root_rank`."""
+    root = rank_within(process_set, root_rank, "root_rank")
+    _broadcast.broadcast_variables(variables, root, group_getter(process_set))
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    root = rank_within(process_set, root_rank, "root_rank")
+    return group_getter(process_set)().broadcast_object(obj, root=root, name=name or None)
+
+
+def allgather_object(
+    obj: Any,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    return group_getter(process_set)().all_gather_object(obj, name=name or None)

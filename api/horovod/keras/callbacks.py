@@ -3,7 +3,7 @@
 from typing import Any
 
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, rank_within
-from kungfu.horovod.keras._shared import group_getter
+from kungfu.horovod.keras._functions import group_getter
 from kungfu.tensorflow import callbacks
 from kungfu.tensorflow._internals._keras import trained_variables
 from kungfu.tensorflow._models import innermost

@@ -4,8 +4,7 @@ from typing import Any
 
 from kungfu.collective.arguments import check_count
 from kungfu.horovod._elastic import ObjectState, State, run
-from kungfu.tensorflow._fit._base import KungFuCallback
-from kungfu.tensorflow._fit._callbacks import CommittingCallback
+from kungfu.tensorflow._fit._base import CommittingCallback, StateCallback
 from kungfu.tensorflow.elastic import model_fields
 
 __all__ = [
@@ -33,12 +32,6 @@ class KerasState(ObjectState):
             super().__init__(**model_fields(model, optimizer), **kwargs)
 
 
-class _StateCallback(KungFuCallback):
-    def __init__(self, state: Any) -> None:
-        super().__init__()
-        self.state = state
-
-
 class CommitStateCallback(CommittingCallback):
     """Commits after every `batches_per_commit` batches, and after each epoch."""
 
@@ -60,7 +53,7 @@ class CommitStateCallback(CommittingCallback):
         self.commit()
 
 
-class UpdateBatchStateCallback(_StateCallback):
+class UpdateBatchStateCallback(StateCallback):
     """Keeps the number of the last batch in `state.batch`, and 0 between epochs."""
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -70,7 +63,7 @@ class UpdateBatchStateCallback(_StateCallback):
         self.state.batch = 0
 
 
-class UpdateEpochStateCallback(_StateCallback):
+class UpdateEpochStateCallback(StateCallback):
     """Counts completed epochs in `state.epoch`, over all calls of `fit`."""
 
     _offset: int | None = None

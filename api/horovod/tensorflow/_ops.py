@@ -3,7 +3,7 @@
 The `device` options and `ignore_name_scope` have no effect.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,26 @@ import kungfu
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, rank_within, registered
 from kungfu.horovod._reduce_ops import Average
 from kungfu.horovod.keras._compression import Compression
-from kungfu.horovod.keras._shared import group_getter, reduction_name
+from kungfu.horovod.keras._functions import broadcast_variables, group_getter, reduction_name
 from kungfu.tensorflow._host_calls import _collectives
 from kungfu.tensorflow._host_calls._collectives import CallScope, as_tensor, is_integral
-from kungfu.tensorflow._host_calls._graph import host_tensor, plain_python
+from kungfu.tensorflow._host_calls._graph import host_tensor
+
+__all__ = [
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "broadcast",
+    "broadcast_",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "local_rank_op",
+    "local_size_op",
+    "process_set_included_op",
+    "rank_op",
+    "reducescatter",
+    "size_op",
+]
 
 
 def _scope(process_set: ProcessSet, name: str | None) -> CallScope:
@@ -43,17 +59,15 @@ def _reduce(
     packed = [compression.compress(as_tensor(tensor)) for tensor in tensors]
     xs = [_scaled(x, prescale) for x, _ in packed]
     summed = [i for i, x in enumerate(xs) if op == "avg" and is_integral(x)]
-    others = [i for i in range(len(xs)) if i not in summed]
-    results = {}
-    if others:
+    if others := [i for i in range(len(xs)) if i not in summed]:
         for i, y in zip(others, collective([xs[i] for i in others], op, scope), strict=True):
-            results[i] = _scaled(y, postscale)
+            xs[i] = _scaled(y, postscale)
     if summed:
         size = tf.cast(scope.size(), tf.int64)
         wide = [tf.cast(xs[i], tf.int64) for i in summed]
         for i, y in zip(summed, collective(wide, "sum", scope), strict=True):
-            results[i] = tf.cast(tf.truncatediv(_scaled(y, postscale), size), xs[i].dtype)
-    return [compression.decompress(results[i], ctx) for i, (_, ctx) in enumerate(packed)]
+            xs[i] = tf.cast(tf.truncatediv(_scaled(y, postscale), size), xs[i].dtype)
+    return [compression.decompress(x, ctx) for x, (_, ctx) in zip(xs, packed, strict=True)]
 
 
 def _reduce_one(collective: Callable[..., Any], tensor: Any, *options: Any) -> Any:
@@ -70,7 +84,6 @@ def _reduce_slices(x: Any, op: str, scope: CallScope, factor: float) -> Any:
     return tf.IndexedSlices(values, _collectives.concatenate(x.indices, scope), x.dense_shape)
 
 
-@plain_python
 def allreduce(
     tensor: Any,
     average: bool | None = None,
@@ -92,7 +105,6 @@ def allreduce(
     return _reduce_one(_collectives.all_reduce, tensor, how, scope, compression, *factors)
 
 
-@plain_python
 def grouped_allreduce(
     tensors: Sequence[Any],
     average: bool | None = None,
@@ -120,7 +132,6 @@ def grouped_allreduce(
     ]
 
 
-@plain_python
 def reducescatter(
     tensor: Any,
     device_dense: str = "",
@@ -140,7 +151,6 @@ def reducescatter(
     return _reduce_one(scatter, tensor, how, scope, compression, prescale_factor, postscale_factor)
 
 
-@plain_python
 def allgather(
     tensor: Any,
     name: str | None = None,
@@ -151,7 +161,6 @@ def allgather(
     return _collectives.concatenate(tensor, _scope(process_set, name), "avg")
 
 
-@plain_python
 def grouped_allgather(
     tensors: Sequence[Any],
     name: str | None = None,
@@ -161,7 +170,6 @@ def grouped_allgather(
     return [allgather(tensor, name, process_set=process_set) for tensor in tensors]
 
 
-@plain_python
 def broadcast(
     tensor: Any,
     root_rank: int,
@@ -174,7 +182,17 @@ def broadcast(
     return _collectives.broadcast(tensor, root, _scope(process_set, name), "avg")
 
 
-@plain_python
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    variables = list(variables)
+    broadcast_variables(variables, root_rank, process_set)
+    return variables
+
+
 def alltoall(
     tensor: Any,
     splits: Any = None,
@@ -200,28 +218,23 @@ def alltoall(
     return _collectives.all_to_all(tensor, splits, scope)[0]
 
 
-@plain_python
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
     """The number of ranks. Unlike `size`, it is read each time a `tf.function` runs."""
     return host_tensor(lambda: len(_by_id(process_set_id).ranks), [], tf.int32)
 
 
-@plain_python
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
     return host_tensor(lambda: _by_id(process_set_id).included(), [], tf.int32)
 
 
-@plain_python
 def rank_op(name: str | None = None) -> Any:
     return host_tensor(kungfu.rank, [], tf.int32)
 
 
-@plain_python
 def local_size_op(name: str | None = None) -> Any:
     return host_tensor(kungfu.local_size, [], tf.int32)
 
 
-@plain_python
 def local_rank_op(name: str | None = None) -> Any:
     return host_tensor(kungfu.local_rank, [], tf.int32)
 

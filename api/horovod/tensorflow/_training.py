@@ -3,7 +3,7 @@
 `name` and the `device` and `groups` options have no effect: a step's gradients travel together.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,15 +13,10 @@ from kungfu import Group
 from kungfu._core import ObjectIdentity, calls_for, join_world
 from kungfu.horovod._process_sets import ProcessSet, global_process_set
 from kungfu.horovod._reduce_ops import Average
+from kungfu.horovod.keras import _optimizer
 from kungfu.horovod.keras._compression import Compression
-from kungfu.horovod.keras._shared import (
-    broadcast_variables,
-    distributed_optimizer,
-    gradient_reduction,
-)
-from kungfu.tensorflow._checks._step import StepChecks
+from kungfu.tensorflow._checks import StepChecks
 from kungfu.tensorflow._host_calls._collectives import CallScope, all_reduce, is_integral
-from kungfu.tensorflow._host_calls._graph import plain_python
 from kungfu.tensorflow._internals._keras import BatchNormalizationBase
 from kungfu.tensorflow._updates._gradients import GradientReduction
 from kungfu.tensorflow._updates._weighting import weighed_gradients, zero_if_share_is_empty
@@ -48,11 +43,15 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
 ) -> Any:
     """Makes a Keras optimizer apply the ranks' average gradient, and returns it."""
-    reduction = gradient_reduction(
-        op, process_set, compression, gradient_predivide_factor, sparse_as_dense
-    )
-    return distributed_optimizer(
-        optimizer, reduction, backward_passes_per_step, average_aggregated_gradients
+    return _optimizer.DistributedOptimizer(
+        optimizer,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        gradient_predivide_factor=gradient_predivide_factor,
+        op=op,
+        backward_passes_per_step=backward_passes_per_step,
+        average_aggregated_gradients=average_aggregated_gradients,
+        process_set=process_set,
     )
 
 
@@ -75,7 +74,6 @@ class _DistributedTape:
         """Keeps the gradient for `source` on this rank."""
         self._local.append(_unwrapped(source))
 
-    @plain_python
     def gradient(self, target: Any, sources: Any, *args: Any, **options: Any) -> Any:
         flat = tf.nest.flatten(sources)
         grads = weighed_gradients(self._tape.gradient(target, flat, *args, **options))
@@ -126,21 +124,10 @@ def DistributedGradientTape(
     """A tape whose `gradient` is the average over the ranks."""
     if not isinstance(gradtape, tf.GradientTape):
         raise TypeError(f"expected a tf.GradientTape, not {gradtape!r}")
-    reduction = gradient_reduction(
+    reduction = _optimizer.gradient_reduction(
         op, process_set, compression, gradient_predivide_factor, sparse_as_dense
     )
     return _DistributedTape(gradtape, reduction, scale_local_gradients)
-
-
-def broadcast_(
-    variables: Iterable[Any],
-    root_rank: int,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> list[Any]:
-    variables = list(variables)
-    broadcast_variables(variables, root_rank, process_set)
-    return variables
 
 
 @keras.saving.register_keras_serializable("kungfu")
@@ -156,7 +143,6 @@ class SyncBatchNormalization(BatchNormalizationBase):
         world = join_world()
         return calls_for(world, self._kungfu_identity.name(world))
 
-    @plain_python
     def moments(self, inputs: Any, mask: Any, axes: Any) -> tuple[Any, Any]:
         weights = zero_if_share_is_empty(tf.ones_like(inputs))
         if mask is not None:

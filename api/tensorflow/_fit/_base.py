@@ -1,4 +1,4 @@
-"""The base class of KungFu's callbacks."""
+"""The base classes of KungFu's callbacks."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from kungfu import Group
+from kungfu._core import join_world
 from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
 from kungfu.tensorflow._host_calls._errors import original_errors
 
@@ -14,7 +15,7 @@ from kungfu.tensorflow._host_calls._errors import original_errors
 class KungFuCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """A callback whose attributes tell the wrapped `fit` what it is for."""
 
-    commits = averages_logs = False
+    averages_logs = False
     # The group whose weights it needs to stay equal, which a plain optimizer would not keep so.
     equal_weights_in: Callable[[], Group] | None = None
 
@@ -45,6 +46,20 @@ class KungFuCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self.model.make_train_function(force=True)
         KungFuCallback.on_train_begin(self)
 
-    def sync_variables(self) -> None:
-        """Writes back the copies that JAX trains on, which asking for the model does."""
-        _ = self.model
+
+class StateCallback(KungFuCallback):
+    def __init__(self, state: Any) -> None:
+        super().__init__()
+        self.state = state
+
+
+class CommittingCallback(StateCallback):
+    """Commits a State. `fit` runs it last, so that a commit holds what the others have done."""
+
+    equal_weights_in = staticmethod(join_world)
+
+    def commit(self) -> None:
+        # A resize would start `fit` again, and undo a decision to stop. Asking for the model also
+        # makes JAX write back its variables.
+        if not self.model.stop_training:
+            self.state.commit()

@@ -12,12 +12,13 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.callbacks import LambdaCallback
 
 from kungfu import Group, MismatchError
 from kungfu._core import join_world
 from kungfu._core.membership import current_worker
-from kungfu.tensorflow._checks._drift import check_weights
-from kungfu.tensorflow._fit._base import KungFuCallback
+from kungfu.tensorflow._checks import check_weights
+from kungfu.tensorflow._fit._base import CommittingCallback, KungFuCallback
 from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
 from kungfu.tensorflow._host_calls._errors import original_errors
 from kungfu.tensorflow._internals._keras import frozen_variables, trained_variables, wrap_fit
@@ -46,25 +47,13 @@ def _fit_together(fit: Callable[..., Any], call: inspect.BoundArguments) -> Any:
     if not rules_of(model) and not any(isinstance(x, KungFuCallback) for x in given):
         return fit(*call.args, **call.kwargs)
     if not any(isinstance(x, keras.callbacks.CallbackList) for x in given):
-        call.arguments["callbacks"] = _arrange_callbacks(model, given)
+        call.arguments["callbacks"] = _Coordinator(model, given).arrange()
     with original_errors():
         return fit(*call.args, **call.kwargs)
 
 
-def _arrange_callbacks(model: Any, given: list[Any]) -> list[Any]:
-    first = _BeforeCallbacks(model, given)
-    arranged = [first]
-    for callback in given:
-        if callback in first.monitoring.values():
-            average = partial(first.average_late, callback)
-            arranged.append(keras.callbacks.LambdaCallback(on_epoch_end=average))
-        arranged.append(callback)
-    arranged.append(_AfterCallbacks(first))
-    return sorted(arranged, key=lambda x: isinstance(x, KungFuCallback) and x.commits)
-
-
-class _BeforeCallbacks(keras.callbacks.Callback):  # type: ignore[misc]
-    """Runs before the script's callbacks, and prepares those that monitor a metric.
+class _Coordinator(keras.callbacks.Callback):  # type: ignore[misc]
+    """Runs around the script's callbacks, and prepares those that monitor a metric.
 
     They get the metric's mean, and their state of the last commit. It also compares the weights,
     after the first epoch and at the end.
@@ -76,13 +65,23 @@ class _BeforeCallbacks(keras.callbacks.Callback):  # type: ignore[misc]
     def __init__(self, model: Any, given: list[Any]) -> None:
         super().__init__()
         self._fitted = model  # Under JAX, each use of `self.model` writes back all variables.
+        self._given = given
         self.ours = [x for x in given if isinstance(x, KungFuCallback)]
         self.monitoring = monitoring_callbacks(given)
         # With `kungfu.python.resize`, a rank joins in the middle of the others' epoch.
         self.shares_epochs = (worker := current_worker()) is None or worker.is_in_run
         self._late: list[Any] = []
-        self._names = [type(x).__name__ for x in given]
         self.states: CallbackStates = vars(model).get("_kungfu_callbacks") or CallbackStates()
+
+    def arrange(self) -> list[Any]:
+        """The callbacks for `fit`: this one, the script's, our checks, then those that commit."""
+        arranged = [self]
+        for callback in self._given:
+            if callback in self.monitoring.values():
+                arranged.append(LambdaCallback(on_epoch_end=partial(self.average_late, callback)))
+            arranged.append(callback)
+        arranged.append(LambdaCallback(on_epoch_end=self.after_epoch, on_train_end=self.after_fit))
+        return sorted(arranged, key=lambda x: isinstance(x, CommittingCallback))
 
     def synchronous_parts(self) -> list[tuple[Callable[[], Group], list[Any], Any]]:
         """The group, variables and optimizer of each synchronous optimizer. A tape's is None."""
@@ -122,7 +121,8 @@ class _BeforeCallbacks(keras.callbacks.Callback):  # type: ignore[misc]
         if (group := self.group()) is None:
             return
         monitors = {key: x.monitor for key, x in self.monitoring.items()}
-        own = monitors, self._names, "_kungfu_callbacks" in vars(self._fitted)
+        own_names = [type(x).__name__ for x in self._given]
+        own = monitors, own_names, "_kungfu_callbacks" in vars(self._fitted)
         try:
             everyones, names, have_a_state = zip(*group.all_gather_object(own), strict=True)
         except MismatchError as error:
@@ -130,7 +130,7 @@ class _BeforeCallbacks(keras.callbacks.Callback):  # type: ignore[misc]
                 f"Rank {group.rank()} has ended epoch {epoch + 1}, and another has not. Give every "
                 f"rank the same number of batches, and stop all at the same step.\n{error}"
             ) from None
-        self.have_same_callbacks = all(theirs == self._names for theirs in names)
+        self.have_same_callbacks = all(theirs == own_names for theirs in names)
         self.all_have_a_state = all(have_a_state)
         if self.epochs == 1:
             self.check()
@@ -154,33 +154,25 @@ class _BeforeCallbacks(keras.callbacks.Callback):  # type: ignore[misc]
         self.states.end_fit(self.monitoring)
         self.check()
 
+    def after_epoch(self, epoch: int, logs: Any = None) -> None:
+        group = self.group() if self.all_have_a_state else None
+        self.states.end_epoch(group, is_last=epoch + 1 >= self.params["epochs"])
+        if self.epochs == 1:
+            self.check_plain_optimizer()
 
-class _AfterCallbacks(keras.callbacks.Callback):  # type: ignore[misc]
-    """Runs after the script's callbacks: saves their states, and checks the weights they left."""
-
-    def __init__(self, first: _BeforeCallbacks) -> None:
-        super().__init__()
-        self._first = first
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        group = self._first.group() if self._first.all_have_a_state else None
-        self._first.states.end_epoch(group, is_last=epoch + 1 >= self.params["epochs"])
-        if self._first.epochs == 1:
-            self._check_plain()
-
-    def on_train_end(self, logs: Any = None) -> None:
+    def after_fit(self, logs: Any = None) -> None:
         # A callback that only rank 0 has may load the best weights, to export them.
-        if self._first.have_same_callbacks:
-            self._first.check()
-        self._check_plain()
+        if self.have_same_callbacks:
+            self.check()
+        self.check_plain_optimizer()
 
-    def _check_plain(self) -> None:
-        first, model = self._first, self.model
+    def check_plain_optimizer(self) -> None:
+        model = self.model
         # A step of the script's own may combine the gradients in any way.
         is_plain = not rules_of(model) and not has_own_step(model)
-        if is_plain and first.shares_epochs and first.has_trained():
-            for group in filter(None, (x.equal_weights_in for x in first.ours)):
-                if group():
+        if is_plain and self.shares_epochs and self.has_trained():
+            for group in (x.equal_weights_in for x in self.ours):
+                if group and group():
                     check_weights(group, model.trainable_weights, advice=_NOT_DISTRIBUTED)
 
 

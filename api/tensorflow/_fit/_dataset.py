@@ -24,7 +24,8 @@ class SamplerDataset(keras.utils.PyDataset):  # type: ignore[misc]
     """Loads this rank's share of each step, and weighs it."""
 
     _furthest: int
-    _sum_factor: int | None  # for a loss that is a sum over the samples
+    _sum_factor: int | None = None  # for a loss that is a sum over the samples
+    _target = "samples"  # what a share's weight multiplies
 
     def __init__(self, sampler: Sampler, load: Callable[[list[int]], Any]) -> None:
         super().__init__()
@@ -33,7 +34,6 @@ class SamplerDataset(keras.utils.PyDataset):  # type: ignore[misc]
         if not callable(load):
             raise TypeError("load must be a function of indices, such as lambda i: (x[i], y[i])")
         self.sampler, self._load = sampler, load
-        self._target, self._sum_factor = "samples", None
         plan = plan_of(sampler)
         self._follow(replace(plan, starts=range(0, plan.starts.stop, plan.starts.step)))
         self.full_length = len(self)

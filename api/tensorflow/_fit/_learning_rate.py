@@ -80,8 +80,7 @@ class LearningRateScheduleCallback(KungFuCallback):
 
     def _correct_momentum(self, optimizer: Any, ratio: float) -> None:
         for velocity in velocities(optimizer):
-            if velocity is not None:
-                velocity.assign(velocity * ratio)
+            velocity.assign(velocity * ratio)
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):

@@ -1,15 +1,13 @@
 """Calls a function of NumPy arrays from TensorFlow code, eager or traced. It needs no Keras."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
 
 from kungfu.tensorflow._host_calls._errors import recording_errors
 from kungfu.tensorflow._internals._tensorflow import is_tracing_for_xla
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _UNDER_XLA = (
     "KungFu's calls cannot run in code that TensorFlow compiles with XLA. Pass jit_compile=False "
@@ -18,20 +16,15 @@ _UNDER_XLA = (
 )
 
 
-def plain_python(function: F) -> F:
-    """Keeps AutoGraph from rewriting `function` and all that it calls."""
-    return cast(F, tf.autograph.experimental.do_not_convert(function))
-
-
 def host_call(
-    function: Callable[..., Sequence[Any]], inputs: Sequence[Any], outputs: Sequence[Any]
+    function: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any] = ()
 ) -> list[Any]:
     """Runs `function` on read-only arrays. It returns new ones of `outputs`' dtypes and shapes."""
     tensors = [tf.convert_to_tensor(x) for x in inputs]
     dtypes = [tf.as_dtype(output.dtype) for output in outputs]
 
     def run(*values: Any) -> list[Any]:
-        pairs = zip(function(*map(_read_only, values)), dtypes, strict=True)
+        pairs = zip(function(*map(_read_only, values)) or (), dtypes, strict=True)
         return [np.asarray(y, dtype.as_numpy_dtype) for y, dtype in pairs]
 
     if tf.executing_eagerly():
@@ -57,16 +50,6 @@ def host_tensor(
 ) -> Any:
     """`host_call` for a function with one result."""
     return host_call(lambda *xs: [function(*xs)], inputs, [tf.TensorSpec(shape, dtype)])[0]
-
-
-def host_effect(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
-    """`host_call` for a function with no result."""
-
-    def run(*arrays: Any) -> list[Any]:
-        function(*arrays)
-        return []
-
-    host_call(run, inputs, [])
 
 
 def _read_only(value: Any) -> Any:

@@ -63,10 +63,6 @@ def accumulated_gradient(optimizer: Any, variable: Any) -> Any:
     return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
 
 
-def accumulated_gradients(optimizer: Any) -> list[Any]:
-    return list(optimizer._accumulated_gradients)
-
-
 def rate_schedule(optimizer: Any) -> Any:
     """None if the learning rate is a number."""
     rate = optimizer._learning_rate
@@ -74,10 +70,11 @@ def rate_schedule(optimizer: Any) -> Any:
 
 
 def velocities(optimizer: Any) -> list[Any]:
-    """Those of the two optimizers that multiply the learning rate into them. Some may be None."""
+    """Those of the two optimizers that multiply the learning rate into them."""
     if not isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop):
         return []
-    return list(getattr(optimizer, "momentums", getattr(optimizer, "_momentums", ())))
+    slots = getattr(optimizer, "momentums", getattr(optimizer, "_momentums", ()))
+    return [x for x in slots if x is not None]
 
 
 class BatchNormalizationBase(keras.layers.BatchNormalization):  # type: ignore[misc]

@@ -9,6 +9,7 @@ A variable that every call wrote to would need no patch, but would leave a tape'
 and the gradient of a branch or a loop cannot use one that it has not been handed.
 """
 
+from pkgutil import resolve_name
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,7 @@ import tensorflow as tf
 from kungfu._frameworks._probe import require_names
 
 _FUNCTION = "tensorflow.python.eager.polymorphic_function.atomic_function.AtomicFunction"
+_AUTOGRAPH = "tensorflow.python.autograph.core.config"
 _NAMES = {
     "tensorflow:__internal__": ["get_enclosing_xla_context"],
     "tensorflow:__internal__.FuncGraph": [
@@ -25,9 +27,14 @@ _NAMES = {
         "control_outputs",
     ],
     "tensorflow:Operation": ["_add_control_input", "_get_control_flow_context"],
+    _AUTOGRAPH: ["CONVERSION_RULES", "DoNotConvert"],
     _FUNCTION: ["cached_definition", "children"],
 }
 require_names(tf, "2.22", _NAMES)
+
+# As with NumPy and Keras, AutoGraph is to call our functions without rewriting them.
+_autograph = resolve_name(_AUTOGRAPH)
+_autograph.CONVERSION_RULES += (_autograph.DoNotConvert("kungfu"),)
 
 _create_op = tf.__internal__.FuncGraph._create_op_internal
 _calls_python: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()

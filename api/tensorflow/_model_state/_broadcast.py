@@ -6,7 +6,7 @@ from typing import Any
 
 from kungfu import Group, MismatchError
 from kungfu._core import join_world
-from kungfu.tensorflow._checks._drift import early_drift
+from kungfu.tensorflow._checks import early_drift
 from kungfu.tensorflow._host_calls._any_backend import host_call, plain_python, wait_for_jax
 from kungfu.tensorflow._model_state._layers import read_layer_states, write_layer_states
 from kungfu.tensorflow._models import optimizers_of, synchronized_layers, trained_indices

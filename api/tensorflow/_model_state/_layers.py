@@ -5,13 +5,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.layers import (
-    Discretization,
-    IntegerLookup,
-    Normalization,
-    StringLookup,
-    TorchModuleWrapper,
-)
+from keras import layers
 
 from kungfu.tensorflow._internals._keras import all_layers
 from kungfu.tensorflow._tensors import to_numpy
@@ -20,9 +14,9 @@ from kungfu.tensorflow._tensors import to_numpy
 def read_layer_states(model: Any, *, with_vocabularies: bool = False) -> dict[int, Any]:
     states: dict[int, Any] = {}
     for index, layer in enumerate(all_layers(model)):
-        if isinstance(layer, Discretization):
+        if isinstance(layer, layers.Discretization):
             states[index] = layer.bin_boundaries and list(map(float, layer.bin_boundaries))
-        elif isinstance(layer, StringLookup | IntegerLookup):
+        elif isinstance(layer, layers.StringLookup | layers.IntegerLookup):
             if with_vocabularies:
                 states[index] = layer.get_vocabulary()
         elif layer.built and _saves_more(layer):
@@ -34,7 +28,7 @@ def read_layer_states(model: Any, *, with_vocabularies: bool = False) -> dict[in
 def write_layer_states(model: Any, states: dict[int, Any]) -> None:
     """Writes what `read_layer_states` gave. The weights must have been written first."""
     for index, layer in enumerate(all_layers(model)):
-        if isinstance(layer, Normalization) and layer.built:
+        if isinstance(layer, layers.Normalization) and layer.built:
             # It computes with copies of its weights.
             before = np.array([to_numpy(layer.mean), to_numpy(layer.variance)])
             layer.finalize_state()
@@ -42,11 +36,11 @@ def write_layer_states(model: Any, states: dict[int, Any]) -> None:
                 forget_compiled_steps(model)
         elif (state := states.get(index)) is None:
             continue
-        elif isinstance(layer, Discretization):
+        elif isinstance(layer, layers.Discretization):
             if not np.array_equal(layer.bin_boundaries, state):
                 layer.bin_boundaries = state
                 forget_compiled_steps(model)
-        elif isinstance(layer, StringLookup | IntegerLookup):
+        elif isinstance(layer, layers.StringLookup | layers.IntegerLookup):
             if layer.get_vocabulary() != state:
                 layer.set_vocabulary(state)
                 forget_compiled_steps(model)
@@ -63,4 +57,4 @@ def forget_compiled_steps(model: Any) -> None:
 def _saves_more(layer: Any) -> bool:
     """Whether it may save more than weights. Of Keras's layers, only a torch module's does."""
     is_foreign = not type(layer).save_own_variables.__module__.startswith("keras.")
-    return is_foreign or isinstance(layer, TorchModuleWrapper)
+    return is_foreign or isinstance(layer, layers.TorchModuleWrapper)

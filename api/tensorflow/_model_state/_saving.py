@@ -12,23 +12,13 @@ import keras
 import numpy as np
 
 from kungfu.elastic._snapshots import ObjectAdapter, register_adapter
-from kungfu.tensorflow._checks._drift import early_drift
+from kungfu.tensorflow._checks import early_drift
 from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
 from kungfu.tensorflow._internals._keras import trained_variables
+from kungfu.tensorflow._model_state import _config, _layers
 from kungfu.tensorflow._model_state._callback_states import CallbackStates
-from kungfu.tensorflow._model_state._layers import (
-    forget_compiled_steps,
-    read_layer_states,
-    write_layer_states,
-)
-from kungfu.tensorflow._model_state._training_config import (
-    load_config,
-    load_options,
-    save_config,
-    save_options,
-)
 from kungfu.tensorflow._models import optimizers_of, trained_indices
-from kungfu.tensorflow._updates._rule import rule_of
+from kungfu.tensorflow._updates._rule import rule_of, rules_of
 
 
 def _read(variables: Sequence[Any]) -> list[Any]:
@@ -56,48 +46,22 @@ def _save_optimizer(optimizer: Any) -> dict[str, Any]:
     return {
         "variables": _read(optimizer.variables),
         "algorithm": None if algorithm is None else algorithm.state_dict(),
-        "options": save_options(optimizer),
+        "options": _config.save_options(optimizer),
     }
 
 
 def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
     _write(optimizer.variables, saved["variables"])
     if "options" in saved:
-        load_options(optimizer, saved["options"])
+        _config.load_options(optimizer, saved["options"])
     algorithm = getattr(optimizer, "algorithm", None)
     if algorithm is not None and (saved["algorithm"] or {}).get("kind") == type(algorithm).__name__:
         algorithm.load_state_dict(saved["algorithm"])
 
 
-def _average_accumulated(optimizer: Any) -> None:
-    if rule := rule_of(optimizer):
-        rule.average_accumulated(optimizer)
-
-
 def _seeds(layer: Any) -> list[Any]:
     weights = set(map(id, layer.weights))
     return [variable for variable in layer.variables if id(variable) not in weights]
-
-
-def _save_layer(layer: Any) -> dict[str, Any]:
-    if not layer.built:
-        raise ValueError(
-            "A State needs a model whose weights exist. Start it with keras.Input, or call it on "
-            "a batch first."
-        )
-    if (optimizer := getattr(layer, "optimizer", None)) is not None and not optimizer.built:
-        optimizer.build(layer.trainable_variables)
-    others = {name: x for name, x in optimizers_of(layer).items() if name != "optimizer"}
-    return {
-        "weights": _read(layer.weights),
-        "seeds": _read(_seeds(layer)),
-        "optimizer": None if optimizer is None else _save_optimizer(optimizer),
-        "other_optimizers": {n: _save_optimizer(x) if x.built else None for n, x in others.items()},
-        "trained": {name: trained_indices(x, layer) for name, x in optimizers_of(layer).items()},
-        "setup": save_config(layer),
-        "extras": read_layer_states(layer),
-        "callbacks": _callbacks_of(layer).save(),
-    }
 
 
 def _callbacks_of(layer: Any) -> CallbackStates:
@@ -111,30 +75,15 @@ def _load_optimizers(layer: Any, saved: dict[str, Any]) -> None:
         if state := states.get(name):
             if not optimizer.built:
                 optimizer.build([layer.weights[index] for index in saved["trained"][name]])
-            options = save_options(optimizer)["parts"]
+            options = _config.save_options(optimizer)["parts"]
             _load_optimizer(optimizer, state)
-            if save_options(optimizer)["parts"] != options:
-                forget_compiled_steps(layer)
+            if _config.save_options(optimizer)["parts"] != options:
+                _layers.forget_compiled_steps(layer)
         elif optimizer.built and name in saved.get("other_optimizers", ()):
             # It had yet to take its first step.
             new = optimizer.__class__.from_config(optimizer.get_config())
             new.build(trained_variables(optimizer))
             _write(optimizer.variables, _read(new.variables))
-
-
-def _load_layer(layer: Any, saved: dict[str, Any]) -> None:
-    _write(layer.weights, saved["weights"])
-    write_layer_states(layer, saved.get("extras", {}))
-    if "setup" in saved:
-        load_config(layer, saved["setup"])
-        _callbacks_of(layer).load(saved["callbacks"])
-    _load_optimizers(layer, saved)
-    # Only in a rollback, so that ranks keep their own dropout masks. A step that fails under JAX
-    # leaves no variable usable.
-    if vars(layer).pop("_kungfu_rolls_back", False):
-        _write(_seeds(layer), saved["seeds"])
-        for variable in getattr(layer, "metrics_variables", ()):
-            variable.assign(np.zeros(variable.shape, variable.dtype))
 
 
 class _VariableAdapter(ObjectAdapter):
@@ -162,7 +111,8 @@ class _KerasOptimizerAdapter(ObjectAdapter):
         _load_optimizer(self.target, state)
 
     def on_commit(self) -> None:
-        _average_accumulated(self.target)
+        if rule := rule_of(self.target):
+            rule.average_accumulated(self.target)
 
 
 class _LayerAdapter(ObjectAdapter):
@@ -171,14 +121,45 @@ class _LayerAdapter(ObjectAdapter):
         return isinstance(x, keras.Layer)
 
     def save(self) -> Any:
-        return _save_layer(self.target)
+        layer = self.target
+        if not layer.built:
+            raise ValueError(
+                "A State needs a model whose weights exist. Start it with keras.Input, or call it "
+                "on a batch first."
+            )
+        if (optimizer := getattr(layer, "optimizer", None)) is not None and not optimizer.built:
+            optimizer.build(layer.trainable_variables)
+        optimizers = optimizers_of(layer)
+        states = {name: _save_optimizer(x) if x.built else None for name, x in optimizers.items()}
+        return {
+            "weights": _read(layer.weights),
+            "seeds": _read(_seeds(layer)),
+            "optimizer": states.pop("optimizer", None),
+            "other_optimizers": states,
+            "trained": {name: trained_indices(x, layer) for name, x in optimizers.items()},
+            "setup": _config.save_config(layer),
+            "extras": _layers.read_layer_states(layer),
+            "callbacks": _callbacks_of(layer).save(),
+        }
 
     def load(self, state: Any) -> None:
-        _load_layer(self.target, state)
+        layer = self.target
+        _write(layer.weights, state["weights"])
+        _layers.write_layer_states(layer, state.get("extras", {}))
+        if "setup" in state:
+            _config.load_config(layer, state["setup"])
+            _callbacks_of(layer).load(state["callbacks"])
+        _load_optimizers(layer, state)
+        # Only in a rollback, so that ranks keep their own dropout masks. A step that fails under
+        # JAX leaves no variable usable.
+        if vars(layer).pop("_kungfu_rolls_back", False):
+            _write(_seeds(layer), state["seeds"])
+            for variable in getattr(layer, "metrics_variables", ()):
+                variable.assign(np.zeros(variable.shape, variable.dtype))
 
     def on_commit(self) -> None:
-        for optimizer in optimizers_of(self.target).values():
-            _average_accumulated(optimizer)
+        for rule, optimizer in rules_of(self.target):
+            rule.average_accumulated(optimizer)
 
     def on_rollback(self) -> None:
         vars(self.target).update(_kungfu_rolls_back=True)

@@ -5,6 +5,7 @@ step asks first, and copies arrays to the host only in a branch that it takes if
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,7 @@ from keras import ops
 
 from kungfu._core import resolve_group
 from kungfu.algorithms import AdaptiveSGD, Algorithm, SynchronousSGD
-from kungfu.tensorflow._host_calls._any_backend import (
-    HostFunction,
-    branch,
-    host_call,
-    host_scalar,
-    plain_python,
-)
+from kungfu.tensorflow._host_calls._any_backend import branch, host_call, host_scalar, plain_python
 from kungfu.tensorflow._internals._keras import pass_counter, trained_variables
 from kungfu.tensorflow._models import innermost
 from kungfu.tensorflow._tensors import as_dense, assign
@@ -42,6 +37,11 @@ def _unflatten(flat: Any, like: Sequence[Any]) -> list[Any]:
     return [part.reshape(x.shape) for part, x in zip(parts, like, strict=True)]
 
 
+def _change_flat(hook: Callable[[Any], None], *arrays: Any) -> list[Any]:
+    hook(flat := _flatten(arrays))
+    return _unflatten(flat, arrays)
+
+
 class AlgorithmRule(UpdateRule):
     """Hands flat copies of the weights and gradients to the algorithm's hooks."""
 
@@ -60,10 +60,7 @@ class AlgorithmRule(UpdateRule):
 
     @plain_python
     def synchronize(self, variables: Sequence[Any]) -> None:
-        def replace(*weights: Any) -> list[Any]:
-            self.algorithm.synchronize(flat := _flatten(weights))
-            return _unflatten(flat, weights)
-
+        replace = partial(_change_flat, self.algorithm.synchronize)
         assign(variables, host_call(replace, variables, variables))
 
     def _may_need(self, what: str) -> bool:
@@ -75,11 +72,7 @@ class AlgorithmRule(UpdateRule):
         trained = trained_variables(optimizer)
         weights = trained if self._may_need("needs_weights_before") else []
         slots = list(optimizer.variables) if self._may_need("needs_same_optimizer_state") else []
-        missing = (
-            MissingGradients(grads, variables)
-            if self._may_need("needs_gradients")
-            else MissingGradients([], [])
-        )
+        missing = MissingGradients(grads if self._may_need("needs_gradients") else [], variables)
         # Ranks that have stepped apart may have different loss scales.
         scale = getattr(optimizer, "dynamic_scale", None)
         sent = [as_dense(grad) for grad in missing.filled]
@@ -115,7 +108,8 @@ class AlgorithmRule(UpdateRule):
             grads = missing.restore(grads)
         apply(grads)
         weights = trained if self._may_need("needs_weights_after") else []
-        assign(weights, _call_unless(self._skip_after, [], self._after, weights))
+        after = partial(_change_flat, self.algorithm.after_step)
+        assign(weights, _call_unless(self._skip_after, [], after, weights))
 
     def _skip_before(self, iterations: Any) -> bool:
         algorithm = self.algorithm
@@ -149,16 +143,12 @@ class AlgorithmRule(UpdateRule):
         self.algorithm.after_step(None)
         return True
 
-    def _after(self, *weights: Any) -> list[Any]:
-        self.algorithm.after_step(flat := _flatten(weights))
-        return _unflatten(flat, weights)
-
 
 def _call_unless(
-    skip: Callable[..., bool], skip_inputs: list[Any], function: HostFunction, arrays: list[Any]
+    skip: Callable[..., bool], inputs: list[Any], function: Callable[..., Any], arrays: list[Any]
 ) -> list[Any]:
-    """`arrays` if `skip(*skip_inputs)`, otherwise `function(*arrays)`."""
-    is_skipped = host_scalar(skip, skip_inputs, "bool")
+    """`arrays` if `skip(*inputs)`, otherwise `function(*arrays)`."""
+    is_skipped = host_scalar(skip, inputs, "bool")
     if not arrays:
         return []
     tensors = [ops.convert_to_tensor(x) for x in arrays]

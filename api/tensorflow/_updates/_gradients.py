@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from keras import ops
+from keras import KerasTensor, ops
 
 from kungfu import Group, MismatchError
 from kungfu._core import join_world
-from kungfu.tensorflow._checks._step import StepChecks
-from kungfu.tensorflow._host_calls._any_backend import ResultSpec, host_call
+from kungfu.tensorflow._checks import StepChecks
+from kungfu.tensorflow._host_calls._any_backend import host_call
 from kungfu.tensorflow._tensors import as_dense, dtype_of, is_sparse
 from kungfu.tensorflow._updates._weighting import zero_nans_of_empty_share
 
 Fill = Callable[[Any], Any]
+_FLAG = KerasTensor((), "bool")
 
 
 def _zeros_like(variable: Any) -> Any:
@@ -27,29 +28,29 @@ class MissingGradients:
     def __init__(
         self, grads: Sequence[Any], variables: Sequence[Any], fill: Fill = _zeros_like
     ) -> None:
-        self._indices = {index for index, grad in enumerate(grads) if grad is None}
-        pairs = zip(grads, variables, strict=True)
-        self.filled = [fill(v) if grad is None else grad for grad, v in pairs]
+        self.filled = [fill(variables[i]) if x is None else x for i, x in enumerate(grads)]
         self.has_gradient = np.array([grad is not None for grad in grads], "float32")
-        self._names = {
-            index: getattr(variables[index], "path", f"number {index}") for index in self._indices
+        self._missing = {
+            index: getattr(variables[index], "path", f"number {index}")
+            for index, grad in enumerate(grads)
+            if grad is None
         }
         self._is_traced = False
 
     def note(self, used: Any) -> None:
         """Takes the ranks' reduced `has_gradient`, on the host."""
-        found = {index for index in self._indices if used[index]}
-        if found and self._is_traced:
-            raise MismatchError(
-                f"Another rank has a gradient for variable {self._names[min(found)]}, and this "
-                "rank's compiled step has none. Use the same variables on every rank."
-            )
-        self._indices -= found
+        for index in [index for index in self._missing if used[index]]:
+            if self._is_traced:
+                raise MismatchError(
+                    f"Another rank has a gradient for variable {self._missing[index]}, and this "
+                    "rank's compiled step has none. Use the same variables on every rank."
+                )
+            del self._missing[index]
 
     def restore(self, grads: Sequence[Any]) -> list[Any]:
         # In eager code `note` has run by now. If it runs later, this answer is already compiled.
         self._is_traced = True
-        return [None if index in self._indices else grad for index, grad in enumerate(grads)]
+        return [None if index in self._missing else grad for index, grad in enumerate(grads)]
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class GradientReduction:
         packed = [self._pack(grad.values if is_sparse(grad) else grad) for grad in grads]
         inputs = [value for value, _ in packed] + [grads[index].indices for index in sparse]
         outputs = [
-            x if index in dense else ResultSpec(dtype_of(x), (None, *x.shape[1:]))
+            x if index in dense else KerasTensor((None, *x.shape[1:]), dtype_of(x))
             for index, x in enumerate(inputs)
         ]
 
@@ -105,8 +106,7 @@ class GradientReduction:
                         results[index] /= group.size()
             return [is_check_due, *(results[index] for index in range(len(arrays)))]
 
-        flag = ResultSpec("bool", ())
-        is_check_due, *results = host_call(combine, [when, *inputs], [flag, *outputs])
+        is_check_due, *results = host_call(combine, [when, *inputs], [_FLAG, *outputs])
         weights = [x for x in variables if hasattr(x, "assign")]  # A tape also watches tensors.
         checks.check_if(is_check_due, self.group, weights, optimizer)
         values = [

@@ -1,13 +1,19 @@
-"""The base class of update rules, and how to find those of an optimizer or a model."""
+"""Update rules: their base class, how to find a model's, and that of synchronous SGD."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from keras import ops
+
 from kungfu import Group
-from kungfu.tensorflow._checks._step import StepChecks
-from kungfu.tensorflow._internals._keras import any_clipped, ranks_under_ddp
+from kungfu.tensorflow._checks import StepChecks
+from kungfu.tensorflow._host_calls._any_backend import host_scalar, wait_for_jax
+from kungfu.tensorflow._internals import _keras
 from kungfu.tensorflow._models import optimizers_of
+from kungfu.tensorflow._tensors import as_dense, assign
+from kungfu.tensorflow._updates._gradients import GradientReduction
 from kungfu.tensorflow._updates._weighting import weighed_gradients
 
 Apply = Callable[[list[Any]], None]
@@ -40,9 +46,9 @@ class UpdateRule(ABC):
         if self._is_running:
             apply(grads)
             return
-        if (ranks := ranks_under_ddp()) > 1 and not self._allows_ddp(ranks):
+        if (ranks := _keras.ranks_under_ddp()) > 1 and not self._allows_ddp(ranks):
             raise ValueError(_UNDER_DDP)
-        self.checks.has_clipped_gradients = any_clipped(grads)
+        self.checks.has_clipped_gradients = _keras.any_clipped(grads)
         self._is_running = True
         try:
             self._step(optimizer, weighed_gradients(grads), variables, apply)
@@ -71,3 +77,58 @@ def rule_of(optimizer: Any) -> UpdateRule | None:
 def rules_of(model: Any) -> list[tuple[UpdateRule, Any]]:
     """The rules of the model's distributed optimizers, each with its optimizer."""
     return [(rule, x) for x in optimizers_of(model).values() if (rule := rule_of(x))]
+
+
+class SynchronousRule(UpdateRule):
+    """Applies the ranks' combined gradient, times `factor`. It handles Keras's accumulation."""
+
+    is_synchronous = True
+
+    def __init__(self, reduction: GradientReduction, factor: int = 1) -> None:
+        super().__init__(reduction.group)
+        self._reduce, self._factor, self.op = reduction, factor, reduction.op
+
+    def average_accumulated(self, optimizer: Any) -> None:
+        wait_for_jax()
+        passes = optimizer.gradient_accumulation_steps
+        if passes and _keras.pass_counter(optimizer).numpy() % passes and (group := self.group()):
+            variables = _keras.trained_variables(optimizer)
+            sums = [_keras.accumulated_gradient(optimizer, v) for v in variables]
+            calls = self.checks.calls_in(group)
+            assign(sums, calls.grouped_all_reduce([x.numpy() for x in sums], op="avg"))
+        self.checks.has_unsent_passes = False
+
+    def _allows_ddp(self, ranks: int) -> bool:
+        return self.group().size() == ranks
+
+    def _step(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
+        if self._factor != 1:
+            grads = _times(grads, self._factor)
+        passes = optimizer.gradient_accumulation_steps
+        if not passes or any(getattr(v, "overwrite_with_gradient", False) for v in variables):
+            apply(self._reduce(grads, variables, self.checks, optimizer))
+            return
+        if self.op == "sum":
+            # Accumulated as a mean, which does not depend on how many ranks hold it later.
+            grads = _times(grads, host_scalar(self._size, [], "int32"))
+        # Only the last pass communicates. It takes over Keras's local sums, and leaves them zero.
+        is_last = ops.equal(ops.mod(_keras.pass_counter(optimizer) + 1, passes), 0)
+        taken = {}
+        for variable in variables:
+            so_far = _keras.accumulated_gradient(optimizer, variable)
+            so_far._kungfu_sum_of = self.checks
+            taken[id(variable)] = ops.where(is_last, so_far.value, 0)
+            so_far.assign(ops.where(is_last, 0, so_far.value))
+        totals = [
+            None if grad is None else as_dense(grad) + taken[id(variable)]
+            for grad, variable in zip(grads, variables, strict=True)
+        ]
+        mean = replace(self._reduce, op="avg")
+        apply(mean(totals, variables, self.checks, optimizer, is_last, lambda v: taken[id(v)]))
+
+    def _size(self) -> int:
+        return group.size() if (group := self.group()) else 1
+
+
+def _times(grads: list[Any], factor: Any) -> list[Any]:
+    return [None if g is None else as_dense(g) * ops.cast(factor, g.dtype) for g in grads]

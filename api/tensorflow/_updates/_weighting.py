@@ -15,9 +15,8 @@ from kungfu.elastic._data import has_empty_share
 from kungfu.tensorflow._host_calls._any_backend import host_scalar, plain_python
 from kungfu.tensorflow._tensors import is_sparse
 
-# While a training step runs or is traced: the weight, as a tensor, and what it multiplies.
-_weight: Any = None
-_target: str | None = None
+# While a training step runs or is traced: its weight, as a tensor, by what that multiplies.
+_weights: dict[str | None, Any] = {}
 
 
 class ShareWeights:
@@ -33,7 +32,7 @@ class ShareWeights:
             try:
                 return train_step(*args)
             finally:
-                _set_weight(None, None)
+                _weights.clear()
 
         def weighed_loss(*args: Any, **options: Any) -> Any:
             return _weighed(compute_loss(*args, **options), "loss")
@@ -42,8 +41,7 @@ class ShareWeights:
 
     @plain_python
     def _begin_step(self) -> None:
-        weight = host_scalar(self._next_weight, [], keras.config.floatx())
-        _set_weight(weight, self.target)
+        _weights[self.target] = host_scalar(self._next_weight, [], keras.config.floatx())
 
     def _next_weight(self) -> float:
         return self.upcoming.popleft() if self.upcoming else 1.0
@@ -55,26 +53,21 @@ def weighed_gradients(grads: Sequence[Any]) -> list[Any]:
 
 def zero_nans_of_empty_share(grads: Sequence[Any]) -> Sequence[Any]:
     """Zeroes the NaNs that the mean of no samples gives, and that a weight of zero leaves."""
-    return (
-        [np.where(np.isfinite(x), x, x.dtype.type(0)) for x in grads]
-        if has_empty_share()
-        else grads
-    )
+    if not has_empty_share():
+        return grads
+    return [np.where(np.isfinite(x), x, x.dtype.type(0)) for x in grads]
 
 
 def zero_if_share_is_empty(counts: Any) -> Any:
     """Zeros, on a rank that has no share of the step."""
-    return counts if _weight is None else counts * keras.ops.cast(_weight > 0, counts.dtype)
+    for weight in _weights.values():
+        counts *= keras.ops.cast(weight > 0, counts.dtype)
+    return counts
 
 
 def _weighed(x: Any, what: str) -> Any:
-    if x is None or what != _target:
+    if x is None or what not in _weights:
         return x
     if is_sparse(x):
         return type(x)(_weighed(x.values, what), x.indices, x.dense_shape)
-    return x * keras.ops.cast(_weight, x.dtype)
-
-
-def _set_weight(weight: Any, target: str | None) -> None:
-    global _weight, _target
-    _weight, _target = weight, target
+    return x * keras.ops.cast(_weights[what], x.dtype)

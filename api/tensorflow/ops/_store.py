@@ -8,10 +8,11 @@ import tensorflow as tf
 
 import kungfu
 from kungfu.tensorflow._host_calls._collectives import as_tensor
-from kungfu.tensorflow._host_calls._graph import host_effect, host_tensor, plain_python
+from kungfu.tensorflow._host_calls._graph import host_call, host_tensor
+
+__all__ = ["request_variable", "request_variable_with_template", "save_variable", "save_variables"]
 
 
-@plain_python
 def save_variable(t: Any, version: Any = None, name: str | None = None) -> None:
     """Saves a tensor for other ranks to request. `name` defaults to that of the variable."""
     key = _name_of(t) if name is None else name
@@ -19,10 +20,9 @@ def save_variable(t: Any, version: Any = None, name: str | None = None) -> None:
     def save(x: Any, *version: Any) -> None:
         kungfu.save(key, x, version=version[0].item() if version else None)
 
-    host_effect(save, [as_tensor(t), *_optional(version)])
+    host_call(save, [as_tensor(t), *_optional(version)])
 
 
-@plain_python
 def save_variables(variables: Iterable[Any]) -> None:
     variables = list(variables)
     for name, count in Counter(map(_name_of, variables)).items():
@@ -32,7 +32,6 @@ def save_variables(variables: Iterable[Any]) -> None:
         save_variable(variable)
 
 
-@plain_python
 def request_variable(
     target: Any, version: Any = None, name: str | None = None, shape: Any = None, dtype: Any = None
 ) -> Any:

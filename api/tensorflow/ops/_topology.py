@@ -7,18 +7,25 @@ import numpy as np
 import tensorflow as tf
 
 import kungfu
-from kungfu import Group
+from kungfu import Group, monitors
 from kungfu._core import join_world
 from kungfu.python._throughput import timed_all_reduce
 from kungfu.tensorflow._host_calls._collectives import as_tensor
-from kungfu.tensorflow._host_calls._graph import host_tensor, plain_python
+from kungfu.tensorflow._host_calls._graph import host_tensor
+
+__all__ = [
+    "get_neighbour_mask",
+    "global_minimum_spanning_tree",
+    "monitored_all_reduce",
+    "set_tree",
+    "subset_all_reduce",
+]
 
 # A group costs connections and shared memory, so each world keeps those of its last few forests.
 _KEPT_FORESTS = 4
 _groups: WeakKeyDictionary[Group, dict[tuple[int, ...], Group]] = WeakKeyDictionary()
 
 
-@plain_python
 def set_tree(tree: Any) -> Any:
     """Makes later calls use this tree. Every rank must pass the same."""
 
@@ -29,7 +36,6 @@ def set_tree(tree: Any) -> Any:
     return host_tensor(switch, [tree], tf.bool)
 
 
-@plain_python
 def subset_all_reduce(t: Any, topology: Any, op: str = "sum") -> Any:
     """Reduces within each tree of the forest `topology`. Every rank must pass the same forest."""
     t = as_tensor(t)
@@ -38,7 +44,6 @@ def subset_all_reduce(t: Any, topology: Any, op: str = "sum") -> Any:
     )
 
 
-@plain_python
 def monitored_all_reduce(t: Any, tree: Any = None, op: str = "sum") -> Any:
     """An all-reduce, along `tree` if given, that `kungfu.python.calc_stats` counts."""
     t = as_tensor(t)
@@ -52,7 +57,16 @@ def monitored_all_reduce(t: Any, tree: Any = None, op: str = "sum") -> Any:
     return host_tensor(timed, [t] if tree is None else [t, tree], t.dtype, t.shape)
 
 
-@plain_python
+def global_minimum_spanning_tree(self_weights: Any) -> Any:
+    """The tree's edges, as (parent, child). Every rank passes its cost of reaching each rank."""
+
+    def edges(costs: Any) -> Any:
+        parents = monitors.minimum_spanning_tree(costs)
+        return np.column_stack([parents, range(len(parents))])[1:]
+
+    return host_tensor(edges, [self_weights], tf.int32, [None, 2])
+
+
 def get_neighbour_mask(edges: Any) -> Any:
     """For each rank, whether one of `edges`, which are pairs of ranks, joins it to this one."""
 

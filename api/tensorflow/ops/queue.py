@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import kungfu
 from kungfu.tensorflow._host_calls._collectives import as_tensor
-from kungfu.tensorflow._host_calls._graph import host_effect, host_tensor, plain_python
+from kungfu.tensorflow._host_calls._graph import host_call, host_tensor
 from kungfu.tensorflow.ops._store import check_spec
 
 __all__ = ["new_queue"]
@@ -16,11 +16,9 @@ class _TensorQueue:
     def __init__(self, queue: kungfu.Queue) -> None:
         self._queue = queue
 
-    @plain_python
     def put(self, x: Any) -> None:
-        host_effect(self._queue.put, [as_tensor(x)])
+        host_call(self._queue.put, [as_tensor(x)])
 
-    @plain_python
     def get(self, dtype: Any, shape: Any) -> Any:
         spec = tf.TensorSpec(shape, dtype)
         return host_tensor(

@@ -67,16 +67,14 @@ def import_on_an_unfit_version():
         original = vars(owner)[name]
         delattr(owner, name)
         with pytest.raises(ImportError, match=rf"needs .*{name}, which {framework} \d.* lacks"):
-            from kungfu.tensorflow.callbacks import MetricAverageCallback
-
-            MetricAverageCallback().on_epoch_end(0, {})
+            import kungfu.tensorflow.callbacks  # noqa: F401
         setattr(owner, name, original)
 
-    refuses(keras.layers.BatchNormalization, "_moments", "keras")
     if keras.backend.backend() == "tensorflow":
         refuses(sys.modules["tensorflow"].Operation, "_get_control_flow_context", "tensorflow")
     if keras.backend.backend() == "jax":
         refuses(sys.modules["jax._src.dispatch"].RuntimeTokenSet, "clear", "jax")
+    refuses(keras.layers.BatchNormalization, "_moments", "keras")
 
 
 def fork_two_ranks(modules, checks):

@@ -2,18 +2,21 @@
 
 import io
 from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.framework.function import Defun
 
 import kungfu as kf
 import kungfu.python
 from kungfu.tensorflow import ops, original_errors
 from kungfu.tensorflow.initializer import broadcast_variables
+from kungfu.tensorflow.optimizers import SynchronousSGDOptimizer
 
 RANK = kf.rank()
 OTHER = 1 - RANK
@@ -280,6 +283,29 @@ def check_that_calls_in_branches_and_nested_functions_keep_their_order():
 
     for _ in range(20):
         assert_array_equal(program(tf.constant(1.0)), [2, 20, 200, 2000])
+
+
+def check_that_autograph_leaves_our_functions_alone():
+    @tf.function
+    def calls(x):
+        if x > 0:
+            x = ops.all_reduce(x)
+        return x, ops.current_cluster_size(), ops.round_robin([False, True])
+
+    w = tf.Variable(1.0 + RANK)
+    optimizer = SynchronousSGDOptimizer(keras.optimizers.SGD(1.0))
+    rewritten = []
+    convert = autograph._convert_actual
+    with patch.object(
+        autograph, "_convert_actual", lambda f, *rest: rewritten.append(f) or convert(f, *rest)
+    ):
+        assert_array_equal(calls(tf.constant(1)), [2, 2, 1])
+    assert [function.__name__ for function in rewritten] == ["calls"]
+    # It does rewrite a function that `tf.function` is handed directly.
+    assert tf.function(ops.round_robin)([False, True]) == 1
+    tf.function(broadcast_variables)([w])
+    tf.function(optimizer.apply)([tf.constant(2.0 * RANK)], [w])
+    assert w == 0
 
 
 def check_that_ordering_calls_leaves_other_graphs_working():

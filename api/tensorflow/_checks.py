@@ -1,4 +1,4 @@
-"""Compares the ranks' weights, which synchronous training must keep equal.
+"""Finds what would make synchronous training silently wrong: drifting weights, early clipping.
 
 Unlike processors, and threads that add up a sparse gradient, round differently. So a difference of
 that size is removed by taking rank 0's weights, and only a larger one is an error.
@@ -12,13 +12,22 @@ import ml_dtypes
 import numpy as np
 
 from kungfu import Group, MismatchError
-from kungfu._core import leave_at_exit
+from kungfu._core import ObjectIdentity, calls_for, leave_at_exit
 from kungfu._frameworks._checksums import checksum
-from kungfu.tensorflow._host_calls._any_backend import host_call
+from kungfu.tensorflow._host_calls._any_backend import branch, host_call
 from kungfu.tensorflow._internals._keras import pass_counter
 from kungfu.tensorflow._models import innermost, options_of
 from kungfu.tensorflow._tensors import assign
 
+# Horovod's scripts broadcast after the first batch, which may hold several steps.
+_EARLY_STEPS, _CHECKS, _CHECK_EVERY = 7, (8, 16, 32, 64), 100
+
+_CLIPPED = (
+    "This rank's own gradients were clipped before the optimizer averaged them, which does not "
+    "give the clipped mean. Pass the optimizer clipnorm, global_clipnorm or clipvalue, or take the "
+    "gradients from hvd.DistributedGradientTape. To clip each rank's own on purpose, average them "
+    "with group_all_reduce, and use a plain optimizer."
+)
 _ADVICE = (
     "Start every rank from the same weights and optimizer state, with "
     "BroadcastGlobalVariablesCallback or broadcast_variables, and change them, and the learning "
@@ -29,7 +38,7 @@ _ADVICE = (
 early_drift: dict[int, MismatchError] = {}
 
 
-def are_same(group: Group, arrays: Sequence[Any]) -> bool:
+def _are_same(group: Group, arrays: Sequence[Any]) -> bool:
     return group.consensus(str([checksum(np.asarray(x)) for x in arrays]))
 
 
@@ -57,7 +66,7 @@ def check_weights(
         members, counts, own = group(), arrays[: len(parts)], arrays[len(parts) :]
         kept = [x.copy() for x in own[len(parts) :]] if adopt else []
         early_drift.pop(key, None)
-        if are_same(members, own[len(parts) :]):
+        if _are_same(members, own[len(parts) :]):
             return kept
         first = [members.broadcast(x) for x in own]
         apart = [name for name, x, y in zip(names, own, first, strict=True) if _are_apart(x, y)]
@@ -104,3 +113,49 @@ def _cause(first: list[dict[str, Any]], other: list[dict[str, Any]], rank: int) 
         for name, value in ours.items()
         if theirs.get(name) != value
     )
+
+
+class StepChecks:
+    """Counts the steps of one optimizer or tape, and checks for drift and clipping when due.
+
+    Flags travel with the gradients, so all ranks decide alike and a step makes no further call.
+    """
+
+    def __init__(self, kind: str, first_check: int = 1) -> None:
+        self.identity = ObjectIdentity(kind)
+        self.is_early = True  # Whether any rank may yet broadcast, as of the last step.
+        self.tape: tuple[Callable[[], Group], list[Any]] | None = None  # its group and variables
+        self.has_clipped_gradients = False
+        self.has_unsent_passes = False  # under gradient accumulation
+        self._steps, self._first_check = 0, first_check
+
+    def expect_broadcast_after(self, steps: int) -> None:
+        self._steps = 1 - steps
+
+    def calls_in(self, group: Group) -> Group:
+        return calls_for(group, self.identity.name(group))
+
+    def flags(self) -> Any:
+        """Counts a step, and gives the numbers to reduce with its gradients."""
+        self._steps += 1
+        is_early = self._steps <= _EARLY_STEPS
+        is_due = self._steps in _CHECKS or not self._steps % _CHECK_EVERY
+        is_due |= is_early and self._steps >= self._first_check
+        return np.array([is_due, is_early, self.has_clipped_gradients], "float32")
+
+    def read_flags(self, group: Group, combined: Any, own_gradients: Sequence[Any]) -> bool:
+        """Takes the sum or mean of the ranks' `flags`. Gives whether to compare the weights."""
+        is_due, self.is_early, has_clipped = combined
+        if has_clipped and not _are_same(group, own_gradients):
+            raise ValueError(_CLIPPED)
+        return bool(is_due and group.size() > 1)
+
+    def check_if(
+        self, is_due: Any, group: Callable[[], Group], variables: Sequence[Any], optimizer: Any
+    ) -> None:
+        def check() -> list[Any]:
+            adopt = keras.backend.backend() != "jax"  # which allows no assignment in a branch
+            check_weights(group, variables, optimizer, adopt=adopt, is_early=lambda: self.is_early)
+            return [is_due]
+
+        branch(is_due, check, lambda: [is_due])

@@ -1,1 +1,0 @@
-"""Finds the mistakes that would make synchronous training silently wrong."""
