@@ -32,10 +32,8 @@ class _ScriptOutput(asyncio.SubprocessProtocol):
 
     def __init__(self) -> None:
         self.output = {1: bytearray(), 2: bytearray()}
-        self.exited = asyncio.Event()
         self.answered = asyncio.Event()
         self.closed = asyncio.Event()
-        self._open = {1, 2}
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self.output[fd] += data
@@ -43,14 +41,11 @@ class _ScriptOutput(asyncio.SubprocessProtocol):
         if len(self.output[1]) > MAX_HOSTFILE_BYTES:
             self.answered.set()
 
-    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        self._open.discard(fd)
-        if not self._open:
-            self.closed.set()
-
     def process_exited(self) -> None:
-        self.exited.set()
         self.answered.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
 
 
 async def discover_hosts(script: str, slots: int, timeout: float) -> list[Host]:
@@ -79,7 +74,6 @@ async def discover_hosts(script: str, slots: int, timeout: float) -> list[Host]:
             os.killpg(transport.get_pid(), signal.SIGKILL)
         with contextlib.closing(transport), contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1.0):  # A daemon that it started may hold the pipes.
-                await run.exited.wait()
                 await run.closed.wait()
     if (status := transport.get_returncode()) and len(run.output[1]) <= MAX_HOSTFILE_BYTES:
         said = os.fsdecode(bytes(run.output[2])).strip()

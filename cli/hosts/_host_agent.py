@@ -10,8 +10,7 @@ from typing import Any
 from kungfu.cli._errors import LaunchError
 from kungfu.cli.agent import to_wire
 from kungfu.cli.flags import LaunchOptions
-from kungfu.cli.hosts._connection import AgentConnection, Message
-from kungfu.cli.hosts._remote_shell import LOCAL_COMMAND, remote_command
+from kungfu.cli.hosts._connection import LOCAL_COMMAND, AgentConnection, Message, remote_command
 from kungfu.cli.output import Console, RankStatus, Timeline, WorkerStream
 from kungfu.cluster.hosts import Host
 from kungfu.cluster.membership import describe_status
@@ -61,6 +60,8 @@ class HostAgent:
         """What the agent said of its host, once it has."""
         self.ready: Message = {}
         """Its answer to `prepare`, once it has come."""
+        self.variables: dict[str, str] = {}
+        """What all its workers get, as given to `prepare`."""
         self.failure: LaunchError | None = None
         self.is_essential = True
         """Whether its failure ends the job."""
@@ -107,6 +108,7 @@ class HostAgent:
         relay: str | None = None,
     ) -> None:
         """Has the host check that it can run the program with `variables`, and pick an address."""
+        self.variables = dict(variables)
         self.send(
             "prepare",
             directory=None if directory is None else to_wire(directory),

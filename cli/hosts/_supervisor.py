@@ -1,7 +1,6 @@
 """Starts, watches and stops processes on any hosts. It knows nothing of ranks or stores."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import os
 import signal
@@ -9,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kungfu.cli._errors import LaunchError
@@ -54,7 +54,9 @@ class Supervisor:
         self.on_sigterm: Callable[[], object] | None = None
         """While this is set, SIGTERM does not stop the job."""
         self.aborted: LaunchError | None = None
-        self._changed = asyncio.Event()
+        self.changed = asyncio.Event()
+        """The next `notify` sets it, and puts another in its place."""
+        self._loop = asyncio.get_running_loop()
         self._paused = False
         self._interrupted_at: float | None = None
         self._broken_writers: set[int] = set()
@@ -66,7 +68,7 @@ class Supervisor:
             if self.options.timeout:
                 reason = f"the job reached its -timeout of {self.options.timeout:g}s"
                 delay = self.options.delay + self.options.timeout
-                timer = asyncio.get_running_loop().call_later(delay, self._interrupt, reason)
+                timer = self._loop.call_later(delay, self._interrupt, reason)
             try:
                 if self.options.timeline:
                     self.timeline = Timeline(self.options.timeline, self.console.warn)
@@ -86,14 +88,14 @@ class Supervisor:
             return failure.status if failure else int(not flushed or self.console.has_lost_output)
 
     def notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self.changed.set()
+        self.changed = asyncio.Event()
 
     async def wait(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not condition():
-                    await self._changed.wait()
+                    await self.changed.wait()
         return bool(condition())
 
     async def wait_unless_aborted(
@@ -103,10 +105,6 @@ class Supervisor:
         if self.aborted:
             raise self.aborted
         return bool(condition())
-
-    def next_change(self) -> asyncio.Event:
-        """An event that the next `notify` sets."""
-        return self._changed
 
     async def wait_for_hosts(self, missing: Callable[[], list[str]], advice: str) -> None:
         """Waits until no host is missing, and says which ones are."""
@@ -123,20 +121,24 @@ class Supervisor:
 
     async def run_in_thread(self, action: Callable[[], T]) -> T:
         """Runs a blocking call, such as a name look-up, which an abort does not wait for."""
-        result: concurrent.futures.Future[T] = concurrent.futures.Future()
-        loop = asyncio.get_running_loop()
-
-        def work() -> None:
-            try:
-                result.set_result(action())
-            except Exception as error:
-                result.set_exception(error)
-            with contextlib.suppress(RuntimeError):  # The loop is closed.
-                loop.call_soon_threadsafe(self.notify)
-
-        threading.Thread(target=work, name="kungfu-resolver", daemon=True).start()
+        result: Future[T] = Future()
+        threading.Thread(
+            target=self.complete, args=(result, action), name="kungfu-resolver", daemon=True
+        ).start()
         await self.wait_unless_aborted(result.done)
         return result.result()
+
+    def complete(self, future: Future[T], action: Callable[[], T]) -> None:
+        """Runs `action` on the calling thread, and wakes the tasks that wait for `future`."""
+        try:
+            future.set_result(action())
+        except Exception as error:
+            future.set_exception(error)
+        self.call_from_thread(self.notify)
+
+    def call_from_thread(self, callback: Callable[..., None], *arguments: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            self._loop.call_soon_threadsafe(callback, *arguments)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs `work` until its caller cancels it. The job does not go on without it."""
@@ -217,15 +219,14 @@ class Supervisor:
             handlers[signal.SIGTSTP] = self._on_suspend_signal
             if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
                 del handlers[signal.SIGHUP]
-        loop = asyncio.get_running_loop()
         previous = {number: signal.getsignal(number) for number in handlers}
         for number, handler in handlers.items():
-            loop.add_signal_handler(number, handler, number)
+            self._loop.add_signal_handler(number, handler, number)
         try:
             yield
         finally:
             for number, earlier in previous.items():
-                loop.remove_signal_handler(number)
+                self._loop.remove_signal_handler(number)
                 signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
     def _on_stop_signal(self, number: signal.Signals) -> None:

@@ -9,11 +9,11 @@ import contextlib
 import hashlib
 import json
 import time
+from typing import Any
 from urllib.parse import urlsplit
 
 from kungfu.cli._errors import LaunchError
 from kungfu.cli.hosts import Supervisor
-from kungfu.cli.job._debug_server import DebugServer, as_config
 from kungfu.cli.job._record_client import RecordClient
 from kungfu.cli.job._spec import JobSpec
 from kungfu.cli.store import StoreClient
@@ -23,6 +23,7 @@ from kungfu.cluster.config import (
     ConfigServer,
     ConfigServerError,
     ConfigSource,
+    Endpoint,
 )
 from kungfu.cluster.membership import (
     Assign,
@@ -33,11 +34,13 @@ from kungfu.cluster.membership import (
     Stop,
     decide,
 )
+from kungfu.cluster.network.http import HttpRequest, HttpResponse, HttpServer
 from kungfu.cluster.stores import Store
 from kungfu.transport.addresses import is_local, loopback, try_resolve
 
 _POLL_INTERVAL = 0.1
 _PAUSE_AFTER_ERROR = 0.5
+_VERSIONS_KEPT = 256
 
 Places = list[tuple[str, int]]
 
@@ -45,7 +48,7 @@ Places = list[tuple[str, int]]
 class ConfigFollower:
     """Runs what -config-server, -builtin-config-port and -debug-port ask for."""
 
-    def __init__(self, spec: JobSpec, supervisor: Supervisor, runner_port: int) -> None:
+    def __init__(self, spec: JobSpec, supervisor: Supervisor) -> None:
         self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
@@ -53,8 +56,8 @@ class ConfigFollower:
         self._url = self._options.config_url
         """The one to poll."""
         self._records: RecordClient | None = None
-        self._runner_port = runner_port
-        self._debug = DebugServer(runner_port)
+        self._versions: dict[int, dict[str, Any]] = {}
+        """The memberships that this launcher has seen, in KungFu's JSON, for -debug-port."""
         self._addresses: dict[str, list[str]] = {}
         self._unserved = False
         """Whether the built-in server holds a config that the job has not been given."""
@@ -62,7 +65,7 @@ class ConfigFollower:
     async def serve(self, stack: contextlib.AsyncExitStack) -> None:
         """Starts the servers before any worker, so that a taken port or wrong secret stops none."""
         if self._options.debug_port:
-            await self._debug.serve(stack, loopback(self._options.family), self._options.debug_port)
+            await self._serve_versions(stack, self._options.debug_port)
         if self._options.config_port:
             await self._serve_own(stack)
         if self._url:
@@ -71,6 +74,20 @@ class ConfigFollower:
                 await self._supervisor.run_in_thread(source.check_secret)
             except ConfigurationError as error:
                 raise LaunchError(str(error)) from error
+
+    async def _serve_versions(self, stack: contextlib.AsyncExitStack, port: int) -> None:
+        async def answer(request: HttpRequest) -> HttpResponse:
+            body = json.dumps(self._versions).encode() + b"\n"
+            return HttpResponse(200, body, "application/json")
+
+        server = HttpServer(loopback(self._options.family), port, answer)
+        try:
+            await server.start()
+        except OSError as error:
+            raise LaunchError(
+                f"cannot serve -debug-port {port}: {error.strerror}. Choose another"
+            ) from error
+        stack.push_async_callback(server.close)
 
     async def _serve_own(self, stack: contextlib.AsyncExitStack) -> None:
         options, spec = self._options, self._spec
@@ -103,14 +120,26 @@ class ConfigFollower:
     def follow(self, stack: contextlib.AsyncExitStack, records: RecordClient) -> None:
         self._records = records
         if self._options.debug_port:
-            self._debug.note(records.record)
-            records.on_record.append(self._debug.note)
+            self._note_version(records.record)
+            records.on_record.append(self._note_version)
         if self._server is not None:
             stack.callback(self._supervisor.spawn(self._follow_own(self._server, records)).cancel)
         if self._options.config_url:
             client = StoreClient(self._spec.access, self._supervisor)
             stack.callback(client.close)
             stack.callback(self._supervisor.spawn(self._poll(client, records)).cancel)
+
+    def _note_version(self, record: JobRecord) -> None:
+        if not record.ranked or record.version in self._versions:
+            return
+        config = self._config([(worker.host, worker.port) for worker in record.ranked], record)
+        self._versions[record.version] = {
+            "Version": record.version,
+            "Progress": record.progress,
+            "Cluster": json.loads(config.to_json()),
+        }
+        if len(self._versions) > _VERSIONS_KEPT:
+            del self._versions[min(self._versions)]
 
     def _check(self, config: ClusterConfig) -> None:
         if self._records is not None:
@@ -139,7 +168,7 @@ class ConfigFollower:
                 self._warn_of(_absent_hosts(places, record))
                 records.send(_request(places))
             elif (wanted := _wanted(record)) and record.request and wanted != places:
-                server.config = as_config(wanted, record, self._runner_port)
+                server.config = self._config(wanted, record)
                 given = self._places(server.config)
 
     async def _poll(self, client: StoreClient, records: RecordClient) -> None:
@@ -152,7 +181,7 @@ class ConfigFollower:
         while records.record.outcome is None:
             complaint = ""
             try:
-                self._warn_of(await client.submit(lambda store: self._read(store, source, records)))
+                self._warn_of(await client.run(lambda store: self._read(store, source, records)))
             except (ConfigurationError, ConfigServerError, RefusedError) as error:
                 complaint = f"{error} The job keeps its workers"
             except StoreError:
@@ -193,7 +222,7 @@ class ConfigFollower:
         if is_server and record.request and _wanted(record) not in ([], places):
             latest = record_store.read() or record
             if (wanted := _wanted(latest)) and wanted != places:
-                source.write(as_config(wanted, latest, self._runner_port))
+                source.write(self._config(wanted, latest))
                 note(wanted)
         return ""
 
@@ -207,6 +236,12 @@ class ConfigFollower:
         known = self._addresses
         names = {a: name for name in known for a in known[name]} | {name: name for name in known}
         return [(names.get(host, host), port) for host, port in config.workers]
+
+    def _config(self, places: Places, record: JobRecord) -> ClusterConfig:
+        hosts = dict.fromkeys([*(host.name for host in record.hosts), *(h for h, _ in places)])
+        taken, ports = set(places), range(self._spec.port, 0, -1)
+        runners = [Endpoint(h, next(p for p in ports if (h, p) not in taken)) for h in hosts]
+        return ClusterConfig(tuple(runners), tuple(Endpoint(*place) for place in places))
 
     def _warn_of(self, text: str) -> None:
         if text:

@@ -1,13 +1,14 @@
-"""The environment of each worker."""
+"""What each worker gets: its variables, and its share of the host's GPUs and CPUs."""
 
+import math
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import HostAgent
 from kungfu.cli.job._auto_recover import monitored_run
-from kungfu.cli.job._resources import gpu_for, threads_for
+from kungfu.cli.job._spec import JobSpec
 from kungfu.cluster.environment import Job
 from kungfu.cluster.membership import JobRecord, WorkerEntry
 from kungfu.cluster.rendezvous import MONITOR_VARIABLE
@@ -35,20 +36,16 @@ def user_variables(options: LaunchOptions, agent: HostAgent) -> dict[str, str]:
 
 
 def job_variables(
-    options: LaunchOptions,
-    record: JobRecord,
-    peers: Sequence[WorkerEntry],
-    has_ports: bool,
-    port: int,
+    options: LaunchOptions, spec: JobSpec, record: JobRecord, peers: Sequence[WorkerEntry]
 ) -> dict[str, str]:
-    """What is the same for all `peers`. `port` is the launchers' own."""
+    """What is the same for all `peers`."""
     exported = dict(options.exports)
     addresses = {host.name: host.address for host in record.hosts}
     lists = {
         "KUNGFU_INIT_PEERS": ",".join(
-            join_address(addresses[peer.host], peer.port if has_ports else 0) for peer in peers
+            join_address(addresses[peer.host], peer.port if spec.ports else 0) for peer in peers
         ),
-        "KUNGFU_INIT_RUNNERS": ",".join(join_address(each, port) for each in addresses.values()),
+        "KUNGFU_INIT_RUNNERS": ",".join(join_address(a, spec.port) for a in addresses.values()),
     }
     variables = {name: text if len(text) < _LONGEST_LIST else "" for name, text in lists.items()}
     variables |= {
@@ -77,22 +74,16 @@ def job_variables(
 
 
 def worker_variables(
-    options: LaunchOptions,
-    agent: HostAgent,
-    chosen: Mapping[str, str],
-    job: Job,
-    slot: int,
-    neighbours: int,
-    port: int,
+    options: LaunchOptions, spec: JobSpec, agent: HostAgent, job: Job, slot: int, neighbours: int
 ) -> dict[str, str]:
     """What is one worker's own. `neighbours` counts the workers that share its machine's CPUs."""
     info = agent.info
-    inherited = {**info["environment"], **chosen}
+    inherited = {**info["environment"], **agent.variables}
     gpu = gpu_for(slot, inherited.get("CUDA_VISIBLE_DEVICES"))
     variables = {
         **job.to_environ(),
         "KUNGFU_JOB_SECRET_FILE": "",
-        "KUNGFU_PARENT_ID": join_address(job.host, port),
+        "KUNGFU_PARENT_ID": join_address(job.host, spec.port),
         "KUNGFU_PROC_START_TIMESTAMP": str(int(time.time())),
         "KUNGFU_CUDA_VISIBLE_DEVICES": gpu,
         "RANK": str(job.rank),
@@ -106,3 +97,24 @@ def worker_variables(
         threads = threads_for(neighbours, len(info["cpus"]), info["cpu_quota"])
         variables["OMP_NUM_THREADS"] = str(threads)
     return variables
+
+
+def gpu_for(slot: int, visible: str | None) -> str:
+    """The slot's entry of `CUDA_VISIBLE_DEVICES`, or -1, which hides every GPU."""
+    if visible is None:
+        return str(slot)
+    entries = [entry.strip() for entry in visible.split(",")][: slot + 1]
+    # CUDA itself stops reading the list at the first entry that is no device.
+    valid = all(entry.isdigit() or entry.startswith(("GPU-", "MIG-")) for entry in entries)
+    return entries[slot] if valid and slot < len(entries) else "-1"
+
+
+def cpus_for(slot: int, slots: int, cpus: Sequence[int]) -> list[int]:
+    """An even, contiguous share. With more slots than CPUs, neighbours share one."""
+    start = slot * len(cpus) // slots
+    return list(cpus[start : max(start + 1, (slot + 1) * len(cpus) // slots)])
+
+
+def threads_for(slots: int, cpus: int, quota: float | None) -> int:
+    """Left alone, every worker's OpenMP would start a thread for each CPU of the host."""
+    return max(1, min(cpus, math.ceil(quota or cpus)) // slots)

@@ -1,7 +1,8 @@
-"""This launcher's hosts: making each one ready, again after a loss, and letting it go."""
+"""This launcher's hosts: finding them, making each ready, again after a loss, and letting it go."""
 
 import asyncio
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Sequence
@@ -13,53 +14,61 @@ from kungfu.cli.hosts import (
     PlacedHost,
     Supervisor,
     addresses_on_interfaces,
+    discover_hosts,
     leave_loopback,
 )
 from kungfu.cli.job._environment import user_variables
 from kungfu.cli.job._record_client import RecordClient
-from kungfu.cli.job._spec import JobSpec
-from kungfu.cluster.membership import HostOffer, Withdraw
-from kungfu.cluster.stores import StoreServer
+from kungfu.cli.job._spec import JobSpec, locate
+from kungfu.cluster.hosts import Host
+from kungfu.cluster.membership import Event, HostOffer, Offer, Resize, Withdraw, count
 from kungfu.transport.addresses import is_local, is_loopback, loopback
 
 _SHORTEST_PAUSE = 1.0
 _FORGIVEN_AFTER = 600.0
 _FIRST_PORT = 10000
+_SCRIPT_TIMEOUT = 60.0
 
 
 class HostSet:
     """A fixed job fails with any of its hosts. In an elastic one, a task looks after each."""
 
-    def __init__(self, spec: JobSpec, supervisor: Supervisor, server: StoreServer | None) -> None:
+    def __init__(self, spec: JobSpec, supervisor: Supervisor) -> None:
         self.records: RecordClient | None = None
         """Set once this launcher is in the job."""
         self.ready: dict[str, HostAgent] = {}
-        self.untried: set[str] = set()
-        """The hosts whose first attempt has not ended."""
+        self.offered: dict[str, HostOffer] = {}
+        """What `offers` last returned."""
         self.restarts = 0
         """The restart of a fixed job for which they are ready."""
         self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
-        self._server = server
         self._listed = {target.host.name: target for target in spec.own_targets}
-        self._offered: dict[str, HostOffer] = {}
+        self._untried: set[str] = set()  # The hosts whose first attempt has not ended.
         self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def start_discovered(self, script: str, stack: contextlib.AsyncExitStack) -> None:
+        """Follows `script` until `stack` closes. Returns once there are enough slots to start."""
+        supervisor = self._supervisor
+        task = supervisor.spawn(self._follow_script(script))
+        stack.push_async_callback(asyncio.wait, [task])
+        stack.callback(task.cancel)
+
+        def missing() -> list[str]:
+            needed = 1 if self._spec.is_open else self._options.size
+            short = needed - sum(offer.slots for offer in self.offers())
+            return [count(short, "more slot")] if short > 0 else []
+
+        await supervisor.wait_for_hosts(missing, "Check what the host discovery script prints.")
+        # The first workers start together, but one dead host must not hold up the others for long.
+        await supervisor.wait_unless_aborted(lambda: not self._untried, 5.0)
 
     async def start_listed(self) -> None:
         """Readies the hosts of the command line, all of which must work."""
         await self._make_ready(self._spec.own_targets, is_essential=True)
         if not self._spec.policy.is_fixed:
-            self.set_listed(self._spec.targets)
-
-    def set_listed(self, targets: Sequence[PlacedHost]) -> None:
-        """Makes these the hosts of an elastic job."""
-        self._listed = {target.host.name: target for target in targets if target.is_ours}
-        for name in self._listed:
-            if name not in self._tasks:
-                self.untried.add(name)
-                self._tasks[name] = self._supervisor.spawn(self._keep_ready(name))
-        self._supervisor.notify()
+            self._set_listed(self._spec.targets)
 
     def offers(self) -> list[HostOffer]:
         first_port = self._spec.ports.start if self._spec.ports else _FIRST_PORT
@@ -78,13 +87,58 @@ class HostSet:
         }
         if not offers and self.records and not self.records.other_launchers:
             # The state would leave with the last hosts, so they stay until another has it.
-            offers = {name: offer for name, offer in self._offered.items() if name in usable}
-        self._offered = offers
+            offers = {name: offer for name, offer in self.offered.items() if name in usable}
+        self.offered = offers
         return list(offers.values())
+
+    def send_offers(self, records: RecordClient) -> None:
+        """Tells the job of any change to the hosts."""
+        before, offers = [*self.offered.values()], self.offers()
+        if offers == before:
+            return
+        record, is_discovered = records.record, bool(self._options.discovery_script)
+        events: list[Event] = [Offer(records.launcher, offers, grow=is_discovered)]
+        slots = sum(offer.slots for offer in offers)
+        if is_discovered and not record.members and 0 < record.size < slots:
+            events.append(Resize(slots, fit=True))
+        records.send(*events)
 
     def close(self) -> None:
         for task in self._tasks.values():
             task.cancel()
+
+    async def _follow_script(self, script: str) -> None:
+        supervisor, options, console = self._supervisor, self._options, self._supervisor.console
+        known: list[Host] | None = None
+        complaint = ""
+        while True:
+            try:
+                listed = await discover_hosts(script, options.slots_per_host or 1, _SCRIPT_TIMEOUT)
+                if known is None or set(listed) != set(known):
+                    look_up = functools.partial(locate, listed, options, self._spec)
+                    self._set_listed(await supervisor.run_in_thread(look_up))
+                    if listed:
+                        names = [f"{host.name}:{host.slots}" for host in listed]
+                        console.info(f"discovered {', '.join(names)}")
+                    else:
+                        console.warn("the host discovery script lists no host. Waiting for one")
+                known, complaint = listed, ""
+            except LaunchError as error:
+                if known is None or supervisor.aborted:
+                    return supervisor.abort(str(error))
+                if str(error) != complaint:
+                    console.warn(f"{error}\nThe job keeps its hosts")
+                complaint = str(error)
+            await asyncio.sleep(options.discovery_interval)
+
+    def _set_listed(self, targets: Sequence[PlacedHost]) -> None:
+        """Makes these the hosts of an elastic job."""
+        self._listed = {target.host.name: target for target in targets if target.is_ours}
+        for name in self._listed:
+            if name not in self._tasks:
+                self._untried.add(name)
+                self._tasks[name] = self._supervisor.spawn(self._keep_ready(name))
+        self._supervisor.notify()
 
     async def _make_ready(self, targets: Sequence[PlacedHost], is_essential: bool) -> None:
         """Starts their agents, and has each check its part before any worker starts."""
@@ -117,10 +171,10 @@ class HostSet:
 
     def _prepare(self, target: PlacedHost, agent: HostAgent) -> None:
         options, spec, relay = self._options, self._spec, None
-        if self._server is not None and target.is_remote:
-            if not options.rendezvous or is_loopback(self._server.host):
-                agent.connection.store_address = self._server.host, self._server.port
-                relay = loopback(options.family)
+        server = spec.server
+        if server and target.is_remote and (not options.rendezvous or is_loopback(server.host)):
+            agent.connection.store_address = server.host, server.port
+            relay = loopback(options.family)
         # In an elastic job that has started, the ports may be those of its own workers.
         is_checked = spec.policy.is_fixed or (self.records is None and not spec.is_open)
         checked = min(target.host.slots, options.size) if is_checked else 0
@@ -153,7 +207,7 @@ class HostSet:
                 await asyncio.sleep(pause)
             if supervisor.aborted:
                 return
-        self.untried.discard(name)
+        self._untried.discard(name)
         del self._tasks[name]
         supervisor.notify()
 
@@ -164,13 +218,13 @@ class HostSet:
             if name not in self.ready:
                 await self._make_ready([target], is_essential=False)
         finally:
-            self.untried.discard(name)
+            self._untried.discard(name)
             supervisor.notify()
         agent = self.ready[name]
 
         def is_over() -> bool:
             is_listed = name in self._listed and not agent.is_asked_to_leave
-            is_wanted = is_listed or name in self._offered or self._is_in_record(name)
+            is_wanted = is_listed or name in self.offered or self._is_in_record(name)
             return bool(agent.failure) or not is_wanted
 
         await supervisor.wait(lambda: is_over() or agent.is_asked_to_leave)
@@ -178,9 +232,8 @@ class HostSet:
             agent.failure = LaunchError(f"it did not leave in {limit:g}s (-leave-timeout)")
         del self.ready[name]
         if self.records is not None and agent.failure:
-            self.records.send(
-                Withdraw(self.records.launcher, name, str(agent.failure).split("\n")[0])
-            )
+            reason = str(agent.failure).split("\n")[0]
+            self.records.send(Withdraw(self.records.launcher, name, reason))
         agent.stop()
         supervisor.notify()
         if agent.is_asked_to_leave:

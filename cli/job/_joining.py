@@ -1,11 +1,12 @@
 """Getting into the job: serving or reaching its store, then creating it or joining it."""
 
 import asyncio
-import contextlib
 import hashlib
 import os
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, suppress
 from typing import TypeVar
 
 from kungfu.cli._errors import LaunchError
@@ -37,25 +38,22 @@ _ID_TAKEN = (
 )
 
 
-async def serve_store(
-    stack: contextlib.AsyncExitStack, spec: JobSpec, options: LaunchOptions
-) -> StoreServer | None:
+async def serve_store(stack: AsyncExitStack, spec: JobSpec, options: LaunchOptions) -> None:
     """Serves the store if that falls to us. Of elastic rivals for a -rendezvous, the first does."""
     if spec.serve_at is None:
-        return None
+        return
     server = StoreServer(*spec.serve_at, job_id=spec.job_id, secret=spec.secret)
     try:
         await server.start()
     except StoreError as error:
         if options.is_elastic and options.rendezvous and isinstance(error, PortTakenError):
             spec.may_create = False
-            return None
+            return
         raise LaunchError(
             f"{error} Another job may be using it: choose another with -port."
         ) from error
     stack.push_async_callback(server.close)
-    spec.url = server.url
-    return server
+    spec.server, spec.url, spec.port = server, server.url, server.port
 
 
 def waiting_advice(spec: JobSpec) -> str:
@@ -83,7 +81,7 @@ class JobJoiner:
         self._options = supervisor.options
         self._hosts = hosts
 
-    async def join(self, stack: contextlib.AsyncExitStack) -> RecordClient:
+    async def join(self, stack: AsyncExitStack) -> RecordClient:
         spec, options, supervisor = self._spec, self._options, self._supervisor
         client = StoreClient(spec.access, supervisor)
         stack.callback(client.close)
@@ -113,7 +111,7 @@ class JobJoiner:
             stack.callback(supervisor.spawn(self._abort_on_refusal(records, refusals)).cancel)
         return records
 
-    async def _wait_for(self, client: StoreClient, future: "asyncio.Future[T]", name: str) -> T:
+    async def _wait_for(self, client: StoreClient, future: Future[T], name: str) -> T:
         def missing() -> list[str]:
             cause = f" ({client.last_error})" if client.last_error else ""
             return [] if future.done() else [name + cause]
@@ -126,8 +124,8 @@ class JobJoiner:
     async def _abort_on_refusal(self, records: RecordClient, refusals: RefusalMonitor) -> None:
         """Ends a job that stays short of launchers after one with another secret came."""
         while not records.record.has_begun:
-            with contextlib.suppress(StoreError):
-                is_fatal = await records.store.submit(lambda _: refusals.are_fatal())
+            with suppress(StoreError):
+                is_fatal = await records.store.run(lambda _: refusals.are_fatal())
                 if is_fatal and not records.record.has_begun:
                     return self._supervisor.abort(REFUSAL)
             await asyncio.sleep(_POLL_SECONDS)
@@ -217,9 +215,8 @@ class JobJoiner:
     def _check_terms(self, store: Store, record: JobRecord) -> None:
         spec, ours = self._spec, self._terms(record.terms.get("salt", ""))
         differences = {name for name in ours if ours[name] != record.terms.get(name)}
-        if spec.policy.is_fixed != record.policy.is_fixed:
-            raise LaunchError(_ID_TAKEN)
-        if spec.policy.is_fixed and spec.may_create and differences & {"layout", "secret"}:
+        is_rival = spec.policy.is_fixed and spec.may_create and differences & {"layout", "secret"}
+        if is_rival or spec.policy.is_fixed != record.policy.is_fixed:
             raise LaunchError(_ID_TAKEN)
         if "layout" in differences:
             raise LaunchError(

@@ -7,12 +7,11 @@ import time
 
 from kungfu.cli._errors import LaunchError
 from kungfu.cli.hosts import Supervisor
-from kungfu.cli.job._discovery import start_discovery
-from kungfu.cli.job._failures import handle_failures
+from kungfu.cli.job._auto_recover import ProgressMonitor
 from kungfu.cli.job._host_set import HostSet
 from kungfu.cli.job._joining import JobJoiner, serve_store, waiting_advice
 from kungfu.cli.job._record_client import RecordClient
-from kungfu.cli.job._spec import DEFAULT_PORT, JobSpec, make_spec
+from kungfu.cli.job._spec import JobSpec, make_spec
 from kungfu.cli.job._worker_set import WorkerSet
 from kungfu.cli.output import print_summary
 from kungfu.cli.store import serve_status
@@ -20,14 +19,13 @@ from kungfu.cluster.membership import (
     Drain,
     Event,
     Finish,
-    HostOffer,
     JobRecord,
-    Offer,
-    Resize,
+    Outcome,
     Withdraw,
+    blame,
     count,
 )
-from kungfu.cluster.rendezvous import forget_reports
+from kungfu.cluster.rendezvous import forget_reports, lost_reports
 
 # How long a launcher that leaves tries to get that into the record.
 _WITHDRAW_TIMEOUT = 2.0
@@ -35,6 +33,10 @@ _WITHDRAW_TIMEOUT = 2.0
 _STORE_CLOSING = 10.0
 # A host that has yet to come is usually only a moment behind.
 _WAITING_NOTICE_AFTER = 1.0
+# After a rank fails, the others have this long to notice and to say what they saw.
+_REPORT_GRACE = 2.0
+# Each launcher then has to get their exits into the record.
+_GRACE_PER_LAUNCHER = 0.01
 
 
 async def run_job(supervisor: Supervisor) -> None:
@@ -47,30 +49,27 @@ async def run_job(supervisor: Supervisor) -> None:
     if options.auto_recover and options.is_elastic:
         console.warn("an elastic job ignores -auto-recover. See -max-restarts")
     async with contextlib.AsyncExitStack() as stack:
-        server = await serve_store(stack, spec, options)
-        port = server.port if server else options.port or DEFAULT_PORT
+        await serve_store(stack, spec, options)
         configs = None
         if options.config_url or options.config_port or options.debug_port:
             from kungfu.cli.job._config_follower import ConfigFollower  # HTTP is slow to import.
 
-            configs = ConfigFollower(spec, supervisor, port)
+            configs = ConfigFollower(spec, supervisor)
             await configs.serve(stack)
-        hosts = HostSet(spec, supervisor, server)
+        hosts = HostSet(spec, supervisor)
         # Workers that outlived the store would fill the screen with errors about it.
         stack.push_async_callback(supervisor.stop)
         stack.callback(hosts.close)
         if options.discovery_script:
-            await start_discovery(stack, options.discovery_script, spec, supervisor, hosts)
+            await hosts.start_discovered(options.discovery_script, stack)
         else:
             await hosts.start_listed()
-        offered = hosts.offers()
-        records = hosts.records = await JobJoiner(spec, supervisor, offered).join(stack)
+        records = hosts.records = await JobJoiner(spec, supervisor, hosts.offers()).join(stack)
         if configs is not None:
             configs.follow(stack, records)
-        workers = WorkerSet(spec, supervisor, hosts, records, port)
+        loop = _JobLoop(spec, supervisor, hosts, records)
         if spec.policy.is_fixed and spec.may_create:
-            stack.callback(supervisor.spawn(handle_failures(supervisor, records, workers)).cancel)
-        loop = _JobLoop(spec, supervisor, hosts, records, workers, offered, server is not None)
+            stack.callback(supervisor.spawn(loop.handle_failures()).cancel)
         try:
             if supervisor.timeline is not None:
                 supervisor.timeline.begin(f"{spec.job_id}/{records.record.token}")
@@ -86,23 +85,15 @@ class _JobLoop:
     """Acts on each change to the record, the hosts and the workers."""
 
     def __init__(
-        self,
-        spec: JobSpec,
-        supervisor: Supervisor,
-        hosts: HostSet,
-        records: RecordClient,
-        workers: WorkerSet,
-        offered: list[HostOffer],
-        serves_store: bool,
+        self, spec: JobSpec, supervisor: Supervisor, hosts: HostSet, records: RecordClient
     ) -> None:
         self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
+        self._console = supervisor.console
         self._hosts = hosts
         self._records = records
-        self._workers = workers
-        self._offered = offered
-        self._serves_store = serves_store
+        self._workers = WorkerSet(spec, supervisor, hosts, records)
         self._is_fixed = spec.policy.is_fixed
         self._is_leaving = False
         self._has_left = False
@@ -115,17 +106,16 @@ class _JobLoop:
 
     async def run(self) -> None:
         """Returns once this launcher's part has ended well. Otherwise raises `LaunchError`."""
-        supervisor = self._supervisor
-        if self._is_fixed:
-            if self._options.rendezvous:  # An earlier job may have had this id.
-                await self._forget_reports(exits=False)
-        else:
+        supervisor, records = self._supervisor, self._records
+        if not self._is_fixed:
             supervisor.on_sigterm = self._on_sigterm
+        elif self._options.rendezvous:  # An earlier job may have had this id.
+            await self._forget_reports(exits=False)
         try:
             while True:
-                if self._is_fixed and not self._records.record.is_running:
+                while self._is_fixed and not (records.record.is_running or records.record.outcome):
                     await self._await_fixed_start()
-                changed = supervisor.next_change()
+                changed = supervisor.changed
                 if self._step():
                     return self._raise_if_failed()
                 await supervisor.wait_unless_aborted(changed.is_set, 1.0)
@@ -136,11 +126,11 @@ class _JobLoop:
         """Withdraws from the job, which fails with `error` if it cannot do without us."""
         records, supervisor = self._records, self._supervisor
         is_first = self._is_fixed and self._spec.may_create
-        keeps_record = self._serves_store or is_first
+        keeps_record = self._spec.server or is_first
         is_needed = keeps_record or (self._is_fixed and records.record.has_begun)
         events: list[Event] = [Withdraw(records.launcher, reason=str(error or "its launcher left"))]
         if error and (is_needed or not records.other_launchers):
-            where = f"{self._offered[0].name}: " if self._is_fixed else ""
+            where = f"{self._spec.own_targets[0].host.name}: " if self._is_fixed else ""
             events.insert(0, Finish(error.status, f"{where}{error}"))
         self._hosts.close()
         supervisor.begin_stopping()
@@ -161,10 +151,10 @@ class _JobLoop:
         if (workers.running or not records.is_settled) and time.monotonic() > self._leave_by:
             self._give_up_leaving()
         if record.outcome:
-            is_needed = self._serves_store and records.other_launchers and not record.outcome.status
+            is_needed = self._serves_others and not record.outcome.status
             return self._is_fixed or not (workers.running or record.savers or is_needed)
         if not self._is_leaving:
-            self._offer_hosts()
+            self._hosts.send_offers(records)
         if not records.is_settled:
             return False
         self._say_if_waiting()
@@ -172,23 +162,16 @@ class _JobLoop:
             return not (records.own_hosts or workers.running or self._stays_for_store())
         self._raise_if_dropped()
         if self._has_run_out():
-            self._supervisor.console.info("no worker is left here. To wait for more, use -k")
+            self._console.info("no worker is left here. To wait for more, use -k")
             self._drain()
         return False
 
-    def _offer_hosts(self) -> None:
-        offers, record = self._hosts.offers(), self._records.record
-        if offers == self._offered:
-            return
-        self._offered, is_discovered = offers, bool(self._options.discovery_script)
-        events: list[Event] = [Offer(self._records.launcher, offers, grow=is_discovered)]
-        slots = sum(offer.slots for offer in offers)
-        if is_discovered and not record.members and 0 < record.size < slots:
-            events.append(Resize(slots, fit=True))
-        self._records.send(*events)
+    @property
+    def _serves_others(self) -> bool:
+        return bool(self._spec.server and self._records.other_launchers)
 
     def _raise_if_dropped(self) -> None:
-        if {offer.name for offer in self._offered}.difference(self._records.own_hosts):
+        if self._hosts.offered.keys() - self._records.own_hosts:
             limit = self._records.record.policy.heartbeat_timeout
             setting = "KUNGFU_LINK_TIMEOUT" if self._is_fixed else "-heartbeat-timeout"
             raise LaunchError(
@@ -208,30 +191,50 @@ class _JobLoop:
 
     # Fixed jobs
 
+    async def handle_failures(self) -> None:
+        """The first launcher ends the job at a failure, or with -auto-recover restarts it."""
+        supervisor, records = self._supervisor, self._records
+        monitor = ProgressMonitor(supervisor, records) if self._options.auto_recover else None
+        while True:
+            await supervisor.wait(lambda: records.record.is_running)
+            stuck = await monitor.find_stuck_batch() if monitor else None
+            failure = stuck or await self._find_culprit()
+            records.send(await monitor.restart_or_finish(failure) if monitor else Finish(*failure))
+            await supervisor.wait(lambda: not records.record.is_running)
+
+    async def _find_culprit(self) -> Outcome:
+        """Waits for a rank to fail, and for the others' reports."""
+        supervisor, records = self._supervisor, self._records
+        hosts = [target.host.name for target in self._spec.targets for _ in target.ranks]
+        await supervisor.wait(lambda: records.record.first_failed is not None)
+        grace = _REPORT_GRACE + _GRACE_PER_LAUNCHER * len(records.other_launchers)
+        await supervisor.wait(lambda: len(records.record.exits) == len(hosts), grace)
+        # A rank reports whom it lost before it exits, so the exits are read first.
+        record, ours = records.record, self._workers.first_failed
+        # Writes race each other, so the record's order counts only where we know no better.
+        first = ours if ours in record.exits else record.first_failed
+        assert first is not None
+        lost = await records.store.attempt(lost_reports, 1.0)
+        return blame(first, record.exits, lost or {}, hosts)
+
     async def _await_fixed_start(self) -> None:
         """Waits for the other hosts. For a restart, first makes our own ready anew."""
         records, hosts = self._records, self._hosts
 
-        def is_stale() -> bool:
-            return hosts.restarts < records.record.restarts and records.record.outcome is None
-
         def missing() -> list[str]:
-            if is_stale() or records.record.outcome:
+            if hosts.restarts < records.record.restarts or records.record.outcome:
                 return []
             self._raise_if_dropped()
             return records.record.missing_hosts
 
-        while True:
-            if is_stale():
-                hosts.restarts = records.record.restarts
-                await self._supervisor.stop()  # With the agents goes all that the ranks started.
-                self._workers.forget_all()
-                await self._forget_reports(exits=True)
-                await hosts.start_listed()
-                self._offer_hosts()
-            await self._supervisor.wait_for_hosts(missing, waiting_advice(self._spec))
-            if not is_stale():
-                return
+        if hosts.restarts < records.record.restarts:
+            hosts.restarts = records.record.restarts
+            await self._supervisor.stop()  # With the agents goes all that the ranks started.
+            self._workers.forget_all()
+            await self._forget_reports(exits=True)
+            await hosts.start_listed()
+            hosts.send_offers(records)
+        await self._supervisor.wait_for_hosts(missing, waiting_advice(self._spec))
 
     async def _forget_reports(self, *, exits: bool) -> None:
         ranks = [rank for target in self._spec.own_targets for rank in target.ranks]
@@ -246,15 +249,14 @@ class _JobLoop:
             self._recoveries += 1
             if limit is not None and self._recoveries > limit:
                 status, reason = record.last_failure
-                self._records.send(
-                    Finish(status, f"{reason}. No recovery: -reset-limit is {limit}")
-                )
+                reason += f". No recovery: -reset-limit is {limit}"
+                self._records.send(Finish(status, reason))
 
     def _say_if_waiting(self) -> None:
         record = self._records.record
         if not (self._is_fixed or record.next_id) and time.monotonic() > self._waiting_notice_at:
             self._waiting_notice_at = math.inf
-            self._supervisor.console.warn(
+            self._console.warn(
                 f"waiting for more launchers: the job has {count(record.slots, 'slot')} and "
                 f"starts with {count(record.size)}"
                 if record.size
@@ -264,21 +266,14 @@ class _JobLoop:
     def _has_run_out(self) -> bool:
         """Whether our last worker is gone under -w. A launcher then ends, as KungFu's does."""
         options, record = self._options, self._records.record
-        if (
-            not options.watch
-            or options.keep
-            or self._serves_store
-            or self._workers.last_status != 0
-        ):
+        if not options.watch or options.keep or self._spec.server or self._workers.last_status != 0:
             return False
         has_workers = any(w.launcher == self._records.launcher for w in record.workers.values())
         return bool(record.ranked) and not has_workers and not record.is_closing
 
     def _on_sigterm(self) -> None:
         if self._leave_by == math.inf:
-            self._supervisor.console.warn(
-                "got SIGTERM: the workers here leave at their next commit"
-            )
+            self._console.warn("got SIGTERM: the workers here leave at their next commit")
             self._was_signalled = True
             self._leave_by = time.monotonic() + (self._options.leave_timeout or 1e9)
             self._drain()
@@ -290,18 +285,18 @@ class _JobLoop:
     def _give_up_leaving(self) -> None:
         limit = self._options.leave_timeout
         reason = f"the workers had not left {limit:g}s after SIGTERM (-leave-timeout)"
-        if not (self._serves_store and self._records.other_launchers):
+        if not self._serves_others:
             raise LaunchError(reason)
         self._leave_by = 1e18
         self._records.send(Withdraw(self._records.launcher, reason=reason))
 
     def _stays_for_store(self) -> bool:
         """Whether this launcher, whose workers have left, is needed by others. It says so once."""
-        if not (self._serves_store and self._records.other_launchers):
+        if not self._serves_others:
             return False
         if not self._has_left:
             self._has_left, self._supervisor.on_sigterm = True, None
-            self._supervisor.console.warn(
+            self._console.warn(
                 "the workers here have left, but this launcher serves the job's store, so it "
                 "stays. Another SIGTERM stops the whole job"
             )

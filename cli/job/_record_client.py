@@ -1,7 +1,6 @@
 """The launcher's use of the membership record: the newest record in, events out in order."""
 
 import asyncio
-import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -49,18 +48,17 @@ class RecordClient:
         self.is_cut_off = False
         self._spec = spec
         self._supervisor = supervisor
+        self._console = supervisor.console
         self._decides_alone = spec.policy.is_fixed and not spec.is_open
         self._unsent: list[Sequence[Event]] = []
         self._show_log(record, shown)
-        self._loop = asyncio.get_running_loop()
         self._watcher = None
         self._tasks = [supervisor.spawn(self._deliver())]
         if watched is not None:
             self._watcher = RecordWatcher(watched, self.adopt_from_thread, launcher=launcher)
             if not self._decides_alone:
-                self._tasks.append(
-                    supervisor.spawn(self._check_store(self._watcher, watched.persistent))
-                )
+                checking = self._check_store(self._watcher, watched.persistent)
+                self._tasks.append(supervisor.spawn(checking))
 
     @property
     def is_settled(self) -> bool:
@@ -83,8 +81,7 @@ class RecordClient:
         self._supervisor.notify()
 
     def adopt_from_thread(self, record: JobRecord) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop is closed.
-            self._loop.call_soon_threadsafe(self._adopt, record)
+        self._supervisor.call_from_thread(self._adopt, record)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -99,9 +96,9 @@ class RecordClient:
             batch = self._unsent[: None if self._spec.policy.is_fixed else 1]
             events = [event for together in batch for event in together]
             try:
-                self._adopt(await self.store.submit(functools.partial(self._write, events)))
+                self._adopt(await self.store.run(functools.partial(self._write, events)))
             except RefusedError as error:
-                self._supervisor.console.warn(str(error))
+                self._console.warn(str(error))
             except StoreError:
                 if not self._decides_alone:
                     await asyncio.sleep(_POLL_SECONDS)
@@ -130,13 +127,12 @@ class RecordClient:
             self._supervisor.notify()
 
     def _show_log(self, record: JobRecord, after: int) -> None:
-        console = self._supervisor.console
         for line in record.log_since(after):
-            (console.warn if line.is_warning else console.info)(line.text)
+            (self._console.warn if line.is_warning else self._console.info)(line.text)
 
     async def _check_store(self, watcher: RecordWatcher, is_persistent: bool) -> None:
         """Waits out an outage of the store, up to a limit."""
-        policy, console = self.record.policy, self._supervisor.console
+        policy, console = self.record.policy, self._console
         limit, warn = self._supervisor.options.link_timeout, console.debug
         if not policy.is_fixed:  # Its workers stand still meanwhile.
             limit, warn = policy.join_timeout if is_persistent else limit, console.warn

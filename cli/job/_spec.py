@@ -3,6 +3,7 @@
 A job is *open* when other launchers can join it. Its id and secret must then be known to them.
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
@@ -11,13 +12,16 @@ from kungfu.cli._errors import CommandLineError
 from kungfu.cli.agent import interface_addresses
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import PlacedHost, leave_loopback, place
-from kungfu.cli.store import StoreAccess, choose_job_id, choose_secret, fresh_secret
+from kungfu.cli.store import StoreAccess, choose_job_id
+from kungfu.cluster import ConfigurationError
 from kungfu.cluster.hosts import Host
 from kungfu.cluster.membership import MAX_ELASTIC_WORKERS, JobPolicy
+from kungfu.cluster.stores import StoreServer
 from kungfu.transport import join_address
 from kungfu.transport.addresses import is_local, is_loopback, loopback, source_address, try_resolve
+from kungfu.transport.secret import default_secret, read_secret, read_secret_file
 
-DEFAULT_PORT = 38080
+_DEFAULT_PORT = 38080
 _KUNGFU_PORTS = range(10000, 11001)
 # Where nothing else bounds one machine's workers, a mistyped resize must not bring it down.
 _SLOTS_OF_ONE_MACHINE = 64
@@ -37,6 +41,10 @@ class JobSpec:
     """The listed hosts, with the slots that the job may use. Some may be other launchers'."""
     url: str = field(default="", repr=False)
     serve_at: tuple[str, int] | None = None
+    server: StoreServer | None = None
+    """Set once this launcher serves the store."""
+    port: int = _DEFAULT_PORT
+    """The launchers' port, as workers and configs are told."""
     may_create: bool = True
     """Whether it creates the job if none runs. Otherwise it waits for one."""
 
@@ -71,9 +79,7 @@ def _fixed_spec(options: LaunchOptions) -> JobSpec | None:
         heartbeat_timeout=options.link_timeout,
     )
     job_id = choose_job_id(options.job_id, options.rendezvous, is_private=not is_open)
-    secret = fresh_secret()
-    if is_open or options.secret_file:
-        secret = choose_secret(options.secret_file, is_private=False)
+    secret = _choose_secret(options, is_private=not is_open)
     return JobSpec(policy, is_open, options.port_range, job_id, secret, targets)
 
 
@@ -90,7 +96,7 @@ def _elastic_spec(options: LaunchOptions) -> JobSpec:
         is_open,
         options.port_range or (_KUNGFU_PORTS if options.watch else None),
         choose_job_id(options.job_id, options.rendezvous, is_private=not seeks_a_job),
-        choose_secret(options.secret_file, is_private=not (is_open or has_config_server)),
+        _choose_secret(options, is_private=not (is_open or has_config_server)),
     )
     if not options.discovery_script:
         spec.targets = locate(options.hosts or [_this_machine(options, spec)], options, spec)
@@ -122,6 +128,18 @@ def locate(hosts: Sequence[Host], options: LaunchOptions, spec: JobSpec) -> list
     store = [PlacedHost(Host(address), range(0), [address], is_ours=False) for address in beyond]
     leave_loopback([*targets, *store], options)
     return targets
+
+
+def _choose_secret(options: LaunchOptions, *, is_private: bool) -> bytes:
+    """A job is private if no other command needs its secret, which may then be a fresh one."""
+    try:
+        if options.secret_file:
+            return read_secret_file(options.secret_file, "-secret-file")
+        if not is_private:
+            return default_secret()
+        return (options.is_elastic and read_secret(os.environ)) or os.urandom(32).hex().encode()
+    except ConfigurationError as error:
+        raise CommandLineError(str(error)) from error
 
 
 def _refuse_contradictions(options: LaunchOptions) -> None:
@@ -186,15 +204,15 @@ def _choose_store(options: LaunchOptions, spec: JobSpec) -> None:
     """Sets where the store is, whether this launcher serves it, and whether it creates the job."""
     is_first = not spec.targets or spec.targets[0].is_ours
     spec.url, spec.may_create = options.rendezvous or "", is_first and options.init_version >= 0
+    spec.port = options.port or _DEFAULT_PORT
     if _has_shared_store(options):
         return
     if options.rendezvous:
-        port = urlsplit(options.rendezvous).port or DEFAULT_PORT
+        port = urlsplit(options.rendezvous).port or _DEFAULT_PORT
         addresses = _addresses_to_serve(options, spec)
     elif spec.is_open:
-        port = options.port or DEFAULT_PORT
-        spec.url = f"tcp://{join_address(spec.targets[0].host.name, port)}"
-        addresses = spec.targets[0].addresses if is_first else []
+        spec.url = f"tcp://{join_address(spec.targets[0].host.name, spec.port)}"
+        addresses, port = spec.targets[0].addresses if is_first else [], spec.port
     else:
         addresses, port = [loopback(options.family)], options.port or 0
     address = next(filter(is_local, addresses), None)

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from kungfu.cli.hosts import HostAgent, Supervisor, WorkerProcess
 from kungfu.cli.job._auto_recover import arguments_after
-from kungfu.cli.job._environment import job_variables, user_variables, worker_variables
+from kungfu.cli.job._environment import cpus_for, job_variables, worker_variables
 from kungfu.cli.job._host_set import HostSet
 from kungfu.cli.job._record_client import RecordClient
-from kungfu.cli.job._resources import cpus_for
 from kungfu.cli.job._spec import JobSpec
 from kungfu.cluster.environment import Job
 from kungfu.cluster.membership import (
@@ -45,12 +44,7 @@ class WorkerSet:
     """Starts workers, reports their exits, and stops those that leave an elastic job."""
 
     def __init__(
-        self,
-        spec: JobSpec,
-        supervisor: Supervisor,
-        hosts: HostSet,
-        records: RecordClient,
-        port: int,
+        self, spec: JobSpec, supervisor: Supervisor, hosts: HostSet, records: RecordClient
     ) -> None:
         self.running: dict[int, _RunningWorker] = {}
         self.last_status: int | None = None
@@ -59,10 +53,8 @@ class WorkerSet:
         """Our first rank to fail, unless the record already told of another's."""
         self._spec = spec
         self._supervisor = supervisor
-        self._options = supervisor.options
         self._hosts = hosts
         self._records = records
-        self._port = port
         self._seen: set[int] = set()
 
     def follow_record(self) -> None:
@@ -158,12 +150,11 @@ class WorkerSet:
         self, record: JobRecord, workers: Sequence[WorkerEntry], peers: Sequence[WorkerEntry]
     ) -> None:
         """Starts `workers`, which are told that the job consists of `peers`."""
-        options, spec, ready = self._options, self._spec, self._hosts.ready
+        options, spec, ready = self._supervisor.options, self._spec, self._hosts.ready
         arguments = options.arguments
         if record.policy.is_fixed and record.restarts:
             arguments = arguments_after(arguments, record.progress)
-        shared = job_variables(options, record, peers, bool(spec.ports), self._port)
-        chosen = {name: user_variables(options, agent) for name, agent in ready.items()}
+        shared = job_variables(options, spec, record, peers)
         local_ranks: defaultdict[str, dict[int, int]] = defaultdict(dict)
         for peer in peers:
             local_ranks[peer.host][peer.id] = len(local_ranks[peer.host])
@@ -189,11 +180,9 @@ class WorkerSet:
             # Pretend hosts share this machine's CPUs.
             sharing = [worker.host] if agent.is_remote else local_hosts
             neighbours = sum(len(local_ranks[name]) for name in sharing)
-            own = worker_variables(
-                options, agent, chosen[worker.host], job, worker.slot, neighbours, self._port
-            )
+            own = worker_variables(options, spec, agent, job, worker.slot, neighbours)
             label = f"{worker.host}.{job.port or worker.id}"
-            process = WorkerProcess(worker.id, label, arguments, chosen[worker.host] | shared | own)
+            process = WorkerProcess(worker.id, label, arguments, agent.variables | shared | own)
             if not record.policy.is_fixed:
                 process.environment |= RecordStore.worker_environ(record, worker)
                 if job.port:  # Another worker may have this port later.

@@ -1,19 +1,20 @@
-"""Using the store's blocking client without stalling the loop."""
+"""Reaching a job's store, and using its blocking client without stalling the loop."""
 
-import asyncio
-import contextlib
+import os
 import queue
 import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from kungfu.cli._errors import LaunchError
+from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.hosts import Supervisor
 from kungfu.cluster import StoreError
+from kungfu.cluster.environment import UNNAMED_JOB
 from kungfu.cluster.membership import RefusedError
-from kungfu.cluster.stores import Store, open_store
+from kungfu.cluster.stores import Store, open_store, parse_store_url
 
 T = TypeVar("T")
 
@@ -34,6 +35,20 @@ class StoreAccess(NamedTuple):
         )
 
 
+def choose_job_id(given: str | None, rendezvous: str | None, *, is_private: bool) -> str:
+    """The given id, or a default. A job is private if no other command needs to know its id."""
+    if given:
+        return given
+    if is_private:
+        return f"job-{os.urandom(6).hex()}"
+    if rendezvous and parse_store_url(rendezvous).is_shared:
+        raise CommandLineError(
+            "jobs share that store, and are found in it by name. Give -job-id or set "
+            "KUNGFU_JOB_ID: the same on every host, and another for each job"
+        )
+    return UNNAMED_JOB
+
+
 class StoreClient:
     """One connection, whose calls run in order on a thread that never holds up our exit."""
 
@@ -41,20 +56,24 @@ class StoreClient:
         self.last_error: Exception | None = None
         self._access = access
         self._supervisor = supervisor
-        self._loop = asyncio.get_running_loop()
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._store: Store | None = None
         self._closed = False
         self.connected = self.submit(lambda store: None)
-        threading.Thread(target=self._run, name="kungfu-store-client", daemon=True).start()
+        threading.Thread(target=self._run_calls, name="kungfu-store-client", daemon=True).start()
 
-    def submit(self, action: Callable[[Store], T]) -> "asyncio.Future[T]":
-        future: asyncio.Future[T] = self._loop.create_future()
-        self._calls.put((action, future))
+    def submit(self, action: Callable[[Store], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._calls.put((future, lambda: action(self._connect())))
         return future
 
+    async def run(self, action: Callable[[Store], T]) -> T:
+        future = self.submit(action)
+        await self._supervisor.wait(future.done)
+        return future.result()
+
     async def call(self, action: Callable[[Store], T]) -> T:
-        """Waits for `action`, unless the job is aborted first."""
+        """Like `run`, but raises `LaunchError`, also if the job is aborted first."""
         future = self.submit(action)
         await self._supervisor.wait_unless_aborted(future.done)
         try:
@@ -63,7 +82,7 @@ class StoreClient:
             raise LaunchError(str(error)) from error
 
     async def attempt(self, action: Callable[[Store], T], timeout: float) -> T | None:
-        """Like `call`, but gives None after an error or `timeout`. For the end of a job."""
+        """Like `run`, but gives None after an error or `timeout`. For the end of a job."""
         future = self.submit(action)
         done = await self._supervisor.wait(future.done, timeout)
         return future.result() if done and future.exception() is None else None
@@ -72,16 +91,9 @@ class StoreClient:
         self._closed = True
         self._calls.put(None)
 
-    def _run(self) -> None:
+    def _run_calls(self) -> None:
         while (call := self._calls.get()) and not self._closed:
-            action, future = call
-            outcome: tuple[Any, Exception | None]
-            try:
-                outcome = action(self._connect()), None
-            except Exception as error:
-                outcome = None, error
-            with contextlib.suppress(RuntimeError):  # The loop is closed.
-                self._loop.call_soon_threadsafe(self._settle, future, *outcome)
+            self._supervisor.complete(*call)
         if self._store is not None:
             self._store.close()
 
@@ -99,13 +111,3 @@ class StoreClient:
                 )
         self.last_error = None
         return self._store
-
-    def _settle(self, future: "asyncio.Future[Any]", result: Any, error: Exception | None) -> None:
-        if future.cancelled():
-            return
-        if error is None:
-            future.set_result(result)
-        else:
-            future.set_exception(error)
-            future.exception()  # Not every caller looks, and asyncio would complain.
-        self._supervisor.notify()

@@ -6,6 +6,7 @@ journals, and puts what it sees under the first `answer_key` of that token that 
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import shlex
@@ -52,9 +53,9 @@ async def _answer_questions(supervisor: Supervisor, client: StoreClient) -> None
 
     while True:
         with contextlib.suppress(StoreError):
-            if (token := await client.submit(next_token)) and token not in answered:
+            if (token := await client.run(next_token)) and token not in answered:
                 answered.append(token)
-                await _post(client, token, await _read_status(supervisor))
+                await client.run(functools.partial(_post, token, await _read_status(supervisor)))
                 continue
         await asyncio.sleep(_POLL_SECONDS)
 
@@ -79,12 +80,9 @@ def _describe(agent: HostAgent, supervisor: Supervisor) -> list[dict[str, Any]]:
     return rows
 
 
-async def _post(client: StoreClient, token: bytes, rows: list[dict[str, Any]]) -> None:
-    def post(store: Store) -> None:
-        keys = (answer_key(token, number) for number in itertools.count())
-        for start in range(0, len(rows), _WORKERS_PER_ANSWER):
-            answer = json.dumps(rows[start : start + _WORKERS_PER_ANSWER]).encode()
-            while not store.compare_and_set(next(keys), None, answer):
-                pass
-
-    await client.submit(post)
+def _post(token: bytes, rows: list[dict[str, Any]], store: Store) -> None:
+    keys = (answer_key(token, number) for number in itertools.count())
+    for start in range(0, len(rows), _WORKERS_PER_ANSWER):
+        answer = json.dumps(rows[start : start + _WORKERS_PER_ANSWER]).encode()
+        while not store.compare_and_set(next(keys), None, answer):
+            pass
