@@ -1,4 +1,4 @@
-"""What the commands share: from a command line to an exit status."""
+"""What the launch commands share: from a command line to a supervised job."""
 
 import contextlib
 import gc
@@ -7,14 +7,13 @@ import sys
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from kungfu.cli._errors import CommandLineError, LaunchError
+from kungfu.cli._errors import CommandLineError, run_command
 from kungfu.cli.flags import (
     ELASTIC_ONLY,
     REFUSED,
     SECTIONS,
     VARIABLES,
     Flag,
-    HelpRequested,
     LaunchOptions,
     describe_flags,
     parse_flags,
@@ -34,23 +33,14 @@ class LaunchCommand(NamedTuple):
     fields: Collection[str] | None = None
     """The options that it takes, if not all."""
 
-    def main(self, argv: Sequence[str] | None) -> int:
+    def main(self, argv: Sequence[str] | None = None) -> int:
         if argv is None:  # The process is ours. Collecting its modules would only slow its exit.
             gc.freeze()
         _fill_closed_descriptors()
         for file in (sys.stdout, sys.stderr):  # We write past their buffers.
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 file.flush()
-        try:
-            return supervise(self.job, self._parse(sys.argv[1:] if argv is None else argv))
-        except HelpRequested:
-            _write(1, self._help())
-            return 0
-        except LaunchError as error:
-            _write(2, f"{self.name}: {error}\n")
-            return error.status
-        except KeyboardInterrupt:  # Before anything was started.
-            return 1
+        return run_command(self.name, self._run, self._help, argv)
 
     def _sections(self) -> dict[str, list[Flag]]:
         sections = {
@@ -59,17 +49,12 @@ class LaunchCommand(NamedTuple):
         }
         return {title: flags for title, flags in sections.items() if flags}
 
-    def _parse(self, argv: Sequence[str]) -> LaunchOptions:
+    def _run(self, argv: Sequence[str]) -> int:
         flags = [flag for section in self._sections().values() for flag in section]
         parsers = {flag.field: flag.parse for flag in flags}
-        try:
-            values, arguments = parse_flags(flags, argv, REFUSED)
-            if not arguments:
-                raise CommandLineError(
-                    f"no program to run. Write: {self.name} [flags] program [args]"
-                )
-        except CommandLineError as error:
-            raise CommandLineError(f"{error}\n{self.name} -h explains the flags.") from None
+        values, arguments = parse_flags(flags, argv, REFUSED)
+        if not arguments:
+            raise CommandLineError(f"no program to run. Write: {self.name} [flags] program [args]")
         nested = "KUNGFU_INIT_CLUSTER_VERSION" in os.environ  # We are a worker of another job.
         for variable, field in VARIABLES.items():
             outer = nested and field in ("rendezvous", "job_id")
@@ -82,13 +67,13 @@ class LaunchCommand(NamedTuple):
             if is_given and not options.is_elastic:
                 name = flag.names.split()[0]
                 raise CommandLineError(f"-{name} is for elastic jobs. Add -min-np, -max-np or -w")
-        return options
+        return supervise(self.job, options)
 
     def _help(self) -> str:
         return (
             f"usage: {self.name} [flags] program [arguments]\n\n{self.description}\n\n"
             "Flags take one dash or two, as -x VALUE or -x=VALUE, and end at the program.\n"
-            f"{describe_flags(self._sections())}\n\nExamples:\n{self.examples}"
+            f"{describe_flags(self._sections())}\n\nExamples:\n{self.examples.rstrip()}"
         )
 
 
@@ -113,8 +98,3 @@ def _fill_closed_descriptors() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
-
-
-def _write(descriptor: int, text: str) -> None:
-    with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as file:
-        file.write(os.fsencode(text))

@@ -9,15 +9,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from kungfu.cli._errors import CommandLineError, LaunchError
-from kungfu.cli.flags import (
-    Flag,
-    HelpRequested,
-    describe_flags,
-    parse_flags,
-    some_text,
-    whole_number,
-)
+from kungfu.cli._errors import CommandLineError, LaunchError, run_command, say
+from kungfu.cli.flags import Flag, describe_flags, parse_flags, some_text, whole_number
 from kungfu.cluster import ConfigurationError
 from kungfu.cluster.config import ClusterConfig, ConfigServer, ConfigServerError, read_config_file
 from kungfu.cluster.environment import parse_duration
@@ -72,16 +65,11 @@ Example:
   kungfu-run -w -config-server http://127.0.0.1:9100/config -np 2 python train.py"""
 
 
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # A reader that left must not fail a request.
-        os.write(1, f"{text}\n".encode())
-
-
 def _report(config: ClusterConfig | None) -> None:
     if config is None:
-        _say("No config is set.")
+        say("No config is set.")
     else:
-        _say(f"The config has {len(config.workers)} worker(s), {len(config.runners)} runner(s).")
+        say(f"The config has {len(config.workers)} worker(s), {len(config.runners)} runner(s).")
 
 
 async def _serve(secret: bytes, ttl: float = 0, **options: Any) -> None:
@@ -93,36 +81,27 @@ async def _serve(secret: bytes, ttl: float = 0, **options: Any) -> None:
         await server.start()
     except ConfigServerError as error:
         raise LaunchError(f"{error} Choose another with -host and -port.") from error
-    _say(f"Serving {server.url}")
+    say(f"Serving {server.url}")
     _report(server.config)
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(stopped.wait(), ttl or None)
     await server.close()
 
 
-def _parse(argv: Sequence[str]) -> dict[str, Any]:
+def _run(argv: Sequence[str]) -> None:
+    values, rest = parse_flags(_FLAGS, argv, {})
+    if rest:
+        raise CommandLineError(f"unexpected {rest[0]!r}. To start with a file, write -init FILE")
+    path = values.pop("secret_file", None)
     try:
-        values, rest = parse_flags(_FLAGS, argv, {})
-        if rest:
-            raise CommandLineError(
-                f"unexpected {rest[0]!r}. To start with a file, write -init FILE"
-            )
-        path = values.pop("secret_file", None)
-        values["secret"] = read_secret_file(path, "-secret-file") if path else default_secret()
-    except (CommandLineError, ConfigurationError) as error:
-        raise CommandLineError(f"{error}\n{_NAME} -h explains the flags.") from None
-    return values
+        secret = read_secret_file(path, "-secret-file") if path else default_secret()
+    except ConfigurationError as error:
+        raise CommandLineError(str(error)) from None
+    asyncio.run(_serve(secret, **values))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        asyncio.run(_serve(**_parse(sys.argv[1:] if argv is None else argv)))
-    except HelpRequested:
-        _say(_HELP)
-    except LaunchError as error:
-        print(f"{_NAME}: {error}", file=sys.stderr)
-        return error.status
-    return 0
+    return run_command(_NAME, _run, lambda: _HELP, argv)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
 """`kungfu-ctl`: looks into a running job, resizes it, or checks the hosts for one."""
 
-import contextlib
 import sys
 from collections.abc import Sequence
 
-from kungfu.cli._errors import CommandLineError, LaunchError
-from kungfu.cli.flags import HelpRequested, describe_flags, parse_flags, suggest
+from kungfu.cli._errors import CommandLineError, run_command
+from kungfu.cli.flags import describe_flags, parse_flags, suggest
 from kungfu.cli.subcommands import DOCTOR, JOB_FLAGS, RESIZE, STATUS, Subcommand
-from kungfu.native import KungFuError
 
 __all__ = ["main"]
 
@@ -53,18 +51,7 @@ def _run(argv: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        _run(sys.argv[1:] if argv is None else argv)
-    except HelpRequested:
-        with contextlib.suppress(OSError):
-            print(_help(), flush=True)
-    except (LaunchError, KungFuError) as error:
-        hint = f"\n{_NAME} -h explains the commands." * isinstance(error, CommandLineError)
-        print(f"{_NAME}: {error}{hint}", file=sys.stderr)
-        return error.status if isinstance(error, LaunchError) else 1
-    except (KeyboardInterrupt, BrokenPipeError):
-        return 1
-    return 0
+    return run_command(_NAME, _run, _help, argv, "commands")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
 """`kungfu-distribute`: runs a program once on each host, over ssh."""
 
 import sys
-from collections.abc import Sequence
 
 from kungfu.cli._command import LaunchCommand
 from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.hosts import Supervisor, WorkerProcess
-from kungfu.cli.output import print_summary
 from kungfu.cluster.membership import describe_status, shell_status
 
 __all__ = ["main"]
@@ -33,7 +31,7 @@ async def _distribute(supervisor: Supervisor) -> None:
     if not options.hosts:
         raise CommandLineError("no hosts. Name them with -H node1,node2 or -hostfile FILE")
     hosts = {host.public_address or host.name: host for host in options.hosts}
-    print_summary(options, supervisor.console)
+    supervisor.console.print_summary()
     agents = [supervisor.new_agent(host, is_remote=True) for host in hosts.values()]
     await supervisor.open_agents(agents)
     environment = {"PYTHONUNBUFFERED": "1", **dict(options.exports)}
@@ -48,12 +46,7 @@ async def _distribute(supervisor: Supervisor) -> None:
         raise LaunchError("\n".join(lines), shell_status(failures[0][1]))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    command = LaunchCommand(
-        "kungfu-distribute", _DESCRIPTION, _EXAMPLES, _distribute, True, _FIELDS
-    )
-    return command.main(argv)
-
+main = LaunchCommand("kungfu-distribute", _DESCRIPTION, _EXAMPLES, _distribute, True, _FIELDS).main
 
 if __name__ == "__main__":
     sys.exit(main())

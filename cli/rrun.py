@@ -1,7 +1,6 @@
 """`kungfu-rrun`: `kungfu-run`, with every host reached over ssh."""
 
 import sys
-from collections.abc import Sequence
 
 from kungfu.cli._command import LaunchCommand
 from kungfu.cli.job import run_job
@@ -20,11 +19,7 @@ _EXAMPLES = """\
 """
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return LaunchCommand("kungfu-rrun", _DESCRIPTION, _EXAMPLES, run_job, always_ssh=True).main(
-        argv
-    )
-
+main = LaunchCommand("kungfu-rrun", _DESCRIPTION, _EXAMPLES, run_job, always_ssh=True).main
 
 if __name__ == "__main__":
     sys.exit(main())

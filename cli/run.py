@@ -1,7 +1,6 @@
 """`kungfu-run`: starts the workers of a job, on this machine and over ssh."""
 
 import sys
-from collections.abc import Sequence
 
 from kungfu.cli._command import LaunchCommand
 from kungfu.cli.job import run_job
@@ -32,9 +31,7 @@ _EXAMPLES = """\
 """
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return LaunchCommand("kungfu-run", _DESCRIPTION, _EXAMPLES, run_job).main(argv)
-
+main = LaunchCommand("kungfu-run", _DESCRIPTION, _EXAMPLES, run_job).main
 
 if __name__ == "__main__":
     sys.exit(main())

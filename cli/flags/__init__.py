@@ -1,9 +1,8 @@
-"""The launch commands' flags: their parser, their table, and the options that they set."""
+"""The launch commands' flags: their parser, and the options that they set."""
 
-from kungfu.cli.flags._options import LOG_LEVELS, LaunchOptions
+from kungfu.cli.flags._options import ELASTIC_ONLY, REFUSED, SECTIONS, VARIABLES, LaunchOptions
 from kungfu.cli.flags._parser import (
     Flag,
-    HelpRequested,
     boolean,
     describe_flags,
     parse_flags,
@@ -11,15 +10,7 @@ from kungfu.cli.flags._parser import (
     suggest,
     whole_number,
 )
-from kungfu.cli.flags._table import (
-    ELASTIC_ONLY,
-    REFUSED,
-    SECTIONS,
-    VARIABLES,
-    existing_file,
-    job_name,
-    store_url,
-)
+from kungfu.cli.flags._values import LOG_LEVELS, existing_file, job_name, store_url
 
 __all__ = [
     "ELASTIC_ONLY",
@@ -28,7 +19,6 @@ __all__ = [
     "SECTIONS",
     "VARIABLES",
     "Flag",
-    "HelpRequested",
     "LaunchOptions",
     "boolean",
     "describe_flags",

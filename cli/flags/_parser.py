@@ -6,7 +6,7 @@ argparse cannot do this: it takes `-nq` for `-n q`, abbreviates, and has no `-b=
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kungfu.cli._errors import CommandLineError
+from kungfu.cli._errors import CommandLineError, HelpRequested
 
 
 class Flag(NamedTuple):
@@ -20,10 +20,6 @@ class Flag(NamedTuple):
     parse: Callable[[str], Any]
     help: str
     repeats: bool = False
-
-
-class HelpRequested(Exception):
-    """The command line has -h."""
 
 
 def boolean(text: str) -> bool:

@@ -13,7 +13,6 @@ from kungfu.cli.job._joining import JobJoiner, serve_store, waiting_advice
 from kungfu.cli.job._record_client import RecordClient
 from kungfu.cli.job._spec import JobSpec, make_spec
 from kungfu.cli.job._worker_set import WorkerSet
-from kungfu.cli.output import print_summary
 from kungfu.cli.store import serve_status
 from kungfu.cluster.membership import (
     Drain,
@@ -45,7 +44,7 @@ async def run_job(supervisor: Supervisor) -> None:
     spec = await supervisor.run_in_thread(lambda: make_spec(options))
     if spec is None:
         return console.warn(f"-np {options.size} leaves no worker for this host")
-    print_summary(options, console)
+    console.print_summary()
     if options.auto_recover and options.is_elastic:
         console.warn("an elastic job ignores -auto-recover. See -max-restarts")
     async with contextlib.AsyncExitStack() as stack:

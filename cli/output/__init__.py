@@ -3,15 +3,6 @@
 from kungfu.cli.output._console import Console, WorkerStream
 from kungfu.cli.output._lines import LineBuffer, LinePrefixer
 from kungfu.cli.output._rank_status import RankStatus
-from kungfu.cli.output._summary import print_summary
 from kungfu.cli.output._timeline import Timeline
 
-__all__ = [
-    "Console",
-    "LineBuffer",
-    "LinePrefixer",
-    "RankStatus",
-    "Timeline",
-    "WorkerStream",
-    "print_summary",
-]
+__all__ = ["Console", "LineBuffer", "LinePrefixer", "RankStatus", "Timeline", "WorkerStream"]

@@ -2,9 +2,12 @@
 
 import asyncio
 import os
+import re
+import shlex
 from collections.abc import Callable
 
 from kungfu.cli._errors import CommandLineError
+from kungfu.cli.agent import interface_addresses
 from kungfu.cli.flags import LOG_LEVELS, LaunchOptions
 from kungfu.cli.output._lines import LineBuffer, LinePrefixer
 from kungfu.cli.output._writer import OutputWriter
@@ -58,6 +61,18 @@ class Console:
 
     def error(self, text: str) -> None:
         self._log_message("ERROR", "stderr", text)
+
+    def print_summary(self) -> None:
+        """Shows the arguments, environment and interfaces, with secrets hidden."""
+        if self._options.quiet:
+            return
+        lines = [f"command: {_hide_secrets(shlex.join(_without_exported_values(self._options)))}"]
+        for name, value in sorted(os.environ.items()):
+            if name.startswith(("KUNGFU_", "CUDA_", "NCCL_", "OMP_")):
+                secret = re.search("SECRET|PASSWORD|TOKEN", name)
+                lines.append(f"environment: {name}={'***' if secret else _hide_secrets(value)}")
+        interfaces = [f"{name} {' '.join(a)}" for name, a in interface_addresses().items() if a]
+        self.info("\n".join([*lines, f"interfaces: {', '.join(interfaces)}"]))
 
     def _log_message(self, level: str, stream: str, text: str) -> None:
         if LOG_LEVELS.index(level) < LOG_LEVELS.index(self._options.log_level):
@@ -153,3 +168,18 @@ class WorkerStream:
                 self._timer.cancel()
                 self._timer = None
             self._console.show(self._name, self, self._prefix, text)
+
+
+def _hide_secrets(text: str) -> str:
+    """Removes the password of any URL."""
+    text = re.sub(r"(?<=://)\S*@", "***@", text)
+    return re.sub(r"(?<=[?&]password=)[^&\s']*", "***", text)
+
+
+def _without_exported_values(options: LaunchOptions) -> list[str]:
+    """The command line without the values of -x, which is how tokens get to workers."""
+    words = list(options.argv)
+    for name, value in options.exports:
+        setting = f"{name}={value}"
+        words = [w.removesuffix(value) + "..." if w.endswith(setting) else w for w in words]
+    return words

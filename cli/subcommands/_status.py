@@ -1,6 +1,7 @@
 """`kungfu-ctl status`: shows where each rank is, and who is behind."""
 
 import contextlib
+import glob
 import json
 import os
 import time
@@ -9,13 +10,14 @@ from typing import Any
 
 from kungfu.cli._errors import LaunchError
 from kungfu.cli.flags import Flag, boolean
+from kungfu.cli.output import RankStatus
 from kungfu.cli.store import QUESTION_KEY, answer_key
-from kungfu.cli.subcommands._local_ranks import find_local_ranks
 from kungfu.cli.subcommands._subcommand import NoJobError, Subcommand, open_job
 from kungfu.cluster import StoreError
 from kungfu.cluster.membership import JobRecord, RecordStore
 from kungfu.cluster.stores import Store
 from kungfu.native.formatting import name_ranks, printable
+from kungfu.native.journal_file import JOURNAL_NAME, JournalFile
 
 Row = dict[str, Any]
 
@@ -36,7 +38,7 @@ def _status(words: list[str], values: Mapping[str, Any]) -> None:
         with open_job(values) as store:
             rows = _ask_launchers(store)
     except NoJobError:
-        if "pid" in values or not (rows := find_local_ranks(values.get("job_id"))):
+        if "pid" in values or not (rows := _find_local_ranks(values.get("job_id"))):
             raise
         rows = _with_missing_ranks(rows, "not on this machine")
     rows = _summarise(rows)
@@ -70,6 +72,38 @@ def _ask_launchers(store: Store) -> list[Row]:
             "or over. If not, check -rendezvous and -job-id"
         )
     return _with_missing_ranks(rows, "no answer") if record is None else _as_recorded(rows, record)
+
+
+def _find_local_ranks(job_id: str | None) -> list[Row]:
+    """Finds ranks on this machine by their journals, for jobs that another launcher started."""
+    jobs: dict[str, list[Row]] = {}
+    for folder in glob.glob("/proc/[0-9]*"):
+        if journal := _look_into(folder):
+            header = journal.header
+            is_ours = header.get("scope") == os.environ.get("KUNGFU_CTL_SCOPE", "")[:200]
+            if is_ours and job_id in (None, header["job_id"]):
+                row = journal.status() | {"host": header["host"]}
+                jobs.setdefault(header["job_id"], []).append(row)
+    if len(jobs) > 1:
+        lines = [f"  -job-id {printable(name)}" for name in jobs]
+        raise LaunchError("\n".join(["several jobs have ranks here. Choose one:", *lines]))
+    return next(iter(jobs.values()), [])
+
+
+def _look_into(folder: str) -> RankStatus | None:
+    with contextlib.suppress(OSError):
+        if os.stat(folder).st_uid != os.geteuid():
+            return None
+        for path in glob.glob(f"{folder}/fd/*"):
+            with contextlib.suppress(OSError):
+                if os.readlink(path).startswith(f"/memfd:{JOURNAL_NAME} "):
+                    with open(path, "rb") as file:
+                        look = JournalFile(file.fileno()).read_updates()
+                    # A launcher's agent holds its workers' journals too.
+                    if folder == f"/proc/{look['header'].get('pid')}":
+                        (journal := RankStatus()).update(look)
+                        return journal
+    return None
 
 
 def _is_complete(rows: list[Row], expected: set[int] | None) -> bool:

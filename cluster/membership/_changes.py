@@ -102,7 +102,8 @@ def count_host_failure(record: JobRecord, name: str, now: float) -> None:
 
 
 def next_version(record: JobRecord) -> None:
-    """Lets the leavers go and the ready joiners in, after the survivors."""
+    """Lets the leavers go and the ready joiners in. With nobody left, the job reloads or ends."""
+    is_reload = record.policy.reload and record.has_plan
     before, holders = len(record.members), [w.id for w in record.ranked if w.holds_state]
     for worker in record.ranked:
         if worker.is_leaving:
@@ -118,6 +119,11 @@ def next_version(record: JobRecord) -> None:
         record.savers = holders
     record.version += 1
     record.note(f"version {record.version} has {count(len(members))}, after {before}")
+    if is_reload and record.size:
+        record.note(f"reloading with {count(record.size)} from progress {record.progress}")
+        start_over(record)
+    elif not members:
+        end(record, Outcome(0, "every worker was asked to leave"))
 
 
 def start_over(record: JobRecord) -> None:

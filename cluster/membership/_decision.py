@@ -98,12 +98,9 @@ def _update_members(record: JobRecord, now: float) -> None:
     is_short = len(record.members) < record.policy.min_size
     if record.broken == record.version or (is_short and record.has_plan):
         record.broken = record.version
-        is_reload = record.policy.reload and record.has_plan
         changes.next_version(record)
-        if is_reload and record.size:
-            return changes.start_over(record)
         if not record.members:
-            return changes.end(record, Outcome(0, "every worker was asked to leave"))
+            return
         if not record.is_closing:
             _plan_change(record, now)
     if len(record.members) < record.policy.min_size:

@@ -103,10 +103,10 @@ class Offer(NamedTuple):
                 if record.policy.is_fixed and host.name in offered:
                     raise RefusedError(f"another launcher already runs {host.name}'s part.")
             elif offer := offered.pop(host.name, None):
-                record.hosts[index] = HostEntry(self.launcher, *offer)
+                record.hosts[index] = HostEntry(**vars(offer), launcher=self.launcher)
             else:
                 _drain(record, host)
-        record.hosts += [HostEntry(self.launcher, *offer) for offer in offered.values()]
+        record.hosts += [HostEntry(**vars(new), launcher=self.launcher) for new in offered.values()]
         if self.grow and record.members and record.places != [] and record.slots > before:
             size = min(min(record.size, before) + record.slots - before, record.policy.max_size)
             if size > record.size:
@@ -292,13 +292,7 @@ class Committed(NamedTuple):
             return
         # Even if the plan was called off, since the members may disagree about that.
         record.progress, record.last_failure = self.progress, None
-        is_reload = record.policy.reload and record.has_plan
         changes.next_version(record)
-        if is_reload and record.size:
-            record.note(f"reloading with {count(record.size)} from progress {self.progress}")
-            changes.start_over(record)
-        elif not record.members:
-            changes.end(record, Outcome(0, "every worker was asked to leave"))
 
 
 class VersionFailed(NamedTuple):

@@ -8,22 +8,14 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from kungfu.cluster._errors import (
-    ConfigurationError,
-    RendezvousError,
-    StoreError,
-    StoreUnreachableError,
-)
-from kungfu.cluster.environment._job import Job
-from kungfu.cluster.environment._settings import Settings
+from kungfu.cluster import ConfigurationError, RendezvousError, StoreError, StoreUnreachableError
+from kungfu.cluster.environment import Job, Settings
 from kungfu.cluster.membership._events import Event
 from kungfu.cluster.membership._record import JobRecord, WorkerStatus
 from kungfu.cluster.membership._record_store import RECORD_KEY, WORKER_VARIABLE, RecordStore
 from kungfu.cluster.membership._watcher import RecordWatcher
-from kungfu.cluster.stores import best_effort
+from kungfu.cluster.stores import Store, best_effort, parse_store_url
 from kungfu.cluster.stores._open import connect_once, pause_before_retry
-from kungfu.cluster.stores._store import Store
-from kungfu.cluster.stores._url import parse_store_url
 from kungfu.native.formatting import name_ranks
 
 logger = logging.getLogger("kungfu")

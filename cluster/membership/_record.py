@@ -62,7 +62,8 @@ class JobPolicy(NamedTuple):
         return min(self.cooldown * 2.0 ** min(excess, 20), self.longest_cooldown) * (excess >= 0)
 
 
-class HostOffer(NamedTuple):
+@dataclass
+class HostOffer:
     """A host on which a launcher is ready to start workers."""
 
     name: str
@@ -111,16 +112,10 @@ class CheckpointEntry(NamedTuple):
 
 
 @dataclass
-class HostEntry:
+class HostEntry(HostOffer):
     """A `HostOffer` and its launcher. In an elastic job, two may offer the same name."""
 
-    launcher: str
-    name: str
-    slots: int
-    first_port: int
-    address: str
-    free_port: int
-    restarts: int
+    launcher: str = ""
     is_draining: bool = False
 
 

@@ -8,12 +8,7 @@ from collections.abc import Mapping, Sequence
 from kungfu.cluster._errors import StoreError
 from kungfu.cluster.membership._decision import decide
 from kungfu.cluster.membership._events import Event, Offer
-from kungfu.cluster.membership._record import (
-    JobPolicy,
-    JobRecord,
-    WorkerEntry,
-    has_ended,
-)
+from kungfu.cluster.membership._record import JobPolicy, JobRecord, WorkerEntry, has_ended
 from kungfu.cluster.stores._store import Store
 
 RECORD_KEY = "membership"

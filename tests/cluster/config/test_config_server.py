@@ -88,11 +88,11 @@ def test_the_command_ends_by_ttl():
         (["c.json"], "write -init FILE"),
     ],
 )
-def test_a_bad_flag_starts_nothing(flags, reason, capsys):
+def test_a_bad_flag_starts_nothing(flags, reason, capfd):
     from kungfu.cli.config_server import main
 
     assert main(["-port", "0", "-ttl", "1ms", *flags]) == 2
-    assert reason in capsys.readouterr().err
+    assert reason in capfd.readouterr().err
 
 
 def test_writes_need_the_secret_even_on_loopback(tmp_path):
