@@ -201,7 +201,7 @@ def _flag(name: str) -> str:
 
 
 def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """argparse would replace a ValueError's message with one of its own."""
+    """Wraps a parser so that argparse shows its ValueError's message, and not a generic one."""
 
     def convert(text: str) -> T:
         try:
@@ -257,7 +257,7 @@ def _duration(text: str) -> float:
 
 
 def _new_file(text: str) -> Path:
-    """Refuses now what would fail only after all the measuring."""
+    """Parses an output path, and refuses an unwritable one before anything is measured."""
     path = Path(os.path.expanduser(text))
     if os.path.isdir(path):
         raise ValueError(f"{text!r} is a folder. Name a file")

@@ -32,10 +32,10 @@ class MismatchError(KungFuError):
         self.calls = dict(calls or {})
 
 
-class Unreported:
+class UnreportedFailure:
     """Keeps the failure of a call that nobody waited for, so that closing can raise it.
 
-    A script that has been given an error may drop the calls that it had open at the time.
+    It ignores calls that were open when the script last got an error, since it may drop those.
     """
 
     def __init__(self) -> None:

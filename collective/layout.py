@@ -20,13 +20,13 @@ class RankLayout:
     """Which ranks share a host and a board, and where this rank is among them.
 
     `boards` lists the ranks of each board, and `board` indexes this rank's. `members` are the ranks
-    of that one, and `member` indexes this rank. A rank alone on a board has no real one.
+    of that one, and `member` indexes this rank. A rank that shares no memory counts as a board.
     """
 
     def __init__(
-        self, hosts: tuple[int, ...], rank: int, *, has_boards: bool, is_crowded: bool
+        self, hosts: tuple[int, ...], rank: int, *, has_boards: bool, is_oversubscribed: bool
     ) -> None:
-        self.is_crowded = is_crowded
+        self.is_oversubscribed = is_oversubscribed
         self.hosts = hosts
         self.rank = rank
         self.size = len(hosts)
@@ -46,7 +46,7 @@ class RankLayout:
         """Recursive doubling among each board's first rank.
 
         Beyond the largest power of two, ranks pair up first: the second of a pair hands its ballot
-        to the first, and gets the result back. It is poked as well, to learn that a round is on.
+        to the first, and gets the result back. A wake-up tells it that a round has begun.
         """
         if self.member:
             return []

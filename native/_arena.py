@@ -155,7 +155,7 @@ class Arena:
             self._collect()
 
     def _collect(self) -> None:
-        """Merges released ranges unless that means waiting. Whoever is in the way does it later."""
+        """Returns released ranges to the free list. If the lock is held, its holder does so."""
         while self._released and self._lock.acquire(blocking=False):
             try:
                 if self._editing:

@@ -58,7 +58,7 @@ def _describe(code: int, text: str) -> str:
 
 
 def _candidates() -> Iterator[tuple[str, bool]]:
-    """Each file to try, and whether it counts only if the process has it open."""
+    """Each library to try, and whether to use it only if it is already loaded."""
     yield from ((name, True) for name in _NAMES)
     yield from ((os.path.join(folder, file), False) for file in _WHEEL_FILES for folder in sys.path)
     yield from ((name, False) for name in _NAMES)

@@ -10,8 +10,8 @@ from kungfu.native._library import __file__ as _path
 class Shortcut(NamedTuple):
     """All that C needs to repeat one call. It reads the fields by position."""
 
-    engine: int  # addresses
-    program: int
+    engine: int  # the address of a `kf_engine`
+    program: int  # the address of a `kf_program`
     allocate: Callable[[], Any]  # makes the result when there is no `out`
     locate: Callable[[int, int], int] | None  # as `Arena.locate`
     wait: Callable[[int], object]  # takes over a call that is slow or has failed, by its address

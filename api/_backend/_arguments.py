@@ -1,4 +1,4 @@
-"""The shorter spellings that PyTorch's own groups take, such as `group.allreduce(x, op=MAX)`."""
+"""Reads arguments in every form that PyTorch's groups take, such as `allreduce(x, op=MAX)`."""
 
 from datetime import timedelta
 from typing import Any
@@ -35,7 +35,7 @@ def read_options(positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
     return options
 
 
-def only(tensors: Tensor | list[Any], call: str) -> Any:
+def sole_entry(tensors: Tensor | list[Any], call: str) -> Any:
     """The one entry of a list that PyTorch passes, or a bare tensor."""
     if isinstance(tensors, torch.Tensor):
         return tensors
@@ -47,6 +47,6 @@ def only(tensors: Tensor | list[Any], call: str) -> Any:
     return tensors[0]
 
 
-def only_list(lists: list[Any], call: str) -> list[Tensor]:
+def sole_list(lists: list[Any], call: str) -> list[Tensor]:
     """The one list in a list of lists, or a bare list of tensors."""
-    return list(only(lists, call) if lists and isinstance(lists[0], list | tuple) else lists)
+    return list(sole_entry(lists, call) if lists and isinstance(lists[0], list | tuple) else lists)

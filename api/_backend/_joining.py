@@ -1,4 +1,4 @@
-"""Makes the session of one process group. It shares only memory with `kf.*` and other groups."""
+"""Makes the session of one process group. It shares only the arena with other sessions."""
 
 import dataclasses
 import os

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from kungfu._backend._arguments import only, only_list, read_options
+from kungfu._backend._arguments import read_options, sole_entry, sole_list
 from kungfu._backend._joining import join, tcp_store_under
 from kungfu._backend._operations import _data_movement as movement
 from kungfu._backend._operations import _reductions as reductions
 from kungfu._backend._operations._buckets import share_if_bucket
-from kungfu._backend._operations._composition import in_turn
+from kungfu._backend._operations._composition import for_each_pair
 from kungfu._backend._operations._tensors import Tensor, Tensors
 from kungfu._backend._running._runner import GroupRunner
 from kungfu._backend._running._work import DoneWork, Work
@@ -32,7 +32,7 @@ _kept_stores: list[Any] = []
 
 
 class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
-    """One process group. It has no `new_group`, which PyTorch would call even for Gloo's."""
+    """One process group. It defines no `new_group`: PyTorch would call that for Gloo groups too."""
 
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)
@@ -41,7 +41,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         self._store, self._name, self._description = options.store, options.group_id, "undefined"
 
     def allreduce(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
-        opts, tensor = read_options(rest, named), only(tensors, "all_reduce")
+        opts, tensor = read_options(rest, named), sole_entry(tensors, "all_reduce")
         share_if_bucket(tensor, sys._getframe().f_back, self._runner.arena)
         return self._run(reductions.all_reduce(self.layout, tensor, opts.reduceOp), opts, [tensor])
 
@@ -51,13 +51,13 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(operation, opts, tensors)
 
     def reduce(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
-        opts, tensor = read_options(rest, named), only(tensors, "reduce")
+        opts, tensor = read_options(rest, named), sole_entry(tensors, "reduce")
         operation = reductions.reduce(self.layout, tensor, opts.reduceOp, opts.rootRank)
         return self._run(operation, opts, [tensor])
 
     def reduce_scatter(self, outputs: Tensors, inputs: Lists, *rest: Any, **named: Any) -> DoneWork:
         opts, call = read_options(rest, named), "reduce_scatter"
-        output, tensors = only(outputs, call), only_list(inputs, call)
+        output, tensors = sole_entry(outputs, call), sole_list(inputs, call)
         operation = reductions.reduce_scatter(self.layout, output, tensors, opts.reduceOp)
         return self._run(operation, opts, [output])
 
@@ -71,14 +71,14 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     ) -> DoneWork:
         opts = read_options(rest, named)
         single = partial(reductions.reduce_scatter_single, self.layout, op=opts.reduceOp)
-        return self._run(in_turn("reduce_scatter", single, outputs, inputs), opts, outputs)
+        return self._run(for_each_pair("reduce_scatter", single, outputs, inputs), opts, outputs)
 
     def broadcast(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
-        opts, tensor = read_options(rest, named), only(tensors, "broadcast")
+        opts, tensor = read_options(rest, named), sole_entry(tensors, "broadcast")
         return self._run(movement.broadcast(self.layout, tensor, opts.rootRank), opts, [tensor])
 
     def allgather(self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
-        tensors, tensor = only_list(outputs, "all_gather"), only(inputs, "all_gather")
+        tensors, tensor = sole_list(outputs, "all_gather"), sole_entry(inputs, "all_gather")
         operation = movement.all_gather(self.layout, tensors, tensor)
         return self._run(operation, read_options(rest, named), tensors)
 
@@ -98,17 +98,17 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any
     ) -> DoneWork:
         opts, single = read_options(rest, named), partial(movement.all_gather_single, self.layout)
-        return self._run(in_turn("all_gather", single, outputs, inputs), opts, outputs)
+        return self._run(for_each_pair("all_gather", single, outputs, inputs), opts, outputs)
 
     def gather(self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
-        tensors, tensor = only_list(outputs, "gather"), only(inputs, "gather")
+        tensors, tensor = sole_list(outputs, "gather"), sole_entry(inputs, "gather")
         operation = movement.gather(self.layout, tensors, tensor, opts.rootRank)
         return self._run(operation, opts, tensors or [tensor])
 
     def scatter(self, outputs: Tensors, inputs: Lists, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
-        output, tensors = only(outputs, "scatter"), only_list(inputs, "scatter")
+        output, tensors = sole_entry(outputs, "scatter"), sole_list(inputs, "scatter")
         operation = movement.scatter(self.layout, output, tensors, opts.rootRank)
         return self._run(operation, opts, [output])
 
@@ -133,13 +133,13 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(self._runner.messages.barrier(), read_options(rest, named), [])
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
-        return self._runner.send(only(tensors, "send"), dstRank, tag)
+        return self._runner.send(sole_entry(tensors, "send"), dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
-        return self._runner.receive(only(tensors, "recv"), srcRank, tag)
+        return self._runner.receive(sole_entry(tensors, "recv"), srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        return self._runner.receive(only(tensors, "recv"), None, tag)
+        return self._runner.receive(sole_entry(tensors, "recv"), None, tag)
 
     # The names before PyTorch 2.13.
     _allgather_base = all_gather_single

@@ -15,7 +15,7 @@ lock = threading.RLock()
 session: Session | None = None
 world: Group | None = None
 last_world: Group | None = None
-# The world's, where `kf.all_reduce` can reach them in one step.
+# The table of the world's engine, kept here so that `kf.all_reduce` reaches it in one step.
 shortcuts: dict[Hashable, Shortcut] = {}
 # Each `kf.init()` after a shutdown meets the other ranks under a new number.
 generation = 0

@@ -17,7 +17,7 @@ _exit_status: object = None
 
 
 def leave_at_exit(leave: Callable[..., None]) -> None:
-    """Calls `leave(abort=...)` before the exit hooks that are registered so far."""
+    """Registers `leave(abort=...)` to run at exit, ahead of the hooks registered so far."""
     _watch_sys_exit()
     atexit.unregister(hook := _hook_for(leave))
     atexit.register(hook)
@@ -29,7 +29,7 @@ def leave_at_exit(leave: Callable[..., None]) -> None:
 
 
 def is_raising() -> bool:
-    """Whether the caller runs because of an error, as a `finally` block may."""
+    """Whether an error or a failing `sys.exit` is being handled, as in a `finally` block."""
     error = sys.exception()
     return bool(error.code) if isinstance(error, SystemExit) else error is not None
 

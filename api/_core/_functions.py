@@ -72,7 +72,7 @@ def all_reduce(
     timeout: float | None = None,
 ) -> Any:
     """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
-    # Spelled out, because passing arguments on in general form costs as much as a small call.
+    # Not made by `_on_world`, whose *args and **options cost as much as a small call.
     if name is None and timeout is None and type(x) is ndarray:
         if (result := repeat_call(_current.shortcuts, op, x, out)) is not None:
             return result

@@ -11,7 +11,7 @@ from kungfu._core._exit import closing_timeout
 from kungfu._core._session import Session
 from kungfu.collective import Tuning, operations
 from kungfu.collective.arguments import check_rank, check_ranks
-from kungfu.collective.engine import HAVE_SHORTCUTS, Task, run_and_learn
+from kungfu.collective.engine import SHORTCUT_OPERATIONS, Task, run_and_cache
 from kungfu.collective.group import GroupCore
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
@@ -31,7 +31,7 @@ def _collective_forms(
     operation: Callable[Concatenate[RankLayout, P], Operation[T]],
 ) -> tuple[Method[P, T], Method[P, Handle[T]]]:
     """Makes the two methods for a collective: the blocking one, and the one with a handle."""
-    has_shortcut = operation in HAVE_SHORTCUTS
+    has_shortcut = operation in SHORTCUT_OPERATIONS
 
     @wraps(operation)
     def blocking(self: "Group", /, *args: P.args, **options: P.kwargs) -> Any:
@@ -43,7 +43,7 @@ def _collective_forms(
                 if (result := repeat_call(engine.shortcuts, tag, x, out)) is not None:
                     return result
                 options["out"] = out
-                return run_and_learn(
+                return run_and_cache(
                     engine, operation(engine.layout, *args, **options), tag, x, out
                 )
         return Task(engine, operation(engine.layout, *args, **options)).run()
@@ -120,7 +120,7 @@ class Group:
             if (result := repeat_call(engine.shortcuts, op, x, out)) is not None:
                 return result
             operation = operations.all_reduce(engine.layout, x, op=op, out=out)
-            return run_and_learn(engine, operation, op, x, out)
+            return run_and_cache(engine, operation, op, x, out)
         return self._all_reduce(x, op=op, out=out, name=name, timeout=timeout)
 
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
@@ -130,7 +130,7 @@ class Group:
             self._barrier(name=name, timeout=timeout)
         elif repeat_call(engine.shortcuts, operations.barrier, _NO_DATA, _NO_DATA) is None:
             operation = operations.barrier(engine.layout)
-            run_and_learn(engine, operation, operations.barrier, _NO_DATA, _NO_DATA)
+            run_and_cache(engine, operation, operations.barrier, _NO_DATA, _NO_DATA)
 
     def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> "Group":
         """Every rank calls this with the same list, whose order gives the new group's ranks."""
@@ -246,12 +246,11 @@ class NonMemberGroup(Group):
 
 
 def core_of(group: Group) -> GroupCore:
-    """The internal object behind a group. Raises as its calls do in a non-member or a fork."""
+    """The `GroupCore` behind a group. Raises in a non-member or a forked child."""
     core = group._core
     group._session.refuse_if_forked()
     return core
 
 
 def session_of(group: Group) -> Session:
-    """The session in which a group was made."""
     return group._session

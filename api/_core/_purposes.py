@@ -72,7 +72,7 @@ class ObjectIdentity:
         self._name = ""
 
     def __reduce__(self) -> Any:
-        """A copy is another object."""
+        """Gives each copy, and each unpickled object, a number of its own."""
         return ObjectIdentity, (self._kind,)
 
     def name(self, group: Group, gather: Callable[[Any, str], Any] | None = None) -> str:

@@ -27,7 +27,7 @@ T = TypeVar("T")
 _ABORT_SECONDS = 0.5
 _STUCK_SECONDS = 10.0
 
-# Those of `kf.*` and of torch's process groups, from `join` to `leave`.
+# The sessions of `kf.*` and of torch's process groups, from `join` to `leave`.
 _open_sessions: set["Session"] = set()
 
 
@@ -46,7 +46,7 @@ class Session:
         settings: Settings | None = None,
         rendezvous: Rendezvous | None = None,
     ) -> None:
-        """What is not given comes from the environment."""
+        """`generation` counts earlier joins. What is not given comes from the environment."""
         self._settings = settings = settings or Settings.from_environ(os.environ)
         job = job or discover_job(os.environ)
         if settings.log_level is not None:
@@ -95,8 +95,8 @@ class Session:
         """Starts a peer-to-peer call of the group `core` on the router's thread."""
         try:
             self.refuse_if_forked()
-            unattended = core.peer_calls.with_handle(call, core.engine.unreported)
-            return self.thread.start(unattended, core.note_raised)
+            tracked = core.peer_calls.with_handle(call, core.engine.unreported)
+            return self.thread.start(tracked, core.note_raised)
         except KungFuError:
             call.close()
             raise
@@ -148,7 +148,7 @@ class Session:
             logging.getLogger("kungfu").error("%s", error)
 
     def report_lost(self, ranks: Iterable[int]) -> None:
-        """Tells the launcher, once, that this rank is a victim."""
+        """Tells the launcher, once, which ranks we lost, so that it blames them and not us."""
         if not self._has_reported:
             self._has_reported = True
             self._rendezvous.report_lost(ranks)

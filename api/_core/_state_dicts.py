@@ -37,7 +37,7 @@ def check_stamp(state: Any, kind: str) -> None:
 
 
 def adopt_newest(owner: _Stateful, group: Group, *progress: int) -> None:
-    """If ranks differ in `progress`, gives all the state of the lowest that is furthest on."""
+    """If ranks differ in `progress`, loads the state of the first that has the highest."""
     everyones = group.all_gather(np.array(progress, np.int64)).tolist()
     if min(everyones) < (furthest := max(everyones)):
         root = everyones.index(furthest)

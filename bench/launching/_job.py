@@ -97,7 +97,7 @@ class BenchJob:
             self._channels.popitem()[1].close()
 
     def _greeting(self, channel: ControlChannel) -> ControlMessage | None:
-        """None if what connected is not a rank of this job."""
+        """Reads a connection's first message. None if it is not from a rank of this job."""
         channel.connection.settimeout(_GREETING_TIMEOUT)
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
             greeting = channel.receive()

@@ -25,7 +25,7 @@ class Library:
         return ["-P", str(Path(__file__).parents[1] / "worker/__main__.py"), *self.worker.split()]
 
     def launch(self, layout: HostLayout, arguments: list[str], *flags: str) -> JobProcesses:
-        """Python with these arguments as every rank: one launcher, or one in each namespace."""
+        """The launchers, one in all or one per namespace, whose ranks run `python arguments`."""
         launcher = [sys.executable, "-P", "-m", "kungfu.cli.run", "-q", "-np", str(layout.ranks)]
         launcher += [*flags, "-H", layout.host_list] if layout.host_list else flags
         program = [sys.executable, *arguments]

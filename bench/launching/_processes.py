@@ -28,7 +28,7 @@ class JobProcesses:
     variables: dict[str, str] = field(default_factory=dict)
 
     def start(self, stack: contextlib.ExitStack, variables: dict[str, str]) -> None:
-        """They are stopped when `stack` closes."""
+        """Starts the commands, which are stopped when `stack` closes."""
         self._output = stack.enter_context(tempfile.TemporaryFile())
         self._processes: list[subprocess.Popen[bytes]] = []
         # Each becomes readable when its process ends, so that waiting takes no CPU.

@@ -18,7 +18,7 @@ def measure_on_limited_links(run: BenchRun) -> None:
 
 
 def measure_collectives(run: BenchRun, *further_peers: Contender) -> None:
-    peers = [*run.peers(), *further_peers]
+    peers = [*run.compared_contenders(), *further_peers]
     run.require_memory_for_cases(len(run.options.arrays) + len(run.options.compare))
     with run.jobs(KUNGFU, *(peer.library for peer in peers)):
         for case in run.progress.track(run.cases()):

@@ -24,7 +24,7 @@ _TRIVIAL_PROGRAMS = {
 
 
 def measure_startup(run: BenchRun) -> None:
-    peers = run.peers()
+    peers = run.compared_contenders()
     contenders = run.own_contenders() + peers
     run.settings["rounds"] = run.options.rounds
     sockets = {}
@@ -56,7 +56,7 @@ def measure_startup(run: BenchRun) -> None:
 
 
 def measure_memory(run: BenchRun) -> None:
-    contenders = run.own_contenders() + run.peers()
+    contenders = run.own_contenders() + run.compared_contenders()
     if "shared" in run.options.arrays:
         run.notes.append("With shared arrays, the pages read of other ranks' arrays count too.")
     run.require_memory_for_cases(1)

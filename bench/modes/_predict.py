@@ -14,7 +14,7 @@ _DEFAULT_STRATEGIES = ("RING", "HALVING_DOUBLING", "BINARY_TREE_STAR")
 
 
 def _network(run: BenchRun) -> dict[str, Any]:
-    """In seconds and in bytes per second."""
+    """The links' latencies in seconds, and their bandwidths in bytes per second."""
     names = "latency", "bandwidth", "local_latency", "local_bandwidth"
     return {name: getattr(run.options, name) for name in names}
 

@@ -20,7 +20,7 @@ _MOST_SAMPLES = 100_000
 
 @dataclass
 class BenchRun(Report):
-    """A report in the making."""
+    """Times cases on running jobs, and is the report to which modes add their rows."""
 
     progress: ProgressBar = field(default_factory=ProgressBar)
     _jobs: dict[str, BenchJob] = field(default_factory=dict)  # the latest of each library
@@ -33,8 +33,8 @@ class BenchRun(Report):
             contenders.append(Contender(" ".join([KUNGFU.name, *words]), KUNGFU, Variant(*choice)))
         return contenders
 
-    def peers(self) -> list[Contender]:
-        """Those of --compare."""
+    def compared_contenders(self) -> list[Contender]:
+        """A contender for each library that --compare names."""
         peers: list[Contender] = []
         for peer in self.options.compare:
             library = Gloo() if peer == "gloo" else Mpi(peer.partition("=")[2] or None)

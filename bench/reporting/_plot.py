@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kungfu.bench.reporting._report import Report, ResultRow, replacing
+from kungfu.bench.reporting._report import Report, ResultRow, atomic_write
 from kungfu.bench.units import spell_size
 
 _CHARTS = (("seconds", 1e6, "time (us)"), ("bus_bytes_per_second", 1e-9, "bus bandwidth (GB/s)"))
@@ -27,7 +27,7 @@ def save_plot(report: Report, path: Path) -> None:
         pair[0].set_yscale("log")
         pair[1].set_ylim(bottom=0)
         pair[0].legend(fontsize="small")
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         figure.savefig(draft, dpi=120)
 
 

@@ -71,7 +71,7 @@ class Report:
             "notes": self.notes,
             "results": self.rows,
         }
-        with replacing(path) as draft:
+        with atomic_write(path) as draft:
             draft.write_text(json.dumps(document, indent=2) + "\n")
 
 
@@ -88,8 +88,8 @@ def hardware() -> ResultRow:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a draft to write, so that a failure leaves an earlier file whole."""
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which replaces `path` only if the block succeeds."""
     path = path.resolve()
     draft = path.with_name(f".kungfu-bench-{os.getpid()}{path.suffix}")
     try:

@@ -130,7 +130,7 @@ def _numpy_type(name: str) -> np.dtype[Any]:
 
 @lru_cache(maxsize=4096)
 def _table(dtype: str, size: int, source: int | None) -> Array:
-    """Two periods, so that one can be sliced from any start."""
+    """The pattern of one rank's input, or of the sum of all. Doubled, to slice from any start."""
     highest = DTYPES[dtype][1] // size
     total = np.zeros(_PERIOD, np.int64)
     for rank in range(size) if source is None else [source]:

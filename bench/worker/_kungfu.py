@@ -69,7 +69,7 @@ class KungFuRank(BenchRank):
 
 
 def _work_until(handle: Any) -> Any:
-    """Never gives up the GIL of its own accord until the call has ended."""
+    """Runs pure Python, which holds the GIL, until the call has ended. Returns its result."""
     while not handle.done():
         total = 0
         for step in range(_BUSY_STEPS):

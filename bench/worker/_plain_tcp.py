@@ -12,7 +12,7 @@ _CHUNK = 1 << 20
 
 
 class PlainTcpRank(KungFuRank):
-    """Uses the job only for barriers."""
+    """A rank that times a plain socket, and uses KungFu only for barriers."""
 
     def __init__(self, receiver: str) -> None:
         super().__init__()

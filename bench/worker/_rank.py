@@ -71,7 +71,7 @@ class BenchRank:
         return 0
 
     def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
-        """Does all that can be done before the timer starts."""
+        """Returns a function that makes one sample's calls, with all set-up done beforehand."""
         raise NotImplementedError
 
     def measure(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
@@ -80,7 +80,7 @@ class BenchRank:
         return take_samples(samples, run, self.barrier, buffers.refill, buffers.check)
 
     def measure_memory(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
-        """The extra peak of the calls. Meant for a new job, whose peak is what it holds now."""
+        """Measures how far the calls raise peak memory. The job must be new, with no past peak."""
         buffers = self._buffers_for(case, variant.arrays)
         self.bind(case, buffers, variant)
         buffers.refill()
@@ -160,6 +160,6 @@ def _timer_overhead() -> int:
 
 
 def _status_bytes(field: str) -> int:
-    """VmRSS and its peak, VmHWM, count every shared page that this process has touched."""
+    """Reads a size from /proc/self/status. VmRSS and VmHWM include shared pages once touched."""
     status = Path("/proc/self/status").read_bytes()
     return int(status.partition(f"\n{field}:".encode())[2].split()[0]) * 1024

@@ -116,7 +116,7 @@ def prepare_process() -> None:
 
 
 def _make_model(width: int) -> Any:
-    """Smooth, unlike ReLU, so that a difference in rounding stays as small as it began."""
+    """An MLP with tanh, which unlike ReLU does not amplify differences in rounding."""
     torch.manual_seed(0)
     layers = []
     for _ in range(TRAINED_LAYERS):

@@ -66,7 +66,7 @@ def new_array(like: View, shape: tuple[int, ...]) -> View:
 
 
 def new_host_array(dtype: DataType, shape: tuple[int, ...], *, prefer_tensor: bool) -> View:
-    """An uninitialised output with no model. It is a tensor only if torch is already imported."""
+    """An uninitialised output in host memory. It is a tensor only if torch is already imported."""
     if prefer_tensor and (torch_dtype := to_torch(dtype)) is not None:
         return new_tensor(shape, torch_dtype, "cpu")
     element = to_numpy(dtype)

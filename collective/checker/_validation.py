@@ -47,7 +47,7 @@ def held_blocks(
 
 
 def _fault_in_fields(collective: Collective, step: Step) -> str | None:
-    """What is wrong with a step, whatever the values of its block and peer."""
+    """Describes a field of the step that is missing, unwanted or of the wrong type, if any."""
     if not isinstance(step.action, Action):
         return f"its action must be an Action, not {step.action!r}"
     for name in _FIELDS:

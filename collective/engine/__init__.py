@@ -1,15 +1,15 @@
 """Runs operations on the C engine: submitting, waiting, deadlines and failure."""
 
 from kungfu.collective.engine._engine import Engine, add_fence
-from kungfu.collective.engine._shortcut import HAVE_SHORTCUTS, run_and_learn
+from kungfu.collective.engine._shortcut import SHORTCUT_OPERATIONS, run_and_cache
 from kungfu.collective.engine._task import FORKED, ON_THE_LOOP, Task
 
 __all__ = [
     "FORKED",
-    "HAVE_SHORTCUTS",
     "ON_THE_LOOP",
+    "SHORTCUT_OPERATIONS",
     "Engine",
     "Task",
     "add_fence",
-    "run_and_learn",
+    "run_and_cache",
 ]

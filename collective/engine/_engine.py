@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from kungfu.collective._errors import PeerLostError, Unreported
+from kungfu.collective._errors import PeerLostError, UnreportedFailure
 from kungfu.collective.engine._lanes import Lanes
 from kungfu.collective.engine._open_tasks import OpenTask, OpenTasks
 from kungfu.collective.layout import RankLayout
@@ -25,7 +25,8 @@ _LOSS_GRACE_SECONDS = 0.25
 _LANE_GRACE_SECONDS = 0.4
 # How often the loop looks at calls that nobody may be waiting for.
 _POLL_SECONDS = 0.05
-# Keys of unnamed calls count up from 1. The other two kinds have a high bit set.
+# Ranks match calls by key: a count from 1, a name's hash, or for a task's later requests the
+# place of the one before in the agreed order. A high bit marks each of the last two kinds.
 NAMED_KEY, CONTINUATION_KEY = 1 << 63, 1 << 62
 
 _open_engines: set["Engine"] = set()
@@ -33,7 +34,7 @@ fences: set[Callable[[], None]] = set()
 
 
 def add_fence(fence: Callable[[], None]) -> None:
-    """Runs `fence` before each call, to wait for those that its thread left to JAX's threads."""
+    """Has `fence` run before every call. JAX uses it to wait for calls that a step has queued."""
     fences.add(fence)
     for engine in tuple(_open_engines):
         engine.shortcuts.clear()
@@ -68,7 +69,7 @@ class Engine:
         self.timeout, self.stall_warning = timeout, stall_warning
         self.loop, self.loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self.tasks = OpenTasks()
-        self.unreported = Unreported()
+        self.unreported = UnreportedFailure()
         self.shortcuts: dict[Hashable, Shortcut] = {}
         self.on_peer_lost: Callable[[Iterable[int]], None] = lambda ranks: None
         self.has_failed = False
@@ -84,7 +85,7 @@ class Engine:
             "size": layout.size,
             "doorbell": wakeup_fd,
             "notifier": self._notifier,
-            "oversubscribed": layout.is_crowded,
+            "oversubscribed": layout.is_oversubscribed,
             "hops": ffi.new("kf_hop[]", hops),
             "hop_count": len(hops),
             "board": ffi.NULL if board.mapping is None else board.mapping.pointer,
@@ -143,7 +144,7 @@ class Engine:
         self.call_on_loop(self.membership.announce, cause)
 
     def detach(self, call: Any, label: str) -> None:
-        """Returns once the engine has no more use for the call's arrays. For any thread."""
+        """Moves the call to copies of its arrays, or else fails the group. For any thread."""
         if not lib.kf_detach(self.native, call):
             text = f"was interrupted in {label}, whose arrays cannot be set aside."
             self.give_up(Cause("failed", self.layout.rank, text=text))

@@ -16,7 +16,7 @@ _LONGEST_LEAD, _SHORTEST_LEAD = 1.0, 0.1
 
 
 class MissingRankFinder:
-    """Checks a collective's stall timer, and asks who has made the call before that acts."""
+    """Warns about a stalled collective, then times it out. It first asks who has made the call."""
 
     def __init__(self, engine: Engine, label: str, timer: StallTimer) -> None:
         self._engine, self._label, self._timer = engine, label, timer

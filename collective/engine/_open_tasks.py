@@ -28,7 +28,7 @@ class OpenTasks:
     def __init__(self) -> None:
         # Every task that the C engine may know, which keeps its memory alive.
         self.all: set[OpenTask] = set()
-        # Those that need a key of their own: by that of their name, or else by their id.
+        # Named tasks by their name's key, and unnamed ones of several requests by their id.
         self.keyed: dict[int, OpenTask] = {}
         # Those that the loop finishes if nobody else does, oldest first.
         self.unattended: dict[OpenTask, None] = {}

@@ -19,8 +19,8 @@ from kungfu.collective.operations import EngineRequest, Operation
 from kungfu.collective.programs import Program
 from kungfu.native import Shortcut, ffi, lib, shortcut_key
 
-# These fill `out` and return it, on every rank.
-HAVE_SHORTCUTS = {
+# Only those that fill `out` and return it on every rank, which is all that a shortcut can do.
+SHORTCUT_OPERATIONS = {
     operations.all_reduce,
     operations.broadcast,
     operations.all_gather,
@@ -30,7 +30,7 @@ HAVE_SHORTCUTS = {
 _SHORTCUTS_KEPT = 2048
 
 
-def run_and_learn(
+def run_and_cache(
     engine: Engine, operation: Operation[Any], tag: Hashable, x: Any, out: Any
 ) -> Any:
     """Runs a blocking call, and keeps a shortcut for the next one like it.

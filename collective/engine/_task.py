@@ -2,7 +2,7 @@
 
 A task ends when its result is collected. One that is interrupted keeps its place in the queue and
 finishes on private copies, so that later calls still pair up with the right ones on other ranks.
-If it still owes them a request, it sends a refusal, so that they raise rather than wait.
+If it still owes them a request, it sends a `refusal`, so that they raise rather than wait.
 
 A signal's handler can raise at any line here. A call is therefore stored before it is submitted,
 and the C engine is asked whether it was.
@@ -173,7 +173,7 @@ class Task:
             if lib.kf_call_state(call.native) == _PENDING:
                 self._check_stall()
                 return False
-            self._proceed(call, background=True)
+            self._resume_operation(call, background=True)
         return True
 
     def result(self) -> Any:
@@ -192,7 +192,7 @@ class Task:
             self._engine.finish_unattended(self)
 
     def finish_if_ended(self) -> None:
-        """Writes what remains to be written to the outputs, and lets go of them."""
+        """Finishes the operation if its last call has ended, and logs a mismatch nobody awaits."""
         if not self.is_running() and self.done():
             self._engine.tasks.unattended.pop(self, None)
             if self.is_dropped and isinstance(self._error, MismatchError):
@@ -210,10 +210,10 @@ class Task:
             if self._waker is not None:
                 self._waker.set()
             if self._abandoned_because or (self._waker is None and not call.request.is_last):
-                self._proceed(call, background=True)
+                self._resume_operation(call, background=True)
 
     def is_running(self) -> bool:
-        """Whether other ranks still need something of it."""
+        """Whether its call is pending or it has more requests to make, unless it was abandoned."""
         with self._lock:
             call = self._call
             if call is None or self._is_over or self._abandoned_because:
@@ -221,7 +221,7 @@ class Task:
             return bool(lib.kf_call_state(call.native) == _PENDING or not call.request.is_last)
 
     def unagreed_key(self) -> int | None:
-        """The key of its call, while some rank has not made that."""
+        """The key of its call, or None once every rank has made that call."""
         with self._lock:
             if (call := self._call) is None or lib.kf_call_state(call.native) != _PENDING:
                 return None
@@ -241,7 +241,7 @@ class Task:
             assert call is not None
             seconds = min(_WAIT_SECONDS, self._timeout if deadline is None else deadline.time_left)
             if lib.kf_wait(engine.native, call.native, seconds) != _PENDING:
-                self._proceed(call, background=False)
+                self._resume_operation(call, background=False)
             elif threading.get_ident() == engine.loop_thread:
                 raise KungFuError(ON_THE_LOOP)
             else:
@@ -251,7 +251,7 @@ class Task:
         return True
 
     def _abandon(self, reason: str = _INTERRUPTED) -> None:
-        """Gives the arrays back to the caller at once."""
+        """Stops using the caller's arrays. A submitted call goes on with copies of them."""
         engine = self._engine
         with self._lock:
             if self._newest_call is not None and lib.kf_call_is_submitted(self._newest_call.native):
@@ -297,8 +297,8 @@ class Task:
             assert self._call is not None
             return self._rank_finder.check(self._call)
 
-    def _proceed(self, call: NativeCall, *, background: bool) -> None:
-        """Takes the operation past a call that has ended."""
+    def _resume_operation(self, call: NativeCall, *, background: bool) -> None:
+        """Once `call` has ended, submits the operation's next request, or ends the task."""
         with self._lock:
             if call is not self._call or self._is_over:
                 return

@@ -15,7 +15,7 @@ logger = logging.getLogger("kungfu")
 
 # Once the group is broken, what it still has to send is only the reason.
 BROKEN_SECONDS = 0.5
-# For a daemon thread's call, and one that another thread or task is inside and will see fail.
+# How long to wait for a daemon thread's call, or for one whose waiter will see it fail.
 _ATTENDED_SECONDS = 5.0
 # A rank that is itself leaving takes only what it has already asked for.
 _LEAVER_SECONDS = 2.0
@@ -55,7 +55,7 @@ async def finish_calls(
 
 
 def _receivers(engine: Engine, peer_calls: PeerCalls) -> set[int]:
-    """Those that may still come for what was sent to them."""
+    """The ranks that may still receive what this one has sent them."""
     membership, long_ago = engine.membership, time.monotonic() - _LEAVER_SECONDS
     gone = {cause.rank for _, cause in membership.history if cause.kind in ("left", "lost")}
     leaving = {rank for rank, (heard, _) in membership.leaving.items() if heard < long_ago}

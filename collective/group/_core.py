@@ -33,7 +33,7 @@ class GroupCore:
         self._membership, self.layout, self.board, self._wakeup_fd, self._label = joined
         self.router = router = self._membership.router
         self.addresses = addresses = self._membership.addresses
-        # What the outermost group calls these ranks, and whom it tells when they are lost.
+        # These ranks' numbers in the world. `on_peer_lost` takes such numbers.
         self.world_ranks = tuple(range(self.layout.size))
         self.on_peer_lost: Callable[[list[int]], None] = lambda world_ranks: None
         self._subgroups: list[GroupCore] = []

@@ -1,4 +1,4 @@
-"""Forms a group: links its ranks, checks that they agree, and gets each host its board."""
+"""Forms a group: connects its ranks, checks that they agree, and gets each host its board."""
 
 import asyncio
 import logging
@@ -95,8 +95,8 @@ async def join(
                 *(rank, name, board.failure),
             )
         board.close()
-    is_crowded = any(rank in ranks and len(ranks) > len(cores) for ranks, cores in usage.values())
-    layout = RankLayout(hosts, rank, has_boards=has_boards, is_crowded=is_crowded)
+    lacks_cores = any(rank in ranks and len(ranks) > len(cores) for ranks, cores in usage.values())
+    layout = RankLayout(hosts, rank, has_boards=has_boards, is_oversubscribed=lacks_cores)
     return JoinResult(membership, layout, board, wakeup_fd, label)
 
 
@@ -133,7 +133,7 @@ async def _unless_lost(membership: Membership, work: Coroutine[Any, Any, None]) 
 async def _check_agreement(
     membership: Membership, name: str, addresses: list[str], choice: str
 ) -> str:
-    """Checks that all ranks passed the same terms, and returns a random word that they share."""
+    """Checks that all ranks passed the same addresses and strategy. Returns a shared random id."""
     terms = [f"{hash_text(repr(addresses)):x}", hash_text(choice), choice[:100], membership.rank]
     own = [terms, terms, secrets.token_hex(6)]
     least, greatest, word = await membership.combine(own, min, max, max)

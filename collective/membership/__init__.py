@@ -1,4 +1,4 @@
-"""Connects a group's ranks apart from any call, and tells them who has left or failed."""
+"""A group's control connections, which tell its ranks who has left or failed, and its board."""
 
 from kungfu.collective.membership._board import Board, share_board
 from kungfu.collective.membership._causes import Cause, LastCalls, explain_stop

@@ -85,7 +85,7 @@ async def share_board(
 
 
 async def _send(board: Board, lane: Lane, descriptors: list[int]) -> None:
-    """One byte says whether a batch follows. Batches are acknowledged, as few may be in flight."""
+    """Sends descriptors in acknowledged batches, since the kernel limits those in flight."""
     if descriptors and not lane.is_local:
         board.failure, descriptors = f"{lane.peer} has no Unix socket that we can reach", []
     for start in range(0, len(descriptors), _BATCH):

@@ -15,7 +15,7 @@ CauseKind = Literal["left", "lost", "timed out", "failed"]
 
 
 class Cause(NamedTuple):
-    """News that a rank has left or failed, so that only the first `finished` calls can end."""
+    """A reason to stop the group: a rank has left or failed. The first `finished` calls can end."""
 
     kind: CauseKind
     rank: int
@@ -27,7 +27,7 @@ class Cause(NamedTuple):
 
 
 class LastCalls(NamedTuple):
-    """All the collective calls of a rank that makes no more, but has some to finish."""
+    """Which collectives a rank has made. One that is leaving sends it, to expose deadlocks."""
 
     finished: int
     unnamed: int

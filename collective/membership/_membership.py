@@ -1,7 +1,7 @@
 """The control connections on which a group's ranks join, say goodbye and relay losses.
 
-Each rank is linked to those 1, 2, 4, ... places before and after it. News floods along these
-links, so it gets round a frozen or busy rank. The kernel tells of a death: there are no heartbeats.
+Each rank connects to those 1, 2, 4, ... places before and after it. News is flooded to all of
+them, so it gets round a frozen or busy rank. The kernel tells of a death: there are no heartbeats.
 
 Everything here runs on the router's loop, except where it says otherwise.
 """
@@ -107,7 +107,7 @@ class Membership:
             raise failures[0]
 
     async def combine(self, values: list[Any], *merges: Callable[[Any, Any], Any]) -> list[Any]:
-        """Merges all ranks' `values`, each by its own function. One may be merged in repeatedly."""
+        """All-reduces `values` while joining, each by its own idempotent function."""
         for distance in self._distances:
             self._connections[(self.rank + distance) % self.size].send(
                 msgpack.packb([_Message.JOIN_STEP, values])

@@ -1,4 +1,4 @@
-"""Barrier, consensus and the collectives on Python objects. Only those ever unpickle."""
+"""Barrier, consensus and the collectives on Python objects. Only the last ever unpickle."""
 
 import io
 import pickle

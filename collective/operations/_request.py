@@ -54,7 +54,7 @@ def elementwise_views(x: Any, out: Any) -> tuple[View, View]:
 
 
 def refusal(call: str, rank: int, reason: str) -> EngineRequest:
-    """A request that matches no other rank's, so that they raise rather than wait for ours."""
+    """A request that makes the other ranks raise, rather than wait for the one we owe them."""
     return EngineRequest(Signature(call, detail=f"nothing (rank {rank}: {reason})"))
 
 

@@ -56,7 +56,7 @@ def _shorten(field: str) -> bytes:
 
 
 def _fields(description: bytes) -> list[str]:
-    """Always five, whatever a peer has sent."""
+    """Splits a description into exactly five fields, even if a peer has garbled it."""
     return [*description.decode(errors="replace").split(_SEPARATOR), *[""] * 4][:5]
 
 

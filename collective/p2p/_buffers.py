@@ -101,7 +101,7 @@ class ReceiveBuffer:
         )
 
     def space(self, spec: MessageSpec) -> Bytes:
-        """The memory to fill with an array that fits."""
+        """The host memory into which to receive an array of this `spec`."""
         if self.out is None:
             self._view = new_host_array(spec.dtype, spec.shape, prefer_tensor=spec.is_tensor)
         assert self._view is not None

@@ -90,7 +90,7 @@ class Channels:
         del self.held[channel]
 
     def keep(self, channel: Channel, data: bytes) -> None:
-        """Undoes a `read` into an array. One must end with either this or `drop`."""
+        """Puts back what `read` took, for the next receiver. Call this or `drop` after a `read`."""
         self.held[channel].data = data
 
 

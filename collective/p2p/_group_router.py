@@ -15,7 +15,7 @@ from kungfu.collective._errors import (
     CollectiveTimeoutError,
     MismatchError,
     PeerLostError,
-    Unreported,
+    UnreportedFailure,
 )
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
 from kungfu.collective.waiting import StallTimer
@@ -56,7 +56,7 @@ class GroupRouter:
         self.calls: dict[asyncio.Task[Any] | None, PeerCall] = {}
         self.last_call_ended = asyncio.Event()
         # The tasks of calls that have a handle, and where their failures go.
-        self.unattended: dict[asyncio.Task[Any] | None, Unreported] = {}
+        self.with_handles: dict[asyncio.Task[Any] | None, UnreportedFailure] = {}
         self.leavers: set[int] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._handled_names: set[str] = set()
@@ -130,7 +130,7 @@ class GroupRouter:
 
 
 class PeerCall:
-    """One call of the user's. It ends its work by cancelling, so that needs no other care."""
+    """One peer-to-peer call. Its deadline, or a lost peer, cancels the task that runs it."""
 
     is_in_router = False
     needs_every_rank = True
@@ -154,7 +154,7 @@ class PeerCall:
             with self:
                 return await work(*arguments)
         except (CollectiveTimeoutError, MismatchError) as error:
-            unreported = self._router.unattended.get(self._task)
+            unreported = self._router.with_handles.get(self._task)
             # A receive that nobody waits for may time out, and that is no fault.
             if unreported is not None and (self.sends or isinstance(error, MismatchError)):
                 unreported.note_failure(error, self.timer.started)

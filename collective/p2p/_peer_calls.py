@@ -10,7 +10,7 @@ import threading
 from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
-from kungfu.collective._errors import Unreported
+from kungfu.collective._errors import UnreportedFailure
 from kungfu.collective.arguments import check_name, check_rank
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._channels import Channels
@@ -62,17 +62,17 @@ class PeerCalls:
         self._saved = SavedArrays(self._channels)
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
-    async def with_handle(self, pending: Pending[T], unreported: Unreported) -> T:
+    async def with_handle(self, pending: Pending[T], unreported: UnreportedFailure) -> T:
         """Runs a call that its caller may never wait for."""
-        self.router.unattended[task := asyncio.current_task()] = unreported
+        self.router.with_handles[task := asyncio.current_task()] = unreported
         try:
             return await pending
         finally:
-            del self.router.unattended[task]
+            del self.router.with_handles[task]
 
     def receivers(self) -> set[int]:
         """The other ranks that have yet to take what was put, or sent with a handle."""
-        calls = filter(None, map(self.router.calls.get, self.router.unattended))
+        calls = filter(None, map(self.router.calls.get, self.router.with_handles))
         ranks = self._queues.receivers().union(*(call.ranks for call in calls if call.sends))
         return ranks - {self.router.rank}
 

@@ -90,7 +90,7 @@ class SavedArrays:
         self._channels.drop(channel)
 
     async def _withdraw(self, rank: int, number: int) -> None:
-        """Withdraws a question, which frees the owner's memory sooner than our next would."""
+        """Cancels a request, so that its owner frees the answer now, and not at our next one."""
         withdrawal = msgpack.packb((number, None, None))
         with suppress(KungFuError, TimeoutError):
             async with asyncio.timeout(1):

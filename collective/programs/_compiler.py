@@ -8,7 +8,7 @@ from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Signature, hash_text
 from kungfu.collective.programs._blocks import Extent
 from kungfu.collective.programs._program import Program
-from kungfu.collective.programs._stages import StageBuilder, arithmetic
+from kungfu.collective.programs._stages import StageBuilder, kernel_arguments
 from kungfu.collective.strategies import (
     Collective,
     Plan,
@@ -76,7 +76,7 @@ class Compiler:
         layout, collective = self._layout, extent.collective
         if layout.size == 1 or collective == Collective.ALL_TO_ALL:
             return False
-        code, _, _ = arithmetic(signature, layout.size)
+        code, _, _ = kernel_arguments(signature, layout.size)
         frame_bytes = extent.total * lib.kf_type_size(lib.kf_partial_type(code))
         local_bytes, network_bytes = small_call_bytes(
             frame_bytes, len(layout.boards), layout.most_members
@@ -95,7 +95,7 @@ class Compiler:
 
     def _add_inline_payload(self, program: Program, signature: Signature, extent: Extent) -> None:
         own = extent.blocks[0 if extent.collective.is_elementwise else self._layout.rank]
-        code, op, divisor = arithmetic(signature, self._layout.size)
+        code, op, divisor = kernel_arguments(signature, self._layout.size)
         program.native.inline_payload = {
             "count": extent.total,
             "type": code,

@@ -19,7 +19,7 @@ class Program:
         text = journal_text(label, lib.KF_LABEL_BYTES)
         self.native.label = text[0]
         self.peers: set[int] = set()  # to whom it needs lanes
-        self.may_go_direct = False  # whether arrays in arenas can skip staging
+        self.may_go_direct = False  # whether ranks may read each other's `kf.empty` arrays
         self.input_rows = self.output_rows = 1  # how a mirror should see the arrays
 
     def new(self, c_type: str, contents: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Builds the stages of a call that is too large to travel with its signature.
+"""Builds the stages of a call that is too large to travel in a ballot.
 
 The arrays are worked through in tiles. That bounds scratch memory, and lets GPU copies of one
 tile overlap the communication of another.
@@ -25,7 +25,7 @@ _CONVERSION = Plan(1, (Step(Action.COPY, 0, source=Buffer.INPUT, target=Buffer.O
 PlanSource = Callable[[Collective, tuple[int, ...], int, int], Plan]
 
 
-def arithmetic(signature: Signature, size: int) -> tuple[int, int, int]:
+def kernel_arguments(signature: Signature, size: int) -> tuple[int, int, int]:
     """The type, op and divisor for the C kernels. Data that only moves is bytes."""
     if signature.op is None or signature.dtype.code is None:
         return lib.KF_UINT8, lib.KF_MAX, 1
@@ -52,7 +52,7 @@ class StageBuilder:
         self._layout = layout
         self._plans = plans
         self._use_boards = use_boards and layout.most_members > 1
-        self._type, self._op, self._divisor = arithmetic(signature, layout.size)
+        self._type, self._op, self._divisor = kernel_arguments(signature, layout.size)
         self._partial = lib.kf_partial_type(self._type)
         self._partial_bytes = lib.kf_type_size(self._partial)
         self._exchange = partial(lower_exchange, program, layout)
@@ -100,12 +100,12 @@ class StageBuilder:
             return [whole | self._exchange(collective, blocks, length, self._root, self._type)]
         is_even = layout.most_members * len(layout.boards) == layout.size
         if self._use_boards and is_even and collective == Collective.ALL_REDUCE:
-            return self._in_slices(whole, length)
+            return self._sliced_stages(whole, length)
         if self._use_boards and collective.is_elementwise:
-            return self._in_two_levels(whole, blocks, length)
+            return self._leader_stages(whole, blocks, length)
         return [whole | self._plan(blocks, layout.hosts, range(layout.size))]
 
-    def _in_slices(self, whole: Stage, length: int) -> list[Stage]:
+    def _sliced_stages(self, whole: Stage, length: int) -> list[Stage]:
         """Each member reduces one slice, first on its host and then with its counterparts.
 
         No more crosses the network than with one leader for each host, and all share the work.
@@ -120,7 +120,7 @@ class StageBuilder:
             number: block._replace(output=own.output + block.output)
             for number, block in slices(own.length, plan.blocks).items()
         }
-        first, second = self._in_two_stages(whole, own.length)
+        first, second = self._partial_stages(whole, own.length)
         return [
             first
             | self._exchange(Collective.REDUCE_SCATTER, at_start, longest, rank, self._partial),
@@ -130,7 +130,7 @@ class StageBuilder:
             | self._exchange(Collective.ALL_GATHER, parts, longest, rank, self._type),
         ]
 
-    def _in_two_stages(self, whole: Stage, length: int) -> tuple[Stage, Stage]:
+    def _partial_stages(self, whole: Stage, length: int) -> tuple[Stage, Stage]:
         """Two stages, of which the first leaves `length` partial results for the second."""
         native = self._program.native
         native.intermediate_bytes = max(native.intermediate_bytes, length * self._partial_bytes)
@@ -139,7 +139,7 @@ class StageBuilder:
             whole | {"input": lib.KF_SCRATCH, "input_type": self._partial},
         )
 
-    def _in_two_levels(self, whole: Stage, blocks: Blocks, length: int) -> list[Stage]:
+    def _leader_stages(self, whole: Stage, blocks: Blocks, length: int) -> list[Stage]:
         """Each host has a leader: reduce to it, run the plan among hosts, and spread."""
         layout, stages = self._layout, []
         leaders = [self._root if self._root in ranks else ranks[0] for ranks in layout.boards]
@@ -147,7 +147,7 @@ class StageBuilder:
         has_board = len(layout.members) > 1
         # All leaders must start from the same type, since it is the type on the wire.
         if self._collective.is_reducing and (has_board or self._type != self._partial):
-            local, whole = self._in_two_stages(whole, length if leader == layout.rank else 0)
+            local, whole = self._partial_stages(whole, length if leader == layout.rank else 0)
             if has_board:
                 local |= self._exchange(Collective.REDUCE, blocks, length, leader, self._partial)
             else:

@@ -44,7 +44,7 @@ class Collective(StrEnum):
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether it chooses its own number of blocks, and may run in place."""
+        """Whether output has the input's shape, so that it may run in place, in any blocks."""
         return self in (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
 
 

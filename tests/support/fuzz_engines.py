@@ -28,7 +28,7 @@ _TURNS, _UNWRITTEN, _LINE = 8, -7.0, 128
 
 @cache
 def _program(hosts, rank, count):
-    layout = RankLayout(hosts, rank, has_boards=True, is_crowded=False)
+    layout = RankLayout(hosts, rank, has_boards=True, is_oversubscribed=False)
     compiler = Compiler(layout, resolve_strategy("AUTO", len(hosts)), Tuning())
     dtype = resolve_dtype("float32")
     return compiler.program(Signature("all_reduce", Collective.ALL_REDUCE, dtype, (count,), "sum"))
@@ -50,7 +50,7 @@ class Engines:
             pairs[pair][1].setblocking(False)
         self._lanes = [(pairs[a, b][1], pairs[b, a][1]) for a, b in pairs]
         for rank in range(len(hosts)):
-            layout = RankLayout(hosts, rank, has_boards=True, is_crowded=False)
+            layout = RankLayout(hosts, rank, has_boards=True, is_oversubscribed=False)
             setup = {
                 "rank": rank,
                 "size": len(hosts),

@@ -28,12 +28,12 @@ def amend(
         answer = yield request._replace(**changes)
 
 
-def agree(call: str, detail: str, op: str | None = None) -> Operation[None]:
-    """Raises `MismatchError` on terms that the requests which follow do not show."""
+def check_match(call: str, detail: str, op: str | None = None) -> Operation[None]:
+    """A request with no data, which raises `MismatchError` if ranks differ in its arguments."""
     yield EngineRequest(Signature(call, op=op, detail=detail), is_last=False)
 
 
-def in_turn(
+def for_each_pair(
     call: str, single: Callable[..., Operation[None]], outputs: Sequence[Any], inputs: Sequence[Any]
 ) -> Operation[None]:
     """Runs `single(output, input)` for one pair of tensors after another."""
@@ -41,7 +41,7 @@ def in_turn(
     if not operations:
         raise ValueError(f"{call} needs one or more tensors")
     if len(operations) > 1:
-        yield from agree(call, f"{len(operations)} tensors")
+        yield from check_match(call, f"{len(operations)} tensors")
     for operation in operations[:-1]:
         yield from amend(operation, is_last=False)
     yield from operations[-1]

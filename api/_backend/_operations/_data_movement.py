@@ -8,8 +8,8 @@ from kungfu._backend._operations._tensors import (
     check_list,
     check_size,
     concatenate,
-    fill,
     flatten,
+    split_into,
     write_back,
 )
 from kungfu.collective import Collective, MismatchError, operations
@@ -30,7 +30,7 @@ def broadcast(group: RankLayout, tensor: Tensor, root: int) -> Operation[None]:
 
 def all_gather(group: RankLayout, outputs: Tensors, tensor: Tensor) -> Operation[None]:
     check_list("all_gather", outputs, group.size, tensor)
-    fill(outputs, (yield from operations.all_gather(group, flatten(tensor))))
+    split_into(outputs, (yield from operations.all_gather(group, flatten(tensor))))
 
 
 def all_gather_single(group: RankLayout, output: Tensor, tensor: Tensor) -> Operation[None]:
@@ -54,14 +54,14 @@ def all_gather_coalesced(
     for index, tensor in enumerate(tensors):
         check_list(call, [each[index] for each in outputs], group.size, tensor)
     rows = yield from operations.all_gather(group, concatenate(tensors))
-    fill([output for each in outputs for output in each], rows)
+    split_into([output for each in outputs for output in each], rows)
 
 
 def gather(group: RankLayout, outputs: Tensors, tensor: Tensor, root: int) -> Operation[None]:
     if group.rank == root:
         check_list("gather", outputs, group.size, tensor)
     if (rows := (yield from operations.gather(group, flatten(tensor), root=root))) is not None:
-        fill(outputs, rows)
+        split_into(outputs, rows)
 
 
 def scatter(group: RankLayout, output: Tensor, tensors: Tensors, root: int) -> Operation[None]:
@@ -84,7 +84,7 @@ def all_to_all(group: RankLayout, outputs: Tensors, tensors: Tensors) -> Operati
     sent, expected = ([tensor.numel() for tensor in each] for each in (tensors, outputs))
     out = outputs[0].new_empty(sum(expected))
     yield from _exchange(group, out, concatenate(tensors), expected, sent)
-    fill(outputs, out)
+    split_into(outputs, out)
 
 
 def all_to_all_single(
@@ -112,7 +112,7 @@ def _counts(tensor: Tensor, rows: list[int], size: int, what: str) -> list[int]:
 def _exchange(
     group: RankLayout, out: Tensor, flat: Tensor, expected: list[int], sent: list[int]
 ) -> Operation[None]:
-    """An all-to-all that first compares splits: wrong ones of the right total misplace data."""
+    """An all-to-all that first checks that each sender's splits are what its receiver expects."""
     source = read_array(flat)
     target = write_array(out, source.dtype)
     detail = f"{source.dtype.name} elements"

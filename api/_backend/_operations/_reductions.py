@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from kungfu._backend._operations._composition import agree, amend
+from kungfu._backend._operations._composition import amend, check_match
 from kungfu._backend._operations._tensors import (
     Tensor,
     Tensors,
     check_list,
     check_size,
     concatenate,
-    fill,
     flatten,
-    plain,
+    split_into,
+    untracked,
     write_back,
 )
 from kungfu.collective import operations
@@ -42,7 +42,7 @@ def all_reduce_coalesced(group: RankLayout, tensors: Tensors, op: Any) -> Operat
         raise ValueError("all_reduce_coalesced needs one or more tensors, all of one dtype")
     fused = concatenate(tensors)
     yield from all_reduce(group, fused, op)
-    fill(tensors, fused)
+    split_into(tensors, fused)
 
 
 def reduce(group: RankLayout, tensor: Tensor, op: Any, root: int) -> Operation[None]:
@@ -69,9 +69,9 @@ def _reduce(
     if name in _BITWISE:
         if flat.is_floating_point() or flat.is_complex():
             raise TypeError(f"ReduceOp.{name} needs an integer or bool tensor, not {flat.dtype}")
-        yield from agree(call, f"{_dtype_name(flat)}[{flat.numel()}]", name)
+        yield from check_match(call, f"{_dtype_name(flat)}[{flat.numel()}]", name)
         if (parts := (yield from gathering(group, flat, **root))) is not None:
-            fill([output], fold(_BITWISE[name], parts.view(group.size, output.numel())))
+            split_into([output], fold(_BITWISE[name], parts.view(group.size, output.numel())))
         return
     out = flat if output is tensor else flatten(output)
     if name == "PREMUL_SUM":
@@ -85,10 +85,10 @@ def _reduce(
 def _all_reduce_sparse(group: RankLayout, tensor: Tensor, op: Any) -> Operation[None]:
     if op.op.name != "SUM":
         raise ValueError(f"a sparse all_reduce takes only ReduceOp.SUM, not {op.op.name}")
-    own = plain(tensor, allow_sparse=True).coalesce()
+    own = untracked(tensor, allow_sparse=True).coalesce()
     indices, values = own.indices().t().contiguous(), own.values()
     shape, layout = tuple(own.shape), f"{own.sparse_dim()} sparse dimension(s)"
-    yield from agree("all_reduce", f"{_dtype_name(own)}{list(shape)} with {layout}")
+    yield from check_match("all_reduce", f"{_dtype_name(own)}{list(shape)} with {layout}")
     indices = yield from amend(operations.all_gather(group, indices, concat=True), is_last=False)
     values = yield from operations.all_gather(group, values, concat=True)
     total = torch.sparse_coo_tensor(indices.t(), values, shape, check_invariants=False).coalesce()

@@ -10,8 +10,8 @@ Tensor = Any
 Tensors = list[Tensor]
 
 
-def plain(tensor: Tensor, *, allow_sparse: bool = False) -> Tensor:
-    """The same memory, unknown to autograd, which Gloo's writes also bypass."""
+def untracked(tensor: Tensor, *, allow_sparse: bool = False) -> Tensor:
+    """A view of the tensor that autograd does not track, since Gloo's writes bypass it too."""
     if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # It stands for the result of a functional collective.
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
@@ -21,8 +21,8 @@ def plain(tensor: Tensor, *, allow_sparse: bool = False) -> Tensor:
 
 
 def flatten(tensor: Tensor) -> Tensor:
-    """A view if one is possible. If it is written to, `write_back` must follow."""
-    return plain(tensor).reshape(-1)
+    """The tensor in one dimension, which may be a copy. After writing to it, call `write_back`."""
+    return untracked(tensor).reshape(-1)
 
 
 def concatenate(tensors: Tensors) -> Tensor:
@@ -32,16 +32,16 @@ def concatenate(tensors: Tensors) -> Tensor:
 def write_back(tensor: Tensor, flat: Tensor) -> None:
     """Copies `flat` into `tensor`, unless `flatten` gave a view."""
     if not tensor.is_contiguous() and tensor.data_ptr() != flat.data_ptr():
-        fill([tensor], flat)
+        split_into([tensor], flat)
 
 
-def fill(tensors: Tensors, source: Tensor) -> None:
+def split_into(tensors: Tensors, source: Tensor) -> None:
     """Gives each tensor its share of `source`, which undoes `concatenate`."""
     parts = source.reshape(-1).split([tensor.numel() for tensor in tensors])
     # Inference mode is the one in which every tensor may be overwritten.
     with torch.inference_mode():
         for tensor, part in zip(tensors, parts, strict=True):
-            plain(tensor).copy_(part.view(tensor.shape))
+            untracked(tensor).copy_(part.view(tensor.shape))
 
 
 def check_list(call: str, tensors: Tensors, size: int, like: Tensor | None) -> None:
@@ -49,7 +49,7 @@ def check_list(call: str, tensors: Tensors, size: int, like: Tensor | None) -> N
         raise ValueError(
             f"{call} needs a list with a tensor for each of {size} ranks, but got {len(tensors)}"
         )
-    for tensor in map(plain, tensors):
+    for tensor in map(untracked, tensors):
         if like is not None:
             check_size(call, "each tensor of the list", tensor, like, 1)
 

@@ -51,11 +51,11 @@ class GroupRunner:
             operation = amend(operation, timeout=seconds)
         completer, is_async = self._completer, getattr(options, "asyncOp", True)
         if completer.is_current:
-            completer.mark(in_callback=False)
+            completer.note_activity(in_callback=False)
             try:
                 Task(self._engine, operation).run()
             finally:
-                completer.mark(in_callback=True)
+                completer.note_activity(in_callback=True)
             return DoneWork(tensors)
         if not (is_async or completer.is_busy):
             (task := Task(self._engine, operation)).run()
@@ -83,7 +83,7 @@ class GroupRunner:
     def close(self, *, abort: bool) -> None:
         if self._is_closed or self._session.is_forked:
             return
-        self._completer.wind_down(0 if abort else closing_timeout() or self._engine.timeout)
+        self._completer.drain(0 if abort else closing_timeout() or self._engine.timeout)
         self._is_closed = self._watchdog.is_stopped = True
         _open.remove(self)
         try:

@@ -34,7 +34,7 @@ class CallbackWatchdog:
         completer.on_start = partial(engine.call_on_loop, self._poll)
 
     def _poll(self, thread: Thread) -> None:
-        """Polls for as long as `thread` is the completer's."""
+        """Checks for a blocked callback, again and again until the completer drops `thread`."""
         engine, completer, rank = self._engine, self._completer, self._engine.layout.rank
         if self.is_stopped or thread is not completer.thread:
             return

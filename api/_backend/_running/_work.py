@@ -38,7 +38,7 @@ class DoneWork(dist.Work):  # type: ignore[misc]
         return None
 
     def synchronize(self) -> None:
-        """Nothing is left on any stream once a call has completed."""
+        """Does nothing, since a completed call has no work left on any CUDA stream."""
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -69,7 +69,7 @@ class Work(DoneWork):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._completer.is_current:
-            self._completer.catch_up(self)
+            self._completer.complete_up_to(self)
         elif timeout or self._is_handed_over:
             self._hand_over()
             self.is_awaited |= not timeout
@@ -101,7 +101,7 @@ class Work(DoneWork):
         if self._handle is None:
             self._complete_future()
         elif self._completer.is_current:
-            self._completer.catch_up(self)
+            self._completer.complete_up_to(self)
         else:
             self._hand_over()
         return self._future
@@ -109,7 +109,7 @@ class Work(DoneWork):
     def complete(self) -> None:
         """Waits for the call, and then runs its future's callbacks."""
         if (handle := self._handle) is not None:
-            self._completer.mark(in_callback=False)
+            self._completer.note_activity(in_callback=False)
             try:
                 self._value = self._wait_for(handle)
             except Exception as error:
@@ -118,7 +118,7 @@ class Work(DoneWork):
                     raise
                 self._error = error
             self._handle = None
-        self._completer.mark(in_callback=True)
+        self._completer.note_activity(in_callback=True)
         self._complete_future()
         self._ended.set()
 
@@ -222,11 +222,11 @@ class Completer:
 
     @property
     def blocking_callback(self) -> object:
-        """The same object for as long as one callback holds up calls or a wait, or else None."""
+        """A token that identifies the callback which is holding up calls or a wait, or None."""
         is_awaited = (work := self._work) is not None and work.is_awaited
         return self._callback if self._waiting or is_awaited else None
 
-    def mark(self, *, in_callback: bool) -> None:
+    def note_activity(self, *, in_callback: bool) -> None:
         """Says whether this thread is in a callback, or in a call, which has its own deadline."""
         if self.is_current:
             self._callback = object() if in_callback else None
@@ -239,7 +239,7 @@ class Completer:
             self.is_busy = True
             self._changed.notify_all()
 
-    def catch_up(self, work: Work) -> None:
+    def complete_up_to(self, work: Work) -> None:
         """Completes calls up to `work` at once, for a callback that needs it."""
         while (earlier := self._next_up_to(work)) is not None:
             earlier.complete()
@@ -252,8 +252,8 @@ class Completer:
                 self._work.release_waiters()
                 self._start_thread()
 
-    def wind_down(self, seconds: float) -> None:
-        """Gives what it holds `seconds` to complete. The thread ends as soon as that has."""
+    def drain(self, seconds: float) -> None:
+        """Waits up to `seconds` for the queued calls, and has the thread end after the last."""
         with self._changed:
             self._lingers = False
             self._changed.notify_all()

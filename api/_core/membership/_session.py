@@ -8,7 +8,7 @@ from kungfu.cluster.environment import Job, Settings
 from kungfu.cluster.membership import JobRecord, MemberClient, WorkerStatus
 from kungfu.cluster.rendezvous import Rendezvous
 
-# Once all have given their addresses, only a dark link or a frozen rank makes connecting slow.
+# Once all have given their addresses, only a dead network or a frozen rank makes connecting slow.
 _LEAST_CONNECT_SECONDS = 5.0
 
 
@@ -28,14 +28,14 @@ class _RecordRendezvous(Rendezvous):
         self.lost = list(ranks)
 
     def close(self) -> None:
-        """The member's connection outlives each version."""
+        """Does nothing, since the connection to the store outlives each version."""
 
     def abandon_after_fork(self) -> None:
-        """The member's connection outlives each version."""
+        """Does nothing, since the connection to the store outlives each version."""
 
 
 class VersionSession(Session):
-    """The connections among the members of one version. `attempt` counts reconnections."""
+    """The session among the members of one version. `attempt` counts reconnections."""
 
     def __init__(
         self, job: Job, settings: Settings, member: MemberClient, record: JobRecord, attempt: int
@@ -43,7 +43,7 @@ class VersionSession(Session):
         self.number, self.members = record.version, record.members
         rank, size = self.members.index(member.id), len(self.members)
         job = dataclasses.replace(job, rank=rank, size=size, version=self.number)
-        # A survivor comes at its next call, which may be as far off as any call's deadline.
+        # A survivor learns of a change only at its next call, so wait as long as a call would.
         is_start = record.phase == 0 and not record.is_plain
         timeout = settings.join_timeout if is_start else settings.timeout
         self._by_record = _RecordRendezvous(member, record, attempt, timeout)
@@ -67,7 +67,7 @@ class VersionSession(Session):
         return self.is_interrupted or bool(self.core.timed_out_addresses())
 
     def suspects(self) -> list[int]:
-        """The ranks because of which calls have failed."""
+        """The ranks to blame for failed calls: those that were lost, or else those timed out on."""
         late = self.core.timed_out_addresses() if self.has_joined else set()
         return self._by_record.lost or [
             rank for rank, address in enumerate(self.addresses) if address in late

@@ -53,15 +53,15 @@ class ElasticWorker:
         self._attempts = -1, 0  # a version, and how often it has formed here
         self._version_to_end = -1  # the newest version that is due to end at a commit
         self._has_reported_error = False
-        self.first_rank_0: int | None = None  # its id, if the script had ranks before training
+        self.first_rank_0: int | None = None  # rank 0's worker id, if we joined before training
         self.is_forked = False
-        self.phase = 0  # counts its entries to `kf.elastic.run` and exits, as the record's does
+        self.phase = 0  # goes up on entering and on leaving `kf.elastic.run`, so it is odd inside
         self.detached: DetachedWorld | None = None
         self.member = MemberClient(job, self._settings, name, self._on_record)
         own = self.member.record.workers.get(self.member.id)
         self.has_state = own is not None and own.holds_state
         self._is_admitted = self.has_state
-        # Its name in a KungFu config.
+        # Its (host, port), by which a config server's list of workers names it.
         self.endpoint = (job.host, job.port) if own is None else (own.host, own.port)
 
     @property
@@ -70,7 +70,7 @@ class ElasticWorker:
         return self.phase % 2 == 1
 
     def world(self) -> Group:
-        """Finds a world for a call that has none: a placeholder if this worker is only joining."""
+        """Joins the job for a call made with no session. A joiner gets a placeholder world."""
         member, record = self.member, self.member.record
         while not (self._is_admitted or record.phase or record.is_plain):
             self._check_still_in_job(record)
@@ -145,7 +145,7 @@ class ElasticWorker:
         return self._version
 
     def sees_planned_change(self) -> bool:
-        """Whether the membership should change, by a record that is recent enough to commit on."""
+        """Whether the record plans a change of members. Waits if our copy may be out of date."""
         self.member.hold_lease()
         return self._version_to_end >= self.version.number
 
@@ -155,7 +155,7 @@ class ElasticWorker:
         self.leave()
 
     def note_synced(self) -> None:
-        """Tells the job that this worker has the state, or as rank 0, that a recovery is over."""
+        """Records that a joiner now has the state or, on rank 0, that a recovery is over."""
         record, own_id = self.member.record, self.member.id
         is_recovery = record.last_failure is not None and self.version.members[0] == own_id
         if is_recovery or not self.has_state:
@@ -175,7 +175,7 @@ class ElasticWorker:
             return False
         if not (suspects or version.is_interrupted):
             return False
-        # Another worker met it first, and its end has merely reached us sooner than ours.
+        # This bug has already ended another worker. That loss did not cause it, so it stands.
         if is_own_fault(error) and origin_of(error) in self.member.record.errors:
             return False
         # First, so that nobody can blame us for the connections that we close.
@@ -224,7 +224,7 @@ class ElasticWorker:
             self._attempts = record.version, attempt + 1
             if not self.phase and self.first_rank_0 is None:
                 self.first_rank_0 = version.members[0]
-            # Last, so that it runs while the others do not yet miss this worker.
+            # Registered last, so that at exit it runs before the session closes.
             atexit.unregister(_report_uncaught)
             atexit.register(_report_uncaught, self)
 
@@ -234,7 +234,7 @@ class ElasticWorker:
         cause = summary_of(error)
         what = f"was dropped on the word of rank {version.members.index(own_id)}: {cause}"
         if not self.has_state:
-            # A joiner's word must not cost the job the last worker that has its state.
+            # A joiner blames only itself, or it could evict the last worker that has the state.
             self._await_end(version, self._settings.link_timeout + _REPORT_SECONDS)
             suspects, what = [own_id], f"could not join: {cause}"
         if self._is_current(version, self.member.record):
@@ -272,7 +272,7 @@ class ElasticWorker:
 
 
 def vote_on_change(world: Group, sees_change: bool, pending_write: int = 0) -> tuple[bool, int]:
-    """Agrees on whether any rank sees a planned change, and on the highest pending write."""
+    """Returns whether any rank sees a planned change, and the most urgent `PendingWrite`."""
     # Its shape keeps a commit from pairing up with one of the script's own calls.
     votes = np.frombuffer(bytes((sees_change, pending_write)), np.uint8).reshape(1, 1, 2)
     is_changing, highest = world.all_reduce(votes, op="max").tobytes()

@@ -12,7 +12,7 @@ typedef struct call {
     kf_call public;
     /* Any thread may read these. */
     _Atomic int state, is_submitted, is_agreed;
-    /* Under `threads.lock`. Who wants to hear of the end, and whether we must free the call. */
+    /* Under `threads.lock`. Whom to tell of its end: the loop or a waiter. We free an orphan. */
     int is_watched, is_awaited, is_orphaned;
     kf_recorded_call record; /* but `agreed_ns` is the driver's */
     /* The driver's. */

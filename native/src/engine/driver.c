@@ -52,7 +52,7 @@ static inline void drive(kf_engine *e, const call *until, uint64_t nanoseconds) 
 
 static int role_is_free(thread_state *t) { return !t->driving && !atomic_load(&t->role_waiters); }
 
-static void give_up_role(thread_state *t) {
+static void vacate_role(thread_state *t) {
     t->driving = NOBODY;
     if (atomic_load(&t->role_waiters)) pthread_cond_broadcast(&t->role_free);
 }
@@ -79,7 +79,7 @@ static void *run_worker(void *argument) {
         pthread_mutex_unlock(&t->lock);
         drive(e, NULL, UINT64_MAX / 2);
         pthread_mutex_lock(&t->lock);
-        give_up_role(t);
+        vacate_role(t);
     }
     pthread_mutex_unlock(&t->lock);
     return NULL;
@@ -98,7 +98,7 @@ static int start_worker(kf_engine *e) {
     return error;
 }
 
-/* Releases the lock. The worker is woken if there are more calls than the caller will see to. */
+/* Releases the lock, and wakes the worker if more than the caller's `own_calls` are open. */
 static void unlock_and_delegate(kf_engine *e, uint64_t own_calls) {
     thread_state *t = &e->threads;
     int needed = t->open_calls > own_calls && role_is_free(t) && !t->is_closing;
@@ -109,8 +109,8 @@ static void unlock_and_delegate(kf_engine *e, uint64_t own_calls) {
     else if (must_wake) pthread_cond_signal(&t->work_waiting);
 }
 
-/* Called with the lock held, and releases it. */
-static void take_role(kf_engine *e) {
+/* Called with the lock held. */
+static void claim_role_and_unlock(kf_engine *e) {
     thread_state *t = &e->threads;
     if (!role_is_free(t)) {
         atomic_fetch_add(&t->role_waiters, 1);
@@ -124,12 +124,12 @@ static void take_role(kf_engine *e) {
 
 void claim_role(kf_engine *e) {
     pthread_mutex_lock(&e->threads.lock);
-    take_role(e);
+    claim_role_and_unlock(e);
 }
 
 void release_role(kf_engine *e) {
     pthread_mutex_lock(&e->threads.lock);
-    give_up_role(&e->threads);
+    vacate_role(&e->threads);
     unlock_and_delegate(e, 0);
 }
 
@@ -179,10 +179,10 @@ static int wait_for_call(kf_engine *e, call *c, uint64_t nanoseconds) {
     thread_state *t = &e->threads;
     int may_drive = role_is_free(t) || (t->driving == WORKER && syscall(SYS_gettid) == e->process);
     if (may_drive && state_of(c) == KF_PENDING) {
-        take_role(e);
+        claim_role_and_unlock(e);
         drive(e, c, nanoseconds);
         pthread_mutex_lock(&t->lock);
-        give_up_role(t);
+        vacate_role(t);
         uint64_t own_calls = state_of(c) == KF_PENDING;
         if (t->open_calls > own_calls) t->worker_paused_until = now_ns() + WORKER_PAUSE_NS;
         unlock_and_delegate(e, own_calls);

@@ -59,7 +59,7 @@ static outcome begin_stage(kf_engine *e, call *c) {
     const kf_program *program = c->public.program;
     if (program->inline_payload.count) {
         if (!is_loaded(e, c, UINT64_MAX)) return BLOCKED;
-        /* It was not every rank's oldest call. A round of its own gives the same bits. */
+        /* Its payload missed the round that agreed on it, so it gets a round of its own. */
         round_open_ballot(&e->driver.round, &c->public, &program->inline_payload);
         round_begin(&e->driver.round);
     } else if (c->stage == program->stage_count) {

@@ -45,7 +45,7 @@ struct kf_engine {
     /* Constant. */
     kf_setup setup;
     pid_t process;
-    /* Any thread may read these. The driver writes two, and `unnamed` is under `threads.lock`. */
+    /* Any thread may read these. The driver writes them, but `unnamed` is under `threads.lock`. */
     _Atomic uint64_t finished, progress, unnamed;
     engine_control control;
     driver_state driver;
