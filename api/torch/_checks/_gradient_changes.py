@@ -74,7 +74,7 @@ class GradientWatch:
         self._version = 0
         self._was_changed = self._has_aliases = False
         # Each is called with the parameter, after a backward pass has added to its gradient.
-        self.listeners: weakref.WeakSet[Callable[[Any], None]] = weakref.WeakSet()
+        self.listeners: set[weakref.ref[Callable[[Any], None]]] = set()  # A WeakSet is slower.
         self._add_hooks()
 
     def is_changed(self) -> bool:
@@ -179,8 +179,9 @@ class GradientWatch:
         if not self._unread:
             with private.unwatched():
                 self.note_read(is_aliased=True)
-        for listener in self.listeners:
-            listener(self._parameter)
+        for reference in self.listeners:
+            if listener := reference():
+                listener(self._parameter)
 
 
 # Optimizers that share a parameter share its watch, so that one's reduction is no change.
@@ -202,7 +203,8 @@ class GradientWatches(list[GradientWatch]):
             ]
         if self._on_gradient is not None:
             for watch in self:
-                watch.listeners.add(self._on_gradient)
+                alive = {reference for reference in watch.listeners if reference()}
+                watch.listeners = alive | {weakref.ref(self._on_gradient)}
 
     def report(self, *, is_mean: bool = True) -> tuple[bool, bool]:
         """Whether any gradient was changed after it was read, and whether any was added to.
