@@ -80,6 +80,7 @@ def test_every_public_name_is_in_the_manual():
         for path in (ROOT / "api").rglob("*.py")
         if not re.search(r"/_(?!_init__)|/horovod/", f"/{path.relative_to(ROOT)}")
     ]
+    public += (ROOT / "api/tensorflow/ops").glob("_[a-z]*.py")  # It adds up its files' lists.
     missing = [
         (str(path.relative_to(ROOT)), name)
         for path in public

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
@@ -18,7 +18,6 @@ from kungfu.horovod.keras._compression import Compression
 from kungfu.tensorflow._checks import StepChecks
 from kungfu.tensorflow._host_calls._collectives import CallScope, all_reduce, is_integral
 from kungfu.tensorflow._internals._keras import BatchNormalizationBase
-from kungfu.tensorflow._updates._gradients import GradientReduction
 from kungfu.tensorflow._updates._weighting import weighed_gradients, zero_if_share_is_empty
 
 _SOURCES = "list of a tape's sources"
@@ -55,15 +54,35 @@ def DistributedOptimizer(
     )
 
 
-class _DistributedTape:
-    def __init__(self, tape: Any, reduction: GradientReduction, scales_local: bool) -> None:
-        self._tape, self._reduce, self._scales_local = tape, reduction, scales_local
+class DistributedGradientTape:
+    """A tape whose `gradient` is the average over the ranks."""
+
+    def __init__(
+        self,
+        gradtape: Any,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Any = Compression.none,
+        sparse_as_dense: bool = False,
+        op: int = Average,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        groups: Any = None,
+        process_set: ProcessSet = global_process_set,
+        scale_local_gradients: bool = True,
+    ) -> None:
+        if not isinstance(gradtape, tf.GradientTape):
+            raise TypeError(f"expected a tf.GradientTape, not {gradtape!r}")
+        self._reduce = _optimizer.gradient_reduction(
+            op, process_set, compression, gradient_predivide_factor, sparse_as_dense
+        )
+        self._tape, self._scales_local = gradtape, scale_local_gradients
         self._local: list[Any] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tape, name)
 
-    def __enter__(self) -> "_DistributedTape":
+    def __enter__(self) -> Self:
         self._tape.__enter__()
         return self
 
@@ -106,28 +125,6 @@ def _checks_of(sources: list[Any], group: Callable[[], Group]) -> StepChecks:
 
 def _unwrapped(source: Any) -> Any:
     return source.value if isinstance(source, keras.Variable) else source
-
-
-def DistributedGradientTape(
-    gradtape: Any,
-    device_dense: str = "",
-    device_sparse: str = "",
-    compression: Any = Compression.none,
-    sparse_as_dense: bool = False,
-    op: int = Average,
-    gradient_predivide_factor: float = 1.0,
-    num_groups: int = 0,
-    groups: Any = None,
-    process_set: ProcessSet = global_process_set,
-    scale_local_gradients: bool = True,
-) -> Any:
-    """A tape whose `gradient` is the average over the ranks."""
-    if not isinstance(gradtape, tf.GradientTape):
-        raise TypeError(f"expected a tf.GradientTape, not {gradtape!r}")
-    reduction = _optimizer.gradient_reduction(
-        op, process_set, compression, gradient_predivide_factor, sparse_as_dense
-    )
-    return _DistributedTape(gradtape, reduction, scale_local_gradients)
 
 
 @keras.saving.register_keras_serializable("kungfu")

@@ -83,15 +83,13 @@ class AlgorithmRule(UpdateRule):
 
         def before(_: Any, *arrays: Any) -> list[Any]:
             parts = arrays[:first_slot], arrays[first_slot:first_gradient], arrays[first_gradient:]
-            is_check_due = False
+            is_due = False
             if self.algorithm.needs_gradients:
-                group, own = self.group(), [missing.has_gradient, self.checks.flags()]
-                used, flags = group.grouped_all_reduce(own)
-                is_check_due = (
-                    self.checks.read_flags(group, flags, parts[2]) and self.is_synchronous
-                )
+                group = self.group()
+                used, flags = group.grouped_all_reduce([missing.has_gradient, self.checks.flags()])
+                is_due = self.checks.read_flags(group, flags, parts[2]) and self.is_synchronous
                 missing.note(used)
-            return [is_check_due, *self._before(*parts)]
+            return [is_due, *self._before(*parts)]
 
         is_check_due, *results = _call_unless(
             self._skip_before,
