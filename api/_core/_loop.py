@@ -22,13 +22,13 @@ _STOPPED = "The call cannot be made after kf.shutdown(). Groups must be made aga
 class LoopThread:
     """Runs an event loop, and coroutines on it for other threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self.loop = uvloop.new_event_loop()
         self.process = os.getpid()
         self._lock = threading.Lock()
         self._is_stopping = False
         # A daemon, because the interpreter joins other threads before it lets us say goodbye.
-        self._thread = threading.Thread(target=self._serve, name="kungfu-router", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
     def start(self, coroutine: Coroutine[Any, Any, T], on_result: OnResult = None) -> Handle[T]:

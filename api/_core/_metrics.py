@@ -37,7 +37,7 @@ class Metrics:
         self._rates: dict[tuple[str, str], float] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self._thread = LoopThread()
+        self._thread = LoopThread("kungfu-metrics")
         self._server = self._thread.run(self._serve())
         self.url = f"{self._server.url}/metrics"
 

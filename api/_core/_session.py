@@ -62,7 +62,7 @@ class Session:
         self._connecting: asyncio.Task[object] | None = None
         self.is_interrupted = False
         self.is_forked = False
-        self.thread = LoopThread()
+        self.thread = LoopThread("kungfu-router")
 
     def join(self, arena: Arena | None, *, is_whole_job: bool = True) -> None:
         """Starts the router, swaps addresses with the other ranks, and forms the group."""

@@ -191,7 +191,7 @@ def can_watch() -> bool:
 
 
 def _watching_trials() -> Iterator[bool]:
-    class Noticing(torch.Tensor):  # type: ignore[misc]
+    class Observed(torch.Tensor):  # type: ignore[misc]
         @classmethod
         def __torch_function__(cls, *call: Any) -> str:
             return "noticed"
@@ -209,7 +209,7 @@ def _watching_trials() -> Iterator[bool]:
         yield not is_marked(tensor)
     tensor.data = memory = with_own_storage(torch.zeros(2, device="cpu"), [2], [1])
     torch.autograd.graph.increment_version(tensor)
-    tensor.__class__ = Noticing
+    tensor.__class__ = Observed
     yield tensor.add_(1) == "noticed"
     with unwatched():
         yield base_of(tensor) is None and version_of(tensor) > 0 and count_users(memory) == 1

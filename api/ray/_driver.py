@@ -66,7 +66,7 @@ def serve_store(timeout: float) -> Iterator[tuple[Job, RecordStore]]:
     job_id, secret = f"ray-{secrets.token_hex(4)}", secrets.token_hex(32).encode()
     server = StoreServer(ray.util.get_node_ip_address(), 0, job_id=job_id, secret=secret)
     with ExitStack() as stack:
-        thread = LoopThread()
+        thread = LoopThread("kungfu-store")
         stack.callback(thread.stop)
         stack.callback(lambda: thread.run(server.close()))
         thread.run(server.start())

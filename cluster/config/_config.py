@@ -77,7 +77,7 @@ def _check_count(count: int, what: str) -> None:
         raise ConfigurationError(f"{count} {what} are over the limit of {MAX_WORKERS}.")
 
 
-class _Object(tuple[tuple[str, Any], ...]):
+class _JsonObject(tuple[tuple[str, Any], ...]):
     """A JSON object as its pairs, since a dictionary would hide a repeated key."""
 
 
@@ -87,7 +87,7 @@ def _load(data: bytes) -> Any:
     if not text.strip():
         raise ConfigurationError("The config is empty. It must list Runners and Workers.")
     try:
-        return json.loads(text, object_pairs_hook=_Object)
+        return json.loads(text, object_pairs_hook=_JsonObject)
     except json.JSONDecodeError as error:
         raise ConfigurationError(
             f"The config is not JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
@@ -98,7 +98,7 @@ def _load(data: bytes) -> Any:
 
 
 def _fields(value: Any, where: str, form: str) -> dict[str, Any]:
-    if not isinstance(value, _Object):
+    if not isinstance(value, _JsonObject):
         raise ConfigurationError(f"{where} is {_show(value)}, but must look like {form}.")
     fields = {}
     for key, item in value:
@@ -161,7 +161,7 @@ def _entry(endpoint: Endpoint) -> dict[str, int | str]:
 
 
 def _show(value: Any) -> str:
-    if isinstance(value, list | _Object):
+    if isinstance(value, list | _JsonObject):
         return "a list" if isinstance(value, list) else "an object"
     text = json.dumps(value)
     return text if len(text) <= 60 else text[:57] + "..."

@@ -1,6 +1,6 @@
 """Runs operations on the C engine: submitting, waiting, deadlines and failure."""
 
-from kungfu.collective.engine._engine import Engine, add_fence
+from kungfu.collective.engine._engine import Engine, add_pre_call_hook
 from kungfu.collective.engine._shortcut import SHORTCUT_OPERATIONS, run_and_cache
 from kungfu.collective.engine._task import FORKED, ON_THE_LOOP, Task
 
@@ -10,6 +10,6 @@ __all__ = [
     "SHORTCUT_OPERATIONS",
     "Engine",
     "Task",
-    "add_fence",
+    "add_pre_call_hook",
     "run_and_cache",
 ]

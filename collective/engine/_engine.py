@@ -30,12 +30,12 @@ _POLL_SECONDS = 0.05
 NAMED_KEY, CONTINUATION_KEY = 1 << 63, 1 << 62
 
 _open_engines: set["Engine"] = set()
-fences: set[Callable[[], None]] = set()
+pre_call_hooks: set[Callable[[], None]] = set()
 
 
-def add_fence(fence: Callable[[], None]) -> None:
-    """Has `fence` run before every call. JAX uses it to wait for calls that a step has queued."""
-    fences.add(fence)
+def add_pre_call_hook(hook: Callable[[], None]) -> None:
+    """Has `hook` run before every call. JAX uses it to wait for calls that a step has queued."""
+    pre_call_hooks.add(hook)
     for engine in tuple(_open_engines):
         engine.shortcuts.clear()
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from kungfu.collective import operations
 from kungfu.collective.engine._call import NativeCall
-from kungfu.collective.engine._engine import Engine, fences
+from kungfu.collective.engine._engine import Engine, pre_call_hooks
 from kungfu.collective.engine._task import Task
 from kungfu.collective.operations import EngineRequest, Operation
 from kungfu.collective.programs import Program
@@ -43,7 +43,7 @@ def run_and_cache(
     dtypes = x.dtype, getattr(out, "dtype", x.dtype)
     key = shortcut_key(tag, x, out)
     is_plain = _is_constant(tag) and all(dtype.isnative for dtype in dtypes)
-    if key is None or not task.first.is_last or not is_plain or fences:
+    if key is None or not task.first.is_last or not is_plain or pre_call_hooks:
         return result
     request = EngineRequest(task.first.signature)
     program, arena = compiler.program(request.signature), engine.arena

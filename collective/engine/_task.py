@@ -18,7 +18,7 @@ from typing import Any
 from kungfu.collective._errors import MismatchError
 from kungfu.collective.arguments import check_name
 from kungfu.collective.engine._call import NativeCall, prepare_call
-from kungfu.collective.engine._engine import CONTINUATION_KEY, NAMED_KEY, Engine, fences
+from kungfu.collective.engine._engine import CONTINUATION_KEY, NAMED_KEY, Engine, pre_call_hooks
 from kungfu.collective.engine._missing_ranks import MissingRankFinder
 from kungfu.collective.operations import (
     EngineRequest,
@@ -122,9 +122,9 @@ class Task:
     def start(self, *, background: bool) -> None:
         """Submits the first request. Without `background`, the caller must go on to wait."""
         tasks, first = self._engine.tasks, self.first
-        if fences:
-            for fence in tuple(fences):
-                fence()
+        if pre_call_hooks:
+            for hook in tuple(pre_call_hooks):
+                hook()
         if tasks.unattended:
             tasks.finish_oldest()
         name_key = 0

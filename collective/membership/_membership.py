@@ -30,7 +30,7 @@ _FRESH_SECONDS = 0.25
 _LEAVER_SECONDS = 0.7
 
 
-class _Message(IntEnum):
+class _Notice(IntEnum):
     JOIN_STEP = 0
     CAUSE = 1
     QUERY = 2  # Who has made this call?
@@ -78,7 +78,7 @@ class Membership:
             )
             self.waiting_for.discard(peer)
             for _, cause in self.history:
-                self._connections[peer].send(msgpack.packb([_Message.CAUSE, *cause]))
+                self._connections[peer].send(msgpack.packb([_Notice.CAUSE, *cause]))
             self._news.set()
 
         async def dial(peer: int) -> None:
@@ -110,7 +110,7 @@ class Membership:
         """All-reduces `values` while joining, each by its own idempotent function."""
         for distance in self._distances:
             self._connections[(self.rank + distance) % self.size].send(
-                msgpack.packb([_Message.JOIN_STEP, values])
+                msgpack.packb([_Notice.JOIN_STEP, values])
             )
             source = (self.rank - distance) % self.size
             self.waiting_for = {source}
@@ -145,7 +145,7 @@ class Membership:
             return
         self._heard.add((cause.kind, cause.rank))
         self.history.append((time.monotonic(), cause))
-        self._flood([_Message.CAUSE, *cause], origin)
+        self._flood([_Notice.CAUSE, *cause], origin)
         self._news.set()
         self.on_cause(cause)
 
@@ -153,7 +153,7 @@ class Membership:
         """Spreads the news that `rank` makes no more calls, and waits for its open ones."""
         if rank not in self.leaving:
             self.leaving[rank] = time.monotonic(), calls
-            self._flood([_Message.LEAVING, rank, *calls], origin)
+            self._flood([_Notice.LEAVING, rank, *calls], origin)
             self.on_leaving()
 
     def query_number(self, key: int) -> int:
@@ -171,7 +171,7 @@ class Membership:
             self._last_query = time.monotonic(), key, number
         if len(self._answers) > _QUERIES_KEPT:
             del self._answers[next(iter(self._answers))]
-        self._flood([_Message.QUERY, key, number], origin)
+        self._flood([_Notice.QUERY, key, number], origin)
         if self.has_call(key):
             self._note_answer(key, number, self.rank, None)
 
@@ -206,7 +206,7 @@ class Membership:
         answered = self._answers.get((key, number))
         if answered is not None and rank not in answered:
             answered.add(rank)
-            self._flood([_Message.ANSWER, key, number, rank], origin)
+            self._flood([_Notice.ANSWER, key, number, rank], origin)
 
     def _flood(self, message: list[Any], origin: int | None) -> None:
         packed = msgpack.packb(message)
@@ -218,20 +218,20 @@ class Membership:
         """Returns whether the message is well formed."""
         size = self.size
         match message:
-            case [_Message.JOIN_STEP, value]:
+            case [_Notice.JOIN_STEP, value]:
                 self._steps[peer].append(value)
                 self._news.set()
-            case [_Message.CAUSE, str(kind), rank, finished, str(), list(missing), bool()] if (
+            case [_Notice.CAUSE, str(kind), rank, finished, str(), list(missing), bool()] if (
                 kind in get_args(CauseKind)
                 and _all_below(size, rank, *missing)
                 and _all_below(_WORD, finished)
             ):
                 self.announce(Cause(*message[1:]), origin=peer)
-            case [_Message.QUERY, key, int(number)] if _all_below(_WORD, key, number + 1):
+            case [_Notice.QUERY, key, int(number)] if _all_below(_WORD, key, number + 1):
                 self.ask_who_called(key, number, peer)
-            case [_Message.ANSWER, int(key), int(number), rank] if _all_below(size, rank):
+            case [_Notice.ANSWER, int(key), int(number), rank] if _all_below(size, rank):
                 self._note_answer(key, number, rank, peer)
-            case [_Message.LEAVING, rank, int(), int(), list()] if _all_below(size, rank):
+            case [_Notice.LEAVING, rank, int(), int(), list()] if _all_below(size, rank):
                 self.announce_leaving(rank, LastCalls(*message[2:]), peer)
             case _:
                 return False

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import keras
 import numpy as np
 
-from kungfu.collective.engine import add_fence
+from kungfu.collective.engine import add_pre_call_hook
 from kungfu.tensorflow._host_calls._errors import original_errors, recording_errors
 from kungfu.tensorflow._tensors import dtype_of
 
@@ -47,7 +47,7 @@ def host_call(function: HostFunction, inputs: Sequence[Any], outputs: Sequence[A
     if BACKEND == "jax" and any(isinstance(x, Tracer) for x in [*tensors, jax.numpy.add(0, 0)]):
         pairs = zip(outputs, dtypes, strict=True)
         specs = [jax.ShapeDtypeStruct(output.shape, dtype) for output, dtype in pairs]
-        add_fence(_wait_for_steps)
+        add_pre_call_hook(_wait_for_steps)
         return list(io_callback(_in_a_step()(run), specs, *tensors, ordered=True))
     wait_for_jax()
     pairs = zip(run(*tensors), dtypes, strict=True)
