@@ -158,28 +158,18 @@ class _RelayedConnection(asyncio.Protocol):
 
     def __init__(self, address: tuple[str, int], send: Callable[[bytes], None]) -> None:
         self._send = send
-        self._early: list[bytes] = []
-        self._transport: asyncio.Transport | None = None
-        self._connecting = asyncio.ensure_future(self._connect(address))
+        self._incoming: asyncio.Queue[bytes] = asyncio.Queue()
+        self.deliver = self._incoming.put_nowait
+        self._task = asyncio.create_task(self._forward(address))
 
-    async def _connect(self, address: tuple[str, int]) -> None:
+    async def _forward(self, address: tuple[str, int]) -> None:
         try:
-            await asyncio.get_running_loop().create_connection(lambda: self, *address)
+            store, _ = await asyncio.get_running_loop().create_connection(lambda: self, *address)
         except OSError:
-            self._send(b"")
-
-    def deliver(self, data: bytes) -> None:
-        if self._transport is None:
-            self._early.append(data)
-        elif not data:
-            self._transport.close()
-        elif not self._transport.is_closing():
-            self._transport.write(data)
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        while self._early:
-            self.deliver(self._early.pop(0))
+            return self._send(b"")
+        with contextlib.closing(store):
+            while (data := await self._incoming.get()) and not store.is_closing():
+                store.write(data)
 
     def data_received(self, data: bytes) -> None:
         self._send(data)

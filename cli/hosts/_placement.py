@@ -8,6 +8,8 @@ from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.agent import interface_addresses
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cluster.hosts import Host
+from kungfu.cluster.membership import count
+from kungfu.transport import join_address
 from kungfu.transport.addresses import is_local, is_loopback, loopback, source_address, try_resolve
 
 
@@ -26,15 +28,13 @@ class PlacedHost:
 
 def place(options: LaunchOptions) -> list[PlacedHost]:
     """Fills the hosts in order. Hosts that get no rank are left out."""
-    hosts = list(options.hosts)
-    if not hosts:
-        hosts = [Host(loopback(options.family), options.size)]
+    hosts = list(options.hosts) or [Host(loopback(options.family), options.size)]
     slots = sum(host.slots for host in hosts)
     if options.size > slots:
+        first, short = hosts[0], options.size - slots
         raise CommandLineError(
-            f"-np {options.size} needs {options.size - slots} more than the hosts' {slots} "
-            f"slot{'s' * (slots > 1)}. Lower -np, or add slots, as in "
-            f"{_spell(hosts[0].name)}:{hosts[0].slots + options.size - slots}"
+            f"-np {options.size} needs {short} more than the hosts' {count(slots, 'slot')}. "
+            f"Lower -np, or add slots, as in {join_address(first.name, first.slots + short)}"
         )
     if options.network_interfaces and options.started_on_each_host:
         raise CommandLineError(
@@ -49,7 +49,11 @@ def place(options: LaunchOptions) -> list[PlacedHost]:
         else:
             target.is_remote = options.always_ssh or not _is_this_machine(target, options.family)
         if target.is_ours and not target.is_remote and not target.addresses:
-            target.addresses = _addresses_of_unknown_name(target.host.name, options)
+            if not _is_our_hostname(name := target.host.name):
+                raise LaunchError(
+                    f"cannot resolve the host name {name}. Check it, or list its address"
+                )
+            target.addresses = [loopback(options.family)]
         if options.port_range is not None and len(target.ranks) > len(options.port_range):
             raise CommandLineError(
                 f"-port-range has {len(options.port_range)} port(s), but {target.host.name} runs "
@@ -64,8 +68,8 @@ def _fill(hosts: list[Host], options: LaunchOptions, merge: bool) -> list[Placed
     for host in hosts:
         if room == 0:
             break
-        count = min(host.slots, room)
-        room -= count
+        used = min(host.slots, room)
+        room -= used
         addresses = try_resolve(host.name, options.family)
         if not addresses and try_resolve(host.name, socket.AF_UNSPEC):
             family = "IPv6" if options.family == socket.AF_INET6 else "IPv4"
@@ -73,7 +77,7 @@ def _fill(hosts: list[Host], options: LaunchOptions, merge: bool) -> list[Placed
         # Two names for one address are one host, or their workers would share ports and GPUs.
         key = addresses[0] if merge and addresses else host.name
         first = chosen[key][0] if key in chosen else replace(host, slots=0)
-        chosen[key] = replace(first, slots=first.slots + count), addresses
+        chosen[key] = replace(first, slots=first.slots + used), addresses
     targets, start = [], 0
     for host, addresses in chosen.values():
         targets.append(PlacedHost(host, range(start, start + host.slots), addresses))
@@ -93,12 +97,6 @@ def _is_this_machine(target: PlacedHost, family: int) -> bool:
 def _is_our_hostname(name: str) -> bool:
     ours = socket.gethostname().lower()
     return name in (ours, ours.partition(".")[0], "localhost")
-
-
-def _addresses_of_unknown_name(name: str, options: LaunchOptions) -> list[str]:
-    if not _is_our_hostname(name):
-        raise LaunchError(f"cannot resolve the host name {name}. Check it, or list its address")
-    return [loopback(options.family)]
 
 
 def _own_host(hosts: list[Host], options: LaunchOptions) -> Host:
@@ -160,7 +158,3 @@ def leave_loopback(targets: Sequence[PlacedHost], options: LaunchOptions) -> Non
                 target.addresses = interface_addresses().get(options.interface) or target.addresses
             else:
                 target.addresses = [source_address(elsewhere[0]) or target.addresses[0]]
-
-
-def _spell(name: str) -> str:
-    return f"[{name}]" if ":" in name else name

@@ -40,7 +40,8 @@ def _status(words: list[str], values: Mapping[str, Any]) -> None:
     except NoJobError:
         if "pid" in values or not (rows := _find_local_ranks(values.get("job_id"))):
             raise
-        rows = _with_missing_ranks(rows, "not on this machine")
+        elsewhere = set(range(max(row["size"] for row in rows))) - {row["rank"] for row in rows}
+        rows += [{"rank": rank, "state": "not on this machine"} for rank in elsewhere]
     rows = _summarise(rows)
     if values.get("json"):
         print(json.dumps({"format": "kungfu-status", "version": 1, "ranks": rows}, indent=2))
@@ -49,29 +50,32 @@ def _status(words: list[str], values: Mapping[str, Any]) -> None:
 
 
 def _ask_launchers(store: Store) -> list[Row]:
-    if (record := RecordStore(store).read()) and record.outcome:
-        record = None  # An earlier job has left it.
-    expected = None if record is None else {w.id for w in record.all_workers() if w.should_run}
+    record: JobRecord | None = None
+    silent: set[int] = set()
     token, deadline = os.urandom(16), time.monotonic() + _ANSWER_SECONDS
     rows: list[Row] = []
     answers = 0
     try:
-        while not _is_complete(rows, expected) and (left := deadline - time.monotonic()) > 0:
+        while (silent or record is None) and (left := deadline - time.monotonic()) > 0:
             # Each time, since another command may have put its own question in place of ours.
             store.set(QUESTION_KEY, token)
             key = answer_key(token, answers)
             if answer := store.wait({key: None}, min(left, 0.7)).get(key):
                 rows, answers = rows + json.loads(answer), answers + 1
+                # Before a launcher has answered, the record may be an earlier job's.
+                if record is None and (record := RecordStore(store).read()):
+                    silent = {worker.id for worker in record.all_workers() if worker.should_run}
+                silent -= {row["worker"] for row in rows}
     finally:
         with contextlib.suppress(StoreError):
             for key in [QUESTION_KEY, *(answer_key(token, number) for number in range(answers))]:
                 store.delete(key)
-    if not rows:
+    if record is None:
         raise LaunchError(
             f"no worker was reported within {_ANSWER_SECONDS:g}s. The job may be still starting, "
             "or over. If not, check -rendezvous and -job-id"
         )
-    return _with_missing_ranks(rows, "no answer") if record is None else _as_recorded(rows, record)
+    return _as_recorded(rows, record)
 
 
 def _find_local_ranks(job_id: str | None) -> list[Row]:
@@ -104,17 +108,6 @@ def _look_into(folder: str) -> RankStatus | None:
                         (journal := RankStatus()).update(look)
                         return journal
     return None
-
-
-def _is_complete(rows: list[Row], expected: set[int] | None) -> bool:
-    if not rows or expected is None:
-        return bool(rows) and len(rows) >= max(row.get("size", 0) for row in rows)
-    return expected <= {row["worker"] for row in rows}
-
-
-def _with_missing_ranks(rows: list[Row], state: str) -> list[Row]:
-    ranks = set(range(max(row.get("size", 0) for row in rows))) - {row.get("rank") for row in rows}
-    return rows + [{"rank": rank, "state": state} for rank in ranks]
 
 
 def _as_recorded(rows: list[Row], record: JobRecord) -> list[Row]:

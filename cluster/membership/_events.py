@@ -114,14 +114,13 @@ class Offer(NamedTuple):
 
 
 class Drain(NamedTuple):
-    """The members on a launcher's hosts, or on one of them, leave at their next commit."""
+    """The members on a launcher's hosts leave at their next commit."""
 
     launcher: str
-    host: str | None = None
 
     def apply(self, record: JobRecord, now: float) -> None:
         for host in record.hosts:
-            if host.launcher == self.launcher and self.host in (None, host.name):
+            if host.launcher == self.launcher:
                 _drain(record, host)
 
 
