@@ -3,9 +3,12 @@
 An *address* is "host:port", with an IPv6 host in brackets. A *host* is a name or an IP address.
 """
 
+import asyncio
 import contextlib
+import hashlib
 import ipaddress
 import socket
+import threading
 from typing import Any
 
 __all__ = [
@@ -16,6 +19,7 @@ __all__ = [
     "resolve",
     "source_address",
     "try_resolve",
+    "unix_endpoint",
 ]
 
 # A family, and what connect(2) or bind(2) takes.
@@ -62,6 +66,18 @@ def host_of(address: str) -> str:
 
 def normalise(address: str) -> str:
     return join_address(host_of(address), split_address(address)[1])
+
+
+def advertised(address: str, advertise: str | None, port: int) -> str:
+    """The address that peers dial. With no port or 0, `advertise` means the one that was bound."""
+    if advertise is None:
+        return join_address(host_of(address), port)
+    if not isinstance(advertise, str):
+        raise TypeError(f'advertise= is a string such as "10.0.0.1:7000", not {advertise!r}')
+    if advertise.endswith("]") or (advertise.count(":") != 1 and "]" not in advertise):
+        advertise = join_address(advertise, 0)
+    host, public_port = split_address(advertise)
+    return normalise(join_address(host, public_port or port))
 
 
 def family_of(ip: str) -> socket.AddressFamily:
@@ -136,3 +152,46 @@ def source_address(ip: str) -> str | None:
 def _with_scope(ip: str, port: int) -> Any:
     """The socket address of `ip`, with the interface of "fe80::1%eth0" turned into its number."""
     return look_up(ip, port, socket.AF_INET6)[0][1] if "%" in ip else (ip, port)
+
+
+def unix_endpoint(address: str) -> SocketAddress:
+    """The Unix socket of the router at `address`. An abstract name leaves no file behind."""
+    name = address.encode()
+    if len(name) > 96:
+        name = hashlib.sha256(name).hexdigest().encode()
+    return socket.AF_UNIX, b"\0kungfu/" + name
+
+
+async def tcp_endpoints(address: str, family: int) -> list[SocketAddress]:
+    """Every TCP endpoint of `address`, in the resolver's order. Raises OSError."""
+    host, port = split_address(address)
+    if "%" in host or not is_numeric(host):
+        return await _look_up_on_a_thread(host, port, family)
+    if family not in (socket.AF_UNSPEC, family_of(host)):
+        raise ValueError(f"{address} is not of the family {socket.AddressFamily(family).name}")
+    return [(family_of(host), (host, port))]
+
+
+async def _look_up_on_a_thread(host: str, port: int, family: int) -> list[SocketAddress]:
+    # The loop's own resolver keeps a pool of threads, which would outlive the router.
+    loop = asyncio.get_running_loop()
+    finished = asyncio.Event()
+    found: list[SocketAddress] = []
+    failures: list[OSError] = []
+
+    def run() -> None:
+        try:
+            found.extend(look_up(host, port, family))
+        except OSError as error:
+            failures.append(socket.gaierror(f"the name {host} does not resolve ({error})"))
+        finally:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(finished.set)
+
+    thread = threading.Thread(target=run, name="kungfu-resolver", daemon=True)
+    thread.start()
+    await finished.wait()
+    thread.join()
+    if not found:
+        raise failures[0] if failures else socket.gaierror(f"the name {host} has no address")
+    return found

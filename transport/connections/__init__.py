@@ -1,7 +1,6 @@
 """Sockets: listening, dialling, the handshake, TLS, and moving bytes."""
 
 from kungfu.transport.connections._channel import MessageChannel
-from kungfu.transport.connections._endpoints import unix_endpoint
 from kungfu.transport.connections._lanes import LaneAcceptor
 from kungfu.transport.connections._listener import MOST_AWAITING_HELLO
 from kungfu.transport.connections._resources import replace_with_null
@@ -13,5 +12,4 @@ __all__ = [
     "LaneAcceptor",
     "MessageChannel",
     "replace_with_null",
-    "unix_endpoint",
 ]

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from kungfu.native import ffi, lib
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol._inbox import Inbox
-from kungfu.transport.protocol._outbox import Outbox
+from kungfu.transport.protocol import Inbox, Outbox
 from kungfu.transport.protocol.frames import FrameParser
 
 # After this much, the rest of the loop gets its turn.
@@ -40,7 +39,7 @@ class MessageChannel:
         self._reading = self._ended = False
         self._write_error = 0
         self._next_turn: asyncio.Handle | None = None
-        self._flushed: asyncio.Event | None = None
+        self._flushed = asyncio.Event()
         outbox.on_pending = self._flush
         self._take_another_turn()
 
@@ -79,14 +78,10 @@ class MessageChannel:
     async def leave(self, timeout: float) -> None:
         loop = self.stream.resources.loop
         deadline = loop.time() + timeout
-        self._flushed = asyncio.Event()
         self.outbox.leave()
-        try:
-            if not self._ended:
-                async with asyncio.timeout_at(deadline):
-                    await self._flushed.wait()
-        except TimeoutError:
-            pass
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self._flushed.wait()
         self.stop()
         await self.stream.finish(deadline - loop.time())
 
@@ -98,8 +93,7 @@ class MessageChannel:
         if self._next_turn is not None:
             self._next_turn.cancel()
             self._next_turn = None
-        if self._flushed is not None:
-            self._flushed.set()
+        self._flushed.set()
         self._inbox.end()
 
     def _flush(self) -> None:
@@ -138,7 +132,7 @@ class MessageChannel:
                 return False
             outbox.advance(count)
             budget -= count
-        if self._flushed is not None and outbox.said_goodbye:
+        if outbox.said_goodbye:
             self._flushed.set()
         return False
 
@@ -159,11 +153,7 @@ class MessageChannel:
 
     def _take_another_turn(self) -> None:
         if self._next_turn is None:
-            self._next_turn = self.stream.resources.loop.call_soon(self._turn)
-
-    def _turn(self) -> None:
-        self._next_turn = None
-        self.pump()
+            self._next_turn = self.stream.resources.loop.call_soon(self.pump)
 
     def _describe(self, error: Exception) -> str | None:
         if self._inbox.heard_goodbye:

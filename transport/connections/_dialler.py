@@ -6,13 +6,13 @@ import os
 import random
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 from select import POLLOUT
 
 from kungfu.native import lib
-from kungfu.transport.addresses import SocketAddress, host_of, join_address
-from kungfu.transport.connections._endpoints import tcp_endpoints, unix_endpoint
+from kungfu.transport.addresses import host_of, join_address, tcp_endpoints, unix_endpoint
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
-from kungfu.transport.connections._resources import RouterResources
+from kungfu.transport.connections._resources import OwnedSocket, RouterResources
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError
 from kungfu.transport.protocol.frames import GOODBYE, encode
@@ -35,11 +35,7 @@ class Dialler:
         self.retries = 0
 
     async def dial(
-        self,
-        address: str,
-        purpose: Purpose,
-        is_wanted: Callable[[], bool],
-        report: Report,
+        self, address: str, purpose: Purpose, is_wanted: Callable[[], bool], report: Report
     ) -> tuple[ByteStream, Identity] | None:
         """Retries while `is_wanted()`. The handshake has no timeout: the peer may just be busy."""
         pause, connect_timeout = _FIRST_PAUSE, _FIRST_CONNECT_TIMEOUT
@@ -77,26 +73,21 @@ class Dialler:
             report(f"The last attempt to reach {address} failed: {error}.", error)
             return None
         failures = []
-        for endpoint in endpoints:
+        for family, endpoint in endpoints:
             try:
-                stream = await self._connect_by_tcp(endpoint, timeout)
-                # The peer may have started listening between our two attempts.
-                if is_same_host:
-                    return self._prefer_local(address, stream)
-                return stream
+                with ExitStack() as unless_used:
+                    tcp = ByteStream(self._resources, socket.socket(family))
+                    unless_used.callback(tcp.close)
+                    await _connect_by_tcp(tcp.wire, endpoint, timeout)
+                    # The peer may have started listening between our two attempts.
+                    if is_same_host and (stream := self._connect_locally(address)):
+                        return stream
+                    unless_used.pop_all()
+                    return tcp
             except OSError as error:
-                failures.append(f"{join_address(*endpoint[1][:2])} ({error.strerror})")
+                failures.append(f"{join_address(*endpoint[:2])} ({error.strerror})")
                 report(f"The last attempt failed at {', '.join(failures)}.", error)
         return None
-
-    def _prefer_local(self, address: str, tcp: ByteStream) -> ByteStream:
-        local = None
-        try:
-            local = self._connect_locally(address) or tcp
-            return local
-        finally:
-            if local is not tcp:
-                tcp.close()
 
     def _connect_locally(self, address: str) -> ByteStream | None:
         """Connects to the Unix socket, if there is one. A full backlog raises, to be retried."""
@@ -110,23 +101,18 @@ class Dialler:
             raise OSError(code, "too many connections wait to be accepted")
         return None
 
-    async def _connect_by_tcp(self, endpoint: SocketAddress, timeout: float) -> ByteStream:
-        stream = ByteStream(self._resources, socket.socket(endpoint[0]))
-        sock = stream.wire.socket
-        try:
-            code = sock.connect_ex(endpoint[1])
-            if code == errno.EINPROGRESS:
-                await stream.wire.wait(POLLOUT, timeout)
-                # Asks the kernel, not the clock: it may be this loop that was slow.
-                code = sock.connect_ex(endpoint[1])
-            if code == errno.EALREADY:
-                code = errno.ETIMEDOUT
-            # Dialling a free port of this machine can connect the socket to itself.
-            if code in (0, errno.EISCONN):
-                code = errno.ECONNREFUSED if sock.getsockname() == sock.getpeername() else 0
-            if code:
-                raise OSError(code, os.strerror(code))
-        except BaseException:
-            stream.close()
-            raise
-        return stream
+
+async def _connect_by_tcp(owned: OwnedSocket, endpoint: tuple[str, int], timeout: float) -> None:
+    sock = owned.socket
+    code = sock.connect_ex(endpoint)
+    if code == errno.EINPROGRESS:
+        await owned.wait(POLLOUT, timeout)
+        # Asks the kernel, not the clock: it may be this loop that was slow.
+        code = sock.connect_ex(endpoint)
+    if code == errno.EALREADY:
+        code = errno.ETIMEDOUT
+    # Dialling a free port of this machine can connect the socket to itself.
+    if code in (0, errno.EISCONN):
+        code = errno.ECONNREFUSED if sock.getsockname() == sock.getpeername() else 0
+    if code:
+        raise OSError(code, os.strerror(code))

@@ -17,11 +17,7 @@ from kungfu.transport.addresses import normalise
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.connections._tls import TLS, make_context
 from kungfu.transport.errors import HandshakeError
-from kungfu.transport.protocol._handshake import (
-    ForeignProtocolError,
-    Handshake,
-    check_membership,
-)
+from kungfu.transport.protocol import ForeignProtocolError, Handshake, check_membership
 from kungfu.transport.protocol.frames import Kind
 
 logger = logging.getLogger("kungfu")
@@ -50,22 +46,19 @@ class Purpose:
     rings: bool = False
 
 
+@dataclass(repr=False)
 class Handshaker:
-    def __init__(
-        self,
-        secret: bytes,
-        job_id: str,
-        version: int,
-        shared_memory: bool,
-        link_timeout: float,
-        tls: TLS | None,
-    ) -> None:
-        self.address = ""
-        self.link_timeout = link_timeout
-        self._secret, self._job_id, self._version = secret, job_id, version
-        self._shared_memory = shared_memory
-        self._client_tls = None if tls is None else make_context(tls, server=False)
-        self._server_tls = None if tls is None else make_context(tls, server=True)
+    secret: bytes
+    job_id: str
+    version: int
+    shared_memory: bool
+    link_timeout: float
+    tls: TLS | None
+    address: str = ""
+
+    def __post_init__(self) -> None:
+        self._client_tls = None if self.tls is None else make_context(self.tls, server=False)
+        self._server_tls = None if self.tls is None else make_context(self.tls, server=True)
         self._incarnation, self._started_at = os.urandom(16), time.monotonic()
         self._warned_of_memory = False
 
@@ -74,10 +67,10 @@ class Handshaker:
         self._set_keepalive(stream, purpose)
         if self._client_tls is not None and not stream.is_local:
             stream.encrypt(self._client_tls, server=False)
-        handshake = Handshake(self._secret)
+        handshake = Handshake(self.secret)
         hello = handshake.write(
-            job=self._job_id,
-            version=self._version,
+            job=self.job_id,
+            version=self.version,
             kind=int(purpose.kind),
             lane=purpose.lane,
             **self._own_identity(),
@@ -87,7 +80,7 @@ class Handshaker:
         identity = _identity(challenge)
         with contextlib.ExitStack() as cleanup:
             fds = []
-            if purpose.rings and challenge["rings"] and self._shared_memory and stream.is_local:
+            if purpose.rings and challenge["rings"] and self.shared_memory and stream.is_local:
                 try:
                     fd = create_shared(lib.kf_link_rings_size())
                     cleanup.callback(os.close, fd)
@@ -107,10 +100,10 @@ class Handshaker:
         self,
         stream: ByteStream,
         on_hello: Callable[[], None],
-        is_busy: Callable[[str, Purpose], bool],
+        has_room: Callable[[str, bytes], bool],
     ) -> tuple[Identity, Purpose]:
         """The acceptor's part. Calls `on_hello` once the dialler looks like a member."""
-        handshake = Handshake(self._secret)
+        handshake = Handshake(self.secret)
         try:
             hello = await self._read_hello(stream, handshake)
         except ForeignProtocolError:
@@ -121,7 +114,7 @@ class Handshaker:
         on_hello()
         identity, purpose = _identity(hello), Purpose(hello["kind"], hello["lane"])
         self._set_keepalive(stream, purpose)
-        may_share = self._shared_memory and stream.is_local
+        may_share = self.shared_memory and stream.is_local
         await _write(stream, handshake.write(rings=may_share, **self._own_identity()))
         fds: list[int] = []
         try:
@@ -134,7 +127,7 @@ class Handshaker:
         finally:
             for fd in fds:
                 os.close(fd)
-        busy = is_busy(identity.address, purpose)
+        busy = purpose.lane is not None and not has_room(identity.address, purpose.lane)
         await _write(stream, handshake.write(rings=stream.rings is not None, busy=busy))
         if busy:
             raise ConnectionRefusedError("too many lanes wait to be accepted")
@@ -148,7 +141,7 @@ class Handshaker:
         hello = await _read(stream, handshake)
         if self._server_tls is not None and not stream.is_local and stream.tunnel is None:
             raise HandshakeError("the listener requires TLS. Give every member tls=, or none.")
-        check_membership(hello, self._job_id, self._version)
+        check_membership(hello, self.job_id, self.version)
         if not 0 <= hello["kind"] <= WATCH:
             raise ForeignProtocolError("the other end asked for an unknown kind of connection")
         return hello

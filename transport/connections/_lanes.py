@@ -4,8 +4,10 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+from kungfu.transport.connections._handshaker import Purpose
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.protocol._call import RouterCall
 
@@ -41,7 +43,9 @@ class Lane:
             self.close()
 
 
+@dataclass(eq=False)
 class OpenLane(RouterCall):
+    purpose: Purpose
     task: asyncio.Task[None] | None = None
     lane: Lane | None = None
 

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from functools import partial
 from select import POLLIN
 
-from kungfu.transport.addresses import host_of, join_address, normalise, split_address
-from kungfu.transport.connections._endpoints import tcp_endpoints, unix_endpoint
+from kungfu.transport.addresses import advertised, split_address, tcp_endpoints, unix_endpoint
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
+from kungfu.transport.connections._lanes import LaneAcceptor
 from kungfu.transport.connections._resources import OwnedSocket, RouterResources
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError, TransportError
@@ -29,41 +29,30 @@ _ACCEPTS_PER_TURN = 16
 _BACKLOG = 4096
 
 
-def advertised(address: str, advertise: str | None, port: int) -> str:
-    """The address that peers dial. With no port or 0, `advertise` means the one that was bound."""
-    if advertise is None:
-        return join_address(host_of(address), port)
-    if not isinstance(advertise, str):
-        raise TypeError(f'advertise= is a string such as "10.0.0.1:7000", not {advertise!r}')
-    if advertise.endswith("]") or (advertise.count(":") != 1 and "]" not in advertise):
-        advertise = join_address(advertise, 0)
-    host, public_port = split_address(advertise)
-    return normalise(join_address(host, public_port or port))
-
-
 class Listener:
     def __init__(
         self,
         resources: RouterResources,
         handshaker: Handshaker,
+        family: int,
         timeout: float,
-        is_busy: Callable[[str, Purpose], bool],
+        lanes: LaneAcceptor,
         on_peer: Callable[[ByteStream, Identity, Purpose], None],
     ) -> None:
-        self._resources, self._handshaker = resources, handshaker
+        self._resources, self._handshaker, self._family = resources, handshaker, family
         # A dialler that has sent a valid hello may just be busy, so it gets as long as a call.
         self._proof_timeout = max(timeout, handshaker.link_timeout)
-        self._is_busy, self._on_peer = is_busy, on_peer
+        self._lanes, self._on_peer = lanes, on_peer
         self._sockets: list[OwnedSocket] = []
         # Oldest first.
         self._awaiting_hello: dict[ByteStream, asyncio.Task[None]] = {}
         self._awaiting_proof: dict[ByteStream, asyncio.Task[None]] = {}
         self._admitted: set[ByteStream] = set()
 
-    async def bind(self, address: str, advertise: str | None, family: int) -> str:
+    async def bind(self, address: str, advertise: str | None) -> str:
         """Starts listening, and returns the address that peers dial."""
         try:
-            tcp = await self._bind_tcp(address, family)
+            tcp = await self._bind_tcp(address)
             public = advertised(address, advertise, tcp.socket.getsockname()[1])
             # First, so that a peer on this host that can reach the TCP port can reach this one too.
             self._bind_local(public)
@@ -84,9 +73,9 @@ class Listener:
         for listening in self._sockets:
             listening.close()
 
-    async def _bind_tcp(self, address: str, family: int) -> OwnedSocket:
+    async def _bind_tcp(self, address: str) -> OwnedSocket:
         failures = []
-        for endpoint_family, endpoint in await tcp_endpoints(address, family):
+        for endpoint_family, endpoint in await tcp_endpoints(address, self._family):
             owned = None
             try:
                 owned = OwnedSocket(self._resources, socket.socket(endpoint_family))
@@ -152,7 +141,7 @@ class Listener:
         try:
             async with asyncio.timeout(self._handshaker.link_timeout) as deadline:
                 identity, purpose = await self._handshaker.as_acceptor(
-                    stream, on_hello, self._is_busy
+                    stream, on_hello, self._lanes.has_room
                 )
         except (OSError, HandshakeError) as error:
             logger.debug("dropped a connection during its handshake: %r", error)

@@ -12,8 +12,9 @@ logger = logging.getLogger("kungfu")
 
 
 class RouterResources:
+    loop: asyncio.AbstractEventLoop  # Set when the router starts.
+
     def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
         self.sockets: set[OwnedSocket] = set()
         self.abandoned = False
         self._tasks: set[asyncio.Task[None]] = set()
@@ -79,18 +80,11 @@ class OwnedSocket:
 
     async def wait(self, events: int, timeout: float | None = None) -> None:
         """Returns when one of `events` holds or the time is up."""
-        loop = self.resources.loop
-        woken = loop.create_future()
-
-        def wake() -> None:
-            self.watch(0)
-            if not woken.done():
-                woken.set_result(None)
-
-        timer = None if timeout is None else loop.call_later(timeout, wake)
-        self.watch(events, wake)
+        woken = asyncio.Event()
+        timer = None if timeout is None else self.resources.loop.call_later(timeout, woken.set)
+        self.watch(events, woken.set)
         try:
-            await woken
+            await woken.wait()
         finally:
             self.watch(0)
             if timer is not None and not self.resources.abandoned:

@@ -10,12 +10,8 @@ from kungfu.transport.protocol._handshake import (
 from kungfu.transport.protocol._inbox import Inbox
 from kungfu.transport.protocol._mailbox import Mailbox, Message, Receive
 from kungfu.transport.protocol._outbox import Outbox, Ping, Send
-from kungfu.transport.protocol.frames import CHUNK, CREDIT_WINDOW, LARGEST_EAGER_MESSAGE
 
 __all__ = [
-    "CHUNK",
-    "CREDIT_WINDOW",
-    "LARGEST_EAGER_MESSAGE",
     "ForeignProtocolError",
     "Handshake",
     "HandshakeFormat",

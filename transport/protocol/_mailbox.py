@@ -56,6 +56,7 @@ class Message:
             self._target[: self.received] = before[: self.received]
 
     def space(self) -> memoryview:
+        """Where the next byte goes. Asked before every write, because it may move."""
         if self._target is None:
             raise TransportError(f"there was no memory for a message of {self.size} bytes")
         return self._target[self.received :]

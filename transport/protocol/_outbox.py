@@ -14,11 +14,13 @@ from collections.abc import Callable
 from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol import frames
 from kungfu.transport.protocol._call import RouterCall
+from kungfu.transport.protocol.frames import Kind
 
 
 class Outgoing(RouterCall):
     outbox: "Outbox | None" = None
     ticket = 0
+    kind = Kind.CONTROL
 
     def retract(self) -> None:
         if self.outbox is not None:
@@ -29,8 +31,8 @@ class Send(Outgoing):
     offered = False
     position = 0
 
-    def __init__(self, name: bytes, payload: memoryview) -> None:
-        self.name, self.payload = name, payload
+    def __init__(self, name: bytes, payload: memoryview, kind: Kind = Kind.PEER_TO_PEER) -> None:
+        self.name, self.payload, self.kind = name, payload, kind
 
     def progress(self) -> str:
         if self.offered and not self.position:
@@ -129,12 +131,10 @@ class Outbox:
                 self._pieces.append(memoryview(frames.encode(frames.PING, call.ticket)))
         elif self._leaving and not self.said_goodbye:
             self.said_goodbye = True
-            last = [frames.encode(frames.WITHDRAW, ticket) for ticket in self._offers()]
+            offers = [call for call in self._unanswered.values() if isinstance(call, Send)]
+            last = [frames.encode(frames.WITHDRAW, offer.ticket) for offer in offers]
             self._pieces.append(memoryview(b"".join(last) + frames.encode(frames.GOODBYE)))
             self._unanswered.clear()
-
-    def _offers(self) -> list[int]:
-        return [ticket for ticket, call in self._unanswered.items() if isinstance(call, Send)]
 
     def _begin_send(self, send: Send) -> None:
         size = len(send.payload)

@@ -8,9 +8,12 @@ listener where a payload goes, and lets all but the first few kilobytes be read 
 import enum
 import struct
 from collections.abc import Callable
-from typing import Final, Protocol
+from typing import Final
 
 from kungfu.transport.errors import ProtocolError
+from kungfu.transport.protocol._mailbox import Message
+
+__all__ = ["CHUNK", "CREDIT_WINDOW", "LARGEST_EAGER_MESSAGE"]
 
 LONGEST_NAME = 1024
 LARGEST_CONTROL_MESSAGE = 1 << 20
@@ -57,22 +60,15 @@ def credit_cost(name: bytes, size: int) -> int:
     return size + len(name) + 512
 
 
-class Sink(Protocol):
-    def space(self) -> memoryview:
-        """Where the next byte goes. Asked before every write, because it may move."""
-
-    def fill(self, count: int) -> None: ...
-
-
 class FrameParser:
     """Splits a stream into frames. Write bytes to `space()`, then pass their count to `fill()`."""
 
-    def __init__(self, on_frame: Callable[[int, int, int, bytes], Sink | None]) -> None:
-        """`on_frame(type, ticket, size, name)` returns the sink for a payload that follows."""
+    def __init__(self, on_frame: Callable[[int, int, int, bytes], Message | None]) -> None:
+        """`on_frame(type, ticket, size, name)` returns the message whose payload follows."""
         self._on_frame = on_frame
         self._staging = memoryview(bytearray(_STAGING))
         self._staged = 0
-        self._sink: Sink | None = None
+        self._sink: Message | None = None
         self._missing = 0
 
     def space(self) -> memoryview:
@@ -104,7 +100,7 @@ class FrameParser:
         if self._staged:
             staging[: self._staged] = staging[start:end]
 
-    def _fill_sink(self, sink: Sink, count: int) -> None:
+    def _fill_sink(self, sink: Message, count: int) -> None:
         self._missing -= count
         self._sink = sink if self._missing else None
         sink.fill(count)

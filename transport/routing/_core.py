@@ -1,7 +1,6 @@
-"""What a router has only while it runs: its peers, its listener, and the calls in progress."""
+"""The parts of a router: its peers, its listener, and the calls in progress."""
 
 import asyncio
-import time
 from collections.abc import Callable
 
 from kungfu.transport.connections._dialler import Dialler
@@ -11,9 +10,8 @@ from kungfu.transport.connections._listener import Listener
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import TransportError, TransportTimeoutError
+from kungfu.transport.protocol import Mailbox, Send
 from kungfu.transport.protocol._call import RouterCall
-from kungfu.transport.protocol._mailbox import Mailbox
-from kungfu.transport.protocol._outbox import Send
 from kungfu.transport.routing._peers import Peer, PeerTable
 
 # Calls that need not wait still yield now and then, so a tight loop starves no other task.
@@ -23,20 +21,15 @@ _CALLS_PER_YIELD = 64
 class RouterCore:
     """Waits for calls, times them out, and closes everything in order."""
 
-    def __init__(
-        self,
-        handshaker: Handshaker,
-        family: int,
-        timeout: float,
-        mailbox: Mailbox,
-        lanes: LaneAcceptor,
-    ) -> None:
-        self.resources = RouterResources()
-        self.started_at = time.monotonic()
-        self._mailbox, self._lanes = mailbox, lanes
+    def __init__(self, handshaker: Handshaker, family: int, timeout: float) -> None:
+        self.why_unusable: str | None = "has not started. Use `async with`, or await start()."
+        self.started_at = 0.0
+        self.resources, self.mailbox, self.lanes = RouterResources(), Mailbox(), LaneAcceptor()
         self.dialler = Dialler(self.resources, handshaker, family)
-        self.peers = PeerTable(self.resources, self.dialler, mailbox, lanes)
-        self.listener = Listener(self.resources, handshaker, timeout, self._is_busy, self._on_peer)
+        self.peers = PeerTable(self.resources, self.dialler, self.mailbox, self.lanes)
+        self.listener = Listener(
+            self.resources, handshaker, family, timeout, self.lanes, self._on_peer
+        )
         self._calls: set[RouterCall] = set()
         self._calls_until_yield = _CALLS_PER_YIELD
 
@@ -44,39 +37,33 @@ class RouterCore:
         self,
         call: RouterCall,
         address: str,
-        begin: Callable[[Peer], None],
         timeout: float,
-        describe: Callable[[], str],
+        action: str,
         watch_after: float | None = None,
     ) -> None:
         """Begins a call that depends on the peer at `address`, and waits for it."""
         peer = self.peers.get(address)
-        begin(peer)
+        peer.begin(call)
         if call.done:
-            await self.wait(call, timeout, describe)
+            await self.wait(call, timeout, action)
             return
-        if peer.is_gone:
-            call.fail(peer.gone_error())
-        peer.calls[call] = begin
+        peer.calls[call] = None
         timer = None
         if watch_after == 0:
             peer.watch()
         elif watch_after is not None:
             timer = self.resources.loop.call_later(watch_after, peer.watch)
         try:
-            await self.wait(call, timeout, describe, peer)
+            await self.wait(call, timeout, action, peer)
         finally:
             if timer is not None and not self.resources.abandoned:
                 timer.cancel()
             self.peers.by_address.get(peer.address, peer).calls.pop(call, None)
 
     async def wait(
-        self,
-        call: RouterCall,
-        timeout: float,
-        describe: Callable[[], str],
-        peer: Peer | None = None,
+        self, call: RouterCall, timeout: float, action: str, peer: Peer | None = None
     ) -> None:
+        """Waits for a call that has begun. `action` names it in the message of a timeout."""
         try:
             if not call.done:
                 await self._sleep(call, timeout)
@@ -91,7 +78,7 @@ class RouterCore:
             raise
         if not call.done:
             status, cause = (peer and peer.dial_status(call)) or (call.progress(), None)
-            text = f"{describe()} timed out after {timeout:g} s. {status}"
+            text = f"{action} timed out after {timeout:g} s. {status}"
             call.retract()
             raise TransportTimeoutError(text.rstrip()) from cause
         if call.error is not None:
@@ -122,7 +109,7 @@ class RouterCore:
         peers = set(self.peers.by_address.values())
         channels = [channel for peer in peers for channel in peer.channels]
         outboxes = {channel.outbox for channel in channels}
-        lanes = list(self._lanes.open)
+        lanes = list(self.lanes.open)
         for peer in peers:
             peer.why_leaving = peer.why_leaving or "this router was closed"
         # Sends that have a connection get their chance to be flushed.
@@ -147,20 +134,16 @@ class RouterCore:
                 peer.stop_timer()
                 peer.channels.clear()
             self._fail_calls(unless=lambda call: False)
-            self._mailbox.clear()
+            self.mailbox.clear()
 
     def _fail_calls(self, unless: Callable[[RouterCall], bool]) -> None:
         for call in list(self._calls):
             if not unless(call):
                 call.fail(TransportError("the router was closed during the call"))
 
-    def _is_busy(self, address: str, purpose: Purpose) -> bool:
-        return purpose.lane is not None and not self._lanes.has_room(address, purpose.lane)
-
     def _on_peer(self, stream: ByteStream, identity: Identity, purpose: Purpose) -> None:
-        peer = self.peers.identify(identity)
-        peer.count_traffic(stream)
+        peer = self.peers.identify(identity, stream)
         if purpose.lane is None:
             peer.attach(stream, purpose.kind)
         else:
-            self._lanes.deliver(purpose.lane, Lane(stream, peer.address, self._lanes.open))
+            self.lanes.deliver(purpose.lane, Lane(stream, peer.address, self.lanes.open))

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol._mailbox import Mailbox, Receive, Topic
+from kungfu.transport.protocol._mailbox import Receive, Topic
 from kungfu.transport.protocol.frames import Kind
 from kungfu.transport.routing._core import RouterCore
 
@@ -17,12 +17,11 @@ Handler = Callable[[str, bytes], object]
 
 
 class ControlHandlers:
-    def __init__(self, mailbox: Mailbox) -> None:
-        self.core: RouterCore | None = None
-        self._mailbox = mailbox
+    def __init__(self, core: RouterCore) -> None:
+        self._core, self._mailbox = core, core.mailbox
         self._handlers: dict[Topic, Handler] = {}
         self._serving: dict[tuple[str, Topic], Receive | None] = {}
-        mailbox.on_unclaimed = self._on_unclaimed
+        core.mailbox.on_unclaimed = self._on_unclaimed
 
     def set(self, name: bytes, handler: Handler | None) -> None:
         topic = (Kind.CONTROL, name)
@@ -37,31 +36,28 @@ class ControlHandlers:
                 receive.retract()
                 receive.finish(TransportError("the handler was removed"))
 
-    def _on_unclaimed(self, peer: str, topic: Topic) -> None:
-        if topic in self._handlers and (peer, topic) not in self._serving and self.core:
-            self._serving[peer, topic] = None
-            self.core.resources.spawn(self._serve(self.core, peer, topic))
+    def _has_work(self, peer: str, topic: Topic) -> bool:
+        is_handled = topic in self._handlers and self._core.why_unusable is None
+        return is_handled and self._mailbox.holds(peer, topic)
 
-    async def _serve(self, core: RouterCore, peer: str, topic: Topic) -> None:
+    def _on_unclaimed(self, peer: str, topic: Topic) -> None:
+        if self._has_work(peer, topic) and (peer, topic) not in self._serving:
+            self._serving[peer, topic] = None
+            self._core.resources.spawn(self._serve(peer, topic))
+
+    async def _serve(self, peer: str, topic: Topic) -> None:
         try:
-            while self.core and topic in self._handlers and self._mailbox.holds(peer, topic):
-                data = await self._receive(core, peer, topic)
-                if data is not None:
+            while self._has_work(peer, topic):
+                if (data := await self._receive(peer, topic)) is not None:
                     await self._handle(peer, topic, data)
         finally:
             del self._serving[peer, topic]
 
-    async def _receive(self, core: RouterCore, peer: str, topic: Topic) -> bytes | None:
+    async def _receive(self, peer: str, topic: Topic) -> bytes | None:
         """Receives the message that is on its way, or, if that is withdrawn, the next one."""
         receive = self._serving[peer, topic] = Receive(self._mailbox, topic, None)
         try:
-            await core.run(
-                receive,
-                peer,
-                lambda sender: self._mailbox.post(receive, sender.address),
-                math.inf,
-                lambda: "a control handler",
-            )
+            await self._core.run(receive, peer, math.inf, "a control handler")
         except TransportError:
             return None
         finally:

@@ -8,22 +8,21 @@ end sends on the one it got first, which keeps its messages in order.
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from kungfu.transport.addresses import normalise, split_address
 from kungfu.transport.connections._channel import MessageChannel
 from kungfu.transport.connections._dialler import Dialler
 from kungfu.transport.connections._handshaker import WATCH, Identity, Purpose
-from kungfu.transport.connections._lanes import Lane, LaneAcceptor, OpenLane
+from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneAcceptor, OpenLane
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError, PeerGoneError
+from kungfu.transport.protocol import Inbox, Mailbox, Receive
 from kungfu.transport.protocol._call import RouterCall
-from kungfu.transport.protocol._inbox import Inbox
-from kungfu.transport.protocol._mailbox import Mailbox
 from kungfu.transport.protocol._outbox import Outbox, Outgoing
 
 # A server may see any number of clients come and go.
@@ -40,13 +39,13 @@ class Peer:
     def __init__(self, table: "PeerTable", address: str) -> None:
         self._table, self.address = table, address
         self.channels: set[MessageChannel] = set()
-        # With each call, how to begin it again should this turn out to be another peer's alias.
-        self.calls: dict[RouterCall, Callable[[Peer], None]] = {}
+        # Oldest first: should this turn out to be another peer's alias, they begin again in order.
+        self.calls: dict[RouterCall, None] = {}
         self.why_leaving: str | None = None
         self.is_gone = False
         self._incarnation: bytes | None = None
         self._left_at = 0.0
-        self._outboxes: dict[int, Outbox] = {}
+        self._outboxes: dict[int, Outbox] = defaultdict(Outbox)
         self._connected: set[int] = set()
         self._dials: dict[int | OpenLane, asyncio.Task[None]] = {}
         self._dial_reports: dict[int | OpenLane, tuple[str, OSError | None]] = {}
@@ -87,25 +86,28 @@ class Peer:
             return call.outbox is self._outboxes.get(kind)
         return not self.channels and not isinstance(call, OpenLane)
 
-    def submit(self, kind: int, call: Outgoing) -> None:
-        if self.why_leaving is not None:
+    def begin(self, call: RouterCall) -> None:
+        """Hands the call to what serves it. What has arrived is given out even if the peer left."""
+        if isinstance(call, Receive):
+            self._table.mailbox.post(call, self.address)
+        elif isinstance(call, AcceptLane):
+            self._table.lanes.post(call, self.address)
+        elif self.why_leaving is not None:
             call.finish(self.gone_error())
-            return
-        if kind not in self._connected:
-            self._dial(kind)
-        self._outbox(kind).submit(call)
+        elif isinstance(call, Outgoing):
+            if call.kind not in self._connected:
+                self._dial(call.kind)
+            self._outboxes[call.kind].submit(call)
+        elif isinstance(call, OpenLane):
+            call.task = self._start_dial(call, call.purpose)
+        if self.is_gone:
+            call.fail(self.gone_error())
 
     def watch(self) -> None:
         """Makes sure of a connection, because only a connection can tell of the peer's death."""
         is_dialling = any(isinstance(key, int) for key in self._dials)
         if self.calls and not self.channels and not is_dialling and self.why_leaving is None:
             self._dial(WATCH)
-
-    def open_lane(self, call: OpenLane, purpose: Purpose) -> None:
-        if self.why_leaving is not None:
-            call.finish(self.gone_error())
-        elif call.task is None:
-            call.task = self._start_dial(call, purpose, lambda: not call.done)
 
     def note_incarnation(self, identity: Identity) -> None:
         """Starts afresh if another router has replaced the one that we knew at this address."""
@@ -127,7 +129,7 @@ class Peer:
         if self.is_gone:
             stream.close()
             return
-        outbox = Outbox() if kind in self._connected else self._outbox(kind)
+        outbox = Outbox() if kind in self._connected else self._outboxes[kind]
         self._connected.add(kind)
         inbox = Inbox(self.address, kind, self._table.mailbox, outbox)
         self.channels.add(MessageChannel(stream, inbox, outbox, self._on_channel_end))
@@ -177,64 +179,46 @@ class Peer:
         self.channels.discard(channel)
         self.lose(fault or "it closed its router", orderly=fault is None)
 
-    def _outbox(self, kind: int) -> Outbox:
-        if kind not in self._outboxes:
-            self._outboxes[kind] = Outbox()
-        return self._outboxes[kind]
-
     def _dial(self, kind: int) -> None:
-        def is_wanted() -> bool:
-            return kind not in self._connected and bool(self.calls or self.channels)
-
         if kind not in self._dials and kind not in self._connected:
-            self._start_dial(kind, Purpose(kind, rings=kind != WATCH), is_wanted)
+            self._start_dial(kind, Purpose(kind, rings=kind != WATCH))
 
-    def _start_dial(
-        self, key: int | OpenLane, purpose: Purpose, is_wanted: Callable[[], bool]
-    ) -> asyncio.Task[None]:
+    def _start_dial(self, key: int | OpenLane, purpose: Purpose) -> asyncio.Task[None]:
         """Dials in a task that outlives calls: the peer takes an abandoned dial for our death."""
+        task = self._dials[key] = self._table.resources.spawn(self._run_dial(key, purpose))
+        task.add_done_callback(partial(self._forget_dial, key))
+        return task
 
-        def forget(task: asyncio.Task[None] | None) -> None:
-            if task is not None and self._dials.get(key) is task:
-                del self._dials[key]
-                self._dial_reports.pop(key, None)
-                if self.why_leaving is not None:
-                    self.lose(self.why_leaving, orderly=True)
+    async def _run_dial(self, key: int | OpenLane, purpose: Purpose) -> None:
+        def is_wanted() -> bool:
+            if self.why_leaving or key in self._connected:
+                return False
+            return not key.done if isinstance(key, OpenLane) else bool(self.calls or self.channels)
 
         def report(status: str, failure: OSError | None) -> None:
             self._dial_reports[key] = status, failure
 
-        async def dial() -> None:
-            try:
-                reached = await self._table.dialler.dial(
-                    self.address,
-                    purpose,
-                    lambda: is_wanted() and not self.why_leaving,
-                    report,
-                )
-            except (HandshakeError, ValueError) as error:
-                self._on_refusal(key, error)
-            else:
-                if reached is not None:
-                    self._on_reached(key, purpose, *reached)
-                elif isinstance(key, OpenLane):
-                    key.fail(self.gone_error())
-            # At once, so that the very next call can dial anew.
-            forget(asyncio.current_task())
+        try:
+            reached = await self._table.dialler.dial(self.address, purpose, is_wanted, report)
+        except (HandshakeError, ValueError) as error:
+            self._on_refusal(key, error)
+        else:
+            if reached is not None:
+                self._on_reached(key, *reached)
+            elif isinstance(key, OpenLane):
+                key.fail(self.gone_error())
+        # At once, so that the very next call can dial anew.
+        self._forget_dial(key, asyncio.current_task())
 
-        task = self._dials[key] = self._table.resources.spawn(dial())
-        task.add_done_callback(forget)
-        return task
+    def _forget_dial(self, key: int | OpenLane, task: asyncio.Task[None] | None) -> None:
+        if task is not None and self._dials.get(key) is task:
+            del self._dials[key]
+            self._dial_reports.pop(key, None)
+            if self.why_leaving is not None:
+                self.lose(self.why_leaving, orderly=True)
 
-    def _on_reached(
-        self,
-        key: int | OpenLane,
-        purpose: Purpose,
-        stream: ByteStream,
-        identity: Identity,
-    ) -> None:
-        peer = self._table.identify(identity, dialled=self)
-        peer.count_traffic(stream)
+    def _on_reached(self, key: int | OpenLane, stream: ByteStream, identity: Identity) -> None:
+        peer = self._table.identify(identity, stream, dialled=self)
         if isinstance(key, OpenLane):
             if key.done:
                 stream.close()
@@ -245,7 +229,7 @@ class Peer:
                 # It has taken over our calls, but not the dial that was to watch for them.
                 peer.watch()
             return
-        peer.attach(stream, purpose.kind)
+        peer.attach(stream, key)
         if not stream.is_local and peer.why_leaving is None:
             peer._dial(WATCH)
 
@@ -281,20 +265,19 @@ class PeerTable:
             self.by_address[address] = Peer(self, address)
         return self.by_address[address]
 
-    def identify(self, identity: Identity, dialled: Peer | None = None) -> Peer:
-        """The peer by its own address. If we dialled another, that one becomes an alias."""
+    def identify(self, identity: Identity, stream: ByteStream, dialled: Peer | None = None) -> Peer:
+        """The peer on a new stream. If we dialled another address, that one becomes an alias."""
         peer = self.by_address.setdefault(identity.address, Peer(self, identity.address))
         peer.note_incarnation(identity)
+        peer.count_traffic(stream)
         if dialled is not None and dialled is not peer:
             self.by_address[dialled.address] = peer
             calls, dialled.calls = dialled.calls, {}
             peer.calls.update(calls)
-            for call, begin in calls.items():
+            for call in calls:
                 if not call.done and not isinstance(call, OpenLane):
                     call.retract()
-                    begin(peer)
-                    if peer.is_gone:
-                        call.fail(peer.gone_error())
+                    peer.begin(call)
         return peer
 
     def traffic(self) -> dict[str, tuple[int, int]]:

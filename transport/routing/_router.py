@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import time
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -10,7 +11,7 @@ from inspect import iscoroutinefunction
 from typing import Any, NamedTuple, Self, overload
 
 from kungfu.native import ffi
-from kungfu.transport.addresses import host_of
+from kungfu.transport.addresses import advertised, host_of
 from kungfu.transport.arguments import (
     check_kind,
     check_seconds,
@@ -20,12 +21,10 @@ from kungfu.transport.arguments import (
     writable_bytes,
 )
 from kungfu.transport.connections._handshaker import Handshaker, Purpose
-from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneAcceptor, OpenLane
-from kungfu.transport.connections._listener import advertised
+from kungfu.transport.connections._lanes import AcceptLane, Lane, OpenLane
 from kungfu.transport.connections._tls import TLS
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol._mailbox import Mailbox, Receive
-from kungfu.transport.protocol._outbox import Ping, Send
+from kungfu.transport.protocol import Ping, Receive, Send
 from kungfu.transport.protocol.frames import LARGEST_CONTROL_MESSAGE, Kind
 from kungfu.transport.routing._core import RouterCore
 from kungfu.transport.routing._handlers import ControlHandlers, Handler
@@ -79,23 +78,20 @@ class Router:
             raise ValueError("link_timeout= must be more than 0 seconds")
         self.shared_memory = bool(shared_memory)
         self.timeout = check_seconds(timeout, "timeout=")
-        self._bind, self._advertise, self._family = address, advertise, family
-        secret = secret or default_secret()
+        self._bind, self._advertise = address, advertise
         self._handshaker = Handshaker(
-            secret, job_id, version, self.shared_memory, link_timeout, tls
+            secret or default_secret(), job_id, version, self.shared_memory, link_timeout, tls
         )
-        self._mailbox, self._lanes = Mailbox(), LaneAcceptor()
-        self._handlers = ControlHandlers(self._mailbox)
-        self._core: RouterCore | None = None
+        self._core = RouterCore(self._handshaker, family, self.timeout)
+        self._handlers = ControlHandlers(self._core)
         self._close_hooks: list[Callable[[float], Awaitable[None]]] = []
         self._closed: asyncio.Event | None = None
-        self._why_unusable: str | None = "has not started. Use `async with`, or await start()."
 
     @property
     def address(self) -> str:
         """What peers call this router: "host:port"."""
         if not self._handshaker.address:
-            raise TransportError(f"the router {self._why_unusable}")
+            raise TransportError(f"the router {self._core.why_unusable}")
         return self._handshaker.address
 
     async def __aenter__(self) -> Self:
@@ -106,26 +102,26 @@ class Router:
         await self.close()
 
     async def start(self) -> None:
-        if self._core is not None or self._closed is not None:
+        if self in _started or self._closed is not None:
             raise TransportError("a router starts only once. Make a new one.")
-        core = RouterCore(self._handshaker, self._family, self.timeout, self._mailbox, self._lanes)
-        self._core = core
+        core = self._core
+        core.resources.loop = asyncio.get_running_loop()
         _started.add(self)
         try:
-            address = await core.listener.bind(self._bind, self._advertise, self._family)
+            address = await core.listener.bind(self._bind, self._advertise)
             if self._closed is not None:
                 raise TransportError("the router was closed while it started")
         except BaseException:
             core.listener.close()
-            self._core = None
+            _started.discard(self)
             raise
         self._handshaker.address = address
-        self._handlers.core, self._why_unusable = core, None
+        core.why_unusable, core.started_at = None, time.monotonic()
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Delivers what was sent, for at most `timeout` (by default `link_timeout`), and closes."""
         seconds = check_timeout(timeout, self._handshaker.link_timeout)
-        if self._core is not None and self._core.resources.abandoned:
+        if self._core.resources.abandoned:
             return
         async with AsyncExitStack() as closing:
             closing.push_async_callback(self._close, seconds)
@@ -137,20 +133,18 @@ class Router:
             await self._closed.wait()
             return
         self._closed = asyncio.Event()
-        self._why_unusable, self._handlers.core = "is closed", None
+        self._core.why_unusable = "is closed"
         try:
-            if self._core is not None:
-                await self._core.close(seconds)
+            await self._core.close(seconds)
         finally:
             self._closed.set()
 
     def abandon_after_fork(self) -> None:
         """Lets go of every connection without disturbing the parent's. A fork calls it."""
-        self._why_unusable = "belongs to the process that this one was forked from"
-        self._handlers.core = None
-        if self._core is not None:
+        self._core.why_unusable = "belongs to the process that this one was forked from"
+        if self in _started:
             self._core.resources.abandon()
-        for lane in self._lanes.open:
+        for lane in self._core.lanes.open:
             # The child lacks the rings' memory.
             lane.link.incoming = lane.link.outgoing = ffi.NULL
 
@@ -165,19 +159,13 @@ class Router:
     ) -> None:
         """Sends, and returns when `payload` may be reused. A large one waits for its receiver."""
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
-        call = Send(encode_name(name), readable_bytes(payload))
-        if check_kind(kind) is Kind.CONTROL and len(call.payload) > LARGEST_CONTROL_MESSAGE:
+        call = Send(encode_name(name), readable_bytes(payload), check_kind(kind))
+        if kind is Kind.CONTROL and len(call.payload) > LARGEST_CONTROL_MESSAGE:
             raise ValueError(
                 f"a control message may take {LARGEST_CONTROL_MESSAGE} bytes, but {name!r} takes "
                 f"{len(call.payload)}. Send it as Kind.PEER_TO_PEER."
             )
-        await core.run(
-            call,
-            peer,
-            lambda target: target.submit(kind, call),
-            seconds,
-            lambda: f"sending {name!r} to {peer}",
-        )
+        await core.run(call, peer, seconds, f"sending {name!r} to {peer}")
 
     @overload
     async def recv(
@@ -207,15 +195,8 @@ class Router:
         """The peer's next message of this name: bytes, or a view of the part of `into` it fills."""
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
         buffer = None if into is None else writable_bytes(into)
-        call = Receive(self._mailbox, (check_kind(kind), encode_name(name)), buffer)
-        await core.run(
-            call,
-            peer,
-            lambda source: self._mailbox.post(call, source.address),
-            seconds,
-            lambda: f"receiving {name!r} from {peer}",
-            watch_after=0,
-        )
+        call = Receive(core.mailbox, (check_kind(kind), encode_name(name)), buffer)
+        await core.run(call, peer, seconds, f"receiving {name!r} from {peer}", watch_after=0)
         assert call.message is not None
         return call.message.take()
 
@@ -224,22 +205,16 @@ class Router:
     ) -> tuple[str, bytes]:
         """The oldest message of this name from any peer, after that peer's address."""
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
-        call = Receive(self._mailbox, (check_kind(kind), encode_name(name)), None)
-        self._mailbox.post(call, None)
-        await core.wait(call, seconds, lambda: f"receiving {name!r} from any peer")
+        call = Receive(core.mailbox, (check_kind(kind), encode_name(name)), None)
+        core.mailbox.post(call, None)
+        await core.wait(call, seconds, f"receiving {name!r} from any peer")
         assert call.message is not None
         return call.message.peer, bytes(call.message.take())
 
     async def ping(self, peer: str, *, timeout: float | None = None) -> float:
         """The seconds of one round trip to the peer's loop, not counting any dialling."""
         core, seconds, call = self._running(), check_timeout(timeout, self.timeout), Ping()
-        await core.run(
-            call,
-            peer,
-            lambda target: target.submit(Kind.CONTROL, call),
-            seconds,
-            lambda: f"pinging {peer}",
-        )
+        await core.run(call, peer, seconds, f"pinging {peer}")
         return call.answered_at - call.sent_at
 
     def on_control(self, name: str, handler: Handler | None) -> None:
@@ -266,29 +241,17 @@ class Router:
 
         A `Kind.CONTROL` lane fails when its link goes dark. It must be read promptly or stay quiet.
         """
-        core, seconds, call = self._running(), check_timeout(timeout, self.timeout), OpenLane()
-        purpose = Purpose(check_kind(kind), encode_name(name), rings)
-        await core.run(
-            call,
-            peer,
-            lambda target: target.open_lane(call, purpose),
-            seconds,
-            lambda: f"opening the lane {name!r} to {peer}",
-        )
+        core, seconds = self._running(), check_timeout(timeout, self.timeout)
+        call = OpenLane(Purpose(check_kind(kind), encode_name(name), rings))
+        await core.run(call, peer, seconds, f"opening the lane {name!r} to {peer}")
         assert call.lane is not None
         return call.lane
 
     async def accept_lane(self, peer: str, name: str, *, timeout: float | None = None) -> Lane:
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
-        call = AcceptLane(self._lanes, encode_name(name))
-        await core.run(
-            call,
-            peer,
-            lambda source: self._lanes.post(call, source.address),
-            seconds,
-            lambda: f"accepting the lane {name!r} from {peer}",
-            watch_after=_WATCH_LANE_PEER_AFTER,
-        )
+        call = AcceptLane(core.lanes, encode_name(name))
+        action = f"accepting the lane {name!r} from {peer}"
+        await core.run(call, peer, seconds, action, watch_after=_WATCH_LANE_PEER_AFTER)
         assert call.lane is not None
         return call.lane
 
@@ -296,11 +259,11 @@ class Router:
         """Calls `callback(lane)` for each lane of this name, including those already waiting."""
         if callback is not None and (not callable(callback) or iscoroutinefunction(callback)):
             raise TypeError(f"a lane callback is a plain function or None, not {callback!r}")
-        self._lanes.set_callback(encode_name(name), callback)
+        self._core.lanes.set_callback(encode_name(name), callback)
 
     def _running(self) -> RouterCore:
-        if self._why_unusable is not None or self._core is None:
-            raise TransportError(f"the router {self._why_unusable}")
+        if self._core.why_unusable is not None:
+            raise TransportError(f"the router {self._core.why_unusable}")
         if asyncio.get_running_loop() is not self._core.resources.loop:
             raise TransportError(
                 "the router runs on another event loop. Use asyncio.run_coroutine_threadsafe."
@@ -325,8 +288,7 @@ def close_hooks(router: Router) -> list[Callable[[float], Awaitable[None]]]:
 
 def stats_of(router: Router) -> RouterStats:
     """What the router has counted so far. Any thread may ask."""
-    if (core := router._core) is None:
-        return RouterStats({}, 0, 0.0)
+    core = router._core
     return RouterStats(core.peers.traffic(), core.dialler.retries, core.started_at)
 
 

@@ -12,7 +12,8 @@ import pytest
 import trustme
 
 from kungfu.transport import HandshakeError, Router, TransportError, split_address
-from kungfu.transport.connections import MOST_AWAITING_HELLO, unix_endpoint
+from kungfu.transport.addresses import unix_endpoint
+from kungfu.transport.connections import MOST_AWAITING_HELLO
 from support.routers import make_tls, on_each_loop, until
 
 between_hosts = pytest.mark.parametrize("routers", ["tcp"], indirect=True)

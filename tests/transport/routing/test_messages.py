@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kungfu.transport import Kind, PeerGoneError, TransportError, TransportTimeoutError
-from kungfu.transport.protocol import CHUNK, CREDIT_WINDOW, LARGEST_EAGER_MESSAGE
+from kungfu.transport.protocol.frames import CHUNK, CREDIT_WINDOW, LARGEST_EAGER_MESSAGE
 from support.routers import on_each_loop, reserved_address, until
 
 LARGE = random.Random(0).randbytes(24 * CHUNK + 5)

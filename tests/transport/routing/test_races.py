@@ -17,7 +17,7 @@ from kungfu.transport import (
     split_address,
 )
 from kungfu.transport.connections import MessageChannel
-from kungfu.transport.protocol import CHUNK, LARGEST_EAGER_MESSAGE
+from kungfu.transport.protocol.frames import CHUNK, LARGEST_EAGER_MESSAGE
 from support.routers import on_each_loop, reserved_address, until
 
 NOISE = random.Random(0).randbytes(4 * CHUNK)
