@@ -6,8 +6,8 @@ from kungfu._core._flat_arrays import Flat, check_flat
 from kungfu._core._group import Group, core_of, session_of
 from kungfu._core._loop import LoopThread
 from kungfu._core._purposes import ObjectIdentity, calls_for, reset_numbering
+from kungfu._core._replicas import Replica, check_stamp, stamp
 from kungfu._core._session import Session
-from kungfu._core._state_dicts import adopt_newest, check_stamp, stamp
 from kungfu._core._world import check_group, current_world, join_world, last_world, resolve_group
 from kungfu.collective.waiting import Handle
 
@@ -17,8 +17,8 @@ __all__ = [
     "Handle",
     "LoopThread",
     "ObjectIdentity",
+    "Replica",
     "Session",
-    "adopt_newest",
     "calls_for",
     "check_flat",
     "check_group",

@@ -6,10 +6,9 @@ algorithm.after_step(weights)
 """
 
 from kungfu.algorithms._algorithm import Algorithm
-from kungfu.algorithms._averaging import AdaptiveSGD, LocalSGD, SynchronousAveraging
+from kungfu.algorithms._averaging import AdaptiveSGD, LocalSGD, SynchronousAveraging, SynchronousSGD
 from kungfu.algorithms._gossip import DecentralizedSGD, StochasticGradientPush
 from kungfu.algorithms._pairs import PairAveraging
-from kungfu.algorithms._synchronous import SynchronousSGD
 
 __all__ = [
     "AdaptiveSGD",

@@ -5,37 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core import (
-    Flat,
-    Group,
-    ObjectIdentity,
-    calls_for,
-    check_flat,
-    check_group,
-    check_stamp,
-    resolve_group,
-    stamp,
-)
+from kungfu._core import Flat, Group, Replica, calls_for, check_flat, check_stamp
 from kungfu.collective import MismatchError
 from kungfu.collective.arguments import check_count
 from kungfu.monitors import GradientVariance
 
 
-class Algorithm:
+class Algorithm(Replica):
     """A way for many ranks to train one model.
 
     Call `before_step`, apply the gradients to the weights, then call `after_step`. The hooks change
     their arrays in place. The `needs_` attributes say which arrays the coming step uses. For the
-    others, None may be passed.
+    others, None may be passed. Whoever reads them before the hooks must first call `prepare`.
     """
 
     monitors: Sequence[Any] = ()
+    _saved = ("step",)
+    _compared: tuple[str, ...] = ()  # The settings that must be the same on all ranks.
 
     def __init__(self, *, group: Group | None = None) -> None:
+        super().__init__("algorithm", group)
         self.step = 0  # The number of steps completed.
-        self.chosen_group = check_group(group)
-        self._group: Group | None = None
-        self._identity = ObjectIdentity("algorithm")
         self._parameters = ""  # Words for the checksum from `describe_parameters`.
         self._scratch: Flat | None = None
 
@@ -55,14 +45,6 @@ class Algorithm:
     def needs_same_optimizer_state(self) -> bool:
         """Whether all ranks must take rank 0's momentum and the like, before the coming step."""
         return False
-
-    def prepare(self) -> Group:
-        """Adapts to a resize. The hooks call it; so must whoever reads `needs_` before them."""
-        group = resolve_group(self.chosen_group)
-        if group is not self._group:
-            self._start_in(group)
-            self._group = group
-        return group
 
     def describe_parameters(self, sizes: list[int], checksum: str = "") -> None:
         """Takes the sizes of the tensors in the flat arrays, and a checksum that ranks compare."""
@@ -105,10 +87,6 @@ class Algorithm:
         check_flat(weights, "weights")[:] = self.average(weights)
         self.drop_exchanges()
 
-    def state_dict(self) -> dict[str, Any]:
-        """This rank's state, without the weights. Other ranks need not call it."""
-        return stamp(self, step=self.step)
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes any rank's state, from a job of any size."""
         check_stamp(state, type(self).__name__)
@@ -116,8 +94,7 @@ class Algorithm:
         self.drop_exchanges()
 
     def _settings(self) -> dict[str, Any]:
-        """The settings that must be the same on all ranks."""
-        return {}
+        return {name: getattr(self, name) for name in self._compared}
 
     def _start_in(self, group: Group) -> None:
         """Compares settings and step counts, at the first step and the first after each resize."""

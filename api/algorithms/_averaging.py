@@ -1,14 +1,61 @@
-"""The algorithms that all-reduce the weights. w is a rank's weights, and g its gradient."""
+"""The algorithms that all-reduce. w is a rank's weights, and g its gradient."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kungfu._core import Flat, Group
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.collective.arguments import check_count, check_number
+from kungfu.monitors._gradients import GradientMonitor
+
+
+class SynchronousSGD(Algorithm):
+    """Replaces the gradients with their mean, and shows both to the `monitors`."""
+
+    needs_gradients = True
+
+    def __init__(
+        self, monitors: Iterable[GradientMonitor] = (), *, group: Group | None = None
+    ) -> None:
+        super().__init__(group=group)
+        self.monitors = list(monitors) if isinstance(monitors, Iterable) else [monitors]
+        for monitor in self.monitors:
+            if not isinstance(monitor, GradientMonitor):
+                raise TypeError(
+                    f"monitors must hold a GradientNoiseScale or GradientVariance, not {monitor!r}"
+                )
+            if monitor.chosen_group is not group:
+                raise ValueError("A monitor must be given the same group as its algorithm.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"monitors": [each.state_dict() for each in self.monitors]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        # Monitors may be added or dropped between runs.
+        saved = list(state["monitors"])
+        for monitor in self.monitors:
+            if fitting := [each for each in saved if each["kind"] == type(monitor).__name__]:
+                monitor.load_state_dict(fitting[0])
+                saved.remove(fitting[0])
+
+    def _settings(self) -> dict[str, Any]:
+        return {"monitors": [(type(each).__name__, each.interval) for each in self.monitors]}
+
+    def _reduce_gradients(self, group: Group, gradients: Flat) -> None:
+        own = gradients
+        if sum(monitor.is_due() for monitor in self.monitors):
+            own = self._scratch_like(gradients)
+            own[:] = gradients
+        super()._reduce_gradients(group, gradients)
+        for monitor in self.monitors:
+            monitor.update(own, gradients)
 
 
 class SynchronousAveraging(Algorithm):
     """Synchronous model averaging (SMA): w += alpha * (mean(w) - w), then apply g."""
+
+    _compared: tuple[str, ...] = ("alpha",)
 
     def __init__(self, alpha: float = 0.1, *, group: Group | None = None) -> None:
         super().__init__(group=group)
@@ -17,9 +64,6 @@ class SynchronousAveraging(Algorithm):
     @property
     def needs_weights_before(self) -> bool:
         return True
-
-    def _settings(self) -> dict[str, Any]:
-        return {"alpha": self.alpha}
 
     def _update_before(self, group: Group, weights: Flat) -> None:
         pull = self.calls_in(group).all_reduce(weights, op="avg", out=self._scratch_like(weights))
@@ -30,6 +74,8 @@ class SynchronousAveraging(Algorithm):
 
 class AdaptiveSGD(SynchronousAveraging):
     """SMA for `change_step` steps. Then all take rank 0's model, and apply the mean gradient."""
+
+    _compared = "change_step", "alpha"
 
     def __init__(self, change_step: int, alpha: float = 0.1, *, group: Group | None = None) -> None:
         super().__init__(alpha, group=group)
@@ -49,9 +95,6 @@ class AdaptiveSGD(SynchronousAveraging):
         # Again after a resize, when ranks may have rolled back to different steps.
         return self.step == max(self.change_step, self._first_step_in_group)
 
-    def _settings(self) -> dict[str, Any]:
-        return {"change_step": self.change_step, "alpha": self.alpha}
-
     def _start_in(self, group: Group) -> None:
         super()._start_in(group)
         self._first_step_in_group = self.step
@@ -66,6 +109,8 @@ class AdaptiveSGD(SynchronousAveraging):
 class LocalSGD(Algorithm):
     """Applies the local gradient, and averages the weights after every `period` steps."""
 
+    _compared = ("period",)
+
     def __init__(self, period: int = 8, *, group: Group | None = None) -> None:
         super().__init__(group=group)
         self.period = check_count(period, "period")
@@ -73,9 +118,6 @@ class LocalSGD(Algorithm):
     @property
     def needs_weights_after(self) -> bool:
         return (self.step + 1) % self.period == 0
-
-    def _settings(self) -> dict[str, Any]:
-        return {"period": self.period}
 
     def _update_after(self, group: Group, weights: Flat) -> None:
         self.calls_in(group).all_reduce(weights, op="avg", out=weights)

@@ -7,7 +7,7 @@ So gossip changes neither the sum of x nor that of w, if messages in transit are
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +18,7 @@ from kungfu.algorithms._algorithm import Algorithm
 from kungfu.algorithms._exchanges import Exchanges, GossipMessage
 from kungfu.algorithms._graphs import check_graph, offsets_at
 from kungfu.collective.arguments import check_count
+from kungfu.collective.strategies import ranks_by_host
 
 # Until the first share arrives, w halves at every step, and updates to z grow as much.
 _MAX_OVERLAP = 8
@@ -32,6 +33,7 @@ class StochasticGradientPush(Algorithm):
     """
 
     needs_weights_after = True
+    _compared = "graph", "peers_per_step", "overlap", "within_hosts"
     _is_symmetric = False
 
     def __init__(
@@ -103,15 +105,12 @@ class StochasticGradientPush(Algorithm):
             arrived.append((int(share["due"]), message))
         self._exchanges.replace(arrived)
 
-    def _settings(self) -> dict[str, Any]:
-        names = "graph", "peers_per_step", "overlap", "within_hosts"
-        return {name: getattr(self, name) for name in names}
-
     def _start_in(self, group: Group) -> None:
         super()._start_in(group)
         self._name = f"kungfu/gossip/{self._identity.name(group)}"
         self._host, self._leaders = None, list(range(group.size()))
-        if self.within_hosts and len(hosts := _ranks_by_host(group)) < group.size():
+        hosts = ranks_by_host(core_of(group).layout.hosts)
+        if self.within_hosts and len(hosts) < group.size():
             self._host = calls_for(_host_group(group, hosts), self._identity.name(group))
             self._leaders = [ranks[0] for ranks in hosts]
         self._restore_total_weight(self.calls_in(group, "the start"))
@@ -183,14 +182,7 @@ class DecentralizedSGD(StochasticGradientPush):
         super().__init__(graph, **options)
 
 
-def _ranks_by_host(group: Group) -> list[list[int]]:
-    hosts: dict[int, list[int]] = {}
-    for rank, host in enumerate(core_of(group).layout.hosts):
-        hosts.setdefault(host, []).append(rank)
-    return list(hosts.values())
-
-
-def _host_group(group: Group, hosts: list[list[int]]) -> Group:
+def _host_group(group: Group, hosts: Sequence[Sequence[int]]) -> Group:
     if group not in _host_groups:
         (_host_groups[group],) = filter(None, [group.new_group(ranks) for ranks in hosts])
     return _host_groups[group]

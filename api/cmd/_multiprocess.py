@@ -12,11 +12,10 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 import kungfu
-from kungfu.cluster.environment import Job
+from kungfu.cluster.environment import MAX_JOB_SIZE, Job
 from kungfu.native import KungFuError
 from kungfu.native.system_calls import die_with_parent
 
-_MAX_RANKS = 8192
 # The status of a rank that failed only because it lost another: EX_TEMPFAIL.
 _LOST_PEER_STATUS = 75
 # How long the rank at fault has to end after its victims, and every rank after SIGTERM.
@@ -32,8 +31,8 @@ def launch_multiprocess(f: Callable[[int], object], np: int) -> None:
 
     if not callable(f):
         raise TypeError(f"f must be a function of the rank, not {type(f).__name__}.")
-    if not 1 <= operator.index(np) <= _MAX_RANKS:
-        raise ValueError(f"np is {np}, but must be from 1 to {_MAX_RANKS}.")
+    if not 1 <= operator.index(np) <= MAX_JOB_SIZE:
+        raise ValueError(f"np is {np}, but must be from 1 to {MAX_JOB_SIZE}.")
     if current_world() is not None:
         raise KungFuError(
             "This process has joined a job, so its forked children cannot join another. "

@@ -1,43 +1,29 @@
 """Statistics of the gradients. g is one rank's gradient, and ḡ is the mean over the ranks."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
-from kungfu._core import (
-    Flat,
-    Group,
-    ObjectIdentity,
-    adopt_newest,
-    calls_for,
-    check_flat,
-    check_group,
-    check_stamp,
-    resolve_group,
-    stamp,
-)
+from kungfu._core import Flat, Group, Replica, check_flat
 from kungfu.collective.arguments import check_count, check_number
 
 
-class GradientMonitor:
+class GradientMonitor(Replica):
     """Measures a statistic every `interval` steps. `value` is the latest, on every rank alike."""
 
+    _saved: tuple[str, ...] = "step", "value"
+
     def __init__(self, interval: int, group: Group | None) -> None:
+        super().__init__("monitor", group)
         self.interval = check_count(interval, "interval")
         self.step = 0
         self.value: float | None = None
         self.is_fresh = False  # Whether the last `update` measured.
-        self.chosen_group = check_group(group)
-        self._group: Group | None = None
-        self._identity = ObjectIdentity("monitor")
 
     def is_due(self) -> bool:
         """Whether the next `update` will read its arrays. All ranks must ask, or none."""
-        if (group := resolve_group(self.chosen_group)) is not self._group:
-            adopt_newest(self, self._calls(), self.step)
-            self._group = group
+        self.prepare()
         return self.step % self.interval == 0
 
     def update(self, local: Flat, mean: Flat) -> float | None:
@@ -49,23 +35,15 @@ class GradientMonitor:
                 raise ValueError(f"local has {local.size} elements, but mean has {mean.size}")
             # Loss scaling makes gradients overflow now and then. Such a step is left out.
             with np.errstate(over="ignore", invalid="ignore"):
-                value = self._measure(self._calls(), local, mean)
+                value = self._measure(self._calls(self.prepare()), local, mean)
         self.step += 1
         self.is_fresh = value is not None
         if value is not None:
             self.value = value
         return value
 
-    def state_dict(self) -> dict[str, Any]:
-        return stamp(self, step=self.step, value=self.value)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_stamp(state, type(self).__name__)
-        self.step, self.value = state["step"], state["value"]
-
-    def _calls(self) -> Group:
-        group = resolve_group(self.chosen_group)
-        return calls_for(group, self._identity.name(group))
+    def _start_in(self, group: Group) -> None:
+        self._adopt_newest(group, self.step)
 
     def _measure(self, group: Group, local: Flat, mean: Flat) -> float | None:
         raise NotImplementedError
@@ -89,13 +67,15 @@ class GradientNoiseScale(GradientMonitor):
     `batch_size` is this rank's. S and G are moving averages, which keep `alpha` of their old value.
     """
 
+    _saved = "step", "value", "terms"
+
     def __init__(
         self, batch_size: int, *, interval: int = 1, alpha: float = 0.9, group: Group | None = None
     ) -> None:
         super().__init__(interval, group)
         self.batch_size = batch_size
         self.alpha = check_number(alpha, "alpha", 0, 1)
-        self._terms: tuple[float, float] | None = None
+        self.terms: tuple[float, float] | None = None  # The averages of G and S.
 
     @property
     def batch_size(self) -> int:
@@ -104,13 +84,6 @@ class GradientNoiseScale(GradientMonitor):
     @batch_size.setter
     def batch_size(self, size: int) -> None:
         self._batch_size = check_count(size, "batch_size")
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"terms": self._terms}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._terms = state["terms"]
 
     def _measure(self, group: Group, local: Flat, mean: Flat) -> float | None:
         if (n := group.size()) == 1:
@@ -121,10 +94,10 @@ class GradientNoiseScale(GradientMonitor):
         if not math.isfinite(small + big):
             return None
         signal, noise = noise_terms(1 / inverse, n / inverse, small, big)
-        if self._terms is not None:
-            signal += self.alpha * (self._terms[0] - signal)
-            noise += self.alpha * (self._terms[1] - noise)
-        self._terms = signal, noise
+        if self.terms is not None:
+            signal += self.alpha * (self.terms[0] - signal)
+            noise += self.alpha * (self.terms[1] - noise)
+        self.terms = signal, noise
         if noise <= 0:
             return 0.0
         return noise / signal if signal > 0 else math.inf

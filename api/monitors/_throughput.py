@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from kungfu import Group
-from kungfu._core import ObjectIdentity, calls_for, check_group, check_stamp, resolve_group, stamp
+from kungfu._core import Group, Replica, resolve_group
 from kungfu.collective.arguments import check_number
 
 
-class Throughput:
+class Throughput(Replica):
     """Measures this rank's rate of samples, bytes or the like. `value` is the last period's."""
 
+    _saved = "value", "reference"
+
     def __init__(self, *, group: Group | None = None) -> None:
-        self.chosen_group = check_group(group)
-        self._identity = ObjectIdentity("Throughput")
+        super().__init__("Throughput", group)
         self.reset()
 
     def reset(self) -> None:
@@ -57,15 +57,12 @@ class Throughput:
         if self.reference is None and self.value:
             self.reference = self.value
         is_slow = self.reference is not None and self.value < threshold * self.reference
-        group = resolve_group(self.chosen_group)
-        calls = calls_for(group, self._identity.name(group))
-        return bool(2 * calls.all_reduce(np.array([int(is_slow)]))[0] > group.size())
+        calls = self._calls(resolve_group(self.chosen_group))
+        return bool(2 * calls.all_reduce(np.array([int(is_slow)]))[0] > calls.size())
 
     def state_dict(self) -> dict[str, Any]:
-        period = [self._amount, self._seconds]
-        return stamp(self, value=self.value, reference=self.reference, period=period)
+        return super().state_dict() | {"period": [self._amount, self._seconds]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_stamp(state, type(self).__name__)
-        self.value, self.reference = state["value"], state["reference"]
+        super().load_state_dict(state)
         self._amount, self._seconds = state["period"]

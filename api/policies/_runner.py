@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kungfu import Group, elastic
-from kungfu._core import ObjectIdentity, adopt_newest, calls_for, check_stamp, join_world, stamp
+from kungfu._core import Replica, check_stamp, join_world
 from kungfu.collective.arguments import check_count
 from kungfu.collective.strategies import StrategyChoice, resolve_strategy
 
@@ -32,16 +32,19 @@ class Policy:
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
-class PolicyRunner:
+class PolicyRunner(Replica):
     """Runs policies. Every rank calls the six hooks from its loop. `batch_size` is one rank's.
 
     The ranks agree on proposals after every `agree_every` steps, and around epochs. `step`, `epoch`
     and `samples` count what is complete, the last over all ranks and as of the last agreement.
     """
 
+    _saved = "step", "epoch", "samples", "batch_size", "stopped", "_is_training", "_is_in_epoch"
+
     def __init__(
         self, policies: Iterable[Policy], *, batch_size: int, agree_every: int = 1
     ) -> None:
+        super().__init__("PolicyRunner")
         self.policies = list(policies) if isinstance(policies, Iterable) else [policies]
         for policy in self.policies:
             if not isinstance(policy, Policy):
@@ -56,8 +59,6 @@ class PolicyRunner:
         self._proposals: dict[str, Any] = {}
         self._uncounted_samples = 0
         self._step_began = time.perf_counter()
-        self._group: Group | None = None
-        self._identity = ObjectIdentity("PolicyRunner")
 
     def propose(
         self,
@@ -130,34 +131,23 @@ class PolicyRunner:
 
     def state_dict(self) -> dict[str, Any]:
         policies = [[type(policy).__name__, policy.state_dict()] for policy in self.policies]
-        return stamp(self, policies=policies, **{name: getattr(self, name) for name in _SAVED})
+        return super().state_dict() | {"policies": policies}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_stamp(state, type(self).__name__)
         saved = [name for name, _ in state["policies"]]
         if saved != (own := [type(policy).__name__ for policy in self.policies]):
             raise ValueError(f"this state is of the policies {saved}, but the runner has {own}")
-        for name in _SAVED:
-            setattr(self, name, state[name])
+        super().load_state_dict(state)
         for policy, (_, policy_state) in zip(self.policies, state["policies"], strict=True):
             policy.load_state_dict(policy_state)
         self._proposals, self._uncounted_samples = {}, 0
 
-    def prepare(self) -> Group:
-        """Adapts to a resize. The hooks call it."""
-        if (group := join_world()) is not self._group:
-            self._start_in(group, is_starting=False)
-        return group
-
-    def _start_in(self, group: Group, *, is_starting: bool) -> bool:
+    def _start_in(self, group: Group, *, is_starting: bool = False) -> bool:
         """Takes the newest state in a new group. Returns whether all are in `before_train`."""
-        calls = self._calls(group)
-        adopt_newest(self, calls, self.step, self.epoch, self._is_training, self._is_in_epoch)
+        self._adopt_newest(group, self.step, self.epoch, self._is_training, self._is_in_epoch)
         self._group = group
-        return bool(calls.all_reduce(np.array([int(is_starting)]), op="min")[0])
-
-    def _calls(self, group: Group) -> Group:
-        return calls_for(group, self._identity.name(group))
+        return bool(self._calls(group).all_reduce(np.array([int(is_starting)]), op="min")[0])
 
     def _run(self, hook: str) -> None:
         for policy in self.policies[:: -1 if hook.startswith("after") else 1]:
@@ -182,6 +172,3 @@ class PolicyRunner:
                 elastic.propose_size(decided["size"])
             except ValueError as error:  # Hosts come and go, which must not end the training.
                 logger.warning("A policy's proposal was refused. %s", error)
-
-
-_SAVED = "step", "epoch", "samples", "batch_size", "stopped", "_is_training", "_is_in_epoch"

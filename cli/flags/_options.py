@@ -9,11 +9,8 @@ from typing import Any
 
 from kungfu.cli.flags import _values as parse
 from kungfu.cli.flags._parser import Flag, boolean, some_text, whole_number
-from kungfu.cluster.environment import parse_duration
+from kungfu.cluster.environment import MAX_JOB_SIZE, parse_duration
 from kungfu.cluster.hosts import Host, parse_hosts, read_hostfile
-
-# The rendezvous store holds every rank's address in one value.
-MAX_RANKS = 8192
 
 # Help shows the flags in the order of their options. These open a section.
 _HEADINGS = {
@@ -43,7 +40,7 @@ class LaunchOptions:
     always_ssh: bool = False
     link_timeout: float = 30.0
 
-    size: int = flag(1, "np n num-proc", "N", whole_number(1, MAX_RANKS),
+    size: int = flag(1, "np n num-proc", "N", whole_number(1, MAX_JOB_SIZE),
         "The number of workers in all (default 1), or at the start of an elastic job. They fill "
         "the hosts in order.")
     hosts: Sequence[Host] = flag((), "H hosts", "HOST[:SLOTS[:PUBLIC]],...", parse_hosts,

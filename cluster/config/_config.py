@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kungfu.cluster._errors import ConfigurationError
+from kungfu.cluster.environment import MAX_JOB_SIZE
 from kungfu.cluster.hosts._host_list import parse_name
 from kungfu.transport import join_address
 from kungfu.transport.text import decode_text, remove_invisible_marks
 
 MAX_CONFIG_BYTES = 4 << 20
-MAX_WORKERS = 8192
 
 _ENTRY = '{"IPv4": "10.0.0.2", "Port": 10000}'
 
@@ -73,8 +73,8 @@ class ClusterConfig:
 
 
 def _check_count(count: int, what: str) -> None:
-    if count > MAX_WORKERS:
-        raise ConfigurationError(f"{count} {what} are over the limit of {MAX_WORKERS}.")
+    if count > MAX_JOB_SIZE:
+        raise ConfigurationError(f"{count} {what} are over the limit of {MAX_JOB_SIZE}.")
 
 
 class _JsonObject(tuple[tuple[str, Any], ...]):

@@ -1,6 +1,6 @@
 """Strategies: pure functions from (collective, hosts, rank, root) to that rank's plan."""
 
-from kungfu.collective.strategies._hosts import number_hosts
+from kungfu.collective.strategies._hosts import number_hosts, ranks_by_host
 from kungfu.collective.strategies._plan import Action, Buffer, Collective, Plan, Step, dependencies
 from kungfu.collective.strategies._strategy import (
     STRATEGY_NAMES,
@@ -24,6 +24,7 @@ __all__ = [
     "auto_medium",
     "dependencies",
     "number_hosts",
+    "ranks_by_host",
     "resolve_strategy",
     "small_call_bytes",
 ]

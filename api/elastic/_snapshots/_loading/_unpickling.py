@@ -36,6 +36,7 @@ _RENAMED_ATTRIBUTES: dict[str, Any] = {
     "algorithms.Algorithm": _GROUP,
     "algorithms.PairAveraging": {"_passed_over": "slow_peers"},
     "monitors.GradientMonitor": _GROUP,
+    "monitors.GradientNoiseScale": {"_terms": "terms"},
     "monitors.Throughput": _GROUP,
     "policies.PolicyRunner": {},
     "policies.ScheduledSize": {"_stages": "stages"},
