@@ -56,7 +56,6 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
             raise
         finally:
             worker.phase += 1
-            state._before_commit = state._after_commit = None
 
     return elastic
 
@@ -123,7 +122,8 @@ def _train_in_each_membership(
                 raise
             if results and worker.member.record.phase > worker.phase:
                 return results[0]
-        state._before_commit = state._after_commit = None
+        finally:
+            state._before_commit = state._after_commit = None
         if is_training:
             state._roll_back()
     return None

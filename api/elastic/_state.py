@@ -184,7 +184,7 @@ class State:
 
     def _take_snapshot(self, number: int | None = None) -> None:
         """Copies the fields, as the next commit or as the one of `number`."""
-        self._stale[:] = list(filter(StaleObject.check, self._stale))
+        self._stale[:] = [each for each in self._stale if each.check()]
         last, spare = self._last, self._spare
         spare.take(self._fields(), self._per_rank)
         spare.number = max(last.number, 0) + 1 if number is None else number

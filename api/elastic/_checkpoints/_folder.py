@@ -1,16 +1,21 @@
-"""Lists, adds, prunes and reads the checkpoints in a folder. It talks to no other rank."""
+"""Locks, lists, adds, prunes and reads the checkpoints in a folder. It talks to no other rank."""
 
+import errno
+import fcntl
 import logging
 import os
 import re
+import secrets
+import struct
 import tempfile
+import time
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 from kungfu.elastic._checkpoints._file import DamagedCheckpointError, read_file, write_file
-from kungfu.elastic._checkpoints._lock import FolderLock
 from kungfu.elastic._snapshots._snapshot import SnapshotSet
 from kungfu.native import KungFuError
 
@@ -18,6 +23,10 @@ logger = logging.getLogger("kungfu")
 
 _NAME = re.compile(r"commit-([0-9]+)\.kungfu")
 _TEMPORARY = re.compile(r"\.commit-[0-9]+\.kungfu\.[0-9a-f]{8}\.tmp")
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length (0 is to the end), pid
+# Long enough for killed processes to end, and for two jobs that start together to get out of step.
+_WAIT_SECONDS = 2.0
+_UNSUPPORTED = errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL
 
 # By real path. Within a process, a folder belongs to the State that named it last.
 _owners: WeakValueDictionary[Path, "CheckpointFolder"] = WeakValueDictionary()
@@ -28,7 +37,7 @@ class CheckpointFolder:
 
     def __init__(self, path: Path, keep: int) -> None:
         self.path, self._real_path, self._keep = path, path.resolve(), keep
-        self._lock: FolderLock | None = None
+        self._lock: _FolderLock | None = None
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
@@ -48,7 +57,7 @@ class CheckpointFolder:
             )
         self.path.mkdir(parents=True, exist_ok=True)
         # Anew each time, since the folder may have been deleted along with its lock.
-        self._lock = FolderLock(self.path, job)
+        self._lock = _FolderLock(self.path, job)
 
     def refuse_newer(self, commit: int) -> None:
         """Raises if a file is newer than `commit`, since the next start would take that one."""
@@ -73,6 +82,52 @@ class CheckpointFolder:
     def _prune(self, newest: int) -> None:
         for path in [x for n, x in list_files(self.path).items() if n <= newest][self._keep :]:
             path.unlink(missing_ok=True)
+
+
+class _FolderLock:
+    """A lock that the ranks of one job share, and that keeps other jobs out until it is garbage.
+
+    A job has a random positive number. Each rank read-locks the lock file's byte at that offset,
+    and then asks the kernel whether any other byte is locked. Of two jobs, at least one sees the
+    other. The locks end with their process, so a crash leaves nothing to clean up.
+    """
+
+    def __init__(self, folder: Path, job: int) -> None:
+        # A file, since NFS keeps a lock on a directory from other hosts.
+        self._descriptor = os.open(folder / ".lock", os.O_RDONLY | os.O_CREAT, 0o666)
+        finalize(self, os.close, self._descriptor)
+        deadline = time.monotonic() + _WAIT_SECONDS
+        try:
+            while not self._try_lock(job):
+                if time.monotonic() > deadline:
+                    raise KungFuError(
+                        f"Another job is running with its checkpoints in {folder}. Give each job "
+                        "its own folder, or stop the other one."
+                    )
+                time.sleep(secrets.randbelow(100) / 1000)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            _warn_once(folder, error.strerror)
+
+    def _try_lock(self, job: int) -> bool:
+        self._call(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, job, 1)
+        others = (0, job), (job + 1, 0)
+        if all(self._call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, *x) == fcntl.F_UNLCK for x in others):
+            return True
+        self._call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, job, 1)
+        return False
+
+    def _call(self, command: int, kind: int, start: int, length: int) -> int:
+        request = _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
+        return int(_FLOCK.unpack(fcntl.fcntl(self._descriptor, command, request))[0])
+
+
+@cache
+def _warn_once(folder: Path, reason: str) -> None:
+    logger.warning(
+        "Cannot lock %s: %s. Another job in it is noticed only by its checkpoints.", folder, reason
+    )
 
 
 def list_files(folder: Path) -> dict[int, Path]:

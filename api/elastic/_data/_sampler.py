@@ -164,7 +164,13 @@ class Sampler(DataSource):
             self._check_loader_length(loader)
         if self._is_in_new_world():
             self._is_weighting_checked = False
-        self._check_ranks_agree(self._options(plan), {"position": self.position})
+        options = {
+            "length": self._length,
+            "data's checksum": fingerprint_samples(self._data) if plan.starts else None,
+            "batch": f"{'global' if self._is_global else 'local'}_batch={self._batch}",
+            "drop_last": self._drop_last,
+        }
+        self._check_ranks_agree(options, {"position": self.position})
         if not plan.starts:
             return True
         batches = None if loader is None else iter(loader)
@@ -204,14 +210,6 @@ class Sampler(DataSource):
             context.enter_context(allowing_empty_batches())
         is_due = self._total % kungfu.size() and not self._is_weighting_checked
         self._weighting_check = WeightingCheck(context, not self._was_read) if is_due else None
-
-    def _options(self, plan: EpochPlan) -> dict[str, Any]:
-        return {
-            "length": self._length,
-            "data's checksum": fingerprint_samples(self._data) if plan.starts else None,
-            "batch": f"{'global' if self._is_global else 'local'}_batch={self._batch}",
-            "drop_last": self._drop_last,
-        }
 
     def _check_length(self, length: int) -> None:
         if len(self._data) != length:
