@@ -20,6 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kungfu.native._library import ffi
 from kungfu.native._shared_memory import READ_WRITE, libc, map_shared
 from kungfu.native.system_calls import SEAL_SHRINK, memfd_create, seal
 
@@ -37,14 +38,6 @@ _MAP_FIXED = 0x10
 _arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
 
 
-class _ArrayOwner:
-    """The base of an array and all its views. The memory goes when this does."""
-
-    def __init__(self, address: int, nbytes: int) -> None:
-        layout = {"shape": (nbytes,), "typestr": "|u1"}
-        self.__array_interface__ = {"version": 3, "data": (address, False), **layout}
-
-
 class Arena:
     """Allocates shared arrays, on any thread. `fd` closes when it and all its arrays are gone."""
 
@@ -59,7 +52,7 @@ class Arena:
         seal(self.fd, SEAL_SHRINK)
         self._process = os.getpid()
         self._lock = threading.RLock()
-        self._editing = False
+        self._editing = threading.Lock()  # Inside `_lock`, to notice that its holder has come back.
         self._free = [(0, _END_OF_FILE)]  # (start, end), sorted
         self._live: dict[int, tuple[int, int]] = {}  # address -> (offset, nbytes)
         self._addresses: list[int] = []  # Sorted. Replaced, never changed: `locate` has no lock.
@@ -101,14 +94,15 @@ class Arena:
         except BaseException:
             self._give_back(0, offset, size)
             raise
-        owner = _ArrayOwner(address, nbytes)
+        # The base of the array and all its views. The memory goes when this does.
+        owner = ffi.buffer(ffi.cast("char *", address), nbytes)
         weakref.finalize(owner, self._release, address, offset, size).atexit = False
         with self._edit():
             self._live[address] = (offset, nbytes)
             addresses = self._addresses.copy()
             insort(addresses, address)
             self._addresses = addresses
-        return np.asarray(owner)
+        return np.frombuffer(owner, np.uint8)
 
     def locate(self, address: int, nbytes: int) -> int:
         """The offset in the file of a range that lies in one live array, else -1."""
@@ -143,14 +137,11 @@ class Arena:
     def _edit(self) -> Iterator[None]:
         try:
             with self._lock:
-                if self._editing:
+                if self._editing.locked():
                     raise OSError(errno.EDEADLK, "a finalizer or signal interrupted an allocation")
-                try:
-                    self._editing = True
+                with self._editing:
                     self._merge_released()
                     yield
-                finally:
-                    self._editing = False
         finally:
             self._collect()
 
@@ -158,13 +149,10 @@ class Arena:
         """Returns released ranges to the free list. If the lock is held, its holder does so."""
         while self._released and self._lock.acquire(blocking=False):
             try:
-                if self._editing:
+                if self._editing.locked():
                     return
-                try:
-                    self._editing = True
+                with self._editing:
                     self._merge_released()
-                finally:
-                    self._editing = False
             finally:
                 self._lock.release()
 

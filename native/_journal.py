@@ -50,8 +50,7 @@ class Journal:
         except OSError:
             os.close(self.file.descriptor)
             raise
-        self._base = ffi.cast("char *", self._memory.pointer)
-        self._tracks = ffi.cast("kf_journal_track *", self._base + HEADER_BYTES)
+        self._tracks = ffi.cast("kf_journal_track *", self._memory.pointer + HEADER_BYTES)
         assert ffi.sizeof("kf_journal_track") == TRACK.size
         assert ffi.sizeof("kf_journal_entry") == ENTRY.size
         # A script may run several programs in turn, as one worker.
@@ -94,7 +93,7 @@ class Journal:
             track.begun, track.rank, track.is_collective = 0, self.rank, is_collective
             text = journal_text(group, len(track.group))
             track.group = ffi.string(text.bytes)
-            entries = ffi.cast("kf_journal_entry *", self._base + offset)
+            entries = ffi.cast("kf_journal_entry *", self._memory.pointer + offset)
             return ffi.new("kf_recorder *", [track, entries, ring - 1, self._is_precise])
 
 

@@ -5,13 +5,11 @@ import os
 
 from kungfu.native._library import ffi, lib
 
-_TYPE_NAMES = (
-    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
-)
-
 # Keyed by NumPy's dtype name.
-TYPE_CODES: dict[str, int] = {name: getattr(lib, f"KF_{name.upper()}") for name in _TYPE_NAMES}
+TYPE_CODES: dict[str, int] = {
+    name.removeprefix("KF_").lower(): code
+    for code, name in sorted(ffi.typeof("enum kf_type").elements.items())
+}
 
 # An average is a sum with a divisor.
 OP_CODES: dict[str, int] = {

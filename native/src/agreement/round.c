@@ -1,7 +1,5 @@
 #include "agreement/round.h"
 
-#include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 
 static int is_explanation(const round_state *r) { return r->payload == &r->descriptions; }

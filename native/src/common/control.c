@@ -9,13 +9,6 @@ void control_wake(engine_control *control) {
     pthread_mutex_unlock(&control->lock);
 }
 
-void control_stop(engine_control *control, uint64_t finished) {
-    pthread_mutex_lock(&control->lock);
-    atomic_store(&control->stop_after, smaller(finished, atomic_load(&control->stop_after)));
-    pthread_mutex_unlock(&control->lock);
-    control_wake(control);
-}
-
 void control_close(engine_control *control) {
     pthread_mutex_lock(&control->lock);
     control->doorbell = control->notifier = -1;

@@ -19,7 +19,6 @@ typedef struct {
 
 /* Makes the driver look at its inbox, its lanes and `stop_after` before it sleeps again. */
 void control_wake(engine_control *control);
-void control_stop(engine_control *control, uint64_t finished);
 /* Afterwards no thread writes to the descriptors, so their owner may close them. */
 void control_close(engine_control *control);
 

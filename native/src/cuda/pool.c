@@ -100,21 +100,17 @@ int kf_stream_take(int device, kf_copy_stream **stream) {
     pthread_mutex_lock(&lock);
     kf_copy_stream **link = &idle_streams;
     while (*link && (*link)->device != device) link = &(*link)->next;
-    kf_copy_stream *taken = *link;
-    if (taken) *link = taken->next;
+    if ((*stream = *link)) *link = (*stream)->next;
     pthread_mutex_unlock(&lock);
+    if (*stream) return 0;
 
-    if (!taken && !(taken = calloc(1, sizeof *taken))) return -CUDA_OUT_OF_MEMORY;
-    taken->device = device;
-    if (!taken->handle) {
-        int error = CUDA(StreamCreateWithFlags, &taken->handle, CUDA_STREAM_NON_BLOCKING);
-        if (error) {
-            free(taken);
-            return error;
-        }
-    }
-    *stream = taken;
-    return 0;
+    kf_copy_stream *created = calloc(1, sizeof *created);
+    if (!created) return -CUDA_OUT_OF_MEMORY;
+    created->device = device;
+    int error = CUDA(StreamCreateWithFlags, &created->handle, CUDA_STREAM_NON_BLOCKING);
+    if (error) free(created);
+    else *stream = created;
+    return error;
 }
 
 void kf_stream_give_back(kf_copy_stream *stream) {

@@ -85,7 +85,7 @@ void kf_engine_close(kf_engine *e) {
 void kf_engine_free(kf_engine *e) {
     driver_state *d = &e->driver;
     for (int peer = 0; d->lanes.by_peer && peer < e->setup.size; peer++)
-        free(d->lanes.by_peer[peer].read_ahead);
+        buffer_free(&d->lanes.by_peer[peer].read_ahead);
     free(d->listed);
     free(d->polls);
     free(d->lanes.by_peer);
@@ -103,7 +103,12 @@ void kf_engine_attach(kf_engine *e, int peer, kf_link *link) {
     control_wake(&e->control);
 }
 
-void kf_engine_stop(kf_engine *e, uint64_t finished) { control_stop(&e->control, finished); }
+void kf_engine_stop(kf_engine *e, uint64_t finished) {
+    pthread_mutex_lock(&e->control.lock);
+    atomic_store(&e->control.stop_after, smaller(finished, atomic_load(&e->control.stop_after)));
+    pthread_mutex_unlock(&e->control.lock);
+    control_wake(&e->control);
+}
 
 kf_fault kf_engine_fault(kf_engine *e) {
     pthread_mutex_lock(&e->control.lock);

@@ -2,6 +2,7 @@
  *
  * It sleeps in poll rather than on a futex, because it may need the board and sockets at once. */
 #include <sched.h>
+#include <sys/eventfd.h>
 #include <sys/syscall.h>
 
 #include "engine/state.h"
@@ -46,11 +47,7 @@ static int sleep_for(kf_engine *e, uint64_t nanoseconds) {
     if (count) {
         struct timespec span = timespec_of(nanoseconds);
         interrupted = ppoll(d->polls, (nfds_t)count, &span, NULL) < 0 && errno == EINTR;
-        if (d->polls[0].revents) {
-            uint64_t signals;
-            ssize_t ignored = read(e->setup.doorbell, &signals, sizeof signals);
-            (void)ignored;
-        }
+        if (d->polls[0].revents) eventfd_read(e->setup.doorbell, &(eventfd_t){0});
     }
     atomic_store(&e->control.is_sleeping, 0);
     if (d->board.awaited) board_announce_wait(&d->board, NO_MEMBER);

@@ -100,13 +100,9 @@ void kf_reduce(void *target, int target_type, const kf_operand *operands, int op
         count *= 2;
     }
 
+    reduction call = {target, operands, count, target_type, operand_count, op, divisor};
     uint64_t modes = float_modes();
     if (modes & UNUSUAL_MODES) set_float_modes(modes & ~(uint64_t)UNUSUAL_MODES);
-    if (type >= KF_COMPLEX64) {
-        kf_reduce_complex(target, type, operands, operand_count, count, op, divisor);
-    } else {
-        const kf_kernel_set *set = atomic_load_explicit(&selected, memory_order_relaxed);
-        set->kernels[type][op](target, target_type, operands, operand_count, count, divisor);
-    }
+    atomic_load_explicit(&selected, memory_order_relaxed)->kernels[type][op](&call);
     if (modes & UNUSUAL_MODES) set_float_modes(modes);
 }

@@ -12,36 +12,6 @@ enum { UNROLL = 4, STRIDE = UNROLL * VECTOR_BYTES };
 
 typedef vector combiner(vector left, vector right);
 
-#define DEFINE_COMBINER(name, type, expression)                    \
-    static inline TARGET vector name(vector left, vector right) { \
-        type a = (type)left, b = (type)right;                      \
-        return (vector)(expression);                               \
-    }
-
-/* Unsigned arithmetic wraps, and gives the bits of signed results too. */
-#define DEFINE_INTEGER_COMBINERS(bits)                                  \
-    DEFINE_COMBINER(sum_uint##bits, uint##bits##s, a + b)               \
-    DEFINE_COMBINER(prod_uint##bits, uint##bits##s, a * b)              \
-    DEFINE_COMBINER(min_uint##bits, uint##bits##s, SELECT(a < b, a, b)) \
-    DEFINE_COMBINER(max_uint##bits, uint##bits##s, SELECT(a > b, a, b)) \
-    DEFINE_COMBINER(min_int##bits, int##bits##s, SELECT(a < b, a, b))   \
-    DEFINE_COMBINER(max_int##bits, int##bits##s, SELECT(a > b, a, b))
-
-#define DEFINE_FLOAT_COMBINERS(bits)                                                    \
-    DEFINE_COMBINER(sum_float##bits, float##bits##s, a + b)                             \
-    DEFINE_COMBINER(prod_float##bits, float##bits##s, a * b)                            \
-    DEFINE_COMBINER(min_float##bits, float##bits##s, SELECT((a < b) | (a != a), a, b)) \
-    DEFINE_COMBINER(max_float##bits, float##bits##s, SELECT((a > b) | (a != a), a, b))
-
-DEFINE_COMBINER(either, uint8s, ((a | b) != 0) & 1)
-DEFINE_COMBINER(both, uint8s, (a != 0) & (b != 0) & 1)
-DEFINE_INTEGER_COMBINERS(8)
-DEFINE_INTEGER_COMBINERS(16)
-DEFINE_INTEGER_COMBINERS(32)
-DEFINE_INTEGER_COMBINERS(64)
-DEFINE_FLOAT_COMBINERS(32)
-DEFINE_FLOAT_COMBINERS(64)
-
 /* What a kernel's lanes hold. MIXED is float32, loaded from or stored as a half type. */
 enum lanes { INTEGERS, FLOATS, DOUBLES, MIXED };
 
@@ -98,15 +68,6 @@ INLINE void store(const vector *values, int width, uint64_t size, enum lanes lan
     }
 }
 
-/* A call, as kf_reduce describes it. */
-typedef struct {
-    void *target;
-    int target_type;
-    const kf_operand *operands;
-    int operand_count;
-    uint32_t divisor;
-} reduction;
-
 /* The reciprocal of a power of two is exact, so multiplying by it is the same, but faster. */
 INLINE void divide(vector *values, int width, enum lanes lanes, uint32_t divisor,
                    double reciprocal) {
@@ -152,6 +113,7 @@ INLINE void reduce_vectors(reduction call, enum lanes lanes, combiner *combine, 
     store(results, width, size, lanes, call.target, call.target_type, offset);
 }
 
+/* It takes `call` by value, so that its fields can stay in registers. */
 INLINE void reduce_strides(reduction call, enum lanes lanes, combiner *combine, uint64_t size) {
     double reciprocal = 1.0 / call.divisor;
     for (uint64_t offset = 0; offset < size; offset += STRIDE)
@@ -162,7 +124,8 @@ INLINE void reduce_strides(reduction call, enum lanes lanes, combiner *combine, 
 INLINE void reduce_pair(reduction call, enum lanes lanes, combiner *combine, uint64_t size,
                         int type) {
     kf_operand pair[2] = {{call.operands[0].data, type}, {call.operands[1].data, type}};
-    reduce_strides((reduction){call.target, type, pair, 2, call.divisor}, lanes, combine, size);
+    reduction known = {call.target, pair, call.count, type, 2, KF_SUM, call.divisor};
+    reduce_strides(known, lanes, combine, size);
 }
 
 /* What is left after the strides. One copy serves all kernels, to keep compilation short. */
@@ -175,66 +138,69 @@ static TARGET __attribute__((noinline)) void reduce_rest(const reduction *call, 
     if (offset < size) reduce_vectors(*call, lanes, combine, reciprocal, 1, size - offset, offset);
 }
 
-INLINE void reduce_all(reduction call, enum lanes lanes, combiner *combine, uint64_t size) {
+INLINE void reduce_all(const reduction *call, enum lanes lanes, int op, combiner *combine,
+                       uint64_t size) {
     uint64_t strides = size - size % STRIDE;
     if (strides) {
-        int type = call.target_type;
-        int is_pair = (combine == sum_float32 || combine == sum_float64) &&
-                      call.operand_count == 2 &&
+        int type = call->target_type;
+        int is_pair = op == KF_SUM && lanes != INTEGERS && call->operand_count == 2 &&
                       (lanes != MIXED ||
-                       (call.operands[0].type == type && call.operands[1].type == type));
+                       (call->operands[0].type == type && call->operands[1].type == type));
         if (!is_pair)
-            reduce_strides(call, lanes, combine, strides);
+            reduce_strides(*call, lanes, combine, strides);
         else if (lanes != MIXED)
-            reduce_pair(call, lanes, combine, strides, type);
+            reduce_pair(*call, lanes, combine, strides, type);
         else if (type == KF_FLOAT16)
-            reduce_pair(call, lanes, combine, strides, KF_FLOAT16);
+            reduce_pair(*call, lanes, combine, strides, KF_FLOAT16);
         else
-            reduce_pair(call, lanes, combine, strides, KF_BFLOAT16);
+            reduce_pair(*call, lanes, combine, strides, KF_BFLOAT16);
     }
-    if (strides < size) {
-        reduction copy = call; /* so that `call` can stay in registers */
-        reduce_rest(&copy, lanes, combine, strides, size);
-    }
+    if (strides < size) reduce_rest(call, lanes, combine, strides, size);
 }
 
-#define DEFINE_KERNEL(name, lanes, bits, combine)                                               \
-    static TARGET void reduce_##name(void *target, int target_type, const kf_operand *operands, \
-                                     int operand_count, uint64_t count, uint32_t divisor) {     \
-        reduction call = {target, target_type, operands, operand_count, divisor};               \
-        reduce_all(call, lanes, combine, count * (bits / 8));                                   \
+/* `expression` combines the vectors `a` and `b`, which are of `type`. */
+#define DEFINE_KERNEL(op, name, lanes, type, expression)                           \
+    static inline TARGET vector combine_##name##_##op(vector left, vector right) { \
+        type a = (type)left, b = (type)right;                                      \
+        return (vector)(expression);                                               \
+    }                                                                              \
+    static TARGET void name##_##op(const reduction *call) {                        \
+        uint64_t size = call->count * sizeof((type){0}[0]);                        \
+        reduce_all(call, lanes, KF_##op, combine_##name##_##op, size);             \
     }
 
-#define DEFINE_KERNELS(name, lanes, bits, type)         \
-    DEFINE_KERNEL(sum_##name, lanes, bits, sum_##type) \
-    DEFINE_KERNEL(min_##name, lanes, bits, min_##type) \
-    DEFINE_KERNEL(max_##name, lanes, bits, max_##type) \
-    DEFINE_KERNEL(prod_##name, lanes, bits, prod_##type)
+/* Unsigned arithmetic wraps, and gives the bits of signed results too. */
+#define DEFINE_INTEGER_KERNELS(type)                                       \
+    DEFINE_KERNEL(SUM, u##type, INTEGERS, u##type##s, a + b)               \
+    DEFINE_KERNEL(PROD, u##type, INTEGERS, u##type##s, a * b)              \
+    DEFINE_KERNEL(MIN, u##type, INTEGERS, u##type##s, SELECT(a < b, a, b)) \
+    DEFINE_KERNEL(MAX, u##type, INTEGERS, u##type##s, SELECT(a > b, a, b)) \
+    DEFINE_KERNEL(MIN, type, INTEGERS, type##s, SELECT(a < b, a, b))       \
+    DEFINE_KERNEL(MAX, type, INTEGERS, type##s, SELECT(a > b, a, b))
 
-#define DEFINE_INTEGER_KERNELS(bits)                            \
-    DEFINE_KERNELS(uint##bits, INTEGERS, bits, uint##bits)      \
-    DEFINE_KERNEL(min_int##bits, INTEGERS, bits, min_int##bits) \
-    DEFINE_KERNEL(max_int##bits, INTEGERS, bits, max_int##bits)
+#define DEFINE_FLOAT_KERNELS(name, lanes, type)                             \
+    DEFINE_KERNEL(SUM, name, lanes, type, a + b)                            \
+    DEFINE_KERNEL(PROD, name, lanes, type, a * b)                           \
+    DEFINE_KERNEL(MIN, name, lanes, type, SELECT((a < b) | (a != a), a, b)) \
+    DEFINE_KERNEL(MAX, name, lanes, type, SELECT((a > b) | (a != a), a, b))
 
-DEFINE_KERNEL(either, INTEGERS, 8, either)
-DEFINE_KERNEL(both, INTEGERS, 8, both)
-DEFINE_INTEGER_KERNELS(8)
-DEFINE_INTEGER_KERNELS(16)
-DEFINE_INTEGER_KERNELS(32)
-DEFINE_INTEGER_KERNELS(64)
-DEFINE_KERNELS(mixed, MIXED, 32, float32)
-DEFINE_KERNELS(float32, FLOATS, 32, float32)
-DEFINE_KERNELS(float64, DOUBLES, 64, float64)
+DEFINE_KERNEL(MAX, boolean, INTEGERS, uint8s, ((a | b) != 0) & 1)
+DEFINE_KERNEL(MIN, boolean, INTEGERS, uint8s, (a != 0) & (b != 0) & 1)
+DEFINE_INTEGER_KERNELS(int8)
+DEFINE_INTEGER_KERNELS(int16)
+DEFINE_INTEGER_KERNELS(int32)
+DEFINE_INTEGER_KERNELS(int64)
+DEFINE_FLOAT_KERNELS(mixed, MIXED, float32s)
+DEFINE_FLOAT_KERNELS(float32, FLOATS, float32s)
+DEFINE_FLOAT_KERNELS(float64, DOUBLES, float64s)
 
-#define ROW(arithmetic, order)                                           \
-    {[KF_SUM] = reduce_sum_##arithmetic, [KF_MIN] = reduce_min_##order, \
-     [KF_MAX] = reduce_max_##order, [KF_PROD] = reduce_prod_##arithmetic}
+/* In the order of `enum kf_op`. */
+#define ROW(arithmetic, order) {arithmetic##_SUM, order##_MIN, order##_MAX, arithmetic##_PROD}
 
 const kf_kernel_set SET = {
     SET_NAME,
     {
-        [KF_BOOL] = {[KF_SUM] = reduce_either, [KF_MIN] = reduce_both,
-                     [KF_MAX] = reduce_either, [KF_PROD] = reduce_both},
+        [KF_BOOL] = {boolean_MAX, boolean_MIN, boolean_MAX, boolean_MIN},
         [KF_INT8] = ROW(uint8, int8),
         [KF_INT16] = ROW(uint16, int16),
         [KF_INT32] = ROW(uint32, int32),
@@ -247,5 +213,7 @@ const kf_kernel_set SET = {
         [KF_BFLOAT16] = ROW(mixed, mixed),
         [KF_FLOAT32] = ROW(float32, float32),
         [KF_FLOAT64] = ROW(float64, float64),
+        [KF_COMPLEX64] = {NULL, kf_reduce_complex64, kf_reduce_complex64, kf_reduce_complex64},
+        [KF_COMPLEX128] = {NULL, kf_reduce_complex128, kf_reduce_complex128, kf_reduce_complex128},
     },
 };

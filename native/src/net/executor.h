@@ -4,7 +4,6 @@
  * queue walks its steps pass after pass, at its own pace. A step counts the elements it is done
  * with, and may go as far as its dependencies have, so data flows on before a segment is whole. */
 #pragma once
-#include "common/buffer.h"
 #include "net/lane.h"
 
 /* Only the driver uses it. */

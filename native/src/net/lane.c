@@ -1,7 +1,5 @@
 #include "net/lane.h"
 
-#include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -32,7 +30,7 @@ uint64_t lane_send(lane_set *lanes, int peer, const void *data, uint64_t size) {
     return link ? note_result(lanes, peer, kf_link_send(link, data, size), POLLOUT) : 0;
 }
 
-static uint64_t receive_from_link(lane_set *lanes, int peer, void *data, uint64_t size) {
+static inline uint64_t receive_from_link(lane_set *lanes, int peer, void *data, uint64_t size) {
     kf_link *link = usable_link(lanes, peer);
     return link ? note_result(lanes, peer, kf_link_receive(link, data, size), POLLIN) : 0;
 }
@@ -40,12 +38,9 @@ static uint64_t receive_from_link(lane_set *lanes, int peer, void *data, uint64_
 int lane_has_input(lane_set *lanes, int peer) {
     lane *l = &lanes->by_peer[peer];
     if (l->ahead_start < l->ahead_end) return 1;
-    if (!l->read_ahead && !(l->read_ahead = malloc(READ_AHEAD_BYTES))) {
-        report_fault(lanes->control, KF_SYSTEM_FAULT, -1, ENOMEM);
-        return 0;
-    }
+    if (!buffer_reserve(&l->read_ahead, READ_AHEAD_BYTES, lanes->control)) return 0;
     l->ahead_start = 0;
-    l->ahead_end = (uint32_t)receive_from_link(lanes, peer, l->read_ahead, READ_AHEAD_BYTES);
+    l->ahead_end = (uint32_t)receive_from_link(lanes, peer, l->read_ahead.data, READ_AHEAD_BYTES);
     return l->ahead_end > 0;
 }
 
@@ -55,7 +50,7 @@ uint64_t lane_receive(lane_set *lanes, int peer, void *data, uint64_t size) {
         return receive_from_link(lanes, peer, data, size);
     if (!lane_has_input(lanes, peer)) return 0;
     size = smaller(size, l->ahead_end - l->ahead_start);
-    memcpy(data, l->read_ahead + l->ahead_start, size);
+    memcpy(data, l->read_ahead.data + l->ahead_start, size);
     l->ahead_start += (uint32_t)size;
     return size;
 }

@@ -5,13 +5,13 @@
 #pragma once
 #include <poll.h>
 
-#include "common/control.h"
+#include "common/buffer.h"
 
 typedef struct {
     kf_link *_Atomic link;
     int awaited_events; /* POLLIN and POLLOUT */
     int has_failed;
-    char *read_ahead;
+    work_buffer read_ahead;
     uint32_t ahead_start, ahead_end;
 } lane;
 

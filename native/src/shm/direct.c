@@ -11,23 +11,18 @@ typedef struct {
     uint64_t input, output, end;
 } array_offsets;
 
-static int map_arena(exchange_state *s, int member, uint64_t bytes) {
+static outcome map_arena(exchange_state *s, int member, uint64_t bytes) {
     arena_view *view = &s->views[member];
-    if (view->bytes >= bytes) return 1;
+    if (view->bytes >= bytes) return MOVED;
     struct stat file;
-    if (fstat(s->arenas[member], &file) || (uint64_t)file.st_size < bytes) {
-        report_garbled(s->control, -1);
-        return 0;
-    }
+    if (fstat(s->arenas[member], &file) || (uint64_t)file.st_size < bytes)
+        return report_garbled(s->control, -1);
     void *base = view->base ? mremap((void *)view->base, view->bytes, bytes, MREMAP_MAYMOVE)
                             : mmap(NULL, bytes, PROT_READ, MAP_SHARED, s->arenas[member], 0);
-    if (base == MAP_FAILED) {
-        report_fault(s->control, KF_SYSTEM_FAULT, -1, errno);
-        return 0;
-    }
+    if (base == MAP_FAILED) return report_fault(s->control, KF_SYSTEM_FAULT, -1, errno);
     madvise(base, bytes, MADV_DONTFORK);
     *view = (arena_view){.base = base, .bytes = bytes};
-    return 1;
+    return MOVED;
 }
 
 static void write_offsets(exchange_state *s, const kf_stage *stage, const kf_call *c) {
@@ -44,7 +39,7 @@ static int lies_before(uint64_t end, uint64_t start, uint64_t bytes) {
 }
 
 /* `bytes` is what remains of each array from the start of the stage. */
-static int find_arrays(exchange_state *s, stage_arrays own, uint64_t bytes) {
+static outcome find_arrays(exchange_state *s, stage_arrays own, uint64_t bytes) {
     for (int member = 0; member < s->board->member_count; member++) {
         arena_view *view = &s->views[member];
         if (member == s->board->self) {
@@ -53,15 +48,13 @@ static int find_arrays(exchange_state *s, stage_arrays own, uint64_t bytes) {
         }
         array_offsets where = *(const volatile array_offsets *)board_slot(s->board, member);
         if (!lies_before(where.end, where.input, bytes) ||
-            !lies_before(where.end, where.output, bytes)) {
-            report_garbled(s->control, -1);
-            return 0;
-        }
-        if (!map_arena(s, member, where.end)) return 0;
+            !lies_before(where.end, where.output, bytes))
+            return report_garbled(s->control, -1);
+        if (map_arena(s, member, where.end) == BLOCKED) return BLOCKED;
         view->input = view->base + where.input;
         view->output = view->base + where.output;
     }
-    return 1;
+    return MOVED;
 }
 
 static void receive_chunk(exchange_state *s, const kf_stage *stage, char *output, uint64_t index) {
@@ -101,9 +94,9 @@ outcome direct_advance(exchange_state *s, const kf_stage *stage, stage_arrays ar
         s->is_exposed = 0;
         return FINISHED;
     }
+    uint64_t remaining = call->program->input_bytes - stage->input_offset_bytes;
     if (s->step) receive_chunk(s, stage, arrays.output, s->step - 1);
-    else if (!find_arrays(s, arrays, call->program->input_bytes - stage->input_offset_bytes))
-        return BLOCKED;
+    else if (find_arrays(s, arrays, remaining) == BLOCKED) return BLOCKED;
     reduce_chunk(s, stage, arrays.output, s->step++);
     board_publish(s->board);
     return MOVED;
