@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(options: Options) -> None:
     run = BenchRun(options, HostLayout.of(options))
     try:
-        with run.progress:
+        with run.progress.displayed():
             MODES[options.mode](run)
         run.complete = True
     finally:

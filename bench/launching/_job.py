@@ -18,9 +18,6 @@ from kungfu.bench.launching._layout import HostLayout
 from kungfu.bench.launching._libraries import Library
 from kungfu.transport.addresses import family_of
 
-# A rank greets as soon as it has connected.
-_GREETING_TIMEOUT = 10.0
-
 
 class BenchJob:
     def __init__(
@@ -98,7 +95,7 @@ class BenchJob:
 
     def _greeting(self, channel: ControlChannel) -> ControlMessage | None:
         """Reads a connection's first message. None if it is not from a rank of this job."""
-        channel.connection.settimeout(_GREETING_TIMEOUT)
+        channel.connection.settimeout(10)  # A rank greets as soon as it has connected.
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
             greeting = channel.receive()
             if greeting and hmac.compare_digest(greeting["token"], self._token):

@@ -20,7 +20,6 @@ _PROBE = (
     "import numpy, mpi4py; mpi4py.rc.initialize = False\n"
     "from mpi4py import MPI; print(MPI.get_vendor()[0])"
 )
-_PROBE_TIMEOUT = 60.0
 
 
 class Mpi(Library):
@@ -124,7 +123,7 @@ def _vendor(python: str) -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PROBE_TIMEOUT,
+            timeout=60,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BenchUsageError(f"--compare mpi cannot run {python}: {error}") from None

@@ -19,7 +19,6 @@ from kungfu.bench.launching._layout import HostLayout
 
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "unshare": "util-linux", "nsenter": "util-linux"}
 _INTERFACE = "eth0"
-_COMMAND_TIMEOUT = 30.0
 # The bucket must outlast a late timer, and hold the 64 KiB that TCP hands over at once.
 _BURST_SECONDS = 0.002
 _SMALLEST_BURST = 128 << 10
@@ -70,12 +69,8 @@ class _Namespace:
 
     def run(self, command: str) -> None:
         program, *arguments = command.split()
-        result = subprocess.run(
-            [*self.enter_command, _program(program), *arguments],
-            capture_output=True,
-            text=True,
-            timeout=_COMMAND_TIMEOUT,
-        )
+        inside = [*self.enter_command, _program(program), *arguments]
+        result = subprocess.run(inside, capture_output=True, text=True, timeout=30)
         if result.returncode != 0:
             raise BenchError(f"'{command}' failed in a new namespace: {result.stderr.strip()}")
 

@@ -53,11 +53,7 @@ def summarise_pauses(events: list[ResultRow], rounds: int, ranks: int) -> list[R
         for cause, times in pauses.items()
     ]
     timed = [event for event in events if event["kind"] == "commits"]
-    commit, copy, calls = (
-        max(event[key] for event in timed) for key in ("commit", "copy", "calls")
-    )
-    return [
-        *rows,
-        {"contender": "commit, no change", "seconds": commit, "collectives": calls},
-        {"contender": "one copy and a barrier", "seconds": copy},
-    ]
+    commit, copy, calls = (max(each[key] for each in timed) for key in ("commit", "copy", "calls"))
+    rows.append({"contender": "commit, no change", "seconds": commit, "collectives": calls})
+    rows.append({"contender": "one copy and a barrier", "seconds": copy})
+    return rows

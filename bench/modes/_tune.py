@@ -42,10 +42,8 @@ def find_thresholds(run: BenchRun) -> None:
     tuning.save(run.options.tune)
     run.settings["thresholds"] = asdict(tuning)
     found = ", ".join(f"{name} = {value}" for name, value in asdict(tuning).items())
-    run.notes += [
-        f"Thresholds: {found}.",
-        f"Load them with: kungfu-run -tuning {run.options.tune}",
-    ]
+    run.notes.append(f"Thresholds: {found}.")
+    run.notes.append(f"Load them with: kungfu-run -tuning {run.options.tune}")
 
 
 def _never_small(ring_bytes: int) -> Tuning:

@@ -1,6 +1,7 @@
 """Shows progress on stderr. It is drawn between measurements, so no thread runs beside them."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import rich.progress
@@ -25,14 +26,8 @@ class ProgressBar:
         self._task = self._bar.add_task("", total=None)
         self._prefix: str | None = ""  # of the next line, if one is due
 
-    def __enter__(self) -> "ProgressBar":
-        if self._console.is_interactive:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._console.is_interactive:
-            self._bar.stop()
+    def displayed(self) -> AbstractContextManager[object]:
+        return self._bar if self._console.is_interactive else nullcontext()
 
     def track(self, items: Sequence[T]) -> Iterator[T]:
         for done, item in enumerate(items):

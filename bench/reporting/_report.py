@@ -20,8 +20,6 @@ from kungfu.bench.workload import Case
 
 ResultRow = dict[str, Any]
 
-_FORMAT_VERSION = 1
-
 
 @dataclass
 class Report:
@@ -53,7 +51,7 @@ class Report:
     def save(self, path: Path) -> None:
         document = {
             "format": "kungfu-bench",
-            "version": _FORMAT_VERSION,
+            "version": 1,
             "mode": self.options.mode,
             "complete": self.complete,
             "command": shlex.join(["kungfu-bench", *self.options.argv]),

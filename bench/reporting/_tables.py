@@ -13,8 +13,6 @@ from kungfu.bench.units import spell_number
 # A heading, and what to show under it. None leaves the cell empty.
 _Columns = dict[str, Callable[[ResultRow], str | None]]
 
-# Wide enough that no figure is ever cut short, whatever the terminal.
-_WIDTH = 1000
 _SUBJECTS = {
     "startup": "a trivial job",
     "train": "a training step",
@@ -24,7 +22,8 @@ _SUBJECTS = {
 
 
 def print_report(report: Report) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, width=_WIDTH)
+    # Wide enough that no figure is ever cut short, whatever the terminal.
+    console = Console(markup=False, highlight=False, emoji=False, width=1000)
     mode = report.options.mode
     if mode != "predict":
         machine = hardware()

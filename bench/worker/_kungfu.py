@@ -32,12 +32,11 @@ class KungFuRank(BenchRank):
         if strategy is not None and choice != self._choice:
             kf.set_strategy(strategy, tuning=Tuning(**thresholds) if thresholds else None)
             self._choice = choice
-        collective, has_both = case.collective, self.rank == 0
+        collective = case.collective
+        has_input = self.rank == 0 or collective != "scatter"
+        has_output = self.rank == 0 or collective not in ("reduce", "gather")
         pairs: list[tuple[Any, Any]] = [
-            (
-                x if has_both or collective != "scatter" else None,
-                out if has_both or collective not in ("reduce", "gather") else None,
-            )
+            (x if has_input else None, out if has_output else None)
             for x, out in zip(buffers.inputs, buffers.outputs, strict=True)
         ]
         receipt = np.zeros(1, np.uint8)

@@ -21,8 +21,6 @@ from kungfu.bench.workload import Case, Variant
 # that no wrapper of ours is timed with them.
 SampleCalls = Callable[[], object]
 
-_CONNECT_TIMEOUT = 60.0
-
 
 class JoinedJob(NamedTuple):
     """What every command needs of a library, once it has connected the ranks."""
@@ -111,7 +109,7 @@ def _connect(address: list[Any]) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(address[0])
     else:
-        connection = socket.create_connection((address[0], address[1]), _CONNECT_TIMEOUT)
+        connection = socket.create_connection((address[0], address[1]), timeout=60)
         connection.settimeout(None)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     return connection

@@ -15,7 +15,6 @@ from kungfu.bench.worker._kungfu import KungFuRank, join_kungfu
 from kungfu.bench.worker._rank import BenchRank, take_samples
 from kungfu.bench.workload import TRAINED_BATCH, TRAINED_LAYERS, Case, Variant
 
-_LEARNING_RATE = 0.1
 # A share of how far training has moved a tensor. Beside the weights themselves, even a lost
 # gradient would look like rounding.
 _MOST_DEVIATION = 1e-3
@@ -88,7 +87,7 @@ class MlpTrainer:
 
     def __init__(self, width: int, ranks: list[int]) -> None:
         self.model = _make_model(width)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=_LEARNING_RATE)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
         self.steps = 0
         self._draw = partial(torch.randn, 2, TRAINED_BATCH, width)
         self._generators = [torch.Generator().manual_seed(1 + rank) for rank in ranks]

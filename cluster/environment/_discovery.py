@@ -13,9 +13,7 @@ from kungfu.cluster.environment._slurm import first_node_address
 from kungfu.cluster.environment._variables import Environ, read_integer, read_text
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
 from kungfu.transport import join_address
-from kungfu.transport.addresses import (
-    loopback,
-)
+from kungfu.transport.addresses import loopback
 from kungfu.transport.secret import read_secret
 
 # All addresses go in one value of the store, which holds this many of the longest kind.

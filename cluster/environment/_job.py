@@ -1,7 +1,7 @@
 """Who a process is in its job, and how the launcher tells it."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.stores._url import hide_password
@@ -35,9 +35,8 @@ class Job:
     launch: str = ""
 
     def __repr__(self) -> str:
-        shown = {field.name: getattr(self, field.name) for field in fields(self)}
+        shown = vars(self) | {"rendezvous": self.rendezvous and hide_password(self.rendezvous)}
         del shown["secret"]
-        shown["rendezvous"] = self.rendezvous and hide_password(self.rendezvous)
         return f"Job({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def to_environ(self) -> dict[str, str]:

@@ -7,16 +7,7 @@ from collections.abc import Iterable
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.environment._variables import Environ, read_text
 from kungfu.cluster.stores._url import StoreUrl
-from kungfu.transport import split_address
-from kungfu.transport.addresses import (
-    family_of,
-    is_local,
-    is_loopback,
-    loopback,
-    resolve,
-    source_address,
-    try_resolve,
-)
+from kungfu.transport import addresses, split_address
 
 
 def own_address(
@@ -37,31 +28,31 @@ def _choose_host(environ: Environ, url: StoreUrl | None, one_host: bool, family:
     if host := read_text(environ, "KUNGFU_HOST"):
         return _check_own_host(host.strip("[]"), family)
     if interface := read_text(environ, "KUNGFU_NIC"):
-        addresses = _interface_addresses(family)
-        if interface not in addresses:
+        usable = _interface_addresses(family)
+        if interface not in usable:
             raise ConfigurationError(
                 f"KUNGFU_NIC is {interface!r}, but the interfaces that are up and have an "
-                f"address are {', '.join(addresses) or 'none'}."
+                f"address are {', '.join(usable) or 'none'}."
             )
-        return addresses[interface]
+        return usable[interface]
     if url is None or one_host or url.scheme == "unix":
-        return loopback(family)
-    if is_loopback(url.host):
-        return loopback(family or family_of(url.host))
+        return addresses.loopback(family)
+    if addresses.is_loopback(url.host):
+        return addresses.loopback(family or addresses.family_of(url.host))
     # In Kubernetes, the name appears only once its pod is up. Joining retries, and reports.
-    found = try_resolve(url.host, family) if url.host else []
+    found = addresses.try_resolve(url.host, family) if url.host else []
     # A name that means loopback here is this machine's own, and says nothing of its address.
-    remote = [address for address in found if not is_loopback(address)]
+    remote = [address for address in found if not addresses.is_loopback(address)]
     return address_towards(remote) or outward_address(family)
 
 
 def _check_own_host(host: str, family: int) -> str:
     try:
-        addresses = resolve(host, family)
+        found = addresses.resolve(host, family)
     except OSError as error:
         raise ConfigurationError(f"KUNGFU_HOST is {host!r}: {error.strerror}.") from error
-    for address in addresses:
-        if is_local(address):
+    for address in found:
+        if addresses.is_local(address):
             return address
     raise ConfigurationError(
         f"KUNGFU_HOST is {host!r}, which is not an address of this machine. To give all hosts "
@@ -71,7 +62,7 @@ def _check_own_host(host: str, family: int) -> str:
 
 def address_towards(destinations: Iterable[str]) -> str | None:
     """The local address from which the first routable destination would be reached."""
-    return next(filter(None, map(source_address, destinations)), None)
+    return next(filter(None, map(addresses.source_address, destinations)), None)
 
 
 def _interface_addresses(family: int) -> dict[str, str]:
@@ -94,11 +85,8 @@ def _interface_addresses(family: int) -> dict[str, str]:
 
 def outward_address(family: int) -> str:
     """The address that other hosts most likely reach, for when there is no peer to route to."""
-    found = {
-        name: address
-        for name, address in _interface_addresses(family).items()
-        if not is_loopback(address)
-    }
+    usable = _interface_addresses(family)
+    found = {name: ip for name, ip in usable.items() if not addresses.is_loopback(ip)}
     for name in _default_route_interfaces():
         if name in found:
             return found[name]
@@ -108,7 +96,7 @@ def outward_address(family: int) -> str:
             f"Cannot tell which of {choices} the other hosts reach. "
             "Set KUNGFU_NIC to the interface, or KUNGFU_HOST to the address."
         )
-    return next(iter(found.values()), loopback(family))
+    return next(iter(found.values()), addresses.loopback(family))
 
 
 def _default_route_interfaces() -> list[str]:

@@ -7,15 +7,11 @@ from dataclasses import dataclass
 
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.environment._job import Job
-from kungfu.cluster.environment._variables import (
-    BOOLEANS,
-    Environ,
-    read_choice,
-    read_duration,
-    read_text,
-)
+from kungfu.cluster.environment._variables import Environ, read_choice, read_duration, read_text
 from kungfu.transport import TLS, Router, join_address
 
+_BOOLEANS = dict.fromkeys(["1", "true", "on", "yes"], True)
+_BOOLEANS |= dict.fromkeys(["0", "false", "off", "no"], False)
 _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
 _LOG_LEVELS: dict[str, int | None] = {
     "debug": logging.DEBUG,
@@ -46,7 +42,7 @@ class Settings:
 
     @classmethod
     def from_environ(cls, environ: Environ) -> "Settings":
-        eager = read_choice(environ, "KUNGFU_CONFIG_ENABLE_STALL_DETECTION", BOOLEANS, False)
+        eager = read_choice(environ, "KUNGFU_CONFIG_ENABLE_STALL_DETECTION", _BOOLEANS, False)
         stall_warning = 3.0 if eager else cls.stall_warning
         join_variable = "KUNGFU_JOIN_TIMEOUT"
         if read_text(environ, join_variable) is None:
@@ -57,12 +53,12 @@ class Settings:
             link_timeout=read_duration(environ, "KUNGFU_LINK_TIMEOUT", cls.link_timeout),
             join_timeout=read_duration(environ, join_variable, cls.join_timeout),
             strategy=read_text(environ, "KUNGFU_ALLREDUCE_STRATEGY") or cls.strategy,
-            shared_memory=read_choice(environ, "KUNGFU_SHARED_MEMORY", BOOLEANS, True),
+            shared_memory=read_choice(environ, "KUNGFU_SHARED_MEMORY", _BOOLEANS, True),
             family=read_family(environ),
             tls=_read_tls(environ),
             tuning_file=read_text(environ, "KUNGFU_TUNING"),
             log_level=read_choice(environ, "KUNGFU_CONFIG_LOG_LEVEL", _LOG_LEVELS, None),
-            monitoring=read_choice(environ, "KUNGFU_CONFIG_ENABLE_MONITORING", BOOLEANS, False),
+            monitoring=read_choice(environ, "KUNGFU_CONFIG_ENABLE_MONITORING", _BOOLEANS, False),
             monitoring_period=max(
                 read_duration(environ, "KUNGFU_CONFIG_MONITORING_PERIOD", 1), 0.01
             ),

@@ -24,10 +24,6 @@ _TERM = f"({_NUMBER})({'|'.join(_SECONDS_PER_UNIT)})"
 # Go's own limit, 2**63 ns. Beyond it, the timeouts of locks and sockets overflow.
 _LONGEST_DURATION = 9.2e9
 
-BOOLEANS = dict.fromkeys(["1", "true", "on", "yes"], True) | dict.fromkeys(
-    ["0", "false", "off", "no"], False
-)
-
 
 def parse_duration(text: str) -> float:
     """Seconds in a Go-style duration such as `200ms` or `1m30s`. A bare number is seconds."""

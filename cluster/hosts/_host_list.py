@@ -195,8 +195,7 @@ def _parse_number(what: str, text: str) -> int:
 
 def _add_host(hosts: dict[str, Host], host: Host) -> None:
     """Adds `host`, or adds its slots to an earlier mention, which keeps its place."""
-    earlier = hosts.get(host.name)
-    if earlier is not None:
+    if earlier := hosts.get(host.name):
         for field in ("public_address", "user", "ssh_port"):
             old, new = getattr(earlier, field), getattr(host, field)
             if old and new and old != new:

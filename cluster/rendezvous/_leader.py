@@ -32,7 +32,6 @@ class RendezvousLeader(Participant):
         self._claims: dict[int, RankClaim] = {}
         try:
             self._gather_claims(refusals)
-            claims = [self._claims[rank] for rank in range(1, self.job.size)]
             self._check_loopback(address)
         except StoreError:
             raise
@@ -41,7 +40,7 @@ class RendezvousLeader(Participant):
                 self._publish(replace(opened, failure=(str(error), [*error.ranks], error.lost)))
                 self._await_readers(time.monotonic() + _LINGER_AFTER_FAILURE)
             raise
-        addresses = [address, *(claim.address for claim in claims)]
+        addresses = [address, *(self._claims[rank].address for rank in range(1, self.job.size))]
         self._publish(replace(opened, addresses=addresses))
         # Once we return, the round may be replaced, and a store that we serve may end with us.
         self._await_readers(None)
@@ -61,9 +60,8 @@ class RendezvousLeader(Participant):
         self._last_ping = ping
 
     def _open_round(self) -> RendezvousRound:
-        fingerprint = self.fingerprint(self.token)
         opened = RendezvousRound(
-            self.process, self.token, self.generation, self.job.size, fingerprint
+            self.process, self.token, self.generation, self.job.size, self.fingerprint(self.token)
         )
         while True:
             raw, self._last_ping = self.store.get_many([ROUND, PING])

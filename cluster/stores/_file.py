@@ -31,9 +31,8 @@ class FileStore(Store):
             return [self._read(key) for key in keys]
 
     def set(self, key: str, value: bytes) -> None:
-        check_value(value)
         with self._locked():
-            self._write(key, value)
+            self._write(key, check_value(value))
 
     def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
         check_value(value)

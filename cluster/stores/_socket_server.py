@@ -26,9 +26,6 @@ from kungfu.transport.secret import default_secret
 
 logger = logging.getLogger("kungfu")
 
-# A member that is dropped for being this slow dials again.
-_HANDSHAKE_TIMEOUT = 10.0
-
 
 class PortTakenError(StoreError):
     """Something else listens there."""
@@ -57,7 +54,8 @@ class StoreServer(SocketServer):
             await super().start()
 
     async def serve_client(self, connection: socket.socket) -> None:
-        async with asyncio.timeout(_HANDSHAKE_TIMEOUT):
+        # A member that is dropped for being this slow dials again.
+        async with asyncio.timeout(10):
             if not await self._admit(connection):
                 return
         self.mark_authenticated()
