@@ -15,12 +15,7 @@ from kungfu.collective.engine import Task
 from kungfu.collective.operations import EngineRequest, Operation, Signature
 from kungfu.native.formatting import name_ranks
 from kungfu.torch._batch_norm import running_statistics
-from kungfu.torch._broadcasting._state import (
-    broadcast_optimizer_state,
-    broadcast_parameters,
-    broadcast_state,
-    check_stateful,
-)
+from kungfu.torch._broadcasting import _state
 from kungfu.torch._calls._tracker import JOIN_CALL, CallRecord, CallTracker, tracker_of
 
 # With no call in flight, only asking reveals that a rank has gone.
@@ -35,7 +30,7 @@ def join(*stateful: Any, group: Group | None = None) -> int:
     of `stateful`: pass the model, for its buffers, and any scheduler or GradScaler.
     """
     for thing in stateful:
-        check_stateful(thing)
+        _state.check_stateful(thing)
     tracker = tracker_of(group)
     if tracker.group.size() == 1:
         return 0
@@ -59,11 +54,12 @@ def join(*stateful: Any, group: Group | None = None) -> int:
             optimizer = optimizers[label]
             reducers[optimizer].reset()
             parameters = reducers[optimizer].drift.ordered_parameters(optimizer)
-            broadcast_parameters(parameters + running_statistics(parameters), last, group=group)
+            tensors = parameters + running_statistics(parameters)
+            _state.broadcast_parameters(tensors, last, group=group)
             if optimizer.has_shared_state:
-                broadcast_optimizer_state(optimizer, last, group=group)
+                _state.broadcast_optimizer_state(optimizer, last, group=group)
     for thing in stateful:
-        broadcast_state(thing, last, group=group)
+        _state.broadcast_state(thing, last, group=group)
     return last
 
 

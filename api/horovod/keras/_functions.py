@@ -37,13 +37,12 @@ def allreduce(
     compression: Any = Compression.none,
 ) -> Any:
     """The average, or another `op`, of every rank's value."""
-    how, context = reduction_name(op, average), None
-    if compression is not Compression.none:
-        value, context = compression.compress(keras.ops.convert_to_tensor(value))
-    result = _reduce(kungfu.all_reduce, value, how, name, prescale_factor, postscale_factor)
-    if compression is not Compression.none:
-        result = _as_array(compression.decompress(keras.ops.convert_to_tensor(result), context))
-    return result[()]
+    options = reduction_name(op, average), name, prescale_factor, postscale_factor
+    if compression is Compression.none:
+        return _reduce(kungfu.all_reduce, value, *options)[()]
+    value, context = compression.compress(keras.ops.convert_to_tensor(value))
+    result = keras.ops.convert_to_tensor(_reduce(kungfu.all_reduce, value, *options))
+    return _as_array(compression.decompress(result, context))[()]
 
 
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:

@@ -22,9 +22,8 @@ def gradient_reduction(
         raise ValueError("gradients take op=hvd.Average or hvd.Sum")
     if predivide != 1 and (name != "avg" or not predivide > 0):
         raise ValueError("gradient_predivide_factor must be positive, and needs op=hvd.Average")
-    return GradientReduction(
-        name, group_getter(process_set), compression, predivide, sparse_as_dense
-    )
+    group = group_getter(process_set)
+    return GradientReduction(name, group, compression, predivide, sparse_as_dense)
 
 
 def DistributedOptimizer(

@@ -121,13 +121,11 @@ def grouped_allreduce(
     how, scope = reduction_name(op, average), _scope(process_set, name)
     dense = [x for x in tensors if not isinstance(x, tf.IndexedSlices)]
     factors = prescale_factor, postscale_factor
-    results = iter(
-        _reduce(_collectives.grouped_all_reduce, dense, how, scope, compression, *factors)
-    )
+    results = _reduce(_collectives.grouped_all_reduce, dense, how, scope, compression, *factors)
     return [
         _reduce_slices(x, how, scope, prescale_factor * postscale_factor)
         if isinstance(x, tf.IndexedSlices)
-        else next(results)
+        else results.pop(0)
         for x in tensors
     ]
 

@@ -11,14 +11,8 @@ import torch
 
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
 from kungfu.horovod.torch._handles import blocking, new_handle, part_name, synchronize, ungrouped
+from kungfu.torch import _collectives
 from kungfu.torch._calls._tracker import tracker_of
-from kungfu.torch._collectives import (
-    broadcast_gradient,
-    check_tensor,
-    own_rows,
-    run_with_gradient,
-    with_gradients,
-)
 
 __all__ = [
     "allgather",
@@ -42,7 +36,7 @@ def grouped_allgather_async(
 ) -> int:
     tracker, calls = tracker_of(group_of(process_set)), []
     for index, x in enumerate(tensors):
-        check_tensor(x)
+        _collectives.check_tensor(x)
         rows = x if x.dim() else x[None]
         calls.append(tracker.start("all_gather", rows, concat=True, name=part_name(name, index)))
     return new_handle(calls, lambda *results: list(results))
@@ -56,11 +50,11 @@ def grouped_allgather(
     def backward(*grads: Any) -> list[Any]:
         group = group_of(process_set)
         return [
-            own_rows(grad, len(x) if x.dim() else 1, "avg", group).reshape(x.shape)
+            _collectives.own_rows(grad, len(x) if x.dim() else 1, "avg", group).reshape(x.shape)
             for grad, x in zip(grads, tensors, strict=True)
         ]
 
-    return with_gradients(
+    return _collectives.with_gradients(
         lambda *xs: synchronize(grouped_allgather_async(xs, name, process_set)), backward, *tensors
     )
 
@@ -80,7 +74,7 @@ def _broadcast_starter(*, in_place: bool) -> Callable[..., int]:
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        check_tensor(tensor)
+        _collectives.check_tensor(tensor)
         tracker, out = tracker_of(group_of(process_set)), tensor if in_place else None
         root = rank_within(process_set, root_rank, "root_rank")
         call = tracker.start("broadcast", tensor, root=root, out=out, name=name or None)
@@ -103,8 +97,10 @@ def broadcast(
 ) -> Any:
     """The tensor of `root_rank`, which is a rank in the whole job. Differentiable."""
     group, root = group_of(process_set), rank_within(process_set, root_rank, "root_rank")
-    backward = partial(broadcast_gradient, op="avg", root=root, group=group)
-    return run_with_gradient("broadcast", tensor, group, backward, root=root, name=name or None)
+    backward = partial(_collectives.broadcast_gradient, op="avg", root=root, group=group)
+    return _collectives.run_with_gradient(
+        "broadcast", tensor, group, backward, root=root, name=name or None
+    )
 
 
 def broadcast_object(
@@ -125,7 +121,7 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts an alltoall, whose result is the output and the number of rows from each rank."""
-    check_tensor(tensor)
+    _collectives.check_tensor(tensor)
     tracker = tracker_of(group_of(process_set))
     size, device = tracker.group.size(), getattr(splits, "device", "cpu")
     if splits is None or not len(splits):
@@ -157,7 +153,7 @@ def alltoall(
         output, received = synchronize(alltoall_async(x, splits, name, process_set))
         return [output]
 
-    (output,) = with_gradients(
+    (output,) = _collectives.with_gradients(
         forward, lambda grad: alltoall(grad, received, None, process_set)[:1], tensor
     )
     return output if splits is None else (output, received)

@@ -184,12 +184,10 @@ def _for_sending(xs: Sequence[Any], op: str, factor: float, size: int) -> tuple[
 
 def _finished(totals: Sequence[Any], xs: Sequence[Any], factor: float, divisor: int) -> list[Any]:
     """Scales and divides the results, and gives them the dtypes of `xs`."""
-    results = [_scaled(total, factor) for total in totals]
+    ys = [_scaled(total, factor) for total in totals]
     if divisor != 1:
-        results = [
-            y.div(divisor, rounding_mode="trunc" if _is_integer(y) else None) for y in results
-        ]
-    return [y.to(x.dtype) for x, y in zip(xs, results, strict=True)]
+        ys = [y.div(divisor, rounding_mode="trunc" if _is_integer(y) else None) for y in ys]
+    return [y.to(x.dtype) for x, y in zip(xs, ys, strict=True)]
 
 
 def _scaled(tensor: Any, factor: float) -> Any:

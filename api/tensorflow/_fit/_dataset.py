@@ -74,9 +74,8 @@ class SamplerDataset(keras.utils.PyDataset):  # type: ignore[misc]
         # On TensorFlow, Keras 3.12 counts a step before it finds that the data has run out.
         if self.is_used_up and keras.backend.backend() == "tensorflow":
             raise StopIteration
-        self._weights.upcoming = deque(
-            map(self._plan.weight, self._plan.starts[first : first + count])
-        )
+        starts = self._plan.starts[first : first + count]
+        self._weights.upcoming = deque(map(self._plan.weight, starts))
 
     def note_done(self, steps: int) -> None:
         while self._done < min(steps, len(self)):

@@ -116,19 +116,16 @@ def all_reduce(x: Any, op: str, scope: CallScope) -> Any:
 def grouped_all_reduce(tensors: Sequence[Any], op: str, scope: CallScope) -> list[Any]:
     xs = [as_tensor(x) for x in tensors]
 
+    def forward(group: Group, name: str | None, *arrays: Any) -> Any:
+        return group.grouped_all_reduce(arrays, op=op, name=name)
+
     def backward(scope: CallScope, *grads: Any) -> list[Any]:
         return [
             None if is_integral(x) else _reduction_gradient(scope, grad, x, op)
             for grad, x in zip(grads, xs, strict=True)
         ]
 
-    return _collective(
-        scope,
-        lambda group, name, *xs: group.grouped_all_reduce(xs, op=op, name=name),
-        xs,
-        [x.shape for x in xs],
-        backward,
-    )
+    return _collective(scope, forward, xs, [x.shape for x in xs], backward)
 
 
 def _reduction_gradient(scope: CallScope, grad: Any, x: Any, op: str) -> Any:
@@ -195,13 +192,12 @@ def all_to_all(x: Any, splits: Any, scope: CallScope) -> tuple[Any, Any]:
             raise ValueError(f"splits must have one entry for each of {group.size()} ranks")
         return [np.asarray(group.all_to_all(counts, name=name))]
 
+    def swap_rows(group: Group, name: str | None, rows: Any, counts: Any) -> list[Any]:
+        return [group.all_to_all(rows, splits=counts.tolist(), name=name)]
+
+    def backward(scope: CallScope, grad: Any) -> list[Any]:
+        return [all_to_all(grad, received, scope)[0]]
+
     (received,) = _collective(scope, swap_counts, [splits], [[None]], lambda *_: [None])
-    (result,) = _collective(
-        scope,
-        lambda group, name, x, counts: [group.all_to_all(x, splits=counts.tolist(), name=name)],
-        [x],
-        [_shape_with_any_rows(x)],
-        lambda scope, grad: [all_to_all(grad, received, scope)[0]],
-        [splits],
-    )
+    (result,) = _collective(scope, swap_rows, [x], [_shape_with_any_rows(x)], backward, [splits])
     return result, received

@@ -53,10 +53,9 @@ class AlgorithmRule(UpdateRule):
 
     @property
     def is_synchronous(self) -> bool:
-        algorithm = self.algorithm
-        return isinstance(algorithm, SynchronousSGD) or (
-            isinstance(algorithm, AdaptiveSGD) and algorithm.step > algorithm.change_step
-        )
+        if isinstance(self.algorithm, AdaptiveSGD):
+            return self.algorithm.step > self.algorithm.change_step
+        return isinstance(self.algorithm, SynchronousSGD)
 
     @plain_python
     def synchronize(self, variables: Sequence[Any]) -> None:
@@ -114,11 +113,8 @@ class AlgorithmRule(UpdateRule):
         # A model that was loaded from a file goes on from its optimizer's count.
         algorithm.step = algorithm.step or int(iterations)
         algorithm.prepare()
-        if (
-            algorithm.needs_weights_before
-            or algorithm.needs_gradients
-            or algorithm.needs_same_optimizer_state
-        ):
+        needs_arrays = algorithm.needs_weights_before or algorithm.needs_gradients
+        if needs_arrays or algorithm.needs_same_optimizer_state:
             return False
         algorithm.before_step(None)
         return True

@@ -109,9 +109,7 @@ class GradientReduction:
         is_check_due, *results = host_call(combine, [when, *inputs], [_FLAG, *outputs])
         weights = [x for x in variables if hasattr(x, "assign")]  # A tape also watches tensors.
         checks.check_if(is_check_due, self.group, weights, optimizer)
-        values = [
-            self._unpack(y, context) for y, (_, context) in zip(results, packed, strict=False)
-        ]
+        values = [self._unpack(y, ctx) for y, (_, ctx) in zip(results, packed, strict=False)]
         for index, indices in zip(sparse, results[len(grads) :], strict=True):
             values[index] = type(grads[index])(values[index], indices, grads[index].dense_shape)
         return missing.restore(values)

@@ -75,13 +75,13 @@ def _subclass(base: Any) -> Any:
 
         def synchronize_weights(self, model: Any = None) -> None:
             """Gives all ranks the mean of the trained weights, and of `model`'s other floats."""
-            trained = _keras.trained_variables(self)
-            if trained:
+            if trained := _keras.trained_variables(self):
                 self._kungfu_rule.synchronize(trained)
             if model is not None:
                 known = set(map(id, trained))
                 others = [v for v in model.weights if id(v) not in known and "float" in v.dtype]
-                assign(others, host_call(_mean_over_ranks, others, others))
+                means = host_call(lambda *x: kungfu.grouped_all_reduce(x, op="avg"), others, others)
+                assign(others, means)
 
         @property
         def variables(self) -> list[Any]:
@@ -121,10 +121,6 @@ def _subclass(base: Any) -> Any:
 
     Distributed.__name__ = Distributed.__qualname__ = base.__name__
     return Distributed
-
-
-def _mean_over_ranks(*arrays: Any) -> Any:
-    return kungfu.grouped_all_reduce(arrays, op="avg")
 
 
 def _values(variables: list[Any]) -> list[Any]:

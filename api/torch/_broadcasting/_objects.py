@@ -6,14 +6,7 @@ from typing import Any
 
 import torch
 
-from kungfu._frameworks._torch_tensors import (
-    dense_strides,
-    is_dense,
-    new_tensor,
-    put_together,
-    refuse_subclass,
-    take_apart,
-)
+from kungfu._frameworks import _torch_tensors
 from kungfu.torch._calls._tracker import CallTracker
 
 
@@ -22,20 +15,16 @@ class _StructurePickler(pickle.Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.tensors: list[Any] = []
-        self._places: dict[int, int] = {}
+        self.places: dict[Any, int] = {}  # of each tensor
 
     def persistent_id(self, x: Any) -> Any:
         # A Parameter pickles itself, as a tensor and what makes it a Parameter.
         if not isinstance(x, torch.Tensor) or type(x) is torch.nn.Parameter:
             return None
-        refuse_subclass(x, "a tensor in it")
-        if not is_dense(x):
-            return take_apart(x)
-        if id(x) not in self._places:
-            self._places[id(x)] = len(self.tensors)
-            self.tensors.append(x)
-        return self._places[id(x)]
+        _torch_tensors.refuse_subclass(x, "a tensor in it")
+        if not _torch_tensors.is_dense(x):
+            return _torch_tensors.take_apart(x)
+        return self.places.setdefault(x, len(self.places))
 
 
 def send_from_root(tracker: CallTracker, get: Any, root: int, what: str) -> Any:
@@ -49,21 +38,21 @@ def send_from_root(tracker: CallTracker, get: Any, root: int, what: str) -> Any:
             writer.dump(get())
         except Exception as error:
             failure = error
-    tensors = writer.tensors
-    kinds = [(x.shape, x.dtype, x.device.type, dense_strides(x)) for x in tensors]
+    tensors = list(writer.places)
+    kinds = [(x.shape, x.dtype, x.device.type, _torch_tensors.dense_strides(x)) for x in tensors]
     header = outline.getvalue(), kinds, failure and repr(failure)
     pickled, kinds, reason = tracker.run("broadcast_object", header, root=root, purpose=what)
     if reason:
         raise TypeError(f"Rank {root} cannot send {what}: {reason}") from failure
     if not is_root:
-        tensors += [new_tensor(*kind) for kind in kinds]
+        tensors += [_torch_tensors.new_tensor(*kind) for kind in kinds]
     for tensor in tensors:
         target = for_sending(tensor) if is_root else tensor
         tracker.run("broadcast", target, root=root, out=target)
 
     class TensorUnpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
-            return tensors[key] if isinstance(key, int) else put_together(*key)
+            return tensors[key] if isinstance(key, int) else _torch_tensors.put_together(*key)
 
     return None if is_root else TensorUnpickler(io.BytesIO(pickled)).load()
 

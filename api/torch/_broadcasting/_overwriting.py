@@ -28,9 +28,15 @@ def overwrite(own: Any, value: Any, *, may_rebind: bool = True) -> bool:
             _write_parts(own, value)
         if deep_checksum(own) == deep_checksum(value):
             return True
-        if may_rebind:
-            _rebind(own, value)
-        return may_rebind
+        if not may_rebind:
+            return False
+        if is_dense(own) or own.is_sparse or own.is_quantized:
+            own.data = value
+        else:  # Setting `data` of these fails, or does nothing.
+            if isinstance(own, torch.nn.Parameter):
+                value = torch.nn.Parameter(value, own.requires_grad)
+            torch.utils.swap_tensors(own, value)
+        return True
 
 
 def _write_parts(own: Any, value: Any) -> None:
@@ -40,12 +46,3 @@ def _write_parts(own: Any, value: Any) -> None:
         for target, source in zip(*parts, strict=True):
             if isinstance(target, torch.Tensor):
                 target.copy_(source)
-
-
-def _rebind(own: Any, value: Any) -> None:
-    if is_dense(own) or own.is_sparse or own.is_quantized:
-        own.data = value
-    else:  # Setting `data` of these fails, or does nothing.
-        if isinstance(own, torch.nn.Parameter):
-            value = torch.nn.Parameter(value, own.requires_grad)
-        torch.utils.swap_tensors(own, value)

@@ -96,9 +96,8 @@ def broadcast_state(thing: Any, root: int = 0, *, group: Group | None = None) ->
     if isinstance(thing, torch.nn.Module):
         return broadcast_parameters(thing, root, group=group)
     tracker = tracker_of(group)
-    state = send_from_root(
-        tracker, thing.state_dict, root, f"the state of the {type(thing).__name__}"
-    )
+    what = f"the state of the {type(thing).__name__}"
+    state = send_from_root(tracker, thing.state_dict, root, what)
     if tracker.group.rank() == root:
         return
     if isinstance(thing, torch.optim.Optimizer):

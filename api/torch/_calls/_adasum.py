@@ -44,10 +44,7 @@ def _combine(group: Group, label: str, xs: list[Any]) -> list[Any]:
         return [x.clone() for x in xs]
     dtype = torch.float64 if any(x.dtype == torch.float64 for x in xs) else torch.float32
     widths = [-(-x.numel() // size) for x in xs]
-    padded = [
-        torch.nn.functional.pad(x.reshape(-1).to(dtype), (0, width * size - x.numel()))
-        for x, width in zip(xs, widths, strict=True)
-    ]
+    padded = [torch.nn.functional.pad(x.reshape(-1).to(dtype), (0, -x.numel() % size)) for x in xs]
     rows = torch.cat([x.view(size, width) for x, width in zip(padded, widths, strict=True)], dim=1)
     slices = group.all_to_all(rows, name=f"{label}/slices").split(widths, dim=1)
     products = torch.stack([wide @ wide.T for wide in (part.double() for part in slices)])

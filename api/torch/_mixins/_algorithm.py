@@ -188,9 +188,8 @@ class AlgorithmMixin(OptimizerMixin):
             drift = self._drift.summarize(tracker, self)
         flags = is_local, has_overflowed, *self._watches.report()
         own = np.array([*flags, *drift, *(grad is not None for grad in grads)], np.float64)
-        local, overflowed, edited, shifted, *rest = (
-            algorithm.calls_in(group, call).all_reduce(own).tolist()
-        )
+        total = algorithm.calls_in(group, call).all_reduce(own)
+        local, overflowed, edited, shifted, *rest = total.tolist()
         users = rest[len(drift) :]
         if group.size() > 1:
             refuse_changes(self._drift.label, edited, shifted, (n / group.size() for n in users))

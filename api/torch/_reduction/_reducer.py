@@ -11,6 +11,7 @@ Everything that must be the same on all ranks is decided from their reports, not
 """
 
 import cmath
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -186,10 +187,7 @@ class GradientReducer:
 
     def _report(self, drift: DriftSummary, stepping: bool, again: bool, loss: Any) -> StepReport:
         grads = [parameter.grad for parameter in self._parameters]
-        results = self._results
-        is_reduced = results is not None and all(
-            grad is result for grad, result in zip(grads, results, strict=True)
-        )
+        is_reduced = self._results is not None and all(map(operator.is_, grads, self._results))
         is_reduced = is_reduced and all(finished.is_complete for finished in self._sums())
         sparse = [grad is not None and grad.is_sparse for grad in grads]
         dimensions = [g.sparse_dim() if flag else 0 for g, flag in zip(grads, sparse, strict=True)]
@@ -214,9 +212,8 @@ class GradientReducer:
 
     def _reduce_dense(self, tracker: CallTracker, total: StepReport) -> None:
         options, wanted = self.options, set()
-        for parameter, dense, sparse in zip(
-            self._parameters, total.dense, total.sparse, strict=True
-        ):
+        counts = zip(self._parameters, total.dense, total.sparse, strict=True)
+        for parameter, dense, sparse in counts:
             if not options.compressor and (dense or (sparse and options.sparse_as_dense)):
                 wanted.add(id(parameter))
         is_outdated = bool(total.changed) or not wanted <= self._slots.keys()
@@ -244,7 +241,7 @@ class GradientReducer:
 
     def _reduce_others(self, tracker: CallTracker, total: StepReport) -> None:
         """Reduces the sparse gradients, and all of them if the user has a compressor."""
-        op, _, compressor, predivide, sparse_as_dense, _ = self.options
+        op, compressor = self.options.op, self.options.compressor
         waiting: list[tuple[Any, Callable[[], Any]]] = []
         densified = []
         for index, parameter in enumerate(self._parameters):
@@ -253,14 +250,12 @@ class GradientReducer:
                 continue
             name = f"{self.label}/{index} {self._names.get(parameter, '')}"[:200]
             dimensions = int(total.sparse_dimensions[index] // (sparse or 1))
-            if not (dense or sparse_as_dense):
+            if not (dense or self.options.sparse_as_dense):
                 own = _unbucketed.sparse_gradient(parameter, dimensions)
                 waiting.append((parameter, _unbucketed.start_sparse_sum(tracker, own, name, op)))
                 continue
             if compressor:
-                finish = _unbucketed.start_compressed(
-                    tracker, parameter, name, op, compressor, predivide
-                )
+                finish = _unbucketed.start_compressed(tracker, parameter, name, self.options)
                 waiting.append((parameter, finish))
             if not dense:
                 densified.append((parameter, dimensions))
@@ -276,8 +271,7 @@ class GradientReducer:
         for index, run in enumerate(partition(members, options)):
             bucket = Bucket(tracker, f"{self.label}/bucket {index}", run, options)
             self._buckets.append(bucket)
-            for slot in bucket.slots:
-                self._slots[id(slot.parameter)] = bucket, slot
+            self._slots |= {id(slot.parameter): (bucket, slot) for slot in bucket.slots}
 
     def _discard_results(self) -> None:
         self._results = None

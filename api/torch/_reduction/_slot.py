@@ -15,13 +15,7 @@ import torch
 
 from kungfu._frameworks import _torch_private as private
 from kungfu._frameworks._torch_tensors import dense_strides
-from kungfu.torch._checks._watched_tensors import (
-    BucketGradient,
-    is_unwritten,
-    move_in,
-    move_out,
-    watch_of,
-)
+from kungfu.torch._checks import _watched_tensors as watched
 
 
 def gradient_dtype(parameter: Any) -> Any:
@@ -60,8 +54,8 @@ class GradientSlot:
         if (grad := self.parameter.grad) is None or not self._can_watch or _is_unusual(grad):
             return False
         # A watch has looked for aliases already, before autograd added its own.
-        if not watch_of(grad):
-            is_plain = type(grad) in (torch.Tensor, BucketGradient)
+        if not watched.watch_of(grad):
+            is_plain = type(grad) in (torch.Tensor, watched.BucketGradient)
             if not is_plain or private.has_aliases(grad, self.parameter):
                 return False
         if self._borrower() is grad:
@@ -102,7 +96,7 @@ class GradientSlot:
             self._is_staged = True
         elif is_movable:
             if self._lends:
-                self._lend(grad, source, BucketGradient)
+                self._lend(grad, source, watched.BucketGradient)
             else:
                 private.mark(grad)
             self._is_staged, self._staged, self._version = True, grad, private.version_of(grad)
@@ -112,7 +106,9 @@ class GradientSlot:
         grad = self.parameter.grad
         if not self._is_staged or grad is not self._staged:
             return False
-        return grad is None or (private.version_of(grad) == self._version and is_unwritten(grad))
+        if grad is None:
+            return True
+        return private.version_of(grad) == self._version and watched.is_unwritten(grad)
 
     def deliver(self) -> None:
         """Makes the bucket's result the gradient."""
@@ -127,7 +123,7 @@ class GradientSlot:
             self._lend(grad, result, torch.Tensor)
         else:
             # `x.data = grad` made an alias unseen, which it must keep.
-            if type(grad) is BucketGradient:
+            if type(grad) is watched.BucketGradient:
                 grad.__class__ = torch.Tensor
             grad.copy_(result)
         if self._predivide != 1:
@@ -136,7 +132,7 @@ class GradientSlot:
     def take_back_memory(self) -> None:
         """Moves the gradient out. One with aliases stays, and its memory is never used again."""
         if (grad := self._borrower()) is not None and not private.has_aliases(grad, self.parameter):
-            move_out(grad)
+            watched.move_out(grad)
         self._loan = None
 
     def _borrower(self) -> Any:
@@ -146,7 +142,7 @@ class GradientSlot:
 
     def _lend(self, grad: Any, memory: Any, kind: type) -> None:
         self._loan = weakref.ref(grad), memory
-        move_in(grad, memory, kind)
+        watched.move_in(grad, memory, kind)
 
 
 def _is_unusual(grad: Any) -> bool:

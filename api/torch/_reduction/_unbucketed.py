@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kungfu.torch._calls._tracker import CallTracker
+from kungfu.torch._reduction._bucket import ReductionOptions
 from kungfu.torch._reduction._slot import gradient_dtype
 
 
@@ -45,17 +46,16 @@ def _dense_gradient(parameter: Any) -> Any:
 
 def reduce_uncompressed(tracker: CallTracker, parameter: Any, op: str) -> Any:
     result = torch.empty_like(parameter, dtype=gradient_dtype(parameter))
-    own = _dense_gradient(parameter)
-    return tracker.run(
-        "all_reduce", own, op=op, out=result, purpose="a gradient too large for fp16"
-    )
+    purpose = "a gradient too large for fp16"
+    return tracker.run("all_reduce", _dense_gradient(parameter), op=op, out=result, purpose=purpose)
 
 
 def start_compressed(
-    tracker: CallTracker, parameter: Any, name: str, op: str, compressor: Any, predivide: float
+    tracker: CallTracker, parameter: Any, name: str, options: ReductionOptions
 ) -> Callable[[], Any]:
+    compressor, predivide = options.compressor, options.predivide
     compressed, context = compressor.compress(_dense_gradient(parameter) / predivide)
-    handle = tracker.start("all_reduce", compressed, op=op, name=name)
+    handle = tracker.start("all_reduce", compressed, op=options.op, name=name)
 
     def finish() -> Any:
         # Fused optimizers need a gradient laid out as its parameter is.
