@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from kungfu.cli._errors import CommandLineError, run_command
+from kungfu.cli._supervisor import Supervisor, supervise
 from kungfu.cli.flags import (
     ELASTIC_ONLY,
     REFUSED,
@@ -18,17 +19,16 @@ from kungfu.cli.flags import (
     describe_flags,
     parse_flags,
 )
-from kungfu.cli.hosts import Supervisor, supervise
 from kungfu.cluster.environment import parse_duration
 
 
 class LaunchCommand(NamedTuple):
-    """A command that takes the launcher's flags and a program, and runs `job` with them."""
+    """A command that takes the launcher's flags and a program, and runs `body` with them."""
 
     name: str
     description: str
     examples: str
-    job: Callable[[Supervisor], Awaitable[None]]
+    body: Callable[[Supervisor], Awaitable[None]]
     always_ssh: bool = False
     fields: Collection[str] | None = None
     """The options that it takes, if not all."""
@@ -67,7 +67,7 @@ class LaunchCommand(NamedTuple):
             if is_given and not options.is_elastic:
                 name = flag.names.split()[0]
                 raise CommandLineError(f"-{name} is for elastic jobs. Add -min-np, -max-np or -w")
-        return supervise(self.job, options)
+        return supervise(self.body, options)
 
     def _help(self) -> str:
         return (

@@ -4,7 +4,8 @@ import sys
 
 from kungfu.cli._command import LaunchCommand
 from kungfu.cli._errors import CommandLineError, LaunchError
-from kungfu.cli.hosts import Supervisor, WorkerProcess
+from kungfu.cli._supervisor import Supervisor
+from kungfu.cli.hosts import WorkerProcess
 from kungfu.cluster.membership import describe_status, shell_status
 
 __all__ = ["main"]

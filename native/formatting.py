@@ -5,9 +5,13 @@ from itertools import groupby
 
 from kungfu.native.journal_file import JournalEntry
 
-__all__ = ["describe_call", "describe_last_calls", "name_ranks", "printable"]
+__all__ = ["count_text", "describe_call", "describe_last_calls", "name_ranks", "printable"]
 
 _LAST_CALLS_SHOWN = 8
+
+
+def count_text(number: int, noun: str = "worker") -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

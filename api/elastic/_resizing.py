@@ -47,8 +47,8 @@ def change_if_due(
         return False, True
     _check_mode(worker, progress)
     member = worker.member
-    if not member.record.is_plain:
-        member.apply(PhaseChanged(0, is_plain=True))
+    if not member.record.is_stateless:
+        member.apply(PhaseChanged(0, is_stateless=True))
     world = join_world()
     if world:
         try:
@@ -93,5 +93,5 @@ def _await_proposal(worker: ElasticWorker) -> None:
 def _is_preparing(record: JobRecord) -> bool:
     statuses = {joiner.status for joiner in record.joiners}
     # A slot that a member holds is freed only by the change.
-    is_blocked = any(member.is_leaving for member in record.ranked)
+    is_blocked = any(member.is_leaving for member in record.live_members)
     return WorkerStatus.STARTING in statuses or (WorkerStatus.QUEUED in statuses and not is_blocked)

@@ -172,9 +172,7 @@ class Agent:
         if self._kill_at != _NEVER:
             return
         worker, agent = command["worker"], os.getpid()
-        added = {
-            from_wire(name): from_wire(value) for name, value in command["environment"].items()
-        }
+        added = {from_wire(name): from_wire(text) for name, text in command["environment"].items()}
         added.update(self._journals.open(worker, command["ring"]))
 
         def set_up() -> None:

@@ -24,9 +24,8 @@ def agent_source(is_remote: bool) -> bytes:
     for name in _AGENT_MODULES:
         spec = importlib.util.find_spec(name)
         assert spec is not None and isinstance(spec.loader, SourceFileLoader)
-        code = (
-            spec.loader.get_source(name) if is_remote else marshal.dumps(spec.loader.get_code(name))
-        )
+        loader = spec.loader
+        code = loader.get_source(name) if is_remote else marshal.dumps(loader.get_code(name))
         modules.append((name, code))
     load = "compile(code, name, 'exec')" if is_remote else "marshal.loads(code)"
     program = (

@@ -3,17 +3,14 @@
 from kungfu.cli.hosts._discovery_script import DiscoveryError, discover_hosts
 from kungfu.cli.hosts._host_agent import HostAgent, WorkerProcess
 from kungfu.cli.hosts._placement import PlacedHost, addresses_on_interfaces, leave_loopback, place
-from kungfu.cli.hosts._supervisor import Supervisor, supervise
 
 __all__ = [
     "DiscoveryError",
     "HostAgent",
     "PlacedHost",
-    "Supervisor",
     "WorkerProcess",
     "addresses_on_interfaces",
     "discover_hosts",
     "leave_loopback",
     "place",
-    "supervise",
 ]

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -25,11 +24,9 @@ LOCAL_COMMAND = (sys.executable, "-ISc", BOOTSTRAP, "kungfu-agent")
 
 def remote_command(host: Host, options: LaunchOptions) -> list[str]:
     command = list(options.remote_shell)
-    user = host.user or options.user
-    port = host.ssh_port or options.ssh_port
-    if user:
+    if user := host.user or options.user:
         command += ["-l", user]
-    if port:
+    if port := host.ssh_port or options.ssh_port:
         command += ["-p", str(port)]
     if options.identity_file:
         command += ["-i", options.identity_file]
@@ -64,19 +61,11 @@ class AgentConnection(asyncio.SubprocessProtocol):
         self.store_address: tuple[str, int] | None = None
 
     async def open(self, command: Sequence[str], is_remote: bool) -> None:
-        before_exec = None
-        if is_remote:  # ssh would otherwise go on connecting after we were killed.
-            before_exec = functools.partial(die_with_parent, os.getpid())
-        pipe = subprocess.PIPE
+        # ssh would otherwise go on connecting after we were killed.
+        before_exec = functools.partial(die_with_parent, os.getpid()) if is_remote else None
         # In its own session, so that Ctrl-C reaches only us, and we stop things in order.
         await asyncio.get_running_loop().subprocess_exec(
-            lambda: self,
-            *command,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            start_new_session=True,
-            preexec_fn=before_exec,
+            lambda: self, *command, start_new_session=True, preexec_fn=before_exec
         )
         self._write(agent_source(is_remote))
 

@@ -5,7 +5,6 @@ import contextlib
 import os
 import shlex
 import signal
-import subprocess
 
 from kungfu.cli._errors import LaunchError
 from kungfu.cluster.hosts import MAX_HOSTFILE_BYTES, Host, parse_hostfile
@@ -51,15 +50,10 @@ class _ScriptOutput(asyncio.SubprocessProtocol):
 async def discover_hosts(script: str, slots: int, timeout: float) -> list[Host]:
     """Runs `script`, a file or a shell command, once. No hosts is a valid answer."""
     command = shlex.quote(os.path.abspath(script)) if os.path.isfile(script) else script
-    pipe = subprocess.PIPE
+    guarded = "/bin/sh", "-c", _GUARD, "kungfu-discovery", command
     try:
         transport, run = await asyncio.get_running_loop().subprocess_exec(
-            _ScriptOutput,
-            *("/bin/sh", "-c", _GUARD, "kungfu-discovery", command),
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            start_new_session=True,
+            _ScriptOutput, *guarded, start_new_session=True
         )
     except OSError as error:
         raise DiscoveryError(f"cannot run the host discovery script: {error.strerror}") from error
@@ -77,10 +71,8 @@ async def discover_hosts(script: str, slots: int, timeout: float) -> list[Host]:
                 await run.closed.wait()
     if (status := transport.get_returncode()) and len(run.output[1]) <= MAX_HOSTFILE_BYTES:
         said = os.fsdecode(bytes(run.output[2])).strip()
-        raise DiscoveryError(
-            f"the host discovery script {describe_status(status)}"
-            + (f", saying: {said}" if said else "")
-        )
+        saying = f", saying: {said}" if said else ""
+        raise DiscoveryError(f"the host discovery script {describe_status(status)}{saying}")
     try:
         return parse_hostfile(bytes(run.output[1]), "the host discovery script's output", slots)
     except ValueError as error:

@@ -5,7 +5,6 @@ import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from kungfu.cli._errors import LaunchError
 from kungfu.cli.agent import to_wire
@@ -73,6 +72,7 @@ class HostAgent:
         self.is_asked_to_leave = False
         self.reads_awaited = 0
         self.connection = AgentConnection(self._on_message)
+        self.send = self.connection.send
         self._options = options
         self._console = console
         self._timeline = timeline
@@ -95,9 +95,6 @@ class HostAgent:
                 f"cannot run {command[0]} to reach {self.host.name}: {error.strerror}. Install "
                 "it, name another remote shell with -rsh, or run kungfu-run -self on each host"
             ) from error
-
-    def send(self, kind: str, **fields: Any) -> None:
-        self.connection.send(kind, **fields)
 
     def prepare(
         self,
@@ -123,9 +120,8 @@ class HostAgent:
         self.workers[worker.id] = worker
         for name in ("stdout", "stderr"):
             if name not in worker.streams:
-                worker.streams[name] = self._console.open_stream(
-                    worker.label, name, worker.id, worker.log_name
-                )
+                stream = self._console.open_stream(worker.label, name, worker.id, worker.log_name)
+                worker.streams[name] = stream
         self.send(
             "start",
             worker=worker.id,
@@ -167,7 +163,9 @@ class HostAgent:
             case "output":
                 return self._on_output(self.workers[message["worker"]], message)
             case "stderr":
-                return self._on_stderr(message["data"])
+                self._stderr = (self._stderr + message["data"])[-4096:]
+                said = os.fsdecode(message["data"]).strip()
+                return self._console.debug(f"{self.host.name}: {said}")
             case "journal":
                 return self._on_journal(self.workers[message["worker"]], message)
             case "started":
@@ -213,10 +211,6 @@ class HostAgent:
         worker.journal.update(look)
         if self._timeline:
             self._timeline.add(look, worker.journal.open_calls if look["is_last"] else [])
-
-    def _on_stderr(self, data: bytes) -> None:
-        self._stderr = (self._stderr + data)[-4096:]
-        self._console.debug(f"{self.host.name}: {os.fsdecode(data).strip()}")
 
     def _on_exit(self, worker: WorkerProcess, status: int) -> None:
         self._console.debug(f"{worker.label} {describe_status(status)}")
@@ -271,6 +265,5 @@ class HostAgent:
         self._unanswered_pings += 1
         if self._pinging:
             self.send("ping", timeout=timeout)
-        self._ping_timer = asyncio.get_running_loop().call_later(
-            timeout / _PINGS_PER_TIMEOUT, self._ping
-        )
+        interval = timeout / _PINGS_PER_TIMEOUT
+        self._ping_timer = asyncio.get_running_loop().call_later(interval, self._ping)

@@ -8,7 +8,7 @@ from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.agent import interface_addresses
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cluster.hosts import Host
-from kungfu.cluster.membership import count
+from kungfu.native.formatting import count_text
 from kungfu.transport import join_address
 from kungfu.transport.addresses import is_local, is_loopback, loopback, source_address, try_resolve
 
@@ -33,7 +33,7 @@ def place(options: LaunchOptions) -> list[PlacedHost]:
     if options.size > slots:
         first, short = hosts[0], options.size - slots
         raise CommandLineError(
-            f"-np {options.size} needs {short} more than the hosts' {count(slots, 'slot')}. "
+            f"-np {options.size} needs {short} more than the hosts' {count_text(slots, 'slot')}. "
             f"Lower -np, or add slots, as in {join_address(first.name, first.slots + short)}"
         )
     if options.network_interfaces and options.started_on_each_host:
@@ -42,24 +42,24 @@ def place(options: LaunchOptions) -> list[PlacedHost]:
             "List each host by its address on that network"
         )
     own = _own_host(hosts, options) if options.started_on_each_host else None
-    targets = _fill(hosts, options, merge=own is None)
-    for target in targets:
+    placed_hosts = _fill(hosts, options, merge=own is None)
+    for placed in placed_hosts:
         if own is not None:
-            target.is_ours = target.host.name == own.name
+            placed.is_ours = placed.host.name == own.name
         else:
-            target.is_remote = options.always_ssh or not _is_this_machine(target, options.family)
-        if target.is_ours and not target.is_remote and not target.addresses:
-            if not _is_our_hostname(name := target.host.name):
+            placed.is_remote = options.always_ssh or not _is_this_machine(placed, options.family)
+        if placed.is_ours and not placed.is_remote and not placed.addresses:
+            if not _is_our_hostname(name := placed.host.name):
                 raise LaunchError(
                     f"cannot resolve the host name {name}. Check it, or list its address"
                 )
-            target.addresses = [loopback(options.family)]
-        if options.port_range is not None and len(target.ranks) > len(options.port_range):
+            placed.addresses = [loopback(options.family)]
+        if options.port_range is not None and len(placed.ranks) > len(options.port_range):
             raise CommandLineError(
-                f"-port-range has {len(options.port_range)} port(s), but {target.host.name} runs "
-                f"{len(target.ranks)} workers. Widen it"
+                f"-port-range has {len(options.port_range)} port(s), but {placed.host.name} runs "
+                f"{len(placed.ranks)} workers. Widen it"
             )
-    return targets
+    return placed_hosts
 
 
 def _fill(hosts: list[Host], options: LaunchOptions, merge: bool) -> list[PlacedHost]:
@@ -78,20 +78,20 @@ def _fill(hosts: list[Host], options: LaunchOptions, merge: bool) -> list[Placed
         key = addresses[0] if merge and addresses else host.name
         first = chosen[key][0] if key in chosen else replace(host, slots=0)
         chosen[key] = replace(first, slots=first.slots + used), addresses
-    targets, start = [], 0
+    placed_hosts, start = [], 0
     for host, addresses in chosen.values():
-        targets.append(PlacedHost(host, range(start, start + host.slots), addresses))
+        placed_hosts.append(PlacedHost(host, range(start, start + host.slots), addresses))
         start += host.slots
-    return targets
+    return placed_hosts
 
 
-def _is_this_machine(target: PlacedHost, family: int) -> bool:
-    name = target.host.public_address or target.host.name
-    addresses = target.addresses if name == target.host.name else try_resolve(name, family)
+def _is_this_machine(placed: PlacedHost, family: int) -> bool:
+    name = placed.host.public_address or placed.host.name
+    addresses = placed.addresses if name == placed.host.name else try_resolve(name, family)
     if any(map(is_local, addresses)) or _is_our_hostname(name):
         return True
     # Behind NAT, a machine does not have its own public address.
-    return any(is_local(address) and not is_loopback(address) for address in target.addresses)
+    return any(is_local(address) and not is_loopback(address) for address in placed.addresses)
 
 
 def _is_our_hostname(name: str) -> bool:
@@ -130,31 +130,30 @@ def _own_host(hosts: list[Host], options: LaunchOptions) -> Host:
 
 
 def addresses_on_interfaces(
-    target: PlacedHost, interfaces: Mapping[str, list[str]], options: LaunchOptions
+    placed: PlacedHost, interfaces: Mapping[str, list[str]], options: LaunchOptions
 ) -> list[str]:
     """The host's addresses on those of -network-interfaces that it has, in the order given."""
     found = [address for name in options.network_interfaces for address in interfaces.get(name, [])]
     if usable := [address for address in found if try_resolve(address, options.family)]:
         return usable
     raise LaunchError(
-        f"{target.host.name} has no usable address on {' or '.join(options.network_interfaces)}. "
+        f"{placed.host.name} has no usable address on {' or '.join(options.network_interfaces)}. "
         f"These interfaces have addresses: {', '.join(filter(interfaces.get, interfaces))}"
     )
 
 
-def leave_loopback(targets: Sequence[PlacedHost], options: LaunchOptions) -> None:
+def leave_loopback(placed_hosts: Sequence[PlacedHost], options: LaunchOptions) -> None:
     """Gives this machine an address that other machines can reach, if its name has none."""
-    elsewhere = [a for target in targets for a in target.addresses if not is_local(a)]
-    for target in targets:
-        if not elsewhere or target.is_remote or not all(map(is_loopback, target.addresses)):
+    elsewhere = [a for placed in placed_hosts for a in placed.addresses if not is_local(a)]
+    for placed in placed_hosts:
+        if not elsewhere or placed.is_remote or not all(map(is_loopback, placed.addresses)):
             continue
-        if options.started_on_each_host and target.host.name in (*target.addresses, "localhost"):
+        if options.started_on_each_host and placed.host.name in (*placed.addresses, "localhost"):
             raise CommandLineError(
-                f"other machines cannot reach {target.host.name}. List that host by an address "
+                f"other machines cannot reach {placed.host.name}. List that host by an address "
                 "that they can reach"
             )
-        if target.is_ours:
-            if options.interface:
-                target.addresses = interface_addresses().get(options.interface) or target.addresses
-            else:
-                target.addresses = [source_address(elsewhere[0]) or target.addresses[0]]
+        if placed.is_ours and options.interface:
+            placed.addresses = interface_addresses().get(options.interface) or placed.addresses
+        elif placed.is_ours:
+            placed.addresses = [source_address(elsewhere[0]) or placed.addresses[0]]

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from kungfu.cli._supervisor import Supervisor
 from kungfu.cli.flags import LaunchOptions
-from kungfu.cli.hosts import Supervisor
 from kungfu.cli.job._record_client import RecordClient
-from kungfu.cluster.membership import Finish, JobRecord, Outcome, Restart, count
+from kungfu.cluster.membership import Finish, JobRecord, Outcome, Restart
 from kungfu.cluster.rendezvous import TrainingProgress, read_progress
 from kungfu.cluster.stores import Store
-from kungfu.native.formatting import name_ranks
+from kungfu.native.formatting import count_text, name_ranks
 
 _EPOCH_FLAGS = ("--n-epochs", "--num-epochs")
 # A script that fails before it finishes one epoch will do so every time.
@@ -43,10 +43,10 @@ def monitored_run(options: LaunchOptions, record: JobRecord) -> str:
 class ProgressMonitor:
     """Reads the progress of every host's ranks. It runs in the first launcher."""
 
-    def __init__(self, supervisor: Supervisor, records: RecordClient) -> None:
+    def __init__(self, supervisor: Supervisor, record_client: RecordClient) -> None:
         self._supervisor = supervisor
         self._options = supervisor.options
-        self._records = records
+        self._record_client = record_client
         self._progress: list[TrainingProgress] = []
         self._restarts_without_epoch = 0
 
@@ -59,7 +59,7 @@ class ProgressMonitor:
         while not (stuck := [rank for rank, age in enumerate(ages) if age > limit]):
             if await self._supervisor.wait(self._has_failed, pause):
                 return None
-            reading = self._records.store.submit(self._read)
+            reading = self._record_client.store.submit(self._read)
             await self._supervisor.wait(lambda: reading.done() or self._has_failed())  # noqa: B023
             if reading.done() and reading.exception() is None:
                 now = reading.result()
@@ -71,8 +71,8 @@ class ProgressMonitor:
         return Outcome(1, f"a batch of {name_ranks(stuck)} took over {limit:g}s (-auto-recover)")
 
     async def restart_or_finish(self, failure: Outcome) -> Restart | Finish:
-        record, limit = self._records.record, self._options.reset_limit
-        progress = await self._records.store.attempt(self._read, 2.0) or self._progress
+        record, limit = self._record_client.record, self._options.reset_limit
+        progress = await self._record_client.store.attempt(self._read, 2.0) or self._progress
         epochs = min(rank.epochs for rank in progress)
         total = record.progress + epochs
         is_done = any(number <= total for *_, number in _epoch_counts(self._options.arguments))
@@ -87,13 +87,13 @@ class ProgressMonitor:
             reason = f"{self._restarts_without_epoch} restarts in a row finished no epoch"
         else:
             self._restarts_without_epoch = 1 if epochs else self._restarts_without_epoch + 1
-            reason = f"{failure.reason}. Restarting the job, with {count(total, 'epoch')} done"
+            reason = f"{failure.reason}. Restarting the job, with {count_text(total, 'epoch')} done"
             return Restart(record.version, reason, total)
         return Finish(failure.status, f"{failure.reason}. No restart: {reason}")
 
     def _has_failed(self) -> bool:
-        return self._records.record.first_failed is not None
+        return self._record_client.record.first_failed is not None
 
     def _read(self, store: Store) -> list[TrainingProgress]:
-        run = monitored_run(self._options, self._records.record)
+        run = monitored_run(self._options, self._record_client.record)
         return read_progress(store, run, self._options.size)

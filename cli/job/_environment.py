@@ -24,15 +24,15 @@ _LONGEST_LIST = 100_000
 
 def user_variables(options: LaunchOptions, agent: HostAgent) -> dict[str, str]:
     """What the user has workers get on top of the environment that their host gives them."""
-    chosen = {}
+    user_environ = {}
     if agent.is_remote:
         for name, value in os.environ.items():
             if name in _FORWARDED or (name.startswith("KUNGFU_") and name not in _NOT_FORWARDED):
-                chosen[name] = value
+                user_environ[name] = value
         # A shell under ssh activates no virtual environment, so our folders go first.
         paths = [each.get("PATH", os.defpath) for each in (os.environ, agent.info["environment"])]
-        chosen["PATH"] = ":".join(dict.fromkeys(":".join(paths).split(":")))
-    return chosen | dict(options.exports)
+        user_environ["PATH"] = ":".join(dict.fromkeys(":".join(paths).split(":")))
+    return user_environ | dict(options.exports)
 
 
 def job_variables(

@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 
 from kungfu.cli._errors import LaunchError
+from kungfu.cli._supervisor import Supervisor
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import (
     HostAgent,
     PlacedHost,
-    Supervisor,
     addresses_on_interfaces,
     discover_hosts,
     leave_loopback,
@@ -21,7 +21,8 @@ from kungfu.cli.job._environment import user_variables
 from kungfu.cli.job._record_client import RecordClient
 from kungfu.cli.job._spec import JobSpec, locate
 from kungfu.cluster.hosts import Host
-from kungfu.cluster.membership import Event, HostOffer, Offer, Resize, Withdraw, count
+from kungfu.cluster.membership import Event, HostOffer, Offer, Resize, Withdraw
+from kungfu.native.formatting import count_text
 from kungfu.transport.addresses import is_local, is_loopback, loopback
 
 _SHORTEST_PAUSE = 1.0
@@ -34,7 +35,7 @@ class HostSet:
     """A fixed job fails with any of its hosts. In an elastic one, a task looks after each."""
 
     def __init__(self, spec: JobSpec, supervisor: Supervisor) -> None:
-        self.records: RecordClient | None = None
+        self.record_client: RecordClient | None = None
         """Set once this launcher is in the job."""
         self.ready: dict[str, HostAgent] = {}
         self.offered: dict[str, HostOffer] = {}
@@ -44,7 +45,7 @@ class HostSet:
         self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
-        self._listed = {target.host.name: target for target in spec.own_targets}
+        self._listed = {placed.host.name: placed for placed in spec.own_hosts}
         self._untried: set[str] = set()  # The hosts whose first attempt has not ended.
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
@@ -56,9 +57,9 @@ class HostSet:
         stack.callback(task.cancel)
 
         def missing() -> list[str]:
-            needed = 1 if self._spec.is_open else self._options.size
+            needed = 1 if self._spec.accepts_launchers else self._options.size
             short = needed - sum(offer.slots for offer in self.offers())
-            return [count(short, "more slot")] if short > 0 else []
+            return [count_text(short, "more slot")] if short > 0 else []
 
         await supervisor.wait_for_hosts(missing, "Check what the host discovery script prints.")
         # The first workers start together, but one dead host must not hold up the others for long.
@@ -66,42 +67,35 @@ class HostSet:
 
     async def start_listed(self) -> None:
         """Readies the hosts of the command line, all of which must work."""
-        await self._make_ready(self._spec.own_targets, is_essential=True)
+        await self._make_ready(self._spec.own_hosts, is_essential=True)
         if not self._spec.policy.is_fixed:
-            self._set_listed(self._spec.targets)
+            self._set_listed(self._spec.hosts)
 
     def offers(self) -> list[HostOffer]:
         first_port = self._spec.ports.start if self._spec.ports else _FIRST_PORT
         usable = {name: a.ready for name, a in self.ready.items() if not a.is_asked_to_leave}
-        offers = {
-            name: HostOffer(
-                name,
-                target.host.slots,
-                first_port,
-                ready["address"],
-                ready["free_port"],
-                self.restarts,
-            )
-            for name, target in self._listed.items()
-            if (ready := usable.get(name))
-        }
-        if not offers and self.records and not self.records.other_launchers:
+        offers = {}
+        for name, placed in self._listed.items():
+            if ready := usable.get(name):
+                slots, address, free_port = placed.host.slots, ready["address"], ready["free_port"]
+                offers[name] = HostOffer(name, slots, first_port, address, free_port, self.restarts)
+        if not offers and self.record_client and not self.record_client.other_launchers:
             # The state would leave with the last hosts, so they stay until another has it.
             offers = {name: offer for name, offer in self.offered.items() if name in usable}
         self.offered = offers
         return list(offers.values())
 
-    def send_offers(self, records: RecordClient) -> None:
+    def send_offers(self, record_client: RecordClient) -> None:
         """Tells the job of any change to the hosts."""
         before, offers = [*self.offered.values()], self.offers()
         if offers == before:
             return
-        record, is_discovered = records.record, bool(self._options.discovery_script)
-        events: list[Event] = [Offer(records.launcher, offers, grow=is_discovered)]
+        record, is_discovered = record_client.record, bool(self._options.discovery_script)
+        events: list[Event] = [Offer(record_client.launcher, offers, grow=is_discovered)]
         slots = sum(offer.slots for offer in offers)
         if is_discovered and not record.members and 0 < record.size < slots:
             events.append(Resize(slots, fit=True))
-        records.send(*events)
+        record_client.send(*events)
 
     def close(self) -> None:
         for task in self._tasks.values():
@@ -131,32 +125,32 @@ class HostSet:
                 complaint = str(error)
             await asyncio.sleep(options.discovery_interval)
 
-    def _set_listed(self, targets: Sequence[PlacedHost]) -> None:
+    def _set_listed(self, hosts: Sequence[PlacedHost]) -> None:
         """Makes these the hosts of an elastic job."""
-        self._listed = {target.host.name: target for target in targets if target.is_ours}
+        self._listed = {placed.host.name: placed for placed in hosts if placed.is_ours}
         for name in self._listed:
             if name not in self._tasks:
                 self._untried.add(name)
                 self._tasks[name] = self._supervisor.spawn(self._keep_ready(name))
         self._supervisor.notify()
 
-    async def _make_ready(self, targets: Sequence[PlacedHost], is_essential: bool) -> None:
+    async def _make_ready(self, hosts: Sequence[PlacedHost], is_essential: bool) -> None:
         """Starts their agents, and has each check its part before any worker starts."""
         supervisor, is_elastic = self._supervisor, not self._spec.policy.is_fixed
-        agents = {t: supervisor.new_agent(t.host, t.is_remote) for t in targets}
+        agents = {p: supervisor.new_agent(p.host, p.is_remote) for p in hosts}
         try:
             for agent in agents.values():
                 agent.is_essential = is_essential
             await supervisor.open_agents([*agents.values()])
-            for target, agent in agents.items():
+            for placed, agent in agents.items():
                 if self._options.network_interfaces:
                     interfaces = agent.info["interfaces"]
-                    target.addresses = addresses_on_interfaces(target, interfaces, self._options)
-                target.addresses = target.addresses or _address_seen_by_sshd(agent)
+                    placed.addresses = addresses_on_interfaces(placed, interfaces, self._options)
+                placed.addresses = placed.addresses or _address_seen_by_sshd(agent)
             if is_essential:
-                leave_loopback(self._spec.targets, self._options)
-            for target, agent in agents.items():
-                self._prepare(target, agent)
+                leave_loopback(self._spec.hosts, self._options)
+            for placed, agent in agents.items():
+                self._prepare(placed, agent)
             await supervisor.wait_until_ready([*agents.values()])
             if is_elastic:
                 self._check_reach([*agents.values()])
@@ -164,23 +158,23 @@ class HostSet:
             for agent in agents.values():
                 agent.stop()
             raise
-        for target, agent in agents.items():
-            self.ready[target.host.name], agent.is_essential = agent, not is_elastic
+        for placed, agent in agents.items():
+            self.ready[placed.host.name], agent.is_essential = agent, not is_elastic
             if is_elastic:
                 agent.send("report_sigterm")
 
-    def _prepare(self, target: PlacedHost, agent: HostAgent) -> None:
+    def _prepare(self, placed: PlacedHost, agent: HostAgent) -> None:
         options, spec, relay = self._options, self._spec, None
         server = spec.server
-        if server and target.is_remote and (not options.rendezvous or is_loopback(server.host)):
+        if server and placed.is_remote and (not options.rendezvous or is_loopback(server.host)):
             agent.connection.store_address = server.host, server.port
             relay = loopback(options.family)
         # In an elastic job that has started, the ports may be those of its own workers.
-        is_checked = spec.policy.is_fixed or (self.records is None and not spec.is_open)
-        checked = min(target.host.slots, options.size) if is_checked else 0
+        is_new = self.record_client is None and not spec.accepts_launchers
+        checked = min(placed.host.slots, options.size) if spec.policy.is_fixed or is_new else 0
         ports = (spec.ports or range(0))[:checked]
-        directory = _remote_directory(options) if target.is_remote else options.directory
-        agent.prepare(directory, user_variables(options, agent), target.addresses, ports, relay)
+        directory = _remote_directory(options) if placed.is_remote else options.directory
+        agent.prepare(directory, user_variables(options, agent), placed.addresses, ports, relay)
 
     def _check_reach(self, agents: Sequence[HostAgent]) -> None:
         addresses = [agent.ready["address"] for agent in (*agents, *self.ready.values())]
@@ -193,13 +187,14 @@ class HostSet:
     async def _keep_ready(self, name: str) -> None:
         """Uses the host for as long as it is listed, and tries it again after each failure."""
         supervisor, policy, failures = self._supervisor, self._spec.policy, 0
-        while target := self._listed.get(name):
+        while placed := self._listed.get(name):
             started = time.monotonic()
             try:
-                await self._use(target)
+                await self._use(placed)
             except LaunchError as error:
                 # A discovered host may be down, but the program must be there at the start.
-                if supervisor.aborted or (self.records is None and error.status in (126, 127)):
+                lacks_program = self.record_client is None and error.status in (126, 127)
+                if supervisor.aborted or lacks_program:
                     return supervisor.abort(str(error), error.status)
                 failures = 1 if time.monotonic() - started > _FORGIVEN_AFTER else failures + 1
                 pause = max(policy.pause_after(failures), _SHORTEST_PAUSE)
@@ -211,39 +206,36 @@ class HostSet:
         del self._tasks[name]
         supervisor.notify()
 
-    async def _use(self, target: PlacedHost) -> None:
+    async def _use(self, placed: PlacedHost) -> None:
         """Returns once the job has no more to do with the host. Raises if the host fails."""
-        name, supervisor, limit = target.host.name, self._supervisor, self._options.leave_timeout
+        name, supervisor, limit = placed.host.name, self._supervisor, self._options.leave_timeout
         try:
             if name not in self.ready:
-                await self._make_ready([target], is_essential=False)
+                await self._make_ready([placed], is_essential=False)
         finally:
             self._untried.discard(name)
             supervisor.notify()
         agent = self.ready[name]
 
         def is_over() -> bool:
+            client = self.record_client
             is_listed = name in self._listed and not agent.is_asked_to_leave
-            is_wanted = is_listed or name in self.offered or self._is_in_record(name)
-            return bool(agent.failure) or not is_wanted
+            is_in_record = client and (not client.is_settled or name in client.own_hosts)
+            return bool(agent.failure) or not (is_listed or name in self.offered or is_in_record)
 
         await supervisor.wait(lambda: is_over() or agent.is_asked_to_leave)
         if not await supervisor.wait(is_over, limit or None):
             agent.failure = LaunchError(f"it did not leave in {limit:g}s (-leave-timeout)")
         del self.ready[name]
-        if self.records is not None and agent.failure:
+        if self.record_client is not None and agent.failure:
             reason = str(agent.failure).split("\n")[0]
-            self.records.send(Withdraw(self.records.launcher, name, reason))
+            self.record_client.send(Withdraw(self.record_client.launcher, name, reason))
         agent.stop()
         supervisor.notify()
         if agent.is_asked_to_leave:
             await supervisor.wait(lambda: name not in self._listed)
         elif agent.failure:
             raise agent.failure
-
-    def _is_in_record(self, name: str) -> bool:
-        records = self.records
-        return records is not None and (not records.is_settled or name in records.own_hosts)
 
 
 def _remote_directory(options: LaunchOptions) -> str | None:

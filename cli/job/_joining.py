@@ -10,8 +10,8 @@ from contextlib import AsyncExitStack, suppress
 from typing import TypeVar
 
 from kungfu.cli._errors import LaunchError
+from kungfu.cli._supervisor import Supervisor
 from kungfu.cli.flags import LaunchOptions
-from kungfu.cli.hosts import Supervisor
 from kungfu.cli.job._record_client import RecordClient
 from kungfu.cli.job._spec import JobSpec
 from kungfu.cli.store import StoreClient
@@ -39,7 +39,7 @@ _ID_TAKEN = (
 
 
 async def serve_store(stack: AsyncExitStack, spec: JobSpec, options: LaunchOptions) -> None:
-    """Serves the store if that falls to us. Of elastic rivals for a -rendezvous, the first does."""
+    """Serves the store if that falls to us: of several elastic launchers, the first to bind."""
     if spec.serve_at is None:
         return
     server = StoreServer(*spec.serve_at, job_id=spec.job_id, secret=spec.secret)
@@ -49,9 +49,8 @@ async def serve_store(stack: AsyncExitStack, spec: JobSpec, options: LaunchOptio
         if options.is_elastic and options.rendezvous and isinstance(error, PortTakenError):
             spec.may_create = False
             return
-        raise LaunchError(
-            f"{error} Another job may be using it: choose another with -port."
-        ) from error
+        advice = "Another job may be using it: choose another with -port."
+        raise LaunchError(f"{error} {advice}") from error
     stack.push_async_callback(server.close)
     spec.server, spec.url, spec.port = server, server.url, server.port
 
@@ -62,7 +61,7 @@ def waiting_advice(spec: JobSpec) -> str:
         return (
             "Start the job's first launcher, and check that -rendezvous, -port and -job-id match."
         )
-    if not spec.is_open:
+    if not spec.accepts_launchers:
         return "Check -rendezvous, and that it is up."
     return (
         "Run this command there too, with its own -self or -nic, and check that every host can "
@@ -95,7 +94,7 @@ class JobJoiner:
             running = await self._wait_for(client, client.submit(self._find_job), job_name)
         watched = None
         # Otherwise no other launcher can write to the record, or needs to see our heartbeat.
-        if spec.is_open or options.rendezvous or not spec.policy.is_fixed:
+        if spec.accepts_launchers or options.rendezvous or not spec.policy.is_fixed:
             watched = await client.call(lambda _: spec.access.open(options.family))
             stack.callback(watched.close)
         refusals = await client.call(RefusalMonitor)
@@ -105,11 +104,11 @@ class JobJoiner:
             # An interrupt does not stop the offer, and the job must not wait for our workers.
             await client.attempt(lambda s: RecordStore(s).apply(Withdraw(self._launcher)), 2.0)
             raise
-        records = RecordClient(spec, supervisor, client, watched, self._launcher, record, shown)
-        stack.callback(records.close)
-        if spec.is_open:
-            stack.callback(supervisor.spawn(self._abort_on_refusal(records, refusals)).cancel)
-        return records
+        record_client = RecordClient(spec, supervisor, client, self._launcher, record, shown)
+        record_client.start(stack, watched)
+        if spec.accepts_launchers:
+            stack.callback(supervisor.spawn(self._abort_on_refusal(record_client, refusals)).cancel)
+        return record_client
 
     async def _wait_for(self, client: StoreClient, future: Future[T], name: str) -> T:
         def missing() -> list[str]:
@@ -121,12 +120,12 @@ class JobJoiner:
             raise LaunchError(str(error)) from error
         return future.result()
 
-    async def _abort_on_refusal(self, records: RecordClient, refusals: RefusalMonitor) -> None:
+    async def _abort_on_refusal(self, client: RecordClient, refusals: RefusalMonitor) -> None:
         """Ends a job that stays short of launchers after one with another secret came."""
-        while not records.record.has_begun:
+        while not client.record.has_begun:
             with suppress(StoreError):
-                is_fatal = await records.store.run(lambda _: refusals.are_fatal())
-                if is_fatal and not records.record.has_begun:
+                is_fatal = await client.store.run(lambda _: refusals.are_fatal())
+                if is_fatal and not client.record.has_begun:
                     return self._supervisor.abort(REFUSAL)
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -146,7 +145,7 @@ class JobJoiner:
 
     def _is_our_turn(self, record: JobRecord) -> bool:
         """Under -w, a config names the first workers, so no spare host may take their place."""
-        is_spare = all(target.ranks.start >= record.size for target in self._spec.own_targets)
+        is_spare = all(placed.ranks.start >= record.size for placed in self._spec.own_hosts)
         return not (self._options.watch and is_spare and record.size and not record.next_id)
 
     def _enter(self, store: Store, running: JobRecord | None) -> tuple[JobRecord, int]:
@@ -162,11 +161,11 @@ class JobJoiner:
                 size,
                 Offer(self._launcher, self._hosts, grow),
                 version=max(options.init_version, 0),
-                terms=self._terms(self._launcher),
+                shared_settings=self._shared_settings(self._launcher),
             )
-            if running.terms["salt"] == self._launcher:
+            if running.shared_settings["salt"] == self._launcher:
                 return running, 0
-        self._check_terms(store, running)
+        self._check_settings(store, running)
         records = RecordStore(store, running.token)
         if policy.is_fixed and self._take_over(records, running).outcome and self._spec.may_create:
             return self._enter(store, None)
@@ -197,24 +196,25 @@ class JobJoiner:
             raise LaunchError("this job is already running. Give each job its own -job-id")
         return records.apply(*(Withdraw(each, reason="it was replaced") for each in holders))
 
-    def _terms(self, salt: str) -> dict[str, str]:
-        """What launchers must share. Only our own store checks the secret itself."""
+    def _shared_settings(self, salt: str) -> dict[str, str]:
+        """What launchers must share. `salt` is the id of the launcher that created the job."""
         options, spec = self._options, self._spec
         layout = ""
         if spec.policy.is_fixed:
-            hosts = [(target.host.name, target.host.slots) for target in spec.targets]
+            hosts = [(placed.host.name, placed.host.slots) for placed in spec.hosts]
             layout = repr([hosts, options.port_range, options.strategy, options.auto_recover])
         return {
             "salt": salt,
             "layout": layout and hashlib.sha256(layout.encode()).hexdigest()[:16],
-            "secret": fingerprint(spec.secret, salt),
+            "secret": fingerprint(spec.secret, salt),  # Only our own store checks it itself.
             "-strategy": options.strategy or "AUTO",
             "network": this_process().network,
         }
 
-    def _check_terms(self, store: Store, record: JobRecord) -> None:
-        spec, ours = self._spec, self._terms(record.terms.get("salt", ""))
-        differences = {name for name in ours if ours[name] != record.terms.get(name)}
+    def _check_settings(self, store: Store, record: JobRecord) -> None:
+        spec, theirs = self._spec, record.shared_settings
+        ours = self._shared_settings(theirs.get("salt", ""))
+        differences = {name for name in ours if ours[name] != theirs.get(name)}
         is_rival = spec.policy.is_fixed and spec.may_create and differences & {"layout", "secret"}
         if is_rival or spec.policy.is_fixed != record.policy.is_fixed:
             raise LaunchError(_ID_TAKEN)
@@ -232,7 +232,7 @@ class JobJoiner:
                     f"the job {spec.job_id!r} runs with another {name}. {fix} "
                     "Or start a job with another -job-id"
                 )
-        names = [host.name for host in record.hosts] + [host.name for host in self._hosts]
+        names = [host.name for host in (*record.hosts, *self._hosts)]
         if "network" in differences and (private := next(filter(is_loopback, names), None)):
             raise LaunchError(
                 f"the job {spec.job_id!r} would span machines, which cannot reach {private}. "

@@ -6,7 +6,7 @@ import signal
 import time
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli.hosts import Supervisor
+from kungfu.cli._supervisor import Supervisor
 from kungfu.cli.job._auto_recover import ProgressMonitor
 from kungfu.cli.job._host_set import HostSet
 from kungfu.cli.job._joining import JobJoiner, serve_store, waiting_advice
@@ -14,17 +14,9 @@ from kungfu.cli.job._record_client import RecordClient
 from kungfu.cli.job._spec import JobSpec, make_spec
 from kungfu.cli.job._worker_set import WorkerSet
 from kungfu.cli.store import serve_status
-from kungfu.cluster.membership import (
-    Drain,
-    Event,
-    Finish,
-    JobRecord,
-    Outcome,
-    Withdraw,
-    blame,
-    count,
-)
+from kungfu.cluster.membership import Drain, Event, Finish, JobRecord, Outcome, Withdraw, blame
 from kungfu.cluster.rendezvous import forget_reports, lost_reports
+from kungfu.native.formatting import count_text
 
 # How long a launcher that leaves tries to get that into the record.
 _WITHDRAW_TIMEOUT = 2.0
@@ -39,7 +31,7 @@ _GRACE_PER_LAUNCHER = 0.01
 
 
 async def run_job(supervisor: Supervisor) -> None:
-    """Readies the hosts, enters the job's record, and runs what that says until the job ends."""
+    """Starts the hosts' agents, offers the hosts to the record, and runs workers to the end."""
     options, console = supervisor.options, supervisor.console
     spec = await supervisor.run_in_thread(lambda: make_spec(options))
     if spec is None:
@@ -63,15 +55,16 @@ async def run_job(supervisor: Supervisor) -> None:
             await hosts.start_discovered(options.discovery_script, stack)
         else:
             await hosts.start_listed()
-        records = hosts.records = await JobJoiner(spec, supervisor, hosts.offers()).join(stack)
+        joiner = JobJoiner(spec, supervisor, hosts.offers())
+        record_client = hosts.record_client = await joiner.join(stack)
         if configs is not None:
-            configs.follow(stack, records)
-        loop = _JobLoop(spec, supervisor, hosts, records)
+            configs.follow(stack, record_client)
+        loop = _JobLoop(spec, supervisor, hosts, record_client)
         if spec.policy.is_fixed and spec.may_create:
             stack.callback(supervisor.spawn(loop.handle_failures()).cancel)
         try:
             if supervisor.timeline is not None:
-                supervisor.timeline.begin(f"{spec.job_id}/{records.record.token}")
+                supervisor.timeline.begin(f"{spec.job_id}/{record_client.record.token}")
             await serve_status(stack, supervisor, spec.access)
             await loop.run()
         except LaunchError as error:
@@ -84,35 +77,36 @@ class _JobLoop:
     """Acts on each change to the record, the hosts and the workers."""
 
     def __init__(
-        self, spec: JobSpec, supervisor: Supervisor, hosts: HostSet, records: RecordClient
+        self, spec: JobSpec, supervisor: Supervisor, hosts: HostSet, record_client: RecordClient
     ) -> None:
         self._spec = spec
         self._supervisor = supervisor
         self._options = supervisor.options
         self._console = supervisor.console
         self._hosts = hosts
-        self._records = records
-        self._workers = WorkerSet(spec, supervisor, hosts, records)
+        self._record_client = record_client
+        self._workers = WorkerSet(spec, supervisor, hosts, record_client)
         self._is_fixed = spec.policy.is_fixed
         self._is_leaving = False
         self._has_left = False
         self._was_signalled = False
         self._leave_by = math.inf
         self._waiting_notice_at = time.monotonic() + _WAITING_NOTICE_AFTER
-        self._last_loss = records.record.broken, records.record.last_failure
+        record = record_client.record
+        self._last_loss = record.last_failed_version, record.last_failure
         self._recoveries = 0
-        records.on_record.append(self._count_recoveries)
+        record_client.on_record.append(self._count_recoveries)
 
     async def run(self) -> None:
         """Returns once this launcher's part has ended well. Otherwise raises `LaunchError`."""
-        supervisor, records = self._supervisor, self._records
+        supervisor, client = self._supervisor, self._record_client
         if not self._is_fixed:
             supervisor.on_sigterm = self._on_sigterm
         elif self._options.rendezvous:  # An earlier job may have had this id.
             await self._forget_reports(exits=False)
         try:
             while True:
-                while self._is_fixed and not (records.record.is_running or records.record.outcome):
+                while self._is_fixed and not (client.record.is_running or client.record.outcome):
                     await self._await_fixed_start()
                 changed = supervisor.changed
                 if self._step():
@@ -123,55 +117,54 @@ class _JobLoop:
 
     async def leave(self, error: LaunchError | None) -> None:
         """Withdraws from the job, which fails with `error` if it cannot do without us."""
-        records, supervisor = self._records, self._supervisor
-        is_first = self._is_fixed and self._spec.may_create
-        keeps_record = self._spec.server or is_first
-        is_needed = keeps_record or (self._is_fixed and records.record.has_begun)
-        events: list[Event] = [Withdraw(records.launcher, reason=str(error or "its launcher left"))]
-        if error and (is_needed or not records.other_launchers):
-            where = f"{self._spec.own_targets[0].host.name}: " if self._is_fixed else ""
+        client, supervisor = self._record_client, self._supervisor
+        keeps_record = self._spec.server or (self._is_fixed and self._spec.may_create)
+        job_needs_us = keeps_record or (self._is_fixed and client.record.has_begun)
+        events: list[Event] = [Withdraw(client.launcher, reason=str(error or "its launcher left"))]
+        if error and (job_needs_us or not client.other_launchers):
+            where = f"{self._spec.own_hosts[0].host.name}: " if self._is_fixed else ""
             events.insert(0, Finish(error.status, f"{where}{error}"))
         self._hosts.close()
         supervisor.begin_stopping()
-        records.send(*events)
-        await supervisor.wait(lambda: records.is_settled or records.is_cut_off, _WITHDRAW_TIMEOUT)
+        client.send(*events)
+        await supervisor.wait(lambda: client.is_settled or client.is_cut_off, _WITHDRAW_TIMEOUT)
         if keeps_record:
             await supervisor.wait(
-                lambda: not records.other_launchers or records.is_cut_off, _STORE_CLOSING
+                lambda: not client.other_launchers or client.is_cut_off, _STORE_CLOSING
             )
         await supervisor.stop()
 
     def _step(self) -> bool:
         """Acts on the present state. Returns whether this launcher's part is over."""
-        records, workers = self._records, self._workers
+        client, workers = self._record_client, self._workers
         workers.follow_record()
-        record = records.record
+        record = client.record
         self._was_signalled |= any(a.is_asked_to_leave for a in self._hosts.ready.values())
-        if (workers.running or not records.is_settled) and time.monotonic() > self._leave_by:
+        if (workers.running or not client.is_settled) and time.monotonic() > self._leave_by:
             self._give_up_leaving()
         if record.outcome:
-            is_needed = self._serves_others and not record.outcome.status
-            return self._is_fixed or not (workers.running or record.savers or is_needed)
+            serves_others = self._serves_others and not record.outcome.status
+            return self._is_fixed or not (workers.running or record.savers or serves_others)
         if not self._is_leaving:
-            self._hosts.send_offers(records)
-        if not records.is_settled:
+            self._hosts.send_offers(client)
+        if not client.is_settled:
             return False
         self._say_if_waiting()
         if self._is_leaving:
-            return not (records.own_hosts or workers.running or self._stays_for_store())
+            return not (client.own_hosts or workers.running or self._stays_for_store())
         self._raise_if_dropped()
-        if self._has_run_out():
+        if self._has_no_workers_left():
             self._console.info("no worker is left here. To wait for more, use -k")
             self._drain()
         return False
 
     @property
     def _serves_others(self) -> bool:
-        return bool(self._spec.server and self._records.other_launchers)
+        return bool(self._spec.server and self._record_client.other_launchers)
 
     def _raise_if_dropped(self) -> None:
-        if self._hosts.offered.keys() - self._records.own_hosts:
-            limit = self._records.record.policy.heartbeat_timeout
+        if self._hosts.offered.keys() - self._record_client.own_hosts:
+            limit = self._record_client.record.policy.heartbeat_timeout
             setting = "KUNGFU_LINK_TIMEOUT" if self._is_fixed else "-heartbeat-timeout"
             raise LaunchError(
                 f"the job went on without this launcher, which was silent for {limit:g}s "
@@ -179,96 +172,100 @@ class _JobLoop:
             )
 
     def _raise_if_failed(self) -> None:
-        record = self._records.record
+        record = self._record_client.record
         if record.outcome and record.outcome.status:
             raise LaunchError(record.outcome.reason, record.outcome.status)
-        if self._is_fixed or (record.outcome is None and self._records.other_launchers):
+        if self._is_fixed or (record.outcome is None and self._record_client.other_launchers):
             return
-        is_deserted = record.outcome and not record.members and record.places != []
-        if is_deserted or (self._was_signalled and not self._has_left and not record.is_closing):
+        all_left_on_signal = record.outcome and not record.members and not record.was_stopped
+        we_left_on_signal = self._was_signalled and not self._has_left and not record.is_closing
+        if all_left_on_signal or we_left_on_signal:
             raise LaunchError("the job's last workers left after SIGTERM", 128 + signal.SIGTERM)
 
     # Fixed jobs
 
     async def handle_failures(self) -> None:
         """The first launcher ends the job at a failure, or with -auto-recover restarts it."""
-        supervisor, records = self._supervisor, self._records
-        monitor = ProgressMonitor(supervisor, records) if self._options.auto_recover else None
+        supervisor, client = self._supervisor, self._record_client
+        monitor = ProgressMonitor(supervisor, client) if self._options.auto_recover else None
         while True:
-            await supervisor.wait(lambda: records.record.is_running)
+            await supervisor.wait(lambda: client.record.is_running)
             stuck = await monitor.find_stuck_batch() if monitor else None
             failure = stuck or await self._find_culprit()
-            records.send(await monitor.restart_or_finish(failure) if monitor else Finish(*failure))
-            await supervisor.wait(lambda: not records.record.is_running)
+            client.send(await monitor.restart_or_finish(failure) if monitor else Finish(*failure))
+            await supervisor.wait(lambda: not client.record.is_running)
 
     async def _find_culprit(self) -> Outcome:
         """Waits for a rank to fail, and for the others' reports."""
-        supervisor, records = self._supervisor, self._records
-        hosts = [target.host.name for target in self._spec.targets for _ in target.ranks]
-        await supervisor.wait(lambda: records.record.first_failed is not None)
-        grace = _REPORT_GRACE + _GRACE_PER_LAUNCHER * len(records.other_launchers)
-        await supervisor.wait(lambda: len(records.record.exits) == len(hosts), grace)
+        supervisor, client = self._supervisor, self._record_client
+        hosts = [placed.host.name for placed in self._spec.hosts for _ in placed.ranks]
+        await supervisor.wait(lambda: client.record.first_failed is not None)
+        grace = _REPORT_GRACE + _GRACE_PER_LAUNCHER * len(client.other_launchers)
+        await supervisor.wait(lambda: len(client.record.exits) == len(hosts), grace)
         # A rank reports whom it lost before it exits, so the exits are read first.
-        record, ours = records.record, self._workers.first_failed
-        # Writes race each other, so the record's order counts only where we know no better.
+        record, ours = client.record, self._workers.first_failed
+        # Launchers' reports may arrive out of order, so prefer the order that we saw ourselves.
         first = ours if ours in record.exits else record.first_failed
         assert first is not None
-        lost = await records.store.attempt(lost_reports, 1.0)
+        lost = await client.store.attempt(lost_reports, 1.0)
         return blame(first, record.exits, lost or {}, hosts)
 
     async def _await_fixed_start(self) -> None:
         """Waits for the other hosts. For a restart, first makes our own ready anew."""
-        records, hosts = self._records, self._hosts
+        client, hosts = self._record_client, self._hosts
 
         def missing() -> list[str]:
-            if hosts.restarts < records.record.restarts or records.record.outcome:
+            if hosts.restarts < client.record.restarts or client.record.outcome:
                 return []
             self._raise_if_dropped()
-            return records.record.missing_hosts
+            return client.record.missing_hosts
 
-        if hosts.restarts < records.record.restarts:
-            hosts.restarts = records.record.restarts
+        if hosts.restarts < client.record.restarts:
+            hosts.restarts = client.record.restarts
             await self._supervisor.stop()  # With the agents goes all that the ranks started.
             self._workers.forget_all()
             await self._forget_reports(exits=True)
             await hosts.start_listed()
-            hosts.send_offers(records)
+            hosts.send_offers(client)
         await self._supervisor.wait_for_hosts(missing, waiting_advice(self._spec))
 
     async def _forget_reports(self, *, exits: bool) -> None:
-        ranks = [rank for target in self._spec.own_targets for rank in target.ranks]
-        await self._records.store.call(lambda store: forget_reports(store, ranks, exits=exits))
+        ranks = [rank for placed in self._spec.own_hosts for rank in placed.ranks]
+        client = self._record_client.store
+        await client.call(lambda store: forget_reports(store, ranks, exits=exits))
 
     # Elastic jobs
 
     def _count_recoveries(self, record: JobRecord) -> None:
-        (broken, failure), limit = self._last_loss, self._options.reset_limit
-        if record.broken > broken and record.last_failure and record.last_failure != failure:
-            self._last_loss = record.broken, record.last_failure
+        (version, failure), limit = self._last_loss, self._options.reset_limit
+        is_newer = record.last_failed_version > version
+        if is_newer and record.last_failure and record.last_failure != failure:
+            self._last_loss = record.last_failed_version, record.last_failure
             self._recoveries += 1
             if limit is not None and self._recoveries > limit:
                 status, reason = record.last_failure
                 reason += f". No recovery: -reset-limit is {limit}"
-                self._records.send(Finish(status, reason))
+                self._record_client.send(Finish(status, reason))
 
     def _say_if_waiting(self) -> None:
-        record = self._records.record
+        record = self._record_client.record
         if not (self._is_fixed or record.next_id) and time.monotonic() > self._waiting_notice_at:
             self._waiting_notice_at = math.inf
             self._console.warn(
-                f"waiting for more launchers: the job has {count(record.slots, 'slot')} and "
-                f"starts with {count(record.size)}"
+                f"waiting for more launchers: the job has {count_text(record.slots, 'slot')} and "
+                f"starts with {count_text(record.size)}"
                 if record.size
                 else "waiting for a config, or for kungfu-ctl resize"
             )
 
-    def _has_run_out(self) -> bool:
+    def _has_no_workers_left(self) -> bool:
         """Whether our last worker is gone under -w. A launcher then ends, as KungFu's does."""
-        options, record = self._options, self._records.record
+        options, client = self._options, self._record_client
         if not options.watch or options.keep or self._spec.server or self._workers.last_status != 0:
             return False
-        has_workers = any(w.launcher == self._records.launcher for w in record.workers.values())
-        return bool(record.ranked) and not has_workers and not record.is_closing
+        record = client.record
+        has_workers = any(w.launcher == client.launcher for w in record.workers.values())
+        return bool(record.live_members) and not has_workers and not record.is_closing
 
     def _on_sigterm(self) -> None:
         if self._leave_by == math.inf:
@@ -279,15 +276,15 @@ class _JobLoop:
 
     def _drain(self) -> None:
         self._is_leaving = True
-        self._records.send(Drain(self._records.launcher))
+        self._record_client.send(Drain(self._record_client.launcher))
 
     def _give_up_leaving(self) -> None:
         limit = self._options.leave_timeout
         reason = f"the workers had not left {limit:g}s after SIGTERM (-leave-timeout)"
         if not self._serves_others:
             raise LaunchError(reason)
-        self._leave_by = 1e18
-        self._records.send(Withdraw(self._records.launcher, reason=reason))
+        self._leave_by = 1e18  # Finite, since infinity means that no SIGTERM has come.
+        self._record_client.send(Withdraw(self._record_client.launcher, reason=reason))
 
     def _stays_for_store(self) -> bool:
         """Whether this launcher, whose workers have left, is needed by others. It says so once."""

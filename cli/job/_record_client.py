@@ -4,9 +4,10 @@ import asyncio
 import functools
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from urllib.parse import urlsplit
 
-from kungfu.cli.hosts import Supervisor
+from kungfu.cli._supervisor import Supervisor
 from kungfu.cli.job._spec import JobSpec
 from kungfu.cli.store import StoreClient
 from kungfu.cluster import StoreError
@@ -35,12 +36,11 @@ class RecordClient:
         spec: JobSpec,
         supervisor: Supervisor,
         store: StoreClient,
-        watched: Store | None,
         launcher: str,
         record: JobRecord,
         shown: int,
     ) -> None:
-        """`watched` is a connection of its own. The log is shown from after the serial `shown`."""
+        """Log lines up to serial `shown` are not printed."""
         self.store = store
         self.launcher = launcher
         self.record = record
@@ -49,16 +49,19 @@ class RecordClient:
         self._spec = spec
         self._supervisor = supervisor
         self._console = supervisor.console
-        self._decides_alone = spec.policy.is_fixed and not spec.is_open
+        self._decides_alone = spec.policy.is_fixed and not spec.accepts_launchers
         self._unsent: list[Sequence[Event]] = []
         self._show_log(record, shown)
-        self._watcher = None
-        self._tasks = [supervisor.spawn(self._deliver())]
+
+    def start(self, stack: AsyncExitStack, watched: Store | None) -> None:
+        """Runs until `stack` closes. `watched` is the watcher's own connection."""
+        stack.callback(self._supervisor.spawn(self._deliver()).cancel)
         if watched is not None:
-            self._watcher = RecordWatcher(watched, self.adopt_from_thread, launcher=launcher)
+            watcher = RecordWatcher(watched, self.adopt_from_thread, launcher=self.launcher)
+            stack.callback(watcher.close)
             if not self._decides_alone:
-                checking = self._check_store(self._watcher, watched.persistent)
-                self._tasks.append(supervisor.spawn(checking))
+                checking = self._check_store(watcher, watched.persistent)
+                stack.callback(self._supervisor.spawn(checking).cancel)
 
     @property
     def is_settled(self) -> bool:
@@ -83,16 +86,10 @@ class RecordClient:
     def adopt_from_thread(self, record: JobRecord) -> None:
         self._supervisor.call_from_thread(self._adopt, record)
 
-    def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        if self._watcher is not None:
-            self._watcher.close()
-
     async def _deliver(self) -> None:
         while True:
             await self._supervisor.wait(lambda: self._unsent)
-            # A refusal would void a whole batch, but a running fixed job makes no request.
+            # One refused event would void its batch, but a running fixed job has none refused.
             batch = self._unsent[: None if self._spec.policy.is_fixed else 1]
             events = [event for together in batch for event in together]
             try:

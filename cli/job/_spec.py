@@ -1,6 +1,6 @@
 """What a command line means: the job's policy, this launcher's hosts, and its store.
 
-A job is *open* when other launchers can join it. Its id and secret must then be known to them.
+If a job accepts other launchers, its id and secret must be known to them.
 """
 
 import os
@@ -32,12 +32,12 @@ class JobSpec:
     """The job as this launcher was asked to run it."""
 
     policy: JobPolicy
-    is_open: bool
+    accepts_launchers: bool
     ports: range | None
     """Those that workers bind, if not any free ones."""
     job_id: str
     secret: bytes = field(repr=False)
-    targets: list[PlacedHost] = field(default_factory=list)
+    hosts: list[PlacedHost] = field(default_factory=list)
     """The listed hosts, with the slots that the job may use. Some may be other launchers'."""
     url: str = field(default="", repr=False)
     serve_at: tuple[str, int] | None = None
@@ -53,8 +53,8 @@ class JobSpec:
         return StoreAccess(self.url, self.job_id, self.secret)
 
     @property
-    def own_targets(self) -> list[PlacedHost]:
-        return [target for target in self.targets if target.is_ours]
+    def own_hosts(self) -> list[PlacedHost]:
+        return [placed for placed in self.hosts if placed.is_ours]
 
 
 def make_spec(options: LaunchOptions) -> JobSpec | None:
@@ -66,50 +66,50 @@ def make_spec(options: LaunchOptions) -> JobSpec | None:
 
 
 def _fixed_spec(options: LaunchOptions) -> JobSpec | None:
-    targets = place(options)
-    if not any(target.is_ours for target in targets):
+    hosts = place(options)
+    if not any(placed.is_ours for placed in hosts):
         return None
-    leave_loopback(targets, options)
-    is_open = not all(target.is_ours for target in targets)
+    leave_loopback(hosts, options)
+    is_alone = all(placed.is_ours for placed in hosts)
     policy = JobPolicy(
         min_size=options.size,
         max_size=options.size,
         is_fixed=True,
-        host_order=tuple(target.host.name for target in targets),
+        host_order=tuple(placed.host.name for placed in hosts),
         heartbeat_timeout=options.link_timeout,
     )
-    job_id = choose_job_id(options.job_id, options.rendezvous, is_private=not is_open)
-    secret = _choose_secret(options, is_private=not is_open)
-    return JobSpec(policy, is_open, options.port_range, job_id, secret, targets)
+    job_id = choose_job_id(options.job_id, options.rendezvous, is_private=is_alone)
+    secret = _choose_secret(options, is_private=is_alone)
+    return JobSpec(policy, not is_alone, options.port_range, job_id, secret, hosts)
 
 
 def _elastic_spec(options: LaunchOptions) -> JobSpec:
     _refuse_contradictions(options)
     is_shared = _has_shared_store(options)
-    is_tcp = bool(options.rendezvous) and not is_shared
-    is_open = options.started_on_each_host or is_tcp or (is_shared and bool(options.job_id))
-    seeks_a_job = is_open or (is_shared and options.init_version < 0)
+    can_be_found = options.job_id if is_shared else options.rendezvous
+    accepts_launchers = options.started_on_each_host or bool(can_be_found)
+    seeks_a_job = accepts_launchers or (is_shared and options.init_version < 0)
     # A config server and those who write to it need to know the secret.
     has_config_server = options.config_port or (options.config_url or "").lower().startswith("http")
     spec = JobSpec(
         _elastic_policy(options),
-        is_open,
+        accepts_launchers,
         options.port_range or (_KUNGFU_PORTS if options.watch else None),
         choose_job_id(options.job_id, options.rendezvous, is_private=not seeks_a_job),
-        _choose_secret(options, is_private=not (is_open or has_config_server)),
+        _choose_secret(options, is_private=not (accepts_launchers or has_config_server)),
     )
     if not options.discovery_script:
-        spec.targets = locate(options.hosts or [_this_machine(options, spec)], options, spec)
-        slots = sum(target.host.slots for target in spec.targets)
+        spec.hosts = locate(options.hosts or [_this_machine(options, spec)], options, spec)
+        slots = sum(placed.host.slots for placed in spec.hosts)
         size = max(options.size, spec.policy.min_size)
-        if not is_open and options.init_version >= 0 and size > slots:
+        if not accepts_launchers and options.init_version >= 0 and size > slots:
             flag = "-np" if size == options.size else "-min-np"
             raise CommandLineError(
                 f"{flag} {size} needs {size - slots} more than the hosts' {slots} slot(s). "
                 "Lower it, or add slots" + " and widen -port-range" * bool(options.port_range)
             )
     if options.started_on_each_host:
-        order = tuple(target.host.name for target in spec.targets)
+        order = tuple(placed.host.name for placed in spec.hosts)
         spec.policy = spec.policy._replace(host_order=order)
     return spec
 
@@ -119,15 +119,15 @@ def locate(hosts: Sequence[Host], options: LaunchOptions, spec: JobSpec) -> list
     if not hosts:
         return []
     size = sum(host.slots for host in hosts)
-    targets = place(replace(options, size=size, hosts=hosts, hostfile=(), port_range=None))
+    placed_hosts = place(replace(options, size=size, hosts=hosts, hostfile=(), port_range=None))
     most = min(len(spec.ports or range(MAX_ELASTIC_WORKERS)), MAX_ELASTIC_WORKERS)
-    for target in targets:
-        target.host = replace(target.host, slots=min(target.host.slots, most))
+    for placed in placed_hosts:
+        placed.host = replace(placed.host, slots=min(placed.host.slots, most))
     # Launchers that join will come from where the store is, not from this machine's loopback.
-    beyond = [a for a in _store_addresses(options) if spec.is_open and not is_local(a)]
+    beyond = [a for a in _store_addresses(options) if spec.accepts_launchers and not is_local(a)]
     store = [PlacedHost(Host(address), range(0), [address], is_ours=False) for address in beyond]
-    leave_loopback([*targets, *store], options)
-    return targets
+    leave_loopback([*placed_hosts, *store], options)
+    return placed_hosts
 
 
 def _choose_secret(options: LaunchOptions, *, is_private: bool) -> bytes:
@@ -178,7 +178,7 @@ def _elastic_policy(options: LaunchOptions) -> JobPolicy:
 
 def _this_machine(options: LaunchOptions, spec: JobSpec) -> Host:
     slots = options.slots_per_host or options.size
-    if not spec.is_open and not options.slots_per_host:
+    if not spec.accepts_launchers and not options.slots_per_host:
         if options.affinity and not options.max_size:
             raise CommandLineError("-affinity divides the CPUs among all slots. Give -max-np")
         slots = options.max_size or max(slots, spec.policy.min_size, _SLOTS_OF_ONE_MACHINE)
@@ -202,7 +202,7 @@ def _has_shared_store(options: LaunchOptions) -> bool:
 
 def _choose_store(options: LaunchOptions, spec: JobSpec) -> None:
     """Sets where the store is, whether this launcher serves it, and whether it creates the job."""
-    is_first = not spec.targets or spec.targets[0].is_ours
+    is_first = not spec.hosts or spec.hosts[0].is_ours
     spec.url, spec.may_create = options.rendezvous or "", is_first and options.init_version >= 0
     spec.port = options.port or _DEFAULT_PORT
     if _has_shared_store(options):
@@ -210,9 +210,9 @@ def _choose_store(options: LaunchOptions, spec: JobSpec) -> None:
     if options.rendezvous:
         port = urlsplit(options.rendezvous).port or _DEFAULT_PORT
         addresses = _addresses_to_serve(options, spec)
-    elif spec.is_open:
-        spec.url = f"tcp://{join_address(spec.targets[0].host.name, spec.port)}"
-        addresses, port = spec.targets[0].addresses if is_first else [], spec.port
+    elif spec.accepts_launchers:
+        spec.url = f"tcp://{join_address(spec.hosts[0].host.name, spec.port)}"
+        addresses, port = spec.hosts[0].addresses if is_first else [], spec.port
     else:
         addresses, port = [loopback(options.family)], options.port or 0
     address = next(filter(is_local, addresses), None)
@@ -224,14 +224,14 @@ def _choose_store(options: LaunchOptions, spec: JobSpec) -> None:
 def _addresses_to_serve(options: LaunchOptions, spec: JobSpec) -> list[str]:
     """Where to serve a tcp:// store: on the host that it names, or else in the first launcher."""
     name, named = urlsplit(spec.url).hostname, _store_addresses(options)
-    local = [target for target in spec.own_targets if not target.is_remote]
+    local = [placed for placed in spec.own_hosts if not placed.is_remote]
     # Debian resolves a machine's own name to loopback, which is not what the others dial.
     if named and all(map(is_loopback, named)) and name not in (*named, "localhost"):
-        named = [a for target in local for a in target.addresses if not is_loopback(a)] or named
-    for target in spec.targets:
-        if name == target.host.name or set(named) & set(target.addresses):
-            if not target.is_ours:
+        named = [a for placed in local for a in placed.addresses if not is_loopback(a)] or named
+    for placed in spec.hosts:
+        if name == placed.host.name or set(named) & set(placed.addresses):
+            if not placed.is_ours:
                 return []
-            if target in local and (options.started_on_each_host or spec.may_create):
-                return target.addresses
+            if placed in local and (options.started_on_each_host or spec.may_create):
+                return placed.addresses
     return named if spec.may_create else []

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kungfu.cli.hosts import HostAgent, Supervisor, WorkerProcess
+from kungfu.cli._supervisor import Supervisor
+from kungfu.cli.hosts import HostAgent, WorkerProcess
 from kungfu.cli.job._auto_recover import arguments_after
 from kungfu.cli.job._environment import cpus_for, job_variables, worker_variables
 from kungfu.cli.job._host_set import HostSet
@@ -44,7 +45,7 @@ class WorkerSet:
     """Starts workers, reports their exits, and stops those that leave an elastic job."""
 
     def __init__(
-        self, spec: JobSpec, supervisor: Supervisor, hosts: HostSet, records: RecordClient
+        self, spec: JobSpec, supervisor: Supervisor, hosts: HostSet, record_client: RecordClient
     ) -> None:
         self.running: dict[int, _RunningWorker] = {}
         self.last_status: int | None = None
@@ -54,12 +55,12 @@ class WorkerSet:
         self._spec = spec
         self._supervisor = supervisor
         self._hosts = hosts
-        self._records = records
+        self._record_client = record_client
         self._seen: set[int] = set()
 
     def follow_record(self) -> None:
         self._report_exits()
-        record = self._records.record
+        record = self._record_client.record
         if not record.policy.is_fixed:
             self._seen &= record.workers.keys()
             self._start_new(record)
@@ -85,12 +86,13 @@ class WorkerSet:
                     self._clean_up_after(exits[-1], running)
         self._supervisor.exited.clear()
         if exits and self._spec.policy.is_fixed:
-            if self.first_failed is None and self._records.record.first_failed is None:
+            if self.first_failed is None and self._record_client.record.first_failed is None:
                 self.first_failed = next((each.worker for each in exits if each.status), None)
-            # Its ranks do not read the record.
-            self._records.store.submit(lambda store: mark_exited(store, *(e.worker for e in exits)))
+            # A fixed job's ranks do not read the record, so tell those that are still joining.
+            ranks = [each.worker for each in exits]
+            self._record_client.store.submit(lambda store: mark_exited(store, *ranks))
         if exits:
-            self._records.send(*exits)
+            self._record_client.send(*exits)
 
     def _clean_up_after(self, exited: Exited, running: _RunningWorker) -> None:
         if running.stop is not None:
@@ -107,7 +109,7 @@ class WorkerSet:
         elif running.abandon_at is not None and time.monotonic() > running.abandon_at:
             del self.running[worker_id]
             self._supervisor.console.warn(f"worker {worker_id} did not end after SIGKILL")
-            self._records.send(Exited(worker_id, 1))
+            self._record_client.send(Exited(worker_id, 1))
         elif worker is not None and worker.should_run:
             running.was_member |= worker.status is WorkerStatus.MEMBER
         else:
@@ -132,19 +134,19 @@ class WorkerSet:
         members: list[WorkerEntry] = []
         joiners: list[WorkerEntry] = []
         for worker in everyone:
-            if worker.launcher != self._records.launcher or worker.id in self._seen:
+            if worker.launcher != self._record_client.launcher or worker.id in self._seen:
                 continue
             if worker.should_run and worker.host in self._hosts.ready:
                 self._seen.add(worker.id)
                 (joiners if worker.is_joiner else members).append(worker)
             elif worker.status in (WorkerStatus.DETACHED, WorkerStatus.DISMISSED):
                 self._seen.add(worker.id)
-                self._records.send(Exited(worker.id, 0))
+                self._record_client.send(Exited(worker.id, 0))
         if members:
-            self._start(record, members, everyone if record.policy.is_fixed else record.ranked)
+            peers = everyone if record.policy.is_fixed else record.live_members
+            self._start(record, members, peers)
         if joiners:
-            expected = [peer for peer in (*record.ranked, *record.joiners) if not peer.is_leaving]
-            self._start(record, joiners, expected)
+            self._start(record, joiners, record.staying)
 
     def _start(
         self, record: JobRecord, workers: Sequence[WorkerEntry], peers: Sequence[WorkerEntry]
@@ -154,13 +156,12 @@ class WorkerSet:
         arguments = options.arguments
         if record.policy.is_fixed and record.restarts:
             arguments = arguments_after(arguments, record.progress)
-        shared = job_variables(options, spec, record, peers)
+        job_environ = job_variables(options, spec, record, peers)
         local_ranks: defaultdict[str, dict[int, int]] = defaultdict(dict)
         for peer in peers:
             local_ranks[peer.host][peer.id] = len(local_ranks[peer.host])
-        local_hosts = [
-            name for name in self._records.own_hosts if name in ready and not ready[name].is_remote
-        ]
+        own_hosts = self._record_client.own_hosts
+        local_hosts = [name for name in own_hosts if name in ready and not ready[name].is_remote]
         for worker in workers:
             agent, url = ready[worker.host], spec.url
             if relay_port := agent.ready["relay_port"]:
@@ -180,9 +181,10 @@ class WorkerSet:
             # Pretend hosts share this machine's CPUs.
             sharing = [worker.host] if agent.is_remote else local_hosts
             neighbours = sum(len(local_ranks[name]) for name in sharing)
-            own = worker_variables(options, spec, agent, job, worker.slot, neighbours)
+            worker_environ = worker_variables(options, spec, agent, job, worker.slot, neighbours)
             label = f"{worker.host}.{job.port or worker.id}"
-            process = WorkerProcess(worker.id, label, arguments, agent.variables | shared | own)
+            environ = agent.variables | job_environ | worker_environ
+            process = WorkerProcess(worker.id, label, arguments, environ)
             if not record.policy.is_fixed:
                 process.environment |= RecordStore.worker_environ(record, worker)
                 if job.port:  # Another worker may have this port later.

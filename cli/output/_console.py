@@ -34,11 +34,10 @@ class Console:
                     self._log = LogFile(path, self)
             except OSError as error:
                 raise CommandLineError(f"cannot write logs to {path}: {error.strerror}") from error
-        stdout = OutputWriter(1, on_change), LinePrefixer()
+        stdout = stderr = OutputWriter(1, on_change), LinePrefixer()
         # After `2>&1` and on a terminal they are one place, where order and line ends matter.
-        stderr = (
-            stdout if os.path.sameopenfile(1, 2) else (OutputWriter(2, on_change), LinePrefixer())
-        )
+        if not os.path.sameopenfile(1, 2):
+            stderr = OutputWriter(2, on_change), LinePrefixer()
         self._destinations = {"stdout": stdout, "stderr": stderr}
         self.writers = {stdout[0], stderr[0]}
 

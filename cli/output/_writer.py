@@ -63,9 +63,7 @@ class OutputWriter:
                 data = data[os.write(self.descriptor, data[:16384]) :]
                 self.last_progress = time.monotonic()
             except BlockingIOError:
-                writable = select.poll()
-                writable.register(self.descriptor, select.POLLOUT)
-                writable.poll()
+                select.select([], [self.descriptor], [])
 
     def _written(self, size: int, error: OSError | None) -> None:
         self.unwritten -= size

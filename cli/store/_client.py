@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from kungfu.cli._errors import CommandLineError, LaunchError
-from kungfu.cli.hosts import Supervisor
+from kungfu.cli._supervisor import Supervisor
 from kungfu.cluster import StoreError
 from kungfu.cluster.environment import UNNAMED_JOB
 from kungfu.cluster.membership import RefusedError
@@ -29,10 +29,8 @@ class StoreAccess(NamedTuple):
     secret: bytes
 
     def open(self, family: socket.AddressFamily = socket.AF_UNSPEC) -> Store:
-        url, job_id, secret = self
-        return open_store(
-            url, job_id=job_id, secret=secret, timeout=_REQUEST_TIMEOUT, family=family
-        )
+        url, job, secret = self
+        return open_store(url, job_id=job, secret=secret, timeout=_REQUEST_TIMEOUT, family=family)
 
 
 def choose_job_id(given: str | None, rendezvous: str | None, *, is_private: bool) -> str:
@@ -106,8 +104,7 @@ class StoreClient:
                 # A refusal comes at once. Only a store that is not up yet uses all of the time.
                 if self._closed or time.monotonic() - started < _REQUEST_TIMEOUT:
                     raise
-                self.last_error = (
-                    error.__cause__ if isinstance(error.__cause__, StoreError) else error
-                )
+                cause = error.__cause__
+                self.last_error = cause if isinstance(cause, StoreError) else error
         self.last_error = None
         return self._store

@@ -13,7 +13,7 @@ import shlex
 from collections import deque
 from typing import Any
 
-from kungfu.cli.hosts import HostAgent, Supervisor
+from kungfu.cli._supervisor import Supervisor
 from kungfu.cli.store._client import StoreAccess, StoreClient
 from kungfu.cli.store._local_jobs import announce
 from kungfu.cluster import StoreError
@@ -35,9 +35,8 @@ async def serve_status(
 ) -> None:
     """Lets `kungfu-ctl` find this launcher, and answers it until `stack` closes."""
     options = supervisor.options
-    stack.callback(
-        (await announce(access, shlex.join(options.arguments), options.is_elastic)).close
-    )
+    announcer = await announce(access, shlex.join(options.arguments), options.is_elastic)
+    stack.callback(announcer.close)
     client = StoreClient(access, supervisor)
     stack.callback(client.close)
     stack.callback(supervisor.spawn(_answer_questions(supervisor, client)).cancel)
@@ -65,18 +64,15 @@ async def _read_status(supervisor: Supervisor) -> list[dict[str, Any]]:
     for agent in agents:
         agent.read_journals()
     await supervisor.wait(lambda: not any(m.reads_awaited for m in agents), _AGENT_SECONDS)
-    return [row for agent in agents for row in _describe(agent, supervisor)]
-
-
-def _describe(agent: HostAgent, supervisor: Supervisor) -> list[dict[str, Any]]:
     rows = []
-    for worker in agent.workers.values():
-        row: dict[str, Any] = {"worker": worker.id, "host": agent.host.name, "pid": worker.pid}
-        if worker.status is None:
-            seen = {"state": "no answer"} if agent.reads_awaited else worker.journal.status()
-            rows.append(row | seen)
-        elif not supervisor.options.is_elastic:
-            rows.append(row | {"state": "exited"})
+    for agent in agents:
+        for worker in agent.workers.values():
+            row: dict[str, Any] = {"worker": worker.id, "host": agent.host.name, "pid": worker.pid}
+            if worker.status is None:
+                seen = {"state": "no answer"} if agent.reads_awaited else worker.journal.status()
+                rows.append(row | seen)
+            elif not supervisor.options.is_elastic:
+                rows.append(row | {"state": "exited"})
     return rows
 
 

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from kungfu.cli._errors import CommandLineError, LaunchError
+from kungfu.cli._supervisor import supervise
 from kungfu.cli.flags import SECTIONS, Flag, LaunchOptions, some_text
-from kungfu.cli.hosts import supervise
 from kungfu.cli.job import run_job
 from kungfu.cli.subcommands._subcommand import JOB_FLAGS, Subcommand
 from kungfu.cluster.hosts import Host
-from kungfu.cluster.membership import count
-from kungfu.native.formatting import printable
+from kungfu.native.formatting import count_text, printable
 
 Check = dict[str, Any]
 
@@ -50,7 +49,7 @@ def _doctor(words: list[str], values: Mapping[str, Any]) -> None:
         checks = _read_checks(Path(folder), hosts, python)
     failures = _report(checks, hosts)
     if failures or status:
-        reason = f"{count(failures, 'check')} failed"
+        reason = f"{count_text(failures, 'check')} failed"
         raise LaunchError(reason if failures else "the checks could not run, for the reason above")
     print("Every check passed.")
 

@@ -67,11 +67,9 @@ def _check_shared_memory() -> None:
         os.close(create_shared(_SHARED_BYTES))
     except OSError as error:
         fix = "Allow memfd_create in the container, and raise its memory limit or ulimit -f."
-        _report(
-            "shared memory", f"unavailable ({error.strerror}), so ranks use slower sockets", fix
-        )
-    else:
-        _report("shared memory", "available")
+        found = f"unavailable ({error.strerror}), so ranks use slower sockets"
+        return _report("shared memory", found, fix)
+    _report("shared memory", "available")
 
 
 async def _ping(router: Router, peer: int, address: str) -> bool:

@@ -8,8 +8,9 @@ from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.flags import Flag, whole_number
 from kungfu.cli.subcommands._subcommand import Subcommand, open_job
 from kungfu.cluster.environment import parse_duration
-from kungfu.cluster.membership import RECORD_KEY, JobRecord, RecordStore, Resize, count
+from kungfu.cluster.membership import RECORD_KEY, JobRecord, RecordStore, Resize
 from kungfu.cluster.stores import Store
+from kungfu.native.formatting import count_text
 
 
 def _resize(words: list[str], values: Mapping[str, Any]) -> None:
@@ -24,31 +25,32 @@ def _resize(words: list[str], values: Mapping[str, Any]) -> None:
             raise LaunchError("no elastic job runs in that store. Check -rendezvous and -job-id")
         record = records.apply(Resize(size))
         if not _has_size(record, size):
-            print(f"Asked for {count(size)}. The job has {len(before.ranked)}.", flush=True)
+            present = len(before.live_members)
+            print(f"Asked for {count_text(size)}. The job has {present}.", flush=True)
             if "wait" not in values:
                 return
             _wait(store, record, size, values["wait"] or float("inf"))
-        print(f"The job has {count(size)}.")
+        print(f"The job has {count_text(size)}.")
 
 
 def _has_size(record: JobRecord, size: int) -> bool:
-    return len(record.members) == size and not record.joiners and not record.has_plan
+    return len(record.members) == size and not record.joiners and not record.has_planned_change
 
 
 def _wait(store: Store, record: JobRecord, size: int, limit: float) -> None:
     raw, deadline, token = None, time.monotonic() + limit, record.token
     while not _has_size(record, size):
         if record.outcome or record.is_closing or record.token != token:
-            raise LaunchError(f"the job ended before it had {count(size)}")
+            raise LaunchError(f"the job ended before it had {count_text(size)}")
         if record.size != size:
             raise LaunchError(
-                f"the job now aims at {count(record.size)}, after a loss or another request. "
+                f"the job now aims at {count_text(record.size)}, after a loss or another request. "
                 "Its launcher's output says which"
             )
         if (left := deadline - time.monotonic()) <= 0:
             raise LaunchError(
-                f"the job has {count(len(record.ranked))} after {limit:g}s. The request stands: "
-                "it takes effect at a commit, once any new workers are ready"
+                f"the job has {count_text(len(record.live_members))} after {limit:g}s. The request "
+                "stands: it takes effect at a commit, once any new workers are ready"
             )
         raw = store.wait({RECORD_KEY: raw}, min(left, 1.0)).get(RECORD_KEY, raw)
         record = JobRecord.decode(raw) if raw else record

@@ -41,10 +41,6 @@ class Subcommand(NamedTuple):
 
 def open_job(values: Mapping[str, Any], *, elastic_only: bool = False) -> Store:
     """The store of the job that `JOB_FLAGS` select."""
-    return _find_job(values, elastic_only).open()
-
-
-def _find_job(values: Mapping[str, Any], elastic_only: bool) -> StoreAccess:
     pid, url, file = values.get("pid"), values.get("rendezvous"), values.get("secret_file")
     if pid and url:
         raise CommandLineError("-pid and -rendezvous each name a job. Give one of them")
@@ -53,7 +49,7 @@ def _find_job(values: Mapping[str, Any], elastic_only: bool) -> StoreAccess:
     jobs = [job for job in jobs if job.is_elastic or not elastic_only]
     if not jobs and not pid and (url := url or os.environ.get("KUNGFU_RENDEZVOUS")):
         secret = read_secret_file(file, "-secret-file") if file else b""
-        return StoreAccess(url, choose_job_id(job_id, url, is_private=False), secret)
+        return StoreAccess(url, choose_job_id(job_id, url, is_private=False), secret).open()
     if not jobs:
         which = f" with the id {job_id!r}" * bool(job_id) + f" in process {pid}" * bool(pid)
         kind, flag = ("elastic job", " -min-np") if elastic_only else ("job", "")
@@ -67,4 +63,4 @@ def _find_job(values: Mapping[str, Any], elastic_only: bool) -> StoreAccess:
         raise LaunchError("\n".join(["several launchers run here. Choose one:", *lines]))
     if jobs[0].access is None:
         raise LaunchError(f"the launcher in process {jobs[0].pid} does not answer. Is it stopped?")
-    return jobs[0].access
+    return jobs[0].access.open()

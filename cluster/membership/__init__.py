@@ -26,7 +26,7 @@ and those of one request enter together, after the survivors.
 
 A version ends in one of two ways:
 
-- *Planned.* `JobRecord.has_plan` says that joiners are ready or members should leave. Members
+- *Planned.* `JobRecord.has_planned_change`: joiners are ready, or members should leave. Members
   watch the record in the background, agree at a commit that one has seen it, and send `Committed`.
 - *Broken.* A launcher reports that a member died, or a member whom it lost. The first report
   ends the version, and the members drop what they were doing. Later reports are stale, which is why
@@ -43,7 +43,6 @@ is not in it stops, and a member commits only while it has heard from the store 
 `JobPolicy.lease`, which is shorter than the silence that costs a host its place.
 """
 
-from kungfu.cluster.membership._changes import count
 from kungfu.cluster.membership._decision import decide
 from kungfu.cluster.membership._events import (
     Assign,
@@ -117,7 +116,6 @@ __all__ = [
     "WorkerEntry",
     "WorkerStatus",
     "blame",
-    "count",
     "decide",
     "describe_status",
     "shell_status",

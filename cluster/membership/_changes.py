@@ -8,21 +8,12 @@ from kungfu.cluster.membership._record import (
     WorkerEntry,
     WorkerStatus,
 )
+from kungfu.native.formatting import count_text
 
 # Workers that die together are one failure of their host.
 _SAME_FAILURE_SECONDS = 0.2
 _FORGIVEN_AFTER_SECONDS = 600.0
 _ERRORS_KEPT = 32
-
-
-def count(number: int, noun: str = "worker") -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def describe(record: JobRecord, worker: WorkerEntry) -> str:
-    if worker.id in record.members:
-        return f"rank {record.members.index(worker.id)} ({worker})"
-    return str(worker)
 
 
 def dismiss(record: JobRecord, worker: WorkerEntry) -> None:
@@ -38,37 +29,40 @@ def shrink_for(record: JobRecord, worker: WorkerEntry) -> None:
         return
     others = [
         other
-        for other in (*record.ranked, *record.joiners)
+        for other in (*record.live_members, *record.joiners)
         if other is not worker and (host := record.host_of(other)) and not host.is_draining
     ]
-    if record.places is None:
+    if record.endpoints is None:
         # A member that was about to leave fills the gap, if there is one.
         if len(others) < record.size:
             record.size -= 1
-    elif (worker.host, worker.port) in record.places:
-        record.places.remove((worker.host, worker.port))
+    elif (worker.host, worker.port) in record.endpoints:
+        record.endpoints.remove((worker.host, worker.port))
         # One that the list omits stays only if the job could not go on without it.
-        spare = [(o.host, o.port) for o in others if (o.host, o.port) not in record.places]
-        record.places += spare[: max(record.policy.min_size - len(record.places), 0)]
-        record.size = len(record.places)
+        spare = [(o.host, o.port) for o in others if (o.host, o.port) not in record.endpoints]
+        record.endpoints += spare[: max(record.policy.min_size - len(record.endpoints), 0)]
+        record.size = len(record.endpoints)
 
 
 def remove_lost(
-    record: JobRecord, worker: WorkerEntry, what_happened: str, status: int = 1
+    record: JobRecord, worker: WorkerEntry, what_happened: str, now: float, status: int = 1
 ) -> None:
     """Takes out a member or a joiner. `decide` then gives the survivors a new version."""
     if worker.error:
         what_happened = f"raised {worker.error.text}"
-    reason = f"{describe(record, worker)} {what_happened}"
+    reason = f"{worker} {what_happened}"
+    if worker.id in record.members:
+        reason = f"rank {record.members.index(worker.id)} ({worker}) {what_happened}"
     record.note(reason, is_warning=True, lost_worker=worker.id)
     if worker.status is WorkerStatus.MEMBER:
-        record.broken = record.version
+        record.last_failed_version = record.version
         record.last_failure = Outcome(status, reason)
         if worker.error:
             count_error(record, worker.host, worker.error, record.last_failure)
     if (host := record.host_of(worker)) and not host.is_draining:
         shrink_for(record, worker)
     dismiss(record, worker)
+    _count_host_failure(record, worker.host, now)
 
 
 def count_error(record: JobRecord, host: str, error: ErrorReport, failure: Outcome) -> None:
@@ -84,11 +78,11 @@ def count_error(record: JobRecord, host: str, error: ErrorReport, failure: Outco
 
 def _depends_on(record: JobRecord, host: str) -> bool:
     """Whether the job needs the host's workers, or runs there what only rank 0 runs."""
-    names = [worker.host for worker in record.ranked]
+    names = [worker.host for worker in record.live_members]
     return names[:1] == [host] or len(names) - names.count(host) < record.policy.min_size
 
 
-def count_host_failure(record: JobRecord, name: str, now: float) -> None:
+def _count_host_failure(record: JobRecord, name: str, now: float) -> None:
     """Gives a host that keeps failing a pause."""
     health = record.health.setdefault(name, HostHealth())
     since = now - health.last_failure
@@ -103,12 +97,12 @@ def count_host_failure(record: JobRecord, name: str, now: float) -> None:
 
 def next_version(record: JobRecord) -> None:
     """Lets the leavers go and the ready joiners in. With nobody left, the job reloads or ends."""
-    is_reload = record.policy.reload and record.has_plan
-    before, holders = len(record.members), [w.id for w in record.ranked if w.holds_state]
-    for worker in record.ranked:
+    is_reload = record.policy.reload and record.has_planned_change
+    before, holders = len(record.members), [w.id for w in record.live_members if w.holds_state]
+    for worker in record.live_members:
         if worker.is_leaving:
             worker.status, worker.is_leaving = WorkerStatus.DETACHED, False
-    members = [*record.ranked, *record.ready_joiners]
+    members = [*record.live_members, *record.ready_joiners]
     # Scripts copy from rank 0. A loss can cut a hand-over short for one newcomer and not the next.
     if holder := next((worker for worker in members if worker.holds_state), None):
         members.sort(key=lambda worker: worker is not holder)
@@ -118,9 +112,9 @@ def next_version(record: JobRecord) -> None:
     if not members and record.checkpoints and record.phase % 2:
         record.savers = holders
     record.version += 1
-    record.note(f"version {record.version} has {count(len(members))}, after {before}")
+    record.note(f"version {record.version} has {count_text(len(members))}, after {before}")
     if is_reload and record.size:
-        record.note(f"reloading with {count(record.size)} from progress {record.progress}")
+        record.note(f"reloading with {count_text(record.size)} from progress {record.progress}")
         start_over(record)
     elif not members:
         end(record, Outcome(0, "every worker was asked to leave"))

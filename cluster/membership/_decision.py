@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from kungfu.cluster.membership import _changes as changes
-from kungfu.cluster.membership._changes import count
 from kungfu.cluster.membership._events import Event
 from kungfu.cluster.membership._placement import new_workers, wanted_workers
 from kungfu.cluster.membership._record import JobRecord, Outcome, WorkerEntry, WorkerStatus
+from kungfu.native.formatting import count_text
 
 
 def decide(record: JobRecord, events: Iterable[Event], now: float) -> JobRecord:
@@ -58,7 +58,7 @@ def _await_last_checkpoint(record: JobRecord) -> None:
 
 def _start_first_workers(record: JobRecord, now: float) -> None:
     """Starts the first workers, all at once, when there is room and any earlier ones are gone."""
-    if record.places == []:
+    if record.was_stopped:
         return changes.end(record, Outcome(0, "every worker was asked to leave"))
     if record.workers or not record.size:
         return
@@ -68,14 +68,14 @@ def _start_first_workers(record: JobRecord, now: float) -> None:
     if len(first) < record.size and not is_shrunk:
         return _wait_for_more(record, len(first), record.size, "slot", now)
     record.full_size = record.size
-    if not record.policy.replace and record.places is None:
+    if not record.policy.replace and record.endpoints is None:
         record.size = len(first)
     for worker in first:
         worker.status, worker.holds_state, worker.started = WorkerStatus.MEMBER, True, now
         _add(record, worker)
     record.members, record.short_since = [worker.id for worker in first], None
     record.version += 1
-    record.note(f"version {record.version} starts with {count(len(first))}")
+    record.note(f"version {record.version} starts with {count_text(len(first))}")
 
 
 def _update_members(record: JobRecord, now: float) -> None:
@@ -83,11 +83,9 @@ def _update_members(record: JobRecord, now: float) -> None:
     for joiner in record.joiners:
         limit = record.policy.join_timeout
         if joiner.status is WorkerStatus.STARTING and now - joiner.started > limit:
-            changes.remove_lost(
-                record, joiner, f"was not ready after {limit:g} s (KUNGFU_JOIN_TIMEOUT)"
-            )
-            changes.count_host_failure(record, joiner.host, now)
-    if record.fatal_failure or not any(worker.holds_state for worker in record.ranked):
+            what_happened = f"was not ready after {limit:g} s (KUNGFU_JOIN_TIMEOUT)"
+            changes.remove_lost(record, joiner, what_happened, now)
+    if record.fatal_failure or not any(worker.holds_state for worker in record.live_members):
         return _end_or_start_over(record)
     if record.is_closing:
         for joiner in record.joiners:
@@ -96,8 +94,8 @@ def _update_members(record: JobRecord, now: float) -> None:
         _plan_change(record, now)
     # Members that wait for more workers reach no commit, and lose nothing by changing now.
     is_short = len(record.members) < record.policy.min_size
-    if record.broken == record.version or (is_short and record.has_plan):
-        record.broken = record.version
+    if record.last_failed_version == record.version or (is_short and record.has_planned_change):
+        record.last_failed_version = record.version
         changes.next_version(record)
         if not record.members:
             return
@@ -114,8 +112,8 @@ def _plan_change(record: JobRecord, now: float) -> None:
     kept = wanted_workers(record)
     added = list(new_workers(record, kept, now))
     if record.policy.reload:
-        differs = bool(added) or len(kept) < len(record.ranked)
-        for worker in record.ranked:
+        differs = bool(added) or len(kept) < len(record.live_members)
+        for worker in record.live_members:
             worker.is_leaving = differs
         return
     kept_ids = {worker.id for worker in kept}
@@ -129,22 +127,20 @@ def _plan_change(record: JobRecord, now: float) -> None:
     # A request that adds and removes makes one change, unless a slot must be freed first.
     statuses = {joiner.status for joiner in record.joiners}
     is_early = WorkerStatus.STARTING in statuses and WorkerStatus.QUEUED not in statuses
-    for worker in record.ranked:
+    for worker in record.live_members:
         host = record.host_of(worker)
         is_urgent = host is None or host.is_draining
         worker.is_leaving = worker.id not in kept_ids and (is_urgent or not is_early)
-    has_successors = bool(kept or added or record.places)
-    if has_successors and not any(w.holds_state and not w.is_leaving for w in record.ranked):
-        next(worker for worker in record.ranked if worker.holds_state).is_leaving = False
+    has_successors = bool(kept or added or record.endpoints)
+    if has_successors and not any(w.holds_state and not w.is_leaving for w in record.live_members):
+        next(worker for worker in record.live_members if worker.holds_state).is_leaving = False
 
 
 def _start_queued(record: JobRecord, now: float) -> None:
     def slot_of(worker: WorkerEntry) -> tuple[str, str, int]:
         return worker.launcher, worker.host, worker.slot
 
-    running = [
-        worker for worker in record.workers.values() if worker.status is not WorkerStatus.QUEUED
-    ]
+    running = [each for each in record.workers.values() if each.status is not WorkerStatus.QUEUED]
     slots = {slot_of(worker) for worker in running}
     ports = {(worker.host, worker.port) for worker in running}
     for joiner in record.joiners:
@@ -161,11 +157,11 @@ def _end_or_start_over(record: JobRecord) -> None:
         return changes.end(record, Outcome(0, "every worker has finished"))
     if record.restarts < record.policy.restarts and not record.is_closing:
         record.restarts += 1
-        record.broken = record.version
-        for worker in (*record.ranked, *record.joiners):
+        record.last_failed_version = record.version
+        for worker in (*record.live_members, *record.joiners):
             changes.dismiss(record, worker)
         if record.size < record.full_size:
-            record.size, record.places = record.full_size, None
+            record.size, record.endpoints = record.full_size, None
         record.warn(f"starting over ({record.restarts} of {record.policy.restarts} times)")
         return changes.start_over(record)
     is_explained = record.is_closing or record.fatal_failure
@@ -179,12 +175,12 @@ def _wait_for_more(record: JobRecord, have: int, need: int, noun: str, now: floa
         record.short_since = now
         if record.next_id:
             record.warn(
-                f"waiting up to {limit:g} s for more workers: the job has {count(have, noun)} "
+                f"waiting up to {limit:g} s for more workers: the job has {count_text(have, noun)} "
                 f"and needs {need}. Add a host, or ask with kungfu-ctl resize"
             )
     elif now - record.short_since > limit and not record.joiners:
         reason = (
-            f"the job has {count(have, noun)} and needs {need}, after waiting {limit:g} s "
+            f"the job has {count_text(have, noun)} and needs {need}, after waiting {limit:g} s "
             "(KUNGFU_JOIN_TIMEOUT)"
         )
         changes.end(record, Outcome(1, reason))

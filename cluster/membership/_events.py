@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from kungfu.cluster.membership import _changes as changes
-from kungfu.cluster.membership._changes import count
 from kungfu.cluster.membership._exits import describe_status, shell_status
 from kungfu.cluster.membership._record import (
     CheckpointEntry,
@@ -17,6 +16,7 @@ from kungfu.cluster.membership._record import (
     WorkerStatus,
 )
 from kungfu.native import KungFuError
+from kungfu.native.formatting import count_text
 
 # The statuses of a process that a fault of its own has ended, as opposed to a kill from outside.
 _CRASHES = {
@@ -50,8 +50,8 @@ class Resize(NamedTuple):
             _check_size(record, size)
             if size > record.slots:
                 raise RefusedError(
-                    f"Cannot have {count(size)}: the job's hosts have "
-                    f"{count(record.slots, 'slot')}. Add a host first."
+                    f"Cannot have {count_text(size)}: the job's hosts have "
+                    f"{count_text(record.slots, 'slot')}. Add a host first."
                 )
         record.full_size = size
         if size != record.size:
@@ -61,28 +61,27 @@ class Resize(NamedTuple):
 class Assign(NamedTuple):
     """Asks for exactly these (host, port). Those on hosts that nobody offers yet start later."""
 
-    places: Sequence[tuple[str, int]]
+    endpoints: Sequence[tuple[str, int]]
 
     def apply(self, record: JobRecord, now: float) -> None:
-        places = [(host, port) for host, port in self.places]
-        _check_size(record, len(places))
-        if len(set(places)) < len(places):
+        endpoints = [(host, port) for host, port in self.endpoints]
+        _check_size(record, len(endpoints))
+        if len(set(endpoints)) < len(endpoints):
             raise RefusedError("The list of workers names one host and port twice.")
         for name in dict.fromkeys(host.name for host in record.hosts):
             slots = sum(host.slots for host in record.hosts if host.name == name)
-            if (asked := sum(host == name for host, _ in places)) > slots:
-                raise RefusedError(
-                    f"Cannot have {count(asked)} on {name}, which has {count(slots, 'slot')}."
-                )
-        if places != record.places:
-            _request_size(record, len(places), places)
+            if (asked := sum(host == name for host, _ in endpoints)) > slots:
+                room = count_text(slots, "slot")
+                raise RefusedError(f"Cannot have {count_text(asked)} on {name}, which has {room}.")
+        if endpoints != record.endpoints:
+            _request_size(record, len(endpoints), endpoints)
 
 
 class Stop(NamedTuple):
     """Every member leaves at its next commit, and the job ends well."""
 
     def apply(self, record: JobRecord, now: float) -> None:
-        if record.places != []:
+        if not record.was_stopped:
             _request_size(record, 0, [])
 
 
@@ -107,7 +106,7 @@ class Offer(NamedTuple):
             else:
                 _drain(record, host)
         record.hosts += [HostEntry(**vars(new), launcher=self.launcher) for new in offered.values()]
-        if self.grow and record.members and record.places != [] and record.slots > before:
+        if self.grow and record.members and not record.was_stopped and record.slots > before:
             size = min(min(record.size, before) + record.slots - before, record.policy.max_size)
             if size > record.size:
                 _request_size(record, size, None)
@@ -140,8 +139,7 @@ class Withdraw(NamedTuple):
             for worker in list(record.workers.values()):
                 if record.host_of(worker) is host:
                     if worker.should_run and record.outcome is None:
-                        changes.remove_lost(record, worker, f"was lost: {self.reason}")
-                        changes.count_host_failure(record, host.name, now)
+                        changes.remove_lost(record, worker, f"was lost: {self.reason}", now)
                     record.workers.pop(worker.id, None)
             record.hosts.remove(host)
 
@@ -164,19 +162,16 @@ class Exited(NamedTuple):
         status, how = shell_status(self.status), self.how or describe_status(self.status)
         # Even if a peer has already reported it lost.
         if status in _CRASHES and worker.holds_state and not worker.error:
-            failure = Outcome(status, f"{worker} {how}")
+            error, failure = ErrorReport(_CRASHES[status], how), Outcome(status, f"{worker} {how}")
             if worker.status is not WorkerStatus.DETACHED and record.members:
-                changes.count_error(
-                    record, worker.host, ErrorReport(_CRASHES[status], how), failure
-                )
+                changes.count_error(record, worker.host, error, failure)
         if worker.status is WorkerStatus.MEMBER and status == 0:
             if record.phase % 2:
                 changes.shrink_for(record, worker)
             else:
                 record.is_closing = True
         elif worker.should_run and record.outcome is None:
-            changes.remove_lost(record, worker, how, status)
-            changes.count_host_failure(record, worker.host, now)
+            changes.remove_lost(record, worker, how, now, status)
         del record.workers[worker.id]
 
 
@@ -271,10 +266,10 @@ class PhaseChanged(NamedTuple):
 
     version: int
     phase: int = 0
-    is_plain: bool = False
+    is_stateless: bool = False
 
     def apply(self, record: JobRecord, now: float) -> None:
-        record.is_plain |= self.is_plain
+        record.is_stateless |= self.is_stateless
         if self.version == record.version and self.phase > record.phase:
             # The job has got over whatever failed before.
             record.phase, record.last_failure = self.phase, None
@@ -304,34 +299,33 @@ class VersionFailed(NamedTuple):
     def apply(self, record: JobRecord, now: float) -> None:
         if self.version != record.version or record.outcome:
             return
-        record.broken = record.version
-        for worker in record.ranked:
+        record.last_failed_version = record.version
+        for worker in record.live_members:
             if worker.id in self.suspects:
-                changes.remove_lost(record, worker, self.what_happened)
-                changes.count_host_failure(record, worker.host, now)
+                changes.remove_lost(record, worker, self.what_happened, now)
 
 
 def _check_size(record: JobRecord, size: int) -> None:
     policy = record.policy
     if not policy.min_size <= size <= policy.max_size:
         raise RefusedError(
-            f"Cannot have {count(size)}: the job was started for {policy.min_size} to "
+            f"Cannot have {count_text(size)}: the job was started for {policy.min_size} to "
             f"{policy.max_size} (-min-np and -max-np)."
         )
     if record.outcome or record.is_closing:
-        raise RefusedError(f"Cannot have {count(size)}: the job is ending.")
+        raise RefusedError(f"Cannot have {count_text(size)}: the job is ending.")
 
 
-def _request_size(record: JobRecord, size: int, places: list[tuple[str, int]] | None) -> None:
-    record.size, record.full_size, record.places = size, size, places
+def _request_size(record: JobRecord, size: int, endpoints: list[tuple[str, int]] | None) -> None:
+    record.size, record.full_size, record.endpoints = size, size, endpoints
     record.request += 1
-    record.note(f"asked for {count(size)}")
+    record.note(f"asked for {count_text(size)}")
 
 
 def _drain(record: JobRecord, host: HostEntry) -> None:
     if not host.is_draining:
         host.is_draining = True
         record.warn(f"{host.name} is leaving")
-        for worker in (*record.ranked, *record.joiners):
+        for worker in (*record.live_members, *record.joiners):
             if record.host_of(worker) is host:
                 changes.shrink_for(record, worker)

@@ -30,7 +30,7 @@ def blame(
     """Follows who lost whom from the first rank seen to fail, which is often only a victim.
 
     `exits` holds only the ranks that ended by themselves. What the others report may be the
-    result of stopping the job, so it does not count.
+    result of stopping the job, so it does not count. `hosts[rank]` is that rank's host.
     """
     trail = [first_failed]
     for rank in trail:

@@ -75,7 +75,7 @@ class MemberClient:
         return self.record
 
     def hold_lease(self) -> None:
-        """Returns once `record` is too recent for the others to have given up on our host."""
+        """Rereads the record until our copy is newer than `JobPolicy.lease`."""
         while min(self._watch.silence, time.monotonic() - self._heard) > self.record.policy.lease:
             self.refresh()
 

@@ -10,14 +10,14 @@ from kungfu.cluster.membership._record import HostEntry, JobRecord, WorkerEntry,
 def wanted_workers(record: JobRecord) -> list[WorkerEntry]:
     """Members before joiners and low ranks before high, as far as they fit what was asked for."""
     hosts = {(host.launcher, host.name): host for host in record.hosts if not host.is_draining}
-    places = None if record.places is None else set(record.places)
+    endpoints = None if record.endpoints is None else set(record.endpoints)
     used: Counter[tuple[str, str]] = Counter()
     kept: list[WorkerEntry] = []
-    for worker in (*record.ranked, *record.joiners):
+    for worker in (*record.live_members, *record.joiners):
         key = worker.launcher, worker.host
         if len(kept) == record.size or key not in hosts or used[key] >= hosts[key].slots:
             continue
-        if places is None or (worker.host, worker.port) in places:
+        if endpoints is None or (worker.host, worker.port) in endpoints:
             used[key] += 1
             kept.append(worker)
     return kept
@@ -45,8 +45,8 @@ def new_workers(record: JobRecord, kept: list[WorkerEntry], now: float) -> Itera
         return len(slots[host.launcher, host.name])
 
     missing: list[tuple[str | None, int | None]] = [(None, None)] * (record.size - len(kept))
-    if record.places is not None:
-        missing = [place for place in record.places if place not in taken]
+    if record.endpoints is not None:
+        missing = [place for place in record.endpoints if place not in taken]
     ids = count(record.next_id)
     for name, port in missing:
         roomy = [host for host in hosts if load(host) < host.slots and name in (None, host.name)]

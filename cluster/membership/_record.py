@@ -15,6 +15,13 @@ _LOG_LINES_KEPT = 32
 _FAILURES_BEFORE_PAUSE = 3
 # Host names repeat, so the record of a job with thousands of hosts shrinks to a fraction.
 _COMPRESS_FROM_BYTES = 16 << 10
+# The fields that the stored format knows by another key.
+_STORED_KEYS = {
+    "endpoints": "places",
+    "shared_settings": "terms",
+    "last_failed_version": "broken",
+    "is_stateless": "is_plain",
+}
 _UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error)
 
 
@@ -169,9 +176,9 @@ class JobRecord:
     policy: JobPolicy
     # The size that was asked for, and the (host, port) of each worker if those were given too.
     size: int
-    places: list[tuple[str, int]] | None = None
+    endpoints: list[tuple[str, int]] | None = None
     # What its launchers must have in common, as the first of them put it.
-    terms: dict[str, str] = field(default_factory=dict)
+    shared_settings: dict[str, str] = field(default_factory=dict)
     # The size before losses lowered it, at which the job starts over.
     full_size: int = 0
     # Counts every change, so that of two records the newer is known.
@@ -180,7 +187,7 @@ class JobRecord:
     # Ids in rank order. One that is missing from `workers` has finished.
     members: list[int] = field(default_factory=list)
     # The newest version that ended in a failure.
-    broken: int = -1
+    last_failed_version: int = -1
     workers: dict[int, WorkerEntry] = field(default_factory=dict)
     hosts: list[HostEntry] = field(default_factory=list)
     health: dict[str, HostHealth] = field(default_factory=dict)
@@ -189,7 +196,7 @@ class JobRecord:
     # Goes up as the members enter and leave `kf.elastic.run`, so it is odd inside.
     phase: int = 0
     # The members change with no `State`, as KungFu's scripts do.
-    is_plain: bool = False
+    is_stateless: bool = False
     # What the last `Committed` or `Restart` passed on to new workers.
     progress: int = 0
     restarts: int = 0
@@ -213,7 +220,7 @@ class JobRecord:
     log: list[LogLine] = field(default_factory=list)
 
     @property
-    def ranked(self) -> list[WorkerEntry]:
+    def live_members(self) -> list[WorkerEntry]:
         """The members that have not finished, in rank order."""
         found = (self.workers.get(member) for member in self.members)
         return [worker for worker in found if worker and worker.status is WorkerStatus.MEMBER]
@@ -221,6 +228,16 @@ class JobRecord:
     @property
     def joiners(self) -> list[WorkerEntry]:
         return [worker for worker in self.workers.values() if worker.is_joiner]
+
+    @property
+    def staying(self) -> list[WorkerEntry]:
+        """The members and then the joiners, less those that should leave."""
+        return [worker for worker in (*self.live_members, *self.joiners) if not worker.is_leaving]
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether every worker was asked to leave."""
+        return self.endpoints == []
 
     @property
     def ready_joiners(self) -> list[WorkerEntry]:
@@ -233,9 +250,9 @@ class JobRecord:
         return [joiner for joiner in self.joiners if joiner.request not in late]
 
     @property
-    def has_plan(self) -> bool:
+    def has_planned_change(self) -> bool:
         """Whether a `Committed` would change the members."""
-        return bool(self.ready_joiners) or any(worker.is_leaving for worker in self.ranked)
+        return bool(self.ready_joiners) or any(worker.is_leaving for worker in self.live_members)
 
     @property
     def slots(self) -> int:
@@ -250,7 +267,7 @@ class JobRecord:
         """Whether the job is past waiting for the hosts of its first workers."""
         if self.policy.is_fixed:
             return self.version >= 0
-        return bool(self.next_id) or not self.size or self.places is not None
+        return bool(self.next_id) or not self.size or self.endpoints is not None
 
     @property
     def missing_hosts(self) -> list[str]:
@@ -281,9 +298,7 @@ class JobRecord:
         """A member's rank and size, or those that a joiner will have if nothing else changes."""
         if self.policy.is_fixed:
             return worker.id, self.size
-        ids = self.members
-        if worker.id not in ids:
-            ids = [each.id for each in (*self.ranked, *self.joiners) if not each.is_leaving]
+        ids = self.members if worker.id in self.members else [each.id for each in self.staying]
         return ids.index(worker.id) if worker.id in ids else -1, len(ids)
 
     def log_since(self, serial: int) -> list[LogLine]:
@@ -304,7 +319,8 @@ class JobRecord:
             "exits": [[*self.exits], [*self.exits.values()]],
             "health": {name: [*vars(health).values()] for name, health in self.health.items()},
         }
-        text = json.dumps([_FORMAT, vars(self) | tables], separators=(",", ":")).encode()
+        values = {_STORED_KEYS.get(name, name): value for name, value in vars(self).items()}
+        text = json.dumps([_FORMAT, values | tables], separators=(",", ":")).encode()
         return zlib.compress(text, 1) if compress and len(text) > _COMPRESS_FROM_BYTES else text
 
     @classmethod
@@ -313,18 +329,17 @@ class JobRecord:
             written_as, values = _parse(raw)
             if written_as != _FORMAT:
                 raise ValueError(f"it has format {written_as}, not {_FORMAT}")
+            values |= {name: values.pop(key) for name, key in _STORED_KEYS.items()}
             record, policy = cls(**values), JobPolicy(*values["policy"])
             record.policy = policy._replace(host_order=tuple(policy.host_order))
             record.workers = {row[0]: WorkerEntry(*row) for row in values["workers"]}
             for worker in record.workers.values():
                 worker.status = WorkerStatus(worker.status)
                 worker.error = worker.error and ErrorReport(*worker.error)
-            record.checkpoints = {
-                key: CheckpointEntry(*row) for key, row in record.checkpoints.items()
-            }
+            record.checkpoints = {k: CheckpointEntry(*row) for k, row in record.checkpoints.items()}
             record.hosts = [HostEntry(*row) for row in values["hosts"]]
             record.health = {name: HostHealth(*row) for name, row in values["health"].items()}
-            record.places = record.places and [(host, port) for host, port in record.places]
+            record.endpoints = record.endpoints and [(h, port) for h, port in record.endpoints]
             record.log = [LogLine(*row) for row in record.log]
             record.exits = dict(zip(*values["exits"], strict=True))
             record.last_failure = record.last_failure and Outcome(*record.last_failure)

@@ -63,14 +63,14 @@ class RecordStore:
         offer: Offer,
         *,
         version: int = 0,
-        terms: Mapping[str, str] | None = None,
+        shared_settings: Mapping[str, str] | None = None,
     ) -> JobRecord:
         """Returns the job that runs, unchanged, or else creates one with `size` workers to come.
 
         With size 0, a new job starts no worker until it is asked to. A record that a dead job left
         is replaced, which takes up to its `heartbeat_timeout` to find out.
         """
-        empty = JobRecord(os.urandom(6).hex(), policy, size, None, dict(terms or {}))
+        empty = JobRecord(os.urandom(6).hex(), policy, size, None, dict(shared_settings or {}))
         empty.version = version - 1
         while (record := self.if_live(raw := self.store.get(RECORD_KEY))) is None:
             record = decide(empty, [offer], time.time())

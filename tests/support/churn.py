@@ -24,8 +24,8 @@ class Churn:
 
     def act(self):
         record = self.settle()
-        self.keeper = self.random.choice(record.ranked)
-        others = [worker for worker in record.ranked if worker is not self.keeper]
+        self.keeper = self.random.choice(record.live_members)
+        others = [worker for worker in record.live_members if worker is not self.keeper]
         running = [host for host in HOSTS if self.is_running(host)]
         foreign = [host for host in running if f"127.0.0.{host}" != self.keeper.host]
         absent = [host for host in HOSTS if host not in running]
@@ -53,7 +53,7 @@ class Churn:
 
         def settled():
             record = self.job.registry.read()
-            if record is None or record.joiners or record.has_plan:
+            if record is None or record.joiners or record.has_planned_change:
                 return None
             hosts = {f"127.0.0.{host}" for host in HOSTS if self.is_running(host)}
             is_whole = len(record.workers) == len(record.members) == min(record.size, record.slots)
@@ -93,7 +93,7 @@ class Churn:
 
     def kill_during_growth(self, record, **_):
         self.job.resize(self.random.randint(len(record.members) + 1, record.slots))
-        members = self.await_version(record).ranked
+        members = self.await_version(record).live_members
         victim = self.random.choice([each for each in members if each.id != self.keeper.id])
         self.job.signal(victim.id)
         self.await_exit(victim)

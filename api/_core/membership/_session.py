@@ -44,7 +44,7 @@ class VersionSession(Session):
         rank, size = self.members.index(member.id), len(self.members)
         job = dataclasses.replace(job, rank=rank, size=size, version=self.number)
         # A survivor learns of a change only at its next call, so wait as long as a call would.
-        is_start = record.phase == 0 and not record.is_plain
+        is_start = record.phase == 0 and not record.is_stateless
         timeout = settings.join_timeout if is_start else settings.timeout
         self._by_record = _RecordRendezvous(member, record, attempt, timeout)
         connect = max(settings.link_timeout, _LEAST_CONNECT_SECONDS)
@@ -60,7 +60,7 @@ class VersionSession(Session):
             if member not in record.workers
             or record.workers[member].status is WorkerStatus.DISMISSED
         ]
-        if record.broken >= self.number or self.job.rank in dropped:
+        if record.last_failed_version >= self.number or self.job.rank in dropped:
             self.interrupt(dropped, f"version {self.number} of the job has ended")
 
     def has_failed(self) -> bool:

@@ -72,16 +72,14 @@ class ElasticWorker:
     def world(self) -> Group:
         """Joins the job for a call made with no session. A joiner gets a placeholder world."""
         member, record = self.member, self.member.record
-        while not (self._is_admitted or record.phase or record.is_plain):
+        while not (self._is_admitted or record.phase or record.is_stateless):
             self._check_still_in_job(record)
             record = member.wait()
-        if self._is_admitted or (record.is_plain and not record.phase):
+        if self._is_admitted or (record.is_stateless and not record.phase):
             return self.join_newest_version(is_training=False)
         self._check_still_in_job(record)
-        workers = [each for each in (*record.ranked, *record.joiners) if not each.is_leaving]
-        return JoinerWorld(
-            workers.index(record.workers[member.id]), [each.host for each in workers]
-        )
+        rank = record.staying.index(record.workers[member.id])
+        return JoinerWorld(rank, [worker.host for worker in record.staying])
 
     def await_admission(self) -> bool:
         """Waits to be made a member. False if the members are in a later `kf.elastic.run`."""
@@ -125,7 +123,7 @@ class ElasticWorker:
                 has_saved = True
             elif member.status(record) is WorkerStatus.DETACHED:
                 self.leave()
-                self.detached = DetachedWorld(range(len(record.ranked)))
+                self.detached = DetachedWorld(range(len(record.live_members)))
                 _current.last_world = self.detached
             elif self.is_in_run and record.phase < self.phase:
                 member.apply(PhaseChanged(record.version, self.phase))
@@ -266,7 +264,7 @@ class ElasticWorker:
 
     def _on_record(self, record: JobRecord) -> None:
         """Called with each new record, on any thread."""
-        self._version_to_end = record.version if record.has_plan else record.version - 1
+        self._version_to_end = record.version if record.has_planned_change else record.version - 1
         if (version := self._version) is not None:
             version.follow(record)
 
@@ -307,7 +305,7 @@ def _report_uncaught(worker: ElasticWorker) -> None:
     if (error := uncaught_error()) is not None and not worker.is_forked:
         record = worker.member.record
         is_first = record.members[:1] == [worker.member.id]
-        worker.report_error(error, is_fatal=is_first and not record.is_plain)
+        worker.report_error(error, is_fatal=is_first and not record.is_stateless)
 
 
 def _close(worker: ElasticWorker) -> None:

@@ -64,13 +64,13 @@ class Job:
             self.send(*(Exited(w, 0) for w in self.ids(WorkerStatus.DETACHED)), after=0)
             self.send(*(Exited(w, 137) for w in self.ids(WorkerStatus.DISMISSED)), after=0)
             self.send(*map(Ready, self.ids(WorkerStatus.STARTING)), after=0)
-            if self.record.has_plan:
+            if self.record.has_planned_change:
                 self.send(Committed(self.record.version), after=0)
             self.send(*map(Synced, self.record.members), after=0)
 
     @property
     def hosts(self):
-        return "".join(worker.host for worker in self.record.ranked)
+        return "".join(worker.host for worker in self.record.live_members)
 
 
 def test_first_workers_wait_for_all_hosts_and_fill_them_in_order():
@@ -84,10 +84,10 @@ def test_joiners_of_one_request_enter_together_after_the_survivors():
     job = Job(2)
     job.send(Resize(4), Ready(2))
     job.send(Ready(2))
-    assert not job.record.has_plan
+    assert not job.record.has_planned_change
     job.send(Resize(5))
     job.send(Ready(3))
-    assert job.record.has_plan and job.record.members == [0, 1]
+    assert job.record.has_planned_change and job.record.members == [0, 1]
     job.send(Committed(0))
     job.send(Committed(0))
     assert (job.record.version, job.record.members, job.hosts) == (1, [0, 1, 2, 3], "aabb")
@@ -98,7 +98,8 @@ def test_a_loss_shrinks_the_job_and_only_the_first_report_counts():
     job = Job(3)
     assert "rank 0 (worker 0 on a) was lost" in job.send(VersionFailed(0, [0]))
     job.send(VersionFailed(0, [1, 2]), Exited(0, 137), offer("c"), after=1000)
-    assert (job.record.members, job.record.broken, job.record.joiners) == ([1, 2], 0, [])
+    record = job.record
+    assert (record.members, record.last_failed_version, record.joiners) == ([1, 2], 0, [])
 
 
 @pytest.mark.parametrize(
@@ -143,10 +144,10 @@ def test_a_host_that_keeps_failing_cools_down():
 def test_the_last_holder_of_the_state_stays_until_it_has_handed_it_on():
     job = Job(2)
     job.send(Assign([("b", 10000), ("b", 7)]))
-    assert not job.record.has_plan
+    assert not job.record.has_planned_change
     job.send(Ready(2), Ready(3))
     job.send(Committed(0))
-    assert job.record.members == [0, 2, 3] and not job.record.has_plan
+    assert job.record.members == [0, 2, 3] and not job.record.has_planned_change
     job.settle()
     assert job.record.members == [2, 3]
 
@@ -172,7 +173,7 @@ def test_a_drained_host_leaves_at_a_commit_and_can_come_back():
     job.send(Drain("A"))
     assert job.record.members == [0, 1, 2, 3]
     job.settle()
-    assert (job.hosts, job.record.broken, job.record.launchers) == ("bb", -1, ["B"])
+    assert (job.hosts, job.record.last_failed_version, job.record.launchers) == ("bb", -1, ["B"])
     job.send(offer("a", 2, grow=True))
     job.settle()
     assert job.hosts == "bbaa"

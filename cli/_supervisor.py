@@ -1,4 +1,4 @@
-"""Starts, watches and stops processes on any hosts. It knows nothing of ranks or stores."""
+"""Runs a command's event loop: its agents, output, signals and exit status."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from kungfu.cli._errors import LaunchError
 from kungfu.cli.flags import LaunchOptions
-from kungfu.cli.hosts._host_agent import HostAgent, WorkerProcess
+from kungfu.cli.hosts import HostAgent, WorkerProcess
 from kungfu.cli.output import Console, Timeline
 from kungfu.cluster.hosts import Host
 
@@ -32,11 +32,11 @@ _OUTPUT_TIMEOUT = 1.0
 _SAME_INTERRUPT = 0.1
 
 
-def supervise(job: Callable[["Supervisor"], Awaitable[None]], options: LaunchOptions) -> int:
-    """Runs `job`, which fails by raising `LaunchError`. Leaves no process, and returns a status."""
+def supervise(body: Callable[["Supervisor"], Awaitable[None]], options: LaunchOptions) -> int:
+    """Runs `body`, which fails by raising `LaunchError`. Leaves no process. Returns a status."""
 
     async def run() -> int:
-        return await Supervisor(options).run(job)
+        return await Supervisor(options).run(body)
 
     return asyncio.run(run())
 
@@ -51,7 +51,7 @@ class Supervisor:
         self.agents: list[HostAgent] = []
         self.exited: list[WorkerProcess] = []
         """The workers that ended by themselves, in the order that we heard of it."""
-        self.on_sigterm: Callable[[], object] | None = None
+        self.on_sigterm: Callable[[], None] | None = None
         """While this is set, SIGTERM does not stop the job."""
         self.aborted: LaunchError | None = None
         self.changed = asyncio.Event()
@@ -62,18 +62,18 @@ class Supervisor:
         self._broken_writers: set[int] = set()
         self._suspending: asyncio.Task[None] | None = None
 
-    async def run(self, job: Callable[["Supervisor"], Awaitable[None]]) -> int:
+    async def run(self, body: Callable[["Supervisor"], Awaitable[None]]) -> int:
         with self._signals_handled(), contextlib.closing(self.console):
-            timer, failure = None, None
+            failure = None
             if self.options.timeout:
                 reason = f"the job reached its -timeout of {self.options.timeout:g}s"
                 delay = self.options.delay + self.options.timeout
-                timer = self._loop.call_later(delay, self._interrupt, reason)
+                self._loop.call_later(delay, self._interrupt, reason)
             try:
                 if self.options.timeline:
                     self.timeline = Timeline(self.options.timeline, self.console.warn)
                 await self.wait_unless_aborted(lambda: False, self.options.delay)
-                await job(self)
+                await body(self)
             except LaunchError as error:
                 failure = error
             finally:
@@ -83,8 +83,6 @@ class Supervisor:
             if failure:
                 self.console.error(str(failure))
             flushed = await self._flush_output()
-            if timer is not None:
-                timer.cancel()
             return failure.status if failure else int(not flushed or self.console.has_lost_output)
 
     def notify(self) -> None:
@@ -123,7 +121,7 @@ class Supervisor:
         """Runs a blocking call, such as a name look-up, which an abort does not wait for."""
         result: Future[T] = Future()
         threading.Thread(
-            target=self.complete, args=(result, action), name="kungfu-resolver", daemon=True
+            target=self.complete, args=(result, action), name="kungfu-blocking-call", daemon=True
         ).start()
         await self.wait_unless_aborted(result.done)
         return result.result()
@@ -231,8 +229,7 @@ class Supervisor:
 
     def _on_stop_signal(self, number: signal.Signals) -> None:
         if number == signal.SIGTERM and self.on_sigterm is not None:
-            self.on_sigterm()
-            return
+            return self.on_sigterm()
         again = time.monotonic() > (self._interrupted_at or float("inf")) + _SAME_INTERRUPT
         if again and number == signal.SIGINT:
             for agent in self.agents:
