@@ -43,9 +43,8 @@ def _collective_forms(
                 if (result := repeat_call(engine.shortcuts, tag, x, out)) is not None:
                     return result
                 options["out"] = out
-                return run_and_cache(
-                    engine, operation(engine.layout, *args, **options), tag, x, out
-                )
+                call = operation(engine.layout, *args, **options)
+                return run_and_cache(engine, call, tag, x, out)
         return Task(engine, operation(engine.layout, *args, **options)).run()
 
     @wraps(operation)

@@ -57,9 +57,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._of_traffic()
         yield from self._of_calls()
-        retries = self._earlier_retries + sum(
-            stats_of(router).failed_dials for router in self._routers
-        )
+        retries = self._earlier_retries + sum(stats_of(each).failed_dials for each in self._routers)
         yield CounterMetricFamily("kungfu_retries", "Connection attempts that failed.", retries)
         yield CounterMetricFamily("kungfu_resizes", "Changes of membership.", self._resizes)
         yield GaugeMetricFamily("kungfu_rank", "This worker's rank.", self._job.rank)

@@ -31,9 +31,7 @@ def note_joining(job: Job, settings: Settings) -> None:
     with _lock:
         if journal is None:
             try:
-                journal = Journal(
-                    os.environ.get(JOURNAL_VARIABLE, ""), is_precise=settings.monitoring
-                )
+                journal = Journal(os.getenv(JOURNAL_VARIABLE, ""), is_precise=settings.monitoring)
             except OSError as error:
                 logger.info("rank %d keeps no journal of its calls: %s", job.rank, error)
         if settings.monitoring and metrics is None:

@@ -7,9 +7,9 @@ an epoch, and `kungfu._core.membership` to follow the job's record. Three paths 
 - **A commit.** `State.commit` copies the fields into its spare snapshots, and swaps those with the
   last. `_run._finish_commit` then has the ranks vote on whether to write a checkpoint, and whether
   the membership changes. A change unwinds the training function.
-- **A rollback.** A call fails, and `_run._train_in_each_membership` asks the worker whether a loss
+- **A rollback.** A call fails, and `_run._train_in_each_version` asks the worker whether a loss
   is the cause. If so, `State._roll_back` writes the last snapshots into the script's objects.
-- **A recovery.** The same loop has the worker form the next membership, and picks the survivor with
+- **A recovery.** The same loop has the worker form the next version, and picks the survivor with
   the newest commit. `State._sync` broadcasts its fields, and the function is called again. At the
   job's start, `_sync` first resumes from a checkpoint.
 

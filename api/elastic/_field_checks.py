@@ -63,6 +63,17 @@ class SyncReport(NamedTuple):
         )
 
 
+def check_all_or_none(statuses: list[CheckpointerStatus | None]) -> list[CheckpointerStatus]:
+    """Raises if only some ranks have checkpoints. Returns the statuses of those that do."""
+    if any(statuses) and not all(statuses):
+        caller = next(rank for rank, status in enumerate(statuses) if status)
+        raise MismatchError(
+            f"Rank {caller} has called checkpoint_to(), but rank {statuses.index(None)} has not.\n"
+            "Every rank must call it, since any may become the one that writes."
+        )
+    return [status for status in statuses if status]
+
+
 def refuse_pickles(pickled: dict[str, str], where: str = "this State") -> None:
     """Raises if any field holds a pickle. `pickled` gives its type by the field's name."""
     for name, kind in pickled.items():

@@ -46,11 +46,9 @@ def change_if_due(
     if worker.detached is not None:
         return False, True
     _check_mode(worker, progress)
-    member = worker.member
-    if not member.record.is_stateless:
-        member.apply(PhaseChanged(0, is_stateless=True))
-    world = join_world()
-    if world:
+    if not worker.member.record.is_stateless:
+        worker.member.apply(PhaseChanged(0, is_stateless=True))
+    if world := join_world():
         try:
             if not worker.has_state:
                 worker.note_synced()
@@ -85,7 +83,7 @@ def _await_proposal(worker: ElasticWorker) -> None:
     if not _has_proposed:
         return
     _has_proposed, record = False, worker.member.record
-    while record.version == worker.version.number and _is_preparing(record):
+    while record.version == worker.session.number and _is_preparing(record):
         record = worker.member.wait()
     worker.member.refresh()
 

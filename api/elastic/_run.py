@@ -1,4 +1,4 @@
-"""`kf.elastic.run`: calls the training function once for each membership."""
+"""`kf.elastic.run`: calls the training function once for each version of the job."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -50,7 +50,7 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
                 state._take_snapshot(-1)
         worker.phase += 1
         try:
-            return _train_in_each_membership(worker, state, train)
+            return _train_in_each_version(worker, state, train)
         except (Exception, SystemExit) as error:
             worker.report_error(error)
             raise
@@ -72,7 +72,7 @@ def _train_at_fixed_size(state: State, train: Callable[[], T]) -> T:
 
 
 def _train_once(state: State, world: Group, train: Callable[[], T]) -> T:
-    """Calls the function, and at its end makes up for any checkpoint that failed."""
+    """Calls the function, then writes a checkpoint if an earlier write failed."""
     state._on_new_membership()
     result = train()
     if state._checkpointer is not None and state._checkpointer.failures:
@@ -80,10 +80,8 @@ def _train_once(state: State, world: Group, train: Callable[[], T]) -> T:
     return result
 
 
-def _train_in_each_membership(
-    worker: ElasticWorker, state: State, train: Callable[[], T]
-) -> T | None:
-    """Forms a membership, syncs and trains, until the function returns or this worker leaves."""
+def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[[], T]) -> T | None:
+    """Joins a version, syncs and trains, until the function returns or this worker leaves."""
 
     def save(is_last: bool) -> None:
         state._write_checkpoint(None, PendingWrite.REQUIRED if is_last else PendingWrite.PERIODIC)
@@ -108,14 +106,14 @@ def _train_in_each_membership(
                 if state._checkpointer is not None:
                     state._checkpointer.newest.forget()
                 return results[0]
-            worker.leave()
+            worker.close_session()
         except _MembershipChange:
             worker.end_version(state._commit_number)
             is_training = False
         except Exception as error:
             # A rollback would not come back to a write that has failed.
-            is_of_write = state._checkpointer is not None and error is state._checkpointer.error
-            if is_of_write or not worker.recover_from(error):
+            is_checkpoint_error = state._checkpointer and error is state._checkpointer.error
+            if is_checkpoint_error or not worker.recover_from(error):
                 # Fewer workers would not mend a resume, a checkpoint or calls that do not match.
                 if not is_training or isinstance(error, MismatchError):
                     worker.report_error(error, is_fatal=True)
@@ -131,12 +129,9 @@ def _train_in_each_membership(
 
 def _refuse_start_without_rank_0(worker: ElasticWorker, state: State) -> None:
     """Raises if the first rank 0 is lost, since it alone may have loaded the weights."""
-    is_afresh = not (state._is_continuing or state._commit_number or state._loaded)
-    if (
-        is_afresh
-        and worker.phase == 1
-        and worker.first_rank_0 not in (None, *worker.version.members)
-    ):
+    is_fresh_start = not (state._is_continuing or state._commit_number or state._loaded)
+    is_lost = worker.first_rank_0 not in (None, *worker.session.members)
+    if is_fresh_start and worker.phase == 1 and is_lost:
         raise KungFuError(
             "Rank 0 was lost before it had handed over its State, so whatever it had loaded is "
             "missing. Start the job again, or let -max-restarts do so."
@@ -159,16 +154,15 @@ def _find_source(worker: ElasticWorker, state: State, world: Group) -> int:
 
 def _refuse_after_a_loss(worker: ElasticWorker) -> None:
     """Keeps a script that has caught a call's error from committing half a step."""
-    if worker.version.has_failed():
+    if worker.session.has_failed():
         raise PeerLostError("The job has lost a worker, so it goes back to its last commit.")
 
 
 def _finish_commit(worker: ElasticWorker | None, state: State, world: Group) -> None:
     """Ends a commit: the ranks agree whether to write it, and whether the membership changes."""
     pending = PendingWrite.NONE if state._checkpointer is None else state._checkpointer.pending
-    is_changing, highest = vote_on_change(
-        world, worker is not None and worker.sees_planned_change(), pending
-    )
+    sees_change = worker is not None and worker.sees_planned_change()
+    is_changing, highest = vote_on_change(world, sees_change, pending)
     # Only now, so that a rank that is cut off from the job writes nothing.
     if highest:
         state._write_checkpoint(world, PendingWrite(highest))

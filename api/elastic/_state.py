@@ -8,16 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kungfu import Group, KungFuError, rank
-from kungfu.elastic._checkpoints._checkpointer import (
-    Checkpointer,
-    LoadedCheckpoint,
-    PendingWrite,
-    require_all_or_none,
-)
+from kungfu.elastic._checkpoints._checkpointer import Checkpointer, LoadedCheckpoint, PendingWrite
 from kungfu.elastic._checkpoints._file import read_file
 from kungfu.elastic._checkpoints._folder import read_newest
 from kungfu.elastic._data._source import check_before_commit
-from kungfu.elastic._field_checks import LoadOptions, SyncReport, refuse_pickles
+from kungfu.elastic._field_checks import LoadOptions, SyncReport, check_all_or_none, refuse_pickles
 from kungfu.elastic._snapshots._initial_values import InitialValues
 from kungfu.elastic._snapshots._loading._rebuilding import load_snapshot
 from kungfu.elastic._snapshots._loading._stale import StaleObject
@@ -206,15 +201,17 @@ class State:
             self._load(snapshot)
 
     def _load(self, snapshot: Snapshot, **options: bool) -> None:
-        vars(self).update(
-            load_snapshot(snapshot, self._fields(), self._initial, self._stale, **options)
-        )
+        values = load_snapshot(snapshot, self._fields(), self._initial, self._stale, **options)
+        vars(self).update(values)
 
     def _sync(self, group: Group, source: int) -> None:
-        """Gives every rank the source's present values, which become its last commit."""
+        """Gives every rank the source's present values, which become its last commit.
+
+        After a loss, `run` has rolled them back first.
+        """
         reports: list[SyncReport] = group.all_gather_object(self._sync_report())
         has_synced, number = reports[source].has_synced, max(reports[source].commit, 0)
-        statuses = require_all_or_none([each.checkpointer for each in reports])
+        statuses = check_all_or_none([each.checkpointer for each in reports])
         if not self._has_synced:
             self._note_initial_values()
             for name in reports[group.rank()].match(reports[source], source):

@@ -48,9 +48,8 @@ class VersionSession(Session):
         timeout = settings.join_timeout if is_start else settings.timeout
         self._by_record = _RecordRendezvous(member, record, attempt, timeout)
         connect = max(settings.link_timeout, _LEAST_CONNECT_SECONDS)
-        super().__init__(
-            0, job, dataclasses.replace(settings, join_timeout=connect), self._by_record
-        )
+        settings = dataclasses.replace(settings, join_timeout=connect)
+        super().__init__(0, job, settings, self._by_record)
 
     def follow(self, record: JobRecord) -> None:
         """Ends every call if the record says that none can complete. Any thread may call it."""

@@ -4,38 +4,27 @@ import atexit
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 from kungfu._core import _current
 from kungfu._core._exit import uncaught_error
 from kungfu._core._group import Group
-from kungfu._core.membership._errors import is_own_fault, origin_of, summary_of
 from kungfu._core.membership._placeholders import DetachedWorld, JoinerWorld
 from kungfu._core.membership._session import VersionSession
-from kungfu.cluster import StoreError
+from kungfu.cluster import StoreError, membership
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
-from kungfu.cluster.membership import (
-    WORKER_VARIABLE,
-    Committed,
-    ErrorReport,
-    JobRecord,
-    MemberClient,
-    PhaseChanged,
-    Raised,
-    Ready,
-    Saved,
-    Synced,
-    VersionFailed,
-    WorkerStatus,
-)
-from kungfu.collective import MismatchError, PeerLostError
+from kungfu.cluster.membership import WORKER_VARIABLE, JobRecord, MemberClient, WorkerStatus
+from kungfu.collective import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.collective.engine import FORKED
 from kungfu.native import KungFuError
 
 # While a version forms, a rank that gives up looks lost. It gets this long to say who is at fault.
 _REPORT_SECONDS = 3.0
+_KILLED = 128  # plus the signal, as a script's handler exits
 
 _Save = Callable[[bool], None]  # writes a checkpoint; True if no later one will come
 
@@ -49,7 +38,7 @@ class ElasticWorker:
 
     def __init__(self, job: Job, name: str) -> None:
         self._job, self._settings = job, Settings.from_environ(os.environ)
-        self._version: VersionSession | None = None
+        self._session: VersionSession | None = None
         self._attempts = -1, 0  # a version, and how often it has formed here
         self._version_to_end = -1  # the newest version that is due to end at a commit
         self._has_reported_error = False
@@ -84,7 +73,7 @@ class ElasticWorker:
     def await_admission(self) -> bool:
         """Waits to be made a member. False if the members are in a later `kf.elastic.run`."""
         if not self._is_admitted:
-            record = self.member.apply(Ready(self.member.id, self.phase))
+            record = self.member.apply(membership.Ready(self.member.id, self.phase))
             while self.member.status(record) is WorkerStatus.READY:
                 if record.phase > self.phase and record.phase % 2:
                     return False
@@ -111,142 +100,140 @@ class ElasticWorker:
             self._check_still_in_job(record)
             is_short = is_training and len(record.members) < record.policy.min_size
             if save and member.id in record.savers:
-                self.leave()
+                self.close_session()
                 if member.id == record.savers[0]:
                     save(True)
-                    member.apply(Saved())
+                    member.apply(membership.Saved())
                 else:
                     member.wait()
             elif save and is_short and record.members[:1] == [member.id] and not has_saved:
-                self.leave()
+                self.close_session()
                 save(False)
                 has_saved = True
             elif member.status(record) is WorkerStatus.DETACHED:
-                self.leave()
+                self.close_session()
                 self.detached = DetachedWorld(range(len(record.live_members)))
                 _current.last_world = self.detached
             elif self.is_in_run and record.phase < self.phase:
-                member.apply(PhaseChanged(record.version, self.phase))
+                member.apply(membership.PhaseChanged(record.version, self.phase))
             elif is_short:
-                self.leave()
+                self.close_session()
                 member.wait()
-            elif _current.world is not None and self.version.number == record.version:
+            elif _current.world is not None and self.session.number == record.version:
                 return _current.world
             else:
-                self.leave()
+                self.close_session()
                 self._connect(record)
         return self.detached
 
     @property
-    def version(self) -> VersionSession:
-        assert self._version is not None
-        return self._version
+    def session(self) -> VersionSession:
+        assert self._session is not None
+        return self._session
 
     def sees_planned_change(self) -> bool:
         """Whether the record plans a change of members. Waits if our copy may be out of date."""
         self.member.hold_lease()
-        return self._version_to_end >= self.version.number
+        return self._version_to_end >= self.session.number
 
     def end_version(self, progress: int) -> None:
         """Ends the version, as the members have voted to."""
-        self.member.apply(Committed(self.version.number, progress))
-        self.leave()
+        self.member.apply(membership.Committed(self.session.number, progress))
+        self.close_session()
 
     def note_synced(self) -> None:
         """Records that a joiner now has the state or, on rank 0, that a recovery is over."""
         record, own_id = self.member.record, self.member.id
-        is_recovery = record.last_failure is not None and self.version.members[0] == own_id
+        is_recovery = record.last_failure is not None and self.session.members[0] == own_id
         if is_recovery or not self.has_state:
             self.has_state = True
-            self.member.apply(Synced(own_id, self.version.number))
+            self.member.apply(membership.Synced(own_id, self.session.number))
 
     def finish_run(self) -> bool:
         """Records that all have returned from their function. False if a loss came first."""
-        record = self.member.apply(PhaseChanged(self.version.number, self.phase + 1))
+        record = self.member.apply(membership.PhaseChanged(self.session.number, self.phase + 1))
         return record.phase > self.phase
 
     def recover_from(self, error: Exception) -> bool:
         """Ends the version if `error` comes from a loss, and says whether it did."""
-        version = self.version
-        suspects = version.suspects()
+        suspects = self.session.suspects()
         if isinstance(error, StoreError | MismatchError):
             return False
-        if not (suspects or version.is_interrupted):
+        if not (suspects or self.session.is_interrupted):
             return False
         # This bug has already ended another worker. That loss did not cause it, so it stands.
-        if is_own_fault(error) and origin_of(error) in self.member.record.errors:
+        if _is_own_fault(error) and _origin_of(error) in self.member.record.errors:
             return False
         # First, so that nobody can blame us for the connections that we close.
-        self._report_failure(version, suspects, error)
-        self.leave()
+        self._report_failure(suspects, error)
+        self.close_session()
         return True
 
     def report_error(self, error: BaseException, *, is_fatal: bool = False) -> None:
         """Tells the job why this worker may be about to end. That counts once it is lost."""
         record = self.member.record
         is_member = self.member.status(record) is WorkerStatus.MEMBER and record.outcome is None
-        if is_member and self.has_state and not self._has_reported_error and is_own_fault(error):
+        if is_member and self.has_state and not self._has_reported_error and _is_own_fault(error):
             self._has_reported_error = True
-            text = f"{type(error).__name__}: {summary_of(error)}"
-            self.member.apply(Raised(self.member.id, ErrorReport(origin_of(error), text, is_fatal)))
+            text = f"{type(error).__name__}: {_summary_of(error)}"
+            report = membership.ErrorReport(_origin_of(error), text, is_fatal)
+            self.member.apply(membership.Raised(self.member.id, report))
 
     def withdraw_error(self) -> None:
         """Takes back a reported error, which the script has caught."""
         if self._has_reported_error:
             self._has_reported_error = False
-            self.member.apply(Raised(self.member.id, None))
+            self.member.apply(membership.Raised(self.member.id, None))
 
-    def leave(self) -> None:
+    def close_session(self) -> None:
         """Closes the present version's connections without waiting for any call."""
         _current.leave(abort=True)
 
     def _connect(self, record: JobRecord) -> None:
         """Connects to the record's members. If some are lost, reports them in place of raising."""
         attempt = self._attempts[1] if self._attempts[0] == record.version else 0
-        self._version = version = VersionSession(
-            self._job, self._settings, self.member, record, attempt
-        )
-        version.follow(self.member.record)
+        self._session = VersionSession(self._job, self._settings, self.member, record, attempt)
+        self.session.follow(self.member.record)
         try:
-            _current.enter(version)
+            _current.enter(self.session)
         except StoreError:
             raise
         except (KungFuError, OSError) as error:
             suspects = list(error.ranks) if isinstance(error, KungFuError) else []
             if isinstance(error, PeerLostError) or (self.has_state and not suspects):
-                self._await_end(version, _REPORT_SECONDS)
-            if not suspects and self._is_current(version, self.member.refresh()):
+                self._await_end(_REPORT_SECONDS)
+            if not suspects and self._is_current(self.member.refresh()):
                 raise
-            self._report_failure(version, suspects, error)
+            self._report_failure(suspects, error)
         else:
             self._attempts = record.version, attempt + 1
             if not self.phase and self.first_rank_0 is None:
-                self.first_rank_0 = version.members[0]
+                self.first_rank_0 = self.session.members[0]
             # Registered last, so that at exit it runs before the session closes.
             atexit.unregister(_report_uncaught)
             atexit.register(_report_uncaught, self)
 
-    def _report_failure(self, version: VersionSession, ranks: list[int], error: Exception) -> None:
-        """Ends a version in the record, and blames `ranks`."""
-        own_id, suspects = self.member.id, [version.members[rank] for rank in ranks]
-        cause = summary_of(error)
-        what = f"was dropped on the word of rank {version.members.index(own_id)}: {cause}"
+    def _report_failure(self, ranks: list[int], error: Exception) -> None:
+        """Ends the version in the record, and blames `ranks`."""
+        own_id, members = self.member.id, self.session.members
+        suspects, cause = [members[rank] for rank in ranks], _summary_of(error)
+        what = f"was dropped on the word of rank {members.index(own_id)}: {cause}"
         if not self.has_state:
             # A joiner blames only itself, or it could evict the last worker that has the state.
-            self._await_end(version, self._settings.link_timeout + _REPORT_SECONDS)
+            self._await_end(self._settings.link_timeout + _REPORT_SECONDS)
             suspects, what = [own_id], f"could not join: {cause}"
-        if self._is_current(version, self.member.record):
-            self.member.apply(VersionFailed(version.number, suspects, what))
+        if self._is_current(self.member.record):
+            self.member.apply(membership.VersionFailed(self.session.number, suspects, what))
 
-    def _await_end(self, version: VersionSession, seconds: float) -> None:
+    def _await_end(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self._is_current(version, self.member.record) and time.monotonic() < deadline:
+        while self._is_current(self.member.record) and time.monotonic() < deadline:
             self.member.wait()
 
-    def _is_current(self, version: VersionSession, record: JobRecord) -> bool:
-        """Whether the job still runs that version, with this worker in it."""
+    def _is_current(self, record: JobRecord) -> bool:
+        """Whether the job still runs the session's version, with this worker in it."""
         is_member = self.member.status(record) is WorkerStatus.MEMBER
-        return is_member and record.version == version.number and record.outcome is None
+        return is_member and record.version == self.session.number and record.outcome is None
 
     def _check_still_in_job(self, record: JobRecord) -> None:
         """Raises if the job has ended or dropped this worker. A joiner exits quietly."""
@@ -256,7 +243,7 @@ class ElasticWorker:
             return
         if not self._is_admitted:
             raise SystemExit(0)
-        self.leave()
+        self.close_session()
         reasons = [line.text for line in record.log if line.lost_worker == self.member.id]
         if reasons or record.outcome is None:
             raise DroppedError(" ".join(["The job goes on without this worker.", *reasons[-1:]]))
@@ -265,8 +252,31 @@ class ElasticWorker:
     def _on_record(self, record: JobRecord) -> None:
         """Called with each new record, on any thread."""
         self._version_to_end = record.version if record.has_planned_change else record.version - 1
-        if (version := self._version) is not None:
-            version.follow(record)
+        if (session := self._session) is not None:
+            session.follow(record)
+
+
+def _is_own_fault(error: BaseException) -> bool:
+    """Whether the script raised it, and not in answer to a signal or a lost worker."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    if any(isinstance(each, PeerLostError | CollectiveTimeoutError | StoreError) for each in chain):
+        return False
+    if isinstance(error, SystemExit):
+        return bool(error.code) and not (isinstance(error.code, int) and error.code > _KILLED)
+    return isinstance(error, Exception)
+
+
+def _origin_of(error: BaseException) -> str:
+    """The error's type and the line that raised it, which a bug shares on all workers."""
+    places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    where = "".join(f" at {Path(code.co_filename).name}:{line}" for code, line in places[-1:])
+    return type(error).__name__ + where
+
+
+def _summary_of(error: BaseException) -> str:
+    return str(error).partition("\n")[0].rstrip(".")[:300]
 
 
 def vote_on_change(world: Group, sees_change: bool, pending_write: int = 0) -> tuple[bool, int]:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kungfu import Group
-from kungfu.collective import MismatchError
 from kungfu.collective.arguments import check_count
 from kungfu.elastic._checkpoints._file import DamagedCheckpointError, read_file
 from kungfu.elastic._checkpoints._folder import (
@@ -197,17 +196,6 @@ class Checkpointer:
     def _note_end(self, failures: int) -> None:
         # From the end, or a write that takes longer than the interval would follow every step.
         self.pending, self.failures, self._last_time = PendingWrite.NONE, failures, time.monotonic()
-
-
-def require_all_or_none(statuses: list[CheckpointerStatus | None]) -> list[CheckpointerStatus]:
-    """Raises if only some ranks have checkpoints. Returns the statuses of those that do."""
-    if any(statuses) and not all(statuses):
-        caller = next(rank for rank, status in enumerate(statuses) if status)
-        raise MismatchError(
-            f"Rank {caller} has called checkpoint_to(), but rank {statuses.index(None)} has not.\n"
-            "Every rank must call it, since any may become the one that writes."
-        )
-    return [status for status in statuses if status]
 
 
 def _on_all_ranks(group: Group, action: Callable[[], Any], is_acting: bool = True) -> list[Any]:

@@ -14,7 +14,7 @@ _COMPARED = 64  # of a data set's samples
 _ELEMENTS = 16  # of an item's parts, and of each array's elements
 
 
-def fingerprint_tasks(tasks: list[Any]) -> int:
+def of_tasks(tasks: list[Any]) -> int:
     """Checksums tasks. Hosts may use other folders, so only the ends of paths count."""
     paths = {os.fsdecode(leaf) for leaf in leaves_of(tasks) if isinstance(leaf, str | os.PathLike)}
     depth = 1
@@ -23,12 +23,12 @@ def fingerprint_tasks(tasks: list[Any]) -> int:
     return crc32(repr(_portable(tasks, depth, Mapping)).encode())
 
 
-def fingerprint_file_names(tasks: list[Any]) -> int:
+def of_file_names(tasks: list[Any]) -> int:
     """Checksums tasks as the first release did, passing over folders and mappings."""
     return crc32(repr(_portable(tasks, 1, ())).encode())
 
 
-def fingerprint_samples(data: Any) -> int:
+def of_samples(data: Any) -> int:
     """Checksums a list, or a subset's indices. Reading other data could be slow or random."""
     names = getattr(data, "indices", data)
     is_index_array = names is not data and hasattr(names, "tolist")
@@ -39,7 +39,7 @@ def fingerprint_samples(data: Any) -> int:
     return crc32(repr(_portable(some, 1, ())).encode())
 
 
-def fingerprint_item(item: Any) -> int:
+def of_item(item: Any) -> int:
     """Checksums its first numbers and texts, rounded so that hosts' last bits do not count."""
     values = [x for leaf in islice(leaves_of(item), _ELEMENTS) for x in _first_elements(leaf)]
     return crc32(ascii(list(map(_describe, values))).encode())

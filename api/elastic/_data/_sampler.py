@@ -15,8 +15,8 @@ from typing import Any
 import kungfu
 from kungfu._core import check_stamp
 from kungfu.collective.arguments import check_count
+from kungfu.elastic._data import _fingerprints
 from kungfu.elastic._data._batches import without_sample
-from kungfu.elastic._data._fingerprints import fingerprint_samples
 from kungfu.elastic._data._order import EpochPlan, Order, epoch_order
 from kungfu.elastic._data._source import DataSource, Steps
 from kungfu.elastic._data._weighting import ZERO_WEIGHT, WeightingCheck
@@ -49,11 +49,8 @@ class Sampler(DataSource):
         if (global_batch is None) == (local_batch is None):
             raise ValueError("pass one of global_batch, for all ranks together, and local_batch")
         self._is_global = local_batch is None
-        self._batch = (
-            check_count(global_batch, "global_batch")
-            if self._is_global
-            else check_count(local_batch, "local_batch")
-        )
+        name = "global_batch" if self._is_global else "local_batch"
+        self._batch = check_count(global_batch if self._is_global else local_batch, name)
         if not isinstance(data, Sized):
             data = range(check_count(data, "data, if it has no length,", 0))
         self._data, self._length = data, len(data)  # the length is the present epoch's
@@ -166,7 +163,7 @@ class Sampler(DataSource):
             self._is_weighting_checked = False
         options = {
             "length": self._length,
-            "data's checksum": fingerprint_samples(self._data) if plan.starts else None,
+            "data's checksum": _fingerprints.of_samples(self._data) if plan.starts else None,
             "batch": f"{'global' if self._is_global else 'local'}_batch={self._batch}",
             "drop_last": self._drop_last,
         }

@@ -12,11 +12,7 @@ from typing import Any
 import numpy as np
 
 from kungfu._core import check_stamp, join_world
-from kungfu.elastic._data._fingerprints import (
-    fingerprint_file_names,
-    fingerprint_item,
-    fingerprint_tasks,
-)
+from kungfu.elastic._data import _fingerprints
 from kungfu.elastic._data._order import epoch_order
 from kungfu.elastic._data._source import DataSource, Steps
 
@@ -41,7 +37,7 @@ class TaskQueue(DataSource):
         self._source = tasks if isinstance(tasks, Sequence) else list(tasks)
         # The present epoch's, and those before them, to which a rollback may return.
         self._tasks = self._former_tasks = list(self._source)
-        self._fingerprint = fingerprint_tasks(self._tasks)
+        self._fingerprint = _fingerprints.of_tasks(self._tasks)
         self.task: Any = None
         self._next = 0  # the first place in the epoch's order that has never been handed out
         self._open: dict[int, int] = {}  # for each unfinished place before it, the items done
@@ -73,7 +69,7 @@ class TaskQueue(DataSource):
 
     def _find_tasks(self, fingerprint: int) -> list[Any]:
         for tasks in (self._tasks, self._former_tasks, list(self._source)):
-            if fingerprint in (fingerprint_tasks(tasks), fingerprint_file_names(tasks)):
+            if fingerprint in (_fingerprints.of_tasks(tasks), _fingerprints.of_file_names(tasks)):
                 return tasks
         raise ValueError(
             "the TaskQueue was saved with other tasks, or with these in another order. Pass "
@@ -81,7 +77,7 @@ class TaskQueue(DataSource):
         )
 
     def _use(self, tasks: list[Any]) -> None:
-        if (fingerprint := fingerprint_tasks(tasks)) != self._fingerprint:
+        if (fingerprint := _fingerprints.of_tasks(tasks)) != self._fingerprint:
             self._former_tasks = self._tasks
         self._tasks, self._fingerprint = tasks, fingerprint
 
@@ -119,7 +115,7 @@ class TaskQueue(DataSource):
                     if (item := next(items, _END)) is _END:
                         items = None
                     else:
-                        checksum = fingerprint_item(item)
+                        checksum = _fingerprints.of_item(item)
                 gathered = world.all_gather(np.array(checksum, np.int64)).tolist()
                 for other, place in enumerate(held):
                     if place is not None and gathered[other] == _NO_ITEM:
@@ -170,7 +166,7 @@ def _items_from(items: Iterable[Any], done: int, checksum: int | None, task: Any
         rest = islice(items, first, None)
     if done:
         last = next(rest, _END)
-        if last is _END or checksum not in (None, fingerprint_item(last)):
+        if last is _END or checksum not in (None, _fingerprints.of_item(last)):
             raise ValueError(
                 f"{done} items of the task {task!r} have been done, but it now has "
                 f"{'fewer' if last is _END else 'others'}. read() must give the same items each "

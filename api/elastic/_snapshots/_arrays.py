@@ -6,22 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kungfu._frameworks import _torch_tensors
 from kungfu._frameworks._checksums import bytes_of
-from kungfu._frameworks._torch_tensors import (
-    constant,
-    dense_strides,
-    is_dense,
-    is_tensor,
-    new_tensor,
-    refuse_subclass,
-)
+from kungfu._frameworks._torch_tensors import constant
 from kungfu.collective.arrays import from_numpy, from_torch, to_numpy
-from kungfu.elastic._snapshots._memory import (
-    MemoryLocation,
-    ViewSpec,
-    is_contiguous,
-    locate,
-)
+from kungfu.elastic._snapshots._memory import MemoryLocation, ViewSpec, is_contiguous, locate
 
 _ALIGNMENT_BYTES = 64
 
@@ -60,10 +49,10 @@ def spec_of(x: Any) -> ArraySpec | None:
         if x.dtype.hasobject or not x.itemsize:
             return None
         return ArraySpec("numpy", from_numpy(x.dtype).name, x.shape, x.itemsize)
-    if not is_tensor(x):
+    if not _torch_tensors.is_tensor(x):
         return None
-    refuse_subclass(x, "one of its tensors")
-    if not is_dense(x):
+    _torch_tensors.refuse_subclass(x, "one of its tensors")
+    if not _torch_tensors.is_dense(x):
         return None
     dtype = from_torch(x.dtype)
     return ArraySpec(
@@ -73,7 +62,7 @@ def spec_of(x: Any) -> ArraySpec | None:
         dtype.itemsize,
         "cpu" if x.is_cpu else x.device.type,
         x.requires_grad,
-        None if x.is_contiguous() else dense_strides(x),
+        None if x.is_contiguous() else _torch_tensors.dense_strides(x),
     )
 
 
@@ -82,11 +71,8 @@ def read_specs(entries: list[list[Any]]) -> list[ArraySpec]:
     rows: list[Any] = [[tuple(x) if type(x) is list else x for x in entry] for entry in entries]
     specs = [ArraySpec(*row) for row in rows]
     for spec in specs:
-        dtype = (
-            from_numpy(to_numpy(spec.dtype))
-            if spec.kind == "numpy"
-            else from_torch(constant(spec.dtype))
-        )
+        is_numpy = spec.kind == "numpy"
+        dtype = from_numpy(to_numpy(spec.dtype)) if is_numpy else from_torch(constant(spec.dtype))
         numbers = (*spec.shape, *(spec.strides or ()), *(spec.view or ()), spec.itemsize)
         if not (
             all(type(number) is int for number in numbers)
@@ -101,9 +87,8 @@ def read_specs(entries: list[list[Any]]) -> list[ArraySpec]:
 
 def _has_dense_strides(spec: ArraySpec) -> bool:
     expected = 1
-    for stride, length in sorted(
-        zip(spec.strides, spec.shape, strict=True) if spec.strides else ()
-    ):
+    axes = zip(spec.strides, spec.shape, strict=True) if spec.strides else ()
+    for stride, length in sorted(axes):
         if length > 1 and stride != expected:
             return False
         expected *= length
@@ -171,9 +156,8 @@ class ArrayBuffer:
         import torch
 
         if not fits:
-            target = _wrap_tensor(
-                new_tensor(spec.shape, values.dtype, spec.device, spec.strides), spec
-            )
+            tensor = _torch_tensors.new_tensor(spec.shape, values.dtype, spec.device, spec.strides)
+            target = _wrap_tensor(tensor, spec)
         with torch.inference_mode(target.is_inference()):
             target.detach().copy_(values.detach())
         return target

@@ -37,10 +37,8 @@ class MemoryLocation(NamedTuple):
 
 def locate(x: Any) -> MemoryLocation:
     if isinstance(x, np.ndarray):
-        size, dtype = x.itemsize, x.dtype
-        return MemoryLocation(
-            "cpu", x.ctypes.data, x.shape, x.strides, size, dtype.str, dtype.isnative
-        )
+        address, size, dtype = x.ctypes.data, x.itemsize, x.dtype
+        return MemoryLocation("cpu", address, x.shape, x.strides, size, dtype.str, dtype.isnative)
     size, device = x.element_size(), "cpu" if x.is_cpu else str(x.device)
     strides, is_plain = tuple([n * size for n in x.stride()]), not (x.is_conj() or x.is_neg())
     return MemoryLocation(device, x.data_ptr(), (*x.shape,), strides, size, str(x.dtype), is_plain)

@@ -34,9 +34,8 @@ class GradientAdapter(ObjectAdapter):
     def on_commit(self) -> None:
         for parameter, history in self._trainable():
             history.check_update_by_hand()
-            history.mark(
-                history.version_at_backward == version_of(parameter) and _is_set(parameter)
-            )
+            is_unchanged = history.version_at_backward == version_of(parameter)
+            history.mark(is_unchanged and _is_set(parameter))
         super().on_commit()
 
     def on_new_membership(self) -> None:

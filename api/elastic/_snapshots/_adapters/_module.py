@@ -11,13 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from kungfu._frameworks import _torch_private
 from kungfu._frameworks._checksums import bytes_of, checksum
-from kungfu._frameworks._torch_private import (
-    buffers_of,
-    member_dicts,
-    parameter_slots_of,
-    unsaved_buffers_of,
-)
 from kungfu._frameworks._torch_tensors import constant, constant_name, is_dense, refuse_subclass
 from kungfu.elastic._snapshots._adapters._base import SETTING_TYPES, ParameterNames
 from kungfu.elastic._snapshots._adapters._gradients import GradientAdapter
@@ -36,7 +31,7 @@ class ModuleAdapter(GradientAdapter):
         for path, layer in target.named_modules():
             if layer.__class__.__module__.startswith("torch.distributed.fsdp"):
                 raise TypeError(f"it has a {type(layer).__name__}, whose ranks each hold a shard")
-            members = [(each, each.copy()) for each in member_dicts(layer)]
+            members = [(each, each.copy()) for each in _torch_private.member_dicts(layer)]
             self._layers.append((path, layer, vars(layer).copy(), members))
         self._parameters = []
         for name, p in target.named_parameters():
@@ -51,9 +46,9 @@ class ModuleAdapter(GradientAdapter):
     def save(self) -> Any:
         """All its tensors, of which `state_dict` misses some."""
         others = {
-            name: buffers_of(layer)[key]
+            name: _torch_private.buffers_of(layer)[key]
             for name, layer, key in _buffer_slots(self.target)
-            if key in unsaved_buffers_of(layer)
+            if key in _torch_private.unsaved_buffers_of(layer)
         }
         state = self.target.state_dict()
         if others:
@@ -73,12 +68,12 @@ class ModuleAdapter(GradientAdapter):
                 layer.register_buffer(key, _cast_like(given, buffer), persistent=False)
         own = module.state_dict()
         for name, layer, key in list(_buffer_slots(module)):
-            given, buffer = state.get(name), buffers_of(layer)[key]
+            given, buffer = state.get(name), _torch_private.buffers_of(layer)[key]
             if given is None or _is_same(given, buffer):
                 continue
             # Unless a hook has made what is saved.
             if buffer is None or not is_dense(buffer) or _is_same(own.get(name), buffer):
-                buffers_of(layer)[key] = _cast_like(given, buffer)
+                _torch_private.buffers_of(layer)[key] = _cast_like(given, buffer)
         given_to: dict[MemoryLocation, Any] = {}
         taken_by: dict[MemoryLocation, MemoryLocation] = {}
         moves = [
@@ -155,8 +150,9 @@ def _check_layers(settings: dict[str, Any], layers: dict[str, Any]) -> None:
     """Raises if training has replaced a layer, which `load_state_dict` would not notice."""
     for path, layer in layers.items():
         own = _describe(layer)
+        saved = settings.get(f"{path}=", own)
         # One with weights may be converted anew by each call of the training function.
-        if (saved := settings.get(f"{path}=", own)) != own and not parameter_slots_of(layer):
+        if saved != own and not _torch_private.parameter_slots_of(layer):
             raise TypeError(
                 f"training has made its layer {path!r} a {saved}, but this rank has a {own}. "
                 "Make every layer at the start, and choose among them in forward()"
@@ -193,7 +189,7 @@ def _set_gradient(parameter: Any, requires_grad: bool, has_grad: bool) -> None:
 def _buffer_slots(module: Any) -> Iterator[tuple[str, Any, str]]:
     """The full name, the layer and the key of each buffer, also of one that is None."""
     for path, layer in module.named_modules(remove_duplicate=False):
-        for key, _ in buffers_of(layer).items():
+        for key, _ in _torch_private.buffers_of(layer).items():
             yield f"{path}.{key}" if path else key, layer, key
 
 
