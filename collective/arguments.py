@@ -18,7 +18,7 @@ LONGEST_NAME = 1000
 
 def check_count(value: Any, what: str, least: int = 1) -> int:
     """An integer of at least `least`."""
-    if (number := _as_integer(value, what, "an integer")) < least:
+    if (number := as_integer(value, what, "an integer")) < least:
         raise ValueError(f"{what} must be at least {least}, not {number}")
     return number
 
@@ -33,7 +33,7 @@ def check_number(value: Any, what: str, least: float = 0, most: float = math.inf
 
 
 def check_rank(rank: Any, size: int, what: str) -> int:
-    number = _as_integer(rank, what, "a rank, which is an integer")
+    number = as_integer(rank, what, "a rank, which is an integer")
     if not 0 <= number < size:
         raise ValueError(f"{what} is {number}, but the group's ranks run from 0 to {size - 1}")
     return number
@@ -63,7 +63,7 @@ def check_addresses(addresses: Sequence[str], own: str) -> list[str]:
     return listed
 
 
-def _as_integer(value: Any, what: str, expected: str) -> int:
+def as_integer(value: Any, what: str, expected: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be {expected}, not {value!r}")
     return operator.index(value)

@@ -18,17 +18,9 @@ from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from kungfu.collective import Action, Buffer, Collective, Plan
 from kungfu.collective.checker import execution_order, validate_plan
-from kungfu.collective.strategies import (
-    Action,
-    Buffer,
-    Collective,
-    Plan,
-    Strategy,
-    StrategyChoice,
-    number_hosts,
-    resolve_strategy,
-)
+from kungfu.collective.strategies import Strategy, StrategyChoice, number_hosts, resolve_strategy
 
 __all__ = ["predict_seconds"]
 

@@ -52,7 +52,7 @@ class RankLayout:
             return []
         leaders = [ranks[0] for ranks in self.boards]
         pairs = len(leaders) - (1 << len(leaders).bit_length() - 1)
-        before, after = [], []
+        hops, after = [], []
         if self.board < 2 * pairs:
             partner = leaders[self.board ^ 1]
             if self.board % 2:
@@ -60,16 +60,11 @@ class RankLayout:
                     Hop(partner, lib.KF_SEND_BALLOT, lib.KF_RECEIVE_WAKE_UP),
                     Hop(partner, lib.KF_SEND_NOTHING, lib.KF_RECEIVE_RESULT),
                 ]
-            before = [Hop(partner, lib.KF_SEND_WAKE_UP, lib.KF_MERGE_AFTER)]
+            hops = [Hop(partner, lib.KF_SEND_WAKE_UP, lib.KF_MERGE_AFTER)]
             after = [Hop(partner, lib.KF_SEND_BALLOT, lib.KF_RECEIVE_NOTHING)]
         doubling = leaders[: 2 * pairs : 2] + leaders[2 * pairs :]
         place = doubling.index(self.rank)
-        middle = [
-            Hop(
-                doubling[place ^ 1 << bit],
-                lib.KF_SEND_BALLOT,
-                lib.KF_MERGE_BEFORE if place >> bit & 1 else lib.KF_MERGE_AFTER,
-            )
-            for bit in range(len(doubling).bit_length() - 1)
-        ]
-        return before + middle + after
+        for bit in range(len(doubling).bit_length() - 1):
+            merge = lib.KF_MERGE_BEFORE if place >> bit & 1 else lib.KF_MERGE_AFTER
+            hops.append(Hop(doubling[place ^ 1 << bit], lib.KF_SEND_BALLOT, merge))
+        return hops + after

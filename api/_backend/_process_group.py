@@ -149,7 +149,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._runner.set_timeout(timeout.total_seconds())
+        self._runner.session.core.set_timeout(timeout.total_seconds())
 
     def shutdown(self) -> None:
         self._close(abort=False)

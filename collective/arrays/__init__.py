@@ -9,7 +9,6 @@ from kungfu.collective.arrays._access import (
 )
 from kungfu.collective.arrays._dtypes import (
     DataType,
-    describe,
     from_numpy,
     from_torch,
     resolve_dtype,
@@ -22,7 +21,6 @@ from kungfu.collective.arrays._view import View
 __all__ = [
     "DataType",
     "View",
-    "describe",
     "from_numpy",
     "from_torch",
     "new_arena",

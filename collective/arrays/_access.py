@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from kungfu.collective.arrays._dtypes import NUMPY_TYPES, DataType, describe, to_numpy, to_torch
+from kungfu.collective.arrays._dtypes import NUMPY_TYPES, DataType, to_numpy, to_torch
 from kungfu.collective.arrays._numpy import CHARS, ORIGIN, from_buffer, view_ndarray
 from kungfu.collective.arrays._protocols import view_other
 from kungfu.collective.arrays._torch import TENSOR_CLASSES, new_tensor, view_tensor
@@ -45,7 +45,7 @@ def write_array(
     view = update_array(out, WRITE)
     wrong_type = dtype is not None and view.dtype != dtype
     if wrong_type or (shape is not None and view.shape != shape):
-        wanted = describe(dtype or view.dtype, view.shape if shape is None else shape)
+        wanted = (dtype or view.dtype).describe(view.shape if shape is None else shape)
         raise (TypeError if wrong_type else ValueError)(
             f"out is {view}, but the result is {wanted}. "
             "Pass an out of that dtype and shape, or none to get a new array."

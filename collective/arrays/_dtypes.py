@@ -21,15 +21,14 @@ class DataType(NamedTuple):
     itemsize: int
     code: int | None  # for the reduction kernels; None if the type can only be moved
 
+    def describe(self, shape: Iterable[int]) -> str:
+        """Spells an array as errors show it: "float32[2, 3]"."""
+        return f"{self.name}{list(shape)}"
+
 
 # The hot paths look here first. Only types in native byte order are entered.
 NUMPY_TYPES: dict[np.dtype[Any], DataType] = {}
 TORCH_TYPES: dict[Any, DataType] = {}
-
-
-def describe(dtype: DataType, shape: Iterable[int]) -> str:
-    """Spells an array as errors show it: "float32[2, 3]"."""
-    return f"{dtype.name}{list(shape)}"
 
 
 def resolve_dtype(dtype: Any) -> DataType:

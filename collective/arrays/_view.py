@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.collective.arrays._dtypes import DataType, describe
+from kungfu.collective.arrays._dtypes import DataType
 from kungfu.native import DeviceMemory, Mirror, ffi
 
 # Whole-array copies wait only for this rank's own GPU, never for a peer.
@@ -43,7 +43,7 @@ class View:
     device: DeviceMemory | None = None
 
     def __str__(self) -> str:
-        return describe(self.dtype, self.shape)
+        return self.dtype.describe(self.shape)
 
     def bytes(self) -> NDArray[np.uint8]:
         """The same memory as a flat array, which keeps it alive."""

@@ -11,24 +11,11 @@ No step changes the number of a block, so none of this depends on the blocks' si
 
 from collections.abc import Hashable, Iterable
 
+from kungfu.collective import strategies
+from kungfu.collective.checker import _validation as validation
 from kungfu.collective.checker._schedule import RankStep, describe, execution_order
-from kungfu.collective.checker._validation import (
-    INPUT,
-    OUTPUT,
-    REDUCE,
-    PlanError,
-    held_blocks,
-    is_integer,
-    validate_plan,
-)
-from kungfu.collective.strategies import (
-    Buffer,
-    Collective,
-    Plan,
-    StrategyChoice,
-    number_hosts,
-    resolve_strategy,
-)
+from kungfu.collective.checker._validation import INPUT, OUTPUT, REDUCE, PlanError
+from kungfu.collective.strategies import Buffer, Collective, Plan, StrategyChoice
 from kungfu.native.formatting import name_ranks
 
 
@@ -55,7 +42,7 @@ def _check_reads_and_writes(
         if fault:
             raise PlanError(f"{describe(rank, number, step)} {fault}.")
         written.add((block, target))
-    for block in held_blocks(collective, plan.blocks, size, rank, root)[1]:
+    for block in validation.held_blocks(collective, plan.blocks, size, rank, root)[1]:
         if (block, OUTPUT) not in written:
             raise PlanError(f"rank {rank}: no step writes block {block} of OUTPUT.")
 
@@ -109,15 +96,15 @@ def check_strategy(
     `strategy` is a name, a list of parents or a plan function. `hosts` names every rank's host.
     """
     collective = Collective(collective)
-    layout = number_hosts(hosts)
+    layout = strategies.number_hosts(hosts)
     size = len(layout)
-    if not is_integer(root) or not 0 <= root < size:
+    if not validation.is_integer(root) or not 0 <= root < size:
         raise ValueError(f"root is {root!r}, but ranks run from 0 to {size - 1}.")
-    resolved = resolve_strategy(strategy, size)
+    resolved = strategies.resolve_strategy(strategy, size)
     plans = [resolved.plan(collective, layout, rank, root) for rank in range(size)]
     try:
         for rank, plan in enumerate(plans):
-            validate_plan(collective, plan, size, rank, root)
+            validation.validate_plan(collective, plan, size, rank, root)
             if plan.blocks != plans[0].blocks:
                 raise PlanError(
                     f"rank {rank} has {plan.blocks} blocks, but rank 0 has {plans[0].blocks}."

@@ -15,9 +15,8 @@ _Stream = tuple[int | None, int | None]  # sender and receiver
 
 
 def describe(rank: int, number: int, step: Step) -> str:
-    peer = (
-        "" if step.peer is None else f" {'to' if step.action == SEND else 'from'} rank {step.peer}"
-    )
+    direction = "to" if step.action == SEND else "from"
+    peer = "" if step.peer is None else f" {direction} rank {step.peer}"
     return f"rank {rank}, step {number} ({step.action.name} of block {step.block}{peer})"
 
 
@@ -41,10 +40,7 @@ def execution_order(collective: Collective, plans: Sequence[Plan]) -> list[RankS
                 queue = sends[rank, step.peer]
             else:
                 queue = receives[step.peer, rank]
-            waits = queue[-1:]
-            for other in earlier:
-                waits.append(first + other)
-            waits_for.append(waits)
+            waits_for.append(queue[-1:] + [first + other for other in earlier])
             queue.append(first + number)
             nodes.append((rank, number, step))
 

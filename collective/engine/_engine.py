@@ -9,14 +9,14 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from kungfu.collective._errors import PeerLostError, UnreportedFailure
+from kungfu.collective._errors import PeerLostError
 from kungfu.collective.engine._lanes import Lanes
 from kungfu.collective.engine._open_tasks import OpenTask, OpenTasks
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain_stop
 from kungfu.collective.programs import Compiler
+from kungfu.collective.waiting import UnreportedFailure
 from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
-from kungfu.transport import Router
 
 # A rank may exit without a goodbye just after its last call, which others are still finishing.
 # So a loss stops the engine only once nothing has moved for this long.
@@ -57,7 +57,6 @@ class Engine:
         layout: RankLayout,
         compiler: Compiler,
         board: Board,
-        wakeup_fd: int,
         arena: Arena | None,
         recorder: Any,
         *,
@@ -83,7 +82,7 @@ class Engine:
         self._setup = {
             "rank": layout.rank,
             "size": layout.size,
-            "doorbell": wakeup_fd,
+            "doorbell": board.wakeup_fd,
             "notifier": self._notifier,
             "oversubscribed": layout.is_oversubscribed,
             "hops": ffi.new("kf_hop[]", hops),
@@ -101,10 +100,10 @@ class Engine:
         self.native = ffi.gc(native, lib.kf_engine_free)
         _open_engines.add(self)
 
-    def start(self, router: Router, addresses: list[str], lane_name: str) -> None:
+    def start(self, lane_name: str) -> None:
         """Dials the lanes that every call needs, and begins to listen to the C engine."""
-        rank, blame = self.layout.rank, self._blame_unless_stopped
-        self.lanes = Lanes(self.native, router, addresses, rank, lane_name, self.timeout, blame)
+        blame = self._blame_unless_stopped
+        self.lanes = Lanes(self.native, self.membership, lane_name, self.timeout, blame)
         self.lanes.need(hop.peer for hop in self.layout.hops())
         self.loop.add_reader(self._notifier, self._notified)
         self.membership.has_call = lambda key: _includes(self.calls_made(), key)
@@ -158,9 +157,8 @@ class Engine:
     def error_for(self, label: str) -> KungFuError:
         """The error that says why a call was stopped. For any thread."""
         self._notice_own_fault()
-        error = explain_stop(
-            label, self.layout.rank, lib.kf_engine_finished(self.native), self.causes()
-        )
+        finished = lib.kf_engine_finished(self.native)
+        error = explain_stop(label, self.layout.rank, finished, self.causes())
         if isinstance(error, PeerLostError):
             self.has_failed = True
             self.on_peer_lost(error.ranks)

@@ -1,12 +1,13 @@
 """The engine's lanes: one to each rank that its programs use, dialled by the lower of the two."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from kungfu.collective.membership import Membership
 from kungfu.native import lib
-from kungfu.transport import Kind, Lane, Router, TransportError
+from kungfu.transport import Kind, Lane, TransportError
 
 
 class Lanes:
@@ -15,18 +16,17 @@ class Lanes:
     def __init__(
         self,
         native: Any,
-        router: Router,
-        addresses: Sequence[str],
-        rank: int,
+        membership: Membership,
         name: str,
         timeout: float,
         on_failure: Callable[[int, str], None],
     ) -> None:
-        self._router, self._addresses, self._rank, self._name = router, addresses, rank, name
-        self._native, self._on_failure = native, on_failure
+        self._router = router = membership.router
+        self._addresses, self._rank = membership.addresses, membership.rank
+        self._native, self._name, self._on_failure = native, name, on_failure
         self._open = partial(router.open_lane, kind=Kind.COLLECTIVE, rings=True, timeout=timeout)
         self._loop = asyncio.get_running_loop()
-        self._ranks = {address: rank for rank, address in enumerate(addresses)}
+        self._ranks = {address: rank for rank, address in enumerate(self._addresses)}
         self._lanes: dict[int, Lane] = {}
         self._dials: dict[int, asyncio.Task[None]] = {}
         self._is_closed = False

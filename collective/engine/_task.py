@@ -15,18 +15,13 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
+from kungfu.collective import operations
 from kungfu.collective._errors import MismatchError
 from kungfu.collective.arguments import check_name
 from kungfu.collective.engine._call import NativeCall, prepare_call
 from kungfu.collective.engine._engine import CONTINUATION_KEY, NAMED_KEY, Engine, pre_call_hooks
 from kungfu.collective.engine._missing_ranks import MissingRankFinder
-from kungfu.collective.operations import (
-    EngineRequest,
-    Operation,
-    hash_text,
-    mismatch_error,
-    refusal,
-)
+from kungfu.collective.operations import EngineRequest, Operation
 from kungfu.collective.waiting import Deadline, Handle, StallTimer
 from kungfu.native import KungFuError, ffi, journal_text, lib
 from kungfu.native.formatting import printable
@@ -35,7 +30,6 @@ from kungfu.transport.arguments import check_timeout
 # Python runs signal handlers only between waits, and a signal may have gone to another thread.
 _WAIT_SECONDS = 0.05
 _PENDING, _DONE = lib.KF_PENDING, lib.KF_DONE
-_INTERRUPTED = "the call was interrupted"
 FORKED = (
     "This process was forked from a rank, and is not one itself. "
     "Make collective calls in the parent, not in DataLoader workers or other children."
@@ -48,7 +42,7 @@ ON_THE_LOOP = (
 
 @lru_cache(maxsize=2 * int(lib.KF_MAX_KEYED_CALLS))
 def _key_and_text_of(name: str) -> tuple[int, Any]:
-    return hash_text(name) | NAMED_KEY, journal_text(name, lib.KF_NAME_BYTES)
+    return operations.hash_text(name) | NAMED_KEY, journal_text(name, lib.KF_NAME_BYTES)
 
 
 class Task:
@@ -250,7 +244,7 @@ class Task:
                     return False
         return True
 
-    def _abandon(self, reason: str = _INTERRUPTED) -> None:
+    def _abandon(self, reason: str = "the call was interrupted") -> None:
         """Stops using the caller's arrays. A submitted call goes on with copies of them."""
         engine = self._engine
         with self._lock:
@@ -325,7 +319,7 @@ class Task:
             if state != _DONE or call.request.is_last:
                 return None
             rank = self._engine.layout.rank
-            return refusal(self.first.signature.call, rank, self._abandoned_because)
+            return operations.refusal(self.first.signature.call, rank, self._abandoned_because)
         if state == _DONE:
             try:
                 return self._operation.send(native.order)
@@ -340,7 +334,7 @@ class Task:
             )
         else:
             sides = {native.ranks[side]: ffi.string(native.descriptions[side]) for side in (0, 1)}
-            self._error = mismatch_error(self._label(), sides)
+            self._error = operations.mismatch_error(self._label(), sides)
         return None
 
     def _retire(self) -> None:

@@ -1,7 +1,6 @@
 """One rank's part in a group, from connecting to closing."""
 
 import asyncio
-import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
@@ -30,7 +29,8 @@ class GroupCore:
 
     def __init__(self, joined: JoinResult, compiler: Compiler, options: GroupOptions) -> None:
         journal, timeout, stall_warning = options.journal, options.timeout, options.stall_warning
-        self._membership, self.layout, self.board, self._wakeup_fd, self._label = joined
+        self._membership, self.layout, self.board, self._label = joined
+        rank = self.layout.rank
         self.router = router = self._membership.router
         self.addresses = addresses = self._membership.addresses
         # These ranks' numbers in the world. `on_peer_lost` takes such numbers.
@@ -43,20 +43,14 @@ class GroupCore:
             journal.recorder(self._label, is_collective=kind) if journal else ffi.NULL
             for kind in (True, False)
         ]
-        parts = self._membership, self.layout, compiler, self.board, self._wakeup_fd, options.arena
+        parts = self._membership, self.layout, compiler, self.board, options.arena
         self.engine = engine = Engine(
             *parts, self._recorders[0], timeout=timeout, stall_warning=stall_warning
         )
         engine.on_peer_lost = self._report_lost
-        engine.start(router, addresses, f"{self._label}/data")
+        engine.start(f"{self._label}/data")
         self.peer_calls = PeerCalls(
-            router,
-            addresses,
-            self.layout.rank,
-            self._label,
-            timeout,
-            stall_warning,
-            self._recorders[1],
+            router, addresses, rank, self._label, timeout, stall_warning, self._recorders[1]
         )
         self._membership.on_cause = self._on_cause
         for _, cause in self._membership.history:
@@ -161,7 +155,7 @@ class GroupCore:
     def abandon_after_fork(self) -> None:
         """In a forked child, lets go of the group without disturbing the parent's."""
         self.engine.abandon_after_fork()
-        self.board.close()
+        self.board.stop_sharing()
         for group in self._subgroups:
             group.abandon_after_fork()
 
@@ -206,7 +200,6 @@ class GroupCore:
             while self._journal is not None and self._recorders:
                 self._journal.release(self._recorders.pop())
             self.board.close()
-            os.close(self._wakeup_fd)
             await membership.leave(finished, seconds, is_victim=engine.has_failed)
             await engine.lanes.finish(seconds)
             close_hooks(self.router).remove(self._close_with_router)

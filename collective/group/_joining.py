@@ -41,7 +41,6 @@ class JoinResult(NamedTuple):
     membership: Membership
     layout: RankLayout
     board: Board
-    wakeup_fd: int
     # The group's name, made unique so that nothing of an earlier group of that name gets in.
     label: str
 
@@ -53,7 +52,6 @@ async def join(
     arena, timeout, stall_warning = options.arena, options.join_timeout, options.stall_warning
     rank = addresses.index(router.address)
     membership, board = Membership(router, addresses, rank, name), Board()
-    wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
     hosts, own_host = number_hosts(map(host_of, addresses)), host_of(router.address)
     members = [address for address in addresses if host_of(address) == own_host]
     warning = asyncio.get_running_loop().call_later(
@@ -67,7 +65,7 @@ async def join(
                 await membership.join(timeout * 0.95)
                 label = f"{name[:64]}/{await _check_agreement(membership, name, addresses, choice)}"
                 if len(members) > 1:
-                    sharing = share_board(board, router, members, label, wakeup_fd, arena, timeout)
+                    sharing = share_board(board, router, members, label, arena, timeout)
                     await _unless_lost(membership, sharing)
                 is_ready = len(members) == 1 or board.mapping is not None
                 own = [is_ready, _own_usage(rank, own_host)]
@@ -85,7 +83,6 @@ async def join(
             reason = str(error) or "it was cancelled."
             membership.announce(Cause("failed", rank, text=f"could not join: {reason}"))
         board.close()
-        os.close(wakeup_fd)
         await membership.leave(0, _GOODBYE_SECONDS, is_victim=True)
         raise
     if not has_boards:
@@ -94,10 +91,10 @@ async def join(
                 "rank %d cannot use shared memory, so the group %r uses slower sockets: %s",
                 *(rank, name, board.failure),
             )
-        board.close()
+        board.stop_sharing()
     lacks_cores = any(rank in ranks and len(ranks) > len(cores) for ranks, cores in usage.values())
     layout = RankLayout(hosts, rank, has_boards=has_boards, is_oversubscribed=lacks_cores)
-    return JoinResult(membership, layout, board, wakeup_fd, label)
+    return JoinResult(membership, layout, board, label)
 
 
 def _own_usage(rank: int, host: str) -> _CpuUsage:

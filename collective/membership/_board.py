@@ -8,7 +8,6 @@ import array
 import asyncio
 import os
 import socket
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 from kungfu.native import Arena, SharedMapping, create_shared, lib
@@ -24,12 +23,17 @@ class Board:
     """The memory that a host's ranks share, with the descriptors by which they reach each other."""
 
     def __init__(self) -> None:
+        self.wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)  # this rank's own
         self.mapping: SharedMapping | None = None
         # For each member in turn, its wake-up eventfd and its arena.
         self.descriptors: list[int] = []
         self.failure: str | None = None
 
     def close(self) -> None:
+        self.stop_sharing()
+        os.close(self.wakeup_fd)
+
+    def stop_sharing(self) -> None:
         while self.descriptors:
             os.close(self.descriptors.pop())
         if self.mapping is not None:
@@ -37,18 +41,12 @@ class Board:
 
 
 async def share_board(
-    board: Board,
-    router: Router,
-    members: Sequence[str],
-    name: str,
-    wakeup_fd: int,
-    arena: Arena | None,
-    timeout: float,
+    board: Board, router: Router, members: list[str], name: str, arena: Arena | None, timeout: float
 ) -> None:
     """Fills `board` in. Its mapping stays None if this or another member could not take part."""
     if arena is None:
         board.failure = "memfd_create failed"
-    own = [wakeup_fd, arena.fd] if arena is not None and router.shared_memory else []
+    own = [board.wakeup_fd, arena.fd] if arena is not None and router.shared_memory else []
     size = lib.kf_board_bytes(len(members))
     count = 2 * len(members) + 1
     with ExitStack() as lanes:
@@ -67,10 +65,9 @@ async def share_board(
                     board.descriptors.append(create_shared(size))
                 except OSError as error:
                     board.failure = str(error)
+            is_whole = len(board.descriptors) == count
             for lane in others:
-                await _send(
-                    board, lane, board.descriptors if len(board.descriptors) == count else []
-                )
+                await _send(board, lane, board.descriptors if is_whole else [])
         else:
             lane = await router.open_lane(members[0], name, kind=Kind.COLLECTIVE, timeout=timeout)
             lanes.callback(lane.close)

@@ -181,7 +181,6 @@ class Membership:
         return None if answered is None else set(range(self.size)) - {self.rank, *answered}
 
     async def leave(self, finished: int, timeout: float, *, is_victim: bool) -> None:
-        self.on_cause = lambda cause: None
         self.announce(Cause("left", self.rank, finished, is_victim=is_victim))
         await asyncio.gather(
             *(connection.finish(timeout) for connection in self._connections.values())

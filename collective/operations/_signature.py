@@ -4,7 +4,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from kungfu.collective._errors import MismatchError
-from kungfu.collective.arrays import DataType, describe
+from kungfu.collective.arrays import DataType
 from kungfu.collective.strategies import Collective
 
 _SEPARATOR = "\x1f"
@@ -32,7 +32,7 @@ class Signature(NamedTuple):
         return f"{self.call} {self._array()}".rstrip()
 
     def _array(self) -> str:
-        return self.detail or (describe(self.dtype, self.shape) if self.collective else "")
+        return self.detail or (self.dtype.describe(self.shape) if self.collective else "")
 
     def description(self, strategy: str) -> bytes:
         fields = (

@@ -13,14 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kungfu.collective._errors import MismatchError
-from kungfu.collective.arrays import (
-    DataType,
-    View,
-    describe,
-    new_host_array,
-    read_array,
-    write_array,
-)
+from kungfu.collective.arrays import DataType, View, new_host_array, read_array, write_array
 from kungfu.collective.waiting import Deadline
 from kungfu.native import Mirror, ffi
 
@@ -51,7 +44,7 @@ class SendBuffer:
     def __init__(self, x: Any, *, snapshot: bool = False, target: View | None = None) -> None:
         view = read_array(x)
         self.spec = MessageSpec(view.dtype, view.shape, view.is_tensor)
-        self._snapshot = snapshot
+        self.is_snapshot = snapshot
         self._view: View | None = None  # Keeps a GPU array alive while it is copied.
         self._mirror: Mirror | None = None
         if view.device is not None and view.nbytes:
@@ -67,7 +60,7 @@ class SendBuffer:
             return
         await _poll(self._mirror.wait_loaded)
         self.data = pinned = _pinned(self._mirror.source_address, self.spec.nbytes)
-        if self._snapshot:  # Pinned memory is too scarce to be kept.
+        if self.is_snapshot:  # Pinned memory is too scarce to be kept.
             self.data = np.empty_like(pinned)
             for start in range(0, pinned.size, _BYTES_PER_TURN):
                 self.data[start : start + _BYTES_PER_TURN] = pinned[start : start + _BYTES_PER_TURN]
@@ -94,11 +87,8 @@ class ReceiveBuffer:
         return self.out is None or (self.out.dtype, self.out.shape) == spec[:2]
 
     def mismatch(self, spec: MessageSpec, rank: int, verb: str, advice: str) -> MismatchError:
-        assert self.out is not None
-        return MismatchError(
-            f"rank {rank} {verb} {describe(spec.dtype, spec.shape)}, but out is "
-            f"{describe(self.out.dtype, self.out.shape)}. {advice}"
-        )
+        found = spec.dtype.describe(spec.shape)
+        return MismatchError(f"rank {rank} {verb} {found}, but out is {self.out}. {advice}")
 
     def space(self, spec: MessageSpec) -> Bytes:
         """The host memory into which to receive an array of this `spec`."""

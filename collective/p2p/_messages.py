@@ -19,20 +19,18 @@ _STILL_THERE = (
 
 
 class Messenger:
-    """Sends, receives and exchanges. A `queued` source is a snapshot, and waits for no receiver."""
+    """Sends, receives and exchanges. A snapshot is queued, and waits for no receiver."""
 
     def __init__(self, channels: Channels, queues: SendQueues, left: set[int]) -> None:
         self._channels, self._queues, self._left = channels, queues, left
         self._senders: WaitLists = {}
         self._receivers: WaitLists = {}
 
-    async def send(
-        self, channel: Channel, source: SendBuffer, queued: bool, turn: Turn | None = None
-    ) -> None:
+    async def send(self, channel: Channel, source: SendBuffer, turn: Turn | None = None) -> None:
         with turn or Turn(self._senders, channel) as turn:
             await turn.wait()
             await source.load()
-            await (self._queues.put if queued else self._channels.send)(channel, source)
+            await (self._queues.put if source.is_snapshot else self._channels.send)(channel, source)
 
     async def receive(
         self, channel: Channel, target: ReceiveBuffer, turn: Turn | None = None
@@ -90,13 +88,12 @@ class Messenger:
         call: PeerCall,
         outward: Channel,
         source: SendBuffer,
-        queued: bool,
         inward: Channel,
         target: ReceiveBuffer,
     ) -> Any:
         async def send(turn: Turn) -> None:
             try:
-                await self.send(outward, source, queued, turn)
+                await self.send(outward, source, turn)
             except Exception as error:
                 call.abort(error)
             else:

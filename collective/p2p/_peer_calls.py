@@ -5,19 +5,18 @@ arguments. The coroutine that it returns does the rest on the router's loop.
 """
 
 import asyncio
-import operator
 import threading
 from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
-from kungfu.collective._errors import UnreportedFailure
-from kungfu.collective.arguments import check_name, check_rank
+from kungfu.collective.arguments import as_integer, check_name, check_rank
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._channels import Channels
 from kungfu.collective.p2p._group_router import ControlHandler, GroupRouter, PeerCall
 from kungfu.collective.p2p._messages import Messenger
 from kungfu.collective.p2p._queues import SendQueues
 from kungfu.collective.p2p._saved_arrays import SavedArrays, Version
+from kungfu.collective.waiting import UnreportedFailure
 from kungfu.native import KungFuError
 from kungfu.transport import Router
 from kungfu.transport.arguments import check_timeout
@@ -99,9 +98,8 @@ class PeerCalls:
         call = self._call(f"send{_quoted(name)} to rank {dst}", {dst}, timeout, _NOT_RECEIVING)
         call.sends = True
         # A rank that waited for itself would wait for ever.
-        queued = dst == self.router.rank
-        source = SendBuffer(x, snapshot=queued)
-        return call.run([source], self._messenger.send, (dst, _MESSAGE + name), source, queued)
+        source = SendBuffer(x, snapshot=dst == self.router.rank)
+        return call.run([source], self._messenger.send, (dst, _MESSAGE + name), source)
 
     def recv(
         self, src: int, *, name: str = "", out: Any = None, timeout: float | None = None
@@ -138,9 +136,9 @@ class PeerCalls:
         label = f"sendrecv{_quoted(name)} to rank {dst} and from rank {src}"
         call = self._call(label, {dst, src}, timeout, _NOT_EXCHANGING)
         call.sends = True
-        queued, target = dst == self.router.rank, ReceiveBuffer(out)
-        source = SendBuffer(x, snapshot=queued, target=target.out)
-        halves = ((dst, _MESSAGE + name), source, queued, (src, _MESSAGE + name), target)
+        target = ReceiveBuffer(out)
+        source = SendBuffer(x, snapshot=dst == self.router.rank, target=target.out)
+        halves = ((dst, _MESSAGE + name), source, (src, _MESSAGE + name), target)
         return call.run([source, target], self._messenger.exchange, call, *halves)
 
     def put(
@@ -150,7 +148,7 @@ class PeerCalls:
         call = self._call(f"put on queue {queue!r} to rank {dst}", {dst}, timeout, _QUEUE_FULL)
         call.sends = True
         source = SendBuffer(x, snapshot=True)
-        return call.run([source], self._messenger.send, (dst, _queue_name(queue)), source, True)
+        return call.run([source], self._messenger.send, (dst, _queue_name(queue)), source)
 
     def get(
         self, src: int, *, queue: int | str, out: Any = None, timeout: float | None = None
@@ -226,9 +224,7 @@ def _check_label(label: Any, what: str) -> int | str:
     """Checks the label of a version or a queue."""
     if isinstance(label, str):
         return check_name(label, what)
-    if isinstance(label, bool) or not hasattr(label, "__index__"):
-        raise TypeError(f"{what} must be an integer or a string, not {label!r}")
-    number = operator.index(label)
+    number = as_integer(label, what, "an integer or a string")
     if not -(2**63) <= number < 2**63:
         raise ValueError(f"{what} must fit in 64 bits")
     return number

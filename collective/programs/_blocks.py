@@ -1,12 +1,12 @@
 """Where each of a collective's blocks lies in one rank's arrays."""
 
-from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
 from kungfu.collective.operations import Signature
 from kungfu.collective.strategies import Collective
+from kungfu.native import OP_CODES, lib
 
 # Keeps slices on cache lines, so that two ranks never write the same one.
 _ALIGNMENT = 64
@@ -39,17 +39,18 @@ def cropped(blocks: Blocks, start: int, length: int) -> Blocks:
     }
 
 
-def _starts(counts: Sequence[int]) -> list[int]:
-    return [0, *accumulate(counts)]
-
-
 class Extent:
     """A call's data on one rank, in units: elements if it reduces, and otherwise bytes."""
 
     def __init__(self, signature: Signature, size: int, rank: int) -> None:
         collective, rows = signature.collective, signature.rows
         assert collective is not None
-        self.collective = collective
+        self.collective, self.root = collective, signature.root or 0
+        # For the C kernels. Data that only moves is bytes.
+        self.type, self.op = lib.KF_UINT8, lib.KF_MAX
+        if signature.op is not None and signature.dtype.code is not None:
+            self.type, self.op = signature.dtype.code, OP_CODES[signature.op]
+        self.divisor = size if signature.op == "avg" else 1
         self.unit_bytes = signature.dtype.itemsize if collective.is_reducing else 1
         units = prod(signature.shape) * signature.dtype.itemsize // self.unit_bytes
         if rows is not None:
@@ -63,7 +64,7 @@ class Extent:
         self.total, self.longest = sum(counts), max(counts)
         self.is_even = self.longest == min(counts)
         self.input_rows = self.output_rows = 1
-        starts = _starts(counts)
+        starts = [0, *accumulate(counts)]
 
         if collective.is_elementwise:
             self.blocks = {0: Block(units, 0, 0)}
@@ -71,7 +72,7 @@ class Extent:
         elif collective == Collective.ALL_TO_ALL:
             sent = counts if rows is None else counts[rank * size : (rank + 1) * size]
             received = counts if rows is None else counts[rank::size]
-            inputs, outputs = _starts(sent), _starts(received)
+            inputs, outputs = [0, *accumulate(sent)], [0, *accumulate(received)]
             self.blocks = {}
             for peer in range(size):
                 self.blocks[rank * size + peer] = Block(sent[peer], inputs[peer], outputs[peer])

@@ -3,20 +3,14 @@
 from dataclasses import astuple
 from functools import lru_cache, partial
 
+from kungfu.collective import strategies
 from kungfu.collective.checker import check_strategy, validate_plan
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Signature, hash_text
 from kungfu.collective.programs._blocks import Extent
 from kungfu.collective.programs._program import Program
-from kungfu.collective.programs._stages import StageBuilder, kernel_arguments
-from kungfu.collective.strategies import (
-    Collective,
-    Plan,
-    Strategy,
-    Tuning,
-    auto_medium,
-    small_call_bytes,
-)
+from kungfu.collective.programs._stages import StageBuilder
+from kungfu.collective.strategies import Collective, Plan, Strategy, Tuning
 from kungfu.native import lib
 
 # A model's distinct shapes fit many times over, and ever-changing ones cannot fill memory.
@@ -57,12 +51,13 @@ class Compiler:
         program.native.may_run_in_place = collective.is_elementwise
         program.input_rows, program.output_rows = extent.input_rows, extent.output_rows
         is_auto = self.strategy.name == "AUTO"
-        if is_auto and self._is_small(signature, extent):
-            self._add_inline_payload(program, signature, extent)
+        if is_auto and self._is_small(extent):
+            self._add_inline_payload(program, extent)
         else:
-            strategy = auto_medium if is_auto and self._is_medium(extent) else self.strategy
-            plans = partial(self._plan, strategy)
-            StageBuilder(program, signature, extent, layout, plans, use_boards=is_auto).build()
+            is_medium = is_auto and self._is_medium(extent)
+            plans = partial(self._plan, strategies.auto_medium if is_medium else self.strategy)
+            use_boards = is_auto and layout.most_members > 1
+            StageBuilder(program, extent, layout, plans, use_boards).build()
         return program
 
     def _prove(self, collective: Collective, root: int) -> str:
@@ -72,13 +67,12 @@ class Compiler:
         plans = [self.strategy.plan(collective, hosts, rank, root) for rank in range(len(hosts))]
         return f"plans {hash_text(repr(plans)):016x}"
 
-    def _is_small(self, signature: Signature, extent: Extent) -> bool:
+    def _is_small(self, extent: Extent) -> bool:
         layout, collective = self._layout, extent.collective
         if layout.size == 1 or collective == Collective.ALL_TO_ALL:
             return False
-        code, _, _ = kernel_arguments(signature, layout.size)
-        frame_bytes = extent.total * lib.kf_type_size(lib.kf_partial_type(code))
-        local_bytes, network_bytes = small_call_bytes(
+        frame_bytes = extent.total * lib.kf_type_size(lib.kf_partial_type(extent.type))
+        local_bytes, network_bytes = strategies.small_call_bytes(
             frame_bytes, len(layout.boards), layout.most_members
         )
         if not (collective.is_reducing or collective.is_elementwise):
@@ -93,14 +87,13 @@ class Compiler:
         hosts, nbytes = len(self._layout.boards), extent.total * extent.unit_bytes
         return not self.tuning.takes_ring(extent.collective, nbytes, hosts, self._layout.size)
 
-    def _add_inline_payload(self, program: Program, signature: Signature, extent: Extent) -> None:
+    def _add_inline_payload(self, program: Program, extent: Extent) -> None:
         own = extent.blocks[0 if extent.collective.is_elementwise else self._layout.rank]
-        code, op, divisor = kernel_arguments(signature, self._layout.size)
         program.native.inline_payload = {
             "count": extent.total,
-            "type": code,
-            "op": op,
-            "divisor": divisor,
+            "type": extent.type,
+            "op": extent.op,
+            "divisor": extent.divisor,
             # The frame is the larger of the two arrays, and the smaller is our block in it.
             "send": (own.output, extent.input),
             "receive": (own.input, extent.output),

@@ -5,17 +5,17 @@ tile overlap the communication of another.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from kungfu.collective.layout import RankLayout
-from kungfu.collective.operations import Signature
 from kungfu.collective.programs._blocks import Block, Blocks, Extent, cropped, slices
 from kungfu.collective.programs._exchanges import lower_exchange
 from kungfu.collective.programs._plans import SEGMENT_BYTES, lower_plan
 from kungfu.collective.programs._program import Program, Stage
 from kungfu.collective.strategies import Action, Buffer, Collective, Plan, Step
-from kungfu.native import OP_CODES, lib
+from kungfu.native import lib
 
 _MIB = 1 << 20
 _EVERYTHING = 2**64 - 1
@@ -25,41 +25,25 @@ _CONVERSION = Plan(1, (Step(Action.COPY, 0, source=Buffer.INPUT, target=Buffer.O
 PlanSource = Callable[[Collective, tuple[int, ...], int, int], Plan]
 
 
-def kernel_arguments(signature: Signature, size: int) -> tuple[int, int, int]:
-    """The type, op and divisor for the C kernels. Data that only moves is bytes."""
-    if signature.op is None or signature.dtype.code is None:
-        return lib.KF_UINT8, lib.KF_MAX, 1
-    return signature.dtype.code, OP_CODES[signature.op], size if signature.op == "avg" else 1
-
-
+@dataclass
 class StageBuilder:
     """Fills a program with stages, each an exchange on the board or a plan over lanes."""
 
-    def __init__(
-        self,
-        program: Program,
-        signature: Signature,
-        extent: Extent,
-        layout: RankLayout,
-        plans: PlanSource,
-        *,
-        use_boards: bool,
-    ) -> None:
-        self._program = program
-        self._collective = extent.collective
-        self._root = signature.root or 0
-        self._extent = extent
-        self._layout = layout
-        self._plans = plans
-        self._use_boards = use_boards and layout.most_members > 1
-        self._type, self._op, self._divisor = kernel_arguments(signature, layout.size)
+    program: Program
+    extent: Extent
+    layout: RankLayout
+    plans: PlanSource
+    use_boards: bool
+
+    def __post_init__(self) -> None:
+        self._collective, self._type = self.extent.collective, self.extent.type
         self._partial = lib.kf_partial_type(self._type)
         self._partial_bytes = lib.kf_type_size(self._partial)
-        self._exchange = partial(lower_exchange, program, layout)
-        self._lowered = partial(lower_plan, program, self._collective, self._partial_bytes)
+        self._exchange = partial(lower_exchange, self.program, self.layout)
+        self._lowered = partial(lower_plan, self.program, self._collective, self._partial_bytes)
 
     def build(self) -> None:
-        extent, size = self._extent, self._layout.size
+        extent, size = self.extent, self.layout.size
         # A pipeline drains at the end of a tile, which costs more the longer it is.
         tile_bytes = min(max(4, size), 24) * _MIB
         if not self._collective.is_elementwise:
@@ -75,33 +59,33 @@ class StageBuilder:
             end_bytes = (start + length) * extent.unit_bytes
             stages += [self._placed(stage, start, end_bytes) for stage in by_blocks[key]]
             stages[-1]["final_bytes"] = end_bytes if extent.is_even else 0
-        self._program.native.stages = self._program.new("kf_stage[]", stages)
-        self._program.native.stage_count = len(stages)
+        self.program.native.stages = self.program.new("kf_stage[]", stages)
+        self.program.native.stage_count = len(stages)
 
     def _placed(self, stage: Stage, start: int, end_bytes: int) -> Stage:
-        placed = stage | {"needed_bytes": end_bytes if self._extent.is_even else _EVERYTHING}
+        placed = stage | {"needed_bytes": end_bytes if self.extent.is_even else _EVERYTHING}
         for side in ("input", "output"):
             if stage[side] != lib.KF_SCRATCH:
-                placed[f"{side}_offset_bytes"] = start * self._extent.unit_bytes
+                placed[f"{side}_offset_bytes"] = start * self.extent.unit_bytes
         return placed
 
     def _tile(self, blocks: Blocks, length: int) -> list[Stage]:
-        layout, collective = self._layout, self._collective
+        layout, collective, root = self.layout, self._collective, self.extent.root
         whole: Stage = {
             "input": lib.KF_INPUT,
             "output": lib.KF_OUTPUT,
             "input_type": self._type,
             "output_type": self._type,
-            "op": self._op,
-            "divisor": self._divisor,
+            "op": self.extent.op,
+            "divisor": self.extent.divisor,
         }
-        if self._use_boards and len(layout.boards) == 1:
-            self._program.may_go_direct = collective == Collective.ALL_REDUCE
-            return [whole | self._exchange(collective, blocks, length, self._root, self._type)]
+        if self.use_boards and len(layout.boards) == 1:
+            self.program.may_go_direct = collective == Collective.ALL_REDUCE
+            return [whole | self._exchange(collective, blocks, length, root, self._type)]
         is_even = layout.most_members * len(layout.boards) == layout.size
-        if self._use_boards and is_even and collective == Collective.ALL_REDUCE:
+        if self.use_boards and is_even and collective == Collective.ALL_REDUCE:
             return self._sliced_stages(whole, length)
-        if self._use_boards and collective.is_elementwise:
+        if self.use_boards and collective.is_elementwise:
             return self._leader_stages(whole, blocks, length)
         return [whole | self._plan(blocks, layout.hosts, range(layout.size))]
 
@@ -110,12 +94,12 @@ class StageBuilder:
 
         No more crosses the network than with one leader for each host, and all share the work.
         """
-        layout, rank = self._layout, self._layout.rank
+        layout, rank = self.layout, self.layout.rank
         parts = slices(length, len(layout.members))
         own, longest = parts[layout.member], max(part.length for part in parts.values())
         at_start = {member: part._replace(output=0) for member, part in parts.items()}
         peers = [ranks[layout.member] for ranks in layout.boards]
-        plan = self._plans(self._collective, tuple(range(len(peers))), layout.board, 0)
+        plan = self.plans(self._collective, tuple(range(len(peers))), layout.board, 0)
         blocks = {
             number: block._replace(output=own.output + block.output)
             for number, block in slices(own.length, plan.blocks).items()
@@ -132,7 +116,7 @@ class StageBuilder:
 
     def _partial_stages(self, whole: Stage, length: int) -> tuple[Stage, Stage]:
         """Two stages, of which the first leaves `length` partial results for the second."""
-        native = self._program.native
+        native = self.program.native
         native.intermediate_bytes = max(native.intermediate_bytes, length * self._partial_bytes)
         return (
             whole | {"output": lib.KF_SCRATCH, "output_type": self._partial, "divisor": 1},
@@ -141,8 +125,8 @@ class StageBuilder:
 
     def _leader_stages(self, whole: Stage, blocks: Blocks, length: int) -> list[Stage]:
         """Each host has a leader: reduce to it, run the plan among hosts, and spread."""
-        layout, stages = self._layout, []
-        leaders = [self._root if self._root in ranks else ranks[0] for ranks in layout.boards]
+        layout, root, stages = self.layout, self.extent.root, []
+        leaders = [root if root in ranks else ranks[0] for ranks in layout.boards]
         leader = leaders[layout.board]
         has_board = len(layout.members) > 1
         # All leaders must start from the same type, since it is the type on the wire.
@@ -163,8 +147,8 @@ class StageBuilder:
         return stages
 
     def _plan(self, blocks: Blocks, hosts: tuple[int, ...], ranks: Sequence[int]) -> Stage:
-        rank, root = ranks.index(self._layout.rank), ranks.index(self._root)
-        plan = self._plans(self._collective, hosts, rank, root)
+        rank, root = ranks.index(self.layout.rank), ranks.index(self.extent.root)
+        plan = self.plans(self._collective, hosts, rank, root)
         if self._collective.is_elementwise:
             blocks = slices(blocks[0].length, plan.blocks)
         return self._lowered(plan, blocks, ranks)

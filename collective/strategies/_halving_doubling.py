@@ -19,14 +19,9 @@ from kungfu.collective.strategies._plan import Buffer, Step
 from kungfu.collective.strategies._steps import INPUT, OUTPUT, SCRATCH, receive, reduce, send
 
 
-def _rounds(size: int) -> list[tuple[int, int]]:
-    rounds = []
-    held = size
-    while held > 1:
-        kept = (held + 1) // 2
-        rounds.append((held, kept))
-        held = kept
-    return rounds
+def _rounds(held: int) -> list[tuple[int, int]]:
+    kept = (held + 1) // 2
+    return [(held, kept), *_rounds(kept)] if held > 1 else []
 
 
 def halving_steps(hosts: Hosts, rank: int) -> list[Step]:

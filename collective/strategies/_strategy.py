@@ -51,24 +51,19 @@ _TREE = elementwise_plans(topologies.star_of_stars)
 _BINARY_TREE_STAR = elementwise_plans(topologies.binary_tree_of_stars)
 _DIRECT = plans_from_halves(_direct.reduce_scatter_steps, _direct.all_gather_steps)
 _HALVING = plans_from_halves(_halving_doubling.halving_steps, _halving_doubling.doubling_steps)
-_NAMED = {
-    strategy.name: strategy
-    for strategy in (
-        Strategy("AUTO", _AUTO_PLANS),
-        Strategy("STAR", _STAR),
-        Strategy("CLIQUE", _STAR | _DIRECT),
-        Strategy("RING", _AUTO_PLANS),
-        Strategy("BINARY_TREE", elementwise_plans(topologies.binary_tree)),
-        Strategy("TREE", _TREE),
-        Strategy("MULTI_STAR", _TREE | rotated_all_reduce(topologies.star_shape)),
-        Strategy("BINARY_TREE_STAR", _BINARY_TREE_STAR),
-        Strategy(
-            "MULTI_BINARY_TREE_STAR",
-            _BINARY_TREE_STAR | rotated_all_reduce(topologies.binary_shape),
-        ),
-        Strategy("HALVING_DOUBLING", elementwise_plans(topologies.binomial_tree) | _HALVING),
-    )
+_PLANS_BY_NAME = {
+    "AUTO": _AUTO_PLANS,
+    "STAR": _STAR,
+    "CLIQUE": _STAR | _DIRECT,
+    "RING": _AUTO_PLANS,
+    "BINARY_TREE": elementwise_plans(topologies.binary_tree),
+    "TREE": _TREE,
+    "MULTI_STAR": _TREE | rotated_all_reduce(topologies.star_shape),
+    "BINARY_TREE_STAR": _BINARY_TREE_STAR,
+    "MULTI_BINARY_TREE_STAR": _BINARY_TREE_STAR | rotated_all_reduce(topologies.binary_shape),
+    "HALVING_DOUBLING": elementwise_plans(topologies.binomial_tree) | _HALVING,
 }
+_NAMED = {name: Strategy(name, plans) for name, plans in _PLANS_BY_NAME.items()}
 STRATEGY_NAMES = tuple(_NAMED)
 
 # What AUTO runs on data too small to pay for the ring's O(n) hops.

@@ -1,5 +1,7 @@
-"""What the `*_async` calls return."""
+"""What the `*_async` calls return, and what becomes of a failure that nobody waits for."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
@@ -70,3 +72,27 @@ class Handle(Generic[T]):
 def with_callback(handle: Handle[T], on_result: OnResult) -> Handle[T]:
     """Another handle of the same call, whose waits call `on_result`."""
     return Handle(handle._call, on_result)
+
+
+class UnreportedFailure:
+    """Keeps the failure of a call that nobody waited for, so that closing can raise it.
+
+    It ignores calls that were open when the script last got an error, since it may drop those.
+    """
+
+    def __init__(self) -> None:
+        self._error: BaseException | None = None
+        self._started = self._last_raised = -math.inf
+
+    def note_failure(self, error: BaseException, started: float) -> None:
+        if self._started <= self._last_raised:
+            self._error, self._started = error, started
+
+    def note_raised(self) -> None:
+        self._error, self._last_raised = None, time.monotonic()
+
+    def check(self) -> None:
+        if (error := self._error) is not None and self._started > self._last_raised:
+            self.note_raised()
+            error.args = (f"A call that nobody waited for failed: {error}",)
+            raise error

@@ -32,7 +32,7 @@ class GroupRunner:
     """Owns a process group's session, and decides which thread runs each call."""
 
     def __init__(self, session: Session) -> None:
-        self._session = session
+        self.session = session
         self.messages = TaggedMessages(session)
         self._engine = session.core.engine
         self.layout = self._engine.layout
@@ -77,17 +77,14 @@ class GroupRunner:
         self._refuse_if_closed()
         return ReceiveWork([tensor], self.messages.receive(tensor, src, tag), self._own_completer())
 
-    def set_timeout(self, seconds: float) -> None:
-        self._session.core.set_timeout(seconds)
-
     def close(self, *, abort: bool) -> None:
-        if self._is_closed or self._session.is_forked:
+        if self._is_closed or self.session.is_forked:
             return
         self._completer.drain(0 if abort else closing_timeout() or self._engine.timeout)
         self._is_closed = self._watchdog.is_stopped = True
         _open.remove(self)
         try:
-            self._session.leave(abort=abort)
+            self.session.leave(abort=abort)
         finally:
             self._join_threads()
 
