@@ -16,6 +16,7 @@ from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import HostAgent, WorkerProcess
 from kungfu.cli.output import Console, Timeline
 from kungfu.cluster.hosts import Host
+from kungfu.transport.threads import complete_on_thread
 
 T = TypeVar("T")
 
@@ -119,20 +120,16 @@ class Supervisor:
 
     async def run_in_thread(self, action: Callable[[], T]) -> T:
         """Runs a blocking call, such as a name look-up, which an abort does not wait for."""
-        result: Future[T] = Future()
-        threading.Thread(
-            target=self.complete, args=(result, action), name="kungfu-blocking-call", daemon=True
-        ).start()
+        result: Future[T] = self.new_future()
+        complete_on_thread(result, action, "kungfu-blocking-call")
         await self.wait_unless_aborted(result.done)
         return result.result()
 
-    def complete(self, future: Future[T], action: Callable[[], T]) -> None:
-        """Runs `action` on the calling thread, and wakes the tasks that wait for `future`."""
-        try:
-            future.set_result(action())
-        except Exception as error:
-            future.set_exception(error)
-        self.call_from_thread(self.notify)
+    def new_future(self) -> Future[T]:
+        """A future that any thread may complete, which then wakes the waiting tasks."""
+        future: Future[T] = Future()
+        future.add_done_callback(lambda _: self.call_from_thread(self.notify))
+        return future
 
     def call_from_thread(self, callback: Callable[..., None], *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed.

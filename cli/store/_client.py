@@ -4,17 +4,17 @@ import os
 import queue
 import socket
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cluster import StoreError
+from kungfu.cluster import StoreError, StoreUnreachableError
 from kungfu.cluster.environment import UNNAMED_JOB
 from kungfu.cluster.membership import RefusedError
 from kungfu.cluster.stores import Store, open_store, parse_store_url
+from kungfu.transport.threads import complete
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class StoreClient:
         threading.Thread(target=self._run_calls, name="kungfu-store-client", daemon=True).start()
 
     def submit(self, action: Callable[[Store], T]) -> Future[T]:
-        future: Future[T] = Future()
+        future: Future[T] = self._supervisor.new_future()
         self._calls.put((future, lambda: action(self._connect())))
         return future
 
@@ -91,18 +91,16 @@ class StoreClient:
 
     def _run_calls(self) -> None:
         while (call := self._calls.get()) and not self._closed:
-            self._supervisor.complete(*call)
+            complete(*call)
         if self._store is not None:
             self._store.close()
 
     def _connect(self) -> Store:
         while self._store is None:
-            started = time.monotonic()
             try:
                 self._store = self._access.open(self._supervisor.options.family)
-            except StoreError as error:
-                # A refusal comes at once. Only a store that is not up yet uses all of the time.
-                if self._closed or time.monotonic() - started < _REQUEST_TIMEOUT:
+            except StoreUnreachableError as error:
+                if self._closed:
                     raise
                 cause = error.__cause__
                 self.last_error = cause if isinstance(cause, StoreError) else error

@@ -9,7 +9,6 @@ import hmac
 import os
 import socket
 import ssl
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from http.client import HTTPConnection, HTTPException, HTTPResponse
@@ -22,6 +21,7 @@ from kungfu.cluster.network._sockets import dial
 from kungfu.cluster.stores._url import hide_password
 from kungfu.native import KungFuError
 from kungfu.transport.secret import HOW_TO_SHARE, default_secret
+from kungfu.transport.threads import complete_on_thread
 
 T = TypeVar("T")
 
@@ -127,14 +127,7 @@ class ConfigSource:
         """Runs `action` on a thread, since no socket timeout bounds DNS, mounts or slow replies."""
         outcome: Future[T] = Future()
         opened: list[socket.socket] = []
-
-        def run() -> None:
-            try:
-                outcome.set_result(action(opened))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=run, name="kungfu-config-source", daemon=True).start()
+        complete_on_thread(outcome, lambda: action(opened), "kungfu-config-source")
         try:
             return outcome.result(self._timeout)
         except (OSError, HTTPException) as error:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from kungfu import Group, Handle
+from kungfu.transport.threads import complete_on_thread
 
 # Below this squared norm a vector counts as zero.
 _TINY = 1e-150
@@ -80,16 +81,10 @@ class _ThreadedCall(Future[Any]):
 
     def __init__(self, work: Callable[[], Any]) -> None:
         super().__init__()
-        threading.Thread(target=self._run, args=[work], name="kungfu-adasum", daemon=True).start()
+        complete_on_thread(self, work, "kungfu-adasum")
 
     def wait_at_most(self, seconds: float | None) -> bool:
         return bool(wait([self], seconds and min(seconds, threading.TIMEOUT_MAX)).done)
 
     def drop(self) -> None:
         """Does nothing, since the thread finishes the call either way."""
-
-    def _run(self, work: Callable[[], Any]) -> None:
-        try:
-            self.set_result(work())
-        except Exception as error:
-            self.set_exception(error)
