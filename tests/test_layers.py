@@ -1,6 +1,7 @@
 """Imports point down the layers, go through export lists, and form no circle.
 
-An export list is the `__all__` of a module with no leading underscore in its dotted name.
+A module with no leading underscore in its dotted name exports what its `__all__` lists, and what
+it imports as `name as name`.
 """
 
 import ast
@@ -30,13 +31,20 @@ def layer_of(module):
 
 def imports_in(source):
     """Pairs of module and name, also inside functions and in scripts that tests keep as text."""
-    for node in ast.walk(ast.parse(source)):
+    nodes = list(ast.walk(ast.parse(source)))
+    dotted = [
+        (x.value, x.attr) for x in nodes if isinstance(x, ast.Attribute) and x.attr[:2] != "__"
+    ]
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from ((alias.name, None) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 whole = f"{node.module}.{alias.name}"
                 yield (whole, None) if whole in PATHS else (node.module, alias.name)
+                if whole in PATHS and layer_of(whole) != "api":
+                    own = alias.asname or alias.name
+                    yield from ((whole, name) for x, name in dotted if getattr(x, "id", "") == own)
         elif isinstance(node, ast.Constant) and "import " in str(node.value):
             with suppress(SyntaxError):
                 yield from imports_in(textwrap.dedent(str(node.value)))
@@ -47,10 +55,12 @@ def own_imports(path):
 
 
 def exports_of(path):
-    for node in ast.parse(path.read_text()).body:
+    body = ast.parse(path.read_text()).body
+    for node in body:
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
             return {item.value for item in ast.walk(node.value) if isinstance(item, ast.Constant)}
-    return set()
+    aliases = [alias for node in body if isinstance(node, ast.ImportFrom) for alias in node.names]
+    return {alias.name for alias in aliases if alias.name == alias.asname}
 
 
 def is_exported(module, name):
@@ -100,9 +110,9 @@ def test_an_internal_export_list_has_only_names_that_are_used(layer):
     assert [
         (module, name)
         for module, names in EXPORTS.items()
-        if layer_of(module) == layer and module not in SUPPORTED and (module, None) not in used
+        if layer_of(module) == layer and module not in SUPPORTED
         for name in sorted(names)
-        if (module, name) not in used
+        if (module, name) not in used and name != "main"
     ] == []
 
 

@@ -35,7 +35,7 @@ class _CallsFor:
         self._group, self._purpose = group, purpose
 
     def __getattr__(self, name: str) -> Any:
-        if (collective := name.removesuffix("_async")) not in operations.__all__:
+        if (collective := name.removesuffix("_async")) not in vars(operations):
             return getattr(self._group, name)
         return partial(self._call, getattr(operations, collective), collective != name)
 

@@ -4,6 +4,5 @@ An MPI may run it in an environment that holds only NumPy and mpi4py. So `_mpi`,
 `__main__` import, use nothing of `kungfu` outside `kungfu.bench`.
 """
 
-from kungfu.bench.worker._buffers import Buffers, WrongResultError
-
-__all__ = ["Buffers", "WrongResultError"]
+from kungfu.bench.worker._buffers import Buffers as Buffers
+from kungfu.bench.worker._buffers import WrongResultError as WrongResultError

@@ -4,16 +4,10 @@ All but `_source` is sent to each host as source. It runs on whatever Python 3.8
 with the standard library alone.
 """
 
-from kungfu.cli.agent._frames import GREETING, FrameDecoder, encode, to_wire
-from kungfu.cli.agent._host import interface_addresses
-from kungfu.cli.agent._source import BOOTSTRAP, agent_source
-
-__all__ = [
-    "BOOTSTRAP",
-    "GREETING",
-    "FrameDecoder",
-    "agent_source",
-    "encode",
-    "interface_addresses",
-    "to_wire",
-]
+from kungfu.cli.agent._frames import GREETING as GREETING
+from kungfu.cli.agent._frames import FrameDecoder as FrameDecoder
+from kungfu.cli.agent._frames import encode as encode
+from kungfu.cli.agent._frames import to_wire as to_wire
+from kungfu.cli.agent._host import interface_addresses as interface_addresses
+from kungfu.cli.agent._source import BOOTSTRAP as BOOTSTRAP
+from kungfu.cli.agent._source import agent_source as agent_source

@@ -1,8 +1,7 @@
 """The commands of `kungfu-ctl`."""
 
-from kungfu.cli.subcommands._doctor import DOCTOR
-from kungfu.cli.subcommands._resize import RESIZE
-from kungfu.cli.subcommands._status import STATUS
-from kungfu.cli.subcommands._subcommand import JOB_FLAGS, Subcommand
-
-__all__ = ["DOCTOR", "JOB_FLAGS", "RESIZE", "STATUS", "Subcommand"]
+from kungfu.cli.subcommands._doctor import DOCTOR as DOCTOR
+from kungfu.cli.subcommands._resize import RESIZE as RESIZE
+from kungfu.cli.subcommands._status import STATUS as STATUS
+from kungfu.cli.subcommands._subcommand import JOB_FLAGS as JOB_FLAGS
+from kungfu.cli.subcommands._subcommand import Subcommand as Subcommand

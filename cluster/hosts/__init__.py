@@ -1,20 +1,9 @@
 """Host lists and hostfiles, and the identity of a process on its host."""
 
-from kungfu.cluster.hosts._host_list import (
-    MAX_HOSTFILE_BYTES,
-    Host,
-    parse_hostfile,
-    parse_hosts,
-    read_hostfile,
-)
-from kungfu.cluster.hosts._process import ProcessIdentity, this_process
-
-__all__ = [
-    "MAX_HOSTFILE_BYTES",
-    "Host",
-    "ProcessIdentity",
-    "parse_hostfile",
-    "parse_hosts",
-    "read_hostfile",
-    "this_process",
-]
+from kungfu.cluster.hosts._host_list import MAX_HOSTFILE_BYTES as MAX_HOSTFILE_BYTES
+from kungfu.cluster.hosts._host_list import Host as Host
+from kungfu.cluster.hosts._host_list import parse_hostfile as parse_hostfile
+from kungfu.cluster.hosts._host_list import parse_hosts as parse_hosts
+from kungfu.cluster.hosts._host_list import read_hostfile as read_hostfile
+from kungfu.cluster.hosts._process import ProcessIdentity as ProcessIdentity
+from kungfu.cluster.hosts._process import this_process as this_process

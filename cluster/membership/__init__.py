@@ -43,80 +43,40 @@ is not in it stops, and a member commits only while it has heard from the store 
 `JobPolicy.lease`, which is shorter than the silence that costs a host its place.
 """
 
-from kungfu.cluster.membership._decision import decide
-from kungfu.cluster.membership._events import (
-    Assign,
-    Checkpointed,
-    Committed,
-    Drain,
-    Event,
-    Exited,
-    Finish,
-    Offer,
-    PhaseChanged,
-    Raised,
-    Ready,
-    RefusedError,
-    Resize,
-    Restart,
-    Saved,
-    Stop,
-    Synced,
-    VersionFailed,
-    Withdraw,
-)
-from kungfu.cluster.membership._exits import blame, describe_status, shell_status
-from kungfu.cluster.membership._member_client import MemberClient
-from kungfu.cluster.membership._record import (
-    MAX_ELASTIC_WORKERS,
-    CheckpointEntry,
-    ErrorReport,
-    HostOffer,
-    JobPolicy,
-    JobRecord,
-    Outcome,
-    WorkerEntry,
-    WorkerStatus,
-)
-from kungfu.cluster.membership._record_store import RECORD_KEY, WORKER_VARIABLE, RecordStore
-from kungfu.cluster.membership._watcher import RecordWatcher
-
-__all__ = [
-    "MAX_ELASTIC_WORKERS",
-    "RECORD_KEY",
-    "WORKER_VARIABLE",
-    "Assign",
-    "CheckpointEntry",
-    "Checkpointed",
-    "Committed",
-    "Drain",
-    "ErrorReport",
-    "Event",
-    "Exited",
-    "Finish",
-    "HostOffer",
-    "JobPolicy",
-    "JobRecord",
-    "MemberClient",
-    "Offer",
-    "Outcome",
-    "PhaseChanged",
-    "Raised",
-    "Ready",
-    "RecordStore",
-    "RecordWatcher",
-    "RefusedError",
-    "Resize",
-    "Restart",
-    "Saved",
-    "Stop",
-    "Synced",
-    "VersionFailed",
-    "Withdraw",
-    "WorkerEntry",
-    "WorkerStatus",
-    "blame",
-    "decide",
-    "describe_status",
-    "shell_status",
-]
+from kungfu.cluster.membership._decision import decide as decide
+from kungfu.cluster.membership._events import Assign as Assign
+from kungfu.cluster.membership._events import Checkpointed as Checkpointed
+from kungfu.cluster.membership._events import Committed as Committed
+from kungfu.cluster.membership._events import Drain as Drain
+from kungfu.cluster.membership._events import Event as Event
+from kungfu.cluster.membership._events import Exited as Exited
+from kungfu.cluster.membership._events import Finish as Finish
+from kungfu.cluster.membership._events import Offer as Offer
+from kungfu.cluster.membership._events import PhaseChanged as PhaseChanged
+from kungfu.cluster.membership._events import Raised as Raised
+from kungfu.cluster.membership._events import Ready as Ready
+from kungfu.cluster.membership._events import RefusedError as RefusedError
+from kungfu.cluster.membership._events import Resize as Resize
+from kungfu.cluster.membership._events import Restart as Restart
+from kungfu.cluster.membership._events import Saved as Saved
+from kungfu.cluster.membership._events import Stop as Stop
+from kungfu.cluster.membership._events import Synced as Synced
+from kungfu.cluster.membership._events import VersionFailed as VersionFailed
+from kungfu.cluster.membership._events import Withdraw as Withdraw
+from kungfu.cluster.membership._exits import blame as blame
+from kungfu.cluster.membership._exits import describe_status as describe_status
+from kungfu.cluster.membership._exits import shell_status as shell_status
+from kungfu.cluster.membership._member_client import MemberClient as MemberClient
+from kungfu.cluster.membership._record import MAX_ELASTIC_WORKERS as MAX_ELASTIC_WORKERS
+from kungfu.cluster.membership._record import CheckpointEntry as CheckpointEntry
+from kungfu.cluster.membership._record import ErrorReport as ErrorReport
+from kungfu.cluster.membership._record import HostOffer as HostOffer
+from kungfu.cluster.membership._record import JobPolicy as JobPolicy
+from kungfu.cluster.membership._record import JobRecord as JobRecord
+from kungfu.cluster.membership._record import Outcome as Outcome
+from kungfu.cluster.membership._record import WorkerEntry as WorkerEntry
+from kungfu.cluster.membership._record import WorkerStatus as WorkerStatus
+from kungfu.cluster.membership._record_store import RECORD_KEY as RECORD_KEY
+from kungfu.cluster.membership._record_store import WORKER_VARIABLE as WORKER_VARIABLE
+from kungfu.cluster.membership._record_store import RecordStore as RecordStore
+from kungfu.cluster.membership._watcher import RecordWatcher as RecordWatcher

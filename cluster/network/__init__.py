@@ -3,6 +3,4 @@
 `http` has its own export list, since h11 is slow to import and few processes need it.
 """
 
-from kungfu.cluster.network._sockets import is_other_user
-
-__all__ = ["is_other_user"]
+from kungfu.cluster.network._sockets import is_other_user as is_other_user

@@ -1,37 +1,17 @@
 """How ranks swap addresses through a store, and report there how they ended."""
 
-from kungfu.cluster.rendezvous._participant import JoinTimer, Participant
-from kungfu.cluster.rendezvous._progress import (
-    MONITOR_VARIABLE,
-    TrainingProgress,
-    read_progress,
-    report_progress,
-)
-from kungfu.cluster.rendezvous._records import RankClaim, RendezvousRound
-from kungfu.cluster.rendezvous._rendezvous import Rendezvous
-from kungfu.cluster.rendezvous._reports import (
-    exited_ranks,
-    forget_reports,
-    loss_key,
-    lost_reports,
-    mark_exited,
-    report_loss,
-)
-
-__all__ = [
-    "MONITOR_VARIABLE",
-    "JoinTimer",
-    "Participant",
-    "RankClaim",
-    "Rendezvous",
-    "RendezvousRound",
-    "TrainingProgress",
-    "exited_ranks",
-    "forget_reports",
-    "loss_key",
-    "lost_reports",
-    "mark_exited",
-    "read_progress",
-    "report_loss",
-    "report_progress",
-]
+from kungfu.cluster.rendezvous._participant import JoinTimer as JoinTimer
+from kungfu.cluster.rendezvous._participant import Participant as Participant
+from kungfu.cluster.rendezvous._progress import MONITOR_VARIABLE as MONITOR_VARIABLE
+from kungfu.cluster.rendezvous._progress import TrainingProgress as TrainingProgress
+from kungfu.cluster.rendezvous._progress import read_progress as read_progress
+from kungfu.cluster.rendezvous._progress import report_progress as report_progress
+from kungfu.cluster.rendezvous._records import RankClaim as RankClaim
+from kungfu.cluster.rendezvous._records import RendezvousRound as RendezvousRound
+from kungfu.cluster.rendezvous._rendezvous import Rendezvous as Rendezvous
+from kungfu.cluster.rendezvous._reports import exited_ranks as exited_ranks
+from kungfu.cluster.rendezvous._reports import forget_reports as forget_reports
+from kungfu.cluster.rendezvous._reports import loss_key as loss_key
+from kungfu.cluster.rendezvous._reports import lost_reports as lost_reports
+from kungfu.cluster.rendezvous._reports import mark_exited as mark_exited
+from kungfu.cluster.rendezvous._reports import report_loss as report_loss

@@ -1,36 +1,16 @@
 """Turns any array that a user has into contiguous memory, or says why it cannot."""
 
-from kungfu.collective.arrays._access import (
-    new_array,
-    new_host_array,
-    read_array,
-    update_array,
-    write_array,
-)
-from kungfu.collective.arrays._dtypes import (
-    DataType,
-    from_numpy,
-    from_torch,
-    resolve_dtype,
-    to_numpy,
-)
-from kungfu.collective.arrays._shared import new_arena, shared_array
-from kungfu.collective.arrays._torch import require_plain_tensor
-from kungfu.collective.arrays._view import View
-
-__all__ = [
-    "DataType",
-    "View",
-    "from_numpy",
-    "from_torch",
-    "new_arena",
-    "new_array",
-    "new_host_array",
-    "read_array",
-    "require_plain_tensor",
-    "resolve_dtype",
-    "shared_array",
-    "to_numpy",
-    "update_array",
-    "write_array",
-]
+from kungfu.collective.arrays._access import new_array as new_array
+from kungfu.collective.arrays._access import new_host_array as new_host_array
+from kungfu.collective.arrays._access import read_array as read_array
+from kungfu.collective.arrays._access import update_array as update_array
+from kungfu.collective.arrays._access import write_array as write_array
+from kungfu.collective.arrays._dtypes import DataType as DataType
+from kungfu.collective.arrays._dtypes import from_numpy as from_numpy
+from kungfu.collective.arrays._dtypes import from_torch as from_torch
+from kungfu.collective.arrays._dtypes import resolve_dtype as resolve_dtype
+from kungfu.collective.arrays._dtypes import to_numpy as to_numpy
+from kungfu.collective.arrays._shared import new_arena as new_arena
+from kungfu.collective.arrays._shared import shared_array as shared_array
+from kungfu.collective.arrays._torch import require_plain_tensor as require_plain_tensor
+from kungfu.collective.arrays._view import View as View

@@ -1,7 +1,6 @@
 """Checks plans: one rank's for memory safety, and all ranks' together for the right result."""
 
-from kungfu.collective.checker._proof import check_strategy
-from kungfu.collective.checker._schedule import execution_order
-from kungfu.collective.checker._validation import PlanError, validate_plan
-
-__all__ = ["PlanError", "check_strategy", "execution_order", "validate_plan"]
+from kungfu.collective.checker._proof import check_strategy as check_strategy
+from kungfu.collective.checker._schedule import execution_order as execution_order
+from kungfu.collective.checker._validation import PlanError as PlanError
+from kungfu.collective.checker._validation import validate_plan as validate_plan

@@ -1,15 +1,9 @@
 """Runs operations on the C engine: submitting, waiting, deadlines and failure."""
 
-from kungfu.collective.engine._engine import Engine, add_pre_call_hook
-from kungfu.collective.engine._shortcut import SHORTCUT_OPERATIONS, run_and_cache
-from kungfu.collective.engine._task import FORKED, ON_THE_LOOP, Task
-
-__all__ = [
-    "FORKED",
-    "ON_THE_LOOP",
-    "SHORTCUT_OPERATIONS",
-    "Engine",
-    "Task",
-    "add_pre_call_hook",
-    "run_and_cache",
-]
+from kungfu.collective.engine._engine import Engine as Engine
+from kungfu.collective.engine._engine import add_pre_call_hook as add_pre_call_hook
+from kungfu.collective.engine._shortcut import SHORTCUT_OPERATIONS as SHORTCUT_OPERATIONS
+from kungfu.collective.engine._shortcut import run_and_cache as run_and_cache
+from kungfu.collective.engine._task import FORKED as FORKED
+from kungfu.collective.engine._task import ON_THE_LOOP as ON_THE_LOOP
+from kungfu.collective.engine._task import Task as Task

@@ -13,7 +13,19 @@ from typing import Final
 from kungfu.transport.errors import ProtocolError
 from kungfu.transport.protocol._mailbox import Message
 
-__all__ = ["CHUNK", "CREDIT_WINDOW", "LARGEST_EAGER_MESSAGE"]
+__all__ = [
+    "CHUNK",
+    "CREDIT_WINDOW",
+    "DATA",
+    "LARGEST_EAGER_MESSAGE",
+    "MESSAGE",
+    "MOST_WAITING_SENDS",
+    "OFFER",
+    "WITHDRAW",
+    "FrameParser",
+    "credit_cost",
+    "encode",
+]
 
 LONGEST_NAME = 1024
 LARGEST_CONTROL_MESSAGE = 1 << 20

@@ -5,12 +5,8 @@ version, and reports losses and the script's own errors. While the worker is not
 `_placeholders` stand in for its world.
 """
 
-from kungfu._core.membership._worker import (
-    DroppedError,
-    ElasticWorker,
-    current_worker,
-    detached,
-    vote_on_change,
-)
-
-__all__ = ["DroppedError", "ElasticWorker", "current_worker", "detached", "vote_on_change"]
+from kungfu._core.membership._worker import DroppedError as DroppedError
+from kungfu._core.membership._worker import ElasticWorker as ElasticWorker
+from kungfu._core.membership._worker import current_worker as current_worker
+from kungfu._core.membership._worker import detached as detached
+from kungfu._core.membership._worker import vote_on_change as vote_on_change

@@ -7,17 +7,10 @@ Shares can be uneven. `_weighting` checks, with `_autograd`, that the script wei
 and `_empty_batches` lets a torch model train on a share of no samples.
 """
 
-from kungfu.elastic._data._order import EpochPlan, epoch_order
-from kungfu.elastic._data._sampler import Sampler, plan_of, unchecked_steps
-from kungfu.elastic._data._source import has_empty_share
-from kungfu.elastic._data._task_queue import TaskQueue
-
-__all__ = [
-    "EpochPlan",
-    "Sampler",
-    "TaskQueue",
-    "epoch_order",
-    "has_empty_share",
-    "plan_of",
-    "unchecked_steps",
-]
+from kungfu.elastic._data._order import EpochPlan as EpochPlan
+from kungfu.elastic._data._order import epoch_order as epoch_order
+from kungfu.elastic._data._sampler import Sampler as Sampler
+from kungfu.elastic._data._sampler import plan_of as plan_of
+from kungfu.elastic._data._sampler import unchecked_steps as unchecked_steps
+from kungfu.elastic._data._source import has_empty_share as has_empty_share
+from kungfu.elastic._data._task_queue import TaskQueue as TaskQueue

@@ -8,6 +8,5 @@ Putting one back: `_loading` writes the values into the script's own objects. Fo
 another process, `_initial_values` says which of those may be written to.
 """
 
-from kungfu.elastic._snapshots._adapters import ObjectAdapter, register_adapter
-
-__all__ = ["ObjectAdapter", "register_adapter"]
+from kungfu.elastic._snapshots._adapters import ObjectAdapter as ObjectAdapter
+from kungfu.elastic._snapshots._adapters import register_adapter as register_adapter
