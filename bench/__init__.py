@@ -1,3 +1,1 @@
 """`kungfu-bench`. Its interface is the command line and the JSON that it writes."""
-
-__all__: list[str] = []
