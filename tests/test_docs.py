@@ -26,6 +26,7 @@ def blocks(language):
 COMMANDS = re.findall(r"^(kungfu-.*?) *(?:#.*)?$", "".join(blocks("sh")), re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_readmes_commands(command, tmp_path):
     for program in blocks("python"):

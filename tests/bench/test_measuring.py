@@ -37,6 +37,7 @@ def column(document, key):
     return list(dict.fromkeys(row[key] for row in document["results"]))
 
 
+@pytest.mark.slow
 def test_every_collective_of_every_library(tmp_path, mpi):
     require(importlib.util.find_spec("torch"), "torch")
     document, tables = measure(
@@ -61,6 +62,7 @@ def test_every_collective_of_every_library(tmp_path, mpi):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_every_strategy_and_bus_bandwidth_on_three_ranks(tmp_path):
     document, _ = measure(
         *(tmp_path, "-H", "127.0.0.1:2,127.0.0.2", "--strategy", "all", "--dtype", "bfloat16"),
@@ -203,6 +205,7 @@ def test_tuning_writes_the_thresholds_that_the_layout_uses(tmp_path):
     assert f"kungfu-run -tuning {path}" in tables
 
 
+@pytest.mark.slow
 def test_limited_links_limit_and_are_predicted(tmp_path, namespaces):
     arguments = ["-np", "3", "--sizes", "1536K", "--strategy", "ring"]
     require(importlib.util.find_spec("torch"), "torch")
@@ -218,6 +221,7 @@ def test_limited_links_limit_and_are_predicted(tmp_path, namespaces):
     assert ours["predicted_seconds"] == prediction["results"][0]["seconds"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_no_process_or_namespace_outlives_the_command(tmp_path, namespaces, number):
     arguments = ["--limited-links", "100mbit", "--sizes", "4", "--rounds", "1000"]

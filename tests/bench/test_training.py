@@ -21,6 +21,7 @@ def torch():
     require(importlib.util.find_spec("torch"), "torch")
 
 
+@pytest.mark.slow
 def test_every_contender_is_timed_and_ends_with_the_right_weights(tmp_path, torch):
     document, table = measure(tmp_path, "--train", "--parameters", "400K", *BRIEF)
     assert (document["mode"], document["ranks"]) == ("train", 2)

@@ -111,6 +111,7 @@ def test_ranks_of_one_home_join_and_a_lone_one_needs_none(tmp_path):
     assert alone == (0, "0 1 1\n") and os.listdir(tmp_path) == ["new"]
 
 
+@pytest.mark.slow
 def test_ranks_of_different_homes_all_fail_long_before_their_timeout(tmp_path):
     urls = f"tcp://127.0.0.1:{free_port()}", f"file://{tmp_path}/store"
     homes = [tmp_path / name for name in "aba"]
@@ -164,6 +165,7 @@ kf.init()
         assert [rank.wait(60) for rank in ranks] == [0, 0]
 
 
+@pytest.mark.slow
 def test_ranks_that_meet_in_pytorchs_store_trust_it(tmp_path):
     script = f"""
 import os

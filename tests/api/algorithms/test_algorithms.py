@@ -142,6 +142,7 @@ def conserving_rank():
     kf.barrier()
 
 
+@pytest.mark.slow
 def test_push_sum_conserves_mass_and_weight_for_1_to_16_ranks_and_is_exact_for_powers_of_two():
     fork_ranks(conserving_rank, [0] * 16)
 

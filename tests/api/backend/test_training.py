@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -27,6 +28,7 @@ def test_ddp(checks):
     fork_job(run_ddp_checks, [0, 0, 0], checks, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
+@pytest.mark.slow
 def test_sharding_under_torchrun():
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2"]
     flags = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -108,6 +108,7 @@ def test_a_killed_rank_is_named_within_a_second(hosts, env):
         expect_errors(job[:2], "PeerLostError", 2, killed, 1, count=16)
 
 
+@pytest.mark.slow
 @on_every_link
 @pytest.mark.alone
 def test_a_rank_that_exits_without_calling_is_named_within_a_second(hosts, env):
@@ -204,6 +205,7 @@ def wait_for_a_frozen_rank():
     in_every_call_at_once(act)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["shared memory", "rings", "tcp"])
 def test_a_frozen_rank_is_named_in_one_warning_and_then_a_timeout(link):
     hosts, env = LINKS[link]
@@ -234,6 +236,7 @@ def be_slow():
     report("idled", load=time.process_time() - used)
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_a_rank_that_holds_the_gil_is_not_dead_and_waiting_for_it_is_cheap():
     with ranks(be_slow, (0, 1, 1), env={"KUNGFU_LINK_TIMEOUT": "2s"}) as job:
@@ -317,6 +320,7 @@ def fork_children():
     reduce_until_lost()
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_forked_children_neither_end_a_session_nor_hide_a_death():
     with ranks(fork_children, (0, 1)) as job:

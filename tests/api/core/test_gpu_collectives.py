@@ -61,6 +61,7 @@ def use_the_fake():
     assert after["device_synchronizes"] == after["blocking_streams"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slots", [[2], [2, 1]], ids=str)
 def test_every_collective_on_the_fake(slots, fake_runtime):
     launch(use_the_fake, slots, env=fake_runtime)

@@ -168,6 +168,7 @@ def fail_while_a_handler_blocks():
     raise KeyError
 
 
+@pytest.mark.slow
 def test_a_blocked_handler_does_not_keep_a_failing_rank_alive():
     with ranks(fail_while_a_handler_blocks, [0]) as (rank,):
         assert rank.process.wait(60) == 1

@@ -50,6 +50,7 @@ def reduce_every_type():
             assert_same(x, np.resize(reduced(xs, op), length), (dtype, op))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "slots", [[1], [2], [1, 1], [3], [2, 2], [1, 1, 1, 2], [6], [3, 3, 1], [8], [1] * 8], ids=str
 )
@@ -228,6 +229,7 @@ def call_back_to_back():
         assert all((a == size * large).all() and (b == size * small).all() for a, b in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slots", [[2], [3], [3, 2], [2, 2]], ids=str)
 def test_random_calls_back_to_back(slots):
     fork_ranks(call_back_to_back, hosts_of(slots))
@@ -284,6 +286,7 @@ def test_an_unnamed_call_beside_another_threads_is_refused():
     fork_ranks(races_unnamed_calls, [0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_64_ranks_keep_few_connections():
     # A script, because 64 imports of this module would take most of the time.
@@ -321,6 +324,7 @@ def reduce_a_gibibyte(strategies):
     assert memory("VmHWM") - before < 64
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 @pytest.mark.parametrize("slots", [[2], [2, 1]], ids=str)
 def test_a_gibibyte_in_place_needs_little_more_memory(slots):
@@ -343,6 +347,7 @@ def pass_two_gibibytes(as_object_too):
     assert (len(payload), [payload[mark] for mark in marks]) == (length, [2, 4, 6, 8])
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("slots", "as_object_too"), [([2], True), ([1, 1], False)], ids=str)
@@ -368,6 +373,7 @@ def run_long():
     assert work(range(17_000, 27_000)) - warm < 2
 
 
+@pytest.mark.slow
 def test_memory_stays_flat():
     launch(run_long, [2])
 
@@ -415,6 +421,7 @@ def test_importing_starts_nothing_and_a_lone_process_is_a_job():
     assert (done.stdout, done.stderr) == ("0 1 [1.5]\n", "")
 
 
+@pytest.mark.slow
 def test_the_demo_reaches_the_weights_of_one_process(tmp_path):
     demo = [sys.executable, ROOT / "examples/digits.py", "--save"]
     subprocess.run([*demo, tmp_path / "1.npz"], check=True, capture_output=True)

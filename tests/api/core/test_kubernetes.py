@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import pytest
 import yaml
 
 from support import BIN, ROOT
@@ -12,6 +13,7 @@ from support.elastic import WORKERS, elastic_job, kill_tree
 from support.services import redis_server
 
 
+@pytest.mark.slow
 def test_pods_join_are_evicted_and_are_lost(tmp_path):
     manifest = next(yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text()))
     (container,) = manifest["spec"]["template"]["spec"]["containers"]

@@ -150,6 +150,7 @@ def receives_without_waiting(rank):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_late_peers_get_all_that_a_rank_began_before_it_left(run):
     assert run(leaves_early, [0, 0, 0]) == ["", "", ""]
 
@@ -251,6 +252,7 @@ def calls_a_leaver(rank):
     outlive_rank_0(rank)
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_with_an_error_keeps_its_status_and_does_not_linger(tmp_path):
     hows = {"exit": 3, "finally": 4, "backend": 5, "child": 6, "raise": 7, "interrupt": 1}
     children, statuses = [], []

@@ -97,6 +97,7 @@ def test_it_saves_when_a_loss_during_a_recovery_leaves_too_few(tmp_path):
         job.until(lambda: list(tmp_path.glob("checkpoints/*.kungfu")), "checkpoint", timeout=20)
 
 
+@pytest.mark.slow
 def test_a_partition_leaves_one_job(tmp_path):
     env = {"KUNGFU_LINK_TIMEOUT": "3s", "KUNGFU_JOIN_TIMEOUT": "12s"}
     with (
@@ -119,6 +120,7 @@ def test_a_partition_leaves_one_job(tmp_path):
         assert set(workers_of(later)) == {0}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_short_churn(tmp_path):
     assert churn(tmp_path, 15, seed=1).total() == 15

@@ -55,6 +55,7 @@ def flat(model):
     return nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
+@pytest.mark.slow
 def test_training_through_resizes_and_crashes_equals_one_process(tmp_path):
     launch(both_front_ends, ["-np", "2", "-min-np", "1"], str(tmp_path))
     assert len(list(tmp_path.glob("passed *"))) == 3

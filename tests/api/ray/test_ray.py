@@ -135,6 +135,7 @@ def drive(checks):
         wait_until(lambda: ray.available_resources().get("CPU") == 3, "the actors to end")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(240)
 @each_check(__file__)
 def test_on_ray(checks):

@@ -22,7 +22,7 @@ from support.jobs import identity, job_environment, launch, rank_command
 RANKS = Path(__file__).with_name("ranks")
 NEEDS = {"tensorflow": {"tensorflow"}, "torch": {"torch"}, "jax": {"jax", "scipy"}}
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 
 def environment(backend, tmp_path):

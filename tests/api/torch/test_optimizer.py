@@ -46,6 +46,7 @@ FRONT_ENDS = SMALL_BUCKETS, hvd.DistributedOptimizer
 SUMMING = kt.optimizers.SynchronousSGDOptimizer
 
 
+@pytest.mark.slow
 @each_check(__file__)
 def test_two_ranks(checks):
     fork_job(run_every_check, [0, 0], checks)
@@ -582,6 +583,7 @@ def alone():
     kf.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("front", "wrap"),
     [
@@ -634,6 +636,7 @@ def test_only_a_plain_optimizer_can_be_wrapped():
         hvd.DistributedOptimizer(kt.DistributedOptimizer(sgd(Heads().parameters())))
 
 
+@pytest.mark.slow
 def test_the_digits_example():
     done = subprocess.run(
         [BIN / "kungfu-run", "-q", "-np", "2", sys.executable, ROOT / "examples/torch_digits.py"],

@@ -22,6 +22,7 @@ def test_two_ranks(checks):
     fork_job(run_every_check, [0, 0], checks)
 
 
+@pytest.mark.slow
 def test_a_joiner_that_made_its_objects_at_another_time(tmp_path):
     launch(growing_job, ["-np", "2", "-min-np", "1"], str(tmp_path))
     assert len(list(tmp_path.glob("passed *"))) == 3

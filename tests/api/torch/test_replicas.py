@@ -27,6 +27,7 @@ AVERAGING = SMALL_BUCKETS, hvd.DistributedOptimizer, MONITORED
 ADASUM = partial(hvd.DistributedOptimizer, op=hvd.Adasum)
 
 
+@pytest.mark.slow
 @each_check(__file__)
 def test_two_ranks(checks):
     fork_job(run_every_check, [0, 0], checks)

@@ -180,6 +180,7 @@ def test_distribute_runs_once_on_each_host_to_the_end(launcher, sshd):
     assert (launcher.folder / "127.0.0.3.stdout.log").read_text() == "127.0.0.3 b\n"
 
 
+@pytest.mark.slow
 def test_another_machine_and_then_a_cut_link(launcher):
     with (
         two_machines() as (near, far),

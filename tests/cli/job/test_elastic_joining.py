@@ -35,6 +35,7 @@ def test_launchers_join_and_leave_the_first_one(launcher, port):
     assert "lost the launcher that served the job's store" in second.wait(1).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", [redis_server, etcd_server])
 def test_the_first_launcher_may_be_lost(launcher, server, capfd):
     with server(launcher.folder) as url:

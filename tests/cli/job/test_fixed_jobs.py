@@ -127,6 +127,7 @@ def test_ranks_meet_again_after_a_restart(launcher, port, store):
         assert job.wait().lines == ["2.0 0"] and job.err.count("Restarting the job") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [1, 2], ids=["first", "other"])
 def test_a_launcher_that_dies_before_the_start_can_be_run_again(launcher, victim):
     url = f"file://{launcher.folder}/store"

@@ -34,6 +34,7 @@ def start(launcher, port):
     return start
 
 
+@pytest.mark.slow
 def test_late_hosts_are_named_and_then_the_job_runs(launcher, start, port):
     (launcher.folder / "secret").write_text("sesame\r\n")
     first = start(0, script=EXCHANGE, env={"KUNGFU_JOB_SECRET": "sesame"})
@@ -105,6 +106,7 @@ def test_a_wrong_launcher_is_refused_and_harms_nobody(launcher, start):
     assert first.wait().err == second.wait().err == ""
 
 
+@pytest.mark.slow
 def test_a_shared_store_keeps_live_jobs_apart_and_ignores_dead_ones(launcher, start):
     store = f"-rendezvous file://{launcher.folder}/store -job-id"
     dead = [start(index, store, "one", SLEEP, hosts=2) for index in range(2)]

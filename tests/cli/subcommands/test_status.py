@@ -73,6 +73,7 @@ def test_it_shows_who_waits_for_whom_although_ranks_are_frozen(launcher, sshd, t
     assert "you run no elastic job" in resize.err
 
 
+@pytest.mark.slow
 def test_separate_launchers_answer_through_the_store_and_a_silent_one_is_named(launcher):
     with redis_server(launcher.folder) as url:
         place = f"-rendezvous {url} -job-id stuck"

@@ -186,6 +186,7 @@ def test_a_rank_can_report_that_joining_failed_and_outlives_the_store(join):
     rank.rendezvous.report_lost([0])
 
 
+@pytest.mark.slow
 def test_a_live_job_turns_away_all_who_use_its_id(place, join, monkeypatch):
     monkeypatch.setattr(Participant, "crash_grace", 0.1)
     first = [join(place.job(rank, 3)) for rank in (0, 1)]

@@ -81,6 +81,7 @@ def await_key(place, key, other_than=None):
         return wait_until(lambda: store.wait({key: other_than}, 1).get(key), key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "far"), [("redis", False), ("etcd", False), ("file", True)], indirect=["place"]
 )

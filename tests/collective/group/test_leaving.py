@@ -40,6 +40,7 @@ async def test_only_calls_that_the_leaver_never_completed_raise(hosts, strategy)
         assert "rank 1 left without making it" in str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", LAYOUTS, ids=str)
 @pytest.mark.parametrize("name", [None, "loss"])
 async def test_one_warning_and_then_a_timeout_name_the_missing_rank(hosts, name, caplog):

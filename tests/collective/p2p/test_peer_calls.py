@@ -488,6 +488,7 @@ async def test_bad_arguments_raise_before_the_loop_is_involved(group):
     assert await group[1].recv(0, name=name, timeout=float("inf")) == 5
 
 
+@pytest.mark.slow
 async def test_memory_stays_flat_when_every_name_is_new(group):
     async def rounds(numbers):
         for number in numbers:
@@ -533,6 +534,7 @@ uvloop.run(main())
 """
 
 
+@pytest.mark.slow
 async def test_a_frozen_reader_stalls_nobody_and_a_killed_one_is_reported(routers):
     host = routers[2].address.split(":")[0]
     command = [sys.executable, "-c", READER, routers[0].address, host]

@@ -65,6 +65,7 @@ def parents_of(choice, collective, hosts, root=0):
     return trees
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "collective"), distinct_plans())
 def test_every_plan_is_right_from_1_to_64_ranks(strategy, collective):
     is_quadratic = strategy.plan(collective, (0,) * 8, 0, 0).blocks >= 8

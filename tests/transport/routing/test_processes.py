@@ -169,6 +169,7 @@ async def test_a_forked_child_survives_a_turn_that_its_parent_had_scheduled(rout
         assert await router.recv(peer, "status") == b"0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("routers", ["shm", "tls"], indirect=True)
 @on_each_loop
 async def test_a_peer_may_hold_the_gil_at_every_step_of_a_handshake(routers):

@@ -48,6 +48,7 @@ def slots(node):
             yield from slots(node[key])
 
 
+@pytest.mark.slow
 def test_wrong_headers():
     fork_job(load_wrong_headers, [0], 400)
 

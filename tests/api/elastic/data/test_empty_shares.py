@@ -33,12 +33,14 @@ Y = torch.randn(5, generator=_random, dtype=torch.float64)
 TOKENS = torch.randint(7, (5, 4), generator=_random)
 
 
+@pytest.mark.slow
 @each_check(__file__)
 def test_any_model_and_loss_gives_the_weights_of_one_process(checks):
     outputs = fork_job(all_checks, [0, 0, 0], checks)
     assert not any("cannot show when a gradient changes" in output for output in outputs)
 
 
+@pytest.mark.slow
 def test_a_crash_while_a_share_is_empty(tmp_path):
     launch(crash, ["-np", "2", "-min-np", "1", "-replace=false"], str(tmp_path))
     assert (tmp_path / "passed").exists()

@@ -407,6 +407,7 @@ def update_by_hand():
         train(2)
 
 
+@pytest.mark.slow
 def test_a_gan_whose_set_up_changes_survives_a_kill_and_a_join(tmp_path):
     launch(train_a_gan, ["-np", "2", "-min-np", "1"], str(tmp_path))
     assert len(list(tmp_path.glob("passed *"))) == 2

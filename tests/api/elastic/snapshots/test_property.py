@@ -4,6 +4,8 @@ import gc
 import random
 from pathlib import Path
 
+import pytest
+
 import kungfu as kf
 from support.disturbing import die_once, launch, resize
 from support.forking import fork_job
@@ -32,6 +34,7 @@ def first_difference(got, wanted):
     return got, wanted
 
 
+@pytest.mark.slow
 def test_every_kind_of_change_on_two_ranks():
     fork_job(disturb, [0, 0], 12)
 
@@ -79,6 +82,7 @@ def disturb_one(seed):
             begin(source)
 
 
+@pytest.mark.slow
 def test_a_real_job_that_loses_and_gains_workers_and_starts_again(tmp_path):
     for last_step in (STEPS // 2, STEPS):
         launch(train_all, ["-np", "2", "-min-np", "1"], str(tmp_path), last_step)
