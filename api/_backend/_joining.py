@@ -15,11 +15,11 @@ from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.hosts import this_process
 from kungfu.cluster.rendezvous import Rendezvous, report_loss
 from kungfu.cluster.stores import BEST_EFFORT_TIMEOUT, best_effort, open_store
-from kungfu.collective.waiting import StallTimer
 from kungfu.native import KungFuError
 from kungfu.transport import join_address
 from kungfu.transport.addresses import is_loopback
 from kungfu.transport.secret import read_secret
+from kungfu.transport.timers import StallTimer
 
 _ADDRESS_VARIABLES = ("KUNGFU_SELF_SPEC", "KUNGFU_HOST", "KUNGFU_NIC", "KUNGFU_IP_FAMILY")
 

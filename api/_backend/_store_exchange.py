@@ -16,8 +16,8 @@ from typing import Any
 
 from kungfu.cluster import StoreError
 from kungfu.collective import CollectiveTimeoutError
-from kungfu.collective.waiting import StallTimer
 from kungfu.native.formatting import name_ranks
+from kungfu.transport.timers import StallTimer
 
 logger = logging.getLogger("kungfu")
 

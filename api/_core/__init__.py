@@ -21,4 +21,4 @@ from kungfu._core._world import current_world as current_world
 from kungfu._core._world import join_world as join_world
 from kungfu._core._world import last_world as last_world
 from kungfu._core._world import resolve_group as resolve_group
-from kungfu.collective.waiting import Handle as Handle
+from kungfu.collective.handle import Handle as Handle

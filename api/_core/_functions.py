@@ -20,7 +20,7 @@ from kungfu.collective import MismatchError as MismatchError
 from kungfu.collective import NotSavedError as NotSavedError
 from kungfu.collective import PeerLostError as PeerLostError
 from kungfu.collective.arrays import shared_array
-from kungfu.collective.waiting import Handle as Handle
+from kungfu.collective.handle import Handle as Handle
 from kungfu.native import KungFuError as KungFuError
 from kungfu.native import repeat_call
 

@@ -13,11 +13,11 @@ from kungfu.collective import Tuning, operations
 from kungfu.collective.arguments import check_rank, check_ranks
 from kungfu.collective.engine import SHORTCUT_OPERATIONS, Task, run_and_cache
 from kungfu.collective.group import GroupCore
+from kungfu.collective.handle import Handle
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
 from kungfu.collective.p2p import PeerCalls
 from kungfu.collective.strategies import StrategyChoice
-from kungfu.collective.waiting import Handle
 from kungfu.native import repeat_call
 
 P = ParamSpec("P")

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import uvloop
 
 from kungfu.collective.engine import FORKED, ON_THE_LOOP
-from kungfu.collective.waiting import Handle, OnResult
+from kungfu.collective.handle import Handle, OnResult
 from kungfu.native import KungFuError
 
 T = TypeVar("T")

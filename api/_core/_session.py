@@ -17,8 +17,8 @@ from kungfu.cluster.rendezvous import Rendezvous
 from kungfu.collective import PeerLostError, Tuning
 from kungfu.collective.engine import FORKED
 from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions
+from kungfu.collective.handle import Handle
 from kungfu.collective.strategies import resolve_strategy
-from kungfu.collective.waiting import Handle
 from kungfu.native import Arena, KungFuError
 
 T = TypeVar("T")

@@ -17,6 +17,7 @@ from kungfu.cluster.membership._watcher import RecordWatcher
 from kungfu.cluster.stores import Store, best_effort, parse_store_url
 from kungfu.cluster.stores._open import connect_once, pause_before_retry
 from kungfu.native.formatting import name_ranks
+from kungfu.transport.timers import StallTimer
 
 logger = logging.getLogger("kungfu")
 
@@ -90,23 +91,22 @@ class MemberClient:
         ranks = {self._key(member): rank for rank, member in enumerate(record.members)}
         awaited: dict[str, bytes | None] = dict.fromkeys(ranks)
         addresses = [""] * len(ranks)
-        start, warn_after = time.monotonic(), self._settings.stall_warning or timeout
+        timer = StallTimer(timeout, self._settings.stall_warning)
         while awaited:
             for key, raw in self._wait(awaited).items():
                 awaited[key] = raw
                 if raw is not None and (entry := json.loads(raw))[1] == stamp:
                     addresses[ranks[key]] = entry[2]
                     del awaited[key]
-            latest, waited = self.record, time.monotonic() - start
+            latest = self.record
             if latest.version != record.version or latest.outcome:
                 raise RendezvousError(f"Version {record.version} ended before it had formed.")
             missing = [ranks[key] for key in awaited]
             if gone := [rank for rank in missing if record.members[rank] not in latest.workers]:
                 raise RendezvousError(f"{name_ranks(gone)} exited without joining", gone)
-            if missing and waited > timeout:
+            if missing and not timer.time_left:
                 raise RendezvousError(f"it had not joined after {timeout:g} s", missing)
-            if missing and waited > warn_after:
-                warn_after = timeout
+            if missing and (waited := timer.take_warning()):
                 logger.warning(
                     "rank %d has waited %.0f s for %s to join version %d of the job. "
                     "The job goes on without them after %g s.",

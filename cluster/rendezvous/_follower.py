@@ -38,7 +38,9 @@ class RendezvousFollower(Participant):
             if current and not current.failure and not self._claim_rank(current, address):
                 continue
             self.timer.check(lambda: self.not_arrived() or [0])
-            self.store.wait({EXITS: exits, ROUND: raw_round}, min(POLL_INTERVAL, self.timer.left))
+            self.store.wait(
+                {EXITS: exits, ROUND: raw_round}, min(POLL_INTERVAL, self.timer.time_left)
+            )
 
     def withdraw(self) -> None:
         key = RankClaim.key(self.job.rank)

@@ -112,7 +112,7 @@ class RendezvousLeader(Participant):
                 return
             if exited := self.exited(exits):
                 raise self.ended_early(exited)
-            if refusals and refusals.are_fatal(is_final_check=not self.timer.left):
+            if refusals and refusals.are_fatal(is_final_check=not self.timer.time_left):
                 raise RendezvousError(REFUSAL, empty.values())
             self.timer.check(lambda: set(everyone) - came or set(everyone) - set(self._claims))
             changed = self._wait({key: known.get(key) for key in empty} | {EXITS: exits})
@@ -138,7 +138,7 @@ class RendezvousLeader(Participant):
             self.timer.check(unread.keys)
 
     def _wait(self, known: Mapping[str, bytes | None]) -> dict[str, bytes | None]:
-        timeout = min(POLL_INTERVAL, self.timer.left or POLL_INTERVAL)
+        timeout = min(POLL_INTERVAL, self.timer.time_left or POLL_INTERVAL)
         changed = self.store.wait({**known, PING: self._last_ping}, timeout)
         self.answer_ping(changed.pop(PING, self._last_ping))
         return changed

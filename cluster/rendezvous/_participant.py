@@ -14,6 +14,7 @@ from kungfu.cluster.rendezvous._reports import EXITS, exited_ranks, loss_key
 from kungfu.cluster.stores._refusals import fingerprint
 from kungfu.cluster.stores._store import Store
 from kungfu.native.formatting import name_ranks
+from kungfu.transport.timers import StallTimer
 
 logger = logging.getLogger("kungfu")
 
@@ -24,38 +25,27 @@ _PING_TIMEOUT = 3.0
 _ADVICE = "Check that every rank was started, uses KungFu, and has the same store and job id."
 
 
-class JoinTimer:
+class JoinTimer(StallTimer):
     """Warns once about a rendezvous that takes long, then times it out."""
 
     warn_after = 10.0
 
     def __init__(self, job: Job, timeout: float) -> None:
+        super().__init__(timeout, self.warn_after)
         self._job = job
-        self._timeout = timeout
-        self._start = time.monotonic()
-        self._warned = False
-
-    @property
-    def waited(self) -> float:
-        return time.monotonic() - self._start
-
-    @property
-    def left(self) -> float:
-        return max(self._timeout - self.waited, 0.0)
 
     def check(self, find_missing: Callable[[], Collection[int]], detail: str = "") -> None:
-        expired = self.left == 0
-        if not expired and (self._warned or self.waited < self.warn_after):
+        expired = not self.time_left
+        if not (expired or self.take_warning()):
             return
         rank, missing, advice = self._job.rank, find_missing(), detail or _ADVICE
         awaited = f"for {name_ranks(missing) or 'the store'} to join job {self._job.job_id!r}"
         if expired:
             raise RendezvousError(
-                f"rank {rank} gave up after waiting {self._timeout:g} s {awaited}. "
+                f"rank {rank} gave up after waiting {self.timeout:g} s {awaited}. "
                 f"{advice} KUNGFU_JOIN_TIMEOUT sets how long to wait.",
                 missing,
             )
-        self._warned = True
         logger.warning("rank %d has waited %.0f s %s. %s", rank, self.waited, awaited, advice)
 
 
@@ -124,7 +114,7 @@ class Participant(ABC):
                 self.store.set(PING, os.urandom(8).hex().encode())
         _, since, old_pong = self._probe
         waited = time.monotonic() - since
-        if waited < self.crash_grace and self.timer.left:
+        if waited < self.crash_grace and self.timer.time_left:
             return None
         answer = self.store.get(PONG) or b""
         if visible or (answer != old_pong and answer.startswith(other.token.encode())):

@@ -146,7 +146,7 @@ class Rendezvous:
             self._serve(url)
         while True:
             try:
-                with connect_once(url, job.job_id, b"", family, timeout, timer.left) as store:
+                with connect_once(url, job.job_id, b"", family, timeout, timer.time_left) as store:
                     while not (secret := store.get("secret")):
                         store.compare_and_set("secret", None, os.urandom(32))
                     return secret
@@ -168,7 +168,7 @@ class Rendezvous:
         while True:
             taken = self._serve(url) if job.rank == 0 else None
             must_answer_soon = taken is not None and rank_0_serves
-            time_left = _PORT_HOLDER_TIMEOUT if must_answer_soon else timer.left
+            time_left = _PORT_HOLDER_TIMEOUT if must_answer_soon else timer.time_left
             try:
                 self._store = connect_once(
                     url, job.job_id, job.secret, settings.family, settings.join_timeout, time_left

@@ -12,10 +12,10 @@ from typing import Any
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.engine._lanes import Lanes
 from kungfu.collective.engine._open_tasks import OpenTask, OpenTasks
+from kungfu.collective.handle import UnreportedFailure
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain_stop
 from kungfu.collective.programs import Compiler
-from kungfu.collective.waiting import UnreportedFailure
 from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
 
 # A rank may exit without a goodbye just after its last call, which others are still finishing.

@@ -5,9 +5,9 @@ import logging
 from kungfu.collective.engine._call import NativeCall
 from kungfu.collective.engine._engine import Engine
 from kungfu.collective.membership import Cause
-from kungfu.collective.waiting import Deadline, StallTimer
 from kungfu.native import lib
 from kungfu.native.formatting import name_ranks
+from kungfu.transport.timers import Deadline, StallTimer
 
 logger = logging.getLogger("kungfu")
 

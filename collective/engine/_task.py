@@ -21,11 +21,12 @@ from kungfu.collective.arguments import check_name
 from kungfu.collective.engine._call import NativeCall, prepare_call
 from kungfu.collective.engine._engine import CONTINUATION_KEY, NAMED_KEY, Engine, pre_call_hooks
 from kungfu.collective.engine._missing_ranks import MissingRankFinder
+from kungfu.collective.handle import Handle
 from kungfu.collective.operations import EngineRequest, Operation
-from kungfu.collective.waiting import Deadline, Handle, StallTimer
 from kungfu.native import KungFuError, ffi, journal_text, lib
 from kungfu.native.formatting import printable
 from kungfu.transport.arguments import check_timeout
+from kungfu.transport.timers import Deadline, StallTimer
 
 # Python runs signal handlers only between waits, and a signal may have gone to another thread.
 _WAIT_SECONDS = 0.05

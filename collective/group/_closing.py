@@ -8,8 +8,8 @@ from typing import Any
 from kungfu.collective._errors import CollectiveTimeoutError
 from kungfu.collective.engine import Engine
 from kungfu.collective.p2p import PeerCalls
-from kungfu.collective.waiting import StallTimer
 from kungfu.native.formatting import name_ranks
+from kungfu.transport.timers import StallTimer
 
 logger = logging.getLogger("kungfu")
 

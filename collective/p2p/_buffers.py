@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from kungfu.collective._errors import MismatchError
 from kungfu.collective.arrays import DataType, View, new_host_array, read_array, write_array
-from kungfu.collective.waiting import Deadline
 from kungfu.native import Mirror, ffi
+from kungfu.transport.timers import Deadline
 
 Bytes = NDArray[np.uint8]
 

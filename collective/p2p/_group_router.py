@@ -12,11 +12,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
+from kungfu.collective.handle import UnreportedFailure
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
-from kungfu.collective.waiting import StallTimer, UnreportedFailure
 from kungfu.native import KungFuError, RecordedCall
 from kungfu.native.formatting import name_ranks
 from kungfu.transport import Kind, PeerGoneError, Router, TransportTimeoutError
+from kungfu.transport.timers import StallTimer
 
 ControlHandler = Callable[[int, bytes], object]
 T = TypeVar("T")

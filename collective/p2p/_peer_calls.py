@@ -10,13 +10,13 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 from kungfu.collective.arguments import as_integer, check_name, check_rank
+from kungfu.collective.handle import UnreportedFailure
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._channels import Channels
 from kungfu.collective.p2p._group_router import ControlHandler, GroupRouter, PeerCall
 from kungfu.collective.p2p._messages import Messenger
 from kungfu.collective.p2p._queues import SendQueues
 from kungfu.collective.p2p._saved_arrays import SavedArrays, Version
-from kungfu.collective.waiting import UnreportedFailure
 from kungfu.native import KungFuError
 from kungfu.transport import Router
 from kungfu.transport.arguments import check_timeout

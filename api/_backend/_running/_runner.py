@@ -17,8 +17,8 @@ from kungfu._backend._running._work import CollectiveWork, Completer, DoneWork, 
 from kungfu._core import Session, closing_timeout, leave_at_exit
 from kungfu.collective.engine import Task
 from kungfu.collective.operations import Operation
-from kungfu.collective.waiting import Deadline
 from kungfu.native import KungFuError
+from kungfu.transport.timers import Deadline
 
 # Threads get this long to end once the group has closed.
 _JOIN_SECONDS = 5.0

@@ -12,7 +12,7 @@ from threading import Thread
 from kungfu._backend._running._work import Completer
 from kungfu.collective.engine import Engine
 from kungfu.collective.membership import Cause
-from kungfu.collective.waiting import StallTimer
+from kungfu.transport.timers import StallTimer
 
 logger = logging.getLogger("kungfu")
 

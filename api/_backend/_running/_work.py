@@ -12,7 +12,7 @@ import torch.distributed as dist
 from kungfu._backend._operations._tensors import Tensor
 from kungfu.collective import CollectiveTimeoutError
 from kungfu.collective.engine import Engine, Task
-from kungfu.collective.waiting import Handle
+from kungfu.collective.handle import Handle
 
 # The thread outlasts the gap between training steps, so that a step does not pay for starting one.
 _IDLE_SECONDS = 10.0

@@ -16,7 +16,7 @@ import torch
 
 from kungfu import Group, Handle, MismatchError
 from kungfu._core import ObjectIdentity, calls_for, check_group, reset_numbering, resolve_group
-from kungfu.collective.waiting import with_callback
+from kungfu.collective.handle import with_callback
 from kungfu.torch._calls._adasum import adasum
 
 _CHANNEL = "kungfu.torch.join"

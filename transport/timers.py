@@ -2,6 +2,8 @@
 
 from time import monotonic
 
+__all__ = ["Deadline", "StallTimer"]
+
 
 class Deadline:
     """Passes `timeout` seconds after `started`, which is now by default."""

@@ -8,6 +8,8 @@ from typing import Generic, Protocol, TypeVar
 from kungfu.native import KungFuError
 from kungfu.transport.arguments import check_timeout
 
+__all__ = ["Handle", "OnResult", "UnreportedFailure", "with_callback"]
+
 T = TypeVar("T", covariant=True)
 # Gets a call's error, or None, each time that a wait has collected its result.
 OnResult = Callable[[Exception | None], None] | None

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from kungfu.collective.waiting import Deadline, StallTimer
+from kungfu.transport.timers import Deadline, StallTimer
 
 
 def actions(timer, checks=3):
