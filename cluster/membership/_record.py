@@ -15,13 +15,6 @@ _LOG_LINES_KEPT = 32
 _FAILURES_BEFORE_PAUSE = 3
 # Host names repeat, so the record of a job with thousands of hosts shrinks to a fraction.
 _COMPRESS_FROM_BYTES = 16 << 10
-# The fields that the stored format knows by another key.
-_STORED_KEYS = {
-    "endpoints": "places",
-    "shared_settings": "terms",
-    "last_failed_version": "broken",
-    "is_stateless": "is_plain",
-}
 _UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error)
 
 
@@ -319,8 +312,7 @@ class JobRecord:
             "exits": [[*self.exits], [*self.exits.values()]],
             "health": {name: [*vars(health).values()] for name, health in self.health.items()},
         }
-        values = {_STORED_KEYS.get(name, name): value for name, value in vars(self).items()}
-        text = json.dumps([_FORMAT, values | tables], separators=(",", ":")).encode()
+        text = json.dumps([_FORMAT, vars(self) | tables], separators=(",", ":")).encode()
         return zlib.compress(text, 1) if compress and len(text) > _COMPRESS_FROM_BYTES else text
 
     @classmethod
@@ -329,7 +321,6 @@ class JobRecord:
             written_as, values = _parse(raw)
             if written_as != _FORMAT:
                 raise ValueError(f"it has format {written_as}, not {_FORMAT}")
-            values |= {name: values.pop(key) for name, key in _STORED_KEYS.items()}
             record, policy = cls(**values), JobPolicy(*values["policy"])
             record.policy = policy._replace(host_order=tuple(policy.host_order))
             record.workers = {row[0]: WorkerEntry(*row) for row in values["workers"]}
