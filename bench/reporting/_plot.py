@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from kungfu.bench.reporting._report import Report, ResultRow, atomic_write
+from kungfu.bench.reporting._report import Report, ResultRow
 from kungfu.bench.units import spell_size
+from kungfu.transport.files import atomic_write
 
 _CHARTS = (("seconds", 1e6, "time (us)"), ("bus_bytes_per_second", 1e-9, "bus bandwidth (GB/s)"))
 _COLOURS = 10
@@ -27,8 +28,8 @@ def save_plot(report: Report, path: Path) -> None:
         pair[0].set_yscale("log")
         pair[1].set_ylim(bottom=0)
         pair[0].legend(fontsize="small")
-    with atomic_write(path) as draft:
-        figure.savefig(draft, dpi=120)
+    with atomic_write(path) as file:
+        figure.savefig(file, format=path.suffix[1:], dpi=120)
 
 
 def _draw(axes: Any, rows: list[ResultRow], key: str, factor: float) -> None:

@@ -1,11 +1,9 @@
 """What a run found, and the JSON document that holds it."""
 
-import contextlib
 import json
 import os
 import platform
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -17,6 +15,7 @@ import psutil
 from kungfu.bench.launching import HostLayout
 from kungfu.bench.options import Options
 from kungfu.bench.workload import Case
+from kungfu.transport.files import atomic_write
 
 ResultRow = dict[str, Any]
 
@@ -69,8 +68,8 @@ class Report:
             "notes": self.notes,
             "results": self.rows,
         }
-        with atomic_write(path) as draft:
-            draft.write_text(json.dumps(document, indent=2) + "\n")
+        with atomic_write(path) as file:
+            file.write(json.dumps(document, indent=2).encode() + b"\n")
 
 
 def hardware() -> ResultRow:
@@ -83,15 +82,3 @@ def hardware() -> ResultRow:
         "memory_bytes": psutil.virtual_memory().total,
         "kernel": platform.release(),
     }
-
-
-@contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which replaces `path` only if the block succeeds."""
-    path = path.resolve()
-    draft = path.with_name(f".kungfu-bench-{os.getpid()}{path.suffix}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

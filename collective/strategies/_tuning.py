@@ -3,10 +3,10 @@
 import json
 import os
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
 from typing import Self
 
 from kungfu.collective.strategies._plan import Collective
+from kungfu.transport.files import atomic_write
 
 _FORMAT = "kungfu-tuning"
 _VERSION = 1
@@ -39,12 +39,8 @@ class Tuning:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         document = {"format": _FORMAT, "version": _VERSION, "thresholds": asdict(self)}
-        draft = Path(f"{os.fspath(path)}.{os.getpid()}.tmp")
-        try:
-            draft.write_text(json.dumps(document, indent=2) + "\n")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with atomic_write(path) as file:
+            file.write(json.dumps(document, indent=2).encode() + b"\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -9,9 +9,7 @@ of the inherited fields. Each is its header's length (u64), the header, and the 
 Integers are little-endian.
 """
 
-import errno
 import os
-import secrets
 import struct
 import zlib
 from pathlib import Path
@@ -20,6 +18,7 @@ from typing import BinaryIO
 from kungfu.elastic._snapshots._initial_values import InitialValues
 from kungfu.elastic._snapshots._snapshot import SnapshotSet
 from kungfu.native import KungFuError
+from kungfu.transport.files import atomic_write
 
 _VERSION = 2
 _MAGIC = b"\x89KUNGFU\n"
@@ -34,25 +33,16 @@ class DamagedCheckpointError(KungFuError):
 
 
 def write_file(path: Path, commit: SnapshotSet) -> None:
-    """Writes atomically: if the process or its machine stops, `path` is whole or as it was."""
     parts: list[bytes | memoryview] = [_START.pack(_MAGIC, _VERSION), _NUMBER.pack(commit.number)]
     for snapshot in commit.stored:
         header = snapshot.header()
         parts += _NUMBER.pack(len(header)), header, snapshot.buffer.data.data
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            checksum = 0
-            for part in parts:
-                file.write(part)
-                checksum = zlib.crc32(part, checksum)
-            file.write(_CHECKSUM.pack(checksum))
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    _sync_folder(path.parent)
+    with atomic_write(path) as file:
+        checksum = 0
+        for part in parts:
+            file.write(part)
+            checksum = zlib.crc32(part, checksum)
+        file.write(_CHECKSUM.pack(checksum))
 
 
 def read_file(path: Path) -> SnapshotSet:
@@ -101,14 +91,3 @@ def _verify(file: BinaryIO, path: Path) -> int:
     if file.read() != _CHECKSUM.pack(checksum):
         raise DamagedCheckpointError(f"{path} is cut short or altered: its checksum is wrong")
     return int(_START.unpack(start)[1])
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot.
-            raise
-    finally:
-        os.close(descriptor)
