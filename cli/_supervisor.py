@@ -79,8 +79,8 @@ class Supervisor:
                 failure = error
             finally:
                 await self.stop()
-                if self.timeline is not None:
-                    self.timeline.close()
+                if self.timeline is not None and not self.timeline.close():
+                    self.console.has_lost_output = True
             if failure:
                 self.console.error(str(failure))
             flushed = await self._flush_output()

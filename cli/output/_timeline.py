@@ -59,12 +59,14 @@ class Timeline:
     def note_unseen_worker(self) -> None:
         self._unseen += 1
 
-    def close(self) -> None:
+    def close(self) -> bool:
+        """Returns whether the file took all that there was to write."""
         self._looks.put(None)
         if self._thread is not None:
             self._thread.join(_CLOSE_SECONDS)
             if self._thread.is_alive():
-                return self._warn(f"gave up writing the timeline {self._path}")
+                self._warn(f"gave up writing the timeline {self._path}")
+                return False
         os.close(self._file)
         if self._failure:
             self._warn(f"the timeline {self._path} ends early: {self._failure.strerror}")
@@ -78,6 +80,7 @@ class Timeline:
                 f"the timeline has no calls of {self._unseen} of the workers. Either they made "
                 "none, or ulimit -f is too low, or they cannot see the launcher in /proc"
             )
+        return self._failure is None
 
     def _write_all(self, run: str) -> None:
         mark = {"ph": "M", "pid": 0, "name": "kungfu", "args": {"format": 1, "run": run}}

@@ -136,5 +136,5 @@ def test_a_bad_or_full_file_costs_no_job(launcher):
     launcher.wait_until(lambda: path.exists() and "barrier" in path.read_text())
     resource.prlimit(job.process.pid, resource.RLIMIT_FSIZE, (5000, 5000))
     (launcher.folder / "full").touch()
-    assert "the timeline trace.json ends early" in job.wait().err
+    assert "the timeline trace.json ends early" in job.wait(1).err
     assert 1 <= len(calls_in(path)) < 1001
