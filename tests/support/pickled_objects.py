@@ -1,6 +1,6 @@
 """One of each of KungFu's own objects that a field can hold inside a pickle.
 
-The first release called `used_objects` to write checkpoint-version-1-pickled.kungfu.
+The first release of format N called `used_objects` to write checkpoint-version-N-pickled.kungfu.
 """
 
 import torch

@@ -12,9 +12,9 @@ from support.pickled_objects import new_objects, used_objects
 from support.states import STORED, enter, roll_back
 
 
-@pytest.fixture(params=["the first release", "this release"])
+@pytest.fixture(params=[1, 2, "this release"])
 def objects(request, tmp_path):
-    path = STORED / "checkpoint-version-1-pickled.kungfu"
+    path = STORED / f"checkpoint-version-{request.param}-pickled.kungfu"
     if request.param == "this release":
         writer, path = State(box=SimpleNamespace(objects=used_objects())), tmp_path
         writer.checkpoint_to(path, allow_pickle=True)
