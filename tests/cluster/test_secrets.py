@@ -122,6 +122,7 @@ def test_ranks_of_different_homes_all_fail_long_before_their_timeout(tmp_path):
     assert written and not any(secret in value for value in written)
 
 
+@pytest.mark.slow
 def test_nobody_waits_for_a_rank_that_can_keep_no_secret(tmp_path):
     """The rank without a home starts last, since it looks for the others only briefly."""
     (tmp_path / "file").touch()

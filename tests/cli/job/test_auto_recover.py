@@ -37,6 +37,7 @@ def test_a_restart_asks_for_the_epochs_that_are_left(before, after):
     assert arguments_after(before.split(), 3) == [*after.split(), "--restart", "1"]
 
 
+@pytest.mark.slow
 def test_a_stuck_batch_and_a_crash_restart_every_host(launcher, port):
     flags = f"-np 2 -H 127.0.0.1,127.0.0.2 -port {port} -auto-recover 2s -logdir logs -self"
     program = [*launcher.script(SCRIPT), "--n-epochs", "4"]

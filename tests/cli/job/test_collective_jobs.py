@@ -15,6 +15,7 @@ SUM = """
 """
 
 
+@pytest.mark.slow
 def test_a_rank_may_work_long_after_the_others_left(launcher):
     script = """
         import time, numpy as np, kungfu as kf

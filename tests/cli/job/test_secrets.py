@@ -8,6 +8,7 @@ from support.sums import SUM
 ADVICE = "copy ~/.config/kungfu/secret to each, or set KUNGFU_JOB_SECRET"
 
 
+@pytest.mark.slow
 def test_launchers_of_different_homes_all_fail_long_before_their_timeout(launcher, port):
     shared = f"-rendezvous file://{launcher.folder}/store -job-id"
     jobs = [

@@ -81,6 +81,7 @@ def test_losing_a_launcher_ends_the_job_on_all(start, victim, number):
         assert (killed if number == signal.SIGKILL else stopped) in job.wait(1).err
 
 
+@pytest.mark.slow
 def test_a_launcher_that_stalls_for_less_than_the_link_timeout_is_not_lost(launcher, start):
     program = ["sh", "-c", "echo up; until [ -e finish ]; do sleep 0.1; done"]
     first, second = start(0, program, hosts=2), start(1, "-log-level debug", program, hosts=2)

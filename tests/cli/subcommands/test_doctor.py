@@ -4,6 +4,8 @@ import re
 import sys
 from importlib import metadata
 
+import pytest
+
 from kungfu.native import selected_instructions
 from support.sshd import running_sshd, two_machines
 
@@ -45,6 +47,7 @@ def test_each_fault_of_a_host_comes_with_its_fix(launcher, tmp_path):
     assert "Leave out -job-id" in doctor(launcher, "-job-id x").wait(2).err
 
 
+@pytest.mark.slow
 def test_hosts_that_ssh_reaches_but_that_cannot_reach_each_other(launcher):
     with (
         two_machines() as (near, far),

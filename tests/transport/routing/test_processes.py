@@ -209,6 +209,7 @@ async def test_a_peer_may_hold_the_gil_at_every_step_of_a_handshake(routers):
             await router.recv(peer, "never")
 
 
+@pytest.mark.slow
 def test_a_dark_link_is_noticed_and_a_frozen_peer_is_not():
     require_root()
     require_program("ip")
