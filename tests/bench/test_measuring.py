@@ -166,6 +166,7 @@ def test_a_job_that_hangs_meets_the_timeout(tmp_path):
     assert "the kungfu job did not start within 1 s" in result.stderr
 
 
+@pytest.mark.slow
 def test_startup(tmp_path, mpi):
     document, tables = measure(tmp_path, "--startup", "--rounds", "1", "--compare", "mpi")
     ours, peer = document["results"]
@@ -187,6 +188,7 @@ kf.all_reduce = all_reduce
 """
 
 
+@pytest.mark.slow
 def test_memory_counts_a_passing_peak_of_shared_pages_but_not_the_array(tmp_path):
     variables = run_first_in_ranks(tmp_path, "kungfu", BORROW_SHARED_PAGES)
     document, _ = measure(tmp_path, "--memory", "--sizes", "128M", variables=variables)
@@ -194,6 +196,7 @@ def test_memory_counts_a_passing_peak_of_shared_pages_but_not_the_array(tmp_path
     assert 95 << 20 < row["calling_bytes"] <= row["joining_and_calling_bytes"] < 164 << 20
 
 
+@pytest.mark.slow
 def test_tuning_writes_the_thresholds_that_the_layout_uses(tmp_path):
     path = tmp_path / "tuning.json"
     document, tables = measure(tmp_path, *TWO_HOSTS, "--tune", path, *BRIEF)

@@ -41,6 +41,7 @@ def test_every_contender_is_timed_and_ends_with_the_right_weights(tmp_path, torc
         assert shown == pytest.approx([row["seconds"], row["added_seconds"]], rel=0.01, abs=1e-7)
 
 
+@pytest.mark.slow
 def test_ranks_that_share_no_gradients_fail_both_checks(torch):
     with pytest.raises(BenchError, match=r"on rank 0: after 9 steps, tensor 0 differs"):
         with BenchJob.running(

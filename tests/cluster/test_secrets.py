@@ -137,6 +137,7 @@ def test_nobody_waits_for_a_rank_that_can_keep_no_secret(tmp_path):
         assert status == 1 and ("none can be kept" if command is late else ADVICE) in output
 
 
+@pytest.mark.slow
 def test_an_outsider_does_not_disturb_a_job_that_has_formed(tmp_path):
     """Not even when its ranks meet again, and one is later than a first meeting would bear."""
     script = """

@@ -88,6 +88,7 @@ def test_the_medium_plan_wins_on_medium_data_only():
     assert large < medium
 
 
+@pytest.mark.slow
 def test_1024_ranks_are_planned_once_for_all_sizes_and_networks():
     calls = []
     ring = resolve_strategy("RING", 1024)

@@ -61,6 +61,7 @@ def test_a_reader_that_is_overtaken_counts_what_it_lost_and_takes_nothing_torn(j
     assert len(numbers) + lost == total
 
 
+@pytest.mark.slow
 def test_no_entry_mixes_two_calls_of_a_busy_rank(monkeypatch):
     with ranks(calls_until_killed, [0]) as (rank,):
         path = rank.await_report("joined")["journal"]

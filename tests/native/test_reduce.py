@@ -201,6 +201,7 @@ def test_the_environment_selects_the_instructions():
 
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="the other tests run NEON itself")
 @np.errstate(all="ignore")
+@pytest.mark.slow
 def test_neon_under_emulation(tmp_path):
     compiler, emulator = map(require_program, ["aarch64-linux-gnu-gcc", "qemu-aarch64"])
     sources = [ROOT / "tests/native/reduce_filter.c", *ROOT.glob("native/src/kernels/reduce*.c")]

@@ -131,6 +131,7 @@ def reduce_until_lost():
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_a_loss_is_relayed_to_ranks_with_no_connection_to_it():
     with ranks(reduce_until_lost, range(8)) as job:
         for rank in job:
@@ -173,6 +174,7 @@ def test_strangers_during_start_up_and_calls_change_nothing(tmp_path):
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_a_dark_link_is_noticed():
     with bridged_hosts(3) as hosts:
         addresses, prefixes = [host.address for host in hosts], [host.prefix for host in hosts]

@@ -80,6 +80,7 @@ def hold_back_the_last_loads():
 
 
 @pytest.mark.parametrize("slots", [[2], [1, 1]], ids=str)
+@pytest.mark.slow
 def test_results_return_to_the_device_before_all_input_has_left_it(slots, fake_runtime):
     launch(hold_back_the_last_loads, slots, env=fake_runtime)
 

@@ -186,6 +186,7 @@ def repeat_calls():
 
 
 @pytest.mark.parametrize("slots", [[2], [1, 1]], ids=str)
+@pytest.mark.slow
 def test_repeated_calls(slots):
     fork_ranks(repeat_calls, hosts_of(slots))
 

@@ -9,6 +9,7 @@ import signal
 import time
 
 import numpy as np
+import pytest
 
 import kungfu as kf
 import kungfu.python
@@ -125,6 +126,7 @@ def reports(output):
     return [json.loads(line[line.index("{") :]) for line in output.splitlines() if "{" in line]
 
 
+@pytest.mark.slow
 def test_all_algorithms_go_on_through_resizes_a_crash_and_a_checkpoint(tmp_path, monkeypatch):
     done = jobs.launch(elastic_rank, [2], str(tmp_path), flags=[*HOSTS, "-min-np", "2"])
     assert "Traceback" not in done.stderr

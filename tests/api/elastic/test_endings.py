@@ -157,6 +157,7 @@ def meet_a_bug(folder, where):
 
 
 @pytest.mark.parametrize("where", ["before", "inside", "between", "after"])
+@pytest.mark.slow
 def test_a_bug_in_rank_0s_code_fails_the_job(tmp_path, where):
     assert "raised RuntimeError: a bug" in run_job(1, meet_a_bug, ELASTIC, tmp_path, where)
 

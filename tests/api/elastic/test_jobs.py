@@ -14,6 +14,7 @@ def workers_of(reports):
     return [report["worker"] for report in reports]
 
 
+@pytest.mark.slow
 def test_repeated_resizing(tmp_path):
     def ask(*places):
         workers = [{"IPv4": f"127.0.0.{host}", "Port": port} for host, port in places]
@@ -58,6 +59,7 @@ def test_repeated_resizing(tmp_path):
         assert {each["step"] for each in left} <= {each["step"] for each in job.reports("entered")}
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_dropped_and_cannot_come_back(tmp_path):
     with elastic_job(tmp_path, env={"KUNGFU_TIMEOUT": "4s"}) as job:
         job.launch(1, "-np", 3, "-min-np", 1)

@@ -25,6 +25,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("path", CHANGES)
+@pytest.mark.slow
 def test_gradients_are_copied_where_they_cannot_be_watched(path):
     fork_job(train_with_a_change_on_rank_0, [0, 0], path)
 

@@ -11,6 +11,7 @@ HOSTS = "-np 2 -H 127.0.0.1,127.0.0.2"
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["local", "ssh"])
+@pytest.mark.slow
 def test_signals_to_the_launcher(launcher, request, remote):
     flags = (
         ["-np 2 -H 127.0.0.1,127.0.0.2:1:pet-name", request.getfixturevalue("sshd").flags]
@@ -37,6 +38,7 @@ def test_signals_to_the_launcher(launcher, request, remote):
         socket.create_server(("127.0.0.1", port)).close()
 
 
+@pytest.mark.slow
 def test_killing_either_half_of_the_agent(launcher):
     jobs = [launcher.start(HOSTS, script=launcher.family) for _ in range(2)]
     for depth, job in enumerate(jobs):

@@ -71,6 +71,7 @@ def test_a_failing_host_cools_down_and_the_job_ends_with_the_workers_status(laun
         ("-min-np 1 -reset-limit 0", 5, "No recovery: -reset-limit is 0"),
     ],
 )
+@pytest.mark.slow
 def test_giving_up(launcher, flags, status, message):
     program = ["sh", "-c", '[ "$RANK" = 0 ] && exit 5; exec sleep 100']
     assert message in launcher.start("-q -np 2", flags, program).wait(status).err

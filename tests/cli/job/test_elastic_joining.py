@@ -58,6 +58,7 @@ def test_the_first_launcher_may_be_lost(launcher, server, capfd):
         assert "no elastic job runs in that store" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_launcher_that_was_frozen_finds_itself_dropped(launcher, port):
     flags = f"-q -np 2 -min-np 1 -slots 1 -heartbeat-timeout 3 -rendezvous tcp://127.0.0.1:{port}"
     program = ["sh", "-c", "echo pid $$; exec sleep 100"]

@@ -43,6 +43,7 @@ while sys.stdout.buffer.flush() or (data := sys.stdin.buffer.read1(1 << 20)):
 
 
 @pytest.mark.parametrize(("failing_rank", "status"), [(-1, 0), (8191, 3)])
+@pytest.mark.slow
 def test_8192_ranks(launcher, failing_rank, status):
     (shell := launcher.folder / "mock-agent").write_text(MOCK_AGENT)
     shell.chmod(0o755)
@@ -163,6 +164,7 @@ def test_a_job_id_can_be_used_again_at_once_but_not_resized(launcher):
     assert job.wait().err == ""
 
 
+@pytest.mark.slow
 def test_a_silent_launcher_is_lost_in_a_shared_store(launcher):
     flags = f"-q -np 3 -H 127.0.0.1,127.0.0.2,127.0.0.3 -rendezvous file://{launcher.folder}/store"
     first, *others = [
@@ -179,6 +181,7 @@ def test_a_silent_launcher_is_lost_in_a_shared_store(launcher):
         assert "lost the launcher on 127.0.0.1: it was killed, or is cut off" in job.wait(1).err
 
 
+@pytest.mark.slow
 def test_a_host_may_start_the_next_job_while_the_last_ones_store_is_still_up(launcher, port):
     def start(host, program):
         flags = f"-q -np 2 -H 127.0.0.1,127.0.0.2 -port {port} -self 127.0.0.{host}"

@@ -70,6 +70,7 @@ def test_a_failure_reaches_running_and_finished_hosts(start):
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["first", "other"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_losing_a_launcher_ends_the_job_on_all(start, victim, number):
     jobs = [start(index, SLEEP, env={"KUNGFU_LINK_TIMEOUT": "3s"}) for index in range(3)]
     for job in jobs:

@@ -17,6 +17,8 @@ from support import require, require_program
 from support.services import clean_environ, free_port, running, wait_until
 from support.services_slurm import slurm_cluster, two_hosts
 
+pytestmark = pytest.mark.slow
+
 TRAIN = [sys.executable, str(Path(__file__).with_name("train.py"))]
 LOOPBACK, FIRST, SECOND = "127.0.0.1", "10.77.0.1", "10.77.0.2"
 
@@ -128,7 +130,6 @@ def test_mpi_on_two_hosts_needs_an_address_and_says_so(launcher, hosts, remote_s
     check(output, FIRST, FIRST, SECOND, also_at=["127.0.1.1"])
 
 
-@pytest.mark.slow
 def test_torchrun_restarts_a_job_that_crashed(tmp_path):
     store = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = torchrun("--nproc-per-node=2", "--max-restarts=1", *store)
@@ -137,7 +138,6 @@ def test_torchrun_restarts_a_job_that_crashed(tmp_path):
     check(output, LOOPBACK, LOOPBACK)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("agent_serves", [True, False])
 def test_torchrun_on_two_hosts(hosts, agent_serves):
     options = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=host1:4001", "--rdzv-id=run"]
@@ -160,7 +160,6 @@ def test_srun_jobs_side_by_side_on_one_node_and_on_two(slurm):
     check(again, FIRST, SECOND)
 
 
-@pytest.mark.slow
 def test_a_batch_script_is_alone_and_its_steps_are_not(slurm, tmp_path):
     steps = {
         "alone": TRAIN,
@@ -192,7 +191,6 @@ def test_a_batch_script_is_alone_and_its_steps_are_not(slurm, tmp_path):
     check(output["mpirun"], FIRST, FIRST, SECOND, SECOND, also_at=["127.0.1.1"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("inner", ["torchrun", "kungfu-run"])
 def test_a_launcher_inside_srun_wins(slurm, inner):
     command = {

@@ -150,6 +150,7 @@ def test_a_forked_child_neither_disturbs_its_parent_nor_keeps_its_address(unserv
 
 
 @pytest.mark.parametrize("unserved", ["tcp"], indirect=True)
+@pytest.mark.slow
 def test_a_frozen_server_is_late_not_lost_and_holds_nobody_up(unserved, start):
     leader = start(unserved, 0, 3, "a")
     await_key(unserved, "round")

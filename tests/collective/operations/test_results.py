@@ -103,6 +103,7 @@ async def test_every_strategy(hosts):
 
 @pytest.mark.parametrize("hosts", [(0, 0, 0), (0, 1), (0, 1, 1, 2), (0, 1, 1, 0)], ids=str)
 @pytest.mark.parametrize("strategy", ["AUTO", "BINARY_TREE"])
+@pytest.mark.slow
 async def test_arrays_of_several_tiles(hosts, strategy):
     async with group(hosts, strategy=strategy) as comms:
         await check_every_collective(comms, 2_300_003, "float16", "avg", len(hosts) - 1, strategy)

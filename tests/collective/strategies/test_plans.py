@@ -91,6 +91,7 @@ def test_spot_checks_at_1024_ranks(strategy, collective):
 
 
 @pytest.mark.parametrize(("name", "size"), [("RING", 1024), ("HALVING_DOUBLING", 1023)])
+@pytest.mark.slow
 def test_two_blocks_of_a_very_large_all_reduce(name, size):
     # A proof of all four million steps takes a minute, and any subset of blocks is an all_reduce.
     kept = {0: 0, 777: 1}

@@ -53,6 +53,7 @@ def freeze(process):
 
 
 @on_each_loop
+@pytest.mark.slow
 async def test_a_late_then_frozen_then_killed_peer(routers):
     router = await routers.start(link_timeout=0.1)
     body = """

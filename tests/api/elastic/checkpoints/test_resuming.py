@@ -142,6 +142,7 @@ def hold_a_folder(folders, has_loader):
     train(state, 4, after_commit=wait)
 
 
+@pytest.mark.slow
 def test_a_second_job_is_refused_until_the_first_has_crashed(tmp_path):
     a, b, c = (str(tmp_path / name) for name in "abc")
     try:
