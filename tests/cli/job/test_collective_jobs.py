@@ -80,14 +80,17 @@ def test_a_name_that_lists_ipv6_first_while_only_ipv4_listens(launcher, port):
     assert first.wait().lines + second.wait().lines == ["0 3 127.0.0.2", "1 3 127.0.0.3"]
 
 
-# Rank 1 leaves the job, and exits only after its victim has.
+# Rank 1 leaves the job, and exits only after a launcher has heard of its victim's exit. For the
+# process to be gone is not enough: that news may come second, as it does over a slow ssh.
 SLOW_CULPRIT = """
-    import os, sys, time, numpy as np, psutil, kungfu as kf
-    victim = psutil.Process(int(kf.all_reduce(np.array([os.getpid() * (kf.rank() == 0)]))[0]))
+    import os, numpy as np, kungfu as kf
+    from kungfu.cluster import open_store
+    kf.barrier()
     if kf.rank() == 1:
+        url, job_id = os.environ["KUNGFU_RENDEZVOUS"], os.environ["KUNGFU_JOB_ID"]
+        store = open_store(url, job_id=job_id, timeout=30)
         kf.shutdown()
-        while victim.is_running():
-            time.sleep(0.01)
+        assert store.wait({"exits": None}, timeout=30)
         os._exit(7)
     kf.all_reduce(np.ones(1))
 """
