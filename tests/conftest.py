@@ -1,6 +1,7 @@
 import fcntl
 import os
 import signal
+import sys
 import tempfile
 from contextlib import ExitStack
 
@@ -10,6 +11,12 @@ import pytest
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for number in (signal.SIGHUP, signal.SIGQUIT):
     signal.signal(number, signal.SIG_DFL)
+
+# Tests start thousands of processes. None should compile what it imports, or start BLAS threads,
+# which spin for a quarter of the CPU time of a short process.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 def pytest_configure(config):
