@@ -12,6 +12,7 @@ from kungfu.cluster.stores._socket_client import SocketStore
 from kungfu.cluster.stores._store import Store
 from kungfu.cluster.stores._torch import TorchStore
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
+from kungfu.transport.timers import Deadline
 
 _KINDS: dict[str, type[Store]] = {
     "tcp": SocketStore,
@@ -36,16 +37,14 @@ def open_store(
     which if empty stands for the default one.
     """
     parsed = parse_store_url(url)
-    start = time.monotonic()
+    deadline = Deadline(timeout)
     while True:
         try:
-            left = start + timeout - time.monotonic()
-            return connect_once(parsed, job_id, secret, family, timeout, left)
+            return connect_once(parsed, job_id, secret, family, timeout, deadline.time_left)
         except StoreUnreachableError as error:
-            waited = time.monotonic() - start
-            if waited >= timeout:
+            if not deadline.time_left:
                 raise StoreUnreachableError(f"{error} Gave up after {timeout:g} s.") from error
-            pause_before_retry(waited)
+            pause_before_retry(deadline.waited)
 
 
 def pause_before_retry(waited: float) -> None:
