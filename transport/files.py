@@ -14,7 +14,8 @@ __all__ = ["atomic_write"]
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yields a new file, which replaces `path` and is on disk once the block has succeeded."""
     path = Path(path).resolve()  # A link stays a link.
-    # Cut short, since the name may already be as long as one can be.
+    # Cut short, since the name may already be as long as one can be. Checkpoint folders know
+    # leftover drafts by this form.
     draft = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}.tmp")
     try:
         with draft.open("xb") as file:

@@ -22,6 +22,7 @@ from kungfu.native import KungFuError
 logger = logging.getLogger("kungfu")
 
 _NAME = re.compile(r"commit-([0-9]+)\.kungfu")
+# What `atomic_write` leaves if its process is killed.
 _TEMPORARY = re.compile(r"\.commit-[0-9]+\.kungfu\.[0-9a-f]{8}\.tmp")
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length (0 is to the end), pid
 # Long enough for killed processes to end, and for two jobs that start together to get out of step.
