@@ -139,14 +139,18 @@ def test_torchrun_restarts_a_job_that_crashed(tmp_path):
 
 
 @pytest.mark.parametrize("agent_serves", [True, False])
-def test_torchrun_on_two_hosts(hosts, agent_serves):
+def test_torchrun_on_two_hosts(hosts, agent_serves, tmp_path):
     options = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=host1:4001", "--rdzv-id=run"]
-    outputs = launch(
+    # Keeps the ranks' output apart from the agents'. An agent prints a stack trace of its own
+    # whenever the one that serves their store exits first.
+    options += ["--redirects=3", f"--log-dir={tmp_path}"]
+    launch(
         *([*host.enter, *torchrun(*options), TRAIN[1]] for host in hosts),
         TORCH_DISABLE_SHARE_RDZV_TCP_STORE=int(not agent_serves),
     )
-    check("".join(outputs), FIRST, SECOND, also_at=[] if agent_serves else ["::", "0.0.0.0"])
-    assert "TCPStore::compareSet" not in "".join(outputs)
+    output = "".join(log.read_text() for log in tmp_path.rglob("std*.log"))
+    check(output, FIRST, SECOND, also_at=[] if agent_serves else ["::", "0.0.0.0"])
+    assert "TCPStore::compareSet" not in output
 
 
 def test_srun_jobs_side_by_side_on_one_node_and_on_two(slurm):
