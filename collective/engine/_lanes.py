@@ -7,7 +7,8 @@ from typing import Any
 
 from kungfu.collective.membership import Membership
 from kungfu.native import lib
-from kungfu.transport import Kind, Lane, TransportError
+from kungfu.transport import Lane, TransportError
+from kungfu.transport.routing import open_resumable_lane
 
 
 class Lanes:
@@ -24,7 +25,7 @@ class Lanes:
         self._router = router = membership.router
         self._addresses, self._rank = membership.addresses, membership.rank
         self._native, self._name, self._on_failure = native, name, on_failure
-        self._open = partial(router.open_lane, kind=Kind.COLLECTIVE, rings=True, timeout=timeout)
+        self._open = partial(open_resumable_lane, router, rings=True, timeout=timeout)
         self._loop = asyncio.get_running_loop()
         self._ranks = {address: rank for rank, address in enumerate(self._addresses)}
         self._lanes: dict[int, Lane] = {}
@@ -43,6 +44,10 @@ class Lanes:
     def unconnected(self) -> set[int]:
         """The ranks whose lanes are needed but not there yet. For any thread."""
         return {peer for peer in tuple(self.needed) if peer not in self._lanes}
+
+    def failure(self, peer: int) -> str | None:
+        """Why the lane has failed, if there is more to say than that it ended."""
+        return self._lanes[peer].stream.failure
 
     async def finish(self, timeout: float) -> None:
         """Delivers what was written, and closes the lanes. The engine must be closed."""
@@ -69,4 +74,7 @@ class Lanes:
         if peer is None or peer in self._lanes or self._is_closed:
             return lane.close()
         self._lanes[peer] = lane
-        lib.kf_engine_attach(self._native, peer, lane.link)
+        attach = partial(lib.kf_engine_attach, self._native, peer, lane.link)
+        # Attaching wakes the driver, which must look again after a break and after a resume.
+        lane.stream.watch(0, attach)
+        attach()

@@ -1,20 +1,17 @@
-"""Small msgpack messages on a control lane, in order, with no task of its own."""
+"""Small msgpack messages on a resumable lane, in order, with no task of its own."""
 
 import asyncio
-import select
+import errno
+import os
 from collections.abc import Callable
 from typing import Any
 
 import msgpack
 
+from kungfu.native import ffi, lib
 from kungfu.transport import Lane
 
-
-def is_stale(lane: Lane) -> bool:
-    """Whether the peer has hung up already, as after an earlier attempt to join that timed out."""
-    poll = select.poll()
-    poll.register(lane.socket, select.POLLRDHUP)
-    return bool(poll.poll(0))
+_READ_BYTES = 8192
 
 
 class ControlConnection:
@@ -23,7 +20,7 @@ class ControlConnection:
     def __init__(
         self, lane: Lane, on_message: Callable[[Any], bool], on_end: Callable[[str], None]
     ) -> None:
-        self._lane, self._fd = lane, lane.socket.fileno()
+        self._lane, self._stream = lane, lane.stream
         self._on_message, self._on_end = on_message, on_end
         self._loop = asyncio.get_running_loop()
         self._unpacker = msgpack.Unpacker(read_size=4096, max_buffer_size=16 << 20)
@@ -31,13 +28,13 @@ class ControlConnection:
         self._flushed = asyncio.Event()
         self._flushed.set()
         self._is_open = True
-        self._loop.add_reader(self._fd, self._read)
+        self._loop.call_soon(self._pump)
 
     def send(self, packed: bytes) -> None:
         # Deferred, so that the many notices of a job's end share system calls.
         if self._is_open and not self._unsent:
             self._flushed.clear()
-            self._loop.call_soon(self._write)
+            self._loop.call_soon(self._pump)
         self._unsent += packed
 
     async def finish(self, timeout: float) -> None:
@@ -50,39 +47,41 @@ class ControlConnection:
             self._stop()
         await self._lane.finish(timeout)
 
+    def _pump(self) -> None:
+        # Until nothing moves, because uvloop reports a reset socket only once.
+        while self._is_open and not self._stream.resources.abandoned:
+            self._write()
+            if self._read():
+                continue
+            if events := lib.kf_link_prepare_wait(self._lane.link, True, bool(self._unsent)):
+                return self._stream.watch(events, self._pump)
+
     def _write(self) -> None:
-        if not self._is_open:
-            return
-        try:
-            del self._unsent[: self._lane.socket.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            # The reader reports it, after any goodbye that came first.
-            self._unsent.clear()
-        if self._unsent:
-            self._loop.add_writer(self._fd, self._write)
-        else:
-            self._loop.remove_writer(self._fd)
+        if data := bytes(self._unsent):
+            count = lib.kf_link_send(self._lane.link, data, len(data))
+            # The reader reports a failure, after any goodbye that came first.
+            del self._unsent[: count if count >= 0 else None]
+        if not self._unsent:
             self._flushed.set()
 
-    def _read(self) -> None:
-        # To the end, because uvloop reports a reset socket only once.
-        while self._is_open:
+    def _read(self) -> bool:
+        """Returns whether to go on."""
+        block = bytearray(_READ_BYTES)
+        count = lib.kf_link_receive(self._lane.link, ffi.from_buffer(block), _READ_BYTES)
+        if -count in (errno.EPIPE, errno.ECONNRESET) and not self._stream.failure:
+            self._end("it closed its connection with no goodbye, as in a crash or kill")
+        elif count < 0:
+            self._end(f"its link failed ({self._stream.failure or os.strerror(-count)})")
+        elif count:
             try:
-                data = self._lane.socket.recv(65536)
-                self._unpacker.feed(data)
+                self._unpacker.feed(block[:count])
                 messages = list(self._unpacker)
-            except BlockingIOError:
-                return
-            except ConnectionResetError:
-                data = b""
-            except (OSError, TypeError, ValueError, msgpack.UnpackException) as error:
-                return self._end(f"its link failed ({error})")
-            if not data:
-                return self._end("it closed its connection with no goodbye, as in a crash or kill")
-            if not all(map(self._on_message, messages)):
-                return self._end("it sent a garbled message")
+            except (TypeError, ValueError, msgpack.UnpackException) as error:
+                self._end(f"its link failed ({error})")
+            else:
+                if not all(map(self._on_message, messages)):
+                    self._end("it sent a garbled message")
+        return bool(count)
 
     def _end(self, reason: str) -> None:
         self._stop()
@@ -91,6 +90,5 @@ class ControlConnection:
     def _stop(self) -> None:
         if self._is_open:
             self._is_open = False
-            self._loop.remove_reader(self._fd)
-            self._loop.remove_writer(self._fd)
+            self._stream.watch(0)
             self._flushed.set()

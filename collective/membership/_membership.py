@@ -18,9 +18,10 @@ from typing import Any, get_args
 import msgpack
 
 from kungfu.collective.membership._causes import Cause, CauseKind, LastCalls, explain_stop
-from kungfu.collective.membership._connection import ControlConnection, is_stale
+from kungfu.collective.membership._connection import ControlConnection
 from kungfu.native.formatting import name_ranks
-from kungfu.transport import Kind, Lane, Router, TransportError
+from kungfu.transport import Lane, Router, TransportError
+from kungfu.transport.routing import open_resumable_lane
 
 _QUERIES_KEPT = 256
 _WORD = 2**64
@@ -71,7 +72,8 @@ class Membership:
 
         def adopt(lane: Lane) -> None:
             peer = ranks.get(lane.peer)
-            if peer is None or peer in self._connections or is_stale(lane):
+            # One that has ended already is from an earlier attempt to join, which timed out.
+            if peer is None or peer in self._connections or lane.stream.has_ended():
                 return lane.close()
             self._connections[peer] = ControlConnection(
                 lane, partial(self._receive, peer), partial(self._end, peer)
@@ -84,8 +86,7 @@ class Membership:
         async def dial(peer: int) -> None:
             address = self.addresses[peer]
             try:
-                lane = await router.open_lane(address, name, kind=Kind.CONTROL, timeout=timeout)
-                adopt(lane)
+                adopt(await open_resumable_lane(router, address, name, timeout=timeout))
             except TransportError as error:
                 error.add_note(f"That address is rank {peer} of the group {self._name!r}.")
                 # An elastic job goes on without them.

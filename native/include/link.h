@@ -1,4 +1,5 @@
-/* A byte stream that never blocks: a socket, or two shared-memory rings beside a Unix socket.
+/* A byte stream that never blocks: a socket, two shared-memory rings beside a Unix socket, or
+ * checked records that outlive their TCP connections (resumable.h).
  *
  * With rings, the socket carries only wake-ups, and tells of the peer's death by closing.
  * One thread at a time may use a link. */
@@ -6,6 +7,7 @@
 #include <stdint.h>
 
 typedef struct kf_ring kf_ring;
+typedef struct kf_resumable kf_resumable;
 
 typedef struct {
     int fd;
@@ -16,6 +18,7 @@ typedef struct {
     /* Private, and zero at first. Kept out of shared memory, where the peer could change them. */
     uint64_t known_consumed; /* the peer's reading position, when we last looked */
     uint64_t reader_wake_ups, writer_wake_ups; /* the peer's sleeps that we have ended */
+    kf_resumable *resumable;                   /* or NULL. With one, `fd` is -1. */
 } kf_link;
 
 /* Bytes of zeroed shared memory that hold both rings. */
@@ -24,7 +27,9 @@ uint64_t kf_link_rings_size(void);
 void kf_link_attach_rings(kf_link *link, void *memory, int side);
 
 /* Both return the bytes moved, 0 if none can move now, or -errno. `size` must not be 0.
- * The end of the stream is -EPIPE, and comes only after everything sent has been received. */
+ * The end of the stream is -EPIPE, and comes only after everything sent has been received.
+ * A resumable link may copy more than it counts, so a send that falls short must be followed by
+ * the rest of the same bytes. */
 int64_t kf_link_send(kf_link *link, const void *data, uint64_t size);
 int64_t kf_link_receive(kf_link *link, void *data, uint64_t size);
 

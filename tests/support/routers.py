@@ -14,7 +14,7 @@ import uvloop
 
 from kungfu.transport import TLS, Router
 
-LINKS = ["tcp", "unix", "shm", "tls"]
+LINKS = ["tcp", "unix", "shm", "encrypted"]  # And "tls", with certificates, where a test asks.
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
 
 
@@ -62,9 +62,11 @@ class Routers:
         self.options = {"secret": b"test", "timeout": 30, "shared_memory": link != "unix"}
         if link == "tls":
             self.options["tls"] = tls
+        if link == "encrypted":
+            self.options["encrypt"] = True
 
     def next_host(self):
-        return f"127.0.0.{len(self.started) + 1}" if self.link in ("tcp", "tls") else "127.0.0.1"
+        return "127.0.0.1" if self.link in ("unix", "shm") else f"127.0.0.{len(self.started) + 1}"
 
     async def start(self, address=None, **options):
         router = Router(address or f"{self.next_host()}:0", **self.options | options)

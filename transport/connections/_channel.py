@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import errno
 import os
-import socket
 from collections.abc import Callable
 
 from kungfu.native import ffi, lib
-from kungfu.transport.connections._stream import ByteStream
+from kungfu.transport.connections._link import Stream
 from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol import Inbox, Outbox
 from kungfu.transport.protocol.frames import FrameParser
@@ -27,7 +26,7 @@ class MessageChannel:
 
     def __init__(
         self,
-        stream: ByteStream,
+        stream: Stream,
         inbox: Inbox,
         outbox: Outbox,
         on_end: Callable[["MessageChannel", str | None], None],
@@ -89,7 +88,7 @@ class MessageChannel:
         """Lets go of the stream, and leaves it open."""
         self._ended = True
         self.outbox.on_pending = lambda: None
-        self.stream.plain.watch(0)
+        self.stream.watch(0)
         if self._next_turn is not None:
             self._next_turn.cancel()
             self._next_turn = None
@@ -98,8 +97,12 @@ class MessageChannel:
 
     def _flush(self) -> None:
         """Writes what is pending. It reads nothing, so it is safe in the middle of matching."""
-        if not self._reading and self._write() and self._next_turn is None:
-            self._sleep(to_send=True)
+        if self._reading:
+            return
+        is_full = self._write()
+        # A resumable link may have taken in our input, on its way to an acknowledgement.
+        if (is_full or not self.stream.is_local) and self._next_turn is None:
+            self._sleep(to_send=is_full)
 
     def _read(self) -> bool:
         """Reads one turn's worth. Returns whether nothing is left."""
@@ -141,13 +144,12 @@ class MessageChannel:
         self._write_error = code
         if code not in _PEER_HAS_CLOSED:
             # After ENOBUFS or EFAULT the socket lives on, and neither end would ever read its end.
-            with contextlib.suppress(OSError):
-                self.stream.plain.socket.shutdown(socket.SHUT_RDWR)
+            self.stream.fail(code)
         self._take_another_turn()
 
     def _sleep(self, *, to_send: bool) -> None:
         if events := lib.kf_link_prepare_wait(self.stream.link, True, to_send):
-            self.stream.plain.watch(events, self.pump)
+            self.stream.watch(events, self.pump)
         else:
             self._take_another_turn()
 
@@ -160,10 +162,11 @@ class MessageChannel:
             return None
         if not isinstance(error, OSError):
             return f"its connection had to be dropped: {error}"
+        if self.stream.failure is not None:
+            return f"the link to it failed ({self.stream.failure})"
         # The kernel reports a failure once, to whichever operation comes first.
-        tunnel_failure = self.stream.tunnel and self.stream.tunnel.failure
         written = self._write_error and OSError(self._write_error, os.strerror(self._write_error))
-        for failure in (tunnel_failure, written, error):
+        for failure in (written, error):
             if failure and failure.errno not in _PEER_HAS_CLOSED:
                 return f"the link to it failed ({failure.strerror})"
         return "its connection ended without a goodbye, as when a process is killed"

@@ -1,30 +1,28 @@
 """Runs the handshake over a new stream, at either end."""
 
-import array
 import contextlib
+import enum
 import logging
 import os
-import socket
-import ssl
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from select import POLLIN, POLLOUT
-from typing import Any
+from typing import Any, NamedTuple
 
 from kungfu.native import create_shared, lib
 from kungfu.transport.addresses import normalise
+from kungfu.transport.connections._handshake_io import HandshakeIO
 from kungfu.transport.connections._stream import ByteStream
-from kungfu.transport.connections._tls import TLS, make_context
+from kungfu.transport.connections._tcp import LinkTimes, set_keepalive
+from kungfu.transport.connections._tls import SAME_ENCRYPTION, TlsContext
 from kungfu.transport.errors import HandshakeError
 from kungfu.transport.protocol import ForeignProtocolError, Handshake, check_membership
 from kungfu.transport.protocol.frames import Kind
 
 logger = logging.getLogger("kungfu")
 
-# A fourth kind of connection, which stays idle so that keepalive always runs on it.
+# A fourth kind of connection, which carries nothing. Its end tells of the peer's.
 WATCH = 3
-_TLS_FIRST_BYTE = b"\x16"
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,21 @@ class Identity:
     started_at: float
 
 
+class Intent(enum.IntEnum):
+    OPEN = 0
+    RESUME = 1
+    PROBE = 2  # From the end that accepted the link: do you still have it?
+
+
+class LinkRequest(NamedTuple):
+    """What a hello says of the resumable link that its connection is for."""
+
+    id: bytes
+    intent: int
+    generation: int
+    received: int
+
+
 @dataclass(frozen=True)
 class Purpose:
     """What a connection is for: frames of one kind, or the lane of this name."""
@@ -44,6 +57,16 @@ class Purpose:
     kind: int
     lane: bytes | None = None
     rings: bool = False
+    # Lent to a user as a socket, and so not resumable.
+    is_raw: bool = False
+    link: LinkRequest | None = None
+
+
+class Welcome(NamedTuple):
+    busy: bool = False
+    # Of a link that was asked for: the bytes that this end has, or why it is over ("" if unknown).
+    received: int = 0
+    ended: str | None = None
 
 
 @dataclass(repr=False)
@@ -52,31 +75,29 @@ class Handshaker:
     job_id: str
     version: int
     shared_memory: bool
-    link_timeout: float
-    tls: TLS | None
+    times: LinkTimes
+    tls: TlsContext | None
     address: str = ""
 
     def __post_init__(self) -> None:
-        self._client_tls = None if self.tls is None else make_context(self.tls, server=False)
-        self._server_tls = None if self.tls is None else make_context(self.tls, server=True)
         self._incarnation, self._started_at = os.urandom(16), time.monotonic()
         self._warned_of_memory = False
 
-    async def as_dialler(self, stream: ByteStream, purpose: Purpose) -> Identity:
-        """The dialler's part. An OSError is worth another try, and a HandshakeError is not."""
-        self._set_keepalive(stream, purpose)
-        if self._client_tls is not None and not stream.is_local:
-            stream.encrypt(self._client_tls, server=False)
-        handshake = Handshake(self.secret)
+    async def as_dialler(self, stream: ByteStream, purpose: Purpose) -> tuple[Identity, Welcome]:
+        """The dialler's part. An OSError is worth another try. A HandshakeError seldom is."""
+        handshake, io = self._begin(stream)
+        if self.tls is not None and not stream.is_local:
+            await io.start_tls(self.tls, server=False)
         hello = handshake.write(
             job=self.job_id,
             version=self.version,
             kind=int(purpose.kind),
             lane=purpose.lane,
+            link=purpose.link,
             **self._own_identity(),
         )
-        await _write(stream, hello)
-        challenge = await _read(stream, handshake)
+        await io.write(hello)
+        challenge = await io.read()
         identity = _identity(challenge)
         with contextlib.ExitStack() as cleanup:
             fds = []
@@ -88,37 +109,43 @@ class Handshaker:
                     fds.append(fd)
                 except OSError as error:
                     self._warn_of_memory(error)
-            await _write(stream, handshake.write(rings=bool(fds)), fds)
-        welcome = await _read(stream, handshake)
-        if welcome["busy"]:
-            raise ConnectionRefusedError("the peer holds too many lanes that nobody has accepted")
-        if not welcome["rings"]:
+            await io.write(handshake.write(rings=bool(fds)), fds)
+        fields = await io.read()
+        welcome = Welcome(*(fields[name] for name in Welcome._fields))
+        if welcome.busy:
+            raise ConnectionRefusedError("the peer is closing, or holds too many unaccepted lanes")
+        if not fields["rings"]:
             stream.drop_rings()
-        return identity
+        self._end(stream, purpose)
+        return identity, welcome
 
     async def as_acceptor(
         self,
         stream: ByteStream,
         on_hello: Callable[[], None],
-        has_room: Callable[[str, bytes], bool],
+        answer: Callable[[Identity, Purpose], Welcome],
     ) -> tuple[Identity, Purpose]:
         """The acceptor's part. Calls `on_hello` once the dialler looks like a member."""
-        handshake = Handshake(self.secret)
+        handshake, io = self._begin(stream)
+        wants_tls = not stream.is_local and await io.begins_with_tls()
+        if wants_tls and self.tls is not None:
+            await io.start_tls(self.tls, server=True)
         try:
-            hello = await self._read_hello(stream, handshake)
+            if wants_tls and self.tls is None:
+                raise HandshakeError("the dialler uses TLS and the listener does not")
+            hello = await io.read()
+            identity, purpose = _identity(hello), self._check_hello(stream, hello)
         except ForeignProtocolError:
             raise
         except HandshakeError as error:
-            await _write(stream, handshake.refuse(str(error)))
+            await io.write(handshake.refuse(str(error)))
             raise
         on_hello()
-        identity, purpose = _identity(hello), Purpose(hello["kind"], hello["lane"])
-        self._set_keepalive(stream, purpose)
         may_share = self.shared_memory and stream.is_local
-        await _write(stream, handshake.write(rings=may_share, **self._own_identity()))
+        await io.write(handshake.write(rings=may_share, **self._own_identity()))
         fds: list[int] = []
         try:
-            proof = await _read(stream, handshake, fds)
+            proof = await io.read(fds)
             if proof["rings"] and may_share and fds:
                 try:
                     stream.map_rings(fds[0], 1)
@@ -127,24 +154,50 @@ class Handshaker:
         finally:
             for fd in fds:
                 os.close(fd)
-        busy = purpose.lane is not None and not has_room(identity.address, purpose.lane)
-        await _write(stream, handshake.write(rings=stream.rings is not None, busy=busy))
-        if busy:
-            raise ConnectionRefusedError("too many lanes wait to be accepted")
+        welcome = answer(identity, purpose)
+        await io.write(handshake.write(rings=stream.rings is not None, **welcome._asdict()))
+        if welcome.busy:
+            raise ConnectionRefusedError("no room for this connection")
+        self._end(stream, purpose)
         return identity, purpose
 
-    async def _read_hello(self, stream: ByteStream, handshake: Handshake) -> dict[str, Any]:
-        if not stream.is_local and await _peek(stream) == _TLS_FIRST_BYTE:
-            if self._server_tls is None:
-                raise HandshakeError("the dialler uses TLS and the listener does not")
-            stream.encrypt(self._server_tls, server=True)
-        hello = await _read(stream, handshake)
-        if self._server_tls is not None and not stream.is_local and stream.tunnel is None:
-            raise HandshakeError("the listener requires TLS. Give every member tls=, or none.")
-        check_membership(hello, self.job_id, self.version)
+    def _check_hello(self, stream: ByteStream, hello: dict[str, Any]) -> Purpose:
+        if self.tls is not None and not stream.is_local and not stream.tls:
+            raise HandshakeError(f"the listener requires TLS. {SAME_ENCRYPTION}")
+        match hello["link"]:
+            case None if stream.is_local or hello["lane"] is not None:
+                link = None
+            case [bytes(), int(), int(), int()] as fields if not stream.is_local:
+                link = LinkRequest(*fields)
+            case _:
+                raise ForeignProtocolError("the other end sent a malformed handshake")
+        # A router that has since taken the address just says that it has no such link.
+        if link is None or link.intent == Intent.OPEN:
+            check_membership(hello, self.job_id, self.version)
         if not 0 <= hello["kind"] <= WATCH:
             raise ForeignProtocolError("the other end asked for an unknown kind of connection")
-        return hello
+        return Purpose(hello["kind"], hello["lane"], link=link)
+
+    def _begin(self, stream: ByteStream) -> tuple[Handshake, HandshakeIO]:
+        if not stream.is_local:
+            # A handshake never fills the peer's buffers.
+            set_keepalive(stream.wire.socket, self.times, while_sending=self.times.dark)
+        handshake = Handshake(self.secret)
+        return handshake, HandshakeIO(stream, handshake, self.times.dark)
+
+    def _end(self, stream: ByteStream, purpose: Purpose) -> None:
+        if stream.is_local:
+            return
+        if purpose.link is not None:
+            return set_keepalive(stream.wire.socket, self.times)
+        if purpose.kind == Kind.CONTROL:
+            # A write just before the probes give up starts the count again, so it must fit twice.
+            seconds = max(0.5, 0.35 * min(self.times.timeout, 86400))
+            set_keepalive(stream.wire.socket, self.times, while_sending=seconds)
+        else:
+            set_keepalive(stream.wire.socket, None)
+        if stream.tls:
+            stream.open_tunnel()
 
     def _own_identity(self) -> dict[str, Any]:
         return {
@@ -153,10 +206,6 @@ class Handshaker:
             "incarnation": self._incarnation,
             "age": time.monotonic() - self._started_at,
         }
-
-    def _set_keepalive(self, stream: ByteStream, purpose: Purpose) -> None:
-        if purpose.lane is None or purpose.kind == Kind.CONTROL:
-            stream.enable_keepalive(self.link_timeout, even_while_sending=purpose.lane is not None)
 
     def _warn_of_memory(self, error: OSError) -> None:
         if not self._warned_of_memory:
@@ -170,60 +219,3 @@ def _identity(fields: dict[str, Any]) -> Identity:
     except ValueError:
         raise ForeignProtocolError("the other end gave a malformed address") from None
     return Identity(address, fields["incarnation"], time.monotonic() - fields["age"])
-
-
-async def _peek(stream: ByteStream) -> bytes:
-    while True:
-        try:
-            return stream.plain.socket.recv(1, socket.MSG_PEEK)
-        except BlockingIOError:
-            await stream.plain.wait(POLLIN)
-
-
-async def _write(stream: ByteStream, record: bytes, fds: list[int] | None = None) -> None:
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-    while record:
-        try:
-            record = record[stream.plain.socket.sendmsg([record], rights, socket.MSG_NOSIGNAL) :]
-            rights = []
-        except BlockingIOError:
-            await stream.plain.wait(POLLOUT)
-        except OSError as error:
-            raise _explain(stream, error) from None
-
-
-async def _read(
-    stream: ByteStream, handshake: Handshake, fds: list[int] | None = None
-) -> dict[str, Any]:
-    """Reads a record, and into `fds` one passed descriptor. The kernel discards any other."""
-    while True:
-        room = socket.CMSG_LEN(4) if fds == [] else 0
-        try:
-            data, extras, _, _ = stream.plain.socket.recvmsg(
-                handshake.missing(), room, socket.MSG_CMSG_CLOEXEC
-            )
-        except BlockingIOError:
-            await stream.plain.wait(POLLIN)
-            continue
-        for level, what, numbers in extras:
-            if fds is not None and (level, what) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
-                fds.extend(array.array("i", numbers))
-        if not data:
-            raise _explain(stream, ConnectionResetError("closed during the handshake"))
-        if (fields := handshake.feed(data)) is not None:
-            return fields
-
-
-def _explain(stream: ByteStream, error: OSError) -> Exception:
-    failure = None if stream.tunnel is None else stream.tunnel.failure
-    if not isinstance(failure, ssl.SSLError):
-        return failure or error
-    if isinstance(failure, ssl.SSLCertVerificationError):
-        cause = f"our authority does not vouch for its certificate ({failure.verify_message})"
-    elif "ALERT" in (failure.reason or ""):
-        cause = f"it rejected our certificate ({failure.reason})"
-    else:
-        cause = f"it does not seem to use TLS ({failure.reason})"
-    return HandshakeError(
-        f"TLS failed: {cause}. Every member needs a current certificate from the same authority."
-    )

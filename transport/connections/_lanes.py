@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kungfu.transport.connections._handshaker import Purpose
+from kungfu.transport.connections._link import Stream
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.protocol._call import RouterCall
 
@@ -21,24 +22,29 @@ class Lane:
     through `.link` alone. Stop using both, on every thread, before closing the lane or its router.
     """
 
-    def __init__(self, stream: ByteStream, peer: str, registry: set["Lane"]) -> None:
+    def __init__(self, stream: Stream, peer: str, registry: set["Lane"]) -> None:
         self.peer = peer
-        self.socket: socket.socket = stream.plain.socket
         self.link: Any = stream.link
         self.is_local = stream.is_local
         self.has_rings = stream.rings is not None
-        self._stream, self._registry = stream, registry
+        # For our own layers, whose lanes between hosts are resumable and so have no one socket.
+        self.stream, self._registry = stream, registry
         registry.add(self)
+
+    @property
+    def socket(self) -> socket.socket:
+        assert isinstance(self.stream, ByteStream)
+        return self.stream.plain.socket
 
     def close(self) -> None:
         """Closes now. Between hosts, what was sent and is not yet acknowledged may be lost."""
         self._registry.discard(self)
-        self._stream.close()
+        self.stream.close()
 
     async def finish(self, timeout: float) -> None:
         """Closes once the peer's host has all that was sent, or at the latest after `timeout`."""
         try:
-            await self._stream.finish(timeout)
+            await self.stream.finish(timeout)
         finally:
             self.close()
 

@@ -13,15 +13,17 @@ from functools import partial
 from select import POLLIN
 
 from kungfu.transport.addresses import advertised, split_address, tcp_endpoints, unix_endpoint
-from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
+from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose, Welcome
 from kungfu.transport.connections._lanes import LaneAcceptor
-from kungfu.transport.connections._resources import OwnedSocket, RouterResources
+from kungfu.transport.connections._link import Stream
+from kungfu.transport.connections._link_table import LinkTable
+from kungfu.transport.connections._resources import OwnedSocket
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError, TransportError
 
 logger = logging.getLogger("kungfu")
 
-# Well under the usual limit of 1024 descriptors, even at the three that TLS takes for each.
+# Well under the usual limit of 1024 descriptors.
 MOST_AWAITING_HELLO = 128
 _MOST_AWAITING_PROOF = 4096
 # Few enough that a member's hello is read before newer connections can push it out.
@@ -32,22 +34,24 @@ _BACKLOG = 4096
 class Listener:
     def __init__(
         self,
-        resources: RouterResources,
+        links: LinkTable,
         handshaker: Handshaker,
         family: int,
         timeout: float,
         lanes: LaneAcceptor,
-        on_peer: Callable[[ByteStream, Identity, Purpose], None],
+        on_peer: Callable[[Stream, Identity, Purpose], None],
     ) -> None:
-        self._resources, self._handshaker, self._family = resources, handshaker, family
+        self._resources, self._links = links.resources, links
+        self._handshaker, self._family = handshaker, family
         # A dialler that has sent a valid hello may just be busy, so it gets as long as a call.
-        self._proof_timeout = max(timeout, handshaker.link_timeout)
+        self._proof_timeout = max(timeout, handshaker.times.timeout)
         self._lanes, self._on_peer = lanes, on_peer
         self._sockets: list[OwnedSocket] = []
         # Oldest first.
         self._awaiting_hello: dict[ByteStream, asyncio.Task[None]] = {}
         self._awaiting_proof: dict[ByteStream, asyncio.Task[None]] = {}
         self._admitted: set[ByteStream] = set()
+        self._only_resumes = False
 
     async def bind(self, address: str, advertise: str | None) -> str:
         """Starts listening, and returns the address that peers dial."""
@@ -68,6 +72,13 @@ class Listener:
         for listening in self._sockets:
             self._resume(listening)
         return public
+
+    def admit_only_resumes(self) -> None:
+        """For a router that is closing: its links may yet break before all is delivered."""
+        self._only_resumes = True
+        for listening in self._sockets:
+            if listening.socket.family == socket.AF_UNIX or not self._links.open:
+                listening.close()
 
     def close(self) -> None:
         for listening in self._sockets:
@@ -114,7 +125,7 @@ class Listener:
     def _accept(self, listening: OwnedSocket) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
             try:
-                stream = ByteStream(self._resources, listening.socket.accept()[0])
+                stream = ByteStream(self._resources, *listening.socket.accept())
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -139,16 +150,24 @@ class Listener:
             deadline.reschedule(self._resources.loop.time() + self._proof_timeout)
 
         try:
-            async with asyncio.timeout(self._handshaker.link_timeout) as deadline:
+            async with asyncio.timeout(self._handshaker.times.timeout) as deadline:
                 identity, purpose = await self._handshaker.as_acceptor(
-                    stream, on_hello, self._lanes.has_room
+                    stream, on_hello, self._answer
                 )
+            link = purpose.link and self._links.accept(stream, identity, purpose.link)
         except (OSError, HandshakeError) as error:
             logger.debug("dropped a connection during its handshake: %r", error)
             return
         del self._awaiting_proof[stream]
         self._admitted.add(stream)
-        self._on_peer(stream, identity, purpose)
+        if link or purpose.link is None:
+            self._on_peer(link or stream, identity, purpose)
+
+    def _answer(self, identity: Identity, purpose: Purpose) -> Welcome:
+        if purpose.link is not None and (welcome := self._links.answer(purpose.link)):
+            return welcome
+        has_room = purpose.lane is None or self._lanes.has_room(identity.address, purpose.lane)
+        return Welcome(busy=self._only_resumes or not has_room)
 
     def _clean_up(self, stream: ByteStream, task: asyncio.Task[None]) -> None:
         self._awaiting_hello.pop(stream, None)

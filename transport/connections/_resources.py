@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from select import POLLIN, POLLOUT
 from typing import Any
 
@@ -31,9 +31,9 @@ class RouterResources:
         if not task.cancelled() and task.exception() is not None:
             logger.error("a task of the router failed", exc_info=task.exception())
 
-    def cancel_tasks(self) -> set[asyncio.Task[None]]:
+    def cancel_tasks(self, spared: Collection[asyncio.Task[None]] = ()) -> set[asyncio.Task[None]]:
         # A control handler may be the one that closes the router.
-        others = {task for task in self._tasks if task is not asyncio.current_task()}
+        others = self._tasks - {asyncio.current_task(), *spared}
         for task in others:
             task.cancel()
         return others

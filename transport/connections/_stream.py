@@ -1,35 +1,68 @@
-"""One connection's bytes, whether they travel by TCP, TLS, a Unix socket or shared memory."""
+"""One connection: a TCP or Unix socket, with its TLS or its shared-memory rings."""
 
-import array
 import asyncio
 import contextlib
-import fcntl
+import errno
+import os
+import select
 import socket
-import ssl
-import termios
+from collections.abc import Callable
 from typing import Any
 
 from kungfu.native import SharedMapping, ffi, lib
+from kungfu.transport.addresses import SocketAddress
 from kungfu.transport.connections._resources import OwnedSocket, RouterResources
-from kungfu.transport.connections._tls import TlsTunnel
+from kungfu.transport.connections._tcp import has_unacknowledged
+from kungfu.transport.connections._tls import TlsContext
+from kungfu.transport.connections._tunnel import TlsTunnel
 
 
 class ByteStream:
-    def __init__(self, resources: RouterResources, sock: socket.socket) -> None:
+    """Carries a handshake. Then it is used as it is, or serves a resumable link."""
+
+    # Only a resumable link has more to say of its end than an errno.
+    failure = None
+
+    def __init__(self, resources: RouterResources, sock: socket.socket, remote: Any) -> None:
         self.resources = resources
         self.is_local = sock.family == socket.AF_UNIX
-        # The two differ under TLS: `wire` faces the network, and `plain` the user.
+        # The two differ with a tunnel: `wire` faces the network, and `plain` the user.
         self.wire = self.plain = OwnedSocket(resources, sock)
         self.link: Any = ffi.new("kf_link *", {"fd": self.plain.fd})
-        self.tunnel: TlsTunnel | None = None
+        self.tls: Any = ffi.NULL
         self.rings: SharedMapping | None = None
+        self.endpoint: SocketAddress = sock.family, remote
+        self._tunnel: TlsTunnel | None = None
         if not self.is_local:
             with contextlib.suppress(OSError):  # Already reset: the first read will say so.
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def encrypt(self, context: ssl.SSLContext, *, server: bool) -> None:
-        self.tunnel = TlsTunnel(self.wire, context, server=server)
-        self.plain = self.tunnel.plain
+    @property
+    def closed(self) -> bool:
+        return self.wire.closed
+
+    def has_ended(self) -> bool:
+        """Whether the peer has closed its end, though not all may have been read."""
+        poll = select.poll()
+        poll.register(self.plain.fd, select.POLLRDHUP)
+        return bool(poll.poll(0))
+
+    def watch(self, events: int, callback: Callable[[], None] | None = None) -> None:
+        self.plain.watch(events, callback)
+
+    def fail(self, code: int) -> None:
+        """Ends the stream for both sides. The user gets what has been received first."""
+        with contextlib.suppress(OSError):
+            self.plain.socket.shutdown(socket.SHUT_RDWR)
+
+    def encrypt(self, context: TlsContext, *, server: bool) -> None:
+        self.tls = lib.kf_tls_new(context.native, self.wire.fd, server)
+        if not self.tls:
+            raise MemoryError("no memory is left for TLS")
+
+    def open_tunnel(self) -> None:
+        self._tunnel = TlsTunnel(self.wire, self.tls)
+        self.plain = self._tunnel.plain
         self.link.fd = self.plain.fd
 
     def map_rings(self, fd: int, side: int) -> None:
@@ -42,33 +75,16 @@ class ByteStream:
             self.rings.close()
             self.rings = None
 
-    def enable_keepalive(self, within: float, *, even_while_sending: bool) -> None:
-        """Has the kernel probe the link. It answers for a process that is busy or frozen.
-
-        Keepalive alone works only while nothing waits to be acknowledged. TCP_USER_TIMEOUT covers
-        that case, but also kills a healthy peer that is not reading: it suits quiet links only.
-        """
-        if self.is_local:
-            return
-        within = min(within, 86400)
-        interval = max(1, int(within / 10))
-        sock = self.wire.socket
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-        probes = max(1, int(0.7 * within / interval) - 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
-        if even_while_sending:
-            # A write just before the probes give up starts the count again, so it must fit twice.
-            milliseconds = max(500, int(0.35 * within * 1000))
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-
     def close(self) -> None:
         self.link.fd = -1
         self.drop_rings()
-        if self.tunnel is not None:
-            self.tunnel.close()
+        if self._tunnel is not None:
+            self._tunnel.close()
         self.wire.close()
+        tls, self.tls = self.tls, ffi.NULL
+        # A fork may have caught another thread inside OpenSSL.
+        if tls and not self.resources.abandoned:
+            lib.kf_tls_free(tls)
 
     async def finish(self, timeout: float) -> None:
         """Closes once the peer's kernel has all that we sent, however busy the peer itself is.
@@ -76,14 +92,14 @@ class ByteStream:
         Closing a TCP socket sooner lets any late input reset it, which discards unsent output.
         """
         try:
-            if self.is_local or self.wire.closed or self.resources.abandoned:
+            if self.is_local or self.closed or self.resources.abandoned:
                 return
             loop = self.resources.loop
             deadline, pause = loop.time() + timeout, 0.001
             with contextlib.suppress(OSError):
                 self.plain.socket.shutdown(socket.SHUT_WR)
             # No event tells of an acknowledgement, so this polls.
-            while not self.wire.closed and not self._delivered() and loop.time() < deadline:
+            while not self.closed and not self._delivered() and loop.time() < deadline:
                 await asyncio.sleep(pause)
                 pause = min(1.5 * pause, 0.01)
         finally:
@@ -91,12 +107,9 @@ class ByteStream:
 
     def _delivered(self) -> bool:
         peer_ended = self._discard_input()
-        if self.tunnel is not None and not self.tunnel.flushed:
+        if self._tunnel is not None and not self._tunnel.flushed:
             return False
-        unacknowledged = array.array("i", [0])
-        fcntl.ioctl(self.wire.fd, termios.TIOCOUTQ, unacknowledged)
-        # The FIN counts as one byte, and its acknowledgement is often delayed.
-        return peer_ended or unacknowledged[0] <= 1
+        return peer_ended or not has_unacknowledged(self.wire.socket)
 
     def _discard_input(self) -> bool:
         try:
@@ -105,3 +118,27 @@ class ByteStream:
             return False
         except OSError:
             return True
+
+
+async def connect_by_tcp(
+    resources: RouterResources, endpoint: SocketAddress, timeout: float
+) -> ByteStream:
+    family, remote = endpoint
+    stream = ByteStream(resources, sock := socket.socket(family), remote)
+    try:
+        code = sock.connect_ex(remote)
+        if code == errno.EINPROGRESS:
+            await stream.wire.wait(select.POLLOUT, timeout)
+            # Asks the kernel, not the clock: it may be this loop that was slow.
+            code = sock.connect_ex(remote)
+        if code == errno.EALREADY:
+            code = errno.ETIMEDOUT
+        # Dialling a free port of this machine can connect the socket to itself.
+        if code in (0, errno.EISCONN):
+            code = errno.ECONNREFUSED if sock.getsockname() == sock.getpeername() else 0
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        stream.close()
+        raise
+    return stream

@@ -1,20 +1,17 @@
-"""TLS as a tunnel, so that handshakes, messages and the C engine all see a plain socket.
+"""A router's TLS settings, and the errors of TLS. The work is done in C, by OpenSSL."""
 
-user's socket <-> inner socket <-> TlsTunnel <-> outer socket <-> network
-"""
-
-import contextlib
+import errno
+import hmac
 import os
-import socket
-import ssl
 from dataclasses import dataclass
-from select import POLLIN, POLLOUT
+from pathlib import Path
+from typing import Any
 
-from kungfu.transport.connections._resources import OwnedSocket
-from kungfu.transport.errors import TransportError
+from kungfu.native import ffi, lib
+from kungfu.transport.errors import HandshakeError, TransportError
+from kungfu.transport.secret import HOW_TO_SHARE, PUBLIC_SECRET
 
-_BLOCK = 256 << 10
-_ROUNDS_PER_TURN = 16
+SAME_ENCRYPTION = "Give every member the same encrypt= (KUNGFU_ENCRYPT), and tls= to all or none."
 
 
 @dataclass(frozen=True)
@@ -26,150 +23,64 @@ class TLS:
     authority: str | os.PathLike[str]
 
 
-def make_context(tls: TLS, *, server: bool) -> ssl.SSLContext:
-    def refuse_to_prompt() -> str:
-        raise TransportError(f"the TLS key {tls.key} has a passphrase. Give one without.")
+class TlsContext:
+    """A router's certificates or, with none, a key that is derived from its secret."""
 
-    for role, path in vars(tls).items():
-        try:
-            open(path, "rb").close()
-        except OSError as error:
-            raise TransportError(f"cannot read the TLS {role} {path}: {error.strerror}") from error
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    # One certificate usually serves a whole job, whose hosts are not known when it is signed.
-    context.check_hostname = False
-    context.verify_mode = ssl.CERT_REQUIRED
-    if server:
-        context.num_tickets = 0
-    try:
-        context.load_verify_locations(tls.authority)
-    except ssl.SSLError as error:
-        raise TransportError(f"the TLS authority {tls.authority} is no PEM certificate") from error
-    try:
-        context.load_cert_chain(tls.certificate, tls.key, refuse_to_prompt)
-    except ssl.SSLError as error:
-        raise TransportError(
-            f"the TLS certificate {tls.certificate} and key {tls.key} are not a matching pair of "
-            f"PEM files: {error}"
-        ) from error
-    return context
-
-
-class TlsTunnel:
-    """Encrypts between two sockets. It holds about one block each way, so back-pressure passes."""
-
-    def __init__(self, outer: OwnedSocket, context: ssl.SSLContext, *, server: bool) -> None:
-        self._outer = outer
-        self._inner, self.plain = (OwnedSocket(outer.resources, s) for s in socket.socketpair())
-        self._from_network, self._to_network = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._session = context.wrap_bio(self._from_network, self._to_network, server_side=server)
-        self._encrypted = self._decrypted = memoryview(b"")
-        self._established = self._network_ended = self._delivered_all = False
-        self._inner_events = self._outer_events = 0
-        # Everything written to `plain` before it was shut down has left, or never will.
-        self.flushed = False
-        self.failure: OSError | None = None
-        self._pump()
-
-    def close(self) -> None:
-        # Like a plain socket, pass on what was written if that takes no waiting.
-        if not self._outer.closed and not self._outer.resources.abandoned:
-            for _ in range(_ROUNDS_PER_TURN):
-                if not self._move_outward():
-                    break
-        for owned in (self.plain, self._inner, self._outer):
-            owned.close()
-
-    def _pump(self) -> None:
-        if self._outer.closed:
-            return
-        for _ in range(_ROUNDS_PER_TURN):
-            self._inner_events = self._outer_events = 0
-            if not self._move_inward() | self._move_outward():
-                self._inner.watch(self._inner_events, self._pump)
-                self._outer.watch(self._outer_events, self._pump)
-                return
-        self._inner.watch(0)
-        self._outer.watch(0)
-        self._outer.resources.loop.call_soon(self._pump)
-
-    def _move_inward(self) -> bool:
-        if self._delivered_all:
-            return False
-        if self._decrypted:
-            try:
-                sent = self._inner.socket.send(self._decrypted, socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                self._inner_events |= POLLOUT
-                return False
-            except OSError:
-                sent = len(self._decrypted)
-            self._decrypted = self._decrypted[sent:]
-        elif decrypted := self._decrypt():
-            self._decrypted = memoryview(decrypted)
-        elif self._network_ended:
-            # The alert that explains a failure must leave before our user closes the tunnel.
-            self._move_outward()
-            self._delivered_all = True
-            _shut_down(self._inner, socket.SHUT_WR)
+    def __init__(self, tls: TLS | None, secret: bytes) -> None:
+        self._has_certificates = tls is not None
+        if tls is not None:
+            arguments = [ffi.NULL, *(_readable(role, path) for role, path in vars(tls).items())]
+        elif secret == PUBLIC_SECRET:
+            raise TransportError(
+                f"encryption is keyed from the secret, and anyone knows {secret.decode()!r}. "
+                "Use a secret of your own, or certificates."
+            )
         else:
-            try:
-                data = self._outer.socket.recv(_BLOCK)
-            except BlockingIOError:
-                self._outer_events |= POLLIN
-                return False
-            except OSError as error:
-                self.failure, data = self.failure or error, b""
-            self._from_network.write(data)
-            self._network_ended = not data
-        return True
+            arguments = [hmac.digest(secret, b"KungFu TLS key", "sha256"), *[ffi.NULL] * 3]
+        problem = ffi.new("kf_tls_problem *")
+        if not (native := lib.kf_tls_context_new(*arguments, problem)):
+            raise TransportError(_explain_setup(tls, problem.kind, _text(problem.reason)))
+        self.native = ffi.gc(native, lib.kf_tls_context_free)
 
-    def _decrypt(self) -> bytes:
-        records = []
-        try:
-            if not self._established:
-                self._session.do_handshake()
-                self._established = True
-            while record := self._session.read(16 << 10):
-                records.append(record)
-            self._network_ended = True
-        except ssl.SSLWantReadError:
-            pass
-        except ssl.SSLError as error:
-            if not isinstance(self.failure, ssl.SSLError):
-                self.failure = error
-            self._network_ended = True
-        return b"".join(records)
-
-    def _move_outward(self) -> bool:
-        if self.flushed:
-            return False
-        self._encrypted = self._encrypted or memoryview(self._to_network.read())
-        sending = bool(self._encrypted)
-        try:
-            if sending:
-                sent = self._outer.socket.send(self._encrypted, socket.MSG_NOSIGNAL)
-                self._encrypted = self._encrypted[sent:]
-            elif not self._established:
-                return False
-            elif data := self._inner.socket.recv(_BLOCK):
-                self._session.write(data)
-            else:
-                self.flushed = True
-                _shut_down(self._outer, socket.SHUT_WR)
-        except BlockingIOError:
-            if sending:
-                self._outer_events |= POLLOUT
-            else:
-                self._inner_events |= POLLIN
-            return False
-        except OSError as error:
-            self.failure, self.flushed = self.failure or error, True
-            _shut_down(self._inner, socket.SHUT_RD)
-        return True
+    def explain(self, session: Any, code: int) -> Exception:
+        """The error for a call on `session` that returned -`code` during a handshake."""
+        if code not in (errno.EBADMSG, errno.ECONNABORTED) or not lib.kf_tls_failure(session):
+            return OSError(code, os.strerror(code))
+        reason = _text(lib.kf_tls_failure(session))
+        refusal = lib.kf_tls_certificate_failure(session)
+        advice = "Every member needs a current certificate from the same authority."
+        if code == errno.ECONNABORTED and self._has_certificates:
+            cause = f"it rejected our certificate, or has none ({reason})"
+        elif code == errno.ECONNABORTED:
+            cause, advice = f"the job secret differs ({reason})", HOW_TO_SHARE
+        elif refusal and self._has_certificates:
+            cause = f"our authority does not vouch for its certificate ({_text(refusal)})"
+        else:
+            cause = "it uses certificates" if refusal else f"it does not seem to use TLS ({reason})"
+            advice = SAME_ENCRYPTION
+        return HandshakeError(f"TLS failed: {cause}. {advice}")
 
 
-def _shut_down(owned: OwnedSocket, how: int) -> None:
-    with contextlib.suppress(OSError):
-        owned.socket.shutdown(how)
+def _text(characters: Any) -> str:
+    return str(ffi.string(characters).decode(errors="replace"))
+
+
+def _readable(role: str, path: str | os.PathLike[str]) -> bytes:
+    try:
+        open(path, "rb").close()
+    except OSError as error:
+        raise TransportError(f"cannot read the TLS {role} {path}: {error.strerror}") from error
+    return os.fsencode(path)
+
+
+def _explain_setup(tls: TLS | None, kind: int, reason: str) -> str:
+    if tls is None or kind == lib.KF_TLS_NO_LIBRARY:
+        return f"cannot set up TLS ({reason}). Install OpenSSL 3, such as Debian's libssl3."
+    if kind == lib.KF_TLS_BAD_AUTHORITY:
+        return f"the TLS authority {tls.authority} is no PEM certificate"
+    if b"ENCRYPTED" in Path(tls.key).read_bytes():
+        return f"the TLS key {tls.key} has a passphrase. Give one without."
+    return (
+        f"the TLS certificate {tls.certificate} and key {tls.key} are not a matching pair of "
+        f"PEM files: {reason}"
+    )

@@ -4,7 +4,7 @@
     HELLO      nonce, job, identity, purpose  ->
                <-  nonce, identity, rings?    CHALLENGE
     PROOF      rings? (with their memory)     ->
-               <-  rings?, busy?              WELCOME
+               <-  rings?, busy?, offset      WELCOME
 
 Those are a router's fields. Each record carries an HMAC, under the job's secret, of itself and of
 the record before it. So the challenge proves the acceptor, and the proof the dialler, each against
@@ -15,6 +15,7 @@ before its HMAC is checked.
 import hmac
 import struct
 from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import msgpack
@@ -22,7 +23,7 @@ import msgpack
 from kungfu.transport.errors import HandshakeError
 from kungfu.transport.secret import HOW_TO_SHARE
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 # The steps after the hello count on from it.
 REFUSAL, HELLO = 0, 1
 
@@ -41,10 +42,11 @@ _IDENTITY = {"nonce": bytes, "address": str, "incarnation": bytes, "age": float}
 _ROUTER_FORMAT = HandshakeFormat(
     b"KungFu",
     [
-        {**_IDENTITY, "job": str, "version": int, "kind": int, "lane": (bytes, type(None))},
+        {**_IDENTITY, "job": str, "version": int, "kind": int}
+        | {"lane": (bytes, NoneType), "link": (list, NoneType)},
         {**_IDENTITY, "rings": bool},
         {"rings": bool},
-        {"rings": bool, "busy": bool},
+        {"rings": bool, "busy": bool, "received": int, "ended": (str, NoneType)},
     ],
 )
 

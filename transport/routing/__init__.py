@@ -1,4 +1,6 @@
 """The `Router`: its public calls, its table of peers, and what other layers may ask of it."""
 
 from kungfu.transport.routing._router import close_hooks as close_hooks
+from kungfu.transport.routing._router import link_fault_hooks as link_fault_hooks
+from kungfu.transport.routing._router import open_resumable_lane as open_resumable_lane
 from kungfu.transport.routing._router import stats_of as stats_of

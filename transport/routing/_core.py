@@ -6,9 +6,10 @@ from collections.abc import Callable
 from kungfu.transport.connections._dialler import Dialler
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
 from kungfu.transport.connections._lanes import Lane, LaneAcceptor
+from kungfu.transport.connections._link import Stream
+from kungfu.transport.connections._link_table import LinkTable
 from kungfu.transport.connections._listener import Listener
 from kungfu.transport.connections._resources import RouterResources
-from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import TransportError, TransportTimeoutError
 from kungfu.transport.protocol import Mailbox, Send
 from kungfu.transport.protocol._call import RouterCall
@@ -25,11 +26,10 @@ class RouterCore:
         self.why_unusable: str | None = "has not started. Use `async with`, or await start()."
         self.started_at = 0.0
         self.resources, self.mailbox, self.lanes = RouterResources(), Mailbox(), LaneAcceptor()
-        self.dialler = Dialler(self.resources, handshaker, family)
+        self.links = LinkTable(self.resources, handshaker, family)
+        self.dialler = Dialler(self.links, handshaker, family)
         self.peers = PeerTable(self.resources, self.dialler, self.mailbox, self.lanes)
-        self.listener = Listener(
-            self.resources, handshaker, family, timeout, self.lanes, self._on_peer
-        )
+        self.listener = Listener(self.links, handshaker, family, timeout, self.lanes, self._on_peer)
         self._calls: set[RouterCall] = set()
         self._calls_until_yield = _CALLS_PER_YIELD
 
@@ -104,8 +104,8 @@ class RouterCore:
                 timer.cancel()
 
     async def close(self, timeout: float) -> None:
-        self.listener.close()
-        tasks = self.resources.cancel_tasks()
+        self.listener.admit_only_resumes()
+        self.resources.cancel_tasks(spared=self.links.resuming)
         peers = set(self.peers.by_address.values())
         channels = [channel for peer in peers for channel in peer.channels]
         outboxes = {channel.outbox for channel in channels}
@@ -119,7 +119,8 @@ class RouterCore:
                 *(channel.leave(timeout) for channel in channels),
                 *(lane.finish(timeout) for lane in lanes),
             )
-            if tasks:
+            self.listener.close()
+            if tasks := self.resources.cancel_tasks():
                 # Ours end at once. The deadline is for a handler that resists cancelling.
                 await asyncio.wait(tasks, timeout=max(timeout, 1))
         finally:
@@ -128,6 +129,8 @@ class RouterCore:
                 channel.stream.close()
             for lane in lanes:
                 lane.close()
+            self.links.close()
+            self.resources.cancel_tasks()
             for owned in list(self.resources.sockets):
                 owned.close()
             for peer in peers:
@@ -141,7 +144,7 @@ class RouterCore:
             if not unless(call):
                 call.fail(TransportError("the router was closed during the call"))
 
-    def _on_peer(self, stream: ByteStream, identity: Identity, purpose: Purpose) -> None:
+    def _on_peer(self, stream: Stream, identity: Identity, purpose: Purpose) -> None:
         peer = self.peers.identify(identity, stream)
         if purpose.lane is None:
             peer.attach(stream, purpose.kind)

@@ -11,15 +11,14 @@ import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from kungfu.transport.addresses import normalise, split_address
 from kungfu.transport.connections._channel import MessageChannel
 from kungfu.transport.connections._dialler import Dialler
 from kungfu.transport.connections._handshaker import WATCH, Identity, Purpose
 from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneAcceptor, OpenLane
+from kungfu.transport.connections._link import Stream
 from kungfu.transport.connections._resources import RouterResources
-from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError, PeerGoneError
 from kungfu.transport.protocol import Inbox, Mailbox, Receive
 from kungfu.transport.protocol._call import RouterCall
@@ -50,14 +49,14 @@ class Peer:
         self._dials: dict[int | OpenLane, asyncio.Task[None]] = {}
         self._dial_reports: dict[int | OpenLane, tuple[str, OSError | None]] = {}
         self._grace: asyncio.TimerHandle | None = None
-        # The open links, and what closed ones sent and received. Other threads read it whole.
-        self._traffic: tuple[list[Any], int, int] = [], 0, 0
+        # The open streams, and what closed ones sent and received. Other threads read it whole.
+        self._traffic: tuple[list[Stream], int, int] = [], 0, 0
 
-    def count_traffic(self, stream: ByteStream) -> None:
-        links, sent, received = self._traffic
-        closed = [link for link in links if link.fd < 0]
+    def count_traffic(self, stream: Stream) -> None:
+        streams, sent, received = self._traffic
+        closed = [each.link for each in streams if each.closed]
         self._traffic = (
-            [*(link for link in links if link.fd >= 0), stream.link],
+            [*(each for each in streams if not each.closed), stream],
             sent + sum(link.sent for link in closed),
             received + sum(link.received for link in closed),
         )
@@ -65,7 +64,8 @@ class Peer:
     @property
     def traffic(self) -> tuple[int, int]:
         """The bytes sent and received on all connections, lanes included. For any thread."""
-        links, sent, received = self._traffic
+        streams, sent, received = self._traffic
+        links = [each.link for each in streams]
         return sent + sum(k.sent for k in links), received + sum(k.received for k in links)
 
     def gone_error(self) -> PeerGoneError:
@@ -125,7 +125,7 @@ class Peer:
             self.why_leaving, self.is_gone = None, False
         self._incarnation = identity.incarnation
 
-    def attach(self, stream: ByteStream, kind: int) -> None:
+    def attach(self, stream: Stream, kind: int) -> None:
         if self.is_gone:
             stream.close()
             return
@@ -217,7 +217,7 @@ class Peer:
             if self.why_leaving is not None:
                 self.lose(self.why_leaving, orderly=True)
 
-    def _on_reached(self, key: int | OpenLane, stream: ByteStream, identity: Identity) -> None:
+    def _on_reached(self, key: int | OpenLane, stream: Stream, identity: Identity) -> None:
         peer = self._table.identify(identity, stream, dialled=self)
         if isinstance(key, OpenLane):
             if key.done:
@@ -230,8 +230,6 @@ class Peer:
                 peer.watch()
             return
         peer.attach(stream, key)
-        if not stream.is_local and peer.why_leaving is None:
-            peer._dial(WATCH)
 
     def _on_refusal(self, key: int | OpenLane, error: Exception) -> None:
         if isinstance(key, OpenLane):
@@ -265,7 +263,7 @@ class PeerTable:
             self.by_address[address] = Peer(self, address)
         return self.by_address[address]
 
-    def identify(self, identity: Identity, stream: ByteStream, dialled: Peer | None = None) -> Peer:
+    def identify(self, identity: Identity, stream: Stream, dialled: Peer | None = None) -> Peer:
         """The peer on a new stream. If we dialled another address, that one becomes an alias."""
         peer = self.by_address.setdefault(identity.address, Peer(self, identity.address))
         peer.note_incarnation(identity)

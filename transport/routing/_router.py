@@ -22,7 +22,8 @@ from kungfu.transport.arguments import (
 )
 from kungfu.transport.connections._handshaker import Handshaker, Purpose
 from kungfu.transport.connections._lanes import AcceptLane, Lane, OpenLane
-from kungfu.transport.connections._tls import TLS
+from kungfu.transport.connections._tcp import LinkTimes
+from kungfu.transport.connections._tls import TLS, TlsContext
 from kungfu.transport.errors import TransportError
 from kungfu.transport.protocol import Ping, Receive, Send
 from kungfu.transport.protocol.frames import LARGEST_CONTROL_MESSAGE, Kind
@@ -39,9 +40,9 @@ _started: "weakref.WeakSet[Router]" = weakref.WeakSet()
 class Router:
     """Sends named messages to other routers, on the loop that starts it and from no other thread.
 
-    `timeout` is the default deadline of calls, and a dead link is noticed within `link_timeout`.
-    Peers must agree on `secret`, `job_id`, `version` and the use of `tls`. An empty `secret`
-    stands for the default one. `advertise` is the address that peers dial, if not the one bound.
+    `timeout` is the default deadline of calls, and a link outlasts outages of `link_timeout`.
+    Peers must agree on `secret`, `job_id`, `version`, `encrypt` and the use of `tls`. An empty
+    `secret` stands for the default one. `advertise` is what peers dial, if not the address bound.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Router:
         shared_memory: bool = True,
         timeout: float = 1800,
         link_timeout: float = 30,
+        encrypt: bool = False,
         tls: TLS | None = None,
         family: int = socket.AF_UNSPEC,
     ) -> None:
@@ -72,6 +74,8 @@ class Router:
             raise ValueError(f"version= must be from 0 to 2**64 - 1, not {version}")
         if family not in (socket.AF_UNSPEC, socket.AF_INET, socket.AF_INET6):
             raise ValueError(f"family= is socket.AF_UNSPEC, AF_INET or AF_INET6, not {family!r}")
+        if not isinstance(encrypt, bool):
+            raise TypeError(f"encrypt= is True or False, not {encrypt!r}")
         if tls is not None and not isinstance(tls, TLS):
             raise TypeError(f"tls= is TLS(certificate, key, authority), not {type(tls).__name__}")
         if check_seconds(link_timeout, "link_timeout=") == 0:
@@ -79,9 +83,9 @@ class Router:
         self.shared_memory = bool(shared_memory)
         self.timeout = check_seconds(timeout, "timeout=")
         self._bind, self._advertise = address, advertise
-        self._handshaker = Handshaker(
-            secret or default_secret(), job_id, version, self.shared_memory, link_timeout, tls
-        )
+        secret, times = secret or default_secret(), LinkTimes.for_timeout(link_timeout)
+        context = TlsContext(tls, secret) if encrypt or tls is not None else None
+        self._handshaker = Handshaker(secret, job_id, version, self.shared_memory, times, context)
         self._core = RouterCore(self._handshaker, family, self.timeout)
         self._handlers = ControlHandlers(self._core)
         self._close_hooks: list[Callable[[float], Awaitable[None]]] = []
@@ -120,7 +124,7 @@ class Router:
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Delivers what was sent, for at most `timeout` (by default `link_timeout`), and closes."""
-        seconds = check_timeout(timeout, self._handshaker.link_timeout)
+        seconds = check_timeout(timeout, self._handshaker.times.timeout)
         if self._core.resources.abandoned:
             return
         async with AsyncExitStack() as closing:
@@ -145,8 +149,8 @@ class Router:
         if self in _started:
             self._core.resources.abandon()
         for lane in self._core.lanes.open:
-            # The child lacks the rings' memory.
-            lane.link.incoming = lane.link.outgoing = ffi.NULL
+            # The child lacks the rings' memory, and may have caught a link's lock held.
+            lane.link.incoming = lane.link.outgoing = lane.link.resumable = ffi.NULL
 
     async def send(
         self,
@@ -241,8 +245,14 @@ class Router:
 
         A `Kind.CONTROL` lane fails when its link goes dark. It must be read promptly or stay quiet.
         """
+        purpose = Purpose(check_kind(kind), encode_name(name), rings, is_raw=True)
+        return await self._open_lane(peer, name, purpose, timeout)
+
+    async def _open_lane(
+        self, peer: str, name: str, purpose: Purpose, timeout: float | None
+    ) -> Lane:
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
-        call = OpenLane(Purpose(check_kind(kind), encode_name(name), rings))
+        call = OpenLane(purpose)
         await core.run(call, peer, seconds, f"opening the lane {name!r} to {peer}")
         assert call.lane is not None
         return call.lane
@@ -276,6 +286,21 @@ class RouterStats(NamedTuple):
     traffic: dict[str, tuple[int, int]]
     failed_dials: int
     started_at: float
+    # The resumes and the bad records, for each peer that has had any.
+    link_faults: dict[str, tuple[int, int]]
+
+
+async def open_resumable_lane(
+    router: Router, peer: str, name: str, *, rings: bool = False, timeout: float
+) -> Lane:
+    """Opens a lane that is checked and resumed like messages. Its bytes go through `.link`."""
+    purpose = Purpose(Kind.COLLECTIVE, encode_name(name), rings)
+    return await router._open_lane(peer, name, purpose, timeout)
+
+
+def link_fault_hooks(router: Router) -> list[Callable[[], None]]:
+    """The list of functions that the router's loop calls after each resume or bad record."""
+    return router._core.links.fault_hooks
 
 
 def close_hooks(router: Router) -> list[Callable[[float], Awaitable[None]]]:
@@ -289,7 +314,8 @@ def close_hooks(router: Router) -> list[Callable[[float], Awaitable[None]]]:
 def stats_of(router: Router) -> RouterStats:
     """What the router has counted so far. Any thread may ask."""
     core = router._core
-    return RouterStats(core.peers.traffic(), core.dialler.retries, core.started_at)
+    faults = core.links.faults.copy()
+    return RouterStats(core.peers.traffic(), core.dialler.retries, core.started_at, faults)
 
 
 def _after_fork() -> None:

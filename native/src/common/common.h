@@ -1,5 +1,6 @@
 /* Small types and functions that every folder uses. */
 #pragma once
+#include <errno.h>
 #include <stdint.h>
 #include <time.h>
 #include <unistd.h>
@@ -27,6 +28,9 @@ static inline struct timespec timespec_of(uint64_t nanoseconds) {
     return (struct timespec){(time_t)(nanoseconds / 1000000000u),
                              (long)(nanoseconds % 1000000000u)};
 }
+
+/* After a call on a socket has failed: 0 if it only has to wait, else -errno. */
+static inline int socket_failure(void) { return errno == EAGAIN || errno == EINTR ? 0 : -errno; }
 
 static inline void signal_eventfd(int fd) {
     uint64_t one = 1;

@@ -90,7 +90,8 @@ static uint32_t divisor_for(const kf_stage *stage, const kf_step *step, int from
     return step->target == KF_OUTPUT && from != KF_OUTPUT ? stage->divisor : 1;
 }
 
-static void compute(const context *x, const kf_step *step, uint64_t start, uint64_t count) {
+static void compute(const context *x, const kf_step *step, const char *incoming, uint64_t start,
+                    uint64_t count) {
     const kf_stage *stage = x->stage;
     kf_operand operands[2];
     int operand_count = 0, incoming_first = step->action == KF_REDUCE && step->incoming_first;
@@ -99,7 +100,7 @@ static void compute(const context *x, const kf_step *step, uint64_t start, uint6
             locate(x, step->source, step->source_offset, start), type_of(stage, step->source)};
     if (step->action != KF_COPY)
         operands[operand_count++ - incoming_first] =
-            (kf_operand){x->state->bounce.data, type_of(stage, step->wire)};
+            (kf_operand){incoming, type_of(stage, step->wire)};
     kf_reduce(locate(x, step->target, step->target_offset, start), type_of(stage, step->target),
               operands, operand_count, count, stage->op,
               divisor_for(stage, step, step->action == KF_COPY ? step->source : step->wire));
@@ -117,7 +118,7 @@ static int advance_step(const context *x, queue_cursor *cursor, uint64_t allowed
     const kf_step *step = &x->stage->plan->steps[cursor->step];
     uint64_t *done = &x->done[cursor->step], partial = cursor->partial_bytes, moved;
     if (step->action == KF_COPY) {
-        compute(x, step, *done, allowed);
+        compute(x, step, NULL, *done, allowed);
         *done += allowed;
         return 1;
     }
@@ -129,13 +130,20 @@ static int advance_step(const context *x, queue_cursor *cursor, uint64_t allowed
     } else if (lands_in_place(x->stage, step)) {
         char *target = locate(x, step->target, step->target_offset, *done);
         moved = lane_receive(lanes, step->peer, target + partial, allowed * size - partial);
+    } else if (!partial && lane_can_peek(lanes, step->peer)) {
+        const char *incoming;
+        if (!(moved = lane_peek(lanes, step->peer, &incoming))) return 0;
+        uint64_t whole = smaller(moved / size, allowed);
+        if (whole) compute(x, step, incoming, *done, whole);
+        else memcpy(cursor->partial, incoming, moved);
+        lane_consume(lanes, step->peer, moved = whole ? whole * size : moved);
     } else {
         char *bounce = x->state->bounce.data;
         moved = lane_receive(lanes, step->peer, bounce + partial,
                              smaller(allowed * size, BOUNCE_BYTES) - partial);
         uint64_t whole = (partial + moved) / size;
         memcpy(bounce, cursor->partial, partial);
-        if (whole) compute(x, step, *done, whole);
+        if (whole) compute(x, step, bounce, *done, whole);
         memcpy(cursor->partial, bounce + whole * size, (partial + moved) % size);
     }
     *done += (partial + moved) / size;

@@ -12,7 +12,7 @@ typedef struct {
     work_buffer done;    /* a count for each step */
     work_buffer cursors; /* one for each queue */
     work_buffer scratch;
-    work_buffer bounce; /* received data on its way to a reduction */
+    work_buffer bounce; /* received data on its way to a reduction, if a lane cannot peek */
     uint64_t lowest_pass;
 } executor_state;
 

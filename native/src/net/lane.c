@@ -3,6 +3,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "net/resumable_link.h"
+
 /* Enough to take a small ballot's header and body in one system call. */
 #define READ_AHEAD_BYTES 8192
 
@@ -35,6 +37,20 @@ static inline uint64_t receive_from_link(lane_set *lanes, int peer, void *data, 
     return link ? note_result(lanes, peer, kf_link_receive(link, data, size), POLLIN) : 0;
 }
 
+int lane_can_peek(const lane_set *lanes, int peer) {
+    kf_link *link = usable_link(lanes, peer);
+    const lane *l = &lanes->by_peer[peer];
+    return link && link->resumable && l->ahead_start == l->ahead_end;
+}
+
+uint64_t lane_peek(lane_set *lanes, int peer, const char **data) {
+    return note_result(lanes, peer, resumable_peek(usable_link(lanes, peer), data), POLLIN);
+}
+
+void lane_consume(lane_set *lanes, int peer, uint64_t size) {
+    resumable_consume(usable_link(lanes, peer), size);
+}
+
 int lane_has_input(lane_set *lanes, int peer) {
     lane *l = &lanes->by_peer[peer];
     if (l->ahead_start < l->ahead_end) return 1;
@@ -46,13 +62,18 @@ int lane_has_input(lane_set *lanes, int peer) {
 
 uint64_t lane_receive(lane_set *lanes, int peer, void *data, uint64_t size) {
     lane *l = &lanes->by_peer[peer];
-    if (l->ahead_start == l->ahead_end && size >= READ_AHEAD_BYTES / 4)
+    int is_large = size >= READ_AHEAD_BYTES / 4;
+    if (l->ahead_start == l->ahead_end && (is_large || lane_can_peek(lanes, peer)))
         return receive_from_link(lanes, peer, data, size);
     if (!lane_has_input(lanes, peer)) return 0;
     size = smaller(size, l->ahead_end - l->ahead_start);
     memcpy(data, l->read_ahead.data + l->ahead_start, size);
     l->ahead_start += (uint32_t)size;
     return size;
+}
+
+static int descriptor_of(kf_link *link) {
+    return link->resumable ? resumable_descriptor(link) : link->fd;
 }
 
 int lanes_prepare_wait(lane_set *lanes, struct pollfd *polls) {
@@ -63,7 +84,7 @@ int lanes_prepare_wait(lane_set *lanes, struct pollfd *polls) {
         if (!link) continue;
         int events = kf_link_prepare_wait(link, !!(awaited & POLLIN), !!(awaited & POLLOUT));
         if (!events) return -1;
-        polls[count++] = (struct pollfd){.fd = link->fd, .events = (short)events};
+        polls[count++] = (struct pollfd){.fd = descriptor_of(link), .events = (short)events};
     }
     return count;
 }
@@ -73,6 +94,6 @@ int lanes_share_core(const lane_set *lanes, int core) {
     /* Within a machine, a packet is received on its sender's core. */
     int theirs;
     socklen_t size = sizeof theirs;
-    return link && !getsockopt(link->fd, SOL_SOCKET, SO_INCOMING_CPU, &theirs, &size) &&
+    return link && !getsockopt(descriptor_of(link), SOL_SOCKET, SO_INCOMING_CPU, &theirs, &size) &&
            theirs == core;
 }

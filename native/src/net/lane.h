@@ -28,6 +28,12 @@ uint64_t lane_send(lane_set *lanes, int peer, const void *data, uint64_t size);
 uint64_t lane_receive(lane_set *lanes, int peer, void *data, uint64_t size);
 int lane_has_input(lane_set *lanes, int peer);
 
+/* A resumable link has its input in a buffer, which can be used where it lies. A peek that returns
+ * any bytes must be followed by lane_consume, with nothing else done on the lanes in between. */
+int lane_can_peek(const lane_set *lanes, int peer);
+uint64_t lane_peek(lane_set *lanes, int peer, const char **data);
+void lane_consume(lane_set *lanes, int peer, uint64_t size);
+
 static inline void lanes_clear_waits(lane_set *lanes) {
     while (lanes->awaited_count)
         lanes->by_peer[lanes->awaited_peers[--lanes->awaited_count]].awaited_events = 0;

@@ -15,6 +15,7 @@
 
 #include "common/common.h"
 #include "kernels/copy.h"
+#include "net/resumable_link.h"
 
 #define CAPACITY ((uint64_t)1 << 20)
 /* Large copies are published in pieces, so that both sides copy at once. */
@@ -91,9 +92,8 @@ static int64_t ring_receive(kf_link *link, char *data, uint64_t size) {
     return moved == 0 && link->peer_closed ? -EPIPE : (int64_t)moved;
 }
 
-static int64_t socket_failure(void) { return errno == EAGAIN || errno == EINTR ? 0 : -errno; }
-
 int64_t kf_link_send(kf_link *link, const void *data, uint64_t size) {
+    if (link->resumable) return resumable_send(link, data, size);
     if (link->outgoing) return ring_send(link, data, size);
     ssize_t moved = send(link->fd, data, size, MSG_NOSIGNAL | MSG_DONTWAIT);
     if (moved < 0) return socket_failure();
@@ -102,6 +102,7 @@ int64_t kf_link_send(kf_link *link, const void *data, uint64_t size) {
 }
 
 int64_t kf_link_receive(kf_link *link, void *data, uint64_t size) {
+    if (link->resumable) return resumable_receive(link, data, size);
     if (link->incoming) return ring_receive(link, data, size);
     ssize_t moved = recv(link->fd, data, size, MSG_DONTWAIT);
     if (moved > 0) link->received += (uint64_t)moved;
@@ -138,6 +139,7 @@ static int discard_wake_ups(kf_link *link) {
 }
 
 int kf_link_prepare_wait(kf_link *link, int to_receive, int to_send) {
+    if (link->resumable) return resumable_prepare_wait(link, to_receive, to_send);
     if (!link->incoming) return (to_receive ? POLLIN : 0) | (to_send ? POLLOUT : 0);
     if (link->peer_closed || ring_can_move(link, to_receive, to_send)) return 0;
 

@@ -1,0 +1,105 @@
+/* CRC32C (Castagnoli), as in iSCSI.
+ *
+ * The processor's instruction takes three cycles, but one can start in each. So a block is three
+ * strips that are summed side by side, and then joined. */
+#include "kernels/crc32c.h"
+
+#include <string.h>
+
+#include "kernels/copy.h"
+#include "records.h"
+
+#if defined(__x86_64__)
+#include <nmmintrin.h>
+#define WITH_INSTRUCTION __attribute__((target("sse4.2")))
+#define HAS_INSTRUCTION() (__builtin_cpu_init(), __builtin_cpu_supports("sse4.2"))
+#define ADD_WORD _mm_crc32_u64
+#elif defined(__aarch64__)
+#include <arm_acle.h>
+#include <sys/auxv.h>
+#define WITH_INSTRUCTION __attribute__((target("+crc")))
+#define HAS_INSTRUCTION() (getauxval(AT_HWCAP) & HWCAP_CRC32)
+#define ADD_WORD __crc32cd
+#else
+#define WITH_INSTRUCTION
+#define HAS_INSTRUCTION() 0
+#define ADD_WORD(sum, word) ((sum) ^ (word)) /* never called */
+#endif
+
+#define POLYNOMIAL 0x82F63B78u
+#define STRIP 1024
+
+static int has_instruction;
+static uint32_t after_byte[256];
+/* What each byte of a sum turns into over a strip of zeros. */
+static uint32_t after_strip[4][256];
+
+static uint32_t add_bytes(uint32_t sum, const char *data, uint64_t size) {
+    while (size--) sum = after_byte[(sum ^ (uint8_t)*data++) & 255] ^ sum >> 8;
+    return sum;
+}
+
+__attribute__((constructor)) static void fill_tables(void) {
+    static const char zeros[STRIP];
+    has_instruction = !!HAS_INSTRUCTION();
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        after_byte[byte] = byte;
+        for (int bit = 0; bit < 8; bit++)
+            after_byte[byte] = after_byte[byte] >> 1 ^ (after_byte[byte] & 1 ? POLYNOMIAL : 0);
+    }
+    /* A CRC is linear, so only single bits need to be worked out. */
+    for (int place = 0; place < 4; place++)
+        for (uint32_t byte = 1, *row = after_strip[place]; byte < 256; byte++) {
+            uint32_t lowest = byte & -byte;
+            row[byte] = byte == lowest ? add_bytes(byte << 8 * place, zeros, STRIP)
+                                       : row[lowest] ^ row[byte ^ lowest];
+        }
+}
+
+static inline uint32_t skip_strip(uint64_t sum) {
+    return after_strip[0][sum & 255] ^ after_strip[1][sum >> 8 & 255] ^
+           after_strip[2][sum >> 16 & 255] ^ after_strip[3][sum >> 24 & 255];
+}
+
+static inline uint64_t word_at(const char *data) {
+    uint64_t word;
+    memcpy(&word, data, sizeof word);
+    return word;
+}
+
+/* Copies too, unless `target` is NULL. Waiting for memory then overlaps the summing. */
+static inline __attribute__((always_inline)) WITH_INSTRUCTION uint32_t
+sum_and_copy(char *target, const char *source, uint64_t size) {
+    uint64_t sum = UINT32_MAX, done = 0;
+    for (; done + 3 * STRIP <= size; done += 3 * STRIP) {
+        const char *block = source + done;
+        uint64_t second = 0, third = 0;
+        for (int line = 0; line < STRIP; line += 64) {
+            for (int at = line; at < line + 64; at += 8) {
+                sum = ADD_WORD(sum, word_at(block + at));
+                second = ADD_WORD(second, word_at(block + STRIP + at));
+                third = ADD_WORD(third, word_at(block + 2 * STRIP + at));
+            }
+            if (!target) continue;
+            for (int at = 3 * line; at < 3 * line + 192; at += 64) {
+                __builtin_prefetch((const void *)((uintptr_t)block + 3 * STRIP + at));
+                memcpy(target + done + at, block + at, 64);
+            }
+        }
+        sum = skip_strip(skip_strip(sum) ^ second) ^ third;
+    }
+    if (target) memcpy(target + done, source + done, size - done);
+    for (; done + 8 <= size; done += 8) sum = ADD_WORD(sum, word_at(source + done));
+    return ~add_bytes((uint32_t)sum, source + done, size - done);
+}
+
+WITH_INSTRUCTION uint32_t kf_crc32c(const void *data, uint64_t size, int portable) {
+    if (has_instruction && !portable) return sum_and_copy(NULL, data, size);
+    return ~add_bytes(UINT32_MAX, data, size);
+}
+
+WITH_INSTRUCTION uint32_t copy_with_crc32c(char *target, const char *source, uint64_t size) {
+    if (has_instruction) return sum_and_copy(target, source, size);
+    copy_payload(target, source, size);
+    return kf_crc32c(target, size, 1);
+}

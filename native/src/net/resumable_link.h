@@ -1,0 +1,14 @@
+/* The user's side of a resumable link. link.c sends its calls here. */
+#pragma once
+#include "link.h"
+
+int64_t resumable_send(kf_link *link, const void *data, uint64_t size);
+int64_t resumable_receive(kf_link *link, void *data, uint64_t size);
+int resumable_prepare_wait(kf_link *link, int to_receive, int to_send);
+/* The socket, or -1 while the connection is broken. */
+int resumable_descriptor(kf_link *link);
+
+/* Receives with no copy. A positive result is the number of checked bytes at `*data`, and leaves
+ * the link locked until resumable_consume, which may take any number of them. */
+int64_t resumable_peek(kf_link *link, const char **data);
+void resumable_consume(kf_link *link, uint64_t size);

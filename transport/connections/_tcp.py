@@ -1,0 +1,67 @@
+"""Asks the kernel whether a TCP connection is alive. It answers for a busy or frozen process."""
+
+import array
+import contextlib
+import fcntl
+import socket
+import struct
+import termios
+from typing import NamedTuple
+
+# Linux's struct tcp_info: probes, unacked, last_data_recv and last_ack_recv.
+_TCP_INFO = struct.Struct("3xB20xI24xII")
+
+
+class LinkTimes(NamedTuple):
+    """The seconds that follow from a router's `link_timeout`."""
+
+    timeout: float
+    # Between keepalive probes, and between looks at links that are in use.
+    interval: int
+    # Silence after which a connection counts as dark, and is dialled again.
+    dark: int
+
+    @classmethod
+    def for_timeout(cls, timeout: float) -> "LinkTimes":
+        within = min(timeout, 86400)
+        return cls(timeout, max(1, int(within / 30)), max(2, round(within / 6)))
+
+
+class Health(NamedTuple):
+    is_unanswered: bool  # Something that we sent has not been acknowledged.
+    since_data: float
+    since_answer: float
+
+
+def health_of(sock: socket.socket) -> Health:
+    """It can be asked of a connection that has failed, too."""
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    probes, segments, data, answer = _TCP_INFO.unpack(info)
+    # A peer that is not reading answers every probe, but one may be on its way.
+    return Health(segments > 0 or probes > 1, data / 1000, min(data, answer) / 1000)
+
+
+def has_unacknowledged(sock: socket.socket) -> bool:
+    count = array.array("i", [0])
+    fcntl.ioctl(sock, termios.TIOCOUTQ, count)
+    # A FIN counts as one byte, and its acknowledgement is often delayed.
+    return count[0] > 1
+
+
+def set_keepalive(sock: socket.socket, times: LinkTimes | None, while_sending: float = 0) -> None:
+    """Has the kernel end a connection that is dark, or with no `times`, leave it be.
+
+    Keepalive works only while nothing waits to be acknowledged. TCP_USER_TIMEOUT, which is set to
+    `while_sending`, covers that case. But it also ends a healthy peer that is not reading.
+    """
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, times is not None)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * while_sending))
+    if times is not None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, times.interval)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, times.interval)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, times.dark // times.interval - 1)
+
+
+def reset_on_close(sock: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
