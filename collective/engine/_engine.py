@@ -225,7 +225,7 @@ class Engine:
         self._notice_own_fault()
         fault = lib.kf_engine_fault(self.native)
         if fault.kind == lib.KF_LANE_FAULT and "lane" not in self._timers:
-            cause = self.lanes.failure(fault.peer) or os.strerror(fault.code)
+            cause = self.lanes.by_rank[fault.peer].stream.failure or os.strerror(fault.code)
             reason = f"its connection to rank {self.layout.rank} failed ({cause})"
             self._timers["lane"] = self.loop.call_later(
                 _LANE_GRACE_SECONDS, self._blame_unless_stopped, fault.peer, reason

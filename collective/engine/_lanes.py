@@ -28,7 +28,7 @@ class Lanes:
         self._open = partial(open_resumable_lane, router, rings=True, timeout=timeout)
         self._loop = asyncio.get_running_loop()
         self._ranks = {address: rank for rank, address in enumerate(self._addresses)}
-        self._lanes: dict[int, Lane] = {}
+        self.by_rank: dict[int, Lane] = {}
         self._dials: dict[int, asyncio.Task[None]] = {}
         self._is_closed = False
         self.needed: set[int] = set()
@@ -43,11 +43,7 @@ class Lanes:
 
     def unconnected(self) -> set[int]:
         """The ranks whose lanes are needed but not there yet. For any thread."""
-        return {peer for peer in tuple(self.needed) if peer not in self._lanes}
-
-    def failure(self, peer: int) -> str | None:
-        """Why the lane has failed, if there is more to say than that it ended."""
-        return self._lanes[peer].stream.failure
+        return {peer for peer in tuple(self.needed) if peer not in self.by_rank}
 
     async def finish(self, timeout: float) -> None:
         """Delivers what was written, and closes the lanes. The engine must be closed."""
@@ -55,7 +51,7 @@ class Lanes:
         self._router.on_lane(self._name, None)
         for dial in self._dials.values():
             dial.cancel()
-        endings = [lane.finish(timeout) for lane in self._lanes.values()]
+        endings = [lane.finish(timeout) for lane in self.by_rank.values()]
         await asyncio.gather(*self._dials.values(), *endings, return_exceptions=True)
 
     def _dial_all(self, peers: set[int]) -> None:
@@ -71,9 +67,9 @@ class Lanes:
 
     def _adopt(self, lane: Lane) -> None:
         peer = self._ranks.get(lane.peer)
-        if peer is None or peer in self._lanes or self._is_closed:
+        if peer is None or peer in self.by_rank or self._is_closed:
             return lane.close()
-        self._lanes[peer] = lane
+        self.by_rank[peer] = lane
         attach = partial(lib.kf_engine_attach, self._native, peer, lane.link)
         # Attaching wakes the driver, which must look again after a break and after a resume.
         lane.stream.watch(0, attach)

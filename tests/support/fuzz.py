@@ -66,7 +66,7 @@ def feed_frames(data):
 def feed_handshake(data):
     """Once as it is, and once as the body of a record with a valid HMAC."""
     step, body = 1 + (data[0] if data else 0) % 4, data[1:4000]
-    prelude = struct.pack("!6sHBH", b"KungFu", 2, step, 32 + len(body))
+    prelude = struct.pack("!6sHBH", b"KungFu", 3, step, 32 + len(body))
     signed = prelude + hmac.digest(b"secret", prelude + body, "sha256") + body
     for is_signed, rest in enumerate([data[1:], signed]):
         reader, fields = Handshake(b"secret"), None
@@ -112,7 +112,7 @@ def feed_config(data):
 
 
 _IDENTITY = {"nonce": b"1", "address": "a:1", "incarnation": b"i", "age": 0.0}
-_HELLO = Handshake(b"").write(job="job", version=0, kind=0, lane=None, **_IDENTITY)
+_HELLO = Handshake(b"").write(job="job", version=0, kind=0, lane=None, link=None, **_IDENTITY)
 TARGETS = {
     "frames": (
         feed_frames,

@@ -9,7 +9,6 @@ from kungfu.collective.engine import Task
 from kungfu.collective.group import GroupCore, GroupOptions
 from kungfu.collective.operations import all_reduce, barrier
 from kungfu.native import Arena, KungFuError, ffi, lib
-from kungfu.transport import Kind
 from support.groups import each, routers
 
 X = np.ones(1)
@@ -52,19 +51,14 @@ async def expect_rank_1_to_raise(cores):
 
 
 @pytest.mark.parametrize("number", range(6))
-async def test_on_a_lane(number, monkeypatch):
+async def test_on_a_lane(number):
     async with routers([0, 1, 2]) as members:
-        lanes, open_lane = {}, members[0].open_lane
-
-        async def keep_lane(peer, *arguments, kind, **options):
-            lanes[peer, kind] = lane = await open_lane(peer, *arguments, kind=kind, **options)
-            return lane
-
-        monkeypatch.setattr(members[0], "open_lane", keep_lane)
         cores = await connect(members)
         await each(cores, lambda core: run(core, barrier, name="connected"))
         poked = bytes(HEADER.size) + garbled_ballot(cores[0], number)
-        assert lanes[members[1].address, Kind.COLLECTIVE].socket.send(poked) == len(poked)
+        assert lib.kf_link_send(cores[0].engine.lanes.by_rank[1].link, poked, len(poked)) == len(
+            poked
+        )
         await expect_rank_1_to_raise(cores)
 
 

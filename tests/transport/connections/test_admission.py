@@ -83,7 +83,7 @@ async def test_outsiders_are_dropped_and_delay_no_member(routers):
         b"GET / HTTP/1.1\r\n\r\n",
         b"\xff" * 64,
         b"\x16" + b"\xff" * 64,
-        b"KungFu\0\2\1\xff\xff",
+        b"KungFu\0\3\1\xff\xff",
     ]
     with contextlib.ExitStack() as stack:
         tracemalloc.start()

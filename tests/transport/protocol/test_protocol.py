@@ -227,7 +227,7 @@ def test_a_peer_with_a_full_backlog_goes_without_a_scan_for_each_offer(says_good
 
 
 IDENTITY = {"address": "a:1", "incarnation": b"i", "age": 0.0}
-HELLO = {"nonce": b"1", "job": "", "version": 0, "kind": 0, "lane": None, **IDENTITY}
+HELLO = {"nonce": b"1", "job": "", "version": 0, "kind": 0, "lane": None, "link": None, **IDENTITY}
 
 
 def read(handshake, record, step=1):
@@ -268,7 +268,7 @@ def test_no_changed_byte_of_a_hello_is_accepted():
 
 
 def test_other_protocols_are_known_by_their_first_bytes():
-    oversized = struct.pack("!6sHBH", b"KungFu", 2, 1, 65535)
+    oversized = struct.pack("!6sHBH", b"KungFu", 3, 1, 65535)
     for record in (b"G", oversized, Handshake(b"").write(nonce=1), Handshake(b"").refuse("no")):
         with pytest.raises(ForeignProtocolError):
             read(Handshake(b""), record)
