@@ -15,7 +15,8 @@ from kungfu.cluster.membership._record import JobRecord, WorkerStatus
 from kungfu.cluster.membership._record_store import RECORD_KEY, WORKER_VARIABLE, RecordStore
 from kungfu.cluster.membership._watcher import RecordWatcher
 from kungfu.cluster.stores import Store, best_effort, parse_store_url
-from kungfu.cluster.stores._open import connect_once, pause_before_retry
+from kungfu.cluster.stores._open import connect_once
+from kungfu.cluster.stores._store import pause_before_retry
 from kungfu.native.formatting import name_ranks
 from kungfu.transport.timers import StallTimer
 

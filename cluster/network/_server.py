@@ -100,6 +100,9 @@ class SocketServer(ABC):
             connection.setblocking(False)
             if connection.family != socket.AF_UNIX:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                # A client that gave up on this connection in an outage could not tell us.
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             await self.serve_client(connection)
         except (OSError, EOFError) as error:
             logger.debug("%s dropped a connection: %r", type(self).__name__, error)

@@ -7,6 +7,10 @@ import struct
 from kungfu.transport import join_address
 from kungfu.transport.addresses import resolve
 
+# A connection or a dial that gets no packet back for this long is replaced. A dial's first two
+# packets are a second apart, so the end of an outage is found within about a second.
+DARK_SECONDS = 2
+
 
 def dial(host: str, port: int, family: int, timeout: float) -> socket.socket:
     """Connects to each address of `host` in turn. The error lists what each one said."""
@@ -26,6 +30,17 @@ def dial(host: str, port: int, family: int, timeout: float) -> socket.socket:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return connection
     raise (ConnectionRefusedError if was_refused else ConnectionError)("; ".join(failures))
+
+
+def fail_when_dark(connection: socket.socket, enable: bool = True) -> None:
+    """Has the kernel probe the other host, whose own kernel answers for a slow or frozen server."""
+    if connection.family == socket.AF_UNIX:
+        return
+    if enable:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * DARK_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, enable)
 
 
 def peer_credentials(connection: socket.socket) -> tuple[int, int]:

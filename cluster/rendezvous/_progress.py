@@ -13,7 +13,7 @@ from typing import Literal
 from kungfu.cluster.environment._discovery import discover_job
 from kungfu.cluster.environment._settings import Settings
 from kungfu.cluster.stores._open import open_store
-from kungfu.cluster.stores._store import Store
+from kungfu.cluster.stores._store import RECONNECT_SECONDS, Store
 
 # Names one start of the job, so that what an earlier start left in the store is not believed.
 MONITOR_VARIABLE = "KUNGFU_MONITORED_RUN"
@@ -59,7 +59,7 @@ def read_progress(store: Store, run: str, size: int) -> list[TrainingProgress]:
 class _Reporter:
     def __init__(self, run: str) -> None:
         job, settings = discover_job(os.environ), Settings.from_environ(os.environ)
-        url, timeout = job.rendezvous or "", settings.link_timeout
+        url, timeout = job.rendezvous or "", settings.link_timeout + RECONNECT_SECONDS
         self._store = open_store(
             url, job_id=job.job_id, secret=job.secret, timeout=timeout, family=settings.family
         )

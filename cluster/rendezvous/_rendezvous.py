@@ -23,14 +23,14 @@ from kungfu.cluster.rendezvous._leader import RendezvousLeader
 from kungfu.cluster.rendezvous._participant import POLL_INTERVAL, JoinTimer, Participant
 from kungfu.cluster.rendezvous._records import PING
 from kungfu.cluster.rendezvous._reports import report_loss
-from kungfu.cluster.stores._open import connect_once, pause_before_retry
+from kungfu.cluster.stores._open import connect_once
 from kungfu.cluster.stores._refusals import RefusalMonitor
 from kungfu.cluster.stores._socket_server import (
     ForeignAddressError,
     PortTakenError,
     StoreServerThread,
 )
-from kungfu.cluster.stores._store import BEST_EFFORT_TIMEOUT, Store, best_effort
+from kungfu.cluster.stores._store import BEST_EFFORT_TIMEOUT, Store, best_effort, pause_before_retry
 from kungfu.cluster.stores._torch import serve_torch_store_if_absent
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
 from kungfu.transport.secret import default_secret
@@ -176,7 +176,7 @@ class Rendezvous:
                 role = RendezvousLeader if job.rank == 0 else RendezvousFollower
                 self._participant = role(self._store, job, self._generation, timer)
                 # Our own store freezes with the rank or launcher that serves it.
-                self._store.on_silence = lambda: blame_store(f"{url} does not answer.")
+                self._store.on_silence = lambda error: blame_store(str(error))
                 try:
                     return self._participant.run(address)
                 finally:

@@ -1,15 +1,13 @@
 """Turns a URL into a connected store. A kind imports its client library only when it is used."""
 
-import random
 import socket
-import time
 
 from kungfu.cluster._errors import StoreUnreachableError
 from kungfu.cluster.stores._etcd import EtcdStore
 from kungfu.cluster.stores._file import FileStore
 from kungfu.cluster.stores._redis import RedisStore
 from kungfu.cluster.stores._socket_client import SocketStore
-from kungfu.cluster.stores._store import Store
+from kungfu.cluster.stores._store import LONGEST_ATTEMPT, Store, pause_before_retry
 from kungfu.cluster.stores._torch import TorchStore
 from kungfu.cluster.stores._url import StoreUrl, parse_store_url
 from kungfu.transport.timers import Deadline
@@ -23,8 +21,6 @@ _KINDS: dict[str, type[Store]] = {
     "etcd": EtcdStore,
     "torch": TorchStore,
 }
-# One silent address must not use up the time that the next one needs.
-_LONGEST_ATTEMPT = 5.0
 _SHORTEST_ATTEMPT = 0.5
 
 
@@ -33,8 +29,8 @@ def open_store(
 ) -> Store:
     """Connects, retrying for `timeout` seconds until the server is up.
 
-    `timeout` also bounds each later request. Only `tcp://` and `unix://` servers check `secret`,
-    which if empty stands for the default one.
+    `timeout` is also how long each later request rides out resets and outages. Only `tcp://` and
+    `unix://` servers check `secret`, which if empty stands for the default one.
     """
     parsed = parse_store_url(url)
     deadline = Deadline(timeout)
@@ -47,15 +43,10 @@ def open_store(
             pause_before_retry(deadline.waited)
 
 
-def pause_before_retry(waited: float) -> None:
-    """Backs off in step with the time waited, with jitter so that ranks do not dial at once."""
-    time.sleep(min(0.004 + waited / 8, 0.5) * random.SystemRandom().uniform(0.5, 1))
-
-
 def connect_once(
     url: StoreUrl, job_id: str, secret: bytes, family: int, timeout: float, time_left: float
 ) -> Store:
     """Makes one attempt, of about `time_left` seconds at most. `timeout` is for later requests."""
     store = _KINDS[url.scheme](url, job_id, secret, family, max(timeout, _SHORTEST_ATTEMPT))
-    store.connect(min(max(time_left, _SHORTEST_ATTEMPT), _LONGEST_ATTEMPT))
+    store.connect(min(max(time_left, _SHORTEST_ATTEMPT), LONGEST_ATTEMPT))
     return store

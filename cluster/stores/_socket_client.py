@@ -1,28 +1,27 @@
 """The client of our own store, over TCP or an abstract Unix socket."""
 
+import itertools
 import os
 import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import msgpack
-
-from kungfu.cluster._errors import StoreError
-from kungfu.cluster.network._sockets import dial, is_other_user
+from kungfu.cluster._errors import StoreError, StoreUnreachableError
+from kungfu.cluster.network._sockets import DARK_SECONDS, dial, fail_when_dark, is_other_user
 from kungfu.cluster.stores import _socket_protocol as protocol
-from kungfu.cluster.stores._store import Store, check_value
+from kungfu.cluster.stores._store import LONGEST_ATTEMPT, OVERDUE_SECONDS, Store, check_value
 from kungfu.transport import HandshakeError
 from kungfu.transport.connections import replace_with_null
 from kungfu.transport.protocol import ForeignProtocolError, Handshake, ProtocolVersionError
 from kungfu.transport.secret import HOW_TO_SHARE, default_secret
+from kungfu.transport.timers import Deadline
 
 # A long wait is cut into turns, between which other threads get the connection.
 _LONGEST_TURN = 0.25
-_OVERDUE_MILLISECONDS = 1000
 
 
 class SocketStore(Store):
@@ -36,17 +35,17 @@ class SocketStore(Store):
         self._turnstile = threading.Lock()
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
-        self._closed = False
+        self._id, self._server_id = os.urandom(16), b""
+        self._numbers = itertools.count()
 
     def connect(self, timeout: float) -> None:
-        with self._disconnecting_on_error(self._unreachable):
-            if self.url.scheme == "unix":
-                self._socket = socket.socket(socket.AF_UNIX)
-                self._socket.settimeout(timeout)
-                self._socket.connect(protocol.abstract_address(self.url.path))
-            else:
-                self._socket = dial(self.url.host, self.url.port, self.family, timeout)
-            self._shake_hands(self._socket)
+        try:
+            return self._dial(timeout)
+        except StoreUnreachableError:
+            raise
+        except StoreError:
+            pass  # A damaged handshake looks like a refusal, so only a second one is believed.
+        self._dial(timeout)
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
         return list(self.request(["get", list(keys)]))
@@ -69,7 +68,7 @@ class SocketStore(Store):
                 return dict(changed)
 
     def close(self) -> None:
-        self._closed = True
+        super().close()
         if (connection := self._socket) is not None:
             # Frees a thread that is stuck in a request, and with it the lock.
             with suppress(OSError):
@@ -86,41 +85,67 @@ class SocketStore(Store):
 
     def request(self, words: list[Any], extra_time: float = 0.0) -> Any:
         """One round trip. The server may take `extra_time` seconds more than usual."""
-        message = protocol.pack(words)
         with ExitStack() as turn:
             # Locks are not fair. The turnstile keeps a thread in `wait` from taking every turn.
             with self._turnstile:
                 turn.enter_context(self._lock)
-            if self._closed:
-                raise self._error("was closed.")
-            if self._socket is None:
-                self.connect(self.timeout)
-            assert self._socket is not None
-            with self._disconnecting_on_error(self._lost):
-                self._socket.settimeout(self.timeout + extra_time)
-                self._socket.sendall(message, socket.MSG_NOSIGNAL)
-                self._report_silence(self._socket)
-                (length,) = protocol.LENGTH.unpack(_read(self._socket, protocol.LENGTH.size))
-                try:
-                    return msgpack.unpackb(_read(self._socket, length))
-                except ValueError as error:
-                    raise self._error("sent a garbled reply.") from error
+            message = protocol.pack([next(self._numbers), *words])
+            server = self._server_id if self._socket else None
+            return self._retrying(lambda: self._ask(server, message, self.timeout + extra_time))
 
-    def _report_silence(self, connection: socket.socket) -> None:
+    def _ask(self, server: bytes | None, message: bytes, timeout: float) -> Any:
+        """One attempt. `server` is the one that we were connected to when the request began."""
+        if self._socket is None:
+            self.connect(min(self.timeout, LONGEST_ATTEMPT))
+        connection = self._socket
+        assert connection is not None
+        if server not in (None, self._server_id):
+            replaced = ConnectionRefusedError("another has taken its address")
+            raise self._lost(replaced) from replaced
+        with self._disconnecting_on_error():
+            fail_when_dark(connection)
+            connection.settimeout(timeout)
+            connection.sendall(message, socket.MSG_NOSIGNAL)
+            self._await_reply(connection, Deadline(timeout))
+            header = _read(connection, protocol.HEADER.size)
+            body = _read(connection, protocol.body_length(header))
+            fail_when_dark(connection, False)  # Most ranks now keep it idle for the whole job.
+            try:
+                return protocol.unpack(header, body)
+            except ValueError as error:
+                raise self._error("sent a garbled reply.") from error
+
+    def _await_reply(self, connection: socket.socket, deadline: Deadline) -> None:
         poller = select.poll()
         poller.register(connection, select.POLLIN)
-        while (on_silence := self.on_silence) and not poller.poll(_OVERDUE_MILLISECONDS):
-            on_silence()
+        while not poller.poll(1000 * min(OVERDUE_SECONDS, deadline.time_left)):
+            if on_silence := self.on_silence:
+                on_silence(self._error("does not answer."))
+            if not deadline.time_left:
+                raise TimeoutError("timed out")
+
+    def _dial(self, timeout: float) -> None:
+        with self._disconnecting_on_error():
+            if self.url.scheme == "unix":
+                self._socket = socket.socket(socket.AF_UNIX)
+                self._socket.settimeout(timeout)
+                self._socket.connect(protocol.abstract_address(self.url.path))
+            else:
+                url = self.url
+                self._socket = dial(url.host, url.port, self.family, min(timeout, DARK_SECONDS))
+                self._socket.settimeout(timeout)
+                fail_when_dark(self._socket)
+            self._shake_hands(self._socket)
 
     @contextmanager
-    def _disconnecting_on_error(self, explain: Callable[[OSError], StoreError]) -> Iterator[None]:
+    def _disconnecting_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
             # After Ctrl-C too: the unread reply would be taken for the next one.
             self._disconnect()
             if isinstance(error, OSError):
-                raise explain(error) from error
+                raise (self._lost if self._server_id else self._unreachable)(error) from error
             raise
 
     def _disconnect(self) -> None:
@@ -140,7 +165,7 @@ class SocketStore(Store):
             _swap_records(connection, handshake, nonce=os.urandom(16))
             handshake.secret = self.secret
             why_refused = f"has another job secret. {HOW_TO_SHARE} Each job needs its own port."
-            _swap_records(connection, handshake)
+            self._server_id = _swap_records(connection, handshake, id=self._id)["id"]
         except ForeignProtocolError:
             raise StoreError(
                 f"What listens at {self.url} is not a KungFu rendezvous store. Use another port."
@@ -154,11 +179,12 @@ class SocketStore(Store):
             raise self._error(why_refused) from None
 
 
-def _swap_records(connection: socket.socket, handshake: Handshake, **fields: bytes) -> None:
-    """Sends the handshake's next record, and checks the server's answer."""
+def _swap_records(connection: socket.socket, handshake: Handshake, **fields: bytes) -> Any:
+    """Sends the handshake's next record, and returns the fields of the server's answer."""
     connection.sendall(handshake.write(**fields), socket.MSG_NOSIGNAL)
-    while handshake.feed(_read(connection, handshake.missing())) is None:
+    while (answer := handshake.feed(_read(connection, handshake.missing()))) is None:
         pass
+    return answer
 
 
 def _read(connection: socket.socket, size: int) -> bytes:

@@ -4,12 +4,15 @@ The handshake is the router's. Its first two records are signed with the job id,
 two with the secret. So another job is not reported as a wrong secret, and the server proves itself
 last, which gives an outsider nothing to guess the secret from.
 
-After that, each request and its reply is a msgpack value behind its length.
+After that, each request and its reply is a msgpack value behind a header with checksums. Requests
+are numbered, and the last two records name the client and the server. So a request can be sent
+again on a new connection, to the same server, which applies it once.
 """
 
 import hashlib
 import os
 import struct
+import zlib
 from typing import Any
 
 import msgpack
@@ -17,8 +20,9 @@ import msgpack
 from kungfu.transport.protocol import HandshakeFormat
 
 # Never change the magic: every release answers to it, and so can be told apart at once.
-HANDSHAKE = HandshakeFormat(b"KFSTORE1", [{"nonce": bytes}, {"nonce": bytes}, {}, {}])
-LENGTH = struct.Struct("!I")
+HANDSHAKE = HandshakeFormat(b"KFSTORE1", [{"nonce": bytes}] * 2 + [{"id": bytes}] * 2)
+# The body's length, a checksum of that length, and one of the body.
+HEADER = struct.Struct("!III")
 LARGEST_MESSAGE = 64 * 1024 * 1024
 
 
@@ -27,8 +31,28 @@ def job_digest(job_id: str) -> bytes:
 
 
 def pack(message: Any) -> bytes:
-    body: bytes = msgpack.packb(message)
-    return LENGTH.pack(len(body)) + body
+    return seal(msgpack.packb(message))
+
+
+def seal(body: bytes) -> bytes:
+    return HEADER.pack(len(body), zlib.crc32(len(body).to_bytes(4)), zlib.crc32(body)) + body
+
+
+def body_length(header: bytes) -> int:
+    """Checks the length first, since a damaged one would have us wait for bytes that never come."""
+    length, checksum, _ = HEADER.unpack(header)
+    _check(header[:4], checksum)
+    return int(length)
+
+
+def unpack(header: bytes, body: bytes) -> Any:
+    _check(body, HEADER.unpack(header)[2])
+    return msgpack.unpackb(body)
+
+
+def _check(data: bytes, checksum: int) -> None:
+    if zlib.crc32(data) != checksum:
+        raise ConnectionError("a message was damaged on its way")
 
 
 def abstract_address(name: str) -> str:

@@ -7,11 +7,10 @@ import os
 import selectors
 import socket
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
-
-import msgpack
 
 from kungfu.cluster._errors import StoreError
 from kungfu.cluster.network._server import SocketServer, listen_on_tcp
@@ -25,6 +24,9 @@ from kungfu.transport.protocol import ForeignProtocolError, Handshake
 from kungfu.transport.secret import default_secret
 
 logger = logging.getLogger("kungfu")
+
+# Several for each rank of the largest job.
+_CLIENTS_REMEMBERED = 1 << 16
 
 
 class PortTakenError(StoreError):
@@ -46,6 +48,9 @@ class StoreServer(SocketServer):
         super().__init__(host, port)
         self._job_digest = protocol.job_digest(job_id)
         self._secret = secret or default_secret()
+        self._id = os.urandom(16)
+        # For each client, the number of its last write and the reply. The latest writer is last.
+        self._last_writes: OrderedDict[bytes, tuple[int, bool]] = OrderedDict()
         self._values: dict[str, bytes] = {}
         self._watchers: dict[str, set[asyncio.Event]] = {}
 
@@ -56,24 +61,25 @@ class StoreServer(SocketServer):
     async def serve_client(self, connection: socket.socket) -> None:
         # A member that is dropped for being this slow dials again.
         async with asyncio.timeout(10):
-            if not await self._admit(connection):
+            if (client := await self._admit(connection)) is None:
                 return
         self.mark_authenticated()
         send = asyncio.get_running_loop().sock_sendall
         try:
             while True:
-                (length,) = protocol.LENGTH.unpack(await _read(connection, protocol.LENGTH.size))
-                if length > protocol.LARGEST_MESSAGE:
+                header = await _read(connection, protocol.HEADER.size)
+                if (length := protocol.body_length(header)) > protocol.LARGEST_MESSAGE:
                     return
-                reply = await self._answer(msgpack.unpackb(await _read(connection, length)))
+                request = protocol.unpack(header, await _read(connection, length))
+                reply = await self._answer(client, request)
                 await send(connection, protocol.pack(reply))
         except (ValueError, TypeError) as error:
             logger.debug("The rendezvous store dropped a connection: %r", error)
 
-    async def _admit(self, connection: socket.socket) -> bool:
-        """Runs the handshake, and says whether the client is a member of our job."""
+    async def _admit(self, connection: socket.socket) -> bytes | None:
+        """Runs the handshake, and returns the client's id if it is a member of our job."""
         if is_other_user(connection):
-            return False
+            return None
         send = asyncio.get_running_loop().sock_sendall
         handshake = Handshake(self._job_digest, protocol.HANDSHAKE)
         is_our_job = False
@@ -81,17 +87,17 @@ class StoreServer(SocketServer):
             await _read_record(connection, handshake)
             await send(connection, handshake.write(nonce=os.urandom(16)))
             is_our_job, handshake.secret = True, self._secret
-            await _read_record(connection, handshake)
+            proof = await _read_record(connection, handshake)
         except ForeignProtocolError:
-            return False
+            return None
         except HandshakeError:
             if is_our_job:
                 self._report_refusal()
             # The client knows from the step and from our protocol version what differs.
             await send(connection, handshake.refuse(""))
-            return False
-        await send(connection, handshake.write())
-        return True
+            return None
+        await send(connection, handshake.write(id=self._id))
+        return bytes(proof["id"])
 
     def _report_refusal(self) -> None:
         """Writes `REFUSED`, but briefly, so that it is not held against a later job."""
@@ -99,17 +105,29 @@ class StoreServer(SocketServer):
             self._write(REFUSED, b"1")
             asyncio.get_running_loop().call_later(RefusalMonitor.grace, self._write, REFUSED, None)
 
-    async def _answer(self, request: Any) -> Any:
+    async def _answer(self, client: bytes, request: Any) -> Any:
         match request:
-            case ["get", list(keys)]:
+            case [int(), "get", list(keys)]:
                 return [self._values.get(key) for key in keys]
-            case ["set", str(key), bytes() | None as value]:
-                return self._write(key, value)
-            case ["swap", str(key), bytes() | None as expected, bytes(value)]:
-                return self._values.get(key) == expected and self._write(key, value)
-            case ["wait", dict(known), float(timeout)]:
+            case [int(number), "set", str(key), bytes() | None as value]:
+                return self._write_once(client, number, key, self._values.get(key), value)
+            case [int(number), "swap", str(key), bytes() | None as expected, bytes(value)]:
+                return self._write_once(client, number, key, expected, value)
+            case [int(), "wait", dict(known), float(timeout)]:
                 return await self._wait(known, timeout)
         raise ValueError("unknown request")
+
+    def _write_once(
+        self, client: bytes, number: int, key: str, expected: bytes | None, value: bytes | None
+    ) -> bool:
+        """Does not apply a write that is sent again, or that comes late on an old connection."""
+        last, reply = self._last_writes.pop(client, (-1, False))
+        if number > last:
+            last, reply = number, self._values.get(key) == expected and self._write(key, value)
+        self._last_writes[client] = last, reply
+        if len(self._last_writes) > _CLIENTS_REMEMBERED:
+            self._last_writes.popitem(last=False)
+        return reply
 
     def _write(self, key: str, value: bytes | None) -> bool:
         if value is None:
@@ -174,9 +192,10 @@ class StoreServerThread:
             loop.run_until_complete(self._server.close())
 
 
-async def _read_record(connection: socket.socket, handshake: Handshake) -> None:
-    while handshake.feed(await _read(connection, handshake.missing())) is None:
+async def _read_record(connection: socket.socket, handshake: Handshake) -> dict[str, Any]:
+    while (fields := handshake.feed(await _read(connection, handshake.missing()))) is None:
         pass
+    return fields
 
 
 async def _read(connection: socket.socket, size: int) -> bytes:

@@ -2,18 +2,22 @@
 
 import logging
 import os
+import random
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 from urllib.parse import quote
 
 from kungfu.cluster._errors import StoreError, StoreUnreachableError
 from kungfu.cluster.stores._url import StoreUrl
+from kungfu.transport.timers import Deadline
 
 logger = logging.getLogger("kungfu")
+
+T = TypeVar("T")
 
 # etcd, the strictest of the servers, takes 1.5 MiB a request, and a swap carries two values.
 LARGEST_VALUE = 512 * 1024
@@ -21,14 +25,21 @@ LARGEST_VALUE = 512 * 1024
 _LONGEST_POLL_INTERVAL = 0.25
 # The most that a dead store may delay a rank that is failing or leaving.
 BEST_EFFORT_TIMEOUT = 1.0
+# One silent address must not use up the time that the next one needs.
+LONGEST_ATTEMPT = 5.0
+OVERDUE_SECONDS = 1.0
+# What an outage may seem to last longer than it did: from the last heartbeat before it, and until
+# the first dial after it.
+RECONNECT_SECONDS = 3.0
 
 
 @dataclass(eq=False, repr=False)
 class Store(ABC):
     """Small values under text keys, seen by one job. Calls block, and threads may share a store.
 
-    A call raises `StoreError` if the server does not answer within `timeout`. A write that
-    raised may or may not have happened.
+    A call whose connection breaks or goes dark is sent again, and takes effect once. It raises
+    `StoreError` if the server is gone, or does not answer within `timeout`. A write that raised
+    may or may not have happened.
     """
 
     url: StoreUrl
@@ -36,8 +47,9 @@ class Store(ABC):
     secret: bytes
     family: int
     timeout: float
-    # Our own store calls it each second that a reply is overdue. Raising ends the request.
-    on_silence: Callable[[], None] | None = None
+    # Called every few seconds while a reply is overdue, with the reason. Raising ends the request.
+    on_silence: Callable[[StoreError], None] | None = None
+    _closed: bool = False
     _last_change_at: float | None = None
     # Whether keys outlive the job, so that a later job with the same id finds them.
     persistent: ClassVar[bool] = True
@@ -61,8 +73,9 @@ class Store(ABC):
     def delete(self, key: str) -> None:
         """Removes `key`, if it is there."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Ends the connection, if the store keeps one."""
+        self._closed = True
 
     def abandon_after_fork(self) -> None:  # noqa: B027
         """In a forked child, lets go of the parent's connection. The store is unusable after."""
@@ -94,6 +107,21 @@ class Store(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _retrying(self, attempt: Callable[[], T]) -> T:
+        """Repeats a request until it is answered. A refused dial is a death, and not a break."""
+        deadline = Deadline(self.timeout)
+        while not self._closed:
+            try:
+                return attempt()
+            except StoreUnreachableError as error:
+                if isinstance(error.__cause__, ConnectionRefusedError) or not deadline.time_left:
+                    raise
+                logger.debug("%s Trying again.", error)
+                if (on_silence := self.on_silence) and deadline.waited > OVERDUE_SECONDS:
+                    on_silence(error)
+                pause_before_retry(deadline.waited)
+        raise self._error("was closed.")
+
     def _scoped(self, key: str) -> str:
         """The key's name in a server that jobs share. No job's prefix begins another's."""
         return f"kungfu/{quote(os.fsencode(self.job_id), safe='')}/{key}"
@@ -106,6 +134,11 @@ class Store(ABC):
 
     def _lost(self, cause: Exception) -> StoreUnreachableError:
         return StoreUnreachableError(f"Lost the rendezvous store at {self.url} ({cause}).")
+
+
+def pause_before_retry(waited: float) -> None:
+    """Backs off in step with the time waited, with jitter so that ranks do not dial at once."""
+    time.sleep(min(0.004 + waited / 8, 0.5) * random.SystemRandom().uniform(0.5, 1))
 
 
 def check_value(value: bytes) -> bytes:

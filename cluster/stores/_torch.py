@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from kungfu.cluster._errors import ConfigurationError, StoreError
-from kungfu.cluster.network._sockets import dial
+from kungfu.cluster.network._sockets import DARK_SECONDS, dial
 from kungfu.cluster.stores._store import Store, check_value
 from kungfu.cluster.stores._url import StoreUrl
 
@@ -68,9 +68,14 @@ class TorchStore(Store):
         return [_unstamp(self._get_stamped(key)) for key in keys]
 
     def set(self, key: str, value: bytes) -> None:
-        self._call("set", key, _stamp(value))
-        # `set` has no reply. This one has, so that others see the value once we return.
-        self._get_stamped(key)
+        stamped = _stamp(value)
+
+        def write() -> None:
+            self._ask("set", key, stamped)
+            # `set` has no reply. This one has, so that others see the value once we return.
+            self._ask("compare_set", key, _ABSENT, _ABSENT)
+
+        self._retrying(write)
 
     def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
         stamped = _stamp(value)
@@ -84,6 +89,7 @@ class TorchStore(Store):
         self._call("delete_key", key)
 
     def close(self) -> None:
+        super().close()
         self._client = None
 
     def _get_stamped(self, key: str) -> bytes:
@@ -91,11 +97,15 @@ class TorchStore(Store):
         return bytes(self._call("compare_set", key, _ABSENT, _ABSENT))
 
     def _call(self, method: str, key: str, *values: bytes) -> Any:
-        if (client := self._client) is None:
-            raise self._error("was closed.")
+        return self._retrying(lambda: self._ask(method, key, *values))
+
+    def _ask(self, method: str, key: str, *values: bytes) -> Any:
+        while (client := self._client) is None:
+            self.connect(DARK_SECONDS)
         try:
             return getattr(client, method)(self._scoped(key), *values)
         except RuntimeError as error:
+            self._client = None  # It never dials again.
             raise self._lost(error) from error
 
 

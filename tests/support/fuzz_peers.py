@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgpack
 import numpy as np
 
-from kungfu.cluster.stores import LENGTH, StoreServer, open_store
+from kungfu.cluster.stores import StoreServer, open_store, seal
 from kungfu.native import KungFuError
 from support.groups import each, group
 from support.services import shake_hands_as_store
@@ -63,7 +63,7 @@ async def feed_store(data):
             store.set("key", b"value")
         with socket.create_connection(("127.0.0.1", server.port), 60) as member:
             shake_hands_as_store(member, "job", b"secret", is_client=True)
-            member.sendall(LENGTH.pack(len(data)) + data)
+            member.sendall(seal(data))
             member.shutdown(socket.SHUT_WR)
             member.settimeout(_SECONDS)
             with suppress(TimeoutError):
@@ -97,6 +97,6 @@ TARGETS = {
     ),
     "store": (
         feed_store,
-        _packed(["get", ["key"]], ["swap", "key", None, b"x"], ["wait", {"key": b"value"}, 0.0]),
+        _packed([0, "get", ["key"]], [1, "swap", "key", None, b"x"], [2, "wait", {"k": b""}, 0.0]),
     ),
 }

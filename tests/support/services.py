@@ -135,8 +135,8 @@ def shake_hands_as_store(connection, job_id, secret, *, is_client):
     handshake = Handshake(b"", HANDSHAKE)
     for handshake.secret in (job_digest(job_id), secret):
         if is_client:
-            connection.sendall(handshake.write(nonce=b"client"))
+            connection.sendall(handshake.write(nonce=b"client", id=b"client"))
         while handshake.feed(data := connection.recv(handshake.missing())) is None:
             assert data
         if not is_client:
-            connection.sendall(handshake.write(nonce=b"server"))
+            connection.sendall(handshake.write(nonce=b"server", id=b"server"))

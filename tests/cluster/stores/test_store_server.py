@@ -2,13 +2,13 @@ import asyncio
 import socket
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 import uvloop
 
 from kungfu.cluster import StoreError
-from kungfu.cluster.stores import HANDSHAKE, LENGTH, REFUSED, StoreServer, job_digest, open_store
+from kungfu.cluster.stores import HANDSHAKE, REFUSED, StoreServer, job_digest, open_store, seal
 from kungfu.transport.protocol import Handshake
 from support.services import shake_hands_as_store, store_server
 
@@ -49,17 +49,19 @@ def test_only_a_wrong_secret_of_our_own_job_is_reported_to_its_members(url):
         assert member.get(REFUSED)
 
 
-@contextmanager
-def played_server():
-    """The server's end of a connection, and the future of the client's `open_store`."""
+def open_played_store(play, dials=2):
+    """`play` is the server. A refusal may be damage, so the client asks twice."""
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         opening = pool.submit(open_store, f"tcp://127.0.0.1:{listener.getsockname()[1]}", **OPTIONS)
-        with listener.accept()[0] as connection:
-            yield connection, opening
+        listener.settimeout(30)
+        for _ in range(dials):
+            with listener.accept()[0] as connection:
+                play(connection, opening)
+        return opening.result(10)
 
 
 def test_the_server_must_prove_itself_too():
-    with played_server() as (connection, opening):
+    def play(connection, _):
         impostor = Handshake(job_digest("job"), HANDSHAKE)
         heard = b""
         while impostor.feed(data := connection.recv(impostor.missing())) is None:
@@ -67,26 +69,30 @@ def test_the_server_must_prove_itself_too():
         connection.sendall(impostor.write(nonce=b"server"))
         assert b"secret" not in heard + data + connection.recv(1000)
         impostor.step += 1
-        connection.sendall(impostor.write())
-        with pytest.raises(StoreError, match="another job secret"):
-            opening.result()
+        connection.sendall(impostor.write(id=b"server"))
+
+    with pytest.raises(StoreError, match="another job secret"):
+        open_played_store(play)
 
 
 def test_another_service_is_named():
-    with played_server() as (connection, opening):
+    def play(connection, _):
+        connection.recv(1000)
         connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
-        with pytest.raises(StoreError, match="not a KungFu rendezvous store"):
-            opening.result()
+
+    with pytest.raises(StoreError, match="not a KungFu rendezvous store"):
+        open_played_store(play)
 
 
 def test_the_first_release_is_refused_at_once_as_server_and_as_client(url):
     """Its hello was the magic and 48 bytes, and its refusal the magic, a letter and 16 bytes."""
-    with played_server() as (connection, opening):
+
+    def play(connection, _):
         assert connection.recv(56, socket.MSG_WAITALL).startswith(b"KFSTORE1")
         connection.sendall(b"KFSTORE1J" + bytes(16))
-        connection.close()
-        with pytest.raises(StoreError, match="Install the same release"):
-            opening.result(10)
+
+    with pytest.raises(StoreError, match="Install the same release"):
+        open_played_store(play)
     with socket.create_connection(("127.0.0.1", port_of(url)), 30) as client:
         client.sendall(b"KFSTORE1" + b"r" * 48)
         assert client.recv(9, socket.MSG_WAITALL) == b"KFSTORE1\0"  # It took "A" for a welcome.
@@ -162,8 +168,10 @@ def test_each_address_of_a_name_is_tried_and_the_family_can_be_forced(url, monke
 
 
 def test_a_garbled_reply_is_a_store_error():
-    with played_server() as (connection, opening):
+    def play(connection, opening):
         shake_hands_as_store(connection, "job", b"secret", is_client=False)
         with opening.result() as store, pytest.raises(StoreError, match="garbled reply"):
-            connection.sendall(LENGTH.pack(1) + b"\xc1")
+            connection.sendall(seal(b"\xc1"))
             store.get("key")
+
+    open_played_store(play, dials=1)
