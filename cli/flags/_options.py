@@ -11,6 +11,7 @@ from kungfu.cli.flags import _values as parse
 from kungfu.cli.flags._parser import Flag, boolean, some_text, whole_number
 from kungfu.cluster.environment import MAX_JOB_SIZE, parse_duration
 from kungfu.cluster.hosts import Host, parse_hosts, read_hostfile
+from kungfu.cluster.stores import RECONNECT_SECONDS
 
 # Help shows the flags in the order of their options. These open a section.
 _HEADINGS = {
@@ -146,8 +147,9 @@ class LaunchOptions:
         "-start-timeout).")
     leave_timeout: float = flag(60.0, "leave-timeout", "DURATION", parse_duration,
         "After SIGTERM, stop the workers that have not left by then (default 1m).")
-    heartbeat_timeout: float = flag(10.0, "heartbeat-timeout", "DURATION", parse.at_least(1),
-        "Go on without a launcher that is silent for this long (default 10s).")
+    heartbeat_timeout: float = flag(0.0, "heartbeat-timeout", "DURATION", parse.at_least(1),
+        "Go on without a launcher that is silent for this long (default 3s more than "
+        "KUNGFU_LINK_TIMEOUT).")
 
     watch: bool = flag(False, "w", "", boolean,
         "An elastic job in KungFu's manner: workers take the ports from 10000 up, and a launcher "
@@ -200,6 +202,11 @@ class LaunchOptions:
         if self.start_time is None:
             self.start_time = int(time.time())
         self.hosts = self.hostfile or self.hosts
+
+    @property
+    def longest_silence(self) -> float:
+        """How long an outage within the link timeout may keep a launcher from the store."""
+        return self.link_timeout + RECONNECT_SECONDS
 
     @property
     def is_elastic(self) -> bool:

@@ -34,6 +34,8 @@ def remote_command(host: Host, options: LaunchOptions) -> list[str]:
         # Nobody could answer a prompt, and a terminal would mangle the channel. For ssh the
         # first value of an option wins, so the user's own come first.
         command += ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20"]
+        # Our pings decide when a host is lost, and not a ServerAliveInterval in ssh's config.
+        command += ["-o", "ServerAliveCountMax=1000000"]
     return [*command, host.public_address or host.name, _shell_command()]
 
 

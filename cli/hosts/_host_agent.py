@@ -16,7 +16,7 @@ from kungfu.cluster.membership import describe_status
 from kungfu.native.formatting import name_ranks
 from kungfu.native.journal_file import LONG_RING, SHORT_RING
 
-_PINGS_PER_TIMEOUT = 10
+_PINGS_PER_TIMEOUT = 20
 # A race in old versions of glibc. It strikes before the program runs, so a rerun is safe.
 _LOADER_FAULT = b"Inconsistency detected by ld.so"
 _LOADER_RERUNS = 3
@@ -258,12 +258,14 @@ class HostAgent:
 
     def _ping(self) -> None:
         # Pings are counted, not time, so that a pause of this process is not held against a host.
-        timeout = self._options.link_timeout
+        # ssh keeps its connection through an outage. TCP's pauses double meanwhile, so its first
+        # packet afterwards may take as long again.
+        timeout = 2 * self._options.link_timeout + 1
+        interval = timeout / _PINGS_PER_TIMEOUT
         if self._unanswered_pings >= _PINGS_PER_TIMEOUT:
             self._fail(f"lost {self._describe()}: no answer for {timeout:g}s")
             return self.connection.close()
         self._unanswered_pings += 1
         if self._pinging:
-            self.send("ping", timeout=timeout)
-        interval = timeout / _PINGS_PER_TIMEOUT
+            self.send("ping", timeout=timeout + interval)  # The agent counts from the last one.
         self._ping_timer = asyncio.get_running_loop().call_later(interval, self._ping)

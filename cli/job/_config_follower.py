@@ -205,6 +205,8 @@ class ConfigFollower:
         config = source.read()
         endpoints = None if config is None else self._endpoints(config)
         if endpoints is not None and _digest(endpoints) != seen:
+            if source.read() != config:  # Plain HTTP would deliver a damaged one.
+                return ""
             client.adopt_from_thread(record_store.apply(_request(endpoints)))
             note(endpoints)
             return _absent_hosts(endpoints, record)

@@ -95,7 +95,8 @@ class JobJoiner:
         watched = None
         # Otherwise no other launcher can write to the record, or needs to see our heartbeat.
         if spec.accepts_launchers or options.rendezvous or not spec.policy.is_fixed:
-            watched = await client.call(lambda _: spec.access.open(options.family))
+            limit = options.longest_silence
+            watched = await client.call(lambda _: spec.access.open(options.family, limit))
             stack.callback(watched.close)
         refusals = await client.call(RefusalMonitor)
         try:

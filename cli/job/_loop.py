@@ -129,9 +129,9 @@ class _JobLoop:
         client.send(*events)
         await supervisor.wait(lambda: client.is_settled or client.is_cut_off, _WITHDRAW_TIMEOUT)
         if keeps_record:
-            await supervisor.wait(
-                lambda: not client.other_launchers or client.is_cut_off, _STORE_CLOSING
-            )
+            # One that is cut off just now would take a job that ended well for a failed one.
+            linger = _STORE_CLOSING if error else max(_STORE_CLOSING, self._options.longest_silence)
+            await supervisor.wait(lambda: not client.other_launchers or client.is_cut_off, linger)
         await supervisor.stop()
 
     def _step(self) -> bool:
@@ -165,7 +165,8 @@ class _JobLoop:
     def _raise_if_dropped(self) -> None:
         if self._hosts.offered.keys() - self._record_client.own_hosts:
             limit = self._record_client.record.policy.heartbeat_timeout
-            setting = "KUNGFU_LINK_TIMEOUT" if self._is_fixed else "-heartbeat-timeout"
+            is_own = self._options.heartbeat_timeout
+            setting = "-heartbeat-timeout" if is_own else "see KUNGFU_LINK_TIMEOUT"
             raise LaunchError(
                 f"the job went on without this launcher, which was silent for {limit:g}s "
                 f"({setting}). Run it again to rejoin"

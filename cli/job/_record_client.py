@@ -19,7 +19,7 @@ from kungfu.cluster.membership import (
     RefusedError,
     decide,
 )
-from kungfu.cluster.stores import Store
+from kungfu.cluster.stores import RECONNECT_SECONDS, Store
 
 _POLL_SECONDS = 0.25
 
@@ -151,9 +151,9 @@ class RecordClient:
                     else f"lost the launcher that served the job's store. {error} To outlive it, "
                     "use -rendezvous with redis:// or etcd://"
                 )
-            if away > limit:
+            if away > limit + RECONNECT_SECONDS:
                 return self._cut_off(f"gave up on the job's store after {limit:g}s. {error}")
-            if away >= 1 and not has_warned:
+            if away >= RECONNECT_SECONDS and not has_warned:
                 has_warned = True
                 warn(f"{error} Waiting up to {limit:g}s for it")
 

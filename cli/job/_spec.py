@@ -76,7 +76,7 @@ def _fixed_spec(options: LaunchOptions) -> JobSpec | None:
         max_size=options.size,
         is_fixed=True,
         host_order=tuple(placed.host.name for placed in hosts),
-        heartbeat_timeout=options.link_timeout,
+        heartbeat_timeout=options.longest_silence,
     )
     job_id = choose_job_id(options.job_id, options.rendezvous, is_private=is_alone)
     secret = _choose_secret(options, is_private=is_alone)
@@ -170,7 +170,7 @@ def _elastic_policy(options: LaunchOptions) -> JobPolicy:
         reload=options.elastic_mode == "reload",
         restarts=options.max_restarts,
         join_timeout=timeout or float("inf"),
-        heartbeat_timeout=options.heartbeat_timeout,
+        heartbeat_timeout=options.heartbeat_timeout or options.longest_silence,
         cooldown=options.cooldown[0],
         longest_cooldown=options.cooldown[1],
     )

@@ -28,9 +28,9 @@ class StoreAccess(NamedTuple):
     job_id: str
     secret: bytes
 
-    def open(self, family: socket.AddressFamily = socket.AF_UNSPEC) -> Store:
+    def open(self, family: int = socket.AF_UNSPEC, timeout: float = _REQUEST_TIMEOUT) -> Store:
         url, job, secret = self
-        return open_store(url, job_id=job, secret=secret, timeout=_REQUEST_TIMEOUT, family=family)
+        return open_store(url, job_id=job, secret=secret, timeout=timeout, family=family)
 
 
 def choose_job_id(given: str | None, rendezvous: str | None, *, is_private: bool) -> str:
@@ -99,6 +99,7 @@ class StoreClient:
         while self._store is None:
             try:
                 self._store = self._access.open(self._supervisor.options.family)
+                self._store.timeout = self._supervisor.options.longest_silence
             except StoreUnreachableError as error:
                 if self._closed:
                     raise

@@ -30,6 +30,7 @@ class RecordWatcher:
     ) -> None:
         self.last_error: StoreError | None = None
         self._store, self._on_record, self._launcher = store, on_record, launcher
+        store.on_silence = self._note_error
         self._heard = time.monotonic()
         self._last_heartbeat = 0.0
         # For each other launcher, its last heartbeat, and how long we have seen it unchanged.
@@ -73,10 +74,13 @@ class RecordWatcher:
                     return
                 if not isinstance(error, StoreError):
                     raise
-                logger.debug("Cannot follow the job's membership: %s", error)
-                # The others may have been cut off too, and get their full time to come back.
-                self.last_error, self._heartbeats = error, {}
+                self._note_error(error)
                 self._closing.wait(_POLL_SECONDS)
+
+    def _note_error(self, error: StoreError) -> None:
+        logger.debug("Cannot follow the job's membership: %s", error)
+        # The others may have been cut off too, and get their full time to come back.
+        self.last_error, self._heartbeats = error, {}
 
     def _exchange_heartbeats(self, launcher: str, record: JobRecord) -> None:
         """Writes ours if it is due, and withdraws the launchers whose own has stopped."""

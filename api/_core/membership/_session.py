@@ -7,6 +7,7 @@ from kungfu._core._session import Session
 from kungfu.cluster.environment import Job, Settings
 from kungfu.cluster.membership import JobRecord, MemberClient, WorkerStatus
 from kungfu.cluster.rendezvous import Rendezvous
+from kungfu.cluster.stores import RECONNECT_SECONDS
 
 # Once all have given their addresses, only a dead network or a frozen rank makes connecting slow.
 _LEAST_CONNECT_SECONDS = 5.0
@@ -47,7 +48,7 @@ class VersionSession(Session):
         is_start = record.phase == 0 and not record.is_stateless
         timeout = settings.join_timeout if is_start else settings.timeout
         self._by_record = _RecordRendezvous(member, record, attempt, timeout)
-        connect = max(settings.link_timeout, _LEAST_CONNECT_SECONDS)
+        connect = max(settings.link_timeout + RECONNECT_SECONDS, _LEAST_CONNECT_SECONDS)
         settings = dataclasses.replace(settings, join_timeout=connect)
         super().__init__(0, job, settings, self._by_record)
 

@@ -3,12 +3,14 @@
 import ast
 import os
 import sys
+import time
 
 import psutil
 import pytest
 
 from kungfu.cli.agent import agent_source
-from support.sshd import running_sshd, two_machines
+from support.namespaces import bridged_hosts
+from support.sshd import running_sshd
 
 HOSTS = "-np 2 -H 127.0.0.1,pet-name"
 ARGUMENTS = [
@@ -181,22 +183,32 @@ def test_distribute_runs_once_on_each_host_to_the_end(launcher, sshd):
 
 
 @pytest.mark.slow
-def test_another_machine_and_then_a_cut_link(launcher):
+def test_another_machine_and_then_a_short_outage_and_a_lasting_one(launcher):
     with (
-        two_machines() as (near, far),
-        running_sshd(launcher.folder, [far.address], far.enter) as sshd,
+        bridged_hosts(2) as (near, far),
+        running_sshd(launcher.folder, [far.address], far.prefix) as sshd,
     ):
         flags = [f"-np 2 -H localhost,{far.address}", sshd.flags]
-        job = launcher.start(*flags, script=SHOW, enter=near.enter).wait()
+        job = launcher.start(*flags, script=SHOW, enter=near.prefix).wait()
         assert job.objects[1]["peers"] == [f"{near.address}:1", f"{far.address}:1"]
 
+        def heard():
+            return sum(x.received for x in near.connections() if x.remote.startswith(far.address))
+
         impatient = {"KUNGFU_LINK_TIMEOUT": "3s"}
-        job = launcher.start(*flags, script=launcher.family, enter=near.enter, env=impatient)
+        job = launcher.start(*flags, script=launcher.family, enter=near.prefix, env=impatient)
         job.record_family(2)
         logins = psutil.Process(sshd.pid).children()
-        far.ip("link", "set", "wire", "down")
         try:
-            assert f"lost {far.address} (rank 1): no answer for 3s" in job.wait(1).err
+            # TCP's next attempt then comes after 3 s.
+            far.go_dark()
+            time.sleep(2.2)
+            far.come_back()
+            before = heard()
+            launcher.wait_until(lambda: heard() > before or job.err)
+            assert near.retransmissions and not job.err
+            far.go_dark()
+            assert f"lost {far.address} (rank 1): no answer for 7s" in job.wait(1).err
             launcher.wait_until(lambda: not job.survivors(), 20)
         finally:
             for login in logins:  # They would wait for the link for many minutes.

@@ -60,13 +60,13 @@ def test_the_first_launcher_may_be_lost(launcher, server, capfd):
 
 @pytest.mark.slow
 def test_a_launcher_that_was_frozen_finds_itself_dropped(launcher, port):
-    flags = f"-q -np 2 -min-np 1 -slots 1 -heartbeat-timeout 3 -rendezvous tcp://127.0.0.1:{port}"
+    flags = f"-q -np 2 -min-np 1 -slots 1 -rendezvous tcp://127.0.0.1:{port}"
     program = ["sh", "-c", "echo pid $$; exec sleep 100"]
-    first = launcher.start(flags, program)
+    first = launcher.start(flags, program, env={"KUNGFU_LINK_TIMEOUT": "1s"})
     first.wait_for("waiting for more launchers: the job has 1 slot and starts with 2 workers")
     second = launcher.start(flags, program).wait_for("] pid ")
     second.process.send_signal(signal.SIGSTOP)
-    first.wait_for("was lost: its launcher has been silent for 3 s")
+    first.wait_for("was lost: its launcher has been silent for 4 s")
     second.process.send_signal(signal.SIGCONT)
     assert "the job went on without this launcher" in second.wait(1).err
     assert not os.path.exists(f"/proc/{second.lines[0].split()[1]}")

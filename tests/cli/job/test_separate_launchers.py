@@ -88,7 +88,7 @@ def test_a_launcher_that_stalls_for_less_than_the_link_timeout_is_not_lost(launc
     first, second = start(0, program, hosts=2), start(1, "-log-level debug", program, hosts=2)
     second.wait_for("stdout] up")
     first.process.send_signal(signal.SIGSTOP)
-    second.wait_for("timed out")
+    second.wait_for("does not answer")
     first.process.send_signal(signal.SIGCONT)
     (launcher.folder / "finish").touch()
     assert first.wait().err == second.wait().err == ""
