@@ -204,14 +204,16 @@ def test_the_environment_selects_the_instructions():
 @pytest.mark.slow
 def test_neon_under_emulation(tmp_path):
     compiler, emulator = map(require_program, ["aarch64-linux-gnu-gcc", "qemu-aarch64"])
-    sources = [ROOT / "tests/native/reduce_filter.c", *ROOT.glob("native/src/kernels/reduce*.c")]
+    sources = [ROOT / "tests/native/reduce_filter.c", *ROOT.glob("native/src/kernels/*.c")]
     flags = ["-O3", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-static"]
     program = tmp_path / "reduce_filter"
-    subprocess.run(
-        [compiler, *flags, f"-I{ROOT}/native/include", *sources, "-o", program], check=True
-    )
+    flags += [f"-I{ROOT}/native/include", f"-I{ROOT}/native/src"]
+    subprocess.run([compiler, *flags, *sources, "-o", program], check=True)
 
     random = np.random.default_rng(4)
+    data = random.bytes(10_001)
+    checksums = subprocess.check_output([emulator, program, "crc32c"], input=data).split()
+    assert list(map(int, checksums)) == [native.lib.kf_crc32c(data, len(data), True)] * 2
     cases = [(*case, "sum", 1) for half in HALVES for case in conversions(half)]
     for dtype, op in itertools.product(map(np.dtype, TYPE_CODES), UFUNCS):
         for count, length in [(2, 1), (2, 333), (3, 333), (4, 70)]:

@@ -35,7 +35,7 @@ with (
         check_membership,
         frames,
     )
-    from support import fuzz_engines, fuzz_formats, fuzz_peers
+    from support import fuzz_engines, fuzz_formats, fuzz_peers, fuzz_records
 
 
 def feed_frames(data):
@@ -144,6 +144,7 @@ TARGETS = {
     **fuzz_formats.TARGETS,
     **fuzz_engines.TARGETS,
     **fuzz_peers.TARGETS,
+    **fuzz_records.TARGETS,
 }
 
 

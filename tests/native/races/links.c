@@ -1,18 +1,24 @@
-/* One trial of a link: both ends send and receive at once, and sleep whenever nothing moves. */
+/* One trial of a link: both ends send and receive at once, and sleep whenever nothing moves.
+ * Under a resumable link, a third thread acts as both routers, and keeps swapping its connection. */
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
 
 #include "common/common.h"
+#include "net/resumable_link.h"
 #include "races.h"
+#include "resumable.h"
 
-/* A ring fills, and wraps twice. */
-enum { TOTAL_BYTES = 5 << 19, PERIOD = 251 };
+/* A ring fills and wraps, and so does a resumable link's window. */
+enum { TOTAL_BYTES = 9 << 19, PERIOD = 251 };
 
 typedef struct {
     kf_link link;
     uint64_t random;
-    int closes_first;
+    int closes_first, doorbell;
+    _Atomic int is_done;
 } link_end;
 
 static uint64_t random_size(link_end *end, uint64_t done) {
@@ -20,9 +26,13 @@ static uint64_t random_size(link_end *end, uint64_t done) {
     return smaller(1 + random_below(&end->random, limit), TOTAL_BYTES - done);
 }
 
-static void wait_for_link(kf_link *link, int to_receive, int to_send) {
-    struct pollfd wait = {link->fd, (short)kf_link_prepare_wait(link, to_receive, to_send), 0};
-    CHECK(!wait.events || poll(&wait, 1, HANG_SECONDS * 1000) == 1);
+static void wait_for_link(link_end *end, int to_receive, int to_send) {
+    kf_link *link = &end->link;
+    short events = (short)kf_link_prepare_wait(link, to_receive, to_send);
+    struct pollfd waits[] = {{link->resumable ? resumable_descriptor(link) : link->fd, events, 0},
+                             {end->doorbell, POLLIN, 0}};
+    CHECK(!events || poll(waits, 2, HANG_SECONDS * 1000) > 0);
+    if (waits[1].revents) eventfd_read(end->doorbell, &(eventfd_t){0});
 }
 
 static void *pump(void *argument) {
@@ -39,27 +49,67 @@ static void *pump(void *argument) {
         if (to_receive)
             CHECK(kf_link_receive(link, incoming + received, random_size(end, received)) >= 0);
         if (link->sent == sent && link->received == received)
-            wait_for_link(link, to_receive, to_send);
+            wait_for_link(end, to_receive, to_send);
     }
     for (uint32_t i = 0; i < TOTAL_BYTES; i++) CHECK(incoming[i] == i % PERIOD);
     if (!end->closes_first) {
         int64_t result;
-        while (!(result = kf_link_receive(link, incoming, 1))) wait_for_link(link, 1, 0);
+        while (!(result = kf_link_receive(link, incoming, 1))) wait_for_link(end, 1, 0);
         CHECK(result == -EPIPE);
     }
-    close(link->fd);
+    if (link->resumable) kf_link_end(link);
+    else close(link->fd);
+    atomic_store(&end->is_done, 1);
     free(outgoing);
     free(incoming);
     return NULL;
 }
 
+static void swap_connection(link_end *ends, int *sockets) {
+    uint64_t received[2];
+    for (int side = 0; side < 2; side++) {
+        kf_link_state state = kf_link_disconnect(&ends[side].link);
+        CHECK(state.error != EBADMSG);
+        received[side] = state.records.received;
+        if (sockets[side] >= 0) close(sockets[side]);
+    }
+    CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
+    for (int side = 0; side < 2; side++)
+        CHECK(!kf_link_connect(&ends[side].link, sockets[side], NULL, received[1 - side]));
+}
+
+static void act_as_routers(link_end *ends, uint64_t random) {
+    int sockets[] = {-1, -1};
+    for (int turn = 0; !atomic_load(&ends[0].is_done) || !atomic_load(&ends[1].is_done); turn++) {
+        if (turn % 8 == 0) swap_connection(ends, sockets);
+        for (int side = 0; side < 2; side++) {
+            CHECK(kf_link_pump(&ends[side].link, (int)random_below(&random, 2)).error != EBADMSG);
+            kf_link_take_activity(&ends[side].link);
+            signal_eventfd(ends[side].doorbell);
+        }
+        usleep(random_below(&random, 100 + 10 * (uint32_t)turn));
+    }
+    close(sockets[0]);
+    close(sockets[1]);
+}
+
 void stress_links(uint64_t seed) {
     link_end ends[] = {{.random = seed, .closes_first = 1}, {.random = ~seed}};
-    char *rings = seed % 4 ? new_zeroed_pages(kf_link_rings_size()) : NULL;
-    connect_links(&ends[0].link, &ends[1].link, rings);
-    pthread_t other;
-    CHECK(!pthread_create(&other, NULL, pump, &ends[1]));
-    pump(&ends[0]);
-    pthread_join(other, NULL);
+    int is_resumable = seed % 2, activity = eventfd(0, EFD_NONBLOCK);
+    char *rings = seed % 4 == 2 ? new_zeroed_pages(kf_link_rings_size()) : NULL;
+    if (!is_resumable) connect_links(&ends[0].link, &ends[1].link, rings);
+    pthread_t users[2];
+    for (int side = 0; side < 2; side++) {
+        ends[side].doorbell = eventfd(0, EFD_NONBLOCK);
+        CHECK(!is_resumable || kf_link_make_resumable(&ends[side].link, 0, activity));
+        CHECK(!pthread_create(&users[side], NULL, pump, &ends[side]));
+    }
+    if (is_resumable) act_as_routers(ends, seed);
+    for (int side = 0; side < 2; side++) {
+        pthread_join(users[side], NULL);
+        close(ends[side].doorbell);
+        if (is_resumable) kf_link_release(&ends[side].link);
+    }
+    close(activity);
     free_pages(rings, kf_link_rings_size());
 }
