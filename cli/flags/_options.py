@@ -77,6 +77,9 @@ class LaunchOptions:
     secret_file: str | None = flag(None, "secret-file", "FILE", parse.existing_file,
         "Read the job's secret from FILE, the same on every host. Launchers that are started "
         "separately default to KUNGFU_JOB_SECRET, or else to ~/.config/kungfu/secret.")
+    encrypt: bool | None = flag(None, "encrypt", "", boolean,
+        "Encrypt what workers send between hosts, by TLS 1.3 keyed from the job's secret. The "
+        "default is KUNGFU_ENCRYPT, or else off.")
     start_timeout: float = flag(300.0, "start-timeout", "DURATION", parse_duration,
         "Give up if the hosts are not all ready by then, as in -start-timeout 30s (default 5m).")
 
@@ -202,6 +205,8 @@ class LaunchOptions:
         if self.start_time is None:
             self.start_time = int(time.time())
         self.hosts = self.hostfile or self.hosts
+        if self.encrypt is not None:
+            self.exports = [*self.exports, ("KUNGFU_ENCRYPT", str(self.encrypt).lower())]
 
     @property
     def longest_silence(self) -> float:

@@ -209,6 +209,7 @@ class JobJoiner:
             "layout": layout and hashlib.sha256(layout.encode()).hexdigest()[:16],
             "secret": fingerprint(spec.secret, salt),  # Only our own store checks it itself.
             "-strategy": options.strategy or "AUTO",
+            "-encrypt": str(spec.encrypt),
             "network": this_process().network,
         }
 
@@ -227,8 +228,9 @@ class JobJoiner:
             )
         if "secret" in differences:
             report_refusal(store)
-        for name, fix in (("secret", HOW_TO_SHARE), ("-strategy", "Give this launcher the same.")):
+        for name in ("secret", "-strategy", "-encrypt"):
             if name in differences:
+                fix = HOW_TO_SHARE if name == "secret" else "Give this launcher the same."
                 raise LaunchError(
                     f"the job {spec.job_id!r} runs with another {name}. {fix} "
                     "Or start a job with another -job-id"

@@ -14,12 +14,13 @@ from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import PlacedHost, leave_loopback, place
 from kungfu.cli.store import StoreAccess, choose_job_id
 from kungfu.cluster import ConfigurationError
+from kungfu.cluster.environment import read_encrypt
 from kungfu.cluster.hosts import Host
 from kungfu.cluster.membership import MAX_ELASTIC_WORKERS, JobPolicy
 from kungfu.cluster.stores import StoreServer
 from kungfu.transport import join_address
 from kungfu.transport.addresses import is_local, is_loopback, loopback, source_address, try_resolve
-from kungfu.transport.secret import default_secret, read_secret, read_secret_file
+from kungfu.transport.secret import PUBLIC_SECRET, default_secret, read_secret, read_secret_file
 
 _DEFAULT_PORT = 38080
 _KUNGFU_PORTS = range(10000, 11001)
@@ -47,6 +48,7 @@ class JobSpec:
     """The launchers' port, as workers and configs are told."""
     may_create: bool = True
     """Whether it creates the job if none runs. Otherwise it waits for one."""
+    encrypt: bool = False
 
     @property
     def access(self) -> StoreAccess:
@@ -62,6 +64,7 @@ def make_spec(options: LaunchOptions) -> JobSpec | None:
     spec = _elastic_spec(options) if options.is_elastic else _fixed_spec(options)
     if spec is not None:
         _choose_store(options, spec)
+        spec.encrypt = _choose_encryption(options, spec.secret)
     return spec
 
 
@@ -140,6 +143,21 @@ def _choose_secret(options: LaunchOptions, *, is_private: bool) -> bytes:
         return (options.is_elastic and read_secret(os.environ)) or os.urandom(32).hex().encode()
     except ConfigurationError as error:
         raise CommandLineError(str(error)) from error
+
+
+def _choose_encryption(options: LaunchOptions, secret: bytes) -> bool:
+    """Reads the variable as the workers will, and refuses now what their routers would."""
+    environ = os.environ | dict(options.exports)
+    try:
+        encrypt = read_encrypt(environ)
+    except ConfigurationError as error:
+        raise CommandLineError(str(error)) from error
+    if encrypt and secret == PUBLIC_SECRET and not environ.get("KUNGFU_TLS_CERT", "").strip():
+        raise CommandLineError(
+            "-encrypt and KUNGFU_ENCRYPT take their keys from the job's secret, and everybody "
+            "knows the secret `insecure`. Choose another, as from `openssl rand -hex 32`"
+        )
+    return encrypt
 
 
 def _refuse_contradictions(options: LaunchOptions) -> None:

@@ -20,7 +20,7 @@ from kungfu.native.formatting import count_text, printable
 Check = dict[str, Any]
 
 _LAUNCHER_FIELDS = {
-    *("hosts", "hostfile", "network_interfaces", "family", "port_range"),
+    *("hosts", "hostfile", "network_interfaces", "family", "port_range", "encrypt"),
     *("user", "ssh_port", "identity_file", "remote_shell", "exports"),
 }
 _START_SECONDS, _TOTAL_SECONDS = 60.0, 180.0

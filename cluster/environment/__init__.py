@@ -7,6 +7,7 @@ from kungfu.cluster.environment._job import UNNAMED_JOB as UNNAMED_JOB
 from kungfu.cluster.environment._job import Job as Job
 from kungfu.cluster.environment._settings import Settings as Settings
 from kungfu.cluster.environment._settings import make_router as make_router
+from kungfu.cluster.environment._settings import read_encrypt as read_encrypt
 from kungfu.cluster.environment._slurm import expand_nodes as expand_nodes
 from kungfu.cluster.environment._slurm import tasks_on_node as tasks_on_node
 from kungfu.cluster.environment._variables import parse_duration as parse_duration

@@ -39,6 +39,7 @@ class Settings:
     log_level: int | None = None
     monitoring: bool = False
     monitoring_period: float = 1.0
+    encrypt: bool = False
 
     @classmethod
     def from_environ(cls, environ: Environ) -> "Settings":
@@ -62,6 +63,7 @@ class Settings:
             monitoring_period=max(
                 read_duration(environ, "KUNGFU_CONFIG_MONITORING_PERIOD", 1), 0.01
             ),
+            encrypt=read_encrypt(environ),
         )
 
 
@@ -75,8 +77,13 @@ def make_router(job: Job, settings: Settings) -> Router:
         timeout=settings.timeout,
         link_timeout=settings.link_timeout,
         tls=settings.tls and TLS(*settings.tls),
+        encrypt=settings.encrypt,
         family=settings.family,
     )
+
+
+def read_encrypt(environ: Environ) -> bool:
+    return read_choice(environ, "KUNGFU_ENCRYPT", _BOOLEANS, False)
 
 
 def read_family(environ: Environ) -> socket.AddressFamily:

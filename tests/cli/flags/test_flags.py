@@ -52,6 +52,7 @@ def test_go_spelling(argv, values, program):
         ("-x KUNGFU_JOB_SECRET=hunter2 PROG", "Export the secret instead"),
         ("-rendezvous zk://me:hunter2@127.0.0.1 PROG", "must look like tcp://HOST:PORT"),
         ("-secret-file /dev/null PROG", "there is no file"),
+        ("-x KUNGFU_ENCRYPT=maybe PROG", "KUNGFU_ENCRYPT is 'maybe', but must be one of 1, true"),
         ("-strategy RINGS PROG", "Did you mean RING?"),
         ("-tuning missing.json PROG", "there is no file 'missing.json'"),
         ("-logdir bad/logs PROG", "cannot write logs to bad/logs"),

@@ -58,6 +58,7 @@ def test_remote_workers_get_exactly_what_was_typed(launcher, request, fake_shell
     }
     job = launcher.start(
         *flags,
+        "-encrypt",
         ["-x", "FORWARDED", "-x", "GIVEN=x 'y' z", "python", launcher.script(SHOW)[1], *ARGUMENTS],
         cwd=folder,
         env=environment,
@@ -67,7 +68,7 @@ def test_remote_workers_get_exactly_what_was_typed(launcher, request, fake_shell
         assert worker["argv"] == ARGUMENTS
         assert worker["cwd"] == str(folder)
         assert (worker["FORWARDED"], worker["GIVEN"]) == ("a  b\n$c", "x 'y' z")
-        assert worker["KUNGFU_TIMEOUT"] == "7m"
+        assert (worker["KUNGFU_TIMEOUT"], worker["KUNGFU_ENCRYPT"]) == ("7m", "true")
         assert worker["peers"] == ["127.0.0.1:1", "127.0.0.2:1"]
     assert "PRIVATE" in local and "PRIVATE" not in remote
     assert ("SSH_CONNECTION" in remote) == real

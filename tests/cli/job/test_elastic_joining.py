@@ -47,6 +47,7 @@ def test_the_first_launcher_may_be_lost(launcher, server, capfd):
         first = start(1)
         first.entered(0, [0])
         assert "runs with another secret" in start(3, {}).wait(1).err
+        assert "another -encrypt" in start(3, SECRET | {"KUNGFU_ENCRYPT": "1"}).wait(1).err
         second = start(2)
         step = second.entered(1, [0, 1])["step"]
         first.process.kill()

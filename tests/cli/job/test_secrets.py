@@ -1,4 +1,4 @@
-"""Launchers that are started separately, with no secret and no job id."""
+"""Launchers that are given no secret and no job id, and encryption keyed from the secret."""
 
 import pytest
 
@@ -51,3 +51,22 @@ def test_a_launcher_starts_nothing_under_a_config_server_of_another_home(launche
 def test_separate_launchers_need_a_job_id_in_a_shared_store(launcher, kind):
     flags = f"-np 2 -H 127.0.0.1,127.0.0.2 -self 127.0.0.1 -rendezvous file://{launcher.folder}"
     assert "KUNGFU_JOB_ID" in launcher.start(flags, kind, "true").wait(2).err
+
+
+def test_encryption_reaches_the_routers(launcher):
+    script = """
+        import os, kungfu as kf
+        if os.environ["RANK"] == "1":
+            del os.environ["KUNGFU_ENCRYPT"]
+        kf.init()
+    """
+    job = launcher.start("-q -encrypt -np 2 -H 127.0.0.1,127.0.0.2", script=script)
+    assert "TLS" in job.wait(1).err
+
+
+def test_the_public_secret_cannot_key_encryption(launcher):
+    env = {"KUNGFU_JOB_SECRET": "insecure", "KUNGFU_ENCRYPT": "on"}
+    refused = launcher.start("-min-np 1 echo ran", env=env).wait(2)
+    assert "everybody knows the secret" in refused.err and not refused.lines
+    for way_out in ("-encrypt=false", "-x KUNGFU_TLS_CERT=job.pem"):
+        assert launcher.start(way_out, "-min-np 1 echo ran", env=env).wait().lines == ["ran"]
