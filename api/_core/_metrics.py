@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
@@ -29,8 +30,11 @@ Traffic = dict[tuple[str, str], int]  # Bytes, by direction and peer.
 class Metrics:
     """A Prometheus collector with its HTTP server. Only its own loop touches its state."""
 
-    def __init__(self, job: Job, period: float, journal: Journal | None) -> None:
+    def __init__(
+        self, job: Job, period: float, journal: Journal | None, link_faults: Counter[str]
+    ) -> None:
         self._job, self._period, self._journal = job, period, journal
+        self._link_faults = link_faults  # The routers' threads add to it.
         self._routers: list[Router] = []
         self._resizes = self._earlier_retries = 0
         self._last_count: tuple[float, Traffic] = time.monotonic(), {}
@@ -59,6 +63,9 @@ class Metrics:
         yield from self._of_calls()
         retries = self._earlier_retries + sum(stats_of(each).failed_dials for each in self._routers)
         yield CounterMetricFamily("kungfu_retries", "Connection attempts that failed.", retries)
+        resumes, bad = self._link_faults["resumes"], self._link_faults["bad_records"]
+        yield CounterMetricFamily("kungfu_link_resumes", "Broken links that were resumed.", resumes)
+        yield CounterMetricFamily("kungfu_link_bad_records", "Records that came damaged.", bad)
         yield CounterMetricFamily("kungfu_resizes", "Changes of membership.", self._resizes)
         yield GaugeMetricFamily("kungfu_rank", "This worker's rank.", self._job.rank)
         yield GaugeMetricFamily("kungfu_size", "The number of ranks.", self._job.size)

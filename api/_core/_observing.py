@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from kungfu._core._exit import uncaught_error
@@ -13,7 +14,9 @@ from kungfu.cluster.environment import Job, Settings
 from kungfu.native import Journal
 from kungfu.native.formatting import describe_last_calls
 from kungfu.native.journal_file import JOURNAL_VARIABLE
+from kungfu.transport import Router
 from kungfu.transport.connections import replace_with_null
+from kungfu.transport.routing import link_fault_hooks, stats_of
 
 if TYPE_CHECKING:
     from kungfu._core._metrics import Metrics
@@ -22,6 +25,8 @@ logger = logging.getLogger("kungfu")
 
 journal: Journal | None = None
 metrics: "Metrics | None" = None
+# The totals of every router that this process has had.
+_link_faults: Counter[str] = Counter()
 _lock = threading.Lock()
 
 
@@ -37,7 +42,7 @@ def note_joining(job: Job, settings: Settings) -> None:
         if settings.monitoring and metrics is None:
             from kungfu._core._metrics import Metrics
 
-            metrics = Metrics(job, settings.monitoring_period, journal)
+            metrics = Metrics(job, settings.monitoring_period, journal, _link_faults)
     if metrics is not None:
         metrics.note_job(job)
     if journal is not None:
@@ -53,6 +58,22 @@ def note_joining(job: Job, settings: Settings) -> None:
             state="joining",
             since_ns=time.monotonic_ns(),
         )
+
+
+def count_link_faults(router: Router) -> None:
+    """Keeps the router's resumes and bad records in the totals, and those in the journal."""
+    counted: Counter[str] = Counter()
+
+    def count() -> None:
+        resumes, bad_records = map(sum, zip(*stats_of(router).link_faults.values(), strict=True))
+        new = Counter(resumes=resumes, bad_records=bad_records) - counted
+        counted.update(new)
+        with _lock:
+            _link_faults.update(new)
+            if journal is not None:
+                journal.update_header(**_link_faults)
+
+    link_fault_hooks(router).append(count)
 
 
 def note_joined() -> None:
@@ -74,12 +95,12 @@ def _print_last_calls_if_failing() -> None:
 
 
 def _after_fork() -> None:
-    global journal, metrics, _lock
+    global journal, metrics, _link_faults, _lock
     if journal is not None:
         replace_with_null([journal.file.descriptor])
     if metrics is not None:
         metrics.abandon_after_fork()
-    journal, metrics, _lock = None, None, threading.Lock()
+    journal, metrics, _link_faults, _lock = None, None, Counter(), threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -70,6 +70,7 @@ class Session:
         try:
             if is_whole_job:
                 _observing.note_joining(self.job, self._settings)
+            _observing.count_link_faults(self._router)
             self.thread.run(self._router.start())
             if _observing.metrics is not None:
                 _observing.metrics.add_router(self._router)

@@ -47,6 +47,7 @@ class RankStatus:
                 call, since = describe_call(self._ended[-1]), max(since, self._ended[-1].ended_ns)
         return {
             **{key: header.get(key) for key in ("rank", "size", "pid", "version", "metrics")},
+            **{key: header.get(key, 0) for key in ("resumes", "bad_records")},
             "state": state,
             "is_stopped": self._look["is_stopped"],
             "is_partial": header.get("is_full", False),

@@ -29,6 +29,8 @@ _BLANK: Row = {
     "open_calls": 0,
     "calls": None,
     "behind": 0,
+    "resumes": 0,
+    "bad_records": 0,
     "metrics": None,
 }
 
@@ -143,15 +145,17 @@ def _summarise(rows: list[Row]) -> list[Row]:
 
 
 def _table(rows: list[Row]) -> list[str]:
-    cells = [["RANK", "HOST", "PID", "VERSION", "CALLS", "BEHIND", "FOR", "WHERE"]]
+    counts = ["behind", *(key for key in ("resumes", "bad_records") if any(r[key] for r in rows))]
+    cells = [["RANK", "HOST", "PID", "VERSION", "CALLS", *map(str.upper, counts), "FOR", "WHERE"]]
     for row in rows:
         where = row["state"]
         if row["call"] and where in ("in a call", "between calls"):
             more = f", and {row['open_calls'] - 1} more" * (row["open_calls"] > 1)
             where = f"{'in' if row['open_calls'] else 'after'} {row['call']}{more}"
         plain = [row[key] for key in ("rank", "host", "pid", "version", "calls")]
+        plain += [row[key] or None for key in counts]
         seconds = None if row["seconds"] is None else f"{row['seconds']:.1f}s"
-        shown = [*plain, row["behind"] or None, seconds, "STOPPED " * row["is_stopped"] + where]
+        shown = [*plain, seconds, "STOPPED " * row["is_stopped"] + where]
         cells.append(["-" if cell is None else printable(str(cell)) for cell in shown])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]

@@ -4,9 +4,11 @@ import json
 import os
 import re
 import signal
+import sys
 
 import pytest
 
+from support.namespaces import bridged_hosts
 from support.services import redis_server
 
 HOSTILE = 'loss\n\x1b[31m"\\'
@@ -28,13 +30,13 @@ STUCK = f"""
 """
 
 
-def ask(launcher, *flags, env=(), status=0):
-    return launcher.start("status", *flags, command="kungfu-ctl", env=env).wait(status)
+def ask(launcher, *flags, status=0, **options):
+    return launcher.start("status", *flags, command="kungfu-ctl", **options).wait(status)
 
 
-def ranks_once(launcher, condition, *flags, env=()):
+def ranks_once(launcher, condition, *flags, **options):
     def answer():
-        ranks = json.loads(ask(launcher, "-json", *flags, env=env).out)["ranks"]
+        ranks = json.loads(ask(launcher, "-json", *flags, **options).out)["ranks"]
         return condition(ranks) and ranks
 
     return launcher.wait_until(answer)
@@ -67,6 +69,7 @@ def test_it_shows_who_waits_for_whom_although_ranks_are_frozen(launcher, sshd, t
     table = ask(launcher, env=scope).out
     *rows, behind, stopped = table.splitlines()
     assert len(rows) == 5 and "\x1b" not in table
+    assert column("resumes") == column("bad_records") == [0] * 4 and "RESUMES" not in table
     assert rows[2].endswith('STOPPED in barrier "loss\\n\\x1b[31m"\\", and 1 more')
     assert behind == "Behind: rank 2, rank 3." and stopped.endswith(": rank 1.")
     resize = launcher.start("resize 2", command="kungfu-ctl", env=scope).wait(1)
@@ -116,6 +119,43 @@ def test_an_elastic_job_shows_its_present_ranks(launcher):
     launcher.finish_training(job)
     events = json.loads((launcher.folder / "trace.json").read_text())["traceEvents"]
     assert {event["pid"] for event in events} == {0, 1}
+
+
+SCRAPE = """
+import sys, urllib.request as web
+print(web.build_opener(web.ProxyHandler({})).open(sys.argv[1]).read().decode())
+"""
+
+
+@pytest.mark.slow
+def test_link_faults_are_counted_through_memberships_here_and_in_the_metrics(launcher):
+    with bridged_hosts(2) as (near, far):
+        flags = f"-encrypt -np 3 -min-np 1 -H {near.address},{far.address}:2 -self"
+        env = {"KUNGFU_JOB_SECRET": "test", "KUNGFU_CONFIG_ENABLE_MONITORING": "on"}
+        jobs = [launcher.train(flags, h.address, env=env, enter=h.prefix) for h in (near, far)]
+        pid, which = jobs[0].entered(0, [0, 1, 2])["pid"], f"-pid {jobs[0].process.pid}"
+
+        def busiest_link():
+            links = [x for x in near.connections() if x.pid == pid and far.address in x.remote]
+            return max(links, key=lambda link: link.received)
+
+        def rank_0_once(condition):
+            return ranks_once(launcher, lambda r: condition(r[0]), which, enter=near.prefix)[0]
+
+        with near.damage(f"ip saddr {far.address} tcp sport != 38080 tcp dport != 38080", offset=8):
+            before = rank_0_once(lambda rank: rank["bad_records"] and rank["resumes"])
+        os.kill(jobs[1].entered(2, [0, 1, 2])["pid"], signal.SIGKILL)
+        jobs[0].entered(0, [0, 1])
+        assert near.reset(busiest_link())
+        after = rank_0_once(lambda rank: rank["resumes"] > before["resumes"])
+        assert (after["version"], after["bad_records"]) == (1, 1)
+        table = ask(launcher, which, enter=near.prefix).out.splitlines()
+        shown = dict(zip(table[0].split(), table[1].split(), strict=False))
+        metrics = near.run(sys.executable, "-c", SCRAPE, after["metrics"])
+        for key in ("resumes", "bad_records"):
+            assert shown[key.upper()] == str(after[key])
+            assert f"kungfu_link_{key}_total {after[key]}.0" in metrics
+        launcher.finish_training(*jobs)
 
 
 @pytest.mark.parametrize("how", ["raise KeyError", "os._exit(3)", "os.kill(os.getpid(), 9)"])
