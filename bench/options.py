@@ -27,13 +27,14 @@ examples:
   kungfu-bench -np 2 --compare mpi,gloo --sizes 4,64K,16M --model resnet50
   kungfu-bench -np 4 -H 127.0.0.1:2,127.0.0.2:2 --strategy all --plot speed.png
   kungfu-bench -np 2 --collective p2p --json p2p.json
+  kungfu-bench -H 127.0.0.1,127.0.0.2 --links plain,encrypted
   kungfu-bench -np 2 --train
   kungfu-bench -np 8 -H node1:4,node2:4 --tune tuning.json
   kungfu-bench -np 1024 --ranks-per-host 8 --predict --bandwidth 100gbit
 """
 
 _CASES = ("sizes", "model", "dtype", "collective")
-_CONTENDERS = ("strategy", "arrays", "calls", "compare")
+_CONTENDERS = ("strategy", "arrays", "calls", "links", "compare")
 _NETWORK = ("ranks_per_host", "latency", "bandwidth", "local_latency", "local_bandwidth")
 # The options that mean something in each mode, beside -np, -H, --json and --timeout.
 _USED_BY = {
@@ -155,6 +156,8 @@ def _parser() -> _Parser:
         help="plain (default), or shared for those of kf.empty")
     add("--calls", type=_names(["blocking", "named", "async", "busy"]), default="blocking",
         metavar="LIST", help="blocking (default), named, async, or busy: async beside pure Python")
+    add("--links", type=_names(["plain", "encrypted"]), default=[], metavar="LIST",
+        help="between hosts: plain, or encrypted as by kungfu-run -encrypt")
 
     add = parser.add_argument_group("how long").add_argument
     add("--rounds", type=_count(1000), default=5, metavar="N",

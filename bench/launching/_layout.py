@@ -37,6 +37,11 @@ class HostLayout:
                 f"-np {ranks} is more than the {ranks - left} slots of -H. "
                 f"Lower -np, or add slots, as in {hosts[0].name}:{hosts[0].slots + left}"
             )
+        if "encrypted" in options.links and len(used) < 2 and not options.limited_links:
+            raise BenchUsageError(
+                "--links encrypted needs ranks on two hosts, since nothing within one is "
+                "encrypted. Use -H 127.0.0.1,127.0.0.2"
+            )
         return cls(used, options.hosts)
 
     @property

@@ -18,6 +18,7 @@ class Library:
     worker: str  # the arguments of `worker/__main__.py`
     # Where its launchers meet in our namespaces, below the ports that the kernel hands out.
     port: int = 20000
+    flags: tuple[str, ...] = ()  # for kungfu-run
 
     @property
     def program(self) -> list[str]:
@@ -27,7 +28,7 @@ class Library:
     def launch(self, layout: HostLayout, arguments: list[str], *flags: str) -> JobProcesses:
         """The launchers, one in all or one per namespace, whose ranks run `python arguments`."""
         launcher = [sys.executable, "-P", "-m", "kungfu.cli.run", "-q", "-np", str(layout.ranks)]
-        launcher += [*flags, "-H", layout.host_list] if layout.host_list else flags
+        launcher += [*self.flags, *flags, *(["-H", layout.host_list] if layout.host_list else [])]
         program = [sys.executable, *arguments]
         in_namespaces = [
             [*enter, *launcher, "-self", host, "-port", str(self.port), *program]
@@ -41,6 +42,12 @@ class Library:
 
 
 KUNGFU = Library("kungfu", "kungfu")
+_NO_CERTIFICATES = tuple(f"-x=KUNGFU_TLS_{part}=" for part in ("CERT", "KEY", "CA"))
+# By the words of --links. A plain job must not inherit encryption from the user's variables.
+KUNGFU_BY_LINKS = {
+    "plain": Library("kungfu", "kungfu", flags=("-encrypt=false", *_NO_CERTIFICATES)),
+    "encrypted": Library("kungfu encrypted", "kungfu", port=23000, flags=("-encrypt",)),
+}
 
 
 class Gloo(Library):

@@ -1,6 +1,6 @@
 """The main mode, also on limited links: times every contender on every case."""
 
-from kungfu.bench.launching import KUNGFU, Library, limited_hosts
+from kungfu.bench.launching import Library, limited_hosts
 from kungfu.bench.modes._predict import predict, record_network
 from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.timing import Contender
@@ -18,9 +18,9 @@ def measure_on_limited_links(run: BenchRun) -> None:
 
 
 def measure_collectives(run: BenchRun, *further_peers: Contender) -> None:
-    peers = [*run.compared_contenders(), *further_peers]
-    run.require_memory_for_cases(len(run.options.arrays) + len(run.options.compare))
-    with run.jobs(KUNGFU, *(peer.library for peer in peers)):
+    ours, peers = run.own_libraries(), [*run.compared_contenders(), *further_peers]
+    run.require_memory_for_cases(len(ours) * len(run.options.arrays) + len(run.options.compare))
+    with run.jobs(*ours, *(peer.library for peer in peers)):
         for case in run.progress.track(run.cases()):
             time_case(run, case, run.own_contenders(), peers)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from kungfu.bench.errors import BenchUsageError
-from kungfu.bench.launching import KUNGFU, BenchJob, Gloo, Library, Mpi
+from kungfu.bench.launching import KUNGFU, KUNGFU_BY_LINKS, BenchJob, Gloo, Library, Mpi
 from kungfu.bench.reporting import ProgressBar, Report
 from kungfu.bench.timing import Contender, Timings, rotated
 from kungfu.bench.units import spell_size
@@ -25,12 +25,16 @@ class BenchRun(Report):
     progress: ProgressBar = field(default_factory=ProgressBar)
     _jobs: dict[str, BenchJob] = field(default_factory=dict)  # the latest of each library
 
+    def own_libraries(self) -> list[Library]:
+        return [KUNGFU_BY_LINKS[word] for word in self.options.links] or [KUNGFU]
+
     def own_contenders(self) -> list[Contender]:
         choices = self.options.strategy or [None], self.options.arrays, self.options.calls
         contenders = []
-        for choice in itertools.product(*choices):
+        for library, *choice in itertools.product(self.own_libraries(), *choices):
             words = [word for word in choice if word and word not in ("plain", "blocking")]
-            contenders.append(Contender(" ".join([KUNGFU.name, *words]), KUNGFU, Variant(*choice)))
+            name = " ".join([library.name, *words])
+            contenders.append(Contender(name, library, Variant(*choice)))
         return contenders
 
     def compared_contenders(self) -> list[Contender]:

@@ -30,6 +30,7 @@ def keep_signal_handlers(monkeypatch, tmp_path):
         ("--sizes 1000G", "of memory"),
         ("--budget 0", "above zero"),
         ("--strategy rung", "'rung' is not one of AUTO"),
+        ("--links encrypted", "needs ranks on two hosts"),
         ("--compare nccl", "is not gloo, mpi or mpi=FOLDER"),
         ("--compare mpi=", "is not gloo, mpi or mpi=FOLDER"),
         ("--compare mpi=missing", "pip install numpy mpi4py mpich"),

@@ -88,6 +88,28 @@ def test_every_form_of_call_on_both_kinds_of_array_and_a_model(tmp_path):
     assert [list(row["ratios"]) for row in document["results"][:3]] == [[], ["kungfu"], ["kungfu"]]
 
 
+NOTE_ENCRYPTION = """
+import os
+from kungfu.cluster.environment import Settings
+with open({!r}, "a") as file:
+    print(Settings.from_environ(os.environ).encrypt, file=file)
+"""
+
+
+@pytest.mark.slow
+def test_encrypted_links_against_plain_ones_whatever_the_variable(tmp_path):
+    (seen := tmp_path / "seen").touch()
+    variables = run_first_in_ranks(tmp_path, "kungfu", NOTE_ENCRYPTION.format(str(seen)))
+    document, _ = measure(
+        *(tmp_path, *TWO_HOSTS, "--links", "plain,encrypted", "--sizes", "1M", *BRIEF),
+        variables=variables | {"KUNGFU_ENCRYPT": "on"},
+    )
+    plain, encrypted = document["results"]
+    assert encrypted["contender"] == "kungfu encrypted"
+    assert encrypted["ratios"] == {"kungfu": encrypted["seconds"] / plain["seconds"]}
+    assert sorted(seen.read_text().split()) == ["False", "False", "True", "True"]
+
+
 def test_a_waiting_contender_uses_no_cpu(mpi):
     of_other_tests = set(psutil.Process().children(recursive=True))
     with BenchJob.running([KUNGFU, Mpi(None)], HostLayout(Counter({"127.0.0.1": 2})), 60) as jobs:
