@@ -21,7 +21,7 @@ from kungfu.collective.membership._causes import Cause, CauseKind, LastCalls, ex
 from kungfu.collective.membership._connection import ControlConnection
 from kungfu.native.formatting import name_ranks
 from kungfu.transport import Lane, Router, TransportError
-from kungfu.transport.routing import open_resumable_lane
+from kungfu.transport.routing import open_resumable_lane, raise_for_other_release
 
 _QUERIES_KEPT = 256
 _WORD = 2**64
@@ -94,9 +94,17 @@ class Membership:
                 failures.append(error)
                 self._news.set()
 
+        async def expect_dials() -> None:
+            try:
+                await raise_for_other_release(router, ranks)
+            except TransportError as error:
+                failures.append(error)
+                self._news.set()
+
         failures: list[TransportError] = []
         router.on_lane(name, adopt)
         dials = [asyncio.create_task(dial(peer)) for peer in neighbours if peer > self.rank]
+        dials.append(asyncio.create_task(expect_dials()))
         try:
             await self._until(lambda: bool(failures) or not self.waiting_for)
         finally:

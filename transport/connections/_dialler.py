@@ -48,7 +48,7 @@ class Dialler:
             @cache
             def link() -> ResumableLink:
                 made = self._links.make()
-                cleanup.callback(lambda: made.generation or made.close())
+                cleanup.callback(lambda: None if made.generation else made.close())
                 return made
 
             attempt = partial(self._retry, address, purpose, link, is_wanted, report)

@@ -8,7 +8,9 @@ import asyncio
 import errno
 import logging
 import socket
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Collection
 from functools import partial
 from select import POLLIN
 
@@ -20,6 +22,7 @@ from kungfu.transport.connections._link_table import LinkTable
 from kungfu.transport.connections._resources import OwnedSocket
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError, TransportError
+from kungfu.transport.protocol import ProtocolVersionError
 
 logger = logging.getLogger("kungfu")
 
@@ -29,6 +32,8 @@ _MOST_AWAITING_PROOF = 4096
 # Few enough that a member's hello is read before newer connections can push it out.
 _ACCEPTS_PER_TURN = 16
 _BACKLOG = 4096
+# A rank may dial this long before we begin to wait for it.
+_REFUSAL_KEPT_SECONDS = 10.0
 
 
 class Listener:
@@ -52,6 +57,9 @@ class Listener:
         self._awaiting_proof: dict[ByteStream, asyncio.Task[None]] = {}
         self._admitted: set[ByteStream] = set()
         self._only_resumes = False
+        # Members of our job that run another release: when each dialled, its address, and why not.
+        self._refusals: deque[tuple[float, str, str]] = deque(maxlen=64)
+        self._has_refused = asyncio.Event()
 
     async def bind(self, address: str, advertise: str | None) -> str:
         """Starts listening, and returns the address that peers dial."""
@@ -72,6 +80,15 @@ class Listener:
         for listening in self._sockets:
             self._resume(listening)
         return public
+
+    async def raise_for_other_release(self, addresses: Collection[str]) -> None:
+        since = time.monotonic() - _REFUSAL_KEPT_SECONDS
+        while True:
+            for when, address, reason in self._refusals:
+                if address in addresses and when > since:
+                    raise HandshakeError(f"cannot admit {address}: {reason}")
+            self._has_refused.clear()
+            await self._has_refused.wait()
 
     def admit_only_resumes(self) -> None:
         """For a router that is closing: its links may yet break before all is delivered."""
@@ -155,6 +172,8 @@ class Listener:
                     stream, on_hello, self._answer
                 )
             link = purpose.link and self._links.accept(stream, identity, purpose.link)
+        except ProtocolVersionError as error:
+            return self._note_other_release(error)
         except (OSError, HandshakeError) as error:
             logger.debug("dropped a connection during its handshake: %r", error)
             return
@@ -162,6 +181,14 @@ class Listener:
         self._admitted.add(stream)
         if link or purpose.link is None:
             self._on_peer(link or stream, identity, purpose)
+
+    def _note_other_release(self, error: ProtocolVersionError) -> None:
+        match error.hello:
+            case {"job": self._handshaker.job_id, "address": str(address)}:
+                if all(address != other for _, other, _ in self._refusals):
+                    logger.warning("%s refused %r: %s", self._handshaker.address, address, error)
+                self._refusals.append((time.monotonic(), address, str(error)))
+                self._has_refused.set()
 
     def _answer(self, identity: Identity, purpose: Purpose) -> Welcome:
         if purpose.link is not None and (welcome := self._links.answer(purpose.link)):

@@ -11,7 +11,7 @@ from kungfu.native import ffi, lib
 from kungfu.transport.errors import HandshakeError, TransportError
 from kungfu.transport.secret import HOW_TO_SHARE, PUBLIC_SECRET
 
-SAME_ENCRYPTION = "Give every member the same encrypt= (KUNGFU_ENCRYPT), and tls= to all or none."
+SAME_ENCRYPTION = "Every member needs the same release, KUNGFU_ENCRYPT (encrypt=) and use of tls=."
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ before its HMAC is checked.
 import hmac
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -56,7 +57,9 @@ class ForeignProtocolError(HandshakeError):
 
 
 class ProtocolVersionError(HandshakeError):
-    """The other end is of another release."""
+    """The other end is of another release. `hello` is what it said, if it knew the secret."""
+
+    hello: Any = None
 
 
 def check_membership(hello: dict[str, Any], job_id: str, version: int) -> None:
@@ -115,16 +118,30 @@ class Handshake:
             return None
         _, protocol, step, length = self._prelude.unpack_from(self._record)
         if protocol != PROTOCOL_VERSION:
-            raise ProtocolVersionError(
-                f"the protocol version differs: {protocol} against {PROTOCOL_VERSION}. "
-                "Install the same release of KungFu everywhere."
-            )
+            self._refuse_release(protocol, step, length)
+            return None
         if length > _LONGEST_RECORD or step not in (self.step, REFUSAL):
             raise ForeignProtocolError("the other end sent a malformed handshake")
         if self.missing():
             return None
         record, self._record = self._record, b""
         return self._open(step, record[: self._prelude.size], record[self._prelude.size :])
+
+    def _refuse_release(self, protocol: int, step: int, length: int) -> None:
+        """Raises, but first reads a router's hello to its end. Every release signs it alike."""
+        error = ProtocolVersionError(
+            f"the protocol version differs: {protocol} against {PROTOCOL_VERSION}. "
+            "Install the same release of KungFu everywhere."
+        )
+        is_hello = step == self.step == HELLO and length <= _LONGEST_RECORD
+        if is_hello and self._magic == _ROUTER_FORMAT.magic:
+            if self.missing():
+                return
+            prelude, rest = self._record[: self._prelude.size], self._record[self._prelude.size :]
+            if hmac.compare_digest(rest[:_TAG_LENGTH], self._sign(prelude, rest[_TAG_LENGTH:])):
+                with suppress(ValueError, msgpack.UnpackException):
+                    error.hello = msgpack.unpackb(rest[_TAG_LENGTH:])
+        raise error
 
     def _open(self, step: int, prelude: bytes, rest: bytes) -> dict[str, Any]:
         if step == REFUSAL:

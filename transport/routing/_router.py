@@ -5,7 +5,7 @@ import os
 import socket
 import time
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple, Self, overload
@@ -296,6 +296,11 @@ async def open_resumable_lane(
     """Opens a lane that is checked and resumed like messages. Its bytes go through `.link`."""
     purpose = Purpose(Kind.COLLECTIVE, encode_name(name), rings)
     return await router._open_lane(peer, name, purpose, timeout)
+
+
+async def raise_for_other_release(router: Router, addresses: Collection[str]) -> None:
+    """Waits, and raises HandshakeError if one of `addresses` dials with another release."""
+    await router._core.listener.raise_for_other_release(addresses)
 
 
 def link_fault_hooks(router: Router) -> list[Callable[[], None]]:
