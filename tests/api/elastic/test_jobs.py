@@ -2,6 +2,8 @@
 
 import json
 import signal
+import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -97,6 +99,46 @@ def test_it_saves_when_a_loss_during_a_recovery_leaves_too_few(tmp_path):
         job.until(lambda: b"[1, 0]" in (is_forming() or b""), "worker 0 in version 1")
         job.finish()
         job.until(lambda: list(tmp_path.glob("checkpoints/*.kungfu")), "checkpoint", timeout=20)
+
+
+@pytest.mark.slow
+def test_a_default_job_keeps_its_members_through_resets_and_an_outage(tmp_path):
+    env = {"KUNGFU_LINK_TIMEOUT": "6s"}
+    with (
+        bridged_hosts(2) as (near, far),
+        elastic_job(tmp_path, url=f"tcp://{near.address}:4000", env=env) as job,
+    ):
+
+        def commits_on():
+            count = len(job.reports("committed"))
+            job.until(lambda: len(job.reports("committed")) > count + 4, "commit")
+
+        def to_store():
+            return {each for each in far.connections() if each.remote.endswith(":4000")}
+
+        (tmp_path / "verbose").touch()
+        for host in (near, far):
+            job.launch(host.address, "-np", 2, "-min-np", 1, "-slots", 1, prefix=host.prefix)
+        version = job.training(2)[0]["version"]
+        with ExitStack() as stack:
+            dark = to_store()
+            filters = [stack.enter_context(far.darken(each)) for each in dark]
+            # Both launcher and worker watch the record, and the launcher waits for questions.
+            job.until(lambda: len(to_store() - dark) >= 3, "new connections")
+            assert sum(each.packets > 0 for each in filters) >= 3
+        for host in (far, near, far):
+            assert host.reset()
+            commits_on()
+        before = far.retransmissions
+        far.go_dark()
+        time.sleep(5)
+        far.come_back()
+        commits_on()
+        assert far.retransmissions > before
+        job.finish(near.address, far.address)
+        job.check_weights(2)
+        assert {entry["version"] for entry in job.reports("entered")} == {version}
+        assert len(job.reports("entered")) == 2 and "was lost" not in job.output
 
 
 @pytest.mark.slow
