@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -135,18 +136,27 @@ def test_link_faults_are_counted_through_memberships_here_and_in_the_metrics(lau
         jobs = [launcher.train(flags, h.address, env=env, enter=h.prefix) for h in (near, far)]
         pid, which = jobs[0].entered(0, [0, 1, 2])["pid"], f"-pid {jobs[0].process.pid}"
 
-        def busiest_link():
-            links = [x for x in near.connections() if x.pid == pid and far.address in x.remote]
-            return max(links, key=lambda link: link.received)
+        def busy_link():
+            """The one that the steps use. Damage on another may lie unread for good."""
+            sizes = defaultdict(set)
+
+            def grown_often():
+                for link in near.connections():
+                    if link.pid == pid and far.address in link.remote:
+                        sizes[link].add(link.received)
+                return [link for link in sizes if len(sizes[link]) > 8]
+
+            return launcher.wait_until(grown_often)[0]
 
         def rank_0_once(condition):
             return ranks_once(launcher, lambda r: condition(r[0]), which, enter=near.prefix)[0]
 
-        with near.damage(f"ip saddr {far.address} tcp sport != 38080 tcp dport != 38080", offset=8):
+        # No limit, since TCP may discard a packet as a duplicate. The resumed link has a new port.
+        with near.damage(busy_link().incoming, offset=8, packets=None):
             before = rank_0_once(lambda rank: rank["bad_records"] and rank["resumes"])
         os.kill(jobs[1].entered(2, [0, 1, 2])["pid"], signal.SIGKILL)
         jobs[0].entered(0, [0, 1])
-        assert near.reset(busiest_link())
+        assert near.reset(busy_link())
         after = rank_0_once(lambda rank: rank["resumes"] > before["resumes"])
         assert (after["version"], after["bad_records"]) == (1, 1)
         table = ask(launcher, which, enter=near.prefix).out.splitlines()
