@@ -20,7 +20,7 @@ from kungfu.transport.errors import HandshakeError
 from kungfu.transport.timers import Deadline
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
-_CONNECT_SECONDS, _LAST_CONNECT_SECONDS = 2.0, 1.0
+_CONNECT_SECONDS, _LAST_CONNECT_SECONDS = 2.0, 0.5
 # How long a dialler that we cannot reach gets to come back, after its host closed the connection.
 _GRACE_SECONDS = 0.4
 
@@ -32,8 +32,8 @@ class Resumer:
         self._link, self._handshaker, self._family = link, handshaker, family
         self._times = times = handshaker.times
         # The outage may have begun up to one probe's interval after the last answer. The last
-        # attempt starts at this deadline, and lasts a second.
-        self._deadline = Deadline(times.timeout + times.interval - 0.5, link.heard_at)
+        # attempt starts at this deadline.
+        self._deadline = Deadline(times.timeout + times.interval, link.heard_at)
         self._grace = Deadline(_GRACE_SECONDS)
         # What the peer's host did, until the peer has answered since.
         self._cause = 0 if link.is_dialler else link.cause

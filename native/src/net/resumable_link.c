@@ -16,8 +16,9 @@
 #include "kernels/copy.h"
 #include "resumable.h"
 
-/* Small enough to stay in cache from the kernel's copy to the check and the reduction. */
-#define LONGEST_RECORD (128 << 10)
+/* Small enough to stay in cache from the kernel's copy to the check and the reduction. With its
+ * header it fits four of the kernel's largest packets: a tiny fifth costs a tenth of the speed. */
+#define LONGEST_RECORD (254 << 10)
 /* Up to here, a copy behind the header is cheaper than a TLS record of its own. */
 #define LONGEST_JOINED 4096
 
