@@ -41,10 +41,12 @@ class HandshakeIO:
         self._stream.encrypt(context, server=server)
         while True:
             is_done = self._check(lib.kf_tls_handshake(self._stream.tls))
+            # Input that draws no answer is only a part of what the peer has to say.
+            is_mid_record = not lib.kf_tls_has_output(self._stream.tls)
             await self._flush()
             if is_done:
                 return
-            await self._await_input(is_mid_record=False)
+            await self._await_input(is_mid_record=is_mid_record)
 
     async def write(self, record: bytes, fds: Sequence[int] = ()) -> None:
         if self._stream.tls:
