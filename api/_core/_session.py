@@ -116,7 +116,7 @@ class Session:
     def leave(self, *, abort: bool) -> None:
         """Closes everything. With `abort`, it neither waits for open calls nor reports them."""
         # Closing has deadlines of its own, but they need the loop.
-        orderly = 2 * (CLOSE_SECONDS + self._settings.link_timeout)
+        orderly = 4 * max(CLOSE_SECONDS, self._settings.link_timeout)
         limit = _STUCK_SECONDS + (0 if abort else orderly)
         # Calls that nobody has waited for get the group's timeout, if the loop still turns.
         waits_for_calls = self.has_joined and not abort

@@ -1,6 +1,7 @@
 """A store in Redis, through the `redis` extra."""
 
 import os
+import socket
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,6 +41,9 @@ class RedisStore(Store):
                 self.url.text,
                 socket_timeout=patience,
                 socket_connect_timeout=patience,
+                # A request that we have given up on must not arrive after a later one.
+                socket_keepalive=True,
+                socket_keepalive_options={socket.TCP_USER_TIMEOUT: max(1, int(500 * patience))},
                 retry=Retry(NoBackoff(), 0),  # Its own would wait for a server that is gone.
             )
             self._ask("PING")

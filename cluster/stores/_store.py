@@ -37,9 +37,9 @@ RECONNECT_SECONDS = 3.0
 class Store(ABC):
     """Small values under text keys, seen by one job. Calls block, and threads may share a store.
 
-    A call whose connection breaks or goes dark is sent again, and takes effect once. It raises
-    `StoreError` if the server is gone, or does not answer within `timeout`. A write that raised
-    may or may not have happened.
+    A call whose connection breaks or goes dark is sent again, though a swap takes effect only once.
+    It raises `StoreError` if the server is gone, or does not answer within `timeout`. A write that
+    raised may or may not have happened.
     """
 
     url: StoreUrl

@@ -16,7 +16,7 @@ from kungfu.collective.programs import Compiler, strategy_label
 from kungfu.collective.strategies import StrategyChoice, Tuning, resolve_strategy
 from kungfu.native import KungFuError, ffi, lib
 from kungfu.transport import Router
-from kungfu.transport.routing import close_hooks
+from kungfu.transport.routing import close_hooks, link_timeout_of
 
 CLOSE_SECONDS = 30.0
 
@@ -181,7 +181,8 @@ class GroupCore:
 
     async def _close(self, timeout: float | None) -> None:
         engine, membership = self.engine, self._membership
-        seconds = CLOSE_SECONDS if timeout is None else timeout
+        # The goodbye and the last bytes must outlast an outage too.
+        seconds = max(CLOSE_SECONDS, link_timeout_of(self.router)) if timeout is None else timeout
         if engine.is_broken:
             timeout = seconds = min(seconds, BROKEN_SECONDS)
         subgroups = asyncio.gather(*(group.close(timeout) for group in self._subgroups))

@@ -27,6 +27,7 @@ typedef struct {
     uint64_t room;      /* how many more may be appended */
     uint64_t memory;    /* bytes of buffers */
     int has_output, peer_has_ended;
+    int awaits_acknowledgement; /* the peer will send one, even if it has nothing else to say */
 } kf_records_state;
 
 /* Both ends pass the same powers of two. NULL if memory is short. */

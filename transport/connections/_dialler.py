@@ -15,6 +15,7 @@ from kungfu.transport.connections._handshaker import Handshaker, Identity, Inten
 from kungfu.transport.connections._link import ResumableLink, Stream
 from kungfu.transport.connections._link_table import LinkTable
 from kungfu.transport.connections._stream import ByteStream, connect_by_tcp
+from kungfu.transport.connections._tcp import reset_on_close
 from kungfu.transport.errors import HandshakeError
 from kungfu.transport.protocol.frames import GOODBYE, encode
 from kungfu.transport.timers import Deadline
@@ -105,6 +106,8 @@ class Dialler:
                     link.abort(stream, last_words)
                 elif last_words:
                     lib.kf_link_send(stream.link, last_words, len(last_words))
+            elif link is not None:
+                reset_on_close(stream.wire.socket)
             stream.close()
             raise
         if link is None or request is None:

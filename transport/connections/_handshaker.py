@@ -21,7 +21,8 @@ from kungfu.transport.protocol.frames import Kind
 
 logger = logging.getLogger("kungfu")
 
-# A fourth kind of connection, which carries nothing. Its end tells of the peer's.
+# A fourth kind of connection, which stays idle. Keepalive runs on it even while the others wait
+# for a peer that is not reading.
 WATCH = 3
 
 

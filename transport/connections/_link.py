@@ -182,7 +182,7 @@ class ResumableLink:
 
     def fail(self, code: int, reason: str | None = None) -> None:
         """Gives up. The user gets what has been received, and then -`code`."""
-        if not self.is_over:
+        if not self.is_over and not self.resources.abandoned:
             self.is_over, self.failure = True, reason
             lib.kf_link_fail(self.link, code)
             self._stop_resuming()
@@ -230,7 +230,7 @@ class ResumableLink:
             self._is_finishing = True
             self.watch(0, woken.set)
             lib.kf_link_end(self.link)
-            while not self.is_over and deadline.time_left:
+            while not self.is_over and deadline.time_left and not self.resources.abandoned:
                 records = self._pump(to_read=True, wake=False).records
                 if self.is_over or records.delivered == records.appended:
                     return
@@ -274,7 +274,10 @@ class ResumableLink:
                 with contextlib.suppress(OSError):
                     stream.wire.socket.shutdown(socket.SHUT_WR)
             events = EPOLLOUT * state.records.has_output | EPOLLIN * self._is_finishing
-            self._monitor.watch(stream.wire.fd, events, self._on_events)
+            try:
+                self._monitor.watch(stream.wire.fd, events, self._on_events)
+            except OSError as error:
+                self.fail(errno.ENOMEM, f"cannot watch its socket: {error.strerror}")
             if wake:
                 self._wake()
         return state

@@ -15,14 +15,17 @@ from kungfu.transport.addresses import tcp_endpoints
 from kungfu.transport.connections._handshaker import Handshaker, Intent, Purpose
 from kungfu.transport.connections._link import MOST_BAD_RECORDS, ResumableLink
 from kungfu.transport.connections._stream import ByteStream, connect_by_tcp
-from kungfu.transport.connections._tcp import health_of
+from kungfu.transport.connections._tcp import health_of, reset_on_close
 from kungfu.transport.errors import HandshakeError
 from kungfu.transport.timers import Deadline
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
 _CONNECT_SECONDS, _LAST_CONNECT_SECONDS = 2.0, 0.5
-# How long a dialler that we cannot reach gets to come back, after its host closed the connection.
-_GRACE_SECONDS = 0.4
+# How long the peer gets to come back when the signs of its death are doubtful, and when they are
+# all but sure. A dialler's own address may refuse us while it lives, as behind NAT.
+_GRACE_SECONDS, _SHORT_GRACE_SECONDS = 0.4, 0.1
+# A connection that was made, and broke at once.
+_BROKEN = (errno.ECONNRESET, errno.ECONNABORTED, errno.ENOTCONN)
 
 
 class Resumer:
@@ -34,19 +37,19 @@ class Resumer:
         # The outage may have begun up to one probe's interval after the last answer. The last
         # attempt starts at this deadline.
         self._deadline = Deadline(times.timeout + times.interval, link.heard_at)
-        self._grace = Deadline(_GRACE_SECONDS)
+        self._began = time.monotonic()
         # What the peer's host did, until the peer has answered since.
-        self._cause = 0 if link.is_dialler else link.cause
+        self._cause = link.cause
         self._refusals = 0
 
     async def run(self) -> None:
         link, generation, pause = self._link, self._link.generation, _FIRST_PAUSE
         if link.is_dialler and (repeats := link.setbacks.total() - 1) > 0:
             await asyncio.sleep(min(_FIRST_PAUSE * 1.5 ** min(repeats, 20), _LONGEST_PAUSE))
-        while True:
+        while not link.resources.abandoned:
             is_last = not self._deadline.time_left
             if (stream := await self._connect()) and await self._ask(stream):
-                pause = self._times.interval
+                pause = _GRACE_SECONDS
             # By now the link may have broken again, and have a new task for that.
             if link.is_over or link.generation != generation:
                 return
@@ -61,32 +64,35 @@ class Resumer:
         timeout = min(self._deadline.time_left, _CONNECT_SECONDS) or _LAST_CONNECT_SECONDS
         if self._cause == errno.EPIPE:
             timeout = _GRACE_SECONDS
-        endpoints = [link.endpoint]
+        source, endpoints = link.endpoint[1][0], [link.endpoint]
         if not link.is_dialler:
             try:
                 async with asyncio.timeout(timeout):
                     endpoints = await tcp_endpoints(link.peer, self._family)
             except (OSError, ValueError):
                 endpoints = []
-            # From here, another host's loopback address is somebody else's.
-            if not _is_loopback(link.endpoint[1][0]):
-                endpoints = [each for each in endpoints if not _is_loopback(each[1][0])]
         refusers = []
         for endpoint in endpoints:
             try:
+                # From here, another host's loopback address is somebody else's.
+                if _is_loopback(endpoint[1][0]) and not _is_loopback(source):
+                    raise ConnectionRefusedError
                 return await connect_by_tcp(link.resources, endpoint, timeout)
             except ConnectionRefusedError:
                 refusers.append(endpoint[1][0])
-            except OSError:
-                pass
-        is_refused = len(refusers) == len(endpoints)
-        if is_refused and any(_is_same_host(ip, link.endpoint[1][0]) for ip in refusers):
-            link.fail(errno.EPIPE)
-        # An address that the peer did not dial from may refuse us while it lives, as behind NAT.
+            except OSError as error:
+                if error.errno in _BROKEN:
+                    return None
+        if len(refusers) == len(endpoints) and any(_is_same_host(ip, source) for ip in refusers):
+            await self._declare_dead(0 if link.is_dialler else _SHORT_GRACE_SECONDS)
+        # We never close a live link in good order, and the kernel of a dead process does.
         elif self._cause == errno.EPIPE or (refusers and self._cause == errno.ECONNRESET):
-            await asyncio.sleep(self._grace.time_left)
-            link.fail(errno.EPIPE)
+            await self._declare_dead(_GRACE_SECONDS)
         return None
+
+    async def _declare_dead(self, grace: float) -> None:
+        await asyncio.sleep(Deadline(grace, self._began).time_left)
+        self._link.fail(errno.EPIPE)
 
     async def _ask(self, stream: ByteStream) -> bool:
         """Runs the handshake. Returns whether the peer still has the link."""
@@ -94,6 +100,7 @@ class Resumer:
         request = link.request(Intent.RESUME if link.is_dialler else Intent.PROBE)
         with ExitStack() as unless_used:
             unless_used.callback(stream.close)
+            unless_used.callback(reset_on_close, stream.wire.socket)
             try:
                 _, welcome = await self._handshaker.as_dialler(stream, Purpose(0, link=request))
             except OSError:

@@ -80,6 +80,7 @@ class ByteStream:
         self.drop_rings()
         if self._tunnel is not None:
             self._tunnel.close()
+            self._tunnel = None
         self.wire.close()
         tls, self.tls = self.tls, ffi.NULL
         # A fork may have caught another thread inside OpenSSL.

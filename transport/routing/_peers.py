@@ -230,6 +230,8 @@ class Peer:
                 peer.watch()
             return
         peer.attach(stream, key)
+        if not stream.is_local and peer.why_leaving is None:
+            peer._dial(WATCH)
 
     def _on_refusal(self, key: int | OpenLane, error: Exception) -> None:
         if isinstance(key, OpenLane):

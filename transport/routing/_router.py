@@ -303,6 +303,10 @@ async def raise_for_other_release(router: Router, addresses: Collection[str]) ->
     await router._core.listener.raise_for_other_release(addresses)
 
 
+def link_timeout_of(router: Router) -> float:
+    return router._handshaker.times.timeout
+
+
 def link_fault_hooks(router: Router) -> list[Callable[[], None]]:
     """The list of functions that the router's loop calls after each resume or bad record."""
     return router._core.links.fault_hooks

@@ -108,6 +108,7 @@ static outcome advance_call(kf_engine *e, call *c) {
     case RUNNING_STAGE:
         return advance_stage(e, c);
     case COMPUTED:
+        if (e->driver.lanes.unsettled && !lanes_settle(&e->driver.lanes)) return BLOCKED;
         if (!c->public.mirror) return finish(e, KF_DONE);
         if (!store(e, c, UINT64_MAX)) return BLOCKED;
         c->phase = STORING;

@@ -29,7 +29,24 @@ static uint64_t note_result(lane_set *lanes, int peer, int64_t result, int event
 
 uint64_t lane_send(lane_set *lanes, int peer, const void *data, uint64_t size) {
     kf_link *link = usable_link(lanes, peer);
-    return link ? note_result(lanes, peer, kf_link_send(link, data, size), POLLOUT) : 0;
+    if (!link) return 0;
+    uint64_t moved = note_result(lanes, peer, kf_link_send(link, data, size), POLLOUT);
+    lane *l = &lanes->by_peer[peer];
+    if (link->resumable && !l->is_unsettled && resumable_may_be_unsettled(link)) {
+        l->is_unsettled = 1;
+        l->next_unsettled = lanes->unsettled;
+        lanes->unsettled = l;
+    }
+    return moved;
+}
+
+int lanes_settle(lane_set *lanes) {
+    for (lane *l; (l = lanes->unsettled); lanes->unsettled = l->next_unsettled) {
+        if (!resumable_settle(atomic_load(&l->link)))
+            return (int)note_result(lanes, (int)(l - lanes->by_peer), 0, POLLOUT);
+        l->is_unsettled = 0;
+    }
+    return 1;
 }
 
 static inline uint64_t receive_from_link(lane_set *lanes, int peer, void *data, uint64_t size) {

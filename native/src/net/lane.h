@@ -7,10 +7,11 @@
 
 #include "common/buffer.h"
 
-typedef struct {
+typedef struct lane {
     kf_link *_Atomic link;
     int awaited_events; /* POLLIN and POLLOUT */
-    int has_failed;
+    int has_failed, is_unsettled;
+    struct lane *next_unsettled;
     work_buffer read_ahead;
     uint32_t ahead_start, ahead_end;
 } lane;
@@ -21,6 +22,7 @@ typedef struct {
     lane *by_peer;
     int *awaited_peers; /* whose lanes have not moved since lanes_clear_waits */
     int awaited_count;
+    lane *unsettled; /* a list */
 } lane_set;
 
 /* The first two return the bytes moved. */
@@ -33,6 +35,9 @@ int lane_has_input(lane_set *lanes, int peer);
 int lane_can_peek(const lane_set *lanes, int peer);
 uint64_t lane_peek(lane_set *lanes, int peer, const char **data);
 void lane_consume(lane_set *lanes, int peer, uint64_t size);
+
+/* Whether what has been sent would arrive even if the process exited now. */
+int lanes_settle(lane_set *lanes);
 
 static inline void lanes_clear_waits(lane_set *lanes) {
     while (lanes->awaited_count)

@@ -12,6 +12,8 @@
 /* Buffers start this small, and grow with the traffic. */
 #define SMALLEST_BUFFER 8192
 #define END 1
+/* So many consumed bytes are owed an acknowledgement of their own. */
+#define OWED(records) ((records)->window / 4)
 
 /* Little-endian, like every processor that we run on. It has its own checksum, because a damaged
  * length would have the receiver wait for bytes that never come. */
@@ -73,7 +75,7 @@ static int has_output(const kf_records *r) {
     const sender *out = &r->out;
     if (out->unwritten || out->has_framed_end) return out->unwritten > 0;
     return out->framed < out->appended || out->is_ending ||
-           r->in.consumed - r->in.reported >= r->window / 4;
+           r->in.consumed - r->in.reported >= OWED(r);
 }
 
 static uint64_t room(const kf_records *r) {
@@ -265,5 +267,6 @@ kf_records_state kf_records_look(const kf_records *r) {
         .memory = r->out.capacity + r->in.capacity,
         .has_output = has_output(r),
         .peer_has_ended = r->in.has_ended,
+        .awaits_acknowledgement = r->out.appended - r->out.acknowledged >= OWED(r),
     };
 }

@@ -5,11 +5,13 @@
 #include "net/resumable_link.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include "common/common.h"
@@ -25,6 +27,7 @@
 struct kf_resumable {
     int activity_fd;
     _Atomic int is_active;
+    int may_be_unsettled, is_settling; /* only the user touches these */
 
     pthread_mutex_t lock; /* guards all below. No other lock is taken while it is held. */
     kf_records *records;
@@ -130,7 +133,7 @@ static int64_t send_locked(kf_resumable *l, const void *data, uint64_t size) {
     if (!l->unreported && !why_not(l) && write_output(l)) {
         if (!kf_records_look(l->records).room) read_all_input(l); /* for an acknowledgement */
         int64_t taken = kf_records_append(l->records, data, size);
-        if (taken < 0) return taken;
+        if (taken < 0) return -(l->failure = (int)-taken);
         l->unreported = (uint64_t)taken;
     }
     if (!l->unreported || !(write_output(l) || has_delivered_all(l))) return why_not(l);
@@ -143,9 +146,28 @@ int64_t resumable_send(kf_link *link, const void *data, uint64_t size) {
     kf_resumable *l = link->resumable;
     pthread_mutex_lock(&l->lock);
     int64_t result = send_locked(l, data, size);
+    l->may_be_unsettled = kf_records_look(l->records).awaits_acknowledgement;
     pthread_mutex_unlock(&l->lock);
     if (result > 0) link->sent += (uint64_t)result;
     return result;
+}
+
+int resumable_may_be_unsettled(const kf_link *link) { return link->resumable->may_be_unsettled; }
+
+static int needs_no_acknowledgement(const kf_resumable *l) {
+    return why_not(l) || !kf_records_look(l->records).awaits_acknowledgement;
+}
+
+int resumable_settle(kf_link *link) {
+    kf_resumable *l = link->resumable;
+    pthread_mutex_lock(&l->lock);
+    int queued = 1;
+    if (!needs_no_acknowledgement(l) && write_output(l)) ioctl(l->fd, SIOCOUTQ, &queued);
+    while (queued && !needs_no_acknowledgement(l) && read_input(l)) {
+    }
+    l->is_settling = queued && !needs_no_acknowledgement(l);
+    pthread_mutex_unlock(&l->lock);
+    return !l->is_settling;
 }
 
 int64_t resumable_peek(kf_link *link, const char **data) {
@@ -184,6 +206,7 @@ static int events_to_await(const kf_resumable *l, int to_receive, int to_send) {
     if (why_not(l) || (to_receive && state.received > state.consumed)) return 0;
     if (!is_connected(l)) return POLLIN; /* on no descriptor: the router's wake-up ends the wait */
     if (state.has_output) return POLLOUT | (to_receive ? POLLIN : 0);
+    if (l->is_settling) return state.awaits_acknowledgement ? POLLIN : 0;
     return to_send && (l->unreported || state.room) ? 0 : POLLIN;
 }
 
@@ -232,6 +255,7 @@ int kf_link_connect(kf_link *link, int fd, kf_tls *tls, uint64_t peer_received) 
     pthread_mutex_lock(&l->lock);
     int result = kf_records_restart(l->records, peer_received);
     if (!result) l->fd = fd, l->tls = tls, l->error = 0;
+    note_activity(l); /* the handshake's last record may never be acknowledged */
     pthread_mutex_unlock(&l->lock);
     return result;
 }
