@@ -1,6 +1,5 @@
 """Inputs that any rank can rebuild, and NumPy's answers for them."""
 
-import ml_dtypes
 import numpy as np
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -19,7 +18,10 @@ def values(rank, shape, dtype="float32", op="sum"):
     Sums of the half types are not exact in those types, so rounding a partial sum shows.
     """
     random = np.random.default_rng([rank, 7])
-    dtype = np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    if dtype == "bfloat16":
+        # The import takes most of a second, in every rank.
+        from ml_dtypes import bfloat16 as dtype
+    dtype = np.dtype(dtype)
     if dtype.kind == "b":
         return np.asarray(random.random(shape) < (0.9 if op in ("min", "prod") else 0.1))
     if dtype.kind in "iu":
