@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
-.PHONY: demo test test-slow churn fuzz races lint clean
+.PHONY: demo test test-slow churn chaos fuzz races lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kungfu-run -q -np 4 $(BIN)/python examples/digits.py
@@ -16,6 +16,9 @@ test-slow: $(VENV)/.test
 
 churn: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.churn $(ARGS)
+
+chaos: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
 
 fuzz: $(VENV)/.test $(VENV)/.fuzz
 	PYTHONPATH=tests $(BIN)/python -m support.fuzz $(ARGS)

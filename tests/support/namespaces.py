@@ -128,6 +128,12 @@ class Host:
             postrouting=f"{connection.outgoing} counter drop",
         )
 
+    def drop_data(self, match=""):
+        """Drops the arriving packets that have a payload. Connections still open and close."""
+        return Filter(
+            self, input=f"iifname eth0 meta l4proto tcp @ih,0,8 >= 0 {match} counter drop"
+        )
+
     def damage(self, match="", *, offset=0, packets=1):
         """Inverts two bytes at `offset` of the TCP payload, in the next packets that arrive.
 
