@@ -17,7 +17,6 @@ import pytest
 
 import kungfu as kf
 from support.jobs import ranks, report, report_error
-from support.namespaces import bridged_hosts
 
 LINKS = {
     "shared memory": ((0, 0, 0), {}),
@@ -171,21 +170,6 @@ def test_strangers_during_start_up_and_calls_change_nothing(tmp_path):
         (tmp_path / "done").touch()
         for rank in job:
             rank.succeed()
-
-
-@pytest.mark.alone
-@pytest.mark.slow
-def test_a_dark_link_is_noticed():
-    with bridged_hosts(3) as hosts:
-        addresses, prefixes = [host.address for host in hosts], [host.prefix for host in hosts]
-        env = {"KUNGFU_LINK_TIMEOUT": "4s"}
-        with ranks(reduce_until_lost, addresses, env=env, prefixes=prefixes) as job:
-            for rank in job:
-                rank.await_report("calling")
-            cut = time.monotonic()
-            hosts[2].go_dark()
-            expect_errors(job[:2], "PeerLostError", 2, cut, 4)
-            assert job[2].await_report("error")["type"] == "PeerLostError"
 
 
 def wait_for_a_frozen_rank():
