@@ -246,7 +246,8 @@ class Membership:
         return True
 
     def _end(self, peer: int, reason: str) -> None:
-        if ("left", peer) not in self._heard:
+        # Nobody says goodbye to a rank that has left.
+        if self._heard.isdisjoint([("left", peer), ("left", self.rank)]):
             self.announce(Cause("lost", peer, text=reason))
 
 
