@@ -213,6 +213,34 @@ def test_the_last_bytes_before_a_rank_idles_or_exits_are_sent_again(env, sender)
         job.finish()
 
 
+def open_group(member):
+    member.group = kf.new_group(range(member.size))
+
+
+def close_group(member):
+    member.group.close()
+
+
+def test_closing_a_group_over_broken_links_loses_no_rank():
+    """Rank 2 hears through rank 0 that rank 1 has left, and so owes rank 1 no goodbye."""
+    with job_on_hosts(4) as job:
+        job.run(open_group)
+        match = f"ip saddr {job.hosts[1].address}"
+        with job.hosts[3].drop_data(match):
+            with job.hosts[2].drop_data(match):
+                assert job.hosts[1].reset(*between(job.hosts[1], job.hosts[2]))
+                assert job.hosts[1].reset(*between(job.hosts[1], job.hosts[3]))
+                for rank in (1, 2):
+                    job.start(close_group, on=[rank])
+                    time.sleep(0.1)
+            job.results(on=[2])
+        job.results(on=[1])
+        job.run(close_group, on=[0, 3])
+        with job.busy(1000):
+            job.advance(200)
+        job.finish()
+
+
 def flood(member):
     """Rank 0 sends all that needs no receive, which is more than a new socket holds."""
     for x in (values(number, 60_000) for number in range(15)):
