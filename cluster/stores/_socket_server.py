@@ -22,6 +22,7 @@ from kungfu.transport import HandshakeError
 from kungfu.transport.addresses import is_loopback, resolve
 from kungfu.transport.protocol import ForeignProtocolError, Handshake
 from kungfu.transport.secret import default_secret
+from kungfu.transport.timers import Deadline
 
 logger = logging.getLogger("kungfu")
 
@@ -52,6 +53,7 @@ class StoreServer(SocketServer):
         # For each client, the number of its last write and the reply. The latest writer is last.
         self._last_writes: OrderedDict[bytes, tuple[int, bool]] = OrderedDict()
         self._values: dict[str, bytes] = {}
+        self._recent_refusal = Deadline(0)
         self._watchers: dict[str, set[asyncio.Event]] = {}
 
     async def start(self) -> None:
@@ -101,7 +103,10 @@ class StoreServer(SocketServer):
 
     def _report_refusal(self) -> None:
         """Writes `REFUSED`, but briefly, so that it is not held against a later job."""
-        if REFUSED not in self._values:
+        # One refusal may be a proof that was damaged in flight. A wrong secret is tried twice.
+        is_repeated = self._recent_refusal.time_left > 0
+        self._recent_refusal = Deadline(RefusalMonitor.grace)
+        if is_repeated and REFUSED not in self._values:
             self._write(REFUSED, b"1")
             asyncio.get_running_loop().call_later(RefusalMonitor.grace, self._write, REFUSED, None)
 

@@ -13,6 +13,7 @@ import pytest
 from kungfu.cluster import StoreError
 from kungfu.cluster.environment import Settings
 from kungfu.cluster.rendezvous import Rendezvous
+from kungfu.cluster.stores import REFUSED
 from support.services import store_server, wait_until
 
 ours = pytest.mark.parametrize("place", ["tcp"], indirect=True)
@@ -114,6 +115,19 @@ def test_no_damaged_byte_is_acted_on(place, proxy, in_reply):
             offsets.append(offset)
             assert store.get("key") == other.get("key") == value
     assert len(hits) == 81
+
+
+@ours
+def test_a_damaged_proof_is_not_taken_for_another_secret(place, proxy):
+    requests = []
+
+    def damage_the_proof(data, is_reply):
+        requests.extend([] if is_reply else [data])
+        return data[:-1] + bytes([data[-1] ^ 1]) if not is_reply and len(requests) == 2 else data
+
+    proxy.fault = damage_the_proof
+    with proxy.place.open() as store:
+        assert store.get(REFUSED) is None and len(requests) == 5
 
 
 @ours
