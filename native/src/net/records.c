@@ -175,8 +175,7 @@ char *kf_records_space(kf_records *r, uint64_t *size) {
         memmove(in->buffer, in->buffer + in->start, held);
         in->start = 0;
     }
-    uint64_t free_bytes = in->capacity - in->start - held;
-    *size = has_header ? wanted : smaller(free_bytes, r->longest + 2 * sizeof(header));
+    *size = wanted;
     return in->buffer + in->start + held;
 }
 
