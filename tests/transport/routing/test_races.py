@@ -224,7 +224,8 @@ async def test_a_receive_from_an_alias_is_still_watched_when_a_lane_resolves_it(
         await asyncio.sleep(0.3)
         b = await routers.start(address)
         (await a.open_lane(alias, "x")).close()
-        await until(lambda: len(channels) == 2)  # Both ends of the watch.
+        # Both ends of the watch. The alias's own dial may be under way too, and add another.
+        await until(lambda: len(channels) >= 2)
         await b.close()
         with pytest.raises(PeerGoneError):
             await waiting
