@@ -26,7 +26,7 @@ def test_pods_join_are_evicted_and_are_lost(tmp_path):
             program = sys.executable, "-P", WORKERS, tmp_path, "train", "[]"
             job.launchers[number] = subprocess.Popen(
                 [BIN / container["command"][0], *flags, *program],
-                env=os.environ | {"KUNGFU_JOB_SECRET": "test"},
+                env=os.environ | {"KUNGFU_JOB_SECRET": "test", "KUNGFU_LINK_TIMEOUT": "7s"},
                 stdout=output,
                 stderr=output,
             )
