@@ -14,9 +14,7 @@ from kungfu.cluster.environment import Job, Settings
 from kungfu.native import Journal
 from kungfu.native.formatting import describe_last_calls
 from kungfu.native.journal_file import JOURNAL_VARIABLE
-from kungfu.transport import Router
 from kungfu.transport.connections import replace_with_null
-from kungfu.transport.routing import link_fault_hooks, stats_of
 
 if TYPE_CHECKING:
     from kungfu._core._metrics import Metrics
@@ -60,20 +58,12 @@ def note_joining(job: Job, settings: Settings) -> None:
         )
 
 
-def count_link_faults(router: Router) -> None:
-    """Keeps the router's resumes and bad records in the totals, and those in the journal."""
-    counted: Counter[str] = Counter()
-
-    def count() -> None:
-        resumes, bad_records = map(sum, zip(*stats_of(router).link_faults.values(), strict=True))
-        new = Counter(resumes=resumes, bad_records=bad_records) - counted
-        counted.update(new)
-        with _lock:
-            _link_faults.update(new)
-            if journal is not None:
-                journal.update_header(**_link_faults)
-
-    link_fault_hooks(router).append(count)
+def count_link_faults(resumes: int, bad_records: int) -> None:
+    """Adds to the process's totals, and keeps those in the journal."""
+    with _lock:
+        _link_faults.update(resumes=resumes, bad_records=bad_records)
+        if journal is not None:
+            journal.update_header(**_link_faults)
 
 
 def note_joined() -> None:

@@ -20,6 +20,7 @@ from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions
 from kungfu.collective.handle import Handle
 from kungfu.collective.strategies import resolve_strategy
 from kungfu.native import Arena, KungFuError
+from kungfu.transport.routing import link_fault_hooks
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ class Session:
         try:
             if is_whole_job:
                 _observing.note_joining(self.job, self._settings)
-            _observing.count_link_faults(self._router)
+            link_fault_hooks(self._router).append(_observing.count_link_faults)
             self.thread.run(self._router.start())
             if _observing.metrics is not None:
                 _observing.metrics.add_router(self._router)

@@ -6,10 +6,12 @@ import struct
 
 from kungfu.transport import join_address
 from kungfu.transport.addresses import resolve
+from kungfu.transport.connections import LinkTimes, set_keepalive
 
 # A connection or a dial that gets no packet back for this long is replaced. A dial's first two
 # packets are a second apart, so the end of an outage is found within about a second.
 DARK_SECONDS = 2
+_TIMES = LinkTimes(timeout=DARK_SECONDS, interval=1, dark=DARK_SECONDS)
 
 
 def dial(host: str, port: int, family: int, timeout: float) -> socket.socket:
@@ -34,13 +36,8 @@ def dial(host: str, port: int, family: int, timeout: float) -> socket.socket:
 
 def fail_when_dark(connection: socket.socket, enable: bool = True) -> None:
     """Has the kernel probe the other host, whose own kernel answers for a slow or frozen server."""
-    if connection.family == socket.AF_UNIX:
-        return
-    if enable:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * DARK_SECONDS)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, enable)
+    if connection.family != socket.AF_UNIX:
+        set_keepalive(connection, _TIMES if enable else None, while_sending=DARK_SECONDS)
 
 
 def peer_credentials(connection: socket.socket) -> tuple[int, int]:

@@ -31,7 +31,7 @@ class LinkTable:
         self.resuming: set[asyncio.Task[None]] = set()
         # For each peer, the resumes and the bad records. Other threads read it whole.
         self.faults: dict[str, tuple[int, int]] = {}
-        self.fault_hooks: list[Callable[[], None]] = []
+        self.fault_hooks: list[Callable[[int, int], None]] = []
         # Kept for the peer to ask, so that both ends give the same reason.
         self._failures: deque[tuple[bytes, str]] = deque(maxlen=256)
         self._monitor: LinkMonitor | None = None
@@ -83,7 +83,7 @@ class LinkTable:
         before = self.faults.get(link.peer, (0, 0))
         self.faults[link.peer] = before[0] + resumes, before[1] + bad_records
         for hook in self.fault_hooks:
-            hook()
+            hook(resumes, bad_records)
 
     def forget(self, link: ResumableLink) -> None:
         self.open.pop((link.id, link.is_dialler), None)

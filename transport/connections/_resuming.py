@@ -7,11 +7,10 @@ that is frozen or holds the GIL only delays resuming.
 
 import asyncio
 import errno
-import ipaddress
 import time
 from contextlib import ExitStack
 
-from kungfu.transport.addresses import tcp_endpoints
+from kungfu.transport.addresses import is_loopback, tcp_endpoints
 from kungfu.transport.connections._handshaker import Handshaker, Intent, Purpose
 from kungfu.transport.connections._link import MOST_BAD_RECORDS, ResumableLink
 from kungfu.transport.connections._stream import ByteStream, connect_by_tcp
@@ -75,7 +74,7 @@ class Resumer:
         for endpoint in endpoints:
             try:
                 # From here, another host's loopback address is somebody else's.
-                if _is_loopback(endpoint[1][0]) and not _is_loopback(source):
+                if is_loopback(endpoint[1][0]) and not is_loopback(source):
                     raise ConnectionRefusedError
                 return await connect_by_tcp(link.resources, endpoint, timeout)
             except ConnectionRefusedError:
@@ -123,9 +122,5 @@ class Resumer:
             return True
 
 
-def _is_loopback(ip: str) -> bool:
-    return ipaddress.ip_address(ip).is_loopback
-
-
 def _is_same_host(first: str, second: str) -> bool:
-    return first == second or (_is_loopback(first) and _is_loopback(second))
+    return first == second or (is_loopback(first) and is_loopback(second))

@@ -307,8 +307,8 @@ def link_timeout_of(router: Router) -> float:
     return router._handshaker.times.timeout
 
 
-def link_fault_hooks(router: Router) -> list[Callable[[], None]]:
-    """The list of functions that the router's loop calls after each resume or bad record."""
+def link_fault_hooks(router: Router) -> list[Callable[[int, int], None]]:
+    """The list of functions that the router's loop calls with new resumes and bad records."""
     return router._core.links.fault_hooks
 
 
