@@ -23,6 +23,6 @@ def pip_command(packages: str, python: str = sys.executable) -> str:
     return f"{shlex.quote(python)} -m pip install {packages}"
 
 
-def require_torch(flag: str) -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise BenchUsageError(f"{flag} needs PyTorch: {pip_command('torch')}")
+def require_package(flag: str, package: str, module: str | None = None) -> None:
+    if importlib.util.find_spec(module or package) is None:
+        raise BenchUsageError(f"{flag} needs {package}: {pip_command(package)}")

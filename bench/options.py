@@ -21,12 +21,14 @@ Options = argparse.Namespace
 
 _MOST_RANKS = 1024
 _MOST_NAMESPACES = 64
+_AWAITED = ("router", "uvloop", "zmq")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _EXAMPLES = """\
 examples:
   kungfu-bench -np 2 --compare mpi,gloo --sizes 4,64K,16M --model resnet50
   kungfu-bench -np 4 -H 127.0.0.1:2,127.0.0.2:2 --strategy all --plot speed.png
-  kungfu-bench -np 2 --collective p2p --json p2p.json
+  kungfu-bench -np 2 --collective p2p --api kf,torch --compare mpi,gloo --json p2p.json
+  kungfu-bench -H 127.0.0.1,127.0.0.2 --collective p2p --api router --compare uvloop,zmq
   kungfu-bench -H 127.0.0.1,127.0.0.2 --links plain,encrypted
   kungfu-bench -np 2 --train
   kungfu-bench -np 8 -H node1:4,node2:4 --tune tuning.json
@@ -38,7 +40,7 @@ _CONTENDERS = ("strategy", "arrays", "calls", "links", "compare")
 _NETWORK = ("ranks_per_host", "latency", "bandwidth", "local_latency", "local_bandwidth")
 # The options that mean something in each mode, beside -np, -H, --json and --timeout.
 _USED_BY = {
-    "time": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot"},
+    "time": {*_CASES, *_CONTENDERS, "api", "rounds", "budget", "plot"},
     "limited_links": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot", "latency"},
     "elastic": {"sizes", "rounds"},
     "startup": {"strategy", "compare", "rounds"},
@@ -85,6 +87,7 @@ def parse_options(argv: Sequence[str]) -> Options:
     if len(set(outputs)) < len(outputs):
         raise BenchUsageError("two of --json, --plot and --tune name the same file. Change one")
     _check_cases(options)
+    _check_contenders(options)
     _check_ranks(options)
     return options
 
@@ -92,18 +95,26 @@ def parse_options(argv: Sequence[str]) -> Options:
 def _check_cases(options: Options) -> None:
     if options.model and not set(options.collective) <= set(ELEMENTWISE):
         raise BenchUsageError(f"--model runs only with --collective {', '.join(ELEMENTWISE)}")
-    if POINT_TO_POINT[0] in options.collective:
+    if set(POINT_TO_POINT) & set(options.collective):
         if options.mode == "predict":
             raise BenchUsageError("--predict prices collectives, not p2p")
         if options.np != 2 or options.calls != ["blocking"]:
-            raise BenchUsageError(
-                "--collective p2p times blocking calls between two ranks. Use -np 2"
-            )
+            raise BenchUsageError("--collective p2p needs two ranks. Use -np 2, and no --calls")
     if options.mode != "predict" and DTYPES[options.dtype][1] < 2 * options.np:
         raise BenchUsageError(
             f"{options.dtype} cannot hold a sum of {options.np} ranks. Use a wider one"
         )
-    has_mpi = any(peer != "gloo" for peer in options.compare)
+
+
+def _check_contenders(options: Options) -> None:
+    is_varied = options.arrays != ["plain"] or options.calls != ["blocking"]
+    if options.api != ["kf"] and (is_varied or options.strategy or options.links):
+        raise BenchUsageError("--strategy, --arrays, --calls and --links need --api kf alone")
+    for word in _AWAITED:
+        is_messages = options.mode == "time" and set(options.collective) <= set(POINT_TO_POINT)
+        if word in options.api + options.compare and not is_messages:
+            raise BenchUsageError(f"{word} only passes messages. Use --collective p2p, and no mode")
+    has_mpi = any(peer.startswith("mpi") for peer in options.compare)
     if has_mpi and options.dtype in ("float16", "bfloat16"):
         raise BenchUsageError(f"MPI has no standard {options.dtype}. Compare with gloo alone")
     if has_mpi and options.limited_links:
@@ -135,8 +146,10 @@ def _parser() -> _Parser:
         help="the hosts, as for kungfu-run")
 
     add = parser.add_argument_group("what").add_argument
-    add("--collective", type=_names(COLLECTIVES, p2p=POINT_TO_POINT), default="all_reduce",
-        metavar="LIST", help=f"{', '.join(COLLECTIVES)}, all, or p2p (default all_reduce)")
+    add("--collective", default="all_reduce", metavar="LIST",
+        type=_names(COLLECTIVES, p2p=POINT_TO_POINT, **{name: [name] for name in POINT_TO_POINT}),
+        help=f"{', '.join(COLLECTIVES)}, or all of these; {', '.join(POINT_TO_POINT)}, "
+             "or p2p for these three (default all_reduce)")
     add("--sizes", type=_checked(parse_sizes), default="4,4K,64K,1M,16M,128M", metavar="LIST",
         help="bytes of the largest buffer, as in 4,64K,1M..16M (default %(default)s)")
     add("--model", choices=MODELS, help="a model's gradients, one call for each")
@@ -149,7 +162,10 @@ def _parser() -> _Parser:
 
     add = parser.add_argument_group("contenders").add_argument
     add("--compare", type=_checked(_peers), default=[], metavar="LIST",
-        help="peers: gloo, mpi, or mpi=FOLDER for the MPI of another virtual environment")
+        help="peers: gloo, mpi, or mpi=FOLDER for the MPI of another virtual environment; "
+             "for p2p also uvloop and zmq")
+    add("--api", type=_names(["kf", "torch", "router"]), default="kf", metavar="LIST",
+        help="kf (default), torch for torch.distributed on our backend, or the awaited router")
     add("--strategy", "-strategy", type=_names(STRATEGY_NAMES), metavar="LIST",
         help=f"{', '.join(STRATEGY_NAMES)}, or all")
     add("--arrays", type=_names(["plain", "shared"]), default="plain", metavar="LIST",
@@ -242,8 +258,9 @@ def _peers(text: str) -> list[str]:
     peers = []
     for word in text.split(","):
         name, equals, folder = word.strip().partition("=")
-        if (name.lower(), bool(folder)) not in (("gloo", False), ("mpi", bool(equals))):
-            raise ValueError(f"{word!r} is not gloo, mpi or mpi=FOLDER")
+        known = ("mpi",) if folder else () if equals else ("gloo", "mpi", "uvloop", "zmq")
+        if name.lower() not in known:
+            raise ValueError(f"{word!r} is not gloo, mpi, mpi=FOLDER, uvloop or zmq")
         peers.append(f"mpi={folder}" if folder else name.lower())
     return list(dict.fromkeys(peers))
 

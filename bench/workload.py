@@ -18,7 +18,7 @@ ELEMENTWISE = ("all_reduce", "broadcast", "reduce")
 # These cut their largest buffer into one block for each rank.
 BLOCKWISE = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
 COLLECTIVES = ELEMENTWISE + BLOCKWISE
-POINT_TO_POINT = ("p2p_latency", "p2p_bandwidth")
+POINT_TO_POINT = ("p2p_latency", "p2p_bandwidth", "p2p_rate")
 # Some ranks may return from these before others have begun.
 ONE_WAY = ("broadcast", "reduce", "gather", "scatter")
 
@@ -38,6 +38,9 @@ _MOST_CALLS_PER_SAMPLE = 32
 # A sample's buffers stay in cache together, as one buffer would that is used again and again.
 _SAMPLE_BYTES = 128 << 10
 _STREAM_BYTES = 16 << 20
+_WINDOW = 64  # messages in flight, as in OSU's message-rate test
+# So that the receipt is a small part of a stream of small messages.
+_LONGEST_STREAM = 1024
 
 
 class Case(NamedTuple):
@@ -70,8 +73,12 @@ class Case(NamedTuple):
         """How many times one sample runs the case."""
         if self.model or self.collective in ONE_WAY:
             return 1
-        room = _STREAM_BYTES if self.collective == "p2p_bandwidth" else _SAMPLE_BYTES
-        return max(1, min(_MOST_CALLS_PER_SAMPLE, room // self.nbytes))
+        in_cache, in_stream = _SAMPLE_BYTES // self.nbytes, _STREAM_BYTES // self.nbytes
+        if self.collective == "p2p_rate":
+            return max(1, min(_WINDOW, in_stream))
+        if self.collective == "p2p_bandwidth":
+            return max(1, min(_MOST_CALLS_PER_SAMPLE, in_stream), min(_LONGEST_STREAM, in_cache))
+        return max(1, min(_MOST_CALLS_PER_SAMPLE, in_cache))
 
     @property
     def operations(self) -> int:

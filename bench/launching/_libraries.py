@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from kungfu.bench.errors import require_torch
+from kungfu.bench.errors import require_package
 from kungfu.bench.launching._layout import HostLayout
 from kungfu.bench.launching._processes import JobProcesses
 
@@ -50,9 +50,25 @@ KUNGFU_BY_LINKS = {
 }
 
 
+class Awaited(Library):
+    """Awaited messages between two ranks, by "router", "uvloop" or "zmq"."""
+
+    def __init__(self, word: str, layout: HostLayout) -> None:
+        if word == "zmq":
+            require_package("--compare zmq", "pyzmq", "zmq")
+        name = {"router": "kungfu Router", "uvloop": "uvloop streams", "zmq": "pyzmq"}[word]
+        super().__init__(name, " ".join(["awaited", word, *layout.hosts.elements()]))
+        self._is_ours = word == "router"
+
+    def caveat(self, layout: HostLayout) -> str | None:
+        if self._is_ours or len(layout.hosts) > 1:
+            return None
+        return "TCP even within a host, where kungfu has shared memory"
+
+
 class Gloo(Library):
     def __init__(self, name: str = "Gloo", worker: str = "gloo") -> None:
-        require_torch("--compare gloo")
+        require_package("--compare gloo", "torch")
         super().__init__(name, worker, port=21000)
 
     def launch(self, layout: HostLayout, arguments: list[str], *flags: str) -> JobProcesses:

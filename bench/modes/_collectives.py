@@ -4,7 +4,7 @@ from kungfu.bench.launching import Library, limited_hosts
 from kungfu.bench.modes._predict import predict, record_network
 from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.timing import Contender
-from kungfu.bench.workload import Case
+from kungfu.bench.workload import POINT_TO_POINT, Case
 
 _PLAIN_TCP = "plain TCP"
 
@@ -36,6 +36,8 @@ def time_case(
         baselines = [] if contender in peers else peers + ours[: contender is not ours[0]]
         ratios = {each.name: own.median / timings[each.name].median for each in baselines}
         row = own.columns() | {"operations_per_sample": case.operations, "ratios": ratios}
+        if case.collective in POINT_TO_POINT[1:]:
+            row["messages_per_second"] = 1 / own.median
         if _PLAIN_TCP in ratios:
             row["predicted_seconds"] = predict(run, contender.variant.strategy or "AUTO", case)
             row["share_of_plain_tcp"] = timings[_PLAIN_TCP].median / own.median

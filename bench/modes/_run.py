@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from kungfu.bench.errors import BenchUsageError
-from kungfu.bench.launching import KUNGFU, KUNGFU_BY_LINKS, BenchJob, Gloo, Library, Mpi
+from kungfu.bench.errors import BenchUsageError, require_package
+from kungfu.bench.launching import KUNGFU, KUNGFU_BY_LINKS, Awaited, BenchJob, Gloo, Library, Mpi
 from kungfu.bench.reporting import ProgressBar, Report
 from kungfu.bench.timing import Contender, Timings, rotated
 from kungfu.bench.units import spell_size
@@ -26,7 +26,8 @@ class BenchRun(Report):
     _jobs: dict[str, BenchJob] = field(default_factory=dict)  # the latest of each library
 
     def own_libraries(self) -> list[Library]:
-        return [KUNGFU_BY_LINKS[word] for word in self.options.links] or [KUNGFU]
+        by_links = [KUNGFU_BY_LINKS[word] for word in self.options.links]
+        return by_links or [self._library(word) for word in self.options.api]
 
     def own_contenders(self) -> list[Contender]:
         choices = self.options.strategy or [None], self.options.arrays, self.options.calls
@@ -41,11 +42,25 @@ class BenchRun(Report):
         """A contender for each library that --compare names."""
         peers: list[Contender] = []
         for peer in self.options.compare:
-            library = Gloo() if peer == "gloo" else Mpi(peer.partition("=")[2] or None)
+            library = self._library(peer)
             if same_named := sum(other.name.startswith(library.name) for other in peers):
                 library.name += f" #{same_named + 1}"
             peers.append(Contender(library.name, library))
         return peers
+
+    def _library(self, word: str) -> Library:
+        """The library that a word of --api or --compare names."""
+        match word.partition("="):
+            case "kf", _, _:
+                return KUNGFU
+            case "torch", _, _:
+                require_package("--api torch", "torch")
+                return Library("kungfu torch", "backend")
+            case "gloo", _, _:
+                return Gloo()
+            case "mpi", _, folder:
+                return Mpi(folder or None)
+        return Awaited(word, self.layout)
 
     def cases(self) -> list[Case]:
         cases, options = [], self.options

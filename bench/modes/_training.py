@@ -2,7 +2,7 @@
 
 import statistics
 
-from kungfu.bench.errors import BenchError, require_torch
+from kungfu.bench.errors import BenchError, require_package
 from kungfu.bench.launching import BenchJob, Gloo, Library
 from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.reporting import ResultRow
@@ -29,7 +29,7 @@ def prepare_training(
     run: BenchRun, flag: str, processes: int, model_copies: int
 ) -> tuple[Case, int]:
     """The case and width of a model with about --parameters. Refuses one that cannot fit."""
-    require_torch("--train")
+    require_package("--train", "torch")
     width = (run.options.parameters / TRAINED_LAYERS) ** 0.5
     width = max(1, round(width / _WIDTH_STEP)) * _WIDTH_STEP
     case = Case("training", "float32", TRAINED_LAYERS * (width + 1) * width, "mlp")

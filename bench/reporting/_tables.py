@@ -64,6 +64,7 @@ def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
         "p99\nus": _scaled("p99_seconds", 1e6),
         "algorithm\nMB/s": _scaled("algorithm_bytes_per_second", 1e-6),
         "bus\nMB/s": _scaled("bus_bytes_per_second", 1e-6),
+        "messages\na second": _scaled("messages_per_second", 1),
         **ratios,
         "bus, % of\nplain TCP": _scaled("share_of_plain_tcp", 100),
         "predicted\ntime, us": _scaled("predicted_seconds", 1e6),

@@ -9,7 +9,9 @@ from types import ModuleType
 # They are named, not imported, so that a rank loads only the library that it measures.
 _RANKS = {
     "kungfu": "_kungfu:KungFuRank",
-    "gloo": "_gloo:GlooRank",
+    "gloo": "_torch:GlooRank",
+    "backend": "_torch:BackendRank",
+    "awaited": "_awaited:AwaitedRank",
     "mpi": "_mpi:MpiRank",
     "tcp": "_plain_tcp:PlainTcpRank",
     "train": "_training:TrainingRank",

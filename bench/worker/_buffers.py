@@ -100,7 +100,7 @@ class Buffers:
         match collective, rank:
             case ("all_reduce", _) | ("reduce", 0):
                 yield _Piece(0, whole, None, 0)
-            case ("broadcast", _) | ("p2p_latency" | "p2p_bandwidth", 1):
+            case ("broadcast", _) | ("p2p_latency" | "p2p_bandwidth" | "p2p_rate", 1):
                 yield _Piece(0, whole, 0, 0)
             case "p2p_latency", 0:
                 yield _Piece(0, whole, 1, 0)

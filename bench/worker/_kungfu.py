@@ -49,6 +49,16 @@ class KungFuRank(BenchRank):
                 return lambda: ([kf.send(x, 1) for x, _ in pairs], kf.recv(1, out=receipt))
             case "p2p_bandwidth", _:
                 return lambda: ([kf.recv(0, out=out) for _, out in pairs], kf.send(receipt, 0))
+            case "p2p_rate", 0:
+                return lambda: (
+                    [h.wait() for h in [kf.send_async(x, 1) for x, _ in pairs]],
+                    kf.recv(1, out=receipt),
+                )
+            case "p2p_rate", _:
+                return lambda: (
+                    [h.wait() for h in [kf.recv_async(0, out=out) for _, out in pairs]],
+                    kf.send(receipt, 0),
+                )
 
         call, submit = getattr(kf, collective), getattr(kf, f"{collective}_async")
         named = [(x, out, f"bench/{index}") for index, (x, out) in enumerate(pairs)]

@@ -60,5 +60,15 @@ class MpiRank(BenchRank):
                 return lambda: [(world.Recv(out, 0), world.Send(x, 0)) for x, out in pairs]
             case "p2p_bandwidth", 0:
                 return lambda: ([world.Send(x, 1) for x in inputs], world.Recv(receipt, 1))
-            case _:
+            case "p2p_bandwidth", _:
                 return lambda: ([world.Recv(out, 0) for _, out in pairs], world.Send(receipt, 0))
+            case "p2p_rate", 0:
+                return lambda: (
+                    MPI.Request.Waitall([world.Isend(x, 1) for x in inputs]),
+                    world.Recv(receipt, 1),
+                )
+            case _:
+                return lambda: (
+                    MPI.Request.Waitall([world.Irecv(out, 0) for _, out in pairs]),
+                    world.Send(receipt, 0),
+                )

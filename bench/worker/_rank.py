@@ -6,7 +6,7 @@ import json
 import os
 import socket
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any, NamedTuple
@@ -124,18 +124,24 @@ def take_samples(
 ) -> ControlMessage:
     timer_overhead = _timer_overhead()
     starts, ends = [], []
-    gc.collect(0)
-    gc.disable()
-    try:
+    with collector_off():
         for _ in range(samples):
             refill()
             start, end = _time(run, barrier)
             check()
             starts.append(start)
             ends.append(max(start + 1, end - timer_overhead))
+    return {"starts": starts, "ends": ends}
+
+
+@contextlib.contextmanager
+def collector_off() -> Iterator[None]:
+    gc.collect(0)
+    gc.disable()
+    try:
+        yield
     finally:
         gc.enable()
-    return {"starts": starts, "ends": ends}
 
 
 def _time(run: SampleCalls, barrier: Callable[[], object]) -> tuple[int, int]:

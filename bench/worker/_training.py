@@ -10,9 +10,9 @@ import torch
 
 from kungfu.bench._control import ControlMessage
 from kungfu.bench.worker._buffers import WrongResultError
-from kungfu.bench.worker._gloo import GlooRank, join_torch
 from kungfu.bench.worker._kungfu import KungFuRank, join_kungfu
 from kungfu.bench.worker._rank import BenchRank, take_samples
+from kungfu.bench.worker._torch import GlooRank, join_torch
 from kungfu.bench.workload import TRAINED_BATCH, TRAINED_LAYERS, Case, Variant
 
 # A share of how far training has moved a tensor. Beside the weights themselves, even a lost

@@ -46,7 +46,12 @@ def test_every_collective_of_every_library(tmp_path, mpi):
     )
     assert (document["format"], document["version"], document["ranks"]) == ("kungfu-bench", 1, 2)
     assert document["hardware"]["usable_cpus"] == len(os.sched_getaffinity(0))
-    assert column(document, "collective") == [*COLLECTIVES, "p2p_latency", "p2p_bandwidth"]
+    assert column(document, "collective") == [
+        *COLLECTIVES,
+        "p2p_latency",
+        "p2p_bandwidth",
+        "p2p_rate",
+    ]
     _, mpi_name, _ = column(document, "contender")
     assert mpi_name in ("Open MPI", "MPICH")
     assert re.match(rf"{mpi_name} \d", document["libraries"][mpi_name])

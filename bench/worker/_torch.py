@@ -1,5 +1,6 @@
-"""Gloo, through torch.distributed, on tensors that share the harness's buffers."""
+"""torch.distributed, on Gloo or on our backend. Its tensors share the harness's buffers."""
 
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -10,17 +11,18 @@ from kungfu.bench.worker._rank import BenchRank, JoinedJob, SampleCalls
 from kungfu.bench.workload import Case, Variant
 
 
-def join_torch(backend: str = "gloo") -> JoinedJob:
+def join_torch(backend: str) -> JoinedJob:
     dist.init_process_group(backend)
     rank, size = dist.get_rank(), dist.get_world_size()
     return JoinedJob(rank, size, dist.barrier, dist.destroy_process_group)
 
 
 class GlooRank(BenchRank):
+    backend = "gloo"
     version = f"Gloo (torch {torch.__version__})"
 
     def __init__(self) -> None:
-        super().__init__(join_torch)
+        super().__init__(lambda: join_torch(self.backend))
 
     def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
         inputs = [_as_tensor(x) for x in buffers.inputs]
@@ -55,8 +57,23 @@ class GlooRank(BenchRank):
                 return lambda: [(dist.recv(out, 0), dist.send(x, 0)) for x, out in pairs]
             case "p2p_bandwidth", 0:
                 return lambda: ([dist.send(x, 1) for x in inputs], dist.recv(receipt, 1))
-            case _:
+            case "p2p_bandwidth", _:
                 return lambda: ([dist.recv(out, 0) for _, out in pairs], dist.send(receipt, 0))
+            case "p2p_rate", 0:
+                return lambda: (
+                    [work.wait() for work in [dist.isend(x, 1) for x in inputs]],
+                    dist.recv(receipt, 1),
+                )
+            case _:
+                return lambda: (
+                    [work.wait() for work in [dist.irecv(out, 0) for _, out in pairs]],
+                    dist.send(receipt, 0),
+                )
+
+
+class BackendRank(GlooRank):
+    backend = "kungfu"
+    version = f"KungFu {version('kungfu-collective')} (torch {torch.__version__})"
 
 
 def _as_tensor(array: Array) -> Any:
