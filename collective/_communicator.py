@@ -5,10 +5,9 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from kungfu.collective import operations
-from kungfu.collective.arguments import check_ranks
 from kungfu.collective.arrays import new_arena, shared_array
 from kungfu.collective.engine import Task
-from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions
+from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions, Subgroup
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
 from kungfu.collective.p2p import PeerCalls
@@ -92,11 +91,13 @@ class Communicator:
 
     async def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> Self | None:
         """Every rank calls this with the same list. Those that are not in it get None."""
-        members = check_ranks(ranks, self.size)
-        name = await self._run(self._core.agree_on_subgroup(members, timeout))
-        if self.rank not in members:
-            return None
-        return type(self)(await self._core.connect_subgroup(members, name, timeout))
+        return await self._subgroup(self._core.agree_on_subgroup(ranks, timeout), timeout)
+
+    async def split(
+        self, color: int | None, key: int = 0, *, timeout: float | None = None
+    ) -> Self | None:
+        """Groups the ranks of each `color`, ordered by `key` and then by rank. None gets None."""
+        return await self._subgroup(self._core.agree_on_split(color, key, timeout), timeout)
 
     async def set_strategy(
         self,
@@ -120,6 +121,7 @@ class Communicator:
     grouped_all_reduce = _awaited(operations.grouped_all_reduce)
     reduce = _awaited(operations.reduce)
     reduce_scatter = _awaited(operations.reduce_scatter)
+    scan = _awaited(operations.scan)
     broadcast = _awaited(operations.broadcast)
     all_gather = _awaited(operations.all_gather)
     gather = _awaited(operations.gather)
@@ -129,6 +131,8 @@ class Communicator:
     consensus = _awaited(operations.consensus)
     broadcast_object = _awaited(operations.broadcast_object)
     all_gather_object = _awaited(operations.all_gather_object)
+    gather_object = _awaited(operations.gather_object)
+    scatter_object = _awaited(operations.scatter_object)
 
     send = _awaited_peer_call(PeerCalls.send)
     recv = _awaited_peer_call(PeerCalls.recv)
@@ -139,6 +143,12 @@ class Communicator:
     request = _awaited_peer_call(PeerCalls.request)
     ping = _awaited_peer_call(PeerCalls.ping)
     send_control = _awaited_peer_call(PeerCalls.send_control)
+
+    async def _subgroup(self, agreement: Operation[Subgroup], timeout: float | None) -> Self | None:
+        members, name = await self._run(agreement)
+        if self.rank not in members:
+            return None
+        return type(self)(await self._core.connect_subgroup(members, name, timeout))
 
     async def _run(self, operation: Operation[T]) -> T:
         result: T = await Task(self._core.engine, operation).run_on_loop()

@@ -10,9 +10,9 @@ from numpy import empty, ndarray
 from kungfu._core._exit import closing_timeout
 from kungfu._core._session import Session
 from kungfu.collective import Tuning, operations
-from kungfu.collective.arguments import check_rank, check_ranks
+from kungfu.collective.arguments import check_rank
 from kungfu.collective.engine import SHORTCUT_OPERATIONS, Task, run_and_cache
-from kungfu.collective.group import GroupCore
+from kungfu.collective.group import GroupCore, Subgroup
 from kungfu.collective.handle import Handle
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
@@ -133,8 +133,18 @@ class Group:
 
     def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> "Group":
         """Every rank calls this with the same list, whose order gives the new group's ranks."""
-        parent, session, members = core_of(self), self._session, check_ranks(ranks, self.size())
-        name = Task(parent.engine, parent.agree_on_subgroup(members, timeout)).run()
+        return self._subgroup(core_of(self).agree_on_subgroup(ranks, timeout), timeout)
+
+    def split(self, color: int | None, key: int = 0, *, timeout: float | None = None) -> "Group":
+        """Groups the ranks of each `color`, ordered by `key` and then by rank.
+
+        Every rank calls this. One that passes None gets a group that is false.
+        """
+        return self._subgroup(core_of(self).agree_on_split(color, key, timeout), timeout)
+
+    def _subgroup(self, agreement: Operation[Subgroup], timeout: float | None) -> "Group":
+        parent, session = self._core, self._session
+        members, name = Task(parent.engine, agreement).run()
         if self.rank() not in members:
             return NonMemberGroup([self.ranks[rank] for rank in members], session)
         return Group(session, session.run(parent, parent.connect_subgroup(members, name, timeout)))
@@ -171,6 +181,7 @@ class Group:
     grouped_all_reduce, grouped_all_reduce_async = _collective_forms(operations.grouped_all_reduce)
     reduce, reduce_async = _collective_forms(operations.reduce)
     reduce_scatter, reduce_scatter_async = _collective_forms(operations.reduce_scatter)
+    scan, scan_async = _collective_forms(operations.scan)
     broadcast, broadcast_async = _collective_forms(operations.broadcast)
     all_gather, all_gather_async = _collective_forms(operations.all_gather)
     gather, gather_async = _collective_forms(operations.gather)
@@ -180,6 +191,8 @@ class Group:
     consensus, consensus_async = _collective_forms(operations.consensus)
     broadcast_object, broadcast_object_async = _collective_forms(operations.broadcast_object)
     all_gather_object, all_gather_object_async = _collective_forms(operations.all_gather_object)
+    gather_object, gather_object_async = _collective_forms(operations.gather_object)
+    scatter_object, scatter_object_async = _collective_forms(operations.scatter_object)
 
     send, send_async = _peer_call_forms(PeerCalls.send)
     recv, recv_async = _peer_call_forms(PeerCalls.recv)
@@ -236,9 +249,10 @@ class NonMemberGroup(Group):
     def refuse_call(self) -> NoReturn:
         """Raises the error of every call."""
         self._session.refuse_if_forked()
+        which = f"of ranks {list(self.ranks)}" if self.ranks else "that split(None) gave it"
         raise ValueError(
-            f"This rank is not in the group of ranks {list(self.ranks)}, so it cannot make "
-            "its calls. Put them under `if group:`."
+            f"This rank is not in the group {which}, so it cannot make its calls. "
+            "Put them under `if group:`."
         )
 
     _core = _engine = _hosts = property(lambda self: self.refuse_call())

@@ -3,7 +3,7 @@
 - the n-th send from one rank to another meets the n-th receive, in block and in wire buffer;
 - the steps can finish even if every send waits for its receive;
 - nothing reads a block before it is written, or reads INPUT after an in-place call overwrote it;
-- every block of OUTPUT is written once, with each rank's contribution in it exactly once;
+- every block of OUTPUT is written once, with each contribution that is due exactly once;
 - an all_reduce gives all ranks the same expression, operand order included, so the same bits.
 
 No step changes the number of a block, so none of this depends on the blocks' sizes.
@@ -47,11 +47,10 @@ def _check_reads_and_writes(
             raise PlanError(f"rank {rank}: no step writes block {block} of OUTPUT.")
 
 
-def _check_reductions(operations: list[RankStep], size: int) -> None:
+def _check_reductions(collective: Collective, operations: list[RankStep], size: int) -> None:
     # An expression is a number: rank r's input is r, and each distinct pair gets the next one.
     expressions: dict[tuple[int, int], int] = {}
     contributors = [1 << rank for rank in range(size)]
-    everyone = (1 << size) - 1
     values: dict[tuple[int, int, Buffer | None], int] = {}
     results: dict[int, tuple[int, RankStep]] = {}
     for operation in operations:
@@ -74,13 +73,19 @@ def _check_reductions(operations: list[RankStep], size: int) -> None:
         values[rank, block, target] = value
         if target is not OUTPUT:
             continue
-        if contributors[value] != everyone:
+        due = (1 << collective.contributors(size, rank)) - 1
+        if extra := contributors[value] & ~due:
+            raise PlanError(
+                f"{describe(*operation)} writes OUTPUT with the contribution of "
+                f"{_ranks_in(extra)}, which {collective} leaves out on this rank."
+            )
+        if contributors[value] != due:
             raise PlanError(
                 f"{describe(*operation)} writes OUTPUT without the contribution of "
-                f"{_ranks_in(everyone ^ contributors[value])}. Keep partial results in SCRATCH."
+                f"{_ranks_in(due ^ contributors[value])}. Keep partial results in SCRATCH."
             )
         agreed, first = results.setdefault(block, (value, operation))
-        if value != agreed:
+        if value != agreed and not collective.is_scan:
             raise PlanError(
                 f"{describe(*operation)} and {describe(*first)} combine the contributions in "
                 "different orders, so their bits may differ. Finish each block on one rank, or "
@@ -114,6 +119,6 @@ def check_strategy(
             _check_reads_and_writes(collective, plan, size, rank, root)
         # In the other collectives a block has one origin, so whatever was written is right.
         if collective.is_reducing:
-            _check_reductions(operations, size)
+            _check_reductions(collective, operations, size)
     except PlanError as error:
         raise PlanError(f"The {collective} plan of {resolved.name} is wrong: {error}") from None

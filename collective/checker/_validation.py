@@ -38,6 +38,8 @@ def held_blocks(
         Collective.ALL_REDUCE: (every, every),
         Collective.REDUCE: (every, on_root),
         Collective.BROADCAST: (on_root, every),
+        Collective.SCAN: (every, every),
+        Collective.EXCLUSIVE_SCAN: (every, every if rank else range(0)),
         Collective.REDUCE_SCATTER: (every, own),
         Collective.SCATTER: (on_root, own),
         Collective.ALL_GATHER: (own, every),

@@ -19,13 +19,14 @@ from kungfu.collective.operations import EngineRequest, Operation
 from kungfu.collective.programs import Program
 from kungfu.native import Shortcut, ffi, lib, shortcut_key
 
-# Only those that fill `out` and return it on every rank, which is all that a shortcut can do.
+# Only those that have the engine fill `out`, and return it, which is all that a shortcut can do.
 SHORTCUT_OPERATIONS = {
     operations.all_reduce,
     operations.broadcast,
     operations.all_gather,
     operations.reduce_scatter,
     operations.all_to_all,
+    operations.scan,
 }
 _SHORTCUTS_KEPT = 2048
 
@@ -43,7 +44,9 @@ def run_and_cache(
     dtypes = x.dtype, getattr(out, "dtype", x.dtype)
     key = shortcut_key(tag, x, out)
     is_plain = _is_constant(tag) and all(dtype.isnative for dtype in dtypes)
-    if key is None or not task.first.is_last or not is_plain or pre_call_hooks:
+    # Rank 0 of an exclusive scan has an input, but writes its result itself.
+    is_all_in_c = task.first.is_last and (task.first.target or not task.first.source)
+    if key is None or not is_all_in_c or not is_plain or pre_call_hooks:
         return result
     request = EngineRequest(task.first.signature)
     program, arena = compiler.program(request.signature), engine.arena

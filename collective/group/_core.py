@@ -2,10 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
 
 from kungfu.collective._errors import PeerLostError
-from kungfu.collective.arguments import check_addresses, check_name
+from kungfu.collective.arguments import as_integer, check_addresses, check_name, check_ranks
+from kungfu.collective.arrays import read_array, update_array
 from kungfu.collective.engine import Engine
 from kungfu.collective.group._closing import BROKEN_SECONDS, finish_calls
 from kungfu.collective.group._joining import GroupOptions, JoinResult, join
@@ -13,12 +16,14 @@ from kungfu.collective.membership import Cause
 from kungfu.collective.operations import EngineRequest, Operation, Signature, hash_text
 from kungfu.collective.p2p import PeerCalls
 from kungfu.collective.programs import Compiler, strategy_label
-from kungfu.collective.strategies import StrategyChoice, Tuning, resolve_strategy
+from kungfu.collective.strategies import Collective, StrategyChoice, Tuning, resolve_strategy
 from kungfu.native import KungFuError, ffi, lib
 from kungfu.transport import Router
 from kungfu.transport.routing import close_hooks, link_timeout_of
 
 CLOSE_SECONDS = 30.0
+# Its members, as ranks of its parent, and its name.
+Subgroup = tuple[list[int], str]
 
 
 class GroupCore:
@@ -78,13 +83,27 @@ class GroupCore:
         recorder = self._recorders[0] if self._recorders else None
         return int(recorder.track.bytes) if recorder else 0
 
-    def agree_on_subgroup(self, ranks: list[int], timeout: float | None) -> Operation[str]:
+    def agree_on_subgroup(self, ranks: Iterable[int], timeout: float | None) -> Operation[Subgroup]:
         """The first half of `new_group`: checks that all passed the same list, and names it."""
-        order = yield EngineRequest(Signature("new_group", detail=str(ranks)), timeout=timeout)
-        return f"subgroup {hash_text(self._label):x}-{order}"
+        members = check_ranks(ranks, self.layout.size)
+        order = yield EngineRequest(Signature("new_group", detail=str(members)), timeout=timeout)
+        return members, f"subgroup {hash_text(self._label):x}-{order}"
+
+    def agree_on_split(self, color: Any, key: Any, timeout: float | None) -> Operation[Subgroup]:
+        """The first half of `split`: finds the ranks of this one's color, in order."""
+        own = [0, 0] if color is None else [1, _check_int64(color, "color", "an integer or None")]
+        source = read_array(np.array([*own, _check_int64(key, "key", "an integer")], np.int64))
+        table = np.empty((self.layout.size, 3), np.int64)
+        signature = Signature(
+            "split", Collective.ALL_GATHER, source.dtype, source.shape, detail="a color"
+        )
+        order = yield EngineRequest(signature, source, update_array(table), timeout=timeout)
+        alike = [(row[2], rank) for rank, row in enumerate(table.tolist()) if row[:2] == own]
+        members = [] if color is None else [rank for _, rank in sorted(alike)]
+        return members, f"subgroup {hash_text(self._label):x}-{order}-{own[1]}"
 
     async def connect_subgroup(self, ranks: list[int], name: str, timeout: float | None) -> Self:
-        """The second half of `new_group`, for its members."""
+        """The second half of `new_group` and `split`, for the members."""
         engine, strategy = self.engine, self.engine.compiler.strategy
         options = GroupOptions(
             # A tree is made for one set of ranks.
@@ -204,6 +223,13 @@ class GroupCore:
             await membership.leave(finished, seconds, is_victim=engine.has_failed)
             await engine.lanes.finish(seconds)
             close_hooks(self.router).remove(self._close_with_router)
+
+
+def _check_int64(value: Any, what: str, expected: str) -> int:
+    number = int(value) if isinstance(value, bool | np.bool_) else as_integer(value, what, expected)
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{what} must fit in a signed 64-bit integer, but is {number}")
+    return number
 
 
 def _check_tuning(tuning: Tuning | None) -> Tuning:

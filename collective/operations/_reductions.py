@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kungfu.collective.arrays import DataType, View, read_array, update_array
+from kungfu.collective.arrays import DataType, View, read_array, resolve_dtype, update_array
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._request import (
     EngineRequest,
@@ -70,6 +71,51 @@ def reduce(
     signature = Signature("reduce", Collective.REDUCE, source.dtype, source.shape, op, root)
     yield EngineRequest(signature, source, target, name, timeout)
     return None if target is None else target.result()
+
+
+def scan(
+    layout: RankLayout,
+    x: Any,
+    *,
+    op: str = "sum",
+    exclusive: bool = False,
+    out: Any = None,
+    name: str | None = None,
+    timeout: float | None = None,
+) -> Operation[Any]:
+    """Gives rank r the reduction of the `x` of ranks 0 to r, or with `exclusive` 0 to r - 1.
+
+    Rank 0 then gets the op's identity, and 0 for avg.
+    """
+    if not isinstance(exclusive, bool | np.bool_):
+        raise TypeError(f"exclusive must be True or False, not {exclusive!r}")
+    source, target = elementwise_views(x, out)
+    _check_op(op, source.dtype)
+    collective = Collective.EXCLUSIVE_SCAN if exclusive else Collective.SCAN
+    detail = f"{source} with exclusive=True" if exclusive else ""
+    signature = Signature("scan", collective, source.dtype, source.shape, op, detail=detail)
+    gets_identity = exclusive and layout.rank == 0
+    yield EngineRequest(signature, source, None if gets_identity else target, name, timeout)
+    if gets_identity:
+        target.copy_from(_identities(op, source.dtype, source.count).view(np.uint8))
+    return target.result()
+
+
+def _identities(op: str, dtype: DataType, count: int) -> NDArray[Any]:
+    if dtype.code == lib.KF_BFLOAT16:  # NumPy lacks it. It is the upper half of a float32.
+        bits = _identities(op, resolve_dtype("float32"), 1).view(np.uint32)[0]
+        return np.full(count, bits >> 16, np.uint16)
+    element = np.dtype(dtype.name)
+    lowest: complex
+    highest: complex
+    if element.kind in "iu":
+        lowest, highest = np.iinfo(element).min, np.iinfo(element).max
+    elif element.kind == "b":
+        lowest, highest = False, True
+    else:
+        highest = complex(np.inf, np.inf) if element.kind == "c" else np.inf
+        lowest = -highest
+    return np.full(count, {"prod": 1, "min": highest, "max": lowest}.get(op, 0), element)
 
 
 def reduce_scatter(

@@ -50,7 +50,8 @@ class Extent:
         self.type, self.op = lib.KF_UINT8, lib.KF_MAX
         if signature.op is not None and signature.dtype.code is not None:
             self.type, self.op = signature.dtype.code, OP_CODES[signature.op]
-        self.divisor = size if signature.op == "avg" else 1
+        contributors = collective.contributors(size, rank)
+        self.divisor = max(contributors, 1) if signature.op == "avg" else 1
         self.unit_bytes = signature.dtype.itemsize if collective.is_reducing else 1
         units = prod(signature.shape) * signature.dtype.itemsize // self.unit_bytes
         if rows is not None:
@@ -68,7 +69,7 @@ class Extent:
 
         if collective.is_elementwise:
             self.blocks = {0: Block(units, 0, 0)}
-            self.input = self.output = units
+            self.input, self.output = units, units if contributors else 0
         elif collective == Collective.ALL_TO_ALL:
             sent = counts if rows is None else counts[rank * size : (rank + 1) * size]
             received = counts if rows is None else counts[rank::size]

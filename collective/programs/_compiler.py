@@ -56,7 +56,7 @@ class Compiler:
         else:
             is_medium = is_auto and self._is_medium(extent)
             plans = partial(self._plan, strategies.auto_medium if is_medium else self.strategy)
-            use_boards = is_auto and layout.most_members > 1
+            use_boards = is_auto and layout.most_members > 1 and not collective.is_scan
             StageBuilder(program, extent, layout, plans, use_boards).build()
         return program
 
@@ -69,7 +69,7 @@ class Compiler:
 
     def _is_small(self, extent: Extent) -> bool:
         layout, collective = self._layout, extent.collective
-        if layout.size == 1 or collective == Collective.ALL_TO_ALL:
+        if layout.size == 1 or collective == Collective.ALL_TO_ALL or collective.is_scan:
             return False
         frame_bytes = extent.total * lib.kf_type_size(lib.kf_partial_type(extent.type))
         local_bytes, network_bytes = strategies.small_call_bytes(

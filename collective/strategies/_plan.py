@@ -6,6 +6,8 @@ A plan does not know sizes. It cuts the data into numbered blocks, and each step
     all_reduce                      any number   all                all
     reduce                          any number   all                all, on the root
     broadcast                       any number   all, on the root   all
+    scan                            any number   all                all
+    exclusive_scan                  any number   all                all, except on rank 0
     reduce_scatter                  size         all                block `rank`
     scatter                         size         all, on the root   block `rank`
     all_gather                      size         block `rank`       all
@@ -37,15 +39,27 @@ class Collective(StrEnum):
     ALL_GATHER = "all_gather"
     GATHER = "gather"
     ALL_TO_ALL = "all_to_all"
+    SCAN = "scan"
+    EXCLUSIVE_SCAN = "exclusive_scan"
+
+    @property
+    def is_scan(self) -> bool:
+        return self in (Collective.SCAN, Collective.EXCLUSIVE_SCAN)
 
     @property
     def is_reducing(self) -> bool:
-        return self in (Collective.ALL_REDUCE, Collective.REDUCE, Collective.REDUCE_SCATTER)
+        others = Collective.ALL_REDUCE, Collective.REDUCE, Collective.REDUCE_SCATTER
+        return self.is_scan or self in others
 
     @property
     def is_elementwise(self) -> bool:
         """Whether output has the input's shape, so that it may run in place, in any blocks."""
-        return self in (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
+        others = Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST
+        return self.is_scan or self in others
+
+    def contributors(self, size: int, rank: int) -> int:
+        """How many ranks, counting from rank 0, have a part in the reduction that `rank` gets."""
+        return rank + (self == Collective.SCAN) if self.is_scan else size
 
 
 class Buffer(IntEnum):

@@ -10,6 +10,7 @@ from kungfu.collective.strategies import _topologies as topologies
 from kungfu.collective.strategies._hosts import Hosts
 from kungfu.collective.strategies._multi_tree import rotated_all_reduce
 from kungfu.collective.strategies._plan import Collective, Plan
+from kungfu.collective.strategies._scan import scan_plans
 from kungfu.collective.strategies._steps import plans_from_halves
 from kungfu.collective.strategies._topologies import Parents
 from kungfu.collective.strategies._tree import elementwise_plans, gather_and_scatter_plans
@@ -21,6 +22,7 @@ _AUTO_PLANS = (
     elementwise_plans(topologies.chain)
     | plans_from_halves(_ring.reduce_scatter_steps, _ring.all_gather_steps)
     | gather_and_scatter_plans(topologies.binomial_tree)
+    | scan_plans(doubling=False)
     | {Collective.ALL_TO_ALL: _direct.all_to_all}
 )
 
@@ -51,6 +53,7 @@ _TREE = elementwise_plans(topologies.star_of_stars)
 _BINARY_TREE_STAR = elementwise_plans(topologies.binary_tree_of_stars)
 _DIRECT = plans_from_halves(_direct.reduce_scatter_steps, _direct.all_gather_steps)
 _HALVING = plans_from_halves(_halving_doubling.halving_steps, _halving_doubling.doubling_steps)
+_HALVING |= scan_plans(doubling=True)
 _PLANS_BY_NAME = {
     "AUTO": _AUTO_PLANS,
     "STAR": _STAR,

@@ -45,6 +45,18 @@ def reduced(inputs, op="sum"):
     return np.asarray(result).astype(dtype)
 
 
+def scanned(inputs, rank, op="sum", exclusive=False):
+    if rank or not exclusive:
+        return reduced(inputs[: rank + (not exclusive)], op)
+    dtype = inputs[0].dtype
+    if dtype.kind in "iu":
+        ends = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        top = complex(np.inf, np.inf) if dtype.kind == "c" else np.inf
+        ends = (False, True) if dtype.kind == "b" else (-top, top)
+    return np.full_like(inputs[0], {"prod": 1, "max": ends[0], "min": ends[1]}.get(op, 0))
+
+
 def assert_same(actual, expected, context=""):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), context
     if not np.array_equal(actual, expected):

@@ -7,7 +7,7 @@ import kungfu as kf
 from support import fake_cuda
 from support.fake_cuda import FakeDeviceArray
 from support.jobs import launch, ranks, report, report_error
-from support.reference import assert_same, reduced, values
+from support.reference import assert_same, reduced, scanned, values
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +27,7 @@ def check_every_collective(to_device, to_host):
             (kf.reduce, {"root": 1}, xs, total if rank == 1 else None),
             (kf.broadcast, {"root": 1}, xs, xs[1]),
             (kf.all_to_all, {}, xs, np.stack(xs)[:, rank]),
+            (kf.scan, {"exclusive": True}, xs, scanned(xs, rank, exclusive=True)),
             (kf.reduce_scatter, {}, xs, total[rank : rank + 1]),
             (kf.all_gather, {}, xs, np.stack(xs)),
             (kf.all_gather, {"concat": True}, uneven, np.concatenate(uneven)),
@@ -34,7 +35,7 @@ def check_every_collective(to_device, to_host):
             (kf.scatter, {}, xs, xs[0][rank]),
         ]
         for number, (call, options, inputs, expected) in enumerate(cases):
-            for in_place in (False, True)[: 2 if number < 4 else 1]:
+            for in_place in (False, True)[: 2 if number < 5 else 1]:
                 x = to_device(inputs[rank])
                 out = None if expected is None else x if in_place else to_device(expected * 0)
                 call(x, out=out, **options)

@@ -18,7 +18,7 @@ import kungfu as kf
 from support import BIN, ROOT
 from support.forking import fork_ranks
 from support.jobs import launch
-from support.reference import DTYPES, assert_same, ops_for, reduced, values
+from support.reference import DTYPES, assert_same, ops_for, reduced, scanned, values
 
 
 def hosts_of(slots):
@@ -37,6 +37,9 @@ def reduce_every_type():
                 for length in (0, 1, 333):
                     xs = everyones(length, dtype, op)
                     assert_same(kf.all_reduce(xs[kf.rank()], op=op), reduced(xs, op), (dtype, op))
+                for exclusive in (False, True) if strategy == "AUTO" else ():
+                    result = kf.scan(xs[kf.rank()], op=op, exclusive=exclusive)
+                    assert_same(result, scanned(xs, kf.rank(), op, exclusive), (dtype, op))
     strategies = ["AUTO", "RING", "AUTO", "TREE", "AUTO", "BINARY_TREE_STAR"]
     for dtype in DTYPES:
         for op in ops_for(dtype):
@@ -69,6 +72,7 @@ def use_every_form(slots):
         ("grouped_all_reduce", ([x, x[0]],), [total, total[0]]),
         ("reduce", (x,), None if rank else total),
         ("reduce_scatter", (x,), total[rank : rank + 1]),
+        ("scan", (x,), scanned(xs, rank)),
         ("broadcast", (x,), xs[0]),
         ("all_gather", (x,), np.stack(xs)),
         ("gather", (x,), None if rank else np.stack(xs)),
@@ -78,6 +82,8 @@ def use_every_form(slots):
         ("consensus", (x,), False),
         ("broadcast_object", ({"rank": rank},), {"rank": 0}),
         ("all_gather_object", (rank,), list(range(size))),
+        ("gather_object", (rank,), None if rank else list(range(size))),
+        ("scatter_object", (None if rank else range(size),), rank),
         ("sendrecv", (x, (rank + 1) % size, (rank - 1) % size), xs[rank - 1]),
     ]
     for turn in range(3):
@@ -108,6 +114,15 @@ def use_every_form(slots):
     else:
         with pytest.raises(ValueError, match="not in the group"):
             group.all_reduce(x)
+
+    others = kf.split(True if rank else None, -rank)
+    if rank:
+        assert others.ranks == tuple(range(size - 1, 0, -1))
+        assert others.split(rank % 2).ranks == others.ranks[(size - 1 - rank) % 2 :: 2]
+    else:
+        assert not others
+        with pytest.raises(ValueError, match=r"split\(None\)"):
+            others.barrier()
 
     kf.save("weights", x, version=3)
     kf.barrier()
@@ -157,6 +172,9 @@ def repeat_calls():
         for op in ("sum", "max"):
             assert_same(kf.all_reduce(x, op=op), reduced(xs, op))
             assert_same(kf.reduce_scatter(x, op=op), reduced(xs, op)[rank : rank + 1])
+        for exclusive in (False, True):
+            result = kf.scan(x, exclusive=exclusive, out=np.ones_like(x))
+            assert_same(result, scanned(xs, rank, "sum", exclusive))
         for root in (0, 1):
             assert_same(kf.broadcast(x, root=root, out=np.empty_like(x)), xs[root])
         root = np.array(0)

@@ -19,7 +19,9 @@ from kungfu.collective.strategies import resolve_strategy
 from support import ROOT
 
 IN, OUT, SCRATCH = Buffer
-ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, SCATTER, ALL_GATHER, GATHER, ALL_TO_ALL = Collective
+ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, SCATTER, ALL_GATHER, GATHER, ALL_TO_ALL, *_ = (
+    Collective
+)
 
 
 def send(peer, source, block=0):
@@ -75,6 +77,12 @@ BROKEN = {
         [reduce(1, IN, IN, OUT)],
         [send(0, IN)],
         [],
+    ),
+    "contribution from a later rank": (
+        "rank 0, step 2 .* with the contribution of rank 1, which scan leaves out",
+        Collective.SCAN,
+        exchange(0, False),
+        exchange(1, True),
     ),
     "contribution repeated": (
         "rank 0, step 1 .* contribution of rank 1 twice",

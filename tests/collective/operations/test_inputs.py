@@ -28,6 +28,7 @@ def calls_on(rank, out=None):
         "reduce": lambda c, x: c.reduce(x, root=rank, out=out),
         "broadcast": lambda c, x: c.broadcast(x, root=1 - rank, out=out),
         "all_to_all": lambda c, x: c.all_to_all(x, out=out),
+        "scan": lambda c, x: c.scan(x, op="prod", exclusive=True, out=out),
     }
 
 
@@ -75,6 +76,7 @@ async def test_empty_and_scalar_arrays(hosts):
                 "all_reduce": reduced(xs),
                 "reduce": reduced(xs),
                 "broadcast": xs[0],
+                "scan": xs[0],
                 "all_gather": np.stack(xs),
                 "gather": np.stack(xs),
             }
@@ -101,6 +103,8 @@ async def test_tensors_of_every_type_come_back_as_tensors(pair):
             for result in await each(pair, lambda c: getattr(c, name)(xs[c.rank])):  # noqa: B023
                 assert result.dtype == dtype
                 assert torch.equal(result, wanted), name
+        first, second = await each(pair, lambda c: c.scan(xs[c.rank], op="prod", exclusive=True))  # noqa: B023
+        assert torch.equal(first, torch.ones_like(xs[0])) and torch.equal(second, xs[0])
     mixed = [torch.ones(3, dtype=torch.bfloat16), np.ones(3, ml_dtypes.bfloat16)]
     first, second = await each(pair, lambda c: c.all_reduce(mixed[c.rank]))
     assert first.tolist() == second.tolist() == [2, 2, 2]
@@ -144,6 +148,16 @@ async def test_wrong_arguments_are_refused_before_anything_is_sent(pair):
         (lambda: comm.all_to_all(x, splits=[2.0, 2.0]), TypeError, "integers"),
         (lambda: comm.grouped_all_reduce(x), TypeError, "a list"),
         (lambda: comm.new_group([0, 0]), ValueError, "each once"),
+        (lambda: comm.scan(np.ones(2, "i4"), op="avg"), TypeError, '"avg".*int32'),
+        (lambda: comm.scan(x, exclusive="no"), TypeError, "True or False"),
+        (lambda: comm.split("red"), TypeError, "color must be an integer or None"),
+        (lambda: comm.split(0, None), TypeError, "key must be an integer"),
+        (lambda: comm.split(2**63), ValueError, "64-bit"),
+        (lambda: comm.gather_object(1, root=2), ValueError, "from 0 to 1"),
+        (lambda: comm.gather_object(n for n in x), TypeError, "cannot pickle"),
+        (lambda: comm.scatter_object([1, (n for n in x)]), TypeError, "cannot pickle"),
+        (lambda: comm.scatter_object([1]), ValueError, "each of 2 ranks, but got 1"),
+        (lambda: comm.scatter_object("ab"), TypeError, "a list at the root"),
         (lambda: comm.set_strategy("SPIRAL"), ValueError, "RING"),
     ]:
         with pytest.raises(error, match=message):

@@ -76,6 +76,21 @@ DISAGREEMENTS = [
         "rank 2 passed 2 arrays (float32[2], float32[4])",
     ),
     (
+        lambda c, out: c.scan(ones(), exclusive=True, out=out),
+        lambda c, out: c.scan(ones()),
+        "rank 0 passed float32[4] with exclusive=True, rank 2 passed float32[4].",
+    ),
+    (
+        lambda c, out: c.gather_object(1),
+        lambda c, out: c.gather_object(1, root=2),
+        "rank 0 passed an object with root=0, rank 2 passed an object with root=2",
+    ),
+    (
+        lambda c, out: c.scatter_object(root=2),
+        lambda c, out: c.split(0),
+        "rank 0 called scatter_object, rank 2 called split",
+    ),
+    (
         lambda c, out: c.set_strategy("RING"),
         lambda c, out: c.set_strategy("STAR"),
         "rank 0 passed RING, rank 2 passed STAR",
@@ -215,6 +230,13 @@ async def test_subgroups_have_their_own_ranks_and_queue():
         assert await each(near[:3], lambda g: g.all_reduce(g.rank)) == [3] * 3
         assert await asyncio.gather(waiting, odd[3].broadcast(3, root=0)) == [3, 3]
         await each(near[:3], lambda g: g.close())
+        sides = await each(comms, lambda c: c.split([7, -1, 7, 7][c.rank], [1, 0, 1, -5][c.rank]))
+        sevens = [3, 0, 2]
+        members = await each(comms, lambda c: sides[c.rank].all_gather_object(c.rank))
+        assert members == [sevens, [1], sevens, sevens]
+        inner = await each(sides, lambda g: g.split(None if g.rank == 0 else 0))
+        assert [g and (g.rank, g.size) for g in inner] == [(0, 2), None, (1, 2), None]
+        assert await each(inner[::2], lambda g: g.scan(5)) == [5, 10]
         assert await each(comms, lambda c: c.all_reduce(1)) == [4] * 4
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from kungfu.collective import STRATEGY_NAMES
 from support.groups import each, group
-from support.reference import assert_same, reduced, values
+from support.reference import assert_same, reduced, scanned, values
 
 LAYOUTS = [
     (0,),
@@ -53,6 +53,11 @@ async def check_every_collective(comms, length, dtype, op, root, context):
         "all_reduce in place": (in_place("all_reduce", op=op), lambda _: total),
         "reduce": (lambda c: c.reduce(xs[c.rank], op=op, root=root), on_root(total)),
         "reduce in place": (in_place("reduce", op=op, root=root), on_root(total)),
+        "scan": (lambda c: c.scan(xs[c.rank], op=op), lambda rank: scanned(xs, rank, op)),
+        "exclusive scan in place": (
+            in_place("scan", op=op, exclusive=True),
+            lambda rank: scanned(xs, rank, op, exclusive=True),
+        ),
         "broadcast": (lambda c: c.broadcast(xs[c.rank], root=root), lambda _: xs[root]),
         "broadcast in place": (in_place("broadcast", root=root), lambda _: xs[root]),
         "reduce_scatter": (
@@ -150,6 +155,11 @@ async def test_objects_consensus_and_fused_lists(hosts):
         assert await each(comms, lambda c: c.all_gather_object(objects[c.rank])) == [objects] * 3
         copies = await each(comms, lambda c: c.broadcast_object(objects[c.rank], root=2))
         assert copies == [objects[2]] * 3
+        for objs in (objects, [None, "", 2]):
+            gathered = await each(comms, lambda c, o=objs: c.gather_object(o[c.rank], root=1))
+            assert gathered == [None, objs, None]
+            parts = await each(comms, lambda c, o=objs: c.scatter_object(c.rank == 2 and o, root=2))
+            assert parts == objs
 
         assert await each(comms, lambda c: c.consensus(b"same")) == [True] * 3
         for odd in (b"samf", b"same ", np.frombuffer(b"same", "i1"), b""):

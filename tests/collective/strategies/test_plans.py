@@ -13,7 +13,9 @@ from kungfu.collective import STRATEGY_NAMES, Action, Buffer, Collective, Plan, 
 from kungfu.collective.checker import validate_plan
 from kungfu.collective.strategies import auto_medium, number_hosts, resolve_strategy
 
-ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, SCATTER, ALL_GATHER, GATHER, ALL_TO_ALL = Collective
+ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, SCATTER, ALL_GATHER, GATHER, ALL_TO_ALL, *_ = (
+    Collective
+)
 ROOTED = {REDUCE, BROADCAST, SCATTER, GATHER}
 STRATEGIES = [*(resolve_strategy(name, 1) for name in STRATEGY_NAMES), auto_medium]
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)
@@ -127,7 +129,7 @@ def test_any_tree_is_right_and_uses_only_its_own_edges(parents, pick):
     for collective in Collective:
         check_strategy(parents, collective, hosts, root)
     assert parents_of(parents, ALL_REDUCE, hosts) == [parents]
-    for collective in filter(lambda each: each.is_elementwise, Collective):
+    for collective in (ALL_REDUCE, REDUCE, BROADCAST):
         for rank, plan in enumerate(plans_of(parents, collective, hosts, root)):
             for peer in peers_of(plan, Action.SEND):
                 assert parents[rank] == peer or parents[peer] == rank
