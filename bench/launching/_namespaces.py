@@ -35,6 +35,8 @@ def limited_hosts(count: int, bytes_per_second: float) -> Iterator[HostLayout]:
     with contextlib.ExitStack() as stack:
         switch = _Namespace(stack)
         switch.run("ip link add name switch up type bridge")
+        # If we are killed, launchers still need the switch to end their job, so they hold it too.
+        hold_switch = ["sh", "-c", f'exec "$@" 9</proc/{switch.pid}/ns/net', "sh"]
         enter_commands = {}
         for number in range(1, count + 1):
             host, port, address = _Namespace(stack), f"port{number}", f"10.77.0.{number}"
@@ -45,7 +47,7 @@ def limited_hosts(count: int, bytes_per_second: float) -> Iterator[HostLayout]:
             host.run(f"ip link set dev {_INTERFACE} up")
             host.run("ip link set dev lo up")
             host.run(f"tc qdisc add dev {_INTERFACE} {bucket}")
-            enter_commands[address] = host.enter_command
+            enter_commands[address] = host.enter_command + hold_switch
         hosts = list(enter_commands)
         yield HostLayout(Counter(hosts), ",".join(hosts), enter_commands, _INTERFACE)
 

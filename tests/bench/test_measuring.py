@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import shlex
 import signal
 import statistics
 import time
@@ -280,7 +281,7 @@ def test_a_host_that_is_another_machine(tmp_path, namespaces):
     with limited_hosts(2, 125e6) as layout:
         first, second = layout.enter_commands.values()
         shell = tmp_path / "shell"
-        shell.write_text(f'#!/bin/sh\nshift\nexec {" ".join(second)} sh -c "$*"\n')
+        shell.write_text(f'#!/bin/sh\nshift\nexec {shlex.join(second)} sh -c "$*"\n')
         shell.chmod(0o755)
         document, _ = measure(
             *(tmp_path, "-H", layout.host_list, "--sizes", "4K", *BRIEF),
