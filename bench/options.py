@@ -46,6 +46,7 @@ _USED_BY = {
     "startup": {"strategy", "compare", "rounds"},
     "memory": {*_CASES, *_CONTENDERS},
     "straggler": {"parameters", "rounds", "budget"},
+    "pipeline": {"parameters", "rounds", "budget"},
     "train": {"parameters", "rounds", "budget"},
     "tune": {"dtype", "rounds", "budget", "plot"},
     "predict": {*_CASES, *_NETWORK, "strategy", "plot"},
@@ -55,6 +56,7 @@ _DEFAULTS_BY_MODE: dict[str, dict[str, str]] = {
     "elastic": {"sizes": "10M"},
     "memory": {"sizes": "1G"},
     "straggler": {"np": "4", "budget": "300ms", "parameters": "1M"},
+    "pipeline": {"budget": "1s", "parameters": "1M"},
     "train": {"budget": "1s"},
 }
 
@@ -68,9 +70,9 @@ def parse_options(argv: Sequence[str]) -> Options:
     parser, of_modes = _parser(), set().union(*_USED_BY.values())
     # What the namespace already holds gets no default, which shows what the user has given.
     given = parser.parse_args(argv, Options(**dict.fromkeys(of_modes)))
-    if given.straggler and not given.train:
-        raise BenchUsageError("--straggler needs --train")
     mode = next((mode for mode in _USED_BY if getattr(given, mode, None)), "time")
+    if (given.straggler or given.pipeline) and not given.train:
+        raise BenchUsageError(f"--{'straggler' if given.straggler else 'pipeline'} needs --train")
     for name in sorted(of_modes - _USED_BY[mode]):
         if getattr(given, name) is not None:
             needed = _flag(next(each for each in reversed(_USED_BY) if name in _USED_BY[each]))
@@ -129,6 +131,8 @@ def _check_ranks(options: Options) -> None:
         raise BenchUsageError(f"{flag} lays out hosts of its own. Leave out -H")
     if options.limited_links and not 2 <= options.np <= _MOST_NAMESPACES:
         raise BenchUsageError(f"--limited-links takes -np from 2 to {_MOST_NAMESPACES}")
+    if options.pipeline and options.np != 2:
+        raise BenchUsageError("--pipeline has two stages. Use -np 2")
     if options.mode in ("tune", "predict", "straggler", "elastic") and options.np < 2:
         raise BenchUsageError(f"{_flag(options.mode)} needs -np 2 or more")
 
@@ -145,7 +149,7 @@ def _parser() -> _Parser:
     add("-H", "--hosts", type=_checked(_host_list), metavar="HOST:SLOTS,...",
         help="the hosts, as for kungfu-run")
 
-    add = parser.add_argument_group("what").add_argument
+    add = (what := parser.add_argument_group("what")).add_argument
     add("--collective", default="all_reduce", metavar="LIST",
         type=_names(COLLECTIVES, p2p=POINT_TO_POINT, **{name: [name] for name in POINT_TO_POINT}),
         help=f"{', '.join(COLLECTIVES)}, or all of these; {', '.join(POINT_TO_POINT)}, "
@@ -156,7 +160,10 @@ def _parser() -> _Parser:
     add("--dtype", choices=DTYPES, default="float32", metavar="TYPE",
         help="%(choices)s (default %(default)s)")
     add("--parameters", type=_checked(parse_parameters), default="25M", metavar="COUNT",
-        help="the rough size of the model of --train (default 25M, or 1M with --straggler)")
+        help="the rough size of the model of --train (default 25M, or 1M with the next two)")
+    add = what.add_mutually_exclusive_group().add_argument
+    add("--pipeline", choices=["GPipe", "1F1B"],
+        help="with --train: two stages under this schedule of torch.distributed.pipelining")
     add("--straggler", action="store_true",
         help="with --train: make one rank, by default of 4, five times slower")
 

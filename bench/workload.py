@@ -128,5 +128,6 @@ MODELS: dict[str, Callable[[], list[Shape]]] = {"resnet50": resnet50}
 # The model of --train is a stack of square linear layers.
 TRAINED_LAYERS = 24
 TRAINED_BATCH = 8
+MICROBATCHES = 8  # in a step of --pipeline, each of TRAINED_BATCH rows
 # What ends each stage of a round of --elastic.
 ELASTIC_ROUND = ("shrink", "grow", "kill", "grow")

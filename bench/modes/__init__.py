@@ -5,6 +5,7 @@ from collections.abc import Callable
 from kungfu.bench.modes._collectives import measure_collectives, measure_on_limited_links
 from kungfu.bench.modes._elastic import measure_elasticity, summarise_pauses
 from kungfu.bench.modes._footprint import measure_memory, measure_startup
+from kungfu.bench.modes._pipeline import measure_pipeline
 from kungfu.bench.modes._predict import predict_times
 from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.modes._straggler import compare_rates, measure_straggler
@@ -34,6 +35,7 @@ MODES: dict[str, Callable[[BenchRun], None]] = {
     "startup": measure_startup,
     "memory": measure_memory,
     "train": measure_training,
+    "pipeline": measure_pipeline,
     "straggler": measure_straggler,
     "tune": find_thresholds,
     "predict": predict_times,

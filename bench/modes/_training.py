@@ -88,4 +88,4 @@ def compare_with_one_process(job: BenchJob) -> ResultRow:
     what = f"training by {job.library.name}"
     while job.ask(what, "replay", steps=_STEPS_PER_REPLAY)[0]["steps_behind"]:
         pass
-    return job.ask(what, "compare")[0]
+    return max(job.ask(what, "compare"), key=lambda reply: reply.get("deviation", 0))

@@ -16,6 +16,7 @@ _Columns = dict[str, Callable[[ResultRow], str | None]]
 _SUBJECTS = {
     "startup": "a trivial job",
     "train": "a training step",
+    "pipeline": "a training step",
     "straggler": "a training step",
     "elastic": "the pause in training",
 }
@@ -69,6 +70,7 @@ def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
         "bus, % of\nplain TCP": _scaled("share_of_plain_tcp", 100),
         "predicted\ntime, us": _scaled("predicted_seconds", 1e6),
     }
+    step = {"step\nms": _scaled("seconds", 1e3), "p99\nms": _scaled("p99_seconds", 1e3)}
     by_mode: dict[str, _Columns] = {
         "startup": {
             "median\ns": _scaled("seconds", 1),
@@ -77,11 +79,11 @@ def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
             **ratios,
         },
         "train": {
-            "step\nms": _scaled("seconds", 1e3),
-            "p99\nms": _scaled("p99_seconds", 1e3),
+            **step,
             "added\nms": _scaled("added_seconds", 1e3),
             "added /\nGloo's": _scaled("added_over_gloo", 1),
         },
+        "pipeline": step | ratios,
         "straggler": {
             "steps/s,\nno straggler": _scaled("steps_per_second", 1),
             "steps/s,\nbeside one": _scaled("steps_per_second_beside_straggler", 1),
@@ -100,7 +102,7 @@ def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
         },
     }
     return {
-        "size": lambda row: None if mode in ("train", "straggler") else row.get("case"),
+        "size": lambda row: None if row.get("collective") == "training" else row.get("case"),
         "contender": lambda row: row["contender"],
         **by_mode.get(mode, speeds),
     }

@@ -15,6 +15,7 @@ _RANKS = {
     "mpi": "_mpi:MpiRank",
     "tcp": "_plain_tcp:PlainTcpRank",
     "train": "_training:TrainingRank",
+    "pipeline": "_pipeline:PipelineRank",
     "straggler": "_straggler:StragglerRank",
     "elastic": "_elastic:ElasticRank",
 }
@@ -26,7 +27,7 @@ if kind == "mpi":
     package.__path__ = []
     bench = sys.modules["kungfu.bench"] = ModuleType("kungfu.bench")
     bench.__path__ = [str(Path(__file__).resolve().parents[1])]
-elif kind in ("train", "straggler"):
+elif kind in ("train", "pipeline", "straggler"):
     # Collecting is a good part of importing PyTorch, which every rank of four jobs does at once.
     gc.disable()
 sys.exit(pkgutil.resolve_name(f"kungfu.bench.worker.{_RANKS[kind]}")(*arguments).serve())

@@ -30,6 +30,7 @@ class TrainingRank(BenchRank):
         super().__init__(partial(join_torch, backend) if backend else join_kungfu)
         versions = {"alone": f"PyTorch {torch.__version__}", "gloo": GlooRank.version}
         self.version = versions.get(method, KungFuRank.version)
+        self._is_checker, self._all_batches = self.rank == 0, list(range(self.size))
 
     def build(self, width: int) -> ControlMessage:
         self._width = width
@@ -53,8 +54,8 @@ class TrainingRank(BenchRank):
         return {"digest": digest.hexdigest()}
 
     def replay(self, steps: int) -> ControlMessage:
-        """Rank 0 repeats some more of the job's steps alone, on the batches of all ranks."""
-        if self.rank != 0:
+        """Repeats some more of the job's steps alone, on all of its batches."""
+        if not self._is_checker:
             return {}
         for _ in range(min(steps, self._own.steps - self._reference.steps)):
             self._reference.load_batch()
@@ -62,9 +63,10 @@ class TrainingRank(BenchRank):
         return {"steps_behind": self._own.steps - self._reference.steps}
 
     def compare(self) -> ControlMessage:
-        if self.rank != 0:
+        if not self._is_checker:
             return {}
-        worst, models = 0.0, (self._own.model, self._reference.model, _make_model(self._width))
+        worst, layers = 0.0, self._own.layers
+        models = self._own.model, self._reference.model[layers], _make_model(self._width)[layers]
         tensors = zip(*(model.parameters() for model in models), strict=True)
         for index, (own, expected, initial) in enumerate(tensors):
             deviation = (own.dist(expected) / initial.dist(expected)).item()
@@ -79,11 +81,13 @@ class TrainingRank(BenchRank):
 
     @cached_property
     def _reference(self) -> "MlpTrainer":
-        return MlpTrainer(self._width, list(range(self.size)))
+        return MlpTrainer(self._width, self._all_batches)
 
 
 class MlpTrainer:
     """Trains on the batches of the given ranks."""
+
+    layers = slice(None)  # those of the whole model that it holds
 
     def __init__(self, width: int, ranks: list[int]) -> None:
         self.model = _make_model(width)

@@ -38,12 +38,16 @@ def column(document, key):
     return list(dict.fromkeys(row[key] for row in document["results"]))
 
 
+def ratios(row, others):
+    return {other["contender"]: row["seconds"] / other["seconds"] for other in others}
+
+
 @pytest.mark.slow
 def test_every_collective_of_every_library(tmp_path, mpi):
     require(importlib.util.find_spec("torch"), "torch")
     document, tables = measure(
         *(tmp_path, *TWO_HOSTS, "--collective", "all,p2p", "--sizes", "70000", *BRIEF),
-        *("--compare", "mpi,gloo", "--plot", tmp_path / "plot.png"),
+        *("--api", "kf,torch", "--compare", "mpi,gloo", "--plot", tmp_path / "plot.png"),
     )
     assert (document["format"], document["version"], document["ranks"]) == ("kungfu-bench", 1, 2)
     assert document["hardware"]["usable_cpus"] == len(os.sched_getaffinity(0))
@@ -53,19 +57,50 @@ def test_every_collective_of_every_library(tmp_path, mpi):
         "p2p_bandwidth",
         "p2p_rate",
     ]
-    _, mpi_name, _ = column(document, "contender")
+    *ours, mpi_name, gloo = column(document, "contender")
+    assert (ours, gloo) == (["kungfu", "kungfu torch"], "Gloo")
     assert mpi_name in ("Open MPI", "MPICH")
     assert re.match(rf"{mpi_name} \d", document["libraries"][mpi_name])
     assert f"{mpi_name} uses TCP on loopback" in tables
     rows = document["results"]
-    for ours, *peers in zip(rows[0::3], rows[1::3], rows[2::3], strict=True):
-        assert ours["ratios"] == {p["contender"]: ours["seconds"] / p["seconds"] for p in peers}
+    for plain, backend, *peers in zip(*[iter(rows)] * 4, strict=True):
+        assert plain["ratios"] == ratios(plain, peers)
+        assert backend["ratios"] == ratios(backend, [plain, *peers])
     for row in rows:
         assert len(row["round_seconds"]) == 2
         assert 0 < statistics.median(row["round_seconds"]) == row["seconds"] <= row["p99_seconds"]
     printed = re.search(r"68.36 KiB +kungfu +([\d,.]+) ", tables)[1].replace(",", "")
     assert float(printed) == pytest.approx(rows[0]["seconds"] * 1e6, rel=0.01)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+SPOIL_MESSAGES = """
+from kungfu.transport import Router
+real = Router.recv
+async def recv(*arguments):
+    return (await real(*arguments))[::-1]
+Router.recv = recv
+"""
+
+
+@pytest.mark.slow
+def test_awaited_messages_are_timed_and_checked(tmp_path):
+    require(importlib.util.find_spec("zmq"), "pyzmq")
+    arguments = [*TWO_HOSTS, *BRIEF, "--api", "router", "--collective", "p2p"]
+    document, tables = measure(tmp_path, *arguments, "--sizes", "64,64K", "--compare", "uvloop,zmq")
+    assert column(document, "contender") == ["kungfu Router", "uvloop streams", "pyzmq"]
+    rows = document["results"]
+    for ours, *peers in zip(*[iter(rows)] * 3, strict=True):
+        assert ours["ratios"] == ratios(ours, peers)
+    assert [row["operations_per_sample"] for row in rows[::3]] == [64, 4, 1024, 32, 64, 64]
+    printed = re.findall(r"pyzmq(?: +[\d,.]+){4} +([\d,.]+)", tables)[-1].replace(",", "")
+    assert float(printed) == pytest.approx(1 / rows[-1]["seconds"], rel=0.01)
+
+    # The last argument of these ranks is the second host.
+    variables = run_first_in_ranks(tmp_path, "127.0.0.2", SPOIL_MESSAGES)
+    result = run_bench(*arguments, "--sizes", "64", variables=variables)
+    assert result.returncode == 1
+    assert "wrong result of p2p_latency of 64 B by kungfu Router" in result.stderr
 
 
 @pytest.mark.slow
@@ -112,7 +147,7 @@ def test_encrypted_links_against_plain_ones_whatever_the_variable(tmp_path):
     )
     plain, encrypted = document["results"]
     assert encrypted["contender"] == "kungfu encrypted"
-    assert encrypted["ratios"] == {"kungfu": encrypted["seconds"] / plain["seconds"]}
+    assert encrypted["ratios"] == ratios(encrypted, [plain])
     assert sorted(seen.read_text().split()) == ["False", "False", "True", "True"]
 
 
@@ -198,7 +233,7 @@ def test_a_job_that_hangs_meets_the_timeout(tmp_path):
 def test_startup(tmp_path, mpi):
     document, tables = measure(tmp_path, "--startup", "--rounds", "1", "--compare", "mpi")
     ours, peer = document["results"]
-    assert ours["ratios"] == {peer["contender"]: ours["seconds"] / peer["seconds"]}
+    assert ours["ratios"] == ratios(ours, [peer])
     assert len(ours["sockets"]) == 2
     assert min(ours["sockets"]) >= 2  # a listener, and a connection to the other rank
     assert "most sockets" in tables

@@ -42,6 +42,17 @@ def test_every_contender_is_timed_and_ends_with_the_right_weights(tmp_path, torc
 
 
 @pytest.mark.slow
+def test_a_pipeline_is_timed_beside_gloo_and_ends_with_the_right_weights(tmp_path, torch):
+    arguments = "--train", "--pipeline", "1F1B", "--parameters", "100K"
+    document, table = measure(tmp_path, *arguments, *BRIEF)
+    ours, gloo = document["results"]
+    assert ours["ratios"] == {"1F1B on Gloo": (ratio := ours["seconds"] / gloo["seconds"])}
+    printed = re.search(r"1F1B on kungfu +\S+ +\S+ +(\S+)", table)[1]
+    assert float(printed) == pytest.approx(ratio, rel=0.01)
+    assert all(row["steps"] > 2 and row["deviation"] < 1e-3 for row in (ours, gloo))
+
+
+@pytest.mark.slow
 def test_ranks_that_share_no_gradients_fail_both_checks(torch):
     with pytest.raises(BenchError, match=r"on rank 0: after 9 steps, tensor 0 differs"):
         with BenchJob.running(
