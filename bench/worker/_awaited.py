@@ -13,7 +13,7 @@ from kungfu.bench._control import ControlMessage
 from kungfu.bench.worker._buffers import Buffers
 from kungfu.bench.worker._endpoints import Endpoint
 from kungfu.bench.worker._kungfu import join_kungfu
-from kungfu.bench.worker._rank import BenchRank, collector_off
+from kungfu.bench.worker._rank import BenchRank, collector_off, keep_freed_memory
 from kungfu.bench.workload import Case, Variant
 from kungfu.transport.addresses import resolve
 
@@ -28,6 +28,7 @@ _LARGE_BYTES = 64 << 10
 
 class AwaitedRank(BenchRank):
     def __init__(self, library: str, *hosts: str) -> None:
+        keep_freed_memory()
         super().__init__(join_kungfu)
         self._run = uvloop.new_event_loop().run_until_complete
         self._endpoint: Endpoint = pkgutil.resolve_name(f"{__package__}.{_ENDPOINTS[library]}")()

@@ -1,6 +1,7 @@
 """Runs kungfu-bench's commands, alike for every library. Between them a rank sleeps."""
 
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -20,6 +21,8 @@ from kungfu.bench.workload import Case, Variant
 # Makes all the calls of one sample. Each library spells its calls out, as a user's loop would, so
 # that no wrapper of ours is timed with them.
 SampleCalls = Callable[[], object]
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class JoinedJob(NamedTuple):
@@ -142,6 +145,13 @@ def collector_off() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def keep_freed_memory() -> None:
+    """Otherwise the heap's layout decides whose allocations fault in every sample."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    mallopt(_M_MMAP_MAX, 0)
 
 
 def _time(run: SampleCalls, barrier: Callable[[], object]) -> tuple[int, int]:

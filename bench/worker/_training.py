@@ -1,6 +1,5 @@
 """The ranks of `--train`. All train the same model, and differ only in how they distribute it."""
 
-import ctypes
 import gc
 import hashlib
 from functools import cached_property, partial
@@ -11,14 +10,13 @@ import torch
 from kungfu.bench._control import ControlMessage
 from kungfu.bench.worker._buffers import WrongResultError
 from kungfu.bench.worker._kungfu import KungFuRank, join_kungfu
-from kungfu.bench.worker._rank import BenchRank, take_samples
+from kungfu.bench.worker._rank import BenchRank, keep_freed_memory, take_samples
 from kungfu.bench.worker._torch import GlooRank, join_torch
 from kungfu.bench.workload import TRAINED_BATCH, TRAINED_LAYERS, Case, Variant
 
 # A share of how far training has moved a tensor. Beside the weights themselves, even a lost
 # gradient would look like rounding.
 _MOST_DEVIATION = 1e-3
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class TrainingRank(BenchRank):
@@ -112,10 +110,7 @@ class MlpTrainer:
 
 def prepare_process() -> None:
     torch.set_num_threads(1)
-    # Keeps freed memory, or the heap's layout would decide whose gradients fault in every step.
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_TRIM_THRESHOLD, -1)
-    mallopt(_M_MMAP_MAX, 0)
+    keep_freed_memory()
 
 
 def _make_model(width: int) -> Any:
