@@ -22,7 +22,7 @@ _ENDPOINTS = {
     "uvloop": "_endpoints:StreamEndpoint",
     "zmq": "_zmq:ZmqEndpoint",
 }
-# From this size on, each library receives in its way that copies least.
+# From this size on, each library is used in the way that copies least.
 _LARGE_BYTES = 64 << 10
 
 
@@ -68,8 +68,9 @@ class AwaitedRank(BenchRank):
         self, case: Case, pairs: list[tuple[memoryview, memoryview]]
     ) -> Callable[[], Awaitable[list[Any]]]:
         """Returns a function that makes one sample's calls, and gives the messages received."""
-        send, recv = self._endpoint.send, self._endpoint.recv
-        recv_large, is_large = self._endpoint.recv_large, case.nbytes >= _LARGE_BYTES
+        endpoint, is_large = self._endpoint, case.nbytes >= _LARGE_BYTES
+        send = endpoint.send_large if is_large else endpoint.send
+        recv, recv_large = endpoint.recv, endpoint.recv_large
 
         async def ping() -> list[Any]:
             received = []

@@ -15,10 +15,11 @@ _READ_LIMIT = 64 << 20
 
 
 class Endpoint:
-    """Each library has a subclass, whose three calls are ready once it has connected."""
+    """Each library has a subclass, whose four calls are ready once it has connected."""
 
     version: str
     send: Callable[[bytes | memoryview], Awaitable[object]]
+    send_large: Callable[[bytes | memoryview], Awaitable[object]]
     recv: Callable[[], Awaitable[Any]]
     # Returns the message, which may or may not lie in the buffer that it is offered.
     recv_large: Callable[[memoryview], Awaitable[Any]]
@@ -44,7 +45,7 @@ class RouterEndpoint(Endpoint):
 
     async def connect(self, peer: str, is_client: bool) -> None:
         router = self._router
-        self.send = partial(router.send, peer, "bench")
+        self.send = self.send_large = partial(router.send, peer, "bench")
         self.recv = partial(router.recv, peer, "bench")
         self.recv_large = lambda out: router.recv(peer, "bench", into=out)
 
@@ -80,7 +81,8 @@ class StreamEndpoint(Endpoint):
             (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
             return await reader.readexactly(length)
 
-        self.send, self.recv, self.recv_large = send, recv, recv
+        self.send = self.send_large = send
+        self.recv = self.recv_large = recv
 
     async def close(self) -> None:
         self._writer.close()

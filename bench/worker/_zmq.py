@@ -23,8 +23,7 @@ class ZmqEndpoint(Endpoint):
         socket = self._socket
         if is_client:
             socket.connect(peer)
-        # It still copies small messages, for which that is quicker.
-        self.send = partial(socket.send, copy=False)
+        self.send, self.send_large = socket.send, partial(socket.send, copy=False)
         self.recv, self.recv_large = socket.recv, lambda out: socket.recv(copy=False)
 
     async def close(self) -> None:
