@@ -85,14 +85,14 @@ def test_a_name_that_lists_ipv6_first_while_only_ipv4_listens(launcher, port):
 SLOW_CULPRIT = """
     import os, numpy as np, kungfu as kf
     from kungfu.cluster import open_store
-    kf.barrier()
+    backwards = kf.split(0, key=-kf.rank())  # The blame must not follow its numbers.
     if kf.rank() == 1:
         url, job_id = os.environ["KUNGFU_RENDEZVOUS"], os.environ["KUNGFU_JOB_ID"]
         store = open_store(url, job_id=job_id, timeout=30)
         kf.shutdown()
         assert store.wait({"exits": None}, timeout=30)
         os._exit(7)
-    kf.all_reduce(np.ones(1))
+    backwards.all_reduce(np.ones(1))
 """
 BLAMED = "exited with status 7, and rank 0 failed because of that\n"
 
