@@ -12,6 +12,7 @@ from typing import Any
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.engine._lanes import Lanes
 from kungfu.collective.engine._open_tasks import OpenTask, OpenTasks
+from kungfu.collective.engine._stalls import Stalls
 from kungfu.collective.handle import UnreportedFailure
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain_stop
@@ -69,6 +70,7 @@ class Engine:
         self.loop, self.loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self.tasks = OpenTasks()
         self.unreported = UnreportedFailure()
+        self.stalls = Stalls()
         self.shortcuts: dict[Hashable, Shortcut] = {}
         self.on_peer_lost: Callable[[Iterable[int]], None] = lambda ranks: None
         self.has_failed = False
@@ -125,7 +127,7 @@ class Engine:
     def finish_unattended(self, task: OpenTask) -> None:
         """Has the loop finish a task unless a waiter does first. For any thread, and finalizers."""
         # The loop polls, because waking it at each call's end would slow those that are waited for.
-        self.tasks.unattended[task] = None
+        self.tasks.unattended[task] = self.tasks.unpolled[task] = None
         self._poll_soon()
 
     def stop_because_of(self, cause: Cause) -> None:
@@ -173,7 +175,7 @@ class Engine:
         for timer in self._timers.values():
             timer.cancel()
         self.loop.remove_reader(self._notifier)
-        self.tasks.notify_watched()
+        self.tasks.notify(list(self.tasks.watched))
         os.close(self._notifier)
         return int(lib.kf_engine_finished(self.native))
 
@@ -193,11 +195,11 @@ class Engine:
 
     def _poll(self) -> None:
         self._is_polling = False
-        self.tasks.finish_ended()
+        self.tasks.poll()
         if self not in _open_engines:
             return
         self._stop_if_deadlocked()
-        if self.tasks.unattended or self.membership.leaving:
+        if self.tasks.unpolled or self.membership.leaving:
             self._poll_soon()
 
     def _stop_if_deadlocked(self) -> None:
@@ -230,7 +232,8 @@ class Engine:
             self._timers["lane"] = self.loop.call_later(
                 _LANE_GRACE_SECONDS, self._blame_unless_stopped, fault.peer, reason
             )
-        self.tasks.notify_watched()
+        ended = list(iter(lambda: lib.kf_take_ended(self.native), 0))
+        self.tasks.notify(list(self.tasks.watched) if fault.kind else reversed(ended))
 
     def _blame_unless_stopped(self, peer: int, reason: str) -> None:
         finished = lib.kf_engine_finished(self.native)

@@ -32,6 +32,9 @@ class MissingRankFinder:
             lead = max(_SHORTEST_LEAD, min(_LONGEST_LEAD, timer.limit / 2))
             if (pause := timer.due_in - lead) > 0:
                 return pause
+            if not engine.stalls.may_ask(is_timeout=timer.limit == timer.timeout):
+                # The calls that have asked warn for this one, or time the whole group out.
+                return 0.0 if timer.take_warning() else timer.due_in or lead
             # Once all have agreed, the only question left is who still answers: key 0.
             self._key = 0 if lib.kf_call_is_agreed(call.native) else call.native.key
             self._query = engine.membership.query_number(self._key)
@@ -43,8 +46,9 @@ class MissingRankFinder:
         rank, awaited = engine.layout.rank, self._describe(missing)
         self._answers = None
         if seconds := timer.take_warning():
-            text = "On rank %d, %s has waited %g s%s. It raises after %g s."
-            logger.warning(text, rank, self._label, seconds, awaited, timer.timeout)
+            if engine.stalls.is_news(missing, timer.started):
+                text = "On rank %d, %s has waited %g s%s. It raises after %g s."
+                logger.warning(text, rank, self._label, seconds, awaited, timer.timeout)
         else:
             self._has_timed_out = True
             text = (

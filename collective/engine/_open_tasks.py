@@ -1,5 +1,6 @@
 """The table of a group's unfinished collectives. Any thread may change it, so readers copy."""
 
+from collections.abc import Iterable
 from itertools import islice
 from typing import Protocol
 
@@ -19,6 +20,7 @@ class OpenTask(Protocol):
     def is_running(self) -> bool: ...
     def unagreed_key(self) -> int | None: ...
     def finish_if_ended(self) -> None: ...
+    def finish_or_watch(self) -> None: ...
     def notice_end(self) -> None: ...
 
 
@@ -32,12 +34,16 @@ class OpenTasks:
         self.keyed: dict[int, OpenTask] = {}
         # Those that the loop finishes if nobody else does, oldest first.
         self.unattended: dict[OpenTask, None] = {}
-        # Those that the loop tells when their call ends.
-        self.watched: set[OpenTask] = set()
+        # Those of them that the loop has yet to look at.
+        self.unpolled: dict[OpenTask, None] = {}
+        # Those that the loop tells when their call ends, by their id.
+        self.watched: dict[int, OpenTask] = {}
 
     def reserve(self, task: OpenTask, key: int, name: str | None) -> None:
         """Gives `key` to `task`, or raises if it is taken or too many are."""
-        if key in self.keyed or len(self.keyed) >= lib.KF_MAX_KEYED_CALLS:
+        if (holder := self.keyed.get(key)) is not None and holder in self.unattended:
+            holder.finish_if_ended()
+        if len(self.keyed) >= lib.KF_MAX_KEYED_CALLS:
             self.finish_ended()
         if len(self.keyed) >= lib.KF_MAX_KEYED_CALLS:
             raise ValueError(
@@ -55,6 +61,12 @@ class OpenTasks:
         for task in list(self.unattended):
             task.finish_if_ended()
 
+    def poll(self) -> None:
+        """Looks at each unattended task once, so that those which wait long cost nothing more."""
+        for task in list(self.unpolled):
+            self.unpolled.pop(task, None)
+            task.finish_or_watch()
+
     def finish_oldest(self) -> None:
         """Keeps dropped calls from piling up between the loop's polls: two go for each new one."""
         try:
@@ -65,6 +77,8 @@ class OpenTasks:
             if task.is_dropped:
                 task.finish_if_ended()
 
-    def notify_watched(self) -> None:
-        for task in tuple(self.watched):
-            task.notice_end()
+    def notify(self, ids: Iterable[int]) -> None:
+        """Tells these watched tasks that their calls may have ended."""
+        for number in ids:
+            if (task := self.watched.get(number)) is not None:
+                task.notice_end()

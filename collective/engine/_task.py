@@ -195,17 +195,26 @@ class Task:
                     "A call that nobody waited for failed: %s", self._error
                 )
 
+    def finish_or_watch(self) -> None:
+        """As `finish_if_ended`, but has the loop come back to it if its call goes on."""
+        with self._lock:
+            self.finish_if_ended()
+            if not self._is_over and self._call is not None:
+                self._watch()
+
     def notice_end(self) -> None:
-        """Wakes its awaiter or submits its next request, if its call has ended. On the loop."""
+        """Wakes its awaiter or takes its next step, if its call has ended. On the loop."""
         with self._lock:
             call = self._call
             if call is None or lib.kf_call_state(call.native) == _PENDING:
                 return
-            self._engine.tasks.watched.discard(self)
+            self._engine.tasks.watched.pop(id(self), None)
             if self._waker is not None:
                 self._waker.set()
             if self._abandoned_because or (self._waker is None and not call.request.is_last):
                 self._resume_operation(call, background=True)
+            if self in self._engine.tasks.unattended:
+                self.finish_if_ended()
 
     def is_running(self) -> bool:
         """Whether its call is pending or it has more requests to make, unless it was abandoned."""
@@ -277,8 +286,8 @@ class Task:
         """Hands the call to the worker thread, and has the loop notice its end."""
         engine, call = self._engine, self._call
         assert call is not None
-        engine.tasks.watched.add(self)
-        if lib.kf_watch(engine.native, call.native) != _PENDING:
+        engine.tasks.watched[id(self)] = self
+        if lib.kf_watch(engine.native, call.native, id(self)) != _PENDING:
             engine.call_on_loop(self.notice_end)
 
     def _check_stall(self) -> float:
@@ -303,7 +312,8 @@ class Task:
                 if (request := self._next_request(call)) is None:
                     return self._retire()
                 self._submit(request, CONTINUATION_KEY | call.native.order, background)
-                if background and (self._abandoned_because or not request.is_last):
+                is_unattended = self._abandoned_because or self in self._engine.tasks.unattended
+                if background and (is_unattended or not request.is_last):
                     self._watch()
             except Exception as error:
                 self._error = self._error or error
@@ -345,7 +355,8 @@ class Task:
             self._engine.unreported.note_failure(self._error, self.started)
         self._is_over = True
         tasks.unattended.pop(self, None)
+        tasks.unpolled.pop(self, None)
         tasks.all.discard(self)
-        tasks.watched.discard(self)
+        tasks.watched.pop(id(self), None)
         if self._key is not None and tasks.keyed.get(self._key) is self:
             del tasks.keyed[self._key]

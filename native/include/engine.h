@@ -98,7 +98,9 @@ void kf_submit(kf_engine *engine, kf_call *call, uint64_t key, int background);
  * KF_PENDING, nobody may be driving: the caller must go on to kf_wait, kf_watch or kf_detach. */
 int kf_wait(kf_engine *engine, kf_call *call, double seconds);
 /* Asks for the notifier to be signalled when the call ends. Returns its state. */
-int kf_watch(kf_engine *engine, kf_call *call);
+int kf_watch(kf_engine *engine, kf_call *call, uint64_t token);
+/* The token of a watched call that has ended, newest first, or 0. A fault can lose some. */
+uint64_t kf_take_ended(kf_engine *engine);
 /* Moves the call onto private copies of its arrays, to finish for the other ranks' sake.
  * Returns 0 if it cannot, because memory is short or others reach the arrays directly. */
 int kf_detach(kf_engine *engine, kf_call *call);

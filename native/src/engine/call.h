@@ -13,7 +13,8 @@ typedef struct call {
     /* Any thread may read these. */
     _Atomic int state, is_submitted, is_agreed;
     /* Under `threads.lock`. Whom to tell of its end: the loop or a waiter. We free an orphan. */
-    int is_watched, is_awaited, is_orphaned;
+    uint64_t watch_token; /* or 0 */
+    int is_awaited, is_orphaned;
     kf_recorded_call record; /* but `agreed_ns` is the driver's */
     /* The driver's. */
     int is_unnamed, is_direct, stage;

@@ -13,11 +13,23 @@
  * pauses for this long, or the role would change hands twice for each. */
 #define WORKER_PAUSE_NS 300000
 
+/* Called with the lock held. Returns 0 if memory is short. */
+static int note_ended(thread_state *t, uint64_t token) {
+    if (t->ended_count == t->ended_room) {
+        uint64_t room = 2 * t->ended_room + 64, *larger = realloc(t->ended, room * sizeof *larger);
+        if (!larger) return 0;
+        t->ended = larger, t->ended_room = room;
+    }
+    t->ended[t->ended_count++] = token;
+    return 1;
+}
+
 /* The call's owner may free it as soon as its state is stored. */
 void end_call(kf_engine *e, call *c, int state) {
     thread_state *t = &e->threads;
     pthread_mutex_lock(&t->lock);
-    int is_watched = c->is_watched, is_awaited = c->is_awaited, is_orphaned = c->is_orphaned;
+    int is_watched = !!c->watch_token, is_awaited = c->is_awaited, is_orphaned = c->is_orphaned;
+    int is_lost = is_watched && !note_ended(t, c->watch_token);
     t->open_calls--;
     if (t->blocking_call == c) t->blocking_call = NULL;
     if (e->setup.recorder) kf_record_end(e->setup.recorder, &c->record, state);
@@ -25,6 +37,7 @@ void end_call(kf_engine *e, call *c, int state) {
     pthread_mutex_unlock(&t->lock);
     if (is_orphaned) kf_call_free(&c->public);
     if (is_awaited) pthread_cond_broadcast(&t->call_ended);
+    if (is_lost) report_fault(&e->control, KF_SYSTEM_FAULT, -1, ENOMEM);
     if (is_watched) signal_eventfd(e->setup.notifier);
 }
 
@@ -163,8 +176,7 @@ static void enqueue(kf_engine *e, call *c, uint64_t key, int background) {
         queue_push(&t->inbox, c);
         control_wake(&e->control);
     } else {
-        queue_push(&e->driver.proposed, c);
-        e->driver.has_new_calls = 1;
+        add_proposed(&e->driver, c);
     }
 }
 
@@ -209,10 +221,18 @@ int submit_and_wait(kf_engine *e, kf_call *public, double seconds) {
     return wait_for_call(e, (call *)public, (uint64_t)(seconds * 1e9));
 }
 
-int kf_watch(kf_engine *e, kf_call *public) {
+int kf_watch(kf_engine *e, kf_call *public, uint64_t token) {
     call *c = (call *)public;
     pthread_mutex_lock(&e->threads.lock);
-    c->is_watched = 1;
+    c->watch_token = token;
     unlock_and_delegate(e, 0);
     return state_of(c);
+}
+
+uint64_t kf_take_ended(kf_engine *e) {
+    thread_state *t = &e->threads;
+    pthread_mutex_lock(&t->lock);
+    uint64_t token = t->ended_count ? t->ended[--t->ended_count] : 0;
+    pthread_mutex_unlock(&t->lock);
+    return token;
 }

@@ -35,6 +35,7 @@ static int init_driver(driver_state *d, const kf_setup *setup, engine_control *c
     d->lanes.control = control;
     d->executor.lanes = &d->lanes;
     return (d->listed = calloc(MAX_ENTRIES, sizeof *d->listed)) &&
+           (d->sorted = calloc(MAX_ENTRIES, sizeof *d->sorted)) &&
            (d->polls = calloc(size + 1, sizeof *d->polls)) &&
            (d->lanes.by_peer = calloc(size, sizeof(lane))) &&
            (d->lanes.awaited_peers = calloc(size, sizeof(int))) &&
@@ -86,7 +87,9 @@ void kf_engine_free(kf_engine *e) {
     driver_state *d = &e->driver;
     for (int peer = 0; d->lanes.by_peer && peer < e->setup.size; peer++)
         buffer_free(&d->lanes.by_peer[peer].read_ahead);
+    free(e->threads.ended);
     free(d->listed);
+    free(d->sorted);
     free(d->polls);
     free(d->lanes.by_peer);
     free(d->lanes.awaited_peers);

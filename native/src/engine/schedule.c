@@ -7,16 +7,15 @@
 static void take_inbox(kf_engine *e) {
     atomic_store(&e->control.must_wake, 0);
     pthread_mutex_lock(&e->threads.lock);
-    for (call *c; (c = queue_pop(&e->threads.inbox));) {
-        queue_push(&e->driver.proposed, c);
-        e->driver.has_new_calls = 1;
-    }
+    for (call *c; (c = queue_pop(&e->threads.inbox));) add_proposed(&e->driver, c);
     pthread_mutex_unlock(&e->threads.lock);
 }
 
 static void stop_every_call(kf_engine *e) {
-    direct_stop(&e->driver.exchange);
-    for (call *c; (c = queue_pop(&e->driver.agreed)) || (c = queue_pop(&e->driver.proposed));)
+    driver_state *d = &e->driver;
+    direct_stop(&d->exchange);
+    for (call *c; (c = queue_pop(&d->agreed)) || (c = queue_pop(&d->proposed)) ||
+                  (c = queue_pop(&d->backlog));)
         end_call(e, c, KF_STOPPED);
 }
 

@@ -8,11 +8,20 @@
 #include "net/executor.h"
 #include "shm/exchange.h"
 
+typedef struct {
+    uint64_t key;
+    call *call;
+} keyed_call;
+
 /* Only the driver uses it, or a thread that holds `threads.lock` while there is no driver. */
 typedef struct {
     call_queue proposed, agreed;
+    call_queue backlog; /* calls that wait for room in `proposed`, which fits one ballot */
+    keyed_call *sorted; /* those in `proposed`, by key. No two have the same */
+    uint32_t proposed_count, unnamed_count;
+    int lists_all;     /* since a short ballot was not enough */
     int has_new_calls; /* since our last ballot */
-    int has_unlisted;  /* that ballot had no room for some */
+    int has_unlisted;  /* that ballot left some out */
     call **listed;     /* the calls on it, by key */
     uint32_t listed_count;
     work_buffer intermediate; /* partial results that pass from stage to stage */
@@ -34,6 +43,7 @@ typedef struct {
     _Atomic int role_waiters; /* which the driver reads without the lock */
     call_queue inbox;
     uint64_t open_calls;
+    uint64_t *ended, ended_count, ended_room; /* tokens, for kf_take_ended */
     call *blocking_call; /* the unnamed call that `blocked_thread` is inside, or NULL */
     pthread_t blocked_thread;
     int is_closing, has_worker, worker_is_paused;
@@ -53,6 +63,7 @@ struct kf_engine {
 };
 
 /* matching.c: the two ends of a round that finds the calls which every rank has made. */
+void add_proposed(driver_state *d, call *c);
 void propose_calls(kf_engine *e);
 outcome accept_agreement(kf_engine *e);
 

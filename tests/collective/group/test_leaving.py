@@ -46,7 +46,8 @@ async def test_only_calls_that_the_leaver_never_completed_raise(hosts, strategy)
 async def test_one_warning_and_then_a_timeout_name_the_missing_rank(hosts, name, caplog):
     async with group(hosts, stall_warning=1, timeout=2.5) as comms:
         present = comms[:-1]
-        errors = await outcomes(present, lambda c: c.all_reduce(1, name=name))
+        calls = [c.all_reduce(1, name=name and f"{name} {i}") for i in range(300) for c in present]
+        errors = await asyncio.gather(*calls, return_exceptions=True)
         errors += await outcomes(comms[-1:], lambda c: c.all_reduce(1, name=name))
     missing = len(hosts) - 1
     for error in errors:
@@ -55,7 +56,7 @@ async def test_one_warning_and_then_a_timeout_name_the_missing_rank(hosts, name,
     assert len(caplog.messages) == len(present)
     for message in caplog.messages:
         assert f"has waited 1 s for rank {missing}, which" in message
-        assert ('all_reduce "loss"' if name else "all_reduce") in message
+        assert ('all_reduce "loss ' if name else "all_reduce") in message
 
 
 async def test_a_rank_that_connects_late_is_waited_for_and_one_that_never_does_is_named():

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import random
 
 import numpy as np
@@ -18,6 +19,8 @@ from kungfu.collective import (
     Step,
     Tuning,
 )
+from kungfu.collective.engine import Task
+from kungfu.collective.operations import all_reduce
 from support.groups import connect_all, each, group, outcomes, routers
 from support.reference import assert_same, reduced, values
 
@@ -170,6 +173,33 @@ async def test_more_unnamed_calls_than_one_ballot_lists():
         await asyncio.sleep(0.05)
         late = [asyncio.ensure_future(comms[1].all_reduce(i)) for i in range(1000)]
         assert await asyncio.gather(*early, *late) == list(range(0, 2000, 2)) * 2
+
+
+@pytest.mark.parametrize("form", ["unnamed", "named", "reversed", "dropped"])
+async def test_calls_in_flight_add_no_work_to_the_end_of_each(form, monkeypatch):
+    count, looks = 600, itertools.count()
+    for method in (Task.notice_end, Task.finish_if_ended):
+        monkeypatch.setattr(
+            Task, method.__name__, lambda task, method=method: (next(looks), method(task))
+        )
+    names = [str(i) if form in ("named", "reversed") else None for i in range(count)]
+    outs, x = np.zeros((count, 1), "float32"), ones(1)
+    async with group((0, 1)) as (first, second):
+        engine, calls = first._core.engine, []
+        for name, out in zip(names, outs, strict=True):
+            if form == "dropped":
+                Task(engine, all_reduce(engine.layout, x, out=out)).run_in_background()
+            else:
+                calls.append(asyncio.ensure_future(first.all_reduce(x, out=out, name=name)))
+        # Long enough for several of the loop's polls.
+        await asyncio.sleep(0.3 * (form == "dropped"))
+        for name in reversed(names) if form == "reversed" else names:
+            await second.all_reduce(x, name=name)
+        await asyncio.gather(*calls)
+        while engine.tasks.all:
+            await asyncio.sleep(0.01)
+    assert (outs == 2).all()
+    assert next(looks) < 7 * count
 
 
 async def test_the_limits_on_names():

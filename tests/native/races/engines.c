@@ -97,7 +97,10 @@ static int check_and_free(actor *a, job *j) {
 
 static void wait_for_notifier(actor *a, kf_call *c) {
     int seen = LOAD(a->state->notifications);
-    for (int state = kf_watch(a->state->engine, c); state == KF_PENDING; state = kf_call_state(c)) {
+    kf_engine *engine = a->state->engine;
+    for (int state = kf_watch(engine, c, 1); state == KF_PENDING; state = kf_call_state(c)) {
+        while (kf_take_ended(engine)) {
+        }
         while (LOAD(a->state->notifications) == seen && !LOAD(a->state->is_closed)) usleep(50);
         seen = LOAD(a->state->notifications);
     }
