@@ -45,4 +45,6 @@ if not TYPE_CHECKING:
 
     def _is_public(value):
         module = getattr(value, "__module__", "")
-        return module.startswith("kungfu.") if isinstance(value, type) else module == _FUNCTIONS
+        if isinstance(value, type):
+            return module.startswith("kungfu.")
+        return module in (_FUNCTIONS, "kungfu.collective.handle")

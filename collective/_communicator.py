@@ -10,7 +10,7 @@ from kungfu.collective.engine import Task
 from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions, Subgroup
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
-from kungfu.collective.p2p import PeerCalls
+from kungfu.collective.p2p import PeerCall, PeerCalls
 from kungfu.collective.strategies import StrategyChoice, Tuning
 from kungfu.transport import Router
 from kungfu.transport.arguments import check_timeout
@@ -28,12 +28,10 @@ def _awaited(operation: Callable[Concatenate[RankLayout, P], Operation[T]]) -> A
     return method
 
 
-def _awaited_peer_call(
-    call: Callable[Concatenate[PeerCalls, P], Coroutine[Any, Any, T]],
-) -> Awaited[P, T]:
+def _awaited_peer_call(call: Callable[Concatenate[PeerCalls, P], PeerCall[T]]) -> Awaited[P, T]:
     @wraps(call)
     async def method(self: "Communicator", /, *args: P.args, **options: P.kwargs) -> T:
-        return await call(self._core.peer_calls, *args, **options)
+        return await call(self._core.peer_calls, *args, **options).run_on_loop()
 
     return method
 
@@ -136,6 +134,10 @@ class Communicator:
 
     send = _awaited_peer_call(PeerCalls.send)
     recv = _awaited_peer_call(PeerCalls.recv)
+    recv_any = _awaited_peer_call(PeerCalls.recv_any)
+    probe = _awaited_peer_call(PeerCalls.probe)
+    send_object = _awaited_peer_call(PeerCalls.send_object)
+    recv_object = _awaited_peer_call(PeerCalls.recv_object)
     sendrecv = _awaited_peer_call(PeerCalls.sendrecv)
     put = _awaited_peer_call(PeerCalls.put)
     get = _awaited_peer_call(PeerCalls.get)

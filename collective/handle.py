@@ -1,18 +1,24 @@
 """What the `*_async` calls return, and what becomes of a failure that nobody waits for."""
 
 import math
+import os
 import time
-from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Protocol, TypeVar
 
 from kungfu.native import KungFuError
 from kungfu.transport.arguments import check_timeout
+from kungfu.transport.timers import Deadline
 
-__all__ = ["Handle", "OnResult", "UnreportedFailure", "with_callback"]
+__all__ = ["Handle", "OnResult", "UnreportedFailure", "wait_all", "wait_any", "with_callback"]
 
 T = TypeVar("T", covariant=True)
 # Gets a call's error, or None, each time that a wait has collected its result.
 OnResult = Callable[[Exception | None], None] | None
+
+
+# `wait_any` looks again at once for this long, and then sleeps for a share of what it has waited.
+_POLLING_SECONDS, _LONGEST_PAUSE = 500e-6, 1e-3
 
 
 class BackgroundCall(Protocol[T]):
@@ -69,6 +75,56 @@ class Handle(Generic[T]):
 
     def __del__(self) -> None:
         self._call.drop()
+
+
+def wait_all(handles: Iterable[Handle[Any]], *, timeout: float | None = None) -> list[Any]:
+    """Returns the calls' results in order, or raises the first error once all have ended.
+
+    After `timeout` seconds it raises `TimeoutError`, and the calls go on.
+    """
+    listed, deadline = _check_handles(handles), Deadline(check_timeout(timeout, math.inf))
+    for index, handle in enumerate(listed):
+        if not handle._call.wait_at_most(None if timeout is None else deadline.time_left):
+            raise _StillRunningError(
+                f"Call {index} of {len(listed)} has not ended after {deadline.timeout:g} s. "
+                "They can be waited for again."
+            )
+    return [handle.wait() for handle in listed]
+
+
+def wait_any(handles: Iterable[Handle[Any]], *, timeout: float | None = None) -> tuple[int, Any]:
+    """Returns the index and the result of the first call that has ended, or raises its error.
+
+    After `timeout` seconds it raises `TimeoutError`, and the calls go on.
+    """
+    listed, deadline = _check_handles(handles), Deadline(check_timeout(timeout, math.inf))
+    if not listed:
+        raise ValueError("wait_any needs at least one handle, or it would wait for ever")
+    while True:
+        for index, handle in enumerate(listed):
+            if handle.done():
+                return index, handle.wait()
+        if not deadline.time_left:
+            raise _StillRunningError(
+                f"None of {len(listed)} calls has ended after {deadline.timeout:g} s. "
+                "They can be waited for again."
+            )
+        if (waited := deadline.waited) < _POLLING_SECONDS:
+            os.sched_yield()
+        else:
+            listed[0]._call.wait_at_most(0)  # It raises on a thread that must not wait.
+            time.sleep(min(waited / 16, _LONGEST_PAUSE))
+
+
+def _check_handles(handles: Iterable[Handle[Any]]) -> list[Handle[Any]]:
+    if not isinstance(handles, Iterable):
+        raise TypeError(f"handles must be a list of handles, not a {type(handles).__name__}")
+    for handle in (listed := list(handles)):
+        if not isinstance(handle, Handle):
+            raise TypeError(
+                f"handles must come from the *_async calls, but one is a {type(handle).__name__}"
+            )
+    return listed
 
 
 def with_callback(handle: Handle[T], on_result: OnResult) -> Handle[T]:

@@ -6,9 +6,19 @@ from kungfu.native._cuda import cuda_error_text as cuda_error_text
 from kungfu.native._cuda import load_runtime as load_runtime
 from kungfu.native._cuda_mirror import DeviceMemory as DeviceMemory
 from kungfu.native._cuda_mirror import Mirror as Mirror
+from kungfu.native._direct import RecordedCall as RecordedCall
+from kungfu.native._direct import Shortcut as Shortcut
+from kungfu.native._direct import Transfer as Transfer
+from kungfu.native._direct import address_of as address_of
+from kungfu.native._direct import collect_transfers as collect_transfers
+from kungfu.native._direct import post_transfer as post_transfer
+from kungfu.native._direct import record_call as record_call
+from kungfu.native._direct import repeat_call as repeat_call
+from kungfu.native._direct import repeat_message as repeat_message
+from kungfu.native._direct import shortcut_key as shortcut_key
 from kungfu.native._errors import KungFuError as KungFuError
 from kungfu.native._journal import Journal as Journal
-from kungfu.native._journal import RecordedCall as RecordedCall
+from kungfu.native._journal import journal_label as journal_label
 from kungfu.native._journal import journal_text as journal_text
 from kungfu.native._library import ffi as ffi
 from kungfu.native._library import lib as lib
@@ -19,6 +29,3 @@ from kungfu.native._reductions import select_instructions as select_instructions
 from kungfu.native._reductions import selected_instructions as selected_instructions
 from kungfu.native._shared_memory import SharedMapping as SharedMapping
 from kungfu.native._shared_memory import create_shared as create_shared
-from kungfu.native._shortcut import Shortcut as Shortcut
-from kungfu.native._shortcut import repeat_call as repeat_call
-from kungfu.native._shortcut import shortcut_key as shortcut_key

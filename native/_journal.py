@@ -31,6 +31,11 @@ def journal_text(text: str, size: int) -> Any:
     return ffi.new("kf_journal_text *", [zlib.crc32(encoded), encoded])
 
 
+def journal_label(text: str) -> bytes:
+    """The bytes of a call's label as a `kf_journal_text`."""
+    return bytes(ffi.buffer(journal_text(text, lib.KF_LABEL_BYTES)))
+
+
 class Journal:
     """Writes to the file that a launcher has `offered`, or else to one of its own.
 
@@ -95,19 +100,6 @@ class Journal:
             track.group = ffi.string(text.bytes)
             entries = ffi.cast("kf_journal_entry *", self._memory.pointer + offset)
             return ffi.new("kf_recorder *", [track, entries, ring - 1, self._is_precise])
-
-
-class RecordedCall:
-    """Records a call that the engine does not run."""
-
-    def __init__(self, recorder: Any, label: str) -> None:
-        self._recorder, self._label = recorder, journal_text(label, lib.KF_LABEL_BYTES)
-        self._native = ffi.new("kf_recorded_call *", [self._label])
-        lib.kf_record_begin(recorder, self._native)
-
-    def end(self, *, has_failed: bool) -> None:
-        state = lib.KF_STOPPED if has_failed else lib.KF_DONE
-        lib.kf_record_end(self._recorder, self._native, state)
 
 
 def _open_offered(offered: str) -> int | None:

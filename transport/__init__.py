@@ -9,7 +9,7 @@ from kungfu.transport.errors import (
     TransportError,
     TransportTimeoutError,
 )
-from kungfu.transport.protocol.frames import Kind
+from kungfu.transport.kinds import Kind
 from kungfu.transport.routing._router import Router
 
 __all__ = [

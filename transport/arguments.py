@@ -4,15 +4,15 @@ import numbers
 import re
 from typing import Any
 
-from kungfu.native import ffi
-from kungfu.transport.protocol.frames import LONGEST_NAME, Kind
+from kungfu.native import ffi, lib
+from kungfu.transport.kinds import Kind
 
 __all__ = ["check_timeout", "encode_name"]
 
 _HOLDS_OBJECTS = "holds Python objects, which have no bytes to send. Serialise them."
 
 
-def encode_name(name: Any, what: str = "name", longest: int = LONGEST_NAME) -> bytes:
+def encode_name(name: Any, what: str = "name", longest: int = lib.KF_LONGEST_KEY) -> bytes:
     if not isinstance(name, str):
         raise TypeError(f"{what} must be a string, not {type(name).__name__}")
     encoded = name.encode()

@@ -21,8 +21,10 @@ from kungfu.collective import NotSavedError as NotSavedError
 from kungfu.collective import PeerLostError as PeerLostError
 from kungfu.collective.arrays import shared_array
 from kungfu.collective.handle import Handle as Handle
+from kungfu.collective.handle import wait_all as wait_all
+from kungfu.collective.handle import wait_any as wait_any
 from kungfu.native import KungFuError as KungFuError
-from kungfu.native import repeat_call
+from kungfu.native import repeat_call, repeat_message
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -79,6 +81,19 @@ def all_reduce(
     return join_world().all_reduce(x, op=op, out=out, name=name, timeout=timeout)
 
 
+def send(x: Any, dst: int, *, name: str = "", timeout: float | None = None) -> None:
+    """Passes an array to `dst`. A large one waits for its receiver."""
+    if type(x) is not ndarray or not repeat_message(_current.sends, x, dst, name, timeout):
+        join_world().send(x, dst, name=name, timeout=timeout)
+
+
+def recv(src: int, *, name: str = "", out: Any = None, timeout: float | None = None) -> Any:
+    """The next array of this name from `src`."""
+    if type(out) is ndarray and repeat_message(_current.receives, out, src, name, timeout):
+        return out
+    return join_world().recv(src, name=name, out=out, timeout=timeout)
+
+
 def rank() -> int:
     """This process's number, from 0. It is -1 once an elastic job has removed the process."""
     return last_world().rank()
@@ -126,8 +141,12 @@ broadcast_object, broadcast_object_async = _both_forms(Group.broadcast_object)
 all_gather_object, all_gather_object_async = _both_forms(Group.all_gather_object)
 gather_object, gather_object_async = _both_forms(Group.gather_object)
 scatter_object, scatter_object_async = _both_forms(Group.scatter_object)
-send, send_async = _both_forms(Group.send)
-recv, recv_async = _both_forms(Group.recv)
+send_async = _on_world(Group.send_async)
+recv_async = _on_world(Group.recv_async)
+recv_any, recv_any_async = _both_forms(Group.recv_any)
+probe, probe_async = _both_forms(Group.probe)
+send_object, send_object_async = _both_forms(Group.send_object)
+recv_object, recv_object_async = _both_forms(Group.recv_object)
 sendrecv, sendrecv_async = _both_forms(Group.sendrecv)
 put, put_async = _both_forms(Group.put)
 get, get_async = _both_forms(Group.get)

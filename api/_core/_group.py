@@ -1,7 +1,7 @@
 """`kf.Group`: each call of a group, in a blocking form and in one that returns a handle."""
 
 from collections import Counter
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import wraps
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
@@ -16,9 +16,9 @@ from kungfu.collective.group import GroupCore, Subgroup
 from kungfu.collective.handle import Handle
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
-from kungfu.collective.p2p import PeerCalls
+from kungfu.collective.p2p import PeerCall, PeerCalls
 from kungfu.collective.strategies import StrategyChoice
-from kungfu.native import repeat_call
+from kungfu.native import repeat_call, repeat_message
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,19 +56,17 @@ def _collective_forms(
 
 
 def _peer_call_forms(
-    call: Callable[Concatenate[PeerCalls, P], Coroutine[Any, Any, T]],
+    call: Callable[Concatenate[PeerCalls, P], PeerCall[T]],
 ) -> tuple[Method[P, T], Method[P, Handle[T]]]:
-    """Makes the two methods for a peer-to-peer call, which runs on the router's thread."""
+    """Makes the same two methods for a peer-to-peer call."""
 
     @wraps(call)
     def blocking(self: "Group", /, *args: P.args, **options: P.kwargs) -> T:
-        core = core_of(self)
-        return self._session.run(core, call(core.peer_calls, *args, **options))
+        return call(core_of(self).peer_calls, *args, **options).run()
 
     @wraps(call)
     def in_background(self: "Group", /, *args: P.args, **options: P.kwargs) -> Handle[T]:
-        core = core_of(self)
-        return self._session.start(core, call(core.peer_calls, *args, **options))
+        return call(core_of(self).peer_calls, *args, **options).run_in_background()
 
     return blocking, in_background
 
@@ -130,6 +128,21 @@ class Group:
         elif repeat_call(engine.shortcuts, operations.barrier, _NO_DATA, _NO_DATA) is None:
             operation = operations.barrier(engine.layout)
             run_and_cache(engine, operation, operations.barrier, _NO_DATA, _NO_DATA)
+
+    def send(self, x: Any, dst: int, *, name: str = "", timeout: float | None = None) -> None:
+        """Passes an array to `dst`. A large one waits for its receiver."""
+        sends = self._core.peer_calls.sends
+        if type(x) is not ndarray or not repeat_message(sends, x, dst, name, timeout):
+            self._send(x, dst, name=name, timeout=timeout)
+
+    def recv(
+        self, src: int, *, name: str = "", out: Any = None, timeout: float | None = None
+    ) -> Any:
+        """The next array of this name from `src`."""
+        receives = self._core.peer_calls.receives
+        if type(out) is ndarray and repeat_message(receives, out, src, name, timeout):
+            return out
+        return self._recv(src, name=name, out=out, timeout=timeout)
 
     def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> "Group":
         """Every rank calls this with the same list, whose order gives the new group's ranks."""
@@ -194,8 +207,12 @@ class Group:
     gather_object, gather_object_async = _collective_forms(operations.gather_object)
     scatter_object, scatter_object_async = _collective_forms(operations.scatter_object)
 
-    send, send_async = _peer_call_forms(PeerCalls.send)
-    recv, recv_async = _peer_call_forms(PeerCalls.recv)
+    _send, send_async = _peer_call_forms(PeerCalls.send)
+    _recv, recv_async = _peer_call_forms(PeerCalls.recv)
+    recv_any, recv_any_async = _peer_call_forms(PeerCalls.recv_any)
+    probe, probe_async = _peer_call_forms(PeerCalls.probe)
+    send_object, send_object_async = _peer_call_forms(PeerCalls.send_object)
+    recv_object, recv_object_async = _peer_call_forms(PeerCalls.recv_object)
     sendrecv, sendrecv_async = _peer_call_forms(PeerCalls.sendrecv)
     put, put_async = _peer_call_forms(PeerCalls.put)
     get, get_async = _peer_call_forms(PeerCalls.get)

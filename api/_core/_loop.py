@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import uvloop
 
 from kungfu.collective.engine import FORKED, ON_THE_LOOP
-from kungfu.collective.handle import Handle, OnResult
+from kungfu.collective.handle import Handle
 from kungfu.native import KungFuError
 
 T = TypeVar("T")
@@ -31,8 +31,8 @@ class LoopThread:
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
-    def start(self, coroutine: Coroutine[Any, Any, T], on_result: OnResult = None) -> Handle[T]:
-        return Handle(self._submit(coroutine), on_result)
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Handle[T]:
+        return Handle(self._submit(coroutine))
 
     def run(self, coroutine: Coroutine[Any, Any, T], *, at_most: float | None = None) -> T:
         call = self._submit(coroutine)

@@ -17,10 +17,9 @@ from kungfu.cluster.rendezvous import Rendezvous
 from kungfu.collective import PeerLostError, Tuning
 from kungfu.collective.engine import FORKED
 from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions
-from kungfu.collective.handle import Handle
 from kungfu.collective.strategies import resolve_strategy
 from kungfu.native import Arena, KungFuError
-from kungfu.transport.routing import link_fault_hooks
+from kungfu.transport.routing import link_fault_hooks, peers_of
 
 T = TypeVar("T")
 
@@ -57,6 +56,8 @@ class Session:
         self._rendezvous = rendezvous or Rendezvous(job, settings, generation)
         self.job = dataclasses.replace(job, secret=job.secret or self._rendezvous.find_secret())
         self._router = make_router(self.job, settings)
+        # The loop needs the GIL, which the script may hold for as long as it likes.
+        peers_of(self._router).mailbox.has_thread = True
         self._has_reported = False
         self.has_joined = False
         self.addresses: list[str] = []
@@ -91,16 +92,6 @@ class Session:
             return self.thread.run(call)
         except KungFuError as error:
             core.note_raised(error)
-            raise
-
-    def start(self, core: GroupCore, call: Coroutine[Any, Any, T]) -> Handle[T]:
-        """Starts a peer-to-peer call of the group `core` on the router's thread."""
-        try:
-            self.refuse_if_forked()
-            tracked = core.peer_calls.with_handle(call, core.engine.unreported)
-            return self.thread.start(tracked, core.note_raised)
-        except KungFuError:
-            call.close()
             raise
 
     def refuse_if_forked(self) -> None:

@@ -10,10 +10,9 @@ pull the others back to its old model for as long as it did.
 
 import logging
 import random
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -41,15 +40,6 @@ class _Fetch:
     call: Handle[Flat | None]
     started: float
     weights_at_request: Flat | None = None  # Our weights then, once they have moved on.
-
-
-async def _in_order(*calls: Coroutine[Any, Any, None]) -> None:
-    try:
-        for call in calls:
-            await call
-    finally:
-        for call in calls:
-            call.close()
 
 
 class PairAveraging(Algorithm):
@@ -125,13 +115,9 @@ class PairAveraging(Algorithm):
 
     def _save(self, group: Group, weights: Flat) -> None:
         if group.size() > 1:
-            calls, thread = core_of(group).peer_calls, session_of(group).thread
             self._saves += 1
-            both = _in_order(
-                calls.save(self._name, weights),
-                calls.save(self._count_name, np.array([self._saves, *self._place])),
-            )
-            (thread.start if self._prefetches else thread.run)(both)
+            group.save(self._name, weights)
+            group.save(self._count_name, np.array([self._saves, *self._place]))
         self._has_saved = True
 
     def _start_fetch(self, group: Group, like: Flat, step: int) -> None:
@@ -150,11 +136,12 @@ class PairAveraging(Algorithm):
     async def _pull(self, calls: PeerCalls, peer: int, out: Flat) -> Flat | None:
         started, seen = monotonic(), self._saves_seen
         if self._prefetches or peer not in seen:
-            saves, *self._places_seen[peer] = (await calls.request(peer, self._count_name)).tolist()
+            counts = await calls.request(peer, self._count_name).run_on_loop()
+            saves, *self._places_seen[peer] = counts.tolist()
             if saves == seen.get(peer):
                 return None
             seen[peer] = saves
-        await calls.request(peer, self._name, out=out)
+        await calls.request(peer, self._name, out=out).run_on_loop()
         # Bounded, so that one peer's long freeze does not become what is usual.
         self._usual_seconds = min(monotonic() - started, self.fetch_timeout())
         return out

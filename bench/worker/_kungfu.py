@@ -1,5 +1,6 @@
 """KungFu, through its public blocking and handle calls."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -40,24 +41,25 @@ class KungFuRank(BenchRank):
             for x, out in zip(buffers.inputs, buffers.outputs, strict=True)
         ]
         receipt = np.zeros(1, np.uint8)
+        send: Callable[..., object] = kf.send
         match collective, self.rank:
             case "p2p_latency", 0:
-                return lambda: [(kf.send(x, 1), kf.recv(1, out=out)) for x, out in pairs]
+                return lambda: [(send(x, 1), kf.recv(1, out=out)) for x, out in pairs]
             case "p2p_latency", _:
-                return lambda: [(kf.recv(0, out=out), kf.send(x, 0)) for x, out in pairs]
+                return lambda: [(kf.recv(0, out=out), send(x, 0)) for x, out in pairs]
             case "p2p_bandwidth", 0:
-                return lambda: ([kf.send(x, 1) for x, _ in pairs], kf.recv(1, out=receipt))
+                return lambda: ([send(x, 1) for x, _ in pairs], kf.recv(1, out=receipt))
             case "p2p_bandwidth", _:
-                return lambda: ([kf.recv(0, out=out) for _, out in pairs], kf.send(receipt, 0))
+                return lambda: ([kf.recv(0, out=out) for _, out in pairs], send(receipt, 0))
             case "p2p_rate", 0:
                 return lambda: (
-                    [h.wait() for h in [kf.send_async(x, 1) for x, _ in pairs]],
+                    kf.wait_all([kf.send_async(x, 1) for x, _ in pairs]),
                     kf.recv(1, out=receipt),
                 )
             case "p2p_rate", _:
                 return lambda: (
-                    [h.wait() for h in [kf.recv_async(0, out=out) for _, out in pairs]],
-                    kf.send(receipt, 0),
+                    kf.wait_all([kf.recv_async(0, out=out) for _, out in pairs]),
+                    send(receipt, 0),
                 )
 
         call, submit = getattr(kf, collective), getattr(kf, f"{collective}_async")

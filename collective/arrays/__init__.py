@@ -5,11 +5,13 @@ from kungfu.collective.arrays._access import new_host_array as new_host_array
 from kungfu.collective.arrays._access import read_array as read_array
 from kungfu.collective.arrays._access import update_array as update_array
 from kungfu.collective.arrays._access import write_array as write_array
+from kungfu.collective.arrays._dtypes import NUMPY_TYPES as NUMPY_TYPES
 from kungfu.collective.arrays._dtypes import DataType as DataType
 from kungfu.collective.arrays._dtypes import from_numpy as from_numpy
 from kungfu.collective.arrays._dtypes import from_torch as from_torch
 from kungfu.collective.arrays._dtypes import resolve_dtype as resolve_dtype
 from kungfu.collective.arrays._dtypes import to_numpy as to_numpy
+from kungfu.collective.arrays._dtypes import to_torch as to_torch
 from kungfu.collective.arrays._shared import new_arena as new_arena
 from kungfu.collective.arrays._shared import shared_array as shared_array
 from kungfu.collective.arrays._torch import require_plain_tensor as require_plain_tensor

@@ -17,7 +17,7 @@ from kungfu.collective.engine._engine import Engine, pre_call_hooks
 from kungfu.collective.engine._task import Task
 from kungfu.collective.operations import EngineRequest, Operation
 from kungfu.collective.programs import Program
-from kungfu.native import Shortcut, ffi, lib, shortcut_key
+from kungfu.native import Shortcut, address_of, ffi, lib, shortcut_key
 
 # Only those that have the engine fill `out`, and return it, which is all that a shortcut can do.
 SHORTCUT_OPERATIONS = {
@@ -53,8 +53,8 @@ def run_and_cache(
     if len(engine.shortcuts) >= _SHORTCUTS_KEPT:
         engine.shortcuts.clear()
     engine.shortcuts[key] = Shortcut(
-        int(ffi.cast("uintptr_t", engine.native)),
-        int(ffi.cast("uintptr_t", program.native)),
+        address_of(engine.native),
+        address_of(program.native),
         partial(np.empty, np.shape(result), x.dtype),
         arena.locate if program.may_go_direct and arena is not None else None,
         partial(_wait, engine, request, program),

@@ -54,9 +54,12 @@ class GroupCore:
         )
         engine.on_peer_lost = self._report_lost
         engine.start(f"{self._label}/data")
-        self.peer_calls = PeerCalls(
-            router, addresses, rank, self._label, timeout, stall_warning, self._recorders[1]
+        self.peer_calls = calls = PeerCalls(
+            *(router, addresses, rank, self._label, timeout, stall_warning, self._recorders[1]),
+            is_oversubscribed=self.layout.is_oversubscribed,
         )
+        calls.open.on_raised = self.note_raised
+        calls.open.on_failure = lambda *failure: engine.unreported.note_failure(*failure)
         self._membership.on_cause = self._on_cause
         for _, cause in self._membership.history:
             self._on_cause(cause)
@@ -136,10 +139,10 @@ class GroupCore:
 
     def set_timeout(self, seconds: float) -> None:
         """Sets the default timeout of later calls. For any thread."""
-        self.engine.timeout = self.peer_calls.timeout = seconds
+        self.engine.timeout = self.peer_calls.open.timeout = seconds
 
-    def note_raised(self, error: Exception | None) -> None:
-        """Notes that the script got `error` from a call made on the loop. For any thread."""
+    def note_raised(self, error: Exception) -> None:
+        """Notes that the script got `error` from a call outside the engine. For any thread."""
         if isinstance(error, KungFuError):
             self.engine.unreported.note_raised()
         if isinstance(error, PeerLostError):
@@ -183,10 +186,12 @@ class GroupCore:
 
     def _on_cause(self, cause: Cause) -> None:
         self.engine.stop_because_of(cause)
-        if cause.kind == "left" and not cause.is_victim:
-            self.peer_calls.left.add(cause.rank)
-        if cause.kind == "left" and not self._owns_routers:
-            self.peer_calls.note_leaver(cause.rank)
+        if cause.kind in ("left", "lost") and cause.rank != self.layout.rank:
+            self.peer_calls.note_departure(
+                cause.rank,
+                is_lost=cause.kind == "lost" or cause.is_victim,
+                keeps_router=cause.kind == "left" and not self._owns_routers,
+            )
         is_gone = cause.kind == "lost" or (cause.kind == "left" and self._owns_routers)
         if is_gone and cause.rank != self.layout.rank:
             self.router.mark_lost(self.addresses[cause.rank], cause.text or "it has left")
@@ -209,7 +214,7 @@ class GroupCore:
             await finish_calls(engine, self.peer_calls, timeout, subgroups)
             if engine.is_broken:
                 seconds = min(seconds, BROKEN_SECONDS)
-            await self.peer_calls.close()
+            self.peer_calls.close()
             await subgroups
         finally:
             membership.on_cause = lambda cause: None

@@ -1,129 +1,110 @@
 """The two ends of a transfer, in host memory even when the user's array is on a GPU.
 
 Both are made on the user's thread, which is where a GPU array's stream has its meaning.
+Their generators yield while a GPU copies.
 """
 
-import asyncio
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kungfu.collective._errors import MismatchError
 from kungfu.collective.arrays import DataType, View, new_host_array, read_array, write_array
-from kungfu.native import Mirror, ffi
-from kungfu.transport.timers import Deadline
+from kungfu.collective.p2p._notes import Note, spell_array
+from kungfu.native import Mirror, ffi, lib
 
-Bytes = NDArray[np.uint8]
-
-# A loop's shortest sleep is a millisecond, which is far longer than a small copy.
-_POLLING_SECONDS = 200e-6
+# Up to here, the mailbox copies a send that cannot go at once.
+LARGEST_COPIED: int = lib.KF_LARGEST_EAGER
 _BYTES_PER_TURN = 4 << 20
-# Up to here a copy adds little to a send, and lets its caller reuse the array at once.
-_LARGEST_COPIED = 256 << 10
-
-
-class MessageSpec(NamedTuple):
-    """The dtype, shape and kind of the array that a message holds."""
-
-    dtype: DataType
-    shape: tuple[int, ...]
-    is_tensor: bool
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class SendBuffer:
-    """An array to send. With `snapshot`, or if it overlaps `target`, it is a copy once loaded."""
+    """An array to send. With `snapshot`, or if it overlaps `target`, `memory` is a copy."""
 
-    def __init__(self, x: Any, *, snapshot: bool = False, target: View | None = None) -> None:
+    mirror: Mirror | None = None
+
+    def __init__(
+        self,
+        x: Any,
+        *,
+        snapshot: bool = False,
+        target: View | None = None,
+        dtype: DataType | None = None,
+    ) -> None:
         view = read_array(x)
-        self.spec = MessageSpec(view.dtype, view.shape, view.is_tensor)
-        self.is_snapshot = snapshot
-        self._view: View | None = None  # Keeps a GPU array alive while it is copied.
-        self._mirror: Mirror | None = None
-        if view.device is not None and view.nbytes:
-            self._view, self._mirror = view, Mirror(view.device, None)
-        elif snapshot or view.nbytes <= _LARGEST_COPIED or (target and _overlap(view, target)):
-            self.data: Bytes = view.host_bytes().copy()
-        else:
-            self.data = view.bytes()
+        self.spelling, self.is_tensor = spell_array(dtype or view.dtype, view.shape), view.is_tensor
+        self.nbytes = nbytes = view.nbytes
+        self.memory: Any = view, view.address, nbytes
+        if view.device is not None and nbytes:
+            self.mirror, self._view = Mirror(view.device, None), view
+            # Pinned memory is too scarce to be kept.
+            pinned = self.mirror, self.mirror.source_address, nbytes
+            self.memory = np.empty(nbytes, np.uint8) if snapshot else pinned
+        elif snapshot or (target is not None and _overlap(view, target)):
+            self.memory = view.host_bytes().copy()
 
-    async def load(self) -> None:
-        """Makes `data` valid."""
-        if self._mirror is None:
+    def load(self) -> Generator[None, None, None]:
+        """Makes `memory` valid."""
+        if self.mirror is None:
             return
-        await _poll(self._mirror.wait_loaded)
-        self.data = pinned = _pinned(self._mirror.source_address, self.spec.nbytes)
-        if self.is_snapshot:  # Pinned memory is too scarce to be kept.
-            self.data = np.empty_like(pinned)
-            for start in range(0, pinned.size, _BYTES_PER_TURN):
-                self.data[start : start + _BYTES_PER_TURN] = pinned[start : start + _BYTES_PER_TURN]
-                await asyncio.sleep(0)
+        yield from _poll(self.mirror.wait_loaded)
+        if isinstance(self.memory, np.ndarray):
+            pinned = ffi.cast("char *", self.mirror.source_address)
+            for start in range(0, self.nbytes, _BYTES_PER_TURN):
+                part = self.memory[start : start + _BYTES_PER_TURN]
+                ffi.memmove(part, pinned + start, part.size)
+                yield
             self.release()
 
     def release(self) -> None:
-        if self._mirror is not None:
-            self._mirror.close()
-            self._mirror = self._view = None
+        if self.mirror is not None:
+            self.mirror.close()
+            del self.mirror, self._view
 
 
 class ReceiveBuffer:
     """Where an array lands: in `out`, or else in a new one."""
 
+    mirror: Mirror | None = None
+    out: View | None = None
+    memory: Any = None
+    spelling = b""
+
     def __init__(self, out: Any) -> None:
-        self.out = None if out is None else write_array(out)
-        self._view = self.out
-        self._mirror: Mirror | None = None
-        if self.out is not None and self.out.device is not None and self.out.nbytes:
-            self._mirror = Mirror(None, self.out.device)
+        if out is not None:
+            self.out = self._view = view = write_array(out)
+            self.spelling = spell_array(view.dtype, view.shape)
+            self.memory = view, view.address, view.nbytes
+            if view.device is not None and view.nbytes:
+                self.mirror = Mirror(None, view.device)
+                self.memory = self.mirror, self.mirror.target_address, view.nbytes
 
-    def fits(self, spec: MessageSpec) -> bool:
-        return self.out is None or (self.out.dtype, self.out.shape) == spec[:2]
+    def allocate(self, note: Note) -> Any:
+        """New memory for the array that `note` describes."""
+        self._view = view = new_host_array(note.dtype, note.shape, prefer_tensor=note.is_tensor)
+        return view, view.address, view.nbytes
 
-    def mismatch(self, spec: MessageSpec, rank: int, verb: str, advice: str) -> MismatchError:
-        found = spec.dtype.describe(spec.shape)
-        return MismatchError(f"rank {rank} {verb} {found}, but out is {self.out}. {advice}")
+    def store(self) -> Generator[None, None, None]:
+        if self.mirror is not None:
+            self.mirror.store_all()
+            yield from _poll(self.mirror.wait_settled)
 
-    def space(self, spec: MessageSpec) -> Bytes:
-        """The host memory into which to receive an array of this `spec`."""
-        if self.out is None:
-            self._view = new_host_array(spec.dtype, spec.shape, prefer_tensor=spec.is_tensor)
-        assert self._view is not None
-        if self._mirror is not None:
-            return _pinned(self._mirror.target_address, self._view.nbytes)
-        return self._view.host_bytes()
-
-    async def result(self) -> Any:
-        """Gives the filled array. It awaits only a copy to a GPU."""
-        if self._mirror is not None:
-            self._mirror.store_all()
-            await _poll(self._mirror.wait_settled)
-        assert self._view is not None
+    def result(self) -> Any:
+        """Gives the filled array, once it is stored."""
         return self._view.result()
 
     def release(self) -> None:
-        if self._mirror is not None:
-            self._mirror.close()
+        if self.mirror is not None:
+            self.mirror.close()
 
 
 def _overlap(one: View, other: View) -> bool:
     return one.address < other.address + other.nbytes and other.address < one.address + one.nbytes
 
 
-def _pinned(address: int, nbytes: int) -> Bytes:
-    return np.frombuffer(ffi.buffer(ffi.cast("char *", address), nbytes), np.uint8)
-
-
-async def _poll(wait: Callable[[float], None]) -> None:
-    """Awaits a GPU copy without blocking the loop."""
-    spinning = Deadline(_POLLING_SECONDS)
+def _poll(wait: Callable[[float], None]) -> Generator[None, None, None]:
     while True:
         with suppress(TimeoutError):
             return wait(0)
-        await asyncio.sleep(0 if spinning.time_left else 1e-3)
+        yield

@@ -1,134 +1,202 @@
-"""Sends and receives, which keep the order in which they start."""
+"""The steps of sends and receives. Each posts at its first step, which keeps the calls' order."""
 
-import asyncio
-from contextlib import ExitStack
-from typing import Any
+import math
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from kungfu.collective._errors import MismatchError, PeerLostError
-from kungfu.collective.p2p._buffers import Bytes, ReceiveBuffer, SendBuffer
-from kungfu.collective.p2p._channels import Channel, Channels
-from kungfu.collective.p2p._group_router import PeerCall
-from kungfu.collective.p2p._queues import SendQueues
-from kungfu.collective.p2p._turns import Turn, WaitLists
+import numpy as np
 
-# A connection may close before the news arrives that its rank left in good order.
-_GOODBYE_SECONDS = 0.4
-_STILL_THERE = (
-    "The message is still there: receive it with an out of that dtype and shape, or none."
-)
+from kungfu.collective._errors import MismatchError
+from kungfu.collective.arrays import from_numpy, to_numpy, to_torch
+from kungfu.collective.p2p._buffers import LARGEST_COPIED, ReceiveBuffer, SendBuffer
+from kungfu.collective.p2p._call import AWAITED, BLOCKING, TRANSFERRED, WITH_HANDLE, PeerCall, Steps
+from kungfu.collective.p2p._notes import PICKLE, Note, parse_note
+from kungfu.collective.p2p._routes import Route
+from kungfu.native import Transfer, lib
+
+UNATTENDED, _HELD, _COPIES = int(lib.KF_UNATTENDED), int(lib.KF_HELD), int(lib.KF_COPIES)
+# By form. A call with a handle has nobody to ask for a buffer, and only an awaited one can be
+# cancelled between its message's arrival and its taking.
+_RECEIVE_OPTIONS = {
+    BLOCKING: lib.KF_ASKS_BUFFER,
+    WITH_HANDLE: UNATTENDED,
+    AWAITED: UNATTENDED | lib.KF_ASKS_BUFFER | lib.KF_UNTIL_TAKEN,
+}
+# Posts a send. Returns it if it must be waited for, and the steps that come before that.
+Sender = Callable[[PeerCall[Any], SendBuffer], tuple[Transfer | None, Steps[None]]]
+_BYTES = from_numpy(np.dtype(np.uint8))
+_STILL_THERE = "The message is still there: receive it with"
 
 
-class Messenger:
-    """Sends, receives and exchanges. A snapshot is queued, and waits for no receiver."""
+class WaitingMessage(NamedTuple):
+    """What `probe` has found. A message from `send_object` has the dtype `object`."""
 
-    def __init__(self, channels: Channels, queues: SendQueues, left: set[int]) -> None:
-        self._channels, self._queues, self._left = channels, queues, left
-        self._senders: WaitLists = {}
-        self._receivers: WaitLists = {}
+    source: int
+    dtype: Any
+    shape: tuple[int, ...]
 
-    async def send(self, channel: Channel, source: SendBuffer, turn: Turn | None = None) -> None:
-        with turn or Turn(self._senders, channel) as turn:
-            await turn.wait()
-            await source.load()
-            await (self._queues.put if source.is_snapshot else self._channels.send)(channel, source)
 
-    async def receive(
-        self, channel: Channel, target: ReceiveBuffer, turn: Turn | None = None
-    ) -> Any:
-        with turn or Turn(self._receivers, channel) as turn:
-            await turn.wait()
-            space = await self._fill(channel, target)
-            try:
-                result = await target.result()
-            except BaseException:
-                # Interrupted on the way to a GPU. The next receive gets the array instead.
-                self._channels.keep(channel, space.tobytes())
-                raise
-            self._channels.drop(channel)
-            return result
+def post_send(
+    call: PeerCall[Any], route: Route, source: SendBuffer, options: int = 0, text: bytes = b""
+) -> Transfer:
+    """If the array is on a GPU, the transfer only holds its place, and `load` must follow."""
+    if call.form != BLOCKING:
+        options |= UNATTENDED
+    if source.mirror is not None:
+        options |= _HELD
+    elif options & UNATTENDED and source.nbytes <= LARGEST_COPIED:
+        options |= _COPIES
+    note = source.spelling + call.calls.routes.note_ends[source.is_tensor] + text
+    return call.post(route, options, source.memory, note)
 
-    async def receive_any(self, channels: list[Channel], target: ReceiveBuffer) -> int:
-        """Receives from the first rank that has a message, and returns that rank."""
-        with ExitStack() as stack:
-            # Taking a turn on every channel puts this receive ahead of all that start later.
-            turns = {each: stack.enter_context(Turn(self._receivers, each)) for each in channels}
-            channel = await self._first_with_message(turns)
-            for other in turns.keys() - {channel}:
-                turns[other].release()
-            await self.receive(channel, target, turns[channel])
-        return channel[0]
 
-    async def _first_with_message(self, turns: dict[Channel, Turn]) -> Channel:
-        watchers = [self._channels.router.spawn(self._watch(*each)) for each in turns.items()]
-        try:
-            for earliest in asyncio.as_completed(watchers):
-                if channel := await earliest:
-                    return channel
-            raise PeerLostError("every other rank has left", [rank for rank, _ in turns])
-        finally:
-            for watcher in watchers:
-                watcher.cancel()
-            await asyncio.gather(*watchers, return_exceptions=True)
+def load(call: PeerCall[Any], transfer: Transfer, source: SendBuffer) -> Steps[None]:
+    call.has_urgent_step = True
+    yield from source.load()
+    transfer.release()
+    call.has_urgent_step = False
 
-    async def _watch(self, channel: Channel, turn: Turn) -> Channel | None:
-        """Gives `channel` once it has a message, or None if its rank leaves in good order."""
-        await turn.wait()
-        try:
-            await self._channels.peek(channel)
-        except PeerLostError:
-            if channel[0] not in self._left:
-                await asyncio.sleep(_GOODBYE_SECONDS)
-            if channel[0] in self._left:
-                return None
-            raise
-        return channel
 
-    async def exchange(
-        self,
-        call: PeerCall,
-        outward: Channel,
-        source: SendBuffer,
-        inward: Channel,
-        target: ReceiveBuffer,
-    ) -> Any:
-        async def send(turn: Turn) -> None:
-            try:
-                await self.send(outward, source, turn)
-            except Exception as error:
-                call.abort(error)
-            else:
-                if outward[0] != inward[0]:
-                    call.ranks.discard(outward[0])
+def finish(transfer: Transfer) -> Steps[None]:
+    """Waits for a send or a ping."""
+    if transfer.state != TRANSFERRED:
+        yield transfer
+        if transfer.state != TRANSFERRED:
+            raise MemoryError("no memory is left for a message")
 
-        failure = None  # Raised outside the task group, which would wrap it.
-        with Turn(self._senders, outward) as sending_turn:
-            # It outlasts the send even if cancelled: that may be reading the user's buffer.
-            async with asyncio.TaskGroup() as tasks:
-                sending = tasks.create_task(send(sending_turn))
-                try:
-                    with Turn(self._receivers, inward) as turn:
-                        await turn.wait()
-                        await self._fill(inward, target)
-                        self._channels.drop(inward)
-                except Exception as error:
-                    failure = error
-                if isinstance(failure, MismatchError | None):
-                    call.ranks.intersection_update(outward[:1])
-                else:
-                    sending.cancel()
-        if failure is not None:
-            raise failure
-        # Only now, because it may write to the memory that was being sent.
-        return await target.result()
 
-    async def _fill(self, channel: Channel, target: ReceiveBuffer) -> Bytes:
-        while True:
-            spec = (await self._channels.peek(channel)).spec
-            if target.fits(spec):
-                space = target.space(spec)
-                if await self._channels.read(channel, space):
-                    return space
-            # Only its bytes prove that a mismatch was not withdrawn. Taking them also ends the
-            # send, which two ranks that exchange with wrong outs would both wait for.
-            elif await self._channels.read(channel, None):
-                raise target.mismatch(spec, channel[0], "sent", _STILL_THERE)
+def send(call: PeerCall[None], source: SendBuffer, text: bytes = b"") -> Steps[None]:
+    transfer = post_send(call, call.route, source, 0, text)
+    if source.mirror is not None:
+        yield from load(call, transfer, source)
+    if transfer.state != TRANSFERRED:
+        yield from finish(transfer)
+
+
+def send_bytes(call: PeerCall[None], data: bytes) -> Steps[None]:
+    yield from finish(call.post(call.route, UNATTENDED * (call.form != BLOCKING), data, b""))
+
+
+def ping(call: PeerCall[float]) -> Steps[float]:
+    transfer = call.post(call.route, UNATTENDED * (call.form != BLOCKING), None, b"")
+    yield from finish(transfer)
+    return transfer.ping_ns / 1e9
+
+
+def post_receive(call: PeerCall[Any], route: Route, target: ReceiveBuffer) -> Transfer:
+    options = _RECEIVE_OPTIONS[call.form]
+    # A small message needs no answer, so it can lie in the link until its receive is waited for.
+    if call.form == WITH_HANDLE and target.out and target.out.nbytes <= LARGEST_COPIED:
+        options = 0
+    return call.post(route, options, target.memory, target.spelling)
+
+
+def note_of(call: PeerCall[Any], transfer: Transfer) -> tuple[int, Note] | None:
+    """The number and note of a receive's message, unless that has just been withdrawn."""
+    if (arrival := transfer.arrival()) is None:
+        return None
+    number, _, nbytes, _, note = arrival
+    return number, parse_note(note, nbytes, call.calls.routes.size)
+
+
+def fill(
+    call: PeerCall[Any], transfer: Transfer, target: ReceiveBuffer, dtype: Any = None
+) -> Steps[Note | None]:
+    """Waits until the message is in `target`, or returns the note of one that does not fit.
+
+    A message from `send_object` fits only if `dtype` is PICKLE, and then no other does.
+    """
+    supplied = None
+    while True:
+        yield transfer
+        state = transfer.state
+        if state == TRANSFERRED and target.out is not None:
+            return None
+        found = note_of(call, transfer)
+        if state == lib.KF_NO_MEMORY:
+            raise MemoryError(f"no memory is left for {found[1] if found else 'a message'}")
+        if found is None:
+            continue
+        number, note = found
+        if target.out is not None or note.text or (note.dtype == PICKLE) != (dtype == PICKLE):
+            return note
+        if number != supplied:
+            plain = note._replace(dtype=_BYTES) if dtype == PICKLE else note
+            supplied = number if transfer.supply(number, target.allocate(plain)) else None
+        if number == supplied and state == TRANSFERRED:
+            return None
+
+
+def _mismatch(note: Note, target: ReceiveBuffer) -> MismatchError:
+    if note.dtype == PICKLE:
+        return MismatchError(f"rank {note.rank} sent an object. {_STILL_THERE} recv_object.")
+    if target.out is None:
+        return MismatchError(f"rank {note.rank} sent {note}, not an object. {_STILL_THERE} recv.")
+    return MismatchError(
+        f"rank {note.rank} sent {note}, but out is {target.out}. "
+        f"{_STILL_THERE} an out of that dtype and shape, or none."
+    )
+
+
+def receive(
+    call: PeerCall[Any], target: ReceiveBuffer, transfer: Transfer | None = None, dtype: Any = None
+) -> Steps[Any]:
+    """Gives the array, and before it the sender's rank if the route is for any."""
+    transfer = transfer or post_receive(call, call.route, target)
+    if (note := (yield from fill(call, transfer, target, dtype))) is not None:
+        raise _mismatch(note, target)
+    found = note_of(call, transfer) if call.route.rank is None else None
+    if target.mirror is not None:
+        # If this is interrupted, the next receive gets the array instead.
+        yield from target.store()
+    result = target.result()
+    transfer.take()
+    return result if found is None else (found[1].rank, result)
+
+
+def receive_object(call: PeerCall[Any]) -> Steps[Any]:
+    return pickle.loads((yield from receive(call, ReceiveBuffer(None), None, PICKLE)))
+
+
+def begin_send(call: PeerCall[Any], source: SendBuffer) -> tuple[Transfer, Steps[None]]:
+    """The send of an exchange, which must move while its caller waits for the receive."""
+    transfer = post_send(call, call.route, source, UNATTENDED)
+    return transfer, load(call, transfer, source)
+
+
+def exchange(
+    call: PeerCall[Any], source: SendBuffer, inward: Route, target: ReceiveBuffer, send: Sender
+) -> Steps[Any]:
+    """Sends and receives at once."""
+    sent, sending = send(call, source)
+    received = post_receive(call, inward, target)
+    yield from sending
+    if (note := (yield from fill(call, received, target))) is None:
+        received.take()
+    elif received.state != lib.KF_WRONG_NOTE:
+        call.transfers.remove((received, inward))
+        received.retract()
+    if sent is not None:
+        yield from finish(sent)
+    if note is not None:
+        raise _mismatch(note, target)
+    # Only now, because it may write to the memory that was being sent.
+    yield from target.store()
+    return target.result()
+
+
+def probe(call: PeerCall[WaitingMessage | None]) -> Steps[WaitingMessage | None]:
+    rank = call.route.rank
+    # Asked first: what a rank sent has been read by the time that it counts as gone.
+    departure = call.calls.departure(None if rank is None else {rank}, -math.inf)
+    yield (transfer := call.post(call.route, 0, None, b""))
+    if (found := note_of(call, transfer)) is None:
+        if departure is not None:
+            raise departure
+        return None
+    note = found[1]
+    if note.dtype == PICKLE:
+        return WaitingMessage(note.rank, np.dtype(object), ())
+    dtype = (note.is_tensor and to_torch(note.dtype)) or to_numpy(note.dtype)
+    return WaitingMessage(note.rank, dtype, note.shape)

@@ -1,41 +1,35 @@
 """The peer-to-peer calls of one group.
 
-Each call is made in two steps. The method itself, on any thread, checks and captures the
-arguments. The coroutine that it returns does the rest on the router's loop.
+Each method checks and captures its arguments, on any thread, and returns a call to be run.
 """
 
-import asyncio
+import pickle
 import threading
-from collections.abc import Coroutine, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
 
-from kungfu.collective.arguments import as_integer, check_name, check_rank
-from kungfu.collective.handle import UnreportedFailure
+import numpy as np
+
+from kungfu.collective.arguments import as_integer, check_name
+from kungfu.collective.arrays import NUMPY_TYPES
+from kungfu.collective.p2p import _messages, _routes
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
-from kungfu.collective.p2p._channels import Channels
-from kungfu.collective.p2p._group_router import ControlHandler, GroupRouter, PeerCall
-from kungfu.collective.p2p._messages import Messenger
+from kungfu.collective.p2p._call import PeerCall, Steps
+from kungfu.collective.p2p._messages import WaitingMessage
+from kungfu.collective.p2p._notes import DTYPE_NOTES, PICKLE, spell_dtype
+from kungfu.collective.p2p._open_calls import OpenCalls
 from kungfu.collective.p2p._queues import SendQueues
+from kungfu.collective.p2p._routes import RECV, SEND, Route, Routes, Verb
 from kungfu.collective.p2p._saved_arrays import SavedArrays, Version
-from kungfu.native import KungFuError
+from kungfu.native import KungFuError, RecordedCall, Transfer
 from kungfu.transport import Router
-from kungfu.transport.arguments import check_timeout
+from kungfu.transport.routing import peers_of
 
-T = TypeVar("T")
-Pending = Coroutine[Any, Any, T]
+ControlHandler = Callable[[int, bytes], object]
 
-# The first letter of a name on the wire keeps these apart.
-_MESSAGE, _CONTROL, _NAMED_QUEUE, _NUMBERED_QUEUE = "mcqn"
 _LARGEST_CONTROL_MESSAGE = 1_000_000
-
-_NOT_RECEIVING = "Does that rank receive with this name?"
-_NOT_SENDING = "Does that rank send with this name?"
-_NO_SENDER = "Does any rank send with this name?"
-_NOT_EXCHANGING = "Do those ranks send and receive with this name?"
-_QUEUE_FULL = "The queue is full. Does that rank get from it?"
-_QUEUE_EMPTY = "Does that rank put to this queue?"
-_NOT_ANSWERING = "Is that rank frozen, or holding the GIL?"
-_GPU_BUSY = "Is a kernel stuck on the array's stream?"
+_RANK_BYTES = 4
 
 
 class PeerCalls:
@@ -46,81 +40,81 @@ class PeerCalls:
         router: Router,
         addresses: Sequence[str],
         rank: int,
-        prefix: str,
+        label: str,
         timeout: float,
         stall_warning: float = 0,
         recorder: Any = None,
+        is_oversubscribed: bool = False,
     ) -> None:
-        self.timeout = timeout
-        self.left: set[int] = set()  # The ranks that have left the group in good order.
-        self._first_source = 0
-        self.router = GroupRouter(router, addresses, rank, prefix, stall_warning, recorder)
-        self._channels = Channels(self.router)
-        self._queues = SendQueues(self._channels)
-        self._messenger = Messenger(self._channels, self._queues, self.left)
-        self._saved = SavedArrays(self._channels)
-        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
-
-    async def with_handle(self, pending: Pending[T], unreported: UnreportedFailure) -> T:
-        """Runs a call that its caller may never wait for."""
-        self.router.with_handles[task := asyncio.current_task()] = unreported
-        try:
-            return await pending
-        finally:
-            del self.router.with_handles[task]
+        self._router, self._rank = router, rank
+        self._routes = routes = Routes(
+            peers_of(router), addresses, rank, label, recorder, is_oversubscribed, self._take_over
+        )
+        # For `repeat_message`.
+        self.sends, self.receives = routes.tables[SEND], routes.tables[RECV]
+        self.open = OpenCalls(routes, timeout, stall_warning)
+        self._queues, self._saved = SendQueues(self.open), SavedArrays(self.open)
+        self._handled_names: set[str] = set()
+        self._handle(_routes.QUESTION.space, self._saved.answer)
 
     def receivers(self) -> set[int]:
         """The other ranks that have yet to take what was put, or sent with a handle."""
-        calls = filter(None, map(self.router.calls.get, self.router.with_handles))
-        ranks = self._queues.receivers().union(*(call.ranks for call in calls if call.sends))
-        return ranks - {self.router.rank}
+        calls = [call for call in tuple(self.open.all) if not call.check()]
+        return self._queues.receivers().union(*(call.receivers() for call in calls)) - {self._rank}
 
-    async def close(self) -> None:
+    def close(self) -> None:
         """Fails the pending calls, and drops what the queues hold."""
-        try:
-            await self.router.end_calls()
-            self._queues.report_what_is_left()
-        finally:
-            self._saved.clear()
-            await self.router.end_background_work()
-            self._channels.held.clear()
+        self.open.close()
+        self._queues.close()
+        self._saved.clear()
+        while self._handled_names:
+            self._handle(self._handled_names.pop(), None)
 
-    def note_leaver(self, rank: int) -> None:
-        """Fails the calls that need a rank which has closed the group but kept its router."""
-        self.router.leavers.add(rank)
-        for call in self.router.calls.values():
-            call.check_leavers()
+    def note_departure(self, rank: int, *, is_lost: bool, keeps_router: bool) -> None:
+        (self.open.lost if is_lost else self.open.left).add(rank)
+        if keeps_router:
+            self.open.leavers[rank] = monotonic()
 
     def send(
         self, x: Any, dst: int, *, name: str = "", timeout: float | None = None
-    ) -> Pending[None]:
-        dst, name = self._rank(dst, "dst"), check_name(name)
-        call = self._call(f"send{_quoted(name)} to rank {dst}", {dst}, timeout, _NOT_RECEIVING)
-        call.sends = True
-        # A rank that waited for itself would wait for ever.
-        source = SendBuffer(x, snapshot=dst == self.router.rank)
-        return call.run([source], self._messenger.send, (dst, _MESSAGE + name), source)
+    ) -> PeerCall[None]:
+        """Passes an array to `dst`. A large one waits for its receiver."""
+        route = self._routes.get(SEND, dst, name)
+        return self._send(route, SendBuffer(_learn(x), snapshot=route.rank == self._rank), timeout)
 
     def recv(
         self, src: int, *, name: str = "", out: Any = None, timeout: float | None = None
-    ) -> Pending[Any]:
-        src, name = self._rank(src, "src"), check_name(name)
-        call = self._call(f"recv{_quoted(name)} from rank {src}", {src}, timeout, _NOT_SENDING)
-        target = ReceiveBuffer(out)
-        return call.run([target], self._messenger.receive, (src, _MESSAGE + name), target)
+    ) -> PeerCall[Any]:
+        """The next array of this name from `src`."""
+        route, target = self._routes.get(RECV, src, name), ReceiveBuffer(_learn(out))
+        return PeerCall(self.open, route, timeout, _messages.receive, target)
 
-    def recv_any(self, out: Any, *, name: str = "", timeout: float | None = None) -> Pending[int]:
-        """Fills `out` from whichever other rank sends first, and returns that rank."""
-        name, rank, size = check_name(name), self.router.rank, self.router.size
-        if size == 1:
-            raise ValueError("cannot receive from any other rank: the group has only one")
-        # Starting elsewhere each time, so that a busy sender cannot starve the others.
-        self._first_source = first = (self._first_source + 1) % size
-        sources = [src for src in (*range(first, size), *range(first)) if src != rank]
-        call = self._call(f"recv{_quoted(name)} from any rank", set(sources), timeout, _NO_SENDER)
-        call.needs_every_rank = False
-        channels, target = [(src, _MESSAGE + name) for src in sources], ReceiveBuffer(out)
-        return call.run([target], self._messenger.receive_any, channels, target)
+    def recv_any(
+        self, name: str = "", out: Any = None, *, timeout: float | None = None
+    ) -> PeerCall[tuple[int, Any]]:
+        """The oldest array of this name from any rank, after that rank."""
+        route = self._routes.get(_routes.RECV_ANY, 0, name)
+        return PeerCall(self.open, route, timeout, _messages.receive, ReceiveBuffer(out))
+
+    def probe(self, src: int | None = None, name: str = "") -> PeerCall[WaitingMessage | None]:
+        """The source, dtype and shape of the message that a receive would get now, or None."""
+        verb, rank = (_routes.PROBE_ANY, 0) if src is None else (_routes.PROBE, src)
+        return PeerCall(self.open, self._routes.get(verb, rank, name), None, _messages.probe)
+
+    def send_object(
+        self, obj: Any, dst: int, *, name: str = "", timeout: float | None = None
+    ) -> PeerCall[None]:
+        """Passes a copy of a picklable object to `dst`."""
+        route = self._routes.get(SEND, dst, name)
+        source = SendBuffer(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), dtype=PICKLE)
+        return self._send(route, source, timeout)
+
+    def recv_object(
+        self, src: int, *, name: str = "", timeout: float | None = None
+    ) -> PeerCall[Any]:
+        """The next object of this name from `src`."""
+        route = self._routes.get(RECV, src, name)
+        return PeerCall(self.open, route, timeout, _messages.receive_object)
 
     def sendrecv(
         self,
@@ -131,38 +125,34 @@ class PeerCalls:
         name: str = "",
         out: Any = None,
         timeout: float | None = None,
-    ) -> Pending[Any]:
-        dst, src, name = self._rank(dst, "dst"), self._rank(src, "src"), check_name(name)
-        label = f"sendrecv{_quoted(name)} to rank {dst} and from rank {src}"
-        call = self._call(label, {dst, src}, timeout, _NOT_EXCHANGING)
-        call.sends = True
-        target = ReceiveBuffer(out)
-        source = SendBuffer(x, snapshot=dst == self.router.rank, target=target.out)
-        halves = ((dst, _MESSAGE + name), source, (src, _MESSAGE + name), target)
-        return call.run([source, target], self._messenger.exchange, call, *halves)
+    ) -> PeerCall[Any]:
+        """Sends to `dst` and receives from `src` at once. `out` may be `x`."""
+        inward = self._routes.get(RECV, src, name)
+        route = self._routes.get(_routes.exchange_with(inward.rank), dst, name)
+        target, is_to_self = ReceiveBuffer(out), route.rank == self._rank
+        source = SendBuffer(x, snapshot=is_to_self, target=target.out)
+        send = self._queues.begin_put if is_to_self else _messages.begin_send
+        return PeerCall(self.open, route, timeout, _messages.exchange, source, inward, target, send)
 
     def put(
         self, x: Any, dst: int, *, queue: int | str, timeout: float | None = None
-    ) -> Pending[None]:
-        dst, queue = self._rank(dst, "dst"), _check_label(queue, "queue")
-        call = self._call(f"put on queue {queue!r} to rank {dst}", {dst}, timeout, _QUEUE_FULL)
-        call.sends = True
-        source = SendBuffer(x, snapshot=True)
-        return call.run([source], self._messenger.send, (dst, _queue_name(queue)), source)
+    ) -> PeerCall[None]:
+        """Copies `x` to a queue that `dst` gets from, and waits only while that is full."""
+        route = self._routes.get(_routes.PUT, dst, _check_label(queue, "queue"))
+        return PeerCall(self.open, route, timeout, self._queues.put, SendBuffer(x, snapshot=True))
 
     def get(
         self, src: int, *, queue: int | str, out: Any = None, timeout: float | None = None
-    ) -> Pending[Any]:
-        src, queue = self._rank(src, "src"), _check_label(queue, "queue")
-        call = self._call(f"get on queue {queue!r} from rank {src}", {src}, timeout, _QUEUE_EMPTY)
-        target = ReceiveBuffer(out)
-        return call.run([target], self._messenger.receive, (src, _queue_name(queue)), target)
+    ) -> PeerCall[Any]:
+        """The oldest array of a queue that `src` puts to."""
+        route = self._routes.get(_routes.GET, src, _check_label(queue, "queue"))
+        return PeerCall(self.open, route, timeout, _messages.receive, ReceiveBuffer(out))
 
-    def save(self, name: str, x: Any, *, version: Version = None) -> Pending[None]:
-        name, version = check_name(name), _check_version(version)
-        call = self._call(f"save {name!r} on rank {self.router.rank}", set(), None, _GPU_BUSY)
+    def save(self, name: str, x: Any, *, version: Version = None) -> PeerCall[None]:
+        """Keeps a copy of `x` for other ranks to request."""
+        route, version = self._routes.get(_routes.SAVE, self._rank, name), _check_version(version)
         source = SendBuffer(x, snapshot=True)
-        return call.run([source], self._saved.save, name, version, source)
+        return PeerCall(self.open, route, None, self._saved.save, name, version, source)
 
     def request(
         self,
@@ -172,52 +162,90 @@ class PeerCalls:
         version: Version = None,
         out: Any = None,
         timeout: float | None = None,
-    ) -> Pending[Any]:
-        rank, name, version = self._rank(rank, "rank"), check_name(name), _check_version(version)
-        call = self._call(f"request {name!r} from rank {rank}", {rank}, timeout, _NOT_ANSWERING)
+    ) -> PeerCall[Any]:
+        """A copy of what `rank` has saved."""
+        route, version = self._routes.get(_routes.REQUEST, rank, name), _check_version(version)
         target = ReceiveBuffer(out)
-        return call.run([target], self._saved.request, rank, name, version, target)
+        return PeerCall(self.open, route, timeout, self._saved.request, name, version, target)
 
-    def ping(self, rank: int, *, timeout: float | None = None) -> Pending[float]:
-        rank = self._rank(rank, "rank")
-        call = self._call(f"ping to rank {rank}", {rank}, timeout, _NOT_ANSWERING)
-        return call.run([], self.router.ping, rank)
+    def ping(self, rank: int, *, timeout: float | None = None) -> PeerCall[float]:
+        """The seconds of one round trip."""
+        route = self._routes.get(_routes.PING, rank, "")
+        return PeerCall(self.open, route, timeout, _messages.ping)
 
     def send_control(
         self, dst: int, name: str, data: bytes, *, timeout: float | None = None
-    ) -> Pending[None]:
-        dst, name, data = self._rank(dst, "dst"), check_name(name), _check_control_data(data)
-        hint = "Has that rank a handler for this name?"
-        call = self._call(f"send_control {name!r} to rank {dst}", {dst}, timeout, hint)
-        call.sends = True
-        return call.run([], self.router.send_control, dst, _CONTROL + name, data)
+    ) -> PeerCall[None]:
+        """Has `dst` call its handler for `name` with `data`."""
+        route = self._routes.get(_routes.CONTROL, dst, name)
+        # Our rank goes along, since the group may spell our address otherwise than the router.
+        data = self._rank.to_bytes(_RANK_BYTES) + _check_control_data(data)
+        return PeerCall(self.open, route, timeout, _messages.send_bytes, data)
 
     def on_control(self, name: str, handler: ControlHandler | None) -> None:
         """Sets `handler(rank, data)`, plain or async, to run on the loop. For any thread."""
-        name = _CONTROL + check_name(name)
+        name = _routes.CONTROL.space + check_name(name)
         if handler is not None and not callable(handler):
             raise TypeError(f"a handler is a function of (rank, data) or None, not {handler!r}")
-        if self.router.is_closed:
+        if self.open.is_closed:
             if handler is not None:
                 raise KungFuError("on_control failed: the group is closed")
-        elif threading.get_ident() == self._loop_thread:
-            self.router.on_control(name, handler)
+        elif threading.get_ident() == self.open.loop_thread:
+            self._handle(name, handler)
         else:
-            self._loop.call_soon_threadsafe(self.router.on_control, name, handler)
+            self.open.call_on_loop(lambda: self._handle(name, handler))
 
-    def _rank(self, rank: Any, what: str) -> int:
-        return check_rank(rank, self.router.size, what)
+    def _handle(self, name: str, handler: ControlHandler | None) -> None:
+        def with_rank(peer: str, data: bytes) -> object:
+            rank = int.from_bytes(data[:_RANK_BYTES])
+            if len(data) < _RANK_BYTES or rank >= self._routes.size:
+                raise KungFuError(f"{peer} is not a rank of this group")
+            assert handler is not None
+            return handler(rank, data[_RANK_BYTES:])
 
-    def _call(self, label: str, ranks: set[int], timeout: float | None, hint: str) -> PeerCall:
-        return PeerCall(self.router, label, ranks, check_timeout(timeout, self.timeout), hint)
+        if handler is None:
+            self._handled_names.discard(name)
+            self._router.on_control(self._routes.prefix + name, None)
+        elif not self.open.is_closed:
+            self._handled_names.add(name)
+            self._router.on_control(self._routes.prefix + name, with_rank)
+
+    def _send(self, route: Route, source: SendBuffer, timeout: float | None) -> PeerCall[None]:
+        # A rank that waited for itself would wait for ever.
+        steps = self._queues.put if route.rank == self._rank else _messages.send
+        return PeerCall(self.open, route, timeout, steps, source)
+
+    def _take_over(
+        self,
+        verb: Verb,
+        rank: int,
+        name: str,
+        transfer: Transfer,
+        recorded: RecordedCall,
+        array: Any,
+        timeout: float | None,
+        waited: float,
+    ) -> bool:
+        """Takes over from C the wait for a send or receive that is slow or has failed."""
+
+        def steps(call: PeerCall[Any]) -> Steps[Any]:
+            call.transfers.append((transfer, call.route))
+            if verb is RECV:
+                return _messages.receive(call, ReceiveBuffer(array), transfer)
+            return _messages.finish(transfer)
+
+        call = PeerCall(self.open, self._routes.get(verb, rank, name), timeout, steps)
+        call.recorded = recorded
+        call.started -= waited
+        call.run()
+        return True
 
 
-def _queue_name(queue: int | str) -> str:
-    return f"{_NAMED_QUEUE if isinstance(queue, str) else _NUMBERED_QUEUE}{queue}"
-
-
-def _quoted(name: str) -> str:
-    return f" {name!r}" if name else ""
+def _learn(x: Any) -> Any:
+    """Lets C send and receive NumPy arrays of this one's dtype from now on."""
+    if type(x) is np.ndarray and x.dtype not in DTYPE_NOTES and x.dtype in NUMPY_TYPES:
+        DTYPE_NOTES[x.dtype] = spell_dtype(NUMPY_TYPES[x.dtype])
+    return x
 
 
 def _check_label(label: Any, what: str) -> int | str:

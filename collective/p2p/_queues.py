@@ -1,13 +1,18 @@
 """The sending ends of queues: copies that wait here until their receiver takes them."""
 
-import asyncio
 import logging
+import threading
+from bisect import bisect_left
 from collections import deque
+from typing import Any, NamedTuple
 
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.p2p._buffers import SendBuffer
-from kungfu.collective.p2p._channels import Channel, Channels
-from kungfu.native import KungFuError
+from kungfu.collective.p2p._call import TRANSFERRED, WAITING, PeerCall, Steps
+from kungfu.collective.p2p._messages import UNATTENDED, post_send
+from kungfu.collective.p2p._open_calls import OpenCalls
+from kungfu.collective.p2p._routes import Route
+from kungfu.native import KungFuError, Transfer, lib
 
 logger = logging.getLogger("kungfu")
 
@@ -15,64 +20,120 @@ _MOST_BYTES = 64 << 20
 _MOST_ARRAYS = 1024
 
 
-class _Backlog:
-    """The unsent arrays of one queue."""
+class _Entry(NamedTuple):
+    """An unsent array. `start` and `end` count the bytes that have been put to its queue."""
 
-    def __init__(self) -> None:
-        self.sources: deque[SendBuffer] = deque()
-        self.nbytes = 0
-        self.changed = asyncio.Event()
-
-    def has_room(self, nbytes: int) -> bool:
-        return len(self.sources) < _MOST_ARRAYS and self.nbytes + nbytes <= _MOST_BYTES
+    start: int
+    end: int
+    transfer: Transfer
+    route: Route
 
 
 class SendQueues:
-    """Sends each queue's arrays in the background, and bounds how many may wait."""
+    """Keeps what was put until it is sent, and bounds how much may wait. For any thread."""
 
-    def __init__(self, channels: Channels) -> None:
-        self._channels = channels
-        self._backlogs: dict[Channel, _Backlog] = {}  # Never empty, so any one array is admitted.
-        self._failures: dict[int, KungFuError] = {}
+    def __init__(self, calls: OpenCalls) -> None:
+        self._calls = calls
+        self._backlogs: dict[tuple[int | None, bytes], deque[_Entry]] = {}
+        self._failures: dict[int | None, Exception] = {}
+        self._lock = threading.RLock()
+        calls.on_sweep = self.prune
 
-    async def put(self, channel: Channel, source: SendBuffer) -> None:
-        """Queues a loaded snapshot once there is room. It must be the caller's turn."""
-        rank, nbytes = channel[0], source.data.size
-        while (backlog := self._backlogs.get(channel)) and not backlog.has_room(nbytes):
-            backlog.changed.clear()
-            await backlog.changed.wait()
-        if isinstance(failure := self._failures.get(rank), PeerLostError):
-            raise PeerLostError(str(failure), [rank]) from failure
-        if failure is not None:
-            raise KungFuError(f"an earlier put to rank {rank} failed: {failure}") from failure
-        if backlog is None:
-            backlog = self._backlogs[channel] = _Backlog()
-            self._channels.router.spawn(self._send_all(channel, backlog))
-        backlog.sources.append(source)
-        backlog.nbytes += nbytes
+    def put(self, call: PeerCall[Any], source: SendBuffer) -> Steps[None]:
+        yield from self.begin_put(call, source)[1]
+
+    def begin_put(self, call: PeerCall[Any], source: SendBuffer) -> tuple[None, Steps[None]]:
+        """Takes the array's place in its queue. It is held there until the steps admit it."""
+        route = call.route
+        with self._lock:
+            backlog = self._backlogs.get(key := (route.rank, route.key)) or deque()
+            self._prune(backlog)
+            if isinstance(failure := self._failures.get(route.rank), PeerLostError):
+                raise PeerLostError(str(failure), failure.ranks) from failure
+            if failure is not None:
+                raise KungFuError(f"an earlier put to rank {route.rank} failed: {failure}")
+            start = backlog[-1].end if backlog else 0
+            # The arrays before this index must go first. An empty queue takes any one array.
+            least = (start + source.nbytes - _MOST_BYTES,)
+            kept = bisect_left(backlog, least, max(0, len(backlog) + 1 - _MOST_ARRAYS))
+            last_ahead = backlog[kept - 1] if kept else None
+            transfer = post_send(call, route, source, UNATTENDED | lib.KF_HELD * bool(kept))
+            entry = _Entry(start, start + source.nbytes, transfer, route)
+            if transfer.state == WAITING:
+                backlog.append(entry)
+                self._backlogs[key] = backlog
+                self._calls.keep_sweeping()
+        return None, self._admit(call, source, backlog, entry, last_ahead)
 
     def receivers(self) -> set[int]:
-        return {rank for rank, _ in self._backlogs}
+        self.prune()
+        return {rank for rank, _ in tuple(self._backlogs) if rank is not None}
 
-    def report_what_is_left(self) -> None:
-        for (rank, _), backlog in self._backlogs.items():
-            _report_loss(backlog, rank, "the group closed before it took them")
+    def prune(self) -> bool:
+        """Frees what has been sent. Returns whether anything is left."""
+        with self._lock:
+            for key, backlog in tuple(self._backlogs.items()):
+                self._prune(backlog)
+                if not backlog:
+                    del self._backlogs[key]
+            return bool(self._backlogs)
 
-    async def _send_all(self, channel: Channel, backlog: _Backlog) -> None:
+    def close(self) -> None:
+        with self._lock:
+            self.prune()
+            for backlog in self._backlogs.values():
+                _drop(backlog, "the group closed before it took them")
+            self._backlogs.clear()
+
+    def _admit(
+        self,
+        call: PeerCall[Any],
+        source: SendBuffer,
+        backlog: deque[_Entry],
+        entry: _Entry,
+        last_ahead: _Entry | None,
+    ) -> Steps[None]:
         try:
-            while backlog.sources:
-                await self._channels.send(channel, backlog.sources[0])
-                backlog.nbytes -= backlog.sources.popleft().data.size
-                backlog.changed.set()
-        except KungFuError as error:
-            _report_loss(backlog, channel[0], str(error))
-            # Without the traceback, which would keep the arrays alive.
-            self._failures[channel[0]] = type(error)(str(error))
-        finally:
-            del self._backlogs[channel]
-            backlog.changed.set()
+            if last_ahead is not None or source.mirror is not None:
+                call.has_urgent_step = True
+                yield from source.load()
+                while last_ahead is not None and (ahead := self._oldest(backlog, last_ahead)):
+                    yield ahead
+                entry.transfer.release()
+                call.has_urgent_step = False
+            if entry.transfer.state > TRANSFERRED:
+                yield entry.transfer
+                raise MemoryError("no memory is left for a message")
+            call.transfers.remove((entry.transfer, entry.route))
+        except BaseException:
+            with self._lock:
+                if backlog and backlog[-1] is entry:
+                    backlog.pop()
+            raise
+
+    def _oldest(self, backlog: deque[_Entry], last: _Entry) -> Transfer | None:
+        """A transfer up to `last` that is unsent. Each put first waits for one of its own."""
+        if last.transfer.state == WAITING:
+            return last.transfer
+        with self._lock:
+            self._prune(backlog)
+            return backlog[0].transfer if backlog and backlog[0].end < last.end else None
+
+    def _prune(self, backlog: deque[_Entry]) -> None:
+        while backlog and (state := backlog[0].transfer.state) != WAITING:
+            if state in (TRANSFERRED, lib.KF_RETRACTED):
+                backlog.popleft()
+            else:
+                _, _, transfer, route = backlog[0]
+                self._failures[route.rank] = error = self._calls.fault_of(transfer, route)
+                _drop(backlog, str(error))
 
 
-def _report_loss(backlog: _Backlog, rank: int, reason: str) -> None:
-    count = len(backlog.sources)
-    logger.warning("dropping %d queued array(s) for rank %d: %s", count, rank, reason)
+def _drop(backlog: deque[_Entry], reason: str) -> None:
+    count = sum(entry.transfer.state not in (TRANSFERRED, lib.KF_RETRACTED) for entry in backlog)
+    logger.warning(
+        "dropping %d queued array(s) for rank %d: %s", count, backlog[0].route.rank, reason
+    )
+    while backlog:
+        if (transfer := backlog.pop().transfer).state == WAITING:
+            transfer.retract()

@@ -1,27 +1,31 @@
 """Saved arrays, which other ranks pull with no call on the owner's side.
 
-A saved value is never changed, only replaced, so a reply in flight stays whole. A reader asks an
-owner one question at a time, and the next voids the last. So however slow a reader is, it keeps at
-most one replaced value alive.
+A saved value is never changed, only replaced, so a reply in flight stays whole. An owner answers
+one question of a reader at a time. So however slow a reader is, it keeps at most one replaced value
+alive. Each reply has a name of its own, and that of an interrupted request is turned away.
 """
 
-import asyncio
 import itertools
+import math
+import threading
 from contextlib import suppress
 from typing import Any
 
 import msgpack
 
+from kungfu.collective._errors import MismatchError
+from kungfu.collective.p2p import _messages
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
-from kungfu.collective.p2p._channels import Channels
-from kungfu.collective.p2p._turns import Turn, WaitLists
-from kungfu.native import KungFuError
+from kungfu.collective.p2p._call import WAITING, PeerCall, Steps
+from kungfu.collective.p2p._notes import MISS
+from kungfu.collective.p2p._open_calls import OpenCalls
+from kungfu.collective.p2p._routes import QUESTION, REPLY, Route
+from kungfu.native import KungFuError, Transfer
 
 Version = int | str | None
 
 _KEPT_VERSIONS = 3
 _MOST_NAMES_LISTED = 8
-_QUESTIONS, _REPLIES = "?", "!"
 
 
 class NotSavedError(KungFuError, KeyError):
@@ -34,89 +38,82 @@ class NotSavedError(KungFuError, KeyError):
 class SavedArrays:
     """Both sides of `save` and `request`: this rank's values, and its questions to others."""
 
-    def __init__(self, channels: Channels) -> None:
-        self._router, self._channels = channels.router, channels
-        self._values: dict[str, dict[Version, SendBuffer]] = {}  # Oldest first.
+    def __init__(self, calls: OpenCalls) -> None:
+        self._calls, self._routes = calls, calls.routes
+        # Oldest first, each after the number of the call that saved it.
+        self._values: dict[str, dict[Version, tuple[int, SendBuffer]]] = {}
         self._numbers = itertools.count()
-        self._replies: dict[int, tuple[int, asyncio.Task[None]]] = {}  # the last to each reader
-        self._wait_lists: WaitLists = {}
-        self._router.on_control(_QUESTIONS, self._on_question)
+        self._unanswered: list[Transfer] = []  # the receives of interrupted requests
+        self._lock = threading.RLock()
 
     def clear(self) -> None:
-        self._values.clear()
-        self._replies.clear()
+        with self._lock:
+            self._values.clear()
+            self._unanswered.clear()
 
-    async def save(self, name: str, version: Version, source: SendBuffer) -> None:
-        with Turn(self._wait_lists, ("save", name)) as turn:
-            await turn.wait()
-            await source.load()
+    def save(
+        self, call: PeerCall[None], name: str, version: Version, source: SendBuffer
+    ) -> Steps[None]:
+        number, call.has_urgent_step = next(self._numbers), True
+        yield from source.load()
+        with self._lock:
             values = self._values.setdefault(name, {})
-            values[version] = source
+            # A later call's array may have come sooner from its GPU.
+            if version not in values or values[version][0] < number:
+                values[version] = number, source
             for old in [key for key in values if key is not None][:-_KEPT_VERSIONS]:
                 del values[old]
 
-    async def request(self, rank: int, name: str, version: Version, target: ReceiveBuffer) -> Any:
-        with Turn(self._wait_lists, ("request", rank)) as turn:
-            await turn.wait()
-            number = next(self._numbers)
-            try:
-                question = msgpack.packb((number, name, version))
-                await self._router.send_control(rank, _QUESTIONS, question)
-                await self._read_reply(rank, number, target)
-            except NotSavedError:
-                raise
-            except BaseException:
-                if not self._router.is_closed:
-                    self._router.spawn(self._withdraw(rank, number))
-                raise
-        return await target.result()
+    def request(
+        self, call: PeerCall[Any], name: str, version: Version, target: ReceiveBuffer
+    ) -> Steps[Any]:
+        number, rank = next(self._numbers), call.route.rank
+        reply = _messages.post_receive(call, self._reply_route(call.route, number), target)
+        asking = self._routes.rank.to_bytes(4) + msgpack.packb((number, name, version))
+        route = self._routes.get(QUESTION, rank, "")
+        question = call.post(route, _messages.UNATTENDED, asking, b"")
+        try:
+            misfit = yield from _messages.fill(call, reply, target)
+        except BaseException:
+            if question.sent:
+                with self._lock:
+                    waiting = (each for each in (*self._unanswered, reply) if each.state == WAITING)
+                    self._unanswered = list(waiting)
+            raise
+        if misfit is not None and misfit.text:
+            raise NotSavedError(misfit.text)
+        if misfit is not None:
+            raise MismatchError(
+                f"rank {rank} saved {misfit}, but out is {target.out}. "
+                "Pass an out of that dtype and shape, or none."
+            )
+        reply.take()
+        yield from target.store()
+        return target.result()
 
-    async def _read_reply(self, rank: int, number: int, target: ReceiveBuffer) -> None:
-        channel = (rank, _REPLIES)
-        while True:
-            match (reply := await self._channels.peek(channel)).note:
-                case (answered, str() | None as miss) if answered == number:
-                    break
-            if await self._channels.read(channel, None):  # It answers an interrupted request.
-                self._channels.drop(channel)
-        if miss is not None:
-            self._channels.drop(channel)
-            raise NotSavedError(miss)
-        if not target.fits(reply.spec):
-            advice = "Pass an out of that dtype and shape, or none."
-            raise target.mismatch(reply.spec, rank, "saved", advice)
-        if not await self._channels.read(channel, target.space(reply.spec)):
-            raise KungFuError(f"rank {rank} gave up its reply")
-        self._channels.drop(channel)
-
-    async def _withdraw(self, rank: int, number: int) -> None:
-        """Cancels a request, so that its owner frees the answer now, and not at our next one."""
-        withdrawal = msgpack.packb((number, None, None))
-        with suppress(KungFuError, TimeoutError):
-            async with asyncio.timeout(1):
-                await self._router.send_control(rank, _QUESTIONS, withdrawal)
-
-    def _on_question(self, rank: int, question: bytes) -> None:
+    async def answer(self, rank: int, question: bytes) -> None:
         match msgpack.unpackb(question):
-            case [int() as number, str() | None as name, int() | str() | None as version]:
+            case [int() as number, str() as name, int() | str() | None as version]:
                 pass
             case _:
                 raise KungFuError(f"rank {rank} sent a garbled request")
-        if rank in self._replies and self._replies[rank][0] <= number:
-            self._replies.pop(rank)[1].cancel()
-        if name is not None:
-            task = self._router.spawn(self._reply(rank, number, name, version))
-            self._replies[rank] = number, task
+        with self._lock:
+            _, source = self._values.get(name, {}).get(version, (0, None))
+            miss = b"" if source else self._explain_miss(name, version).encode()
+        if source is None:
+            source = SendBuffer(b"", dtype=MISS)
+        route = self._reply_route(self._routes.get(REPLY, rank, ""), number)
+        reply = PeerCall(
+            self._calls, route._replace(recorder=(0, None)), math.inf, _messages.send, source, miss
+        )
+        with suppress(KungFuError):
+            await reply.run_on_loop()
 
-    async def _reply(self, rank: int, number: int, name: str, version: Version) -> None:
-        with Turn(self._wait_lists, ("reply", rank)) as turn, suppress(KungFuError):
-            await turn.wait()
-            source = self._values.get(name, {}).get(version)
-            miss = self._explain_miss(name, version) if source is None else None
-            await self._channels.send((rank, _REPLIES), source or SendBuffer(b""), (number, miss))
+    def _reply_route(self, route: Route, number: int) -> Route:
+        return route._replace(key=f"{self._routes.prefix}{REPLY.space}{number}".encode())
 
     def _explain_miss(self, name: str, version: Version) -> str:
-        owner = f"rank {self._router.rank}"
+        owner = f"rank {self._routes.rank}"
         if name in self._values:
             held = ", ".join(map(_spell, self._values[name]))
             return (

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kungfu as kf
-from kungfu.native import Journal, RecordedCall, journal_file
+from kungfu.native import Journal, address_of, journal_file, journal_label, record_call
 from kungfu.native.journal_file import (
     ENTRY,
     FORMAT,
@@ -25,6 +25,10 @@ from kungfu.native.journal_file import (
 from support.jobs import ranks, report
 
 
+def record(recorder, label):
+    return record_call((address_of(recorder), recorder), journal_label(label))
+
+
 @pytest.fixture
 def journal():
     journal = Journal("", is_precise=True)
@@ -34,9 +38,9 @@ def journal():
 
 def test_the_oldest_open_call_is_shown_in_whatever_order_calls_end(journal):
     recorder = journal.recorder("world", is_collective=True)
-    notes = {label: RecordedCall(recorder, label) for label in "abcd"}
+    notes = {label: record(recorder, label) for label in "abcd"}
     for ending, oldest in ["ba", "ac", "dc"]:
-        notes.pop(ending).end(has_failed=ending == "a")
+        notes.pop(ending).end(ending == "a")
         track = journal.file.tracks()[0]
         assert (track.oldest.label, track.open, track.begun) == (oldest, len(notes), 4)
     entries, lost = journal.file.take_entries()
@@ -49,7 +53,7 @@ def test_a_reader_that_is_overtaken_counts_what_it_lost_and_takes_nothing_torn(j
 
     def write():
         for number in range(total):
-            RecordedCall(recorder, str(number)).end(has_failed=False)
+            record(recorder, str(number)).end(False)
 
     (writer := threading.Thread(target=write)).start()
     numbers, lost = [], 0
@@ -103,7 +107,7 @@ def test_an_entry_is_taken_only_if_every_store_to_it_is_visible(journal):
     recorder, file = journal.recorder("world", is_collective=True), journal.file
     versions = []
     for number in range(SHORT_RING + 1):
-        RecordedCall(recorder, f"call {number} " * 9).end(has_failed=bool(number))
+        record(recorder, f"call {number} " * 9).end(bool(number))
         versions.append(os.pread(file.descriptor, ENTRY.size, file.ring_offset(0)))
     old, new = versions[0], versions[-1]
     for start in range(0, len(new), 4):
@@ -118,9 +122,9 @@ def test_an_open_call_that_is_half_written_is_not_shown(journal):
     recorder, file = journal.recorder("world", is_collective=True), journal.file
     versions = []
     for letter in "ab":
-        note = RecordedCall(recorder, letter * 60)
+        note = record(recorder, letter * 60)
         versions.append(os.pread(file.descriptor, TRACK.size, HEADER_BYTES))
-        note.end(has_failed=False)
+        note.end(False)
     shown = set()
     for cut in range(TRACK.size + 1):
         os.pwrite(file.descriptor, versions[1][:cut] + versions[0][cut:], HEADER_BYTES)
@@ -132,9 +136,7 @@ def test_long_text_is_cut_and_tracks_are_reused(journal):
     recorders = [journal.recorder(f"group {n}", is_collective=True) for n in range(TRACKS + 1)]
     assert [bool(recorder) for recorder in recorders] == [True] * TRACKS + [False]
     journal.release(recorders[5])
-    RecordedCall(journal.recorder("later", is_collective=True), "\0" + "é" * 99).end(
-        has_failed=False
-    )
+    record(journal.recorder("later", is_collective=True), "\0" + "é" * 99).end(False)
     assert journal.file.tracks()[5].group == "later"
     assert journal.file.take_entries()[0][0].label == "\\0" + "é" * 29 + "..."
 

@@ -11,16 +11,15 @@ from functools import cache, partial
 
 from kungfu.native import lib
 from kungfu.transport.addresses import host_of, join_address, tcp_endpoints, unix_endpoint
+from kungfu.transport.connections._channel import GOODBYE_FRAME
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Intent, Purpose
 from kungfu.transport.connections._link import ResumableLink, Stream
 from kungfu.transport.connections._link_table import LinkTable
 from kungfu.transport.connections._stream import ByteStream, connect_by_tcp
 from kungfu.transport.connections._tcp import reset_on_close
 from kungfu.transport.errors import HandshakeError
-from kungfu.transport.protocol.frames import GOODBYE, encode
 from kungfu.transport.timers import Deadline
 
-_GOODBYE = encode(GOODBYE)
 _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.5
 # Enough for one lost SYN, yet short, so that a dark address does not hide the next. It grows.
@@ -101,7 +100,7 @@ class Dialler:
         except BaseException as error:
             # The peer may count the connection already, and take a bare end for a crash.
             if not isinstance(error, OSError | HandshakeError) and not self._resources.abandoned:
-                last_words = _GOODBYE if purpose.lane is None else b""
+                last_words = GOODBYE_FRAME if purpose.lane is None else b""
                 if link is not None:
                     link.abort(stream, last_words)
                 elif last_words:

@@ -16,14 +16,10 @@ from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.connections._tcp import LinkTimes, set_keepalive
 from kungfu.transport.connections._tls import SAME_ENCRYPTION, TlsContext
 from kungfu.transport.errors import HandshakeError
+from kungfu.transport.kinds import WATCH, Kind
 from kungfu.transport.protocol import ForeignProtocolError, Handshake, check_membership
-from kungfu.transport.protocol.frames import Kind
 
 logger = logging.getLogger("kungfu")
-
-# A fourth kind of connection, which stays idle. Keepalive runs on it even while the others wait
-# for a peer that is not reading.
-WATCH = 3
 
 
 @dataclass(frozen=True)

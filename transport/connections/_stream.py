@@ -50,11 +50,6 @@ class ByteStream:
     def watch(self, events: int, callback: Callable[[], None] | None = None) -> None:
         self.plain.watch(events, callback)
 
-    def fail(self, code: int) -> None:
-        """Ends the stream for both sides. The user gets what has been received first."""
-        with contextlib.suppress(OSError):
-            self.plain.socket.shutdown(socket.SHUT_RDWR)
-
     def encrypt(self, context: TlsContext, *, server: bool) -> None:
         self.tls = lib.kf_tls_new(context.native, self.wire.fd, server)
         if not self.tls:

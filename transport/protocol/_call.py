@@ -12,9 +12,9 @@ class RouterCall:
         """Lets go of the caller's buffer, and gives back whatever the call had claimed."""
         raise NotImplementedError
 
-    def progress(self) -> str:
-        """How far the call got, for the message of a timeout."""
-        return ""
+    def progress(self) -> tuple[str, OSError | None]:
+        """How far the call got, and why its dial last failed, for the error of a timeout."""
+        return "", None
 
     def finish(self, error: BaseException | None = None) -> None:
         self.done, self.error = True, error

@@ -1,8 +1,10 @@
 """The `Router`: its public calls, its table of peers, and what other layers may ask of it."""
 
+from kungfu.transport.routing._peers import PeerTable as PeerTable
 from kungfu.transport.routing._router import close_hooks as close_hooks
 from kungfu.transport.routing._router import link_fault_hooks as link_fault_hooks
 from kungfu.transport.routing._router import link_timeout_of as link_timeout_of
 from kungfu.transport.routing._router import open_resumable_lane as open_resumable_lane
+from kungfu.transport.routing._router import peers_of as peers_of
 from kungfu.transport.routing._router import raise_for_other_release as raise_for_other_release
 from kungfu.transport.routing._router import stats_of as stats_of

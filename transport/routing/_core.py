@@ -1,19 +1,19 @@
 """The parts of a router: its peers, its listener, and the calls in progress."""
 
 import asyncio
-from collections.abc import Callable
 
+from kungfu.native import lib
 from kungfu.transport.connections._dialler import Dialler
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
-from kungfu.transport.connections._lanes import Lane, LaneAcceptor
+from kungfu.transport.connections._lanes import Lane, LaneAcceptor, OpenLane
 from kungfu.transport.connections._link import Stream
 from kungfu.transport.connections._link_table import LinkTable
 from kungfu.transport.connections._listener import Listener
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.errors import TransportError, TransportTimeoutError
-from kungfu.transport.protocol import Mailbox, Send
 from kungfu.transport.protocol._call import RouterCall
-from kungfu.transport.routing._peers import Peer, PeerTable
+from kungfu.transport.routing._mailbox import Mailbox
+from kungfu.transport.routing._peers import LaneCall, Peer, PeerTable
 
 # Calls that need not wait still yield now and then, so a tight loop starves no other task.
 _CALLS_PER_YIELD = 64
@@ -25,38 +25,35 @@ class RouterCore:
     def __init__(self, handshaker: Handshaker, family: int, timeout: float) -> None:
         self.why_unusable: str | None = "has not started. Use `async with`, or await start()."
         self.started_at = 0.0
-        self.resources, self.mailbox, self.lanes = RouterResources(), Mailbox(), LaneAcceptor()
+        self.resources, self.lanes = RouterResources(), LaneAcceptor()
+        self.mailbox = Mailbox(self.resources)
         self.links = LinkTable(self.resources, handshaker, family)
         self.dialler = Dialler(self.links, handshaker, family)
         self.peers = PeerTable(self.resources, self.dialler, self.mailbox, self.lanes)
         self.listener = Listener(self.links, handshaker, family, timeout, self.lanes, self._on_peer)
-        self._calls: set[RouterCall] = set()
-        self._calls_until_yield = _CALLS_PER_YIELD
+        self.mailbox.on_peer = self.peers.on_notice
+        self.calls_until_yield = _CALLS_PER_YIELD
 
     async def run(
         self,
-        call: RouterCall,
+        call: LaneCall,
         address: str,
         timeout: float,
         action: str,
         watch_after: float | None = None,
     ) -> None:
-        """Begins a call that depends on the peer at `address`, and waits for it."""
+        """Begins a call for a lane with the peer at `address`, and waits for it."""
         peer = self.peers.get(address)
         peer.begin(call)
         if call.done:
             await self.wait(call, timeout, action)
             return
         peer.calls[call] = None
-        timer = None
-        if watch_after == 0:
-            peer.watch()
-        elif watch_after is not None:
-            timer = self.resources.loop.call_later(watch_after, peer.watch)
+        timer = watch_after and self.resources.loop.call_later(watch_after, peer.watch)
         try:
             await self.wait(call, timeout, action, peer)
         finally:
-            if timer is not None and not self.resources.abandoned:
+            if timer and not self.resources.abandoned:
                 timer.cancel()
             self.peers.by_address.get(peer.address, peer).calls.pop(call, None)
 
@@ -67,17 +64,18 @@ class RouterCore:
         try:
             if not call.done:
                 await self._sleep(call, timeout)
-            elif self._calls_until_yield:
-                self._calls_until_yield -= 1
+            elif self.calls_until_yield:
+                self.calls_until_yield -= 1
             else:
-                self._calls_until_yield = _CALLS_PER_YIELD
+                self.calls_until_yield = _CALLS_PER_YIELD
                 await asyncio.sleep(0)
         except BaseException:
             if not self.resources.abandoned:
                 call.retract()
             raise
         if not call.done:
-            status, cause = (peer and peer.dial_status(call)) or (call.progress(), None)
+            needs = call if isinstance(call, OpenLane) else lib.KF_RECEIVES
+            status, cause = (peer and peer.dial_report(needs)) or call.progress()
             text = f"{action} timed out after {timeout:g} s. {status}"
             call.retract()
             raise TransportTimeoutError(text.rstrip()) from cause
@@ -94,12 +92,10 @@ class RouterCore:
 
         call.wake = wake
         timer = loop.call_later(timeout, wake)
-        self._calls.add(call)
         try:
             await woken
         finally:
             call.wake = None
-            self._calls.discard(call)
             if not self.resources.abandoned:
                 timer.cancel()
 
@@ -108,12 +104,12 @@ class RouterCore:
         self.resources.cancel_tasks(spared=self.links.resuming)
         peers = set(self.peers.by_address.values())
         channels = [channel for peer in peers for channel in peer.channels]
-        outboxes = {channel.outbox for channel in channels}
         lanes = list(self.lanes.open)
         for peer in peers:
             peer.why_leaving = peer.why_leaving or "this router was closed"
-        # Sends that have a connection get their chance to be flushed.
-        self._fail_calls(unless=lambda call: isinstance(call, Send) and call.outbox in outboxes)
+            for call in list(peer.calls):
+                call.fail(TransportError("the router was closed during the call"))
+        self.mailbox.begin_closing()
         try:
             await asyncio.gather(
                 *(channel.leave(timeout) for channel in channels),
@@ -136,13 +132,7 @@ class RouterCore:
             for peer in peers:
                 peer.stop_timer()
                 peer.channels.clear()
-            self._fail_calls(unless=lambda call: False)
-            self.mailbox.clear()
-
-    def _fail_calls(self, unless: Callable[[RouterCall], bool]) -> None:
-        for call in list(self._calls):
-            if not unless(call):
-                call.fail(TransportError("the router was closed during the call"))
+            self.mailbox.close()
 
     def _on_peer(self, stream: Stream, identity: Identity, purpose: Purpose) -> None:
         peer = self.peers.identify(identity, stream)

@@ -6,74 +6,78 @@ import logging
 import math
 from collections.abc import Callable
 
+from kungfu.native import lib, post_transfer
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol._mailbox import Receive, Topic
-from kungfu.transport.protocol.frames import Kind
 from kungfu.transport.routing._core import RouterCore
+from kungfu.transport.routing._message_call import MessageCall
+from kungfu.transport.routing._peers import Peer
 
 logger = logging.getLogger("kungfu")
 
 Handler = Callable[[str, bytes], object]
 
+_PROBE = lib.KF_CONTROL | lib.KF_PROBES | lib.KF_UNATTENDED
+_RECEIVE = lib.KF_CONTROL | lib.KF_RECEIVES | lib.KF_UNATTENDED
+
 
 class ControlHandlers:
     def __init__(self, core: RouterCore) -> None:
-        self._core, self._mailbox = core, core.mailbox
-        self._handlers: dict[Topic, Handler] = {}
-        self._serving: dict[tuple[str, Topic], Receive | None] = {}
-        core.mailbox.on_unclaimed = self._on_unclaimed
+        self._core = core
+        self._handlers: dict[bytes, Handler] = {}
+        self._serving: dict[tuple[Peer, bytes], MessageCall | None] = {}
+        core.mailbox.on_control = self._on_unclaimed
 
     def set(self, name: bytes, handler: Handler | None) -> None:
-        topic = (Kind.CONTROL, name)
         if handler is not None:
-            self._handlers[topic] = handler
-            for peer in self._mailbox.senders(topic):
-                self._on_unclaimed(peer, topic)
+            self._handlers[name] = handler
+            if self._core.why_unusable is None:
+                lib.kf_mailbox_repeat_notices(self._core.mailbox.native, name, len(name))
             return
-        self._handlers.pop(topic, None)
+        self._handlers.pop(name, None)
         for (_, served), receive in self._serving.items():
-            if served == topic and receive is not None:
+            if served == name and receive is not None:
                 receive.retract()
                 receive.finish(TransportError("the handler was removed"))
 
-    def _has_work(self, peer: str, topic: Topic) -> bool:
-        is_handled = topic in self._handlers and self._core.why_unusable is None
-        return is_handled and self._mailbox.holds(peer, topic)
+    def _has_work(self, peer: Peer, name: bytes) -> bool:
+        if name not in self._handlers or self._core.why_unusable is not None:
+            return False
+        return bool(post_transfer(peer.handle, _PROBE, name, None, b"").state == lib.KF_TRANSFERRED)
 
-    def _on_unclaimed(self, peer: str, topic: Topic) -> None:
-        if self._has_work(peer, topic) and (peer, topic) not in self._serving:
-            self._serving[peer, topic] = None
-            self._core.resources.spawn(self._serve(peer, topic))
+    def _on_unclaimed(self, number: int, name: bytes) -> None:
+        peer = self._core.peers.by_number.get(number)
+        if peer is not None and (peer, name) not in self._serving and self._has_work(peer, name):
+            self._serving[peer, name] = None
+            self._core.resources.spawn(self._serve(peer, name))
 
-    async def _serve(self, peer: str, topic: Topic) -> None:
+    async def _serve(self, peer: Peer, name: bytes) -> None:
         try:
-            while self._has_work(peer, topic):
-                if (data := await self._receive(peer, topic)) is not None:
-                    await self._handle(peer, topic, data)
+            while self._has_work(peer, name):
+                if (data := await self._receive(peer, name)) is not None:
+                    await self._handle(peer.address, name, data)
         finally:
-            del self._serving[peer, topic]
+            del self._serving[peer, name]
 
-    async def _receive(self, peer: str, topic: Topic) -> bytes | None:
+    async def _receive(self, peer: Peer, name: bytes) -> bytes | None:
         """Receives the message that is on its way, or, if that is withdrawn, the next one."""
-        receive = self._serving[peer, topic] = Receive(self._mailbox, topic, None)
+        transfer = post_transfer(peer.handle, _RECEIVE, name, None, b"")
+        receive = MessageCall(self._core.peers, transfer, _RECEIVE, peer.address)
+        self._serving[peer, name] = receive
         try:
-            await self._core.run(receive, peer, math.inf, "a control handler")
+            await self._core.wait(receive, math.inf, "a control handler")
         except TransportError:
             return None
         finally:
-            self._serving[peer, topic] = None
-        assert receive.message is not None
-        return bytes(receive.message.take())
+            self._serving[peer, name] = None
+        return bytes(transfer.take())
 
-    async def _handle(self, peer: str, topic: Topic, data: bytes) -> None:
+    async def _handle(self, peer: str, name: bytes, data: bytes) -> None:
         try:
-            outcome = self._handlers[topic](peer, data)
+            outcome = self._handlers[name](peer, data)
             if inspect.isawaitable(outcome):
                 await outcome
         except (Exception, asyncio.CancelledError):
             # Unless this task is the one cancelled, the handler only awaited something that was.
             if (task := asyncio.current_task()) is not None and task.cancelling():
                 raise
-            logger.exception(
-                "the handler for %r failed on a message from %s", topic[1].decode(), peer
-            )
+            logger.exception("the handler for %r failed on a message from %s", name.decode(), peer)

@@ -8,21 +8,23 @@ end sends on the one it got first, which keeps its messages in order.
 
 import asyncio
 import time
-from collections import defaultdict, deque
+from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
+from typing import Any
 
+from kungfu.native import address_of, ffi, lib
 from kungfu.transport.addresses import normalise, split_address
 from kungfu.transport.connections._channel import MessageChannel
 from kungfu.transport.connections._dialler import Dialler
-from kungfu.transport.connections._handshaker import WATCH, Identity, Purpose
+from kungfu.transport.connections._handshaker import Identity, Purpose
 from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneAcceptor, OpenLane
 from kungfu.transport.connections._link import Stream
 from kungfu.transport.connections._resources import RouterResources
-from kungfu.transport.errors import HandshakeError, PeerGoneError
-from kungfu.transport.protocol import Inbox, Mailbox, Receive
-from kungfu.transport.protocol._call import RouterCall
-from kungfu.transport.protocol._outbox import Outbox, Outgoing
+from kungfu.transport.errors import HandshakeError, PeerGoneError, TransportError
+from kungfu.transport.kinds import WATCH
+from kungfu.transport.routing._mailbox import Mailbox
 
 # A server may see any number of clients come and go.
 _MOST_REMEMBERED_GONE = 16384
@@ -31,23 +33,31 @@ _MOST_REMEMBERED_GONE = 16384
 _GRACE_STEPS = 5
 _GRACE_STEP = 0.05
 
+LaneCall = OpenLane | AcceptLane
+DialReport = tuple[str, OSError | None]
+
 
 class Peer:
     """One other router: the connections to it, the calls that need it, and whether it is gone."""
 
-    def __init__(self, table: "PeerTable", address: str) -> None:
-        self._table, self.address = table, address
+    def __init__(self, table: "PeerTable", address: str, number: int) -> None:
+        self._table, self.address, self.number = table, address, number
+        if not (native := lib.kf_peer_new(table.mailbox.native, number)):
+            raise MemoryError("no memory is left for a peer")
+        self.native: Any = ffi.gc(native, lib.kf_peer_release)
+        self.handle = address_of(native)  # for `post_transfer`, on any thread
         self.channels: set[MessageChannel] = set()
         # Oldest first: should this turn out to be another peer's alias, they begin again in order.
-        self.calls: dict[RouterCall, None] = {}
+        self.calls: dict[LaneCall, None] = {}
         self.why_leaving: str | None = None
         self.is_gone = False
         self._incarnation: bytes | None = None
         self._left_at = 0.0
-        self._outboxes: dict[int, Outbox] = defaultdict(Outbox)
+        self._last_reason = ""  # Outlasts the coming of another router to this address.
+        self.refusal: Exception = HandshakeError()
         self._connected: set[int] = set()
         self._dials: dict[int | OpenLane, asyncio.Task[None]] = {}
-        self._dial_reports: dict[int | OpenLane, tuple[str, OSError | None]] = {}
+        self._dial_reports: dict[int | OpenLane, DialReport] = {}
         self._grace: asyncio.TimerHandle | None = None
         # The open streams, and what closed ones sent and received. Other threads read it whole.
         self._traffic: tuple[list[Stream], int, int] = [], 0, 0
@@ -69,45 +79,46 @@ class Peer:
         return sent + sum(k.sent for k in links), received + sum(k.received for k in links)
 
     def gone_error(self) -> PeerGoneError:
-        return PeerGoneError(f"{self.address} is gone: {self.why_leaving}", self.address)
+        return PeerGoneError(f"{self.address} is gone: {self._last_reason}", self.address)
 
-    def dial_status(self, call: RouterCall) -> tuple[str, OSError | None] | None:
-        """The state and the last error of the dial that `call` waits on, if there is one."""
-        for key, report in self._dial_reports.items():
-            if isinstance(key, OpenLane):
-                if key is call:
-                    return report
-            elif key not in self._connected and self._depends_on(call, key):
-                return report
-        return None
+    def dial_report(self, needs: int | OpenLane) -> DialReport | None:
+        """The state and last error of the dial that a lane, or a transfer of this mode, needs."""
+        reports = self._dial_reports.copy()
+        if isinstance(needs, OpenLane):
+            return reports.get(needs)
+        if not needs & lib.KF_RECEIVES:
+            return None if (kind := needs & WATCH) in self._connected else reports.get(kind)
+        for_messages = (report for key, report in reports.items() if isinstance(key, int))
+        return None if self.channels else next(for_messages, None)
 
-    def _depends_on(self, call: RouterCall, kind: int) -> bool:
-        if isinstance(call, Outgoing):
-            return call.outbox is self._outboxes.get(kind)
-        return not self.channels and not isinstance(call, OpenLane)
-
-    def begin(self, call: RouterCall) -> None:
+    def begin(self, call: LaneCall) -> None:
         """Hands the call to what serves it. What has arrived is given out even if the peer left."""
-        if isinstance(call, Receive):
-            self._table.mailbox.post(call, self.address)
-        elif isinstance(call, AcceptLane):
+        if isinstance(call, AcceptLane):
             self._table.lanes.post(call, self.address)
         elif self.why_leaving is not None:
             call.finish(self.gone_error())
-        elif isinstance(call, Outgoing):
-            if call.kind not in self._connected:
-                self._dial(call.kind)
-            self._outboxes[call.kind].submit(call)
-        elif isinstance(call, OpenLane):
+        else:
             call.task = self._start_dial(call, call.purpose)
         if self.is_gone:
             call.fail(self.gone_error())
 
+    def look(self, wanted: int) -> None:
+        """Acts on the mailbox's notice: of channels that changed, and a bit for each to dial."""
+        for channel in list(self.channels):
+            channel.look()
+        for kind in range(WATCH):
+            if wanted >> kind & 1 and self.why_leaving is None:
+                self._dial(kind)
+        self.watch()
+
     def watch(self) -> None:
         """Makes sure of a connection, because only a connection can tell of the peer's death."""
         is_dialling = any(isinstance(key, int) for key in self._dials)
-        if self.calls and not self.channels and not is_dialling and self.why_leaving is None:
+        if not (self.channels or is_dialling or self.why_leaving) and self._is_needed():
             self._dial(WATCH)
+
+    def _is_needed(self) -> bool:
+        return bool(self.calls or lib.kf_peer_look(self.native).has_transfers)
 
     def note_incarnation(self, identity: Identity) -> None:
         """Starts afresh if another router has replaced the one that we knew at this address."""
@@ -123,22 +134,26 @@ class Peer:
             self._mark_gone()
             self._dials.update(dials.items())
             self.why_leaving, self.is_gone = None, False
+            lib.kf_peer_set_state(self.native, lib.KF_PRESENT)
         self._incarnation = identity.incarnation
 
     def attach(self, stream: Stream, kind: int) -> None:
         if self.is_gone:
             stream.close()
             return
-        outbox = Outbox() if kind in self._connected else self._outboxes[kind]
+        try:
+            self.channels.add(MessageChannel(stream, self.native, kind, self._on_channel_end))
+        except OSError as error:
+            stream.close()
+            return self.lose(f"its connection could not be used: {error.strerror}")
         self._connected.add(kind)
-        inbox = Inbox(self.address, kind, self._table.mailbox, outbox)
-        self.channels.add(MessageChannel(stream, inbox, outbox, self._on_channel_end))
 
     def lose(self, reason: str, *, orderly: bool = False) -> None:
         if self.is_gone:
             return
         if self.why_leaving is None:
-            self.why_leaving, self._left_at = reason, time.monotonic()
+            self.why_leaving, self._last_reason, self._left_at = reason, reason, time.monotonic()
+            lib.kf_peer_set_state(self.native, lib.KF_LEAVING)
         if not self.channels and not self._dials:
             self._mark_gone()
         # After a goodbye, the other connections may take their time to flush.
@@ -169,7 +184,7 @@ class Peer:
                 task.cancel()
         self._dials.clear()
         self._dial_reports.clear()
-        self._outboxes.clear()
+        lib.kf_peer_set_state(self.native, lib.KF_GONE)
         self._connected.clear()
         for call in list(self.calls):
             call.fail(self.gone_error())
@@ -193,7 +208,11 @@ class Peer:
         def is_wanted() -> bool:
             if self.why_leaving or key in self._connected:
                 return False
-            return not key.done if isinstance(key, OpenLane) else bool(self.calls or self.channels)
+            return (
+                not key.done
+                if isinstance(key, OpenLane)
+                else bool(self.channels) or self._is_needed()
+            )
 
         def report(status: str, failure: OSError | None) -> None:
             self._dial_reports[key] = status, failure
@@ -237,8 +256,10 @@ class Peer:
         if isinstance(key, OpenLane):
             key.finish(error)
         elif key not in self._connected:
+            self.refusal = error
+            lib.kf_peer_refuse(self.native, key)
             for call in list(self.calls):
-                if self._depends_on(call, key):
+                if not self.channels and isinstance(call, AcceptLane):
                     call.fail(type(error)(*error.args))
 
 
@@ -252,26 +273,47 @@ class PeerTable:
     lanes: LaneAcceptor
     # A peer appears under each spelling of its address that has been used.
     by_address: dict[str, Peer] = field(default_factory=dict)
+    by_number: dict[int, Peer] = field(default_factory=dict)
+    _numbers: "count[int]" = field(default_factory=lambda: count(1))
     _gone: deque[Peer] = field(default_factory=deque)
 
     def get(self, address: str) -> Peer:
-        """The peer at `address`, which is made on first use."""
+        """The peer at `address`, which is made on first use. For any thread."""
         if isinstance(address, str) and address in self.by_address:
             return self.by_address[address]
         if split_address(address)[1] == 0:
             raise ValueError(f"{address} has no port. Use the .address of the started router.")
-        address = normalise(address)
-        if address not in self.by_address:
-            self.by_address[address] = Peer(self, address)
-        return self.by_address[address]
+        return self._find_or_add(normalise(address))
+
+    def _find_or_add(self, address: str) -> Peer:
+        if (peer := self.by_address.get(address)) is None:
+            new = Peer(self, address, next(self._numbers))
+            self.by_number[new.number] = new
+            if (peer := self.by_address.setdefault(address, new)) is not new:
+                del self.by_number[new.number]
+        return peer
+
+    def error_for(self, state: int, address: str | None) -> Exception:
+        """Why a transfer ended with KF_PEER_GONE, KF_REFUSED or KF_CLOSED. For any thread."""
+        if address is None or state not in (lib.KF_PEER_GONE, lib.KF_REFUSED):
+            return TransportError("the router was closed during the call")
+        peer = self.get(address)
+        refusal = peer.refusal
+        return peer.gone_error() if state == lib.KF_PEER_GONE else type(refusal)(*refusal.args)
+
+    def on_notice(self, number: int, wanted: int) -> None:
+        if (peer := self.by_number.get(number)) is not None:
+            peer.look(wanted)
 
     def identify(self, identity: Identity, stream: Stream, dialled: Peer | None = None) -> Peer:
         """The peer on a new stream. If we dialled another address, that one becomes an alias."""
-        peer = self.by_address.setdefault(identity.address, Peer(self, identity.address))
+        peer = self._find_or_add(identity.address)
         peer.note_incarnation(identity)
         peer.count_traffic(stream)
         if dialled is not None and dialled is not peer:
             self.by_address[dialled.address] = peer
+            self.by_number.pop(dialled.number, None)
+            lib.kf_peer_merge(dialled.native, peer.native)
             calls, dialled.calls = dialled.calls, {}
             peer.calls.update(calls)
             for call in calls:
@@ -287,4 +329,7 @@ class PeerTable:
     def remember_gone(self, peer: Peer) -> None:
         self._gone.append(peer)
         if len(self._gone) > _MOST_REMEMBERED_GONE and (oldest := self._gone.popleft()).is_gone:
+            if lib.kf_peer_look(oldest.native).has_messages:
+                return self._gone.append(oldest)
             self.by_address.pop(oldest.address, None)
+            self.by_number.pop(oldest.number, None)

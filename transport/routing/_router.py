@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple, Self, overload
 
-from kungfu.native import ffi
+from kungfu.native import ffi, lib, post_transfer
 from kungfu.transport.addresses import advertised, host_of
 from kungfu.transport.arguments import (
     check_kind,
@@ -25,14 +25,19 @@ from kungfu.transport.connections._lanes import AcceptLane, Lane, OpenLane
 from kungfu.transport.connections._tcp import LinkTimes
 from kungfu.transport.connections._tls import TLS, TlsContext
 from kungfu.transport.errors import TransportError
-from kungfu.transport.protocol import Ping, Receive, Send
-from kungfu.transport.protocol.frames import LARGEST_CONTROL_MESSAGE, Kind
+from kungfu.transport.kinds import Kind
 from kungfu.transport.routing._core import RouterCore
 from kungfu.transport.routing._handlers import ControlHandlers, Handler
+from kungfu.transport.routing._message_call import MessageCall
+from kungfu.transport.routing._peers import PeerTable
 from kungfu.transport.secret import default_secret
 
 # A lane usually comes sooner, and then no connection is spent on watching its peer.
 _WATCH_LANE_PEER_AFTER = 0.25
+_SEND = lib.KF_SENDS | lib.KF_UNATTENDED
+_RECEIVE = lib.KF_RECEIVES | lib.KF_UNATTENDED | lib.KF_ASKS_BUFFER
+_PING = lib.KF_CONTROL | lib.KF_PINGS | lib.KF_UNATTENDED
+_TRANSFERRED = lib.KF_TRANSFERRED
 
 _started: "weakref.WeakSet[Router]" = weakref.WeakSet()
 
@@ -112,11 +117,13 @@ class Router:
         core.resources.loop = asyncio.get_running_loop()
         _started.add(self)
         try:
+            core.mailbox.open()
             address = await core.listener.bind(self._bind, self._advertise)
             if self._closed is not None:
                 raise TransportError("the router was closed while it started")
         except BaseException:
             core.listener.close()
+            core.mailbox.close()
             _started.discard(self)
             raise
         self._handshaker.address = address
@@ -148,6 +155,7 @@ class Router:
         self._core.why_unusable = "belongs to the process that this one was forked from"
         if self in _started:
             self._core.resources.abandon()
+            self._core.mailbox.abandon_after_fork()
         for lane in self._core.lanes.open:
             # The child lacks the rings' memory, and may have caught a link's lock held.
             lane.link.incoming = lane.link.outgoing = lane.link.resumable = ffi.NULL
@@ -163,13 +171,19 @@ class Router:
     ) -> None:
         """Sends, and returns when `payload` may be reused. A large one waits for its receiver."""
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
-        call = Send(encode_name(name), readable_bytes(payload), check_kind(kind))
-        if kind is Kind.CONTROL and len(call.payload) > LARGEST_CONTROL_MESSAGE:
+        key, mode = encode_name(name), _SEND | check_kind(kind)
+        data = payload if type(payload) is bytes else readable_bytes(payload)
+        if len(data) > lib.KF_LARGEST_CONTROL and kind is Kind.CONTROL:
             raise ValueError(
-                f"a control message may take {LARGEST_CONTROL_MESSAGE} bytes, but {name!r} takes "
-                f"{len(call.payload)}. Send it as Kind.PEER_TO_PEER."
+                f"a control message may take {lib.KF_LARGEST_CONTROL} bytes, but {name!r} takes "
+                f"{len(data)}. Send it as Kind.PEER_TO_PEER."
             )
-        await core.run(call, peer, seconds, f"sending {name!r} to {peer}")
+        transfer = post_transfer(core.peers.get(peer).handle, mode, key, data, b"")
+        if transfer.state == _TRANSFERRED and core.calls_until_yield:
+            core.calls_until_yield -= 1
+        else:
+            call = MessageCall(core.peers, transfer, mode, peer)
+            await core.wait(call, seconds, f"sending {name!r} to {peer}")
 
     @overload
     async def recv(
@@ -199,27 +213,34 @@ class Router:
         """The peer's next message of this name: bytes, or a view of the part of `into` it fills."""
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
         buffer = None if into is None else writable_bytes(into)
-        call = Receive(core.mailbox, (check_kind(kind), encode_name(name)), buffer)
-        await core.run(call, peer, seconds, f"receiving {name!r} from {peer}", watch_after=0)
-        assert call.message is not None
-        return call.message.take()
+        key, mode = encode_name(name), _RECEIVE | check_kind(kind)
+        transfer = post_transfer(core.peers.get(peer).handle, mode, key, buffer, b"")
+        if transfer.state == _TRANSFERRED and core.calls_until_yield:
+            core.calls_until_yield -= 1
+        else:
+            call = MessageCall(core.peers, transfer, mode, peer, name, len(buffer or b""))
+            await core.wait(call, seconds, f"receiving {name!r} from {peer}")
+        data: bytes | memoryview = transfer.take() if buffer is None else buffer[: transfer.take()]
+        return data
 
     async def recv_any(
         self, name: str, *, kind: Kind = Kind.PEER_TO_PEER, timeout: float | None = None
     ) -> tuple[str, bytes]:
         """The oldest message of this name from any peer, after that peer's address."""
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
-        call = Receive(core.mailbox, (check_kind(kind), encode_name(name)), None)
-        core.mailbox.post(call, None)
+        key, mode = encode_name(name), _RECEIVE | check_kind(kind)
+        transfer = post_transfer(core.mailbox.any_peer, mode, key, None, b"")
+        call = MessageCall(core.peers, transfer, mode, None, name)
         await core.wait(call, seconds, f"receiving {name!r} from any peer")
-        assert call.message is not None
-        return call.message.peer, bytes(call.message.take())
+        data = transfer.take()
+        return core.peers.by_number[transfer.sender].address, data
 
     async def ping(self, peer: str, *, timeout: float | None = None) -> float:
         """The seconds of one round trip to the peer's loop, not counting any dialling."""
-        core, seconds, call = self._running(), check_timeout(timeout, self.timeout), Ping()
-        await core.run(call, peer, seconds, f"pinging {peer}")
-        return call.answered_at - call.sent_at
+        core, seconds = self._running(), check_timeout(timeout, self.timeout)
+        transfer = post_transfer(core.peers.get(peer).handle, _PING, b"", None, b"")
+        await core.wait(MessageCall(core.peers, transfer, _PING, peer), seconds, f"pinging {peer}")
+        return transfer.ping_ns / 1e9
 
     def on_control(self, name: str, handler: Handler | None) -> None:
         """Calls `handler(peer, data)`, plain or async, for each control message of this name."""
@@ -301,6 +322,11 @@ async def open_resumable_lane(
 async def raise_for_other_release(router: Router, addresses: Collection[str]) -> None:
     """Waits, and raises HandshakeError if one of `addresses` dials with another release."""
     await router._core.listener.raise_for_other_release(addresses)
+
+
+def peers_of(router: Router) -> PeerTable:
+    """The router's peers and its mailbox, for posting transfers from any thread."""
+    return router._core.peers
 
 
 def link_timeout_of(router: Router) -> float:

@@ -5,7 +5,7 @@ a barrier has arrived after it. So if a barrier finds a receive open, ranks list
 """
 
 from collections import Counter
-from threading import TIMEOUT_MAX, Event
+from typing import Any
 
 import numpy as np
 
@@ -14,47 +14,49 @@ from kungfu._core import Handle, Session
 from kungfu.collective import Collective, operations
 from kungfu.collective.arrays import update_array
 from kungfu.collective.operations import EngineRequest, Operation, Signature
+from kungfu.collective.p2p import PeerCall, Steps
 
 
 class TaggedMessages:
     """Starts a group's sends and receives, and counts them for the barrier."""
 
     def __init__(self, session: Session) -> None:
-        self._session, self._core = session, session.core
+        self._core = session.core
         self._calls = session.core.peer_calls
         # Messages so far, by the other rank and the tag.
         self._sent: Counter[tuple[int, int]] = Counter()
         self._received: Counter[tuple[int, int]] = Counter()
         self._announced: Counter[tuple[int, int]] = Counter()
         # Receives that have not ended, oldest first, with their sources and tags.
-        self._open: dict[Event, tuple[int | None, int]] = {}
+        self._open: dict[PeerCall[Any], tuple[int | None, int]] = {}
 
     def send(self, tensor: Tensor, dst: int, tag: int) -> Handle[None]:
-        sending = self._calls.send(flatten(tensor), dst, name=f"tag {tag}")
-        handle = self._session.start(self._core, sending)
+        handle = self._calls.send(flatten(tensor), dst, name=f"tag {tag}").run_in_background()
         self._sent[dst, tag] += 1
         return handle
 
     def receive(self, tensor: Tensor, src: int | None, tag: int) -> Handle[int]:
         """Starts a receive, whose handle gives the sender's rank."""
-        flat, name, ended = flatten(tensor), f"tag {tag}", Event()
-        if src is None:
-            receiving = self._calls.recv_any(flat, name=name)
+        flat, name = flatten(tensor), f"tag {tag}"
+        if src is not None:
+            call = self._calls.recv(src, name=name, out=flat)
+        elif self._core.layout.size > 1:
+            call = self._calls.recv_any(name, flat)
         else:
-            receiving = self._calls.recv(src, name=name, out=flat)
+            raise ValueError("cannot receive from any other rank: the group has only one")
 
-        async def fill() -> int:
+        def fill(receiving: Steps[Any]) -> Steps[int]:
+            self._open[call] = src, tag
             try:
-                result = await receiving
+                result = yield from receiving
                 write_back(tensor, flat)
-                self._received[sender := result if src is None else src, tag] += 1
+                self._received[sender := result[0] if src is None else src, tag] += 1
                 return sender
             finally:
-                del self._open[ended]
-                ended.set()
+                del self._open[call]
 
-        self._open[ended] = src, tag
-        return self._session.start(self._core, fill())
+        call.steps = fill(call.steps)
+        return call.run_in_background()
 
     def barrier(self) -> Operation[None]:
         """A barrier that also announces what was sent. `await_announced` must follow."""
@@ -74,9 +76,9 @@ class TaggedMessages:
     def await_announced(self) -> None:
         """Waits for each open receive whose message was sent before the last barrier."""
         if announced := self._announced:
-            for ended, (src, tag) in self._open.copy().items():
+            for call, (src, tag) in self._open.copy().items():
                 senders = range(self._core.layout.size) if src is None else [src]
                 if any(announced[each, tag] > self._received[each, tag] for each in senders):
-                    ended.wait(min(self._core.engine.timeout, TIMEOUT_MAX))
+                    call.wait_at_most(None)
             if self._announced is announced:
                 self._announced = Counter()

@@ -4,7 +4,6 @@
  * Whoever gives the role up with calls left hands them to the worker, which starts on first need.
  * The main thread also takes the role from the worker: its core would otherwise stand idle.
  */
-#include <signal.h>
 #include <sys/syscall.h>
 
 #include "engine/state.h"
@@ -98,25 +97,13 @@ static void *run_worker(void *argument) {
     return NULL;
 }
 
-static int start_worker(kf_engine *e) {
-    /* Signals must reach Python's threads, and a new thread inherits our mask. */
-    sigset_t all, before;
-    sigfillset(&all);
-    sigdelset(&all, SIGSEGV);
-    sigdelset(&all, SIGBUS);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&e->threads.worker, NULL, run_worker, e);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    e->threads.has_worker = !error;
-    return error;
-}
-
 /* Releases the lock, and wakes the worker if more than the caller's `own_calls` are open. */
 static void unlock_and_delegate(kf_engine *e, uint64_t own_calls) {
     thread_state *t = &e->threads;
     int needed = t->open_calls > own_calls && role_is_free(t) && !t->is_closing;
     int must_wake = needed && !t->worker_is_paused;
-    int error = needed && !t->has_worker ? start_worker(e) : 0;
+    int error = needed && !t->has_worker ? start_thread(&t->worker, run_worker, e) : 0;
+    t->has_worker |= needed && !error;
     pthread_mutex_unlock(&t->lock);
     if (error) report_fault(&e->control, KF_SYSTEM_FAULT, -1, error);
     else if (must_wake) pthread_cond_signal(&t->work_waiting);

@@ -2,14 +2,10 @@
 #include "engine/state.h"
 
 static void init_threads(thread_state *t) {
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_mutex_init(&t->lock, NULL);
-    pthread_cond_init(&t->call_ended, &monotonic);
     pthread_cond_init(&t->role_free, NULL);
-    pthread_cond_init(&t->work_waiting, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    init_monotonic_condition(&t->call_ended);
+    init_monotonic_condition(&t->work_waiting);
 }
 
 /* Returns 0 if memory is short. */

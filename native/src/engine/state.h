@@ -4,6 +4,7 @@
  * role between threads, under `threads.lock`. */
 #pragma once
 #include "agreement/round.h"
+#include "common/threads.h"
 #include "engine/call.h"
 #include "net/executor.h"
 #include "shm/exchange.h"
@@ -72,7 +73,6 @@ outcome schedule_advance(kf_engine *e);
 
 /* waiting.c */
 int wait_until_unblocked(kf_engine *e, uint64_t now, uint64_t deadline, int is_worker);
-void ask_for_short_time_slices(void);
 
 /* call.c */
 int orphan_call(kf_engine *e, kf_call *c);

@@ -3,31 +3,16 @@
  * It sleeps in poll rather than on a futex, because it may need the board and sockets at once. */
 #include <sched.h>
 #include <sys/eventfd.h>
-#include <sys/syscall.h>
 
 #include "engine/state.h"
 
-/* Waking from sleep costs tens of microseconds, which is little beside a wait this long. A caller
- * yields meanwhile only if it shares its core with a rank: any other busy process that it yields
- * to keeps the core for a whole time slice. */
-#define SPIN_NS 500000
 /* Most waits are over before it is worth seeing where the awaited rank runs. */
 #define BOARD_CORE_CHECK_NS 3000
 #define LANE_CORE_CHECK_NS 15000
 /* The worker shares its core with its rank's Python thread, so it spins less and never yields. */
 #define WORKER_SPIN_NS 50000
-/* The least that the kernel allows. */
-#define WORKER_SLICE_NS 100000
 /* CUDA events have no descriptor to sleep on. */
 #define DEVICE_POLL_NS 100000
-
-static void pause_processor(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
 
 /* Returns the number of descriptors to poll, or 0 if there is no need to sleep after all. */
 static int prepare_to_sleep(kf_engine *e) {
@@ -52,23 +37,6 @@ static int sleep_for(kf_engine *e, uint64_t nanoseconds) {
     atomic_store(&e->control.is_sleeping, 0);
     if (d->board.awaited) board_announce_wait(&d->board, NO_MEMBER);
     return !interrupted;
-}
-
-/* From Linux 6.12, a thread with shorter slices runs as soon as it wakes, rather than after a busy
- * Python thread's slice. Its share of the core stays the same. Older kernels ignore this. */
-void ask_for_short_time_slices(void) {
-    struct {
-        uint32_t size, policy;
-        uint64_t flags;
-        int32_t nice;
-        uint32_t priority;
-        uint64_t runtime, deadline, period;
-    } attributes;
-    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) ||
-        attributes.policy != SCHED_OTHER)
-        return;
-    attributes.runtime = WORKER_SLICE_NS;
-    syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
 /* Other processes can push two ranks onto one core, even where there are cores enough. */

@@ -1,8 +1,8 @@
 #include "net/lane.h"
 
 #include <string.h>
-#include <sys/socket.h>
 
+#include "net/link_waiting.h"
 #include "net/resumable_link.h"
 
 /* Enough to take a small ballot's header and body in one system call. */
@@ -89,10 +89,6 @@ uint64_t lane_receive(lane_set *lanes, int peer, void *data, uint64_t size) {
     return size;
 }
 
-static int descriptor_of(kf_link *link) {
-    return link->resumable ? resumable_descriptor(link) : link->fd;
-}
-
 int lanes_prepare_wait(lane_set *lanes, struct pollfd *polls) {
     int count = 0;
     for (int i = 0; i < lanes->awaited_count; i++) {
@@ -101,16 +97,12 @@ int lanes_prepare_wait(lane_set *lanes, struct pollfd *polls) {
         if (!link) continue;
         int events = kf_link_prepare_wait(link, !!(awaited & POLLIN), !!(awaited & POLLOUT));
         if (!events) return -1;
-        polls[count++] = (struct pollfd){.fd = descriptor_of(link), .events = (short)events};
+        polls[count++] = (struct pollfd){.fd = link_descriptor(link), .events = (short)events};
     }
     return count;
 }
 
 int lanes_share_core(const lane_set *lanes, int core) {
     kf_link *link = lanes->awaited_count ? usable_link(lanes, lanes->awaited_peers[0]) : NULL;
-    /* Within a machine, a packet is received on its sender's core. */
-    int theirs;
-    socklen_t size = sizeof theirs;
-    return link && !getsockopt(descriptor_of(link), SOL_SOCKET, SO_INCOMING_CPU, &theirs, &size) &&
-           theirs == core;
+    return link && link_shares_core(link, core);
 }

@@ -2,14 +2,15 @@
  *
  * Every shared word has one writer. Positions count bytes from the start of the stream.
  *
- * A side that wants to sleep raises its count of sleeps, then looks at the ring once more. The
- * other side moves its position, then looks at that count, and writes one byte to the socket if it
- * has grown. A full fence stands between the store and the load on both sides, so at least one of
+ * A side that wants to sleep stores a new number for its sleep, then looks at the ring once more.
+ * The other side moves its position, then looks at that number, and writes one byte to the socket
+ * if it is new, and not 0. A full fence stands between the store and the load on both sides, so at least one of
  * them sees the other, and no wake-up is lost. */
 #include "link.h"
 
 #include <errno.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <sys/socket.h>
 
@@ -25,6 +26,7 @@
 
 struct kf_ring {
     OWN_LINES _Atomic uint64_t produced;
+    _Atomic int writer_core;
     OWN_LINES _Atomic uint64_t consumed;
     OWN_LINES _Atomic uint64_t reader_sleeps;
     OWN_LINES _Atomic uint64_t writer_sleeps;
@@ -47,7 +49,7 @@ static uint64_t next_piece(uint64_t position, uint64_t possible, uint64_t wanted
 static void wake_if_sleeping(int fd, _Atomic uint64_t *sleeps, uint64_t *wake_ups) {
     atomic_thread_fence(memory_order_seq_cst);
     uint64_t latest = atomic_load_explicit(sleeps, memory_order_relaxed);
-    if (latest == *wake_ups) return;
+    if (!latest || latest == *wake_ups) return;
     /* A full socket wakes the peer already, and a closed one is noticed before we sleep. */
     if (send(fd, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT) == 1 || errno == EAGAIN || errno == EPIPE)
         *wake_ups = latest;
@@ -56,6 +58,7 @@ static void wake_if_sleeping(int fd, _Atomic uint64_t *sleeps, uint64_t *wake_up
 static int64_t ring_send(kf_link *link, const char *data, uint64_t size) {
     kf_ring *ring = link->outgoing;
     if (link->peer_closed) return -EPIPE;
+    int core = sched_getcpu();
     uint64_t moved = 0;
     while (moved < size) {
         /* The reader's line is fetched only when the last known position leaves too little room. */
@@ -68,6 +71,7 @@ static int64_t ring_send(kf_link *link, const char *data, uint64_t size) {
         copy_payload(ring->data + link->sent % CAPACITY, data + moved, piece);
         moved += piece;
         link->sent += piece;
+        atomic_store_explicit(&ring->writer_core, core, memory_order_relaxed);
         atomic_store_explicit(&ring->produced, link->sent, memory_order_release);
         wake_if_sleeping(link->fd, &ring->reader_sleeps, &link->reader_wake_ups);
     }
@@ -120,9 +124,8 @@ static int ring_can_move(const kf_link *link, int to_receive, int to_send) {
     return link->sent - consumed != CAPACITY;
 }
 
-static void count_sleep(_Atomic uint64_t *sleeps) {
-    uint64_t before = atomic_load_explicit(sleeps, memory_order_relaxed);
-    atomic_store_explicit(sleeps, before + 1, memory_order_relaxed);
+static void announce_sleep(_Atomic uint64_t *sleep, uint64_t number) {
+    atomic_store_explicit(sleep, number, memory_order_relaxed);
 }
 
 /* True once the socket is empty and open. Reading that far finds an end hidden behind wake-ups. */
@@ -143,10 +146,39 @@ int kf_link_prepare_wait(kf_link *link, int to_receive, int to_send) {
     if (!link->incoming) return (to_receive ? POLLIN : 0) | (to_send ? POLLOUT : 0);
     if (link->peer_closed || ring_can_move(link, to_receive, to_send)) return 0;
 
-    /* Old wake-ups go before this sleep is counted, so that its own wake-up stays. */
+    /* Old wake-ups go before this sleep is announced, so that its own wake-up stays. */
     if (!discard_wake_ups(link)) return 0;
-    if (to_receive) count_sleep(&link->incoming->reader_sleeps);
-    if (to_send) count_sleep(&link->outgoing->writer_sleeps);
+    if (to_receive) announce_sleep(&link->incoming->reader_sleeps, ++link->sleeps);
+    if (to_send) announce_sleep(&link->outgoing->writer_sleeps, ++link->sleeps);
     atomic_thread_fence(memory_order_seq_cst);
     return ring_can_move(link, to_receive, to_send) ? 0 : POLLIN;
+}
+
+int link_watch(kf_link *link, int to_send, link_watcher *watcher) {
+    if (link->resumable) return resumable_watch(link, 1, to_send, watcher);
+    int events = kf_link_prepare_wait(link, 1, to_send);
+    return events ? set_watched_events(watcher, link->fd, events) : 0;
+}
+
+void link_unwatch(kf_link *link, link_watcher *watcher) {
+    if (link->resumable) {
+        resumable_watch(link, 0, 0, watcher);
+    } else if (link->incoming) {
+        announce_sleep(&link->incoming->reader_sleeps, 0);
+        announce_sleep(&link->outgoing->writer_sleeps, 0);
+    } else {
+        set_watched_events(watcher, link->fd, 0);
+    }
+}
+
+int link_descriptor(kf_link *link) { return link->resumable ? resumable_descriptor(link) : link->fd; }
+
+int link_shares_core(kf_link *link, int core) {
+    if (link->incoming)
+        return atomic_load_explicit(&link->incoming->writer_core, memory_order_relaxed) == core;
+    /* Within a machine, a packet is received on its sender's core. */
+    int theirs;
+    socklen_t size = sizeof theirs;
+    return !getsockopt(link_descriptor(link), SOL_SOCKET, SO_INCOMING_CPU, &theirs, &size) &&
+           theirs == core;
 }

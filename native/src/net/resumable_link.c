@@ -218,6 +218,15 @@ int resumable_prepare_wait(kf_link *link, int to_receive, int to_send) {
     return events;
 }
 
+int resumable_watch(kf_link *link, int is_wanted, int to_send, link_watcher *watcher) {
+    kf_resumable *l = link->resumable;
+    pthread_mutex_lock(&l->lock);
+    int events = is_wanted ? events_to_await(l, 1, to_send) : 0, fd = is_connected(l) ? l->fd : -1;
+    int result = is_wanted && !events ? 0 : set_watched_events(watcher, fd, events);
+    pthread_mutex_unlock(&l->lock);
+    return result;
+}
+
 int resumable_descriptor(kf_link *link) {
     kf_resumable *l = link->resumable;
     pthread_mutex_lock(&l->lock);

@@ -1,10 +1,12 @@
 /* The user's side of a resumable link. link.c sends its calls here. */
 #pragma once
-#include "link.h"
+#include "net/link_waiting.h"
 
 int64_t resumable_send(kf_link *link, const void *data, uint64_t size);
 int64_t resumable_receive(kf_link *link, void *data, uint64_t size);
 int resumable_prepare_wait(kf_link *link, int to_receive, int to_send);
+/* Under the link's lock, since the router may close the socket, whose number is then reused. */
+int resumable_watch(kf_link *link, int is_wanted, int to_send, link_watcher *watcher);
 /* The socket, or -1 while the connection is broken. */
 int resumable_descriptor(kf_link *link);
 

@@ -1,16 +1,10 @@
-/* Repeats a blocking call that Python has made before, in one step.
- *
- * Taking two addresses and making a call through cffi costs more than a whole small all-reduce, so
- * this one function uses Python's own stable C API. It is a second module in the same library. */
-#undef Py_LIMITED_API
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
+/* Repeats a blocking collective that Python has made before, in one step. */
+#include "python/objects.h"
+
 #include <string.h>
 
 #include "engine/state.h"
 
-/* How long a call may take before Python gets to look at signals and deadlines. */
-#define FIRST_WAIT_SECONDS 0.05
 #define MAX_AXES 8
 
 /* The fields of a `Shortcut` tuple. */
@@ -21,7 +15,7 @@ typedef struct {
     Py_ssize_t layout[2 + MAX_AXES]; /* the dtype's identity, the number of axes, their lengths */
 } array;
 
-static PyObject *dtype_attribute;
+PyObject *dtype_attribute;
 
 /* Returns 0, with no error set, for an array that is strided, read-only or otherwise unusual. */
 static int open_array(PyObject *object, array *a, int flags) {
@@ -158,14 +152,16 @@ static PyObject *shortcut_key(PyObject *module, PyObject *const *arguments, Py_s
 }
 
 static PyMethodDef functions[] = {
-    {"repeat_call", (PyCFunction)(void (*)(void))repeat_call, METH_FASTCALL, NULL},
-    {"shortcut_key", (PyCFunction)(void (*)(void))shortcut_key, METH_FASTCALL, NULL},
+    FAST_FUNCTION("repeat_call", repeat_call),
+    FAST_FUNCTION("shortcut_key", shortcut_key),
     {0},
 };
 
-PyMODINIT_FUNC PyInit__shortcut_library(void) {
-    static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_shortcut_library", .m_size = -1,
+PyMODINIT_FUNC PyInit__direct_library(void) {
+    static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_direct_library", .m_size = -1,
                                  .m_methods = functions};
     dtype_attribute = PyUnicode_InternFromString("dtype");
-    return dtype_attribute ? PyModule_Create(&module) : NULL;
+    PyObject *made = dtype_attribute ? PyModule_Create(&module) : NULL;
+    if (made && (add_transfers(made) || add_recorded_calls(made))) Py_CLEAR(made);
+    return made;
 }

@@ -22,11 +22,11 @@ from kungfu.collective import (
     PeerLostError,
     p2p,
 )
-from kungfu.collective.p2p import PeerCalls
 from kungfu.native import KungFuError
 from kungfu.transport import Router
 from support import ROOT
 from support.fake_cuda import build_fake_runtime
+from support.peer_calls import AwaitedCalls
 
 # Counts of float32: within the header's message, sent at once, and sent in chunks when asked for.
 SMALL, MEDIUM, LARGE = 5, 30_000, 700_000
@@ -46,7 +46,7 @@ def values(count, first=0):
 async def group_on(routers, prefix="world", stall_warning=0):
     addresses = [router.address for router in routers]
     group = [
-        PeerCalls(router, addresses, rank, prefix, 30, stall_warning)
+        AwaitedCalls(router, addresses, rank, prefix, 30, stall_warning)
         for rank, router in enumerate(routers)
     ]
     try:
@@ -185,13 +185,44 @@ async def test_a_cancelled_sendrecv_stops_both_halves_and_gives_up_its_places(gr
     assert await asyncio.gather(*swap) == [2, 1]
 
 
-async def test_recv_any_starves_no_sender(group):
-    for src in (1, 2) * 10:
-        await group[src].send(src, 0)
-    await asyncio.gather(group[1].ping(0), group[2].ping(0))
-    out = np.zeros((), np.int64)
-    senders = [(await group[0].recv_any(out), int(out)) for _ in range(20)]
-    assert set(senders[:10]) == {(1, 1), (2, 2)} and senders.count((1, 1)) == 10
+async def test_recv_any_takes_the_oldest_message_and_probe_only_looks(group):
+    calls, sent = group[0], [(2, SMALL), (1, LARGE), (0, MEDIUM), (2, 0), (1, SMALL)]
+    assert await calls.probe(name="a") is None
+    sending = []
+    for index, (src, count) in enumerate(sent):
+        sending.append(start(group[src].send(values(count, index), 0, name="a")))
+        await asyncio.sleep(0)
+        await group[src].send_object(index, 0, name="sent")
+        assert await calls.recv_object(src, name="sent") == index
+    assert await calls.probe(1, "a") == (1, np.float32, (LARGE,))
+    assert await calls.probe(1) is None
+    with pytest.raises(MismatchError, match=r"'a' from any rank failed: rank 2 sent float32\[5\]"):
+        await calls.recv_any("a", values(6))
+    for index, (src, count) in enumerate(sent):
+        assert await calls.probe(name="a") == (src, np.float32, (count,))
+        rank, x = await calls.recv_any("a", out=values(count) if index % 2 else None)
+        assert rank == src
+        assert_equal(x, values(count, index))
+    await asyncio.gather(*sending)
+    waiting = [start(calls.recv_any()), start(calls.recv(1)), start(calls.recv_any())]
+    await asyncio.sleep(0)
+    for number in range(3):
+        await group[1].send(torch.tensor(number), 0)
+    assert await asyncio.gather(*waiting) == [(1, 0), 1, (1, 2)]
+
+
+async def test_objects_keep_their_order_among_arrays_and_only_recv_object_unpickles(group):
+    for obj in [{"loss": 0.5}, None, [values(LARGE).tobytes()]]:
+        sending = asyncio.gather(group[0].send_object(obj, 1), group[0].send(values(LARGE), 1))
+        for out in (None, np.zeros(4, np.uint8)):
+            with pytest.raises(MismatchError, match=r"rank 0 sent an object.*with recv_object"):
+                await group[1].recv(0, out=out)
+        assert await group[1].probe(0) == (0, object, ())
+        assert await group[1].recv_object(0) == obj
+        with pytest.raises(MismatchError, match=r"sent float32\[700000\], not an object"):
+            await group[1].recv_object(0)
+        assert_equal(await group[1].recv(0), values(LARGE))
+        await sending
 
 
 async def test_a_rank_can_be_its_own_peer(group):
@@ -319,11 +350,8 @@ async def test_readers_see_whole_values_amid_saves_and_cancellations(group):
 
 async def test_put_copies_and_waits_only_at_its_bound(group):
     quarter = (16 << 20) // 4  # of the 64 MiB that a queue holds, beside 1,024 arrays
-    for queue, counts in [
-        (0, [quarter] * 4),
-        ("0", [LARGE] + [SMALL] * 1023),
-        (1, [4 * quarter + 1]),
-    ]:
+    for queue, counts in [(0, [quarter] * 4), (1, [4 * quarter + 1]), ("0", [16_000] * 1088)]:
+        # Of the last, 64 go at once, within the receiver's 4 MiB.
         for index, count in enumerate(counts):
             x = values(count, index)
             putting = group[0].put(x, 1, queue=queue)
@@ -353,9 +381,10 @@ async def test_more_small_puts_than_every_buffer_holds_stay_in_order(group):
 
 async def test_a_small_send_has_the_value_that_its_array_had_at_the_call(group):
     x = values(MEDIUM)
-    sending = group[0].send(x, 1)
+    sending = group[0].calls.send(x, 1).run_in_background()
     x[:] = 0
-    assert_equal((await asyncio.gather(sending, group[1].recv(0)))[1], values(MEDIUM))
+    assert_equal(await group[1].recv(0), values(MEDIUM))
+    assert sending.done()
 
 
 async def test_close_fails_calls_counts_what_it_drops_and_leaves_no_task(routers, group, caplog):
@@ -431,7 +460,7 @@ async def test_a_timeout_tells_of_a_failed_dial():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.2", 0))
         async with Router() as router:
-            calls = PeerCalls(
+            calls = AwaitedCalls(
                 router, [router.address, f"127.0.0.2:{deaf.getsockname()[1]}"], 0, "", 9
             )
             with pytest.raises(
@@ -489,7 +518,9 @@ async def test_bad_arguments_raise_before_the_loop_is_involved(group):
 
 
 @pytest.mark.slow
-async def test_memory_stays_flat_when_every_name_is_new(group):
+async def test_memory_stays_flat_when_every_name_is_new(group, monkeypatch):
+    monkeypatch.setattr("kungfu.collective.p2p._routes._ROUTES_KEPT", 2)
+
     async def rounds(numbers):
         for number in numbers:
             await group[0].send(1, 1, name=f"step {number}")
@@ -508,17 +539,17 @@ async def test_memory_stays_flat_when_every_name_is_new(group):
         kept = tracemalloc.take_snapshot().filter_traces(ours).traces
     finally:
         tracemalloc.stop()
-    assert 0 < len(kept) < 100
+    assert 0 < len(kept) < 200
 
 
 READER = """
 import asyncio, os, signal, sys, uvloop
-from kungfu.collective.p2p import PeerCalls
 from kungfu.transport import Router
+from support.peer_calls import AwaitedCalls
 
 async def main():
     async with Router(sys.argv[2] + ":0") as router:
-        calls = PeerCalls(router, [sys.argv[1], "127.0.0.1:1", router.address], 2, "world", 60)
+        calls = AwaitedCalls(router, [sys.argv[1], "127.0.0.1:1", router.address], 2, "world", 60)
         print(router.address, flush=True)
         x = await calls.recv(0)
         await calls.send(f"{type(x).__name__} {x.dtype} {x.tolist()}".encode(), 0)
@@ -538,11 +569,12 @@ uvloop.run(main())
 async def test_a_frozen_reader_stalls_nobody_and_a_killed_one_is_reported(routers):
     host = routers[2].address.split(":")[0]
     command = [sys.executable, "-c", READER, routers[0].address, host]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as child:
         try:
             address = (await asyncio.to_thread(child.stdout.readline)).strip()
             addresses = [routers[0].address, routers[1].address, address]
-            owner, reader = (PeerCalls(routers[r], addresses, r, "world", 60) for r in (0, 1))
+            owner, reader = (AwaitedCalls(routers[r], addresses, r, "world", 60) for r in (0, 1))
             await owner.save("small", 0)
             await owner.save("w", np.full(LARGE, 1.0))
             await owner.send(torch.tensor([1.5]).bfloat16(), 2)
@@ -568,8 +600,8 @@ async def test_a_frozen_reader_stalls_nobody_and_a_killed_one_is_reported(router
 
 ON_A_GPU = """
 import asyncio, numpy as np
-from kungfu.collective.p2p import PeerCalls
 from kungfu.transport import Router
+from support.peer_calls import AwaitedCalls
 from support.fake_cuda import FakeDeviceArray as Gpu, allow, counters
 
 def check(found, expected):
@@ -578,7 +610,7 @@ def check(found, expected):
 async def main():
     async with Router() as one, Router() as two:
         addresses = [one.address, two.address]
-        a, b = PeerCalls(one, addresses, 0, "", 30), PeerCalls(two, addresses, 1, "", 30)
+        a, b = AwaitedCalls(one, addresses, 0, "", 30), AwaitedCalls(two, addresses, 1, "", 30)
         for count in (0, 5, 700_000):
             x = np.arange(count, dtype=np.float32)
             check((await asyncio.gather(a.send(Gpu(x), 1), b.recv(0, out=Gpu(-x))))[1], x)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from kungfu.transport import Kind, PeerGoneError, TransportError, TransportTimeoutError
-from kungfu.transport.protocol.frames import CHUNK, CREDIT_WINDOW, LARGEST_EAGER_MESSAGE
 from support.routers import on_each_loop, reserved_address, until
 
+CHUNK, CREDIT_WINDOW, LARGEST_EAGER_MESSAGE = 1 << 20, 4 << 20, 256 << 10
 LARGE = random.Random(0).randbytes(24 * CHUNK + 5)
 
 

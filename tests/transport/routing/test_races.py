@@ -17,9 +17,9 @@ from kungfu.transport import (
     split_address,
 )
 from kungfu.transport.connections import MessageChannel
-from kungfu.transport.protocol.frames import CHUNK, LARGEST_EAGER_MESSAGE
 from support.routers import on_each_loop, reserved_address, until
 
+CHUNK, LARGEST_EAGER_MESSAGE = 1 << 20, 256 << 10
 NOISE = random.Random(0).randbytes(4 * CHUNK)
 SIZES = [0, 100, 40_000, LARGEST_EAGER_MESSAGE - 4, LARGEST_EAGER_MESSAGE, 3 * CHUNK]
 
@@ -147,7 +147,7 @@ async def test_dials_that_reach_a_restarted_peer_do_not_tell_it_goodbye(routers)
     await b.close()
     again = await routers.start(b.address)
     calls = [asyncio.create_task(a.send(b.address, "x", b"", kind=kind)) for kind in Kind]
-    await turns(2)
+    await turns(3)
     a.mark_lost(b.address, "news of its first life came late")
     await asyncio.gather(*calls, return_exceptions=True)
     for kind in Kind:

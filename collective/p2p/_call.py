@@ -1,0 +1,311 @@
+"""One peer-to-peer call on its way, whichever form it was made in.
+
+What it does is a generator of steps, which posts transfers and yields the one to wait for, or None
+while a GPU copies. Whoever looks at the call runs the steps that are due.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Generator
+from time import monotonic
+from typing import Any, Generic, TypeVar
+
+from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
+from kungfu.collective.engine import FORKED, ON_THE_LOOP
+from kungfu.collective.handle import Handle
+from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
+from kungfu.collective.p2p._open_calls import OpenCalls
+from kungfu.collective.p2p._routes import Route
+from kungfu.native import KungFuError, RecordedCall, Transfer, lib, post_transfer, record_call
+from kungfu.transport.arguments import check_timeout
+from kungfu.transport.timers import Deadline, StallTimer
+
+T = TypeVar("T")
+Steps = Generator[Transfer | None, None, T]
+
+WAITING, TRANSFERRED = int(lib.KF_WAITING), int(lib.KF_TRANSFERRED)
+_FIRST_FAULT_OF_PEER = int(lib.KF_PEER_GONE)
+BLOCKING, WITH_HANDLE, AWAITED = range(3)
+# Python runs signal handlers only between waits, and a signal may have gone to another thread.
+_WAIT_SECONDS = 0.05
+# Lets a call with no time left still finish what is ready for it.
+_GRACE_SECONDS = 0.01
+# A sleep takes far longer than a small copy to a GPU.
+_POLLING_SECONDS, _POLLING_PAUSE = 200e-6, 1e-3
+
+
+class PeerCall(Generic[T]):
+    """Make it on the caller's thread, and then use one of its `run` methods."""
+
+    form = BLOCKING
+    # Whether its next step is due before anybody may ask for its result.
+    has_urgent_step = False
+    recorded: RecordedCall | None = None
+    _awaited: Transfer | None = None
+    _is_over = False
+    _result: T
+    _error: BaseException | None = None
+    _timer: StallTimer | None = None
+    _woken: asyncio.Future[None] | None = None
+
+    def __init__(
+        self,
+        calls: OpenCalls,
+        route: Route,
+        timeout: float | None,
+        steps: Callable[..., Steps[T]],
+        *arguments: Any,
+    ) -> None:
+        """It runs `steps(self, *arguments)`, and then releases the buffers among those."""
+        self.calls, self.route, self._arguments = calls, route, arguments
+        self._timeout = calls.timeout if timeout is None else check_timeout(timeout, 0)
+        # Those that are retracted when it ends.
+        self.transfers: list[tuple[Transfer, Route]] = []
+        self.steps = steps(self, *arguments)
+        self.started = monotonic()
+        self._lock = threading.RLock()
+
+    def post(self, route: Route, options: int, memory: Any, note: bytes) -> Transfer:
+        """For the steps."""
+        transfer = post_transfer(route.peer, route.mode | options, route.key, memory, note)
+        self.transfers.append((transfer, route))
+        return transfer
+
+    def run(self) -> T:
+        """Runs it on this thread, and returns its result."""
+        try:
+            if threading.get_ident() == self.calls.loop_thread:
+                raise KungFuError(ON_THE_LOOP)
+            if not self._begin():
+                self.wait_at_most(None)
+            return self.result()
+        except BaseException as error:
+            self.abort(error)
+            raise
+
+    def run_in_background(self) -> Handle[T]:
+        self.form = WITH_HANDLE
+        try:
+            if not self._begin():
+                self._register()
+                if self.has_urgent_step:
+                    self.calls.call_on_loop(self._follow)
+            return Handle(self)
+        except BaseException as error:
+            self.abort(error)
+            raise
+
+    async def run_on_loop(self) -> T:
+        """Runs it on the router's loop, and awaits its result."""
+        self.form, loop = AWAITED, self.calls.loop
+        try:
+            is_over = self._begin()
+            if not is_over:
+                self._register()
+            while not is_over:
+                self._woken = loop.create_future()
+                timer = loop.call_later(self._watch(self._wake), self._wake)
+                try:
+                    await self._woken
+                finally:
+                    timer.cancel()
+                is_over = self._advance() or self._check_stall()
+            return self.result()
+        except BaseException as error:
+            self.abort(error)
+            raise
+
+    def wait_at_most(self, seconds: float | None) -> bool:
+        """Moves the bytes on this thread. Returns whether the result is ready in time."""
+        deadline = None if seconds is None else Deadline(seconds)
+        while not self._is_over:
+            self._refuse_if_forked()
+            if threading.get_ident() == self.calls.loop_thread:
+                raise KungFuError(ON_THE_LOOP)
+            longest = min(_WAIT_SECONDS, self._timeout + _GRACE_SECONDS)
+            if deadline is not None:
+                longest = min(longest, deadline.time_left)
+            if (awaited := self._awaited) is None:
+                time.sleep(min(longest, self._polling_pause()))
+            else:
+                awaited.wait(longest, self.route.yields)
+            if not (self._advance() or self._check_stall()) and deadline and not deadline.time_left:
+                return False
+        return True
+
+    def done(self) -> bool:
+        if self._is_over:
+            return True
+        self._refuse_if_forked()
+        if (awaited := self._awaited) is not None:
+            awaited.wait(0, False)
+        return self._advance() or self._check_stall()
+
+    def result(self) -> T:
+        if (error := self._error) is None:
+            return self._result
+        if self.form != AWAITED and isinstance(error, Exception):
+            self.calls.on_raised(error)
+        raise error
+
+    def drop(self) -> None:
+        """Does nothing, since the loop's sweeps finish the call either way."""
+
+    def check(self) -> bool:
+        """Runs the steps that are due, and warns or fails if it is time. Never blocks."""
+        # An awaited call takes its message only on its own task, which may yet be cancelled.
+        return (self.form != AWAITED and self._advance()) or self._check_stall()
+
+    def receivers(self) -> set[int]:
+        """The ranks that have yet to take what it sends, if it has a handle."""
+        return self._ranks(lib.KF_SENDS) if self.form == WITH_HANDLE else set()
+
+    def abort(self, error: BaseException) -> None:
+        """Lets go of the caller's arrays, and makes the call raise `error` unless it has ended."""
+        with self._lock:
+            if not self._is_over:
+                self._end(error)
+
+    def _begin(self) -> bool:
+        if self.calls.is_closed:
+            raise KungFuError(f"{self.route.label} failed: the group is closed")
+        if self.recorded is None:
+            self.recorded = record_call(self.route.recorder, self.route.journal_label)
+        return self._advance()
+
+    def _register(self) -> None:
+        self.calls.all[self] = None
+        self.calls.keep_sweeping()
+        if self.calls.is_closed:
+            self._check_stall()
+
+    def _advance(self) -> bool:
+        """Runs the steps that are due. Returns whether the call is over."""
+        with self._lock:
+            try:
+                while not self._is_over:
+                    # Read first, so that the steps never go on from a fault that came meanwhile.
+                    is_waiting = self._awaited is not None and self._awaited.state == WAITING
+                    for transfer, route in self.transfers:
+                        if transfer.state >= _FIRST_FAULT_OF_PEER:
+                            raise self.calls.fault_of(transfer, route)
+                    if is_waiting:
+                        return False
+                    self._awaited = next(self.steps)
+                    if self._awaited is None:
+                        return False
+            except StopIteration as stop:
+                self._result = stop.value
+                self._end(None)
+            except Exception as error:
+                self._fail(error)
+            except BaseException:
+                self._end(KungFuError(f"{self.route.label} was interrupted, and has no result."))
+                raise
+            return True
+
+    def _check_stall(self) -> bool:
+        """Warns or fails if that is due. Returns whether the call is over."""
+        calls, route = self.calls, self.route
+        with self._lock:
+            if self._is_over:
+                return True
+            if calls.is_closed:
+                self._end(
+                    KungFuError(f"{route.label} failed: the group was closed during the call")
+                )
+                return True
+            timer = self._stall_timer()
+            error: Exception | None = None
+            if calls.lost or calls.left or calls.leavers:
+                ranks = None if route.rank is None else self._ranks()
+                error = calls.departure(ranks, self.started)
+            if error is None and timer.waited >= timer.limit:
+                if seconds := timer.take_warning():
+                    calls.warn(self, seconds)
+                elif timer.waited >= timer.timeout + _GRACE_SECONDS:
+                    error = self._timeout_error()
+            if error is not None and (self._awaited is None or self._awaited.state == WAITING):
+                self._fail(error)
+            return self._is_over
+
+    def _stall_timer(self) -> StallTimer:
+        # Made only now, since most calls never wait.
+        if self._timer is None:
+            warning = self.calls.stall_warning if self.route.hint else 0
+            self._timer = StallTimer(self._timeout, warning, self.started)
+        return self._timer
+
+    def _ranks(self, verbs: int = -1) -> set[int]:
+        """The ranks that it waits for."""
+        waiting = [route for each, route in self.transfers if each.state < TRANSFERRED]
+        return {route.rank for route in waiting if route.mode & verbs and route.rank is not None}
+
+    def _timeout_error(self) -> CollectiveTimeoutError:
+        routes, reason, cause = self.calls.routes, self.route.hint, None
+        for transfer, route in self.transfers:
+            if transfer.state == WAITING and route.rank is not None:
+                report = routes.peers.get(routes.addresses[route.rank]).dial_report(route.mode)
+                if report is not None and report[1] is not None:
+                    reason, cause = f"Could not connect: {report[1]}", report[1]
+        others = set(range(routes.size)) - {routes.rank}
+        error = CollectiveTimeoutError(
+            f"{self.route.label} timed out after {self._timeout:g} s. {reason}",
+            others if self.route.rank is None else self._ranks(),
+        )
+        error.__cause__ = cause
+        return error
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, PeerLostError | MismatchError):
+            error.args = (f"{self.route.label} failed: {error}",)
+        # A receive that nobody waits for may time out, and that is no fault.
+        is_late_send = isinstance(error, CollectiveTimeoutError) and self.route.mode & lib.KF_SENDS
+        if self.form == WITH_HANDLE and (is_late_send or isinstance(error, MismatchError)):
+            self.calls.on_failure(error, self.started)
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        self._error, calls = error, self.calls
+        if error is not None:
+            for transfer, _ in self.transfers:
+                transfer.retract()
+            self.steps.close()
+        for argument in self._arguments:
+            if isinstance(argument, (SendBuffer, ReceiveBuffer)) and argument.mirror is not None:
+                argument.release()
+        self._is_over, self._awaited, self._arguments, self.transfers = True, None, (), []
+        calls.all.pop(self, None)
+        if self.recorded is not None:
+            self.recorded.end(error is not None)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
+
+    def _refuse_if_forked(self) -> None:
+        if self.calls.routes.peers.resources.abandoned:
+            raise KungFuError(FORKED)
+
+    def _polling_pause(self) -> float:
+        return 0 if monotonic() - self.started < _POLLING_SECONDS else _POLLING_PAUSE
+
+    def _watch(self, callback: Callable[[], Any]) -> float:
+        """Has the loop call back when a step is due. Returns the seconds until it should look."""
+        if (awaited := self._awaited) is None:
+            return self._polling_pause()
+        watch = self.calls.routes.peers.mailbox.watch
+        # The others too, since any of them may fail.
+        states = [watch(transfer, callback) for transfer, _ in self.transfers]
+        if watch(awaited, callback) != WAITING or max(states, default=0) >= _FIRST_FAULT_OF_PEER:
+            return 0
+        return self._stall_timer().due_in + _GRACE_SECONDS
+
+    def _follow(self) -> None:
+        """On the loop, runs each step of a call with a handle as soon as it is due."""
+        with self._lock:
+            if not self.check() and self.has_urgent_step:
+                if (seconds := self._watch(self._follow)) < _GRACE_SECONDS:
+                    self.calls.loop.call_later(seconds, self._follow)

@@ -1,0 +1,73 @@
+"""What Python calls without cffi, which is too slow for small calls. See `src/python`."""
+
+from collections.abc import Callable, Hashable
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from typing import Any, NamedTuple, Protocol
+
+from kungfu.native._library import __file__ as _path
+from kungfu.native._library import ffi
+
+
+def address_of(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
+class Shortcut(NamedTuple):
+    """All that C needs to repeat one collective. It reads the fields by position."""
+
+    engine: int  # the address of a `kf_engine`
+    program: int  # the address of a `kf_program`
+    allocate: Callable[[], Any]  # makes the result when there is no `out`
+    locate: Callable[[int, int], int] | None  # as `Arena.locate`
+    wait: Callable[[int], object]  # takes over a call that is slow or has failed, by its address
+    program_owner: object
+    # A key holds only the identity of each dtype, so they must stay alive.
+    dtypes: tuple[object, ...]
+
+
+class Transfer(Protocol):
+    """A send, receive or ping, as in `src/messages/transfer.h`. Dropping it retracts it."""
+
+    state: int
+    sender: int  # the number of a receive's peer, once it is taken
+    sent: int  # the bytes of a send that have been framed
+    is_offered: int
+    ping_ns: int
+
+    def wait(self, seconds: float, yields: bool, /) -> int: ...
+    def watch(self) -> int: ...
+    def release(self) -> None: ...
+    def retract(self) -> None: ...
+
+    def arrival(self) -> tuple[int, int, int, int, bytes] | None:
+        """Of its message: the number, the peer's number, the size, the bytes here, and the note."""
+
+    def supply(self, number: int, memory: Any, /) -> bool:
+        """Gives it a buffer for the message of this number. A size makes new `bytes`."""
+
+    def take(self) -> Any:
+        """The payload as bytes, or its size if it lies in the caller's buffer."""
+
+
+class RecordedCall(Protocol):
+    """A call in the journal that the engine does not run."""
+
+    def end(self, has_failed: bool, /) -> None: ...
+
+
+_loader = ExtensionFileLoader("kungfu.native._direct_library", _path)
+_module = _loader.create_module(ModuleSpec(_loader.name, _loader, origin=_loader.path))
+
+# (tag, x, out) -> their key in a table of shortcuts, or None if they can have none.
+shortcut_key: Callable[[Hashable, Any, Any], Hashable | None] = _module.shortcut_key
+# (table, tag, x, out) -> the result, or None if no call was made.
+repeat_call: Callable[[dict[Hashable, Shortcut], Hashable, Any, Any], Any] = _module.repeat_call
+# (a `kf_peer`'s address, mode, key, memory, note). Memory is None, a buffer, or a tuple of an
+# owner, an address and a size.
+post_transfer: Callable[[int, int, bytes, Any, bytes], Transfer] = _module.post_transfer
+# (routes by name and rank, array, rank, name, timeout) -> whether it has made the call.
+repeat_message: Callable[[Any, Any, Any, Any, Any], bool] = _module.repeat_message
+# (a `kf_mailbox`'s address) -> the watched transfers that have moved on, and None for notices.
+collect_transfers: Callable[[int], list[Transfer | None]] = _module.collect
+# ((a `kf_recorder`'s address or 0, its owner), a `journal_label`)
+record_call: Callable[[tuple[int, object], bytes], RecordedCall] = _module.record_call

@@ -1,0 +1,86 @@
+"""The loop's side of a router's mailbox, which frames and matches messages in C."""
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from kungfu.native import Transfer, address_of, collect_transfers, ffi, lib
+from kungfu.transport.connections._resources import RouterResources
+from kungfu.transport.errors import TransportError
+
+WAITING: int = lib.KF_WAITING
+
+
+class Mailbox:
+    """Calls back on the loop when a watched transfer moves on, or the mailbox has a notice."""
+
+    native: Any = None  # until it is opened
+    any_peer = 0  # the address of the `kf_peer` that stands for any
+    # A thread moves the bytes in place of the loop, and other threads may wait for transfers.
+    has_thread = False
+
+    def __init__(self, resources: RouterResources) -> None:
+        self._resources = resources
+        self._watchers: dict[Transfer, list[Callable[[], None]]] = {}
+        # Both get a peer's number, and then the kinds to dial or a control message's name.
+        self.on_peer: Callable[[int, int], None] = lambda number, wanted: None
+        self.on_control: Callable[[int, bytes], None] = lambda number, name: None
+        self._is_open = False
+
+    def open(self) -> None:
+        if not (native := lib.kf_mailbox_new(self.has_thread)):
+            raise TransportError(f"the router cannot start: {os.strerror(ffi.errno)}")
+        any_peer = lib.kf_mailbox_any_peer(native)
+        self.native, self._address, self.any_peer = native, address_of(native), address_of(any_peer)
+        # If the router is dropped, this stops the thread before the links are freed.
+        weakref.finalize(self, _free, native, any_peer).atexit = False
+        self._resources.loop.add_reader(lib.kf_mailbox_descriptor(native), self.collect)
+        self._is_open = True
+
+    def watch(self, transfer: Transfer, callback: Callable[[], None]) -> int:
+        """Returns the transfer's state. If it is waiting, calls back once it no longer is."""
+        if (state := transfer.watch()) == WAITING:
+            if callback not in (callbacks := self._watchers.setdefault(transfer, [])):
+                callbacks.append(callback)
+        return state
+
+    def collect(self) -> None:
+        # A forked child may run the loop that it inherited.
+        if self._resources.abandoned:
+            return
+        for transfer in collect_transfers(self._address):
+            if transfer is None:
+                self._read_notices()
+            else:
+                for callback in self._watchers.pop(transfer, ()):
+                    callback()
+
+    def begin_closing(self) -> None:
+        """Fails every transfer but the sends that have a connection, which may yet be flushed."""
+        if self._is_open:
+            lib.kf_mailbox_begin_closing(self.native)
+
+    def close(self) -> None:
+        if self._is_open and not self._resources.abandoned:
+            self._is_open = False
+            self._resources.loop.remove_reader(lib.kf_mailbox_descriptor(self.native))
+            lib.kf_mailbox_close(self.native)
+            self.collect()
+
+    def abandon_after_fork(self) -> None:
+        if self.native is not None:
+            lib.kf_mailbox_abandon(self.native)
+
+    def _read_notices(self) -> None:
+        notice = ffi.new("kf_notice *")
+        while lib.kf_mailbox_take_notice(self.native, notice):
+            if notice.key_size < 0:
+                self.on_peer(notice.peer, notice.wanted)
+            else:
+                self.on_control(notice.peer, ffi.unpack(notice.key, notice.key_size))
+
+
+def _free(native: Any, any_peer: Any) -> None:
+    lib.kf_mailbox_close(native)
+    lib.kf_peer_release(any_peer)
