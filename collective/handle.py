@@ -10,7 +10,15 @@ from kungfu.native import KungFuError
 from kungfu.transport.arguments import check_timeout
 from kungfu.transport.timers import Deadline
 
-__all__ = ["Handle", "OnResult", "UnreportedFailure", "wait_all", "wait_any", "with_callback"]
+__all__ = [
+    "Handle",
+    "OnResult",
+    "UnreportedFailure",
+    "wait_all",
+    "wait_any",
+    "wait_quietly",
+    "with_callback",
+]
 
 T = TypeVar("T", covariant=True)
 # Gets a call's error, or None, each time that a wait has collected its result.
@@ -114,6 +122,11 @@ def wait_any(handles: Iterable[Handle[Any]], *, timeout: float | None = None) ->
         else:
             listed[0]._call.wait_at_most(0)  # It raises on a thread that must not wait.
             time.sleep(min(waited / 16, _LONGEST_PAUSE))
+
+
+def wait_quietly(handle: Handle[Any]) -> None:
+    """Waits for the call's end, and leaves its result or error to the handle's owner."""
+    handle._call.wait_at_most(None)
 
 
 def _check_handles(handles: Iterable[Handle[Any]]) -> list[Handle[Any]]:

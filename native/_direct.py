@@ -25,6 +25,12 @@ class Shortcut(NamedTuple):
     dtypes: tuple[object, ...]
 
 
+class RecordedCall(Protocol):
+    """A call in the journal that the engine does not run."""
+
+    def end(self, has_failed: bool, /) -> None: ...
+
+
 class Transfer(Protocol):
     """A send, receive or ping, as in `src/messages/transfer.h`. Dropping it retracts it."""
 
@@ -33,11 +39,17 @@ class Transfer(Protocol):
     sent: int  # the bytes of a send that have been framed
     is_offered: int
     ping_ns: int
+    # Of one that was posted on a route.
+    route: Any
+    recorded: RecordedCall
 
     def wait(self, seconds: float, yields: bool, /) -> int: ...
     def watch(self) -> int: ...
     def release(self) -> None: ...
     def retract(self) -> None: ...
+
+    def settle(self, seconds: float, /) -> bool:
+        """Waits for one on a route. If it succeeds, takes it and ends its record."""
 
     def arrival(self) -> tuple[int, int, int, int, bytes] | None:
         """Of its message: the number, the peer's number, the size, the bytes here, and the note."""
@@ -47,12 +59,6 @@ class Transfer(Protocol):
 
     def take(self) -> Any:
         """The payload as bytes, or its size if it lies in the caller's buffer."""
-
-
-class RecordedCall(Protocol):
-    """A call in the journal that the engine does not run."""
-
-    def end(self, has_failed: bool, /) -> None: ...
 
 
 _loader = ExtensionFileLoader("kungfu.native._direct_library", _path)
@@ -65,8 +71,11 @@ repeat_call: Callable[[dict[Hashable, Shortcut], Hashable, Any, Any], Any] = _mo
 # (a `kf_peer`'s address, mode, key, memory, note). Memory is None, a buffer, or a tuple of an
 # owner, an address and a size.
 post_transfer: Callable[[int, int, bytes, Any, bytes], Transfer] = _module.post_transfer
-# (routes by name and rank, array, rank, name, timeout) -> whether it has made the call.
+# (routes by name and rank, array, rank, name, timeout) -> whether it has made the call. In place
+# of the array may stand a tuple of memory, with the note as its fourth entry.
 repeat_message: Callable[[Any, Any, Any, Any, Any], bool] = _module.repeat_message
+# The same without waiting. It returns the transfer if that has not yet succeeded.
+start_message: Callable[[Any, Any, Any, Any, Any], Transfer | bool] = _module.start_message
 # (a `kf_mailbox`'s address) -> the watched transfers that have moved on, and None for notices.
 collect_transfers: Callable[[int], list[Transfer | None]] = _module.collect
 # ((a `kf_recorder`'s address or 0, its owner), a `journal_label`)

@@ -17,7 +17,7 @@ from kungfu._backend._operations._buckets import share_if_bucket
 from kungfu._backend._operations._composition import for_each_pair
 from kungfu._backend._operations._tensors import Tensor, Tensors
 from kungfu._backend._running._runner import GroupRunner
-from kungfu._backend._running._work import DoneWork, Work
+from kungfu._backend._running._work import DoneWork
 from kungfu._frameworks._torch_private import made_default_store
 
 Lists = list[Tensors]
@@ -132,13 +132,13 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, *rest: Any, **named: Any) -> DoneWork:
         return self._run(self._runner.messages.barrier(), read_options(rest, named), [])
 
-    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> DoneWork:
         return self._runner.send(sole_entry(tensors, "send"), dstRank, tag)
 
-    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> DoneWork:
         return self._runner.receive(sole_entry(tensors, "recv"), srcRank, tag)
 
-    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+    def recv_anysource(self, tensors: Tensors, tag: int) -> DoneWork:
         return self._runner.receive(sole_entry(tensors, "recv"), None, tag)
 
     # The names before PyTorch 2.13.

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import wraps
+from types import NoneType
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from numpy import empty, ndarray
@@ -144,6 +145,27 @@ class Group:
             return out
         return self._recv(src, name=name, out=out, timeout=timeout)
 
+    def send_async(
+        self, x: Any, dst: int, *, name: str = "", timeout: float | None = None
+    ) -> Handle[None]:
+        """As `send`, but returns a handle."""
+        calls = self._core.peer_calls
+        if type(x) is ndarray:
+            if handle := calls.repeat_in_background(calls.sends, x, dst, name, timeout, NoneType):
+                return handle
+        return self._send_async(x, dst, name=name, timeout=timeout)
+
+    def recv_async(
+        self, src: int, *, name: str = "", out: Any = None, timeout: float | None = None
+    ) -> Handle[Any]:
+        """As `recv`, but returns a handle."""
+        calls = self._core.peer_calls
+        if type(out) is ndarray:
+            repeat = calls.repeat_in_background
+            if handle := repeat(calls.receives, out, src, name, timeout, lambda: out):
+                return handle
+        return self._recv_async(src, name=name, out=out, timeout=timeout)
+
     def new_group(self, ranks: Iterable[int], *, timeout: float | None = None) -> "Group":
         """Every rank calls this with the same list, whose order gives the new group's ranks."""
         return self._subgroup(core_of(self).agree_on_subgroup(ranks, timeout), timeout)
@@ -207,8 +229,8 @@ class Group:
     gather_object, gather_object_async = _collective_forms(operations.gather_object)
     scatter_object, scatter_object_async = _collective_forms(operations.scatter_object)
 
-    _send, send_async = _peer_call_forms(PeerCalls.send)
-    _recv, recv_async = _peer_call_forms(PeerCalls.recv)
+    _send, _send_async = _peer_call_forms(PeerCalls.send)
+    _recv, _recv_async = _peer_call_forms(PeerCalls.recv)
     recv_any, recv_any_async = _peer_call_forms(PeerCalls.recv_any)
     probe, probe_async = _peer_call_forms(PeerCalls.probe)
     send_object, send_object_async = _peer_call_forms(PeerCalls.send_object)

@@ -85,13 +85,16 @@ class PeerCall(Generic[T]):
             raise
 
     def run_in_background(self) -> Handle[T]:
+        self.start()
+        return Handle(self)
+
+    def start(self) -> None:
         self.form = WITH_HANDLE
         try:
             if not self._begin():
                 self._register()
                 if self.has_urgent_step:
                     self.calls.call_on_loop(self._follow)
-            return Handle(self)
         except BaseException as error:
             self.abort(error)
             raise
@@ -168,9 +171,9 @@ class PeerCall(Generic[T]):
                 self._end(error)
 
     def _begin(self) -> bool:
-        if self.calls.is_closed:
-            raise KungFuError(f"{self.route.label} failed: the group is closed")
         if self.recorded is None:
+            if self.calls.is_closed:
+                raise KungFuError(f"{self.route.label} failed: the group is closed")
             self.recorded = record_call(self.route.recorder, self.route.journal_label)
         return self._advance()
 

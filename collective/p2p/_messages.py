@@ -128,7 +128,7 @@ def fill(
             return None
 
 
-def _mismatch(note: Note, target: ReceiveBuffer) -> MismatchError:
+def mismatch(note: Note, target: ReceiveBuffer) -> MismatchError:
     if note.dtype == PICKLE:
         return MismatchError(f"rank {note.rank} sent an object. {_STILL_THERE} recv_object.")
     if target.out is None:
@@ -139,13 +139,11 @@ def _mismatch(note: Note, target: ReceiveBuffer) -> MismatchError:
     )
 
 
-def receive(
-    call: PeerCall[Any], target: ReceiveBuffer, transfer: Transfer | None = None, dtype: Any = None
-) -> Steps[Any]:
+def receive(call: PeerCall[Any], target: ReceiveBuffer, dtype: Any = None) -> Steps[Any]:
     """Gives the array, and before it the sender's rank if the route is for any."""
-    transfer = transfer or post_receive(call, call.route, target)
+    transfer = post_receive(call, call.route, target)
     if (note := (yield from fill(call, transfer, target, dtype))) is not None:
-        raise _mismatch(note, target)
+        raise mismatch(note, target)
     found = note_of(call, transfer) if call.route.rank is None else None
     if target.mirror is not None:
         # If this is interrupted, the next receive gets the array instead.
@@ -156,7 +154,7 @@ def receive(
 
 
 def receive_object(call: PeerCall[Any]) -> Steps[Any]:
-    return pickle.loads((yield from receive(call, ReceiveBuffer(None), None, PICKLE)))
+    return pickle.loads((yield from receive(call, ReceiveBuffer(None), PICKLE)))
 
 
 def begin_send(call: PeerCall[Any], source: SendBuffer) -> tuple[Transfer, Steps[None]]:
@@ -180,7 +178,7 @@ def exchange(
     if sent is not None:
         yield from finish(sent)
     if note is not None:
-        raise _mismatch(note, target)
+        raise mismatch(note, target)
     # Only now, because it may write to the memory that was being sent.
     yield from target.store()
     return target.result()

@@ -28,11 +28,14 @@ _SWEEP_SECONDS = 0.05
 _SWEEP_SECONDS_PER_CALL = 2e-5
 
 
-class OpenCall(Protocol):
+class Checked(Protocol):
+    def check(self) -> bool: ...
+
+
+class OpenCall(Checked, Protocol):
     route: Route
     started: float
 
-    def check(self) -> bool: ...
     def receivers(self) -> set[int]: ...
 
 
@@ -43,6 +46,9 @@ class OpenCalls:
         self.routes, self.timeout, self.stall_warning = routes, timeout, stall_warning
         self.loop, self.loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self.all: dict[OpenCall, None] = {}
+        # Those that C has posted. They join `all` if they are slow or fail.
+        self.direct: dict[Checked, None] = {}
+        self.lock = threading.RLock()
         self.is_closed = False
         # These get an error that the script has seen, and one with a handle that it may never see.
         self.on_raised: Callable[[Exception], None] = lambda error: None
@@ -74,8 +80,11 @@ class OpenCalls:
         self.routes.clear()
         if self._timer is not None:
             self._timer.cancel()
-        # Newest first, since an older one that goes could pass its message to a later one.
-        for call in reversed(tuple(self.all)):
+        self.check_all()
+
+    def check_all(self) -> None:
+        # Newest first, since an older one that fails could pass its message to a later one.
+        for call in reversed((*self.all, *self.direct)):
             call.check()
 
     def fault_of(self, transfer: Transfer, route: Route) -> Exception:
@@ -119,11 +128,10 @@ class OpenCalls:
     def _sweep(self) -> None:
         if self.is_closed or self.routes.peers.resources.abandoned:
             return
-        for call in tuple(self.all):
-            call.check()
+        self.check_all()
         # Cleared before looking, so that a call which another thread adds meanwhile is not missed.
         was_needed, self._was_needed, self._is_sweeping = self._was_needed, False, False
-        if self.on_sweep() or self.all or was_needed:
+        if self.on_sweep() or self.all or self.direct or was_needed:
             self._is_sweeping = True
             seconds = max(_SWEEP_SECONDS, _SWEEP_SECONDS_PER_CALL * len(self.all))
             if self._timer is not None:

@@ -7,25 +7,28 @@ import pickle
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kungfu.collective.arguments import as_integer, check_name
 from kungfu.collective.arrays import NUMPY_TYPES
+from kungfu.collective.handle import Handle
 from kungfu.collective.p2p import _messages, _routes
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
-from kungfu.collective.p2p._call import PeerCall, Steps
+from kungfu.collective.p2p._call import PeerCall
+from kungfu.collective.p2p._direct_call import DirectCall, Finished, adopt
 from kungfu.collective.p2p._messages import WaitingMessage
 from kungfu.collective.p2p._notes import DTYPE_NOTES, PICKLE, spell_dtype
 from kungfu.collective.p2p._open_calls import OpenCalls
 from kungfu.collective.p2p._queues import SendQueues
-from kungfu.collective.p2p._routes import RECV, SEND, Route, Routes, Verb
+from kungfu.collective.p2p._routes import RECV, SEND, Route, Routes
 from kungfu.collective.p2p._saved_arrays import SavedArrays, Version
-from kungfu.native import KungFuError, RecordedCall, Transfer
+from kungfu.native import KungFuError, Transfer, start_message
 from kungfu.transport import Router
 from kungfu.transport.routing import peers_of
 
+T = TypeVar("T")
 ControlHandler = Callable[[int, bytes], object]
 
 _LARGEST_CONTROL_MESSAGE = 1_000_000
@@ -52,6 +55,7 @@ class PeerCalls:
         )
         # For `repeat_message`.
         self.sends, self.receives = routes.tables[SEND], routes.tables[RECV]
+        self.tensor_note_end = routes.note_ends[True]
         self.open = OpenCalls(routes, timeout, stall_warning)
         self._queues, self._saved = SendQueues(self.open), SavedArrays(self.open)
         self._handled_names: set[str] = set()
@@ -59,8 +63,9 @@ class PeerCalls:
 
     def receivers(self) -> set[int]:
         """The other ranks that have yet to take what was put, or sent with a handle."""
-        calls = [call for call in tuple(self.open.all) if not call.check()]
-        return self._queues.receivers().union(*(call.receivers() for call in calls)) - {self._rank}
+        self.open.check_all()
+        sending = [call.receivers() for call in tuple(self.open.all)]
+        return self._queues.receivers().union(*sending) - {self._rank}
 
     def close(self) -> None:
         """Fails the pending calls, and drops what the queues hold."""
@@ -74,6 +79,20 @@ class PeerCalls:
         (self.open.lost if is_lost else self.open.left).add(rank)
         if keeps_router:
             self.open.leavers[rank] = monotonic()
+
+    def repeat_in_background(
+        self,
+        routes: object,
+        array: Any,
+        rank: Any,
+        name: Any,
+        timeout: Any,
+        finish: Callable[[], T],
+    ) -> Handle[T] | None:
+        """As `start_message`, which may decline. After success, `finish` gives the result."""
+        if (started := start_message(routes, array, rank, name, timeout)) is True:
+            return Handle(Finished(finish()))
+        return Handle(DirectCall(self.open, started, array, timeout, finish)) if started else None
 
     def send(
         self, x: Any, dst: int, *, name: str = "", timeout: float | None = None
@@ -215,29 +234,8 @@ class PeerCalls:
         steps = self._queues.put if route.rank == self._rank else _messages.send
         return PeerCall(self.open, route, timeout, steps, source)
 
-    def _take_over(
-        self,
-        verb: Verb,
-        rank: int,
-        name: str,
-        transfer: Transfer,
-        recorded: RecordedCall,
-        array: Any,
-        timeout: float | None,
-        waited: float,
-    ) -> bool:
-        """Takes over from C the wait for a send or receive that is slow or has failed."""
-
-        def steps(call: PeerCall[Any]) -> Steps[Any]:
-            call.transfers.append((transfer, call.route))
-            if verb is RECV:
-                return _messages.receive(call, ReceiveBuffer(array), transfer)
-            return _messages.finish(transfer)
-
-        call = PeerCall(self.open, self._routes.get(verb, rank, name), timeout, steps)
-        call.recorded = recorded
-        call.started -= waited
-        call.run()
+    def _take_over(self, transfer: Transfer, array: Any, timeout: Any, waited: float) -> bool:
+        adopt(self.open, transfer, array, timeout, monotonic() - waited).run()
         return True
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 from kungfu.collective.arguments import check_name, check_rank
@@ -136,7 +136,7 @@ class Routes:
             journal_label(label),
             # The answers to these need other threads to run.
             self._yields or verb in (REQUEST, PING),
-            partial(self._take_over, verb, rank, name),
+            self._take_over,
             peer,
             rank if peer else None,
             label,

@@ -5,16 +5,20 @@ a barrier has arrived after it. So if a barrier finds a receive open, ranks list
 """
 
 from collections import Counter
+from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 import numpy as np
+import torch
 
 from kungfu._backend._operations._tensors import Tensor, flatten, write_back
 from kungfu._core import Handle, Session
 from kungfu.collective import Collective, operations
-from kungfu.collective.arrays import update_array
+from kungfu.collective.arrays import read_array, update_array
+from kungfu.collective.handle import wait_quietly
 from kungfu.collective.operations import EngineRequest, Operation, Signature
-from kungfu.collective.p2p import PeerCall, Steps
+from kungfu.collective.p2p import Steps, spell_array
 
 
 class TaggedMessages:
@@ -28,16 +32,37 @@ class TaggedMessages:
         self._received: Counter[tuple[int, int]] = Counter()
         self._announced: Counter[tuple[int, int]] = Counter()
         # Receives that have not ended, oldest first, with their sources and tags.
-        self._open: dict[PeerCall[Any], tuple[int | None, int]] = {}
+        self._open: dict[object, tuple[Handle[int], int | None, int]] = {}
 
     def send(self, tensor: Tensor, dst: int, tag: int) -> Handle[None]:
-        handle = self._calls.send(flatten(tensor), dst, name=f"tag {tag}").run_in_background()
+        calls, name, handle = self._calls, f"tag {tag}", None
+        if memory := _plain_memory(tensor, calls.tensor_note_end):
+            handle = calls.repeat_in_background(calls.sends, memory, dst, name, None, NoneType)
+        handle = handle or calls.send(flatten(tensor), dst, name=name).run_in_background()
         self._sent[dst, tag] += 1
         return handle
 
     def receive(self, tensor: Tensor, src: int | None, tag: int) -> Handle[int]:
         """Starts a receive, whose handle gives the sender's rank."""
-        flat, name = flatten(tensor), f"tag {tag}"
+        calls, name, token, handle = self._calls, f"tag {tag}", object(), None
+
+        def finish(sender: Any = src) -> Any:
+            self._received[sender, tag] += 1
+            self._open.pop(token, None)
+            return sender
+
+        if memory := _plain_memory(tensor, b""):
+            handle = calls.repeat_in_background(calls.receives, memory, src, name, None, finish)
+        handle = handle or self._receive_any_tensor(tensor, src, name, finish)
+        self._open[token] = handle, src, tag
+        if handle.done():
+            self._open.pop(token, None)
+        return handle
+
+    def _receive_any_tensor(
+        self, tensor: Tensor, src: int | None, name: str, finish: Callable[[Any], int]
+    ) -> Handle[int]:
+        flat = flatten(tensor)
         if src is not None:
             call = self._calls.recv(src, name=name, out=flat)
         elif self._core.layout.size > 1:
@@ -46,14 +71,9 @@ class TaggedMessages:
             raise ValueError("cannot receive from any other rank: the group has only one")
 
         def fill(receiving: Steps[Any]) -> Steps[int]:
-            self._open[call] = src, tag
-            try:
-                result = yield from receiving
-                write_back(tensor, flat)
-                self._received[sender := result[0] if src is None else src, tag] += 1
-                return sender
-            finally:
-                del self._open[call]
+            result = yield from receiving
+            write_back(tensor, flat)
+            return finish(result[0] if src is None else src)
 
         call.steps = fill(call.steps)
         return call.run_in_background()
@@ -61,6 +81,9 @@ class TaggedMessages:
     def barrier(self) -> Operation[None]:
         """A barrier that also announces what was sent. `await_announced` must follow."""
         layout = self._core.layout
+        for token, (handle, _, _) in self._open.copy().items():
+            if handle.done():  # One that has failed is still listed.
+                self._open.pop(token, None)
         flag = update_array(any_open := np.array(bool(self._open)))
         signature = Signature(
             "barrier", Collective.ALL_REDUCE, flag.dtype, op="max", detail="of all ranks"
@@ -76,9 +99,19 @@ class TaggedMessages:
     def await_announced(self) -> None:
         """Waits for each open receive whose message was sent before the last barrier."""
         if announced := self._announced:
-            for call, (src, tag) in self._open.copy().items():
+            for handle, src, tag in self._open.copy().values():
                 senders = range(self._core.layout.size) if src is None else [src]
                 if any(announced[each, tag] > self._received[each, tag] for each in senders):
-                    call.wait_at_most(None)
+                    wait_quietly(handle)
             if self._announced is announced:
                 self._announced = Counter()
+
+
+def _plain_memory(tensor: Tensor, note_end: bytes) -> tuple[Any, int, int, bytes] | None:
+    """A tensor's memory and its note as a flat array, if C can use it where it lies."""
+    is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    if not (is_dense and tensor.is_cpu and tensor.is_contiguous()):
+        return None
+    if (view := read_array(tensor)).address != tensor.data_ptr():
+        return None
+    return view, view.address, view.nbytes, spell_array(view.dtype, (view.count,)) + note_end

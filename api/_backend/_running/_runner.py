@@ -13,7 +13,7 @@ from kungfu._backend._operations._composition import amend, on_side_stream
 from kungfu._backend._operations._tensors import Tensor
 from kungfu._backend._running._messages import TaggedMessages
 from kungfu._backend._running._watchdog import CallbackWatchdog
-from kungfu._backend._running._work import CollectiveWork, Completer, DoneWork, ReceiveWork, Work
+from kungfu._backend._running._work import CollectiveWork, Completer, DoneWork, MessageWork
 from kungfu._core import Session, closing_timeout, leave_at_exit
 from kungfu.collective.engine import Task
 from kungfu.collective.operations import Operation
@@ -69,13 +69,13 @@ class GroupRunner:
             work.wait()
         return work
 
-    def send(self, tensor: Tensor, dst: int, tag: int) -> Work:
+    def send(self, tensor: Tensor, dst: int, tag: int) -> DoneWork:
         self._refuse_if_closed()
-        return Work([tensor], self.messages.send(tensor, dst, tag), self._own_completer())
+        return MessageWork(tensor, self.messages.send(tensor, dst, tag), self._threads)
 
-    def receive(self, tensor: Tensor, src: int | None, tag: int) -> Work:
+    def receive(self, tensor: Tensor, src: int | None, tag: int) -> DoneWork:
         self._refuse_if_closed()
-        return ReceiveWork([tensor], self.messages.receive(tensor, src, tag), self._own_completer())
+        return MessageWork(tensor, self.messages.receive(tensor, src, tag), self._threads)
 
     def close(self, *, abort: bool) -> None:
         if self._is_closed or self.session.is_forked:
@@ -105,10 +105,6 @@ class GroupRunner:
                 return
             thread.join(_CALLBACK_SECONDS)
             self._completer.skip_callback()
-
-    def _own_completer(self) -> Completer:
-        """A completer for one send or receive, since those end in any order."""
-        return Completer(self._threads, lingers=False)
 
     def _refuse_if_closed(self) -> None:
         if self._is_closed:

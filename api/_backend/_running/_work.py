@@ -63,7 +63,6 @@ class Work(DoneWork):
         self._completer = completer
         self._lock, self._ended = threading.RLock(), threading.Event()
         self._is_handed_over = self.is_awaited = False
-        self._value: Any = None
         self._error: Exception | None = None
         self._promise = self._future = None
 
@@ -111,7 +110,7 @@ class Work(DoneWork):
         if (handle := self._handle) is not None:
             self._completer.note_activity(in_callback=False)
             try:
-                self._value = self._wait_for(handle)
+                self._wait_for(handle)
             except Exception as error:
                 # The call's own error comes again. A signal handler's leaves the call running.
                 if not self._completer.is_current and not _has_ended(handle):
@@ -133,8 +132,8 @@ class Work(DoneWork):
                 self._is_handed_over = True
                 self._completer.take(self)
 
-    def _wait_for(self, handle: Handle[Any]) -> Any:
-        return handle.wait()
+    def _wait_for(self, handle: Handle[Any]) -> None:
+        handle.wait()
 
     def _show_error(self) -> Exception | None:
         return self._error
@@ -189,14 +188,44 @@ class CollectiveWork(Work):
         return self._error
 
 
-class ReceiveWork(Work):
-    """A receive, whose handle gives the sender's rank."""
+class MessageWork(DoneWork):
+    """A send or a receive. Only a future or a timeout makes a `Work` and a completer for it.
+
+    Each has its own completer, since they end in any order.
+    """
+
+    _work: Work | None = None
+
+    def __init__(self, tensor: Tensor, handle: Handle[Any], threads: set[threading.Thread]) -> None:
+        dist.Work.__init__(self)
+        self._tensors, self._handle, self._threads = [tensor], handle, threads
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout or self._work is not None:
+            return self._as_work().wait(timeout)
+        self._handle.wait()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._handle.done() if self._work is None else self._work.is_completed()
+
+    def exception(self) -> BaseException | None:
+        return self._as_work().exception()
+
+    def get_future(self) -> Any:
+        return self._as_work().get_future()
 
     def _source_rank(self) -> int:
         self.wait()
-        return int(self._value)
+        return int(self._handle.wait())
 
     source_rank = _source_rank
+
+    def _as_work(self) -> Work:
+        # Through `setdefault`, since two threads may ask at once.
+        return self._work or vars(self).setdefault(
+            "_work", Work(self._tensors, self._handle, Completer(self._threads, lingers=False))
+        )
 
 
 class Completer:

@@ -86,7 +86,12 @@ static int64_t ring_receive(kf_link *link, char *data, uint64_t size) {
         uint64_t ready = produced - link->received;
         if (ready > CAPACITY) return -EPROTO;
         uint64_t piece = next_piece(link->received, ready, size - moved);
-        if (piece == 0) break;
+        if (piece == 0) {
+            /* The next bytes then come along with the news of them, and not after it. */
+            __builtin_prefetch(ring->data + link->received % CAPACITY);
+            __builtin_prefetch(ring->data + (link->received + 64) % CAPACITY);
+            break;
+        }
         copy_payload(data + moved, ring->data + link->received % CAPACITY, piece);
         moved += piece;
         link->received += piece;

@@ -1,27 +1,14 @@
-/* `Transfer`: a kf_transfer with the buffer that it uses. native/_direct.py describes its methods.
- *
- * The mailbox's lock is taken with the GIL held, which is safe since its holders never need that. */
-#include "python/objects.h"
+#include "python/transfer.h"
 
 #include <string.h>
 #include <structmember.h>
 
 #include "common/common.h"
-#include "messages/transfer.h"
 
-/* A send of more than this lets other Python threads run while it copies. */
+/* Taking the GIL again would add a tenth to a small message, so it is kept up to these limits. */
 #define LARGEST_COPY_WITH_GIL 16384
+#define LONGEST_WAIT_WITH_GIL_NS 5000
 #define MOST_COLLECTED 256
-
-typedef struct {
-    PyObject_HEAD
-    kf_transfer transfer;
-    uint64_t sender;
-    PyObject *key, *note;
-    Py_buffer buffer;
-    int has_own_bytes;
-    char short_note[160];
-} transfer_object;
 
 static PyTypeObject *type;
 
@@ -33,11 +20,13 @@ static void dealloc(PyObject *object) {
     PyBuffer_Release(&self->buffer);
     Py_XDECREF(self->key);
     Py_XDECREF(self->note);
+    Py_XDECREF(self->route);
+    Py_XDECREF(self->recorded);
     PyObject_Free(self);
     Py_DECREF(type);
 }
 
-static transfer_object *new_transfer(PyObject *mode, PyObject *key) {
+transfer_object *new_transfer(PyObject *mode, PyObject *key) {
     transfer_object *self = PyObject_New(transfer_object, type);
     if (!self) return NULL;
     memset(&self->transfer, 0, offsetof(transfer_object, short_note) - sizeof(PyObject));
@@ -48,8 +37,7 @@ static transfer_object *new_transfer(PyObject *mode, PyObject *key) {
     return self;
 }
 
-/* Takes a buffer, or memory as a tuple of its owner, address and size. */
-static int open_buffer(PyObject *memory, Py_buffer *buffer, int is_written) {
+int open_buffer(PyObject *memory, Py_buffer *buffer, int is_written) {
     if (!PyTuple_Check(memory)) return PyObject_GetBuffer(memory, buffer, is_written);
     void *address = PyLong_AsVoidPtr(PyTuple_GetItem(memory, 1));
     Py_ssize_t size = PyLong_AsSsize_t(PyTuple_GetItem(memory, 2));
@@ -58,7 +46,7 @@ static int open_buffer(PyObject *memory, Py_buffer *buffer, int is_written) {
 
 static char *address_of(const Py_buffer *buffer) { return buffer->len ? buffer->buf : ""; }
 
-static void post(transfer_object *self, kf_peer *peer) {
+void post_with_buffer(transfer_object *self, kf_peer *peer) {
     kf_transfer *t = &self->transfer;
     if (self->buffer.obj) t->data = address_of(&self->buffer), t->size = (uint64_t)self->buffer.len;
     int is_long = t->mode & KF_SENDS && t->size > LARGEST_COPY_WITH_GIL;
@@ -79,12 +67,14 @@ static PyObject *post_transfer(PyObject *module, PyObject *const *arguments, Py_
     if (PyErr_Occurred() ||
         (arguments[3] != Py_None && open_buffer(arguments[3], &self->buffer, !(t->mode & KF_SENDS))))
         Py_CLEAR(self);
-    else post(self, peer);
+    else post_with_buffer(self, peer);
     return (PyObject *)self;
 }
 
-static int wait_for(kf_transfer *t, double seconds, int yields) {
+int wait_for_transfer(kf_transfer *t, double seconds, int yields) {
     if (transfer_state(t) != KF_WAITING) return transfer_state(t);
+    int is_brief = seconds > 0 && !yields && t->data && t->size <= LARGEST_COPY_WITH_GIL;
+    if (is_brief && transfer_wait(t, LONGEST_WAIT_WITH_GIL_NS, 0)) return transfer_state(t);
     PyThreadState *thread = seconds > 0 ? PyEval_SaveThread() : NULL;
     int state = transfer_wait(t, (uint64_t)(seconds * 1e9), yields);
     if (thread) PyEval_RestoreThread(thread);
@@ -94,7 +84,7 @@ static int wait_for(kf_transfer *t, double seconds, int yields) {
 static PyObject *wait_method(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
     double seconds = count == 2 ? PyFloat_AsDouble(arguments[0]) : -1;
     if (!(seconds >= 0)) return PyErr_Format(PyExc_TypeError, "expected seconds and yields");
-    return PyLong_FromLong(wait_for(TRANSFER(self), seconds, arguments[1] == Py_True));
+    return PyLong_FromLong(wait_for_transfer(TRANSFER(self), seconds, arguments[1] == Py_True));
 }
 
 static PyObject *watch(PyObject *self, PyObject *unused) {
@@ -182,78 +172,11 @@ static PyObject *collect(PyObject *module, PyObject *address) {
     return found;
 }
 
-/* Repeating a blocking send or receive of a NumPy array, in one step */
-
-/* The fields of a `Route` tuple. */
-enum { PEER, MODE, KEY, NOTE_END, DTYPE_NOTES, RECORDER, LABEL, YIELDS, TAKE_OVER };
-
-/* Returns 0, with no error set, for an array that is strided, read-only or otherwise unusual. */
-static int open_array(transfer_object *self, PyObject *route, PyObject *array) {
-    PyObject *dtype = PyObject_GetAttr(array, dtype_attribute);
-    PyObject *named = dtype ? PyDict_GetItem(PyTuple_GetItem(route, DTYPE_NOTES), dtype) : NULL;
-    Py_XDECREF(dtype);
-    int flags = PyBUF_ND | (self->transfer.mode & KF_SENDS ? 0 : PyBUF_WRITABLE);
-    if (!named || PyObject_GetBuffer(array, &self->buffer, flags)) return PyErr_Clear(), 0;
-    PyObject *end = PyTuple_GetItem(route, NOTE_END);
-    size_t axes = (size_t)self->buffer.ndim, name_size = (size_t)PyBytes_Size(named);
-    size_t end_size = (size_t)PyBytes_Size(end), size = 1 + 8 * axes + name_size + end_size;
-    if (size > sizeof self->short_note) return 0;
-    char *note = self->short_note;
-    *note++ = (char)axes;
-    for (size_t axis = 0; axis < axes; axis++) note = mempcpy(note, self->buffer.shape + axis, 8);
-    memcpy(mempcpy(note, PyBytes_AsString(named), name_size), PyBytes_AsString(end), end_size);
-    self->transfer.note = self->short_note, self->transfer.note_size = (uint32_t)size;
-    return 1;
-}
-
-static PyObject *run_route(PyObject *route, PyObject *array, PyObject *timeout) {
-    kf_peer *peer = PyLong_AsVoidPtr(PyTuple_GetItem(route, PEER));
-    if (!transfer_may_wait(peer)) Py_RETURN_FALSE;
-    transfer_object *self = new_transfer(PyTuple_GetItem(route, MODE), PyTuple_GetItem(route, KEY));
-    if (!self) return NULL;
-    kf_transfer *t = &self->transfer;
-    PyObject *recorded = NULL, *result = NULL;
-    if (!open_array(self, route, array)) result = Py_NewRef(Py_False);
-    else recorded = begin_recorded_call(PyTuple_GetItem(route, RECORDER), PyTuple_GetItem(route, LABEL));
-    if (recorded) {
-        post(self, peer);
-        int state = wait_for(t, FIRST_WAIT_SECONDS, PyTuple_GetItem(route, YIELDS) == Py_True);
-        if (state != KF_TRANSFERRED) {
-            PyObject *take_over = PyTuple_GetItem(route, TAKE_OVER);
-            double waited = state == KF_WAITING ? FIRST_WAIT_SECONDS : 0;
-            result = PyObject_CallFunction(take_over, "OOOOd", self, recorded, array, timeout, waited);
-        } else if (t->mode & KF_SENDS || !PyErr_CheckSignals()) {
-            /* An interrupt that came during the wait has left the message for the next receive. */
-            if (t->mode & KF_RECEIVES) transfer_take(t, &self->sender, &self->sender);
-            result = Py_NewRef(Py_True);
-        }
-        if (!result) transfer_retract(t);
-        end_recorded_call(recorded, !result);
-        Py_DECREF(recorded);
-    }
-    Py_DECREF(self);
-    return result;
-}
-
-static PyObject *repeat_message(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    (void)module;
-    if (count != 5) return PyErr_Format(PyExc_TypeError, "expected routes, x, rank, name, timeout");
-    PyObject *rank = arguments[2], *name = arguments[3], *timeout = arguments[4];
-    int is_number = PyFloat_CheckExact(timeout) || PyLong_CheckExact(timeout);
-    if (timeout != Py_None && !(is_number && PyFloat_AsDouble(timeout) >= FIRST_WAIT_SECONDS))
-        return PyErr_Clear(), Py_NewRef(Py_False);
-    if (!PyLong_CheckExact(rank) || !PyUnicode_CheckExact(name)) Py_RETURN_FALSE;
-    PyObject *by_rank = PyDict_GetItem(arguments[0], name);
-    PyObject *route = by_rank ? Py_XNewRef(PyDict_GetItem(by_rank, rank)) : NULL;
-    PyObject *result = route ? run_route(route, arguments[1], timeout) : Py_NewRef(Py_False);
-    Py_XDECREF(route);
-    return result;
-}
-
 int add_transfers(PyObject *module) {
     static PyMethodDef methods[] = {
         FAST_FUNCTION("wait", wait_method),
         FAST_FUNCTION("supply", supply),
+        {"settle", settle_transfer, METH_O, NULL},
         {"watch", watch, METH_NOARGS, NULL},
         {"release", release, METH_NOARGS, NULL},
         {"retract", retract, METH_NOARGS, NULL},
@@ -263,6 +186,8 @@ int add_transfers(PyObject *module) {
     };
     static PyMemberDef members[] = {
         {"sender", T_ULONGLONG, offsetof(transfer_object, sender), READONLY, NULL},
+        {"route", T_OBJECT, offsetof(transfer_object, route), READONLY, NULL},
+        {"recorded", T_OBJECT, offsetof(transfer_object, recorded), READONLY, NULL},
         {"sent", T_ULONGLONG, offsetof(transfer_object, transfer.position), READONLY, NULL},
         {"ping_ns", T_ULONGLONG, offsetof(transfer_object, transfer.ping_ns), READONLY, NULL},
         {"is_offered", T_INT, offsetof(transfer_object, transfer.has_ticket), READONLY, NULL},
@@ -271,6 +196,7 @@ int add_transfers(PyObject *module) {
     static PyGetSetDef properties[] = {{"state", get_state, NULL, NULL, NULL}, {0}};
     static PyMethodDef functions[] = {FAST_FUNCTION("post_transfer", post_transfer),
                                       FAST_FUNCTION("repeat_message", repeat_message),
+                                      FAST_FUNCTION("start_message", start_message),
                                       {"collect", collect, METH_O, NULL},
                                       {0}};
     static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods},

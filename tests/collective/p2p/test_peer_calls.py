@@ -534,12 +534,12 @@ async def test_memory_stays_flat_when_every_name_is_new(group, monkeypatch):
     tracemalloc.start()
     try:
         await rounds(range(10, 210))
-        gc.collect(1)
+        gc.collect()
         ours = [tracemalloc.Filter(True, f"{SOURCE}/*")]
         kept = tracemalloc.take_snapshot().filter_traces(ours).traces
     finally:
         tracemalloc.stop()
-    assert 0 < len(kept) < 200
+    assert 0 < len(kept) < 100
 
 
 READER = """
