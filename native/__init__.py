@@ -10,6 +10,7 @@ from kungfu.native._direct import RecordedCall as RecordedCall
 from kungfu.native._direct import Shortcut as Shortcut
 from kungfu.native._direct import Transfer as Transfer
 from kungfu.native._direct import address_of as address_of
+from kungfu.native._direct import call_directly as call_directly
 from kungfu.native._direct import collect_transfers as collect_transfers
 from kungfu.native._direct import post_transfer as post_transfer
 from kungfu.native._direct import record_call as record_call

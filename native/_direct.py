@@ -76,6 +76,9 @@ post_transfer: Callable[[int, int, bytes, Any, bytes], Transfer] = _module.post_
 repeat_message: Callable[[Any, Any, Any, Any, Any], bool] = _module.repeat_message
 # The same without waiting. It returns the transfer if that has not yet succeeded.
 start_message: Callable[[Any, Any, Any, Any, Any], Transfer | bool] = _module.start_message
+# (send, recv, [the routes of each], the type of arrays) -> the two as functions in C, which try
+# `repeat_message` first. For `kf.send` and `kf.recv` alone.
+call_directly: Callable[[Any, Any, list[object], type], tuple[Any, Any]] = _module.call_directly
 # (a `kf_mailbox`'s address) -> the watched transfers that have moved on, and None for notices.
 collect_transfers: Callable[[int], list[Transfer | None]] = _module.collect
 # ((a `kf_recorder`'s address or 0, its owner), a `journal_label`)

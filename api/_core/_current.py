@@ -18,8 +18,7 @@ last_world: Group | None = None
 # The table of the world's engine, kept here so that `kf.all_reduce` reaches it in one step.
 shortcuts: dict[Hashable, Shortcut] = {}
 # Likewise the routes of `kf.send` and `kf.recv`.
-sends: object = {}
-receives: object = {}
+routes: list[object] = [{}, {}]
 # Each `kf.init()` after a shutdown meets the other ranks under a new number.
 generation = 0
 _arena: Arena | None = None
@@ -28,7 +27,7 @@ _arena_lock = threading.Lock()
 
 def enter(new: Session) -> Group:
     """Joins the job through this session, and returns its world."""
-    global session, world, last_world, shortcuts, sends, receives
+    global session, world, last_world, shortcuts
     with lock:
         session = new
         try:
@@ -38,14 +37,14 @@ def enter(new: Session) -> Group:
             raise
         world = last_world = Group(new, new.core)
         shortcuts = new.core.engine.shortcuts
-        sends, receives = new.core.peer_calls.sends, new.core.peer_calls.receives
+        routes[:] = new.core.peer_calls.sends, new.core.peer_calls.receives
         leave_at_exit(leave)
         return world
 
 
 def leave(*, abort: bool) -> None:
     """Ends the current session, if there is one. See `Session.leave`."""
-    global session, world, shortcuts, sends, receives
+    global session, world, shortcuts
     if (current := session) is not None and current.thread.is_current:
         raise KungFuError("A control handler cannot call kf.shutdown(). Use another thread.")
     with lock:
@@ -55,7 +54,7 @@ def leave(*, abort: bool) -> None:
             session.leave(abort=abort)
         finally:
             session = world = None
-            shortcuts, sends, receives = {}, {}, {}
+            shortcuts, routes[:] = {}, [{}, {}]
 
 
 def own_arena() -> Arena | None:

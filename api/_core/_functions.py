@@ -24,7 +24,7 @@ from kungfu.collective.handle import Handle as Handle
 from kungfu.collective.handle import wait_all as wait_all
 from kungfu.collective.handle import wait_any as wait_any
 from kungfu.native import KungFuError as KungFuError
-from kungfu.native import repeat_call, repeat_message
+from kungfu.native import call_directly, repeat_call
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -81,19 +81,6 @@ def all_reduce(
     return join_world().all_reduce(x, op=op, out=out, name=name, timeout=timeout)
 
 
-def send(x: Any, dst: int, *, name: str = "", timeout: float | None = None) -> None:
-    """Passes an array to `dst`. A large one waits for its receiver."""
-    if type(x) is not ndarray or not repeat_message(_current.sends, x, dst, name, timeout):
-        join_world().send(x, dst, name=name, timeout=timeout)
-
-
-def recv(src: int, *, name: str = "", out: Any = None, timeout: float | None = None) -> Any:
-    """The next array of this name from `src`."""
-    if type(out) is ndarray and repeat_message(_current.receives, out, src, name, timeout):
-        return out
-    return join_world().recv(src, name=name, out=out, timeout=timeout)
-
-
 def rank() -> int:
     """This process's number, from 0. It is -1 once an elastic job has removed the process."""
     return last_world().rank()
@@ -141,8 +128,8 @@ broadcast_object, broadcast_object_async = _both_forms(Group.broadcast_object)
 all_gather_object, all_gather_object_async = _both_forms(Group.all_gather_object)
 gather_object, gather_object_async = _both_forms(Group.gather_object)
 scatter_object, scatter_object_async = _both_forms(Group.scatter_object)
-send_async = _on_world(Group.send_async)
-recv_async = _on_world(Group.recv_async)
+send, send_async = _both_forms(Group.send)
+recv, recv_async = _both_forms(Group.recv)
 recv_any, recv_any_async = _both_forms(Group.recv_any)
 probe, probe_async = _both_forms(Group.probe)
 send_object, send_object_async = _both_forms(Group.send_object)
@@ -154,3 +141,4 @@ save, save_async = _both_forms(Group.save)
 request, request_async = _both_forms(Group.request)
 ping, ping_async = _both_forms(Group.ping)
 send_control, send_control_async = _both_forms(Group.send_control)
+send, recv = call_directly(send, recv, _current.routes, ndarray)

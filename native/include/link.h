@@ -18,7 +18,7 @@ typedef struct {
     /* Private, and zero at first. Kept out of shared memory, where the peer could change them. */
     uint64_t known_consumed; /* the peer's reading position, when we last looked */
     uint64_t reader_wake_ups, writer_wake_ups; /* the peer's sleeps that we have ended */
-    uint64_t sleeps;
+    uint64_t sleeps, told_consumed;
     kf_resumable *resumable;                   /* or NULL. With one, `fd` is -1. */
 } kf_link;
 

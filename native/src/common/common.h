@@ -2,6 +2,7 @@
 #pragma once
 #include <errno.h>
 #include <stdint.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -15,6 +16,12 @@ typedef struct {
 } stage_arrays;
 
 static inline uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+/* For a known size, compilers choose `rep stos`, which takes far longer to start than memset. */
+static inline void *zero_bytes(void *memory, size_t size) {
+    __asm__("" : "+r"(size));
+    return memset(memory, 0, size);
+}
 
 static inline uint64_t read_clock_ns(clockid_t clock) {
     struct timespec now;

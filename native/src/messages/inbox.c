@@ -85,14 +85,11 @@ static int on_announcement(kf_channel *c, const frame_header *h, const char *key
     message *incoming = malloc(sizeof *incoming + h->note_size);
     queue *q = incoming ? open_queue(c->peer, c->kind, key, h->key_size) : NULL;
     if (!q) return free(incoming), fail(c, ENOMEM);
-    *incoming = (message){.queue = q,
-                          .channel = c,
-                          .number = ++c->mailbox->last_number,
-                          .peer = c->peer->number,
-                          .ticket = h->ticket,
-                          .size = h->size,
-                          .is_offered = h->type == OFFER,
-                          .note_size = h->note_size};
+    zero_bytes(incoming, sizeof *incoming);
+    incoming->queue = q, incoming->channel = c;
+    incoming->number = ++c->mailbox->last_number, incoming->peer = c->peer->number;
+    incoming->ticket = h->ticket, incoming->size = h->size, incoming->note_size = h->note_size;
+    incoming->is_offered = h->type == OFFER;
     memcpy(incoming->note, key + h->key_size, h->note_size);
     c->references++, c->peer->messages++;
     list_add(&c->unfinished, &incoming->in_unfinished);

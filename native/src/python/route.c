@@ -116,3 +116,81 @@ PyObject *settle_transfer(PyObject *object, PyObject *seconds) {
     PyBuffer_Release(&self->buffer);
     Py_RETURN_TRUE;
 }
+
+/* `kf.send` and `kf.recv` themselves. A Python function around them would add a quarter. */
+
+/* Set once by call_directly. Both pairs begin with the one for sending. */
+static PyObject *plain_functions[2], *routes, *array_type;
+static PyObject *no_name, *name_keyword, *out_keyword, *timeout_keyword;
+
+static PyObject *call_plain_function(int sends, PyObject *const *arguments, Py_ssize_t count,
+                                     PyObject *names) {
+    PyObject *positional = PyTuple_New(count), *named = PyDict_New(), *result = NULL;
+    int failed = !positional || !named;
+    for (Py_ssize_t i = 0; !failed && i < count; i++)
+        PyTuple_SetItem(positional, i, Py_NewRef(arguments[i]));
+    for (Py_ssize_t i = 0; !failed && names && i < PyTuple_Size(names); i++)
+        failed = PyDict_SetItem(named, PyTuple_GetItem(names, i), arguments[count + i]);
+    if (!failed) result = PyObject_Call(plain_functions[!sends], positional, named);
+    Py_XDECREF(positional);
+    Py_XDECREF(named);
+    return result;
+}
+
+static PyObject *send_or_receive(PyObject *const *arguments, Py_ssize_t count,
+                                 PyObject *names, int sends) {
+    /* As repeat_message takes them. */
+    PyObject *given[] = {PyList_GetItem(routes, !sends), NULL, NULL, no_name,
+                         Py_None};
+    int is_usual = count == 1 + sends;
+    if (is_usual) given[1] = sends ? arguments[0] : NULL, given[2] = arguments[sends];
+    for (Py_ssize_t i = names ? PyTuple_Size(names) : 0; is_usual && i--;) {
+        PyObject *name = PyTuple_GetItem(names, i);
+        int place = name == out_keyword && !sends ? 1
+                    : name == name_keyword        ? 3
+                    : name == timeout_keyword     ? 4
+                                                  : 0;
+        if ((is_usual = place)) given[place] = arguments[count + i];
+    }
+    if (is_usual && given[1] && (PyObject *)Py_TYPE(given[1]) == array_type) {
+        PyObject *is_made = repeat_message(NULL, given, 5);
+        Py_XDECREF(is_made);
+        if (is_made != Py_False) return is_made ? Py_NewRef(sends ? Py_None : given[1]) : NULL;
+    }
+    return call_plain_function(sends, arguments, count, names);
+}
+
+static PyObject *send_function(PyObject *module, PyObject *const *arguments, Py_ssize_t count,
+                               PyObject *names) {
+    (void)module;
+    return send_or_receive(arguments, count, names, 1);
+}
+
+static PyObject *recv_function(PyObject *module, PyObject *const *arguments, Py_ssize_t count,
+                               PyObject *names) {
+    (void)module;
+    return send_or_receive(arguments, count, names, 0);
+}
+
+PyObject *call_directly(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    static PyMethodDef functions[] = {
+        {"send", (PyCFunction)(void (*)(void))send_function, METH_FASTCALL | METH_KEYWORDS,
+         "send($module, /, x, dst, *, name='', timeout=None)\n--\n\n"
+         "Passes an array to `dst`. A large one waits for its receiver."},
+        {"recv", (PyCFunction)(void (*)(void))recv_function, METH_FASTCALL | METH_KEYWORDS,
+         "recv($module, /, src, *, name='', out=None, timeout=None)\n--\n\n"
+         "The next array of this name from `src`."},
+    };
+    if (count != 4) return PyErr_Format(PyExc_TypeError, "expected four arguments");
+    plain_functions[0] = Py_NewRef(arguments[0]), plain_functions[1] = Py_NewRef(arguments[1]);
+    routes = Py_NewRef(arguments[2]), array_type = Py_NewRef(arguments[3]);
+    no_name = PyUnicode_InternFromString(""), name_keyword = PyUnicode_InternFromString("name");
+    out_keyword = PyUnicode_InternFromString("out");
+    timeout_keyword = PyUnicode_InternFromString("timeout");
+    PyObject *home = PyErr_Occurred() ? NULL : PyObject_GetAttrString(arguments[0], "__module__");
+    if (!home) return NULL;
+    PyObject *made = Py_BuildValue("NN", PyCFunction_NewEx(&functions[0], module, home),
+                                   PyCFunction_NewEx(&functions[1], module, home));
+    Py_DECREF(home);
+    return made;
+}

@@ -29,7 +29,7 @@ static void dealloc(PyObject *object) {
 transfer_object *new_transfer(PyObject *mode, PyObject *key) {
     transfer_object *self = PyObject_New(transfer_object, type);
     if (!self) return NULL;
-    memset(&self->transfer, 0, offsetof(transfer_object, short_note) - sizeof(PyObject));
+    zero_bytes(&self->transfer, offsetof(transfer_object, short_note) - sizeof(PyObject));
     self->key = Py_NewRef(key);
     self->transfer.mode = (int)PyLong_AsLong(mode);
     self->transfer.key = PyBytes_AsString(key);
@@ -197,6 +197,7 @@ int add_transfers(PyObject *module) {
     static PyMethodDef functions[] = {FAST_FUNCTION("post_transfer", post_transfer),
                                       FAST_FUNCTION("repeat_message", repeat_message),
                                       FAST_FUNCTION("start_message", start_message),
+                                      FAST_FUNCTION("call_directly", call_directly),
                                       {"collect", collect, METH_O, NULL},
                                       {0}};
     static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods},
