@@ -9,7 +9,7 @@ import msgpack
 import pytest
 
 from kungfu.cluster.hosts import parse_hosts
-from support import fuzz_engines, fuzz_formats, fuzz_peers, fuzz_records
+from support import fuzz_engines, fuzz_formats, fuzz_mailbox, fuzz_peers, fuzz_records
 from support.fuzz import TARGETS, mutations
 
 ODD_VALUES = [
@@ -62,7 +62,9 @@ def test_well_formed_documents_with_odd_values(name):
         feed(data)
 
 
-@pytest.mark.parametrize("name", [*fuzz_engines.TARGETS, *fuzz_records.TARGETS])
+@pytest.mark.parametrize(
+    "name", [*fuzz_engines.TARGETS, *fuzz_mailbox.TARGETS, *fuzz_records.TARGETS]
+)
 def test_a_seeded_run_of_the_parsers_in_c(name):
     feed, seeds = TARGETS[name]
     for data in [*seeds, *islice(mutations(seeds, random.Random(0)), 500)]:

@@ -22,51 +22,15 @@ with (
     from kungfu.cluster import ConfigurationError
     from kungfu.cluster.config import ClusterConfig
     from kungfu.cluster.hosts import parse_hostfile, parse_hosts
-    from kungfu.transport import HandshakeError, Kind
-    from kungfu.transport.errors import ProtocolError
-    from kungfu.transport.protocol import (
-        Handshake,
-        Inbox,
-        Mailbox,
-        Outbox,
-        Ping,
-        Receive,
-        Send,
-        check_membership,
-        frames,
-    )
-    from support import fuzz_engines, fuzz_formats, fuzz_peers, fuzz_records
-
-
-def feed_frames(data):
-    """The first byte says how the stream is cut, and which calls wait."""
-    choice, data = data[0] if data else 0, data[1:]
-    kind, mailbox, outbox = Kind(choice % 3), Mailbox(), Outbox()
-    inbox = Inbox("peer", kind, mailbox, outbox)
-    parser, guarded = frames.FrameParser(inbox.on_frame), bytearray(b"?" * 40)
-    receive = Receive(mailbox, (kind, b"x"), memoryview(guarded)[10:30])
-    mailbox.post(receive, "peer")
-    if choice & 4:
-        outbox.submit(Send(b"y", memoryview(bytes(frames.LARGEST_EAGER_MESSAGE + 1))))
-        outbox.submit(Ping())
-    with contextlib.suppress(ProtocolError):
-        while data:
-            while choice & 8 and (piece := outbox.pending()) is not None:
-                outbox.advance(len(piece))
-            space = parser.space()
-            count = min(len(space), len(data), 1 + 7 * (choice >> 4))
-            assert count, "the parser takes no more, and would spin"
-            space[:count], data = data[:count], data[count:]
-            del space
-            parser.fill(count)
-    inbox.end()
-    assert guarded[:10] == guarded[30:] == b"?" * 10
+    from kungfu.transport import HandshakeError
+    from kungfu.transport.protocol import Handshake, check_membership
+    from support import fuzz_engines, fuzz_formats, fuzz_mailbox, fuzz_peers, fuzz_records
 
 
 def feed_handshake(data):
     """Once as it is, and once as the body of a record with a valid HMAC."""
     step, body = 1 + (data[0] if data else 0) % 4, data[1:4000]
-    prelude = struct.pack("!6sHBH", b"KungFu", 3, step, 32 + len(body))
+    prelude = struct.pack("!6sHBH", b"KungFu", 4, step, 32 + len(body))
     signed = prelude + hmac.digest(b"secret", prelude + body, "sha256") + body
     for is_signed, rest in enumerate([data[1:], signed]):
         reader, fields = Handshake(b"secret"), None
@@ -114,14 +78,6 @@ def feed_config(data):
 _IDENTITY = {"nonce": b"1", "address": "a:1", "incarnation": b"i", "age": 0.0}
 _HELLO = Handshake(b"").write(job="job", version=0, kind=0, lane=None, link=None, **_IDENTITY)
 TARGETS = {
-    "frames": (
-        feed_frames,
-        [
-            b"\x00" + frames.encode(frames.MESSAGE, 0, 3, b"x") + b"abc",
-            b"\x1d" + b"".join(frames.encode(frame, 1, 0) for frame in range(1, 10)),
-            b"\xfe" + frames.encode(frames.OFFER, 1, 4, b"x") + frames.encode(frames.DATA, 1, 4),
-        ],
-    ),
     "handshake": (
         feed_handshake,
         [b"\x00" + _HELLO, b"\x00" + _HELLO[43:], b"\x01" + Handshake(b"").refuse("no")],
@@ -143,6 +99,7 @@ TARGETS = {
     ),
     **fuzz_formats.TARGETS,
     **fuzz_engines.TARGETS,
+    **fuzz_mailbox.TARGETS,
     **fuzz_peers.TARGETS,
     **fuzz_records.TARGETS,
 }

@@ -1,20 +1,19 @@
 """Fuzz targets for files, and for records that other processes write."""
 
 import json
+import math
 import os
 import struct
 import tempfile
 from contextlib import ExitStack, suppress
-
-import msgpack
 
 from kungfu.cluster import StoreError
 from kungfu.cluster.hosts import ProcessIdentity
 from kungfu.cluster.membership import JobPolicy, JobRecord
 from kungfu.cluster.rendezvous import RankClaim, RendezvousRound, exited_ranks
 from kungfu.collective import Tuning
-from kungfu.collective.p2p import ReceiveBuffer, parse_array
-from kungfu.native import Journal, KungFuError, RecordedCall
+from kungfu.collective.p2p import ReceiveBuffer, parse_note
+from kungfu.native import Journal, KungFuError, address_of, journal_label, record_call
 from kungfu.native.journal_file import ENTRY, HEADER_BYTES, RINGS_OFFSET, TRACK, JournalFile
 
 
@@ -25,11 +24,12 @@ def feed_journal(data):
     with ExitStack() as stack:
         stack.callback(os.close, descriptor)
         stack.callback(journal._memory.close)
-        recorder = journal.recorder("world", is_collective=True)
+        native = journal.recorder("world", is_collective=True)
+        recorder = address_of(native), native
         for text in ("first", label):
-            RecordedCall(recorder, text).end(has_failed=False)
+            record_call(recorder, journal_label(text)).end(False)
         labels |= {entry.label for entry in journal.file.take_entries()[0]}
-        RecordedCall(recorder, "open")
+        stack.callback(record_call(recorder, journal_label("open")).end, False)
         os.pwrite(descriptor, data[:HEADER_BYTES], 0)
         for place, byte in struct.iter_unpack("=H1s", data[: len(data) // 3 * 3]):
             start, size = (
@@ -54,15 +54,25 @@ def feed_tuning(data):
             assert all(type(value) is int and value >= 0 for value in vars(tuning).values())
 
 
-def feed_array_header(data):
-    """Whatever a header says, its array is plain bytes of the length that will arrive."""
-    for payload in (b"", bytes(8)):
+def spell_note(dtype, itemsize, shape, is_tensor=False, rank=1, text=b""):
+    """As docs/protocol.md has it, without the encoder."""
+    array = struct.pack(f"<B{len(shape)}QI", len(shape), *shape, itemsize) + dtype + b"\0"
+    return array + struct.pack("<?I", is_tensor, rank) + text
+
+
+def feed_note(data):
+    """Whatever a note says, its array is plain bytes of the length that will arrive."""
+    sizes = {0, 8}
+    with suppress(IndexError, struct.error):
+        # Its own size too, or few notes would get as far as their dtype.
+        sizes.add(math.prod(struct.unpack_from(f"<x{data[0]}QI", data)) % (1 << 24))
+    for nbytes in sizes:
         # An unknown dtype, or an impossible size, raises as it would in NumPy.
         with suppress(KungFuError, TypeError, ValueError, MemoryError):
-            layout = parse_array(len(data).to_bytes(4) + data + payload, 0).spec
-            target = ReceiveBuffer(None)
-            assert target.space(layout).nbytes == layout.nbytes
-            assert not getattr(target._view.result().dtype, "hasobject", False)
+            note, target = parse_note(data, nbytes, 2), ReceiveBuffer(None)
+            assert note.rank in (0, 1) and target.allocate(note)[2] == nbytes
+            assert target.result().nbytes == nbytes
+            assert not getattr(target.result().dtype, "hasobject", False)
 
 
 def feed_store_record(data):
@@ -81,11 +91,14 @@ TARGETS = {
         feed_tuning,
         [json.dumps({"format": "kungfu-tuning", "version": 1, "thresholds": _THRESHOLDS}).encode()],
     ),
-    "array_header": (
-        feed_array_header,
+    "note": (
+        feed_note,
         [
-            msgpack.packb(["float32", 4, [2, 1], True, None]),
-            msgpack.packb(['[{"a": ["S2", [2]]}, [0], 8]', 8, [9000], False, [1, None]]),
+            spell_note(b"float32", 4, [2, 1], is_tensor=True),
+            spell_note(b'[{"a": ["S2", [2]]}, [0], 8]', 8, [9000], text=b"text"),
+            spell_note(b'[{"a": "O"}, [0], 8]', 8, []),
+            spell_note(b"O", 8, [1]),
+            spell_note(b"uint8", 1, [0, 2**64 - 1]),
         ],
     ),
     "store_record": (

@@ -9,8 +9,10 @@ import msgpack
 import numpy as np
 
 from kungfu.cluster.stores import StoreServer, open_store, seal
-from kungfu.native import KungFuError
+from kungfu.native import KungFuError, lib, post_transfer
+from support.fuzz_formats import spell_note
 from support.groups import each, group
+from support.routers import until
 from support.services import shake_hands_as_store
 
 _SECONDS = 0.05
@@ -44,12 +46,18 @@ async def feed_membership(data):
 
 @_on_a_loop
 async def feed_saved_arrays(data):
-    """As a question to an owner, which must go on answering. Then as the header of a reply."""
+    """As a question to an owner, which must go on answering. Then as the note of a reply."""
     async with group((0, 1)) as (victim, member):
         await victim.save("x", np.arange(3))
-        links = member._core.peer_calls.router
-        await links.send_control(0, "?", data)
-        await links.send(0, "!", len(data).to_bytes(4) + data)
+        routes = member._core.peer_calls._routes
+        peer, prefix = routes.peers.get(routes.addresses[0]).handle, routes.prefix.encode()
+        sends, rank = lib.KF_SENDS | lib.KF_UNATTENDED, (1).to_bytes(4)
+        # The save took the number 0, so the victim's first request has 1.
+        forged = [
+            post_transfer(peer, sends | lib.KF_CONTROL, prefix + b"?", rank + data, b""),
+            post_transfer(peer, sends | lib.KF_PEER_TO_PEER, prefix + b"!1", bytes(8), data),
+        ]
+        await until(lambda: all(send.state != lib.KF_WAITING for send in forged))
         # An unknown dtype, or an impossible size, raises as it would in NumPy.
         with suppress(KungFuError, TypeError, ValueError, MemoryError):
             await victim.request(1, "x", timeout=_SECONDS)
@@ -93,7 +101,11 @@ TARGETS = {
     ),
     "saved_arrays": (
         feed_saved_arrays,
-        _packed([0, "x", None], ["uint8", 1, [0], False, [0, None]]),
+        [
+            *_packed([0, "x", None]),
+            spell_note(b"float32", 4, [2]),
+            spell_note(b"miss", 1, [8], text=b"why"),
+        ],
     ),
     "store": (
         feed_store,
