@@ -24,7 +24,7 @@ fuzz: $(VENV)/.test $(VENV)/.fuzz
 	PYTHONPATH=tests $(BIN)/python -m support.fuzz $(ARGS)
 	VENV=$(VENV) .ci/sanitize --fuzz $(ARGS)
 
-# The engine and the links under ThreadSanitizer, which may not start with randomized addresses.
+# The engine, mailboxes and links under ThreadSanitizer, which may not start with random addresses.
 races: build/races
 	$$(setarch -R true 2>/dev/null && echo setarch -R) build/races $(ARGS)
 

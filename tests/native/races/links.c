@@ -65,23 +65,23 @@ static void *pump(void *argument) {
     return NULL;
 }
 
-static void swap_connection(link_end *ends, int *sockets) {
+void swap_connection(kf_link **links, int *sockets) {
     uint64_t received[2];
     for (int side = 0; side < 2; side++) {
-        kf_link_state state = kf_link_disconnect(&ends[side].link);
+        kf_link_state state = kf_link_disconnect(links[side]);
         CHECK(state.error != EBADMSG);
         received[side] = state.records.received;
         if (sockets[side] >= 0) close(sockets[side]);
     }
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
     for (int side = 0; side < 2; side++)
-        CHECK(!kf_link_connect(&ends[side].link, sockets[side], NULL, received[1 - side]));
+        CHECK(!kf_link_connect(links[side], sockets[side], NULL, received[1 - side]));
 }
 
 static void act_as_routers(link_end *ends, uint64_t random) {
     int sockets[] = {-1, -1};
     for (int turn = 0; !atomic_load(&ends[0].is_done) || !atomic_load(&ends[1].is_done); turn++) {
-        if (turn % 8 == 0) swap_connection(ends, sockets);
+        if (turn % 8 == 0) swap_connection((kf_link *[]){&ends[0].link, &ends[1].link}, sockets);
         for (int side = 0; side < 2; side++) {
             CHECK(kf_link_pump(&ends[side].link, (int)random_below(&random, 2)).error != EBADMSG);
             kf_link_take_activity(&ends[side].link);

@@ -1,4 +1,4 @@
-/* A stress test of the C engine and its links under ThreadSanitizer: `make races`.
+/* A stress test of the C engine, mailboxes and links under ThreadSanitizer: `make races`.
  *
  * Ranks are threads of one process, and reach boards, rings and arenas at the same addresses, so
  * the sanitizer sees races between ranks too. What it cannot see:
@@ -75,10 +75,15 @@ group *group_new(const layout *shape, int use_rings, int oversubscribed);
 void close_rank(group *g, int rank);
 void group_free(group *g);
 
-/* engines.c and links.c each run one trial. */
+/* engines.c, links.c and mailboxes.c each run one trial. */
 typedef struct {
     _Atomic uint64_t done[WAYS], stopped, abandoned;
 } call_counts;
 
 void stress_engines(uint64_t seed, call_counts *counts);
 void stress_links(uint64_t seed);
+/* Any nine variants in a row have each kind of link with each ending. */
+void stress_mailboxes(uint64_t seed, uint64_t variant);
+
+/* links.c: gives two resumable links a new connection. `sockets` are the old ones, or -1. */
+void swap_connection(kf_link **links, int *sockets);
