@@ -1,6 +1,5 @@
 """Sockets: listening, dialling, the handshake, TLS, and moving bytes."""
 
-from kungfu.transport.connections._channel import MessageChannel as MessageChannel
 from kungfu.transport.connections._lanes import LaneAcceptor as LaneAcceptor
 from kungfu.transport.connections._listener import MOST_AWAITING_HELLO as MOST_AWAITING_HELLO
 from kungfu.transport.connections._resources import replace_with_null as replace_with_null

@@ -153,15 +153,21 @@ async def test_a_forked_child_neither_disturbs_its_parent_nor_hides_its_death(ro
 async def test_a_forked_child_survives_a_turn_that_its_parent_had_scheduled(routers):
     router = await routers.start()
     body = """
-        import gc
-        from kungfu.transport.connections import MessageChannel
+        from kungfu.native import address_of, collect_transfers, lib
+        from kungfu.transport.routing import peers_of
         await router.recv(parent, "x")
-        channels = [each for each in gc.get_objects() if isinstance(each, MessageChannel)]
+        mailbox, channels = peers_of(router).mailbox, peers_of(router).get(parent).channels
         assert channels
+        for channel in channels:
+            lib.kf_channel_wake(channel._native)
         if (child := os.fork()) == 0:
+            # The child lacks the rings, so a turn that read them would crash.
             router.abandon_after_fork()
+            mailbox.collect()
+            collect_transfers(address_of(mailbox.native))
             for channel in channels:
-                channel.pump()
+                lib.kf_channel_drain(channel._native)
+                channel.look()
             os._exit(0)
         await router.send(parent, "status", str(os.waitpid(child, 0)[1]).encode())
     """

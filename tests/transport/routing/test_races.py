@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import ctypes
 import errno
+import mmap
+import os
 import random
 import socket
 
@@ -16,7 +19,7 @@ from kungfu.transport import (
     TransportTimeoutError,
     split_address,
 )
-from kungfu.transport.connections import MessageChannel
+from kungfu.transport.routing import peers_of
 from support.routers import on_each_loop, reserved_address, until
 
 CHUNK, LARGEST_EAGER_MESSAGE = 1 << 20, 256 << 10
@@ -26,6 +29,10 @@ SIZES = [0, 100, 40_000, LARGEST_EAGER_MESSAGE - 4, LARGEST_EAGER_MESSAGE, 3 * C
 
 def only(*links):
     return pytest.mark.parametrize("routers", links, indirect=True)
+
+
+def channels(router, other):
+    return peers_of(router).get(other.address).channels
 
 
 async def turns(count):
@@ -147,7 +154,9 @@ async def test_dials_that_reach_a_restarted_peer_do_not_tell_it_goodbye(routers)
     await b.close()
     again = await routers.start(b.address)
     calls = [asyncio.create_task(a.send(b.address, "x", b"", kind=kind)) for kind in Kind]
-    await turns(3)
+    # Until a dial has connected, and its handshake has yet to tell who is there.
+    while not any(peers_of(a).get(b.address).dial_report(kind) for kind in Kind):
+        await turns(1)
     a.mark_lost(b.address, "news of its first life came late")
     await asyncio.gather(*calls, return_exceptions=True)
     for kind in Kind:
@@ -175,17 +184,25 @@ async def test_a_failed_dial_spares_sends_on_the_connection_that_the_peer_made(r
 
 
 @on_each_loop
-async def test_a_failed_write_ends_the_connection_at_both_ends(routers, monkeypatch):
-    def short_of_memory(channel, link, data, size):
-        return -errno.ENOBUFS if size == CHUNK else lib.kf_link_send(link, data, size)
-
-    monkeypatch.setattr(MessageChannel, "send_on_link", short_of_memory)
+async def test_a_failed_write_ends_the_connection_at_both_ends(routers):
     a, b = await routers.pair(timeout=5)
+    await a.send(b.address, "connect", b"")
+    # Each kind of link fails in its own way, with its socket still open.
+    code = {"unix": errno.EFAULT, "shm": errno.EPROTO}.get(routers.link, errno.ENOBUFS)
+    payload = mmap.mmap(-1, 4 * CHUNK)
+    for channel in channels(a, b):
+        if code == errno.EFAULT:
+            page = ctypes.byref(ctypes.c_char.from_buffer(payload, CHUNK // 2))
+            assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
+        elif code == errno.EPROTO:
+            channel.stream.link.sent += 1 << 40
+        else:
+            lib.kf_link_fail(channel.stream.link, code)
     sent, received = await asyncio.gather(
-        a.send(b.address, "x", NOISE), b.recv(a.address, "x"), return_exceptions=True
+        a.send(b.address, "x", payload), b.recv(a.address, "x"), return_exceptions=True
     )
     assert isinstance(sent, PeerGoneError)
-    assert "No buffer space" in str(sent)
+    assert os.strerror(code) in str(sent)
     assert isinstance(received, PeerGoneError)
 
 
@@ -212,11 +229,7 @@ async def test_a_handler_that_awaits_something_cancelled_gets_its_next_message(r
 
 @only("tcp")
 @on_each_loop
-async def test_a_receive_from_an_alias_is_still_watched_when_a_lane_resolves_it(
-    routers, monkeypatch
-):
-    channels, create = [], MessageChannel.__init__
-    monkeypatch.setattr(MessageChannel, "__init__", lambda *all: channels.append(create(*all)))
+async def test_a_receive_from_an_alias_is_still_watched_when_a_lane_resolves_it(routers):
     a = await routers.start("127.0.0.2:0")
     with reserved_address() as address:
         alias = f"localhost:{split_address(address)[1]}"
@@ -224,8 +237,8 @@ async def test_a_receive_from_an_alias_is_still_watched_when_a_lane_resolves_it(
         await asyncio.sleep(0.3)
         b = await routers.start(address)
         (await a.open_lane(alias, "x")).close()
-        # Both ends of the watch. The alias's own dial may be under way too, and add another.
-        await until(lambda: len(channels) >= 2)
+        # Both ends of the watch.
+        await until(lambda: channels(a, b) and channels(b, a))
         await b.close()
         with pytest.raises(PeerGoneError):
             await waiting
