@@ -164,6 +164,12 @@ _OPTIONS = [0, lib.KF_IN_ORDER | lib.KF_UNTIL_TAKEN, lib.KF_DISPOSABLE, lib.KF_A
 _LARGE = bytes(LARGEST_EAGER + 1)
 
 
+def _may_offer_too_much(stream):
+    """AddressSanitizer reports a malloc that fails, though the mailbox copes with it."""
+    headers = (HEADER.unpack_from(stream, at) for at in range(len(stream) - HEADER.size + 1))
+    return any(type == OFFER and 4 * CHUNK < size < 1 << 63 for type, *_, size in headers)
+
+
 def feed_frames(stream):
     """The first byte chooses the channel and the cuts, and the second the calls that wait."""
     (channel, calls), stream = stream[:2].ljust(2, b"\0"), stream[2:]
@@ -172,10 +178,12 @@ def feed_frames(stream):
         mailbox.any.kind, options = peer.kind, _OPTIONS[calls % 4]
         # These get the tickets 3 and 4.
         sends = [peer.send(b"y", _LARGE), peer.post(lib.KF_PINGS)] if calls & 4 else []
+        # A receive with no buffer, or with a wrong note, allocates what is offered.
+        asks, note = (lib.KF_ASKS_BUFFER, b"") if _may_offer_too_much(stream) else (0, b"n")
         receives = [
             peer.receive(b"x", mailbox.buffer(20), options),
-            mailbox.any.receive(b"x", None, options),
-            peer.receive(b"x", mailbox.buffer(4), options, b"n"),
+            mailbox.any.receive(b"x", None, options | asks),
+            peer.receive(b"x", mailbox.buffer(4), options, note),
         ]
         cut = 1 + 7 * (channel >> 4)
         for turn, start in enumerate(range(0, len(stream), cut)):

@@ -59,11 +59,11 @@ static uint64_t size_of(uint32_t number) {
 static int await_change(call *c, style how, uint64_t *random) {
     kf_transfer *t = &c->transfer;
     if (how == RETRACT) return transfer_wait(t, random_below(random, 3) * 100000, 0);
-    uint64_t deadline = now_ns() + HANG_SECONDS * 1000000000ull;
+    uint64_t limit = HANG_SECONDS * 1000000000ull, deadline = now_ns() + limit;
     struct timespec until = {time(NULL) + HANG_SECONDS, 0};
     /* A withdrawal may put it back to waiting. */
     while (transfer_state(t) == KF_WAITING) {
-        if (how == WAIT) transfer_wait(t, HANG_SECONDS * 1000000000ull, (int)random_below(random, 2));
+        if (how == WAIT) transfer_wait(t, limit, (int)random_below(random, 2));
         else if (how == POLL) transfer_wait(t, 0, 0), usleep(50);
         else if (transfer_watch(t) == KF_WAITING) CHECK(!sem_timedwait(&c->collected, &until));
         CHECK(now_ns() < deadline);
@@ -76,7 +76,8 @@ static void post(call *c, worker *w) {
     c->transfer.mode |= KF_PEER_TO_PEER | (random_below(&w->random, 3) ? 0 : KF_UNATTENDED);
     c->transfer.key = &keys[w->key], c->transfer.key_size = 1;
     sem_init(&c->collected, 0, 0);
-    transfer_post(&c->transfer, w->peer == ANY ? kf_mailbox_any_peer(n->mailbox) : n->peers[w->peer]);
+    kf_peer *peer = w->peer == ANY ? kf_mailbox_any_peer(n->mailbox) : n->peers[w->peer];
+    transfer_post(&c->transfer, peer);
 }
 
 static void end_call(call *c) {
@@ -134,7 +135,8 @@ static int take(worker *w, kf_transfer *t, const char *buffer) {
 
 static void *receive_all(void *argument) {
     worker *w = argument;
-    for (int senders = w->peer == ANY ? NODES - 1 : 1, state = 0; senders && !is_cut_short(state);) {
+    int senders = w->peer == ANY ? NODES - 1 : 1, state = KF_WAITING;
+    while (senders && !is_cut_short(state)) {
         static const int options[] = {0, KF_ASKS_BUFFER, KF_IN_ORDER | KF_UNTIL_TAKEN};
         char *buffer = random_below(&w->random, 4) ? NULL : malloc(LARGEST);
         call c = {.transfer = {.mode = KF_RECEIVES | options[random_below(&w->random, 3)],
@@ -245,21 +247,25 @@ void stress_mailboxes(uint64_t seed, uint64_t variant) {
     for (node *n = nodes; n < nodes + NODES; n++) {
         CHECK(n->mailbox = kf_mailbox_new(1));
         n->stop = eventfd(0, EFD_NONBLOCK);
-        for (int other = 0; other < NODES; other++) n->peers[other] = kf_peer_new(n->mailbox, other + 1u);
+        for (int other = 0; other < NODES; other++)
+            n->peers[other] = kf_peer_new(n->mailbox, other + 1u);
     }
     /* Before the channels, so that some calls wait for a dial. */
     for (int i = 0; i < WORKERS; i++) {
         workers[i].random = seed << 8 | (uint64_t)i;
-        CHECK(!pthread_create(&workers[i].thread, NULL, i < SENDERS ? send_all : receive_all, &workers[i]));
+        void *(*work)(void *) = i < SENDERS ? send_all : receive_all;
+        CHECK(!pthread_create(&workers[i].thread, NULL, work, &workers[i]));
     }
     for (int spoke = 1; spoke < NODES; spoke++) {
         kf_link *near = &nodes[HUB].links[spoke], *far = &nodes[spoke].links[HUB];
         if (kind == RINGS) rings[spoke] = new_zeroed_pages(kf_link_rings_size());
         if (kind != RESUMABLE) connect_links(near, far, rings[spoke]);
-        else CHECK(kf_link_make_resumable(near, 0, activity) && kf_link_make_resumable(far, 0, activity));
+        else CHECK(kf_link_make_resumable(near, 0, activity) &&
+                   kf_link_make_resumable(far, 0, activity));
         open_channel(HUB, spoke), open_channel(spoke, HUB);
     }
-    for (node *n = nodes; n < nodes + NODES; n++) CHECK(!pthread_create(&n->loop, NULL, run_loop, n));
+    for (node *n = nodes; n < nodes + NODES; n++)
+        CHECK(!pthread_create(&n->loop, NULL, run_loop, n));
     for (int swap = 0; kind == RESUMABLE && swap < SWAPS; swap++) {
         for (int spoke = 1; spoke < NODES; spoke++) reconnect(spoke, sockets[spoke]);
         usleep(random_below(&seed, 3000));
@@ -268,14 +274,17 @@ void stress_mailboxes(uint64_t seed, uint64_t variant) {
     if (trial.ending != QUIETLY) {
         uint32_t moment = random_below(&seed, 2 * MESSAGES);
         while (atomic_load_explicit(&trial.taken, memory_order_relaxed) < moment) usleep(200);
-        for (int i = 0; i < (trial.ending == ALL_CLOSE ? NODES : 1); i++) signal_eventfd(nodes[i].stop);
+        for (int i = 0; i < (trial.ending == ALL_CLOSE ? NODES : 1); i++)
+            signal_eventfd(nodes[i].stop);
     }
     for (int i = 0; i < WORKERS; i++) pthread_join(workers[i].thread, NULL);
-    for (node *n = nodes; n < nodes + NODES; n++) signal_eventfd(n->stop), pthread_join(n->loop, NULL);
+    for (node *n = nodes; n < nodes + NODES; n++)
+        signal_eventfd(n->stop), pthread_join(n->loop, NULL);
     /* A send that ended well is received, unless its receiver closed first. */
     for (worker *w = workers; w < workers + SENDERS; w++)
         if (trial.ending == QUIETLY || (trial.ending == HUB_LEAVES && w->self == HUB))
-            CHECK(!(trial.sent[w->self][w->peer][w->key] & ~trial.received[w->self][w->peer][w->key]));
+            CHECK(!(trial.sent[w->self][w->peer][w->key] &
+                    ~trial.received[w->self][w->peer][w->key]));
 
     for (int i = 0; i < NODES; i++) {
         free_node(&nodes[i], kind);
