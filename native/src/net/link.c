@@ -11,7 +11,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <sched.h>
-#include <stdlib.h>
 #include <stdatomic.h>
 #include <sys/socket.h>
 
@@ -90,7 +89,6 @@ static int64_t ring_receive(kf_link *link, char *data, uint64_t size) {
         if (ready > CAPACITY) return -EPROTO;
         uint64_t piece = next_piece(link->received, ready, size - moved);
         if (piece == 0) {
-            static int K=-1; if (K<0) K=!getenv("NOPF"); if (!K) break;
             /* The next bytes then come along with the news of them, and not after it. */
             __builtin_prefetch(ring->data + link->received % CAPACITY);
             __builtin_prefetch(ring->data + (link->received + 64) % CAPACITY);

@@ -7,6 +7,23 @@
 /* The fields of a `Route` tuple. */
 enum { PEER, MODE, KEY, NOTE_END, DTYPE_NOTES, RECORDER, LABEL, YIELDS, TAKE_OVER };
 
+/* The start of PyArrayObject, which is part of NumPy's stable ABI. Asking an array for its dtype
+ * and its buffer would add a tenth to a small message. */
+typedef struct {
+    PyObject_HEAD
+    char *data;
+    int axes;
+    Py_ssize_t *shape, *strides;
+    PyObject *base, *dtype;
+    int flags;
+} numpy_array;
+
+enum { C_CONTIGUOUS = 1, WRITEABLE = 0x400, WARNS = INT_MIN };
+
+/* Set once, by call_directly. Both pairs begin with the one for sending. */
+static PyObject *plain_functions[2], *routes, *array_type;
+static PyObject *no_name, *name_keyword, *out_keyword, *timeout_keyword;
+
 /* Writes the note as collective/p2p/_notes.py does. Returns 0, with no error set, for an array
  * that is strided, read-only or otherwise unusual. */
 static int open_array(transfer_object *self, PyObject *array) {
@@ -17,20 +34,24 @@ static int open_array(transfer_object *self, PyObject *array) {
         t->note = PyBytes_AsString(self->note), t->note_size = (uint32_t)PyBytes_Size(self->note);
         return 1;
     }
-    PyObject *dtype = PyObject_GetAttr(array, dtype_attribute);
-    PyObject *spelled = dtype ? PyDict_GetItem(PyTuple_GetItem(self->route, DTYPE_NOTES), dtype) : NULL;
-    Py_XDECREF(dtype);
-    int flags = PyBUF_ND | (t->mode & KF_SENDS ? 0 : PyBUF_WRITABLE);
-    if (!spelled || PyObject_GetBuffer(array, &self->buffer, flags)) return PyErr_Clear(), 0;
+    const numpy_array *fields = (numpy_array *)array;
+    int needed = C_CONTIGUOUS | (t->mode & KF_SENDS ? 0 : WRITEABLE);
+    if ((PyObject *)Py_TYPE(array) != array_type || (fields->flags & (needed | WARNS)) != needed)
+        return 0;
+    PyObject *spelled = PyDict_GetItemWithError(PyTuple_GetItem(self->route, DTYPE_NOTES), fields->dtype);
+    if (!spelled) return PyErr_Clear(), 0;
     char *name, *end, *note = self->short_note;
-    Py_ssize_t axes = self->buffer.ndim, name_size, end_size;
+    Py_ssize_t name_size, end_size, size;
     PyBytes_AsStringAndSize(spelled, &name, &name_size);
     PyBytes_AsStringAndSize(PyTuple_GetItem(self->route, NOTE_END), &end, &end_size);
-    t->note = note, t->note_size = (uint32_t)(1 + 8 * axes + name_size + end_size);
+    t->note = note, t->note_size = (uint32_t)(1 + 8 * fields->axes + name_size + end_size);
     if (t->note_size > sizeof self->short_note) return 0;
-    *note++ = (char)axes;
-    for (int axis = 0; axis < axes; axis++) note = mempcpy(note, self->buffer.shape + axis, 8);
+    *note++ = (char)fields->axes;
+    size = *(uint32_t *)(void *)name;
+    for (int axis = 0; axis < fields->axes; axis++)
+        note = mempcpy(note, fields->shape + axis, 8), size *= fields->shape[axis];
     memcpy(mempcpy(note, name, (size_t)name_size), end, (size_t)end_size);
+    self->buffer.buf = fields->data, self->buffer.len = size, self->buffer.obj = Py_NewRef(array);
     return 1;
 }
 
@@ -119,10 +140,6 @@ PyObject *settle_transfer(PyObject *object, PyObject *seconds) {
 
 /* `kf.send` and `kf.recv` themselves. A Python function around them would add a quarter. */
 
-/* Set once by call_directly. Both pairs begin with the one for sending. */
-static PyObject *plain_functions[2], *routes, *array_type;
-static PyObject *no_name, *name_keyword, *out_keyword, *timeout_keyword;
-
 static PyObject *call_plain_function(int sends, PyObject *const *arguments, Py_ssize_t count,
                                      PyObject *names) {
     PyObject *positional = PyTuple_New(count), *named = PyDict_New(), *result = NULL;
@@ -152,7 +169,7 @@ static PyObject *send_or_receive(PyObject *const *arguments, Py_ssize_t count,
                                                   : 0;
         if ((is_usual = place)) given[place] = arguments[count + i];
     }
-    if (is_usual && given[1] && (PyObject *)Py_TYPE(given[1]) == array_type) {
+    if (is_usual && given[1] && !PyTuple_Check(given[1])) {
         PyObject *is_made = repeat_message(NULL, given, 5);
         Py_XDECREF(is_made);
         if (is_made != Py_False) return is_made ? Py_NewRef(sends ? Py_None : given[1]) : NULL;
