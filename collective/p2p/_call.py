@@ -108,11 +108,8 @@ class PeerCall(Generic[T]):
                 self._register()
             while not is_over:
                 self._woken = loop.create_future()
-                timer = loop.call_later(self._watch(self._wake), self._wake)
-                try:
-                    await self._woken
-                finally:
-                    timer.cancel()
+                self._watch(self._wake)
+                await self._woken
                 is_over = self._advance() or self._check_stall()
             return self.result()
         except BaseException as error:
@@ -295,20 +292,22 @@ class PeerCall(Generic[T]):
     def _polling_pause(self) -> float:
         return 0 if monotonic() - self.started < _POLLING_SECONDS else _POLLING_PAUSE
 
-    def _watch(self, callback: Callable[[], Any]) -> float:
-        """Has the loop call back when a step is due. Returns the seconds until it should look."""
+    def _watch(self, callback: Callable[[], None]) -> None:
+        """On the loop, has it call back when a step or the stall timer is due."""
         if (awaited := self._awaited) is None:
-            return self._polling_pause()
+            self.calls.loop.call_later(self._polling_pause(), callback)
+            return
         watch = self.calls.routes.peers.mailbox.watch
+        deadline = monotonic() + self._stall_timer().due_in + _GRACE_SECONDS
         # The others too, since any of them may fail.
-        states = [watch(transfer, callback) for transfer, _ in self.transfers]
-        if watch(awaited, callback) != WAITING or max(states, default=0) >= _FIRST_FAULT_OF_PEER:
-            return 0
-        return self._stall_timer().due_in + _GRACE_SECONDS
+        states = [
+            watch(each, callback, deadline) for each, _ in self.transfers if each is not awaited
+        ]
+        if watch(awaited, callback, deadline) or max(states, default=0) >= _FIRST_FAULT_OF_PEER:
+            self.calls.loop.call_soon(callback)
 
     def _follow(self) -> None:
         """On the loop, runs each step of a call with a handle as soon as it is due."""
         with self._lock:
             if not self.check() and self.has_urgent_step:
-                if (seconds := self._watch(self._follow)) < _GRACE_SECONDS:
-                    self.calls.loop.call_later(seconds, self._follow)
+                self._watch(self._follow)

@@ -19,6 +19,7 @@ typedef struct {
     uint64_t known_consumed; /* the peer's reading position, when we last looked */
     uint64_t reader_wake_ups, writer_wake_ups; /* the peer's sleeps that we have ended */
     uint64_t sleeps, told_consumed;
+    int expects_more; /* lets the kernel hold back what a resumable link sends, until a push */
     kf_resumable *resumable;                   /* or NULL. With one, `fd` is -1. */
 } kf_link;
 

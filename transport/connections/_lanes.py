@@ -72,8 +72,8 @@ class AcceptLane(RouterCall):
     def retract(self) -> None:
         self._acceptor.retract(self)
 
-    def progress(self) -> tuple[str, OSError | None]:
-        return "The peer did not open a lane of this name.", None
+    def progress(self) -> str:
+        return "The peer did not open a lane of this name."
 
 
 class LaneAcceptor:

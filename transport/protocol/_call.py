@@ -1,4 +1,4 @@
-"""A caller's request while the router works on it. Free of I/O."""
+"""A caller's request for a lane, while the router works on it. Free of I/O."""
 
 from collections.abc import Callable
 
@@ -9,12 +9,12 @@ class RouterCall:
     wake: Callable[[], None] | None = None
 
     def retract(self) -> None:
-        """Lets go of the caller's buffer, and gives back whatever the call had claimed."""
+        """Gives back whatever the call had claimed."""
         raise NotImplementedError
 
-    def progress(self) -> tuple[str, OSError | None]:
-        """How far the call got, and why its dial last failed, for the error of a timeout."""
-        return "", None
+    def progress(self) -> str:
+        """How far the call got, for the message of a timeout."""
+        return ""
 
     def finish(self, error: BaseException | None = None) -> None:
         self.done, self.error = True, error

@@ -1,6 +1,7 @@
 """The parts of a router: its peers, its listener, and the calls in progress."""
 
 import asyncio
+from functools import partial
 
 from kungfu.native import lib
 from kungfu.transport.connections._dialler import Dialler
@@ -11,16 +12,12 @@ from kungfu.transport.connections._link_table import LinkTable
 from kungfu.transport.connections._listener import Listener
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.errors import TransportError, TransportTimeoutError
-from kungfu.transport.protocol._call import RouterCall
-from kungfu.transport.routing._mailbox import Mailbox
+from kungfu.transport.routing._mailbox import Mailbox, wake
 from kungfu.transport.routing._peers import LaneCall, Peer, PeerTable
-
-# Calls that need not wait still yield now and then, so a tight loop starves no other task.
-_CALLS_PER_YIELD = 64
 
 
 class RouterCore:
-    """Waits for calls, times them out, and closes everything in order."""
+    """Waits for lanes, times them out, and closes everything in order."""
 
     def __init__(self, handshaker: Handshaker, family: int, timeout: float) -> None:
         self.why_unusable: str | None = "has not started. Use `async with`, or await start()."
@@ -32,7 +29,6 @@ class RouterCore:
         self.peers = PeerTable(self.resources, self.dialler, self.mailbox, self.lanes)
         self.listener = Listener(self.links, handshaker, family, timeout, self.lanes, self._on_peer)
         self.mailbox.on_peer = self.peers.on_notice
-        self.calls_until_yield = _CALLS_PER_YIELD
 
     async def run(
         self,
@@ -46,52 +42,37 @@ class RouterCore:
         peer = self.peers.get(address)
         peer.begin(call)
         if call.done:
-            await self.wait(call, timeout, action)
-            return
+            return await self._wait(call, timeout, action, peer)
         peer.calls[call] = None
         timer = watch_after and self.resources.loop.call_later(watch_after, peer.watch)
         try:
-            await self.wait(call, timeout, action, peer)
+            await self._wait(call, timeout, action, peer)
         finally:
             if timer and not self.resources.abandoned:
                 timer.cancel()
             self.peers.by_address.get(peer.address, peer).calls.pop(call, None)
 
-    async def wait(
-        self, call: RouterCall, timeout: float, action: str, peer: Peer | None = None
-    ) -> None:
-        """Waits for a call that has begun. `action` names it in the message of a timeout."""
+    async def _wait(self, call: LaneCall, timeout: float, action: str, peer: Peer) -> None:
+        """`action` names the call in the message of a timeout."""
         try:
-            if not call.done:
-                await self._sleep(call, timeout)
-            elif self.calls_until_yield:
-                self.calls_until_yield -= 1
-            else:
-                self.calls_until_yield = _CALLS_PER_YIELD
-                await asyncio.sleep(0)
+            await (asyncio.sleep(0) if call.done else self._sleep(call, timeout))
         except BaseException:
             if not self.resources.abandoned:
                 call.retract()
             raise
         if not call.done:
             needs = call if isinstance(call, OpenLane) else lib.KF_RECEIVES
-            status, cause = (peer and peer.dial_report(needs)) or call.progress()
+            status, cause = peer.dial_report(needs) or (call.progress(), None)
             text = f"{action} timed out after {timeout:g} s. {status}"
             call.retract()
             raise TransportTimeoutError(text.rstrip()) from cause
         if call.error is not None:
             raise call.error
 
-    async def _sleep(self, call: RouterCall, timeout: float) -> None:
-        loop = self.resources.loop
-        woken = loop.create_future()
-
-        def wake() -> None:
-            if not woken.done():
-                woken.set_result(None)
-
-        call.wake = wake
-        timer = loop.call_later(timeout, wake)
+    async def _sleep(self, call: LaneCall, timeout: float) -> None:
+        woken = self.resources.loop.create_future()
+        call.wake = partial(wake, woken)
+        timer = self.resources.loop.call_later(timeout, call.wake)
         try:
             await woken
         finally:

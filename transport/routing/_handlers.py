@@ -6,11 +6,11 @@ import logging
 import math
 from collections.abc import Callable
 
-from kungfu.native import lib, post_transfer
+from kungfu.native import Transfer, lib, post_transfer
 from kungfu.transport.errors import TransportError
 from kungfu.transport.routing._core import RouterCore
-from kungfu.transport.routing._message_call import MessageCall
 from kungfu.transport.routing._peers import Peer
+from kungfu.transport.routing._waiting import TRANSFERRED, wait_for_transfer
 
 logger = logging.getLogger("kungfu")
 
@@ -24,7 +24,7 @@ class ControlHandlers:
     def __init__(self, core: RouterCore) -> None:
         self._core = core
         self._handlers: dict[bytes, Handler] = {}
-        self._serving: dict[tuple[Peer, bytes], MessageCall | None] = {}
+        self._serving: dict[tuple[Peer, bytes], Transfer | None] = {}
         core.mailbox.on_control = self._on_unclaimed
 
     def set(self, name: bytes, handler: Handler | None) -> None:
@@ -37,12 +37,11 @@ class ControlHandlers:
         for (_, served), receive in self._serving.items():
             if served == name and receive is not None:
                 receive.retract()
-                receive.finish(TransportError("the handler was removed"))
 
     def _has_work(self, peer: Peer, name: bytes) -> bool:
         if name not in self._handlers or self._core.why_unusable is not None:
             return False
-        return bool(post_transfer(peer.handle, _PROBE, name, None, b"").state == lib.KF_TRANSFERRED)
+        return post_transfer(peer.handle, _PROBE, name, None, b"").state == TRANSFERRED
 
     def _on_unclaimed(self, number: int, name: bytes) -> None:
         peer = self._core.peers.by_number.get(number)
@@ -60,11 +59,11 @@ class ControlHandlers:
 
     async def _receive(self, peer: Peer, name: bytes) -> bytes | None:
         """Receives the message that is on its way, or, if that is withdrawn, the next one."""
-        transfer = post_transfer(peer.handle, _RECEIVE, name, None, b"")
-        receive = MessageCall(self._core.peers, transfer, _RECEIVE, peer.address)
-        self._serving[peer, name] = receive
+        transfer = self._serving[peer, name] = post_transfer(peer.handle, _RECEIVE, name, None, b"")
         try:
-            await self._core.wait(receive, math.inf, "a control handler")
+            await wait_for_transfer(
+                self._core.peers, transfer, _RECEIVE, peer.address, "", math.inf
+            )
         except TransportError:
             return None
         finally:

@@ -1,8 +1,11 @@
 """The loop's side of a router's mailbox, which frames and matches messages in C."""
 
+import asyncio
+import math
 import os
 import weakref
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from kungfu.native import Transfer, address_of, collect_transfers, ffi, lib
@@ -10,6 +13,13 @@ from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.errors import TransportError
 
 WAITING: int = lib.KF_WAITING
+# Looking for deadlines that have passed takes at most a fixed share of the time.
+_PAUSE_PER_WATCHER = 5e-6
+
+
+def wake(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 class Mailbox:
@@ -22,7 +32,10 @@ class Mailbox:
 
     def __init__(self, resources: RouterResources) -> None:
         self._resources = resources
-        self._watchers: dict[Transfer, list[Callable[[], None]]] = {}
+        # Each callback has a deadline. They share one timer, which a short wait never touches.
+        self._watchers: dict[Transfer, dict[Callable[[], None], float]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._next_deadline = math.inf
         # Both get a peer's number, and then the kinds to dial or a control message's name.
         self.on_peer: Callable[[int, int], None] = lambda number, wanted: None
         self.on_control: Callable[[int, bytes], None] = lambda number, name: None
@@ -38,11 +51,12 @@ class Mailbox:
         self._resources.loop.add_reader(lib.kf_mailbox_descriptor(native), self.collect)
         self._is_open = True
 
-    def watch(self, transfer: Transfer, callback: Callable[[], None]) -> int:
-        """Returns the transfer's state. If it is waiting, calls back once it no longer is."""
+    def watch(self, transfer: Transfer, callback: Callable[[], None], deadline: float) -> int:
+        """Returns the transfer's state. If it waits, calls back once: on a change or at `deadline`."""
         if (state := transfer.watch()) == WAITING:
-            if callback not in (callbacks := self._watchers.setdefault(transfer, [])):
-                callbacks.append(callback)
+            self._watchers.setdefault(transfer, {})[callback] = deadline
+            if deadline < self._next_deadline:
+                self._set_timer(deadline)
         return state
 
     def collect(self) -> None:
@@ -67,10 +81,36 @@ class Mailbox:
             self._resources.loop.remove_reader(lib.kf_mailbox_descriptor(self.native))
             lib.kf_mailbox_close(self.native)
             self.collect()
+            self._set_timer(math.inf)
 
     def abandon_after_fork(self) -> None:
         if self.native is not None:
             lib.kf_mailbox_abandon(self.native)
+
+    def _set_timer(self, deadline: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._next_deadline = None, deadline
+        if deadline < math.inf:
+            seconds = max(deadline - monotonic(), _PAUSE_PER_WATCHER * len(self._watchers))
+            self._timer = self._resources.loop.call_later(seconds, self._call_overdue)
+
+    def _call_overdue(self) -> None:
+        if self._resources.abandoned:
+            return
+        now, overdue, earliest = monotonic(), [], math.inf
+        for transfer, callbacks in tuple(self._watchers.items()):
+            for callback, deadline in tuple(callbacks.items()):
+                if deadline <= now:
+                    overdue.append(callback)
+                    del callbacks[callback]
+                else:
+                    earliest = min(earliest, deadline)
+            if not callbacks:
+                del self._watchers[transfer]
+        self._set_timer(earliest)
+        for callback in overdue:
+            callback()
 
     def _read_notices(self) -> None:
         notice = ffi.new("kf_notice *")

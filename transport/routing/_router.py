@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack
 from inspect import iscoroutinefunction
+from itertools import cycle
 from typing import Any, NamedTuple, Self, overload
 
 from kungfu.native import ffi, lib, post_transfer
@@ -28,8 +29,8 @@ from kungfu.transport.errors import TransportError
 from kungfu.transport.kinds import Kind
 from kungfu.transport.routing._core import RouterCore
 from kungfu.transport.routing._handlers import ControlHandlers, Handler
-from kungfu.transport.routing._message_call import MessageCall
 from kungfu.transport.routing._peers import PeerTable
+from kungfu.transport.routing._waiting import TRANSFERRED, wait_for_transfer
 from kungfu.transport.secret import default_secret
 
 # A lane usually comes sooner, and then no connection is spent on watching its peer.
@@ -37,7 +38,8 @@ _WATCH_LANE_PEER_AFTER = 0.25
 _SEND = lib.KF_SENDS | lib.KF_UNATTENDED
 _RECEIVE = lib.KF_RECEIVES | lib.KF_UNATTENDED | lib.KF_ASKS_BUFFER
 _PING = lib.KF_CONTROL | lib.KF_PINGS | lib.KF_UNATTENDED
-_TRANSFERRED = lib.KF_TRANSFERRED
+# Calls that need not wait still yield now and then, so a tight loop starves no other task.
+_CALLS_PER_YIELD = 64
 
 _started: "weakref.WeakSet[Router]" = weakref.WeakSet()
 
@@ -94,6 +96,7 @@ class Router:
         self._core = RouterCore(self._handshaker, family, self.timeout)
         self._handlers = ControlHandlers(self._core)
         self._close_hooks: list[Callable[[float], Awaitable[None]]] = []
+        self._must_yield = cycle([False] * (_CALLS_PER_YIELD - 1) + [True]).__next__
         self._closed: asyncio.Event | None = None
 
     @property
@@ -179,11 +182,8 @@ class Router:
                 f"{len(data)}. Send it as Kind.PEER_TO_PEER."
             )
         transfer = post_transfer(core.peers.get(peer).handle, mode, key, data, b"")
-        if transfer.state == _TRANSFERRED and core.calls_until_yield:
-            core.calls_until_yield -= 1
-        else:
-            call = MessageCall(core.peers, transfer, mode, peer)
-            await core.wait(call, seconds, f"sending {name!r} to {peer}")
+        if transfer.state != TRANSFERRED or self._must_yield():
+            await wait_for_transfer(core.peers, transfer, mode, peer, name, seconds)
 
     @overload
     async def recv(
@@ -215,11 +215,9 @@ class Router:
         buffer = None if into is None else writable_bytes(into)
         key, mode = encode_name(name), _RECEIVE | check_kind(kind)
         transfer = post_transfer(core.peers.get(peer).handle, mode, key, buffer, b"")
-        if transfer.state == _TRANSFERRED and core.calls_until_yield:
-            core.calls_until_yield -= 1
-        else:
-            call = MessageCall(core.peers, transfer, mode, peer, name, len(buffer or b""))
-            await core.wait(call, seconds, f"receiving {name!r} from {peer}")
+        if transfer.state != TRANSFERRED or self._must_yield():
+            room = 0 if buffer is None else len(buffer)
+            await wait_for_transfer(core.peers, transfer, mode, peer, name, seconds, room)
         data: bytes | memoryview = transfer.take() if buffer is None else buffer[: transfer.take()]
         return data
 
@@ -230,8 +228,8 @@ class Router:
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
         key, mode = encode_name(name), _RECEIVE | check_kind(kind)
         transfer = post_transfer(core.mailbox.any_peer, mode, key, None, b"")
-        call = MessageCall(core.peers, transfer, mode, None, name)
-        await core.wait(call, seconds, f"receiving {name!r} from any peer")
+        if transfer.state != TRANSFERRED or self._must_yield():
+            await wait_for_transfer(core.peers, transfer, mode, None, name, seconds)
         data = transfer.take()
         return core.peers.by_number[transfer.sender].address, data
 
@@ -239,7 +237,7 @@ class Router:
         """The seconds of one round trip to the peer's loop, not counting any dialling."""
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
         transfer = post_transfer(core.peers.get(peer).handle, _PING, b"", None, b"")
-        await core.wait(MessageCall(core.peers, transfer, _PING, peer), seconds, f"pinging {peer}")
+        await wait_for_transfer(core.peers, transfer, _PING, peer, "", seconds)
         return transfer.ping_ns / 1e9
 
     def on_control(self, name: str, handler: Handler | None) -> None:

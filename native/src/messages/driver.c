@@ -16,6 +16,9 @@
 #define TICK_NS 4000000
 /* Most waits are over before it is worth seeing where the peer runs. */
 #define CORE_CHECK_NS 15000
+/* So many sends with gaps this short are a burst. */
+#define BURST 8
+#define BURST_GAP_NS 50000
 /* After this much, other channels and the rest of the loop get their turn. */
 #define STEPS_PER_TURN 1024
 #define BYTES_PER_TURN (4 << 20)
@@ -57,8 +60,11 @@ static void watch(kf_channel *c) {
 /* Returns whether there may be more to do. */
 static int take_turn(kf_channel *c) {
     uint64_t before = c->link->sent + c->link->received;
+    if (c->burst >= BURST) link_push(c->link), c->burst = 0;
     for (int step = 0; step < STEPS_PER_TURN; step++) {
         int has_read = read_step(c);
+        /* After one small message, the poller knows whether another read is worth making. */
+        if (!step && c->was_short && !c->link->incoming && !c->arriving) has_read = has_buffered_frame(c);
         if (!write_step(c) && !has_read) return 0;
         if (c->link->sent + c->link->received - before > BYTES_PER_TURN) break;
         if (is_contended(c->mailbox)) break;
@@ -81,6 +87,16 @@ static void flush(kf_channel *c, int must_watch) {
 
 void flush_channels(kf_mailbox *m) {
     while (!list_is_empty(&m->unflushed)) flush(ITEM(m->unflushed.next, kf_channel, in_unflushed), 0);
+}
+
+/* A task that sends small messages in a row would spend most of its time on their packets. So the
+ * kernel gathers them until the loop's next turn, or for 0.2 s if the loop is blocked. */
+void flush_in_burst(kf_channel *c) {
+    uint64_t now = now_ns();
+    if (c->burst < BURST) c->burst = now - c->last_send_ns < BURST_GAP_NS ? c->burst + 1 : 0;
+    if ((c->link->expects_more = c->burst >= BURST)) make_ready(c);
+    flush(c, 0);
+    c->link->expects_more = 0, c->last_send_ns = now;
 }
 
 static void hold(kf_channel *c) {

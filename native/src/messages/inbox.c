@@ -145,6 +145,7 @@ static int read_ahead(kf_channel *c, uint64_t size) {
     if (!buffer_make_room(&c->input, size)) return fail(c, ENOMEM);
     uint64_t count = receive(c, c->input.data + c->input.end, size);
     c->input.end += count;
+    c->was_short = count < size;
     return count > 0;
 }
 

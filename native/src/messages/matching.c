@@ -56,18 +56,33 @@ void notice_queue(queue *q) {
     notify_loop(q->peer->mailbox);
 }
 
+/* Puts an item back among those with lower and higher numbers, each `offset` bytes from its node.
+ * Many may come back, oldest first, so the search begins at the last one if it can. */
+static void put_back(list *head, list *node, ptrdiff_t offset, list **last) {
+#define NUMBER(node) (*(uint64_t *)(void *)((char *)(node) + offset))
+    list *place = *last && NUMBER(*last) < NUMBER(node) ? *last : head->next;
+    while (place != head && NUMBER(place) < NUMBER(node)) place = place->next;
+    list_add(place, *last = node);
+}
+
 static void enqueue(message *incoming, int is_new) {
     queue *q = incoming->queue;
-    list *place = is_new ? &q->messages : q->messages.next;
-    while (place != &q->messages && ITEM(place, message, in_queue)->number < incoming->number)
-        place = place->next;
-    list_add(place, &incoming->in_queue);
+    ptrdiff_t offset = offsetof(message, number) - offsetof(message, in_queue);
+    if (is_new) list_add(&q->messages, &incoming->in_queue);
+    else put_back(&q->messages, &incoming->in_queue, offset, &q->returned_message);
     list_add(&q->any->senders, &q->in_senders);
 }
 
+static void dequeue_receive(kf_transfer *t) {
+    if (t->queue && t->queue->returned_receive == &t->in_line) t->queue->returned_receive = NULL;
+    list_remove(&t->in_line);
+}
+
 static void dequeue(message *incoming) {
+    queue *q = incoming->queue;
+    if (q->returned_message == &incoming->in_queue) q->returned_message = NULL;
     list_remove(&incoming->in_queue);
-    if (list_is_empty(&incoming->queue->messages)) list_remove(&incoming->queue->in_senders);
+    if (list_is_empty(&q->messages)) list_remove(&q->in_senders);
 }
 
 /* The message that a receive on `q` would get now, or NULL. */
@@ -153,7 +168,7 @@ static void claim(kf_transfer *t, message *incoming) {
         own_payload(incoming);
         if (!incoming->payload) failure = KF_NO_MEMORY;
     }
-    list_remove(&t->in_line);
+    dequeue_receive(t);
     if (failure) {
         keep_head(t, incoming);
         if (incoming->is_ruined || (t->mode & KF_DISPOSABLE)) discard(incoming);
@@ -185,20 +200,13 @@ static void match(queue *q) {
     release_queue(q);
 }
 
-static void enqueue_receive(kf_transfer *t, int is_new) {
-    list *receives = &t->queue->receives, *place = is_new ? receives : receives->next;
-    while (place != receives && ITEM(place, kf_transfer, in_line)->number < t->number)
-        place = place->next;
-    list_add(place, &t->in_line);
-}
-
 void post_receive(kf_transfer *t) {
-    enqueue_receive(t, 1);
+    list_add(&t->queue->receives, &t->in_line);
     match(t->queue);
 }
 
 void unpost_receive(kf_transfer *t) {
-    list_remove(&t->in_line);
+    dequeue_receive(t);
     if (!t->message) return;
     message *incoming = unclaim(t);
     queue *q = incoming->queue;
@@ -252,7 +260,8 @@ void withdraw_message(message *incoming) {
         unclaim(t);
         if (t->is_supplied) t->data = NULL, t->is_supplied = 0;
         atomic_store(&t->state, KF_WAITING);
-        enqueue_receive(t, 0);
+        ptrdiff_t offset = offsetof(kf_transfer, number) - offsetof(kf_transfer, in_line);
+        put_back(&t->queue->receives, &t->in_line, offset, &t->queue->returned_receive);
         match(t->queue);
         match(incoming->queue);
     }

@@ -38,6 +38,7 @@ typedef struct queue {
     list messages, receives, sends;  /* unclaimed, unmatched and held: each oldest first */
     list senders, in_senders;        /* the queue for any peer lists those that have messages */
     list in_noticed;
+    list *returned_message, *returned_receive; /* the last put back, where the next search begins */
     kf_transfer *in_order;           /* the receive that the next message waits for */
     uint64_t references;
     int kind;
@@ -87,6 +88,7 @@ struct kf_channel {
     /* Reading */
     byte_buffer input;
     message *arriving;
+    int was_short; /* the last read ahead */
     uint64_t payload_left, credit_used, credit_freed;
     list unfinished;
 
@@ -95,6 +97,7 @@ struct kf_channel {
     uint64_t body_left, credit;
     kf_transfer *writing;
     list ready, starved; /* sends with a frame to write; small ones that were offered */
+    uint64_t burst, last_send_ns; /* small sends in quick succession, from the loop */
     int is_full, is_leaving, has_framed_goodbye;
 };
 
@@ -193,6 +196,7 @@ void answer_send(kf_channel *c, const frame_header *answer);
 void *serve_until_closed(void *mailbox);
 void make_ready(kf_channel *c);
 void flush_channels(kf_mailbox *m);
+void flush_in_burst(kf_channel *c);
 int drive_channels(kf_transfer *t);
 void hold_channels(kf_transfer *t);
 void hand_over_channels(kf_transfer *t);

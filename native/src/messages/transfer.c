@@ -4,6 +4,7 @@
 
 /* How far a probe reads, if no message of its key has come yet. */
 #define PROBE_STEPS 256
+#define LARGEST_GATHERED 1024
 
 void set_urgent(kf_transfer *t, int is_urgent) {
     t->peer->urgent += (uint64_t)(is_urgent - t->is_urgent);
@@ -130,6 +131,8 @@ void transfer_post(kf_transfer *t, kf_peer *peer) {
     while (peer->real) peer = peer->real;
     (t->peer = peer)->references++;
     begin_transfer(t);
+    int may_gather = !m->has_thread && t->mode & KF_SENDS && t->size <= LARGEST_GATHERED;
+    if (may_gather && t->channel && t->channel->link->resumable) flush_in_burst(t->channel);
     flush_channels(m);
     if (t->mode & KF_COPIES && transfer_state(t) == KF_WAITING) go_on_from_copy(t);
     if (t->mode & (KF_RECEIVES | KF_PROBES) && !(t->mode & KF_UNATTENDED)) hold_channels(t);

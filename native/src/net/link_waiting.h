@@ -17,6 +17,8 @@ int link_watch(kf_link *link, int to_send, link_watcher *watcher);
 /* Spares the peer and the watcher a wake-up that is no longer needed. One may still come. */
 void link_unwatch(kf_link *link, link_watcher *watcher);
 
+/* Has the kernel send what it has held back. */
+void link_push(kf_link *link);
 /* The socket, or -1 while a resumable link's connection is broken. */
 int link_descriptor(kf_link *link);
 /* Whether the peer last sent from this core. */

@@ -6,6 +6,8 @@
 
 #include <errno.h>
 #include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -36,6 +38,8 @@ struct kf_resumable {
     kf_tls *tls;
     int error;   /* of the current connection */
     int failure; /* of the link */
+    int send_flags;
+    int may_hold_input; /* inside TLS, where the socket shows nothing of it */
 };
 
 static void note_activity(kf_resumable *l) {
@@ -64,7 +68,7 @@ static int64_t write_plain(kf_resumable *l, const kf_piece *pieces) {
     struct iovec parts[] = {{(void *)pieces[0].data, pieces[0].size},
                             {(void *)pieces[1].data, pieces[1].size}};
     ssize_t sent = sendmsg(l->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2},
-                           MSG_NOSIGNAL | MSG_DONTWAIT);
+                           MSG_NOSIGNAL | MSG_DONTWAIT | l->send_flags);
     return sent < 0 ? socket_failure() : sent;
 }
 
@@ -108,6 +112,7 @@ static int read_input(kf_resumable *l) {
     int64_t count = !space   ? -ENOMEM
                     : l->tls ? kf_tls_receive(l->tls, space, size)
                              : read_plain(l->fd, space, size);
+    l->may_hold_input = l->tls && count > 0;
     if (count > 0 && kf_records_filled(l->records, (uint64_t)count)) count = -EBADMSG;
     if (count < 0) note_break(l, (int)-count);
     if (!count && l->tls && kf_tls_is_mid_record(l->tls)) note_activity(l);
@@ -145,11 +150,20 @@ static int64_t send_locked(kf_resumable *l, const void *data, uint64_t size) {
 int64_t resumable_send(kf_link *link, const void *data, uint64_t size) {
     kf_resumable *l = link->resumable;
     pthread_mutex_lock(&l->lock);
+    l->send_flags = link->expects_more ? MSG_MORE : 0;
     int64_t result = send_locked(l, data, size);
+    l->send_flags = 0;
     l->may_be_unsettled = kf_records_look(l->records).awaits_acknowledgement;
     pthread_mutex_unlock(&l->lock);
     if (result > 0) link->sent += (uint64_t)result;
     return result;
+}
+
+void link_push(kf_link *link) {
+    kf_resumable *l = link->resumable;
+    pthread_mutex_lock(&l->lock);
+    if (l->fd >= 0) setsockopt(l->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    pthread_mutex_unlock(&l->lock);
 }
 
 int resumable_may_be_unsettled(const kf_link *link) { return link->resumable->may_be_unsettled; }
@@ -205,6 +219,7 @@ static int events_to_await(const kf_resumable *l, int to_receive, int to_send) {
     kf_records_state state = look(l).records;
     if (why_not(l) || (to_receive && state.received > state.consumed)) return 0;
     if (!is_connected(l)) return POLLIN; /* on no descriptor: the router's wake-up ends the wait */
+    if (to_receive && l->may_hold_input) return 0;
     if (state.has_output) return POLLOUT | (to_receive ? POLLIN : 0);
     if (l->is_settling) return state.awaits_acknowledgement ? POLLIN : 0;
     return to_send && (l->unreported || state.room) ? 0 : POLLIN;

@@ -1,0 +1,94 @@
+"""Awaits a router's send, receive or ping that did not end at once."""
+
+import asyncio
+from functools import partial
+from time import monotonic
+
+from kungfu.native import Transfer, lib
+from kungfu.transport.errors import TransportTimeoutError
+from kungfu.transport.routing._mailbox import WAITING, wake
+from kungfu.transport.routing._peers import PeerTable
+
+TRANSFERRED: int = lib.KF_TRANSFERRED
+_NEEDS_BUFFER: int = lib.KF_NEEDS_BUFFER
+
+
+async def wait_for_transfer(
+    peers: PeerTable,
+    transfer: Transfer,
+    mode: int,
+    address: str | None,
+    name: str,
+    timeout: float,
+    room: int = 0,
+) -> None:
+    """Returns once it has succeeded, or else retracts it. `room` is the size of `into`."""
+    mailbox, deadline = peers.mailbox, monotonic() + timeout
+    try:
+        if transfer.state == TRANSFERRED:
+            await asyncio.sleep(0)
+        while (state := transfer.state) != TRANSFERRED:
+            if state == _NEEDS_BUFFER:
+                _supply_bytes(peers, transfer)
+            elif state != WAITING:
+                raise _error(peers, transfer, address, name, room)
+            else:
+                woken = peers.resources.loop.create_future()
+                if mailbox.watch(transfer, partial(wake, woken), deadline) == WAITING:
+                    await woken
+                    if transfer.state == WAITING and monotonic() >= deadline:
+                        raise _timeout_error(peers, transfer, mode, address, name, timeout)
+    except BaseException:
+        transfer.retract()
+        raise
+
+
+def _supply_bytes(peers: PeerTable, transfer: Transfer) -> None:
+    if arrival := transfer.arrival():
+        try:
+            transfer.supply(arrival[0], arrival[2])
+        except (MemoryError, OverflowError):
+            raise _memory_error(peers, transfer) from None
+
+
+def _error(
+    peers: PeerTable, transfer: Transfer, address: str | None, name: str, room: int
+) -> Exception:
+    if transfer.state == lib.KF_TOO_LARGE and (arrival := transfer.arrival()):
+        return ValueError(
+            f"the message {name!r} from {peers.by_number[arrival[1]].address} has {arrival[2]} "
+            f"bytes, but into= holds {room}. Receive it again with a larger buffer."
+        )
+    if transfer.state in (lib.KF_TOO_LARGE, lib.KF_NO_MEMORY):
+        return _memory_error(peers, transfer)
+    return peers.error_for(transfer.state, address)
+
+
+def _memory_error(peers: PeerTable, transfer: Transfer) -> MemoryError:
+    if (arrival := transfer.arrival()) is None:
+        return MemoryError("no memory is left for a message")
+    return MemoryError(
+        f"no memory for {arrival[2]} bytes from {peers.by_number[arrival[1]].address}"
+    )
+
+
+def _timeout_error(
+    peers: PeerTable, transfer: Transfer, mode: int, address: str | None, name: str, timeout: float
+) -> TransportTimeoutError:
+    action, status, cause = f"pinging {address}", "", None
+    if mode & lib.KF_RECEIVES:
+        action = f"receiving {name!r} from {address or 'any peer'}"
+        status = "No such message came. Does the sender use this name and kind?"
+        if arrival := transfer.arrival():
+            status = f"Only {arrival[3]} of {arrival[2]} bytes came."
+    elif mode & lib.KF_SENDS:
+        action = f"sending {name!r} to {address}"
+        if transfer.is_offered and not transfer.sent:
+            status = (
+                "The peer never asked for the message. Does it receive with this name and kind?"
+            )
+    if address and (report := peers.get(address).dial_report(mode)):
+        status, cause = report
+    error = TransportTimeoutError(f"{action} timed out after {timeout:g} s. {status}".rstrip())
+    error.__cause__ = cause
+    return error
