@@ -22,6 +22,8 @@ from kungfu.native.journal_file import (
     create_journal,
 )
 
+_SPARE_TRACK, _SPARE_ENTRY = ffi.new("kf_journal_track *"), ffi.new("kf_journal_entry *")
+
 
 def journal_text(text: str, size: int) -> Any:
     """A `kf_journal_text *` with as much of `text` as fits in `size` bytes."""
@@ -75,9 +77,11 @@ class Journal:
         return recorder
 
     def release(self, recorder: Any) -> None:
-        """Frees a recorder's track, once its last call has ended."""
+        """Frees a recorder's track. A call that another thread has yet to end is not recorded."""
         if recorder:
-            recorder.track.group = b""
+            track = recorder.track
+            recorder.ring_mask, recorder.ring, recorder.track = 0, _SPARE_ENTRY, _SPARE_TRACK
+            track.open, track.group = 0, b""
 
     def _take_track(self, group: str, is_collective: bool) -> Any:
         with self._lock:

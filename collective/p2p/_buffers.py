@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays import DataType, View, new_host_array, read_array, write_array
-from kungfu.collective.p2p._notes import Note, spell_array
+from kungfu.collective.arrays import View, new_host_array, read_array, write_array
+from kungfu.collective.p2p._notes import ARRAY, Note, spell_array
 from kungfu.native import Mirror, ffi, lib
 
 # Up to here, the mailbox copies a send that cannot go at once.
@@ -30,10 +30,10 @@ class SendBuffer:
         *,
         snapshot: bool = False,
         target: View | None = None,
-        dtype: DataType | None = None,
+        sort: int = ARRAY,
     ) -> None:
         view = read_array(x)
-        self.spelling, self.is_tensor = spell_array(dtype or view.dtype, view.shape), view.is_tensor
+        self.spelling, self.is_tensor = spell_array(view.dtype, view.shape, sort), view.is_tensor
         self.nbytes = nbytes = view.nbytes
         self.memory: Any = view, view.address, nbytes
         if view.device is not None and nbytes:
@@ -69,10 +69,11 @@ class ReceiveBuffer:
     mirror: Mirror | None = None
     out: View | None = None
     memory: Any = None
-    spelling = b""
 
-    def __init__(self, out: Any) -> None:
-        if out is not None:
+    def __init__(self, out: Any, sort: int = ARRAY) -> None:
+        if out is None:
+            self.spelling = sort.to_bytes()
+        else:
             self.out = self._view = view = write_array(out)
             self.spelling = spell_array(view.dtype, view.shape)
             self.memory = view, view.address, view.nbytes

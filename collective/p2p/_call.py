@@ -41,7 +41,9 @@ class PeerCall(Generic[T]):
     form = BLOCKING
     # Whether its next step is due before anybody may ask for its result.
     has_urgent_step = False
-    recorded: RecordedCall | None = None
+    _recorded: RecordedCall | None = None
+    # Applied to its result by whoever asks for that, since it may run the user's code.
+    decode: Callable[[Any], T] | None = None
     _awaited: Transfer | None = None
     _is_over = False
     _result: T
@@ -72,48 +74,54 @@ class PeerCall(Generic[T]):
         self.transfers.append((transfer, route))
         return transfer
 
+    def resume(self, transfer: Transfer, started: float, form: int) -> None:
+        """Makes it a call that C has begun. Its steps go on from the transfer's end."""
+        self.transfers.append((transfer, self.route))
+        self._awaited, self._recorded = transfer, transfer.recorded
+        self.started, self.form = started, form
+
     def run(self) -> T:
         """Runs it on this thread, and returns its result."""
         try:
             if threading.get_ident() == self.calls.loop_thread:
                 raise KungFuError(ON_THE_LOOP)
-            if not self._begin():
+            self._begin()
+            if not self._advance():
                 self.wait_at_most(None)
             return self.result()
         except BaseException as error:
-            self.abort(error)
+            self._abort(error)
             raise
 
     def run_in_background(self) -> Handle[T]:
-        self.start()
-        return Handle(self)
-
-    def start(self) -> None:
         self.form = WITH_HANDLE
         try:
-            if not self._begin():
-                self._register()
+            self._begin()
+            if not self._advance():
+                self.register()
                 if self.has_urgent_step:
                     self.calls.call_on_loop(self._follow)
+            return Handle(self)
         except BaseException as error:
-            self.abort(error)
+            self._abort(error)
             raise
 
     async def run_on_loop(self) -> T:
         """Runs it on the router's loop, and awaits its result."""
         self.form, loop = AWAITED, self.calls.loop
         try:
-            is_over = self._begin()
-            if not is_over:
-                self._register()
-            while not is_over:
+            self._begin()
+            # Only the loop moves bytes. It turns after the call has its place, and before its end.
+            if not self._is_over and (self.route.mode & lib.KF_PROBES or self.calls.must_yield()):
+                await asyncio.sleep(0)
+            while not (self._advance() or self._check_stall()):
+                self.register()
                 self._woken = loop.create_future()
                 self._watch(self._wake)
                 await self._woken
-                is_over = self._advance() or self._check_stall()
             return self.result()
         except BaseException as error:
-            self.abort(error)
+            self._abort(error)
             raise
 
     def wait_at_most(self, seconds: float | None) -> bool:
@@ -144,6 +152,9 @@ class PeerCall(Generic[T]):
 
     def result(self) -> T:
         if (error := self._error) is None:
+            encoded, decode = self._result, self.decode
+            if decode is not None:
+                self._result, self.decode = decode(encoded), None
             return self._result
         if self.form != AWAITED and isinstance(error, Exception):
             self.calls.on_raised(error)
@@ -153,57 +164,68 @@ class PeerCall(Generic[T]):
         """Does nothing, since the loop's sweeps finish the call either way."""
 
     def check(self) -> bool:
-        """Runs the steps that are due, and warns or fails if it is time. Never blocks."""
-        # An awaited call takes its message only on its own task, which may yet be cancelled.
-        return (self.form != AWAITED and self._advance()) or self._check_stall()
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            # An awaited call takes its message only on its own task, which may yet be cancelled.
+            return (self.form != AWAITED and self._advance()) or self._check_stall()
+        finally:
+            self._lock.release()
 
     def receivers(self) -> set[int]:
-        """The ranks that have yet to take what it sends, if it has a handle."""
-        return self._ranks(lib.KF_SENDS) if self.form == WITH_HANDLE else set()
+        is_open = self.form == WITH_HANDLE and not self.check()
+        return self._ranks(lib.KF_SENDS) if is_open else set()
 
-    def abort(self, error: BaseException) -> None:
-        """Lets go of the caller's arrays, and makes the call raise `error` unless it has ended."""
+    def register(self) -> None:
+        """Has the loop sweep it."""
+        with self._lock:
+            if not self._is_over:
+                self.calls.all[self] = None
+                self.calls.keep_sweeping()
+                if self.calls.is_closed:
+                    self._check_stall()
+
+    def _abort(self, error: BaseException) -> None:
         with self._lock:
             if not self._is_over:
                 self._end(error)
 
-    def _begin(self) -> bool:
-        if self.recorded is None:
+    def _begin(self) -> None:
+        """Runs its first step, unless C has."""
+        if self._recorded is None:
             if self.calls.is_closed:
                 raise KungFuError(f"{self.route.label} failed: the group is closed")
-            self.recorded = record_call(self.route.recorder, self.route.journal_label)
-        return self._advance()
-
-    def _register(self) -> None:
-        self.calls.all[self] = None
-        self.calls.keep_sweeping()
-        if self.calls.is_closed:
-            self._check_stall()
+            self._recorded = record_call(self.route.recorder, self.route.journal_label)
+            self._step()
 
     def _advance(self) -> bool:
         """Runs the steps that are due. Returns whether the call is over."""
         with self._lock:
-            try:
-                while not self._is_over:
-                    # Read first, so that the steps never go on from a fault that came meanwhile.
-                    is_waiting = self._awaited is not None and self._awaited.state == WAITING
-                    for transfer, route in self.transfers:
-                        if transfer.state >= _FIRST_FAULT_OF_PEER:
-                            raise self.calls.fault_of(transfer, route)
-                    if is_waiting:
-                        return False
-                    self._awaited = next(self.steps)
-                    if self._awaited is None:
-                        return False
-            except StopIteration as stop:
-                self._result = stop.value
-                self._end(None)
-            except Exception as error:
-                self._fail(error)
-            except BaseException:
-                self._end(KungFuError(f"{self.route.label} was interrupted, and has no result."))
-                raise
-            return True
+            while not self._is_over:
+                # Read first, so that the steps never go on from a fault that came meanwhile.
+                is_waiting = self._awaited is not None and self._awaited.state == WAITING
+                for transfer, route in self.transfers:
+                    if transfer.state >= _FIRST_FAULT_OF_PEER:
+                        self._fail(self.calls.fault_of(transfer, route))
+                        return True
+                if is_waiting:
+                    return False
+                self._step()
+                if self._awaited is None:
+                    break
+            return self._is_over
+
+    def _step(self) -> None:
+        try:
+            self._awaited = next(self.steps)
+        except StopIteration as stop:
+            self._result = stop.value
+            self._end(None)
+        except Exception as error:
+            self._fail(error)
+        except BaseException:
+            self._end(KungFuError(f"{self.route.label} was interrupted, and has no result."))
+            raise
 
     def _check_stall(self) -> bool:
         """Warns or fails if that is due. Returns whether the call is over."""
@@ -218,7 +240,7 @@ class PeerCall(Generic[T]):
                 return True
             timer = self._stall_timer()
             error: Exception | None = None
-            if calls.lost or calls.left or calls.leavers:
+            if calls.lost or calls.left:
                 ranks = None if route.rank is None else self._ranks()
                 error = calls.departure(ranks, self.started)
             if error is None and timer.waited >= timer.limit:
@@ -277,8 +299,8 @@ class PeerCall(Generic[T]):
                 argument.release()
         self._is_over, self._awaited, self._arguments, self.transfers = True, None, (), []
         calls.all.pop(self, None)
-        if self.recorded is not None:
-            self.recorded.end(error is not None)
+        if self._recorded is not None:
+            self._recorded.end(error is not None)
         self._wake()
 
     def _wake(self) -> None:
@@ -308,6 +330,11 @@ class PeerCall(Generic[T]):
 
     def _follow(self) -> None:
         """On the loop, runs each step of a call with a handle as soon as it is due."""
-        with self._lock:
+        if not self._lock.acquire(blocking=False):
+            self.calls.loop.call_later(_POLLING_PAUSE, self._follow)
+            return
+        try:
             if not self.check() and self.has_urgent_step:
                 self._watch(self._follow)
+        finally:
+            self._lock.release()

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from kungfu.collective.p2p import _messages
 from kungfu.collective.p2p._buffers import ReceiveBuffer
-from kungfu.collective.p2p._call import PeerCall, Steps
+from kungfu.collective.p2p._call import WAITING, WITH_HANDLE, PeerCall, Steps
 from kungfu.collective.p2p._open_calls import OpenCalls
 from kungfu.native import Transfer, lib
 
@@ -26,6 +26,7 @@ def adopt(
     array: Any,
     timeout: float | None,
     started: float,
+    form: int,
     finish: Callable[[], Any] = NoneType,
 ) -> PeerCall[Any]:
     """A call that goes on with `transfer`. `array` is as `repeat_message` got it."""
@@ -41,8 +42,7 @@ def adopt(
         return finish()
 
     call = PeerCall(calls, transfer.route, timeout, steps)
-    call.transfers.append((transfer, transfer.route))
-    call.recorded, call.started = transfer.recorded, started
+    call.resume(transfer, started, form)
     return call
 
 
@@ -68,9 +68,9 @@ class Finished(Generic[T]):
 
 
 class DirectCall(Finished[T]):
-    """A call with a handle. The loop's next sweep adopts it, unless it has succeeded by then."""
+    """A call with a handle, for as long as it needs no more than C does."""
 
-    __slots__ = ("_adopted", "_calls", "_posted")
+    __slots__ = ("_adopted", "_calls", "_posted", "route", "started")
 
     def __init__(
         self,
@@ -80,49 +80,56 @@ class DirectCall(Finished[T]):
         timeout: float | None,
         finish: Callable[[], T],
     ) -> None:
-        self._calls = calls
+        self._calls, self.route, self.started = calls, transfer.route, monotonic()
         self._adopted: PeerCall[T] | None = None
-        # What `adopt` takes, until it has ended or been adopted.
-        self._posted: Any = transfer, array, timeout, monotonic(), finish
-        calls.direct[self] = None
+        # Until it has succeeded or been adopted.
+        self._posted: Any = transfer, array, timeout, finish
+        calls.all[self] = None
         calls.keep_sweeping()
 
     def done(self) -> bool:
         if (posted := self._posted) is not None:
-            if not posted[0].settle(0):
-                is_young = monotonic() - posted[3] < _FIRST_WAIT_SECONDS
-                return False if is_young and not posted[0].state else self._adopt().done()
-            self._finish()
+            if not (has_succeeded := posted[0].settle(0)) and self._is_quiet(posted):
+                return False
+            self._conclude(has_succeeded)
         return self._adopted is None or self._adopted.done()
 
     def wait_at_most(self, seconds: float | None) -> bool:
         if (posted := self._posted) is not None:
-            if seconds is not None or not posted[0].settle(_FIRST_WAIT_SECONDS):
-                return self._adopt().wait_at_most(seconds)
-            self._finish()
+            self._conclude(posted[0].settle(_FIRST_WAIT_SECONDS if seconds is None else 0))
         return self._adopted is None or self._adopted.wait_at_most(seconds)
 
     def result(self) -> T:
         return self._result if self._adopted is None else self._adopted.result()
 
     def check(self) -> bool:
-        if (posted := self._posted) is not None and posted[0].settle(0):
-            self._finish()
-        call = self._adopt()
-        return not isinstance(call, PeerCall) or call.check()
+        if (posted := self._posted) is not None:
+            if self._is_quiet(posted) or not self._calls.lock.acquire(blocking=False):
+                return False
+            try:
+                self._conclude(posted[0].state != WAITING and posted[0].settle(0))
+            finally:
+                self._calls.lock.release()
+        return self._adopted is None or self._adopted.check()
 
-    def _finish(self) -> None:
-        with self._calls.lock:
-            if self._posted is not None:
-                self._result = self._posted[4]()
-                self._posted = None
-                del self._calls.direct[self]
+    def receivers(self) -> set[int]:
+        return {self.route.rank} if self.route.mode & lib.KF_SENDS and not self.check() else set()
 
-    def _adopt(self) -> "PeerCall[T] | Finished[None]":
+    def _is_quiet(self, posted: Any) -> bool:
+        return posted[0].state == WAITING and not self._calls.is_due(posted[2], self.started)
+
+    def _conclude(self, has_succeeded: bool) -> None:
         with self._calls.lock:
-            if self._posted is not None:
-                self._adopted = adopt(self._calls, *self._posted)
-                self._posted = None
-                self._adopted.start()
-                del self._calls.direct[self]
-        return self._adopted or Finished(None)
+            if self._posted is None:
+                return
+            transfer, array, timeout, finish = self._posted
+            if self._adopted is None and has_succeeded:
+                self._result = finish()
+            else:
+                since = self.started, WITH_HANDLE, finish
+                self._adopted = self._adopted or adopt(
+                    self._calls, transfer, array, timeout, *since
+                )
+                self._adopted.register()
+            self._calls.all.pop(self, None)
+            self._posted = None

@@ -1,17 +1,16 @@
 """The steps of sends and receives. Each posts at its first step, which keeps the calls' order."""
 
 import math
-import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kungfu.collective._errors import MismatchError
-from kungfu.collective.arrays import from_numpy, to_numpy, to_torch
+from kungfu.collective.arrays import to_numpy, to_torch
 from kungfu.collective.p2p._buffers import LARGEST_COPIED, ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._call import AWAITED, BLOCKING, TRANSFERRED, WITH_HANDLE, PeerCall, Steps
-from kungfu.collective.p2p._notes import PICKLE, Note, parse_note
+from kungfu.collective.p2p._notes import OBJECT, Note, parse_note
 from kungfu.collective.p2p._routes import Route
 from kungfu.native import Transfer, lib
 
@@ -25,7 +24,6 @@ _RECEIVE_OPTIONS = {
 }
 # Posts a send. Returns it if it must be waited for, and the steps that come before that.
 Sender = Callable[[PeerCall[Any], SendBuffer], tuple[Transfer | None, Steps[None]]]
-_BYTES = from_numpy(np.dtype(np.uint8))
 _STILL_THERE = "The message is still there: receive it with"
 
 
@@ -60,18 +58,16 @@ def load(call: PeerCall[Any], transfer: Transfer, source: SendBuffer) -> Steps[N
 
 def finish(transfer: Transfer) -> Steps[None]:
     """Waits for a send or a ping."""
+    yield transfer
     if transfer.state != TRANSFERRED:
-        yield transfer
-        if transfer.state != TRANSFERRED:
-            raise MemoryError("no memory is left for a message")
+        raise MemoryError("no memory is left for a message")
 
 
 def send(call: PeerCall[None], source: SendBuffer, text: bytes = b"") -> Steps[None]:
     transfer = post_send(call, call.route, source, 0, text)
     if source.mirror is not None:
         yield from load(call, transfer, source)
-    if transfer.state != TRANSFERRED:
-        yield from finish(transfer)
+    yield from finish(transfer)
 
 
 def send_bytes(call: PeerCall[None], data: bytes) -> Steps[None]:
@@ -100,13 +96,8 @@ def note_of(call: PeerCall[Any], transfer: Transfer) -> tuple[int, Note] | None:
     return number, parse_note(note, nbytes, call.calls.routes.size)
 
 
-def fill(
-    call: PeerCall[Any], transfer: Transfer, target: ReceiveBuffer, dtype: Any = None
-) -> Steps[Note | None]:
-    """Waits until the message is in `target`, or returns the note of one that does not fit.
-
-    A message from `send_object` fits only if `dtype` is PICKLE, and then no other does.
-    """
+def fill(call: PeerCall[Any], transfer: Transfer, target: ReceiveBuffer) -> Steps[Note | None]:
+    """Waits until the message is in `target`, or returns the note of one that does not fit."""
     supplied = None
     while True:
         yield transfer
@@ -114,22 +105,21 @@ def fill(
         if state == TRANSFERRED and target.out is not None:
             return None
         found = note_of(call, transfer)
-        if state == lib.KF_NO_MEMORY:
+        if state == lib.KF_NO_MEMORY or (found is None and state == lib.KF_WRONG_NOTE):
             raise MemoryError(f"no memory is left for {found[1] if found else 'a message'}")
         if found is None:
             continue
         number, note = found
-        if target.out is not None or note.text or (note.dtype == PICKLE) != (dtype == PICKLE):
+        if state == lib.KF_WRONG_NOTE:
             return note
         if number != supplied:
-            plain = note._replace(dtype=_BYTES) if dtype == PICKLE else note
-            supplied = number if transfer.supply(number, target.allocate(plain)) else None
+            supplied = number if transfer.supply(number, target.allocate(note)) else None
         if number == supplied and state == TRANSFERRED:
             return None
 
 
 def mismatch(note: Note, target: ReceiveBuffer) -> MismatchError:
-    if note.dtype == PICKLE:
+    if note.sort == OBJECT:
         return MismatchError(f"rank {note.rank} sent an object. {_STILL_THERE} recv_object.")
     if target.out is None:
         return MismatchError(f"rank {note.rank} sent {note}, not an object. {_STILL_THERE} recv.")
@@ -139,10 +129,10 @@ def mismatch(note: Note, target: ReceiveBuffer) -> MismatchError:
     )
 
 
-def receive(call: PeerCall[Any], target: ReceiveBuffer, dtype: Any = None) -> Steps[Any]:
+def receive(call: PeerCall[Any], target: ReceiveBuffer) -> Steps[Any]:
     """Gives the array, and before it the sender's rank if the route is for any."""
     transfer = post_receive(call, call.route, target)
-    if (note := (yield from fill(call, transfer, target, dtype))) is not None:
+    if (note := (yield from fill(call, transfer, target))) is not None:
         raise mismatch(note, target)
     found = note_of(call, transfer) if call.route.rank is None else None
     if target.mirror is not None:
@@ -151,10 +141,6 @@ def receive(call: PeerCall[Any], target: ReceiveBuffer, dtype: Any = None) -> St
     result = target.result()
     transfer.take()
     return result if found is None else (found[1].rank, result)
-
-
-def receive_object(call: PeerCall[Any]) -> Steps[Any]:
-    return pickle.loads((yield from receive(call, ReceiveBuffer(None), PICKLE)))
 
 
 def begin_send(call: PeerCall[Any], source: SendBuffer) -> tuple[Transfer, Steps[None]]:
@@ -172,9 +158,6 @@ def exchange(
     yield from sending
     if (note := (yield from fill(call, received, target))) is None:
         received.take()
-    elif received.state != lib.KF_WRONG_NOTE:
-        call.transfers.remove((received, inward))
-        received.retract()
     if sent is not None:
         yield from finish(sent)
     if note is not None:
@@ -194,7 +177,7 @@ def probe(call: PeerCall[WaitingMessage | None]) -> Steps[WaitingMessage | None]
             raise departure
         return None
     note = found[1]
-    if note.dtype == PICKLE:
+    if note.sort == OBJECT:
         return WaitingMessage(note.rank, np.dtype(object), ())
     dtype = (note.is_tensor and to_torch(note.dtype)) or to_numpy(note.dtype)
     return WaitingMessage(note.rank, dtype, note.shape)

@@ -1,8 +1,9 @@
 """The note that travels with each of a group's messages: what its array is, and who sent it.
 
-It holds the number of axes, their lengths, the size of an element, the dtype's name and a zero
-byte. A receive with an `out` expects exactly that much. Then come whether the array is a tensor,
-the sender's rank, and any text. `native/src/python/transfer.c` writes the same.
+It holds its sort, the number of axes, their lengths, the size of an element, the dtype's name and a
+zero byte. A receive with an `out` expects exactly that much, and any other only the sort. Then come
+whether the array is a tensor, the sender's rank, and any text. `native/src/python/route.c` writes
+the same.
 """
 
 import math
@@ -14,13 +15,14 @@ from kungfu.collective.arrays import DataType
 from kungfu.native import TYPE_CODES, KungFuError, lib
 
 _END = struct.Struct("<?I")
-# The bytes of an object; and an empty reply, whose text says what the owner lacks.
-PICKLE, MISS = DataType("pickle", 1, None), DataType("miss", 1, None)
+# An array; the bytes of an object; and an empty reply, whose text says what the owner lacks.
+ARRAY, OBJECT, MISS = range(3)
 # For C: the part of a note that spells each NumPy dtype that has been sent or received.
 DTYPE_NOTES: dict[Any, bytes] = {}
 
 
 class Note(NamedTuple):
+    sort: int
     dtype: DataType
     shape: tuple[int, ...]
     is_tensor: bool
@@ -28,7 +30,7 @@ class Note(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return "an object" if self.dtype == PICKLE else self.dtype.describe(self.shape)
+        return "an object" if self.sort == OBJECT else self.dtype.describe(self.shape)
 
 
 def spell_dtype(dtype: DataType) -> bytes:
@@ -36,8 +38,8 @@ def spell_dtype(dtype: DataType) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def spell_array(dtype: DataType, shape: tuple[int, ...]) -> bytes:
-    spelled = struct.pack(f"<B{len(shape)}Q", len(shape), *shape) + spell_dtype(dtype)
+def spell_array(dtype: DataType, shape: tuple[int, ...], sort: int = ARRAY) -> bytes:
+    spelled = struct.pack(f"<BB{len(shape)}Q", sort, len(shape), *shape) + spell_dtype(dtype)
     if len(spelled) + _END.size > lib.KF_LONGEST_NOTE:
         raise ValueError(
             f"a message's dtype may take {lib.KF_LONGEST_NOTE} bytes to spell, but this structure "
@@ -54,12 +56,12 @@ def spell_end(is_tensor: bool, rank: int) -> bytes:
 def parse_note(note: bytes, nbytes: int, ranks: int) -> Note:
     """Reads the note of a message of `nbytes` in a group of `ranks`, or raises if it is garbled."""
     try:
-        *shape, itemsize = struct.unpack_from(layout := f"<x{note[0]}QI", note)
+        *shape, itemsize = struct.unpack_from(layout := f"<xx{note[1]}QI", note)
         name, _, end = note[struct.calcsize(layout) :].partition(b"\0")
         is_tensor, rank = _END.unpack_from(end)
         if math.prod(shape) * itemsize != nbytes or rank >= ranks:
             raise ValueError("its note does not fit it")
         dtype = DataType(name.decode(), itemsize, TYPE_CODES.get(name.decode()))
-        return Note(dtype, tuple(shape), is_tensor, rank, end[_END.size :].decode())
+        return Note(note[0], dtype, tuple(shape), is_tensor, rank, end[_END.size :].decode())
     except (IndexError, ValueError, struct.error) as error:
         raise KungFuError("a rank sent a message that is not an array") from error

@@ -10,6 +10,7 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import cycle
 from time import monotonic
 from typing import Protocol
 
@@ -23,20 +24,25 @@ logger = logging.getLogger("kungfu")
 
 # What a rank sent before it left may still be on its way.
 _LEAVER_SECONDS = 2.0
+# After so many awaited calls that need not wait, or so many checks, the loop gets a turn.
+_CALLS_PER_TURN, _CHECKS_PER_TURN = 64, 256
 _SWEEP_SECONDS = 0.05
 # Sweeps come more seldom when there are many calls, so that they take a fixed share of the time.
 _SWEEP_SECONDS_PER_CALL = 2e-5
 
 
-class Checked(Protocol):
-    def check(self) -> bool: ...
-
-
-class OpenCall(Checked, Protocol):
+class OpenCall(Protocol):
     route: Route
     started: float
 
-    def receivers(self) -> set[int]: ...
+    def check(self) -> bool:
+        """Runs the steps that are due, and warns or fails if it is time. Returns whether it is over.
+
+        It never waits for a lock, since a signal's handler that needs the loop may be holding that.
+        """
+
+    def receivers(self) -> set[int]:
+        """The ranks that have yet to take what it sends, if it has a handle."""
 
 
 class OpenCalls:
@@ -46,9 +52,8 @@ class OpenCalls:
         self.routes, self.timeout, self.stall_warning = routes, timeout, stall_warning
         self.loop, self.loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self.all: dict[OpenCall, None] = {}
-        # Those that C has posted. They join `all` if they are slow or fail.
-        self.direct: dict[Checked, None] = {}
-        self.lock = threading.RLock()
+        self.lock = threading.RLock()  # for calls that are too small to have their own
+        self.must_yield = cycle([False] * (_CALLS_PER_TURN - 1) + [True]).__next__
         self.is_closed = False
         # These get an error that the script has seen, and one with a handle that it may never see.
         self.on_raised: Callable[[Exception], None] = lambda error: None
@@ -76,15 +81,12 @@ class OpenCalls:
             self.loop.call_soon_threadsafe(function)
 
     def close(self) -> None:
-        self.is_closed = True
+        self.is_closed = self.routes.is_closed = True
         self.routes.clear()
         if self._timer is not None:
             self._timer.cancel()
-        self.check_all()
-
-    def check_all(self) -> None:
         # Newest first, since an older one that fails could pass its message to a later one.
-        for call in reversed((*self.all, *self.direct)):
+        for call in reversed(tuple(self.all)):
             call.check()
 
     def fault_of(self, transfer: Transfer, route: Route) -> Exception:
@@ -98,9 +100,14 @@ class OpenCalls:
         lost.__cause__ = error
         return lost
 
+    def is_due(self, timeout: float | None, started: float) -> bool:
+        """Whether a call that still waits may have to warn or fail."""
+        limit = min(self.timeout if timeout is None else timeout, self.stall_warning or math.inf)
+        return bool(self.is_closed or self.lost or self.left or monotonic() - started >= limit)
+
     def departure(self, ranks: set[int] | None, started: float) -> PeerLostError | None:
         """The error of a call that needs `ranks`, or any rank, if it can no longer succeed."""
-        if not (self.lost or self.left or self.leavers):
+        if not (self.lost or self.left):
             return None
         long_ago = monotonic() - _LEAVER_SECONDS
         leavers = self.leavers.copy() if started < long_ago else {}
@@ -125,13 +132,18 @@ class OpenCalls:
             also = f", and {count} more like it are waiting" if count else ""
             logger.warning("%s has waited %g s%s. %s", route.label, seconds, also, route.hint)
 
-    def _sweep(self) -> None:
+    def _sweep(self, unchecked: list[OpenCall] | None = None) -> None:
         if self.is_closed or self.routes.peers.resources.abandoned:
             return
-        self.check_all()
+        unchecked = list(self.all) if unchecked is None else unchecked
+        for _ in range(min(len(unchecked), _CHECKS_PER_TURN)):
+            unchecked.pop().check()
+        if unchecked:
+            self.loop.call_soon(self._sweep, unchecked)
+            return
         # Cleared before looking, so that a call which another thread adds meanwhile is not missed.
         was_needed, self._was_needed, self._is_sweeping = self._was_needed, False, False
-        if self.on_sweep() or self.all or self.direct or was_needed:
+        if self.on_sweep() or self.all or was_needed:
             self._is_sweeping = True
             seconds = max(_SWEEP_SECONDS, _SWEEP_SECONDS_PER_CALL * len(self.all))
             if self._timer is not None:

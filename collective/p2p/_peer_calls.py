@@ -16,10 +16,10 @@ from kungfu.collective.arrays import NUMPY_TYPES
 from kungfu.collective.handle import Handle
 from kungfu.collective.p2p import _messages, _routes
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
-from kungfu.collective.p2p._call import PeerCall
+from kungfu.collective.p2p._call import BLOCKING, PeerCall
 from kungfu.collective.p2p._direct_call import DirectCall, Finished, adopt
 from kungfu.collective.p2p._messages import WaitingMessage
-from kungfu.collective.p2p._notes import DTYPE_NOTES, PICKLE, spell_dtype
+from kungfu.collective.p2p._notes import DTYPE_NOTES, OBJECT, spell_dtype
 from kungfu.collective.p2p._open_calls import OpenCalls
 from kungfu.collective.p2p._queues import SendQueues
 from kungfu.collective.p2p._routes import RECV, SEND, Route, Routes
@@ -63,7 +63,6 @@ class PeerCalls:
 
     def receivers(self) -> set[int]:
         """The other ranks that have yet to take what was put, or sent with a handle."""
-        self.open.check_all()
         sending = [call.receivers() for call in tuple(self.open.all)]
         return self._queues.receivers().union(*sending) - {self._rank}
 
@@ -125,7 +124,7 @@ class PeerCalls:
     ) -> PeerCall[None]:
         """Passes a copy of a picklable object to `dst`."""
         route = self._routes.get(SEND, dst, name)
-        source = SendBuffer(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), dtype=PICKLE)
+        source = SendBuffer(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), sort=OBJECT)
         return self._send(route, source, timeout)
 
     def recv_object(
@@ -133,7 +132,9 @@ class PeerCalls:
     ) -> PeerCall[Any]:
         """The next object of this name from `src`."""
         route = self._routes.get(RECV, src, name)
-        return PeerCall(self.open, route, timeout, _messages.receive_object)
+        call = PeerCall(self.open, route, timeout, _messages.receive, ReceiveBuffer(None, OBJECT))
+        call.decode = pickle.loads
+        return call
 
     def sendrecv(
         self,
@@ -235,7 +236,7 @@ class PeerCalls:
         return PeerCall(self.open, route, timeout, steps, source)
 
     def _take_over(self, transfer: Transfer, array: Any, timeout: Any, waited: float) -> bool:
-        adopt(self.open, transfer, array, timeout, monotonic() - waited).run()
+        adopt(self.open, transfer, array, timeout, monotonic() - waited, BLOCKING).run()
         return True
 
 

@@ -71,19 +71,23 @@ class SendQueues:
 
     def prune(self) -> bool:
         """Frees what has been sent. Returns whether anything is left."""
-        with self._lock:
+        # A signal's handler that needs the loop may be holding the lock.
+        if not self._lock.acquire(blocking=False):
+            return True
+        try:
             for key, backlog in tuple(self._backlogs.items()):
                 self._prune(backlog)
                 if not backlog:
                     del self._backlogs[key]
             return bool(self._backlogs)
+        finally:
+            self._lock.release()
 
     def close(self) -> None:
-        with self._lock:
-            self.prune()
-            for backlog in self._backlogs.values():
-                _drop(backlog, "the group closed before it took them")
-            self._backlogs.clear()
+        self.prune()
+        backlogs, self._backlogs = self._backlogs, {}
+        for backlog in filter(None, tuple(backlogs.values())):
+            _drop(backlog, "the group closed before it took them")
 
     def _admit(
         self,

@@ -94,6 +94,7 @@ class Routes:
         # By verb, name and rank. C looks in the tables for SEND and RECV.
         self.tables: dict[Verb, dict[Any, dict[Any, Route]]] = {SEND: {}, RECV: {}}
         self._count = 0
+        self.is_closed = False
 
     def get(self, verb: Verb, rank: Any, name: Any) -> Route:
         """Checks `rank` and `name`. Only the name of a queue may be an integer."""
@@ -111,9 +112,10 @@ class Routes:
         # A send to oneself is queued, which C does not do.
         if verb is not SEND or rank != self.rank:
             self._count += 1
-            if self._count > _ROUTES_KEPT:
-                self.clear()
             self.tables[verb].setdefault(name, {})[rank] = route
+            # Afterwards, since another thread may be closing. C does not ask.
+            if self._count > _ROUTES_KEPT or self.is_closed:
+                self.clear()
         return route
 
     def clear(self) -> None:

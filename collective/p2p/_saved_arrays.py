@@ -8,6 +8,7 @@ alive. Each reply has a name of its own, and that of an interrupted request is t
 import itertools
 import math
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -44,12 +45,12 @@ class SavedArrays:
         self._values: dict[str, dict[Version, tuple[int, SendBuffer]]] = {}
         self._numbers = itertools.count()
         self._unanswered: list[Transfer] = []  # the receives of interrupted requests
+        # For writers. The loop reads without it, since a name's values are replaced as a whole.
         self._lock = threading.RLock()
 
     def clear(self) -> None:
-        with self._lock:
-            self._values.clear()
-            self._unanswered.clear()
+        self._values.clear()
+        self._unanswered.clear()
 
     def save(
         self, call: PeerCall[None], name: str, version: Version, source: SendBuffer
@@ -57,12 +58,13 @@ class SavedArrays:
         number, call.has_urgent_step = next(self._numbers), True
         yield from source.load()
         with self._lock:
-            values = self._values.setdefault(name, {})
+            values = self._values.get(name, {}).copy()
             # A later call's array may have come sooner from its GPU.
             if version not in values or values[version][0] < number:
                 values[version] = number, source
             for old in [key for key in values if key is not None][:-_KEPT_VERSIONS]:
                 del values[old]
+            self._values[name] = values
 
     def request(
         self, call: PeerCall[Any], name: str, version: Version, target: ReceiveBuffer
@@ -80,7 +82,7 @@ class SavedArrays:
                     waiting = (each for each in (*self._unanswered, reply) if each.state == WAITING)
                     self._unanswered = list(waiting)
             raise
-        if misfit is not None and misfit.text:
+        if misfit is not None and misfit.sort == MISS:
             raise NotSavedError(misfit.text)
         if misfit is not None:
             raise MismatchError(
@@ -97,11 +99,12 @@ class SavedArrays:
                 pass
             case _:
                 raise KungFuError(f"rank {rank} sent a garbled request")
-        with self._lock:
-            _, source = self._values.get(name, {}).get(version, (0, None))
-            miss = b"" if source else self._explain_miss(name, version).encode()
-        if source is None:
-            source = SendBuffer(b"", dtype=MISS)
+        values, miss = self._values.get(name, {}), b""
+        if version in values:
+            source = values[version][1]
+        else:
+            miss = self._explain_miss(name, version, values).encode()
+            source = SendBuffer(b"", sort=MISS)
         route = self._reply_route(self._routes.get(REPLY, rank, ""), number)
         reply = PeerCall(
             self._calls, route._replace(recorder=(0, None)), math.inf, _messages.send, source, miss
@@ -112,15 +115,15 @@ class SavedArrays:
     def _reply_route(self, route: Route, number: int) -> Route:
         return route._replace(key=f"{self._routes.prefix}{REPLY.space}{number}".encode())
 
-    def _explain_miss(self, name: str, version: Version) -> str:
+    def _explain_miss(self, name: str, version: Version, values: Collection[Version]) -> str:
         owner = f"rank {self._routes.rank}"
-        if name in self._values:
-            held = ", ".join(map(_spell, self._values[name]))
+        if values:
+            held = ", ".join(map(_spell, values))
             return (
                 f"{owner} does not hold {_spell(version)} of {name!r}. It holds {held}. "
                 f"Only the last {_KEPT_VERSIONS} versions are kept."
             )
-        names = ", ".join(map(repr, itertools.islice(self._values, _MOST_NAMES_LISTED)))
+        names = ", ".join(map(repr, list(self._values)[:_MOST_NAMES_LISTED]))
         if (unlisted := len(self._values) - _MOST_NAMES_LISTED) > 0:
             names += f" and {unlisted} more"
         return (

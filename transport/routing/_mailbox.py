@@ -52,7 +52,7 @@ class Mailbox:
         self._is_open = True
 
     def watch(self, transfer: Transfer, callback: Callable[[], None], deadline: float) -> int:
-        """Returns the transfer's state. If it waits, calls back once: on a change or at `deadline`."""
+        """Returns the state. If that is WAITING, calls back once, on a change or at `deadline`."""
         if (state := transfer.watch()) == WAITING:
             self._watchers.setdefault(transfer, {})[callback] = deadline
             if deadline < self._next_deadline:

@@ -116,7 +116,8 @@ void own_payload(message *incoming) {
 }
 
 static int has_wrong_note(const kf_transfer *t, const message *incoming) {
-    return t->note_size && (t->size != incoming->size || t->note_size > incoming->note_size ||
+    return t->note_size && ((t->data && t->size != incoming->size) ||
+                            t->note_size > incoming->note_size ||
                             memcmp(t->note, incoming->note, t->note_size));
 }
 
@@ -157,9 +158,9 @@ static void finish(kf_transfer *t) {
 
 /* Pairs the two, or ends the receive. */
 static void claim(kf_transfer *t, message *incoming) {
-    int has_buffer = t->data && !has_wrong_note(t, incoming);
-    int asks = !t->data && (t->mode & KF_ASKS_BUFFER) && incoming->size > KF_LARGEST_EAGER &&
-               !incoming->is_asked;
+    int is_right = !has_wrong_note(t, incoming), has_buffer = is_right && t->data;
+    int asks = is_right && !t->data && t->mode & KF_ASKS_BUFFER && !incoming->is_asked &&
+               incoming->size > KF_LARGEST_EAGER;
     int failure = t->is_abandoned                            ? KF_RETRACTED
                   : incoming->is_ruined                      ? KF_NO_MEMORY
                   : has_buffer && t->size < incoming->size ? KF_TOO_LARGE

@@ -44,10 +44,11 @@ static int open_array(transfer_object *self, PyObject *array) {
     Py_ssize_t name_size, end_size, size;
     PyBytes_AsStringAndSize(spelled, &name, &name_size);
     PyBytes_AsStringAndSize(PyTuple_GetItem(self->route, NOTE_END), &end, &end_size);
-    t->note = note, t->note_size = (uint32_t)(1 + 8 * fields->axes + name_size + end_size);
+    t->note = note, t->note_size = (uint32_t)(2 + 8 * fields->axes + name_size + end_size);
     if (t->note_size > sizeof self->short_note) return 0;
-    *note++ = (char)fields->axes;
-    size = *(uint32_t *)(void *)name;
+    *note++ = 0, *note++ = (char)fields->axes;
+    uint32_t itemsize;
+    size = *(uint32_t *)memcpy(&itemsize, name, sizeof itemsize);
     for (int axis = 0; axis < fields->axes; axis++)
         note = mempcpy(note, fields->shape + axis, 8), size *= fields->shape[axis];
     memcpy(mempcpy(note, name, (size_t)name_size), end, (size_t)end_size);
