@@ -6,6 +6,8 @@ from kungfu.native._cuda import cuda_error_text as cuda_error_text
 from kungfu.native._cuda import load_runtime as load_runtime
 from kungfu.native._cuda_mirror import DeviceMemory as DeviceMemory
 from kungfu.native._cuda_mirror import Mirror as Mirror
+from kungfu.native._direct import TRANSFERRED as TRANSFERRED
+from kungfu.native._direct import WAITING as WAITING
 from kungfu.native._direct import RecordedCall as RecordedCall
 from kungfu.native._direct import Shortcut as Shortcut
 from kungfu.native._direct import Transfer as Transfer

@@ -5,7 +5,10 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any, NamedTuple, Protocol
 
 from kungfu.native._library import __file__ as _path
-from kungfu.native._library import ffi
+from kungfu.native._library import ffi, lib
+
+WAITING: int = lib.KF_WAITING
+TRANSFERRED: int = lib.KF_TRANSFERRED
 
 
 def address_of(pointer: Any) -> int:
@@ -59,6 +62,9 @@ class Transfer(Protocol):
 
     def take(self) -> Any:
         """The payload as bytes, or its size if it lies in the caller's buffer."""
+
+    def take_in_place(self) -> None:
+        """Takes a payload that is not in the caller's buffer. The transfer becomes its buffer."""
 
 
 _loader = ExtensionFileLoader("kungfu.native._direct_library", _path)

@@ -4,6 +4,7 @@ Both are made on the user's thread, which is where a GPU array's stream has its 
 Their generators yield while a GPU copies.
 """
 
+import sys
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from kungfu.collective.arrays import View, new_host_array, read_array, write_array
 from kungfu.collective.p2p._notes import ARRAY, Note, spell_array
-from kungfu.native import Mirror, ffi, lib
+from kungfu.native import Mirror, Transfer, ffi, lib
 
 # Up to here, the mailbox copies a send that cannot go at once.
 LARGEST_COPIED: int = lib.KF_LARGEST_EAGER
@@ -44,12 +45,16 @@ class SendBuffer:
         elif snapshot or (target is not None and _overlap(view, target)):
             self.memory = view.host_bytes().copy()
 
+    @property
+    def is_copy(self) -> bool:
+        return isinstance(self.memory, np.ndarray)
+
     def load(self) -> Generator[None, None, None]:
         """Makes `memory` valid."""
         if self.mirror is None:
             return
         yield from _poll(self.mirror.wait_loaded)
-        if isinstance(self.memory, np.ndarray):
+        if self.is_copy:
             pinned = ffi.cast("char *", self.mirror.source_address)
             for start in range(0, self.nbytes, _BYTES_PER_TURN):
                 part = self.memory[start : start + _BYTES_PER_TURN]
@@ -69,6 +74,7 @@ class ReceiveBuffer:
     mirror: Mirror | None = None
     out: View | None = None
     memory: Any = None
+    _shape_in_place: tuple[int, ...] | None = None
 
     def __init__(self, out: Any, sort: int = ARRAY) -> None:
         if out is None:
@@ -85,6 +91,21 @@ class ReceiveBuffer:
         """New memory for the array that `note` describes."""
         self._view = view = new_host_array(note.dtype, note.shape, prefer_tensor=note.is_tensor)
         return view, view.address, view.nbytes
+
+    def expect_in_place(self, note: Note) -> None:
+        """Makes the result lie where the mailbox has put the message, which saves a copy."""
+        # An empty array, which checks the dtype.
+        self.allocate(note._replace(shape=(0,)))
+        self._shape_in_place = note.shape
+
+    def take(self, transfer: Transfer) -> None:
+        if (shape := self._shape_in_place) is None:
+            transfer.take()
+            return
+        transfer.take_in_place()
+        module = sys.modules["torch"] if self._view.is_tensor else np
+        flat = module.frombuffer(transfer, dtype=self._view.original.dtype)
+        self._view = read_array(flat.reshape(shape))
 
     def store(self) -> Generator[None, None, None]:
         if self.mirror is not None:

@@ -17,18 +17,26 @@ from kungfu.collective.handle import Handle
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._open_calls import OpenCalls
 from kungfu.collective.p2p._routes import Route
-from kungfu.native import KungFuError, RecordedCall, Transfer, lib, post_transfer, record_call
+from kungfu.native import (
+    TRANSFERRED,
+    WAITING,
+    KungFuError,
+    RecordedCall,
+    Transfer,
+    lib,
+    post_transfer,
+    record_call,
+)
 from kungfu.transport.arguments import check_timeout
 from kungfu.transport.timers import Deadline, StallTimer
 
 T = TypeVar("T")
 Steps = Generator[Transfer | None, None, T]
 
-WAITING, TRANSFERRED = int(lib.KF_WAITING), int(lib.KF_TRANSFERRED)
 _FIRST_FAULT_OF_PEER = int(lib.KF_PEER_GONE)
 BLOCKING, WITH_HANDLE, AWAITED = range(3)
 # Python runs signal handlers only between waits, and a signal may have gone to another thread.
-_WAIT_SECONDS = 0.05
+WAIT_SECONDS = 0.05
 # Lets a call with no time left still finish what is ready for it.
 _GRACE_SECONDS = 0.01
 # A sleep takes far longer than a small copy to a GPU.
@@ -131,7 +139,7 @@ class PeerCall(Generic[T]):
             self._refuse_if_forked()
             if threading.get_ident() == self.calls.loop_thread:
                 raise KungFuError(ON_THE_LOOP)
-            longest = min(_WAIT_SECONDS, self._timeout + _GRACE_SECONDS)
+            longest = min(WAIT_SECONDS, self._timeout + _GRACE_SECONDS)
             if deadline is not None:
                 longest = min(longest, deadline.time_left)
             if (awaited := self._awaited) is None:
@@ -206,7 +214,8 @@ class PeerCall(Generic[T]):
                 is_waiting = self._awaited is not None and self._awaited.state == WAITING
                 for transfer, route in self.transfers:
                     if transfer.state >= _FIRST_FAULT_OF_PEER:
-                        self._fail(self.calls.fault_of(transfer, route))
+                        if not (self.calls.is_closed and self._check_stall()):
+                            self._fail(self.calls.fault_of(transfer, route))
                         return True
                 if is_waiting:
                     return False
@@ -240,7 +249,8 @@ class PeerCall(Generic[T]):
                 return True
             timer = self._stall_timer()
             error: Exception | None = None
-            if calls.lost or calls.left:
+            # A receive from any rank no longer needs the others once its message has begun.
+            if (calls.lost or calls.left) and not (route.rank is None and self._has_message()):
                 ranks = None if route.rank is None else self._ranks()
                 error = calls.departure(ranks, self.started)
             if error is None and timer.waited >= timer.limit:
@@ -251,6 +261,9 @@ class PeerCall(Generic[T]):
             if error is not None and (self._awaited is None or self._awaited.state == WAITING):
                 self._fail(error)
             return self._is_over
+
+    def _has_message(self) -> bool:
+        return any(transfer.arrival() for transfer, _ in self.transfers)
 
     def _stall_timer(self) -> StallTimer:
         # Made only now, since most calls never wait.

@@ -11,13 +11,11 @@ from typing import Any, Generic, TypeVar
 
 from kungfu.collective.p2p import _messages
 from kungfu.collective.p2p._buffers import ReceiveBuffer
-from kungfu.collective.p2p._call import WAITING, WITH_HANDLE, PeerCall, Steps
+from kungfu.collective.p2p._call import WAIT_SECONDS, WITH_HANDLE, PeerCall, Steps
 from kungfu.collective.p2p._open_calls import OpenCalls
-from kungfu.native import Transfer, lib
+from kungfu.native import WAITING, Transfer, lib
 
 T = TypeVar("T")
-
-_FIRST_WAIT_SECONDS = 0.05
 
 
 def adopt(
@@ -35,7 +33,7 @@ def adopt(
         if call.route.mode & lib.KF_SENDS:
             yield from _messages.finish(transfer)
         else:
-            target = ReceiveBuffer(array[0].original if type(array) is tuple else array)
+            target = ReceiveBuffer(array[0].original.view(-1) if type(array) is tuple else array)
             if (note := (yield from _messages.fill(call, transfer, target))) is not None:
                 raise _messages.mismatch(note, target)
             transfer.take()
@@ -96,7 +94,7 @@ class DirectCall(Finished[T]):
 
     def wait_at_most(self, seconds: float | None) -> bool:
         if (posted := self._posted) is not None:
-            self._conclude(posted[0].settle(_FIRST_WAIT_SECONDS if seconds is None else 0))
+            self._conclude(posted[0].settle(WAIT_SECONDS if seconds is None else 0))
         return self._adopted is None or self._adopted.wait_at_most(seconds)
 
     def result(self) -> T:

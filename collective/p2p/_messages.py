@@ -9,10 +9,10 @@ import numpy as np
 from kungfu.collective._errors import MismatchError
 from kungfu.collective.arrays import to_numpy, to_torch
 from kungfu.collective.p2p._buffers import LARGEST_COPIED, ReceiveBuffer, SendBuffer
-from kungfu.collective.p2p._call import AWAITED, BLOCKING, TRANSFERRED, WITH_HANDLE, PeerCall, Steps
+from kungfu.collective.p2p._call import AWAITED, BLOCKING, WITH_HANDLE, PeerCall, Steps
 from kungfu.collective.p2p._notes import OBJECT, Note, parse_note
 from kungfu.collective.p2p._routes import Route
-from kungfu.native import Transfer, lib
+from kungfu.native import TRANSFERRED, Transfer, lib
 
 UNATTENDED, _HELD, _COPIES = int(lib.KF_UNATTENDED), int(lib.KF_HELD), int(lib.KF_COPIES)
 # By form. A call with a handle has nobody to ask for a buffer, and only an awaited one can be
@@ -43,7 +43,7 @@ def post_send(
         options |= UNATTENDED
     if source.mirror is not None:
         options |= _HELD
-    elif options & UNATTENDED and source.nbytes <= LARGEST_COPIED:
+    elif options & UNATTENDED and source.nbytes <= LARGEST_COPIED and not source.is_copy:
         options |= _COPIES
     note = source.spelling + call.calls.routes.note_ends[source.is_tensor] + text
     return call.post(route, options, source.memory, note)
@@ -112,6 +112,12 @@ def fill(call: PeerCall[Any], transfer: Transfer, target: ReceiveBuffer) -> Step
         number, note = found
         if state == lib.KF_WRONG_NOTE:
             return note
+        if (
+            call.form == WITH_HANDLE
+            and math.prod(note.shape) * note.dtype.itemsize > LARGEST_COPIED
+        ):
+            target.expect_in_place(note)
+            return None
         if number != supplied:
             supplied = number if transfer.supply(number, target.allocate(note)) else None
         if number == supplied and state == TRANSFERRED:
@@ -138,8 +144,10 @@ def receive(call: PeerCall[Any], target: ReceiveBuffer) -> Steps[Any]:
     if target.mirror is not None:
         # If this is interrupted, the next receive gets the array instead.
         yield from target.store()
+    if target.out is None:
+        target.take(transfer)
     result = target.result()
-    transfer.take()
+    transfer.take()  # Only now, so that an interrupted copy to `out` loses nothing.
     return result if found is None else (found[1].rank, result)
 
 
@@ -157,7 +165,7 @@ def exchange(
     received = post_receive(call, inward, target)
     yield from sending
     if (note := (yield from fill(call, received, target))) is None:
-        received.take()
+        target.take(received)
     if sent is not None:
         yield from finish(sent)
     if note is not None:

@@ -36,7 +36,7 @@ class OpenCall(Protocol):
     started: float
 
     def check(self) -> bool:
-        """Runs the steps that are due, and warns or fails if it is time. Returns whether it is over.
+        """Runs the steps that are due, and warns or fails in time. Returns whether it is over.
 
         It never waits for a lock, since a signal's handler that needs the loop may be holding that.
         """

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.p2p._buffers import SendBuffer
-from kungfu.collective.p2p._call import TRANSFERRED, WAITING, PeerCall, Steps
+from kungfu.collective.p2p._call import PeerCall, Steps
 from kungfu.collective.p2p._messages import UNATTENDED, post_send
 from kungfu.collective.p2p._open_calls import OpenCalls
 from kungfu.collective.p2p._routes import Route
-from kungfu.native import KungFuError, Transfer, lib
+from kungfu.native import TRANSFERRED, WAITING, KungFuError, Transfer, lib
 
 logger = logging.getLogger("kungfu")
 

@@ -17,11 +17,11 @@ import msgpack
 from kungfu.collective._errors import MismatchError
 from kungfu.collective.p2p import _messages
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
-from kungfu.collective.p2p._call import WAITING, PeerCall, Steps
+from kungfu.collective.p2p._call import PeerCall, Steps
 from kungfu.collective.p2p._notes import MISS
 from kungfu.collective.p2p._open_calls import OpenCalls
 from kungfu.collective.p2p._routes import QUESTION, REPLY, Route
-from kungfu.native import KungFuError, Transfer
+from kungfu.native import WAITING, KungFuError, Transfer
 
 Version = int | str | None
 
@@ -89,7 +89,7 @@ class SavedArrays:
                 f"rank {rank} saved {misfit}, but out is {target.out}. "
                 "Pass an out of that dtype and shape, or none."
             )
-        reply.take()
+        target.take(reply)
         yield from target.store()
         return target.result()
 

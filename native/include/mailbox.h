@@ -1,7 +1,8 @@
 /* A router's messages: their framing, their matching, and the moving of their bytes.
  *
  * The router dials, and lends each connection to the mailbox as a channel. A transfer is one send,
- * receive or ping (src/messages/transfer.h). Any thread may call any function. */
+ * receive or ping (src/messages/transfer.h). Any thread may call any function. In a forked child
+ * they do nothing. */
 #pragma once
 #include <stdint.h>
 #include "link.h"
@@ -84,8 +85,6 @@ void kf_mailbox_repeat_notices(kf_mailbox *mailbox, const char *key, uint32_t ke
 void kf_mailbox_begin_closing(kf_mailbox *mailbox);
 /* Ends those as well, and lets go of every link, message, thread and descriptor. */
 void kf_mailbox_close(kf_mailbox *mailbox);
-/* In a forked child, makes every function do nothing. */
-void kf_mailbox_abandon(kf_mailbox *mailbox);
 
 /* The peer that stands for any. Release it after closing: the mailbox goes with its last peer. */
 kf_peer *kf_mailbox_any_peer(kf_mailbox *mailbox);

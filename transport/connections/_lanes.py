@@ -10,7 +10,6 @@ from typing import Any
 from kungfu.transport.connections._handshaker import Purpose
 from kungfu.transport.connections._link import Stream
 from kungfu.transport.connections._stream import ByteStream
-from kungfu.transport.protocol._call import RouterCall
 
 logger = logging.getLogger("kungfu")
 
@@ -49,8 +48,34 @@ class Lane:
             self.close()
 
 
+class LaneCall:
+    """A caller's request for a lane, while the router works on it."""
+
+    done = False
+    error: BaseException | None = None
+    wake: Callable[[], None] | None = None
+
+    def retract(self) -> None:
+        """Gives back whatever the call had claimed."""
+        raise NotImplementedError
+
+    def progress(self) -> str:
+        """How far the call got, for the message of a timeout."""
+        return ""
+
+    def finish(self, error: BaseException | None = None) -> None:
+        self.done, self.error = True, error
+        if self.wake is not None:
+            self.wake()
+
+    def fail(self, error: BaseException) -> None:
+        if not self.done:
+            self.retract()
+            self.finish(error)
+
+
 @dataclass(eq=False)
-class OpenLane(RouterCall):
+class OpenLane(LaneCall):
     purpose: Purpose
     task: asyncio.Task[None] | None = None
     lane: Lane | None = None
@@ -62,7 +87,7 @@ class OpenLane(RouterCall):
             self.task.cancel()
 
 
-class AcceptLane(RouterCall):
+class AcceptLane(LaneCall):
     peer = ""
     lane: Lane | None = None
 

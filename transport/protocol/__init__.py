@@ -1,4 +1,4 @@
-"""The handshake, and the state of a call. Free of I/O."""
+"""The handshake, free of I/O."""
 
 from kungfu.transport.protocol._handshake import ForeignProtocolError as ForeignProtocolError
 from kungfu.transport.protocol._handshake import Handshake as Handshake

@@ -6,14 +6,14 @@ from functools import partial
 from kungfu.native import lib
 from kungfu.transport.connections._dialler import Dialler
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
-from kungfu.transport.connections._lanes import Lane, LaneAcceptor, OpenLane
+from kungfu.transport.connections._lanes import Lane, LaneAcceptor, LaneCall, OpenLane
 from kungfu.transport.connections._link import Stream
 from kungfu.transport.connections._link_table import LinkTable
 from kungfu.transport.connections._listener import Listener
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.errors import TransportError, TransportTimeoutError
 from kungfu.transport.routing._mailbox import Mailbox, wake
-from kungfu.transport.routing._peers import LaneCall, Peer, PeerTable
+from kungfu.transport.routing._peers import Peer, PeerTable
 
 
 class RouterCore:

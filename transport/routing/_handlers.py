@@ -6,11 +6,11 @@ import logging
 import math
 from collections.abc import Callable
 
-from kungfu.native import Transfer, lib, post_transfer
+from kungfu.native import TRANSFERRED, Transfer, lib, post_transfer
 from kungfu.transport.errors import TransportError
 from kungfu.transport.routing._core import RouterCore
 from kungfu.transport.routing._peers import Peer
-from kungfu.transport.routing._waiting import TRANSFERRED, wait_for_transfer
+from kungfu.transport.routing._waiting import wait_for_transfer
 
 logger = logging.getLogger("kungfu")
 

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from kungfu.native import Transfer, address_of, collect_transfers, ffi, lib
+from kungfu.native import WAITING, Transfer, address_of, collect_transfers, ffi, lib
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.errors import TransportError
 
-WAITING: int = lib.KF_WAITING
 # Looking for deadlines that have passed takes at most a fixed share of the time.
 _PAUSE_PER_WATCHER = 5e-6
 
@@ -82,10 +81,6 @@ class Mailbox:
             lib.kf_mailbox_close(self.native)
             self.collect()
             self._set_timer(math.inf)
-
-    def abandon_after_fork(self) -> None:
-        if self.native is not None:
-            lib.kf_mailbox_abandon(self.native)
 
     def _set_timer(self, deadline: float) -> None:
         if self._timer is not None:

@@ -19,7 +19,7 @@ from kungfu.transport.addresses import normalise, split_address
 from kungfu.transport.connections._channel import MessageChannel
 from kungfu.transport.connections._dialler import Dialler
 from kungfu.transport.connections._handshaker import Identity, Purpose
-from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneAcceptor, OpenLane
+from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneAcceptor, LaneCall, OpenLane
 from kungfu.transport.connections._link import Stream
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.errors import HandshakeError, PeerGoneError, TransportError
@@ -33,7 +33,6 @@ _MOST_REMEMBERED_GONE = 16384
 _GRACE_STEPS = 5
 _GRACE_STEP = 0.05
 
-LaneCall = OpenLane | AcceptLane
 DialReport = tuple[str, OSError | None]
 
 
@@ -97,7 +96,7 @@ class Peer:
             self._table.lanes.post(call, self.address)
         elif self.why_leaving is not None:
             call.finish(self.gone_error())
-        else:
+        elif isinstance(call, OpenLane):
             call.task = self._start_dial(call, call.purpose)
         if self.is_gone:
             call.fail(self.gone_error())

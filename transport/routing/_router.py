@@ -11,7 +11,7 @@ from inspect import iscoroutinefunction
 from itertools import cycle
 from typing import Any, NamedTuple, Self, overload
 
-from kungfu.native import ffi, lib, post_transfer
+from kungfu.native import TRANSFERRED, ffi, lib, post_transfer
 from kungfu.transport.addresses import advertised, host_of
 from kungfu.transport.arguments import (
     check_kind,
@@ -30,7 +30,7 @@ from kungfu.transport.kinds import Kind
 from kungfu.transport.routing._core import RouterCore
 from kungfu.transport.routing._handlers import ControlHandlers, Handler
 from kungfu.transport.routing._peers import PeerTable
-from kungfu.transport.routing._waiting import TRANSFERRED, wait_for_transfer
+from kungfu.transport.routing._waiting import wait_for_transfer
 from kungfu.transport.secret import default_secret
 
 # A lane usually comes sooner, and then no connection is spent on watching its peer.
@@ -158,7 +158,6 @@ class Router:
         self._core.why_unusable = "belongs to the process that this one was forked from"
         if self in _started:
             self._core.resources.abandon()
-            self._core.mailbox.abandon_after_fork()
         for lane in self._core.lanes.open:
             # The child lacks the rings' memory, and may have caught a link's lock held.
             lane.link.incoming = lane.link.outgoing = lane.link.resumable = ffi.NULL

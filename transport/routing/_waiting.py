@@ -4,12 +4,11 @@ import asyncio
 from functools import partial
 from time import monotonic
 
-from kungfu.native import Transfer, lib
+from kungfu.native import TRANSFERRED, WAITING, Transfer, lib
 from kungfu.transport.errors import TransportTimeoutError
-from kungfu.transport.routing._mailbox import WAITING, wake
+from kungfu.transport.routing._mailbox import wake
 from kungfu.transport.routing._peers import PeerTable
 
-TRANSFERRED: int = lib.KF_TRANSFERRED
 _NEEDS_BUFFER: int = lib.KF_NEEDS_BUFFER
 
 

@@ -223,7 +223,7 @@ class MessageWork(DoneWork):
 
     def _as_work(self) -> Work:
         # Through `setdefault`, since two threads may ask at once.
-        return self._work or vars(self).setdefault(
+        return self._work or self.__dict__.setdefault(
             "_work", Work(self._tensors, self._handle, Completer(self._threads, lingers=False))
         )
 

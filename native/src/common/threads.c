@@ -9,6 +9,12 @@
 /* The least that the kernel allows. */
 #define SHORT_SLICE_NS 100000
 
+unsigned fork_count;
+
+static void count_fork(void) { fork_count++; }
+
+__attribute__((constructor)) static void count_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
+
 int start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
     /* Signals must reach Python's threads, and a new thread inherits our mask. */
     sigset_t all, before;

@@ -7,6 +7,9 @@
  * to keeps the core for a whole time slice. */
 #define SPIN_NS 500000
 
+/* Grows in a forked child, where locks may be held by threads that are gone. */
+extern unsigned fork_count;
+
 /* Returns 0 or an errno. */
 int start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
 void ask_for_short_time_slices(void);

@@ -10,15 +10,11 @@
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
-#include "common/threads.h"
 #include "messages/state.h"
 
 #define TICK_NS 4000000
 /* Most waits are over before it is worth seeing where the peer runs. */
 #define CORE_CHECK_NS 15000
-/* So many sends with gaps this short are a burst. */
-#define BURST 8
-#define BURST_GAP_NS 50000
 /* After this much, other channels and the rest of the loop get their turn. */
 #define STEPS_PER_TURN 1024
 #define BYTES_PER_TURN (4 << 20)
@@ -60,7 +56,7 @@ static void watch(kf_channel *c) {
 /* Returns whether there may be more to do. */
 static int take_turn(kf_channel *c) {
     uint64_t before = c->link->sent + c->link->received;
-    if (c->burst >= BURST) link_push(c->link), c->burst = 0;
+    push_gathered(c);
     for (int step = 0; step < STEPS_PER_TURN; step++) {
         int has_read = read_step(c);
         /* After one small message, the poller knows whether another read is worth making. */
@@ -87,16 +83,6 @@ static void flush(kf_channel *c, int must_watch) {
 
 void flush_channels(kf_mailbox *m) {
     while (!list_is_empty(&m->unflushed)) flush(ITEM(m->unflushed.next, kf_channel, in_unflushed), 0);
-}
-
-/* A task that sends small messages in a row would spend most of its time on their packets. So the
- * kernel gathers them until the loop's next turn, or for 0.2 s if the loop is blocked. */
-void flush_in_burst(kf_channel *c) {
-    uint64_t now = now_ns();
-    if (c->burst < BURST) c->burst = now - c->last_send_ns < BURST_GAP_NS ? c->burst + 1 : 0;
-    if ((c->link->expects_more = c->burst >= BURST)) make_ready(c);
-    flush(c, 0);
-    c->link->expects_more = 0, c->last_send_ns = now;
 }
 
 static void hold(kf_channel *c) {
@@ -141,15 +127,16 @@ void hand_over_channels(kf_transfer *t) {
         EACH_CHANNEL(c, t) if (is_needed_in_background(c)) hand_over(c);
 }
 
-/* Makes one step each way. Returns whether anything moved. */
-int drive_channels(kf_transfer *t) {
+/* Makes one step each way. Returns whether anything moved. A caller that only looks does not hold
+ * the channels, since it may not be back for long. */
+int drive_channels(kf_transfer *t, int is_look) {
     int has_moved = 0;
     if (may_drive(t)) EACH_CHANNEL(c, t) {
-        hold(c);
-        c->was_read = 1;
-        has_moved |= read_step(c);
-        if (transfer_state(t) != KF_WAITING) break;
-        has_moved |= write_step(c);
+        if (!is_look) hold(c), c->was_read = 1;
+        int has_stepped = read_step(c);
+        if (transfer_state(t) == KF_WAITING) has_stepped |= write_step(c);
+        if (has_stepped && !c->in_held.next) make_ready(c);
+        has_moved |= has_stepped;
     }
     return has_moved;
 }
@@ -174,10 +161,10 @@ int transfer_wait(kf_transfer *t, uint64_t nanoseconds, int yields) {
     kf_mailbox *m = t->mailbox;
     if (transfer_state(t) != KF_WAITING || !lock_mailbox(m)) return transfer_state(t);
     uint64_t deadline = 0, blocked_since = 0;
-    /* A mere look takes nothing from the background. */
+    /* The background is at work on an urgent one, and a mere look would only get in its way. */
     int looks_only = !nanoseconds && t->is_urgent;
     for (unsigned turn = 1; !looks_only && transfer_state(t) == KF_WAITING; turn++) {
-        int has_moved = drive_channels(t);
+        int has_moved = drive_channels(t, !nanoseconds);
         if (transfer_state(t) != KF_WAITING) break;
         flush_channels(m);
         admit_others(m);
@@ -258,7 +245,7 @@ static int serve(kf_mailbox *m, int milliseconds) {
 }
 
 void mailbox_turn(kf_mailbox *m) {
-    if (!m->has_thread && !m->is_abandoned) serve(m, 0);
+    if (!m->has_thread && !is_inherited(m)) serve(m, 0);
 }
 
 void *serve_until_closed(void *mailbox) {

@@ -3,7 +3,6 @@
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
-#include "common/threads.h"
 #include "messages/state.h"
 
 static void close_descriptors(kf_mailbox *m) {
@@ -29,13 +28,14 @@ static int open_descriptors(kf_mailbox *m) {
 kf_mailbox *kf_mailbox_new(int has_thread) {
     kf_mailbox *m = malloc(sizeof *m);
     if (!m) return NULL;
-    *m = (kf_mailbox){.has_thread = has_thread,
+    *m = (kf_mailbox){.forks = fork_count,
+                      .has_thread = has_thread,
                       .poller = -1, .doorbell = -1, .notifier = -1, .timer = -1,
                       .loop_thread = pthread_self(),
                       .lock = PTHREAD_MUTEX_INITIALIZER,
                       .last_number = TIMER_TOKEN};
     list *lists[] = {&m->peers, &m->channels, &m->ready, &m->held,
-                     &m->unflushed, &m->ended, &m->noticed_peers, &m->noticed_queues};
+                     &m->unflushed, &m->gathering, &m->ended, &m->noticed_peers, &m->noticed_queues};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) list_init(lists[i]);
     init_monotonic_condition(&m->changed);
     if (open_descriptors(m) && (m->any = kf_peer_new(m, 0))) return m;
@@ -158,7 +158,7 @@ void kf_mailbox_close(kf_mailbox *m) {
     kf_mailbox_begin_closing(m);
     if (!lock_mailbox(m)) return;
     int must_join = m->has_started && !m->is_closed;
-    if (must_join) signal_eventfd(m->doorbell);
+    if (must_join) signal_eventfd(m->doorbell), pthread_cond_broadcast(&m->changed);
     m->is_closed = 1;
     while (!list_is_empty(&m->channels)) end_channel(FIRST(&m->channels, kf_channel, in_channels));
     unlock_mailbox(m);
@@ -169,8 +169,6 @@ void kf_mailbox_close(kf_mailbox *m) {
     close_descriptors(m);
     unlock_mailbox(m);
 }
-
-void kf_mailbox_abandon(kf_mailbox *m) { m->is_abandoned = 1; }
 
 /* Peers */
 
@@ -272,14 +270,12 @@ kf_channel *kf_channel_open(kf_peer *peer, int kind, kf_link *link) {
 void end_channel(kf_channel *c) {
     if (c->state.has_ended) return;
     c->state.has_ended = 1;
-    list *nodes[] = {&c->of_peer, &c->in_channels, &c->in_ready, &c->in_held, &c->in_unflushed};
-    for (int i = 0; i < 5; i++) list_remove(nodes[i]);
+    list *nodes[] = {&c->of_peer, &c->in_channels, &c->in_ready, &c->in_held, &c->in_unflushed,
+                     &c->in_gathering};
+    for (int i = 0; i < 6; i++) list_remove(nodes[i]);
     table_remove(&c->mailbox->channels_by_number, &c->by_number);
     if (c->peer->sending[c->kind] == c) c->peer->sending[c->kind] = NULL;
-    EACH(node, &c->peer->transfers) {
-        kf_transfer *t = ITEM(node, kf_transfer, of_peer);
-        if (t->channel == c) unqueue_send(t);
-    }
+    unqueue_all_sends(c);
     drop_unfinished(c);
     notice_peer(c->peer);
 }

@@ -4,6 +4,8 @@
  * - A message is matched when its header arrives, so its payload lands in the receiver's buffer.
  * - A retracted receive puts its message back in its old place, with the bytes received so far.
  * - A withdrawn message puts its receive back in its old place. */
+#include <sys/mman.h>
+
 #include "kernels/copy.h"
 #include "messages/state.h"
 #include "records.h"
@@ -111,6 +113,9 @@ static void move_payload(message *incoming, char *target, int is_own) {
 void own_payload(message *incoming) {
     if (incoming->owns_payload || incoming->is_ruined) return;
     char *own = incoming->size < PTRDIFF_MAX ? malloc(incoming->size + 1) : NULL;
+    /* As NumPy does. Page faults would otherwise take longer than the transfer. */
+    if (own && incoming->size >= 4 << 20)
+        madvise(own - (uintptr_t)own % 4096, incoming->size, MADV_HUGEPAGE);
     move_payload(incoming, own, own != NULL);
     incoming->is_ruined = !own && incoming->is_asked;
 }

@@ -93,13 +93,11 @@ static void frame_transfer(kf_channel *c, kf_transfer *t, int type) {
     if (!t->has_last_frame) list_add(&c->ready, &t->in_line);
 }
 
-static void frame_goodbye(kf_channel *c) {
+void unqueue_all_sends(kf_channel *c) {
     EACH(node, &c->peer->transfers) {
         kf_transfer *t = ITEM(node, kf_transfer, of_peer);
         if (t->channel == c) unqueue_send(t);
     }
-    send_signal(c, GOODBYE, 0, 0);
-    c->has_framed_goodbye = 1;
 }
 
 /* Returns 0 if there is nothing to write. */
@@ -115,7 +113,9 @@ static int begin_frame(kf_channel *c) {
         int type = t->has_ticket ? DATA : is_eager ? MESSAGE : OFFER;
         frame_transfer(c, t, t->mode & KF_PINGS ? PING : type);
     } else if (c->is_leaving && !c->has_framed_goodbye) {
-        frame_goodbye(c);
+        unqueue_all_sends(c);
+        send_signal(c, GOODBYE, 0, 0);
+        c->has_framed_goodbye = 1;
         return begin_frame(c);
     } else {
         if (c->has_framed_goodbye && !c->state.said_goodbye)

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/common.h"
+#include "common/threads.h"
 #include "messages/transfer.h"
 #include "net/link_waiting.h"
 
@@ -81,7 +82,7 @@ struct kf_channel {
     kf_channel_state state;
     uint64_t references;
     int kind;
-    list of_peer, in_channels, in_ready, in_held, in_unflushed;
+    list of_peer, in_channels, in_ready, in_held, in_unflushed, in_gathering;
     link_watcher watcher;
     int was_read;
 
@@ -102,7 +103,8 @@ struct kf_channel {
 };
 
 struct kf_mailbox {
-    int is_abandoned, has_thread;
+    unsigned forks;
+    int has_thread;
     int poller, doorbell, notifier, timer;
     pthread_t loop_thread, thread;
     _Atomic uint64_t contenders, admissions;
@@ -114,7 +116,7 @@ struct kf_mailbox {
     kf_peer *any;
     table queues, tickets, offers, channels_by_number;
     queue *spare; /* the last to be emptied, which is usually the next to be used */
-    list peers, channels, ready, held, unflushed;
+    list peers, channels, ready, held, unflushed, gathering;
     list ended, noticed_peers, noticed_queues;
 };
 
@@ -135,9 +137,11 @@ static inline int buffer_make_room(byte_buffer *b, uint64_t size) {
     return grown != NULL;
 }
 
+static inline int is_inherited(const kf_mailbox *m) { return m->forks != fork_count; }
+
 /* Returns 0, and takes nothing, in a forked child. */
 static inline int lock_mailbox(kf_mailbox *m) {
-    if (m->is_abandoned) return 0;
+    if (is_inherited(m)) return 0;
     if (!pthread_mutex_trylock(&m->lock)) return 1;
     atomic_fetch_add(&m->contenders, 1);
     pthread_mutex_lock(&m->lock);
@@ -190,13 +194,17 @@ int write_step(kf_channel *c);
 void send_signal(kf_channel *c, int type, uint64_t ticket, uint64_t size);
 void queue_send(kf_transfer *t, kf_channel *c);
 void unqueue_send(kf_transfer *t);
+void unqueue_all_sends(kf_channel *c);
 void answer_send(kf_channel *c, const frame_header *answer);
+
+/* gathering.c */
+void flush_gathering(kf_channel *c);
+void push_gathered(kf_channel *c);
 
 /* driver.c */
 void *serve_until_closed(void *mailbox);
 void make_ready(kf_channel *c);
 void flush_channels(kf_mailbox *m);
-void flush_in_burst(kf_channel *c);
-int drive_channels(kf_transfer *t);
+int drive_channels(kf_transfer *t, int is_look);
 void hold_channels(kf_transfer *t);
 void hand_over_channels(kf_transfer *t);

@@ -92,7 +92,7 @@ static void begin_receive(kf_transfer *t) {
     if (!(t->queue = open_queue(peer, KIND(t->mode), t->key, t->key_size)))
         return end_transfer(t, KF_NO_MEMORY);
     if (t->mode & KF_PROBES) {
-        for (int step = 0; step < PROBE_STEPS && !oldest_message(t->queue) && drive_channels(t);) step++;
+        for (int step = 0; step < PROBE_STEPS && !oldest_message(t->queue) && drive_channels(t, 1);) step++;
         message *found = oldest_message(t->queue);
         if (found) keep_head(t, found);
         end_transfer(t, found ? KF_TRANSFERRED : peer->state == KF_GONE ? KF_PEER_GONE : KF_NO_MESSAGE);
@@ -122,7 +122,7 @@ static void go_on_from_copy(kf_transfer *t) {
 }
 
 int transfer_may_wait(const kf_peer *peer) {
-    return !peer->mailbox->is_abandoned && !pthread_equal(pthread_self(), peer->mailbox->loop_thread);
+    return !is_inherited(peer->mailbox) && !pthread_equal(pthread_self(), peer->mailbox->loop_thread);
 }
 
 void transfer_post(kf_transfer *t, kf_peer *peer) {
@@ -132,12 +132,12 @@ void transfer_post(kf_transfer *t, kf_peer *peer) {
     (t->peer = peer)->references++;
     begin_transfer(t);
     int may_gather = !m->has_thread && t->mode & KF_SENDS && t->size <= LARGEST_GATHERED;
-    if (may_gather && t->channel && t->channel->link->resumable) flush_in_burst(t->channel);
+    if (may_gather && t->channel && t->channel->link->resumable) flush_gathering(t->channel);
     flush_channels(m);
     if (t->mode & KF_COPIES && transfer_state(t) == KF_WAITING) go_on_from_copy(t);
-    if (t->mode & (KF_RECEIVES | KF_PROBES) && !(t->mode & KF_UNATTENDED)) hold_channels(t);
+    if (t->mode & KF_RECEIVES && !(t->mode & KF_UNATTENDED)) hold_channels(t);
     /* An attended transfer's caller is about to move the bytes itself. */
-    if (t->is_urgent || t->mode & KF_PROBES) hand_over_channels(t);
+    if (t->is_urgent) hand_over_channels(t);
     unlock_mailbox(m);
 }
 

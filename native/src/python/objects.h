@@ -11,8 +11,6 @@
 #define FIRST_WAIT_SECONDS 0.05
 #define FAST_FUNCTION(name, function) {name, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL}
 
-extern PyObject *dtype_attribute;
-
 /* Each adds its functions and types to the module, and returns -1 if that fails. */
 int add_transfers(PyObject *module);
 int add_recorded_calls(PyObject *module);

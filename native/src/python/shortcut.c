@@ -15,7 +15,7 @@ typedef struct {
     Py_ssize_t layout[2 + MAX_AXES]; /* the dtype's identity, the number of axes, their lengths */
 } array;
 
-PyObject *dtype_attribute;
+static PyObject *dtype_attribute;
 
 /* Returns 0, with no error set, for an array that is strided, read-only or otherwise unusual. */
 static int open_array(PyObject *object, array *a, int flags) {

@@ -18,6 +18,7 @@ static void dealloc(PyObject *object) {
     transfer_object *self = (transfer_object *)object;
     if (self->transfer.mailbox) transfer_free(&self->transfer);
     PyBuffer_Release(&self->buffer);
+    free(self->payload);
     Py_XDECREF(self->key);
     Py_XDECREF(self->note);
     Py_XDECREF(self->route);
@@ -148,6 +149,20 @@ static PyObject *take(PyObject *object, PyObject *unused) {
     return result;
 }
 
+static PyObject *take_in_place(PyObject *object, PyObject *unused) {
+    (void)unused;
+    transfer_object *self = (transfer_object *)object;
+    if (!self->payload)
+        self->payload = transfer_take(&self->transfer, &self->payload_size, &self->sender);
+    Py_RETURN_NONE;
+}
+
+static int get_buffer(PyObject *object, Py_buffer *view, int flags) {
+    transfer_object *self = (transfer_object *)object;
+    Py_ssize_t size = self->payload ? (Py_ssize_t)self->payload_size : 0;
+    return PyBuffer_FillInfo(view, object, self->payload, size, 0, flags);
+}
+
 static PyObject *get_state(PyObject *self, void *unused) {
     (void)unused;
     return PyLong_FromLong(transfer_state(TRANSFER(self)));
@@ -182,6 +197,7 @@ int add_transfers(PyObject *module) {
         {"retract", retract, METH_NOARGS, NULL},
         {"arrival", arrival, METH_NOARGS, NULL},
         {"take", take, METH_NOARGS, NULL},
+        {"take_in_place", take_in_place, METH_NOARGS, NULL},
         {0},
     };
     static PyMemberDef members[] = {
@@ -201,7 +217,8 @@ int add_transfers(PyObject *module) {
                                       {"collect", collect, METH_O, NULL},
                                       {0}};
     static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods},
-                                  {Py_tp_members, members}, {Py_tp_getset, properties}, {0}};
+                                  {Py_tp_members, members}, {Py_tp_getset, properties},
+                                  {Py_bf_getbuffer, get_buffer}, {0}};
     static PyType_Spec spec = {"kungfu.native.Transfer", sizeof(transfer_object), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     type = (PyTypeObject *)PyType_FromSpec(&spec);

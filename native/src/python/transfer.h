@@ -13,6 +13,8 @@ typedef struct {
     PyObject *key, *note;
     Py_buffer buffer;
     int has_own_bytes;
+    char *payload; /* that it has taken in place */
+    uint64_t payload_size;
     /* Only if it was posted on a route. */
     PyObject *route, *recorded;
     char short_note[160];
