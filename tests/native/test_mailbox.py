@@ -676,10 +676,11 @@ class History:
         self.written[source].append(carry(source, target, int(2 ** self.chance.uniform(2, 22))))
 
     def settle(self):
-        for a, b in self.pairs.values():
-            while (streams := (carry(a, b), carry(b, a))) != (b"", b""):
-                self.written[a].append(streams[0])
-                self.written[b].append(streams[1])
+        """All at once, since one sender's withdrawal may make a receive ask the other."""
+        ways = [way for a, b in self.pairs.values() for way in [(a, b), (b, a)]]
+        while any(streams := [carry(*way) for way in ways]):
+            for (source, _), stream in zip(ways, streams, strict=True):
+                self.written[source].append(stream)
 
     def run(self):
         """Returns the types of the frames that passed."""
