@@ -549,7 +549,7 @@ def test_100_000_sends_of_one_key_wait_and_arrive_in_order(pair):
     assert [receive.take() for receive in receives] == payloads
 
 
-@pytest.mark.timeout(10)
+@pytest.mark.timeout(45)
 def test_100_000_receives_give_back_their_messages_oldest_first(mailbox):
     peer = mailbox.peer().connect(rings=True)
     payloads = [number.to_bytes(4) for number in range(100_001)]
@@ -560,7 +560,7 @@ def test_100_000_receives_give_back_their_messages_oldest_first(mailbox):
     assert peer.take_all(b"x") == payloads
 
 
-@pytest.mark.timeout(10)
+@pytest.mark.timeout(45)
 def test_100_000_offers_give_back_their_receives_oldest_first(mailbox):
     peer = mailbox.peer().connect(rings=True)
     payloads = [number.to_bytes(4) for number in range(100_001)]

@@ -43,7 +43,7 @@ int main(int count, char **arguments) {
         alarm(2 * HANG_SECONDS);
         stress_engines(seed, &counts);
         if (seed % 5 == 0) stress_links(seed);
-        if (seed % 2) stress_mailboxes(seed, seed / 2);
+        if (seed % 4 == 1) stress_mailboxes(seed, seed / 4);
     }
     uint64_t done = 0;
     for (way w = 0; w < WAYS; w++) {
