@@ -5,6 +5,7 @@
  * One thread at a time may use a link. */
 #pragma once
 #include <stdint.h>
+#include "copy_timing.h"
 
 typedef struct kf_ring kf_ring;
 typedef struct kf_resumable kf_resumable;
@@ -19,6 +20,8 @@ typedef struct {
     uint64_t known_consumed; /* the peer's reading position, when we last looked */
     uint64_t reader_wake_ups, writer_wake_ups; /* the peer's sleeps that we have ended */
     uint64_t sleeps, told_consumed;
+    copy_timing timing;
+    int streams_input; /* what is received next is too large to stay in cache */
     int expects_more; /* lets the kernel hold back what a resumable link sends, until a push */
     kf_resumable *resumable;                   /* or NULL. With one, `fd` is -1. */
 } kf_link;

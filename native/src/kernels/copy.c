@@ -59,6 +59,7 @@ void copy_streaming(char *target, const char *source, uint64_t bytes) {
         int backwards = must_go_backwards(target, source);
         for (uint64_t line = 0; line < lines; line++) {
             uint64_t at = done + 64 * (backwards ? lines - 1 - line : line);
+            __builtin_prefetch((void *)((uintptr_t)source + at + (backwards ? -1024 : 1024)));
             __m128i parts[4];
             for (int i = 0; i < 4; i++)
                 parts[i] = _mm_loadu_si128((const __m128i *)(source + at) + i);
@@ -71,20 +72,19 @@ void copy_streaming(char *target, const char *source, uint64_t bytes) {
     memcpy(target + done, source + done, bytes - done);
 }
 
-/* Overwriting lines that other cores have read is quick if we share a cache with them, and
- * otherwise slower than streaming. A virtual machine hides which it is, so this times both. */
-void copy_for_others(copy_timing *timing, char *target, const char *source, uint64_t bytes) {
-    if (bytes < MIN_STREAMED_BYTES) {
-        copy_payload(target, source, bytes);
-        return;
-    }
-    int streams = timing->cost[1] * (100 + timing->margin_percent) < timing->cost[0] * 100;
-    int is_trial = ++timing->copies % TRIAL_PERIOD == 0;
-    streams ^= is_trial;
+void copy_timed(copy_timing *timing, int streams, char *target, const char *source, uint64_t bytes) {
+    if (bytes < MIN_STREAMED_BYTES) return copy_payload(target, source, bytes);
     uint64_t start = now_ns();
     if (streams) copy_streaming(target, source, bytes);
     else copy_payload(target, source, bytes);
     uint64_t cost = (now_ns() - start) * 1024 / bytes + 1, before = timing->cost[streams];
     /* One slow copy may only have been interrupted. */
     timing->cost[streams] = before ? (before + smaller(cost, 2 * before)) / 2 : cost;
+}
+
+/* Overwriting lines that other cores have read is quick if we share a cache with them, and
+ * otherwise slower than streaming. A virtual machine hides which it is, so this times both. */
+void copy_for_others(copy_timing *timing, char *target, const char *source, uint64_t bytes) {
+    int is_trial = bytes >= MIN_STREAMED_BYTES && ++timing->copies % TRIAL_PERIOD == 0;
+    copy_timed(timing, streaming_wins(timing) ^ is_trial, target, source, bytes);
 }

@@ -5,6 +5,8 @@
 
 /* What is read along with a header gets copied twice, so this is only enough for small frames. */
 #define READ_AHEAD 1024
+/* A payload this large would not stay in cache, so it is written past it. */
+#define SMALLEST_STREAMED (8 << 20)
 
 static int refuse(kf_channel *c, const char *violation) {
     c->state.violation = violation;
@@ -160,6 +162,7 @@ static int read_payload(kf_channel *c) {
         input->start += count;
     } else if (c->payload_left) {
         if (!target) return read_ahead(c, smaller(c->payload_left, STEP_BYTES / 4));
+        c->link->streams_input = incoming->size >= SMALLEST_STREAMED;
         if (!(count = receive(c, target, smaller(c->payload_left, STEP_BYTES)))) return 0;
     }
     incoming->received += count;

@@ -19,7 +19,8 @@
 #include "net/resumable_link.h"
 
 #define CAPACITY ((uint64_t)1 << 20)
-/* Large copies are published in pieces, so that both sides copy at once. */
+/* A copy is published in eighths, within these limits, so that both sides copy at once. */
+#define SMALLEST_PIECE ((uint64_t)8 << 10)
 #define PIECE ((uint64_t)32 << 10)
 /* Freeing less room is not worth a fence. A writer that lacks it has a full ring ahead of it. */
 #define LEAST_TOLD 4096
@@ -41,6 +42,8 @@ void kf_link_attach_rings(kf_link *link, void *memory, int side) {
     kf_ring *rings = memory;
     link->outgoing = &rings[side != 0];
     link->incoming = &rings[side == 0];
+    /* Streaming also sends the reader to main memory, which the timing misses. */
+    link->timing.margin_percent = 50;
 }
 
 /* Never crosses the end of the ring, whatever the peer has stored in shared memory. */
@@ -57,20 +60,30 @@ static void wake_if_sleeping(int fd, _Atomic uint64_t *sleeps, uint64_t *wake_up
         *wake_ups = latest;
 }
 
+/* Each way of copying is timed in a part of the ring that is always written so. Anywhere else, the
+ * time would depend on the way that was used there in the last lap. */
+static void copy_to_ring(kf_link *link, const char *data, uint64_t size) {
+    uint64_t at = link->sent % CAPACITY;
+    char *target = link->outgoing->data + at;
+    if (at < 2 * PIECE) copy_timed(&link->timing, at >= PIECE, target, data, size);
+    else if (streaming_wins(&link->timing)) copy_streaming(target, data, size);
+    else copy_payload(target, data, size);
+}
+
 static int64_t ring_send(kf_link *link, const char *data, uint64_t size) {
     kf_ring *ring = link->outgoing;
     if (link->peer_closed) return -EPIPE;
     int core = sched_getcpu();
-    uint64_t moved = 0;
+    uint64_t moved = 0, most = size / 8 > SMALLEST_PIECE ? size / 8 : SMALLEST_PIECE;
     while (moved < size) {
         /* The reader's line is fetched only when the last known position leaves too little room. */
         if (link->sent - link->known_consumed + smaller(size - moved, PIECE) > CAPACITY)
             link->known_consumed = atomic_load_explicit(&ring->consumed, memory_order_acquire);
         uint64_t used = link->sent - link->known_consumed;
         if (used > CAPACITY) return -EPROTO;
-        uint64_t piece = next_piece(link->sent, CAPACITY - used, size - moved);
+        uint64_t piece = next_piece(link->sent, CAPACITY - used, smaller(most, size - moved));
         if (piece == 0) break;
-        copy_payload(ring->data + link->sent % CAPACITY, data + moved, piece);
+        copy_to_ring(link, data + moved, piece);
         moved += piece;
         link->sent += piece;
         atomic_store_explicit(&ring->writer_core, core, memory_order_relaxed);
@@ -94,7 +107,9 @@ static int64_t ring_receive(kf_link *link, char *data, uint64_t size) {
             __builtin_prefetch(ring->data + (link->received + 64) % CAPACITY);
             break;
         }
-        copy_payload(data + moved, ring->data + link->received % CAPACITY, piece);
+        const char *source = ring->data + link->received % CAPACITY;
+        if (link->streams_input) copy_streaming(data + moved, source, piece);
+        else copy_payload(data + moved, source, piece);
         moved += piece;
         link->received += piece;
         if (link->received - link->told_consumed < LEAST_TOLD) continue;
