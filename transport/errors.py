@@ -3,7 +3,7 @@
 from kungfu.native import KungFuError
 
 # The others are supported API, exported by `kungfu.transport`.
-__all__ = ["ConfigurationError", "ProtocolError"]
+__all__ = ["ConfigurationError"]
 
 
 class ConfigurationError(KungFuError, ValueError):
@@ -28,7 +28,3 @@ class TransportTimeoutError(TransportError):
 
 class HandshakeError(TransportError):
     """The two ends differ in secret, job id, membership version, protocol version or TLS."""
-
-
-class ProtocolError(TransportError):
-    """A member broke the rules of the wire. Callers see it as the reason the peer is gone."""

@@ -26,7 +26,7 @@ _Static_assert(sizeof(header) == KF_RECORD_HEADER_BYTES, "the header has no padd
 
 typedef struct {
     char *ring;
-    uint64_t capacity;
+    uint64_t capacity, origin; /* the offset that lies at the ring's start */
     /* In ascending order. The ring holds the bytes from the first to the last. */
     uint64_t acknowledged, delivered, framed, appended;
     header current;     /* of the record that is being written */
@@ -82,13 +82,17 @@ static uint64_t room(const kf_records *r) {
     return r->out.is_ending ? 0 : r->window - (r->out.appended - r->out.acknowledged);
 }
 
+static uint64_t place_in_ring(const sender *out, uint64_t offset) {
+    return (offset - out->origin) & (out->capacity - 1);
+}
+
 static char *in_ring(const sender *out, uint64_t offset) {
-    return out->ring + (offset & (out->capacity - 1));
+    return out->ring + place_in_ring(out, offset);
 }
 
 /* How much of `size` fits in a record at `offset`. A record never wraps round the ring. */
 static uint64_t record_length(const kf_records *r, uint64_t offset, uint64_t size) {
-    uint64_t to_end = r->out.capacity - (offset & (r->out.capacity - 1));
+    uint64_t to_end = r->out.capacity - place_in_ring(&r->out, offset);
     return smaller(size, smaller(r->longest, to_end));
 }
 
@@ -120,6 +124,8 @@ int64_t kf_records_append(kf_records *r, const void *data, uint64_t size) {
     sender *out = &r->out;
     size = smaller(size, smaller(r->longest, room(r)));
     if (!size || out->unwritten || out->framed < out->appended) return 0;
+    /* Starting over keeps to memory that is in cache, and a record that wraps costs two writes. */
+    if (out->acknowledged == out->appended) out->origin = out->appended;
     uint64_t needed = out->appended - out->acknowledged + size;
     if (needed > out->capacity && !grow_ring(r, needed)) return -ENOMEM;
     size = record_length(r, out->appended, size);
