@@ -12,7 +12,6 @@ from kungfu.transport.timers import Deadline
 
 __all__ = [
     "Handle",
-    "OnResult",
     "UnreportedFailure",
     "wait_all",
     "wait_any",

@@ -148,6 +148,10 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
+    def rank(self) -> int:
+        # Every send asks, and the inherited method takes a fifth of its time.
+        return self._runner.layout.rank
+
     def set_timeout(self, timeout: timedelta) -> None:
         self._runner.session.core.set_timeout(timeout.total_seconds())
 

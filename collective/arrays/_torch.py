@@ -7,7 +7,7 @@ import sys
 from contextlib import nullcontext
 from typing import Any
 
-from kungfu.collective.arrays._dtypes import TORCH_TYPES, from_torch
+from kungfu.collective.arrays._dtypes import TORCH_TYPES, DataType, from_torch
 from kungfu.collective.arrays._view import READ, WRITE, Access, View, refuse_overlap
 from kungfu.native import DeviceMemory
 
@@ -52,21 +52,28 @@ def is_tensor(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def view_tensor(tensor: Any, access: Access) -> View:
-    """Views a tensor of a class in TENSOR_CLASSES, with a fast path for plain CPU tensors."""
+def plain_memory(tensor: Any) -> tuple[Any, int, DataType, int] | None:
+    """The storage, address, dtype and length of a CPU tensor that can be used where it lies."""
     try:
-        if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()):
-            dtype = TORCH_TYPES[tensor.dtype]
-            count, itemsize, address = tensor.numel(), dtype.itemsize, tensor.data_ptr()
+        is_dense = tensor.is_cpu and not tensor.is_nested and tensor.is_contiguous()
+        if is_dense and not (tensor.is_neg() or tensor.is_conj()):
+            dtype, count, address = TORCH_TYPES[tensor.dtype], tensor.numel(), tensor.data_ptr()
             # Holding the tensor is not enough: `tensor.data = other` would free the memory.
             storage = tensor.untyped_storage()
-            if address and (tensor.storage_offset() + count) * itemsize <= storage.nbytes():
-                kind = TensorView if access is READ else _WrittenTensorView
-                shape = tuple(tensor.shape)
-                return kind(dtype, shape, count, count * itemsize, address, storage, tensor)
+            if address and (tensor.storage_offset() + count) * dtype.itemsize <= storage.nbytes():
+                return storage, address, dtype, count
     except (KeyError, RuntimeError):
         pass
-    return view_any_tensor(tensor, access)
+    return None
+
+
+def view_tensor(tensor: Any, access: Access) -> View:
+    """Views a tensor of a class in TENSOR_CLASSES, with a fast path for plain CPU tensors."""
+    if (found := plain_memory(tensor)) is None:
+        return view_any_tensor(tensor, access)
+    storage, address, dtype, count = found
+    kind = TensorView if access is READ else _WrittenTensorView
+    return kind(dtype, tuple(tensor.shape), count, count * dtype.itemsize, address, storage, tensor)
 
 
 def view_any_tensor(tensor: Any, access: Access) -> View:

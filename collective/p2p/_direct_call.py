@@ -27,13 +27,13 @@ def adopt(
     form: int,
     finish: Callable[[], Any] = NoneType,
 ) -> PeerCall[Any]:
-    """A call that goes on with `transfer`. `array` is as `repeat_message` got it."""
+    """A call that goes on with `transfer`. `array` is an array, or a tuple that ends in a tensor."""
 
     def steps(call: PeerCall[Any]) -> Steps[Any]:
         if call.route.mode & lib.KF_SENDS:
             yield from _messages.finish(transfer)
         else:
-            target = ReceiveBuffer(array[0].original.view(-1) if type(array) is tuple else array)
+            target = ReceiveBuffer(array[4].view(-1) if type(array) is tuple else array)
             if (note := (yield from _messages.fill(call, transfer, target))) is not None:
                 raise _messages.mismatch(note, target)
             transfer.take()

@@ -10,12 +10,12 @@ from types import NoneType
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor as PlainTensor
 
 from kungfu._backend._operations._tensors import Tensor, flatten, write_back
 from kungfu._core import Handle, Session
 from kungfu.collective import Collective, operations
-from kungfu.collective.arrays import read_array, update_array
+from kungfu.collective.arrays import plain_memory, update_array
 from kungfu.collective.handle import wait_quietly
 from kungfu.collective.operations import EngineRequest, Operation, Signature
 from kungfu.collective.p2p import Steps, spell_array
@@ -36,7 +36,7 @@ class TaggedMessages:
 
     def send(self, tensor: Tensor, dst: int, tag: int) -> Handle[None]:
         calls, name, handle = self._calls, f"tag {tag}", None
-        if memory := _plain_memory(tensor, calls.tensor_note_end):
+        if memory := _flat_memory(tensor, calls.tensor_note_end):
             handle = calls.repeat_in_background(calls.sends, memory, dst, name, None, NoneType)
         handle = handle or calls.send(flatten(tensor), dst, name=name).run_in_background()
         self._sent[dst, tag] += 1
@@ -45,17 +45,20 @@ class TaggedMessages:
     def receive(self, tensor: Tensor, src: int | None, tag: int) -> Handle[int]:
         """Starts a receive, whose handle gives the sender's rank."""
         calls, name, token, handle = self._calls, f"tag {tag}", object(), None
+        has_ended = False
 
         def finish(sender: Any = src) -> Any:
+            nonlocal has_ended
+            has_ended = True
             self._received[sender, tag] += 1
             self._open.pop(token, None)
             return sender
 
-        if memory := _plain_memory(tensor, b""):
+        if memory := _flat_memory(tensor, b""):
             handle = calls.repeat_in_background(calls.receives, memory, src, name, None, finish)
         handle = handle or self._receive_any_tensor(tensor, src, name, finish)
         self._open[token] = handle, src, tag
-        if handle.done():
+        if has_ended:
             self._open.pop(token, None)
         return handle
 
@@ -107,11 +110,9 @@ class TaggedMessages:
                 self._announced = Counter()
 
 
-def _plain_memory(tensor: Tensor, note_end: bytes) -> tuple[Any, int, int, bytes] | None:
-    """A tensor's memory and its note as a flat array, if C can use it where it lies."""
-    is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-    if not (is_dense and tensor.is_cpu and tensor.is_contiguous()):
+def _flat_memory(tensor: Tensor, note_end: bytes) -> tuple[Any, int, int, bytes, Tensor] | None:
+    """A tensor as `start_message` takes it, if C can use it where it lies."""
+    if type(tensor) is not PlainTensor or (found := plain_memory(tensor)) is None:
         return None
-    if (view := read_array(tensor)).address != tensor.data_ptr():
-        return None
-    return view, view.address, view.nbytes, spell_array(view.dtype, (view.count,)) + note_end
+    storage, address, dtype, count = found
+    return storage, address, count * dtype.itemsize, spell_array(dtype, (count,)) + note_end, tensor
