@@ -27,7 +27,7 @@ def adopt(
     form: int,
     finish: Callable[[], Any] = NoneType,
 ) -> PeerCall[Any]:
-    """A call that goes on with `transfer`. `array` is an array, or a tuple that ends in a tensor."""
+    """A call that goes on with `transfer`. `array` may be a tuple that ends in a tensor."""
 
     def steps(call: PeerCall[Any]) -> Steps[Any]:
         if call.route.mode & lib.KF_SENDS:

@@ -251,6 +251,13 @@ def check_messages():
         work.wait()
     assert [x[0].item() for x in out] == [before + i / 4 for i in range(4)]
 
+    # More than the receiver holds, taken in reverse.
+    sends = [dist.isend(torch.full((2048,), tag), after, tag=tag) for tag in range(1000)]
+    for tag in reversed(range(1000)):
+        dist.recv(x := torch.zeros(2048, dtype=torch.int64), before, tag=tag)
+        assert x[-1] == tag
+    assert all(work.wait() for work in sends)
+
     # A receive that is still open holds up neither collectives nor later messages.
     late, early = (dist.irecv(torch.zeros(1), before, tag=tag).get_future() for tag in (8, 9))
     dist.send(torch.ones(1), after, tag=9)

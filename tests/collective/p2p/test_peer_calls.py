@@ -225,6 +225,17 @@ async def test_objects_keep_their_order_among_arrays_and_only_recv_object_unpick
         await sending
 
 
+async def test_calls_that_need_not_wait_still_let_the_loop_turn(group):
+    sending = start(group[0].send(1, 1))
+    while await group[1].probe(0) is None:
+        pass
+    await sending
+    other = start(asyncio.sleep(0))
+    for _ in range(200):
+        await group[0].send(1, 1)
+    assert other.done()
+
+
 async def test_a_rank_can_be_its_own_peer(group):
     calls, heard = group[1], asyncio.Queue()
     for count in SIZES:
