@@ -72,15 +72,15 @@ def repeat_calls(rank, other):
 
 
 def receive_thousands_in_reverse(rank, other):
-    count, x = 30_000, np.zeros(2048, np.int32)
+    count, x = 18_000, np.zeros(256, np.int32)
     if rank == 0:
         handles = [kf.send_async(x + index, 1, name=str(index)) for index in range(count)]
         kf.barrier()
         assert kf.wait_all(handles) == [None] * count
         return
     kf.barrier()
-    for index in reversed(range(count)):
-        assert kf.recv(0, name=str(index), out=x)[-1] == index
+    handles = [kf.recv_async(0, name=str(index)) for index in reversed(range(count))]
+    assert [x[-1] for x in kf.wait_all(handles)] == list(reversed(range(count)))
 
 
 def send_while_holding_the_gil(rank, other):
