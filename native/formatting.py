@@ -1,13 +1,21 @@
 """Formats ranks, users' text and recorded calls for the messages of every layer."""
 
+import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from kungfu.native.journal_file import JournalEntry
 
-__all__ = ["count_text", "describe_call", "describe_last_calls", "name_ranks", "printable"]
+__all__ = ["brief", "count_text", "describe_call", "describe_last_calls", "name_ranks", "printable"]
 
 _LAST_CALLS_SHOWN = 8
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 100
+_brief.maxlist = _brief.maxtuple = 16
+_brief.maxlevel = 2
+# The `repr` of a user's value, however large, in a line or two.
+brief = _brief.repr
 
 
 def count_text(number: int, noun: str = "worker") -> str:

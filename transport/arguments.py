@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from kungfu.native import ffi, lib
+from kungfu.native.formatting import brief
 from kungfu.transport.kinds import Kind
 
 __all__ = ["check_timeout", "encode_name"]
@@ -25,13 +26,13 @@ def encode_name(name: Any, what: str = "name", longest: int = lib.KF_LONGEST_KEY
 
 def check_kind(kind: Kind) -> Kind:
     if not isinstance(kind, Kind):
-        raise TypeError(f"kind= is Kind.CONTROL, COLLECTIVE or PEER_TO_PEER, not {kind!r}")
+        raise TypeError(f"kind= is Kind.CONTROL, COLLECTIVE or PEER_TO_PEER, not {brief(kind)}")
     return kind
 
 
 def check_seconds(seconds: Any, what: str) -> float:
     if not isinstance(seconds, (float, int, numbers.Real)):
-        raise TypeError(f"{what} must be a number of seconds, not {seconds!r}")
+        raise TypeError(f"{what} must be a number of seconds, not {brief(seconds)}")
     if not float(seconds) >= 0:
         raise ValueError(f"{what} must be 0 or more seconds, not {seconds}")
     return float(seconds)

@@ -1,6 +1,7 @@
 """The thread on which a blocking script's router runs."""
 
 import asyncio
+import errno
 import os
 import threading
 from collections.abc import Coroutine
@@ -11,6 +12,7 @@ import uvloop
 from kungfu.collective.engine import FORKED, ON_THE_LOOP
 from kungfu.collective.handle import Handle
 from kungfu.native import KungFuError
+from kungfu.native.limits import explain_errno
 
 T = TypeVar("T")
 
@@ -29,7 +31,11 @@ class LoopThread:
         self._is_stopping = False
         # A daemon, because the interpreter joins other threads before it lets us say goodbye.
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self.loop.close()
+            raise KungFuError(f"This rank cannot join: {explain_errno(errno.EAGAIN)}.") from error
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Handle[T]:
         return Handle(self._submit(coroutine))

@@ -8,6 +8,7 @@ from kungfu._core._group import Group
 from kungfu._core._session import Session
 from kungfu.collective.engine import FORKED
 from kungfu.native import KungFuError
+from kungfu.native.formatting import brief
 
 
 def join_world() -> Group:
@@ -42,7 +43,7 @@ def last_world() -> Group:
 
 def check_group(group: Any) -> Group | None:
     if not isinstance(group, Group | None):
-        raise TypeError(f"group must come from kungfu.new_group(), or be None, not {group!r}")
+        raise TypeError(f"group must come from kungfu.new_group(), or be None, not {brief(group)}")
     return group
 
 

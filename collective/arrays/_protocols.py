@@ -1,5 +1,6 @@
 """Finds the protocol by which an object of any other class offers its elements."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from kungfu.collective.arrays._view import READ, Access, View
 _NUMBERS = (int, float, complex, np.generic)
 _SEQUENCES = (list, tuple, range)
 _MOST_DIMENSIONS = 32
+# A range, or a list that repeats one row, is small however many numbers it stands for.
+_MOST_NUMBERS = 2**26
+_RAGGED = "the rows of this sequence differ in length"
 _USE_OBJECTS = "For other Python objects, use broadcast_object or all_gather_object."
 
 
@@ -66,7 +70,7 @@ def _refuse_writing(x: Any, access: Access) -> None:
 
 
 def _numbers(x: Any) -> NDArray[Any]:
-    kinds = _leaf_classes([x], _MOST_DIMENSIONS)
+    kinds = _leaf_classes([x], _first_lengths(x))
     for kind in kinds:
         if not issubclass(kind, _NUMBERS) or issubclass(kind, np.flexible):
             raise TypeError(
@@ -76,7 +80,7 @@ def _numbers(x: Any) -> NDArray[Any]:
     try:
         array = np.array(x)
     except ValueError as error:
-        raise ValueError(f"the rows of this {type(x).__name__} differ in length") from error
+        raise ValueError(_RAGGED) from error
     # NumPy turns integers that fit no one integer type into floats, which rounds them.
     all_integers = kinds and all(issubclass(kind, int | np.integer) for kind in kinds)
     if array.dtype.hasobject or (all_integers and array.dtype.kind == "f"):
@@ -84,13 +88,33 @@ def _numbers(x: Any) -> NDArray[Any]:
     return array
 
 
-def _leaf_classes(items: Any, depth: int) -> set[type]:
+def _first_lengths(x: Any) -> list[int]:
+    """The shape that `x` has, if its rows are alike."""
+    lengths: list[int] = []
+    while isinstance(x, _SEQUENCES):
+        if len(lengths) == _MOST_DIMENSIONS:
+            raise ValueError(f"lists may be nested at most {_MOST_DIMENSIONS} deep")
+        lengths.append(_length(x))
+        if math.prod(lengths) > _MOST_NUMBERS:
+            raise ValueError(
+                f"a list, tuple or range may hold at most {_MOST_NUMBERS} numbers. Pass an array."
+            )
+        x = x[0] if x else None
+    return lengths
+
+
+def _length(items: Any) -> int:
+    # Cut short first, since a range may be too long for `len`.
+    return len(items[: _MOST_NUMBERS + 1] if isinstance(items, range) else items)
+
+
+def _leaf_classes(items: Any, lengths: list[int]) -> set[type]:
     kinds = set(map(type, items))
     leaves = {kind for kind in kinds if not issubclass(kind, _SEQUENCES)}
     if leaves != kinds:
-        if not depth:
-            raise ValueError(f"lists may be nested at most {_MOST_DIMENSIONS} deep")
         for item in items:
             if isinstance(item, _SEQUENCES):
-                leaves |= _leaf_classes(item, depth - 1)
+                if lengths[:1] != [_length(item)]:
+                    raise ValueError(_RAGGED)
+                leaves |= _leaf_classes(item, lengths[1:])
     return leaves

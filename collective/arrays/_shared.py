@@ -4,12 +4,14 @@ import logging
 import math
 import operator
 import sys
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from kungfu.collective.arrays._dtypes import is_torch_dtype, resolve_dtype, to_numpy
 from kungfu.native import Arena
+from kungfu.native.formatting import brief
 
 _warned = False
 
@@ -57,9 +59,13 @@ def shared_array(arena: Arena | None, shape: Any, dtype: Any) -> Any:
 
 def _lengths(shape: Any) -> tuple[int, ...]:
     try:
-        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+        lengths = tuple(map(operator.index, islice(shape, 65) if np.iterable(shape) else [shape]))
     except TypeError:
-        raise TypeError(f"shape must be an integer or a sequence of them, not {shape!r}") from None
+        raise TypeError(
+            f"shape must be an integer or a sequence of them, not {brief(shape)}"
+        ) from None
+    if len(lengths) > 64:
+        raise ValueError("an array may have at most 64 axes")
     if min(lengths, default=0) < 0:
-        raise ValueError(f"shape {lengths} has a negative length")
+        raise ValueError(f"shape {brief(lengths)} has a negative length")
     return lengths

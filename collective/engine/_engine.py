@@ -18,6 +18,7 @@ from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain_stop
 from kungfu.collective.programs import Compiler
 from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
+from kungfu.native.limits import explain_errno
 
 # A rank may exit without a goodbye just after its last call, which others are still finishing.
 # So a loss stops the engine only once nothing has moved for this long.
@@ -92,8 +93,8 @@ class Engine:
             "board": ffi.NULL if board.mapping is None else board.mapping.pointer,
             "member": layout.member,
             "member_count": len(layout.members),
-            "doorbells": ffi.new("int[]", board.descriptors[::2]),
-            "arenas": ffi.new("int[]", board.descriptors[1::2]),
+            "doorbells": ffi.new("int[]", board.doorbells),
+            "arenas": ffi.new("int[]", board.arenas),
             "recorder": recorder,
         }
         if not (native := lib.kf_engine_new(ffi.new("kf_setup *", self._setup))):
@@ -237,7 +238,9 @@ class Engine:
 
     def _blame_unless_stopped(self, peer: int, reason: str) -> None:
         finished = lib.kf_engine_finished(self.native)
-        if not any(cause.finished <= finished for _, cause in self.membership.history):
+        if peer == self.layout.rank:
+            self.give_up(Cause("failed", peer, text=reason))
+        elif not any(cause.finished <= finished for _, cause in self.membership.history):
             self.membership.announce(Cause("lost", peer, text=reason))
 
     def _notice_own_fault(self) -> None:
@@ -249,7 +252,7 @@ class Engine:
                 sender = "another rank" if fault.peer < 0 else f"rank {fault.peer}"
                 text = f"got a garbled message from {sender}. Check the hosts' memory and network."
             else:
-                text = f"could not go on: {os.strerror(fault.code)}."
+                text = f"could not go on: {explain_errno(fault.code)}."
             self.give_up(Cause("failed", self.layout.rank, text=text))
 
 

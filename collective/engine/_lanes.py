@@ -7,6 +7,7 @@ from typing import Any
 
 from kungfu.collective.membership import Membership
 from kungfu.native import lib
+from kungfu.native.limits import OUT_OF_DESCRIPTORS
 from kungfu.transport import Lane, TransportError
 from kungfu.transport.routing import open_resumable_lane
 
@@ -63,7 +64,10 @@ class Lanes:
         try:
             self._adopt(await self._open(self._addresses[peer], self._name))
         except TransportError as error:
-            self._on_failure(peer, f"rank {self._rank} cannot reach it: {error}")
+            if getattr(error.__cause__, "errno", None) in OUT_OF_DESCRIPTORS:
+                self._on_failure(self._rank, f"could not reach rank {peer}: {error}")
+            else:
+                self._on_failure(peer, f"rank {self._rank} cannot reach it: {error}")
 
     def _adopt(self, lane: Lane) -> None:
         peer = self._ranks.get(lane.peer)

@@ -18,10 +18,13 @@ from kungfu.collective.p2p import PeerCalls
 from kungfu.collective.programs import Compiler, strategy_label
 from kungfu.collective.strategies import Collective, StrategyChoice, Tuning, resolve_strategy
 from kungfu.native import KungFuError, ffi, lib
+from kungfu.native.formatting import brief
+from kungfu.native.limits import can_open, explain_open_files, naming_limits, open_file_limit
 from kungfu.transport import Router
 from kungfu.transport.routing import close_hooks, link_timeout_of
 
 CLOSE_SECONDS = 30.0
+_LIMITS = 2**32  # Above any limit on open files.
 # Its members, as ranks of its parent, and its name.
 Subgroup = tuple[list[int], str]
 
@@ -72,8 +75,9 @@ class GroupCore:
         """Forms the group of the routers at `addresses`, which all make this call."""
         addresses = check_addresses(addresses, router.address)
         choice = resolve_strategy(options.strategy, len(addresses)), _check_tuning(options.tuning)
-        joined = await join(router, addresses, check_name(name), strategy_label(*choice), options)
-        return cls(joined, Compiler(joined.layout, *choice), options)
+        with naming_limits(f"{router.address} cannot join the group {check_name(name)!r}"):
+            joined = await join(router, addresses, name, strategy_label(*choice), options)
+            return cls(joined, Compiler(joined.layout, *choice), options)
 
     @property
     def is_closing(self) -> bool:
@@ -89,18 +93,27 @@ class GroupCore:
     def agree_on_subgroup(self, ranks: Iterable[int], timeout: float | None) -> Operation[Subgroup]:
         """The first half of `new_group`: checks that all passed the same list, and names it."""
         members = check_ranks(ranks, self.layout.size)
-        order = yield EngineRequest(Signature("new_group", detail=str(members)), timeout=timeout)
+        view = update_array(short := np.array(self._rank_if_short(self.layout.rank in members)))
+        signature = Signature(
+            "new_group", Collective.ALL_REDUCE, view.dtype, op="max", detail=str(members)
+        )
+        order = yield EngineRequest(signature, view, view, timeout=timeout)
+        _refuse_if_short("new_group", *divmod(int(short), _LIMITS))
         return members, f"subgroup {hash_text(self._label):x}-{order}"
 
     def agree_on_split(self, color: Any, key: Any, timeout: float | None) -> Operation[Subgroup]:
         """The first half of `split`: finds the ranks of this one's color, in order."""
         own = [0, 0] if color is None else [1, _check_int64(color, "color", "an integer or None")]
-        source = read_array(np.array([*own, _check_int64(key, "key", "an integer")], np.int64))
-        table = np.empty((self.layout.size, 3), np.int64)
+        row = [*own, _check_int64(key, "key", "an integer"), self._rank_if_short(color is not None)]
+        source, table = (
+            read_array(np.array(row, np.int64)),
+            np.empty((self.layout.size, 4), np.int64),
+        )
         signature = Signature(
             "split", Collective.ALL_GATHER, source.dtype, source.shape, detail="a color"
         )
         order = yield EngineRequest(signature, source, update_array(table), timeout=timeout)
+        _refuse_if_short("split", *divmod(int(table[:, 3].max()), _LIMITS))
         alike = [(row[2], rank) for rank, row in enumerate(table.tolist()) if row[:2] == own]
         members = [] if color is None else [rank for _, rank in sorted(alike)]
         return members, f"subgroup {hash_text(self._label):x}-{order}-{own[1]}"
@@ -181,6 +194,14 @@ class GroupCore:
         for group in self._subgroups:
             group.abandon_after_fork()
 
+    def _rank_if_short(self, is_member: bool) -> int:
+        """-1, or this rank and its limit as one number if it lacks descriptors for a subgroup."""
+        # While joining: three for each local rank, the neighbours' lanes, and some to spare.
+        needed = 3 * len(self.layout.members) + 3 * self.layout.size.bit_length() + 8
+        if not is_member or can_open(needed):
+            return -1
+        return self.layout.rank * _LIMITS + open_file_limit()
+
     def _report_lost(self, ranks: Iterable[int]) -> None:
         self.on_peer_lost([self.world_ranks[rank] for rank in ranks])
 
@@ -230,6 +251,12 @@ class GroupCore:
             close_hooks(self.router).remove(self._close_with_router)
 
 
+def _refuse_if_short(call: str, rank: int, limit: int) -> None:
+    """Raises alike on every rank, so that the parent group stays usable."""
+    if rank >= 0:
+        raise KungFuError(f"{call} failed on rank {rank}: {explain_open_files(limit)}.")
+
+
 def _check_int64(value: Any, what: str, expected: str) -> int:
     number = int(value) if isinstance(value, bool | np.bool_) else as_integer(value, what, expected)
     if not -(2**63) <= number < 2**63:
@@ -239,5 +266,5 @@ def _check_int64(value: Any, what: str, expected: str) -> int:
 
 def _check_tuning(tuning: Tuning | None) -> Tuning:
     if not isinstance(tuning, Tuning | None):
-        raise TypeError(f"tuning is a Tuning, as from Tuning.load(path), not {tuning!r}")
+        raise TypeError(f"tuning is a Tuning, as from Tuning.load(path), not {brief(tuning)}")
     return tuning or Tuning()

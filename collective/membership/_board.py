@@ -6,11 +6,14 @@ them, so the exchange always runs to its end and then says whether it worked her
 
 import array
 import asyncio
+import errno
 import os
 import socket
+import weakref
 from contextlib import ExitStack
 
 from kungfu.native import Arena, SharedMapping, create_shared, lib
+from kungfu.native.limits import explain_errno
 from kungfu.transport import Kind, Lane, Router
 
 # The kernel passes at most 253 descriptors in one message.
@@ -19,21 +22,52 @@ _BATCH = 200
 MOST_MEMBERS = lib.KF_SLOT_BYTES // 64
 
 
+class _ArenaFile:
+    """A member's arena. All groups of a process share one descriptor for it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.fd = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+
+_arena_files: "weakref.WeakValueDictionary[int, _ArenaFile]" = weakref.WeakValueDictionary()
+
+
 class Board:
     """The memory that a host's ranks share, with the descriptors by which they reach each other."""
 
     def __init__(self) -> None:
         self.wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)  # this rank's own
         self.mapping: SharedMapping | None = None
-        # For each member in turn, its wake-up eventfd and its arena.
+        # The descriptors that it owns. While they are passed, each member's eventfd and arena.
         self.descriptors: list[int] = []
+        # By member, once it is shared.
+        self.doorbells: list[int] = []
+        self.arenas: list[int] = []
+        self._arena_owners: list[Arena | _ArenaFile] = []
         self.failure: str | None = None
 
     def close(self) -> None:
         self.stop_sharing()
         os.close(self.wakeup_fd)
 
+    def keep(self, member: int, own_arena: Arena) -> None:
+        """Sorts the descriptors that were passed, and closes those that the process had already."""
+        passed, self.descriptors = self.descriptors, []
+        for index, (doorbell, arena) in enumerate(zip(passed[::2], passed[1::2], strict=True)):
+            owner: Arena | _ArenaFile = own_arena
+            if index == member:
+                os.close(doorbell)
+                os.close(arena)
+            else:
+                self.descriptors.append(doorbell)
+                owner = _arena_files.setdefault(os.fstat(arena).st_ino, _ArenaFile(arena))
+            self.doorbells.append(self.wakeup_fd if index == member else doorbell)
+            self.arenas.append(owner.fd)
+            self._arena_owners.append(owner)
+
     def stop_sharing(self) -> None:
+        self.doorbells, self.arenas, self._arena_owners = [], [], []
         while self.descriptors:
             os.close(self.descriptors.pop())
         if self.mapping is not None:
@@ -79,6 +113,8 @@ async def share_board(
         except OSError as error:
             board.failure = str(error)
         os.close(board.descriptors.pop())
+        if arena is not None:
+            board.keep(members.index(router.address), arena)
 
 
 async def _send(board: Board, lane: Lane, descriptors: list[int]) -> None:
@@ -100,7 +136,7 @@ async def _receive(board: Board, lane: Lane, expected: int) -> None:
     while await _read_byte(lane, board.descriptors) == b"+":
         lane.socket.send(b"+")
         if len(board.descriptors) - before not in (expected, *range(_BATCH, expected, _BATCH)):
-            board.failure = "this process has too many open files (see ulimit -n)"
+            board.failure = explain_errno(errno.EMFILE)
 
 
 async def _read_byte(lane: Lane, descriptors: list[int] | None = None) -> bytes:

@@ -2,12 +2,15 @@
 
 import operator
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import msgpack
 import numpy as np
 
 from kungfu.collective.arrays import (
+    DataType,
     View,
     new_host_array,
     read_array,
@@ -26,6 +29,8 @@ from kungfu.collective.operations._request import (
 )
 from kungfu.collective.operations._signature import Signature
 from kungfu.collective.strategies import Collective
+from kungfu.native import KungFuError
+from kungfu.native.formatting import brief
 
 _HEADER_BYTES = 2048
 
@@ -133,10 +138,7 @@ def scatter(
     if source is not None:
         shape, target = source.shape, target_for(source, out, source.shape[1:])
     else:
-        unpacker = msgpack.Unpacker(use_list=False)
-        unpacker.feed(header)
-        dtype_name, shape, is_tensor = unpacker.unpack()
-        dtype = resolve_dtype(dtype_name)
+        dtype, shape, is_tensor = parse_scatter_header(header, layout.size)
         if out is None:
             target = new_host_array(dtype, shape[1:], prefer_tensor=is_tensor)
         else:
@@ -144,6 +146,19 @@ def scatter(
     signature = Signature("scatter", Collective.SCATTER, target.dtype, shape, None, root)
     yield EngineRequest(signature, source if layout.rank == root else None, target)
     return target.result()
+
+
+def parse_scatter_header(header: Any, size: int) -> tuple[DataType, tuple[int, ...], bool]:
+    unpacker = msgpack.Unpacker(use_list=False)
+    unpacker.feed(header)
+    fields = None
+    with suppress(ValueError, TypeError, msgpack.UnpackException):
+        fields = unpacker.unpack()
+    match fields:
+        case (str(name), tuple(shape), bool(is_tensor)) if shape[:1] == (size,):
+            if all(type(length) is int and length >= 0 for length in shape):
+                return resolve_dtype(name), shape, is_tensor
+    raise KungFuError("scatter failed: the root's description of its array is garbled")
 
 
 def all_to_all(
@@ -180,12 +195,12 @@ def all_to_all(
 
 def _check_splits(splits: Iterable[int], count: int, size: int) -> list[int]:
     try:
-        sent = [operator.index(split) for split in splits]
+        sent = [operator.index(split) for split in islice(splits, size + 1)]
     except TypeError:
-        raise TypeError(f"splits must be a list of integers, not {splits!r}") from None
+        raise TypeError(f"splits must be a list of integers, not {brief(splits)}") from None
     if len(sent) != size or min(sent) < 0 or sum(sent) != count:
         raise ValueError(
             f"splits must give a number of rows for each of {size} ranks, {count} in all, "
-            f"but is {sent}"
+            f"but is {brief(sent)}"
         )
     return sent

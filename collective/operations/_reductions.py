@@ -18,11 +18,12 @@ from kungfu.collective.operations._request import (
 from kungfu.collective.operations._signature import Signature, hash_text
 from kungfu.collective.strategies import Collective
 from kungfu.native import OP_CODES, lib
+from kungfu.native.formatting import brief
 
 
 def _check_op(op: str, dtype: DataType | None) -> None:
     if not isinstance(op, str) or op not in OP_CODES:
-        raise ValueError(f"op must be one of {', '.join(map(repr, OP_CODES))}, not {op!r}")
+        raise ValueError(f"op must be one of {', '.join(map(repr, OP_CODES))}, not {brief(op)}")
     if dtype is None:
         return
     if dtype.code is None:
@@ -88,7 +89,7 @@ def scan(
     Rank 0 then gets the op's identity, and 0 for avg.
     """
     if not isinstance(exclusive, bool | np.bool_):
-        raise TypeError(f"exclusive must be True or False, not {exclusive!r}")
+        raise TypeError(f"exclusive must be True or False, not {brief(exclusive)}")
     source, target = elementwise_views(x, out)
     _check_op(op, source.dtype)
     collective = Collective.EXCLUSIVE_SCAN if exclusive else Collective.SCAN

@@ -25,6 +25,7 @@ from kungfu.collective.p2p._queues import SendQueues
 from kungfu.collective.p2p._routes import RECV, SEND, Route, Routes
 from kungfu.collective.p2p._saved_arrays import SavedArrays, Version
 from kungfu.native import KungFuError, Transfer, start_message
+from kungfu.native.formatting import brief
 from kungfu.transport import Router
 from kungfu.transport.routing import peers_of
 
@@ -206,7 +207,9 @@ class PeerCalls:
         """Sets `handler(rank, data)`, plain or async, to run on the loop. For any thread."""
         name = _routes.CONTROL.space + check_name(name)
         if handler is not None and not callable(handler):
-            raise TypeError(f"a handler is a function of (rank, data) or None, not {handler!r}")
+            raise TypeError(
+                f"a handler is a function of (rank, data) or None, not {brief(handler)}"
+            )
         if self.open.is_closed:
             if handler is not None:
                 raise KungFuError("on_control failed: the group is closed")

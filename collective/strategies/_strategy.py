@@ -1,9 +1,10 @@
 """The named strategies, and how a user's name, tree or function becomes a `Strategy`."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import islice
 
 from kungfu.collective.strategies import _direct, _halving_doubling, _ring
 from kungfu.collective.strategies import _topologies as topologies
@@ -14,6 +15,7 @@ from kungfu.collective.strategies._scan import scan_plans
 from kungfu.collective.strategies._steps import plans_from_halves
 from kungfu.collective.strategies._topologies import Parents
 from kungfu.collective.strategies._tree import elementwise_plans, gather_and_scatter_plans
+from kungfu.native.formatting import brief
 
 # A plan function that may leave a collective to AUTO, by returning None or NotImplemented.
 PartialPlanFunction = Callable[[Collective, Hosts, int, int], Plan | None]
@@ -84,7 +86,7 @@ def resolve_strategy(choice: StrategyChoice, size: int) -> Strategy:
         named = _NAMED.get(choice.strip().upper().replace("-", "_"))
         if named is None:
             raise ValueError(
-                f"Unknown strategy {choice!r}. Choose one of {', '.join(STRATEGY_NAMES)}."
+                f"Unknown strategy {brief(choice)}. Choose one of {', '.join(STRATEGY_NAMES)}."
             )
         return named
     if callable(choice):
@@ -121,14 +123,14 @@ def _require_tree_size(tree_size: int | None, size: int) -> None:
 
 def _read_parents(entries: Iterable[int], size: int) -> Parents:
     parents = []
-    for rank, entry in enumerate(entries):
+    for rank, entry in enumerate(islice(entries, size + 1)):
         try:
             parents.append(operator.index(entry))
         except TypeError:
             raise TypeError(
-                f"The tree gives rank {rank} the parent {entry!r}. Parents must be integers."
+                f"The tree gives rank {rank} the parent {brief(entry)}. Parents must be integers."
             ) from None
-    _require_tree_size(len(parents), size)
+    _require_tree_size(len(entries) if isinstance(entries, Sized) else len(parents), size)
     for rank, parent in enumerate(parents):
         if not 0 <= parent < size:
             raise ValueError(

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from functools import cache, partial
 
 from kungfu.native import lib
+from kungfu.native.limits import OUT_OF_DESCRIPTORS, SHORTAGE_SECONDS, explain_errno
 from kungfu.transport.addresses import host_of, join_address, tcp_endpoints, unix_endpoint
 from kungfu.transport.connections._channel import GOODBYE_FRAME
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Intent, Purpose
@@ -17,7 +18,7 @@ from kungfu.transport.connections._link import ResumableLink, Stream
 from kungfu.transport.connections._link_table import LinkTable
 from kungfu.transport.connections._stream import ByteStream, connect_by_tcp
 from kungfu.transport.connections._tcp import reset_on_close
-from kungfu.transport.errors import HandshakeError
+from kungfu.transport.errors import HandshakeError, TransportError
 from kungfu.transport.timers import Deadline
 
 _FIRST_PAUSE = 0.005
@@ -73,13 +74,24 @@ class Dialler:
         pause, connect_timeout = _FIRST_PAUSE, _FIRST_CONNECT_TIMEOUT
         # A peer that may hold its end of the link would take its loss for our death.
         owed: Deadline | None = None
+        shortage: Deadline | None = None
+
+        def note(status: str, error: OSError | None) -> None:
+            nonlocal shortage
+            report(status, error)
+            if error is None or error.errno not in OUT_OF_DESCRIPTORS:
+                shortage = None
+            elif not (shortage := shortage or Deadline(SHORTAGE_SECONDS)).time_left:
+                own, reason = self._handshaker.address, explain_errno(error.errno)
+                raise TransportError(f"{own} cannot connect to {address}: {reason}.") from error
+
         while is_wanted() or (owed is not None and owed.time_left):
-            if (stream := await self._connect(address, connect_timeout, report)) is not None:
+            if (stream := await self._connect(address, connect_timeout, note)) is not None:
                 report(f"{address} accepted a connection, but has not answered on it.", None)
                 try:
                     return await self._shake_hands(stream, purpose, link)
                 except OSError as error:
-                    report(f"The last handshake with {address} failed: {error}.", error)
+                    note(f"The last handshake with {address} failed: {error}.", error)
                     if owed is None and purpose.lane is None and not stream.is_local:
                         owed = Deadline(self._handshaker.times.timeout)
             self.retries += 1

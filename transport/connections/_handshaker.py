@@ -122,7 +122,7 @@ class Handshaker:
         on_hello: Callable[[], None],
         answer: Callable[[Identity, Purpose], Welcome],
     ) -> tuple[Identity, Purpose]:
-        """The acceptor's part. Calls `on_hello` once the dialler looks like a member."""
+        """The acceptor's part. `on_hello` is called for a likely member, and may refuse it."""
         handshake, io = self._begin(stream)
         wants_tls = not stream.is_local and await io.begins_with_tls()
         if wants_tls and self.tls is not None:
@@ -132,12 +132,12 @@ class Handshaker:
                 raise HandshakeError("the dialler uses TLS and the listener does not")
             hello = await io.read()
             identity, purpose = _identity(hello), self._check_hello(stream, hello)
+            on_hello()
         except ForeignProtocolError:
             raise
         except HandshakeError as error:
             await io.write(handshake.refuse(str(error)))
             raise
-        on_hello()
         may_share = self.shared_memory and stream.is_local
         await io.write(handshake.write(rings=may_share, **self._own_identity()))
         fds: list[int] = []

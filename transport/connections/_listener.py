@@ -11,9 +11,11 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from select import POLLIN
 
+from kungfu.native.limits import OUT_OF_DESCRIPTORS, SHORTAGE_SECONDS, explain_errno
 from kungfu.transport.addresses import advertised, split_address, tcp_endpoints, unix_endpoint
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose, Welcome
 from kungfu.transport.connections._lanes import LaneAcceptor
@@ -23,6 +25,7 @@ from kungfu.transport.connections._resources import OwnedSocket
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError, TransportError
 from kungfu.transport.protocol import ProtocolVersionError
+from kungfu.transport.timers import Deadline
 
 logger = logging.getLogger("kungfu")
 
@@ -57,6 +60,9 @@ class Listener:
         self._awaiting_proof: dict[ByteStream, asyncio.Task[None]] = {}
         self._admitted: set[ByteStream] = set()
         self._only_resumes = False
+        # Given up when no descriptor is left, so that a dialler can still be told why.
+        self._spare: OwnedSocket | None = None
+        self._shortage: Deadline | None = None
         # Members of our job that run another release: when each dialled, its address, and why not.
         self._refusals: deque[tuple[float, str, str]] = deque(maxlen=64)
         self._has_refused = asyncio.Event()
@@ -65,6 +71,7 @@ class Listener:
         """Starts listening, and returns the address that peers dial."""
         try:
             tcp = await self._bind_tcp(address)
+            self._spare = OwnedSocket(self._resources, socket.socket(tcp.socket.family))
             public = advertised(address, advertise, tcp.socket.getsockname()[1])
             # First, so that a peer on this host that can reach the TCP port can reach this one too.
             self._bind_local(public)
@@ -75,7 +82,8 @@ class Listener:
                 errno.EADDRINUSE: f" Port {port} is taken: choose another, or 0 for any free one.",
                 errno.EADDRNOTAVAIL: f" No interface of this machine has the address {host}.",
             }.get(error.errno or 0, "")
-            reason = error.strerror or error
+            is_shortage = error.errno in OUT_OF_DESCRIPTORS
+            reason = explain_errno(error.errno or 0) if is_shortage else error.strerror or error
             raise TransportError(f"cannot listen on {address}: {reason}.{hint}") from error
         for listening in self._sockets:
             self._resume(listening)
@@ -98,8 +106,8 @@ class Listener:
                 listening.close()
 
     def close(self) -> None:
-        for listening in self._sockets:
-            listening.close()
+        for owned in filter(None, [*self._sockets, self._spare]):
+            owned.close()
 
     async def _bind_tcp(self, address: str) -> OwnedSocket:
         failures = []
@@ -150,18 +158,47 @@ class Listener:
             except OSError as error:
                 # Out of descriptors or memory. Take some back, and do not spin meanwhile.
                 logger.debug("cannot accept a connection: %s", error)
+                if error.errno in OUT_OF_DESCRIPTORS and not self._awaiting_hello:
+                    self._refuse_for_shortage(listening, error.errno)
                 pause = 0.001 if self._awaiting_hello else 0.1
                 _drop_oldest(self._awaiting_hello, keep=len(self._awaiting_hello) // 2)
                 listening.watch(0)
                 self._resources.loop.call_later(pause, self._resume, listening)
                 return
-            task = self._awaiting_hello[stream] = self._resources.spawn(self._admit(stream))
-            # Not a `finally`: a task that is cancelled before it starts runs none of its code.
-            task.add_done_callback(partial(self._clean_up, stream))
+            self._shortage = None
+            self._begin_admitting(stream, None)
             _drop_oldest(self._awaiting_hello, keep=MOST_AWAITING_HELLO)
 
-    async def _admit(self, stream: ByteStream) -> None:
+    def _begin_admitting(self, stream: ByteStream, refusal: str | None) -> asyncio.Task[None]:
+        task = self._awaiting_hello[stream] = self._resources.spawn(self._admit(stream, refusal))
+        # Not a `finally`: a task that is cancelled before it starts runs none of its code.
+        task.add_done_callback(partial(self._clean_up, stream))
+        return task
+
+    def _refuse_for_shortage(self, listening: OwnedSocket, code: int) -> None:
+        """Once a shortage has lasted, tells the next dialler of it, who would otherwise wait."""
+        self._shortage = self._shortage or Deadline(SHORTAGE_SECONDS)
+        if self._shortage.time_left or self._spare is None:
+            return
+        self._spare.close()
+
+        def renew_spare(_: object = None) -> None:
+            with suppress(OSError):
+                if not listening.closed:
+                    self._spare = OwnedSocket(
+                        self._resources, socket.socket(listening.socket.family)
+                    )
+
+        try:
+            stream = ByteStream(self._resources, *listening.socket.accept())
+        except OSError:
+            return renew_spare()
+        self._begin_admitting(stream, explain_errno(code)).add_done_callback(renew_spare)
+
+    async def _admit(self, stream: ByteStream, refusal: str | None) -> None:
         def on_hello() -> None:
+            if refusal is not None:
+                raise HandshakeError(refusal)
             self._awaiting_proof[stream] = self._awaiting_hello.pop(stream)
             _drop_oldest(self._awaiting_proof, keep=_MOST_AWAITING_PROOF)
             deadline.reschedule(self._resources.loop.time() + self._proof_timeout)

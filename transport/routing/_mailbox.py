@@ -2,13 +2,13 @@
 
 import asyncio
 import math
-import os
 import weakref
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from kungfu.native import WAITING, Transfer, address_of, collect_transfers, ffi, lib
+from kungfu.native.limits import explain_errno
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.errors import TransportError
 
@@ -42,7 +42,7 @@ class Mailbox:
 
     def open(self) -> None:
         if not (native := lib.kf_mailbox_new(self.has_thread)):
-            raise TransportError(f"the router cannot start: {os.strerror(ffi.errno)}")
+            raise TransportError(f"the router cannot start: {explain_errno(ffi.errno)}.")
         any_peer = lib.kf_mailbox_any_peer(native)
         self.native, self._address, self.any_peer = native, address_of(native), address_of(any_peer)
         # If the router is dropped, this stops the thread before the links are freed.

@@ -15,6 +15,7 @@ from itertools import count
 from typing import Any
 
 from kungfu.native import address_of, ffi, lib
+from kungfu.native.limits import explain_errno
 from kungfu.transport.addresses import normalise, split_address
 from kungfu.transport.connections._channel import MessageChannel
 from kungfu.transport.connections._dialler import Dialler
@@ -144,7 +145,7 @@ class Peer:
             self.channels.add(MessageChannel(stream, self.native, kind, self._on_channel_end))
         except OSError as error:
             stream.close()
-            return self.lose(f"its connection could not be used: {error.strerror}")
+            return self.lose(f"its connection could not be used: {explain_errno(error.errno or 0)}")
         self._connected.add(kind)
 
     def lose(self, reason: str, *, orderly: bool = False) -> None:
@@ -218,7 +219,7 @@ class Peer:
 
         try:
             reached = await self._table.dialler.dial(self.address, purpose, is_wanted, report)
-        except (HandshakeError, ValueError) as error:
+        except (TransportError, ValueError) as error:
             self._on_refusal(key, error)
         else:
             if reached is not None:

@@ -12,6 +12,7 @@ from itertools import cycle
 from typing import Any, NamedTuple, Self, overload
 
 from kungfu.native import TRANSFERRED, ffi, lib, post_transfer
+from kungfu.native.formatting import brief
 from kungfu.transport.addresses import advertised, host_of
 from kungfu.transport.arguments import (
     check_kind,
@@ -242,7 +243,9 @@ class Router:
     def on_control(self, name: str, handler: Handler | None) -> None:
         """Calls `handler(peer, data)`, plain or async, for each control message of this name."""
         if handler is not None and not callable(handler):
-            raise TypeError(f"a handler is a function of (peer, data) or None, not {handler!r}")
+            raise TypeError(
+                f"a handler is a function of (peer, data) or None, not {brief(handler)}"
+            )
         self._handlers.set(encode_name(name), handler)
 
     def mark_lost(self, peer: str, reason: str) -> None:
@@ -286,7 +289,7 @@ class Router:
     def on_lane(self, name: str, callback: Callable[[Lane], object] | None) -> None:
         """Calls `callback(lane)` for each lane of this name, including those already waiting."""
         if callback is not None and (not callable(callback) or iscoroutinefunction(callback)):
-            raise TypeError(f"a lane callback is a plain function or None, not {callback!r}")
+            raise TypeError(f"a lane callback is a plain function or None, not {brief(callback)}")
         self._core.lanes.set_callback(encode_name(name), callback)
 
     def _running(self) -> RouterCore:
