@@ -11,11 +11,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from kungfu.cli._errors import LaunchError
+from kungfu.cli._errors import CommandLineError, LaunchError
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import HostAgent, WorkerProcess
-from kungfu.cli.output import Console, Timeline
+from kungfu.cli.output import Console
 from kungfu.cluster.hosts import Host
+from kungfu.native.timeline import Timeline
 from kungfu.transport.threads import complete_on_thread
 
 T = TypeVar("T")
@@ -72,7 +73,7 @@ class Supervisor:
                 self._loop.call_later(delay, self._interrupt, reason)
             try:
                 if self.options.timeline:
-                    self.timeline = Timeline(self.options.timeline, self.console.warn)
+                    self.timeline = _open_timeline(self.options.timeline, self.console)
                 await self.wait_unless_aborted(lambda: False, self.options.delay)
                 await body(self)
             except LaunchError as error:
@@ -281,3 +282,10 @@ class Supervisor:
                 return False
             await self.wait(lambda: not any(writer.unwritten for writer in waiting), 0.25)
         return True
+
+
+def _open_timeline(path: str, console: Console) -> Timeline:
+    try:
+        return Timeline(path, console.warn)
+    except OSError as error:
+        raise CommandLineError(f"cannot write the -timeline {path}: {error.strerror}") from None

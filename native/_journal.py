@@ -38,6 +38,18 @@ def journal_label(text: str) -> bytes:
     return bytes(ffi.buffer(journal_text(text, lib.KF_LABEL_BYTES)))
 
 
+class _TraceReader(JournalFile):
+    """Reads the calls that end from now on, in the long rings that only this process has."""
+
+    def __init__(self, descriptor: int, rings: dict[int, Any]) -> None:
+        super().__init__(descriptor)
+        self.ring, self._rings = lib.KF_TRACE_ENTRIES, rings
+        self._taken = [track.ended for track in self.tracks()]
+
+    def _read(self, index: int, start: int, count: int) -> bytes:
+        return bytes(ffi.buffer(self._rings[index] + start, count * ENTRY.size))
+
+
 class Journal:
     """Writes to the file that a launcher has `offered`, or else to one of its own.
 
@@ -51,6 +63,10 @@ class Journal:
         self._is_precise = is_precise or self.file.ring > SHORT_RING
         self._header: dict[str, Any] = {"format": FORMAT, "pid": os.getpid()}
         self._lock = threading.Lock()
+        self._recorders: dict[int, Any] = {}  # the last of each track
+        # Never freed, since another thread may be writing to one.
+        self._trace_rings: dict[int, Any] = {}
+        self._is_tracing = False
         try:
             os.posix_fallocate(self.file.descriptor, 0, RINGS_OFFSET)
             self._memory = SharedMapping(self.file.descriptor, self.file.ring_offset(TRACKS))
@@ -80,8 +96,31 @@ class Journal:
         """Frees a recorder's track. A call that another thread has yet to end is not recorded."""
         if recorder:
             track = recorder.track
+            if self._is_tracing:
+                recorder.trace = ffi.NULL
             recorder.ring_mask, recorder.ring, recorder.track = 0, _SPARE_ENTRY, _SPARE_TRACK
             track.open, track.group = 0, b""
+
+    def start_trace(self) -> JournalFile:
+        """Keeps as many calls as a timeline needs, whatever the file's size. Gives their reader."""
+        with self._lock:
+            self._is_tracing = self._is_precise = True
+            for index, recorder in self._recorders.items():
+                if recorder.track != _SPARE_TRACK:
+                    self._trace(index, recorder)
+        return _TraceReader(self.file.descriptor, self._trace_rings)
+
+    def stop_trace(self) -> None:
+        """The clock stays precise, or an open call could end before it began."""
+        with self._lock:
+            self._is_tracing = False
+            for recorder in self._recorders.values():
+                recorder.trace = ffi.NULL
+
+    def _trace(self, index: int, recorder: Any) -> None:
+        if index not in self._trace_rings:
+            self._trace_rings[index] = ffi.new("kf_journal_entry[]", lib.KF_TRACE_ENTRIES)
+        recorder.is_precise, recorder.trace = True, self._trace_rings[index]
 
     def _take_track(self, group: str, is_collective: bool) -> Any:
         with self._lock:
@@ -103,7 +142,11 @@ class Journal:
             text = journal_text(group, len(track.group))
             track.group = ffi.string(text.bytes)
             entries = ffi.cast("kf_journal_entry *", self._memory.pointer + offset)
-            return ffi.new("kf_recorder *", [track, entries, ring - 1, self._is_precise])
+            recorder = ffi.new("kf_recorder *", [track, entries, ring - 1, self._is_precise])
+            self._recorders[index] = recorder
+            if self._is_tracing:
+                self._trace(index, recorder)
+            return recorder
 
 
 def _open_offered(offered: str) -> int | None:

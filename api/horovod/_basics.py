@@ -15,6 +15,7 @@ from kungfu.horovod._process_sets import (
     remove_process_set,
 )
 from kungfu.horovod._reduce_ops import Adasum, Average, Max, Min, Product, Sum
+from kungfu.horovod._timeline import start_timeline, stop_timeline
 
 __all__ = [
     "Adasum",
@@ -49,6 +50,8 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
 ]
 
 # The same class, so that `except` catches every failed collective and keeps its details.
@@ -67,10 +70,12 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     """Joins the job. Process sets can always be added later, so "dynamic" changes nothing."""
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f'process_sets must be a list or "dynamic", not {process_sets!r}')
+    if not isinstance(comm, Iterable | None):
+        raise ValueError(f"comm must be a list of ranks, not {comm!r}. KungFu does not use MPI.")
     kungfu.init()
-    if comm not in (None, [], ()) and comm not in (list(range(size())), range(size())):
+    if comm is not None and list(comm) not in ([], list(range(size()))):
         raise NotImplementedError(
-            "hvd.init(comm=...) with an MPI communicator or only some ranks is not supported. "
+            "hvd.init(comm=...) with only some ranks is not supported. "
             "Call hvd.init() on every rank, and use process sets."
         )
     for process_set in () if isinstance(process_sets, str | None) else process_sets:
@@ -79,6 +84,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
 
 
 def shutdown() -> None:
+    stop_timeline()
     for process_set in list(registered.values()):
         remove_process_set(process_set)
     kungfu.shutdown()

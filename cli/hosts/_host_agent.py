@@ -10,11 +10,12 @@ from kungfu.cli._errors import LaunchError
 from kungfu.cli.agent import to_wire
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts._connection import LOCAL_COMMAND, AgentConnection, Message, remote_command
-from kungfu.cli.output import Console, RankStatus, Timeline, WorkerStream
+from kungfu.cli.output import Console, RankStatus, WorkerStream
 from kungfu.cluster.hosts import Host
 from kungfu.cluster.membership import describe_status
 from kungfu.native.formatting import name_ranks
 from kungfu.native.journal_file import LONG_RING, SHORT_RING
+from kungfu.native.timeline import Timeline
 
 _PINGS_PER_TIMEOUT = 20
 # A race in old versions of glibc. It strikes before the program runs, so a rerun is safe.

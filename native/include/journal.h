@@ -9,6 +9,7 @@
 
 #define KF_LABEL_BYTES 64
 #define KF_NAME_BYTES 96
+#define KF_TRACE_ENTRIES 16384
 
 /* Text ends at its first zero byte. Its CRC-32 is worked out once, not for each call. */
 typedef struct {
@@ -46,6 +47,7 @@ typedef struct {
     uint64_t ring_mask;
     int is_precise; /* if not, times are good to a few milliseconds, and much cheaper */
     kf_recorded_call *oldest, *newest;
+    kf_journal_entry *trace; /* NULL, or a second ring of KF_TRACE_ENTRIES. Any thread may set it */
 } kf_recorder;
 
 void kf_record_begin(kf_recorder *recorder, kf_recorded_call *call);

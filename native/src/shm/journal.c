@@ -48,6 +48,8 @@ void kf_record_end(kf_recorder *r, kf_recorded_call *call, int state) {
     entry->state = state;
     uint64_t timed = mix(mix(entry->checksum, entry->agreed_ns), now);
     entry->checksum = mix(mix(mix(timed, (uint32_t)entry->rank), (uint32_t)state), track->ended);
+    kf_journal_entry *trace = __atomic_load_n(&r->trace, __ATOMIC_ACQUIRE);
+    if (trace) trace[track->ended % KF_TRACE_ENTRIES] = *entry;
     /* A reader takes only the entries that `ended` counts. */
     atomic_thread_fence(memory_order_release);
     track->ended++;

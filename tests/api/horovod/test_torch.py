@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import json
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,7 +31,11 @@ def run_every_check(checks):
     hvd.init(process_sets=[EVEN, THREE])
     assert hvd.is_initialized()
     run_checks(globals(), checks)
+    hvd.start_timeline("last.json")
+    hvd.barrier()
+    is_writer = hvd.rank() == 0
     hvd.shutdown()
+    assert not is_writer or traced("last.json") == ["barrier"]
     assert not hvd.is_initialized() and EVEN.process_set_id is None
 
 
@@ -265,6 +271,32 @@ def check_process_sets():
     assert not hvd.remove_process_set(odd) and not hvd.remove_process_set(hvd.global_process_set)
     with pytest.raises(ValueError, match="not registered"):
         hvd.allreduce(x, process_set=odd)
+
+
+def traced(path):
+    events = json.loads(Path(path).read_text())["traceEvents"]
+    return [event["name"] for event in events if event["ph"] == "X"]
+
+
+def check_timeline():
+    x, names = torch.ones(1), [f"call {number}" for number in range(200)]
+    hvd.stop_timeline()
+    hvd.start_timeline("first.json", mark_cycles=True)
+    for handle in [hvd.allreduce_async(x, name=name) for name in names]:
+        hvd.synchronize(handle)
+    if hvd.rank() == 0:
+        hvd.start_timeline(Path("second.json"))
+    pair = hvd.add_process_set([0, 3])
+    if pair.included():
+        hvd.allreduce(x, name="in a new set", process_set=pair)
+    hvd.remove_process_set(pair)
+    hvd.stop_timeline()
+    hvd.allreduce(x, name="too late")
+    if hvd.rank() == 0:
+        assert sorted(traced("first.json")) == sorted(f"all_reduce {name}" for name in names)
+        assert [x for x in traced("second.json") if " " in x] == ["all_reduce in a new set"]
+        with pytest.raises(FileNotFoundError):
+            hvd.start_timeline("missing/trace.json")
 
 
 def check_errors():

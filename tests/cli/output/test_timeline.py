@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from itertools import groupby, pairwise
 
-from kungfu.cli.output import Timeline
 from kungfu.native.journal_file import JournalEntry
+from kungfu.native.timeline import Timeline
 
 NAME = 'a "b"\n</script>\\ \N{GREEK SMALL LETTER ALPHA}'
 CALLS = f"""

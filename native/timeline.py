@@ -1,6 +1,7 @@
-"""`-timeline`: the workers' calls as a Chrome trace, which is whole JSON after every write."""
+"""Writes the calls in journals as a Chrome trace, which is whole JSON after every write."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -10,9 +11,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kungfu.cli._errors import CommandLineError
 from kungfu.native.formatting import name_ranks
 from kungfu.native.journal_file import JournalEntry
+
+__all__ = ["Timeline"]
 
 _TAIL = b"\n]}\n"
 _MAX_QUEUED = 500_000
@@ -26,13 +28,10 @@ class Timeline:
 
     def __init__(self, path: str, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn
-        try:
-            self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666)
-        except OSError as error:
-            raise CommandLineError(f"cannot write the -timeline {path}: {error.strerror}") from None
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666)
         if not stat.S_ISREG(os.fstat(self._file).st_mode):
             os.close(self._file)
-            raise CommandLineError(f"the -timeline {path} is not a regular file. Name one")
+            raise OSError(errno.EINVAL, "it is not a regular file", path)
         self._looks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._queued = self._taken = self._lost = self._unseen = 0
