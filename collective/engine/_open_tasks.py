@@ -1,6 +1,8 @@
 """The table of a group's unfinished collectives. Any thread may change it, so readers copy."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import islice
 from typing import Protocol
 
@@ -32,8 +34,9 @@ class OpenTasks:
         self.all: set[OpenTask] = set()
         # Named tasks by their name's key, and unnamed ones of several requests by their id.
         self.keyed: dict[int, OpenTask] = {}
-        # Those that the loop finishes if nobody else does, oldest first.
-        self.unattended: dict[OpenTask, None] = {}
+        # Those that the loop finishes if nobody else does, oldest first. A plain dict would pass
+        # over the places of all that have gone to find its first.
+        self.unattended: OrderedDict[OpenTask, None] = OrderedDict()
         # Those of them that the loop has yet to look at.
         self.unpolled: dict[OpenTask, None] = {}
         # Those that the loop tells when their call ends, by their id.
@@ -69,16 +72,23 @@ class OpenTasks:
 
     def finish_oldest(self) -> None:
         """Keeps dropped calls from piling up between the loop's polls: two go for each new one."""
-        try:
-            oldest = list(islice(self.unattended, 2))
-        except RuntimeError:  # Another thread has changed it.
-            return
-        for task in oldest:
+        for task in self._oldest(2):
             if task.is_dropped:
                 task.finish_if_ended()
+
+    def finish_started_before(self, started: float) -> None:
+        """Waits for the unattended tasks that were started before that time."""
+        while self.unattended and (oldest := self._oldest(1)) and oldest[0].started < started:
+            oldest[0].wait_at_most(None)
+            self.unattended.pop(oldest[0], None)
 
     def notify(self, ids: Iterable[int]) -> None:
         """Tells these watched tasks that their calls may have ended."""
         for number in ids:
             if (task := self.watched.get(number)) is not None:
                 task.notice_end()
+
+    def _oldest(self, count: int) -> list[OpenTask]:
+        while True:
+            with suppress(RuntimeError):  # Another thread has changed the table.
+                return list(islice(self.unattended, count))

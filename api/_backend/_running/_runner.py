@@ -7,6 +7,7 @@ completer holds a call, later ones from other threads queue behind it, and its c
 
 import threading
 from contextlib import ExitStack
+from datetime import timedelta
 from typing import Any
 
 from kungfu._backend._operations._composition import amend, on_side_stream
@@ -77,6 +78,9 @@ class GroupRunner:
         self._refuse_if_closed()
         return MessageWork(tensor, self.messages.receive(tensor, src, tag), self._threads)
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.session.core.set_timeout(timeout.total_seconds())
+
     def close(self, *, abort: bool) -> None:
         if self._is_closed or self.session.is_forked:
             return
@@ -90,10 +94,7 @@ class GroupRunner:
 
     def _finish_calls_before(self, started: float) -> None:
         """Waits for earlier calls, since in Gloo a call's end means that they have ended too."""
-        for other in list(self._engine.tasks.unattended):
-            if other.started >= started:
-                break
-            other.wait_at_most(None)
+        self._engine.tasks.finish_started_before(started)
         self.messages.await_announced()
 
     def _join_threads(self) -> None:

@@ -1,7 +1,7 @@
 """What a process group's calls return, and the thread that completes their futures in order."""
 
 import threading
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -237,7 +237,7 @@ class Completer:
     def __init__(self, threads: set[threading.Thread], *, lingers: bool) -> None:
         self._threads, self._lingers = threads, lingers
         self.on_start: Callable[[threading.Thread], None] = lambda thread: None
-        self._waiting: deque[Work] = deque()
+        self._waiting: OrderedDict[Work, None] = OrderedDict()
         self._changed = threading.Condition()
         self.thread: threading.Thread | None = None
         self._work: Work | None = None  # the one that the thread is completing
@@ -264,7 +264,7 @@ class Completer:
         with self._changed:
             if self.thread is None:
                 self._start_thread()
-            self._waiting.append(work)
+            self._waiting[work] = None
             self.is_busy = True
             self._changed.notify_all()
 
@@ -315,14 +315,14 @@ class Completer:
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._waiting or not self._lingers, _IDLE_SECONDS)
             if self._waiting:
-                self._work = self._waiting.popleft()
+                self._work = self._waiting.popitem(last=False)[0]
                 return self._work
             self.thread = None
             return None
 
     def _next_up_to(self, work: Work) -> Work | None:
         with self._changed:
-            return self._waiting.popleft() if work in self._waiting else None
+            return self._waiting.popitem(last=False)[0] if work in self._waiting else None
 
 
 def _has_ended(handle: Handle[Any]) -> bool:
