@@ -8,6 +8,13 @@ import logging
 from typing import Any
 
 
+class _Plugins(dict[str, Any]):
+    """PyTorch's table of backends. Some versions give "cpu:gloo" no name if it lists any."""
+
+    def keys(self) -> Any:
+        return {name: None for name in self if name != "KUNGFU"}.keys()
+
+
 def register() -> None:
     try:
         import torch.distributed as dist
@@ -15,12 +22,21 @@ def register() -> None:
         if dist.is_available():
             devices = ["cpu", "cuda"]
             dist.Backend.register_backend("kungfu", _create, extended_api=True, devices=devices)
+            if type(getattr(dist.Backend, "_plugins", None)) is dict:
+                dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     except Exception as error:
         # Not a warning, which a filter could turn into an error again.
         logging.getLogger("kungfu").warning("This PyTorch refused the kungfu backend: %r", error)
 
 
 def _create(options: Any, backend_options: Any) -> Any:
+    import torch
+
+    if torch.__version__ < "2.7.0a0":
+        raise ImportError(
+            f"The kungfu backend needs torch 2.7 or later, but this is {torch.__version__}, whose "
+            'DDP would hang on it. Upgrade torch, or use the backend "gloo".'
+        )
     from kungfu._backend._process_group import ProcessGroupKungFu
 
     return ProcessGroupKungFu(options)

@@ -3,7 +3,6 @@
 import sys
 from datetime import timedelta
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,14 +17,10 @@ from kungfu._backend._operations._composition import for_each_pair
 from kungfu._backend._operations._tensors import Tensor, Tensors
 from kungfu._backend._running._runner import GroupRunner
 from kungfu._backend._running._work import DoneWork
-from kungfu._frameworks._torch_private import made_default_store
+from kungfu._frameworks._torch_private import BackendStandIn, adapt_ddp, made_default_store
 
 Lists = list[Tensors]
 
-# Stands for the C++ object that PyTorch asks what a group can do.
-_ABILITIES = SimpleNamespace(
-    name=lambda: "kungfu", supports_splitting=False, supports_coalescing=False
-)
 # A second init_process_group may reach rank 0's server before rank 0 has destroyed the first
 # group. If the server then closed, that rank would fail, so it stays for the next group to share.
 _kept_stores: list[Any] = []
@@ -36,7 +31,9 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
 
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)
+        adapt_ddp(ProcessGroupKungFu)
         self._runner = GroupRunner(join(options))
+        self._backend = BackendStandIn(self._runner.set_timeout)
         self._run, self.layout = self._runner.run, self._runner.layout
         self._store, self._name, self._description = options.store, options.group_id, "undefined"
 
@@ -106,6 +103,11 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         operation = movement.gather(self.layout, tensors, tensor, opts.rootRank)
         return self._run(operation, opts, tensors or [tensor])
 
+    def gather_single(self, output: Tensor, input: Tensor, *rest: Any, **named: Any) -> DoneWork:
+        opts = read_options(rest, named)
+        operation = movement.gather_single(self.layout, output, input, opts.rootRank)
+        return self._run(operation, opts, [output])
+
     def scatter(self, outputs: Tensors, inputs: Lists, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
         output, tensors = sole_entry(outputs, "scatter"), sole_list(inputs, "scatter")
@@ -132,6 +134,12 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, *rest: Any, **named: Any) -> DoneWork:
         return self._run(self._runner.messages.barrier(), read_options(rest, named), [])
 
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every barrier that times out names all the missing ranks."""
+        self.barrier(timeout=timeout).wait()
+
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> DoneWork:
         return self._runner.send(sole_entry(tensors, "send"), dstRank, tag)
 
@@ -141,7 +149,8 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     def recv_anysource(self, tensors: Tensors, tag: int) -> DoneWork:
         return self._runner.receive(sole_entry(tensors, "recv"), None, tag)
 
-    # The names before PyTorch 2.13.
+    # Their names in other versions of PyTorch.
+    gather_into_tensor = gather_single
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
@@ -153,7 +162,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         return self._runner.layout.rank
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._runner.session.core.set_timeout(timeout.total_seconds())
+        self._runner.set_timeout(timeout)
 
     def shutdown(self) -> None:
         self._close(abort=False)
@@ -190,7 +199,9 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         return [torch.device("cpu"), torch.device("cuda")]
 
     def _get_backend(self, device: Any) -> Any:
-        return _ABILITIES
+        return self._backend
+
+    get_backend = _get_backend
 
     def _start_coalescing(self, device: Any) -> None:
         raise ValueError("The kungfu backend coalesces only without device=. Leave it out.")

@@ -8,7 +8,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, wraps
 from operator import attrgetter
 from typing import Any
 
@@ -230,6 +230,57 @@ def move_storage(storage: Any, allocate: Callable[[int], Any]) -> None:
         with suppress(RuntimeError, TypeError):
             memory = torch.frombuffer(allocate(storage.nbytes()), dtype=torch.uint8)
             storage._swap_data_ptr_(memory.untyped_storage().copy_(storage))
+
+
+class BackendStandIn:
+    """Stands for the C++ object that PyTorch asks what a group can do."""
+
+    supports_splitting = supports_coalescing = False
+
+    def __init__(self, set_timeout: Callable[[Any], None]) -> None:
+        self._set_default_timeout = self.set_timeout = set_timeout
+
+    def name(self) -> str:
+        return "kungfu"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        # Up to 2.13, `_set_pg_timeout` passes over all but Gloo and NCCL.
+        is_needed = not hasattr(torch.distributed, "set_timeout")
+        return getattr(torch.distributed, "ProcessGroupGloo", object) if is_needed else type(self)
+
+
+@cache
+def adapt_ddp(group_type: type) -> None:
+    """Wraps the two calls in which DDP's C++ code cannot use a group that is written in Python."""
+    dist, ddp = torch.distributed, torch.nn.parallel.DistributedDataParallel
+    works: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def keep_work(original: Any, reducer: Any, work: Any, *rest: Any) -> None:
+        # The reducer holds only the C++ half of a `Work`, which never ends without the other.
+        works[reducer] = work
+        original(reducer, work, *rest)
+
+    def use_python_hook(original: Any, model: Any, comm_hook_type: Any) -> None:
+        # The C++ hook needs a future of C++ tensors, which Python cannot make.
+        group = model.process_group
+        if isinstance(group, group_type) and comm_hook_type.name == "FP16_COMPRESS":
+            from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+            model.register_comm_hook(group, default_hooks.fp16_compress_hook)
+        else:
+            original(model, comm_hook_type)
+
+    for owner, name, wrapper in [
+        (dist.Reducer, "_set_forward_pass_work_handle", keep_work),
+        (ddp, "_register_builtin_comm_hook", use_python_hook),
+    ]:
+        if hasattr(owner, name):
+            setattr(owner, name, _as_method(wrapper, getattr(owner, name)))
+
+
+def _as_method(wrapper: Callable[..., Any], original: Any) -> Any:
+    return wraps(original)(lambda *given, **named: wrapper(original, *given, **named))
 
 
 def made_default_store() -> bool:

@@ -42,6 +42,10 @@ def for_each_pair(
         raise ValueError(f"{call} needs one or more tensors")
     if len(operations) > 1:
         yield from check_match(call, f"{len(operations)} tensors")
+    yield from in_sequence(operations)
+
+
+def in_sequence(operations: Sequence[Operation[None]]) -> Operation[None]:
     for operation in operations[:-1]:
         yield from amend(operation, is_last=False)
     yield from operations[-1]

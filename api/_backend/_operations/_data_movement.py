@@ -6,6 +6,7 @@ from kungfu._backend._operations._tensors import (
     Tensor,
     Tensors,
     check_list,
+    check_parts,
     check_size,
     concatenate,
     flatten,
@@ -29,8 +30,16 @@ def broadcast(group: RankLayout, tensor: Tensor, root: int) -> Operation[None]:
 
 
 def all_gather(group: RankLayout, outputs: Tensors, tensor: Tensor) -> Operation[None]:
-    check_list("all_gather", outputs, group.size, tensor)
-    split_into(outputs, (yield from operations.all_gather(group, flatten(tensor))))
+    if (uneven := check_parts("all_gather", outputs, group, tensor)) is None:
+        return split_into(outputs, (yield from operations.all_gather(group, flatten(tensor))))
+    flat, rows = flatten(tensor), tuple(output.numel() for output in outputs)
+    source, target = read_array(flat), write_array(out := flat.new_empty(sum(rows)))
+    signature = Signature(
+        "all_gather", Collective.ALL_GATHER, source.dtype, rows=rows, detail=uneven
+    )
+    yield EngineRequest(signature, source, target)
+    target.result()
+    split_into(outputs, out)
 
 
 def all_gather_single(group: RankLayout, output: Tensor, tensor: Tensor) -> Operation[None]:
@@ -62,6 +71,16 @@ def gather(group: RankLayout, outputs: Tensors, tensor: Tensor, root: int) -> Op
         check_list("gather", outputs, group.size, tensor)
     if (rows := (yield from operations.gather(group, flatten(tensor), root=root))) is not None:
         split_into(outputs, rows)
+
+
+def gather_single(group: RankLayout, output: Tensor, tensor: Tensor, root: int) -> Operation[None]:
+    if group.rank != root:
+        return (yield from gather(group, [], tensor, root))
+    check_size("gather", "its output", output, tensor, group.size)
+    out = flatten(output)
+    rows = out.view(group.size, tensor.numel())
+    yield from operations.gather(group, flatten(tensor), root=root, out=rows)
+    write_back(output, out)
 
 
 def scatter(group: RankLayout, output: Tensor, tensors: Tensors, root: int) -> Operation[None]:

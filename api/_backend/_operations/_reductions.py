@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from kungfu._backend._operations._composition import amend, check_match
+from kungfu._backend._operations._composition import amend, check_match, in_sequence
 from kungfu._backend._operations._tensors import (
     Tensor,
     Tensors,
-    check_list,
+    check_parts,
     check_size,
     concatenate,
+    dtype_name,
     flatten,
     split_into,
     untracked,
@@ -50,8 +51,13 @@ def reduce(group: RankLayout, tensor: Tensor, op: Any, root: int) -> Operation[N
 
 
 def reduce_scatter(group: RankLayout, output: Tensor, tensors: Tensors, op: Any) -> Operation[None]:
-    check_list("reduce_scatter", tensors, group.size, output)
-    return reduce_scatter_single(group, output, concatenate(tensors), op)
+    if (uneven := check_parts("reduce_scatter", tensors, group, output)) is None:
+        return reduce_scatter_single(group, output, concatenate(tensors), op)
+    reductions = [
+        _reduce("reduce", group, output if root == group.rank else part, part, op, root=root)
+        for root, part in enumerate(tensors)
+    ]
+    return in_sequence([check_match("reduce_scatter", uneven, op.op.name), *reductions])
 
 
 def reduce_scatter_single(
@@ -69,7 +75,7 @@ def _reduce(
     if name in _BITWISE:
         if flat.is_floating_point() or flat.is_complex():
             raise TypeError(f"ReduceOp.{name} needs an integer or bool tensor, not {flat.dtype}")
-        yield from check_match(call, f"{_dtype_name(flat)}[{flat.numel()}]", name)
+        yield from check_match(call, f"{dtype_name(flat)}[{flat.numel()}]", name)
         if (parts := (yield from gathering(group, flat, **root))) is not None:
             split_into([output], fold(_BITWISE[name], parts.view(group.size, output.numel())))
         return
@@ -88,13 +94,9 @@ def _all_reduce_sparse(group: RankLayout, tensor: Tensor, op: Any) -> Operation[
     own = untracked(tensor, allow_sparse=True).coalesce()
     indices, values = own.indices().t().contiguous(), own.values()
     shape, layout = tuple(own.shape), f"{own.sparse_dim()} sparse dimension(s)"
-    yield from check_match("all_reduce", f"{_dtype_name(own)}{list(shape)} with {layout}")
+    yield from check_match("all_reduce", f"{dtype_name(own)}{list(shape)} with {layout}")
     indices = yield from amend(operations.all_gather(group, indices, concat=True), is_last=False)
     values = yield from operations.all_gather(group, values, concat=True)
     total = torch.sparse_coo_tensor(indices.t(), values, shape, check_invariants=False).coalesce()
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(total)
-
-
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from kungfu.collective.arrays import require_plain_tensor
+from kungfu.collective.layout import RankLayout
 
 Tensor = Any
 Tensors = list[Tensor]
@@ -52,6 +53,20 @@ def check_list(call: str, tensors: Tensors, size: int, like: Tensor | None) -> N
     for tensor in map(untracked, tensors):
         if like is not None:
             check_size(call, "each tensor of the list", tensor, like, 1)
+
+
+def check_parts(call: str, parts: Tensors, group: RankLayout, own: Tensor) -> str | None:
+    """Checks a list with a part for each rank. Describes the parts if their sizes differ."""
+    check_list(call, parts, group.size, None)
+    check_size(call, f"entry {group.rank} of the list", parts[group.rank], own, 1)
+    if dtypes := {str(part.dtype) for part in parts if part.dtype != own.dtype}:
+        raise TypeError(f"{call} needs a list of {own.dtype}, but got {', '.join(sorted(dtypes))}")
+    counts = [part.numel() for part in parts]
+    return f"{dtype_name(own)} in parts of {counts}" if len(set(counts)) > 1 else None
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def check_size(call: str, what: str, tensor: Tensor, like: Tensor, times: int) -> None:

@@ -5,7 +5,7 @@ import threading
 import time
 import warnings
 from datetime import timedelta
-from functools import cache, partial
+from functools import cache, partial, reduce
 
 import pytest
 import torch
@@ -21,6 +21,9 @@ BITWISE = [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
 SIZE = 3
+# Older versions of PyTorch have only the second names.
+ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @each_check(__file__)
@@ -92,7 +95,7 @@ def check_reductions():
     def all_reduce(x, op, lay_out, **options):
         return dist.all_reduce(x := lay_out(x), op, **options), x
 
-    def reduce(x, op, lay_out, **options):
+    def reduce_to_one(x, op, lay_out, **options):
         return dist.reduce(x := lay_out(x), 1, op, **options), x if dist.get_rank() == 1 else None
 
     def reduce_scatter(x, op, lay_out, **options):
@@ -101,7 +104,7 @@ def check_reductions():
 
     def reduce_scatter_single(x, op, lay_out, **options):
         out = lay_out(torch.zeros_like(x[:1]))
-        return dist.reduce_scatter_single(out, lay_out(x), op, **options), out
+        return REDUCE_SCATTER(out, lay_out(x), op, **options), out
 
     def coalesced(x, op, lay_out, **options):
         xs = [lay_out(x), lay_out(x[0] + 1)]
@@ -112,7 +115,7 @@ def check_reductions():
     pairs += [(torch.bool, op) for op in ARITHMETIC] + [(torch.complex64, ReduceOp.SUM)]
     for dtype, op in pairs:
         same_as_gloo(partial(all_reduce, sample(SIZE, 4, 5, dtype=dtype), op))
-    for call in (all_reduce, reduce, reduce_scatter, reduce_scatter_single, coalesced):
+    for call in (all_reduce, reduce_to_one, reduce_scatter, reduce_scatter_single, coalesced):
         for op in ARITHMETIC + BITWISE:
             same_as_gloo(partial(call, sample(SIZE, 4, 5, dtype=torch.int32), op))
         if call is not coalesced:
@@ -151,7 +154,7 @@ def check_moves():
 
     def all_gather_single(x, lay_out, **options):
         out = lay_out(torch.cat(blanks(x, lay_out)))
-        return dist.all_gather_single(out, lay_out(x), **options), out
+        return ALL_GATHER(out, lay_out(x), **options), out
 
     def all_gather_coalesced(x, lay_out, **options):
         xs = [lay_out(x), lay_out(x[0])]
@@ -196,13 +199,63 @@ def check_moves():
                 call(out, lay_out(sample(input_rows, out.shape[1])), group=group)
         return manager, outs
 
-    same_as_gloo(partial(in_manager, dist.all_gather_single, 2 * SIZE, 2))
-    same_as_gloo(partial(in_manager, dist.reduce_scatter_single, 2, 2 * SIZE))
+    same_as_gloo(partial(in_manager, ALL_GATHER, 2 * SIZE, 2))
+    same_as_gloo(partial(in_manager, REDUCE_SCATTER, 2, 2 * SIZE))
 
     # Gloo takes only equal sizes here.
     out = [torch.zeros(src + rank) for src in range(SIZE)]
     dist.all_to_all(out, [torch.full((rank + dst,), 10.0 * rank + dst) for dst in range(SIZE)])
     assert [x.tolist() for x in out] == [[10 * src + rank] * (src + rank) for src in range(SIZE)]
+
+
+def check_uneven_lists():
+    rank = dist.get_rank()
+
+    def part(src, dst, count):
+        return torch.arange(2 * count).view(count, 2) * (src + 1) + dst
+
+    for counts, lay_out in [([2, 0, 5], strided), ([1, 40_000, 3], torch.clone)]:
+        out = [lay_out(part(0, 0, count) * 0) for count in counts]
+        dist.all_gather(out, lay_out(part(rank, 0, counts[rank])), async_op=True).wait()
+        torch.testing.assert_close(out, [part(src, 0, counts[src]) for src in range(SIZE)])
+        for op, fold in [(ReduceOp.SUM, torch.add), (ReduceOp.BXOR, torch.bitwise_xor)]:
+            parts = [lay_out(part(rank, dst, counts[dst])) for dst in range(SIZE)]
+            out = lay_out(parts[rank] * 0)
+            dist.reduce_scatter(out, parts, op, async_op=True).wait()
+            assert out.equal(reduce(fold, [part(src, rank, counts[rank]) for src in range(SIZE)]))
+            assert all(x.equal(part(rank, dst, counts[dst])) for dst, x in enumerate(parts))
+
+    for counts in ([1, 2, 3 + (rank == 1)], [2, 2, 2 + (rank == 1)]):
+        parts = [torch.zeros(count) for count in counts]
+        with pytest.raises(kf.MismatchError, match="float32 in parts of"):
+            dist.all_gather(parts, parts[rank].clone())
+        with pytest.raises(kf.MismatchError, match="float32 in parts of"):
+            dist.reduce_scatter(parts[rank].clone(), parts)
+    with pytest.raises(ValueError, match=f"entry {rank} of the list to have 9 elements"):
+        dist.all_gather(parts, torch.zeros(9))
+    with pytest.raises(TypeError, match="avg"):
+        dist.reduce_scatter(part(0, 0, rank), [part(0, 0, n) for n in range(SIZE)], ReduceOp.AVG)
+    assert total(1) == SIZE
+
+
+def check_what_gloo_leaves_to_chance():
+    rank = dist.get_rank()
+    dist.all_reduce(flags := torch.tensor([True, rank == 1, False]))
+    assert flags.view(torch.uint8).tolist() == [1, 1, 0]
+    for op in (ReduceOp.MIN, ReduceOp.MAX):
+        dist.all_reduce(x := torch.where(torch.arange(SIZE + 1) == rank, torch.nan, 1.0), op)
+        assert x.isnan().tolist() == [True] * SIZE + [False]
+
+
+def check_calls_of_newer_versions():
+    rank, world = dist.get_rank(), dist.group.WORLD
+    out, x = strided(torch.zeros(SIZE, 2)), torch.tensor([rank, 10.0 + rank])
+    if hasattr(dist, "gather_single"):
+        dist.gather_single(x, out if rank == 1 else None, 1)
+    else:
+        world.gather_single(out, x, root=1).wait()
+    assert rank != 1 or out.tolist() == [[0, 10], [1, 11], [2, 12]]
+    world.monitored_barrier(timedelta(seconds=60), wait_all_ranks=True)
 
 
 def check_sparse():
@@ -375,7 +428,7 @@ def check_mistakes():
     with pytest.raises(ValueError, match="for each of 3 ranks, but got 2"):
         dist.all_gather([torch.zeros(1)] * 2, torch.zeros(1))
     with pytest.raises(ValueError, match="output to have 6 elements"):
-        dist.all_gather_single(torch.zeros(5), torch.zeros(2), async_op=True)
+        ALL_GATHER(torch.zeros(5), torch.zeros(2), async_op=True)
     with pytest.raises(ValueError, match="input_split_sizes"):
         dist.all_to_all_single(torch.zeros(3), torch.zeros(4))
     with pytest.raises(TypeError, match="to_dense"):

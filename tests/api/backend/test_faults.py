@@ -185,13 +185,13 @@ def times_out(rank, size):
     brief = timedelta(seconds=0.3)
     groups = [dist.new_group() for _ in range(3)]
     groups[0].set_timeout(brief)
-    groups[1].set_timeout(brief)
+    dist.distributed_c10d._set_pg_timeout(brief, groups[1])
     if rank == 1:
         return await_file("done")
     for call in [
         lambda: dist.recv(torch.ones(1), 1, groups[0]),
         lambda: dist.all_reduce(torch.ones(1), group=groups[0]),
-        lambda: dist.barrier(groups[2], timeout=brief),
+        lambda: groups[2].monitored_barrier(brief),
         lambda: dist.new_group(timeout=brief),
     ]:
         with pytest.raises(kf.CollectiveTimeoutError, match="rank 1") as caught:
@@ -292,13 +292,22 @@ def test_a_torch_that_refuses_the_backend_can_still_be_imported(caplog):
     assert "refused the kungfu backend: TypeError('no devices')" in caplog.text
 
 
-def test_the_entry_point_may_be_imported_before_torch():
+def test_a_torch_that_is_too_old_is_refused():
+    with mock.patch.object(torch, "__version__", type(torch.__version__)("2.6.0")):
+        with pytest.raises(ImportError, match=r"needs torch 2\.7 or later, but this is 2\.6\.0"):
+            dist.init_process_group("kungfu", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def test_the_entry_point_may_come_before_torch_and_leaves_gloo_alone():
     script = (
         "import sys, importlib.metadata as metadata\n"
         "entry = metadata.entry_points(group='torch.backends')['kungfu']\n"
         "assert entry.load() and 'torch' not in sys.modules\n"
         "import torch.distributed as dist\n"
         "assert [n for n in sys.modules if 'kungfu.' in n] == [entry.module]\n"
-        "assert dist.is_backend_available('kungfu')"
+        "assert dist.is_backend_available('kungfu')\n"
+        "dist.init_process_group('cpu:gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "assert dist.group.WORLD.name() == 'gloo'"
     )
-    subprocess.run([sys.executable, "-P", "-c", script], check=True, timeout=60)
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "-P", "-c", script], env=env, check=True, timeout=60)

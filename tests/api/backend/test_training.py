@@ -142,7 +142,9 @@ def check_hooks():
 
     def gradients(hook, state=None, group=None):
         model = DistributedDataParallel(network().float(), process_group=group, bucket_cap_mb=1e-4)
-        if hook is not None:
+        if isinstance(hook, dist.BuiltinCommHookType):
+            model._register_builtin_comm_hook(hook)
+        elif hook is not None:
             model.register_comm_hook(state, hook)
         for step in range(4):
             model.zero_grad()
@@ -152,10 +154,15 @@ def check_hooks():
     def bfloat16_hook(group, bucket):
         return default_hooks.bf16_compress_hook(group, bucket)
 
-    exact = gradients(None, group=dist.new_group(backend="gloo"))
+    exact = gradients(None, group=(gloo := dist.new_group(backend="gloo")))
     assert_close(gradients(None), exact, rtol=0, atol=1e-7)
     assert_close(gradients(default_hooks.allreduce_hook), exact, rtol=0, atol=1e-7)
     assert_close(gradients(default_hooks.fp16_compress_hook), exact, rtol=0, atol=3e-4)
+    assert_close(gradients(dist.BuiltinCommHookType.ALLREDUCE), exact, rtol=0, atol=1e-7)
+    for group in (None, gloo):
+        halves = gradients(dist.BuiltinCommHookType.FP16_COMPRESS, group=group)
+        assert_close(halves, exact, rtol=0, atol=3e-4)
+        assert all(grad.equal(grad.half().float()) for grad in halves)
     assert_close(gradients(bfloat16_hook), exact, rtol=0, atol=3e-3)
     # At full rank it loses nothing. Its callbacks make calls of their own, for several buckets.
     state = powerSGD_hook.PowerSGDState(
@@ -165,15 +172,13 @@ def check_hooks():
 
 
 def check_uneven_inputs():
-    """A rank that has run out adds zeros, and the divisor stays the number of ranks."""
+    """A rank that has run out adds zeros. The divisor counts all ranks, or those with input."""
     rank, size = place()
-    from torch.distributed.algorithms.join import Join
-
     counts = [5, 3, 0]
     expected, model = network(), DistributedDataParallel(network())
     ours, theirs = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, expected))
-    for _ in range(2):
-        with Join([model]):
+    for counts_all in (True, False, False, True):
+        with model.join(divide_by_initial_world_size=counts_all):
             for step in range(counts[rank]):
                 ours.zero_grad()
                 loss(model, step, rank).backward()
@@ -181,7 +186,7 @@ def check_uneven_inputs():
         for step in range(max(counts)):
             theirs.zero_grad()
             active = [other for other in range(size) if step < counts[other]]
-            combined_loss(expected, step, active, size).backward()
+            combined_loss(expected, step, active, size if counts_all else len(active)).backward()
             theirs.step()
     assert_close(weights(model), weights(expected))
     assert_replicas_equal(model)
