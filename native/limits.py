@@ -3,10 +3,6 @@
 import errno
 import os
 import resource
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from kungfu.native._errors import KungFuError
 
 __all__ = [
     "OUT_OF_DESCRIPTORS",
@@ -14,7 +10,8 @@ __all__ = [
     "can_open",
     "explain_errno",
     "explain_open_files",
-    "naming_limits",
+    "explain_shortage",
+    "no_memory_for",
     "open_file_limit",
 ]
 
@@ -32,7 +29,7 @@ def explain_errno(code: int) -> str:
     if code not in (errno.ENOMEM, errno.EAGAIN):
         return os.strerror(code)
     space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    fixes = [] if space == resource.RLIM_INFINITY else [f"`ulimit -v`, now {space // 1024} KiB"]
+    fixes = [] if space == resource.RLIM_INFINITY else [f"`ulimit -v` (now {space // 1024} KiB)"]
     if code == errno.ENOMEM:
         return f"it is out of memory. Raise {' or '.join([*fixes, 'the memory limit of its job'])}"
     fixes += "`ulimit -u`", "its cgroup's pids.max"
@@ -50,6 +47,10 @@ def open_file_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
+def no_memory_for(what: object) -> MemoryError:
+    return MemoryError(f"this process cannot hold {what}: {explain_errno(errno.ENOMEM)}.")
+
+
 def can_open(count: int) -> bool:
     """Whether so many more descriptors could be opened now."""
     opened = []
@@ -65,13 +66,7 @@ def can_open(count: int) -> bool:
     return len(opened) == count
 
 
-@contextmanager
-def naming_limits(failure: str) -> Iterator[None]:
-    """Turns a shortage of descriptors or memory into a KungFuError that begins with `failure`."""
-    try:
-        yield
-    except (OSError, MemoryError) as error:
-        code = getattr(error, "errno", errno.ENOMEM)
-        if code not in (*OUT_OF_DESCRIPTORS, errno.ENOMEM):
-            raise
-        raise KungFuError(f"{failure}: {explain_errno(code)}.") from error
+def explain_shortage(error: BaseException) -> str | None:
+    """A sentence with the limit and the fix, if `error` is for want of descriptors or memory."""
+    code = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
+    return f"{explain_errno(code)}." if code in (*OUT_OF_DESCRIPTORS, errno.ENOMEM) else None

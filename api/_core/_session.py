@@ -19,6 +19,7 @@ from kungfu.collective.engine import FORKED
 from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions
 from kungfu.collective.strategies import resolve_strategy
 from kungfu.native import Arena, KungFuError
+from kungfu.native.limits import can_open, explain_open_files, open_file_limit
 from kungfu.transport.routing import link_fault_hooks, peers_of
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ T = TypeVar("T")
 # A rank that is failing should not keep the job waiting.
 _ABORT_SECONDS = 0.5
 _STUCK_SECONDS = 10.0
+_LEAST_DESCRIPTORS = 20
 
 # The sessions of `kf.*` and of torch's process groups, from `join` to `leave`.
 _open_sessions: set["Session"] = set()
@@ -49,6 +51,10 @@ class Session:
         """`generation` counts earlier joins. What is not given comes from the environment."""
         self._settings = settings = settings or Settings.from_environ(os.environ)
         job = job or discover_job(os.environ)
+        # Asked first: the event loop aborts if it finds none, and a rank that cannot dial its
+        # neighbours cannot tell them why.
+        if not can_open(_LEAST_DESCRIPTORS + 3 * job.size.bit_length()):
+            raise KungFuError(f"This rank cannot join: {explain_open_files(open_file_limit())}.")
         if settings.log_level is not None:
             _show_log(settings.log_level)
         self._strategy = resolve_strategy(settings.strategy, job.size)

@@ -8,6 +8,7 @@ from kungfu.collective.arrays import read_array
 from kungfu.collective.operations import EngineRequest
 from kungfu.collective.programs import Program
 from kungfu.native import Arena, Mirror, ffi, lib
+from kungfu.native.limits import no_memory_for
 
 _ORIGIN = ffi.cast("char *", 0)
 
@@ -49,7 +50,7 @@ def prepare_call(request: EngineRequest, program: Program, arena: Arena | None) 
         writes = mirror.target_address if stores else writes
 
     if not (native := lib.kf_call_new(program.native, _ORIGIN + reads, _ORIGIN + writes)):
-        raise MemoryError("no memory is left for a collective call")
+        raise no_memory_for("a collective call")
     call = NativeCall(request, program, ffi.gc(native, lib.kf_call_free))
     if mirror is not None:
         call.mirror, call.native.mirror = mirror, mirror.handle

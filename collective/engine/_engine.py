@@ -18,7 +18,7 @@ from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, LastCalls, Membership, explain_stop
 from kungfu.collective.programs import Compiler
 from kungfu.native import Arena, KungFuError, Shortcut, cuda_error_text, ffi, lib
-from kungfu.native.limits import explain_errno
+from kungfu.native.limits import explain_errno, no_memory_for
 
 # A rank may exit without a goodbye just after its last call, which others are still finishing.
 # So a loss stops the engine only once nothing has moved for this long.
@@ -99,7 +99,7 @@ class Engine:
         }
         if not (native := lib.kf_engine_new(ffi.new("kf_setup *", self._setup))):
             os.close(self._notifier)
-            raise MemoryError("no memory is left for a group")
+            raise no_memory_for("a group")
         self.native = ffi.gc(native, lib.kf_engine_free)
         _open_engines.add(self)
 

@@ -11,7 +11,7 @@ from kungfu.collective.arguments import as_integer, check_addresses, check_name,
 from kungfu.collective.arrays import read_array, update_array
 from kungfu.collective.engine import Engine
 from kungfu.collective.group._closing import BROKEN_SECONDS, finish_calls
-from kungfu.collective.group._joining import GroupOptions, JoinResult, join
+from kungfu.collective.group._joining import GroupOptions, JoinResult, give_up_joining, join
 from kungfu.collective.membership import Cause
 from kungfu.collective.operations import EngineRequest, Operation, Signature, hash_text
 from kungfu.collective.p2p import PeerCalls
@@ -19,7 +19,7 @@ from kungfu.collective.programs import Compiler, strategy_label
 from kungfu.collective.strategies import Collective, StrategyChoice, Tuning, resolve_strategy
 from kungfu.native import KungFuError, ffi, lib
 from kungfu.native.formatting import brief
-from kungfu.native.limits import can_open, explain_open_files, naming_limits, open_file_limit
+from kungfu.native.limits import can_open, explain_open_files, explain_shortage, open_file_limit
 from kungfu.transport import Router
 from kungfu.transport.routing import close_hooks, link_timeout_of
 
@@ -75,9 +75,16 @@ class GroupCore:
         """Forms the group of the routers at `addresses`, which all make this call."""
         addresses = check_addresses(addresses, router.address)
         choice = resolve_strategy(options.strategy, len(addresses)), _check_tuning(options.tuning)
-        with naming_limits(f"{router.address} cannot join the group {check_name(name)!r}"):
-            joined = await join(router, addresses, name, strategy_label(*choice), options)
+        label, joined = strategy_label(*choice), None
+        try:
+            joined = await join(router, addresses, check_name(name), label, options)
             return cls(joined, Compiler(joined.layout, *choice), options)
+        except (OSError, MemoryError) as error:
+            if joined is not None:
+                await give_up_joining(joined.membership, joined.board, error)
+            if (reason := explain_shortage(error)) is None:
+                raise
+            raise KungFuError(f"{router.address} cannot join {name!r}: {reason}") from error
 
     @property
     def is_closing(self) -> bool:

@@ -15,6 +15,7 @@ from kungfu.collective.membership import Board, Cause, Membership, share_board
 from kungfu.collective.operations import hash_text
 from kungfu.collective.strategies import StrategyChoice, Tuning, number_hosts
 from kungfu.native import Arena, Journal
+from kungfu.native.limits import explain_shortage
 from kungfu.transport import Router, TransportError, host_of
 
 logger = logging.getLogger("kungfu")
@@ -78,12 +79,7 @@ async def join(
         finally:
             warning.cancel()
     except BaseException as error:
-        # Ranks that disagree all find out by themselves, and a lost rank is already known.
-        if not isinstance(error, MismatchError | PeerLostError):
-            reason = str(error) or "it was cancelled."
-            membership.announce(Cause("failed", rank, text=f"could not join: {reason}"))
-        board.close()
-        await membership.leave(0, _GOODBYE_SECONDS, is_victim=True)
+        await give_up_joining(membership, board, error)
         raise
     if not has_boards:
         if board.failure is not None and router.shared_memory:
@@ -95,6 +91,15 @@ async def join(
     lacks_cores = any(rank in ranks and len(ranks) > len(cores) for ranks, cores in usage.values())
     layout = RankLayout(hosts, rank, has_boards=has_boards, is_oversubscribed=lacks_cores)
     return JoinResult(membership, layout, board, label)
+
+
+async def give_up_joining(membership: Membership, board: Board, error: BaseException) -> None:
+    # Ranks that disagree all find out by themselves, and a lost rank is already known.
+    if not isinstance(error, MismatchError | PeerLostError):
+        reason = explain_shortage(error) or str(error) or "it was cancelled."
+        membership.announce(Cause("failed", membership.rank, text=f"could not join: {reason}"))
+    board.close()
+    await membership.leave(0, _GOODBYE_SECONDS, is_victim=True)
 
 
 def _own_usage(rank: int, host: str) -> _CpuUsage:

@@ -10,6 +10,7 @@ from kungfu.collective.operations._data_movement import all_gather as all_gather
 from kungfu.collective.operations._data_movement import all_to_all as all_to_all
 from kungfu.collective.operations._data_movement import broadcast as broadcast
 from kungfu.collective.operations._data_movement import gather as gather
+from kungfu.collective.operations._data_movement import parse_scatter_header as parse_scatter_header
 from kungfu.collective.operations._data_movement import scatter as scatter
 from kungfu.collective.operations._reductions import all_reduce as all_reduce
 from kungfu.collective.operations._reductions import grouped_all_reduce as grouped_all_reduce

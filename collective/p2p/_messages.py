@@ -13,6 +13,7 @@ from kungfu.collective.p2p._call import AWAITED, BLOCKING, WITH_HANDLE, PeerCall
 from kungfu.collective.p2p._notes import OBJECT, Note, parse_note
 from kungfu.collective.p2p._routes import Route
 from kungfu.native import TRANSFERRED, Transfer, lib
+from kungfu.native.limits import no_memory_for
 
 UNATTENDED, _HELD, _COPIES = int(lib.KF_UNATTENDED), int(lib.KF_HELD), int(lib.KF_COPIES)
 # By form. A call with a handle has nobody to ask for a buffer, and only an awaited one can be
@@ -60,7 +61,7 @@ def finish(transfer: Transfer) -> Steps[None]:
     """Waits for a send or a ping."""
     yield transfer
     if transfer.state != TRANSFERRED:
-        raise MemoryError("no memory is left for a message")
+        raise no_memory_for("a message")
 
 
 def send(call: PeerCall[None], source: SendBuffer, text: bytes = b"") -> Steps[None]:
@@ -106,7 +107,7 @@ def fill(call: PeerCall[Any], transfer: Transfer, target: ReceiveBuffer) -> Step
             return None
         found = note_of(call, transfer)
         if state == lib.KF_NO_MEMORY or (found is None and state == lib.KF_WRONG_NOTE):
-            raise MemoryError(f"no memory is left for {found[1] if found else 'a message'}")
+            raise no_memory_for(found[1] if found else "a message")
         if found is None:
             continue
         number, note = found

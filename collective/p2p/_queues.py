@@ -13,6 +13,7 @@ from kungfu.collective.p2p._messages import UNATTENDED, post_send
 from kungfu.collective.p2p._open_calls import OpenCalls
 from kungfu.collective.p2p._routes import Route
 from kungfu.native import TRANSFERRED, WAITING, KungFuError, Transfer, lib
+from kungfu.native.limits import no_memory_for
 
 logger = logging.getLogger("kungfu")
 
@@ -107,7 +108,7 @@ class SendQueues:
                 call.has_urgent_step = False
             if entry.transfer.state > TRANSFERRED:
                 yield entry.transfer
-                raise MemoryError("no memory is left for a message")
+                raise no_memory_for("a message")
             call.transfers.remove((entry.transfer, entry.route))
         except BaseException:
             with self._lock:

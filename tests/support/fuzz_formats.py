@@ -7,11 +7,14 @@ import struct
 import tempfile
 from contextlib import ExitStack, suppress
 
+import msgpack
+
 from kungfu.cluster import StoreError
 from kungfu.cluster.hosts import ProcessIdentity
 from kungfu.cluster.membership import JobPolicy, JobRecord
 from kungfu.cluster.rendezvous import RankClaim, RendezvousRound, exited_ranks
 from kungfu.collective import Tuning
+from kungfu.collective.operations import parse_scatter_header
 from kungfu.collective.p2p import ReceiveBuffer, parse_note
 from kungfu.native import Journal, KungFuError, address_of, journal_label, record_call
 from kungfu.native.journal_file import ENTRY, HEADER_BYTES, RINGS_OFFSET, TRACK, JournalFile
@@ -54,10 +57,10 @@ def feed_tuning(data):
             assert all(type(value) is int and value >= 0 for value in vars(tuning).values())
 
 
-def spell_note(dtype, itemsize, shape, is_tensor=False, rank=1, text=b""):
+def spell_note(dtype, itemsize, shape, is_tensor=False, rank=1, text=b"", sort=0):
     """As docs/protocol.md has it, without the encoder."""
-    array = struct.pack(f"<B{len(shape)}QI", len(shape), *shape, itemsize) + dtype + b"\0"
-    return array + struct.pack("<?I", is_tensor, rank) + text
+    array = struct.pack(f"<BB{len(shape)}QI", sort, len(shape), *shape, itemsize)
+    return array + dtype + b"\0" + struct.pack("<?I", is_tensor, rank) + text
 
 
 def feed_note(data):
@@ -65,7 +68,7 @@ def feed_note(data):
     sizes = {0, 8}
     with suppress(IndexError, struct.error):
         # Its own size too, or few notes would get as far as their dtype.
-        sizes.add(math.prod(struct.unpack_from(f"<x{data[0]}QI", data)) % (1 << 24))
+        sizes.add(math.prod(struct.unpack_from(f"<xx{data[1]}QI", data)) % (1 << 24))
     for nbytes in sizes:
         # An unknown dtype, or an impossible size, raises as it would in NumPy.
         with suppress(KungFuError, TypeError, ValueError, MemoryError):
@@ -73,6 +76,13 @@ def feed_note(data):
             assert note.rank in (0, 1) and target.allocate(note)[2] == nbytes
             assert target.result().nbytes == nbytes
             assert not getattr(target.result().dtype, "hasobject", False)
+
+
+def feed_scatter_header(data):
+    # An unknown dtype raises as it would in NumPy.
+    with suppress(KungFuError, TypeError):
+        dtype, shape, _ = parse_scatter_header(data, 2)
+        assert shape[0] == 2 and min(shape) >= 0 and dtype.itemsize >= 0
 
 
 def feed_store_record(data):
@@ -100,6 +110,10 @@ TARGETS = {
             spell_note(b"O", 8, [1]),
             spell_note(b"uint8", 1, [0, 2**64 - 1]),
         ],
+    ),
+    "scatter_header": (
+        feed_scatter_header,
+        [msgpack.packb([name, [2, 3], False]) for name in ("float32", '{"a": ["S2", [2]]}', "O")],
     ),
     "store_record": (
         feed_store_record,

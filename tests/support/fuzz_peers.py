@@ -104,7 +104,7 @@ TARGETS = {
         [
             *_packed([0, "x", None]),
             spell_note(b"float32", 4, [2]),
-            spell_note(b"miss", 1, [8], text=b"why"),
+            spell_note(b"uint8", 1, [8], text=b"why", sort=2),
         ],
     ),
     "store": (

@@ -83,7 +83,7 @@ class Dialler:
                 shortage = None
             elif not (shortage := shortage or Deadline(SHORTAGE_SECONDS)).time_left:
                 own, reason = self._handshaker.address, explain_errno(error.errno)
-                raise TransportError(f"{own} cannot connect to {address}: {reason}.") from error
+                raise TransportError(f"{own} cannot dial {address}, since {reason}.") from error
 
         while is_wanted() or (owed is not None and owed.time_left):
             if (stream := await self._connect(address, connect_timeout, note)) is not None:

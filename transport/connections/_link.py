@@ -20,6 +20,7 @@ from select import EPOLLIN, EPOLLOUT
 from typing import Any, Protocol
 
 from kungfu.native import ffi, lib
+from kungfu.native.limits import no_memory_for
 from kungfu.transport.addresses import SocketAddress
 from kungfu.transport.connections._handshaker import Intent, LinkRequest
 from kungfu.transport.connections._monitor import LinkMonitor
@@ -94,7 +95,7 @@ class ResumableLink:
 
     def allocate(self, *, is_encrypted: bool) -> None:
         if not lib.kf_link_make_resumable(self.link, is_encrypted, self._monitor.activity_fd):
-            raise MemoryError("no memory is left for a link")
+            raise no_memory_for("a link")
 
     def request(self, intent: Intent) -> LinkRequest:
         """What to say in the next hello. The link must have no connection."""

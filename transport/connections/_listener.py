@@ -15,7 +15,12 @@ from contextlib import suppress
 from functools import partial
 from select import POLLIN
 
-from kungfu.native.limits import OUT_OF_DESCRIPTORS, SHORTAGE_SECONDS, explain_errno
+from kungfu.native.limits import (
+    OUT_OF_DESCRIPTORS,
+    SHORTAGE_SECONDS,
+    explain_errno,
+    explain_shortage,
+)
 from kungfu.transport.addresses import advertised, split_address, tcp_endpoints, unix_endpoint
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose, Welcome
 from kungfu.transport.connections._lanes import LaneAcceptor
@@ -148,7 +153,7 @@ class Listener:
             listening.watch(POLLIN, partial(self._accept, listening))
 
     def _accept(self, listening: OwnedSocket) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        for accepted in range(_ACCEPTS_PER_TURN):
             try:
                 stream = ByteStream(self._resources, *listening.socket.accept())
             except BlockingIOError:
@@ -156,12 +161,14 @@ class Listener:
             except ConnectionError:
                 continue
             except OSError as error:
+                if accepted:  # It fails so even if nobody else is dialling.
+                    return
                 # Out of descriptors or memory. Take some back, and do not spin meanwhile.
                 logger.debug("cannot accept a connection: %s", error)
-                if error.errno in OUT_OF_DESCRIPTORS and not self._awaiting_hello:
+                pause = 0.001 if len(self._awaiting_hello) > 1 else 0.1
+                _drop_oldest(self._awaiting_hello, keep=(len(self._awaiting_hello) + 1) // 2)
+                if error.errno in OUT_OF_DESCRIPTORS:
                     self._refuse_for_shortage(listening, error.errno)
-                pause = 0.001 if self._awaiting_hello else 0.1
-                _drop_oldest(self._awaiting_hello, keep=len(self._awaiting_hello) // 2)
                 listening.watch(0)
                 self._resources.loop.call_later(pause, self._resume, listening)
                 return
@@ -212,6 +219,8 @@ class Listener:
         except ProtocolVersionError as error:
             return self._note_other_release(error)
         except (OSError, HandshakeError) as error:
+            if shortage := explain_shortage(error):
+                logger.warning("%s dropped a connection: %s", self._handshaker.address, shortage)
             logger.debug("dropped a connection during its handshake: %r", error)
             return
         del self._awaiting_proof[stream]

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kungfu.native import SharedMapping, ffi, lib
+from kungfu.native.limits import no_memory_for
 from kungfu.transport.addresses import SocketAddress
 from kungfu.transport.connections._resources import OwnedSocket, RouterResources
 from kungfu.transport.connections._tcp import has_unacknowledged
@@ -53,7 +54,7 @@ class ByteStream:
     def encrypt(self, context: TlsContext, *, server: bool) -> None:
         self.tls = lib.kf_tls_new(context.native, self.wire.fd, server)
         if not self.tls:
-            raise MemoryError("no memory is left for TLS")
+            raise no_memory_for("TLS")
 
     def open_tunnel(self) -> None:
         self._tunnel = TlsTunnel(self.wire, self.tls)

@@ -15,7 +15,7 @@ from itertools import count
 from typing import Any
 
 from kungfu.native import address_of, ffi, lib
-from kungfu.native.limits import explain_errno
+from kungfu.native.limits import explain_errno, no_memory_for
 from kungfu.transport.addresses import normalise, split_address
 from kungfu.transport.connections._channel import MessageChannel
 from kungfu.transport.connections._dialler import Dialler
@@ -43,7 +43,7 @@ class Peer:
     def __init__(self, table: "PeerTable", address: str, number: int) -> None:
         self._table, self.address, self.number = table, address, number
         if not (native := lib.kf_peer_new(table.mailbox.native, number)):
-            raise MemoryError("no memory is left for a peer")
+            raise no_memory_for("a peer")
         self.native: Any = ffi.gc(native, lib.kf_peer_release)
         self.handle = address_of(native)  # for `post_transfer`, on any thread
         self.channels: set[MessageChannel] = set()
@@ -145,7 +145,8 @@ class Peer:
             self.channels.add(MessageChannel(stream, self.native, kind, self._on_channel_end))
         except OSError as error:
             stream.close()
-            return self.lose(f"its connection could not be used: {explain_errno(error.errno or 0)}")
+            reason = explain_errno(error.errno or 0)
+            return self.lose(f"this router cannot serve its connection, since {reason}")
         self._connected.add(kind)
 
     def lose(self, reason: str, *, orderly: bool = False) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 from time import monotonic
 
 from kungfu.native import TRANSFERRED, WAITING, Transfer, lib
+from kungfu.native.limits import no_memory_for
 from kungfu.transport.errors import TransportTimeoutError
 from kungfu.transport.routing._mailbox import wake
 from kungfu.transport.routing._peers import PeerTable
@@ -65,10 +66,8 @@ def _error(
 
 def _memory_error(peers: PeerTable, transfer: Transfer) -> MemoryError:
     if (arrival := transfer.arrival()) is None:
-        return MemoryError("no memory is left for a message")
-    return MemoryError(
-        f"no memory for {arrival[2]} bytes from {peers.by_number[arrival[1]].address}"
-    )
+        return no_memory_for("a message")
+    return no_memory_for(f"{arrival[2]} bytes from {peers.by_number[arrival[1]].address}")
 
 
 def _timeout_error(
