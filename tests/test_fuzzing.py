@@ -9,7 +9,7 @@ import msgpack
 import pytest
 
 from kungfu.cluster.hosts import parse_hosts
-from support import fuzz_engines, fuzz_formats, fuzz_mailbox, fuzz_peers, fuzz_records
+from support import fuzz_engines, fuzz_formats, fuzz_mailbox, fuzz_peers, fuzz_records, fuzz_stores
 from support.fuzz import TARGETS, mutations
 
 ODD_VALUES = [
@@ -26,10 +26,12 @@ ODD_VALUES = [
     [[]],
     {"": 0},
 ]
+# These make connections, and so get fewer inputs.
+CONNECTING = [*fuzz_peers.TARGETS, *fuzz_stores.TARGETS]
 CODECS = [(json.loads, lambda value: json.dumps(value).encode()), (msgpack.unpackb, msgpack.packb)]
 
 
-@pytest.mark.parametrize("name", sorted(TARGETS.keys() - fuzz_peers.TARGETS.keys() - {"engines"}))
+@pytest.mark.parametrize("name", sorted(TARGETS.keys() - {*CONNECTING, "engines"}))
 def test_every_cut_and_changed_byte_of_the_seeds(name):
     feed, seeds = TARGETS[name]
     for seed in seeds:
@@ -48,7 +50,7 @@ def with_one_odd_value(value):
                 yield copy
 
 
-@pytest.mark.parametrize("name", [*fuzz_formats.TARGETS, *fuzz_peers.TARGETS])
+@pytest.mark.parametrize("name", [*fuzz_formats.TARGETS, *CONNECTING])
 def test_well_formed_documents_with_odd_values(name):
     feed, seeds = TARGETS[name]
     inputs = []
@@ -56,7 +58,8 @@ def test_well_formed_documents_with_odd_values(name):
         for decode, encode in CODECS:
             with suppress(ValueError):
                 inputs += map(encode, with_one_odd_value(decode(seed)))
-    if name in fuzz_peers.TARGETS:  # Each of these makes connections.
+    if name in CONNECTING:
+        inputs = inputs or list(islice(mutations(seeds, random.Random(0)), 40))
         inputs = random.Random(0).sample(inputs, 40)
     for data in [*seeds, *inputs, b"[" * 5000, b"\x91" * 5000]:
         feed(data)

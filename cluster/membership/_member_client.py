@@ -139,7 +139,7 @@ class MemberClient:
         if (holder := json.loads(self._store.get(key) or b"[0]")[0]) != os.getpid():
             raise RendezvousError(
                 f"worker {self.id} of job {self._job.job_id!r} is claimed twice: process {holder} "
-                "already holds it. A worker's subprocess inherits its variables, and must not join."
+                "already holds it. A worker must call kf.init() before it starts a subprocess."
             )
 
     def _wait(self, others: dict[str, bytes | None]) -> dict[str, bytes | None]:

@@ -9,7 +9,8 @@ from kungfu.cluster._errors import StoreError
 from kungfu.cluster.membership._decision import decide
 from kungfu.cluster.membership._events import Event, Offer
 from kungfu.cluster.membership._record import JobPolicy, JobRecord, WorkerEntry, has_ended
-from kungfu.cluster.stores._store import Store
+from kungfu.cluster.stores._store import Store, pause_before_retry
+from kungfu.transport.timers import Deadline
 
 RECORD_KEY = "membership"
 # Its presence makes a worker elastic.
@@ -52,9 +53,13 @@ class RecordStore:
     def await_heartbeat(self, record: JobRecord, launchers: Sequence[str]) -> bool:
         """Whether any of these launchers shows in time that it is alive."""
         keys, policy = [heartbeat_key(launcher) for launcher in launchers], record.policy
-        known = dict(zip(keys, self.store.get_many(keys), strict=True))
-        limit = _FIXED_PROOF_OF_DEATH if policy.is_fixed else policy.heartbeat_timeout
-        return bool(self.store.wait(known, limit))
+        known = self.store.read_heartbeats(keys)
+        deadline = Deadline(_FIXED_PROOF_OF_DEATH if policy.is_fixed else policy.heartbeat_timeout)
+        while deadline.time_left:
+            pause_before_retry(min(deadline.waited, 1.0))
+            if self.store.read_heartbeats(keys) != known:
+                return True
+        return False
 
     def open(
         self,

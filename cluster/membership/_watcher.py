@@ -1,7 +1,6 @@
 """Follows the record on a thread, and for a launcher also sends and checks heartbeats."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ logger = logging.getLogger("kungfu")
 _POLL_SECONDS = 0.25
 _HEARTBEATS_PER_TIMEOUT = 10
 _LONGEST_INTERVAL = 1.0
+_LAUNCHERS_WATCHED = 8
 
 
 class RecordWatcher:
@@ -92,14 +92,15 @@ class RecordWatcher:
         # Time in which we were frozen, or the store was, does not count against anybody.
         watched = min(now - self._last_heartbeat, interval + 2 * _POLL_SECONDS + _pause(record))
         self._last_heartbeat = now
-        self._store.set(heartbeat_key(launcher), os.urandom(8).hex().encode())
-        others = [other for other in record.launchers if other != launcher]
+        self._store.send_heartbeat(heartbeat_key(launcher))
+        # Each watches the next few in a ring, and further as it finds them quiet.
+        others = sorted(set(record.launchers) - {launcher}, key=lambda it: (it < launcher, it))
+        reach = _LAUNCHERS_WATCHED + 2 * sum(quiet > 0 for _, quiet in self._heartbeats.values())
         reason = f"its launcher has been silent for {timeout:g} s"
-        if record.policy.is_fixed:
-            # One loss ends the job, so it is enough that each watches the next in a ring.
-            others = sorted(others, key=lambda other: (other < launcher, other))[:1]
-            reason = "it was killed, or is cut off"
-        heartbeats = self._store.get_many([heartbeat_key(other) for other in others])
+        if record.policy.is_fixed:  # One loss ends the job.
+            reach, reason = 1, "it was killed, or is cut off"
+        del others[reach:]
+        heartbeats = self._store.read_heartbeats([heartbeat_key(other) for other in others])
         before, self._heartbeats = self._heartbeats, {}
         for other, heartbeat in zip(others, heartbeats, strict=True):
             is_same = other in before and before[other][0] == heartbeat

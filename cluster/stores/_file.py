@@ -15,7 +15,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from kungfu.cluster._errors import StoreError
-from kungfu.cluster.stores._store import Store, check_value
+from kungfu.cluster.stores._store import Store, check_key, check_swap, check_value
 
 
 class FileStore(Store):
@@ -35,7 +35,7 @@ class FileStore(Store):
             self._write(key, check_value(value))
 
     def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
-        check_value(value)
+        check_swap(expected, value)
         with self._locked():
             if self.get(key) != expected:
                 return False
@@ -47,7 +47,7 @@ class FileStore(Store):
             self._path(key).unlink(missing_ok=True)
 
     def _path(self, key: str) -> Path:
-        return self._folder / _file_name("key-", key)
+        return self._folder / _file_name("key-", check_key(key))
 
     def _read(self, key: str) -> bytes | None:
         for retries_left in (2, 1, 0):

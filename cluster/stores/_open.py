@@ -19,6 +19,7 @@ _KINDS: dict[str, type[Store]] = {
     "redis": RedisStore,
     "rediss": RedisStore,
     "etcd": EtcdStore,
+    "etcds": EtcdStore,
     "torch": TorchStore,
 }
 _SHORTEST_ATTEMPT = 0.5

@@ -13,7 +13,14 @@ from typing import Any
 from kungfu.cluster._errors import StoreError, StoreUnreachableError
 from kungfu.cluster.network._sockets import DARK_SECONDS, dial, fail_when_dark, is_other_user
 from kungfu.cluster.stores import _socket_protocol as protocol
-from kungfu.cluster.stores._store import LONGEST_ATTEMPT, OVERDUE_SECONDS, Store, check_value
+from kungfu.cluster.stores._store import (
+    LONGEST_ATTEMPT,
+    OVERDUE_SECONDS,
+    Store,
+    check_key,
+    check_swap,
+    check_value,
+)
 from kungfu.transport import HandshakeError
 from kungfu.transport.connections import replace_with_null
 from kungfu.transport.protocol import ForeignProtocolError, Handshake, ProtocolVersionError
@@ -48,24 +55,31 @@ class SocketStore(Store):
         self._dial(timeout)
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
-        return list(self.request(["get", list(keys)]))
+        return self._check_values(self.request(["get", list(map(check_key, keys))]), len(keys))
 
     def set(self, key: str, value: bytes) -> None:
-        self.request(["set", key, check_value(value)])
+        self.request(["set", check_key(key), check_value(value)])
 
     def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
-        return bool(self.request(["swap", key, expected, check_value(value)]))
+        check_swap(expected, value)
+        if not isinstance(has_won := self.request(["swap", check_key(key), expected, value]), bool):
+            raise self._garbled()
+        return has_won
 
     def delete(self, key: str) -> None:
-        self.request(["set", key, None])
+        self.request(["set", check_key(key), None])
 
     def wait(self, known: Mapping[str, bytes | None], timeout: float) -> dict[str, bytes | None]:
         deadline = time.monotonic() + timeout
+        known = {check_key(key): value for key, value in known.items()}
         while True:
             turn = min(max(deadline - time.monotonic(), 0.0), _LONGEST_TURN)
-            changed = self.request(["wait", dict(known), turn], turn)
+            changed = self.request(["wait", known, turn], turn)
+            if not isinstance(changed, dict) or changed.keys() - known.keys():
+                raise self._garbled()
+            self._check_values(list(changed.values()), len(changed))
             if changed or time.monotonic() >= deadline:
-                return dict(changed)
+                return changed
 
     def close(self) -> None:
         super().close()
@@ -90,6 +104,11 @@ class SocketStore(Store):
             with self._turnstile:
                 turn.enter_context(self._lock)
             message = protocol.pack([next(self._numbers), *words])
+            if len(message) > protocol.LARGEST_MESSAGE:
+                raise ValueError(
+                    f"A request of {len(message)} bytes is over the store's limit of "
+                    f"{protocol.LARGEST_MESSAGE}. Ask about fewer keys at a time."
+                )
             server = self._server_id if self._socket else None
             return self._retrying(lambda: self._ask(server, message, self.timeout + extra_time))
 
@@ -112,8 +131,8 @@ class SocketStore(Store):
             fail_when_dark(connection, False)  # Most ranks now keep it idle for the whole job.
             try:
                 return protocol.unpack(header, body)
-            except ValueError as error:
-                raise self._error("sent a garbled reply.") from error
+            except (ValueError, TypeError) as error:
+                raise self._garbled() from error
 
     def _await_reply(self, connection: socket.socket, deadline: Deadline) -> None:
         poller = select.poll()

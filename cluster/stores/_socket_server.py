@@ -177,21 +177,24 @@ class StoreServerThread:
         self._server = StoreServer(url.host, url.port, job_id=job_id, secret=secret)
         with _explaining_listen_errors(str(url), url.port):
             self._server.listeners = _listen(url, own_host, family)
-        # Not epoll, whose state a forked child would share with us.
-        self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-        self._stop = self._loop.create_future()
+        self._has_loop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kungfu-store", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._stop.set_result, None)
+        if self._has_loop.wait(5):
+            self._loop.call_soon_threadsafe(self._stop.set_result, None)
         self._thread.join(5)
 
     def abandon_after_fork(self) -> None:
         self._server.abandon_after_fork()
 
     def _run(self) -> None:
-        with closing(self._loop) as loop:
+        # Not epoll, whose state a forked child would share with us. Made here, since gevent's
+        # selectors serve only the thread that made them.
+        with closing(asyncio.SelectorEventLoop(selectors.PollSelector())) as loop:
+            self._loop, self._stop = loop, loop.create_future()
+            self._has_loop.set()
             loop.run_until_complete(self._server.start())
             loop.run_until_complete(self._stop)
             loop.run_until_complete(self._server.close())

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 # etcd, the strictest of the servers, takes 1.5 MiB a request, and a swap carries two values.
 LARGEST_VALUE = 512 * 1024
+# A request to etcd carries 128 of them.
+_LONGEST_KEY = 4096
 # Keeps the news of a lost rank well within a second.
 _LONGEST_POLL_INTERVAL = 0.25
 # The most that a dead store may delay a rank that is failing or leaving.
@@ -73,6 +75,13 @@ class Store(ABC):
     def delete(self, key: str) -> None:
         """Removes `key`, if it is there."""
 
+    def send_heartbeat(self, key: str) -> None:
+        """Changes what `read_heartbeats` gives for `key`, and takes no more room each time."""
+        self.set(key, os.urandom(8).hex().encode())
+
+    def read_heartbeats(self, keys: Sequence[str]) -> list[bytes | None]:
+        return self.get_many(keys)
+
     def close(self) -> None:
         """Ends the connection, if the store keeps one."""
         self._closed = True
@@ -124,10 +133,19 @@ class Store(ABC):
 
     def _scoped(self, key: str) -> str:
         """The key's name in a server that jobs share. No job's prefix begins another's."""
-        return f"kungfu/{quote(os.fsencode(self.job_id), safe='')}/{key}"
+        return f"kungfu/{quote(os.fsencode(self.job_id), safe='')}/{check_key(key)}"
 
     def _error(self, what: str, kind: type[StoreError] = StoreError) -> StoreError:
         return kind(f"The rendezvous store at {self.url} {what}")
+
+    def _check_values(self, reply: object, count: int) -> list[bytes | None]:
+        if isinstance(reply, list) and len(reply) == count:
+            if all(isinstance(value, bytes | None) for value in reply):
+                return reply
+        raise self._garbled()
+
+    def _garbled(self) -> StoreError:
+        return self._error("sent a garbled reply. Check that the URL names the right server.")
 
     def _unreachable(self, cause: Exception) -> StoreUnreachableError:
         return StoreUnreachableError(f"Cannot reach the rendezvous store at {self.url} ({cause}).")
@@ -145,8 +163,25 @@ def check_value(value: bytes) -> bytes:
     if not isinstance(value, bytes):
         raise TypeError(f"A store holds bytes, not {type(value).__name__}.")
     if len(value) > LARGEST_VALUE:
-        raise ValueError(f"A value of {len(value)} bytes is over the limit of {LARGEST_VALUE}.")
+        raise ValueError(
+            f"A value of {len(value)} bytes is over the limit of {LARGEST_VALUE} for a store. "
+            "Split it among several keys, or send it between ranks."
+        )
     return value
+
+
+def check_swap(expected: bytes | None, value: bytes) -> None:
+    check_value(value)
+    if expected is not None:
+        check_value(expected)
+
+
+def check_key(key: str) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"A store's keys are text, not {type(key).__name__}.")
+    if (size := len(key.encode())) > _LONGEST_KEY:
+        raise ValueError(f"A key of {size} bytes is over the limit of {_LONGEST_KEY}. Shorten it.")
+    return key
 
 
 def best_effort(action: Callable[[], None]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from kungfu.cluster._errors import ConfigurationError, StoreError
 from kungfu.cluster.network._sockets import DARK_SECONDS, dial
-from kungfu.cluster.stores._store import Store, check_value
+from kungfu.cluster.stores._store import Store, check_swap, check_value
 from kungfu.cluster.stores._url import StoreUrl
 
 _STAMP_SIZE = 16
@@ -78,6 +78,7 @@ class TorchStore(Store):
         self._retrying(write)
 
     def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
+        check_swap(expected, value)
         stamped = _stamp(value)
         while _unstamp(current := self._get_stamped(key)) == expected:
             before = b"" if current == _ABSENT else current

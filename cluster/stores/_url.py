@@ -7,7 +7,14 @@ from urllib.parse import unquote, urlsplit
 
 from kungfu.cluster._errors import ConfigurationError
 
-_DEFAULT_PORTS = {"tcp": 38080, "redis": 6379, "rediss": 6379, "etcd": 2379, "torch": 29500}
+_DEFAULT_PORTS = {
+    "tcp": 38080,
+    "redis": 6379,
+    "rediss": 6379,
+    "etcd": 2379,
+    "etcds": 2379,
+    "torch": 29500,
+}
 _FORMS = "tcp://HOST:PORT, file:///FOLDER, redis://HOST:PORT, etcd://HOST:PORT or unix://NAME"
 
 
@@ -24,7 +31,7 @@ class StoreUrl:
     @property
     def is_shared(self) -> bool:
         """Whether many jobs use it, so that only their ids keep them apart."""
-        return self.scheme in ("file", "redis", "rediss", "etcd")
+        return self.scheme in ("file", "redis", "rediss", "etcd", "etcds")
 
     def __str__(self) -> str:
         return hide_password(self.text)
@@ -62,6 +69,9 @@ def parse_store_url(text: str) -> StoreUrl:
             f"needs a host and a port from 1 to 65535, like {scheme}://node1:"
             f"{_DEFAULT_PORTS[scheme]}, with an IPv6 address in brackets"
         )
-    if not scheme.startswith("redis") and (parts.path.strip("/") or parts.query or "@" in rest):
+    if scheme == "etcd" and parts.query:
+        raise refuse("takes options only for TLS, as etcds://HOST:PORT?cacert=FILE")
+    has_extras = not scheme.startswith("etcd") and (parts.query or "@" in rest)
+    if not scheme.startswith("redis") and (parts.path.strip("/") or has_extras):
         raise refuse("takes only a host and a port. To keep jobs apart, set KUNGFU_JOB_ID")
     return StoreUrl(text, scheme, host, port or _DEFAULT_PORTS[scheme])

@@ -24,7 +24,14 @@ with (
     from kungfu.cluster.hosts import parse_hostfile, parse_hosts
     from kungfu.transport import HandshakeError
     from kungfu.transport.protocol import Handshake, check_membership
-    from support import fuzz_engines, fuzz_formats, fuzz_mailbox, fuzz_peers, fuzz_records
+    from support import (
+        fuzz_engines,
+        fuzz_formats,
+        fuzz_mailbox,
+        fuzz_peers,
+        fuzz_records,
+        fuzz_stores,
+    )
 
 
 def feed_handshake(data):
@@ -102,6 +109,7 @@ TARGETS = {
     **fuzz_mailbox.TARGETS,
     **fuzz_peers.TARGETS,
     **fuzz_records.TARGETS,
+    **fuzz_stores.TARGETS,
 }
 
 

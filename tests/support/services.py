@@ -76,9 +76,10 @@ def redis_server(folder, *options, port=None):
 
 
 @contextmanager
-def etcd_server(folder, port=None):
+def etcd_server(folder, *options, port=None):
     port = port or free_port()
-    clients, peers = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{free_port()}"
+    s = "s" * any(option.startswith("--cert-file") for option in options)
+    clients, peers = f"http{s}://127.0.0.1:{port}", f"http://127.0.0.1:{free_port()}"
     command = [
         # Older releases refuse to start on Arm without this.
         *(["env", "ETCD_UNSUPPORTED_ARCH=arm64"] if os.uname().machine == "aarch64" else []),
@@ -92,8 +93,8 @@ def etcd_server(folder, port=None):
         "--heartbeat-interval=20",
         "--election-timeout=200",
     ]
-    with _server(command, port, folder):
-        yield f"etcd://127.0.0.1:{port}"
+    with _server([*command, *options], port, folder):
+        yield f"etcd{s}://127.0.0.1:{port}"
 
 
 @contextmanager

@@ -38,7 +38,24 @@ def test_bad_values_are_refused_and_change_nothing(place):
             store.set("key", bytes(512 * 1024 + 1))
         with pytest.raises(TypeError, match="bytes, not str"):
             store.compare_and_set("key", b"kept", "text")
+        with pytest.raises(ValueError, match=r"over the limit of 524288 for a store. Split it"):
+            store.compare_and_set("key", bytes(2 << 20), b"")
+        for call in (store.get, store.delete, lambda key: store.wait({key: None}, 30)):
+            with pytest.raises(ValueError, match=r"limit of 4096. Shorten it"):
+                call("k" * 4097)
+            with pytest.raises(TypeError, match="keys are text"):
+                call(1)
         assert store.get("key") == b"kept"
+
+
+def test_each_heartbeat_differs_from_the_last(place):
+    with place.open() as store:
+        seen = [store.read_heartbeats(["a", "b"])]
+        for _ in range(3):
+            store.send_heartbeat("a")
+            seen.append(store.read_heartbeats(["a", "b"]))
+        assert seen[0] == [None, None] and all(a and b is None for a, b in seen[1:])
+        assert len({a for a, _ in seen}) > 2 and store.read_heartbeats(["a", "b"]) == seen[-1]
 
 
 def test_compare_and_set_tells_absent_from_empty_and_winner_from_equal(place):
@@ -167,6 +184,10 @@ def test_a_file_in_place_of_the_folder_is_left_alone(tmp_path):
         ("tcp://127.0.0.1:70000", "port from 1"),
         ("tcp://::1:4000", "in brackets"),
         ("etcd://127.0.0.1:2379/prefix", "only a host and a port"),
+        ("etcd://127.0.0.1?cacert=a", "only for TLS"),
+        ("etcds://127.0.0.1:1?ca=a", "only cacert, cert and key"),
+        ("etcds://127.0.0.1:1?cacert=/absent", "name PEM files"),
+        ("redis://127.0.0.1:1?colour=red", "is wrong"),
         ("file://relative/folder", "three slashes"),
         ("redis://:hunter2@127.0.0.1:x", r"'redis://\*\*\*@127.0.0.1:x' needs a host"),
     ],
