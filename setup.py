@@ -1,8 +1,16 @@
 """Installs each top-level folder as one layer of the package `kungfu`, and builds the C library."""
 
+import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import setup
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    sys.exit(
+        "KungFu cannot be built for free-threaded Python, which lacks the stable C API. "
+        f"Use the usual build: python3.{sys.version_info.minor}, with no t."
+    )
 
 LAYERS = ["native", "transport", "collective", "cluster", "cli", "bench"]
 FOLDERS = {"kungfu": "api"} | {f"kungfu.{layer}": layer for layer in LAYERS}

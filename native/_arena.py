@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING
 
 from kungfu.native._library import ffi
 from kungfu.native._shared_memory import READ_WRITE, libc, map_shared
+from kungfu.native.cgroups import memory_limit
 from kungfu.native.system_calls import SEAL_SHRINK, memfd_create, seal
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Arena:
         # Whatever a peer has mapped stays inside the file.
         seal(self.fd, SEAL_SHRINK)
         self._process = os.getpid()
+        self._keeps_pages = False
         self._lock = threading.RLock()
         self._editing = threading.Lock()  # Inside `_lock`, to notice that its holder has come back.
         self._free = [(0, _END_OF_FILE)]  # (start, end), sorted
@@ -83,7 +85,7 @@ class Arena:
             return np.empty(0, np.uint8)
         if len(self._live) >= self.max_arrays:
             raise MemoryError(f"at most {self.max_arrays} arrays can be in shared memory at once")
-        if nbytes >= _CHECKED_SIZE and nbytes > (available := _available_memory()):
+        if nbytes >= _CHECKED_SIZE and nbytes > (available := _available_memory(self._kept())):
             raise MemoryError(f"cannot reserve {nbytes} bytes of shared memory: {available} remain")
 
         size = _whole_pages(nbytes)
@@ -114,6 +116,12 @@ class Arena:
                 return found[0] + address - start
         return -1
 
+    def _kept(self) -> int:
+        """The bytes of freed arrays that the file still holds."""
+        if not self._keeps_pages:
+            return 0
+        return self.size - sum(nbytes for _, nbytes in self._live.copy().values())
+
     def _reserve_and_map(self, offset: int, size: int) -> int:
         try:
             os.posix_fallocate(self.fd, offset, size)
@@ -129,7 +137,9 @@ class Arena:
             self._give_back(address, offset, size)
 
     def _give_back(self, address: int, offset: int, size: int) -> None:
-        libc.fallocate(self.fd, _PUNCH_HOLE, offset, size)
+        # Sandboxes such as gVisor punch no holes. If both fail, later arrays get the pages.
+        if libc.fallocate(self.fd, _PUNCH_HOLE, offset, size) and address:
+            self._keeps_pages |= bool(libc.madvise(address, size, mmap.MADV_REMOVE))
         self._released.append((address, offset, size))
         self._collect()
 
@@ -198,16 +208,13 @@ def _whole_pages(nbytes: int) -> int:
     return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-def _available_memory() -> int:
-    """An upper bound: what the machine can spare, and no more than the container's limit."""
-    bounds = [_END_OF_FILE]
+def _available_memory(kept: int) -> int:
+    """An upper bound: what the machine can spare and the `kept` bytes, within our group's limit."""
+    bounds = [memory_limit()]
     with suppress(OSError, KeyError):
         rows = map(str.split, Path("/proc/meminfo").read_text().splitlines())
         kibibytes = {row[0]: int(row[1]) for row in rows}
-        bounds.append((kibibytes["MemAvailable:"] + kibibytes["SwapFree:"]) * 1024)
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            bounds.append(int(Path("/sys/fs/cgroup", limit).read_text()))
+        bounds.append((kibibytes["MemAvailable:"] + kibibytes["SwapFree:"]) * 1024 + kept)
     return min(bounds)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from kungfu.native._errors import KungFuError
 from kungfu.native._library import ffi, lib
+from kungfu.native.cgroups import memory_limit
 
 _NAMES = ("libcudart.so.13", "libcudart.so.12")
 _WHEEL_FILES = ("nvidia/cu13/lib/libcudart.so.13", "nvidia/cuda_runtime/lib/libcudart.so.12")
@@ -69,7 +70,7 @@ def _candidates() -> Iterator[tuple[str, bool]]:
 def _pinned_limit() -> int:
     text = os.environ.get("KUNGFU_PINNED_BYTES", "").strip()
     if not text:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        return memory_limit() // 2
     if not text.isdecimal():
         raise ValueError(f"KUNGFU_PINNED_BYTES must be a whole number of bytes, not {text!r}.")
     return min(int(text), sys.maxsize)

@@ -11,6 +11,8 @@ import shutil
 import socket
 from typing import Any
 
+from kungfu.native.cgroups import cpu_quota
+
 _SIOCGIFADDR = 0x8915
 
 
@@ -43,7 +45,7 @@ def describe_host(environment: dict[str, str]) -> dict[str, Any]:
         "interfaces": interface_addresses(),
         "environment": {name: environment[name] for name in names if name in environment},
         "cpus": sorted(os.sched_getaffinity(0), key=_place_of_cpu),
-        "cpu_quota": _cpu_quota(),
+        "cpu_quota": quota.cpus if (quota := cpu_quota()) else None,
     }
 
 
@@ -54,19 +56,6 @@ def _place_of_cpu(cpu: int) -> tuple[int, int, int]:
         return int(_read(f"{folder}/physical_package_id")), int(_read(f"{folder}/core_id")), cpu
     except (OSError, ValueError):
         return 0, 0, cpu
-
-
-def _cpu_quota() -> float | None:
-    """How many CPUs' worth of time a container may use, if that is limited."""
-    old = "/sys/fs/cgroup/cpu/cpu.cfs_"
-    for paths in (["/sys/fs/cgroup/cpu.max"], [old + "quota_us", old + "period_us"]):
-        try:
-            quota, period = map(int, " ".join(map(_read, paths)).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return quota / period
-    return None
 
 
 def _read(path: str) -> str:

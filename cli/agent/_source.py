@@ -7,6 +7,7 @@ from importlib.machinery import SourceFileLoader
 
 _AGENT_MODULES = (
     "kungfu.native.system_calls",
+    "kungfu.native.cgroups",
     "kungfu.native.journal_file",
     *(f"kungfu.cli.agent._{part}" for part in ("frames", "host", "journals", "processes", "relay")),
     "kungfu.cli.agent._main",

@@ -14,7 +14,8 @@ from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Board, Cause, Membership, share_board
 from kungfu.collective.operations import hash_text
 from kungfu.collective.strategies import StrategyChoice, Tuning, number_hosts
-from kungfu.native import Arena, Journal
+from kungfu.native import Arena, Journal, lib
+from kungfu.native.cgroups import cpu_quota
 from kungfu.native.limits import explain_shortage
 from kungfu.transport import Router, TransportError, host_of
 
@@ -23,8 +24,9 @@ logger = logging.getLogger("kungfu")
 # How long a rank that fails to join spends on telling the others.
 _GOODBYE_SECONDS = 1.0
 
-# For each machine, its ranks and its usable cores.
+# For each machine, its ranks and its usable cores. A CPU quota counts as a machine of its own.
 _CpuUsage = dict[str, list[list[int]]]
+_QUOTA = "quota "
 
 
 class GroupOptions(NamedTuple):
@@ -88,8 +90,12 @@ async def join(
                 *(rank, name, board.failure),
             )
         board.stop_sharing()
-    lacks_cores = any(rank in ranks and len(ranks) > len(cores) for ranks, cores in usage.values())
-    layout = RankLayout(hosts, rank, has_boards=has_boards, is_oversubscribed=lacks_cores)
+    crowded = [
+        place for place, (ranks, cpus) in usage.items() if rank in ranks and len(ranks) > len(cpus)
+    ]
+    if any(place.startswith(_QUOTA) for place in crowded):
+        lib.kf_spin_briefly()
+    layout = RankLayout(hosts, rank, has_boards=has_boards, is_oversubscribed=bool(crowded))
     return JoinResult(membership, layout, board, label)
 
 
@@ -112,7 +118,10 @@ def _own_usage(rank: int, host: str) -> _CpuUsage:
         machine = Path("/proc/sys/kernel/random/boot_id").read_text()[:13]
     except OSError:
         machine = host
-    return {machine: [[rank], sorted(os.sched_getaffinity(0))]}
+    usage = {machine: [[rank], sorted(os.sched_getaffinity(0))]}
+    if (quota := cpu_quota()) and quota.cpus < (os.cpu_count() or 1):
+        usage[f"{_QUOTA}{machine}/{quota.group}"] = [[rank], list(range(int(quota.cpus)))]
+    return usage
 
 
 def _merge_usage(ours: _CpuUsage, theirs: _CpuUsage) -> _CpuUsage:

@@ -104,3 +104,6 @@ uint64_t kf_take_ended(kf_engine *engine);
 /* Moves the call onto private copies of its arrays, to finish for the other ranks' sake.
  * Returns 0 if it cannot, because memory is short or others reach the arrays directly. */
 int kf_detach(kf_engine *engine, kf_call *call);
+
+/* From now on, this process's waiters sleep almost at once: spinning uses up a CPU quota. */
+void kf_spin_briefly(void);

@@ -204,3 +204,13 @@ def test_a_forked_child_reads_but_cannot_disturb_its_parent():
         assert os.waitpid(child, 0)[1] == 0
         assert not arena.inherited and (freed == 1).all() and (written == 2).all()
     """)
+
+
+@pytest.mark.parametrize("refused", [["fallocate"], ["fallocate", "madvise"]])
+def test_a_sandbox_that_punches_no_holes_gets_memory_back_or_uses_it_again(monkeypatch, refused):
+    for name in refused:
+        monkeypatch.setattr(sys.modules[Arena.__module__].libc, name, lambda *arguments: -1)
+    arena = Arena()
+    for pages in (4, 8, 2, 8):
+        arena.allocate(pages * PAGE)[:] = 1
+    assert resident(arena) == (8 * PAGE if "madvise" in refused else 0)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import kungfu as kf
-from kungfu.native import journal_file, system_calls
+from kungfu.native import cgroups, journal_file, system_calls
 from kungfu.native.system_calls import pidfd_open
 from support.jobs import launch
 
@@ -39,7 +39,7 @@ def test_a_job_still_uses_shared_memory(tmp_path):
     assert launch(rank_without_them, [2], env={"PYTHONPATH": paths}).stderr == ""
 
 
-@pytest.mark.parametrize("module", [journal_file, system_calls])
+@pytest.mark.parametrize("module", [cgroups, journal_file, system_calls])
 def test_what_is_sent_to_hosts_needs_only_python_3_8(module):
     tree = ast.parse(Path(module.__file__).read_text(), feature_version=(3, 8))
     imported = set()

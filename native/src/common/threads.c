@@ -5,11 +5,16 @@
 #include <sys/syscall.h>
 
 #include "common/common.h"
+#include "engine.h"
 
 /* The least that the kernel allows. */
 #define SHORT_SLICE_NS 100000
 
 unsigned fork_count;
+_Atomic uint64_t spin_ns = 500000;
+
+/* No longer than a sleep and its wake-up would cost. */
+void kf_spin_briefly(void) { spin_ns = 10000; }
 
 static void count_fork(void) { fork_count++; }
 

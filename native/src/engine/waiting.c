@@ -52,7 +52,7 @@ int wait_until_unblocked(kf_engine *e, uint64_t now, uint64_t deadline, int is_w
     if (!d->blocked_since) d->blocked_since = now;
     uint64_t blocked = now - d->blocked_since;
     int shares_core = e->setup.oversubscribed || shares_core_with_peer(d, blocked);
-    if (is_worker ? !shares_core && blocked < WORKER_SPIN_NS : blocked < SPIN_NS) {
+    if (blocked < SPIN_NS && (!is_worker || (!shares_core && blocked < WORKER_SPIN_NS))) {
         if (shares_core) sched_yield();
         else pause_processor();
         return 1;
