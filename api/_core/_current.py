@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Hashable
 
+from kungfu._core._children import tell_children
 from kungfu._core._exit import leave_at_exit
 from kungfu._core._group import Group
 from kungfu._core._session import Session
@@ -38,6 +39,7 @@ def enter(new: Session) -> Group:
         world = last_world = Group(new, new.core)
         shortcuts = new.core.engine.shortcuts
         routes[:] = new.core.peer_calls.sends, new.core.peer_calls.receives
+        tell_children(world)
         leave_at_exit(leave)
         return world
 
@@ -55,6 +57,8 @@ def leave(*, abort: bool) -> None:
         finally:
             session = world = None
             shortcuts, routes[:] = {}, [{}, {}]
+            if not abort:  # An elastic worker aborts between versions, and keeps its place.
+                tell_children(None)
 
 
 def own_arena() -> Arena | None:

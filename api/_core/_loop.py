@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import sys
 import threading
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
@@ -19,6 +20,20 @@ T = TypeVar("T")
 # Cancelling takes one turn of the loop. This bounds the wait if a handler is blocking it.
 _CANCEL_SECONDS = 5.0
 _STOPPED = "The call cannot be made after kf.shutdown(). Groups must be made again after kf.init()."
+
+
+def refuse_green_threads() -> None:
+    """Raises where threads have become greenlets, of which the router's loop would stop all."""
+    for module, question, advice in (
+        ("gevent.monkey", "is_module_patched", "gevent.monkey.patch_all(thread=False)"),
+        ("eventlet.patcher", "is_monkey_patched", "eventlet.monkey_patch(thread=False)"),
+    ):
+        is_patched = getattr(sys.modules.get(module), question, None)
+        if is_patched and (is_patched("threading") or is_patched("thread")):
+            raise KungFuError(
+                f"KungFu needs real threads, which {module.partition('.')[0]} has replaced. "
+                f"Call {advice} instead."
+            )
 
 
 class LoopThread:
@@ -62,11 +77,15 @@ class LoopThread:
 
     def _submit(self, coroutine: Coroutine[Any, Any, T]) -> "LoopCall[T]":
         call = LoopCall(self, coroutine)
-        with self._lock:
-            if self._is_stopping:
-                coroutine.close()
-                raise KungFuError(_STOPPED)
-            self.loop.call_soon_threadsafe(call.begin)
+        try:
+            refuse_green_threads()  # A script may patch them after it has joined.
+            with self._lock:
+                if self._is_stopping:
+                    raise KungFuError(_STOPPED)
+                self.loop.call_soon_threadsafe(call.begin)
+        except KungFuError:
+            coroutine.close()
+            raise
         return call
 
     def _serve(self) -> None:

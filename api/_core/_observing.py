@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from kungfu._core._exit import uncaught_error
+from kungfu._core._exit_status import uncaught_error
 from kungfu.cluster.environment import Job, Settings
 from kungfu.native import Journal
 from kungfu.native.formatting import describe_last_calls

@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from kungfu._core import _observing
-from kungfu._core._exit import closing_timeout, is_raising
-from kungfu._core._loop import LoopThread
+from kungfu._core._exit import closing_timeout, end_after_failure
+from kungfu._core._exit_status import is_raising
+from kungfu._core._loop import LoopThread, refuse_green_threads
 from kungfu.cluster import RendezvousError
 from kungfu.cluster.environment import Job, Settings, discover_job, make_router
 from kungfu.cluster.rendezvous import Rendezvous
@@ -49,8 +50,11 @@ class Session:
         rendezvous: Rendezvous | None = None,
     ) -> None:
         """`generation` counts earlier joins. What is not given comes from the environment."""
+        refuse_green_threads()
         self._settings = settings = settings or Settings.from_environ(os.environ)
         job = job or discover_job(os.environ)
+        if job.size > 1 or job.rendezvous:
+            end_after_failure()
         # Asked first: the event loop aborts if it finds none, and a rank that cannot dial its
         # neighbours cannot tell them why.
         if not can_open(_LEAST_DESCRIPTORS + 3 * job.size.bit_length()):

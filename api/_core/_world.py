@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from kungfu._core import _current
+from kungfu._core import _current, _exit
+from kungfu._core._children import joined_parents_world, launched_world
 from kungfu._core._group import Group
 from kungfu._core._session import Session
 from kungfu.collective.engine import FORKED
@@ -12,7 +13,7 @@ from kungfu.native.formatting import brief
 
 
 def join_world() -> Group:
-    """The world. An elastic worker that is not one of its ranks gets a placeholder."""
+    """The world. A rank's subprocess, or an elastic worker with no rank, gets a placeholder."""
     # Without the lock, which a thread that is leaving holds while it waits for the router's.
     if (world := _current.world) is not None:
         return world
@@ -21,6 +22,10 @@ def join_world() -> Group:
             return _current.world
         if (session := _current.session) is not None:
             raise KungFuError(FORKED if session.is_forked else "kf.init() is already under way.")
+        if _exit.has_given_up:
+            raise KungFuError("The script has failed, so this process has left the job.")
+        if (parents := joined_parents_world()) is not None:
+            return parents
         if os.environ.get("KUNGFU_WORKER_ID"):
             from kungfu._core.membership import current_worker
 
@@ -38,7 +43,11 @@ def current_world() -> Group | None:
 
 def last_world() -> Group:
     """The newest world, even after a shutdown. For `rank()` and such, which must not join again."""
-    return join_world() if _current.last_world is None else _current.last_world
+    if (world := _current.last_world) is not None:
+        return world
+    if (world := joined_parents_world()) is None:
+        world = launched_world(join_world)
+    return join_world() if world is None else world
 
 
 def check_group(group: Any) -> Group | None:

@@ -130,7 +130,10 @@ def _read_place(
             f"rank: {_HOW_TO_MEET}."
         )
     if not 1 <= size <= MAX_JOB_SIZE:
-        raise ConfigurationError(f"{launcher.size} is {size}, but must be 1 to {MAX_JOB_SIZE}.")
+        raise ConfigurationError(
+            f"{launcher.size} is {size}, but must be 1 to {MAX_JOB_SIZE}, the limit on a job's "
+            "ranks. Start that many at most."
+        )
     if rank >= size:
         raise ConfigurationError(
             f"{launcher.rank} is {rank}, but {launcher.size} is {size}: ranks run from 0 to "

@@ -15,7 +15,8 @@ from kungfu.cluster.environment._variables import Environ, read_integer, read_te
 from kungfu.cluster.hosts._process import read_stat, this_process
 from kungfu.cluster.network._sockets import peer_credentials
 
-# Slurm numbers its batch, interactive and other special steps from here.
+# Slurm numbers its batch, interactive and other special steps from here. Recent releases print
+# those as negative numbers.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
@@ -164,7 +165,10 @@ _TENSORFLOW, _SAGEMAKER = _LAST_RESORTS[:2]
 def is_present(launcher: LauncherProfile, environ: Environ) -> bool:
     if not all(read_text(environ, name) for name in (launcher.marker, launcher.rank) if name):
         return False
-    return launcher is not SRUN or (read_integer(environ, SRUN.marker) or 0) < _FIRST_SPECIAL_STEP
+    if launcher is not SRUN:
+        return True
+    step = environ[SRUN.marker].strip()
+    return step.isdecimal() and _number(environ, SRUN.marker) < _FIRST_SPECIAL_STEP
 
 
 def find_launcher(environ: Environ) -> LauncherProfile | None:
@@ -177,12 +181,33 @@ def find_launcher(environ: Environ) -> LauncherProfile | None:
     if len(present) > 1:
         # Going up through our ancestors, the innermost launcher's variables vanish first.
         for _, entries in _read_from_ancestors("environ"):
-            inherited = dict(entry.split("=", 1) for entry in entries.split("\0") if "=" in entry)
+            inherited = _parse_environ(entries)
             for launcher in present:
                 names = filter(None, (launcher.marker, launcher.rank, launcher.size))
                 if any(inherited.get(name) != environ.get(name) for name in names):
                     return launcher
     return present[0] if present else None
+
+
+def digest_place(environ: Environ) -> str:
+    """Stands for the rank and job that the variables give. It is "" if no launcher set any."""
+    environ = with_json_places(environ)
+    if (launcher := find_launcher(environ)) is None:
+        return ""
+    ours = "KUNGFU_JOB_ID", "KUNGFU_RENDEZVOUS", "KUNGFU_WORKER_ID"
+    values = [environ.get(name) for name in (launcher.marker, launcher.rank, launcher.size, *ours)]
+    return hashlib.sha256(ascii([launcher.name, values]).encode()).hexdigest()[:16]
+
+
+def first_environ_of(pid: int) -> Environ:
+    """The variables with which a process began, or none if we may not read them."""
+    with suppress(OSError):
+        return _parse_environ(os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()))
+    return {}
+
+
+def _parse_environ(entries: str) -> Environ:
+    return dict(entry.split("=", 1) for entry in entries.split("\0") if "=" in entry)
 
 
 def with_json_places(environ: Environ) -> Environ:

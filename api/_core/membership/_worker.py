@@ -11,8 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from kungfu._core import _current
-from kungfu._core._exit import uncaught_error
+from kungfu._core._children import joined_parents_world, tell_children
+from kungfu._core._exit import end_after_failure, leave_at_exit
+from kungfu._core._exit_status import uncaught_error
 from kungfu._core._group import Group
+from kungfu._core._loop import refuse_green_threads
 from kungfu._core.membership._placeholders import DetachedWorld, JoinerWorld
 from kungfu._core.membership._session import VersionSession
 from kungfu.cluster import StoreError, membership
@@ -68,7 +71,8 @@ class ElasticWorker:
             return self.join_newest_version(is_training=False)
         self._check_still_in_job(record)
         rank = record.staying.index(record.workers[member.id])
-        return JoinerWorld(rank, [worker.host for worker in record.staying])
+        tell_children(world := JoinerWorld(rank, [worker.host for worker in record.staying]))
+        return world
 
     def await_admission(self) -> bool:
         """Waits to be made a member. False if the members are in a later `kf.elastic.run`."""
@@ -114,6 +118,7 @@ class ElasticWorker:
                 self.close_session()
                 self.detached = DetachedWorld(range(len(record.live_members)))
                 _current.last_world = self.detached
+                tell_children(self.detached)
             elif self.is_in_run and record.phase < self.phase:
                 member.apply(membership.PhaseChanged(record.version, self.phase))
             elif is_short:
@@ -210,8 +215,7 @@ class ElasticWorker:
             if not self.phase and self.first_rank_0 is None:
                 self.first_rank_0 = self.session.members[0]
             # Registered last, so that at exit it runs before the session closes.
-            atexit.unregister(_report_uncaught)
-            atexit.register(_report_uncaught, self)
+            leave_at_exit(_report_uncaught)
 
     def _report_failure(self, ranks: list[int], error: Exception) -> None:
         """Ends the version in the record, and blames `ranks`."""
@@ -297,9 +301,13 @@ def current_worker() -> ElasticWorker | None:
     if _worker is None and (name := os.environ.get(WORKER_VARIABLE)):
         with _lock:
             if _worker is None and (job := discover_job(os.environ)).launcher == OUR_LAUNCHER:
+                if joined_parents_world() is not None:
+                    return None
+                refuse_green_threads()
+                end_after_failure()
                 _worker = ElasticWorker(job, name)
                 atexit.register(_close, _worker)
-                atexit.register(_report_uncaught, _worker)
+                leave_at_exit(_report_uncaught)
     if _worker is not None and _worker.is_forked:
         raise KungFuError(FORKED)
     return _worker
@@ -310,9 +318,10 @@ def detached() -> bool:
     return _worker is not None and _worker.detached is not None
 
 
-def _report_uncaught(worker: ElasticWorker) -> None:
+def _report_uncaught(*, abort: bool) -> None:
     """Reports an uncaught exception at exit. Rank 0's is fatal: nobody repeats its code."""
-    if (error := uncaught_error()) is not None and not worker.is_forked:
+    error, worker = uncaught_error(), _worker
+    if error is not None and worker is not None and not worker.is_forked:
         record = worker.member.record
         is_first = record.members[:1] == [worker.member.id]
         worker.report_error(error, is_fatal=is_first and not record.is_stateless)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -156,8 +157,10 @@ def test_late_peers_get_all_that_a_rank_began_before_it_left(run):
 
 
 def leaves_early(rank):
-    """Rank 0 leaves by the named calls, and rank 1 just exits. Both wait for rank 2."""
+    """Rank 0 leaves by the named calls, and rank 1 exits with 0. Both wait for rank 2."""
     init(rank)
+    with suppress(SystemExit):
+        sys.exit(1)
     pairs = [dist.new_group([early, 2]) for early in (0, 1)]
     groups = [kf.new_group([early, 2]) for early in (0, 1)]
     ramp = torch.arange(float(LARGE))
@@ -173,7 +176,7 @@ def leaves_early(rank):
             kf.shutdown()
             assert out.eq(3).all()
             dist.destroy_process_group()
-        return
+        raise SystemExit(0)
     time.sleep(LATE)
     assert kf.all_reduce(torch.ones(2, 4)).eq(3).all()
     for early in (0, 1):
@@ -255,6 +258,7 @@ def calls_a_leaver(rank):
 @pytest.mark.slow
 def test_a_script_that_ends_with_an_error_keeps_its_status_and_does_not_linger(tmp_path):
     hows = {"exit": 3, "finally": 4, "backend": 5, "child": 6, "raise": 7, "interrupt": 1}
+    hows["main"] = 8
     children, statuses = [], []
     for how, status in hows.items():
         (folder := tmp_path / how).mkdir()
@@ -266,6 +270,7 @@ def test_a_script_that_ends_with_an_error_keeps_its_status_and_does_not_linger(t
 def ends_with_an_error(rank, how, status):
     """Rank 1 makes no call, and stays until rank 0 has gone."""
     os.chdir(how)
+    exit_before_joining = sys.exit
     if how == "child":
         arguments = [rank, ".", status]
         child = multiprocessing.get_context("fork").Process(
@@ -277,16 +282,16 @@ def ends_with_an_error(rank, how, status):
     init(rank) if how == "backend" else kf.init()
     outlive_rank_0(rank)
     if rank == 1:
-        return
+        os._exit(0)  # Unloading torch would take longer than all the rest.
     if how == "backend":
         dist.barrier(async_op=True).get_future()
     else:
-        kf.barrier_async(timeout=0.1 if how == "raise" else None)
+        kf.barrier_async()
     if how == "interrupt":
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         return atexit.register(signal.alarm, 1)
-    if how in ("exit", "backend"):
-        sys.exit(status)
+    if how in ("exit", "backend", "main"):
+        exit_before_joining(status) if how == "main" else sys.exit(status)
     try:
         raise SystemExit(status)
     finally:

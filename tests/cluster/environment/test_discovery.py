@@ -46,7 +46,10 @@ SRUN = SBATCH | {
         ({}, (0, 1, None)),
         ({"RANK": "3", "WORLD_SIZE": "8", "KUNGFU_RENDEZVOUS": "unix://a"}, (3, 8, "unix://a")),
         (SBATCH, (0, 1, None)),
-        (SRUN | {"SLURM_STEP_ID": "4294967290"}, (0, 1, None)),
+        *[
+            (SRUN | {"SLURM_STEP_ID": step}, (0, 1, None))
+            for step in ("4294967290", "-4", "-5", "-6", "batch")
+        ],
         (SRUN, (4, 5, "unix://slurm-7.1")),
         (SRUN | {"PMI_RANK": "4", "PMI_SIZE": "5"}, (4, 5, "unix://slurm-7.1")),
         (SRUN | {"KUNGFU_RENDEZVOUS": "file:///shared"}, (4, 5, "file:///shared")),

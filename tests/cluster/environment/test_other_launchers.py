@@ -253,7 +253,7 @@ import subprocess, sys
 import kungfu as kf
 kf.init()
 child = subprocess.run([sys.executable, sys.argv[1]], capture_output=True, text=True)
-assert f"rank {kf.rank()} of job" in child.stderr and "claimed twice" in child.stderr, child
+assert f"started by rank {kf.rank()}, and is not a rank" in child.stderr, child
 exec(open(sys.argv[1]).read())
 """
     command = [*open_mpi(), "-n", 2, sys.executable, "-P", "-c", script, TRAIN[1]]
