@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-__all__ = ["CpuQuota", "cpu_quota", "memory_limit"]
+__all__ = ["cpu_quota", "memory_limit"]
 
 
 class CpuQuota(NamedTuple):

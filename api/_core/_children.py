@@ -34,7 +34,7 @@ class ParentWorld(NonMemberGroup):
             "it as a job of its own, start it with kungfu-run."
         )
 
-    _session = property(refuse_call)  # type: ignore[assignment]
+    _session = property(refuse_call)
 
 
 class LaunchedWorld(NonMemberGroup):
@@ -50,7 +50,7 @@ class LaunchedWorld(NonMemberGroup):
     def local_size(self) -> int:
         return self._job.local_size or self._join().local_size()
 
-    _session = property(lambda self: session_of(self._join()))  # type: ignore[assignment]
+    _session = property(lambda self: session_of(self._join()))
 
 
 def tell_children(world: Group | None) -> None:

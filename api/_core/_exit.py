@@ -58,7 +58,7 @@ def end_after_failure() -> None:
         from multiprocessing.util import Finalize
 
         # Such a child may join its own children before its threads.
-        Finalize(None, lambda: is_raising() and _start_watchdog(1), exitpriority=100)
+        Finalize(None, lambda: _start_watchdog(1) if is_raising() else None, exitpriority=100)
 
 
 def closing_timeout() -> float | None:
