@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
-.PHONY: demo test test-slow churn chaos fuzz races lint clean
+.PHONY: demo test test-slow churn chaos kubernetes fuzz races lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kungfu-run -q -np 4 $(BIN)/python examples/digits.py
@@ -19,6 +19,9 @@ churn: $(VENV)/.test
 
 chaos: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
+
+kubernetes: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m support.kubernetes
 
 fuzz: $(VENV)/.test $(VENV)/.fuzz
 	PYTHONPATH=tests $(BIN)/python -m support.fuzz $(ARGS)

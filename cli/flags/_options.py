@@ -150,6 +150,8 @@ class LaunchOptions:
         "-start-timeout).")
     leave_timeout: float = flag(60.0, "leave-timeout", "DURATION", parse_duration,
         "After SIGTERM, stop the workers that have not left by then (default 1m).")
+    once: bool = flag(False, "once", "", boolean,
+        "Exit with 0 only if the job has finished, and do not start one that has.")
     heartbeat_timeout: float = flag(0.0, "heartbeat-timeout", "DURATION", parse.at_least(1),
         "Go on without a launcher that is silent for this long (default 3s more than "
         "KUNGFU_LINK_TIMEOUT).")

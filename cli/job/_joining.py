@@ -163,7 +163,10 @@ class JobJoiner:
                 Offer(self._launcher, self._hosts, grow),
                 version=max(options.init_version, 0),
                 shared_settings=self._shared_settings(self._launcher),
+                once=options.once,
             )
+            if running.has_finished:
+                return running, running.serial
             if running.shared_settings["salt"] == self._launcher:
                 return running, 0
         self._check_settings(store, running)

@@ -57,6 +57,8 @@ async def run_job(supervisor: Supervisor) -> None:
             await hosts.start_listed()
         joiner = JobJoiner(spec, supervisor, hosts.offers())
         record_client = hosts.record_client = await joiner.join(stack)
+        if options.once and record_client.record.has_finished and not record_client.own_hosts:
+            return console.warn(f"the job {spec.job_id!r} has already finished (-once)")
         if configs is not None:
             configs.follow(stack, record_client)
         loop = _JobLoop(spec, supervisor, hosts, record_client)
@@ -176,6 +178,9 @@ class _JobLoop:
         record = self._record_client.record
         if record.outcome and record.outcome.status:
             raise LaunchError(record.outcome.reason, record.outcome.status)
+        if self._options.once and not record.has_finished:
+            # To a scheduler such as Kubernetes, one pod's success is the whole job's.
+            raise LaunchError("left before the job had finished (-once)", 128 + signal.SIGTERM)
         if self._is_fixed or (record.outcome is None and self._record_client.other_launchers):
             return
         all_left_on_signal = record.outcome and not record.members and not record.was_stopped

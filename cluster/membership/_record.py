@@ -233,6 +233,12 @@ class JobRecord:
         return self.endpoints == []
 
     @property
+    def has_finished(self) -> bool:
+        """Whether the job has ended well, and not because its last workers had to leave."""
+        is_whole = bool(self.policy.is_fixed or self.members or self.was_stopped)
+        return is_whole and self.outcome is not None and self.outcome.status == 0
+
+    @property
     def ready_joiners(self) -> list[WorkerEntry]:
         """The joiners whose whole request is ready, at the place in the script where the job is."""
         late = {

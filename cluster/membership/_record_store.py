@@ -69,15 +69,19 @@ class RecordStore:
         *,
         version: int = 0,
         shared_settings: Mapping[str, str] | None = None,
+        once: bool = False,
     ) -> JobRecord:
         """Returns the job that runs, unchanged, or else creates one with `size` workers to come.
 
         With size 0, a new job starts no worker until it is asked to. A record that a dead job left
-        is replaced, which takes up to its `heartbeat_timeout` to find out.
+        is replaced, which takes up to its `heartbeat_timeout` to find out. So is a finished job's,
+        but with `once` that is returned.
         """
         empty = JobRecord(os.urandom(6).hex(), policy, size, None, dict(shared_settings or {}))
         empty.version = version - 1
         while (record := self.if_live(raw := self.store.get(RECORD_KEY))) is None:
+            if once and raw is not None and (record := JobRecord.decode(raw)).has_finished:
+                break
             record = decide(empty, [offer], time.time())
             if self.store.compare_and_set(RECORD_KEY, raw, record.encode()):
                 break
