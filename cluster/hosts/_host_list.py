@@ -1,26 +1,37 @@
-"""Reads lists of hosts, from a flag or from a hostfile of KungFu, Open MPI or MPICH.
+"""Reads lists of hosts, from a flag or from the hostfile of a launcher or a batch scheduler.
 
-An entry is `name[:slots[:public]]`, where an IPv6 address goes in brackets. A hostfile's line is an
-entry, then any `key=value` settings. `#` starts a comment.
+An entry is `name[:slots[:public]]`, where an IPv6 address goes in brackets, and a name may have
+Slurm's ranges. A hostfile's line is an entry and then any `key=value` settings, or several entries.
+`#` starts a comment.
 """
 
 import ipaddress
 import os
 import re
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby, islice, product
 
 from kungfu.transport.text import decode_text, remove_invisible_marks
 
 MAX_SLOTS = 65535
+MAX_HOSTS = 65535
 MAX_HOSTFILE_BYTES = 4 << 20
+_MAX_ENTRIES = 1 << 17
+_TOO_MANY_HOSTS = f"over {MAX_HOSTS} hosts are listed. List only those that the job uses"
 
 # No leading dash: a host name or a user must never read as an option of ssh.
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]*")
 _PART = r"\[[^\]]*\]|[^:\[\]]*"
 _ENTRY = re.compile(rf"({_PART})(?::([^:]*)(?::({_PART}))?)?")
+# Brackets that open an entry hold an IPv6 address.
+_RANGES = re.compile(r"(?<=[\w.\]-])\[([0-9,-]+)\]")
+_WORD = re.compile(r"(?:\[[0-9,-]+\]|[^\s,])++")
 _ALIASES = {
+    "np": "slots",
+    "ncpus": "slots",
     "slot": "slots",
     "cpu": "slots",
     "count": "slots",
@@ -48,12 +59,13 @@ class Host:
 def parse_hosts(text: str) -> list[Host]:
     """Reads a list such as `node1:4,10.0.0.2:4,[::1]:2`. The slots of a repeated host add up."""
     hosts: dict[str, Host] = {}
-    for entry in re.sub(r"\s+:\s+|:\s+(?=\d+\s*(?:,|$))", ":", text).replace(",", " ").split():
+    text = re.sub(r" : |: (?=\d+ ?(?:,|$))", ":", " ".join(text.split()))
+    for entry in _WORD.findall(text):
         try:
-            host = _parse_entry(entry, default_slots=1)
+            for name in _expand_ranges(entry):
+                _add_host(hosts, _parse_entry(name, default_slots=1))
         except ValueError as error:
             raise ValueError(f"bad host {_shorten(entry)}: {error}") from None
-        _add_host(hosts, host)
     if not hosts:
         raise ValueError("the host list is empty. Write it like node1:4,node2:4")
     return list(hosts.values())
@@ -75,32 +87,80 @@ def parse_hostfile(data: bytes, path: str, slots: int = 1) -> list[Host]:
     """Reads a hostfile's bytes. A host whose line gives no number has `slots`."""
     if len(data) > MAX_HOSTFILE_BYTES:
         raise ValueError(
-            f"{path} is over {MAX_HOSTFILE_BYTES >> 20} MiB, too large to be a hostfile"
+            f"{path} is over {MAX_HOSTFILE_BYTES >> 20} MiB, too large to be a hostfile. "
+            "Give each host one line, like: node1 slots=4"
         )
     hosts: dict[str, Host] = {}
-    for number, line in enumerate(re.split(r"\r*\n|\r", decode_text(data)), start=1):
+    entries, number = 0, 1
+    # Some schedulers repeat a host's line for each core.
+    for line, run in groupby(re.split(r"(?<!\r)\r*\n|\r", decode_text(data))):
+        repeats = len(list(run))
         try:
-            for host in _parse_line(line, slots):
-                _add_host(hosts, host)
+            for host in _parse_line(line, slots) if line.strip() else ():
+                _add_host(hosts, replace(host, slots=host.slots * repeats))
+                if (entries := entries + 1) > _MAX_ENTRIES:
+                    raise ValueError(
+                        f"the file has over {_MAX_ENTRIES} entries. "
+                        "Give each host one line, like: node1 slots=4"
+                    )
         except ValueError as error:
             raise ValueError(f"{path}, line {number} ({_shorten(line.strip())}): {error}") from None
+        number += repeats
     return list(hosts.values())
 
 
-def _parse_line(line: str, default_slots: int) -> list[Host]:
+def _parse_line(line: str, default_slots: int) -> Iterator[Host]:
     if "\0" in line:
         raise ValueError("it holds zero bytes. Save the file as UTF-8")
     line = unicodedata.normalize("NFKC", line).partition("#")[0]
     line = " ".join(remove_invisible_marks(line).split())
     line = re.sub(r" ?= ?", "=", line)
     line = re.sub(r"(?<!:) ?: ?(?=\d)", ":", line)
-    words = line.replace(",", " ").split()
-    if not words:
-        return []
-    if "," in line and not any("=" in word or word.isdigit() for word in words):
-        entries = filter(None, map(str.strip, line.split(",")))
-        return [_parse_entry(entry, default_slots) for entry in entries]
-    host, settings = _parse_entry(words[0], default_slots=0), _parse_settings(words[1:])
+    for entry, *settings in _split_hosts(line):
+        for name in _expand_ranges(entry):
+            yield _parse_host(name, _parse_settings(settings), default_slots)
+
+
+def _split_hosts(line: str) -> list[list[str]]:
+    """The words of each host on a line."""
+    words = _WORD.findall(line)
+    if "=" in line:
+        return [words]
+    is_count = [word.isdigit() for word in words]
+    if is_count[:3] == [False, True, False]:
+        # Grid Engine: host, slots, queue and binding.
+        if "@" in words[2] or words[3:] in (["UNDEFINED"], ["<NULL>"]):
+            return [words[:2]]
+    if is_count == [False, True] * (len(words) // 2):  # LSF's counts.
+        return [words[start : start + 2] for start in range(0, len(words), 2)]
+    # An address and then its name is a line of /etc/hosts, and not two hosts.
+    is_address = [_is_ipv6(word) or not word.strip("0123456789.") for word in words[:2]]
+    if any(is_count) or (is_address == [True, False] and "," not in line):
+        return [words]
+    return [[word] for word in words]
+
+
+def _expand_ranges(entry: str) -> Iterator[str]:
+    """The entries that one such as `gpu[01-03,7]:4` stands for."""
+    choices = [[part] for part in _RANGES.split(entry, maxsplit=8)]
+    count = 1
+    for index in range(1, len(choices), 2):
+        choices[index] = list(islice(_numbers(choices[index][0]), MAX_HOSTS + 1))
+        if (count := count * len(choices[index])) > MAX_HOSTS:
+            raise ValueError(_TOO_MANY_HOSTS)
+    return map("".join, product(*choices))
+
+
+def _numbers(spans: str) -> Iterator[str]:
+    for span in spans.split(","):
+        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", span)
+        if match is None or int(match[1]) > int(last := match[2] or match[1]):
+            raise ValueError(f"{_shorten(span)} is not a range. Write it like node[01-04,7]")
+        yield from (str(n).zfill(len(match[1])) for n in range(int(match[1]), int(last) + 1))
+
+
+def _parse_host(entry: str, settings: dict[str, str], default_slots: int) -> Host:
+    host = _parse_entry(entry, default_slots=0)
     slots = _parse_number("slots", settings["slots"]) if "slots" in settings else host.slots
     if host.slots not in (0, slots):
         raise ValueError(f"it gives both {host.slots} and {slots} slots. Keep one")
@@ -116,7 +176,7 @@ def _parse_line(line: str, default_slots: int) -> list[Host]:
         host = replace(host, user=_parse_user(settings["user"]))
     if "port" in settings:
         host = replace(host, ssh_port=_parse_number("port", settings["port"]))
-    return [host]
+    return host
 
 
 def _parse_settings(words: list[str]) -> dict[str, str]:
@@ -203,6 +263,8 @@ def _add_host(hosts: dict[str, Host], host: Host) -> None:
                 raise ValueError(f"{host.name} is listed with the {what} {old} and with {new}")
             host = replace(host, **{field: old or new})
         host = replace(host, slots=earlier.slots + host.slots)
+    elif len(hosts) == MAX_HOSTS:
+        raise ValueError(_TOO_MANY_HOSTS)
     hosts[host.name] = host
 
 
@@ -211,6 +273,8 @@ def _shorten(text: str) -> str:
 
 
 def _is_ipv6(text: str) -> bool:
+    if text.count(":") < 2:
+        return False
     try:
         ipaddress.IPv6Address(text)
     except ValueError:

@@ -35,6 +35,12 @@ def read(tmp_path):
         "node1 slots=2 max-slots=8\nnode2 max_slots=3\n",
         "node1 cpu=2\nnode2 slots='3'\n",
         "node1:2 binding=user:0,1\nnode2:3\n",
+        "node1 node1 node2 node2 node2 \n",  # LSB_HOSTS
+        "node1 2 node2 3\n",  # LSB_MCPU_HOSTS
+        "node1 2 all.q@node1 UNDEFINED\nnode2 2 a.q@node2 0,0:0,1\nnode2 1 b.q <NULL>\n",
+        "node1 np=2\nnode2 np=3\n",  # Torque
+        "node[1-2]:2\nnode[2]\n",  # Slurm
+        "node[1,2] slots=2\nnode2\n",
     ],
 )
 def test_spellings_of_the_same_hosts(read, content):
@@ -50,6 +56,11 @@ def test_other_encodings_are_refused_with_the_fix(read, encoding):
 def test_the_digits_of_an_ipv6_address_are_no_count_of_slots(read):
     hosts = read("2001:470::a slots=4\n2001:470::b max_slots=3\n")
     assert hosts == [Host("2001:470::a", 4), Host("2001:470::b", 3)]
+
+
+def test_ranges_keep_their_zeros(read):
+    names = ["gpu08", "gpu09", "gpu10", "gpu7", "r1n1", "r2n1", "::1"]
+    assert [host.name for host in read("gpu[08-10,7],r[1-2]n1,[::1]")] == names
 
 
 def test_addresses_and_logins(read):
@@ -81,6 +92,11 @@ def test_addresses_and_logins(read):
         ("node2:1 slots=3", "both 1 and 3 slots"),
         ("node2 slots=4 max_slots=2", "more than max_slots=2"),
         ("10.0.0.2 node2", "unexpected 'node2'"),
+        ("node2 slots 4", "unexpected 'slots'"),
+        ("node2 2 node3", "unexpected 'node3'"),
+        ("node[3-2]", "'3-2' is not a range"),
+        ("node[1-999999999]", "over 65535 hosts"),
+        ("a[1-999]b[1-999]", "over 65535 hosts"),
         ("slots=2", "not a host name"),
         ("4", "not an IPv4 address"),
     ],
@@ -99,5 +115,7 @@ def test_files_that_are_no_hostfile(read, tmp_path):
         read(bytes(range(1, 256)))
     with pytest.raises(ValueError, match="No such file"):
         read_hostfile(tmp_path / "missing")
+    with pytest.raises(ValueError, match="line 100001"):
+        read("node1\n" * 100_000 + "?")
     with pytest.raises(ValueError, match="too large"):
         read_hostfile("/dev/zero")
