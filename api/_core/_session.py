@@ -124,6 +124,8 @@ class Session:
         waits_for_calls = self.has_joined and not abort
         for_calls = self.core.engine.timeout if waits_for_calls else 0
         try:
+            if self.has_joined and not self._has_reported:
+                self._report_late()
             self.thread.run(asyncio.sleep(0), at_most=limit)
             closing = self._close(_ABORT_SECONDS if abort else closing_timeout())
             self.thread.run(closing, at_most=limit + for_calls)
@@ -161,6 +163,11 @@ class Session:
         self._rendezvous.abandon_after_fork()
         if self.has_joined:
             self.core.abandon_after_fork()
+
+    def _report_late(self) -> None:
+        """Has the launcher blame the ranks that calls timed out on, should this one now fail."""
+        if late := self.core.timed_out_addresses() - {self._router.address}:
+            self._rendezvous.report_lost([self.addresses.index(address) for address in late])
 
     def _exchange(self) -> list[str]:
         try:

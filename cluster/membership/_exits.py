@@ -26,11 +26,13 @@ def blame(
     exits: Mapping[int, int],
     lost: Mapping[int, Collection[int]],
     hosts: Sequence[str],
+    states: Mapping[int, str] | None = None,
 ) -> Outcome:
     """Follows who lost whom from the first rank seen to fail, which is often only a victim.
 
     `exits` holds only the ranks that ended by themselves. What the others report may be the
-    result of stopping the job, so it does not count. `hosts[rank]` is that rank's host.
+    result of stopping the job, so it does not count. `hosts[rank]` is that rank's host, and
+    `states` says what is known of ranks that still run, such as "stopped by a signal".
     """
     trail = [first_failed]
     for rank in trail:
@@ -45,6 +47,7 @@ def blame(
         if culprit != first_failed:
             message += f", and rank {first_failed} failed because of that"
         return Outcome(shell_status(exits[culprit]), message)
-    what = "exited with status 0 while others needed it" if culprit in exits else "was lost"
+    state = (states or {}).get(culprit, "lost")
+    what = "exited with status 0 while others needed it" if culprit in exits else f"was {state}"
     victim = f"rank {first_failed} {describe_status(exits[first_failed])}"
     return Outcome(shell_status(exits[first_failed]), f"{name} {what}, so {victim}")
