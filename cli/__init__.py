@@ -1,1 +1,6 @@
 """`kungfu-run` and its kin: a file for each command, and a folder for each part that they share."""
+
+from kungfu.cli._errors import CommandLineError as CommandLineError
+from kungfu.cli._errors import HelpRequested as HelpRequested
+from kungfu.cli._errors import LaunchError as LaunchError
+from kungfu.cli._errors import VersionRequested as VersionRequested

@@ -67,6 +67,8 @@ class LaunchCommand(NamedTuple):
             if is_given and not options.is_elastic:
                 name = flag.names.split()[0]
                 raise CommandLineError(f"-{name} is for elastic jobs. Add -min-np, -max-np or -w")
+        if not options.is_elastic and (options.input_rank or 0) >= options.size:
+            raise CommandLineError(f"-stdin needs a rank below -np, which is {options.size}")
         return supervise(self.body, options)
 
     def _help(self) -> str:

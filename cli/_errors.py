@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
+from kungfu.cli.agent import explain_limit
 from kungfu.native import KungFuError
 
 
@@ -27,6 +28,10 @@ class HelpRequested(Exception):
     """The command line has -h."""
 
 
+class VersionRequested(Exception):
+    """The command line has -version."""
+
+
 def run_command(
     name: str,
     run: Callable[[Sequence[str]], int | None],
@@ -40,11 +45,21 @@ def run_command(
     except HelpRequested:
         say(describe())
         return 0
+    except VersionRequested:
+        from importlib.metadata import version
+
+        say(version("kungfu-collective"))
+        return 0
     except (LaunchError, KungFuError) as error:
         hint = f"\n{name} -h explains the {topic}." * isinstance(error, CommandLineError)
         say(f"{name}: {error}{hint}", descriptor=2)
         return error.status if isinstance(error, LaunchError) else 1
     except (KeyboardInterrupt, BrokenPipeError):
+        return 1
+    except Exception as error:
+        if not (limit := explain_limit(error)):
+            raise
+        say(f"{name}: {limit}", descriptor=2)
         return 1
 
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 import os
+import resource
 import signal
 import threading
 import time
@@ -12,6 +14,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kungfu.cli._errors import CommandLineError, LaunchError
+from kungfu.cli.agent import explain_limit
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import HostAgent, WorkerProcess
 from kungfu.cli.output import Console
@@ -22,16 +25,21 @@ from kungfu.transport.threads import complete_on_thread
 T = TypeVar("T")
 
 _NOTICE_AFTER = 10.0
+_GRACE_NOTICE_AFTER = 2.0
 # By default, sshd drops logins beyond ten unfinished ones. That limit counts when all hosts are
 # behind one gateway.
 _LOGINS_AT_ONCE = 10
 _SSH_ADVICE = "Check that it is up, and that ssh logs in to it without a prompt."
-# An agent needs at most 3.5 s to get to SIGKILL, and waits 5 s more for that to work.
-_STOP_TIMEOUT = 9.0
+# Beyond the grace period, an agent lingers for 0.5 s, and waits 5 s for SIGKILL to work.
+_KILL_TIMEOUT = 6.0
 # After an interrupt, output that nobody takes for this long is dropped.
 _OUTPUT_TIMEOUT = 1.0
-# A second Ctrl-C kills at once. One this soon is only the first, passed on by a wrapper.
+# A second signal kills at once. One this soon is only the first, passed on by a wrapper.
 _SAME_INTERRUPT = 0.1
+_THREADS = 8
+_WORKING_MEMORY = 32 << 20
+
+PREEMPTED = "the launcher was stopped by SIGTERM"
 
 
 def supervise(body: Callable[["Supervisor"], Awaitable[None]], options: LaunchOptions) -> int:
@@ -40,7 +48,26 @@ def supervise(body: Callable[["Supervisor"], Awaitable[None]], options: LaunchOp
     async def run() -> int:
         return await Supervisor(options).run(body)
 
+    _check_address_space()
+    # Each host and each rank takes descriptors here, and a thousand is a common soft limit.
+    with contextlib.suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return asyncio.run(run())
+
+
+def _check_address_space() -> None:
+    """Running out of it later would show as any error of any library."""
+    limit, stack = (resource.getrlimit(r)[0] for r in (resource.RLIMIT_AS, resource.RLIMIT_STACK))
+    if limit == resource.RLIM_INFINITY:
+        return
+    with open("/proc/self/statm") as file:
+        used = int(file.read().split()[0]) * resource.getpagesize()
+    needed = used + _THREADS * max(stack, 2 << 20) + _WORKING_MEMORY
+    if limit < needed:
+        raise LaunchError(
+            f"ulimit -v is {limit >> 10}, and the launcher alone needs {needed >> 10}. Raise it"
+        )
 
 
 class Supervisor:
@@ -56,11 +83,14 @@ class Supervisor:
         self.on_sigterm: Callable[[], None] | None = None
         """While this is set, SIGTERM does not stop the job."""
         self.aborted: LaunchError | None = None
+        self.is_preempted = False
+        """Whether a SIGTERM from outside ends the job, so that workers get time to save."""
         self.changed = asyncio.Event()
         """The next `notify` sets it, and puts another in its place."""
         self._loop = asyncio.get_running_loop()
         self._paused = False
         self._interrupted_at: float | None = None
+        self._signalled_at = math.inf
         self._broken_writers: set[int] = set()
         self._suspending: asyncio.Task[None] | None = None
 
@@ -92,10 +122,15 @@ class Supervisor:
         self.changed = asyncio.Event()
 
     async def wait(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while not condition():
-                    await self.changed.wait()
+        """Returns whether `condition` came true. Time spent suspended hardly counts."""
+        left = math.inf if timeout is None else timeout
+        while left > 0 and not condition():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if timeout is None else min(left, 1.0)):
+                    while not condition():
+                        await self.changed.wait()
+                    return True
+            left -= 1.0
         return bool(condition())
 
     async def wait_unless_aborted(
@@ -141,7 +176,8 @@ class Supervisor:
 
         def check(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()):
-                self.abort("".join(traceback.format_exception(error)).strip())
+                trace = "".join(traceback.format_exception(error)).strip()
+                self.abort(explain_limit(error) or trace)
 
         task = asyncio.create_task(work)
         task.add_done_callback(check)
@@ -176,11 +212,13 @@ class Supervisor:
 
     def begin_stopping(self) -> None:
         for agent in self.agents:
-            agent.stop()
+            agent.stop(is_preempted=self.is_preempted)
 
     async def stop(self) -> None:
         self.begin_stopping()
-        await self.wait(self._all_closed, _STOP_TIMEOUT)
+        if not await self.wait(self._all_closed, self.options.grace_period() + _KILL_TIMEOUT):
+            longest = self.options.grace_period(is_preempted=self.is_preempted)
+            await self.wait(self._all_closed, longest - self.options.grace_period())
         for agent in self.agents:
             agent.abandon()
         await self.wait(self._all_closed, 1.0)
@@ -198,6 +236,8 @@ class Supervisor:
     def _on_agent(self, agent: HostAgent) -> None:
         self.exited += agent.exited
         agent.exited.clear()
+        if agent.is_preempted and agent.is_essential:
+            self.is_preempted = True
         if agent.failure and agent.is_essential:
             self.abort(str(agent.failure), agent.failure.status)
         self.notify()
@@ -226,13 +266,23 @@ class Supervisor:
                 signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
     def _on_stop_signal(self, number: signal.Signals) -> None:
-        if number == signal.SIGTERM and self.on_sigterm is not None:
-            return self.on_sigterm()
-        again = time.monotonic() > (self._interrupted_at or float("inf")) + _SAME_INTERRUPT
-        if again and number == signal.SIGINT:
+        is_second = time.monotonic() > self._signalled_at + _SAME_INTERRUPT
+        self._signalled_at = min(self._signalled_at, time.monotonic())
+        if is_second and number != signal.SIGHUP:  # systemd may send that right after SIGTERM.
             for agent in self.agents:
                 agent.stop(at_once=True)
+        elif number == signal.SIGTERM and self.on_sigterm is not None:
+            return self.on_sigterm()
+        elif number == signal.SIGTERM:
+            self.is_preempted = True
+            self.begin_stopping()
+            self._loop.call_later(_GRACE_NOTICE_AFTER, self._say_if_waiting_for_workers)
         self._interrupt(f"the launcher was stopped by {number.name}")
+
+    def _say_if_waiting_for_workers(self) -> None:
+        if not self._all_closed():
+            grace = self.options.grace_period(is_preempted=True)
+            self.console.info(f"workers have {grace:g}s to end. Another signal kills them at once")
 
     def _interrupt(self, reason: str) -> None:
         self._interrupted_at = self._interrupted_at or time.monotonic()

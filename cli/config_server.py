@@ -84,7 +84,8 @@ async def _serve(secret: bytes, ttl: float = 0, **options: Any) -> None:
     say(f"Serving {server.url}")
     _report(server.config)
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(stopped.wait(), ttl or None)
+        async with asyncio.timeout(ttl or None):
+            await stopped.wait()
     await server.close()
 
 

@@ -50,7 +50,7 @@ def with_one_odd_value(value):
                 yield copy
 
 
-@pytest.mark.parametrize("name", [*fuzz_formats.TARGETS, *CONNECTING])
+@pytest.mark.parametrize("name", [*fuzz_formats.TARGETS, *CONNECTING, "status", "announcement"])
 def test_well_formed_documents_with_odd_values(name):
     feed, seeds = TARGETS[name]
     inputs = []

@@ -11,6 +11,7 @@ from typing import Any
 GREETING = b"\0kungfu-agent\0"
 
 _LENGTHS = struct.Struct("<II")
+_OPENING = b'{"kind": "'
 
 
 def to_wire(text: str) -> str:
@@ -34,15 +35,23 @@ class FrameDecoder:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[dict[str, Any]]:
-        """Returns the messages that `data` completes, each with its raw bytes under "data"."""
+        """Returns the messages that `data` completes, each with its raw bytes under "data".
+
+        Raises `ValueError` at anything else, without waiting for the lengths that it seems to give.
+        """
         self._buffer += data
         messages = []
         while len(self._buffer) >= _LENGTHS.size:
+            if not _OPENING.startswith(self._buffer[_LENGTHS.size : _LENGTHS.size + len(_OPENING)]):
+                raise ValueError(f"{bytes(self._buffer[:60])!r} is no message")
             header_size, data_size = _LENGTHS.unpack_from(self._buffer)
             middle = _LENGTHS.size + header_size
             if len(self._buffer) < middle + data_size:
                 break
-            message = json.loads(self._buffer[_LENGTHS.size : middle])
+            try:
+                message = json.loads(self._buffer[_LENGTHS.size : middle].decode())
+            except RecursionError:
+                raise ValueError("a message is nested too deeply") from None
             message["data"] = bytes(self._buffer[middle : middle + data_size])
             del self._buffer[: middle + data_size]
             messages.append(message)

@@ -7,6 +7,7 @@ import errno
 import fcntl
 import ipaddress
 import os
+import re
 import shutil
 import socket
 from typing import Any
@@ -14,6 +15,13 @@ from typing import Any
 from kungfu.native.cgroups import cpu_quota
 
 _SIOCGIFADDR = 0x8915
+
+# Variables that change what a training script loads or does, and that a login under ssh lacks.
+WELL_KNOWN_VARIABLES = re.compile(
+    r"LD_(LIBRARY_PATH|PRELOAD)|CUDA_(HOME|PATH)|PYTHON(HOME|HASHSEED|USERBASE)|XDG_CACHE_HOME"
+    r"|HF_(HOME|TOKEN|ENDPOINT|\w+_(CACHE|OFFLINE))|XLA_FLAGS|TF_(CPP|FORCE|USE|ENABLE|XLA)_\w+"
+    r"|(NCCL|GLOO|TORCH|PYTORCH|CUBLAS|TRANSFORMERS|KERAS|JAX|WANDB|MLFLOW|MKL|OPENBLAS)_\w+"
+)
 
 
 def original_environment() -> dict[str, str]:
@@ -43,7 +51,11 @@ def describe_host(environment: dict[str, str]) -> dict[str, Any]:
     names = ("PATH", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "SSH_CONNECTION")
     return {
         "interfaces": interface_addresses(),
-        "environment": {name: environment[name] for name in names if name in environment},
+        "environment": {
+            name: value
+            for name, value in environment.items()
+            if name in names or WELL_KNOWN_VARIABLES.fullmatch(name)
+        },
         "cpus": sorted(os.sched_getaffinity(0), key=_place_of_cpu),
         "cpu_quota": quota.cpus if (quota := cpu_quota()) else None,
     }

@@ -4,18 +4,21 @@ The same agent runs on this machine and behind ssh. Its rules:
 - When its input ends, for whatever reason, it ends every descendant and exits.
 - It never blocks on the launcher. Workers wait instead, when their output is not taken.
 - What a worker wrote is sent before the news that it ended.
+- Its clock stands still while it is suspended, so no wait runs out during that.
 """
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import resource
 import selectors
 import signal
 import socket
 import subprocess
+import sys
 import time
 from typing import Any
 
@@ -28,12 +31,20 @@ from kungfu.cli.agent._host import (
     enter_directory,
     original_environment,
 )
+from kungfu.cli.agent._input import WorkerInput
 from kungfu.cli.agent._journals import WorkerJournals
-from kungfu.cli.agent._processes import KILL_TIMEOUT, fork_guard, reap, signal_descendants
+from kungfu.cli.agent._limits import explain_limit
+from kungfu.cli.agent._processes import (
+    KILL_TIMEOUT,
+    fork_guard,
+    frozen_processes,
+    reap,
+    signal_descendants,
+)
 from kungfu.cli.agent._relay import StoreRelay
 from kungfu.native.system_calls import die_with_parent
 
-STOP_GRACE = 3.0  # From SIGTERM to SIGKILL.
+_TICK = 0.5  # The longest sleep. Any more time between two turns was a suspension.
 _LINGER = 0.5  # For what outlives a finished worker and is about to end by itself, such as `tee`.
 _MAX_UNSENT = 1 << 20
 _F_GETPIPE_SZ = 1032
@@ -56,11 +67,14 @@ class Agent:
         self._paused = False
         self._reports_sigterm = False
         self._link_timeout = _NEVER
-        self._last_heard = time.monotonic()
+        self._now = self._last_heard = 0.0
+        self._grace = self._preemption_grace = 0.0  # From SIGTERM to SIGKILL.
+        self._stopped_at = _NEVER
         self._terminate_at = _NEVER
         self._kill_at = _NEVER
         self._reservation: socket.socket | None = None
         self._relay: StoreRelay | None = None
+        self._input: WorkerInput | None = None
         self._journals = WorkerJournals(self._send)
         # Each worker costs three descriptors here, but gets the limit that the user set.
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -72,9 +86,10 @@ class Agent:
         os.set_blocking(1, False)
         self._control.register(0, selectors.EVENT_READ, self._read_commands)
         self._send("hello", **describe_host(self._environment))
+        turned = time.monotonic()
         while True:
             remain = self._report_exits()
-            now = time.monotonic()
+            now = self._now
             if now > self._last_heard + self._link_timeout:
                 self._stop()
             if self._kill_at != _NEVER and (not remain or now > self._kill_at + KILL_TIMEOUT):
@@ -93,7 +108,10 @@ class Agent:
             self._watch(self._outputs.fileno(), selectors.EVENT_READ, wanted, self._read_outputs)
             idle = self._kill_at == _NEVER and not self._session_signals
             idle = idle and not self._journals.has_timeline
-            for key, events in self._control.select(1.0 if idle else 0.05):
+            ready = self._control.select(_TICK if idle else 0.05)
+            before, turned = turned, time.monotonic()
+            self._now += min(turned - before, _TICK + 0.1)
+            for key, events in ready:
                 key.data(events)
         for key in list(self._outputs.get_map().values()):
             self._read_output(*key.data)
@@ -113,7 +131,7 @@ class Agent:
             if self._reports_sigterm and numbers == {signal.SIGTERM}:
                 self._send("sigterm")
             elif numbers:
-                self._stop()
+                self._stop(is_preempted=signal.SIGTERM in numbers)
 
         self._control.register(wakeups, selectors.EVENT_READ, on_wakeup)
         for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -148,11 +166,12 @@ class Agent:
         if not data:
             self._control.unregister(0)
             self._stop()
-        self._last_heard = time.monotonic()
+        self._last_heard = self._now
         for command in self._decoder.feed(data):
             getattr(self, "_on_" + command["kind"])(command)
 
     def _on_prepare(self, command: dict[str, Any]) -> None:
+        self._grace, self._preemption_grace = command["graces"]
         address, free_port = None, 0
         try:
             if command["directory"] is not None:
@@ -185,15 +204,17 @@ class Agent:
             process = subprocess.Popen(
                 [from_wire(word) for word in command["arguments"]],
                 env={**self._environment, **added},
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE if command["has_input"] else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
                 preexec_fn=set_up,
             )
         except (OSError, subprocess.SubprocessError) as error:
-            reason = os.fsencode(f"cannot start the program: {error}\n")
-            self._send("output", reason, worker=worker, stream="stderr")
+            limit = explain_limit(error)
+            self._send(
+                "not_started", worker=worker, reason=limit or str(error), is_limit=bool(limit)
+            )
             self._journals.close(worker)
             return self._send("exit", worker=worker, status=126)
         self._send("started", worker=worker, pid=process.pid)
@@ -204,6 +225,19 @@ class Agent:
             assert pipe is not None
             os.set_blocking(pipe.fileno(), False)
             self._outputs.register(pipe, selectors.EVENT_READ, (worker, stream, pipe))
+        if process.stdin is not None:
+            if self._input is not None:
+                self._input.close()
+            ask = functools.partial(self._send, "wants_input", worker=worker)
+            self._input = WorkerInput(process.stdin, self._control, ask)
+
+    def _on_input(self, command: dict[str, Any]) -> None:
+        if self._input is not None:
+            self._input.deliver(command["data"])
+
+    def _on_find_frozen(self, command: dict[str, Any]) -> None:
+        sessions = {pid: worker for pid, (worker, _) in self._workers.items()}
+        self._send("frozen", processes=frozen_processes(sessions))
 
     def _on_read_journals(self, command: dict[str, Any]) -> None:
         self._journals.report_all()
@@ -217,10 +251,10 @@ class Agent:
     def _on_stop_worker(self, command: dict[str, Any]) -> None:
         """Ends one worker and what it started, or what it left behind."""
         worker = command["worker"]
-        start = time.monotonic() + (0 if self._sessions.get(worker) in self._workers else _LINGER)
+        start = self._now + (0 if self._sessions.get(worker) in self._workers else _LINGER)
         self._session_signals += [
             (start, worker, (signal.SIGTERM, signal.SIGCONT)),
-            (start + STOP_GRACE, worker, (signal.SIGKILL,)),
+            (start + self._grace, worker, (signal.SIGKILL,)),
         ]
 
     def _signal_sessions(self, now: float) -> None:
@@ -254,16 +288,19 @@ class Agent:
         self._relay.deliver(command["number"], command["data"])
 
     def _on_stop(self, command: dict[str, Any]) -> None:
-        self._stop()
+        self._stop(command["is_preempted"])
         if command["at_once"]:
-            self._kill_at = time.monotonic()
+            self._kill_at, self._preemption_grace = self._now, self._now - self._stopped_at
 
-    def _stop(self) -> None:
+    def _stop(self, is_preempted: bool = False) -> None:
         if self._kill_at == _NEVER:
             self._report_exits()
-            self._send("stopping")
-            self._terminate_at = time.monotonic() + (0 if self._workers else _LINGER)
-            self._kill_at = self._terminate_at + STOP_GRACE
+            self._send("stopping", is_preempted=is_preempted)
+            self._stopped_at = self._terminate_at = self._now + (0 if self._workers else _LINGER)
+            self._kill_at = self._stopped_at + self._grace
+        # A scheduler signals every process, and we may first hear of a worker that died of it.
+        if is_preempted:
+            self._kill_at = self._stopped_at + self._preemption_grace
 
     def _report_exits(self) -> bool:
         """Reports the workers that have ended. Returns whether any descendant remains."""
@@ -295,6 +332,11 @@ class Agent:
 
 
 def main() -> None:
-    fork_guard()
-    Agent().run()
+    try:
+        fork_guard()
+        Agent().run()
+    except (OSError, MemoryError) as error:
+        if limit := explain_limit(error):
+            sys.exit(limit)
+        raise
     os._exit(0)

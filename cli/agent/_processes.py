@@ -6,24 +6,46 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Iterator, Mapping
 
 from kungfu.native.system_calls import adopt_orphans
 
 # A process stuck in a driver or on a dead file server can outlast SIGKILL for ever.
 KILL_TIMEOUT = 5.0
+# The states of /proc/PID/stat in which a process does nothing until something else lets it.
+_FROZEN_STATES = {
+    b"T": "stopped by a signal",
+    b"t": "stopped by a debugger",
+    b"D": "stuck in the kernel, as on a file server or a driver",
+}
+
+
+def _all_processes() -> Iterator[tuple[int, list[bytes]]]:
+    """Each id, with the fields of its stat after the name: state, parent, group, session..."""
+    for entry in os.listdir("/proc"):
+        if entry.isdigit():
+            with contextlib.suppress(OSError), open(f"/proc/{entry}/stat", "rb") as file:
+                if fields := file.read().rpartition(b")")[2].split():
+                    yield int(entry), fields
+
+
+def frozen_processes(sessions: Mapping[int, int]) -> list[tuple[int, int, str, int]]:
+    """The worker, id, state and CPU ticks of each frozen process, given workers by session."""
+    return [
+        (sessions[int(stat[3])], pid, _FROZEN_STATES[stat[0]], int(stat[11]) + int(stat[12]))
+        for pid, stat in _all_processes()
+        if stat[0] in _FROZEN_STATES and int(stat[3]) in sessions
+    ]
 
 
 def descendants(session: int | None = None) -> list[int]:
     """Our descendants, or only those in one worker's session and their own descendants."""
     children: dict[int, list[int]] = {}
     members = set()
-    for entry in os.listdir("/proc"):
-        if entry.isdigit():
-            with contextlib.suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as f:
-                fields = f.read().rpartition(b")")[2].split()
-                children.setdefault(int(fields[1]), []).append(int(entry))
-                if int(fields[3]) == session:
-                    members.add(int(entry))
+    for pid, stat in _all_processes():
+        children.setdefault(int(stat[1]), []).append(pid)
+        if int(stat[3]) == session:
+            members.add(pid)
     found = children.pop(os.getpid(), [])
     for pid in found:
         if pid in members:

@@ -7,11 +7,14 @@ reach: it may be a laptop behind NAT.
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import itertools
 import selectors
 import socket
 from collections.abc import Callable
+
+from kungfu.cli.agent._limits import explain_limit
 
 # The store's handshake takes two answers. Until then, a connection may be a stranger's.
 _HANDSHAKE_ANSWERS = 2
@@ -52,8 +55,15 @@ class StoreRelay:
             self._serve(number, selectors.EVENT_WRITE)
 
     def _accept(self, events: int) -> None:
-        with contextlib.suppress(OSError):
+        try:
             connection, _ = self._listener.accept()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self._selector.unregister(self._listener)
+                self._listener.close()  # Stopping the workers takes a descriptor.
+                self._send("not_ready", reason=explain_limit(error), status=1)
+            return
+        with contextlib.suppress(OSError):
             connection.setblocking(False)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             number = next(self._numbers)

@@ -5,12 +5,12 @@ import importlib.util
 import marshal
 from importlib.machinery import SourceFileLoader
 
+_PARTS = "frames", "host", "input", "journals", "limits", "processes", "relay", "main"
 _AGENT_MODULES = (
     "kungfu.native.system_calls",
     "kungfu.native.cgroups",
     "kungfu.native.journal_file",
-    *(f"kungfu.cli.agent._{part}" for part in ("frames", "host", "journals", "processes", "relay")),
-    "kungfu.cli.agent._main",
+    *(f"kungfu.cli.agent._{part}" for part in _PARTS),
 )
 
 # Reads the agent's source from stdin, so that a host needs no copy of it and no version differs.

@@ -1,7 +1,6 @@
 """The launch commands' flags: their parser, and the options that they set."""
 
 from kungfu.cli.flags._options import ELASTIC_ONLY as ELASTIC_ONLY
-from kungfu.cli.flags._options import REFUSED as REFUSED
 from kungfu.cli.flags._options import SECTIONS as SECTIONS
 from kungfu.cli.flags._options import VARIABLES as VARIABLES
 from kungfu.cli.flags._options import LaunchOptions as LaunchOptions
@@ -12,6 +11,7 @@ from kungfu.cli.flags._parser import parse_flags as parse_flags
 from kungfu.cli.flags._parser import some_text as some_text
 from kungfu.cli.flags._parser import suggest as suggest
 from kungfu.cli.flags._parser import whole_number as whole_number
+from kungfu.cli.flags._refused import REFUSED as REFUSED
 from kungfu.cli.flags._values import LOG_LEVELS as LOG_LEVELS
 from kungfu.cli.flags._values import existing_file as existing_file
 from kungfu.cli.flags._values import job_name as job_name

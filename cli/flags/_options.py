@@ -11,6 +11,7 @@ from kungfu.cli.flags import _values as parse
 from kungfu.cli.flags._parser import Flag, boolean, some_text, whole_number
 from kungfu.cluster.environment import MAX_JOB_SIZE, parse_duration
 from kungfu.cluster.hosts import Host, parse_hosts, read_hostfile
+from kungfu.cluster.membership import MAX_ELASTIC_WORKERS
 from kungfu.cluster.stores import RECONNECT_SECONDS
 
 # Help shows the flags in the order of their options. These open a section.
@@ -20,12 +21,14 @@ _HEADINGS = {
     "user": "Reaching other hosts",
     "exports": "What workers get",
     "timeout": "Time",
-    "auto_recover": "Restarting",
+    "max_restarts": "Restarting",
     "min_size": "Elastic jobs",
     "watch": "Elastic jobs that follow a config",
     "echo": "Output",
     "verbose": "For horovodrun's command lines",
 }
+_NEVER = 1e9  # Seconds.
+_elastic_size = whole_number(1, MAX_ELASTIC_WORKERS)
 
 
 def flag(default: object, *parts: Any, repeats: bool = False) -> Any:
@@ -49,7 +52,8 @@ class LaunchOptions:
         "connects to PUBLIC (default HOST). SLOTS defaults to 1. Without -H, all workers run on "
         "this machine.")
     hostfile: Sequence[Host] = flag((), "hostfile machinefile", "FILE", read_hostfile,
-        "Read the hosts from lines such as 'node1 slots=4' or 'node1:4'. Overrides -H.")
+        "Read the hosts from lines such as 'node1 slots=4' or 'node1:4', or from the file that "
+        "PBS, LSF or Grid Engine gives a job. Overrides -H.")
     own_host: str | None = flag(None, "self", "HOST", parse.one_host,
         "Start only this host's workers, without ssh, as in -self node2. Run the same command on "
         "every host; they meet at the first one.")
@@ -58,7 +62,7 @@ class LaunchOptions:
     network_interfaces: Sequence[str] = flag(
         (), "network-interfaces network-interface", "NAME,...", parse.interfaces,
         "Workers talk at their host's address on the first of these interfaces that it has, as in "
-        "-network-interfaces ib0,eth0, and not at HOST.")
+        "-network-interfaces ib0,eth0, and not at HOST.", repeats=True)
     family: socket.AddressFamily = flag(socket.AF_UNSPEC, "ip-family", "4|6", parse.family,  # noqa: RUF009
         "Use only IPv4 or only IPv6, as in -ip-family 4 (default: each address in turn).")
 
@@ -96,6 +100,12 @@ class LaunchOptions:
     exports: Sequence[tuple[str, str]] = flag((), "x", "NAME[=VALUE]", parse.export,
         "Set a variable for all workers, as in -x HF_HOME -x SEED=1. Remote workers get KUNGFU_*, "
         "PATH, PYTHONPATH and OMP_NUM_THREADS without it.", repeats=True)
+    forward_all: bool = flag(False, "forward-env", "", boolean,
+        "Give remote workers all of the launcher's variables, but for those that describe its own "
+        "host or login.")
+    input_rank: int | None = flag(None, "stdin", "RANK", whole_number(0, MAX_JOB_SIZE - 1),
+        "Give the launcher's input to this rank, as in -stdin 0 for a debugger. The others read "
+        "/dev/null.")
     directory: str | None = flag(None, "wdir", "FOLDER", some_text,
         "The working directory on every host, as in -wdir /data (default: the current one).")
     strategy: str | None = flag(None, "strategy", "NAME", parse.strategy,
@@ -115,7 +125,13 @@ class LaunchOptions:
         "Stop the job after this long, as in -timeout 1h30m (default 0: never).")
     delay: float = flag(0.0, "delay", "DURATION", parse_duration,
         "Sleep this long before starting, as in -delay 500ms.")
+    grace: float | None = flag(None, "grace-period shutdown-timeout", "DURATION", parse_duration,
+        "The time that workers get between SIGTERM and SIGKILL (default 3s, or 30s if the "
+        "launcher itself got SIGTERM).")
 
+    max_restarts: int = flag(0, "max-restarts", "N", whole_number(0, 2**31),
+        "Run the same command again on every host, up to N times, when a worker fails (default "
+        "0). An elastic job does so once every worker that holds the state is lost.")
     auto_recover: float = flag(0.0, "auto-recover", "DURATION", parse_duration,
         "Start the whole job again when a worker fails, or when a batch that the script reports "
         "with kungfu.cmd.monitor_batch_begin lasts longer, as in -auto-recover 10s.")
@@ -123,10 +139,10 @@ class LaunchOptions:
         "Give up after N restarts, or N recoveries of an elastic job, as in -reset-limit 20 "
         "(default: no limit).")
 
-    min_size: int | None = flag(None, "min-np min-num-proc", "N", parse.positive_count,
+    min_size: int | None = flag(None, "min-np min-num-proc", "N", _elastic_size,
         "Go on while N workers are left, and below that wait for more (default 1, or -np with "
         "-host-discovery-script).")
-    max_size: int | None = flag(None, "max-np max-num-proc", "N", parse.positive_count,
+    max_size: int | None = flag(None, "max-np max-num-proc", "N", _elastic_size,
         "Never have more than N workers (default: as many as there are slots).")
     discovery_script: str | None = flag(None, "host-discovery-script", "COMMAND", some_text,
         "Run a worker in each slot of the hosts that COMMAND prints, one HOST:SLOTS to a line, "
@@ -138,9 +154,6 @@ class LaunchOptions:
         "machine.")
     replace: bool | None = flag(None, "replace", "", boolean,
         "Start a new worker for each one that is lost. It is on with -host-discovery-script.")
-    max_restarts: int = flag(0, "max-restarts", "N", whole_number(0, 2**31),
-        "Start over with new workers, up to N times, when every worker that holds the state is "
-        "lost (default 0).")
     cooldown: tuple[float, float] = flag(
         (10.0, 300.0), "blacklist-cooldown-range", "FIRST LONGEST", parse.cooldown,
         "From its third failure on, a host gets no new workers for a pause that doubles each time "
@@ -178,7 +191,9 @@ class LaunchOptions:
         "Show the workers' output (default). -v=false hides it.")
     quiet: bool = flag(False, "q", "", boolean,
         "Leave out the summary of arguments, environment and interfaces at the start.")
-    log_directory: str | None = flag(None, "logdir output-filename", "FOLDER", some_text,
+    timestamps: bool = flag(False, "prefix-timestamp prefix-output-with-timestamp", "", boolean,
+        "Put the date and time before each line that a worker shows.")
+    log_directory: str | None = flag(None, "logdir output-filename log-dir", "FOLDER", some_text,
         "Also write each worker's stdout and stderr to files there, as in -logdir logs.")
     log_file: str | None = flag(None, "logfile", "FILE", some_text,
         "Also write the launcher's own messages to FILE within -logdir, as in -logfile run.log.")
@@ -189,17 +204,24 @@ class LaunchOptions:
     ignored_text: object = flag(None, "P", "TEXT", str, "Accepted for old scripts, and ignored.")
 
     verbose: bool = flag(False, "verbose", "", boolean, "The same as -log-level DEBUG.")
+    stall_check: bool = flag(True, "stall-check", "", boolean,
+        "Warn of calls that wait and of frozen workers (default). -no-stall-check does not.")
     stall_warning: float | None = flag(
         None, "stall-check-warning-time-seconds", "SECONDS", parse_duration,
         "Set KUNGFU_STALL_WARNING for all workers. 0 leaves it alone.")
     call_timeout: float | None = flag(
         None, "stall-check-shutdown-time-seconds", "SECONDS", parse_duration,
         "Set KUNGFU_TIMEOUT for all workers. 0 leaves it alone.")
-    ignored_switch: object = flag(None, "gloo mpi disable-cache autotune no-autotune", "", boolean,
+    ignored_switch: object = flag(
+        None, "gloo mpi tcp disable-cache autotune hierarchical-allreduce hierarchical-allgather "
+        "torus-allreduce mpi-threads-disable timeline-mark-cycles log-with-timestamp "
+        "log-without-timestamp log-hide-timestamp", "", boolean,
         "Ignored: they choose among parts of Horovod, and change no result.")
-    ignored_number: object = flag(
-        None, "fusion-threshold-mb cycle-time-ms cache-capacity", "NUMBER", str,
-        "Ignored likewise.")
+    ignored_value: object = flag(
+        None, "fusion-threshold-mb cycle-time-ms cache-capacity gloo-timeout-seconds "
+        "num-nccl-streams thread-affinity autotune-log-file autotune-warmup-samples "
+        "autotune-steps-per-sample autotune-bayes-opt-max-samples autotune-gaussian-process-noise",
+        "VALUE", str, "Ignored likewise.")
 
     def __post_init__(self) -> None:
         if self.verbose:
@@ -207,6 +229,8 @@ class LaunchOptions:
         if self.start_time is None:
             self.start_time = int(time.time())
         self.hosts = self.hostfile or self.hosts
+        if not self.stall_check:
+            self.stall_warning = _NEVER
         if self.encrypt is not None:
             self.exports = [*self.exports, ("KUNGFU_ENCRYPT", str(self.encrypt).lower())]
 
@@ -214,6 +238,10 @@ class LaunchOptions:
     def longest_silence(self) -> float:
         """How long an outage within the link timeout may keep a launcher from the store."""
         return self.link_timeout + RECONNECT_SECONDS
+
+    def grace_period(self, *, is_preempted: bool = False) -> float:
+        """From SIGTERM to SIGKILL. Slurm and Kubernetes themselves allow 30 s."""
+        return self.grace if self.grace is not None else 30.0 if is_preempted else 3.0
 
     @property
     def is_elastic(self) -> bool:
@@ -249,10 +277,4 @@ VARIABLES = {
     "KUNGFU_CONFIG_LOG_LEVEL": "log_level",
     "KUNGFU_USE_AFFINITY": "affinity",
     "KUNGFU_RSH": "remote_shell",
-}
-
-REFUSED = {
-    "config-file": "give its settings as flags",
-    "mpi-args": "no MPI is involved. Use -x for variables, and -affinity for binding",
-    **dict.fromkeys(["check-build", "cb"], "every installation has every feature. Leave it out"),
 }

@@ -6,7 +6,7 @@ argparse cannot do this: it takes `-nq` for `-n q`, abbreviates, and has no `-b=
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kungfu.cli._errors import CommandLineError, HelpRequested
+from kungfu.cli._errors import CommandLineError, HelpRequested, VersionRequested
 
 
 class Flag(NamedTuple):
@@ -20,6 +20,7 @@ class Flag(NamedTuple):
     parse: Callable[[str], Any]
     help: str
     repeats: bool = False
+    """Whether `parse` gives a list, to which each use of the flag adds."""
 
 
 def boolean(text: str) -> bool:
@@ -57,12 +58,18 @@ def parse_flags(
         if word == "--":
             break
         name, equals, text = word.removeprefix("-").removeprefix("-").partition("=")
+        name = name.replace("_", "-")  # As torchrun allows.
         if name in ("h", "help"):
             raise HelpRequested
+        if name == "version":
+            raise VersionRequested
+        if not equals and (opposite := by_name.get(name.removeprefix("no-"))):
+            if name not in by_name and not opposite.value:
+                name, equals, text = name.removeprefix("no-"), "=", "false"
         if name in refused:
             raise CommandLineError(f"-{name} is not supported: {refused[name]}")
         if name not in by_name:
-            raise CommandLineError(f"unknown flag -{name}.{suggest(name, list(by_name), '-')}")
+            raise CommandLineError(f"unknown flag -{name[:80]}.{suggest(name, [*by_name], '-')}")
         flag = by_name[name]
         if not equals:
             if len(rest) < (words := len(flag.value.split())):
@@ -72,26 +79,26 @@ def parse_flags(
             value = flag.parse(text)
         except ValueError as error:
             raise CommandLineError(f"bad value for -{name}: {error}") from None
-        values[flag.field] = [*values.get(flag.field, []), value] if flag.repeats else value
+        values[flag.field] = [*values.get(flag.field, []), *value] if flag.repeats else value
     return values, rest
 
 
 def suggest(word: str, known: Sequence[str], prefix: str = "") -> str:
     import difflib
 
-    close = difflib.get_close_matches(word, known, n=1)
+    close = difflib.get_close_matches(word[:80], known, n=1)
     return f" Did you mean {prefix}{close[0]}?" if close else ""
 
 
 def describe_flags(sections: Mapping[str, Sequence[Flag]]) -> str:
     import textwrap
 
+    wrap = textwrap.TextWrapper(80, break_on_hyphens=False, break_long_words=False).wrap
     lines = []
     for title, flags in sections.items():
         lines += ["", f"{title}:"]
         for flag in flags:
             spellings = ", ".join(f"-{name}" for name in flag.names.split())
-            lines.append(f"  {spellings} {flag.value}".rstrip())
-            text = textwrap.wrap(flag.help, 80, break_on_hyphens=False, break_long_words=False)
-            lines += [f"        {line}" for line in text]
+            lines += [f"  {line}" for line in wrap(f"{spellings} {flag.value}")]
+            lines += [f"        {line}" for line in wrap(flag.help)]
     return "\n".join(lines)

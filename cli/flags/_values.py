@@ -55,7 +55,7 @@ def existing_file(text: str) -> str:
     return path
 
 
-def export(text: str) -> tuple[str, str]:
+def export(text: str) -> list[tuple[str, str]]:
     name, equals, value = text.partition("=")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("expected NAME or NAME=VALUE, one variable for each -x")
@@ -63,7 +63,7 @@ def export(text: str) -> tuple[str, str]:
         raise ValueError("every user can read a command line. Export the secret instead")
     if not equals and name not in os.environ:
         raise ValueError(f"{name} is not set. Export it, or write -x {name}=VALUE")
-    return name, value if equals else os.environ[name]
+    return [(name, value if equals else os.environ[name])]
 
 
 def command(text: str) -> list[str]:

@@ -8,6 +8,8 @@ import contextlib
 import functools
 import os
 import re
+import resource
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -20,6 +22,8 @@ from kungfu.native.system_calls import die_with_parent
 Message = dict[str, Any]
 
 LOCAL_COMMAND = (sys.executable, "-ISc", BOOTSTRAP, "kungfu-agent")
+# The launcher raises its own.
+_USERS_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 def remote_command(host: Host, options: LaunchOptions) -> list[str]:
@@ -51,7 +55,10 @@ def _shell_command() -> str:
 
 
 class AgentConnection(asyncio.SubprocessProtocol):
-    """Passes on the agent's messages, what ssh or a shell says as "stderr", and last "closed"."""
+    """Passes on the agent's messages, what ssh or a shell says as "stderr", and last "closed".
+
+    Anything else on the channel is "garbled", and closes it.
+    """
 
     def __init__(self, on_message: Callable[[Message], None]) -> None:
         self._on_message = on_message
@@ -63,8 +70,15 @@ class AgentConnection(asyncio.SubprocessProtocol):
         self.store_address: tuple[str, int] | None = None
 
     async def open(self, command: Sequence[str], is_remote: bool) -> None:
-        # ssh would otherwise go on connecting after we were killed.
-        before_exec = functools.partial(die_with_parent, os.getpid()) if is_remote else None
+        launcher = os.getpid()
+
+        def before_exec() -> None:
+            resource.setrlimit(resource.RLIMIT_NOFILE, _USERS_FILE_LIMIT)
+            if is_remote:
+                die_with_parent(launcher)  # ssh would otherwise go on connecting.
+                # A scheduler signals every process, and the workers need the channel to save.
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
         # In its own session, so that Ctrl-C reaches only us, and we stop things in order.
         await asyncio.get_running_loop().subprocess_exec(
             lambda: self, *command, start_new_session=True, preexec_fn=before_exec
@@ -117,11 +131,15 @@ class AgentConnection(asyncio.SubprocessProtocol):
             seen = self._before_greeting[-len(GREETING) :] + data
             _, greeted, data = seen.partition(GREETING)
             self._before_greeting = None if greeted else seen
-        for message in self._decoder.feed(data):
-            if message["kind"].startswith("relay"):
-                self._relay(message)
-            else:
-                self._on_message(message)
+        try:
+            for message in self._decoder.feed(data):
+                if message["kind"].startswith("relay"):
+                    self._relay(message)
+                else:
+                    self._on_message(message)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            self._on_message({"kind": "garbled", "error": repr(error)})
+            self.close()
 
     def process_exited(self) -> None:
         if self._closed:

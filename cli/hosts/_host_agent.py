@@ -1,15 +1,17 @@
 """One host as the launcher sees it: its agent's state and its workers."""
 
 import asyncio
+import functools
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli.agent import to_wire
+from kungfu.cli.agent import explain_limit, to_wire
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts._connection import LOCAL_COMMAND, AgentConnection, Message, remote_command
+from kungfu.cli.hosts._input import LauncherInput
 from kungfu.cli.output import Console, RankStatus, WorkerStream
 from kungfu.cluster.hosts import Host
 from kungfu.cluster.membership import describe_status
@@ -34,7 +36,10 @@ class WorkerProcess:
     cpus: Sequence[int] = ()
     log_name: str | None = None
     """Where its log files do not carry its label."""
+    input: LauncherInput | None = None
     status: int | None = None
+    was_waiting: bool = True
+    """False if its journal shows that it did not end in a call to its peers."""
     pid: int | None = None
     journal: RankStatus = field(default_factory=RankStatus)
     reruns: int = 0
@@ -71,7 +76,11 @@ class HostAgent:
         self.closed = False
         self.suspended = False
         self.is_asked_to_leave = False
+        self.is_preempted = False
+        """Whether a SIGTERM from outside has stopped it."""
         self.reads_awaited = 0
+        self.frozen: list[tuple[int, int, str, int]] | None = []
+        """Its answer to `find_frozen`, once it has come."""
         self.connection = AgentConnection(self._on_message)
         self.send = self.connection.send
         self._options = options
@@ -90,8 +99,12 @@ class HostAgent:
         self._console.debug(f"starting the agent of {self.host.name}: {shlex.join(command)}")
         try:
             await self.connection.open(command, self.is_remote)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:
             self.closed = True
+            if limit := explain_limit(error):
+                raise LaunchError(f"cannot reach {self.host.name}: {limit}") from error
+            if not isinstance(error, OSError):
+                raise
             raise LaunchError(
                 f"cannot run {command[0]} to reach {self.host.name}: {error.strerror}. Install "
                 "it, name another remote shell with -rsh, or run kungfu-run -self on each host"
@@ -115,6 +128,7 @@ class HostAgent:
             addresses=list(addresses),
             ports=list(ports),
             relay=relay,
+            graces=[self._options.grace_period(is_preempted=each) for each in (False, True)],
         )
 
     def start(self, worker: WorkerProcess) -> None:
@@ -122,6 +136,7 @@ class HostAgent:
         for name in ("stdout", "stderr"):
             if name not in worker.streams:
                 stream = self._console.open_stream(worker.label, name, worker.id, worker.log_name)
+                stream.shows_prompts = worker.input is not None
                 worker.streams[name] = stream
         self.send(
             "start",
@@ -129,6 +144,7 @@ class HostAgent:
             arguments=[to_wire(word) for word in worker.arguments],
             environment={to_wire(k): to_wire(v) for k, v in worker.environment.items()},
             cpus=list(worker.cpus),
+            has_input=worker.input is not None,
             ring=LONG_RING if self._timeline else SHORT_RING,
         )
 
@@ -138,10 +154,16 @@ class HostAgent:
             self.reads_awaited += 1
             self.send("read_journals")
 
-    def stop(self, at_once: bool = False) -> None:
+    def find_frozen(self) -> None:
+        """Asks for `frozen`: the worker, id, state and CPU ticks of each process that is."""
+        if self.info and self.frozen is not None:
+            self.frozen = None
+            self.send("find_frozen")
+
+    def stop(self, *, at_once: bool = False, is_preempted: bool = False) -> None:
         self._asked_to_stop = True
         if self.info:
-            self.send("stop", at_once=at_once)
+            self.send("stop", at_once=at_once, is_preempted=is_preempted)
         else:
             self.connection.close()
 
@@ -171,6 +193,18 @@ class HostAgent:
                 return self._on_journal(self.workers[message["worker"]], message)
             case "started":
                 self.workers[message["worker"]].pid = message["pid"]
+            case "not_started":
+                self._on_not_started(self.workers[message["worker"]], message)
+            case "wants_input":
+                if source := self.workers[message["worker"]].input:
+                    source.request(functools.partial(self.send, "input"))
+            case "frozen":
+                self.frozen = message["processes"]
+            case "garbled":
+                self._fail(
+                    f"lost {self._describe()}: its channel is garbled ({message['error']}). Check "
+                    "that nothing in its login, or in -rsh, writes to stdout in the background"
+                )
             case "journals_read":
                 self.reads_awaited -= 1
             case "hello":
@@ -190,7 +224,7 @@ class HostAgent:
             case "sigterm":
                 self.is_asked_to_leave = True
             case "stopping":
-                self._stopping = True
+                self._stopping, self.is_preempted = True, message["is_preempted"]
                 self._fail(f"the agent on {self.host.name} was stopped from outside")
             case "closed":
                 self._on_closed(message["status"])
@@ -199,6 +233,12 @@ class HostAgent:
     def _fail(self, reason: str, status: int = 1) -> None:
         if not self._asked_to_stop and self.failure is None:
             self.failure = LaunchError(reason, status)
+
+    def _on_not_started(self, worker: WorkerProcess, message: Message) -> None:
+        reason = message["reason"]
+        if message["is_limit"] and not self._options.is_elastic:
+            return self._fail(f"cannot start rank {worker.id} on {self.host.name}: {reason}")
+        worker.streams["stderr"].write(os.fsencode(f"cannot start the program: {reason}\n"))
 
     def _on_output(self, worker: WorkerProcess, message: Message) -> None:
         stream, data = worker.streams[message["stream"]], message["data"]
@@ -224,6 +264,7 @@ class HostAgent:
         # An elastic job may run through any number of workers, so little is kept of each.
         worker.status, journal = status, worker.journal
         worker.journal, worker.environment = RankStatus(), {}
+        worker.was_waiting = journal.may_be_waiting
         if self._timeline and not status and not journal.header:
             self._timeline.note_unseen_worker()
         if not self._stopping:

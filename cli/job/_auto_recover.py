@@ -1,4 +1,4 @@
-"""`-auto-recover`: a job with a stuck batch or a failed worker is started again, on every host."""
+"""`-max-restarts` and `-auto-recover`: starting a fixed job again, on every host."""
 
 from collections.abc import Iterator, Sequence
 
@@ -40,6 +40,26 @@ def monitored_run(options: LaunchOptions, record: JobRecord) -> str:
     return f"{record.token}-{record.restarts}" if is_monitored else ""
 
 
+def restart_or_finish(
+    options: LaunchOptions, record: JobRecord, failure: Outcome
+) -> Restart | Finish:
+    """For a job that reports no progress."""
+    if not options.max_restarts:
+        return Finish(*failure)
+    if limit := _reached_limit(options, record):
+        return Finish(failure.status, f"{failure.reason}. No restart: {limit}")
+    count = f"{record.restarts + 1} of {options.max_restarts}"
+    return Restart(record.version, f"{failure.reason}. Restarting the job ({count})", 0)
+
+
+def _reached_limit(options: LaunchOptions, record: JobRecord) -> str | None:
+    limits = {"-max-restarts": options.max_restarts or None, "-reset-limit": options.reset_limit}
+    for flag, limit in limits.items():
+        if limit is not None and record.restarts >= limit:
+            return f"{flag} is {limit}"
+    return None
+
+
 class ProgressMonitor:
     """Reads the progress of every host's ranks. It runs in the first launcher."""
 
@@ -71,7 +91,7 @@ class ProgressMonitor:
         return Outcome(1, f"a batch of {name_ranks(stuck)} took over {limit:g}s (-auto-recover)")
 
     async def restart_or_finish(self, failure: Outcome) -> Restart | Finish:
-        record, limit = self._record_client.record, self._options.reset_limit
+        record = self._record_client.record
         progress = await self._record_client.store.attempt(self._read, 2.0) or self._progress
         epochs = min(rank.epochs for rank in progress)
         total = record.progress + epochs
@@ -81,8 +101,8 @@ class ProgressMonitor:
         elif is_done and epochs and failure.status < _KILLED:
             # With no epoch to run, a restart would pass over the code that failed, and exit 0.
             reason = "no epoch is left"
-        elif limit is not None and record.restarts >= limit:
-            reason = f"-reset-limit is {limit}"
+        elif limit := _reached_limit(self._options, record):
+            reason = limit
         elif not epochs and self._restarts_without_epoch >= _MAX_RESTARTS_WITHOUT_EPOCH:
             reason = f"{self._restarts_without_epoch} restarts in a row finished no epoch"
         else:

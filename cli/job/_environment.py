@@ -2,9 +2,11 @@
 
 import math
 import os
+import re
 import time
 from collections.abc import Sequence
 
+from kungfu.cli.agent import WELL_KNOWN_VARIABLES
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import HostAgent
 from kungfu.cli.job._auto_recover import monitored_run
@@ -16,8 +18,15 @@ from kungfu.transport import join_address
 
 _STRATEGY = "KUNGFU_ALLREDUCE_STRATEGY"
 _FORWARDED = ("PYTHONPATH", "OMP_NUM_THREADS")
-# These describe the launcher's own host or place in an outer job, not our workers'.
-_NOT_FORWARDED = ("KUNGFU_JOB_SECRET", "KUNGFU_JOB_SECRET_FILE", "KUNGFU_HOST", "KUNGFU_RSH")
+# These describe the launcher's own host, login or place in an outer job, not our workers'.
+_NOT_FORWARDED = re.compile(
+    r"KUNGFU_(JOB_SECRET|JOB_SECRET_FILE|HOST|RSH)"
+    r"|_|HOST|HOSTNAME|HOSTTYPE|HOME|USER|LOGNAME|MAIL|SHELL|SHLVL|PWD|OLDPWD|TMPDIR|KRB5CCNAME"
+    r"|(WAYLAND_)?DISPLAY|XAUTHORITY|STY|TMUX\w*|(SSH|DBUS|XDG_SESSION)_\w+|XDG_RUNTIME_DIR"
+    r"|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|POD_(NAME|IP)|(OMPI|PMIX?|MPI|HYDRA)_\w+"
+    r"|SLURMD_\w+|SLURM_(PROCID|LOCALID|NODEID|GTIDS|TASK_PID|\w+_ON_NODE|(CPU_BIND|TOPOLOGY)\w*)"
+    r"|SLURM_(JOB|STEP)_GPUS|PBS_(NODENUM|TASKNUM|VNODENUM)"
+)
 # Linux refuses to start a program with one variable over 128 KiB.
 _LONGEST_LIST = 100_000
 
@@ -27,12 +36,23 @@ def user_variables(options: LaunchOptions, agent: HostAgent) -> dict[str, str]:
     user_environ = {}
     if agent.is_remote:
         for name, value in os.environ.items():
-            if name in _FORWARDED or (name.startswith("KUNGFU_") and name not in _NOT_FORWARDED):
+            is_wanted = options.forward_all or name in _FORWARDED or name.startswith("KUNGFU_")
+            if is_wanted and not _NOT_FORWARDED.fullmatch(name):
                 user_environ[name] = value
         # A shell under ssh activates no virtual environment, so our folders go first.
         paths = [each.get("PATH", os.defpath) for each in (os.environ, agent.info["environment"])]
         user_environ["PATH"] = ":".join(dict.fromkeys(":".join(paths).split(":")))
     return user_environ | dict(options.exports)
+
+
+def differing_variables(agent: HostAgent) -> list[str]:
+    """The well-known variables in which a prepared host's workers differ from the launcher."""
+    theirs = agent.info["environment"]
+    return sorted(
+        name
+        for name in {*os.environ, *theirs} - agent.variables.keys()
+        if WELL_KNOWN_VARIABLES.fullmatch(name) and os.environ.get(name) != theirs.get(name)
+    )
 
 
 def job_variables(
@@ -56,12 +76,21 @@ def job_variables(
         _STRATEGY: options.strategy or exported.get(_STRATEGY, "AUTO"),
         "KUNGFU_JOB_START_TIMESTAMP": str(options.start_time),
         "WORLD_SIZE": str(len(peers)),
+        "ROLE_WORLD_SIZE": str(len(peers)),
+        "ROLE_NAME": exported.get("ROLE_NAME", "default"),
+        "GROUP_WORLD_SIZE": str(len({peer.host for peer in peers})),
+        "TORCHELASTIC_RUN_ID": spec.job_id,
+        "TORCHELASTIC_RESTART_COUNT": str(record.restarts),
+        "TORCHELASTIC_MAX_RESTARTS": str(record.policy.restarts),
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # Rank 0 serves MASTER_PORT.
         MONITOR_VARIABLE: monitored_run(options, record),
     }
-    if record.policy.is_fixed:
+    # A script that meets there cannot be joined later, but it can be started over.
+    is_whole = record.policy.restarts and not any(peer.is_joiner for peer in peers)
+    if (record.policy.is_fixed or is_whole) and (first := record.host_of(peers[0])):
         # For scripts that also use torch.distributed. An inherited pair belongs to another job.
-        variables["MASTER_ADDR"] = exported.get("MASTER_ADDR", record.hosts[0].address)
-        variables["MASTER_PORT"] = exported.get("MASTER_PORT", str(record.hosts[0].free_port))
+        variables["MASTER_ADDR"] = exported.get("MASTER_ADDR", first.address)
+        variables["MASTER_PORT"] = exported.get("MASTER_PORT", str(first.free_port))
     if options.tuning:
         variables["KUNGFU_TUNING"] = options.tuning
     if options.stall_warning:
@@ -87,7 +116,9 @@ def worker_variables(
         "KUNGFU_PROC_START_TIMESTAMP": str(int(time.time())),
         "KUNGFU_CUDA_VISIBLE_DEVICES": gpu,
         "RANK": str(job.rank),
+        "ROLE_RANK": str(job.rank),
         "LOCAL_RANK": str(slot),
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": inherited.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
         "LOCAL_WORLD_SIZE": str(job.local_size),
         "PYTHONUNBUFFERED": dict(options.exports).get("PYTHONUNBUFFERED", "1"),
     }

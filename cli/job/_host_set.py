@@ -17,7 +17,7 @@ from kungfu.cli.hosts import (
     discover_hosts,
     leave_loopback,
 )
-from kungfu.cli.job._environment import user_variables
+from kungfu.cli.job._environment import differing_variables, user_variables
 from kungfu.cli.job._record_client import RecordClient
 from kungfu.cli.job._spec import JobSpec, locate
 from kungfu.cluster.hosts import Host
@@ -47,13 +47,14 @@ class HostSet:
         self._options = supervisor.options
         self._listed = {placed.host.name: placed for placed in spec.own_hosts}
         self._untried: set[str] = set()  # The hosts whose first attempt has not ended.
+        self._said_to_differ: set[str] = set()
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     async def start_discovered(self, script: str, stack: contextlib.AsyncExitStack) -> None:
         """Follows `script` until `stack` closes. Returns once there are enough slots to start."""
         supervisor = self._supervisor
         task = supervisor.spawn(self._follow_script(script))
-        stack.push_async_callback(asyncio.wait, [task])
+        stack.push_async_callback(asyncio.wait, [task], timeout=5.0)
         stack.callback(task.cancel)
 
         def missing() -> list[str]:
@@ -175,6 +176,14 @@ class HostSet:
         ports = (spec.ports or range(0))[:checked]
         directory = _remote_directory(options) if placed.is_remote else options.directory
         agent.prepare(directory, user_variables(options, agent), placed.addresses, ports, relay)
+        names = differing_variables(agent) if placed.is_remote else []
+        if not self._said_to_differ.issuperset(names):
+            self._said_to_differ.update(names)
+            fix = "Set" if options.forward_all else "Add -forward-env, or set"
+            self._supervisor.console.warn(
+                f"these variables differ between this machine and {placed.host.name}: "
+                f"{', '.join(names)}. {fix} them for all workers with -x"
+            )
 
     def _check_reach(self, agents: Sequence[HostAgent]) -> None:
         addresses = [agent.ready["address"] for agent in (*agents, *self.ready.values())]

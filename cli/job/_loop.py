@@ -1,17 +1,21 @@
 """A job from one launcher's start to its end, whether fixed or elastic."""
 
 import contextlib
+import errno
 import math
+import os
 import signal
 import time
 
 from kungfu.cli._errors import LaunchError
-from kungfu.cli._supervisor import Supervisor
-from kungfu.cli.job._auto_recover import ProgressMonitor
+from kungfu.cli._supervisor import PREEMPTED, Supervisor
+from kungfu.cli.agent import explain_limit
+from kungfu.cli.job._auto_recover import ProgressMonitor, restart_or_finish
 from kungfu.cli.job._host_set import HostSet
 from kungfu.cli.job._joining import JobJoiner, serve_store, waiting_advice
 from kungfu.cli.job._record_client import RecordClient
 from kungfu.cli.job._spec import JobSpec, make_spec
+from kungfu.cli.job._stalls import report_stalls, stopped_workers
 from kungfu.cli.job._worker_set import WorkerSet
 from kungfu.cli.store import serve_status
 from kungfu.cluster.membership import Drain, Event, Finish, JobRecord, Outcome, Withdraw, blame
@@ -62,6 +66,7 @@ async def run_job(supervisor: Supervisor) -> None:
         if configs is not None:
             configs.follow(stack, record_client)
         loop = _JobLoop(spec, supervisor, hosts, record_client)
+        stack.callback(supervisor.spawn(report_stalls(supervisor, record_client)).cancel)
         if spec.policy.is_fixed and spec.may_create:
             stack.callback(supervisor.spawn(loop.handle_failures()).cancel)
         try:
@@ -73,6 +78,15 @@ async def run_job(supervisor: Supervisor) -> None:
             await loop.leave(error)
             raise
         await loop.leave(None)
+
+
+def _raise_if_out_of_descriptors() -> None:
+    """The store would leave ranks waiting to connect."""
+    try:
+        os.close(os.dup(2))
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise LaunchError(f"the launcher is {explain_limit(error)}") from None
 
 
 class _JobLoop:
@@ -144,7 +158,10 @@ class _JobLoop:
         self._was_signalled |= any(a.is_asked_to_leave for a in self._hosts.ready.values())
         if (workers.running or not client.is_settled) and time.monotonic() > self._leave_by:
             self._give_up_leaving()
+        if self._is_fixed and self._spec.server and not record.outcome:
+            _raise_if_out_of_descriptors()
         if record.outcome:
+            self._supervisor.is_preempted |= record.outcome.reason.endswith(PREEMPTED)
             serves_others = self._serves_others and not record.outcome.status
             return self._is_fixed or not (workers.running or record.savers or serves_others)
         if not self._is_leaving:
@@ -191,14 +208,19 @@ class _JobLoop:
     # Fixed jobs
 
     async def handle_failures(self) -> None:
-        """The first launcher ends the job at a failure, or with -auto-recover restarts it."""
+        """The first launcher ends the job at a failure, or restarts it."""
         supervisor, client = self._supervisor, self._record_client
         monitor = ProgressMonitor(supervisor, client) if self._options.auto_recover else None
         while True:
             await supervisor.wait(lambda: client.record.is_running)
             stuck = await monitor.find_stuck_batch() if monitor else None
             failure = stuck or await self._find_culprit()
-            client.send(await monitor.restart_or_finish(failure) if monitor else Finish(*failure))
+            if supervisor.aborted:  # The ranks may have died of the same signal.
+                return
+            if monitor:
+                client.send(await monitor.restart_or_finish(failure))
+            else:
+                client.send(restart_or_finish(self._options, client.record, failure))
             await supervisor.wait(lambda: not client.record.is_running)
 
     async def _find_culprit(self) -> Outcome:
@@ -213,8 +235,13 @@ class _JobLoop:
         # Launchers' reports may arrive out of order, so prefer the order that we saw ourselves.
         first = ours if ours in record.exits else record.first_failed
         assert first is not None
-        lost = await client.store.attempt(lost_reports, 1.0)
-        return blame(first, record.exits, lost or {}, hosts)
+        lost = await client.store.attempt(lost_reports, 1.0) or {}
+        stopped = await stopped_workers(supervisor) if len(record.exits) < len(hosts) else {}
+        # Other libraries report nothing when they time out, and nor does a message.
+        own = [agent.workers[first] for agent in supervisor.agents if first in agent.workers]
+        if stopped and not lost.get(first) and all(worker.was_waiting for worker in own):
+            lost[first] = tuple(stopped)
+        return blame(first, record.exits, lost, hosts, stopped)
 
     async def _await_fixed_start(self) -> None:
         """Waits for the other hosts. For a restart, first makes our own ready anew."""

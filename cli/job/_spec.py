@@ -78,6 +78,7 @@ def _fixed_spec(options: LaunchOptions) -> JobSpec | None:
         min_size=options.size,
         max_size=options.size,
         is_fixed=True,
+        restarts=options.max_restarts,
         host_order=tuple(placed.host.name for placed in hosts),
         heartbeat_timeout=options.longest_silence,
     )
@@ -175,10 +176,14 @@ def _elastic_policy(options: LaunchOptions) -> JobPolicy:
     size, is_discovered = options.size, bool(options.discovery_script)
     low = options.min_size or (size if is_discovered else 1)
     high = options.max_size or MAX_ELASTIC_WORKERS
-    if not low <= high <= MAX_ELASTIC_WORKERS or (options.init_version >= 0 and size > high):
+    if size > MAX_ELASTIC_WORKERS:
         raise CommandLineError(
-            f"an elastic job needs -min-np and -np <= -max-np <= {MAX_ELASTIC_WORKERS}, "
-            f"but they are {low}, {size} and {high}"
+            f"an elastic job has at most {MAX_ELASTIC_WORKERS} workers. Lower -np {size}, "
+            "or start a job of fixed size"
+        )
+    if low > high or (options.init_version >= 0 and size > high):
+        raise CommandLineError(
+            f"-min-np and -np must not exceed -max-np, but they are {low}, {size} and {high}"
         )
     timeout = options.start_timeout if options.elastic_timeout is None else options.elastic_timeout
     return JobPolicy(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kungfu.cli._supervisor import Supervisor
-from kungfu.cli.hosts import HostAgent, WorkerProcess
+from kungfu.cli.hosts import HostAgent, LauncherInput, WorkerProcess
 from kungfu.cli.job._auto_recover import arguments_after
 from kungfu.cli.job._environment import cpus_for, job_variables, worker_variables
 from kungfu.cli.job._host_set import HostSet
@@ -29,7 +29,7 @@ from kungfu.transport.addresses import loopback
 # Peers often notice a failure before the worker has printed its traceback.
 _TRACEBACK_GRACE = 2.0
 # A process stuck in a driver can outlast SIGKILL for ever.
-_STOP_TIMEOUT = 10.0
+_KILL_TIMEOUT = 7.0
 
 
 @dataclass
@@ -57,6 +57,7 @@ class WorkerSet:
         self._hosts = hosts
         self._record_client = record_client
         self._seen: set[int] = set()
+        self._input = LauncherInput()
 
     def follow_record(self) -> None:
         self._report_exits()
@@ -127,7 +128,8 @@ class WorkerSet:
         if running.was_member:
             self._supervisor.console.warn(f"stopping {name}, which has left the job")
         running.agent.send("stop_worker", worker=worker_id)
-        running.abandon_at = time.monotonic() + _STOP_TIMEOUT
+        grace = self._supervisor.options.grace_period()
+        running.abandon_at = time.monotonic() + grace + _KILL_TIMEOUT
 
     def _start_new(self, record: JobRecord) -> None:
         everyone = record.all_workers()
@@ -154,12 +156,13 @@ class WorkerSet:
         """Starts `workers`, which are told that the job consists of `peers`."""
         options, spec, ready = self._supervisor.options, self._spec, self._hosts.ready
         arguments = options.arguments
-        if record.policy.is_fixed and record.restarts:
+        if record.policy.is_fixed and record.restarts and options.auto_recover:
             arguments = arguments_after(arguments, record.progress)
         job_environ = job_variables(options, spec, record, peers)
         local_ranks: defaultdict[str, dict[int, int]] = defaultdict(dict)
         for peer in peers:
             local_ranks[peer.host][peer.id] = len(local_ranks[peer.host])
+        host_ranks = {name: str(number) for number, name in enumerate(local_ranks)}
         own_hosts = self._record_client.own_hosts
         local_hosts = [name for name in own_hosts if name in ready and not ready[name].is_remote]
         for worker in workers:
@@ -184,7 +187,10 @@ class WorkerSet:
             worker_environ = worker_variables(options, spec, agent, job, worker.slot, neighbours)
             label = f"{worker.host}.{job.port or worker.id}"
             environ = agent.variables | job_environ | worker_environ
+            environ["GROUP_RANK"] = environ["NODE_RANK"] = host_ranks[worker.host]
             process = WorkerProcess(worker.id, label, arguments, environ)
+            if worker.id == options.input_rank:
+                process.input = self._input
             if not record.policy.is_fixed:
                 process.environment |= RecordStore.worker_environ(record, worker)
                 if job.port:  # Another worker may have this port later.

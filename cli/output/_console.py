@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import shlex
+import time
 from collections.abc import Callable
 
 from kungfu.cli._errors import CommandLineError
@@ -13,7 +14,7 @@ from kungfu.cli.output._lines import LineBuffer, LinePrefixer
 from kungfu.cli.output._writer import OutputWriter
 
 # `print` writes a line in pieces. Wait this long for the rest before showing a part.
-_HOLD = 1.0
+_HOLD, _PROMPT_HOLD = 1.0, 0.02
 _COLOURS = (32, 34, 33, 36, 35)
 
 
@@ -102,7 +103,7 @@ class Console:
         if self._options.log_directory:
             path = os.path.join(self._options.log_directory, f"{log_name or label}.{stream}.log")
             log = self._worker_logs.setdefault(path, LogFile(path, self))
-        return WorkerStream(self, stream, prefix, log)
+        return WorkerStream(self, stream, prefix, log, self._options.timestamps)
 
     def close(self) -> None:
         for writer in self.writers:
@@ -133,8 +134,10 @@ class WorkerStream:
     """One worker's stdout or stderr."""
 
     def __init__(
-        self, console: Console, name: str, prefix: bytes | None, log: LogFile | None
+        self, console: Console, name: str, prefix: bytes | None, log: LogFile | None, is_dated: bool
     ) -> None:
+        self.shows_prompts = False
+        self._is_dated = is_dated
         self._console = console
         self._name = name
         self._prefix = prefix
@@ -148,7 +151,8 @@ class WorkerStream:
         if self._prefix is not None:
             self._show(self._buffer.feed(data))
             if self._buffer.held and self._timer is None:
-                self._timer = asyncio.get_running_loop().call_later(_HOLD, self._show_held)
+                hold = _PROMPT_HOLD if self.shows_prompts else _HOLD
+                self._timer = asyncio.get_running_loop().call_later(hold, self._show_held)
 
     def end_line(self) -> None:
         self._show(self._buffer.release(final=True))
@@ -166,7 +170,8 @@ class WorkerStream:
             if self._timer is not None:
                 self._timer.cancel()
                 self._timer = None
-            self._console.show(self._name, self, self._prefix, text)
+            date = time.strftime("%F %T ").encode() if self._is_dated else b""
+            self._console.show(self._name, self, date + self._prefix, text)
 
 
 def _hide_secrets(text: str) -> str:

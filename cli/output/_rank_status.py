@@ -29,6 +29,13 @@ class RankStatus:
         """The oldest open call of each group, oldest first."""
         return sorted(JournalEntry(*group[-1]) for group in self._look["groups"] if group[-1])
 
+    @property
+    def may_be_waiting(self) -> bool:
+        """Whether it may be in a call, or fresh from one that failed."""
+        if self.header.get("state") != "joined" or self.open_calls:
+            return True
+        return bool(self._ended) and self._ended[-1].state in ("failed", "unfinished")
+
     def last_calls(self) -> str:
         entries = [*self._ended, *self.open_calls]
         return describe_last_calls(entries, self._look["now_ns"]) if entries else ""

@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 from kungfu.cli.store._client import StoreAccess
 from kungfu.cluster.network import is_other_user
+from kungfu.native.formatting import printable
 
 _FORMAT = 1
 _ANSWER_TIMEOUT = 5.0
+_LONGEST_ANSWER = 1 << 20
 
 
 class LocalJob(NamedTuple):
@@ -38,7 +40,7 @@ def _prefix() -> str:
 
 async def announce(access: StoreAccess, program: str, is_elastic: bool) -> asyncio.Server:
     """Lets `find_local_jobs` find this launcher, until the server is closed."""
-    facts = [_FORMAT, program, is_elastic, access.url, access.secret.hex()]
+    facts = [_FORMAT, program[:1000], is_elastic, access.url, access.secret.hex()]
     answer = json.dumps(facts).encode()
 
     class Announcer(asyncio.Protocol):
@@ -73,10 +75,18 @@ def _ask(name: str, job: LocalJob) -> LocalJob | None:
             return None
         try:
             with connection.makefile("rb") as file:
-                version, program, is_elastic, rendezvous, secret = json.loads(file.read(1 << 20))
+                return parse_announcement(file.read(_LONGEST_ANSWER), job)
         except TimeoutError:
             return job
-        if version == _FORMAT:
-            access = StoreAccess(rendezvous, job.job_id, bytes.fromhex(secret))
-            return job._replace(program=program, access=access, is_elastic=is_elastic)
+    return None
+
+
+def parse_announcement(answer: bytes, job: LocalJob) -> LocalJob | None:
+    """Completes `job`. Gives None for an answer of another format."""
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(answer):
+            case [version, str(program), bool(is_elastic), str(url), str(secret)]:
+                if version == _FORMAT:
+                    access = StoreAccess(url, job.job_id, bytes.fromhex(secret))
+                    return LocalJob(job.pid, job.job_id, printable(program), access, is_elastic)
     return None

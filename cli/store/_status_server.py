@@ -13,6 +13,7 @@ import shlex
 from collections import deque
 from typing import Any
 
+from kungfu.cli._errors import LaunchError
 from kungfu.cli._supervisor import Supervisor
 from kungfu.cli.store._client import StoreAccess, StoreClient
 from kungfu.cli.store._local_jobs import announce
@@ -24,10 +25,40 @@ _AGENT_SECONDS = 1.5
 # A shared store is polled, so a job that nobody asks should ask it seldom.
 _POLL_SECONDS = 0.5
 _WORKERS_PER_ANSWER = 64
+_NONE = type(None)
+_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(["worker", "open_calls", "resumes", "bad_records"], (int,)),
+    **dict.fromkeys(["rank", "size", "pid", "version"], (int, _NONE)),
+    **dict.fromkeys(["is_stopped", "is_partial"], (bool,)),
+    **dict.fromkeys(["host", "state"], (str,)),
+    **dict.fromkeys(["call", "metrics"], (str, _NONE)),
+    "seconds": (float,),
+    "groups": (dict,),
+}
 
 
 def answer_key(token: bytes, number: int) -> str:
     return f"status/{token[:16].hex()}/{number}"
+
+
+def parse_answer(answer: bytes) -> list[dict[str, Any]]:
+    """The rows of one answer, with only the fields that this release knows."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        rows = [{key: row[key] for key in _TYPES if key in row} for row in json.loads(answer)]
+        if all(map(_is_valid, rows)):
+            return rows
+    raise LaunchError(
+        "a launcher's answer cannot be read. Use the kungfu-ctl of the launcher's release"
+    )
+
+
+def _is_valid(row: dict[str, Any]) -> bool:
+    counts = [group[key] for group in row.get("groups", {}).values() for key in ("begun", "open")]
+    return (
+        {"worker", "state"} <= row.keys()
+        and all(type(value) in _TYPES[key] for key, value in row.items())
+        and all(type(count) is int and 0 <= count < 2**64 for count in counts)
+    )
 
 
 async def serve_status(

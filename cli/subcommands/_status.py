@@ -11,7 +11,7 @@ from typing import Any
 from kungfu.cli._errors import LaunchError
 from kungfu.cli.flags import Flag, boolean
 from kungfu.cli.output import RankStatus
-from kungfu.cli.store import QUESTION_KEY, answer_key
+from kungfu.cli.store import QUESTION_KEY, answer_key, parse_answer
 from kungfu.cli.subcommands._subcommand import NoJobError, Subcommand, open_job
 from kungfu.cluster import StoreError
 from kungfu.cluster.membership import JobRecord, RecordStore
@@ -44,11 +44,14 @@ def _status(words: list[str], values: Mapping[str, Any]) -> None:
             raise
         elsewhere = set(range(max(row["size"] for row in rows))) - {row["rank"] for row in rows}
         rows += [{"rank": rank, "state": "not on this machine"} for rank in elsewhere]
+    print(format_status(rows, as_json=bool(values.get("json"))))
+
+
+def format_status(rows: list[Row], *, as_json: bool) -> str:
     rows = _summarise(rows)
-    if values.get("json"):
-        print(json.dumps({"format": "kungfu-status", "version": 1, "ranks": rows}, indent=2))
-    else:
-        print("\n".join([*_table(rows), *_findings(rows)]))
+    if as_json:
+        return json.dumps({"format": "kungfu-status", "version": 1, "ranks": rows}, indent=2)
+    return "\n".join([*_table(rows), *_findings(rows)])
 
 
 def _ask_launchers(store: Store) -> list[Row]:
@@ -63,7 +66,7 @@ def _ask_launchers(store: Store) -> list[Row]:
             store.set(QUESTION_KEY, token)
             key = answer_key(token, answers)
             if answer := store.wait({key: None}, min(left, 0.7)).get(key):
-                rows, answers = rows + json.loads(answer), answers + 1
+                rows, answers = rows + parse_answer(answer), answers + 1
                 # Before a launcher has answered, the record may be an earlier job's.
                 if record is None and (record := RecordStore(store).read()):
                     silent = {worker.id for worker in record.all_workers() if worker.should_run}

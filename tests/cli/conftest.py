@@ -12,6 +12,7 @@ import time
 import psutil
 import pytest
 
+from kungfu.cli.agent import WELL_KNOWN_VARIABLES
 from support import BIN
 from support.sshd import running_sshd
 
@@ -164,7 +165,11 @@ class Launcher:
         """Words with flags may be given as one string, which is split at spaces."""
         argv = [w for word in words for w in (word.split() if isinstance(word, str) else word)]
         own = ("KUNGFU_", "CUDA_", "OMP_")
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(own)}
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(own) and not WELL_KNOWN_VARIABLES.fullmatch(name)
+        }
         launched = Launched(
             [*enter, BIN / command, *argv, *(self.script(script) if script else ())],
             self.folder / f"launch{next(self._numbers)}",

@@ -27,6 +27,7 @@ with (
     from support import (
         fuzz_engines,
         fuzz_formats,
+        fuzz_launcher,
         fuzz_mailbox,
         fuzz_peers,
         fuzz_records,
@@ -93,6 +94,7 @@ TARGETS = {
         feed_hostfile,
         [
             b"# hosts\r\nnode1 slots=4 max-slots=8 user=a port=22\nb:2 ifhn=c binding=user:1,2\n",
+            b"n[08-10,7]x[1-2]:2\na 2 b 1\na a b\nc 4 all.q@c UNDEFINED",
             b"me@[fe80::1%eth0]:2:10.0.0.1, node3, ::1",
             "10.0.0.2 2 public_addr='c'\n".encode("utf-16"),
         ],
@@ -106,6 +108,7 @@ TARGETS = {
     ),
     **fuzz_formats.TARGETS,
     **fuzz_engines.TARGETS,
+    **fuzz_launcher.TARGETS,
     **fuzz_mailbox.TARGETS,
     **fuzz_peers.TARGETS,
     **fuzz_records.TARGETS,

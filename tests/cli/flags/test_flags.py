@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -21,6 +22,8 @@ FLAGS = [flag for flags in SECTIONS.values() for flag in flags]
         ("-timeout=1m30s -delay 200ms p", {"timeout": 90, "delay": 0.2}, "p"),
         ("-x A=b=c -x=B= p", {"exports": [("A", "b=c"), ("B", "")]}, "p"),
         ("--num-proc 2 --log-level TRACE p", {"size": 2, "log_level": "DEBUG"}, "p"),
+        ("--no-stall-check --max_restarts 2 p", {"stall_check": False, "max_restarts": 2}, "p"),
+        ("-network-interface a -network-interface b,c p", {"network_interfaces": [*"abc"]}, "p"),
         ("-port-range 7-9 -self ::1 p", {"port_range": range(7, 10), "own_host": "::1"}, "p"),
     ],
 )
@@ -58,6 +61,12 @@ def test_go_spelling(argv, values, program):
         ("-logdir bad/logs PROG", "cannot write logs to bad/logs"),
         ("-replace PROG", "-replace is for elastic jobs. Add -min-np, -max-np or -w"),
         ("-np 5 -max-np 4 PROG", "but they are 1, 5 and 4"),
+        ("-max-np 3000 PROG", "from 1 to 2048"),
+        ("-max-np 99999 PROG", "from 1 to 2048"),
+        ("-np 3000 -min-np 1 PROG", "an elastic job has at most 2048 workers"),
+        ("-np 2 -stdin 2 PROG", "-stdin needs a rank below -np"),
+        ("--no-np 2 PROG", "unknown flag -no-np"),
+        ("--nproc_per_node=2 PROG", "-nproc-per-node is not supported: write -np N"),
         ("-min-np 3 -max-np 2 PROG", "but they are 3, 1 and 2"),
         ("-np 3 -min-np 1 -H 127.0.0.1:2 PROG", "needs 1 more than the hosts' 2 slot(s)"),
         ("-min-np 3 -H 127.0.0.1:2 PROG", "needs 1 more than the hosts' 2 slot(s)"),
@@ -68,7 +77,6 @@ def test_go_spelling(argv, values, program):
         ("-w --blacklist-cooldown-range 10 PROG", "bad value for -blacklist-cooldown-range"),
         ("-w -self 127.0.0.1 -rendezvous file:///none PROG", "Give -job-id"),
         ("--host-discovery-script true -H 127.0.0.1 PROG", "Leave out -H"),
-        *((f"-{name} PROG", f"-{name} is not supported") for name in REFUSED),
     ],
 )
 def test_bad_command_lines_start_nothing(argv, message, tmp_path, monkeypatch, capfd):
@@ -79,6 +87,37 @@ def test_bad_command_lines_start_nothing(argv, message, tmp_path, monkeypatch, c
     assert message in err
     assert "hunter2" not in out + err
     assert os.listdir(tmp_path) == ["bad"]
+
+
+# Those of Horovod 0.28.1, but for -v, and those of torchrun.
+SWITCHES = """check-build cb disable-cache verbose hierarchical-allreduce no-hierarchical-allreduce
+    hierarchical-allgather no-hierarchical-allgather torus-allreduce no-torus-allreduce autotune
+    no-autotune timeline-mark-cycles no-timeline-mark-cycles stall-check no-stall-check tcp
+    mpi-threads-disable no-mpi-threads-disable log-with-timestamp log-without-timestamp gloo mpi
+    prefix-timestamp prefix-output-with-timestamp log-hide-timestamp no-log-hide-timestamp jsrun
+    standalone m module no-python run-path virtual-local-rank"""
+WITH_VALUES = """np num-proc start-timeout network-interfaces network-interface output-filename
+    config-file p ssh-port fusion-threshold-mb cycle-time-ms cache-capacity autotune-log-file
+    autotune-warmup-samples autotune-steps-per-sample autotune-bayes-opt-max-samples
+    autotune-gaussian-process-noise min-np min-num-proc max-np max-num-proc slots-per-host
+    elastic-timeout reset-limit timeline-filename stall-check-warning-time-seconds
+    stall-check-shutdown-time-seconds mpi-args binding-args num-nccl-streams thread-affinity
+    gloo-timeout-seconds host-discovery-script
+    nnodes nproc-per-node rdzv-backend rdzv-endpoint rdzv-id rdzv-conf max-restarts role log-dir
+    monitor-interval start-method event-log-handler r redirects t tee local-ranks-filter node-rank
+    duplicate-stdout-filters duplicate-stderr-filters master-addr master-port local-addr logs-specs
+    numa-binding signals-to-handle shutdown-timeout"""
+
+
+def test_no_flag_of_horovodrun_or_torchrun_is_unknown(capfd):
+    for name, *value in [*zip(SWITCHES.split()), *((name, "2") for name in WITH_VALUES.split())]:
+        argv = [f"--{name}", *value, "program"]
+        if name in REFUSED:
+            assert run.main(argv) == 2 and REFUSED[name] in capfd.readouterr().err
+        else:
+            assert parse_flags(FLAGS, argv, REFUSED)[1] == ["program"]
+    assert run.main(["--version"]) == 0
+    assert capfd.readouterr().out == f"{version('kungfu-collective')}\n"
 
 
 def test_a_bad_variable_is_named(monkeypatch, capfd):

@@ -1,5 +1,6 @@
 """Nothing survives a job, however it ends."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -8,6 +9,7 @@ import psutil
 import pytest
 
 HOSTS = "-np 2 -H 127.0.0.1,127.0.0.2"
+GRACE = "-grace-period 300ms"
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["local", "ssh"])
@@ -20,7 +22,7 @@ def test_signals_to_the_launcher(launcher, request, remote):
     )
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)
     names = launcher.mock_names({})
-    jobs = {n: launcher.start(*flags, script=launcher.family, env=names) for n in numbers}
+    jobs = {n: launcher.start(*flags, GRACE, script=launcher.family, env=names) for n in numbers}
     ports = []
     for number, job in jobs.items():
         job.record_family(2)
@@ -40,7 +42,7 @@ def test_signals_to_the_launcher(launcher, request, remote):
 
 @pytest.mark.slow
 def test_killing_either_half_of_the_agent(launcher):
-    jobs = [launcher.start(HOSTS, script=launcher.family) for _ in range(2)]
+    jobs = [launcher.start(HOSTS, GRACE, script=launcher.family) for _ in range(2)]
     for depth, job in enumerate(jobs):
         job.record_family(2)
         guard = psutil.Process(job.process.pid).children()[0]
@@ -96,8 +98,33 @@ def test_workers_may_clean_up_and_get_user_signals(launcher):
     assert "SIGTERM" in job.err
 
 
+@pytest.mark.slow
+def test_workers_have_time_to_save_after_sigterm(launcher, sshd, port):
+    def start(*flags, seconds=4):
+        save = f"trap '' TERM; echo saving; sleep {seconds}; echo saved; exit"
+        program = ["sh", "-c", f'trap "{save}" TERM; echo up; sleep 100 & wait']
+        return launcher.start("-q", *flags, program, env=launcher.mock_names({}))
+
+    apart = [start(HOSTS, f"-port {port} -self 127.0.0.{n}") for n in (1, 2)]
+    whole = start("-np 2 -H 127.0.0.1,pet-name -max-restarts 1", sshd.flags).wait_for("] up", 2)
+    twice, elastic, brief = (start(flags, seconds=100) for flags in ("", "-min-np 1", GRACE))
+    for job in (*apart, twice, elastic, brief):
+        job.wait_for("] up")
+    # As Slurm does it: every process, and the launcher last.
+    for process in reversed(psutil.Process(whole.process.pid).children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    for job in (whole, apart[1], twice, elastic, brief):
+        job.process.terminate()
+    twice.wait_for("Another signal kills them at once").process.terminate()
+    elastic.wait_for("got SIGTERM").process.terminate()
+    for job, saved in {whole: 2, apart[0]: 1, apart[1]: 1, twice: 0, elastic: 0, brief: 0}.items():
+        assert job.process.wait(25) == 1 and job.lines.count("saved") == saved, job.err
+    assert "Restarting" not in whole.err
+
+
 def test_ctrl_z_suspends_the_whole_job(launcher):
-    job = launcher.start("-np 1", script=launcher.family).record_family(1)
+    job = launcher.start(GRACE, script=launcher.family).record_family(1)
     watched = [psutil.Process(job.process.pid), *job.family[:4]]
 
     def stopped():

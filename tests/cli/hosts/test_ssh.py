@@ -55,10 +55,12 @@ def test_remote_workers_get_exactly_what_was_typed(launcher, request, fake_shell
         "FORWARDED": "a  b\n$c",
         "PRIVATE": "here only",
         "KUNGFU_TIMEOUT": "7m",
+        "HF_HOME": "/models",
+        "NVIDIA_VISIBLE_DEVICES": "3",
     }
     job = launcher.start(
         *flags,
-        "-encrypt",
+        "-encrypt" + " -forward-env" * (not real),
         ["-x", "FORWARDED", "-x", "GIVEN=x 'y' z", "python", launcher.script(SHOW)[1], *ARGUMENTS],
         cwd=folder,
         env=environment,
@@ -70,9 +72,13 @@ def test_remote_workers_get_exactly_what_was_typed(launcher, request, fake_shell
         assert (worker["FORWARDED"], worker["GIVEN"]) == ("a  b\n$c", "x 'y' z")
         assert (worker["KUNGFU_TIMEOUT"], worker["KUNGFU_ENCRYPT"]) == ("7m", "true")
         assert worker["peers"] == ["127.0.0.1:1", "127.0.0.2:1"]
-    assert "PRIVATE" in local and "PRIVATE" not in remote
+    assert {"PRIVATE", "HF_HOME", "NVIDIA_VISIBLE_DEVICES"} <= local.keys()
+    assert "NVIDIA_VISIBLE_DEVICES" not in remote and remote.get("HOME") != local["HOME"]
+    assert ("PRIVATE" in remote) == ("HF_HOME" in remote) == (not real)
     assert ("SSH_CONNECTION" in remote) == real
-    assert job.err == "" and "Welcome" not in job.out
+    warning = "[W] these variables differ between this machine and pet-name: HF_HOME. Add "
+    assert job.err == f"{warning}-forward-env, or set them for all workers with -x\n" * real
+    assert "Welcome" not in job.out
 
 
 def test_the_agent_is_sent_as_python_3_8():
@@ -147,7 +153,12 @@ def test_a_remote_failure_ends_the_job(launcher, sshd):
 def test_a_host_that_cannot_start_stops_all_before_any_work(launcher, sshd, fake_shell):
     names = launcher.mock_names({})
     wrong_key = [*sshd.flags, "-i", f"{sshd.folder}/host_key"]
+    (noisy := launcher.folder / "noisy-shell").write_text(
+        "#!/bin/sh\nprintf '\\0kungfu-agent\\0You have new mail.'\nexec sleep 100\n"
+    )
+    noisy.chmod(0o755)
     jobs = {
+        "is garbled": launcher.start(HOSTS, f"-rsh {noisy} touch started", env=names),
         "Permission denied": launcher.start(HOSTS, wrong_key, "touch started", env=names),
         "cannot run no-ssh": launcher.start(HOSTS, "-rsh no-ssh touch started", env=names),
         "List it as ADDRESS:SLOTS:pet-name": launcher.start(

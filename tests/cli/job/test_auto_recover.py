@@ -77,3 +77,13 @@ def test_an_error_after_each_epoch_is_not_restarted_away(launcher):
     """
     job = launcher.start("-auto-recover 10s", [*launcher.script(script), "--n-epochs", "2"]).wait(1)
     assert job.err.count("Restarting") == 1 and "No restart: no epoch is left" in job.err
+
+
+@pytest.mark.parametrize("flags", ["-H 127.0.0.1,127.0.0.2", "-min-np 2"], ids=["fixed", "elastic"])
+def test_a_plain_script_is_run_again_as_it_is(launcher, flags):
+    facts = "$TORCHELASTIC_RESTART_COUNT/$TORCHELASTIC_MAX_RESTARTS $MASTER_ADDR $*"
+    meet = "f=$TORCHELASTIC_RESTART_COUNT; touch $f.$RANK"
+    meet += "; until [ -e $f.0 -a -e $f.1 ]; do sleep 0.02; done"
+    program = ["sh", "-c", f"echo {facts}; {meet}; exit 5", "sh", "--n-epochs", "3"]
+    job = launcher.start("-np 2 -max-restarts 2", flags, program).wait(5)
+    assert job.lines == [f"{count}/2 127.0.0.1 --n-epochs 3" for count in (0, 0, 1, 1, 2, 2)]

@@ -1,8 +1,10 @@
 """What a worker on this machine is given, and how its job ends."""
 
 import os
+import re
 import signal
 import socket
+import subprocess
 import time
 
 import pytest
@@ -34,8 +36,12 @@ def test_default_environment(launcher):
     )
     job = first.wait()
     for names, values in {
-        "RANK KUNGFU_RANK": ["0", "1", "2"],
-        "WORLD_SIZE KUNGFU_SIZE": ["3"] * 3,
+        "RANK KUNGFU_RANK ROLE_RANK": ["0", "1", "2"],
+        "WORLD_SIZE KUNGFU_SIZE ROLE_WORLD_SIZE": ["3"] * 3,
+        "GROUP_RANK NODE_RANK": ["0", "0", "1"],
+        "GROUP_WORLD_SIZE": ["2"] * 3,
+        "TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS": ["0"] * 3,
+        "TORCHELASTIC_USE_AGENT_STORE": ["False"] * 3,
         "LOCAL_RANK KUNGFU_LOCAL_RANK": ["0", "1", "0"],
         "CUDA_VISIBLE_DEVICES KUNGFU_CUDA_VISIBLE_DEVICES": ["0", "1", "0"],
         "LOCAL_WORLD_SIZE KUNGFU_LOCAL_SIZE": ["2", "2", "1"],
@@ -56,7 +62,7 @@ def test_default_environment(launcher):
     assert worker["KUNGFU_RENDEZVOUS"] == f"tcp://{worker['KUNGFU_PARENT_ID']}"
     assert worker["KUNGFU_INIT_RUNNERS"].startswith(worker["KUNGFU_PARENT_ID"] + ",127.0.0.2:")
     assert len(worker["KUNGFU_JOB_SECRET"]) == len(other["KUNGFU_JOB_SECRET"]) == 64
-    for name in ("KUNGFU_JOB_SECRET", "KUNGFU_JOB_ID"):
+    for name in ("KUNGFU_JOB_SECRET", "KUNGFU_JOB_ID", "TORCHELASTIC_RUN_ID"):
         assert len(set(column(job, name))) == 1 and worker[name] != other[name]
     assert "[I] command: kungfu-run -np 3" in job.out and "[I] interfaces: lo 127.0.0.1" in job.out
     assert other["KUNGFU_ALLREDUCE_STRATEGY"] == "TREE"
@@ -75,6 +81,8 @@ def test_a_horovodrun_command_line(launcher):
     settings = Settings.from_environ(job.objects[0])
     assert (settings.stall_warning, settings.timeout) == (7, 90)
     assert "[D] " in job.out and len(list((launcher.folder / "logs").glob("*.stdout.log"))) == 2
+    dated = launcher.start("-q --prefix-output-with-timestamp echo text").wait()
+    assert re.fullmatch(r"[\d-]{10} [\d:]{8} \[127.0.0.1.0::stdout\] text\n", dated.out)
     failed = launcher.start("--network-interfaces none0", script=SHOW).wait(1)
     assert "127.0.0.1 has no usable address on none0. These interfaces have" in failed.err
 
@@ -113,6 +121,22 @@ def test_allow_nvlink_leaves_every_gpu_visible(launcher):
     job = launcher.start("-np 3 -allow-nvlink", script=SHOW, env={"CUDA_VISIBLE_DEVICES": "5,3"})
     assert column(job.wait(), "CUDA_VISIBLE_DEVICES") == ["5,3"] * 3
     assert column(job, "KUNGFU_CUDA_VISIBLE_DEVICES") == ["5", "3", "-1"]
+
+
+def test_one_rank_gets_the_input(launcher, sshd):
+    script = """
+        import os, sys
+        if os.environ["RANK"] == "1":
+            breakpoint()
+        print(os.environ["RANK"], len(sys.stdin.read()))
+    """
+    flags = "-q -np 2 -H 127.0.0.1,pet-name -stdin 1", sshd.flags
+    job = launcher.start(*flags, script=script, env=launcher.mock_names({}), stdin=subprocess.PIPE)
+    job.wait_for("(Pdb) ").process.stdin.write(b"p 6 * 7\n")
+    job.process.stdin.flush()
+    job.wait_for("(Pdb) ", 2).process.communicate(b"continue\n" + b"x" * 10**6, timeout=60)
+    job.process.stdin = None
+    assert "42\n" in job.wait().out and "1 1000000\n" in job.out and "0 0" in job.lines
 
 
 def test_shares_of_a_host():
