@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Protocol, TypeVar
 
-from kungfu.native import KungFuError
+from kungfu.native import KungFuError, lib
 from kungfu.transport.arguments import check_timeout
 from kungfu.transport.timers import Deadline
 
@@ -24,8 +24,8 @@ T = TypeVar("T", covariant=True)
 OnResult = Callable[[Exception | None], None] | None
 
 
-# `wait_any` looks again at once for this long, and then sleeps for a share of what it has waited.
-_POLLING_SECONDS, _LONGEST_PAUSE = 500e-6, 1e-3
+# After spinning, `wait_any` sleeps for a share of what it has waited, up to this.
+_LONGEST_PAUSE = 1e-3
 
 
 class BackgroundCall(Protocol[T]):
@@ -116,7 +116,7 @@ def wait_any(handles: Iterable[Handle[Any]], *, timeout: float | None = None) ->
                 f"None of {len(listed)} calls has ended after {deadline.timeout:g} s. "
                 "They can be waited for again."
             )
-        if (waited := deadline.waited) < _POLLING_SECONDS:
+        if (waited := deadline.waited) < lib.kf_spin_seconds():
             os.sched_yield()
         else:
             listed[0]._call.wait_at_most(0)  # It raises on a thread that must not wait.

@@ -325,7 +325,8 @@ class PeerCall(Generic[T]):
             raise KungFuError(FORKED)
 
     def _polling_pause(self) -> float:
-        return 0 if monotonic() - self.started < _POLLING_SECONDS else _POLLING_PAUSE
+        spin = min(_POLLING_SECONDS, lib.kf_spin_seconds())
+        return 0 if monotonic() - self.started < spin else _POLLING_PAUSE
 
     def _watch(self, callback: Callable[[], None]) -> None:
         """On the loop, has it call back when a step or the stall timer is due."""

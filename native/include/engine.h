@@ -107,3 +107,5 @@ int kf_detach(kf_engine *engine, kf_call *call);
 
 /* From now on, this process's waiters sleep almost at once: spinning uses up a CPU quota. */
 void kf_spin_briefly(void);
+/* How long a waiter spins before it sleeps. */
+double kf_spin_seconds(void);

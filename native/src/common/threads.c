@@ -16,6 +16,8 @@ _Atomic uint64_t spin_ns = 500000;
 /* No longer than a sleep and its wake-up would cost. */
 void kf_spin_briefly(void) { spin_ns = 10000; }
 
+double kf_spin_seconds(void) { return (double)SPIN_NS / 1e9; }
+
 static void count_fork(void) { fork_count++; }
 
 __attribute__((constructor)) static void count_forks(void) { pthread_atfork(NULL, NULL, count_fork); }

@@ -9,13 +9,16 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from subprocess import PIPE, STDOUT
 
 import pytest
 import torch.distributed as dist
 
 import kungfu as kf
-from support.forking import fork
+from kungfu.collective.group import GroupCore
+from kungfu.native import cgroups, lib
+from support.forking import fork, fork_job
 from support.jobs import identity, job_environment
 from support.services import free_port, running
 
@@ -59,6 +62,21 @@ def fails_and_lingers(rank, how, status):
     else:
         threading.Thread(target=time.sleep, args=[1000], name="prefetch").start()
     raise ValueError if status == 1 else SystemExit(status)
+
+
+def test_ranks_that_outnumber_the_cpus_of_their_quota_hardly_spin():
+    fork_job(waits_under_quotas, [0, 0])
+
+
+def waits_under_quotas():
+    os.cpu_count = lambda: 64
+    joining = sys.modules[GroupCore.__module__.replace("_core", "_joining")]
+    own_group = int(os.environ["KUNGFU_RANK"])
+    for quota, spin in [((2, 7), 500e-6), ((1, own_group), 500e-6), ((1.5, 7), 10e-6)]:
+        joining.cpu_quota = partial(cgroups.CpuQuota, *quota)
+        kf.barrier()
+        assert lib.kf_spin_seconds() == pytest.approx(spin)
+        kf.shutdown()
 
 
 CHILDREN = """
