@@ -47,8 +47,9 @@ class RecordWatcher:
     def close(self) -> None:
         self._closing.set()
         self._store.close()
-        # A last heartbeat would make a job that has ended look alive.
-        if self._launcher is not None and threading.current_thread() is not self._thread:
+        # A last heartbeat would make a job that has ended look alive, and a thread that is inside
+        # gevent when Python ends crashes it.
+        if threading.current_thread() is not self._thread:
             self._thread.join(4 * _POLL_SECONDS)
 
     def abandon_after_fork(self) -> None:

@@ -92,7 +92,8 @@ class SocketStore(Store):
             self._lock.release()
 
     def abandon_after_fork(self) -> None:
-        self._closed = True
+        self._closed = threading.Event()
+        self._closed.set()
         self._turnstile, self._lock = threading.Lock(), threading.Lock()
         if self._socket is not None:
             replace_with_null([self._socket.fileno()])

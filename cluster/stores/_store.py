@@ -7,7 +7,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Self, TypeVar
 from urllib.parse import quote
 
@@ -51,7 +51,7 @@ class Store(ABC):
     timeout: float
     # Called every few seconds while a reply is overdue, with the reason. Raising ends the request.
     on_silence: Callable[[StoreError], None] | None = None
-    _closed: bool = False
+    _closed: threading.Event = field(default_factory=threading.Event)
     _last_change_at: float | None = None
     # Whether keys outlive the job, so that a later job with the same id finds them.
     persistent: ClassVar[bool] = True
@@ -84,7 +84,7 @@ class Store(ABC):
 
     def close(self) -> None:
         """Ends the connection, if the store keeps one."""
-        self._closed = True
+        self._closed.set()
 
     def abandon_after_fork(self) -> None:  # noqa: B027
         """In a forked child, lets go of the parent's connection. The store is unusable after."""
@@ -108,7 +108,8 @@ class Store(ABC):
                 return changed
             quiet = now - self._last_change_at
             # Quick while the others are likely just behind, and cheap once they are not.
-            time.sleep(min(0.002 + quiet / 2, _LONGEST_POLL_INTERVAL, deadline - now))
+            if self._closed.wait(min(0.002 + quiet / 2, _LONGEST_POLL_INTERVAL, deadline - now)):
+                raise self._error("was closed.")
 
     def __enter__(self) -> Self:
         return self
@@ -119,7 +120,7 @@ class Store(ABC):
     def _retrying(self, attempt: Callable[[], T]) -> T:
         """Repeats a request until it is answered. A refused dial is a death, and not a break."""
         deadline = Deadline(self.timeout)
-        while not self._closed:
+        while not self._closed.is_set():
             try:
                 return attempt()
             except StoreUnreachableError as error:

@@ -106,6 +106,9 @@ def test_wait_returns_what_changed_or_nothing_at_the_deadline(place):
             time.sleep(0.05)
             write()
             assert waiting.result() == change
+        waiting = pool.submit(store.wait, {"never": None}, 100)
+        store.close()
+        assert waiting.exception(30)
 
 
 @shared_stores
