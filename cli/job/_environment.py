@@ -11,7 +11,7 @@ from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import HostAgent
 from kungfu.cli.job._auto_recover import monitored_run
 from kungfu.cli.job._spec import JobSpec
-from kungfu.cluster.environment import Job
+from kungfu.cluster.environment import OUR_LAUNCHER, Job
 from kungfu.cluster.membership import JobRecord, WorkerEntry
 from kungfu.cluster.rendezvous import MONITOR_VARIABLE
 from kungfu.transport import join_address
@@ -79,7 +79,7 @@ def job_variables(
         "ROLE_WORLD_SIZE": str(len(peers)),
         "ROLE_NAME": exported.get("ROLE_NAME", "default"),
         "GROUP_WORLD_SIZE": str(len({peer.host for peer in peers})),
-        "TORCHELASTIC_RUN_ID": spec.job_id,
+        "TORCHELASTIC_RUN_ID": f"{OUR_LAUNCHER}-{spec.job_id}",
         "TORCHELASTIC_RESTART_COUNT": str(record.restarts),
         "TORCHELASTIC_MAX_RESTARTS": str(record.policy.restarts),
         "TORCHELASTIC_USE_AGENT_STORE": "False",  # Rank 0 serves MASTER_PORT.

@@ -165,6 +165,8 @@ _TENSORFLOW, _SAGEMAKER = _LAST_RESORTS[:2]
 def is_present(launcher: LauncherProfile, environ: Environ) -> bool:
     if not all(read_text(environ, name) for name in (launcher.marker, launcher.rank) if name):
         return False
+    if launcher is TORCHRUN:  # Our launcher sets its variables too.
+        return not environ[launcher.marker].startswith(f"{OUR_LAUNCHER}-")
     if launcher is not SRUN:
         return True
     step = environ[SRUN.marker].strip()

@@ -11,7 +11,7 @@ import pytest
 
 from kungfu.cli import run
 from kungfu.cli.job import cpus_for, gpu_for, threads_for
-from kungfu.cluster.environment import Settings
+from kungfu.cluster.environment import Settings, discover_job
 
 SHOW = """
     import json, os, sys
@@ -65,6 +65,9 @@ def test_default_environment(launcher):
     for name in ("KUNGFU_JOB_SECRET", "KUNGFU_JOB_ID", "TORCHELASTIC_RUN_ID"):
         assert len(set(column(job, name))) == 1 and worker[name] != other[name]
     assert "[I] command: kungfu-run -np 3" in job.out and "[I] interfaces: lo 127.0.0.1" in job.out
+    # Ranks that a worker starts by PyTorch's variables must not look for torchrun's store.
+    torchs = {k: v for k, v in worker.items() if k.isupper() and not k.startswith("KUNGFU_")}
+    assert discover_job(torchs).rendezvous.startswith("tcp://")
     assert other["KUNGFU_ALLREDUCE_STRATEGY"] == "TREE"
     assert "[I]" not in second.out
 
