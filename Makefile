@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
 .PHONY: demo test test-slow churn chaos kubernetes fuzz races lint clean
+.PHONY: versions versions-oldest versions-newest
 
 demo: $(VENV)/.demo
 	$(BIN)/kungfu-run -q -np 4 $(BIN)/python examples/digits.py
@@ -38,6 +39,23 @@ build/races: $(wildcard native/include/* native/src/*/* tests/native/races/*)
 		-Inative/include -Inative/src -Wl,--wrap=mmap,--wrap=mremap,--wrap=munmap -o $@ \
 		$(filter-out native/src/python/%,$(filter %.c,$^)) -ldl -lpthread
 
+# The oldest and the newest releases that pyproject.toml accepts. Each PyTorch takes 5 GB, or much
+# less with UV_TORCH_BACKEND=cpu.
+versions: versions-oldest versions-newest
+
+RESOLUTION_oldest := lowest-direct
+RESOLUTION_newest := highest
+VERSION_TESTS := tests/api/backend tests/collective/arrays tests/api/core/test_messages.py \
+	tests/api/torch/test_optimizer.py tests/api/torch/test_front_end.py \
+	tests/api/torch/test_broadcast.py tests/api/elastic/snapshots tests/api/elastic/test_torch.py
+
+versions-oldest versions-newest: versions-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet uv hypothesis pytest pytest-asyncio pytest-timeout
+	.venv-$*/bin/uv pip install --python .venv-$* --upgrade --resolution $(RESOLUTION_$*) \
+		--editable ".[torch]"
+	.venv-$*/bin/pytest $(VERSION_TESTS) $(ARGS)
+
 # mypy cannot follow the mapping of folders to packages, so it reads a tree of links.
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -47,7 +65,7 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 
 clean:
-	rm -rf build dist *.egg-info native/*.so $(VENV)
+	rm -rf build dist *.egg-info native/*.so $(VENV) .venv-oldest .venv-newest
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -17,7 +17,12 @@ from kungfu._backend._operations._composition import for_each_pair
 from kungfu._backend._operations._tensors import Tensor, Tensors
 from kungfu._backend._running._runner import GroupRunner
 from kungfu._backend._running._work import DoneWork
-from kungfu._frameworks._torch_private import BackendStandIn, adapt_ddp, made_default_store
+from kungfu._frameworks._torch_private import (
+    BackendStandIn,
+    adapt_ddp,
+    is_registered,
+    made_default_store,
+)
 
 Lists = list[Tensors]
 
@@ -194,9 +199,12 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
 
     # PyTorch has no public way to say what a group that is written in Python can do.
 
+    supports_abort_hooks = supports_reconfigure = supports_window = False
+
     @property
     def _device_types(self) -> list[Any]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        # While it makes a group, PyTorch takes any device as the sign of a C++ backend.
+        return [torch.device("cpu"), torch.device("cuda")] if is_registered(self) else []
 
     def _get_backend(self, device: Any) -> Any:
         return self._backend

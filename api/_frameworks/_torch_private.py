@@ -283,6 +283,11 @@ def _as_method(wrapper: Callable[..., Any], original: Any) -> Any:
     return wraps(original)(lambda *given, **named: wrapper(original, *given, **named))
 
 
+def is_registered(group: Any) -> bool:
+    """Whether PyTorch has finished making the group, and has yet to destroy it."""
+    return group in torch.distributed.distributed_c10d._world.pg_map
+
+
 def made_default_store() -> bool:
     """Whether `init_process_group` made its own store from a URL, rather than being given one."""
     return bool(getattr(torch.distributed.distributed_c10d, "_default_pg_init_method", True))

@@ -1,6 +1,7 @@
 """The torch.distributed backend's calls, against Gloo's in the same job."""
 
 import os
+import re
 import threading
 import time
 import warnings
@@ -83,7 +84,13 @@ def strided(x):
 
 def same_as_gloo(call, **tolerance):
     """`call(lay_out, **options)` returns its work and its results."""
-    _, expected = call(torch.clone, group=gloo_group())
+    try:
+        _, expected = call(torch.clone, group=gloo_group())
+    except RuntimeError as error:
+        # Before 2.13, Gloo lacks some calls. Their forms must then agree with each other.
+        if torch.__version__ >= "2.13" or not re.search("not support|Cannot use", str(error)):
+            raise
+        _, expected = call(torch.clone)
     for lay_out, async_op in [(torch.clone, False), (strided, True), (strided, False)]:
         work, got = call(lay_out, async_op=async_op)
         if async_op:
@@ -345,12 +352,13 @@ def check_any_source():
 def check_subgroups():
     dist.barrier()
     rank = dist.get_rank()
-    for _ in range(2):  # The second has the name of the first.
+    # These come first: after a local group, newer PyTorch counts groups differently on rank 1.
+    pair, alone = dist.new_group([1, 2]), dist.new_group([0])
+    for _ in range(2):  # The second may have the name of the first.
         if rank != 1:
             local = dist.new_group([0, 2], use_local_synchronization=True)
             assert total(rank + 1, local) == 4
             dist.destroy_process_group(local)
-    pair, alone = dist.new_group([1, 2]), dist.new_group([0])
     if rank == 0:
         assert total(5, alone) == 5
         return

@@ -57,7 +57,9 @@ def test_each_init_method_again_and_again(run):
     with socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
-        assert run(init_methods, [0, 0], reserved.getsockname()[1]) == ["", ""]
+        outputs = run(init_methods, [0, 0], reserved.getsockname()[1])
+    # Where Triton is installed, it reports the objects that the forking server has frozen.
+    assert [output.partition("nanobind: leaked")[0] for output in outputs] == ["", ""]
 
 
 def init_methods(rank, size, port):

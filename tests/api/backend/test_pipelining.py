@@ -38,7 +38,7 @@ def train_under_each_schedule():
             optimizer.zero_grad()
             mse_loss(output := whole(x), y).backward()
             if rank == 0:
-                schedule.step(x)
+                schedule.step(x.contiguous())
             else:
                 schedule.step(target=y, losses=(losses := []))
                 assert_close(losses, list(map(mse_loss, output.split(rows), y.split(rows))))

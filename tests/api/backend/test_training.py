@@ -129,6 +129,8 @@ def check_shared_buckets():
         train(model, partial(loss, rank=rank))
         assert_close(weights(model), weights(expected))
         assert own.data_ptr() == address
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        return
     assert "memfd:kungfu-arena" in file_behind(model.module[2].weight.grad.data_ptr())
     with mock.patch.object(torch.UntypedStorage, "_swap_data_ptr_", side_effect=TypeError) as swap:
         train(model := DistributedDataParallel(wide()), partial(loss, rank=rank))
@@ -330,7 +332,9 @@ def train_sharded():
         return torch.cat([part.reshape(-1) for part in parts])
 
     train(expected := network(), lambda model, step: combined_loss(model, step, range(size), size))
-    for mesh in (line, init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))):
+    hybrid = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    # An older PyTorch waits for a CUDA event on a hybrid mesh, whatever the backend.
+    for mesh in [line] if torch.__version__ < "2.9" else [line, hybrid]:
         model = network()
         for module in (model[0], model[2], model):
             fully_shard(module, mesh=mesh)
