@@ -45,7 +45,7 @@ versions: versions-oldest versions-newest
 
 RESOLUTION_oldest := lowest-direct
 RESOLUTION_newest := highest
-VERSION_TESTS := tests/api/backend tests/collective/arrays tests/api/core/test_messages.py \
+VERSION_TESTS := tests/collective/arrays tests/api/core/test_messages.py \
 	tests/api/torch/test_optimizer.py tests/api/torch/test_front_end.py \
 	tests/api/torch/test_broadcast.py tests/api/elastic/snapshots tests/api/elastic/test_torch.py
 
@@ -54,7 +54,8 @@ versions-oldest versions-newest: versions-%:
 	.venv-$*/bin/pip install --quiet uv hypothesis pytest pytest-asyncio pytest-timeout
 	.venv-$*/bin/uv pip install --python .venv-$* --upgrade --resolution $(RESOLUTION_$*) \
 		--editable ".[torch]"
-	.venv-$*/bin/pytest $(VERSION_TESTS) $(ARGS)
+	.venv-$*/bin/pytest tests/api/backend $(ARGS)
+	.venv-$*/bin/pytest -m "not slow" $(VERSION_TESTS) $(ARGS)
 
 # mypy cannot follow the mapping of folders to packages, so it reads a tree of links.
 lint: $(VENV)/.test

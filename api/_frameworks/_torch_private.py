@@ -279,7 +279,7 @@ def adapt_ddp(group_type: type) -> None:
             setattr(owner, name, _as_method(wrapper, getattr(owner, name)))
 
 
-def _as_method(wrapper: Callable[..., Any], original: Any) -> Any:
+def _as_method(wrapper: Any, original: Any) -> Any:
     return wraps(original)(lambda *given, **named: wrapper(original, *given, **named))
 
 

@@ -88,7 +88,8 @@ def same_as_gloo(call, **tolerance):
         _, expected = call(torch.clone, group=gloo_group())
     except RuntimeError as error:
         # Before 2.13, Gloo lacks some calls. Their forms must then agree with each other.
-        if torch.__version__ >= "2.13" or not re.search("not support|Cannot use", str(error)):
+        is_lacking = re.search("not support|Cannot use|Invalid scalar type", str(error))
+        if torch.__version__ >= "2.13" or not is_lacking:
             raise
         _, expected = call(torch.clone)
     for lay_out, async_op in [(torch.clone, False), (strided, True), (strided, False)]:
@@ -110,6 +111,8 @@ def check_reductions():
         return dist.reduce_scatter(out, parts, op, **options), out
 
     def reduce_scatter_single(x, op, lay_out, **options):
+        if "group" in options and torch.__version__ < "2.13":  # Gloo may sum, whatever the op.
+            return None, all_reduce(x, op, lay_out, **options)[1].chunk(SIZE)[dist.get_rank()]
         out = lay_out(torch.zeros_like(x[:1]))
         return REDUCE_SCATTER(out, lay_out(x), op, **options), out
 

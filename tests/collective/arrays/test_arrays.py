@@ -27,6 +27,8 @@ from kungfu.native import TYPE_CODES, Arena
 
 FLOAT32 = resolve_dtype("float32")
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
+# Older versions export no float8 and no read-only array, and never say that one is writable.
+HAS_DLPACK_1 = torch.__version__ >= "2.9" and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 
 def seen(view):
@@ -97,12 +99,15 @@ def test_every_layout_reads_in_c_order_and_writes_through(source, layout):
     (convert, wrap), cut = SOURCES[source], LAYOUTS[layout]
     base, expected = grid(), grid()
     x = wrap(cut(convert(base)))
-    for capture in (read_array, update_array):
+    is_writable = HAS_DLPACK_1 or source != "dlpack"
+    for capture in (read_array, update_array) if is_writable else (read_array,):
         view = capture(x)
         assert (view.dtype, view.shape) == (FLOAT32, cut(expected).shape)
         assert seen(view) == cut(expected).tobytes()
         if view.count and cut(base).flags.c_contiguous:
             assert view.address == cut(base).ctypes.data
+    if not is_writable:
+        return
     for view in (update_array(x), write_array(x, FLOAT32, cut(base).shape)):
         cut(expected)[...] += 100
         assert store(view, cut(expected)) is x
@@ -129,6 +134,7 @@ def test_random_numpy_views(data):
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 def test_other_inputs(tmp_path):
+    float8 = torch.tensor([1.5]).to(torch.float8_e5m2)
     mapped = np.memmap(tmp_path / "mapped", np.float32, "w+", shape=(4, 6))
     mapped[:] = grid()
     unaligned = np.frombuffer(b"x" + grid().tobytes(), np.float32, offset=1)
@@ -160,10 +166,7 @@ def test_other_inputs(tmp_path):
         (OldDLPack(grid()[::-1]), grid()[::-1]),
         (OnlyDLPack(torch.from_numpy(grid()).bfloat16().T), bfloat.T),
         (OnlyDLPack(torch.tensor([True, False])), np.array([True, False])),
-        (
-            OnlyDLPack(torch.tensor([1.5]).to(torch.float8_e5m2)),
-            np.array([1.5], ml_dtypes.float8_e5m2),
-        ),
+        (OnlyDLPack(float8) if HAS_DLPACK_1 else float8, np.array([1.5], ml_dtypes.float8_e5m2)),
         (torch.from_numpy(grid()).bfloat16(), bfloat),
         (torch.nn.Parameter(torch.from_numpy(grid())) * 1, grid()),
         (torch.tensor([5]).expand(3), np.array([5, 5, 5])),
@@ -274,7 +277,7 @@ def test_what_cannot_be_written_is_refused():
         (frozen, ValueError, "read-only"),
         (frozen.T, ValueError, "read-only"),
         (b"abc", ValueError, "read-only"),
-        (OnlyDLPack(frozen), ValueError, "read-only"),
+        (OnlyDLPack(frozen) if HAS_DLPACK_1 else frozen, ValueError, "read-only"),
         (OldDLPack(grid()), ValueError, "read-only"),
         (GpuArray(data=(4096, True)), ValueError, "read-only"),
         (np.lib.stride_tricks.as_strided(grid(), (3, 3), (4, 4)), ValueError, "share memory"),
@@ -383,6 +386,7 @@ def test_cuda_array_interface():
         view.bytes()
 
 
+@pytest.mark.skipif(not HAS_DLPACK_1, reason="needs DLPack 1.0")
 def test_dlpack_on_a_gpu_is_ordered_on_the_stream_we_name():
     base, streams = grid(), []
 
