@@ -172,7 +172,7 @@ class PeerCall(Generic[T]):
         """Does nothing, since the loop's sweeps finish the call either way."""
 
     def check(self) -> bool:
-        if not self._lock.acquire(blocking=False):
+        if self._is_quiet() or not self._lock.acquire(blocking=False):
             return False
         try:
             # An awaited call takes its message only on its own task, which may yet be cancelled.
@@ -261,6 +261,13 @@ class PeerCall(Generic[T]):
             if error is not None and (self._awaited is None or self._awaited.state == WAITING):
                 self._fail(error)
             return self._is_over
+
+    def _is_quiet(self) -> bool:
+        """Whether it surely needs nothing, which a sweep of many calls must find out quickly."""
+        awaited, transfers = self._awaited, self.transfers
+        if awaited is None or len(transfers) != 1 or awaited.state or transfers[0][0].state:
+            return False
+        return not self.calls.is_due(self._timeout, self.started)
 
     def _has_message(self) -> bool:
         return any(transfer.arrival() for transfer, _ in self.transfers)

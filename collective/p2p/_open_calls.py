@@ -28,7 +28,7 @@ _LEAVER_SECONDS = 2.0
 _CALLS_PER_TURN, _CHECKS_PER_TURN = 64, 256
 _SWEEP_SECONDS = 0.05
 # Sweeps come more seldom when there are many calls, so that they take a fixed share of the time.
-_SWEEP_SECONDS_PER_CALL = 2e-5
+_SWEEP_SECONDS_PER_CALL = 5e-5
 
 
 class OpenCall(Protocol):

@@ -98,7 +98,7 @@ void kf_peer_refuse(kf_peer *peer, int kind);
 /* Gives `real` the transfers of `alias`, which has no channel, and all later ones. */
 void kf_peer_merge(kf_peer *alias, kf_peer *real);
 
-/* Uses `link` until the channel or the mailbox is closed. Returns NULL and sets errno if it fails. */
+/* Uses `link` until the channel or the mailbox is closed. On failure, NULL and errno. */
 kf_channel *kf_channel_open(kf_peer *peer, int kind, kf_link *link);
 kf_channel_state kf_channel_look(kf_channel *channel);
 /* The link may be able to move, though its socket has had no event. */

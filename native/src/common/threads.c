@@ -20,7 +20,9 @@ double kf_spin_seconds(void) { return (double)SPIN_NS / 1e9; }
 
 static void count_fork(void) { fork_count++; }
 
-__attribute__((constructor)) static void count_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
+__attribute__((constructor)) static void count_forks(void) {
+    pthread_atfork(NULL, NULL, count_fork);
+}
 
 int start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
     /* Signals must reach Python's threads, and a new thread inherits our mask. */

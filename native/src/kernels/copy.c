@@ -72,7 +72,8 @@ void copy_streaming(char *target, const char *source, uint64_t bytes) {
     memcpy(target + done, source + done, bytes - done);
 }
 
-void copy_timed(copy_timing *timing, int streams, char *target, const char *source, uint64_t bytes) {
+void copy_timed(copy_timing *timing, int streams, char *target, const char *source,
+                uint64_t bytes) {
     if (bytes < MIN_STREAMED_BYTES) return copy_payload(target, source, bytes);
     uint64_t start = now_ns();
     if (streams) copy_streaming(target, source, bytes);

@@ -60,7 +60,8 @@ static int take_turn(kf_channel *c) {
     for (int step = 0; step < STEPS_PER_TURN; step++) {
         int has_read = read_step(c);
         /* After one small message, the poller knows whether another read is worth making. */
-        if (!step && c->was_short && !c->link->incoming && !c->arriving) has_read = has_buffered_frame(c);
+        if (!step && c->was_short && !c->link->incoming && !c->arriving)
+            has_read = has_buffered_frame(c);
         if (!write_step(c) && !has_read) return 0;
         if (c->link->sent + c->link->received - before > BYTES_PER_TURN) break;
         if (is_contended(c->mailbox)) break;
@@ -82,7 +83,8 @@ static void flush(kf_channel *c, int must_watch) {
 }
 
 void flush_channels(kf_mailbox *m) {
-    while (!list_is_empty(&m->unflushed)) flush(ITEM(m->unflushed.next, kf_channel, in_unflushed), 0);
+    while (!list_is_empty(&m->unflushed))
+        flush(ITEM(m->unflushed.next, kf_channel, in_unflushed), 0);
 }
 
 static void hold(kf_channel *c) {
@@ -111,7 +113,8 @@ static void hand_over(kf_channel *c) {
 
 static int may_drive(const kf_transfer *t) {
     const kf_mailbox *m = t->mailbox;
-    return m->has_thread && (t->peer->number || m->channels_by_number.count <= MOST_POLLED_CHANNELS);
+    return m->has_thread &&
+           (t->peer->number || m->channels_by_number.count <= MOST_POLLED_CHANNELS);
 }
 
 static int is_needed_in_background(const kf_channel *c) {

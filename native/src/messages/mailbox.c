@@ -34,8 +34,9 @@ kf_mailbox *kf_mailbox_new(int has_thread) {
                       .loop_thread = pthread_self(),
                       .lock = PTHREAD_MUTEX_INITIALIZER,
                       .last_number = TIMER_TOKEN};
-    list *lists[] = {&m->peers, &m->channels, &m->ready, &m->held,
-                     &m->unflushed, &m->gathering, &m->ended, &m->noticed_peers, &m->noticed_queues};
+    list *lists[] = {&m->peers, &m->channels,      &m->ready,
+                     &m->held,  &m->unflushed,     &m->gathering,
+                     &m->ended, &m->noticed_peers, &m->noticed_queues};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) list_init(lists[i]);
     init_monotonic_condition(&m->changed);
     if (open_descriptors(m) && (m->any = kf_peer_new(m, 0))) return m;
@@ -112,13 +113,18 @@ void kf_mailbox_repeat_notices(kf_mailbox *m, const char *key, uint32_t key_size
 
 /* Ends those that `is_spared` does not save. Newest first, since an older one that goes could
  * otherwise pass its message to a later one, or release it. */
-static void fail_transfers(kf_peer *peer, int state, int (*is_spared)(kf_transfer *, int), int kind) {
+static void fail_transfers(kf_peer *peer, int state, int (*is_spared)(kf_transfer *, int),
+                           int kind) {
     list spared;
     list_init(&spared);
     while (!list_is_empty(&peer->transfers)) {
         kf_transfer *t = ITEM(peer->transfers.previous, kf_transfer, of_peer);
-        if (is_spared && is_spared(t, kind)) list_remove(&t->of_peer), list_add(spared.next, &t->of_peer);
-        else fail_transfer(t, state);
+        if (is_spared(t, kind)) {
+            list_remove(&t->of_peer);
+            list_add(spared.next, &t->of_peer);
+        } else {
+            fail_transfer(t, state);
+        }
     }
     EACH(node, &spared) list_remove(node), list_add(&peer->transfers, node);
 }

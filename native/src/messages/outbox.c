@@ -39,7 +39,8 @@ void unqueue_send(kf_transfer *t) {
     if (!c) return;
     if (c->writing == t) {
         /* A frame that has begun must end, so the rest of it goes from a copy. */
-        if (!c->state.has_ended) append(c, &c->head, t->data + t->position - c->body_left, c->body_left);
+        if (!c->state.has_ended)
+            append(c, &c->head, t->data + t->position - c->body_left, c->body_left);
         c->writing = NULL, c->body_left = 0;
     }
     if (t->has_ticket) {

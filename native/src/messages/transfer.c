@@ -92,10 +92,12 @@ static void begin_receive(kf_transfer *t) {
     if (!(t->queue = open_queue(peer, KIND(t->mode), t->key, t->key_size)))
         return end_transfer(t, KF_NO_MEMORY);
     if (t->mode & KF_PROBES) {
-        for (int step = 0; step < PROBE_STEPS && !oldest_message(t->queue) && drive_channels(t, 1);) step++;
+        for (int step = 0; step < PROBE_STEPS; step++)
+            if (oldest_message(t->queue) || !drive_channels(t, 1)) break;
         message *found = oldest_message(t->queue);
         if (found) keep_head(t, found);
-        end_transfer(t, found ? KF_TRANSFERRED : peer->state == KF_GONE ? KF_PEER_GONE : KF_NO_MESSAGE);
+        int absence = peer->state == KF_GONE ? KF_PEER_GONE : KF_NO_MESSAGE;
+        end_transfer(t, found ? KF_TRANSFERRED : absence);
     } else {
         post_receive(t);
     }
@@ -122,7 +124,8 @@ static void go_on_from_copy(kf_transfer *t) {
 }
 
 int transfer_may_wait(const kf_peer *peer) {
-    return !is_inherited(peer->mailbox) && !pthread_equal(pthread_self(), peer->mailbox->loop_thread);
+    return !is_inherited(peer->mailbox) &&
+           !pthread_equal(pthread_self(), peer->mailbox->loop_thread);
 }
 
 void transfer_post(kf_transfer *t, kf_peer *peer) {

@@ -4,8 +4,8 @@
  *
  * A side that wants to sleep stores a new number for its sleep, then looks at the ring once more.
  * The other side moves its position, then looks at that number, and writes one byte to the socket
- * if it is new, and not 0. A full fence stands between the store and the load on both sides, so at least one of
- * them sees the other, and no wake-up is lost. */
+ * if it is new, and not 0. A full fence stands between the store and the load on both sides, so at
+ * least one of them sees the other, and no wake-up is lost. */
 #include "link.h"
 
 #include <errno.h>
@@ -195,7 +195,9 @@ void link_unwatch(kf_link *link, link_watcher *watcher) {
     }
 }
 
-int link_descriptor(kf_link *link) { return link->resumable ? resumable_descriptor(link) : link->fd; }
+int link_descriptor(kf_link *link) {
+    return link->resumable ? resumable_descriptor(link) : link->fd;
+}
 
 int link_shares_core(kf_link *link, int core) {
     if (link->incoming)

@@ -78,7 +78,8 @@ static int64_t write_encrypted(kf_resumable *l, const kf_piece *pieces) {
     char joined[KF_RECORD_HEADER_BYTES + LONGEST_JOINED];
     uint64_t lead = pieces[1].size <= LONGEST_JOINED ? pieces[1].size : 0;
     memcpy(mempcpy(joined, pieces[0].data, pieces[0].size), pieces[1].data, lead);
-    int64_t first = pieces[0].size + lead ? kf_tls_encrypt(l->tls, joined, pieces[0].size + lead) : 0;
+    int64_t first =
+        pieces[0].size + lead ? kf_tls_encrypt(l->tls, joined, pieces[0].size + lead) : 0;
     if (first < 0 || lead == pieces[1].size) return first;
     int64_t second = kf_tls_encrypt(l->tls, pieces[1].data, pieces[1].size);
     return second < 0 ? second : first + second;

@@ -9,7 +9,8 @@
 
 /* How long a call may take before Python gets to look at signals and deadlines. */
 #define FIRST_WAIT_SECONDS 0.05
-#define FAST_FUNCTION(name, function) {name, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL}
+#define FAST_FUNCTION(name, function)                                                              \
+    {name, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL}
 
 /* Each adds its functions and types to the module, and returns -1 if that fails. */
 int add_transfers(PyObject *module);

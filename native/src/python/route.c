@@ -38,7 +38,8 @@ static int open_array(transfer_object *self, PyObject *array) {
     int needed = C_CONTIGUOUS | (t->mode & KF_SENDS ? 0 : WRITEABLE);
     if ((PyObject *)Py_TYPE(array) != array_type || (fields->flags & (needed | WARNS)) != needed)
         return 0;
-    PyObject *spelled = PyDict_GetItemWithError(PyTuple_GetItem(self->route, DTYPE_NOTES), fields->dtype);
+    PyObject *spelled =
+        PyDict_GetItemWithError(PyTuple_GetItem(self->route, DTYPE_NOTES), fields->dtype);
     if (!spelled) return PyErr_Clear(), 0;
     char *name, *end, *note = self->short_note;
     Py_ssize_t name_size, end_size, size;
@@ -57,7 +58,8 @@ static int open_array(transfer_object *self, PyObject *array) {
 }
 
 /* Takes (routes, array, rank, name, timeout). Returns NULL if nothing was posted. */
-static transfer_object *post_on_route(PyObject *const *arguments, Py_ssize_t count, int has_handle) {
+static transfer_object *post_on_route(PyObject *const *arguments, Py_ssize_t count,
+                                      int has_handle) {
     if (count != 5) return PyErr_SetString(PyExc_TypeError, "expected five arguments"), NULL;
     PyObject *rank = arguments[2], *name = arguments[3], *timeout = arguments[4];
     if (timeout != Py_None) {

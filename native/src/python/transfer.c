@@ -65,8 +65,8 @@ static PyObject *post_transfer(PyObject *module, PyObject *const *arguments, Py_
     kf_transfer *t = &self->transfer;
     t->note = PyBytes_AsString(self->note = Py_NewRef(arguments[4]));
     t->note_size = (uint32_t)PyBytes_Size(self->note);
-    if (PyErr_Occurred() ||
-        (arguments[3] != Py_None && open_buffer(arguments[3], &self->buffer, !(t->mode & KF_SENDS))))
+    if (PyErr_Occurred() || (arguments[3] != Py_None &&
+                             open_buffer(arguments[3], &self->buffer, !(t->mode & KF_SENDS))))
         Py_CLEAR(self);
     else post_with_buffer(self, peer);
     return (PyObject *)self;
@@ -123,7 +123,8 @@ static PyObject *supply(PyObject *object, PyObject *const *arguments, Py_ssize_t
     int makes_bytes = PyLong_Check(arguments[1]);
     Py_ssize_t size = makes_bytes ? PyLong_AsSsize_t(arguments[1]) : 0;
     if (PyErr_Occurred()) return NULL;
-    PyObject *memory = makes_bytes ? PyBytes_FromStringAndSize(NULL, size) : Py_NewRef(arguments[1]);
+    PyObject *memory =
+        makes_bytes ? PyBytes_FromStringAndSize(NULL, size) : Py_NewRef(arguments[1]);
     Py_buffer buffer, unused;
     int failed = !memory || open_buffer(memory, &buffer, !makes_bytes);
     Py_XDECREF(memory);

@@ -1,6 +1,6 @@
 /* `Transfer`: a kf_transfer with the buffer that it uses. native/_direct.py describes its methods.
  *
- * The mailbox's lock is taken with the GIL held, which is safe since its holders never need that. */
+ * The mailbox's lock is taken with the GIL held, since its holders never need the GIL. */
 #pragma once
 #include "python/objects.h"
 
