@@ -4,6 +4,9 @@ from time import monotonic
 
 __all__ = ["Deadline", "StallTimer"]
 
+# A look at a deadline that comes this much too late shows that the process was not running.
+_LATE_SECONDS = 2.0
+
 
 class Deadline:
     """Passes `timeout` seconds after `started`, which is now by default."""
@@ -27,6 +30,16 @@ class StallTimer(Deadline):
     def __init__(self, timeout: float, stall_warning: float, started: float | None = None) -> None:
         super().__init__(timeout, started)
         self._stall_warning = stall_warning  # 0 for none.
+        self._looked_at = self.started
+
+    @property
+    def waited(self) -> float:
+        """Leaves out a gap in which the deadline passed unseen, as when a job is suspended."""
+        now, deadline = monotonic(), self.started + self.timeout
+        if self._looked_at < deadline < now - _LATE_SECONDS:
+            self.started += now - self._looked_at
+        self._looked_at = now
+        return now - self.started
 
     @property
     def limit(self) -> float:

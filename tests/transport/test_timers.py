@@ -21,14 +21,24 @@ def actions(timer, checks=3):
     [
         (1000, 0, []),
         (1000, 2000, [("warn", 1000)]),
-        (1000, 4000, [("warn", 1000), ("time out", 3000), ("time out", 3000)]),
+        (1000, 3000.5, [("warn", 1000), ("time out", 3000), ("time out", 3000)]),
         (0, 2000, []),
-        (0, 4000, [("time out", 3000)] * 3),
-        (3000, 4000, [("time out", 3000)] * 3),
+        (0, 3000.5, [("time out", 3000)] * 3),
+        (3000, 3000.5, [("time out", 3000)] * 3),
     ],
 )
-def test_a_stall_timer_warns_at_most_once_and_before_it_times_out(stall_warning, waited, expected):
-    assert actions(StallTimer(3000, stall_warning, time.monotonic() - waited)) == expected
+def test_a_stall_timer_warns_at_most_once_and_before_it_times_out(
+    stall_warning, waited, expected, monkeypatch
+):
+    monkeypatch.setattr("kungfu.transport.timers.monotonic", lambda: waited)
+    assert actions(StallTimer(3000, stall_warning, 0)) == expected
+
+
+def test_a_suspension_past_the_deadline_does_not_count(monkeypatch):
+    timer = StallTimer(100, 0, 0)
+    for now, left in [(30, 70), (5000, 70), (5060, 10), (5071, 0), (9000, 0)]:
+        monkeypatch.setattr("kungfu.transport.timers.monotonic", lambda now=now: now)
+        assert timer.time_left == left
 
 
 def test_a_stall_timer_says_when_it_is_next_due():
