@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from subprocess import PIPE, STDOUT
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
 
 import kungfu as kf
 from kungfu.collective.group import GroupCore
-from kungfu.native import cgroups, lib
+from kungfu.native import lib
 from support.forking import fork, fork_job
 from support.jobs import identity, job_environment
 from support.services import free_port, running
@@ -72,8 +73,8 @@ def waits_under_quotas():
     os.cpu_count = lambda: 64
     joining = sys.modules[GroupCore.__module__.replace("_core", "_joining")]
     own_group = int(os.environ["KUNGFU_RANK"])
-    for quota, spin in [((2, 7), 500e-6), ((1, own_group), 500e-6), ((1.5, 7), 10e-6)]:
-        joining.cpu_quota = partial(cgroups.CpuQuota, *quota)
+    for cpus, group, spin in [(2, 7, 500e-6), (1, own_group, 500e-6), (1.5, 7, 10e-6)]:
+        joining.cpu_quota = partial(SimpleNamespace, cpus=cpus, group=group)
         kf.barrier()
         assert lib.kf_spin_seconds() == pytest.approx(spin)
         kf.shutdown()
