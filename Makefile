@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
-.PHONY: demo test test-slow churn chaos kubernetes fuzz races lint clean
+.PHONY: demo test test-slow jax-pairs churn chaos kubernetes fuzz races lint clean
 .PHONY: versions versions-oldest versions-newest
 
 demo: $(VENV)/.demo
@@ -14,6 +14,9 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+
+jax-pairs: $(VENV)/.test
+	KUNGFU_TEST_ON_JAX=option_pairs $(BIN)/pytest tests/api/tensorflow -k test_on_jax $(ARGS)
 
 churn: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.churn $(ARGS)

@@ -48,6 +48,10 @@ class State(kungfu.elastic.State):
     def reset(self) -> None:
         """Called after each change of membership, before the reset callbacks."""
 
+    def on_reset(self) -> None:
+        self.reset()
+        super()._call_reset_callbacks()
+
     def checkpoint_to(self, folder: Any, **options: Any) -> None:
         self._refuse_own_copies()
         super().checkpoint_to(folder, **options)
@@ -89,8 +93,7 @@ class State(kungfu.elastic.State):
 
     def _call_reset_callbacks(self) -> None:
         if self._is_continuing:
-            self.reset()
-            super()._call_reset_callbacks()
+            self.on_reset()
 
 
 class ObjectState(State):

@@ -16,6 +16,7 @@ from kungfu._core import ObjectIdentity, calls_for, leave_at_exit
 from kungfu._frameworks._checksums import checksum
 from kungfu.tensorflow._host_calls._any_backend import branch, host_call
 from kungfu.tensorflow._internals._keras import pass_counter
+from kungfu.tensorflow._local_variables import may_differ
 from kungfu.tensorflow._models import innermost, options_of
 from kungfu.tensorflow._tensors import assign
 
@@ -56,6 +57,7 @@ def check_weights(
     With `adopt`, variables that differ only by rounding get rank 0's values.
     A difference that `is_early` is raised at exit, unless they are overwritten or compared again.
     """
+    variables = [variable for variable in variables if not may_differ(variable)]
     parts = [] if optimizer is None else getattr(optimizer, "optimizers", [optimizer])
     parts = [innermost(part) for part in parts]
     rates = [keras.ops.cast(part.learning_rate, "float32") for part in parts]

@@ -23,6 +23,13 @@ def as_dense(x: Any) -> Any:
     return keras.ops.convert_to_tensor(x, sparse=False)
 
 
+def scaled(x: Any, factor: Any) -> Any:
+    """`x * factor` for a gradient, which stays None or sparse if it is."""
+    if is_sparse(x):
+        return type(x)(scaled(x.values, factor), x.indices, x.dense_shape)
+    return None if x is None else x * keras.ops.cast(factor, x.dtype)
+
+
 def to_numpy(x: Any) -> Any:
     """A tensor or a variable as an array. Anything else is returned as it is."""
     is_keras = keras.ops.is_tensor(x) or isinstance(x, keras.Variable)

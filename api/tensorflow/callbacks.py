@@ -56,9 +56,12 @@ class BroadcastGlobalVariablesCallback(KungFuCallback):
             if len(self.model.weights) != self._sent:
                 self._broadcast()
 
+    def _is_local(self, variable: Any) -> bool:
+        return False
+
     def _broadcast(self) -> None:
         self._sent = len(self.model.weights)
-        broadcast_model(self.model, self._root, self.equal_weights_in)
+        broadcast_model(self.model, self._root, self.equal_weights_in, self._is_local)
         if self.model.train_function is None:
             self.retrace_step()
 

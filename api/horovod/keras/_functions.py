@@ -10,7 +10,7 @@ import kungfu
 from kungfu import Group
 from kungfu._core import resolve_group
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
-from kungfu.horovod._reduce_ops import Average, op_name
+from kungfu.horovod._reduce_ops import Average, op_name, scatter_op_name
 from kungfu.horovod.keras._compression import Compression
 from kungfu.tensorflow._host_calls._any_backend import wait_for_jax
 from kungfu.tensorflow._model_state import _broadcast
@@ -21,6 +21,7 @@ __all__ = [
     "allgather_object",
     "allreduce",
     "broadcast",
+    "broadcast_global_variables",
     "broadcast_object",
     "broadcast_variables",
     "reducescatter",
@@ -46,7 +47,7 @@ def allreduce(
 
 
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
-    return _reduce(kungfu.reduce_scatter, value, reduction_name(op), name, 1, 1)
+    return _reduce(kungfu.reduce_scatter, value, scatter_op_name(op), name, 1, 1)
 
 
 def allgather(value: Any, name: str | None = None) -> Any:
@@ -98,6 +99,13 @@ def broadcast_variables(
     """Overwrites the variables with those of `root_rank`."""
     root = rank_within(process_set, root_rank, "root_rank")
     _broadcast.broadcast_variables(variables, root, group_getter(process_set))
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    """Raises, as Horovod's does on TensorFlow 2."""
+    raise RuntimeError(
+        "Eager execution has no global variables. Use hvd.broadcast_variables(model.variables, 0)."
+    )
 
 
 def broadcast_object(

@@ -1,11 +1,12 @@
 """Horovod's distributed optimizer for Keras. It needs no TensorFlow."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 
 from kungfu.horovod._process_sets import ProcessSet, global_process_set
-from kungfu.horovod._reduce_ops import Average
+from kungfu.horovod._reduce_ops import Adasum, Average, check_groups
 from kungfu.horovod.keras._compression import Compression
 from kungfu.horovod.keras._functions import group_getter, reduction_name
 from kungfu.tensorflow._models import innermost
@@ -40,11 +41,15 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: Any = None,
     process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
 ) -> Any:
     """Makes `optimizer` apply the ranks' average gradient, and returns it.
 
     `name` and the `device` and `groups` options have no effect.
     """
+    if op == Adasum:
+        raise ValueError("a Keras optimizer takes op=hvd.Average or hvd.Sum, not hvd.Adasum")
+    check_groups(groups, num_groups)
     reduction = gradient_reduction(
         op, process_set, compression, gradient_predivide_factor, sparse_as_dense
     )
@@ -62,7 +67,54 @@ def DistributedOptimizer(
         inner.gradient_accumulation_steps = passes
     # Keras takes the mean of the passes.
     factor = 1 if average_aggregated_gradients else passes
-    return distribute(optimizer, SynchronousRule(reduction, factor))
+    rule = SynchronousRule(reduction, factor, scales_local=scale_local_gradients)
+    vars(rule).update(process_set=process_set)
+    return distribute(optimizer, rule)
+
+
+def PartialDistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """`DistributedOptimizer`, but each rank trains `local_layers` on its own gradients."""
+    local = weights_of_local_layers(local_layers)
+    DistributedOptimizer(
+        optimizer,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        gradient_predivide_factor=gradient_predivide_factor,
+        op=op,
+        groups=groups,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
+    for variable in local:
+        optimizer.register_local_var(variable)
+    return optimizer
+
+
+def weights_of_local_layers(layers: Any) -> list[Any]:
+    """The trainable weights of None, a layer or several."""
+    if layers is None:
+        return []
+    layers = list(layers) if isinstance(layers, Iterable) else [layers]
+    for layer in layers:
+        if not isinstance(layer, keras.Layer):
+            raise ValueError(f"local_layers must be Keras layers, not a {type(layer).__name__}")
+        # Horovod would find no weights in it, and share them in silence.
+        if not (layer.built or layer.weights):
+            raise ValueError(f"The local layer {layer.name} has no weights yet. Build it first.")
+    return [variable for layer in layers for variable in layer.trainable_weights]
 
 
 def load_model(

@@ -24,6 +24,8 @@ class KerasState(ObjectState):
     def __init__(
         self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
     ) -> None:
+        if not getattr(model, "built", True):
+            raise ValueError("The model must be built first. Call model.build(input_shape).")
         own = getattr(model, "optimizer", None)
         if optimizer is None or optimizer is own:
             super().__init__(model=model_fields(model, None)["model"], **kwargs)

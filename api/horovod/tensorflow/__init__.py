@@ -6,12 +6,18 @@ import kungfu.horovod.tensorflow as hvd
 from kungfu.horovod import _basics
 from kungfu.horovod._basics import *  # noqa: F403
 from kungfu.horovod.keras._compression import Compression, Compressor
-from kungfu.horovod.keras._functions import allgather_object, broadcast_object, broadcast_variables
-from kungfu.horovod.tensorflow import _ops
+from kungfu.horovod.keras._functions import (
+    allgather_object,
+    broadcast_global_variables,
+    broadcast_object,
+    broadcast_variables,
+)
+from kungfu.horovod.tensorflow import _ops, elastic
 from kungfu.horovod.tensorflow._ops import *  # noqa: F403
 from kungfu.horovod.tensorflow._training import (
     DistributedGradientTape,
     DistributedOptimizer,
+    PartialDistributedGradientTape,
     SyncBatchNormalization,
 )
 
@@ -20,9 +26,12 @@ __all__ = [
     "Compressor",
     "DistributedGradientTape",
     "DistributedOptimizer",
+    "PartialDistributedGradientTape",
     "SyncBatchNormalization",
     "allgather_object",
+    "broadcast_global_variables",
     "broadcast_object",
     "broadcast_variables",
+    "elastic",
 ]
 __all__ += _basics.__all__ + _ops.__all__

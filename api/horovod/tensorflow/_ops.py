@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import kungfu
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, rank_within, registered
-from kungfu.horovod._reduce_ops import Average
+from kungfu.horovod._reduce_ops import Average, scatter_op_name
 from kungfu.horovod.keras._compression import Compression
 from kungfu.horovod.keras._functions import broadcast_variables, group_getter, reduction_name
 from kungfu.tensorflow._host_calls import _collectives
@@ -26,6 +26,7 @@ __all__ = [
     "broadcast_",
     "grouped_allgather",
     "grouped_allreduce",
+    "grouped_reducescatter",
     "local_rank_op",
     "local_size_op",
     "process_set_included_op",
@@ -77,7 +78,7 @@ def _reduce_one(collective: Callable[..., Any], tensor: Any, *options: Any) -> A
 
 def _reduce_slices(x: Any, op: str, scope: CallScope, factor: float) -> Any:
     if op not in ("avg", "sum"):
-        raise ValueError("tf.IndexedSlices take op=hvd.Average or hvd.Sum")
+        raise NotImplementedError("tf.IndexedSlices take op=hvd.Average or hvd.Sum")
     values = _scaled(_collectives.concatenate(x.values, scope, "avg"), factor)
     if op == "avg":
         values /= tf.cast(scope.size(), values.dtype)
@@ -142,11 +143,22 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Any:
     """This rank's rows of the average or sum."""
-    how, scope = reduction_name(op), _scope(process_set, name)
-    if how not in ("avg", "sum"):
-        raise ValueError("reducescatter takes op=hvd.Average or hvd.Sum")
+    how, scope = scatter_op_name(op), _scope(process_set, name)
     scatter = partial(_collectives.reduce_scatter, gradient_times_size=True)
     return _reduce_one(scatter, tensor, how, scope, compression, prescale_factor, postscale_factor)
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Any],
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Any]:
+    options = compression, op, None, process_set, False, prescale_factor, postscale_factor
+    return [reducescatter(tensor, device_dense, *options) for tensor in tensors]
 
 
 def allgather(

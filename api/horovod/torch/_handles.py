@@ -9,10 +9,22 @@ from functools import wraps
 from itertools import count
 from typing import Any
 
+import torch
+
 from kungfu import Handle
+from kungfu.torch._collectives import check_tensor
 
 _numbers = count(1)
 _unfinished: dict[int, tuple[list[Handle[Any]], Callable[..., Any]]] = {}
+
+
+def check_dense(x: Any) -> None:
+    check_tensor(x)
+    if x.layout != torch.strided:
+        raise ValueError(
+            f"a tensor of layout {x.layout} is not supported. Pass tensor.to_dense(), or use "
+            "sparse_allreduce_async."
+        )
 
 
 def new_handle(calls: list[Handle[Any]], finish: Callable[..., Any] = lambda result: result) -> int:

@@ -10,7 +10,14 @@ from typing import Any
 import torch
 
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of, rank_within
-from kungfu.horovod.torch._handles import blocking, new_handle, part_name, synchronize, ungrouped
+from kungfu.horovod.torch._handles import (
+    blocking,
+    check_dense,
+    new_handle,
+    part_name,
+    synchronize,
+    ungrouped,
+)
 from kungfu.torch import _collectives
 from kungfu.torch._calls._tracker import tracker_of
 
@@ -36,7 +43,7 @@ def grouped_allgather_async(
 ) -> int:
     tracker, calls = tracker_of(group_of(process_set)), []
     for index, x in enumerate(tensors):
-        _collectives.check_tensor(x)
+        check_dense(x)
         rows = x if x.dim() else x[None]
         calls.append(tracker.start("all_gather", rows, concat=True, name=part_name(name, index)))
     return new_handle(calls, lambda *results: list(results))
@@ -74,7 +81,7 @@ def _broadcast_starter(*, in_place: bool) -> Callable[..., int]:
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        _collectives.check_tensor(tensor)
+        check_dense(tensor)
         tracker, out = tracker_of(group_of(process_set)), tensor if in_place else None
         root = rank_within(process_set, root_rank, "root_rank")
         call = tracker.start("broadcast", tensor, root=root, out=out, name=name or None)
@@ -96,6 +103,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """The tensor of `root_rank`, which is a rank in the whole job. Differentiable."""
+    check_dense(tensor)
     group, root = group_of(process_set), rank_within(process_set, root_rank, "root_rank")
     backward = partial(_collectives.broadcast_gradient, op="avg", root=root, group=group)
     return _collectives.run_with_gradient(
@@ -121,7 +129,7 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts an alltoall, whose result is the output and the number of rows from each rank."""
-    _collectives.check_tensor(tensor)
+    check_dense(tensor)
     tracker = tracker_of(group_of(process_set))
     size, device = tracker.group.size(), getattr(splits, "device", "cpu")
     if splits is None or not len(splits):

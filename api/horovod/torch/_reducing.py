@@ -5,12 +5,20 @@ from typing import Any
 
 import torch
 
+from kungfu import KungFuError
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of
-from kungfu.horovod._reduce_ops import Average, Sum, op_name
+from kungfu.horovod._reduce_ops import Average, Sum, op_name, scatter_op_name
 from kungfu.horovod.torch._compression import Compression
-from kungfu.horovod.torch._handles import blocking, new_handle, part_name, synchronize, ungrouped
+from kungfu.horovod.torch._handles import (
+    blocking,
+    check_dense,
+    new_handle,
+    part_name,
+    synchronize,
+    ungrouped,
+)
 from kungfu.torch._calls._tracker import tracker_of
-from kungfu.torch._collectives import all_gather, check_tensor, reduction_gradient, with_gradients
+from kungfu.torch._collectives import all_gather, reduction_gradient, with_gradients
 from kungfu.torch._reduction._unbucketed import start_sparse_sum
 
 __all__ = [
@@ -104,10 +112,10 @@ def grouped_reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> int:
-    if (wanted := op_name(op)) not in ("avg", "sum"):
-        raise ValueError("reducescatter takes op=hvd.Average or op=hvd.Sum")
-    tracker = tracker_of(group_of(process_set))
+    wanted, tracker = scatter_op_name(op), tracker_of(group_of(process_set))
     inputs, sent, divisor = _for_sending(tensors, wanted, prescale_factor, tracker.group.size())
+    if not all(x.dim() for x in inputs):
+        raise KungFuError("reducescatter shares out rows, and a scalar has none. Use allreduce.")
     calls = [
         tracker.start("reduce_scatter", x, op=sent, name=part_name(name, index))
         for index, x in enumerate(inputs)
@@ -192,7 +200,7 @@ def _finished(totals: Sequence[Any], xs: Sequence[Any], factor: float, divisor: 
 
 def _scaled(tensor: Any, factor: float) -> Any:
     """The tensor times `factor`, with integers cut towards zero. A factor of 1 copies nothing."""
-    check_tensor(tensor)
+    check_dense(tensor)
     tensor = tensor.detach()
     if factor == 1:
         return tensor

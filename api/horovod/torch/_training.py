@@ -1,17 +1,42 @@
 """Horovod's calls on models and optimizers, passed on to those of `kungfu.torch`."""
 
-import warnings
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 import kungfu.torch
+from kungfu._frameworks._torch_optimizers import check_optimizer, parameters_of
 from kungfu.horovod._process_sets import ProcessSet, global_process_set, group_of
-from kungfu.horovod._reduce_ops import Average, op_name
+from kungfu.horovod._reduce_ops import Average, check_groups, op_name
 from kungfu.horovod.torch._compression import Compression, for_optimizer
 from kungfu.torch._mixins._adasum import AdasumMixin
-from kungfu.torch._mixins._synchronous import check_positive, distribute
+from kungfu.torch._mixins._synchronous import (
+    BUCKET_BYTES,
+    SynchronousMixin,
+    distribute,
+    named_pairs,
+    reduction_options,
+)
 from kungfu.torch._reduction._bucket import ReductionOptions
 
 __all__ = ["DistributedOptimizer", "broadcast_optimizer_state", "broadcast_parameters", "join"]
+
+
+class _HorovodMixin(SynchronousMixin):
+    """Has the attributes of Horovod's optimizer. Those that ranks must agree on are read-only."""
+
+    # Horovod's default forbids more passes. Here they are allowed, and their number is learnt.
+    _learnt_passes = 1
+    op = property(lambda self: self._arguments[0])
+    gradient_predivide_factor = property(lambda self: self._arguments[1])
+    sparse_as_dense = property(lambda self: self._arguments[2])
+    process_set = property(lambda self: self._arguments[3])
+
+
+class _HorovodAdasumMixin(_HorovodMixin, AdasumMixin):
+    pass
 
 
 def DistributedOptimizer(
@@ -30,32 +55,45 @@ def DistributedOptimizer(
 
     `groups` has no effect: gradients always travel in fixed buckets.
     """
-    name, group, passes = op_name(op), group_of(process_set), backward_passes_per_step
-    if gradient_predivide_factor != 1 and name != "avg":
+    name, group, predivide = op_name(op), group_of(process_set), gradient_predivide_factor
+    if predivide != 1 and name != "avg":
         raise ValueError("gradient_predivide_factor needs op=hvd.Average")
-    check_positive(passes, "backward_passes_per_step")
-    if num_groups:
-        warnings.warn("num_groups is deprecated. Pass groups.", DeprecationWarning, stacklevel=2)
-    if not (groups is None or isinstance(groups, list) or (isinstance(groups, int) and groups > 0)):
-        raise ValueError(f"groups must be a positive integer or lists of tensors, not {groups!r}")
+    check_groups(groups, num_groups)
+    members = [x for part in groups for x in part] if isinstance(groups, list) else []
+    if not all(map(torch.is_tensor, members)) or len(set(members)) < len(members):
+        raise ValueError("the lists in groups must hold parameters, and each only once")
+    if named_parameters is not None:
+        _check_names(optimizer, named_parameters := named_pairs(named_parameters))
     if name == "adasum":
         options = ReductionOptions(name, compressor=compression)
-        return distribute(optimizer, AdasumMixin, named_parameters, group, options, passes)
-    return kungfu.torch.DistributedOptimizer(
-        optimizer,
-        named_parameters,
-        op=name,
-        compression=for_optimizer(compression),
-        # Horovod's default forbids more passes. Here they are allowed, and their number is learnt.
-        backward_passes_per_step=passes if passes > 1 else None,
-        predivide=gradient_predivide_factor,
-        sparse_as_dense=sparse_as_dense,
-        group=group,
-    )
+    else:
+        compression = for_optimizer(compression)
+        options = reduction_options(name, compression, predivide, sparse_as_dense, BUCKET_BYTES)
+    mixin = _HorovodAdasumMixin if name == "adasum" else _HorovodMixin
+    distribute(optimizer, mixin, named_parameters, group, options, backward_passes_per_step)
+    optimizer._arguments = op, predivide, sparse_as_dense, process_set
+    return optimizer
+
+
+def _check_names(optimizer: Any, pairs: list[tuple[str, Any]]) -> None:
+    check_optimizer(optimizer)
+    if repeated := [name for name, n in Counter(name for name, _ in pairs).items() if n > 1]:
+        raise ValueError(
+            f"The names in named_parameters must be unique, but {repeated[0]!r} is repeated. "
+            "Give each model's a prefix, as in model.named_parameters(prefix='encoder')."
+        )
+    named = {parameter for _, parameter in pairs}
+    if unnamed := [x for x in parameters_of(optimizer) if x not in named]:
+        raise ValueError(
+            f"{len(unnamed)} of the optimizer's parameters are not named in named_parameters. The "
+            f"first has shape {list(unnamed[0].shape)}. Name them all, or pass None."
+        )
 
 
 def broadcast_parameters(params: Any, root_rank: int) -> None:
     """Overwrites a state dict's or a list's tensors with those of `root_rank`."""
+    if isinstance(params, str) or not isinstance(params, Iterable | torch.nn.Module):
+        raise ValueError(f"params must be a state dict or a list, not a {type(params).__name__}")
     kungfu.torch.broadcast_parameters(params, root_rank)
 
 

@@ -1,5 +1,6 @@
 """`hvd.elastic` for PyTorch."""
 
+import operator
 import random
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -34,7 +35,7 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
-        self.dataset, self.shuffle, self.seed = dataset, shuffle, check_count(seed, "seed", 0)
+        self.dataset, self.shuffle, self.seed = dataset, shuffle, operator.index(seed)
         self.epoch = self.processed_num = 0
         self._version, self._is_resuming = _VERSION, False
         self.reset()
@@ -46,6 +47,30 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
     @property
     def num_replicas(self) -> int:
         return kungfu.size()
+
+    @property
+    def remaining_indices(self) -> list[int]:
+        """The samples of all ranks' coming passes."""
+        return self._order()[self._start :]
+
+    @property
+    def num_samples(self) -> int:
+        return max(0, -((self._start - self._length) // self.num_replicas))
+
+    @property
+    def total_size(self) -> int:
+        return self.num_samples * self.num_replicas
+
+    @property
+    def indices(self) -> list[int]:
+        """This rank's samples."""
+        rest = self.remaining_indices
+        return [rest[n % len(rest)] for n in range(self.rank, self.total_size, self.num_replicas)]
+
+    @property
+    def processed_indices(self) -> set[int]:
+        """Empty, as in Horovod, which counts in `processed_num`."""
+        return set()
 
     def set_epoch(self, epoch: int) -> None:
         """Starts the epoch afresh, unless the script is on its way back into it after a change."""
@@ -75,17 +100,17 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[int]:
         self._is_resuming = False
-        rest, size = self._order()[self._start :], self.num_replicas
-        return (int(rest[place % len(rest)]) for place in range(self.rank, len(self) * size, size))
+        return iter(self.indices)
 
     def __len__(self) -> int:
-        return max(0, -((self._start - self._length) // self.num_replicas))
+        return self.num_samples
 
-    def _order(self) -> Any:
-        if self._version == 1 or not self.shuffle:
-            return epoch_order(self._length, self.shuffle, self.seed, self.epoch)
+    def _order(self) -> list[int]:
+        if self._version == 1:
+            return list(map(int, epoch_order(self._length, self.shuffle, self.seed, self.epoch)))
         order = list(range(self._length))
-        random.Random(self.seed + self.epoch).shuffle(order)
+        if self.shuffle:
+            random.Random(self.seed + self.epoch).shuffle(order)
         return order
 
     def _on_new_membership(self) -> None:

@@ -63,6 +63,17 @@ def accumulated_gradient(optimizer: Any, variable: Any) -> Any:
     return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
 
 
+def slots_of(optimizer: Any, is_chosen: Callable[[Any], bool]) -> list[Any]:
+    """Its state for the chosen variables, which Keras keeps in lists that are in their order."""
+    trained = trained_variables(optimizer)
+    lists = [
+        value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, list) and len(value) == len(trained) and name != "_variables"
+    ]
+    return [slots[i] for i, x in enumerate(trained) if is_chosen(x) for slots in lists]
+
+
 def rate_schedule(optimizer: Any) -> Any:
     """None if the learning rate is a number."""
     rate = optimizer._learning_rate

@@ -8,8 +8,9 @@ from kungfu import Group, MismatchError
 from kungfu._core import join_world
 from kungfu.tensorflow._checks import early_drift
 from kungfu.tensorflow._host_calls._any_backend import host_call, plain_python, wait_for_jax
+from kungfu.tensorflow._internals._keras import all_layers, slots_of
 from kungfu.tensorflow._model_state._layers import read_layer_states, write_layer_states
-from kungfu.tensorflow._models import optimizers_of, synchronized_layers, trained_indices
+from kungfu.tensorflow._models import innermost, optimizers_of, synchronized_layers, trained_indices
 from kungfu.tensorflow._tensors import assign
 from kungfu.tensorflow._updates._rule import rules_of
 
@@ -45,8 +46,10 @@ def broadcast_variables(
     assign(variables, host_call(exchange, variables, variables))
 
 
-def broadcast_model(model: Any, root: int, group: Callable[[], Group]) -> None:
-    """Broadcasts all but the random generators, so that ranks keep their own dropout masks."""
+def broadcast_model(
+    model: Any, root: int, group: Callable[[], Group], is_local: Callable[[Any], bool]
+) -> None:
+    """Broadcasts all but the local variables, and the random generators for dropout masks."""
     wait_for_jax()
     members, variables, optimizers = group(), list(model.weights), optimizers_of(model)
     # The root may have loaded a checkpoint, or the others may have only just joined.
@@ -56,11 +59,14 @@ def broadcast_model(model: Any, root: int, group: Callable[[], Group]) -> None:
         indices = next((theirs[name] for theirs in everyones if name in theirs), None)
         if indices and not optimizer.built and max(indices) < len(model.weights):
             optimizer.build([model.weights[index] for index in indices])
-        variables += optimizer.variables
-    broadcast_variables(variables, root, group)
+        local_slots = set(map(id, slots_of(innermost(optimizer), is_local)))
+        variables += [x for x in optimizer.variables if id(x) not in local_slots]
+    broadcast_variables([x for x in variables if not is_local(x)], root, group)
     _renew_identities(model)
     states = read_layer_states(model, with_vocabularies=True) if members.rank() == root else None
-    write_layer_states(model, members.broadcast_object(states, root=root))
+    states, layers = members.broadcast_object(states, root=root), all_layers(model)
+    shared = [index for index, x in enumerate(layers) if not any(map(is_local, x.weights))]
+    write_layer_states(model, {index: states[index] for index in shared if index in states})
 
 
 def _renew_identities(model: Any) -> None:

@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from keras import ops
+from keras import KerasTensor, ops
 
 from kungfu._core import resolve_group
 from kungfu.algorithms import AdaptiveSGD, Algorithm, SynchronousSGD
 from kungfu.tensorflow._host_calls._any_backend import branch, host_call, host_scalar, plain_python
 from kungfu.tensorflow._internals._keras import pass_counter, trained_variables
 from kungfu.tensorflow._models import innermost
-from kungfu.tensorflow._tensors import as_dense, assign
+from kungfu.tensorflow._tensors import as_dense, assign, dtype_of, is_sparse, scaled
 from kungfu.tensorflow._updates._gradients import MissingGradients
 from kungfu.tensorflow._updates._rule import Apply, UpdateRule
 from kungfu.tensorflow._updates._weighting import zero_nans_of_empty_share
@@ -46,6 +46,8 @@ class AlgorithmRule(UpdateRule):
     """Hands flat copies of the weights and gradients to the algorithm's hooks."""
 
     algorithm: Algorithm
+    # For each gradient of this step, whether it is sparse on all ranks. None if they stay local.
+    _all_sparse: Any = None
 
     def __init__(self, algorithm: Algorithm, on_step: Callable[[], Any] = lambda: None) -> None:
         super().__init__(lambda: resolve_group(algorithm.chosen_group))
@@ -74,9 +76,8 @@ class AlgorithmRule(UpdateRule):
         missing = MissingGradients(grads if self._may_need("needs_gradients") else [], variables)
         # Ranks that have stepped apart may have different loss scales.
         scale = getattr(optimizer, "dynamic_scale", None)
-        sent = [as_dense(grad) for grad in missing.filled]
-        if scale is not None:
-            sent = [grad / ops.cast(scale, grad.dtype) for grad in sent]
+        own = [grad if scale is None else scaled(grad, 1 / scale.value) for grad in missing.filled]
+        sent, sparse = list(map(as_dense, own)), np.array(list(map(is_sparse, own)), "float32")
         first_slot = len(weights)
         first_gradient = first_slot + len(slots)
 
@@ -85,7 +86,9 @@ class AlgorithmRule(UpdateRule):
             is_due = False
             if self.algorithm.needs_gradients:
                 group = self.group()
-                used, flags = group.grouped_all_reduce([missing.has_gradient, self.checks.flags()])
+                counts = [missing.has_gradient, sparse, self.checks.flags()]
+                used, sparse_on, flags = group.grouped_all_reduce(counts)
+                self._all_sparse = sparse_on == group.size()
                 is_due = self.checks.read_flags(group, flags, parts[2]) and self.is_synchronous
                 missing.note(used)
             return [is_due, *self._before(*parts)]
@@ -100,16 +103,35 @@ class AlgorithmRule(UpdateRule):
         if sent:
             self.checks.check_if(is_check_due, self.group, trained, optimizer)
             grads = results[first_gradient:]
+            if type(self.algorithm) in (SynchronousSGD, AdaptiveSGD):  # Their result is the mean.
+                for index in np.flatnonzero(sparse).tolist():
+                    grads[index] = self._as_slices(index, own[index], grads[index])
             if scale is not None:
-                grads = [grad * ops.cast(scale, grad.dtype) for grad in grads]
+                grads = [scaled(grad, scale.value) for grad in grads]
             grads = missing.restore(grads)
         apply(grads)
         weights = trained if self._may_need("needs_weights_after") else []
         after = partial(_change_flat, self.algorithm.after_step)
         assign(weights, _call_unless(self._skip_after, [], after, weights))
 
+    def _as_slices(self, index: int, own: Any, mean: Any) -> Any:
+        """`mean` as one process would have it. Keras squares and clips a repeated row in parts."""
+
+        def gather(values: Any, rows: Any, dense: Any) -> list[Any]:
+            if self._all_sparse is None:
+                return [values.copy(), rows.copy()]
+            if not self._all_sparse[index]:
+                return [dense.copy(), np.arange(len(dense))]
+            group, (values,) = self.group(), zero_nans_of_empty_share([values])
+            values, rows = (group.all_gather(x, concat=True) for x in (values, rows))
+            return [values / group.size(), rows]
+
+        parts = [own.values, own.indices]
+        outputs = [KerasTensor((None, *x.shape[1:]), dtype_of(x)) for x in parts]
+        return type(own)(*host_call(gather, [*parts, mean], outputs), own.dense_shape)
+
     def _skip_before(self, iterations: Any) -> bool:
-        algorithm = self.algorithm
+        algorithm, self._all_sparse = self.algorithm, None
         # A model that was loaded from a file goes on from its optimizer's count.
         algorithm.step = algorithm.step or int(iterations)
         algorithm.prepare()

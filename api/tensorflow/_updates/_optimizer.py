@@ -73,6 +73,16 @@ def _subclass(base: Any) -> Any:
         def monitor(self) -> Any:
             return next(iter(self.algorithm.monitors if self.algorithm else ()), None)
 
+        # These three are Horovod's.
+        process_set = property(lambda self: self._kungfu_rule.process_set)
+        scale_local_gradients = property(lambda self: self._kungfu_rule.scales_local)
+
+        def register_local_var(self, var: Any) -> None:
+            """Keeps the gradient for `var` on this rank. Call it before the first step."""
+            if self.algorithm is not None:
+                raise ValueError("only hvd.DistributedOptimizer has local variables")
+            self._kungfu_rule.local.add(var)
+
         def synchronize_weights(self, model: Any = None) -> None:
             """Gives all ranks the mean of the trained weights, and of `model`'s other floats."""
             if trained := _keras.trained_variables(self):

@@ -11,8 +11,9 @@ from kungfu import Group
 from kungfu.tensorflow._checks import StepChecks
 from kungfu.tensorflow._host_calls._any_backend import host_scalar, wait_for_jax
 from kungfu.tensorflow._internals import _keras
-from kungfu.tensorflow._models import optimizers_of
-from kungfu.tensorflow._tensors import as_dense, assign
+from kungfu.tensorflow._local_variables import LocalVariables
+from kungfu.tensorflow._models import innermost, optimizers_of
+from kungfu.tensorflow._tensors import as_dense, assign, is_sparse, scaled
 from kungfu.tensorflow._updates._gradients import GradientReduction
 from kungfu.tensorflow._updates._weighting import weighed_gradients
 
@@ -22,6 +23,10 @@ _UNDER_DDP = (
     "Keras has put this model in a DistributedDataParallel, because torch.distributed is "
     "initialised. That averages all ranks' gradients, and this optimizer needs each rank's own. "
     "Leave out init_process_group(), or use SynchronousSGDOptimizer."
+)
+_GLOBAL_NORM = (
+    "global_clipnorm would count each rank's local variables, and so clip the shared ones "
+    "differently on each. Use clipnorm or clipvalue."
 )
 
 
@@ -34,6 +39,7 @@ class UpdateRule(ABC):
 
     def __init__(self, group: Callable[[], Group]) -> None:
         self.group, self.checks = group, StepChecks("distributed optimizer")
+        self.local = LocalVariables()
 
     @property
     @abstractmethod
@@ -84,30 +90,53 @@ class SynchronousRule(UpdateRule):
 
     is_synchronous = True
 
-    def __init__(self, reduction: GradientReduction, factor: int = 1) -> None:
+    def __init__(
+        self, reduction: GradientReduction, factor: int = 1, *, scales_local: bool = True
+    ) -> None:
+        """With `scales_local`, a local variable's gradient is divided by the number of ranks."""
         super().__init__(reduction.group)
+        self.scales_local = scales_local
         self._reduce, self._factor, self.op = reduction, factor, reduction.op
 
     def average_accumulated(self, optimizer: Any) -> None:
         wait_for_jax()
         passes = optimizer.gradient_accumulation_steps
         if passes and _keras.pass_counter(optimizer).numpy() % passes and (group := self.group()):
-            variables = _keras.trained_variables(optimizer)
+            variables = [v for v in _keras.trained_variables(optimizer) if v not in self.local]
             sums = [_keras.accumulated_gradient(optimizer, v) for v in variables]
             calls = self.checks.calls_in(group)
             assign(sums, calls.grouped_all_reduce([x.numpy() for x in sums], op="avg"))
         self.checks.has_unsent_passes = False
 
     def _allows_ddp(self, ranks: int) -> bool:
-        return self.group().size() == ranks
+        return self.group().size() == ranks and not self.local
 
     def _step(self, optimizer: Any, grads: list[Any], variables: list[Any], apply: Apply) -> None:
         if self._factor != 1:
             grads = _times(grads, self._factor)
+        shared = [index for index, v in enumerate(variables) if v not in self.local]
+        if len(shared) == len(variables):
+            apply(self._combine(optimizer, grads, variables))
+            return
+        if innermost(optimizer).global_clipnorm:
+            raise ValueError(_GLOBAL_NORM)
+        own = [grads[index] for index in shared]
+        if optimizer is not innermost(optimizer):
+            # A local gradient's overflow turns the shared ones to NaN, so that all ranks skip.
+            local = [g for i, g in enumerate(grads) if g is not None and i not in shared]
+            zeros = [ops.sum((g.values if is_sparse(g) else g) * 0) for g in local]
+            own = [scaled(g, 1 + sum(ops.cast(x, "float32") for x in zeros)) for g in own]
+        if self.scales_local:
+            share = host_scalar(lambda: 1 / self._size(), [], "float32")
+            grads = [scaled(grad, share) for grad in grads]
+        combined = self._combine(optimizer, own, [variables[index] for index in shared])
+        results = dict(zip(shared, combined, strict=True))
+        apply([results.get(index, grad) for index, grad in enumerate(grads)])
+
+    def _combine(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
         passes = optimizer.gradient_accumulation_steps
         if not passes or any(getattr(v, "overwrite_with_gradient", False) for v in variables):
-            apply(self._reduce(grads, variables, self.checks, optimizer))
-            return
+            return self._reduce(grads, variables, self.checks, optimizer)
         if self.op == "sum":
             # Accumulated as a mean, which does not depend on how many ranks hold it later.
             grads = _times(grads, host_scalar(self._size, [], "int32"))
@@ -124,7 +153,7 @@ class SynchronousRule(UpdateRule):
             for grad, variable in zip(grads, variables, strict=True)
         ]
         mean = replace(self._reduce, op="avg")
-        apply(mean(totals, variables, self.checks, optimizer, is_last, lambda v: taken[id(v)]))
+        return mean(totals, variables, self.checks, optimizer, is_last, lambda v: taken[id(v)])
 
     def _size(self) -> int:
         return group.size() if (group := self.group()) else 1

@@ -13,7 +13,7 @@ import numpy as np
 
 from kungfu.elastic._data import has_empty_share
 from kungfu.tensorflow._host_calls._any_backend import host_scalar, plain_python
-from kungfu.tensorflow._tensors import is_sparse
+from kungfu.tensorflow._tensors import scaled
 
 # While a training step runs or is traced: its weight, as a tensor, by what that multiplies.
 _weights: dict[str | None, Any] = {}
@@ -66,8 +66,4 @@ def zero_if_share_is_empty(counts: Any) -> Any:
 
 
 def _weighed(x: Any, what: str) -> Any:
-    if x is None or what not in _weights:
-        return x
-    if is_sparse(x):
-        return type(x)(_weighed(x.values, what), x.indices, x.dense_shape)
-    return x * keras.ops.cast(_weights[what], x.dtype)
+    return scaled(x, _weights[what]) if what in _weights else x

@@ -18,6 +18,14 @@ class AdasumMixin(SynchronousMixin):
     def synchronize(self) -> None:
         """Does nothing, since gradients stay local."""
 
+    def skip_synchronize(self) -> Any:
+        if self._reducer.current_tracker() is not None:
+            raise AssertionError(  # Horovod's class for it.
+                "Adasum combines the steps themselves, so it cannot skip synchronizing. "
+                "Call step() outside skip_synchronize()."
+            )
+        return super().skip_synchronize()
+
     def _before_scaler_step(self) -> Any:
         # The other ranks expect this one's step even after an overflow.
         return self._is_fused or self._reducer.current_tracker() is not None
@@ -25,10 +33,6 @@ class AdasumMixin(SynchronousMixin):
     def _take_step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if (tracker := self._reducer.current_tracker()) is None:
             return step(*args, **options)
-        if self._skips_synchronize:
-            raise ValueError(
-                "Adasum combines the steps themselves, so it cannot skip synchronizing"
-            )
         label, compressor = self._reducer.label, self._reducer.options.compressor
         self._reducer.drift.run(tracker, self)
         # One that was frozen after backward is still stepped.

@@ -150,7 +150,9 @@ class AlgorithmMixin(OptimizerMixin):
         """Runs the algorithm's first hook. Returns whether to skip the step, for an overflow."""
         algorithm, gradients = self.algorithm, None
         if algorithm.needs_gradients:
-            users, is_local, has_overflowed = self._agree(parameters, call, has_overflowed)
+            users, sparse_dimensions, is_local, has_overflowed = self._agree(
+                parameters, call, has_overflowed
+            )
             if not is_local:
                 return has_overflowed
         if algorithm.needs_same_optimizer_state:
@@ -166,6 +168,9 @@ class AlgorithmMixin(OptimizerMixin):
                 if count and (parameter.grad is None or parameter.grad.layout != torch.strided):
                     parameter.grad = torch.empty_like(parameter)
             flat.write([parameter.grad for parameter in parameters])
+            for parameter, dimensions in zip(parameters, sparse_dimensions, strict=True):
+                if dimensions:
+                    parameter.grad = parameter.grad.to_sparse(dimensions)
         return has_overflowed
 
     @contextmanager
@@ -177,8 +182,11 @@ class AlgorithmMixin(OptimizerMixin):
 
     def _agree(
         self, parameters: list[Any], call: str, has_overflowed: bool
-    ) -> tuple[Any, bool, bool]:
-        """Finds how many ranks have each gradient, and whether any are uncombined or overflowed."""
+    ) -> tuple[Any, list[int], bool, bool]:
+        """Finds how many ranks have each gradient, and its sparse dimensions if all are sparse.
+
+        Then whether any are uncombined, and whether any overflowed.
+        """
         algorithm, (combined, self._combined) = self.algorithm, (self._combined, None)
         group, grads = algorithm.prepare(), [parameter.grad for parameter in parameters]
         is_local = combined is None or list(map(id, combined)) != list(map(id, grads))
@@ -187,15 +195,19 @@ class AlgorithmMixin(OptimizerMixin):
         if group.size() > 1 and not algorithm.needs_same_optimizer_state:
             drift = self._drift.summarize(tracker, self)
         flags = is_local, has_overflowed, *self._watches.report()
-        own = np.array([*flags, *drift, *(grad is not None for grad in grads)], np.float64)
+        axes = [grad.sparse_dim() if grad is not None and grad.is_sparse else 0 for grad in grads]
+        counts = *(grad is not None for grad in grads), *map(bool, axes), *axes
+        own = np.array([*flags, *drift, *counts], np.float64)
         total = algorithm.calls_in(group, call).all_reduce(own)
         local, overflowed, edited, shifted, *rest = total.tolist()
-        users = rest[len(drift) :]
+        users, sparse, all_axes = np.reshape(rest[len(drift) :], (3, len(grads))).tolist()
+        triples = zip(users, sparse, all_axes, strict=True)
+        dimensions = [int(axes // n) if n and n == m else 0 for n, m, axes in triples]
         if group.size() > 1:
             refuse_changes(self._drift.label, edited, shifted, (n / group.size() for n in users))
             self._drift.check(tracker, self, DriftSummary(*rest[: len(drift)]))
         self._watches.end()
-        return users, bool(local), bool(overflowed)
+        return users, dimensions, bool(local), bool(overflowed)
 
     def _trained(self) -> list[Any]:
         """The parameters to exchange. If they have changed, makes new flat copies."""

@@ -16,6 +16,7 @@ from kungfu.torch._mixins._base import OptimizerMixin, check_wrappable, wrap
 from kungfu.torch._reduction._bucket import ReductionOptions
 from kungfu.torch._reduction._reducer import GradientReducer
 
+BUCKET_BYTES = 16 << 20
 _COMPRESSIONS = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
 _made: Counter[tuple[int, ...] | None] = Counter()
 
@@ -25,6 +26,7 @@ class SynchronousMixin(OptimizerMixin):
 
     _reducer: GradientReducer
     _skips_synchronize = False
+    _learnt_passes: int | None = None  # the value of `backward_passes_per_step` that is no hint
 
     def synchronize(self) -> None:
         """Makes every `.grad` final now, for clipping or inspection. Every rank must call it."""
@@ -41,12 +43,16 @@ class SynchronousMixin(OptimizerMixin):
 
     @property
     def backward_passes_per_step(self) -> int | None:
-        return self._reducer.passes_per_step
+        return self._reducer.passes_per_step or self._learnt_passes
 
-    def set_backward_passes_per_step(self, passes: int | None) -> None:
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int | None) -> None:
         if passes is not None:
             check_positive(passes, "backward_passes_per_step")
-        self._reducer.passes_per_step = passes
+        self._reducer.passes_per_step = None if passes == self._learnt_passes else passes
+
+    def set_backward_passes_per_step(self, passes: int | None) -> None:
+        self.backward_passes_per_step = passes
 
     def zero_grad(self, *args: Any, **options: Any) -> None:
         self._reducer.note_zero_grad()
@@ -102,7 +108,7 @@ def DistributedOptimizer(
     backward_passes_per_step: int | None = None,
     predivide: float = 1.0,
     sparse_as_dense: bool = False,
-    bucket_bytes: int = 16 << 20,
+    bucket_bytes: int = BUCKET_BYTES,
     group: Group | None = None,
 ) -> Any:
     """Makes `optimizer.step()` apply the average of all ranks' gradients, and returns `optimizer`.
@@ -111,6 +117,14 @@ def DistributedOptimizer(
     "bf16", or an object with `compress` and `decompress`. `backward_passes_per_step` only says
     when reducing may begin; by default that is learnt from the step before.
     """
+    options = reduction_options(op, compression, predivide, sparse_as_dense, bucket_bytes)
+    passes = backward_passes_per_step
+    return distribute(optimizer, SynchronousMixin, named_parameters, group, options, passes)
+
+
+def reduction_options(
+    op: str, compression: Any, predivide: float, sparse_as_dense: bool, bucket_bytes: int
+) -> ReductionOptions:
     if op not in ("avg", "sum", "min", "max", "prod"):
         raise ValueError(f'op must be "avg", "sum", "min", "max" or "prod", not {op!r}')
     if not (isinstance(predivide, int | float) and 0 < predivide < math.inf):
@@ -118,14 +132,11 @@ def DistributedOptimizer(
     if predivide != 1 and op not in ("avg", "sum"):
         raise ValueError(f'predivide needs op="avg" or op="sum", not op="{op}"')
     check_positive(bucket_bytes, "bucket_bytes")
-    if (passes := backward_passes_per_step) is not None:
-        check_positive(passes, "backward_passes_per_step")
     # Entries that a sparse gradient lacks can only be added up.
     as_dense = bool(sparse_as_dense) or op not in ("avg", "sum")
-    options = ReductionOptions(
+    return ReductionOptions(
         op, *_check_compression(compression), float(predivide), as_dense, bucket_bytes
     )
-    return distribute(optimizer, SynchronousMixin, named_parameters, group, options, passes)
 
 
 def distribute(
@@ -138,31 +149,35 @@ def distribute(
 ) -> Any:
     """Gives the optimizer a reducer and the mixin, and returns it."""
     check_wrappable(optimizer)
-    names = _check_names(named_parameters)
+    if passes_per_step is not None:
+        check_positive(passes_per_step, "backward_passes_per_step")
+    names: dict[Any, str] = {}
+    for name, parameter in named_pairs(named_parameters):
+        names.setdefault(parameter, name)
     ranks = None if (group := check_group(group)) is None else group.ranks
     _made[ranks] += 1
     label = f"optimizer {_made[ranks]}"
     if ranks is not None:
         label += f" of group {hash(ranks) & 0xFFFFFFFF:x}"
     optimizer._reducer = GradientReducer(label, names, group, options)
-    optimizer._reducer.passes_per_step = passes_per_step
     wrap(optimizer, mixin, optimizer._reducer.watches)
+    optimizer.backward_passes_per_step = passes_per_step
     reducers[optimizer] = weakref.proxy(optimizer._reducer)
     return optimizer
 
 
-def _check_names(named_parameters: Iterable[Any] | None) -> dict[Any, str]:
+def named_pairs(named_parameters: Iterable[Any] | None) -> list[tuple[str, Any]]:
     if isinstance(named_parameters, Mapping):
         named_parameters = named_parameters.items()
-    names: dict[Any, str] = {}
+    pairs = []
     for entry in () if named_parameters is None else named_parameters:
         if not (isinstance(entry, tuple) and len(entry) == 2 and torch.is_tensor(entry[1])):
             raise ValueError(
                 "named_parameters must hold (name, parameter) pairs, as model.named_parameters() "
                 f"does, but holds a {type(entry).__name__}"
             )
-        names.setdefault(entry[1], str(entry[0]))
-    return names
+        pairs.append((str(entry[0]), entry[1]))
+    return pairs
 
 
 def check_positive(value: Any, what: str) -> None:

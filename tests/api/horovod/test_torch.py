@@ -273,6 +273,29 @@ def check_process_sets():
         hvd.allreduce(x, process_set=odd)
 
 
+def check_attributes():
+    optimizer = hvd.DistributedOptimizer(adamw(Heads().parameters()), op=hvd.Sum)
+    assert (optimizer.backward_passes_per_step, optimizer.op) == (1, hvd.Sum)
+    assert (optimizer.gradient_predivide_factor, optimizer.sparse_as_dense) == (1, False)
+    assert optimizer.process_set is hvd.global_process_set
+    optimizer.backward_passes_per_step += 2
+    assert optimizer.backward_passes_per_step == 3
+    optimizer.set_backward_passes_per_step(1)
+    assert optimizer.backward_passes_per_step == 1
+
+    sampler = hvd.elastic.ElasticSampler(range(11), shuffle=False, seed=-1)
+    sampler.record_batch(0, 1)
+    assert (sampler.num_samples, sampler.total_size, sampler.processed_num) == (3, 12, 4)
+    sampler.reset()
+    assert sampler.remaining_indices == list(range(4, 11))
+    assert list(sampler) == sampler.indices == [[4, 8], [5, 9], [6, 10], [7, 4]][hvd.rank()]
+
+    state, resets = hvd.elastic.ObjectState(step=0), []
+    state.register_reset_callbacks([lambda: resets.append(1)])
+    state.on_reset()
+    assert resets == [1]
+
+
 def traced(path):
     events = json.loads(Path(path).read_text())["traceEvents"]
     return [event["name"] for event in events if event["ph"] == "X"]
@@ -300,7 +323,11 @@ def check_timeline():
 
 
 def check_errors():
-    x = torch.ones(3)
+    x, a, b = torch.ones(3), torch.nn.Parameter(torch.ones(1)), torch.nn.Parameter(torch.ones(1))
+
+    def wrap(*args, **options):
+        return hvd.DistributedOptimizer(torch.optim.SGD([a, b]), *args, **options)
+
     with pytest.raises(hvd.HorovodInternalError, match=r'"loss" does not match'):
         hvd.allreduce(torch.ones(1 + hvd.rank()), name="loss")
     for kind, text, call in [
@@ -310,7 +337,19 @@ def check_errors():
         (TypeError, "floating-point", lambda: hvd.allreduce(x.int(), op=hvd.Adasum)),
         (ValueError, "equally among 4", lambda: hvd.alltoall(x)),
         (ValueError, "splits must give", lambda: hvd.alltoall(x, [1, 1, 1, 1])),
-        (ValueError, "Average or", lambda: hvd.reducescatter(x, op=hvd.Max)),
+        (ValueError, "layout", lambda: hvd.allreduce(x.to_sparse())),
+        (ValueError, "layout", lambda: hvd.broadcast(x.to_sparse(), 0)),
+        (ValueError, "state dict or a list", lambda: hvd.broadcast_parameters(None, 0)),
+        (ValueError, "list of ranks", lambda: hvd.init(object())),
+        (ValueError, "'w' is repeated", lambda: wrap([("w", a), ("w", b)])),
+        (ValueError, "1 of the .* not named", lambda: wrap(iter([("a", a)]))),
+        (ValueError, "not named", lambda: wrap([], op=hvd.Adasum)),
+        (ValueError, "only once", lambda: wrap(groups=[[a], [a, b]])),
+        (ValueError, "hold parameters", lambda: wrap(groups=[["a"]])),
+        (ValueError, "positive", lambda: wrap(backward_passes_per_step=0)),
+        (AssertionError, "cannot skip", lambda: wrap(op=hvd.Adasum).skip_synchronize()),
+        (hvd.HorovodInternalError, "scalar", lambda: hvd.reducescatter(x[0])),
+        (hvd.HorovodInternalError, "Average or", lambda: hvd.reducescatter(x, op=hvd.Max)),
         (NotImplementedError, "process sets", lambda: hvd.init([0, 1])),
     ]:
         with pytest.raises(kind, match=text):

@@ -114,9 +114,10 @@ def checks_on(backend, *own_modules):
     return test
 
 
-test_on_tensorflow = checks_on("tensorflow", "ops", "horovod_tensorflow")
-test_on_torch = checks_on("torch")
-test_on_jax = checks_on("jax")
+test_on_tensorflow = checks_on("tensorflow", "ops", "horovod_tensorflow", "option_pairs")
+test_on_torch = checks_on("torch", "option_pairs")
+# JAX compiles anew for each pair of options, so those are left to `make jax-pairs`.
+test_on_jax = checks_on("jax", *os.environ.get("KUNGFU_TEST_ON_JAX", "").split())
 
 
 def elastic_worker(name, *arguments):

@@ -10,6 +10,7 @@ from ops import RANK, both_ways, of
 import kungfu as kf
 import kungfu.horovod.tensorflow as hvd
 from kungfu.horovod.tensorflow.keras.callbacks import MetricAverageCallback
+from kungfu.horovod.tensorflow.keras.elastic import KerasState
 from kungfu.tensorflow.callbacks import BroadcastGlobalVariablesCallback as Broadcast
 from kungfu.tensorflow.optimizers import SynchronousSGDOptimizer
 
@@ -32,6 +33,7 @@ def check_horovods_collectives():
             hvd.allgather(x[RANK:]),
             hvd.broadcast(x, 1),
             hvd.reducescatter(x, op=hvd.Sum),
+            *hvd.grouped_reducescatter([x], postscale_factor=2),
             hvd.alltoall(x),
             *hvd.alltoall(x, [2, 0]),
             hvd.allreduce(x, process_set=second) if RANK else of(1),
@@ -42,7 +44,7 @@ def check_horovods_collectives():
     a, b = of(0), of(1)
     mean = (a + b) / 2
     expected = [mean, mean, mean, [126, -1], [mean[0], b[1] / 2, [0] * 3], 2, mean]
-    expected += [[*a, b[1]], b, [(a + b)[RANK]], [a[RANK], b[RANK]]]
+    expected += [[*a, b[1]], b, *[[(a + b)[RANK]]] * 2, [a[RANK], b[RANK]]]
     expected += [a[:0], [0, 0]] if RANK else [[*a, *b], [2, 2]]
     expected += [b, [RANK, 2, RANK, 2], [1, RANK]]
     for results in both_ways(calls, tf.constant(of(RANK))):
@@ -53,6 +55,11 @@ def check_horovods_collectives():
         hvd.allreduce(1.0, op=hvd.Adasum)
     with pytest.raises(ValueError, match="cannot share 3 rows equally among 2 ranks"):
         hvd.alltoall([1, 2, 3])
+    with pytest.raises(NotImplementedError, match="IndexedSlices"):
+        hvd.allreduce(tf.IndexedSlices(tf.ones(1), tf.constant([0])), op=hvd.Max)
+    with pytest.raises(ValueError, match="fused"):
+        hvd.SyncBatchNormalization(fused=True)
+    assert hvd.elastic.TensorFlowKerasState is KerasState
 
 
 def check_gradients_keep_horovods_scaling():
@@ -131,6 +138,19 @@ def check_tape_with_local_and_unused_sources():
     else:
         with pytest.raises(tf.errors.UnknownError, match="Another rank has a gradient"):
             tf.function(gradients)()
+
+
+def check_a_tape_with_local_layers():
+    shared, layer = tf.Variable(1.0), keras.layers.Embedding(2, 1)
+    layer.build()
+    with hvd.PartialDistributedGradientTape(tf.GradientTape(), local_layers=layer) as tape:
+        loss = (shared + layer(tf.constant([1]))) * (RANK + 1)
+    sources = [shared, layer.embeddings]
+    [(source, local)], [(_, mean)] = tape.get_local_and_global_gradients(
+        loss, sources, use_generic_names=True
+    )
+    assert isinstance(tape, tf.GradientTape) and source is layer.embeddings
+    assert (local.values, mean) == ((RANK + 1) / 2, 1.5)
 
 
 def check_a_loop_that_broadcasts_after_its_first_batch_or_never():
@@ -212,12 +232,17 @@ def check_different_layers_are_not_paired():
         hvd.SyncBatchNormalization()
 
 
-def check_sparse_gradients_are_summed_over_passes():
-    table = tf.Variable(tf.zeros((3, 1)))
-    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), backward_passes_per_step=2)
-    for row in (RANK, 2):
-        optimizer.apply([tf.IndexedSlices(tf.ones((1, 1)), tf.constant([row]), (3, 1))], [table])
-    assert_array_equal(table.numpy().ravel(), [-0.5, -0.5, -1])
+def check_an_embedding_that_accumulates_in_fit():
+    def train(optimizer, words, batch_size):
+        keras.utils.set_random_seed(1)
+        model = keras.Sequential([keras.Input((), dtype="int64"), keras.layers.Embedding(5, 1)])
+        model.compile(optimizer, "mse")
+        model.fit(words, np.sin(words), batch_size=batch_size, shuffle=False, verbose=0)
+        return model.get_weights()[0]
+
+    words, plain = np.arange(16) % 5, keras.optimizers.SGD(0.1)
+    result = train(hvd.DistributedOptimizer(plain, backward_passes_per_step=2), words[RANK::2], 2)
+    assert_allclose(result, train(keras.optimizers.SGD(0.2), words, 8), atol=1e-6)
 
 
 def check_an_empty_share_in_a_loop_of_ones_own():

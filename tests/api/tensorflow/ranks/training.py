@@ -117,10 +117,11 @@ def check_the_ddp_that_keras_adds_by_itself():
     fit(model := new_model(SynchronousSGDOptimizer(keras.optimizers.SGD(0.1))))
     assert_alike(model, reference)
     if getattr(model, "ddp_model", None) is not None:
-        alone = [hvd.add_process_set([rank]) for rank in (0, 1)][RANK]
+        alone = (sets := [hvd.add_process_set([rank]) for rank in (0, 1)])[RANK]
         for wrap in (LocalSGDOptimizer, lambda x: hvd.DistributedOptimizer(x, process_set=alone)):
             with pytest.raises(ValueError, match="DistributedDataParallel"):
                 fit(new_model(wrap(keras.optimizers.SGD())))
+        assert all(map(hvd.remove_process_set, sets))
     dist.destroy_process_group()
 
 
