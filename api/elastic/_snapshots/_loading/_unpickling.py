@@ -14,6 +14,7 @@ _MOVED_MODULES = {
     "kungfu.tensorflow._callbacks": "kungfu.tensorflow.callbacks",
     "kungfu.tensorflow._learning_rate": "kungfu.tensorflow.callbacks",
     "kungfu.tensorflow._policies": "kungfu.tensorflow.callbacks",
+    "kungfu.transport.protocol.frames": "kungfu.transport",
 }
 _RENAMED = {
     ("kungfu._state", "join"): ("kungfu._core", "join_world"),
