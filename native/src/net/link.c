@@ -52,12 +52,17 @@ static uint64_t next_piece(uint64_t position, uint64_t possible, uint64_t wanted
 }
 
 static void wake_if_sleeping(int fd, _Atomic uint64_t *sleeps, uint64_t *wake_ups) {
-    atomic_thread_fence(memory_order_seq_cst);
     uint64_t latest = atomic_load_explicit(sleeps, memory_order_relaxed);
     if (!latest || latest == *wake_ups) return;
     /* A full socket wakes the peer already, and a closed one is noticed before we sleep. */
     if (send(fd, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT) == 1 || errno == EAGAIN || errno == EPIPE)
         *wake_ups = latest;
+}
+
+/* The look that counts. Those between pieces have no fence, which would wait for each copy. */
+static void wake_for_certain(int fd, _Atomic uint64_t *sleeps, uint64_t *wake_ups) {
+    atomic_thread_fence(memory_order_seq_cst);
+    wake_if_sleeping(fd, sleeps, wake_ups);
 }
 
 /* Each way of copying is timed in a part of the ring that is always written so. Anywhere else, the
@@ -90,12 +95,13 @@ static int64_t ring_send(kf_link *link, const char *data, uint64_t size) {
         atomic_store_explicit(&ring->produced, link->sent, memory_order_release);
         wake_if_sleeping(link->fd, &ring->reader_sleeps, &link->reader_wake_ups);
     }
+    if (moved) wake_for_certain(link->fd, &ring->reader_sleeps, &link->reader_wake_ups);
     return (int64_t)moved;
 }
 
 static int64_t ring_receive(kf_link *link, char *data, uint64_t size) {
     kf_ring *ring = link->incoming;
-    uint64_t moved = 0;
+    uint64_t moved = 0, told = link->told_consumed;
     while (moved < size) {
         uint64_t produced = atomic_load_explicit(&ring->produced, memory_order_acquire);
         uint64_t ready = produced - link->received;
@@ -117,6 +123,8 @@ static int64_t ring_receive(kf_link *link, char *data, uint64_t size) {
         atomic_store_explicit(&ring->consumed, link->received, memory_order_release);
         wake_if_sleeping(link->fd, &ring->writer_sleeps, &link->writer_wake_ups);
     }
+    if (link->told_consumed != told)
+        wake_for_certain(link->fd, &ring->writer_sleeps, &link->writer_wake_ups);
     return moved == 0 && link->peer_closed ? -EPIPE : (int64_t)moved;
 }
 
