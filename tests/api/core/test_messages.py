@@ -149,6 +149,35 @@ def survive_interrupts(rank, other):
     assert np.concatenate([*kf.wait_all(handles), kf.recv(other)]).tolist() == list(range(51))
 
 
+class UnpicklingThread:
+    def __reduce__(self):
+        return threading.get_ident, ()
+
+
+def keep_the_loop_free(rank, other):
+    """It neither unpickles, nor waits for a call that a signal's handler has cut across."""
+    handle = kf.recv_object_async(other)
+    kf.send_object(UnpicklingThread(), other)
+    kf.save("own", rank)
+    answers, waiting = [], [kf.recv_async(other, name="last") for _ in range(200)]
+
+    def ask_the_loop(*_):
+        time.sleep(0.06)  # Long enough for a sweep.
+        answers.append(kf.request(rank, "own", timeout=30))
+        if len(answers) < 8:
+            signal.setitimer(signal.ITIMER_REAL, 0.0003)
+
+    signal.signal(signal.SIGALRM, ask_the_loop)
+    signal.setitimer(signal.ITIMER_REAL, 0.0003)
+    while len(answers) < 8:
+        assert not any(each.done() for each in waiting)
+    assert answers == [rank] * 8 and handle.wait() == threading.get_ident()
+    kf.barrier()
+    for _ in waiting:
+        kf.send(0, other, name="last")
+    kf.wait_all(waiting)
+
+
 def converse_on_threads(rank, other):
     def converse(thread):
         chance, name = random.Random(thread), f"thread {thread}"
@@ -186,6 +215,7 @@ def make_all_calls():
         send_while_holding_the_gil,
         wait_for_several,
         survive_interrupts,
+        keep_the_loop_free,
         converse_on_threads,
         use_a_closed_group,
     ]:
@@ -193,7 +223,9 @@ def make_all_calls():
         kf.barrier()
 
 
-@pytest.mark.parametrize("slots", [[2], [1, 1]], ids=["one-host", "two-hosts"])
+@pytest.mark.parametrize(
+    "slots", [[2], pytest.param([1, 1], marks=pytest.mark.slow)], ids=["one-host", "two-hosts"]
+)
 def test_every_form_of_message(slots):
     launch(make_all_calls, slots)
 
