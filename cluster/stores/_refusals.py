@@ -17,7 +17,7 @@ REFUSAL = f"The job has not formed, and a process with another secret was refuse
 
 def fingerprint(secret: bytes, token: str) -> str:
     """Lets processes compare their secrets through a store that checks none."""
-    return hmac.digest(secret, f"fingerprint {token}".encode(), "sha256").hex()[:16]
+    return hmac.new(secret, f"fingerprint {token}".encode(), "sha256").hexdigest()[:16]
 
 
 def report_refusal(store: Store) -> None:

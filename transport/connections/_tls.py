@@ -36,7 +36,7 @@ class TlsContext:
                 "Use a secret of your own, or certificates."
             )
         else:
-            arguments = [hmac.digest(secret, b"KungFu TLS key", "sha256"), *[ffi.NULL] * 3]
+            arguments = [hmac.new(secret, b"KungFu TLS key", "sha256").digest(), *[ffi.NULL] * 3]
         problem = ffi.new("kf_tls_problem *")
         if not (native := lib.kf_tls_context_new(*arguments, problem)):
             raise TransportError(_explain_setup(tls, problem.kind, _text(problem.reason)))

@@ -163,5 +163,6 @@ class Handshake:
 
     def _sign(self, prelude: bytes, body: bytes) -> bytes:
         self.step += 1
-        self._last_tag = hmac.digest(self.secret, self._last_tag + prelude + body, "sha256")
+        # Not `hmac.digest`: it drops the GIL, and a daemon thread inside it can crash the exit.
+        self._last_tag = hmac.new(self.secret, self._last_tag + prelude + body, "sha256").digest()
         return self._last_tag
