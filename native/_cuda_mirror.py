@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kungfu.native._cuda import CudaError, cuda_error_text, load_runtime
+from kungfu.native._direct import address_of
 from kungfu.native._library import ffi, lib
 
 _EVERYTHING = 2**64 - 1
@@ -71,8 +72,8 @@ class Mirror:
         self._close = weakref.finalize(self, lib.kf_mirror_close, self.handle)
         # At exit, another thread may still be polling the handle.
         self._close.atexit = False
-        self.source_address = int(ffi.cast("uintptr_t", lib.kf_mirror_source(self.handle)))
-        self.target_address = int(ffi.cast("uintptr_t", lib.kf_mirror_target(self.handle)))
+        self.source_address = address_of(lib.kf_mirror_source(self.handle))
+        self.target_address = address_of(lib.kf_mirror_target(self.handle))
 
     def wait_loaded(self, timeout: float) -> None:
         """Returns once all of the source is at `source_address`."""

@@ -37,7 +37,7 @@ class WaitingMessage(NamedTuple):
 
 
 def post_send(
-    call: PeerCall[Any], route: Route, source: SendBuffer, options: int = 0, text: bytes = b""
+    call: PeerCall[Any], source: SendBuffer, options: int = 0, text: bytes = b""
 ) -> Transfer:
     """If the array is on a GPU, the transfer only holds its place, and `load` must follow."""
     if call.form != BLOCKING:
@@ -47,7 +47,7 @@ def post_send(
     elif options & UNATTENDED and source.nbytes <= LARGEST_COPIED and not source.is_copy:
         options |= _COPIES
     note = source.spelling + call.calls.routes.note_ends[source.is_tensor] + text
-    return call.post(route, options, source.memory, note)
+    return call.post(call.route, options, source.memory, note)
 
 
 def load(call: PeerCall[Any], transfer: Transfer, source: SendBuffer) -> Steps[None]:
@@ -65,7 +65,7 @@ def finish(transfer: Transfer) -> Steps[None]:
 
 
 def send(call: PeerCall[None], source: SendBuffer, text: bytes = b"") -> Steps[None]:
-    transfer = post_send(call, call.route, source, 0, text)
+    transfer = post_send(call, source, 0, text)
     if source.mirror is not None:
         yield from load(call, transfer, source)
     yield from finish(transfer)
@@ -154,7 +154,7 @@ def receive(call: PeerCall[Any], target: ReceiveBuffer) -> Steps[Any]:
 
 def begin_send(call: PeerCall[Any], source: SendBuffer) -> tuple[Transfer, Steps[None]]:
     """The send of an exchange, which must move while its caller waits for the receive."""
-    transfer = post_send(call, call.route, source, UNATTENDED)
+    transfer = post_send(call, source, UNATTENDED)
     return transfer, load(call, transfer, source)
 
 

@@ -10,7 +10,6 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import cycle
 from time import monotonic
 from typing import Protocol
 
@@ -19,13 +18,14 @@ from kungfu.collective.p2p._routes import Route, Routes
 from kungfu.native import Transfer
 from kungfu.native.formatting import name_ranks
 from kungfu.transport import PeerGoneError
+from kungfu.transport.routing import yield_counter
 
 logger = logging.getLogger("kungfu")
 
 # What a rank sent before it left may still be on its way.
 _LEAVER_SECONDS = 2.0
-# After so many awaited calls that need not wait, or so many checks, the loop gets a turn.
-_CALLS_PER_TURN, _CHECKS_PER_TURN = 64, 256
+# After so many checks, the loop gets a turn.
+_CHECKS_PER_TURN = 256
 _SWEEP_SECONDS = 0.05
 # Sweeps come more seldom when there are many calls, so that they take a fixed share of the time.
 _SWEEP_SECONDS_PER_CALL = 5e-5
@@ -53,7 +53,7 @@ class OpenCalls:
         self.loop, self.loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self.all: dict[OpenCall, None] = {}
         self.lock = threading.RLock()  # for calls that are too small to have their own
-        self.must_yield = cycle([False] * (_CALLS_PER_TURN - 1) + [True]).__next__
+        self.must_yield = yield_counter()
         self.is_closed = False
         # These get an error that the script has seen, and one with a handle that it may never see.
         self.on_raised: Callable[[Exception], None] = lambda error: None

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.p2p._buffers import SendBuffer
 from kungfu.collective.p2p._call import PeerCall, Steps
-from kungfu.collective.p2p._messages import UNATTENDED, post_send
+from kungfu.collective.p2p._messages import UNATTENDED, finish, post_send
 from kungfu.collective.p2p._open_calls import OpenCalls
 from kungfu.collective.p2p._routes import Route
 from kungfu.native import TRANSFERRED, WAITING, KungFuError, Transfer, lib
-from kungfu.native.limits import no_memory_for
 
 logger = logging.getLogger("kungfu")
 
@@ -58,7 +57,7 @@ class SendQueues:
             least = (start + source.nbytes - _MOST_BYTES,)
             kept = bisect_left(backlog, least, max(0, len(backlog) + 1 - _MOST_ARRAYS))
             last_ahead = backlog[kept - 1] if kept else None
-            transfer = post_send(call, route, source, UNATTENDED | lib.KF_HELD * bool(kept))
+            transfer = post_send(call, source, UNATTENDED | lib.KF_HELD * bool(kept))
             entry = _Entry(start, start + source.nbytes, transfer, route)
             if transfer.state == WAITING:
                 backlog.append(entry)
@@ -107,8 +106,7 @@ class SendQueues:
                 entry.transfer.release()
                 call.has_urgent_step = False
             if entry.transfer.state > TRANSFERRED:
-                yield entry.transfer
-                raise no_memory_for("a message")
+                yield from finish(entry.transfer)
             call.transfers.remove((entry.transfer, entry.route))
         except BaseException:
             with self._lock:

@@ -8,3 +8,4 @@ from kungfu.transport.routing._router import open_resumable_lane as open_resumab
 from kungfu.transport.routing._router import peers_of as peers_of
 from kungfu.transport.routing._router import raise_for_other_release as raise_for_other_release
 from kungfu.transport.routing._router import stats_of as stats_of
+from kungfu.transport.routing._waiting import yield_counter as yield_counter

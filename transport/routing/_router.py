@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack
 from inspect import iscoroutinefunction
-from itertools import cycle
 from typing import Any, NamedTuple, Self, overload
 
 from kungfu.native import TRANSFERRED, ffi, lib, post_transfer
@@ -31,7 +30,7 @@ from kungfu.transport.kinds import Kind
 from kungfu.transport.routing._core import RouterCore
 from kungfu.transport.routing._handlers import ControlHandlers, Handler
 from kungfu.transport.routing._peers import PeerTable
-from kungfu.transport.routing._waiting import wait_for_transfer
+from kungfu.transport.routing._waiting import wait_for_transfer, yield_counter
 from kungfu.transport.secret import default_secret
 
 # A lane usually comes sooner, and then no connection is spent on watching its peer.
@@ -39,8 +38,6 @@ _WATCH_LANE_PEER_AFTER = 0.25
 _SEND = lib.KF_SENDS | lib.KF_UNATTENDED
 _RECEIVE = lib.KF_RECEIVES | lib.KF_UNATTENDED | lib.KF_ASKS_BUFFER
 _PING = lib.KF_CONTROL | lib.KF_PINGS | lib.KF_UNATTENDED
-# Calls that need not wait still yield now and then, so a tight loop starves no other task.
-_CALLS_PER_YIELD = 64
 
 _started: "weakref.WeakSet[Router]" = weakref.WeakSet()
 
@@ -97,7 +94,7 @@ class Router:
         self._core = RouterCore(self._handshaker, family, self.timeout)
         self._handlers = ControlHandlers(self._core)
         self._close_hooks: list[Callable[[float], Awaitable[None]]] = []
-        self._must_yield = cycle([False] * (_CALLS_PER_YIELD - 1) + [True]).__next__
+        self._must_yield = yield_counter()
         self._closed: asyncio.Event | None = None
 
     @property

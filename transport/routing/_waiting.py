@@ -1,7 +1,9 @@
 """Awaits a router's send, receive or ping that did not end at once."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from time import monotonic
 
 from kungfu.native import TRANSFERRED, WAITING, Transfer, lib
@@ -11,6 +13,13 @@ from kungfu.transport.routing._mailbox import wake
 from kungfu.transport.routing._peers import PeerTable
 
 _NEEDS_BUFFER: int = lib.KF_NEEDS_BUFFER
+
+_CALLS_PER_YIELD = 64
+
+
+def yield_counter() -> Callable[[], bool]:
+    """Tells calls that need not wait when to yield, so that a tight loop starves no other task."""
+    return cycle([False] * (_CALLS_PER_YIELD - 1) + [True]).__next__
 
 
 async def wait_for_transfer(
