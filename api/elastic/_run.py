@@ -96,6 +96,7 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
             state._sync(world, _find_source(worker, state, world))
             _refuse_start_without_rank_0(worker, state)
             worker.note_synced()
+            worker.on_new_world(world)
             is_training = True
             state._before_commit = partial(_refuse_after_a_loss, worker)
             state._after_commit = partial(_finish_commit, worker, state, world)

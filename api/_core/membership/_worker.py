@@ -49,6 +49,8 @@ class ElasticWorker:
         self.is_forked = False
         self.phase = 0  # goes up on entering and on leaving `kf.elastic.run`, so it is odd inside
         self.detached: DetachedWorld | None = None
+        # Keeps PyTorch's default group in step. It gets each world, and may make collective calls.
+        self.on_new_world: Callable[[Group], None] = lambda world: None
         self.member = MemberClient(job, self._settings, name, self._on_record)
         own = self.member.record.workers.get(self.member.id)
         self.has_state = own is not None and own.holds_state
@@ -119,6 +121,7 @@ class ElasticWorker:
                 self.detached = DetachedWorld(range(len(record.live_members)))
                 _current.last_world = self.detached
                 tell_children(self.detached)
+                self.on_new_world(self.detached)
             elif self.is_in_run and record.phase < self.phase:
                 member.apply(membership.PhaseChanged(record.version, self.phase))
             elif is_short:
