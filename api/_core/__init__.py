@@ -16,6 +16,7 @@ from kungfu._core._replicas import Replica as Replica
 from kungfu._core._replicas import check_stamp as check_stamp
 from kungfu._core._replicas import stamp as stamp
 from kungfu._core._session import Session as Session
+from kungfu._core._session import collective_bytes as collective_bytes
 from kungfu._core._world import check_group as check_group
 from kungfu._core._world import current_world as current_world
 from kungfu._core._world import join_world as join_world

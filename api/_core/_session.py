@@ -211,6 +211,11 @@ class Session:
             await self._router.close(timeout=timeout)
 
 
+def collective_bytes() -> int:
+    """The inputs of all collectives so far in the open sessions, torch's groups among them."""
+    return sum(each.core.collective_bytes for each in list(_open_sessions) if each.has_joined)
+
+
 def _show_log(level: int) -> None:
     logger = logging.getLogger("kungfu")
     logger.setLevel(level)

@@ -4,6 +4,7 @@ The script itself sees no rows, so whatever it sums or counts stays right. For t
 
 - A function or module that refuses no rows is called with made-up ones, twice, with different
   numbers of them. What differs between the two results comes from the rows, and is taken out.
+- A sharded model makes collectives as it runs, so it is called only once, with one made-up row.
 - A reduction of no rows, such as their mean, is 0. So is any product with the sampler's weight.
 - A gradient that is not finite is 0 times something, so it becomes 0. That happens where it
   arises, so that a term which needs no rows, such as a penalty on the weights, still counts.
@@ -20,7 +21,13 @@ from torch.overrides import TorchFunctionMode
 
 from kungfu import KungFuError
 from kungfu._frameworks._torch_private import BatchNormBase
-from kungfu.elastic._data._autograd import BACKWARD_FUNCTIONS, eagerly, nodes_of, reduced_parameters
+from kungfu.elastic._data._autograd import (
+    BACKWARD_FUNCTIONS,
+    eagerly,
+    is_sharded,
+    nodes_of,
+    reduced_parameters,
+)
 from kungfu.elastic._data._batches import leaves_of, map_leaves
 from kungfu.elastic._data._weighting import ZERO_WEIGHT
 
@@ -37,7 +44,7 @@ _call_plainly = torch.nn.Module.__call__
 def allowing_empty_batches() -> Iterator[None]:
     """The context of one step with an empty share."""
     if torch.nn.Module.__call__ is not _call_plainly:
-        yield  # Another sampler's share is empty too.
+        yield  # The whole share is empty, or another sampler's is too.
         return
     mode = _EmptyBatchMode()
     # No hook of torch's can catch what a module raises. torch.fx replaces this method too.
@@ -94,6 +101,11 @@ class _EmptyBatchMode(TorchFunctionMode):  # type: ignore[misc]
             return self._normalize(module, *args, **kwargs)
         if self._rows or not _lacks_rows([args, kwargs]):
             return _call_plainly(module, *args, **kwargs)
+        if any(map(is_sharded, module.modules())):
+            # One row, since no other rank has more in a step that leaves this one none.
+            args, kwargs = map_leaves(partial(_filled, 1, 1), [args, kwargs])
+            with self._setting("_rows", 1):
+                return map_leaves(_without_only_row, _call_plainly(module, *args, **kwargs))
         before, norms_used = _copy_buffers(module), self._norms_used
         attributes = [(vars(part), vars(part).copy()) for part in module.modules()]
         try:
@@ -188,10 +200,23 @@ def _without_rows(x: Any, trial: Any) -> Any:
     if not isinstance(x, torch.Tensor) or _equal(x, trial):
         return x
     if x.shape == trial.shape:
-        # Unlike a product with 0, this removes NaN. Unlike new zeros, it stays in the graph.
-        return x.masked_fill(x.new_ones((), dtype=torch.bool), 0)
+        return _zeroed(x)
     lengths = zip(x.shape, trial.shape, strict=True)
     return x[tuple(slice(None if length == other else 0) for length, other in lengths)]
+
+
+def _without_only_row(x: Any) -> Any:
+    """With no trial to compare, the shape tells the row's axis: [1, V], [T, 1, V] or [1 * T, V]."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    if x.dim() == 0:
+        return _zeroed(x)
+    return x.narrow(x.shape.index(1) if 1 in x.shape[:-1] else 0, 0, 0)
+
+
+def _zeroed(x: Any) -> Any:
+    # Unlike a product with 0, this removes NaN. Unlike new zeros, it stays in the graph.
+    return x.masked_fill(x.new_ones((), dtype=torch.bool), 0)
 
 
 def _copy_buffers(module: Any) -> dict[tuple[Any, str], Any]:

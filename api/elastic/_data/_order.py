@@ -1,6 +1,7 @@
 """The order of an epoch, and which of its samples each rank gets in each step."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ class EpochPlan:
     starts: range  # the position in `order` at which each step begins
     rank: int
     size: int
+    micro_batch: int | None
     order: Order = field(compare=False)
 
     def share(self, start: int) -> list[int]:
@@ -33,9 +35,19 @@ class EpochPlan:
         share = self.order[start + self.rank : start + self.starts.step : self.size]
         return list(share) if isinstance(share, range) else share.tolist()
 
-    def share_for_loader(self, start: int) -> list[int]:
-        """The share, or one placeholder sample if it is empty: few loaders can load nothing."""
-        return self.share(start) or [int(self.order[start])]
+    def for_loader(self, start: int) -> list[list[int]]:
+        """The parts, with a placeholder sample in an empty one: few loaders can load nothing."""
+        return [part or [int(self.order[start])] for part in self.parts(start)]
+
+    def parts(self, start: int) -> list[list[int]]:
+        """The share, cut evenly into as many micro-batches as the step's largest share needs."""
+        share = self.share(start)
+        if self.micro_batch is None:
+            return [share]
+        count = -(-self.total(start) // (self.size * self.micro_batch))
+        # Rounded up, so that only the last can be empty.
+        bounds = (-(-number * len(share) // count) for number in range(count + 1))
+        return [share[low:high] for low, high in pairwise(bounds)]
 
     def total(self, start: int) -> int:
         """The number of all ranks' samples in that step."""

@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any
 
 from kungfu import Group, MismatchError
-from kungfu._core import current_world, join_world, session_of, stamp
+from kungfu._core import collective_bytes, join_world, stamp
 from kungfu._core.membership import current_worker
 from kungfu.collective.arguments import check_count
 from kungfu.elastic._data._batches import leaves_of
@@ -27,7 +27,7 @@ _optimizer_steps = 0
 
 
 @dataclass
-class _OpenStep:
+class OpenStep:
     """A step that has been yielded to the script, and what the script has done in it."""
 
     undo: Callable[[], None]
@@ -37,10 +37,19 @@ class _OpenStep:
     was_read: bool = False  # its weight or total
     was_left: bool = False  # by `break`
     was_committed: bool = False
+    unread: int = 0  # micro-batches
+    is_outside_micro_batch: bool = False  # before their loop, or after it
     work_at_early_commit: int | None = None  # set by a commit that came before any sign of work
 
     def shows_work(self) -> bool:
         return self.was_read or _work() != self.work_at_start
+
+    def check_all_read(self, action: str) -> None:
+        if self.unread:
+            raise ValueError(
+                f"{action} with {self.unread} of the step's micro-batches unread, which would skip "
+                "their samples. Loop over all of them, then step the optimizer, and then commit."
+            )
 
     def note_early_commit(self) -> None:
         """Call after the commit, whose own collectives are no sign of work."""
@@ -54,7 +63,7 @@ class DataSource:
         self.epoch = 0
         self._shuffle, self._seed = bool(shuffle), check_count(seed, "seed", 0)
         self._total, self._weight = 0, 0.0
-        self._step: _OpenStep | None = None
+        self._step: OpenStep | None = None
         self._world: weakref.ref[Group] | None = None  # in which the ranks last agreed
         self._is_saved = False  # whether anyone takes its state_dict
         self._was_read = False  # its weight or total, in any step
@@ -91,8 +100,9 @@ class DataSource:
     def _restart_epoch(self) -> None:
         raise NotImplementedError
 
-    def _begin_step(self, context: ExitStack) -> None:
-        """Lets a subclass enter contexts, which last until the step ends in whatever way."""
+    def _begin_step(self, step: OpenStep, batch: Any) -> Any:
+        """Returns what the script gets. `step.context` lasts until the step ends in any way."""
+        return batch
 
     def _checked_steps(self, steps: Steps) -> Iterator[Any]:
         """Yields the batches of `steps`, and watches what the script does with each."""
@@ -106,21 +116,23 @@ class DataSource:
             self._restart_epoch()
         with closing(steps):
             for number, (batch, undo) in enumerate(steps):
-                self._step = step = _OpenStep(undo, _work())
+                self._step = step = OpenStep(undo, _work())
                 try:
                     with step.context:
-                        self._begin_step(step.context)
-                        yield batch
+                        yield self._begin_step(step, batch)
                 except GeneratorExit:
                     step.was_left = True
                     # The work is still to come in `batch = next(sampler.steps())`.
                     if number and self._step is step:
                         self._end_step()
                     raise
+                was_rolled_back = self._step is not step
                 self._end_step()
+                if not was_rolled_back:
+                    step.check_all_read("The loop goes on to the next step")
                 self._check_commit_order(step)
 
-    def _check_commit_order(self, step: _OpenStep) -> None:
+    def _check_commit_order(self, step: OpenStep) -> None:
         """Raises if the script keeps committing before the work of its steps."""
         self._steps_show_work = self._steps_show_work is not False and step.shows_work()
         if not step.was_committed:
@@ -135,7 +147,7 @@ class DataSource:
                 "the end of the loop's body."
             )
 
-    def _check_commit(self, step: _OpenStep, fields: Callable[[], Any]) -> None:
+    def _check_commit(self, step: OpenStep, fields: Callable[[], Any]) -> None:
         name = type(self).__name__
         if step.thread != threading.get_ident():
             raise ValueError(
@@ -151,13 +163,13 @@ class DataSource:
             )
 
     def _end_step(self) -> None:
-        """Closes the open step, and takes it back if the script left before it began on it."""
+        """Closes the open step, and takes it back if the script left before its work."""
         step, self._step = self._step, None
         if step is None:
             return
         step.context.close()
         may_be_unbegun = step.was_left and not step.was_committed
-        if may_be_unbegun and self._steps_show_work and not step.shows_work():
+        if step.unread or (may_be_unbegun and self._steps_show_work and not step.shows_work()):
             step.undo()
 
     # A traceback may keep the loop's generator alive.
@@ -190,7 +202,7 @@ def has_empty_share() -> bool:
     return any(source._step is not None and not source._weight for source in _sources)
 
 
-def check_before_commit(fields: Callable[[], Any], is_resumable: bool) -> list[_OpenStep]:
+def check_before_commit(fields: Callable[[], Any], is_resumable: bool) -> list[OpenStep]:
     """Raises if going on from a commit of these fields would miscount data.
 
     Returns the open steps that have shown no work yet, for `note_early_commit`.
@@ -201,6 +213,7 @@ def check_before_commit(fields: Callable[[], Any], is_resumable: bool) -> list[_
             source._end_step()
         if (step := source._step) is None:
             continue
+        step.check_all_read("commit() comes")
         step.was_committed = True
         if is_resumable:
             source._check_commit(step, fields)
@@ -211,8 +224,7 @@ def check_before_commit(fields: Callable[[], Any], is_resumable: bool) -> list[_
 
 def _work() -> int:
     """A number that grows with each sign of work."""
-    session = (world := current_world()) and session_of(world)
-    return _optimizer_steps + (session.core.collective_bytes if session else 0)
+    return _optimizer_steps + collective_bytes()
 
 
 @cache

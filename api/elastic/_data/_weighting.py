@@ -1,5 +1,6 @@
 """A sampler's `weight`: a zero that cancels NaN, and a check that the script uses it."""
 
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -32,26 +33,40 @@ ZERO_WEIGHT = _ZeroWeight()
 
 
 class WeightingCheck:
-    """Watches one step with uneven shares, for mean losses that count the same on all ranks."""
+    """Watches one step with uneven or several batches, for mean losses that lack their weight."""
 
-    def __init__(self, context: ExitStack, is_needed: bool) -> None:
-        self._factors: list[float | None] = []
-        self._losses: list[float] = []
-        if is_needed and reducers:
-            from kungfu.elastic._data._autograd import MeanLossMode, eagerly
+    def __init__(self, is_uneven: bool) -> None:
+        self.is_uneven = is_uneven
+        # For each batch: its samples, the factors on its mean losses, and its losses.
+        self._batches: list[tuple[int, list[float | None], list[float]]] = []
 
-            context.enter_context(eagerly())
-            context.enter_context(MeanLossMode(self._factors, self._losses))
+    def watch(self, context: ExitStack) -> None:
+        dist = sys.modules.get("torch.distributed")
+        if reducers or (dist and dist.is_available() and dist.is_initialized()):
+            from kungfu.elastic._data._autograd import watching_mean_losses
 
-    def finish(self, share: int, was_weight_read: bool) -> None:
+            context.enter_context(watching_mean_losses(lambda: self._batches[-1][1:]))
+
+    def begin_batch(self, samples: int) -> None:
+        self._batches.append((samples, [], []))
+
+    def finish(self, was_weight_read: bool) -> None:
         """Compares what the ranks saw, and raises if their means counted alike. All call it."""
-        own = share, () if was_weight_read else tuple(self._factors), tuple(self._losses)
-        ranks = [each for each in join_world().all_gather_object(own) if each[1]]
-        shares, factors, losses = ({each[part] for each in ranks} for part in range(3))
+        own = [
+            (n, tuple(factors), tuple(losses)) for n, factors, losses in self._batches if factors
+        ]
+        ranks = join_world().all_gather_object([] if was_weight_read else own)
+        sizes, factors, losses = ({x[part] for rank in ranks for x in rank} for part in range(3))
         # Equal losses are each over all ranks' samples, which the script has gathered.
-        if len(shares) > 1 and len(factors) == 1 and all(factors.pop()) and len(losses) > 1:
-            raise ValueError(
-                f"The ranks had {min(shares)} to {max(shares)} samples in this step, but their "
-                "mean losses counted alike, so the gradient is not that of the whole step. "
-                "Multiply the loss by sampler.weight."
-            )
+        if len(factors) != 1 or not all(alike := factors.pop()) or len(losses) == 1:
+            return
+        if len(sizes) > 1:
+            cause = f"had {min(sizes)} to {max(sizes)} samples, but their mean losses counted alike"
+        elif max(map(len, ranks)) > 1 and 1 in alike and sizes != {1}:  # One's mean is its sum.
+            cause = "were several on a rank, but each one's mean loss counted in full"
+        else:
+            return
+        raise ValueError(
+            f"The batches of this step {cause}, so the gradient is not that of the whole step. "
+            "Multiply the loss by sampler.weight."
+        )

@@ -95,7 +95,7 @@ class SamplerDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._furthest = max(self._furthest, step)
         plan, start = self._plan, self._plan.starts[step]
         # A rank with no share trains on a placeholder, whose weight is zero.
-        indices = plan.share_for_loader(start)
+        [indices] = plan.for_loader(start)
         batch = self._load(indices)
         if not isinstance(batch, tuple) or len(batch) not in (2, 3):
             raise TypeError("load must return a tuple: (x, y) or (x, y, sample_weight)")
