@@ -47,11 +47,11 @@ def join(options: Any) -> Session:
     return session
 
 
-def tcp_store_under(store: Any) -> Any:
-    """The `TCPStore` beneath any prefixes, or None if the store is of another kind."""
+def store_under(store: Any, kind: type) -> Any:
+    """The store beneath any prefixes, or None if it is of another kind."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store if isinstance(store, dist.TCPStore) else None
+    return store if isinstance(store, kind) else None
 
 
 def _choose_host(store: Any, one_host: bool) -> str:
@@ -59,7 +59,8 @@ def _choose_host(store: Any, one_host: bool) -> str:
     environ = {name: os.environ.get(name, "") for name in _ADDRESS_VARIABLES}
     gloo_interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     environ["KUNGFU_NIC"] = environ["KUNGFU_NIC"] or gloo_interface
-    is_remote = (store := tcp_store_under(store)) is not None and not is_loopback(store.host)
+    store = store_under(store, dist.TCPStore)
+    is_remote = store is not None and not is_loopback(store.host)
     url = f"tcp://{join_address(store.host, store.port)}" if is_remote else "file:///"
     place = {"KUNGFU_RANK": "0", "KUNGFU_SIZE": "1" if one_host else "2", "KUNGFU_RENDEZVOUS": url}
     return discover_job(environ | place | {"KUNGFU_JOB_ID": "torch"}).host

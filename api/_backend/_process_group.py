@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 
 from kungfu._backend._arguments import read_options, sole_entry, sole_list
-from kungfu._backend._joining import join, tcp_store_under
+from kungfu._backend._joining import store_under
 from kungfu._backend._operations import _data_movement as movement
 from kungfu._backend._operations import _reductions as reductions
 from kungfu._backend._operations._buckets import share_if_bucket
 from kungfu._backend._operations._composition import for_each_pair
 from kungfu._backend._operations._tensors import Tensor, Tensors
-from kungfu._backend._running._runner import GroupRunner
+from kungfu._backend._running._runner import GroupRunner, RefusingRunner
 from kungfu._backend._running._work import DoneWork
-from kungfu._frameworks._torch_private import (
+from kungfu._frameworks._torch_distributed import (
     BackendStandIn,
     adapt_ddp,
     is_registered,
@@ -34,13 +34,15 @@ _kept_stores: list[Any] = []
 class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     """One process group. It defines no `new_group`: PyTorch would call that for Gloo groups too."""
 
-    def __init__(self, options: Any) -> None:
+    def __init__(self, options: Any, runner: GroupRunner | RefusingRunner) -> None:
         super().__init__(options.group_rank, options.group_size)
         adapt_ddp(ProcessGroupKungFu)
-        self._runner = GroupRunner(join(options))
-        self._backend = BackendStandIn(self._runner.set_timeout)
-        self._run, self.layout = self._runner.run, self._runner.layout
+        self.use_runner(runner)
         self._store, self._name, self._description = options.store, options.group_id, "undefined"
+
+    def use_runner(self, runner: GroupRunner | RefusingRunner) -> None:
+        self._runner, self._run, self.layout = runner, runner.run, runner.layout
+        self._backend = BackendStandIn(runner.set_timeout)
 
     def allreduce(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts, tensor = read_options(rest, named), sole_entry(tensors, "all_reduce")
@@ -137,7 +139,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(operation, read_options(rest, named), [output])
 
     def barrier(self, *rest: Any, **named: Any) -> DoneWork:
-        return self._run(self._runner.messages.barrier(), read_options(rest, named), [])
+        return self._runner.barrier(read_options(rest, named))
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -164,7 +166,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
 
     def rank(self) -> int:
         # Every send asks, and the inherited method takes a fifth of its time.
-        return self._runner.layout.rank
+        return self._runner.rank
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._runner.set_timeout(timeout)
@@ -215,7 +217,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         raise ValueError("The kungfu backend coalesces only without device=. Leave it out.")
 
     def _close(self, *, abort: bool) -> None:
-        store, self._store = tcp_store_under(self._store), None
+        store, self._store = store_under(self._store, dist.TCPStore), None
         serves_store = self is dist.group.WORLD and self.rank() == 0 and made_default_store()
         if serves_store and self.size() > 1 and store is not None:
             _kept_stores[:] = [store]

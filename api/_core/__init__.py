@@ -3,9 +3,11 @@
 from kungfu._core._current import own_arena as own_arena
 from kungfu._core._exit import closing_timeout as closing_timeout
 from kungfu._core._exit import leave_at_exit as leave_at_exit
+from kungfu._core._exit_status import is_raising as is_raising
 from kungfu._core._flat_arrays import Flat as Flat
 from kungfu._core._flat_arrays import check_flat as check_flat
 from kungfu._core._group import Group as Group
+from kungfu._core._group import NonMemberGroup as NonMemberGroup
 from kungfu._core._group import core_of as core_of
 from kungfu._core._group import session_of as session_of
 from kungfu._core._loop import LoopThread as LoopThread

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private interfaces. Unlike its neighbours, this module imports torch.
+"""Every use of PyTorch's private interfaces, but for `_torch_distributed`'s. Both import torch.
 
 A version that lacks something with no substitute is refused with an error that names it. Something
 that only makes training faster has a slower fallback.
@@ -8,7 +8,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache, wraps
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -16,12 +16,12 @@ import torch
 
 from kungfu._frameworks._probe import require_names, version_error
 
-_TESTED = "2.13"
+TESTED = "2.13"
 _NAMES = {
     "torch.Tensor": ["_indices", "_values", "_version"],
     "torch.nn.modules.batchnorm": ["_BatchNorm"],
 }
-require_names(torch, _TESTED, _NAMES)
+require_names(torch, TESTED, _NAMES)
 
 BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 # How often a tensor has been written in place. Writes through `.data` and NumPy are not counted.
@@ -32,7 +32,7 @@ sparse_indices, sparse_values = torch.Tensor._indices, torch.Tensor._values
 
 def make_quantized(form: str, parts: list[Any]) -> Any:
     """A "per_tensor" or "per_channel" tensor. Probed only here, since few scripts have one."""
-    require_names(torch, _TESTED, {"torch": [name := f"_make_{form}_quantized_tensor"]})
+    require_names(torch, TESTED, {"torch": [name := f"_make_{form}_quantized_tensor"]})
     return getattr(torch, name)(*parts)
 
 
@@ -112,7 +112,7 @@ def check_scaler_hook() -> None:
         scaler.scale(torch.ones((), device="cpu"))
         scaler.step(Trial())
     if not calls:
-        raise version_error(torch, _TESTED, "a GradScaler that reads _step_supports_amp_scaling")
+        raise version_error(torch, TESTED, "a GradScaler that reads _step_supports_amp_scaling")
 
 
 # Watching gradients. Where `can_watch` is false, only `unwatched` and `snapshot` may be used.
@@ -216,78 +216,3 @@ def _watching_trials() -> Iterator[bool]:
     tensor.__class__ = torch.Tensor
     tensor.data = snapshot(tensor, lazily=False)
     yield not memory.any() and count_users(memory) == 0
-
-
-# The torch.distributed backend
-
-# The function that runs autograd, and so calls DDP's C++ reducer.
-BACKWARD_FUNCTION = "_engine_run_backward"
-
-
-def move_storage(storage: Any, allocate: Callable[[int], Any]) -> None:
-    """Moves a storage and all its views into a buffer from `allocate`, if this PyTorch can."""
-    if hasattr(storage, "_swap_data_ptr_"):
-        with suppress(RuntimeError, TypeError):
-            memory = torch.frombuffer(allocate(storage.nbytes()), dtype=torch.uint8)
-            storage._swap_data_ptr_(memory.untyped_storage().copy_(storage))
-
-
-class BackendStandIn:
-    """Stands for the C++ object that PyTorch asks what a group can do."""
-
-    supports_splitting = supports_coalescing = False
-
-    def __init__(self, set_timeout: Callable[[Any], None]) -> None:
-        self._set_default_timeout = self.set_timeout = set_timeout
-
-    def name(self) -> str:
-        return "kungfu"
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        # Up to 2.13, `_set_pg_timeout` passes over all but Gloo and NCCL.
-        is_needed = not hasattr(torch.distributed, "set_timeout")
-        return getattr(torch.distributed, "ProcessGroupGloo", object) if is_needed else type(self)
-
-
-@cache
-def adapt_ddp(group_type: type) -> None:
-    """Wraps the two calls in which DDP's C++ code cannot use a group that is written in Python."""
-    dist, ddp = torch.distributed, torch.nn.parallel.DistributedDataParallel
-    works: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-    def keep_work(original: Any, reducer: Any, work: Any, *rest: Any) -> None:
-        # The reducer holds only the C++ half of a `Work`, which never ends without the other.
-        works[reducer] = work
-        original(reducer, work, *rest)
-
-    def use_python_hook(original: Any, model: Any, comm_hook_type: Any) -> None:
-        # The C++ hook needs a future of C++ tensors, which Python cannot make.
-        group = model.process_group
-        if isinstance(group, group_type) and comm_hook_type.name == "FP16_COMPRESS":
-            from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-
-            model.register_comm_hook(group, default_hooks.fp16_compress_hook)
-        else:
-            original(model, comm_hook_type)
-
-    for owner, name, wrapper in [
-        (dist.Reducer, "_set_forward_pass_work_handle", keep_work),
-        (ddp, "_register_builtin_comm_hook", use_python_hook),
-    ]:
-        if hasattr(owner, name):
-            setattr(owner, name, _as_method(wrapper, getattr(owner, name)))
-
-
-def _as_method(wrapper: Any, original: Any) -> Any:
-    return wraps(original)(lambda *given, **named: wrapper(original, *given, **named))
-
-
-def is_registered(group: Any) -> bool:
-    """Whether PyTorch has finished making the group, and has yet to destroy it."""
-    return group in torch.distributed.distributed_c10d._world.pg_map
-
-
-def made_default_store() -> bool:
-    """Whether `init_process_group` made its own store from a URL, rather than being given one."""
-    return bool(getattr(torch.distributed.distributed_c10d, "_default_pg_init_method", True))

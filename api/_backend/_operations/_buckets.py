@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import FrameType
 
 from kungfu._backend._operations._tensors import Tensor
-from kungfu._frameworks._torch_private import BACKWARD_FUNCTION, move_storage
+from kungfu._frameworks._torch_distributed import BACKWARD_FUNCTION, move_storage
 from kungfu.native import Arena
 
 # Below this, staging stays in the cache and costs next to nothing.

@@ -13,9 +13,10 @@ import numpy as np
 from torch import Tensor as PlainTensor
 
 from kungfu._backend._operations._tensors import Tensor, flatten, write_back
-from kungfu._core import Handle, Session
+from kungfu._core import Handle
 from kungfu.collective import Collective, operations
 from kungfu.collective.arrays import plain_memory, update_array
+from kungfu.collective.group import GroupCore
 from kungfu.collective.handle import wait_quietly
 from kungfu.collective.operations import EngineRequest, Operation, Signature
 from kungfu.collective.p2p import Steps, spell_array
@@ -24,9 +25,9 @@ from kungfu.collective.p2p import Steps, spell_array
 class TaggedMessages:
     """Starts a group's sends and receives, and counts them for the barrier."""
 
-    def __init__(self, session: Session) -> None:
-        self._core = session.core
-        self._calls = session.core.peer_calls
+    def __init__(self, core: GroupCore) -> None:
+        self._core = core
+        self._calls = core.peer_calls
         # Messages so far, by the other rank and the tag.
         self._sent: Counter[tuple[int, int]] = Counter()
         self._received: Counter[tuple[int, int]] = Counter()

@@ -6,17 +6,20 @@ completer holds a call, later ones from other threads queue behind it, and its c
 """
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from kungfu._backend._operations._composition import amend, on_side_stream
 from kungfu._backend._operations._tensors import Tensor
 from kungfu._backend._running._messages import TaggedMessages
 from kungfu._backend._running._watchdog import CallbackWatchdog
 from kungfu._backend._running._work import CollectiveWork, Completer, DoneWork, MessageWork
-from kungfu._core import Session, closing_timeout, leave_at_exit
+from kungfu._core import NonMemberGroup, closing_timeout, leave_at_exit
 from kungfu.collective.engine import Task
+from kungfu.collective.group import GroupCore
+from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
 from kungfu.native import KungFuError
 from kungfu.transport.timers import Deadline
@@ -30,16 +33,21 @@ _open: list["GroupRunner"] = []
 
 
 class GroupRunner:
-    """Owns a process group's session, and decides which thread runs each call."""
+    """Decides which thread runs each call of a process group. `leave(abort=...)` closes `core`."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.messages = TaggedMessages(session)
-        self._engine = session.core.engine
-        self.layout = self._engine.layout
+    def __init__(
+        self,
+        core: GroupCore,
+        leave: Callable[..., None],
+        on_failure: Callable[[Exception], None] = lambda error: None,
+    ) -> None:
+        self._core, self._leave, self._engine = core, leave, core.engine
+        self.messages = TaggedMessages(core)
+        self.layout, self.rank = core.layout, core.layout.rank
         self.arena = self._engine.arena if len(self.layout.members) > 1 else None
         self._threads: set[threading.Thread] = set()
         self._completer = Completer(self._threads, lingers=True)
+        self._completer.on_failure = on_failure
         self._watchdog = CallbackWatchdog(self._engine, self._completer)
         self._is_closed = False
         _open.append(self)
@@ -55,6 +63,9 @@ class GroupRunner:
             completer.note_activity(in_callback=False)
             try:
                 Task(self._engine, operation).run()
+            except KungFuError as error:
+                completer.on_failure(error)
+                raise
             finally:
                 completer.note_activity(in_callback=True)
             return DoneWork(tensors)
@@ -70,6 +81,9 @@ class GroupRunner:
             work.wait()
         return work
 
+    def barrier(self, options: Any) -> DoneWork:
+        return self.run(self.messages.barrier(), options, [])
+
     def send(self, tensor: Tensor, dst: int, tag: int) -> DoneWork:
         self._refuse_if_closed()
         return MessageWork(tensor, self.messages.send(tensor, dst, tag), self._threads)
@@ -79,16 +93,16 @@ class GroupRunner:
         return MessageWork(tensor, self.messages.receive(tensor, src, tag), self._threads)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.session.core.set_timeout(timeout.total_seconds())
+        self._core.set_timeout(timeout.total_seconds())
 
     def close(self, *, abort: bool) -> None:
-        if self._is_closed or self.session.is_forked:
+        if self._is_closed or self._engine.is_forked:
             return
         self._completer.drain(0 if abort else closing_timeout() or self._engine.timeout)
         self._is_closed = self._watchdog.is_stopped = True
         _open.remove(self)
         try:
-            self.session.leave(abort=abort)
+            self._leave(abort=abort)
         finally:
             self._join_threads()
 
@@ -110,6 +124,32 @@ class GroupRunner:
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
             raise KungFuError("This process group has been destroyed. Make a new one.")
+
+
+class RefusingRunner:
+    """Stands for the runner of a group with no connections. Its calls fail as `world`'s do."""
+
+    arena = None
+
+    def __init__(self, world: NonMemberGroup, rank: int, size: int) -> None:
+        self._world, self.rank = world, rank
+        hosts = (0,) * size
+        self.layout = RankLayout(hosts, max(rank, 0), has_boards=True, is_oversubscribed=False)
+
+    def run(self, *arguments: Any) -> NoReturn:
+        self._world.refuse_call()
+
+    send = receive = run
+
+    def barrier(self, options: Any) -> DoneWork:
+        self._world.barrier()
+        return DoneWork([])
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Does nothing, since no call waits."""
+
+    def close(self, *, abort: bool) -> None:
+        """Does nothing, since it holds nothing."""
 
 
 def _close_all(*, abort: bool) -> None:

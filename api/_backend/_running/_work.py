@@ -116,6 +116,7 @@ class Work(DoneWork):
                 if not self._completer.is_current and not _has_ended(handle):
                     raise
                 self._error = error
+                self._completer.on_failure(error)
             self._handle = None
         self._completer.note_activity(in_callback=True)
         self._complete_future()
@@ -237,6 +238,8 @@ class Completer:
     def __init__(self, threads: set[threading.Thread], *, lingers: bool) -> None:
         self._threads, self._lingers = threads, lingers
         self.on_start: Callable[[threading.Thread], None] = lambda thread: None
+        # Gets the errors of calls, which a future would turn into plain RuntimeErrors.
+        self.on_failure: Callable[[Exception], None] = lambda error: None
         self._waiting: OrderedDict[Work, None] = OrderedDict()
         self._changed = threading.Condition()
         self.thread: threading.Thread | None = None

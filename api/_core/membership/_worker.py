@@ -217,8 +217,11 @@ class ElasticWorker:
             self._attempts = record.version, attempt + 1
             if not self.phase and self.first_rank_0 is None:
                 self.first_rank_0 = self.session.members[0]
-            # Registered last, so that at exit it runs before the session closes.
-            leave_at_exit(_report_uncaught)
+            self.report_first_at_exit()
+
+    def report_first_at_exit(self) -> None:
+        """Has an uncaught error reported before the groups that exist now are closed."""
+        leave_at_exit(_report_uncaught)
 
     def _report_failure(self, ranks: list[int], error: Exception) -> None:
         """Ends the version in the record, and blames `ranks`."""
