@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+from contextlib import suppress
 from typing import Any
 
 from kungfu.native._library import ffi
@@ -11,6 +12,7 @@ from kungfu.native.system_calls import SEAL_GROW, SEAL_SHRINK, memfd_create, sea
 
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FAILED = ctypes.c_size_t(-1).value
+_OVERCOMMIT = "/proc/sys/vm/overcommit_memory"
 
 # Python's own mmap would keep a descriptor for every mapping.
 libc = ctypes.CDLL(None, use_errno=True)
@@ -32,18 +34,27 @@ def map_shared(fd: int, offset: int, size: int, protection: int) -> int:
 def create_shared(size: int) -> int:
     """Returns a descriptor for `size` zeroed bytes, or raises OSError.
 
-    The pages are reserved now and the size is sealed, so touching them never raises SIGBUS.
+    Touching them never raises SIGBUS: the size is sealed, and a kernel that may refuse a page
+    later is asked for all of them now.
     """
     if size <= 0:
         raise ValueError(f"shared memory needs a positive size, not {size}")
     fd = memfd_create("kungfu")
     try:
-        os.posix_fallocate(fd, 0, size)
+        os.ftruncate(fd, size)
+        if not _overcommits():
+            os.posix_fallocate(fd, 0, size)
         seal(fd, SEAL_SHRINK | SEAL_GROW)
     except BaseException:
         os.close(fd)
         raise
     return fd
+
+
+def _overcommits() -> bool:
+    with suppress(OSError), open(_OVERCOMMIT, "rb", buffering=0) as setting:
+        return setting.read(1) in (b"0", b"1")
+    return False
 
 
 class SharedMapping:

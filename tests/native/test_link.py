@@ -112,13 +112,24 @@ def test_scribbled_positions_are_an_error(ends):
     assert lib.kf_link_send(ends[0].link, large, len(large)) == -errno.EPROTO
 
 
-def test_shared_memory_is_reserved_and_a_mapping_holds_no_descriptor():
+@pytest.mark.parametrize(("overcommit", "is_reserved"), [("0", False), ("2", True), (None, True)])
+def test_shared_memory_is_reserved_where_a_page_could_be_refused_later(
+    overcommit, is_reserved, tmp_path, monkeypatch
+):
+    if overcommit is not None:
+        (tmp_path / "setting").write_text(overcommit)
+    monkeypatch.setitem(create_shared.__globals__, "_OVERCOMMIT", tmp_path / "setting")
+    with open(create_shared(1 << 20), "rb") as file:
+        facts = os.fstat(file.fileno())
+    assert (facts.st_size, facts.st_blocks * 512 >= 1 << 20) == (1 << 20, is_reserved)
+
+
+def test_a_mapping_holds_no_descriptor():
     def mapped():
         return Path("/proc/self/maps").read_text().count("memfd:kungfu")
 
     descriptors, mappings = len(os.listdir("/proc/self/fd")), mapped()
     fd = create_shared(1 << 20)
-    assert os.fstat(fd).st_blocks * 512 >= 1 << 20
     assert not os.get_inheritable(fd)
     with pytest.raises(OSError, match="cannot map"):
         SharedMapping(fd, 2 << 20)

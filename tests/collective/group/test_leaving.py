@@ -122,9 +122,7 @@ async def test_closing_ends_a_call_that_can_never_complete():
                 await call
 
 
-@pytest.mark.parametrize(
-    ("owner", "function"), [(os, "posix_fallocate"), (SharedMapping, "__init__")]
-)
+@pytest.mark.parametrize(("owner", "function"), [(os, "ftruncate"), (SharedMapping, "__init__")])
 async def test_if_one_rank_gets_no_shared_memory_all_fall_back(
     owner, function, monkeypatch, caplog
 ):

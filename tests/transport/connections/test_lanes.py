@@ -142,7 +142,7 @@ async def test_both_ends_fall_back_when_one_has_no_memory(
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if failing_end == "dialler":
-        monkeypatch.setattr(os, "posix_fallocate", no_memory)
+        monkeypatch.setattr(os, "ftruncate", no_memory)
     else:
         failing = lambda self, fd, side: (no_memory if side else map_rings)(self, fd, side)  # noqa: E731
         monkeypatch.setattr(ByteStream, "map_rings", failing)
