@@ -57,7 +57,9 @@ class RecordClient:
         """Runs until `stack` closes. `watched` is the watcher's own connection."""
         stack.callback(self._supervisor.spawn(self._deliver()).cancel)
         if watched is not None:
-            watcher = RecordWatcher(watched, self.adopt_from_thread, launcher=self.launcher)
+            watcher = RecordWatcher(
+                watched, lambda record, _: self.adopt_from_thread(record), launcher=self.launcher
+            )
             stack.callback(watcher.close)
             if not self._decides_alone:
                 checking = self._check_store(watcher, watched.persistent)

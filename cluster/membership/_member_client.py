@@ -18,7 +18,7 @@ from kungfu.cluster.stores import Store, best_effort, parse_store_url
 from kungfu.cluster.stores._open import connect_once
 from kungfu.cluster.stores._store import pause_before_retry
 from kungfu.native.formatting import name_ranks
-from kungfu.transport.timers import StallTimer
+from kungfu.transport.timers import Deadline, StallTimer
 
 logger = logging.getLogger("kungfu")
 
@@ -28,12 +28,16 @@ _REQUEST_SECONDS = 5.0
 _POLL_SECONDS = 0.25
 # Shared stores are polled, and the members stand still until a joiner has seen its admission.
 _EAGER_POLL_SECONDS = 0.02
+# Enough for a member to write to our own store, unless it is busy or lost.
+_TURN_SECONDS = 0.05
 
 
 class MemberClient:
     """A worker's view of the record. `on_record` gets each newer one, on any thread."""
 
     record: JobRecord
+    # The newest that was read from the store, with its form there.
+    _stored: tuple[JobRecord, bytes]
 
     def __init__(
         self, job: Job, settings: Settings, name: str, on_record: Callable[[JobRecord], None]
@@ -50,7 +54,9 @@ class MemberClient:
         self._lock = threading.Lock()
         self._serial = -1
         self._heard = 0.0
-        self._raw: bytes | None = None
+        # The others' entries of the last exchange, so that the next does not wake for them.
+        self._entries: dict[str, bytes | None] = {}
+        self._has_news = threading.Event()
         self._store = self._retrying(self._connect)
         self._registry = RecordStore(self._store, self._token)
         self.refresh()
@@ -62,8 +68,14 @@ class MemberClient:
         return WorkerStatus.DISMISSED if worker is None else worker.status
 
     def apply(self, *events: Event) -> JobRecord:
-        self._note(self._retrying(lambda: self._registry.apply(*events)))
+        self._note(self._retrying(lambda: self._registry.apply(*events, known=self._stored)))
         return self.record
+
+    def await_version_after(self, version: int) -> None:
+        """Gives another member a moment to end the version, where that beats a race to write."""
+        deadline = Deadline(0 if self._store.persistent else _TURN_SECONDS)
+        while self.record.version == version and self._has_news.wait(deadline.time_left):
+            self._has_news.clear()
 
     def refresh(self) -> JobRecord:
         asked = time.monotonic()
@@ -73,7 +85,12 @@ class MemberClient:
 
     def wait(self) -> JobRecord:
         """Returns once the record may have changed, and within a moment anyway."""
-        self._wait({})
+        # Our own store tells the watcher at once. If that hears nothing, a request raises why.
+        if self._store.persistent or self._watch.silence > 4 * _POLL_SECONDS:
+            self._wait({})
+        else:
+            self._has_news.wait(_POLL_SECONDS)
+            self._has_news.clear()
         return self.record
 
     def hold_lease(self) -> None:
@@ -90,31 +107,32 @@ class MemberClient:
         mine = json.dumps([os.getpid(), stamp, address]).encode()
         self._retrying(lambda: self._store.set(self._key(self.id), mine))
         ranks = {self._key(member): rank for rank, member in enumerate(record.members)}
-        awaited: dict[str, bytes | None] = dict.fromkeys(ranks)
-        addresses = [""] * len(ranks)
+        awaited = {key: self._entries.get(key) for key in ranks if key != self._key(self.id)}
+        changed, self._entries, addresses = dict(awaited), {}, [address] * len(ranks)
         timer = StallTimer(timeout, self._settings.stall_warning)
-        while awaited:
-            for key, raw in self._wait(awaited).items():
+        while True:
+            for key, raw in changed.items():
                 awaited[key] = raw
                 if raw is not None and (entry := json.loads(raw))[1] == stamp:
                     addresses[ranks[key]] = entry[2]
-                    del awaited[key]
+                    self._entries[key] = awaited.pop(key)
             latest = self.record
             if latest.version != record.version or latest.outcome:
                 raise RendezvousError(f"Version {record.version} ended before it had formed.")
-            missing = [ranks[key] for key in awaited]
+            if not (missing := [ranks[key] for key in awaited]):
+                return addresses
             if gone := [rank for rank in missing if record.members[rank] not in latest.workers]:
                 raise RendezvousError(f"{name_ranks(gone)} exited without joining", gone)
-            if missing and not timer.time_left:
+            if not timer.time_left:
                 raise RendezvousError(f"it had not joined after {timeout:g} s", missing)
-            if missing and (waited := timer.take_warning()):
+            if waited := timer.take_warning():
                 logger.warning(
                     "rank %d has waited %.0f s for %s to join version %d of the job. "
                     "The job goes on without them after %g s.",
                     *(ranks[self._key(self.id)], waited, name_ranks(missing)),
                     *(record.version, timeout),
                 )
-        return addresses
+            changed = self._wait(awaited)
 
     def close(self) -> None:
         if self._store.persistent:
@@ -145,16 +163,19 @@ class MemberClient:
     def _wait(self, others: dict[str, bytes | None]) -> dict[str, bytes | None]:
         is_eager = self._store.persistent and self.status(self.record) is not WorkerStatus.STARTING
         turn = _EAGER_POLL_SECONDS if is_eager else _POLL_SECONDS
-        changed = self._retrying(lambda: self._store.wait({**others, RECORD_KEY: self._raw}, turn))
+        known, changed = {**others, RECORD_KEY: self._stored[1]}, {}
+        # The caller may not have seen the record that the watcher has just brought.
+        if not self._has_news.is_set():
+            changed = self._retrying(lambda: self._store.wait(known, turn))
         if RECORD_KEY in changed:
             self._take(changed.pop(RECORD_KEY))
+        self._has_news.clear()
         return changed
 
     def _take(self, raw: bytes | None) -> None:
-        self._note(self._registry.decode(raw))
-        self._raw = raw
+        self._note(self._registry.decode(raw), raw)
 
-    def _note(self, record: JobRecord) -> None:
+    def _note(self, record: JobRecord, raw: bytes | None = None) -> None:
         if record.token != self._token:
             # The watch then counts as silent, so the lease runs out.
             raise StoreError("The store holds another job's record.")
@@ -162,6 +183,9 @@ class MemberClient:
             if record.serial > self._serial:
                 self.record, self._serial = record, record.serial
                 self._on_record(record)
+                self._has_news.set()
+            if raw is not None and record.serial == self._serial:
+                self._stored = record, raw
 
     def _retrying(self, action: Callable[[], T]) -> T:
         start, limit, has_warned = time.monotonic(), self._settings.join_timeout, False

@@ -4,10 +4,11 @@ import os
 import random
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from kungfu.cluster._errors import StoreError
 from kungfu.cluster.membership._decision import decide
-from kungfu.cluster.membership._events import Event, Offer
+from kungfu.cluster.membership._events import Event, Offer, RefusedError
 from kungfu.cluster.membership._record import JobPolicy, JobRecord, WorkerEntry, has_ended
 from kungfu.cluster.stores._store import Store, pause_before_retry
 from kungfu.transport.timers import Deadline
@@ -87,8 +88,17 @@ class RecordStore:
                 break
         return record
 
-    def apply(self, *events: Event) -> JobRecord:
-        """Decides, and returns the record that results. A refused request changes nothing."""
+    def apply(self, *events: Event, known: tuple[JobRecord, bytes] | None = None) -> JobRecord:
+        """Decides, and returns the record that results. A refused request changes nothing.
+
+        `known` is a record and its stored form. If that is still the newest, it saves a read.
+        """
+        if known is not None:
+            with suppress(RefusedError):
+                after = decide(known[0], events, time.time())
+                is_change = after is not known[0]
+                if is_change and self.store.compare_and_set(RECORD_KEY, known[1], after.encode()):
+                    return after
         while True:
             before = self.decode(raw := self.store.get(RECORD_KEY))
             after = decide(before, events, time.time())

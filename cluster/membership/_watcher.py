@@ -20,13 +20,17 @@ _LAUNCHERS_WATCHED = 8
 
 
 class RecordWatcher:
-    """Calls `on_record` on its thread with the record, and again whenever that has changed.
+    """Calls `on_record` on its thread with the record and its bytes, and again at each change.
 
     It owns `store`, whose connection it keeps busy. It outlasts any outage: see `silence`.
     """
 
     def __init__(
-        self, store: Store, on_record: Callable[[JobRecord], None], *, launcher: str | None = None
+        self,
+        store: Store,
+        on_record: Callable[[JobRecord, bytes], None],
+        *,
+        launcher: str | None = None,
     ) -> None:
         self.last_error: StoreError | None = None
         self._store, self._on_record, self._launcher = store, on_record, launcher
@@ -63,7 +67,7 @@ class RecordWatcher:
                 if changed := self._store.wait({RECORD_KEY: raw}, _POLL_SECONDS):
                     if (latest := changed[RECORD_KEY]) is None:
                         raise StoreError("The store has lost the job's membership record.")
-                    self._on_record(record := JobRecord.decode(latest))
+                    self._on_record(record := JobRecord.decode(latest), latest)
                     raw = latest
                 self._heard, self.last_error = asked, None
                 if record is not None and self._launcher is not None:

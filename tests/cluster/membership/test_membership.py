@@ -319,10 +319,22 @@ def test_racing_launchers_lose_no_event_and_a_silent_one_loses_its_hosts(place):
         registry.open(JobPolicy(heartbeat_timeout=0.5), 7, offer("a", 1))
         list(pool.map(lambda name: registry.apply(offer(name, 1)), "bcdefg"))
         assert len(registry.read().members) == 7
-        watch = RecordWatcher(place.open(), records.put, launcher="A")
+        watch = RecordWatcher(place.open(), lambda record, _: records.put(record), launcher="A")
         while (record := records.get(timeout=30)).launchers != ["A"]:
             pass
         watch.close()
         assert record.members == [0] and "silent" in record.last_failure.reason
         if store.persistent:
             assert registry.open(JobPolicy(), 1, offer("z")).token != record.token
+
+
+@pytest.mark.parametrize("place", ["tcp"], indirect=True)
+@pytest.mark.parametrize("size", [1, 2, 6], ids=["a change", "no change", "refused"])
+def test_a_known_record_that_is_out_of_date_decides_nothing(place, size):
+    with place.open() as store:
+        registry = RecordStore(store)
+        old = registry.open(JobPolicy(), 2, offer("a"))
+        registry.apply(offer("b"), Resize(3))
+        record = registry.apply(Resize(size), known=(old, old.encode()))
+        assert (record.size, record.launchers) == (size, ["A", "B"])
+        assert registry.read() == record

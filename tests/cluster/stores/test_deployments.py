@@ -40,7 +40,7 @@ def test_heartbeats_leave_no_history_in_etcd_and_a_run_of_dead_launchers_is_foun
     with connect(url, "beats") as store:
         (records := RecordStore(store)).open(JobPolicy(heartbeat_timeout=0.5), 0, offers[0])
         records.apply(*offers[1:])
-        watcher = RecordWatcher(connect(url, "beats"), lambda record: None, launcher=names[0])
+        watcher = RecordWatcher(connect(url, "beats"), lambda *_: None, launcher=names[0])
         with closing(watcher):
             wait_until(lambda: records.read().launchers == names[:1], "the dead to be dropped")
             before, record = revision(), records.read()
