@@ -27,6 +27,8 @@ from kungfu.native import KungFuError
 
 # While a version forms, a rank that gives up looks lost. It gets this long to say who is at fault.
 _REPORT_SECONDS = 3.0
+# An interpreter's exit keeps a core busy, which the members on its host need to form their version.
+_GIVE_WAY_SECONDS = 0.1
 _KILLED = 128  # plus the signal, as a script's handler exits
 
 _Save = Callable[[bool], None]  # writes a checkpoint; True if no later one will come
@@ -122,6 +124,8 @@ class ElasticWorker:
                 _current.last_world = self.detached
                 tell_children(self.detached)
                 self.on_new_world(self.detached)
+                if any(worker.host == self.endpoint[0] for worker in record.live_members):
+                    time.sleep(_GIVE_WAY_SECONDS)
             elif self.is_in_run and record.phase < self.phase:
                 member.apply(membership.PhaseChanged(record.version, self.phase))
             elif is_short:
@@ -146,7 +150,11 @@ class ElasticWorker:
 
     def end_version(self, progress: int) -> None:
         """Ends the version, as the members have voted to."""
-        self.member.apply(membership.Committed(self.session.number, progress))
+        version = self.session.number
+        if self.session.job.rank:
+            self.member.await_version_after(version)
+        if self.member.record.version == version:
+            self.member.apply(membership.Committed(version, progress))
         self.close_session()
 
     def note_synced(self) -> None:
