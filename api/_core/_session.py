@@ -126,7 +126,8 @@ class Session:
         try:
             if self.has_joined and not self._has_reported:
                 self._report_late()
-            self.thread.run(asyncio.sleep(0), at_most=limit)
+            if waits_for_calls:
+                self.thread.run(asyncio.sleep(0), at_most=limit)
             closing = self._close(_ABORT_SECONDS if abort else closing_timeout())
             self.thread.run(closing, at_most=limit + for_calls)
         except TimeoutError:

@@ -226,6 +226,8 @@ def with_json_places(environ: Environ) -> Environ:
         hosts = sorted(json.loads(environ["SM_HOSTS"]))
         places[_SAGEMAKER.size] = len(hosts)
         places[_SAGEMAKER.rank] = hosts.index(environ["SM_CURRENT_HOST"])
+    if not places:
+        return environ
     return {**environ, **{name: str(number) for name, number in places.items()}}
 
 

@@ -6,6 +6,7 @@ import operator
 import os
 import secrets
 from collections.abc import Coroutine
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -114,14 +115,21 @@ def _own_usage(rank: int, host: str) -> _CpuUsage:
     Neither hosts nor one rank's affinity can tell: a machine may hold several hosts, and a rank
     that is pinned to one core may have it to itself.
     """
+    machine, quotas = _machine_and_quotas(host)
+    cores = {machine: sorted(os.sched_getaffinity(0))} | quotas
+    return {place: [[rank], cpus] for place, cpus in cores.items()}
+
+
+@cache
+def _machine_and_quotas(host: str) -> tuple[str, dict[str, list[int]]]:
+    """Read once, since finding the control group takes as long as a handshake."""
     try:
         machine = Path("/proc/sys/kernel/random/boot_id").read_text()[:13]
     except OSError:
         machine = host
-    usage = {machine: [[rank], sorted(os.sched_getaffinity(0))]}
     if (quota := cpu_quota()) and quota.cpus < (os.cpu_count() or 1):
-        usage[f"{_QUOTA}{machine}/{quota.group}"] = [[rank], list(range(int(quota.cpus)))]
-    return usage
+        return machine, {f"{_QUOTA}{machine}/{quota.group}": list(range(int(quota.cpus)))}
+    return machine, {}
 
 
 def _merge_usage(ours: _CpuUsage, theirs: _CpuUsage) -> _CpuUsage:

@@ -29,7 +29,7 @@ class Tuning:
     ring_block_bytes: int = 65536
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
+        for name, value in vars(self).items():
             if type(value) is not int or value < 0:
                 raise ValueError(f"{name} must be a whole number of bytes, not {value!r}")
 

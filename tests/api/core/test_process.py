@@ -75,6 +75,7 @@ def waits_under_quotas():
     own_group = int(os.environ["KUNGFU_RANK"])
     for cpus, group, spin in [(2, 7, 500e-6), (1, own_group, 500e-6), (1.5, 7, 10e-6)]:
         joining.cpu_quota = partial(SimpleNamespace, cpus=cpus, group=group)
+        joining._machine_and_quotas.cache_clear()
         kf.barrier()
         assert lib.kf_spin_seconds() == pytest.approx(spin)
         kf.shutdown()
