@@ -5,10 +5,9 @@ import logging
 import operator
 import os
 import secrets
-from collections.abc import Coroutine
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kungfu.collective._errors import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.collective.layout import RankLayout
@@ -18,7 +17,7 @@ from kungfu.collective.strategies import StrategyChoice, Tuning, number_hosts
 from kungfu.native import Arena, Journal, lib
 from kungfu.native.cgroups import cpu_quota
 from kungfu.native.limits import explain_shortage
-from kungfu.transport import Router, TransportError, host_of
+from kungfu.transport import Router, host_of
 
 logger = logging.getLogger("kungfu")
 
@@ -57,7 +56,7 @@ async def join(
     rank = addresses.index(router.address)
     membership, board = Membership(router, addresses, rank, name), Board()
     hosts, own_host = number_hosts(map(host_of, addresses)), host_of(router.address)
-    members = [address for address in addresses if host_of(address) == own_host]
+    members = [other for other, host in enumerate(hosts) if host == hosts[rank]]
     warning = asyncio.get_running_loop().call_later(
         stall_warning or timeout + 1,
         lambda: logger.warning("On rank %d: %s", rank, membership.describe_join(stall_warning)),
@@ -69,8 +68,10 @@ async def join(
                 await membership.join(timeout * 0.95)
                 label = f"{name[:64]}/{await _check_agreement(membership, name, addresses, choice)}"
                 if len(members) > 1:
-                    sharing = share_board(board, router, members, label, arena, timeout)
-                    await _unless_lost(membership, sharing)
+                    # Only now, since ranks with different addresses would wait for each other.
+                    local = members[1:] if rank == members[0] else members[:1]
+                    await membership.connect(local, timeout * 0.95)
+                    await share_board(board, membership, members, arena)
                 is_ready = len(members) == 1 or board.mapping is not None
                 own = [is_ready, _own_usage(rank, own_host)]
                 has_boards, usage = await membership.combine(own, operator.and_, _merge_usage)
@@ -138,15 +139,6 @@ def _merge_usage(ours: _CpuUsage, theirs: _CpuUsage) -> _CpuUsage:
         pairs = zip(ours[machine], theirs[machine], strict=True)
         merged[machine] = [list({*first, *second}) for first, second in pairs]
     return merged
-
-
-async def _unless_lost(membership: Membership, work: Coroutine[Any, Any, None]) -> None:
-    try:
-        await membership.unless_lost(asyncio.create_task(work))
-    except (ConnectionError, TransportError):
-        # A lane closes before the membership hears whose fault that is.
-        await membership.unless_lost(asyncio.create_task(asyncio.sleep(_GOODBYE_SECONDS)))
-        raise
 
 
 async def _check_agreement(

@@ -1,23 +1,18 @@
 """Shares a board among the ranks of one host, with their wake-up eventfds and arenas.
 
-The descriptors pass over Unix sockets, through the host's first rank. Any rank may fail to get
+The descriptors pass on the control connections of the host's first rank. Any rank may fail to get
 them, so the exchange always runs to its end and then says whether it worked here.
 """
 
-import array
-import asyncio
 import errno
 import os
-import socket
 import weakref
-from contextlib import ExitStack
 
+from kungfu.collective.membership._connection import MOST_DESCRIPTORS
+from kungfu.collective.membership._membership import Membership
 from kungfu.native import Arena, SharedMapping, create_shared, lib
 from kungfu.native.limits import explain_errno
-from kungfu.transport import Kind, Lane, Router
 
-# The kernel passes at most 253 descriptors in one message.
-_BATCH = 200
 # Each member needs a cache line of every slot.
 MOST_MEMBERS = lib.KF_SLOT_BYTES // 64
 
@@ -75,38 +70,35 @@ class Board:
 
 
 async def share_board(
-    board: Board, router: Router, members: list[str], name: str, arena: Arena | None, timeout: float
+    board: Board, membership: Membership, members: list[int], arena: Arena | None
 ) -> None:
     """Fills `board` in. Its mapping stays None if this or another member could not take part."""
     if arena is None:
         board.failure = "memfd_create failed"
-    own = [board.wakeup_fd, arena.fd] if arena is not None and router.shared_memory else []
+    own = (
+        [board.wakeup_fd, arena.fd] if arena is not None and membership.router.shared_memory else []
+    )
     size = lib.kf_board_bytes(len(members))
     count = 2 * len(members) + 1
-    with ExitStack() as lanes:
-        if router.address == members[0]:
-            others = []
+    first, *others = members
+    if membership.rank == first:
+        try:
+            board.descriptors += map(os.dup, own)
+        except OSError as error:
+            board.failure = str(error)
+        for member in others:
+            await _receive(board, membership, member)
+        if len(board.descriptors) == count - 1 and len(members) <= MOST_MEMBERS:
             try:
-                board.descriptors += map(os.dup, own)
+                board.descriptors.append(create_shared(size))
             except OSError as error:
                 board.failure = str(error)
-            for member in members[1:]:
-                others.append(lane := await router.accept_lane(member, name, timeout=timeout))
-                lanes.callback(lane.close)
-                await _receive(board, lane, 2)
-            if len(board.descriptors) == count - 1 and len(members) <= MOST_MEMBERS:
-                try:
-                    board.descriptors.append(create_shared(size))
-                except OSError as error:
-                    board.failure = str(error)
-            is_whole = len(board.descriptors) == count
-            for lane in others:
-                await _send(board, lane, board.descriptors if is_whole else [])
-        else:
-            lane = await router.open_lane(members[0], name, kind=Kind.COLLECTIVE, timeout=timeout)
-            lanes.callback(lane.close)
-            await _send(board, lane, own)
-            await _receive(board, lane, count)
+        whole = board.descriptors if len(board.descriptors) == count else []
+        for member in others:
+            await _send(board, membership, member, whole, count * len(others) > MOST_DESCRIPTORS)
+    else:
+        await _send(board, membership, first, own, False)
+        await _receive(board, membership, first)
     if len(board.descriptors) == count:
         try:
             board.mapping = SharedMapping(board.descriptors[-1], size)
@@ -114,43 +106,33 @@ async def share_board(
             board.failure = str(error)
         os.close(board.descriptors.pop())
         if arena is not None:
-            board.keep(members.index(router.address), arena)
+            board.keep(members.index(membership.rank), arena)
 
 
-async def _send(board: Board, lane: Lane, descriptors: list[int]) -> None:
-    """Sends descriptors in acknowledged batches, since the kernel limits those in flight."""
-    if descriptors and not lane.is_local:
-        board.failure, descriptors = f"{lane.peer} has no Unix socket that we can reach", []
-    for start in range(0, len(descriptors), _BATCH):
-        try:
-            socket.send_fds(lane.socket, [b"+"], descriptors[start : start + _BATCH])
-        except OSError as error:
-            board.failure = str(error)
-            break
-        await _read_byte(lane)
-    lane.socket.send(b".")
-
-
-async def _receive(board: Board, lane: Lane, expected: int) -> None:
-    before = len(board.descriptors)
-    while await _read_byte(lane, board.descriptors) == b"+":
-        lane.socket.send(b"+")
-        if len(board.descriptors) - before not in (expected, *range(_BATCH, expected, _BATCH)):
-            board.failure = explain_errno(errno.EMFILE)
-
-
-async def _read_byte(lane: Lane, descriptors: list[int] | None = None) -> bytes:
-    loop, fd, readable = asyncio.get_running_loop(), lane.socket.fileno(), asyncio.Event()
-    loop.add_reader(fd, readable.set)
+async def _send(
+    board: Board, membership: Membership, peer: int, descriptors: list[int], is_paced: bool
+) -> None:
+    """Sends batches. Many are acknowledged one by one, since the kernel limits those in flight."""
     try:
-        await readable.wait()
-    finally:
-        loop.remove_reader(fd)
-    room = socket.CMSG_SPACE(_BATCH * array.array("i").itemsize)
-    data, ancillary, _, _ = lane.socket.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
-    for _, kind, payload in ancillary:
-        if kind == socket.SCM_RIGHTS and descriptors is not None:
-            descriptors += array.array("i", payload)
-    if not data:
-        raise ConnectionResetError(f"{lane.peer} closed its connection while sharing memory")
-    return data
+        for start in range(0, len(descriptors), MOST_DESCRIPTORS):
+            batch = descriptors[start : start + MOST_DESCRIPTORS]
+            is_last = start + MOST_DESCRIPTORS >= len(descriptors)
+            membership.send_step(peer, [len(batch), is_last, is_paced], batch)
+            if is_paced:
+                await membership.next_step(peer)
+    except OSError as error:
+        board.failure, descriptors = str(error), []
+    if not descriptors:
+        membership.send_step(peer, [0, True, False])
+
+
+async def _receive(board: Board, membership: Membership, peer: int) -> None:
+    is_last = False
+    while not is_last:
+        count, is_last, is_paced = await membership.next_step(peer)
+        batch = membership.take_descriptors(peer)
+        board.descriptors += batch
+        if len(batch) != count:
+            board.failure = explain_errno(errno.EMFILE)
+        if is_paced:
+            membership.send_step(peer, None)

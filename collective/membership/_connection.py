@@ -1,9 +1,11 @@
 """Small msgpack messages on a resumable lane, in order, with no task of its own."""
 
+import array
 import asyncio
 import errno
 import os
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
@@ -12,6 +14,9 @@ from kungfu.native import ffi, lib
 from kungfu.transport import Lane
 
 _READ_BYTES = 8192
+# With one message. The kernel passes at most 253.
+MOST_DESCRIPTORS = 200
+_DESCRIPTOR_BYTES = socket.CMSG_SPACE(MOST_DESCRIPTORS * array.array("i").itemsize)
 
 
 class ControlConnection:
@@ -25,6 +30,7 @@ class ControlConnection:
         self._loop = asyncio.get_running_loop()
         self._unpacker = msgpack.Unpacker(read_size=4096, max_buffer_size=16 << 20)
         self._unsent = bytearray()
+        self.descriptors: list[int] = []  # that have come, and that nobody has taken
         self._flushed = asyncio.Event()
         self._flushed.set()
         self._is_open = True
@@ -37,6 +43,18 @@ class ControlConnection:
             self._loop.call_soon(self._pump)
         self._unsent += packed
 
+    def send_with(self, packed: bytes, descriptors: Sequence[int]) -> None:
+        """Passes descriptors now, which arrive no later than the message, or raises OSError."""
+        if not self._lane.is_local:
+            raise OSError(f"{self._lane.peer} has no Unix socket that we can reach")
+        data = bytes(self._unsent) + packed
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors)
+        count = self._lane.socket.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
+        self._lane.link.sent += count
+        self._unsent.clear()
+        if rest := data[count:]:
+            self.send(rest)
+
     async def finish(self, timeout: float) -> None:
         try:
             async with asyncio.timeout(timeout):
@@ -45,6 +63,8 @@ class ControlConnection:
             timeout = 0
         finally:
             self._stop()
+            while self.descriptors:
+                os.close(self.descriptors.pop())
         await self._lane.finish(timeout)
 
     def _pump(self) -> None:
@@ -67,7 +87,10 @@ class ControlConnection:
     def _read(self) -> bool:
         """Returns whether to go on."""
         block = bytearray(_READ_BYTES)
-        count = lib.kf_link_receive(self._lane.link, ffi.from_buffer(block), _READ_BYTES)
+        if self._lane.is_local:
+            count = self._receive_with_descriptors(block)
+        else:
+            count = lib.kf_link_receive(self._lane.link, ffi.from_buffer(block), _READ_BYTES)
         if -count in (errno.EPIPE, errno.ECONNRESET) and not self._stream.failure:
             self._end("it closed its connection with no goodbye, as in a crash or kill")
         elif count < 0:
@@ -82,6 +105,22 @@ class ControlConnection:
                 if not all(map(self._on_message, messages)):
                     self._end("it sent a garbled message")
         return bool(count)
+
+    def _receive_with_descriptors(self, block: bytearray) -> int:
+        """Returns what `kf_link_receive` would."""
+        try:
+            count, extras, _, _ = self._lane.socket.recvmsg_into(
+                [block], _DESCRIPTOR_BYTES, socket.MSG_CMSG_CLOEXEC
+            )
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            return -(error.errno or errno.EIO)
+        for _, kind, numbers in extras:
+            if kind == socket.SCM_RIGHTS:
+                self.descriptors += array.array("i", numbers)
+        self._lane.link.received += count
+        return count or -errno.EPIPE
 
     def _end(self, reason: str) -> None:
         self._stop()

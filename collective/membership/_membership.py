@@ -1,7 +1,8 @@
 """The control connections on which a group's ranks join, say goodbye and relay losses.
 
-Each rank connects to those 1, 2, 4, ... places before and after it. News is flooded to all of
-them, so it gets round a frozen or busy rank. The kernel tells of a death: there are no heartbeats.
+Each rank connects to those 1, 2, 4, ... places before and after it, and to its host's first rank.
+News is flooded to all of them, so it gets round a frozen or busy rank. The kernel tells of a death:
+there are no heartbeats.
 
 Everything here runs on the router's loop, except where it says otherwise.
 """
@@ -9,7 +10,7 @@ Everything here runs on the router's loop, except where it says otherwise.
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from functools import partial
@@ -63,9 +64,13 @@ class Membership:
 
     async def join(self, timeout: float) -> None:
         """Connects to this rank's neighbours."""
-        neighbours = {
-            (self.rank + d * sign) % self.size for d in self._distances for sign in (1, -1)
-        }
+        steps = (distance * sign for distance in self._distances for sign in (1, -1))
+        await self.connect({(self.rank + step) % self.size for step in steps}, timeout)
+
+    async def connect(self, peers: Iterable[int], timeout: float) -> None:
+        """Makes neighbours of these ranks, which must do the same."""
+        if not (neighbours := set(peers) - self._connections.keys()):
+            return
         self.waiting_for = set(neighbours)
         router, name = self.router, f"{self._name}/membership"
         ranks = {self.addresses[rank]: rank for rank in neighbours}
@@ -118,16 +123,28 @@ class Membership:
     async def combine(self, values: list[Any], *merges: Callable[[Any, Any], Any]) -> list[Any]:
         """All-reduces `values` while joining, each by its own idempotent function."""
         for distance in self._distances:
-            self._connections[(self.rank + distance) % self.size].send(
-                msgpack.packb([_Notice.JOIN_STEP, values])
-            )
+            self.send_step((self.rank + distance) % self.size, values)
             source = (self.rank - distance) % self.size
             self.waiting_for = {source}
-            await self._until(partial(bool, self._steps[source]))
-            columns = zip(merges, values, self._steps[source].pop(0), strict=True)
+            columns = zip(merges, values, await self.next_step(source), strict=True)
             values = [merge(ours, theirs) for merge, ours, theirs in columns]
         self.waiting_for = set()
         return values
+
+    def send_step(self, peer: int, value: Any, descriptors: Sequence[int] = ()) -> None:
+        """Sends a neighbour a step of joining. Raises OSError if the descriptors cannot go."""
+        packed, connection = msgpack.packb([_Notice.JOIN_STEP, value]), self._connections[peer]
+        connection.send_with(packed, descriptors) if descriptors else connection.send(packed)
+
+    async def next_step(self, peer: int) -> Any:
+        await self._until(partial(bool, self._steps[peer]))
+        return self._steps[peer].pop(0)
+
+    def take_descriptors(self, peer: int) -> list[int]:
+        """Those that came with the neighbour's steps. The caller closes them."""
+        connection = self._connections[peer]
+        taken, connection.descriptors = connection.descriptors, []
+        return taken
 
     async def unless_lost(self, task: asyncio.Task[Any], needed: Sequence[int] = ()) -> Any:
         """Awaits a part of joining that needs other ranks, for as long as none has gone."""

@@ -4,12 +4,14 @@ import asyncio
 import errno
 import gc
 import os
+import socket
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from kungfu.collective import CollectiveTimeoutError, Communicator, PeerLostError
+from kungfu.collective.membership import share_board
 from kungfu.native import KungFuError, SharedMapping, lib
 from support.groups import connect_all, each, group, outcomes, routers
 from support.reference import assert_same, reduced, values
@@ -164,4 +166,27 @@ async def test_nothing_is_left_behind_and_a_name_can_be_used_again():
             await each(pairs[:2], lambda c: c.all_reduce(x := c.empty(500_000), op="max", out=x))
             await asyncio.gather(comms[0].send(b"x", 2), comms[2].recv(0))
             await each(comms, lambda c: c.close())
+    assert resources() == before
+
+
+@pytest.mark.parametrize("batch", [4, 200])
+@pytest.mark.parametrize("refused", [None, 3, 9], ids=["shared", "member fails", "first fails"])
+async def test_a_board_reaches_ranks_that_are_not_the_firsts_neighbours(
+    batch, refused, monkeypatch, caplog
+):
+    real, passings = socket.socket.sendmsg, []
+
+    def refuse_one_passing(sock, buffers, rights, flags):
+        passings.extend(rights)
+        if rights and len(passings) == refused:
+            raise OSError(errno.ETOOMANYREFS, os.strerror(errno.ETOOMANYREFS))
+        return real(sock, buffers, rights, flags)
+
+    monkeypatch.setitem(share_board.__globals__, "MOST_DESCRIPTORS", batch)
+    monkeypatch.setattr(socket.socket, "sendmsg", refuse_one_passing)
+    before, xs = resources(), [values(rank, 100_000) for rank in range(8)]
+    async with group((0,) * 7 + (1,)) as comms:
+        for total in await each(comms, lambda c: c.all_reduce(xs[c.rank])):
+            assert_same(total, reduced(xs))
+    assert ["Too many references" in text for text in caplog.messages] == [True] * bool(refused)
     assert resources() == before
