@@ -46,7 +46,7 @@ def split_address(address: str) -> tuple[str, int]:
         forbidden = "[]/ :"
     host_is_valid = 0 < len(host) <= _LONGEST_HOST and host.isprintable()
     port_is_valid = port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535
-    if not host_is_valid or not port_is_valid or any(mark in host for mark in forbidden):
+    if not host_is_valid or not port_is_valid or not set(host).isdisjoint(forbidden):
         raise ValueError(
             f'{address[:300]!r} is not an address. Write "host:port", or "[::1]:port" for IPv6, '
             "with a port up to 65535."

@@ -34,10 +34,14 @@ def dial(host: str, port: int, family: int, timeout: float) -> socket.socket:
     raise (ConnectionRefusedError if was_refused else ConnectionError)("; ".join(failures))
 
 
-def fail_when_dark(connection: socket.socket, enable: bool = True) -> None:
+def fail_when_dark(connection: socket.socket) -> None:
     """Has the kernel probe the other host, whose own kernel answers for a slow or frozen server."""
-    if connection.family != socket.AF_UNIX:
-        set_keepalive(connection, _TIMES if enable else None, while_sending=DARK_SECONDS)
+    set_keepalive(connection, _TIMES, while_sending=DARK_SECONDS)
+
+
+def set_probing(connection: socket.socket, is_on: bool) -> None:
+    """Pauses those probes while no reply is due, or resumes them. A Unix socket ignores it."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, is_on)
 
 
 def peer_credentials(connection: socket.socket) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from kungfu.cluster._errors import ConfigurationError, StoreError, StoreUnreachableError
-from kungfu.cluster.network._sockets import DARK_SECONDS, dial, fail_when_dark
+from kungfu.cluster.network._sockets import DARK_SECONDS, dial, fail_when_dark, set_probing
 from kungfu.cluster.stores._store import LARGEST_VALUE, Store, check_swap, check_value
 
 T = TypeVar("T")
@@ -156,7 +156,7 @@ class EtcdStore(Store):
             if connection.sock is None:
                 self._dial(connection, timeout)
             connection.sock.settimeout(timeout)
-            fail_when_dark(connection.sock)
+            set_probing(connection.sock, True)
             headers = {"Authorization": self._token} if self._token else {}
             connection.request("POST", f"/v3/{operation}", json.dumps(request).encode(), headers)
             response = connection.getresponse()
@@ -164,7 +164,7 @@ class EtcdStore(Store):
             if response.length:
                 raise ConnectionError("its reply broke off")
             if connection.sock is not None:  # Most ranks now keep it idle for the whole job.
-                fail_when_dark(connection.sock, False)
+                set_probing(connection.sock, False)
             reply = json.loads(body)
         except ssl.SSLError as error:
             if isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError):

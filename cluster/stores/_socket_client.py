@@ -11,7 +11,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from kungfu.cluster._errors import StoreError, StoreUnreachableError
-from kungfu.cluster.network._sockets import DARK_SECONDS, dial, fail_when_dark, is_other_user
+from kungfu.cluster.network._sockets import (
+    DARK_SECONDS,
+    dial,
+    fail_when_dark,
+    is_other_user,
+    set_probing,
+)
 from kungfu.cluster.stores import _socket_protocol as protocol
 from kungfu.cluster.stores._store import (
     LONGEST_ATTEMPT,
@@ -123,13 +129,13 @@ class SocketStore(Store):
             replaced = ConnectionRefusedError("another has taken its address")
             raise self._lost(replaced) from replaced
         with self._disconnecting_on_error():
-            fail_when_dark(connection)
+            set_probing(connection, True)
             connection.settimeout(timeout)
             connection.sendall(message, socket.MSG_NOSIGNAL)
             self._await_reply(connection, Deadline(timeout))
             header = _read(connection, protocol.HEADER.size)
             body = _read(connection, protocol.body_length(header))
-            fail_when_dark(connection, False)  # Most ranks now keep it idle for the whole job.
+            set_probing(connection, False)  # Most ranks now keep it idle for the whole job.
             try:
                 return protocol.unpack(header, body)
             except (ValueError, TypeError) as error:

@@ -26,13 +26,13 @@ class ByteStream:
 
     def __init__(self, resources: RouterResources, sock: socket.socket, remote: Any) -> None:
         self.resources = resources
-        self.is_local = sock.family == socket.AF_UNIX
+        self.endpoint: SocketAddress = sock.family, remote
+        self.is_local = self.endpoint[0] == socket.AF_UNIX
         # The two differ with a tunnel: `wire` faces the network, and `plain` the user.
         self.wire = self.plain = OwnedSocket(resources, sock)
         self.link: Any = ffi.new("kf_link *", {"fd": self.plain.fd})
         self.tls: Any = ffi.NULL
         self.rings: SharedMapping | None = None
-        self.endpoint: SocketAddress = sock.family, remote
         self._tunnel: TlsTunnel | None = None
         if not self.is_local:
             with contextlib.suppress(OSError):  # Already reset: the first read will say so.
