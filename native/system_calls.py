@@ -12,7 +12,7 @@ import fcntl
 import os
 import signal
 
-__all__ = ["adopt_orphans", "die_with_parent", "pidfd_open"]
+__all__ = ["adopt_orphans", "die_with_parent", "memfd_create", "pidfd_open"]
 
 SEAL_SHRINK, SEAL_GROW = 2, 4
 _F_ADD_SEALS = 1033

@@ -60,6 +60,16 @@ def shutdown() -> None:
     _current.leave(abort=False)
 
 
+def launch(fn: Callable[..., _T], n: int, args: Sequence[Any] = ()) -> list[_T]:
+    """Runs `fn(*args)` on `n` new processes, which form a job. Returns their results by rank.
+
+    If one fails, the others are stopped, and its error is raised here.
+    """
+    from kungfu._core import _launching
+
+    return _launching.launch(fn, n, args)
+
+
 def empty(shape: int | Sequence[int], dtype: Any = "float32") -> Any:
     """An uninitialised array in shared memory, which one host's ranks reduce with no staging."""
     return shared_array(_current.own_arena(), shape, dtype)

@@ -1,6 +1,5 @@
 """What each worker gets: its variables, and its share of the host's GPUs and CPUs."""
 
-import math
 import os
 import re
 import time
@@ -11,7 +10,7 @@ from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import HostAgent
 from kungfu.cli.job._auto_recover import monitored_run
 from kungfu.cli.job._spec import JobSpec
-from kungfu.cluster.environment import OUR_LAUNCHER, Job
+from kungfu.cluster.environment import OUR_LAUNCHER, Job, threads_for
 from kungfu.cluster.membership import JobRecord, WorkerEntry
 from kungfu.cluster.rendezvous import MONITOR_VARIABLE
 from kungfu.transport import join_address
@@ -144,8 +143,3 @@ def cpus_for(slot: int, slots: int, cpus: Sequence[int]) -> list[int]:
     """An even, contiguous share. With more slots than CPUs, neighbours share one."""
     start = slot * len(cpus) // slots
     return list(cpus[start : max(start + 1, (slot + 1) * len(cpus) // slots)])
-
-
-def threads_for(slots: int, cpus: int, quota: float | None) -> int:
-    """Left alone, every worker's OpenMP would start a thread for each CPU of the host."""
-    return max(1, min(cpus, math.ceil(quota or cpus)) // slots)

@@ -5,6 +5,7 @@ from kungfu.cluster.environment._discovery import discover_job as discover_job
 from kungfu.cluster.environment._job import OUR_LAUNCHER as OUR_LAUNCHER
 from kungfu.cluster.environment._job import UNNAMED_JOB as UNNAMED_JOB
 from kungfu.cluster.environment._job import Job as Job
+from kungfu.cluster.environment._job import threads_for as threads_for
 from kungfu.cluster.environment._launchers import digest_place as digest_place
 from kungfu.cluster.environment._launchers import first_environ_of as first_environ_of
 from kungfu.cluster.environment._settings import Settings as Settings

@@ -1,5 +1,6 @@
 """Who a process is in its job, and how the launcher tells it."""
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -63,3 +64,8 @@ class Job:
             "KUNGFU_WORKER_ID": None,
         }
         return {name: "" if value is None else str(value) for name, value in values.items()}
+
+
+def threads_for(slots: int, cpus: int, quota: float | None) -> int:
+    """Left alone, every worker's OpenMP would start a thread for each CPU of the host."""
+    return max(1, min(cpus, math.ceil(quota or cpus)) // slots)

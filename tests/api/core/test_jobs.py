@@ -416,7 +416,7 @@ def test_the_public_names_are_the_calls_of_a_group_and_a_few_more():
     errors = [
         f"{kind}Error" for kind in "CollectiveTimeout KungFu Mismatch NotSaved PeerLost".split()
     ]
-    others = "Group", "Handle", "Queue", "empty", "init", "shutdown", "wait_all", "wait_any"
+    others = "Group Handle Queue empty init launch shutdown wait_all wait_any".split()
     assert kf.__all__ == sorted([*calls, *errors, *others])
     assert set(kf.__all__) <= set(dir(kf))
     assert kf.gather_async.__doc__.startswith("As `all_gather`")

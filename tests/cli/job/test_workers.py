@@ -10,8 +10,8 @@ import time
 import pytest
 
 from kungfu.cli import run
-from kungfu.cli.job import cpus_for, gpu_for, threads_for
-from kungfu.cluster.environment import Settings, discover_job
+from kungfu.cli.job import cpus_for, gpu_for
+from kungfu.cluster.environment import Settings, discover_job, threads_for
 
 SHOW = """
     import json, os, sys
