@@ -43,7 +43,11 @@ async def finish_calls(
         if receivers and (seconds := timer.take_warning()):
             text = "Rank %d has waited %g s to leave, for %s to receive what it sent."
             logger.warning(text, engine.layout.rank, seconds, name_ranks(receivers))
-        await asyncio.sleep(min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE))
+        pause = min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE)
+        if subgroups.done():
+            await asyncio.sleep(pause)
+        else:
+            await asyncio.wait([subgroups], timeout=pause)
     if receivers:
         text = (
             f"{name_ranks(receivers)} had not received what rank {engine.layout.rank} sent, "
