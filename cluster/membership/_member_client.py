@@ -36,7 +36,7 @@ class MemberClient:
     """A worker's view of the record. `on_record` gets each newer one, on any thread."""
 
     record: JobRecord
-    # The newest that was read from the store, with its form there.
+    # The last that was read from the store, with its form there.
     _stored: tuple[JobRecord, bytes]
 
     def __init__(
@@ -173,7 +173,9 @@ class MemberClient:
         return changed
 
     def _take(self, raw: bytes | None) -> None:
-        self._note(self._registry.decode(raw), raw)
+        self._note(record := self._registry.decode(raw))
+        assert raw is not None
+        self._stored = record, raw  # Even if it is older: waiting for any other would never sleep.
 
     def _note(self, record: JobRecord, raw: bytes | None = None) -> None:
         if record.token != self._token:
