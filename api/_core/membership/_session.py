@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 
+from kungfu._core._current import own_arena
+from kungfu._core._group import Group
 from kungfu._core._session import Session
 from kungfu.cluster.environment import Job, Settings
 from kungfu.cluster.membership import JobRecord, MemberClient, WorkerStatus
@@ -72,3 +74,14 @@ class VersionSession(Session):
         return self._by_record.lost or [
             rank for rank, address in enumerate(self.addresses) if address in late
         ]
+
+
+def rehearse_session(job: Job, settings: Settings) -> None:
+    """Uses a group of one, so that a joiner pays for first uses before the members wait for it."""
+    alone = dataclasses.replace(job, rank=0, size=1, port=0, rendezvous=None)
+    session = Session(0, alone, settings)
+    session.join(own_arena(), is_whole_job=False)
+    try:
+        Group(session, session.core).all_gather_object(None)
+    finally:
+        session.leave(abort=True)

@@ -17,7 +17,7 @@ from kungfu._core._exit_status import uncaught_error
 from kungfu._core._group import Group
 from kungfu._core._loop import refuse_green_threads
 from kungfu._core.membership._placeholders import DetachedWorld, JoinerWorld
-from kungfu._core.membership._session import VersionSession
+from kungfu._core.membership._session import VersionSession, rehearse_session
 from kungfu.cluster import StoreError, membership
 from kungfu.cluster.environment import OUR_LAUNCHER, Job, Settings, discover_job
 from kungfu.cluster.membership import WORKER_VARIABLE, JobRecord, MemberClient, WorkerStatus
@@ -81,6 +81,7 @@ class ElasticWorker:
     def await_admission(self) -> bool:
         """Waits to be made a member. False if the members are in a later `kf.elastic.run`."""
         if not self._is_admitted:
+            rehearse_session(self._job, self._settings)
             record = self.member.apply(membership.Ready(self.member.id, self.phase))
             while self.member.status(record) is WorkerStatus.READY:
                 if record.phase > self.phase and record.phase % 2:
