@@ -26,6 +26,12 @@ def is_module(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
+def without_ddp(x: Any) -> Any:
+    """The module that `DistributedDataParallel` wraps, or else `x`."""
+    ddp = getattr(sys.modules.get("torch.nn.parallel"), "DistributedDataParallel", ())
+    return x.module if isinstance(x, ddp) else x
+
+
 def dense_strides(tensor: Any) -> tuple[int, ...]:
     """The strides of a copy in the same order. Fused optimizers need their state laid out so."""
     return tuple(sys.modules["torch"].empty_like(tensor, device="meta").stride())

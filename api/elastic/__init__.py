@@ -1,16 +1,17 @@
 """Training that grows, shrinks and survives crashes.
 
 `_state` holds the fields, and `_run` is the loop around the script's training function. They use
-`_snapshots` to copy fields, `_checkpoints` to put the copies on disk, `_data` to keep the place in
-an epoch, and `kungfu._core.membership` to follow the job's record. Three paths go through them:
+`_snapshots` to copy fields, `_shards` for those that ranks hold parts of, `_checkpoints` to put the
+copies on disk, `_data` to keep the place in an epoch, and `kungfu._core.membership` to follow the
+job's record. Three paths go through them:
 
-- **A commit.** `State.commit` copies the fields into its spare snapshots, and swaps those with the
-  last. `_run._finish_commit` then has the ranks vote on whether to write a checkpoint, and whether
-  the membership changes. A change unwinds the training function.
+- **A commit.** `State.commit` copies the fields over its snapshots. `_run._finish_commit` then has
+  the ranks vote on whether to write a checkpoint, and whether the membership changes. A change
+  unwinds the training function.
 - **A rollback.** A call fails, and `_run._train_in_each_version` asks the worker whether a loss
   is the cause. If so, `State._roll_back` writes the last snapshots into the script's objects.
 - **A recovery.** The same loop has the worker form the next version, and picks the survivor with
-  the newest commit. `State._sync` broadcasts its fields, and the function is called again. At the
+  the newest commit. `State._sync` hands over its fields, and the function is called again. At the
   job's start, `_sync` first resumes from a checkpoint.
 
 Names load on first use, so that a job of fixed size does not pay for them.

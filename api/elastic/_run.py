@@ -1,6 +1,7 @@
 """`kf.elastic.run`: calls the training function once for each version of the job."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from kungfu._core import Group, join_world
 from kungfu._core.membership import ElasticWorker, current_worker, vote_on_change
-from kungfu.collective import MismatchError, PeerLostError
+from kungfu.collective import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.elastic._checkpoints._checkpointer import PendingWrite
+from kungfu.elastic._shards._bound import label_of
 from kungfu.elastic._state import State
 from kungfu.native import KungFuError
 
@@ -20,6 +22,9 @@ T = TypeVar("T")
 
 class _MembershipChange(BaseException):
     """Unwinds the training function. A script's `except Exception` must not stop it."""
+
+    def __init__(self, may_leave: list[int] | None) -> None:
+        self.may_leave = may_leave
 
 
 def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T | None]:
@@ -41,23 +46,34 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
         train = partial(function, state, *args, **options)
         if state._has_synced:
             state._note_initial_values()  # Of fields that the script has added since.
-        if (worker := current_worker()) is None:
-            return _train_at_fixed_size(state, train)
-        if worker.is_in_run:
-            raise KungFuError("A function with @kf.elastic.run cannot call another.")
-        if not worker.has_state:
-            for _ in range(2):  # A joiner allocates both snapshots now, while the members train.
-                state._take_snapshot(-1)
-        worker.phase += 1
+        elif state._bound.names:
+            raise ValueError(
+                "bind() belongs inside the training function, which builds its objects anew for "
+                "each membership and after resuming."
+            )
         try:
-            return _train_in_each_version(worker, state, train)
-        except (Exception, SystemExit) as error:
-            worker.report_error(error)
+            if (worker := current_worker()) is None:
+                return _train_at_fixed_size(state, train)
+            return _train_elastically(worker, state, train)
+        except (Exception, SystemExit):
+            if state._checkpointer is not None:
+                state._checkpointer.wait()  # The next start should find what is being written.
             raise
-        finally:
-            worker.phase += 1
 
     return elastic
+
+
+def _train_elastically(worker: ElasticWorker, state: State, train: Callable[[], T]) -> T | None:
+    if worker.is_in_run:
+        raise KungFuError("A function with @kf.elastic.run cannot call another.")
+    worker.phase += 1
+    try:
+        return _train_in_each_version(worker, state, train)
+    except (Exception, SystemExit) as error:
+        worker.report_error(error)
+        raise
+    finally:
+        worker.phase += 1
 
 
 def _train_at_fixed_size(state: State, train: Callable[[], T]) -> T:
@@ -66,39 +82,55 @@ def _train_at_fixed_size(state: State, train: Callable[[], T]) -> T:
     if state._checkpointer is not None:
         state._after_commit = partial(_finish_commit, None, state, world)
     try:
-        return _train_once(state, world, train)
+        result = _train_once(state, world, train)
     finally:
         state._after_commit = outer
+    _keep_bound_objects(state)
+    return result
 
 
 def _train_once(state: State, world: Group, train: Callable[[], T]) -> T:
-    """Calls the function, then writes a checkpoint if an earlier write failed."""
+    """Calls the function, and ends what it has left open. A write that failed is made again."""
     state._on_new_membership()
     result = train()
-    if state._checkpointer is not None and state._checkpointer.failures:
-        state._write_checkpoint(world, PendingWrite.REQUIRED)
+    if state._before_commit is not None:
+        state._before_commit()
+    if (checkpointer := state._checkpointer) is not None:
+        checkpointer.finish(world)
+        if checkpointer.failures:
+            state._write_checkpoint(world, PendingWrite.REQUIRED)
     return result
+
+
+def _keep_bound_objects(state: State) -> None:
+    """Saves them as the function has left them, for a later one to bind."""
+    if state._bound.names and not state._bound.missing(vars(state)):
+        state._take_commit()
 
 
 def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[[], T]) -> T | None:
     """Joins a version, syncs and trains, until the function returns or this worker leaves."""
-
-    def save(is_last: bool) -> None:
-        state._write_checkpoint(None, PendingWrite.REQUIRED if is_last else PendingWrite.PERIODIC)
-
+    is_unchanged = not worker.has_state  # whether the fields are as in the last snapshot
+    if is_unchanged:
+        state._take_snapshot(-1)  # A joiner does so now, while the members train.
     if not worker.await_admission():
         return None
     worker.withdraw_error()
+    save = partial(state._write_checkpoint, None, PendingWrite.REQUIRED)
     while world := worker.join_newest_version(save=save):
         results: list[T] = []
         is_training = False  # whether the fields may be ahead of the last commit
         try:
-            state._sync(world, _find_source(worker, state, world))
+            state._sync(world, _find_source(worker, state, world), is_unchanged)
             _refuse_start_without_rank_0(worker, state)
-            worker.note_synced()
+            if worker.is_short:
+                _wait_for_workers(worker, state, world)
+                continue
+            if not (state._open_hand_over and state._open_hand_over.is_arriving):
+                worker.note_synced()
             worker.on_new_world(world)
             is_training = True
-            state._before_commit = partial(_refuse_after_a_loss, worker)
+            state._before_commit = partial(_begin_commit, worker, state)
             state._after_commit = partial(_finish_commit, worker, state, world)
             results.append(_train_once(state, world, train))
             # Nobody leaves while another rank may still have to roll back.
@@ -106,10 +138,13 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
             if worker.finish_run():
                 if state._checkpointer is not None:
                     state._checkpointer.newest.forget()
+                # After a loss here, the next function finds whether the shards are whole.
+                with suppress(PeerLostError, CollectiveTimeoutError):
+                    _keep_bound_objects(state)
                 return results[0]
             worker.close_session()
-        except _MembershipChange:
-            worker.end_version(state._commit_number)
+        except _MembershipChange as change:
+            worker.end_version(state._commit_number, change.may_leave)
             is_training = False
         except Exception as error:
             # A rollback would not come back to a write that has failed.
@@ -123,9 +158,23 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
                 return results[0]
         finally:
             state._before_commit = state._after_commit = None
+            is_unchanged = False
+            if state._open_hand_over is not None:
+                state._open_hand_over.abandon()
         if is_training:
             state._roll_back()
+            is_unchanged = True
     return None
+
+
+def _wait_for_workers(worker: ElasticWorker, state: State, world: Group) -> None:
+    """Below -min-np, the members write a checkpoint, since no more may ever come."""
+    state._finish_hand_over()
+    worker.note_synced()
+    if state._checkpointer is not None:
+        state._write_checkpoint(world, PendingWrite.PERIODIC)
+        state._checkpointer.finish(world)
+    worker.pause()
 
 
 def _refuse_start_without_rank_0(worker: ElasticWorker, state: State) -> None:
@@ -153,19 +202,35 @@ def _find_source(worker: ElasticWorker, state: State, world: Group) -> int:
     return reports.index(max(reports))
 
 
-def _refuse_after_a_loss(worker: ElasticWorker) -> None:
-    """Keeps a script that has caught a call's error from committing half a step."""
+def _begin_commit(worker: ElasticWorker, state: State) -> None:
+    # Keeps a script that has caught a call's error from committing half a step.
     if worker.session.has_failed():
         raise PeerLostError("The job has lost a worker, so it goes back to its last commit.")
+    state._finish_hand_over()
+    if not worker.has_state:
+        worker.note_synced()
 
 
 def _finish_commit(worker: ElasticWorker | None, state: State, world: Group) -> None:
     """Ends a commit: the ranks agree whether to write it, and whether the membership changes."""
-    pending = PendingWrite.NONE if state._checkpointer is None else state._checkpointer.pending
+    checkpointer = state._checkpointer
+    own = (0, 0) if checkpointer is None else (checkpointer.pending, checkpointer.is_writing)
     sees_change = worker is not None and worker.sees_planned_change()
-    is_changing, highest = vote_on_change(world, sees_change, pending)
-    # Only now, so that a rank that is cut off from the job writes nothing.
-    if highest:
-        state._write_checkpoint(world, PendingWrite(highest))
+    is_changing, pending, is_writing = vote_on_change(world, sees_change, *own)
+    may_leave, label = None, label_of(state._last)
+    if worker is not None and is_changing and label is not None:
+        may_leave = world.broadcast_object(worker.next_leavers())
+        if stayers := [r for r, x in enumerate(worker.session.members) if x not in may_leave]:
+            state._bound.protect(world, label, stayers)
+        else:
+            pending = PendingWrite.REQUIRED
+    if checkpointer is not None:
+        if not is_writing:
+            checkpointer.finish(world)
+        # Only now, so that a rank that is cut off from the job writes nothing.
+        if pending:
+            state._write_checkpoint(world, PendingWrite(pending))
+        if is_changing:
+            checkpointer.finish(world)
     if is_changing:
-        raise _MembershipChange
+        raise _MembershipChange(may_leave)

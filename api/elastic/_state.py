@@ -2,17 +2,20 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Set
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kungfu import Group, KungFuError, rank
+from kungfu._core import join_world
 from kungfu.elastic._checkpoints._checkpointer import Checkpointer, LoadedCheckpoint, PendingWrite
-from kungfu.elastic._checkpoints._file import read_file
 from kungfu.elastic._checkpoints._folder import read_newest
+from kungfu.elastic._checkpoints._together import read_whole
 from kungfu.elastic._data._source import check_before_commit
 from kungfu.elastic._field_checks import LoadOptions, SyncReport, check_all_or_none, refuse_pickles
+from kungfu.elastic._shards._bound import TREES, BoundFields, label_of
+from kungfu.elastic._snapshots._hand_over import HandOver
 from kungfu.elastic._snapshots._initial_values import InitialValues
 from kungfu.elastic._snapshots._loading._rebuilding import load_snapshot
 from kungfu.elastic._snapshots._loading._stale import StaleObject
@@ -44,8 +47,9 @@ class State:
         self._per_rank: dict[str, bool] = {}  # whether a joiner inherits it
         self._initial = InitialValues()
         self._stale: list[StaleObject] = []
-        # A commit fills the spare while the last stands whole, and then swaps the two.
-        self._last, self._spare = SnapshotSet(self._initial), SnapshotSet(self._initial)
+        self._last = SnapshotSet(self._initial)
+        self._bound = BoundFields()
+        self._open_hand_over: HandOver | None = None
         self._declared: set[str] = set()  # the fields that the constructor got
         self._from_files: set[str] = set()  # those that only a checkpoint brought
         self._loaded: LoadedCheckpoint | None = None
@@ -60,8 +64,8 @@ class State:
         self._add_fields(fields)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and callable(getattr(type(self), name, None)):
-            raise ValueError(f"{name!r} is a method of State. Give the field another name.")
+        if not name.startswith("_"):
+            self._check_name(name)
         if isinstance(value, PerRank):
             self._per_rank[name], value = bool(value.inherit), value.value
         super().__setattr__(name, value)
@@ -84,7 +88,7 @@ class State:
         is_resumable = checkpointer is not None or self._after_commit is not None
         early_steps = check_before_commit(self._fields, is_resumable)
         self._prepare_commit()
-        self._take_snapshot()
+        self._take_commit()
         if checkpointer is not None:
             if not self._resume_options.allow_pickle:
                 refuse_pickles(self._last.pickled)
@@ -95,6 +99,16 @@ class State:
             self._write_outside_run(checkpointer)
         for step in early_steps:
             step.note_early_commit()
+
+    def bind(self, /, **objects: Any) -> None:
+        """Makes fields of objects that the training function has built, such as sharded ones.
+
+        It fills them from the last commit or checkpoint, if that has them. Every rank calls it.
+        """
+        for name in objects:
+            self._check_name(name)
+        self._bound.bind(vars(self), objects, self._has_synced)
+        vars(self).update(objects)
 
     def checkpoint_to(
         self,
@@ -119,7 +133,7 @@ class State:
         options = LoadOptions.of(allow_pickle, new_fields)
         if not allow_pickle:
             refuse_pickles(FlatFields(self._stored_fields()).pickled)
-        self._checkpointer = Checkpointer(folder, commits, seconds, keep)
+        self._checkpointer = Checkpointer(folder, commits, seconds, keep, self._bound.store)
         self._resume_options = options
 
     def load_checkpoint(
@@ -131,9 +145,12 @@ class State:
     ) -> None:
         """Loads a file, or a folder's newest whole one. It talks to no other rank."""
         path, options = Path(path).expanduser(), LoadOptions.of(allow_pickle, new_fields)
-        path, commit = read_newest(path) if path.is_dir() else (path, read_file(path))
+        found = read_newest(path, read_whole) if path.is_dir() else (path, read_whole(path))
+        path, (commit, shards) = found
+        self._bound.unbind(vars(self))
         self._note_initial_values()
         self._adopt(path, commit, options, is_training=False)
+        self._bound.store.held |= shards
         self._loaded = LoadedCheckpoint(commit.number, path.resolve())
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
@@ -149,16 +166,23 @@ class State:
         """The number of the last commit, or -1 before the first."""
         return self._last.number
 
+    def _check_name(self, name: str) -> None:
+        if name.startswith("_"):
+            raise ValueError(f"a field's name cannot start with an underscore: {name!r}")
+        if callable(getattr(type(self), name, None)):
+            raise ValueError(f"{name!r} is a method of State. Give the field another name.")
+
     def _add_fields(self, fields: dict[str, Any]) -> None:
         for name, value in fields.items():
-            if name.startswith("_"):
-                raise ValueError(f"a field's name cannot start with an underscore: {name!r}")
+            self._check_name(name)
             setattr(self, name, value)
             self._declared.add(name)
             FlatFields({name: getattr(self, name)})  # Raises for what no snapshot can hold.
 
     def _fields(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        """The fields as a snapshot has them. A bound one is None there."""
+        bound = self._bound.names
+        return {k: None if k in bound else x for k, x in vars(self).items() if k[:1] != "_"}
 
     def _stored_fields(self) -> dict[str, Any]:
         """The fields that a checkpoint holds, and that a joiner gets."""
@@ -177,19 +201,26 @@ class State:
         for adapter in self._last.adapters:
             adapter.on_commit()
 
-    def _take_snapshot(self, number: int | None = None) -> None:
+    def _take_commit(self) -> None:
+        """Copies the fields and the bound objects, as the next commit."""
+        if not (self._bound.names or TREES in vars(self)):
+            return self._take_snapshot()
+        with self._bound.committing(vars(self)):
+            self._take_snapshot()
+
+    def _take_snapshot(
+        self, number: int | None = None, unchanged: Collection[Snapshot] = ()
+    ) -> None:
         """Copies the fields, as the next commit or as the one of `number`."""
         self._stale[:] = [each for each in self._stale if each.check()]
-        last, spare = self._last, self._spare
-        spare.take(self._fields(), self._per_rank)
-        spare.number = max(last.number, 0) + 1 if number is None else number
-        vars(self).update(_last=spare, _spare=last)  # In one step, which no signal can split.
-        last.release()
+        number = max(self._commit_number, 0) + 1 if number is None else number
+        self._last.take(self._fields(), self._per_rank, number, unchanged)
 
     def _roll_back(self) -> None:
         """Puts the fields back as they were at the last commit."""
         if self._commit_number < 0:
             return
+        self._last.require_whole()
         for adapter in self._last.adapters:
             adapter.on_rollback()
         self._roll_back_to(self._last)
@@ -204,11 +235,12 @@ class State:
         values = load_snapshot(snapshot, self._fields(), self._initial, self._stale, **options)
         vars(self).update(values)
 
-    def _sync(self, group: Group, source: int) -> None:
+    def _sync(self, group: Group, source: int, is_unchanged: bool = False) -> None:
         """Gives every rank the source's present values, which become its last commit.
 
-        After a loss, `run` has rolled them back first.
+        With `is_unchanged`, they are those of its last snapshot, as after a rollback.
         """
+        self._bound.unbind(vars(self))
         reports: list[SyncReport] = group.all_gather_object(self._sync_report())
         has_synced, number = reports[source].has_synced, max(reports[source].commit, 0)
         statuses = check_all_or_none([each.checkpointer for each in reports])
@@ -218,14 +250,13 @@ class State:
                 delattr(self, name)
         if self._checkpointer is not None:
             self._checkpointer.begin_membership(group, statuses, number if has_synced else None)
-        if not has_synced:
-            resumed = self._resume(group, [each.loaded for each in reports])
-            source, number = resumed or (source, number)
-        if group.rank() == source:
-            self._take_snapshot(number)
-        if group.size() > 1:
-            self._hand_over(group, source, number, not all(each.has_synced for each in reports))
+        if not has_synced and (resumed := self._resume(group, [each.loaded for each in reports])):
+            (source, number), is_unchanged = resumed, False
+        self._take_snapshot(self._commit_number, self._last.snapshots if is_unchanged else ())
+        self._hand_over(group, source, number, not all(each.has_synced for each in reports))
         self._has_synced, self._is_continuing = True, has_synced
+        if not self._bound.protect(group, label_of(self._last)):
+            self._go_back_to_checkpoint(group)
         self._write_checkpoint(group, PendingWrite.NONE)  # A lost rank 0 may have left one pending.
 
     def _sync_report(self) -> SyncReport:
@@ -241,27 +272,74 @@ class State:
         adopt = partial(self._adopt, options=self._resume_options)
         if checkpointer is not None and (found := checkpointer.resume(group, adopt, loaded)):
             return found
-        if loaded is None:
-            return None
-        if group.rank() == 0:
+        if group.rank() == 0 and loaded is not None:
             logger.warning("Resumed from %s, which load_checkpoint() read.", loaded.path)
-        return loads.index(loaded), 0
+        elif group.rank() == 0 and checkpointer is not None:
+            logger.warning("No checkpoint is in %s: starting afresh.", checkpointer.path)
+        return loaded and (loads.index(loaded), 0)
 
-    def _hand_over(self, group: Group, source: int, number: int, has_joiners: bool) -> None:
-        """Broadcasts the source's last commit, which the other ranks load."""
-        is_source = group.rank() == source
-        shared, inherited = (self._last if is_source else self._spare).stored
-        self._per_rank |= group.broadcast_object(self._per_rank, root=source)
-        shared.broadcast(group, source)
-        if has_joiners:
-            inherited.broadcast(group, source)
-        if is_source:
-            return
-        self._load(shared, is_lagging=self._has_synced and number != self._commit_number)
-        if not self._has_synced:
-            self._load(inherited)
+    def _go_back_to_checkpoint(self, group: Group) -> None:
+        """For when a shard of the last commit is lost with all of its copies."""
+        self._finish_hand_over()
+        lost = f"The job has lost both copies of a shard of commit {self._commit_number}"
+        if (checkpointer := self._checkpointer) is None:
+            raise KungFuError(f"{lost}, so it fails. With checkpoint_to(), it would resume.")
+        if group.rank() == 0:
+            logger.warning("%s, so it goes back to its newest checkpoint.", lost)
+        # Training has added these, perhaps since that was written.
+        adopt = partial(
+            self._adopt,
+            options=self._resume_options,
+            may_lack=self._fields().keys() - self._declared,
+        )
+        if (found := checkpointer.resume(group, adopt, None)) is None:
+            raise KungFuError(f"{lost}, and no checkpoint is in {checkpointer.path}, so it fails.")
+        self._take_snapshot(self._commit_number)
+        self._hand_over(group, *found, has_newcomers=False)
+        self._bound.protect(group, label_of(self._last))
+
+    def _hand_over(self, group: Group, source: int, number: int, has_newcomers: bool) -> None:
+        """Makes the source's snapshot every rank's commit of `number`, and loads it."""
+        last, is_new, is_source = self._last, not self._has_synced, group.rank() == source
+        if group.size() > 1:
+            self._per_rank |= group.broadcast_object(self._per_rank, root=source)
+            last.is_whole = is_source  # If a loss comes now, the fields themselves still are.
+            self._open_hand_over = shared = HandOver(group, source, last.shared)
+            shared.run(has_newcomers=has_newcomers, is_newcomer=is_new)
+            if has_newcomers and any(self._per_rank.values()):
+                inherited = HandOver(group, source, last.inherited)
+                inherited.run(has_newcomers=False, is_newcomer=is_new, is_wanted=is_new)
+                if is_new and not is_source:
+                    self._load(last.inherited)
+            if not is_source:
+                self._load_hand_over(shared, number)
+        last.number = number
+
+    def _load_hand_over(self, hand_over: HandOver, number: int) -> None:
+        last, shared = self._last, self._last.shared
+        is_lagging = self._has_synced and number != last.number
+        for name in self._fields().keys() - self._per_rank.keys() - shared.outlines.keys():
+            if is_lagging:
+                delattr(self, name)
+        self._load(shared, is_lagging=is_lagging)
+        if shared.late:
+            plain = {
+                name: getattr(self, name) for name in self._fields() if name in shared.outlines
+            }
+            if not shared.describes(FlatFields(plain, self._fields())):
+                hand_over.finish()
+                shared.late = []
+                self._load(shared)
         # Taken anew, so that a rollback finds this rank's own objects.
-        self._take_snapshot(number)
+        late, is_alike = shared.late, self._has_synced and not hand_over.has_received
+        self._take_snapshot(number, last.snapshots if is_alike else [shared])
+        if late:
+            hand_over.fill_in_background(late)
+
+    def _finish_hand_over(self) -> None:
+        if self._open_hand_over is not None:
+            self._open_hand_over.finish()
+            self._open_hand_over = None
 
     def _on_new_membership(self) -> None:
         for adapter in self._last.adapters:
@@ -273,12 +351,18 @@ class State:
             callback()
 
     def _adopt(
-        self, path: Path, commit: SnapshotSet, options: LoadOptions, *, is_training: bool = True
+        self,
+        path: Path,
+        commit: SnapshotSet,
+        options: LoadOptions,
+        *,
+        is_training: bool = True,
+        may_lack: Set[str] = frozenset(),
     ) -> None:
         """Loads the whole file, or raises and leaves the State as it was."""
         before, stored = self._fields().keys(), self._stored_fields().keys()
-        options.check(path, commit, stored - self._from_files)
-        self._spare.take(self._fields(), self._per_rank)
+        options.check(path, commit, stored - self._from_files - may_lack)
+        (undo := SnapshotSet(self._initial)).take(self._fields(), self._per_rank, -1)
         try:
             for snapshot in commit.stored:
                 for name in before - stored:  # The script has since made these each rank's own.
@@ -290,16 +374,19 @@ class State:
                     is_lagging=self._has_synced,
                 )
         except Exception:
-            self._roll_back_to(self._spare)
+            self._roll_back_to(undo)
             raise
-        finally:
-            self._spare.release()
+        for name in may_lack - self._per_rank.keys() - commit.shared.outlines.keys():
+            delattr(self, name)
         self._from_files |= self._fields().keys() - before
         self._per_rank |= dict.fromkeys(commit.inherited.outlines.keys() - before, True)
 
     def _write_checkpoint(self, group: Group | None, pending: PendingWrite) -> None:
-        if self._checkpointer is not None and self._has_synced:
-            self._checkpointer.save(group, self._last, pending)
+        checkpointer = self._checkpointer
+        if checkpointer is not None and self._has_synced and (pending or checkpointer.pending):
+            if not self._last.is_whole:  # A loss has cut a hand-over short.
+                self._take_snapshot(self._commit_number)
+            checkpointer.save(group, self._last, pending)
 
     def _write_outside_run(self, checkpointer: Checkpointer) -> None:
         checkpointer.pending = PendingWrite.NONE
@@ -308,6 +395,8 @@ class State:
                 "A checkpoint is due, but this State has not resumed from its folder, and would "
                 "overwrite what is there. Train in a function that kf.elastic.run wraps."
             )
-        if rank() == 0:
-            # Out here, nothing would repeat it.
+        # Out here, nothing would repeat it.
+        if label_of(self._last) is not None:
+            self._write_checkpoint(join_world(), PendingWrite.REQUIRED)
+        elif rank() == 0:
             self._write_checkpoint(None, PendingWrite.REQUIRED)

@@ -52,6 +52,9 @@ class State(kungfu.elastic.State):
         self.reset()
         super()._call_reset_callbacks()
 
+    def bind(self, /, **objects: Any) -> None:
+        raise TypeError("Horovod's states have no bind(). Use kungfu.elastic.State.")
+
     def checkpoint_to(self, folder: Any, **options: Any) -> None:
         self._refuse_own_copies()
         super().checkpoint_to(folder, **options)
@@ -83,10 +86,11 @@ class State(kungfu.elastic.State):
         super()._roll_back()
         self._call_override(self.restore)
 
-    def _sync(self, group: Group, source: int) -> None:
+    def _sync(self, group: Group, source: int, is_unchanged: bool = False) -> None:
         forget_process_sets_from_before(group)
         # An override copies from rank 0, and both parts must be of the same commit.
-        super()._sync(group, source if type(self).sync is State.sync else 0)
+        source = source if type(self).sync is State.sync else 0
+        super()._sync(group, source, is_unchanged and type(self).restore is State.restore)
         self._call_override(self.sync)
         # Or a rollback would take a newcomer's part back to what it made itself.
         self._call_override(self.save)

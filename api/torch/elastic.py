@@ -25,11 +25,6 @@ def declare_per_rank(fields: dict[str, Any]) -> dict[str, Any]:
     own_weights = {parameter for optimizer in local for parameter in parameters_of(optimizer)}
     prepared = {}
     for name, value in fields.items():
-        if isinstance(value, torch.nn.parallel.DistributedDataParallel):
-            raise TypeError(
-                f"{name} is a DistributedDataParallel, whose process group cannot change size. "
-                "Pass the plain model, and wrap its optimizer in DistributedOptimizer."
-            )
         if isinstance(value, torch.nn.Module):
             is_shared = own_weights.isdisjoint(value.parameters())
         else:

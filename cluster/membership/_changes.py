@@ -1,5 +1,7 @@
 """The steps that events and the decision share. Each changes a draft of the record in place."""
 
+from collections.abc import Sequence
+
 from kungfu.cluster.membership._record import (
     ErrorReport,
     HostHealth,
@@ -95,12 +97,12 @@ def _count_host_failure(record: JobRecord, name: str, now: float) -> None:
         record.warn(f"{name} has failed {health.failures} times: no new workers for {pause:g} s")
 
 
-def next_version(record: JobRecord) -> None:
+def next_version(record: JobRecord, may_leave: Sequence[int] | None = None) -> None:
     """Lets the leavers go and the ready joiners in. With nobody left, the job reloads or ends."""
     is_reload = record.policy.reload and record.has_planned_change
     before, holders = len(record.members), [w.id for w in record.live_members if w.holds_state]
     for worker in record.live_members:
-        if worker.is_leaving:
+        if worker.is_leaving and (may_leave is None or worker.id in may_leave or is_reload):
             worker.status, worker.is_leaving = WorkerStatus.DETACHED, False
     members = [*record.live_members, *record.ready_joiners]
     # Scripts copy from rank 0. A loss can cut a hand-over short for one newcomer and not the next.

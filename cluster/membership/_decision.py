@@ -96,7 +96,8 @@ def _update_members(record: JobRecord, now: float) -> None:
     is_short = len(record.members) < record.policy.min_size
     if record.last_failed_version == record.version or (is_short and record.has_planned_change):
         record.last_failed_version = record.version
-        changes.next_version(record)
+        can_commit = len(record.live_members + record.ready_joiners) >= record.policy.min_size
+        changes.next_version(record, [] if record.is_sharded and can_commit else None)
         if not record.members:
             return
         if not record.is_closing:

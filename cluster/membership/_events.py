@@ -262,14 +262,16 @@ class Synced(NamedTuple):
 
 
 class PhaseChanged(NamedTuple):
-    """The members of `version` enter or leave `kf.elastic.run`, or say that they use none."""
+    """The members of `version` enter or leave `kf.elastic.run`, or say what state they have."""
 
     version: int
     phase: int = 0
     is_stateless: bool = False
+    is_sharded: bool = False
 
     def apply(self, record: JobRecord, now: float) -> None:
         record.is_stateless |= self.is_stateless
+        record.is_sharded |= self.is_sharded
         if self.version == record.version and self.phase > record.phase:
             # The job has got over whatever failed before.
             record.phase, record.last_failure = self.phase, None
@@ -280,13 +282,14 @@ class Committed(NamedTuple):
 
     version: int
     progress: int = 0
+    may_leave: Sequence[int] | None = None  # with sharded state, those who have handed it on
 
     def apply(self, record: JobRecord, now: float) -> None:
         if self.version != record.version or record.outcome:
             return
         # Even if the plan was called off, since the members may disagree about that.
         record.progress, record.last_failure = self.progress, None
-        changes.next_version(record)
+        changes.next_version(record, self.may_leave)
 
 
 class VersionFailed(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kungfu.cluster._errors import StoreError
 
-_FORMAT = 3
+_FORMAT = 4
 # An elastic job's record lists every worker, and must fit in one value of the store.
 MAX_ELASTIC_WORKERS = 2048
 _LOG_LINES_KEPT = 32
@@ -190,6 +190,8 @@ class JobRecord:
     phase: int = 0
     # The members change with no `State`, as KungFu's scripts do.
     is_stateless: bool = False
+    # Each holds a part of the state, so a member leaves only at a commit, having handed that on.
+    is_sharded: bool = False
     # What the last `Committed` or `Restart` passed on to new workers.
     progress: int = 0
     restarts: int = 0

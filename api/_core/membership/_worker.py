@@ -31,7 +31,7 @@ _REPORT_SECONDS = 3.0
 _GIVE_WAY_SECONDS = 0.1
 _KILLED = 128  # plus the signal, as a script's handler exits
 
-_Save = Callable[[bool], None]  # writes a checkpoint; True if no later one will come
+_Save = Callable[[], None]  # writes the job's last checkpoint
 
 
 class DroppedError(KungFuError):
@@ -46,6 +46,7 @@ class ElasticWorker:
         self._session: VersionSession | None = None
         self._attempts = -1, 0  # a version, and how often it has formed here
         self._version_to_end = -1  # the newest version that is due to end at a commit
+        self._paused_version = -1
         self._has_reported_error = False
         self.first_rank_0: int | None = None  # rank 0's worker id, if we joined before training
         self.is_forked = False
@@ -94,8 +95,8 @@ class ElasticWorker:
     def join_newest_version(self, *, is_training: bool = True, save: _Save | None = None) -> Group:
         """Connects to the newest version and returns its world, or `detached` if that lacks us.
 
-        Training waits for -min-np workers. One worker calls `save(False)` before that wait, and
-        `save(True)` if the last ones leave the job here.
+        Training waits for -min-np workers, but a caller with `save` first gets the world of those
+        that there are, and calls `pause`. If the last workers leave the job here, one calls `save`.
         """
         with _current.lock:
             if not self.await_admission():
@@ -103,7 +104,7 @@ class ElasticWorker:
             return self._join_newest_version(is_training, save)
 
     def _join_newest_version(self, is_training: bool, save: _Save | None) -> Group:
-        member, has_saved = self.member, False
+        member = self.member
         while self.detached is None:
             record = member.record
             self._check_still_in_job(record)
@@ -111,14 +112,10 @@ class ElasticWorker:
             if save and member.id in record.savers:
                 self.close_session()
                 if member.id == record.savers[0]:
-                    save(True)
+                    save()
                     member.apply(membership.Saved())
                 else:
                     member.wait()
-            elif save and is_short and record.members[:1] == [member.id] and not has_saved:
-                self.close_session()
-                save(False)
-                has_saved = True
             elif member.status(record) is WorkerStatus.DETACHED:
                 self.close_session()
                 self.detached = DetachedWorld(range(len(record.live_members)))
@@ -129,8 +126,7 @@ class ElasticWorker:
                     time.sleep(_GIVE_WAY_SECONDS)
             elif self.is_in_run and record.phase < self.phase:
                 member.apply(membership.PhaseChanged(record.version, self.phase))
-            elif is_short:
-                self.close_session()
+            elif is_short and (save is None or self._paused_version == record.version):
                 member.wait()
             elif _current.world is not None and self.session.number == record.version:
                 return _current.world
@@ -144,18 +140,37 @@ class ElasticWorker:
         assert self._session is not None
         return self._session
 
+    @property
+    def is_short(self) -> bool:
+        """Whether the present version has fewer than -min-np members."""
+        return len(self.session.members) < self.member.record.policy.min_size
+
+    def pause(self) -> None:
+        """Makes `join_newest_version` wait for a later one."""
+        self._paused_version = self.session.number
+
+    def note_sharded(self) -> None:
+        """Records that members hold state that others lack, so none may simply leave."""
+        if not self.member.record.is_sharded:
+            self.member.apply(membership.PhaseChanged(self.session.number, is_sharded=True))
+
+    def next_leavers(self) -> list[int]:
+        """Those who should hand on their shards and leave. Joiners come first, to take some."""
+        record = self.member.refresh()
+        return [] if record.ready_joiners else [x.id for x in record.live_members if x.is_leaving]
+
     def sees_planned_change(self) -> bool:
         """Whether the record plans a change of members. Waits if our copy may be out of date."""
         self.member.hold_lease()
         return self._version_to_end >= self.session.number
 
-    def end_version(self, progress: int) -> None:
+    def end_version(self, progress: int, may_leave: list[int] | None = None) -> None:
         """Ends the version, as the members have voted to."""
         version = self.session.number
         if self.session.job.rank:
             self.member.await_version_after(version)
         if self.member.record.version == version:
-            self.member.apply(membership.Committed(version, progress))
+            self.member.apply(membership.Committed(version, progress, may_leave))
         self.close_session()
 
     def note_synced(self) -> None:
@@ -298,12 +313,11 @@ def _summary_of(error: BaseException) -> str:
     return str(error).partition("\n")[0].rstrip(".")[:300]
 
 
-def vote_on_change(world: Group, sees_change: bool, pending_write: int = 0) -> tuple[bool, int]:
-    """Returns whether any rank sees a planned change, and the most urgent `PendingWrite`."""
+def vote_on_change(world: Group, sees_change: bool, *others: int) -> bytes:
+    """Returns whether any rank sees a planned change, and the highest of each other vote."""
     # Its shape keeps a commit from pairing up with one of the script's own calls.
-    votes = np.frombuffer(bytes((sees_change, pending_write)), np.uint8).reshape(1, 1, 2)
-    is_changing, highest = world.all_reduce(votes, op="max").tobytes()
-    return bool(is_changing), highest
+    votes = np.frombuffer(bytes((sees_change, *others)), np.uint8).reshape(1, 1, -1)
+    return bytes(world.all_reduce(votes, op="max"))
 
 
 _worker: ElasticWorker | None = None

@@ -4,23 +4,35 @@ Every version begins and ends alike, so that damage can be told from a newer for
 
     magic (8 bytes) | version (u32) | ... | CRC-32 of all that comes before (u32)
 
-In versions 1 and 2 the middle is the commit's number (u64) and two snapshots, of the shared and
-of the inherited fields. Each is its header's length (u64), the header, and the arrays.
-Integers are little-endian.
+In versions 1 to 3 the middle is the commit's number (u64) and *sections*. Each is its header's
+length (u64), the header, and the arrays. A checkpoint has two, for the shared and the inherited
+fields, and the file of a shard has one. Integers are little-endian.
 """
 
 import os
 import struct
 import zlib
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from io import BytesIO
+from operator import index
 from pathlib import Path
 from typing import BinaryIO
 
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from kungfu.elastic._shards._store import Shard
+from kungfu.elastic._snapshots._arrays import ALIGNMENT_BYTES, ArrayBuffer, read_specs
 from kungfu.elastic._snapshots._initial_values import InitialValues
-from kungfu.elastic._snapshots._snapshot import SnapshotSet
+from kungfu.elastic._snapshots._snapshot import FORMAT, SnapshotSet
 from kungfu.native import KungFuError
 from kungfu.transport.files import atomic_write
 
-_VERSION = 2
+Section = tuple[bytes, NDArray[np.uint8]]
+
 _MAGIC = b"\x89KUNGFU\n"
 _START = struct.Struct("<8sI")
 _NUMBER = struct.Struct("<Q")
@@ -32,11 +44,21 @@ class DamagedCheckpointError(KungFuError):
     """The file is cut short or altered, so an older one may be used."""
 
 
-def write_file(path: Path, commit: SnapshotSet) -> None:
-    parts: list[bytes | memoryview] = [_START.pack(_MAGIC, _VERSION), _NUMBER.pack(commit.number)]
-    for snapshot in commit.stored:
-        header = snapshot.header()
-        parts += _NUMBER.pack(len(header)), header, snapshot.buffer.data.data
+def sections_of(commit: SnapshotSet) -> list[Section]:
+    return [(snapshot.header(), snapshot.buffer.data) for snapshot in commit.stored]
+
+
+def section_of(shard: Shard) -> Section:
+    header = msgpack.packb({"places": shard.places, "arrays": shard.buffer.specs})
+    # Padded with nils, so that the arrays are aligned when the file is mapped.
+    padding = -(_START.size + 2 * _NUMBER.size + len(header)) % ALIGNMENT_BYTES
+    return header + msgpack.packb(None) * padding, shard.buffer.data
+
+
+def write_file(path: Path, number: int, sections: list[Section]) -> None:
+    parts: list[bytes | memoryview] = [_START.pack(_MAGIC, FORMAT), _NUMBER.pack(number)]
+    for header, data in sections:
+        parts += _NUMBER.pack(len(header)), header, data.data
     with atomic_write(path) as file:
         checksum = 0
         for part in parts:
@@ -46,23 +68,44 @@ def write_file(path: Path, commit: SnapshotSet) -> None:
 
 
 def read_file(path: Path) -> SnapshotSet:
+    with _reading(path) as (file, version, number):
+        commit = SnapshotSet(InitialValues())
+        commit.number = number
+        for snapshot in commit.stored:
+            snapshot.read_header(_read_header(file), _bytes_left(file))
+            snapshot.version = version
+            file.readinto(snapshot.buffer.data.data)
+    return commit
+
+
+def read_shard(path: Path) -> Shard:
+    """Maps the file, so that a process can hold more shards than its memory would."""
+    with _reading(path) as (file, _, _):
+        header, buffer = next(msgpack.Unpacker(BytesIO(_read_header(file)))), ArrayBuffer()
+        places = [(str(key), tuple(map(index, offsets))) for key, offsets in header["places"]]
+        specs, start = read_specs(header["arrays"]), file.tell()
+        size = sum(spec.stored_bytes for spec in specs)
+        if size > _bytes_left(file) or len(places) != len(specs):
+            raise ValueError("its arrays are not those that it lists")
+        buffer.lay_out(specs, np.asarray(np.memmap(file, mode="c"))[start:])
+        buffer.reader = Future()  # which never ends, so that no commit reuses the mapping
+        file.seek(start + size)
+    return Shard(places, buffer)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[tuple[BinaryIO, int, int]]:
+    """Yields the checked file, its version and its commit. The block reads all of its sections."""
     with path.open("rb") as file:
         version = _verify(file, path)
-        if not 1 <= version <= _VERSION:
+        if not 1 <= version <= FORMAT:
             raise KungFuError(
                 f"The checkpoint {path} is in format {version}, but this release of KungFu reads "
-                f"formats up to {_VERSION}. Upgrade kungfu-collective."
+                f"formats up to {FORMAT}. Upgrade kungfu-collective."
             )
         file.seek(_START.size)
-        commit = SnapshotSet(InitialValues())
         try:
-            (commit.number,) = _NUMBER.unpack(file.read(_NUMBER.size))
-            for snapshot in commit.stored:
-                (length,) = _NUMBER.unpack(file.read(_NUMBER.size))
-                if length > _bytes_left(file):
-                    raise ValueError("its header is longer than the file")
-                snapshot.read_header(file.read(length), _bytes_left(file))
-                file.readinto(snapshot.buffer.data.data)
+            yield file, version, _NUMBER.unpack(file.read(_NUMBER.size))[0]
             if _bytes_left(file):
                 raise ValueError("it goes on after its arrays")
         except (OSError, MemoryError):
@@ -72,7 +115,13 @@ def read_file(path: Path) -> SnapshotSet:
                 f"The checkpoint {path} has the right checksum, but KungFu did not write it: "
                 f"{error}. Move it away to resume from the one before."
             ) from error
-        return commit
+
+
+def _read_header(file: BinaryIO) -> bytes:
+    (length,) = _NUMBER.unpack(file.read(_NUMBER.size))
+    if length > _bytes_left(file):
+        raise ValueError("its header is longer than the file")
+    return file.read(length)
 
 
 def _bytes_left(file: BinaryIO) -> int:

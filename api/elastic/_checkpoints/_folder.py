@@ -9,17 +9,19 @@ import secrets
 import struct
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 from weakref import WeakValueDictionary, finalize
 
-from kungfu.elastic._checkpoints._file import DamagedCheckpointError, read_file, write_file
-from kungfu.elastic._snapshots._snapshot import SnapshotSet
+from kungfu.elastic._checkpoints._file import DamagedCheckpointError, Section, write_file
 from kungfu.native import KungFuError
 
 logger = logging.getLogger("kungfu")
+
+T = TypeVar("T")
 
 _NAME = re.compile(r"commit-([0-9]+)\.kungfu")
 # What `atomic_write` leaves if its process is killed.
@@ -70,15 +72,16 @@ class CheckpointFolder:
                     f"{path}. Start it again to resume from there, or move that file away."
                 )
 
-    def write(self, commit: SnapshotSet) -> None:
-        """Adds a checkpoint, and deletes those that are no longer to be kept."""
+    def write(self, number: int, sections: list[Section]) -> list[int]:
+        """Adds a checkpoint, and deletes those that are no longer to be kept. Returns the rest."""
         # First, since what a killed writer left may take the room that this file needs.
         for path in self.path.iterdir():
             if _TEMPORARY.fullmatch(path.name):
                 path.unlink(missing_ok=True)
-        self._prune(commit.number)
-        write_file(self.path / f"commit-{commit.number:010}.kungfu", commit)
-        self._prune(commit.number)
+        self._prune(number)
+        write_file(self.path / f"commit-{number:010}.kungfu", number, sections)
+        self._prune(number)
+        return list(list_files(self.path))
 
     def _prune(self, newest: int) -> None:
         for path in [x for n, x in list_files(self.path).items() if n <= newest][self._keep :]:
@@ -137,18 +140,18 @@ def list_files(folder: Path) -> dict[int, Path]:
     return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
 
 
-def read_newest(folder: Path) -> tuple[Path, SnapshotSet]:
-    """Reads the newest file that is not damaged."""
+def read_newest(folder: Path, read: Callable[[Path], T]) -> tuple[Path, T]:
+    """Reads the newest checkpoint that is not damaged."""
     damages: dict[Path, str] = {}
     for path in (files := list_files(folder)).values():
         try:
-            commit = read_file(path)
+            commit = read(path)
         except DamagedCheckpointError as error:
             damages[path] = str(error)
         except FileNotFoundError:
             if list_files(folder) == files:
                 raise
-            return read_newest(folder)  # A live job has replaced it with a newer one.
+            return read_newest(folder, read)  # A live job has replaced it with a newer one.
         else:
             fall_back(damages, path, set_aside=False)
             return path, commit

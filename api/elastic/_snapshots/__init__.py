@@ -5,7 +5,7 @@ for models and optimizers, and `_generators` for random ones. `_snapshot` then c
 into a buffer (`_arrays`), once each, even if they share memory (`_memory`).
 
 Putting one back: `_loading` writes the values into the script's own objects. For a snapshot from
-another process, `_initial_values` says which of those may be written to.
+another process, which `_hand_over` brings, `_initial_values` says which of those may be written to.
 """
 
 from kungfu.elastic._snapshots._adapters import ObjectAdapter as ObjectAdapter

@@ -1,6 +1,8 @@
 """The arrays and tensors of a snapshot, which lie side by side in one buffer."""
 
 import math
+from concurrent.futures import Future
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from kungfu._frameworks._torch_tensors import constant
 from kungfu.collective.arrays import from_numpy, from_torch, to_numpy
 from kungfu.elastic._snapshots._memory import MemoryLocation, ViewSpec, is_contiguous, locate
 
-_ALIGNMENT_BYTES = 64
+ALIGNMENT_BYTES = 64
 
 
 class ArraySpec(NamedTuple):
@@ -33,7 +35,7 @@ class ArraySpec(NamedTuple):
 
     @property
     def stored_bytes(self) -> int:
-        return 0 if self.view else -(-self.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        return 0 if self.view else -(-self.nbytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
 
     def matches(self, other: "ArraySpec | None") -> bool:
         """Whether one of the two arrays could take the other's values."""
@@ -112,24 +114,31 @@ class ArrayBuffer:
 
     def __init__(self) -> None:
         self.specs: list[ArraySpec] = []
+        self.starts = [0]  # of each array in `data`, and then the end
         self._memory: NDArray[np.uint8] = np.empty(0, np.uint8)
         self.data = self._memory
         self._stored: dict[int, Any] = {}  # all but the views
+        # A checkpoint's write. If the next copy comes before it has ended, that gets other memory.
+        self.reader: Future[None] | None = None
 
-    def lay_out(self, specs: list[ArraySpec]) -> None:
-        """Makes room for these arrays in `data`."""
-        if specs == self.specs:
+    def lay_out(self, specs: list[ArraySpec], memory: NDArray[np.uint8] | None = None) -> None:
+        """Makes room for these arrays in `data`, or finds them in `memory`."""
+        is_in_use = self.reader is not None and not self.reader.done()
+        if specs == self.specs and not is_in_use:
             return
-        self.specs, self._stored = [], {}
-        size, start = sum(spec.stored_bytes for spec in specs), 0
-        if not size <= self._memory.size <= 2 * size:
-            self._memory = np.zeros(size, np.uint8)
-        self.data = self._memory[:size]
-        for index, spec in enumerate(specs):
-            if spec.view is None:
-                self._stored[index] = _array_over(self.data[start : start + spec.nbytes], spec)
-            start += spec.stored_bytes
-        self.specs = specs
+        starts = [0, *accumulate(spec.stored_bytes for spec in specs)]
+        if memory is None:
+            fits = starts[-1] <= self._memory.size <= 2 * starts[-1] and not is_in_use
+            memory = self._memory if fits else np.zeros(starts[-1], np.uint8)
+        data = memory[: starts[-1]]
+        stored = {
+            index: _array_over(data[starts[index] :][: spec.nbytes], spec)
+            for index, spec in enumerate(specs)
+            if spec.view is None
+        }
+        vars(self).update(
+            specs=specs, starts=starts, _memory=memory, data=data, _stored=stored, reader=None
+        )
 
     def copy_from(self, arrays: list[Any]) -> None:
         for index, stored in self._stored.items():
@@ -155,9 +164,7 @@ class ArrayBuffer:
             return target
         import torch
 
-        if not fits:
-            tensor = _torch_tensors.new_tensor(spec.shape, values.dtype, spec.device, spec.strides)
-            target = _wrap_tensor(tensor, spec)
+        target = target if fits else empty_tensor(spec)
         with torch.inference_mode(target.is_inference()):
             target.detach().copy_(values.detach())
         return target
@@ -178,6 +185,11 @@ def can_hold(target: Any, spec: ArraySpec) -> bool:
         return False
     strides = target.strides if spec.kind == "numpy" else target.stride()
     return not spec.nbytes or all(s or n < 2 for s, n in zip(strides, spec.shape, strict=True))
+
+
+def empty_tensor(spec: ArraySpec) -> Any:
+    tensor = _torch_tensors.new_tensor(spec.shape, constant(spec.dtype), spec.device, spec.strides)
+    return _wrap_tensor(tensor, spec)
 
 
 def view_of(base: Any, spec: ArraySpec) -> Any:

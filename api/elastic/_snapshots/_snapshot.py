@@ -1,17 +1,18 @@
 """A copy of some fields, which can be rolled back to, sent to other ranks, or written to a file."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgpack
 
-from kungfu import Group
+from kungfu import KungFuError
 from kungfu.elastic._snapshots._adapters import ObjectAdapter
 from kungfu.elastic._snapshots._arrays import ArrayBuffer, read_specs
 from kungfu.elastic._snapshots._initial_values import FieldChanges, InitialValues
 from kungfu.elastic._snapshots._outline import FlatFields
 from kungfu.elastic._snapshots._references import release_unused
 
+FORMAT = 3  # of checkpoints
 _NO_FIELDS = FlatFields({})
 
 
@@ -24,12 +25,28 @@ class Snapshot:
         self.pickled: dict[str, str] = {}
         self.source = _NO_FIELDS  # the script's objects, if it was taken in this process
         self.changes = FieldChanges()  # if it came from another
-        self.is_format_1 = False  # which has no changes, and stores shared memory as copies
+        self.version = FORMAT  # of the file that it came from
+        # By index, during a hand-over: the script's arrays that have the buffer's values already,
+        # and the tensors whose values have yet to arrive. Loading copies neither.
+        self.unchanged: dict[int, Any] = {}
+        self.late: list[int] = []
 
-    def take(self, source: FlatFields) -> None:
-        self.buffer.lay_out(source.specs)
-        self.buffer.copy_from(source.arrays)
+    @property
+    def is_format_1(self) -> bool:
+        """That format has no changes, and stores shared memory as copies."""
+        return self.version == 1
+
+    def describes(self, source: FlatFields) -> bool:
+        """Whether all but the arrays' elements are the same."""
+        return source.specs == self.buffer.specs and source.outlines == self.outlines
+
+    def take(self, source: FlatFields, *, has_values: bool = False) -> None:
+        """With `has_values`, the arrays are not copied if the buffer has the same ones."""
+        if not (has_values and self.describes(source)):
+            self.buffer.lay_out(source.specs)
+            self.buffer.copy_from(source.arrays)
         self.outlines, self.pickled, self.source = source.outlines, source.pickled, source
+        self.unchanged, self.late = {}, []
 
     def header(self) -> bytes:
         """Packs all but the arrays' elements, which are in `buffer.data`."""
@@ -45,19 +62,10 @@ class Snapshot:
         if not all(type(name) is str and name[:1] != "_" for name in self.outlines):
             raise ValueError("one of its fields has a name that no field can have")
         self.changes, self.source = FieldChanges(**contents.get("changes", {})), _NO_FIELDS
-        self.is_format_1 = "changes" not in contents
         specs = read_specs(contents["arrays"])
         if most_bytes is not None and sum(spec.stored_bytes for spec in specs) > most_bytes:
             raise ValueError("its arrays are larger than the file")
         self.buffer.lay_out(specs)
-
-    def broadcast(self, group: Group, root: int) -> None:
-        is_root = group.rank() == root
-        header = group.broadcast_object(self.header() if is_root else None, root=root)
-        if not is_root:
-            self.read_header(header)
-        if self.buffer.data.size:
-            group.broadcast(self.buffer.data, root=root, out=self.buffer.data)
 
 
 class SnapshotSet:
@@ -65,6 +73,7 @@ class SnapshotSet:
 
     def __init__(self, initial: InitialValues) -> None:
         self.number = -1  # of the commit
+        self.is_whole = True  # False while it is being overwritten
         self.shared = Snapshot(initial)  # the plain fields, which all ranks have alike
         self.inherited = Snapshot(initial)  # the per-rank fields that joiners and checkpoints get
         self.own = Snapshot(initial)  # the other per-rank fields
@@ -79,16 +88,36 @@ class SnapshotSet:
     def adapters(self) -> list[ObjectAdapter]:
         return [each for snapshot in self.snapshots for each in snapshot.source.adapters.values()]
 
-    def take(self, fields: Mapping[str, Any], per_rank: Mapping[str, bool]) -> None:
-        """Copies `fields`. `per_rank` says of each per-rank field whether it is inherited."""
+    def take(
+        self,
+        fields: Mapping[str, Any],
+        per_rank: Mapping[str, bool],
+        number: int,
+        unchanged: Collection[Snapshot] = (),
+    ) -> None:
+        """Copies `fields` over the last commit. Fields that cannot be kept leave that as it is.
+
+        `per_rank` says of each per-rank field whether it is inherited. The snapshots in `unchanged`
+        are known to have the values of the fields' arrays.
+        """
         groups: dict[bool | None, dict[str, Any]] = {None: {}, True: {}, False: {}}
         for name, value in fields.items():
             groups[per_rank.get(name)][name] = value
-        for snapshot, group in zip(self.snapshots, groups.values(), strict=True):
-            snapshot.take(FlatFields(group, fields) if group else _NO_FIELDS)
+        sources = [FlatFields(group, fields) if group else _NO_FIELDS for group in groups.values()]
 
-    def release(self) -> None:
-        """Lets go of the script's objects, and keeps the memory for the next commit."""
-        for snapshot in self.snapshots:
-            snapshot.outlines, snapshot.source = {}, _NO_FIELDS
+        def copy() -> None:
+            self.is_whole = False
+            for snapshot, source in zip(self.snapshots, sources, strict=True):
+                snapshot.take(source, has_values=snapshot in unchanged)
+            self.number, self.is_whole = number, True
+
+        try:
+            copy()
+        except BaseException:
+            copy()  # The script may catch what a signal's handler has raised, and go on.
+            raise
         release_unused()
+
+    def require_whole(self) -> None:
+        if not self.is_whole:
+            raise KungFuError("The last commit failed while it copied the State, so it is lost.")

@@ -43,13 +43,16 @@ def train_on_a_full_disk(folder, is_asked):
 def test_a_full_disk_fails_the_job(tmp_path, flags, is_asked):
     output = run_job(1, train_on_a_full_disk, flags, tmp_path, is_asked)
     assert "No space left" in output and (is_asked or "3 times in a row" in output)
-    assert f"] {1 if is_asked else 6}\n" not in output
+    # The third write begins at step 6, and has ended before the fourth.
+    assert f"] {1 if is_asked else 8}\n" not in output
 
 
 @pytest.mark.parametrize(("failing", "saved"), [({2, 4, 8, 10}, 11), ({10, 11}, None)])
 def test_a_last_periodic_write_that_fails_is_made_up_for(tmp_path, monkeypatch, failing, saved):
     monkeypatch.setattr(os, "fsync", os.fsync)
-    during_writes(lambda: state.step in failing and fill_the_disk())
+    during_writes(
+        lambda: any(any(tmp_path.glob(f".commit-{n:010}.*")) for n in failing) and fill_the_disk()
+    )
     state = new_state()
     state.checkpoint_to(tmp_path, commits=2)
     try:

@@ -307,7 +307,7 @@ def test_any_order_of_events_keeps_the_rules(seed):
 
 
 def test_a_record_of_another_format_is_refused():
-    with pytest.raises(StoreError, match="format 1, not 3"):
+    with pytest.raises(StoreError, match="format 1, not 4"):
         JobRecord.decode(b"[1, {}]")
 
 

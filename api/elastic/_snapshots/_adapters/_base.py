@@ -1,10 +1,10 @@
 """The adapter for any object with a `state_dict`, from which all others derive."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from kungfu._frameworks._torch_tensors import is_module, is_tensor
+from kungfu._frameworks._torch_tensors import is_module, is_tensor, without_ddp
 
 SETTING_TYPES = frozenset([type(None), bool, int, float, str])
 _MOST_NESTING = 3
@@ -27,7 +27,7 @@ class ParameterNames:
 
 def _named_parameters(x: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     if is_module(x):
-        yield from x.named_parameters(path)
+        yield from without_ddp(x).named_parameters(path)
     elif is_tensor(x):
         yield path, x
     elif depth and isinstance(x, dict | list | tuple):
@@ -64,6 +64,14 @@ class ObjectAdapter:
 
     def load_extra_tensors(self, tensors: dict[int, Any]) -> None:
         """Takes the saved values of `extra_tensors`."""
+
+    def late_tensors(self) -> list[Any]:
+        """Those of its tensors that a newcomer needs only late in its first step."""
+        return []
+
+    def hold_back(self, wait: Callable[[], None]) -> Callable[[], None]:
+        """Makes any use of `late_tensors` call `wait` first. Returns a function to undo that."""
+        return lambda: None
 
     def settings(self) -> dict[str, Any]:
         """The settings as plain values, under the keys that docs/checkpoints.md lists."""

@@ -11,9 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from kungfu._core.membership import current_worker
 from kungfu._frameworks import _torch_private
 from kungfu._frameworks._checksums import bytes_of, checksum
-from kungfu._frameworks._torch_tensors import constant, constant_name, is_dense, refuse_subclass
+from kungfu._frameworks._torch_tensors import (
+    constant,
+    constant_name,
+    is_dense,
+    refuse_subclass,
+    without_ddp,
+)
 from kungfu.elastic._snapshots._adapters._base import SETTING_TYPES, ParameterNames
 from kungfu.elastic._snapshots._adapters._gradients import GradientAdapter
 from kungfu.elastic._snapshots._arrays import spec_of
@@ -26,11 +33,19 @@ _OTHER_BUFFERS = "kungfu_buffers"
 
 class ModuleAdapter(GradientAdapter):
     def __init__(self, target: Any, parameters: ParameterNames) -> None:
-        super().__init__(target, parameters)
+        if without_ddp(target) is not target and current_worker() is not None:
+            raise TypeError(
+                "it is a DistributedDataParallel, which ends with its membership. Give the State "
+                "the plain model, and wrap that inside the training function"
+            )
+        super().__init__(target := without_ddp(target), parameters)
         self._layers = []
         for path, layer in target.named_modules():
             if layer.__class__.__module__.startswith("torch.distributed.fsdp"):
-                raise TypeError(f"it has a {type(layer).__name__}, whose ranks each hold a shard")
+                raise TypeError(
+                    f"it has a {type(layer).__name__}, whose ranks each hold a shard. Build it "
+                    "with fully_shard inside the training function, and pass it to state.bind()"
+                )
             members = [(each, each.copy()) for each in _torch_private.member_dicts(layer)]
             self._layers.append((path, layer, vars(layer).copy(), members))
         self._parameters = []

@@ -1,5 +1,7 @@
 """The adapters for PyTorch's optimizers and gradient scalers."""
 
+from collections import UserDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,6 +38,29 @@ class OptimizerAdapter(GradientAdapter):
             if trained[index].shape != tensor.shape:
                 raise ValueError(f"its parameter {index} had the shape {list(tensor.shape)}")
             trained[index].detach().copy_(tensor.detach())
+
+    def late_tensors(self) -> list[Any]:
+        # Another library's optimizer may read the values as it loads them.
+        methods = type(self.target).load_state_dict, type(self.target).__setstate__
+        if not all(method.__module__.startswith("torch.optim.") for method in methods):
+            return []
+        entries = [each for each in self.target.state.values() if isinstance(each, dict)]
+        return [x for entry in entries for x in entry.values() if torch.is_tensor(x)]
+
+    def hold_back(self, wait: Callable[[], None]) -> Callable[[], None]:
+        optimizer, state = self.target, self.target.state
+
+        def arrive() -> Any:
+            wait()
+            undo()
+            return state
+
+        def undo() -> None:
+            if isinstance(optimizer.state, _ArrivingState):
+                optimizer.state = state
+
+        optimizer.state = _ArrivingState(arrive)
+        return undo
 
     def settings(self) -> dict[str, Any]:
         names = self._names.by_id
@@ -76,6 +101,23 @@ class OptimizerAdapter(GradientAdapter):
         for group, members in groups:
             group.setdefault("params", [])[:] = members
         self.target.param_groups[:] = [group for group, _ in groups]
+
+
+class _ArrivingState(UserDict[Any, Any]):
+    """Stands in for an optimizer's `state`. Every method of a `UserDict` goes through `data`."""
+
+    def __init__(self, arrive: Callable[[], Any]) -> None:
+        self._arrive = arrive
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        return self._arrive()
+
+    def __missing__(self, key: Any) -> Any:
+        return self.data[key]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.data.__reduce_ex__(protocol)
 
 
 class ScalerAdapter(ObjectAdapter):

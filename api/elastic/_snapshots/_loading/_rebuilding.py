@@ -12,7 +12,7 @@ from kungfu._frameworks._torch_tensors import constant, is_parameter, put_togeth
 from kungfu.collective.arrays import to_numpy
 from kungfu.elastic._snapshots import _generators
 from kungfu.elastic._snapshots._adapters import ObjectAdapter, ParameterNames, adapter_for
-from kungfu.elastic._snapshots._arrays import can_hold, spec_of, view_of
+from kungfu.elastic._snapshots._arrays import can_hold, empty_tensor, spec_of, view_of
 from kungfu.elastic._snapshots._initial_values import InitialValues
 from kungfu.elastic._snapshots._loading._stale import StaleObject
 from kungfu.elastic._snapshots._loading._targets import LoadTargets
@@ -76,10 +76,10 @@ class _Rebuilder:
 
     def __init__(self, snapshot: Snapshot, targets: LoadTargets, allow_pickle: bool) -> None:
         self._buffer, self._targets = snapshot.buffer, targets
-        self._allows_pickle, self._is_format_1 = allow_pickle, snapshot.is_format_1
+        self._allows_pickle, self._version = allow_pickle, snapshot.version
         self.pending: list[tuple[type[ObjectAdapter], Any, Any, Any, Any]] = []
         self._values: dict[int, Any] = {}
-        self._arrays: dict[int, Any] = {}
+        self._arrays = {index: empty_tensor(self._buffer.specs[index]) for index in snapshot.late}
         # An object's load_state_dict may empty its own containers before it reads those given.
         self._may_refill = True
         # These come first, since they decide what the targets that share their memory hold.
@@ -87,7 +87,9 @@ class _Rebuilder:
             index = targets.holders.get(base, base)
             target = targets.arrays.get(index)
             if spec.view is None and index not in targets.read_only and can_hold(target, spec):
-                self._arrays[index] = self._buffer.copy_to(index, target)
+                known = snapshot.unchanged.get(base)
+                is_same = known is not None and locate(known) == locate(target)
+                self._arrays[index] = target if is_same else self._buffer.copy_to(index, target)
 
     def build(self, outline: Any) -> Any:
         if type(outline) is not list:
@@ -145,7 +147,7 @@ class _Rebuilder:
                 if not self._allows_pickle:
                     raise ValueError("it holds a pickle, which needs allow_pickle=True")
                 arrays = list(map(self._array, indices))
-                value = unpickle(data, arrays, is_format_1=self._is_format_1)
+                value = unpickle(data, arrays, version=self._version)
                 # Other containers are pickled only if they hold themselves, which a refill breaks.
                 if isinstance(value, list | dict | set | deque) and type(value) is not defaultdict:
                     return value

@@ -26,7 +26,8 @@ _RENAMED = {
 # Those that only the dropped attributes of a State or a Sampler held.
 _DROPPED_CLASSES = {"Block", "Checkpoints", "Commit", "Outliner", "Snapshot", "Spec", "_Plan"}
 
-# The attributes of format 1 that have another name now, or with None are dropped.
+# The attributes of format 1, and a State's of format 2, that have another name now, or with None
+# are dropped.
 _STEP = {"total": "_total", "weight": "_weight"}
 _GROUP = {"_chosen_group": "chosen_group"}
 _RENAMED_ATTRIBUTES: dict[str, Any] = {
@@ -45,16 +46,17 @@ _RENAMED_ATTRIBUTES: dict[str, Any] = {
 }
 
 
-def unpickle(data: bytes, arrays: list[Any], *, is_format_1: bool) -> Any:
+def unpickle(data: bytes, arrays: list[Any], *, version: int) -> Any:
     """Loads a pickle whose persistent ids are positions in `arrays`."""
     reader = _ArrayUnpickler(io.BytesIO(data))
     reader.arrays = arrays
     value = reader.load()
     # The memo holds every object that the pickle has made.
-    for made in reader.memo.copy().values() if is_format_1 else ():
+    for made in reader.memo.copy().values() if version < 3 else ():
         for cls in reversed(type(made).__mro__):
             if (path := cls.__module__.split("."))[0] == "kungfu":
-                _upgrade(made, cls, f"{path[1]}.{cls.__name__}")
+                if (name := f"{path[1]}.{cls.__name__}") == "elastic.State" or version == 1:
+                    _upgrade(made, cls, name)
     return value
 
 
@@ -84,7 +86,7 @@ class _Dropped:
 
 
 def _upgrade(x: Any, cls: Any, name: str) -> None:
-    """Gives an object of format 1 the attributes that `cls`, one of its classes, has now."""
+    """Gives an old object the attributes that `cls`, one of its classes, has now."""
     if (renamed := _RENAMED_ATTRIBUTES.get(name)) is None:
         return
     old = {renamed.get(key, key): value for key, value in vars(x).items()}

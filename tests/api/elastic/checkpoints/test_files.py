@@ -107,9 +107,9 @@ def test_a_damaged_file_falls_back_but_never_to_a_fresh_start(tmp_path, caplog):
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     train(started(tmp_path, commits=1), 2)
     newest = max(tmp_path.iterdir())
-    body = newest.read_bytes()[:8] + struct.pack("<I", 3) + b"anything"
+    body = newest.read_bytes()[:8] + struct.pack("<I", 4) + b"anything"
     newest.write_bytes(body + struct.pack("<I", zlib.crc32(body)))
-    with pytest.raises(kf.KungFuError, match=r"format 3.*Upgrade"):
+    with pytest.raises(kf.KungFuError, match=r"format 4.*Upgrade"):
         started(tmp_path)
 
 

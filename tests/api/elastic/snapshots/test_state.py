@@ -1,6 +1,7 @@
 """State's snapshots and hand-overs, with no change of membership."""
 
 import copy
+import itertools
 import random
 import threading
 import tracemalloc
@@ -96,22 +97,36 @@ def test_random_generators_replay():
     assert [each.random() for each in generators] == drawn
 
 
-def test_a_failed_snapshot_leaves_the_last_one_whole(monkeypatch):
-    state = State(a=np.zeros(3), b=np.zeros(3), own=PerRank(np.zeros(3)))
+def test_a_commit_that_fails_is_never_half_of_one(monkeypatch):
+    state, copy = State(a=np.zeros(3), b=np.zeros(3), own=PerRank(np.zeros(3))), np.copyto
+    arrays = state.a, state.b, state.own
     state.commit()
-    state.commit()
-    for array in (state.a, state.b, state.own):
-        array += 1
-    for allowed in range(3):
-        copies = iter([np.copyto] * allowed)
-        with monkeypatch.context() as patch, pytest.raises(StopIteration):
-            patch.setattr(np, "copyto", lambda *args, copies=copies: next(copies)(*args))
+
+    def commit_with(fails):
+        """Returns what a rollback then gives."""
+        calls = itertools.count()
+
+        def interrupted(*args):
+            if fails(next(calls)):
+                raise KeyboardInterrupt
+            copy(*args)
+
+        for array in arrays:
+            array += 1
+        with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, TypeError)):
+            patch.setattr(np, "copyto", interrupted)
             state.commit()
+        for array in arrays:
+            array.fill(-1)
+        roll_back(state)
+        return commit_number(state) - 1, *{x for array in arrays for x in array}
+
+    for call in range(3):
+        assert commit_with(call.__eq__) == (call + 1, call + 1)
     state.lock = threading.Lock()
-    with pytest.raises(TypeError, match=r"field 'lock'.*outside the State"):
-        state.commit()
-    roll_back(state)
-    assert commit_number(state) == 2 and not (state.a.any() or state.b.any() or state.own.any())
+    assert commit_with(lambda _: False) == (3, 3)
+    with pytest.raises(kf.KungFuError, match="last commit failed"):
+        commit_with(lambda call: call > 0)
 
 
 def test_commits_reuse_their_memory():

@@ -1,0 +1,138 @@
+"""Splits a bound object's state dict into a *tree* and local parts, and loads one from those.
+
+A tree is the state dict with a placeholder for each `DTensor`. It is part of the checkpoint format.
+"""
+
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from kungfu._frameworks._torch_optimizers import load_optimizer, parameters_of
+from kungfu._frameworks._torch_tensors import (
+    constant,
+    constant_name,
+    is_module,
+    is_parameter,
+    is_tensor,
+    without_ddp,
+)
+from kungfu.elastic._shards._store import Offsets, Parts
+
+_SHARDED = "kungfu sharded"
+_Path = tuple[Any, ...]
+
+
+def split(objects: dict[str, Any]) -> tuple[dict[str, Any], Parts | None]:
+    """The objects' trees by name, and this rank's parts, which are None if nothing is sharded."""
+    keys: dict[int, tuple[str, Any]] = {}  # Tied weights are stored once.
+
+    def take(path: _Path, x: Any) -> Any:
+        if not _is_dtensor(x):
+            return x.detach() if is_parameter(x) else x
+        key = keys.setdefault(id(x), ("/".join(map(str, path)), x))[0]
+        dimensions = [getattr(placement, "dim", None) for placement in x.placements]
+        return _SHARDED, key, list(x.shape), constant_name(x.dtype), dimensions
+
+    trees = {name: _map(take, _state_of(x), (name,)) for name, x in objects.items()}
+    return trees, _parts_of(dict(keys.values())) if keys else None
+
+
+def prepare_load(name: str, target: Any, tree: Any) -> tuple[Parts, Callable[[], None]]:
+    """The parts that the caller must fill, and a function that then loads `target`."""
+    own: dict[_Path, Any] = {}
+    _map(own.__setitem__, _state_of(target), (name,))
+    tensors: dict[str, Any] = {}
+    is_optimizer = isinstance(target, getattr(sys.modules.get("torch.optim"), "Optimizer", ()))
+    parameters = dict(enumerate(parameters_of(target))) if is_optimizer else {}
+
+    def place(path: _Path, saved: Any) -> Any:
+        present = own.get(path)
+        parameter = parameters.get(path[2]) if len(path) > 3 and path[1] == "state" else None
+        if is_tensor(present) and present.is_meta:
+            raise ValueError(f"its {path[-1]} has no memory. Call to_empty() first")
+        if _is_placeholder(saved):
+            _, key, shape, dtype, dimensions = saved
+            if key not in tensors:
+                tensors[key] = _tensor_for(present, parameter, shape, constant(dtype), dimensions)
+            return tensors[key]
+        like = parameter if present is None else present
+        if is_tensor(saved) and _is_dtensor(like) and saved.shape == like.shape:
+            from torch.distributed.tensor import distribute_tensor
+
+            return distribute_tensor(saved, like.device_mesh, like.placements, src_data_rank=None)
+        return saved
+
+    state = _map(place, tree, (name,))
+    if is_optimizer:
+        return _parts_of(tensors), partial(load_optimizer, target, state)
+    return _parts_of(tensors), partial(without_ddp(target).load_state_dict, state)
+
+
+def is_sharded(tree: Any) -> bool:
+    found: list[bool] = []
+    _map(lambda _, x: found.append(_is_placeholder(x)), tree, ())
+    return any(found)
+
+
+def _tensor_for(
+    present: Any, parameter: Any, shape: list[int], dtype: Any, dimensions: list[int | None]
+) -> Any:
+    """The tensor that takes saved shards: the object's own, or one that is laid out like it."""
+    import torch
+
+    if is_tensor(present):
+        if list(present.shape) != shape:
+            raise ValueError(f"a tensor of {list(present.shape)} was saved with the shape {shape}")
+        return present if present.dtype == dtype else torch.empty_like(present, dtype=dtype)
+    if parameter is not None and list(parameter.shape) == shape:
+        return torch.empty_like(parameter, dtype=dtype)
+    if not _is_dtensor(parameter):
+        return torch.empty(shape, dtype=dtype, device=getattr(parameter, "device", "cpu"))
+    from torch.distributed import tensor as dt
+
+    # Such as Adafactor's statistics of rows and columns.
+    placements = [dt.Replicate() if dim is None else dt.Shard(dim) for dim in dimensions]
+    return dt.empty(shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
+
+
+def _parts_of(tensors: dict[str, Any]) -> Parts:
+    parts = {}
+    for key, x in tensors.items():
+        local = x.detach().to_local() if _is_dtensor(x) else x.detach()
+        offsets = _offsets_of(key, x) if _is_dtensor(x) else (0,) * x.dim()
+        if local.numel():
+            parts[key] = offsets, local
+    return parts
+
+
+def _offsets_of(key: str, x: Any) -> Offsets:
+    if any(placement.is_partial() for placement in x.placements):
+        raise TypeError(f"{key} is a DTensor whose sum is pending. Redistribute it first")
+    (chunk,) = x.__create_chunk_list__()  # As torch.distributed.checkpoint asks.
+    return tuple(chunk.offsets)
+
+
+def _state_of(x: Any) -> Any:
+    return without_ddp(x).state_dict(keep_vars=True) if is_module(x) else x.state_dict()
+
+
+def _map(function: Callable[[_Path, Any], Any], tree: Any, path: _Path) -> Any:
+    """Copies nested dicts, lists and tuples, with `function` of each leaf's path and value."""
+    if isinstance(tree, dict):
+        mapped = copy.copy(tree)  # with the versions that a module notes on its state dict
+        for key, branch in tree.items():
+            mapped[key] = _map(function, branch, (*path, key))
+        return mapped
+    if type(tree) in (list, tuple) and not _is_placeholder(tree):
+        return type(tree)(_map(function, x, (*path, index)) for index, x in enumerate(tree))
+    return function(path, tree)
+
+
+def _is_placeholder(x: Any) -> bool:
+    return type(x) is tuple and len(x) == 5 and type(x[0]) is str and x[0] == _SHARDED
+
+
+def _is_dtensor(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))

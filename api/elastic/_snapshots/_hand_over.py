@@ -1,0 +1,175 @@
+"""Makes a snapshot on every rank equal to the source's, by moving only what differs.
+
+Ranks compare the checksums of each *chunk* of their buffers. A survivor usually has every chunk,
+and a newcomer those of weights that it has loaded and training has not changed. A chunk comes from
+any rank that has it, or by broadcast if most lack it.
+
+An optimizer's state is *late*: a newcomer gets it during its first forward and backward passes.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kungfu import Group, wait_all
+from kungfu._core import Handle
+from kungfu.elastic._snapshots._outline import mutable_parts
+from kungfu.elastic._snapshots._snapshot import Snapshot
+from kungfu.native import ffi, lib
+from kungfu.transport.threads import complete_on_thread
+
+_CHUNK_BYTES = 1 << 20
+_NAMES = "kungfu state", "kungfu late state"
+
+
+class _Offer(NamedTuple):
+    """What the source tells the others of its snapshot."""
+
+    header: bytes
+    nbytes: int
+    checksums: list[int]
+    late_arrays: list[int]
+    late_chunks: list[bool]  # those that hold nothing else
+
+
+class HandOver:
+    """One snapshot's hand-over. It may stay open until the membership's first commit."""
+
+    def __init__(self, group: Group, source: int, snapshot: Snapshot) -> None:
+        self._group, self._source, self._snapshot = group, source, snapshot
+        self.has_received = False
+        self._late_sends: list[Handle[None]] = []
+        self._late_receives: list[Handle[Any]] = []
+        self._filling: Future[None] | None = None
+        self._undo: list[Callable[[], None]] = []
+
+    @property
+    def is_arriving(self) -> bool:
+        return bool(self._late_receives)
+
+    def run(self, *, has_newcomers: bool, is_newcomer: bool, is_wanted: bool = True) -> None:
+        """Every rank calls it, with a snapshot of its own fields as they are now."""
+        group, snapshot = self._group, self._snapshot
+        is_source = group.rank() == self._source
+        own = _checksums(snapshot.buffer.data) if is_source or is_wanted else []
+        made = _make_offer(snapshot, own, has_newcomers) if is_source else None
+        offer: _Offer = group.broadcast_object(made, root=self._source)
+        lacks = [own[n : n + 1] != [checksum] for n, checksum in enumerate(offer.checksums)]
+        # The script may have other names for tensors that this rank has already.
+        is_patient = is_newcomer and bool(offer.late_arrays) and not _late_arrays(snapshot)
+        if is_wanted and not is_source:
+            self._adopt_header(offer.header, lacks)
+        if lacks:
+            row = np.array([is_source or is_wanted, is_patient, *lacks])
+            self._move(offer, group.all_gather(row))
+
+    def fill_in_background(self, late: list[int]) -> None:
+        """Fills the late tensors as they come. The snapshot has been loaded, and taken again."""
+        buffer, source = self._snapshot.buffer, self._snapshot.source
+
+        def fill() -> None:
+            wait_all(self._late_receives)
+            for index in late:
+                buffer.copy_to(index, source.arrays[index])
+
+        self._filling = Future()
+        complete_on_thread(self._filling, fill, "kungfu-hand-over")
+        self._undo = [each.hold_back(self._filling.result) for each in source.adapters.values()]
+
+    def finish(self) -> None:
+        """Waits until the buffer is whole, and no other rank is reading it."""
+        if self._filling is not None:
+            self._filling.result()
+        wait_all(self._late_receives + self._late_sends)
+        self.abandon()
+
+    def abandon(self) -> None:
+        """For when the group has closed. The next hand-over finds what is missing."""
+        if self._filling is not None:
+            self._filling.exception()
+        for undo in self._undo:
+            undo()
+        self._late_receives, self._late_sends, self._undo, self._filling = [], [], [], None
+
+    def _adopt_header(self, header: bytes, lacks: list[bool]) -> None:
+        """Lays the buffer out as the source's, and keeps the chunks that are right."""
+        snapshot, buffer = self._snapshot, self._snapshot.buffer
+        arrays, data = snapshot.source.arrays, buffer.data
+        before = list(zip(buffer.specs, buffer.starts, strict=False))
+        snapshot.read_header(header)
+        if not np.may_share_memory(data, buffer.data):
+            for chunk in np.flatnonzero(np.logical_not(lacks)).tolist():
+                buffer.data[_span(chunk, 1)] = data[_span(chunk, 1)]
+        for index, place in enumerate(zip(buffer.specs, buffer.starts, strict=False)):
+            if [place] == before[index : index + 1] and not any(lacks[_chunks_of(snapshot, index)]):
+                snapshot.unchanged[index] = arrays[index]
+        self.has_received = any(lacks)
+
+    def _move(self, offer: _Offer, table: NDArray[np.bool_]) -> None:
+        """Moves each run of chunks that the same ranks lack."""
+        group, rank, whole = self._group, self._group.rank(), self._snapshot.buffer.data
+        takes_part, is_patient, lacks = table[:, 0], table[:, 1], table[:, 2:]
+        handles: list[Handle[Any]] = []
+        kinds = [(x.tobytes(), late) for x, late in zip(lacks.T, offer.late_chunks, strict=True)]
+        for (_, is_late), run in groupby(range(len(kinds)), kinds.__getitem__):
+            first, *rest = run
+            targets = np.flatnonzero(takes_part & lacks[:, first]).tolist()
+            holders = np.flatnonzero(takes_part & ~lacks[:, first]).tolist()
+            span = _span(first, 1 + len(rest))
+            if len(targets) > len(holders):
+                length = len(range(offer.nbytes)[span])
+                data = whole[span] if takes_part[rank] else np.empty(length, np.uint8)
+                group.broadcast(data, root=holders[0], out=data)
+                continue
+            for target, holder in zip(targets, holders, strict=False):
+                can_wait = is_late and is_patient[target]
+                if rank == holder:
+                    handle = group.send_async(whole[span], target, name=_NAMES[bool(can_wait)])
+                    (self._late_sends if can_wait else handles).append(handle)
+                elif rank == target:
+                    handle = group.recv_async(holder, name=_NAMES[bool(can_wait)], out=whole[span])
+                    (self._late_receives if can_wait else handles).append(handle)
+        wait_all(handles)
+        if self._late_receives:
+            self._snapshot.late = offer.late_arrays
+
+
+def _make_offer(snapshot: Snapshot, checksums: list[int], has_newcomers: bool) -> _Offer:
+    late = _late_arrays(snapshot) if has_newcomers else []
+    is_late = np.full(len(checksums), bool(late))
+    for index in set(range(len(snapshot.buffer.specs))).difference(late) if late else ():
+        is_late[_chunks_of(snapshot, index)] = False
+    return _Offer(snapshot.header(), snapshot.buffer.data.size, checksums, late, is_late.tolist())
+
+
+def _late_arrays(snapshot: Snapshot) -> list[int]:
+    """The indices of the late tensors that no other part of the State shares."""
+    source = snapshot.source
+    late = {id(x) for adapter in source.adapters.values() for x in adapter.late_tensors()}
+    parts = mutable_parts(source.outlines) if late else ()
+    uses = Counter(part.outline[1] for part in parts if part.tag == "array")
+    uses.update(spec.view[0] for spec in source.specs if spec.view)
+    return [
+        index
+        for index, count in uses.items()
+        if count == 1 and id(source.arrays[index]) in late and not source.specs[index].view
+    ]
+
+
+def _checksums(data: NDArray[np.uint8]) -> list[int]:
+    chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, data.size, _CHUNK_BYTES))
+    return [lib.kf_crc32c(ffi.from_buffer(chunk), chunk.size, False) for chunk in chunks]
+
+
+def _span(first: int, count: int) -> slice:
+    return slice(first * _CHUNK_BYTES, (first + count) * _CHUNK_BYTES)
+
+
+def _chunks_of(snapshot: Snapshot, index: int) -> slice:
+    start, end = snapshot.buffer.starts[index : index + 2]
+    return slice(start // _CHUNK_BYTES, -(-end // _CHUNK_BYTES) if end > start else 0)
