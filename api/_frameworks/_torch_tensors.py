@@ -61,7 +61,7 @@ def refuse_subclass(tensor: Any, what: str) -> None:
         name = kind.__name__
     raise TypeError(
         f"{what} is a {name}, which cannot be copied between ranks as a plain tensor. "
-        "Use plain tensors and parameters, and no sharding"
+        "Use plain tensors and parameters. An elastic job passes sharded objects to state.bind()"
     )
 
 

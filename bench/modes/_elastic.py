@@ -13,8 +13,13 @@ from kungfu.bench.units import spell_size
 from kungfu.bench.workload import ELASTIC_ROUND
 
 _NAMES = {"shrink": "a rank leaves", "grow": "a rank joins", "kill": "a rank gets SIGKILL"}
-# The weights, two snapshots, two plain copies and the expected values.
-_COPIES_OF_STATE = 6
+_BASELINES = {
+    "copy": "one copy and a barrier",
+    "rollback": "the same on all ranks but one",
+    "send": "one send to another rank",
+}
+# The weights, their snapshot, and the expected values or a plain copy.
+_COPIES_OF_STATE = 4
 
 
 def measure_elasticity(run: BenchRun) -> None:
@@ -53,7 +58,8 @@ def summarise_pauses(events: list[ResultRow], rounds: int, ranks: int) -> list[R
         for cause, times in pauses.items()
     ]
     timed = [event for event in events if event["kind"] == "commits"]
-    commit, copy, calls = (max(each[key] for each in timed) for key in ("commit", "copy", "calls"))
+    commit, calls = (max(each[key] for each in timed) for key in ("commit", "calls"))
     rows.append({"contender": "commit, no change", "seconds": commit, "collectives": calls})
-    rows.append({"contender": "one copy and a barrier", "seconds": copy})
+    for key, name in _BASELINES.items():
+        rows.append({"contender": name, "seconds": max(each[key] for each in timed)})
     return rows

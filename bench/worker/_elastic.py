@@ -8,6 +8,7 @@ import os
 import signal
 import statistics
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from kungfu.bench.workload import ELASTIC_ROUND
 from kungfu.native.journal_file import JOURNAL_VARIABLE, JournalFile
 
 _STEPS_PER_STAGE = 10
-_COMMITS_TIMED = 30
+_TURNS_TIMED = 21
 # Stands for the computing, and leaves the CPUs to joiners. No measured pause includes it.
 _IDLE_SECONDS = 0.01
 
@@ -59,6 +60,7 @@ class ElasticRank:
         expected = self._first_weights()
         np.add.at(expected, np.arange(state.step) % expected.size, 1)
         self._log_event("end", stage=state.stage, is_right=np.array_equal(state.weights, expected))
+        del expected
         self._time_commits(state)
 
     def _end_stage(self, stage: int) -> None:
@@ -71,20 +73,30 @@ class ElasticRank:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def _time_commits(self, state: kf.elastic.State) -> None:
-        # Two, as a State has: the last snapshot must stay whole while the next is taken.
-        copies = [state.weights.copy(), state.weights.copy()]
-        commits, plain = [], []
-        for turn in range(_COMMITS_TIMED):
+        """Times commits, and the copies and the send that no change could do without."""
+        copy, rank, last = state.weights.copy(), kf.rank(), kf.size() - 1
+
+        def send() -> None:
+            if rank == 0:
+                kf.send(state.weights, last)
+            if rank == last:
+                kf.recv(0, out=copy)
+
+        actions: dict[str, Callable[[], object]] = {
+            "commit": state.commit,
+            "copy": lambda: np.copyto(copy, state.weights),
+            "rollback": lambda: rank == last or np.copyto(copy, state.weights),
+            "send": send,
+        }
+        seconds: dict[str, list[float]] = {name: [] for name in actions}
+        for name in [*actions] * _TURNS_TIMED:
             kf.barrier()
             start = time.perf_counter()
-            state.commit()
-            commits.append(time.perf_counter() - start)
-            kf.barrier()
-            start = time.perf_counter()
-            np.copyto(copies[turn % 2], state.weights)
-            kf.barrier()
-            plain.append(time.perf_counter() - start)
-        times = {"commit": statistics.median(commits), "copy": statistics.median(plain)}
+            actions[name]()
+            if name != "commit":
+                kf.barrier()
+            seconds[name].append(time.perf_counter() - start)
+        times = {name: statistics.median(each) for name, each in seconds.items()}
         before = _collectives_so_far()
         state.commit()
         self._log_event("commits", calls=_collectives_so_far() - before, **times)

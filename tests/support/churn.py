@@ -9,10 +9,16 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 
-from support.elastic import elastic_job, kill_tree
+from support.elastic import SETBACK, elastic_job, kill_tree
 
 HOSTS, SLOTS = (1, 2, 3), 2
+PROGRAMS = {
+    "numpy": ["train"],
+    "ddp": ["train_with_torch", False],
+    "fsdp": ["train_with_torch", True],
+}
 _FLAGS = ["-np", SLOTS, "-min-np", 1, "-max-np", len(HOSTS) * SLOTS, "-heartbeat-timeout"]
 
 
@@ -113,23 +119,29 @@ class Churn:
         self.job.launch(self.random.choice(absent), *self.flags)
 
 
-def churn(folder, events, seed, *, silence="5s", say=lambda text: None):
-    with elastic_job(folder) as job:
+def churn(folder, events, seed, *, program="numpy", silence="5s", say=lambda text: None):
+    with elastic_job(folder, *PROGRAMS[program]) as job:
         run = Churn(job, seed)
         run.flags = [*_FLAGS, silence]
         for host in HOSTS:
             job.launch(host, *run.flags)
             run.settle()
         for number in range(1, events + 1):
-            say(f"{number:4} {run.act()}")
+            before = job.output.count(SETBACK)
+            say(f"{number:4} {(action := run.act())}")
+            run.settle()
+            # Only two losses in a row can take both copies of a shard.
+            has_gone_back = job.output.count(SETBACK) > before
+            assert not has_gone_back or action == "kill_during_recovery", job.output[-8000:]
         record = run.settle()
         job.finish(*(host for host in HOSTS if run.is_running(host)))
         error = job.check_weights(len(record.members))
         assert not job.reports("error"), "a worker that nobody killed was dropped"
         say(
             f"{dict(run.done)}\n{record.version + 1} memberships, {record.next_id} workers, "
-            f"{job.reports('finished')[0]['step']} steps. The weights are identical on all "
-            f"{len(record.members)} ranks, and within {error:.1e} of an undisturbed run."
+            f"{job.reports('finished')[0]['step']} steps, {job.output.count(SETBACK)} returns to a "
+            f"checkpoint. The weights are identical on all {len(record.members)} ranks, and "
+            f"within {error:.1e} of an undisturbed run."
         )
         return run.done
 
@@ -138,6 +150,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="kungfu-churn-") as folder:
-        churn(folder, options.events, options.seed, say=lambda text: print(text, flush=True))
+    parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
+    options, say = parser.parse_args(), partial(print, flush=True)
+    for program in options.programs:
+        with tempfile.TemporaryDirectory(prefix="kungfu-churn-") as folder:
+            say(program)
+            churn(folder, options.events, options.seed, program=program, say=say)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ from kungfu.cluster.stores import open_store
 
 WORKERS = str(Path(__file__).with_name("elastic_workers.py"))
 SECRET = "test"
+SETBACK = "goes back to its newest checkpoint"
 
 
 class ElasticJob:
@@ -118,7 +120,9 @@ class ElasticJob:
             assert len(alike) == 1, f"version {version} began with {alike}"
         assert len({(end["step"], end["digest"]) for end in ends}) == 1
         steps = [entry["step"] for entry in sorted(entries, key=lambda entry: entry["version"])]
-        assert steps == sorted(steps), "a commit that every rank had was lost"
+        setbacks = sum(later < earlier for earlier, later in pairwise(steps))
+        said = self.output.count(SETBACK)
+        assert setbacks <= said, "a commit that every rank had was lost"
         weights, trail = replay(ends[0]["step"])
         assert ends[0]["trail"] == trail, "the steps did not have the samples that they should"
         error = max(abs(a - b) for a, b in zip(ends[0]["weights"], weights, strict=True))

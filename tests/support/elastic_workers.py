@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,8 @@ SAMPLES, FEATURES, BATCH = 101, 8, 12
 _PRIME = 2**61 - 1
 _data = np.sin(np.arange(SAMPLES * (FEATURES + 1)) ** 2).reshape(SAMPLES, -1)
 X, Y = _data[:, :-1], _data[:, -1]
+# The gradient of further weights, which only drift, and so never forget a lost step.
+DRIFT = np.arange(1, 4) / 1000
 
 
 def own_id():
@@ -47,13 +50,22 @@ def digest(weights):
 def gradient_and_mark(weights, indices):
     """The mark is exact. Training forgets an old mistake, but the trail of marks does not."""
     x, y = X[indices], Y[indices]
-    return np.append(x.T @ (x @ weights - y), sum(index**3 + 1 for index in indices))
+    gradient = x.T @ (x @ weights[:FEATURES] - y), len(indices) * DRIFT
+    return np.concatenate([*gradient, [mark_of(indices)]])
+
+
+def mark_of(indices):
+    return sum(index**3 + 1 for index in indices)
 
 
 def take_step(state, total, samples):
     state.momentum = 0.9 * state.momentum + total[:-1] / samples
     state.weights -= 0.01 * state.momentum
-    state.trail = (state.trail * 1000003 + int(total[-1])) % _PRIME
+    count_step(state, total[-1])
+
+
+def count_step(state, mark):
+    state.trail = (state.trail * 1000003 + int(mark)) % _PRIME
     state.step += 1
 
 
@@ -61,8 +73,8 @@ def new_state(is_founder=True):
     # A joiner's own values would show in every check, if they got into the job.
     return kf.elastic.State(
         step=0 if is_founder else 10**6,
-        weights=np.full(FEATURES, 0.5 if is_founder else np.nan),
-        momentum=np.zeros(FEATURES),
+        weights=np.full(FEATURES + len(DRIFT), 0.5 if is_founder else np.nan),
+        momentum=np.zeros(FEATURES + len(DRIFT)),
         trail=0,
         sampler=kf.elastic.Sampler(SAMPLES, global_batch=BATCH, seed=0 if is_founder else 1),
     )
@@ -79,16 +91,20 @@ def replay(steps):
     return state.weights.tolist(), state.trail
 
 
-def _loop(state):
-    report("entered", **place(), step=state.step, digest=digest(state.weights))
+def _step(state, indices):
+    own = np.append(gradient_and_mark(state.weights, indices), exists("stop"))
+    total = kf.all_reduce(own)
+    take_step(state, total[:-1], state.sampler.total)
+    return total[-1]
+
+
+def _loop(state, step=_step, get_weights=lambda state: state.weights):
+    report("entered", **place(), step=state.step, digest=digest(get_weights(state)))
     first = state.step
     while True:
         for indices in state.sampler.steps():
-            own = np.append(gradient_and_mark(state.weights, indices), exists("stop"))
-            total = kf.all_reduce(own)
-            take_step(state, total[:-1], state.sampler.total)
-            if total[-1]:
-                return
+            if step(state, indices):
+                return get_weights(state)
             # Here a loss leaves half a step to roll back.
             time.sleep(0.02)
             kf.barrier()
@@ -103,8 +119,64 @@ def train(checkpoints=False):
     state = new_state(is_founder=os.environ["KUNGFU_INIT_CLUSTER_VERSION"] == "0")
     if checkpoints:
         state.checkpoint_to(f"{FOLDER}/checkpoints")
+    _run(_loop, state)
+
+
+def train_with_torch(is_sharded):
+    """The same training, by DDP or FSDP2."""
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+
+    class Model(torch.nn.Module):
+        def __init__(self, first):
+            super().__init__()
+            self.fitted, self.drifting = map(
+                torch.nn.Parameter, torch.tensor(first).split(FEATURES)
+            )
+
+        def forward(self, x, y):
+            drift = self.drifting @ torch.tensor(DRIFT)
+            return ((x @ self.fitted - y).square() / 2 + drift).mean()
+
+    def build():
+        model = fully_shard(Model(first)) if is_sharded else Model(first)
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.01, 0.9)}
+
+    def step(model, state, indices):
+        state.optimizer.zero_grad()
+        (
+            model(torch.tensor(X[indices]), torch.tensor(Y[indices])) * state.sampler.weight
+        ).backward()
+        state.optimizer.step()
+        mark, stops = kf.all_reduce(np.array([mark_of(indices), exists("stop")]))
+        count_step(state, mark)
+        return stops
+
+    def get_weights(state):
+        whole = [p.full_tensor() if is_sharded else p for p in state.model.parameters()]
+        return torch.cat(whole).detach().numpy()
+
+    def loop(state):
+        if is_sharded:
+            state.bind(**build())
+        model = (
+            state.model if is_sharded else torch.nn.parallel.DistributedDataParallel(state.model)
+        )
+        return _loop(state, partial(step, model), get_weights)
+
+    dist.init_process_group("kungfu")
+    plain = new_state(is_founder=os.environ["KUNGFU_INIT_CLUSTER_VERSION"] == "0")
+    first, fields = plain.weights, {} if is_sharded else build()
+    state = kf.elastic.State(step=plain.step, trail=0, sampler=plain.sampler, **fields)
+    if is_sharded:
+        state.checkpoint_to(f"{FOLDER}/checkpoints", commits=20)
+    _run(loop, state)
+
+
+def _run(loop, state):
     try:
-        kf.elastic.run(_loop)(state)
+        weights = kf.elastic.run(loop)(state)
     except kf.KungFuError as error:
         report("error", text=str(error))
         raise
@@ -112,7 +184,6 @@ def train(checkpoints=False):
         report("detached", rank=kf.rank(), local_rank=kf.local_rank(), step=state.step)
         kf.barrier()
         report("outlived its barrier")
-    weights = state.weights
     facts = {"digest": digest(weights), "weights": weights.tolist(), "trail": state.trail}
     report("finished", step=state.step, **facts)
 

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from io import BytesIO
+from io import BufferedReader, BytesIO
 from operator import index
 from pathlib import Path
 from typing import BinaryIO
@@ -94,7 +94,7 @@ def read_shard(path: Path) -> Shard:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[tuple[BinaryIO, int, int]]:
+def _reading(path: Path) -> Iterator[tuple[BufferedReader, int, int]]:
     """Yields the checked file, its version and its commit. The block reads all of its sections."""
     with path.open("rb") as file:
         version = _verify(file, path)

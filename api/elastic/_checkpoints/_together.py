@@ -141,15 +141,15 @@ def on_all_ranks(
     """Gathers what `action` returns on the ranks that act. If it raises on any, all raise that."""
     if group is None:
         return [action()]
-    own: tuple[Any, Any]
+    result, own = None, None
     try:
-        own = action() if is_acting else None, None
+        result = action() if is_acting else None
     except (KungFuError, OSError, ValueError) as error:
-        own = None, error
-    outcomes = group.all_gather_object(own)
+        own = error
+    outcomes = group.all_gather_object((result, own))
     for rank, (_, failure) in enumerate(outcomes):
-        if failure is not None and rank == group.rank():
-            raise own[1]
+        if own is not None and rank == group.rank():
+            raise own
         if failure is not None:
             failure.add_note(f"That happened on rank {rank}.")
             raise failure

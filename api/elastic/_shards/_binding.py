@@ -48,8 +48,8 @@ def prepare_load(name: str, target: Any, tree: Any) -> tuple[Parts, Callable[[],
     parameters = dict(enumerate(parameters_of(target))) if is_optimizer else {}
 
     def place(path: _Path, saved: Any) -> Any:
-        present = own.get(path)
-        parameter = parameters.get(path[2]) if len(path) > 3 and path[1] == "state" else None
+        present: Any = own.get(path)
+        parameter: Any = parameters.get(path[2]) if len(path) > 3 and path[1] == "state" else None
         if is_tensor(present) and present.is_meta:
             raise ValueError(f"its {path[-1]} has no memory. Call to_empty() first")
         if _is_placeholder(saved):
@@ -57,7 +57,7 @@ def prepare_load(name: str, target: Any, tree: Any) -> tuple[Parts, Callable[[],
             if key not in tensors:
                 tensors[key] = _tensor_for(present, parameter, shape, constant(dtype), dimensions)
             return tensors[key]
-        like = parameter if present is None else present
+        like: Any = parameter if present is None else present
         if is_tensor(saved) and _is_dtensor(like) and saved.shape == like.shape:
             from torch.distributed.tensor import distribute_tensor
 
