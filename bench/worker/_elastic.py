@@ -37,7 +37,8 @@ class ElasticRank:
         kf.elastic.run(self._train)(kf.elastic.State(stage=-1, step=0, weights=weights))
 
     def _first_weights(self) -> Array:
-        return np.resize(np.arange(1009, dtype=np.float32), self._count)
+        # A copy, since `resize` gives a part of a larger array, which a State must also watch.
+        return np.resize(np.arange(1009, dtype=np.float32), self._count).copy()
 
     def _log_event(self, kind: str, **facts: object) -> None:
         os.write(self._log, json.dumps({"kind": kind, **facts}).encode() + b"\n")
