@@ -12,6 +12,7 @@ from kungfu._core.membership import ElasticWorker, current_worker, vote_on_chang
 from kungfu.collective import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.elastic._checkpoints._checkpointer import PendingWrite
 from kungfu.elastic._shards._bound import label_of
+from kungfu.elastic._snapshots._chunks import checksums_of
 from kungfu.elastic._state import State
 from kungfu.native import KungFuError
 
@@ -111,8 +112,9 @@ def _keep_bound_objects(state: State) -> None:
 def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[[], T]) -> T | None:
     """Joins a version, syncs and trains, until the function returns or this worker leaves."""
     is_unchanged = not worker.has_state  # whether the fields are as in the last snapshot
-    if is_unchanged:
-        state._take_snapshot(-1)  # A joiner does so now, while the members train.
+    if is_unchanged:  # A joiner gets ready now, while the members train.
+        state._take_snapshot(-1)
+        checksums_of(state._last.shared)
     if not worker.await_admission():
         return None
     worker.withdraw_error()

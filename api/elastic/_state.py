@@ -15,6 +15,7 @@ from kungfu.elastic._checkpoints._together import read_whole
 from kungfu.elastic._data._source import check_before_commit
 from kungfu.elastic._field_checks import LoadOptions, SyncReport, check_all_or_none, refuse_pickles
 from kungfu.elastic._shards._bound import TREES, BoundFields, label_of
+from kungfu.elastic._snapshots._chunks import copy_back
 from kungfu.elastic._snapshots._hand_over import HandOver
 from kungfu.elastic._snapshots._initial_values import InitialValues
 from kungfu.elastic._snapshots._loading._rebuilding import load_snapshot
@@ -223,6 +224,7 @@ class State:
         self._last.require_whole()
         for adapter in self._last.adapters:
             adapter.on_rollback()
+        copy_back(self._last.shared)
         self._roll_back_to(self._last)
 
     def _roll_back_to(self, commit: SnapshotSet) -> None:

@@ -58,3 +58,5 @@ int kf_records_restart(kf_records *records, uint64_t peer_received);
 
 /* CRC32C, by the processor's instruction unless `portable`. */
 uint32_t kf_crc32c(const void *data, uint64_t size, int portable);
+/* Goes on from the CRC32C `before`. Copies too, past the cache, unless `target` is NULL. */
+uint32_t kf_crc32c_onward(uint32_t before, void *target, const void *source, uint64_t size);

@@ -1,6 +1,6 @@
 """Makes a snapshot on every rank equal to the source's, by moving only what differs.
 
-Ranks compare the checksums of each *chunk* of their buffers. A survivor usually has every chunk,
+Ranks compare the checksums of each chunk of their buffers. A survivor usually has every chunk,
 and a newcomer those of weights that it has loaded and training has not changed. A chunk comes from
 any rank that has it, or by broadcast if most lack it.
 
@@ -18,12 +18,11 @@ from numpy.typing import NDArray
 
 from kungfu import Group, wait_all
 from kungfu._core import Handle
+from kungfu.elastic._snapshots._chunks import checksums_of, chunks_of, span_of
 from kungfu.elastic._snapshots._outline import mutable_parts
 from kungfu.elastic._snapshots._snapshot import Snapshot
-from kungfu.native import ffi, lib
 from kungfu.transport.threads import complete_on_thread
 
-_CHUNK_BYTES = 1 << 20
 _NAMES = "kungfu state", "kungfu late state"
 
 
@@ -56,7 +55,7 @@ class HandOver:
         """Every rank calls it, with a snapshot of its own fields as they are now."""
         group, snapshot = self._group, self._snapshot
         is_source = group.rank() == self._source
-        own = _checksums(snapshot.buffer.data) if is_source or is_wanted else []
+        own = checksums_of(snapshot) if is_source or is_wanted else []
         made = _make_offer(snapshot, own, has_newcomers) if is_source else None
         offer: _Offer = group.broadcast_object(made, root=self._source)
         lacks = [own[n : n + 1] != [checksum] for n, checksum in enumerate(offer.checksums)]
@@ -104,9 +103,9 @@ class HandOver:
         snapshot.read_header(header)
         if not np.may_share_memory(data, buffer.data):
             for chunk in np.flatnonzero(np.logical_not(lacks)).tolist():
-                buffer.data[_span(chunk, 1)] = data[_span(chunk, 1)]
+                buffer.data[span_of(chunk, 1)] = data[span_of(chunk, 1)]
         for index, place in enumerate(zip(buffer.specs, buffer.starts, strict=False)):
-            if [place] == before[index : index + 1] and not any(lacks[_chunks_of(snapshot, index)]):
+            if [place] == before[index : index + 1] and not any(lacks[chunks_of(snapshot.buffer, index)]):
                 snapshot.unchanged[index] = arrays[index]
         self.has_received = any(lacks)
 
@@ -120,7 +119,7 @@ class HandOver:
             first, *rest = run
             targets = np.flatnonzero(takes_part & lacks[:, first]).tolist()
             holders = np.flatnonzero(takes_part & ~lacks[:, first]).tolist()
-            span = _span(first, 1 + len(rest))
+            span = span_of(first, 1 + len(rest))
             if len(targets) > len(holders):
                 length = len(range(offer.nbytes)[span])
                 data = whole[span] if takes_part[rank] else np.empty(length, np.uint8)
@@ -143,7 +142,7 @@ def _make_offer(snapshot: Snapshot, checksums: list[int], has_newcomers: bool) -
     late = _late_arrays(snapshot) if has_newcomers else []
     is_late = np.full(len(checksums), bool(late))
     for index in set(range(len(snapshot.buffer.specs))).difference(late) if late else ():
-        is_late[_chunks_of(snapshot, index)] = False
+        is_late[chunks_of(snapshot.buffer, index)] = False
     return _Offer(snapshot.header(), snapshot.buffer.data.size, checksums, late, is_late.tolist())
 
 
@@ -159,17 +158,3 @@ def _late_arrays(snapshot: Snapshot) -> list[int]:
         for index, count in uses.items()
         if count == 1 and id(source.arrays[index]) in late and not source.specs[index].view
     ]
-
-
-def _checksums(data: NDArray[np.uint8]) -> list[int]:
-    chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, data.size, _CHUNK_BYTES))
-    return [lib.kf_crc32c(ffi.from_buffer(chunk), chunk.size, False) for chunk in chunks]
-
-
-def _span(first: int, count: int) -> slice:
-    return slice(first * _CHUNK_BYTES, (first + count) * _CHUNK_BYTES)
-
-
-def _chunks_of(snapshot: Snapshot, index: int) -> slice:
-    start, end = snapshot.buffer.starts[index : index + 2]
-    return slice(start // _CHUNK_BYTES, -(-end // _CHUNK_BYTES) if end > start else 0)

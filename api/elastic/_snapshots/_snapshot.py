@@ -26,7 +26,8 @@ class Snapshot:
         self.source = _NO_FIELDS  # the script's objects, if it was taken in this process
         self.changes = FieldChanges()  # if it came from another
         self.version = FORMAT  # of the file that it came from
-        # By index, during a hand-over: the script's arrays that have the buffer's values already,
+        self.checksums: list[int] | None = None  # of the buffer's chunks, if they are known
+        # By index, for the next load: the script's arrays that have the buffer's values already,
         # and the tensors whose values have yet to arrive. Loading copies neither.
         self.unchanged: dict[int, Any] = {}
         self.late: list[int] = []
@@ -43,6 +44,7 @@ class Snapshot:
     def take(self, source: FlatFields, *, has_values: bool = False) -> None:
         """With `has_values`, the arrays are not copied if the buffer has the same ones."""
         if not (has_values and self.describes(source)):
+            self.checksums = None
             self.buffer.lay_out(source.specs)
             self.buffer.copy_from(source.arrays)
         self.outlines, self.pickled, self.source = source.outlines, source.pickled, source
@@ -65,6 +67,7 @@ class Snapshot:
         specs = read_specs(contents["arrays"])
         if most_bytes is not None and sum(spec.stored_bytes for spec in specs) > most_bytes:
             raise ValueError("its arrays are larger than the file")
+        self.checksums, self.unchanged = None, {}
         self.buffer.lay_out(specs)
 
 

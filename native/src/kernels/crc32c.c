@@ -6,6 +6,7 @@
 
 #include <string.h>
 
+#include "common/common.h"
 #include "kernels/copy.h"
 #include "records.h"
 
@@ -67,10 +68,20 @@ static inline uint64_t word_at(const char *data) {
     return word;
 }
 
+static inline void copy_line(char *target, const char *source, int streams) {
+#ifdef __x86_64__
+    for (int i = 0; streams && i < 4; i++)
+        _mm_stream_si128((__m128i *)target + i, _mm_loadu_si128((const __m128i *)source + i));
+    if (streams) return;
+#endif
+    (void)streams;
+    memcpy(target, source, 64);
+}
+
 /* Copies too, unless `target` is NULL. Waiting for memory then overlaps the summing. */
 static inline __attribute__((always_inline)) WITH_INSTRUCTION uint32_t
-sum_and_copy(char *target, const char *source, uint64_t size) {
-    uint64_t sum = UINT32_MAX, done = 0;
+sum_and_copy(uint32_t before, char *target, const char *source, uint64_t size, int streams) {
+    uint64_t sum = (uint32_t)~before, done = 0;
     for (; done + 3 * STRIP <= size; done += 3 * STRIP) {
         const char *block = source + done;
         uint64_t second = 0, third = 0;
@@ -80,10 +91,9 @@ sum_and_copy(char *target, const char *source, uint64_t size) {
                 second = ADD_WORD(second, word_at(block + STRIP + at));
                 third = ADD_WORD(third, word_at(block + 2 * STRIP + at));
             }
-            if (!target) continue;
             for (int at = 3 * line; at < 3 * line + 192; at += 64) {
                 __builtin_prefetch((const void *)((uintptr_t)block + 3 * STRIP + at));
-                memcpy(target + done + at, block + at, 64);
+                if (target) copy_line(target + done + at, block + at, streams);
             }
         }
         sum = skip_strip(skip_strip(sum) ^ second) ^ third;
@@ -94,12 +104,28 @@ sum_and_copy(char *target, const char *source, uint64_t size) {
 }
 
 WITH_INSTRUCTION uint32_t kf_crc32c(const void *data, uint64_t size, int portable) {
-    if (has_instruction && !portable) return sum_and_copy(NULL, data, size);
+    if (has_instruction && !portable) return sum_and_copy(0, NULL, data, size, 0);
     return ~add_bytes(UINT32_MAX, data, size);
 }
 
 WITH_INSTRUCTION uint32_t copy_with_crc32c(char *target, const char *source, uint64_t size) {
-    if (has_instruction) return sum_and_copy(target, source, size);
+    if (has_instruction) return sum_and_copy(0, target, source, size, 0);
     copy_payload(target, source, size);
     return kf_crc32c(target, size, 1);
+}
+
+WITH_INSTRUCTION uint32_t kf_crc32c_onward(uint32_t before, void *target, const void *source,
+                                           uint64_t size) {
+    if (!has_instruction) {
+        if (target) memcpy(target, source, size);
+        return ~add_bytes(~before, source, size);
+    }
+    if (!target) return sum_and_copy(before, NULL, source, size, 0);
+    uint64_t head = smaller(-(uintptr_t)target & 63, size);
+    uint32_t sum = sum_and_copy(before, target, source, head, 0);
+    sum = sum_and_copy(sum, (char *)target + head, (const char *)source + head, size - head, 1);
+#ifdef __x86_64__
+    _mm_sfence();
+#endif
+    return sum;
 }

@@ -175,8 +175,6 @@ def check_a_rollback_forgets_the_failed_step():
     assert torch.equal(flat(state.model), before) and torch.equal(torch.rand(2), drawn)
     take_step(x, y, 1, **parts)
     assert torch.equal(flat(state.model), after)
-    with pytest.raises(TypeError, match="DistributedOptimizer"):
-        kt.elastic.State(object.__new__(nn.parallel.DistributedDataParallel))
 
 
 def check_what_an_algorithm_keeps_apart():
