@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
-.PHONY: demo test test-slow jax-pairs churn chaos kubernetes fuzz races lint clean
+.PHONY: demo test test-slow jax-pairs churn finetune chaos kubernetes fuzz races lint clean
 .PHONY: versions versions-oldest versions-newest
 
 demo: $(VENV)/.demo
@@ -20,6 +20,9 @@ jax-pairs: $(VENV)/.test
 
 churn: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.churn $(ARGS)
+
+finetune: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m support.finetune
 
 chaos: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)

@@ -123,7 +123,8 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
         results: list[T] = []
         is_training = False  # whether the fields may be ahead of the last commit
         try:
-            state._sync(world, _find_source(worker, state, world), is_unchanged)
+            source = _find_source(worker, state, world)
+            state._sync(world, source, is_unchanged=is_unchanged, is_joiner=not worker.has_state)
             _refuse_start_without_rank_0(worker, state)
             if worker.is_short:
                 _wait_for_workers(worker, state, world)

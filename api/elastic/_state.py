@@ -213,6 +213,7 @@ class State:
         self, number: int | None = None, unchanged: Collection[Snapshot] = ()
     ) -> None:
         """Copies the fields, as the next commit or as the one of `number`."""
+        self._finish_hand_over()
         self._stale[:] = [each for each in self._stale if each.check()]
         number = max(self._commit_number, 0) + 1 if number is None else number
         self._last.take(self._fields(), self._per_rank, number, unchanged)
@@ -221,6 +222,7 @@ class State:
         """Puts the fields back as they were at the last commit."""
         if self._commit_number < 0:
             return
+        self._finish_hand_over()
         self._last.require_whole()
         for adapter in self._last.adapters:
             adapter.on_rollback()
@@ -237,10 +239,13 @@ class State:
         values = load_snapshot(snapshot, self._fields(), self._initial, self._stale, **options)
         vars(self).update(values)
 
-    def _sync(self, group: Group, source: int, is_unchanged: bool = False) -> None:
+    def _sync(
+        self, group: Group, source: int, *, is_unchanged: bool = False, is_joiner: bool = False
+    ) -> None:
         """Gives every rank the source's present values, which become its last commit.
 
-        With `is_unchanged`, they are those of its last snapshot, as after a rollback.
+        With `is_unchanged`, they are those of its last snapshot, as after a rollback. A joiner is
+        no source until it has committed, so some of its values may still be on their way.
         """
         self._bound.unbind(vars(self))
         reports: list[SyncReport] = group.all_gather_object(self._sync_report())
@@ -255,7 +260,8 @@ class State:
         if not has_synced and (resumed := self._resume(group, [each.loaded for each in reports])):
             (source, number), is_unchanged = resumed, False
         self._take_snapshot(self._commit_number, self._last.snapshots if is_unchanged else ())
-        self._hand_over(group, source, number, not all(each.has_synced for each in reports))
+        has_newcomers = not all(each.has_synced for each in reports)
+        self._hand_over(group, source, number, has_newcomers, is_joiner and not self._has_synced)
         self._has_synced, self._is_continuing = True, has_synced
         if not self._bound.protect(group, label_of(self._last)):
             self._go_back_to_checkpoint(group)
@@ -282,7 +288,6 @@ class State:
 
     def _go_back_to_checkpoint(self, group: Group) -> None:
         """For when a shard of the last commit is lost with all of its copies."""
-        self._finish_hand_over()
         lost = f"The job has lost both copies of a shard of commit {self._commit_number}"
         if (checkpointer := self._checkpointer) is None:
             raise KungFuError(f"{lost}, so it fails. With checkpoint_to(), it would resume.")
@@ -297,24 +302,26 @@ class State:
         if (found := checkpointer.resume(group, adopt, None)) is None:
             raise KungFuError(f"{lost}, and no checkpoint is in {checkpointer.path}, so it fails.")
         self._take_snapshot(self._commit_number)
-        self._hand_over(group, *found, has_newcomers=False)
+        self._hand_over(group, *found, has_newcomers=False, may_be_late=False)
         self._bound.protect(group, label_of(self._last))
 
-    def _hand_over(self, group: Group, source: int, number: int, has_newcomers: bool) -> None:
+    def _hand_over(
+        self, group: Group, source: int, number: int, has_newcomers: bool, may_be_late: bool
+    ) -> None:
         """Makes the source's snapshot every rank's commit of `number`, and loads it."""
         last, is_new, is_source = self._last, not self._has_synced, group.rank() == source
         if group.size() > 1:
             self._per_rank |= group.broadcast_object(self._per_rank, root=source)
             last.is_whole = is_source  # If a loss comes now, the fields themselves still are.
-            self._open_hand_over = shared = HandOver(group, source, last.shared)
-            shared.run(has_newcomers=has_newcomers, is_newcomer=is_new)
+            shared = HandOver(group, source, last.shared)
+            shared.run(has_newcomers=has_newcomers, may_be_late=may_be_late)
             if has_newcomers and any(self._per_rank.values()):
-                inherited = HandOver(group, source, last.inherited)
-                inherited.run(has_newcomers=False, is_newcomer=is_new, is_wanted=is_new)
+                HandOver(group, source, last.inherited).run(is_wanted=is_new)
                 if is_new and not is_source:
                     self._load(last.inherited)
             if not is_source:
                 self._load_hand_over(shared, number)
+            self._open_hand_over = shared
         last.number = number
 
     def _load_hand_over(self, hand_over: HandOver, number: int) -> None:
@@ -364,6 +371,7 @@ class State:
         """Loads the whole file, or raises and leaves the State as it was."""
         before, stored = self._fields().keys(), self._stored_fields().keys()
         options.check(path, commit, stored - self._from_files - may_lack)
+        self._finish_hand_over()
         (undo := SnapshotSet(self._initial)).take(self._fields(), self._per_rank, -1)
         try:
             for snapshot in commit.stored:

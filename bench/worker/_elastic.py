@@ -83,10 +83,14 @@ class ElasticRank:
             if rank == last:
                 kf.recv(0, out=copy)
 
+        def roll_back() -> None:
+            if rank != last:
+                np.copyto(copy, state.weights)
+
         actions: dict[str, Callable[[], object]] = {
             "commit": state.commit,
             "copy": lambda: np.copyto(copy, state.weights),
-            "rollback": lambda: rank == last or np.copyto(copy, state.weights),
+            "rollback": roll_back,
             "send": send,
         }
         seconds: dict[str, list[float]] = {name: [] for name in actions}

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from kungfu.native import lib
+from kungfu.native import ffi, lib
 from support.fuzz_records import END, LONGEST, WINDOW, End, Pair, crc32c, record
 
 
@@ -25,6 +25,10 @@ def test_the_checksum_is_crc32c():
     for size in [*range(20), 3071, 3072, 3073, 6151, 9999]:
         for part in (data[:size], data[1 : 1 + size]):
             assert crc32c(part) == lib.kf_crc32c(part, size, True) == crc_by_bits(part)
+            copy, cut = ffi.new("char[]", size + 1), size // 3
+            first = lib.kf_crc32c_onward(0, ffi.NULL, part, cut)
+            assert lib.kf_crc32c_onward(first, copy + 1, part[cut:], size - cut) == crc32c(part)
+            assert ffi.unpack(copy, size + 1) == b"\0" + part[cut:] + bytes(cut)
             end = End(1 << 16, 1 << 14)
             assert end.send(part) == size
             end.write()

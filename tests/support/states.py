@@ -26,8 +26,8 @@ def roll_back(state):
     state._roll_back()
 
 
-def sync(state, source):
-    state._sync(kf, source)
+def sync(state, source, **options):
+    state._sync(kf, source, **options)
 
 
 def begin_membership(state):

@@ -51,7 +51,9 @@ class HandOver:
     def is_arriving(self) -> bool:
         return bool(self._late_receives)
 
-    def run(self, *, has_newcomers: bool, is_newcomer: bool, is_wanted: bool = True) -> None:
+    def run(
+        self, *, has_newcomers: bool = False, may_be_late: bool = False, is_wanted: bool = True
+    ) -> None:
         """Every rank calls it, with a snapshot of its own fields as they are now."""
         group, snapshot = self._group, self._snapshot
         is_source = group.rank() == self._source
@@ -60,7 +62,7 @@ class HandOver:
         offer: _Offer = group.broadcast_object(made, root=self._source)
         lacks = [own[n : n + 1] != [checksum] for n, checksum in enumerate(offer.checksums)]
         # The script may have other names for tensors that this rank has already.
-        is_patient = is_newcomer and bool(offer.late_arrays) and not _late_arrays(snapshot)
+        is_patient = may_be_late and bool(offer.late_arrays) and not _late_arrays(snapshot)
         if is_wanted and not is_source:
             self._adopt_header(offer.header, lacks)
         if lacks:
@@ -105,7 +107,9 @@ class HandOver:
             for chunk in np.flatnonzero(np.logical_not(lacks)).tolist():
                 buffer.data[span_of(chunk, 1)] = data[span_of(chunk, 1)]
         for index, place in enumerate(zip(buffer.specs, buffer.starts, strict=False)):
-            if [place] == before[index : index + 1] and not any(lacks[chunks_of(snapshot.buffer, index)]):
+            if [place] == before[index : index + 1] and not any(
+                lacks[chunks_of(snapshot.buffer, index)]
+            ):
                 snapshot.unchanged[index] = arrays[index]
         self.has_received = any(lacks)
 

@@ -24,7 +24,7 @@ import kungfu.torch as kt
 from support.checkpointing import run_job
 from support.disturbing import die_once, resize
 from support.forking import fork_job
-from support.states import STORED
+from support.states import STORED, enter
 
 X = torch.randn(12, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
@@ -46,9 +46,25 @@ class Model(nn.Module):
         return self.head(self.last(self.inner(self.first(x)))).square().mean() / self.calls
 
 
+class RowScaledSGD(torch.optim.Optimizer):
+    """Its state has another shape and dtype than its parameters."""
+
+    def __init__(self, parameters, lr, foreach):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for p in (p for p in group["params"] if p.grad is not None and p.dim() == 2):
+            rows = p.grad.square().sum(1, keepdim=True).float()
+            self.state[p]["rows"] = rows = rows + self.state[p].get("rows", 1)
+            p -= group["lr"] * p.grad / rows
+
+
 def build(layout, seed=0, optimizer=torch.optim.AdamW):
     torch.manual_seed(seed)
-    model = Model().double()
+    with torch.device("meta" if seed and layout == "fsdp" else "cpu"):
+        model = Model().double()
     if layout == "ddp":
         model = DistributedDataParallel(model)
     elif layout != "plain":
@@ -60,6 +76,8 @@ def build(layout, seed=0, optimizer=torch.optim.AdamW):
             mesh = mesh["a"]
         fully_shard(model.inner, mesh=mesh)
         fully_shard(model, mesh=mesh)
+        if model.calls.is_meta:
+            model.to_empty(device="cpu")
     made = optimizer(model.parameters(), lr=0.05, foreach=False)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(made, 0.9)
     return {"model": model, "optimizer": made, "scheduler": scheduler}
@@ -112,14 +130,23 @@ def join(folder):
 def on_three(folder):
     join(folder)
     go_on(f"{folder}/a", "fsdp", 2)
+    go_on(f"{folder}/rows", "fsdp", 1, optimizer=RowScaledSGD)
     go_on(f"{folder}/b", "ddp", 1)
     go_on(f"{folder}/b", "fsdp", 2)
+    objects = build("ddp")
+    take_step(X, **objects)
+    (state := kf.elastic.State(**objects)).checkpoint_to(f"{folder}/c")
+    enter(state).commit(checkpoint=True)
+    dist.barrier()
+    kf.elastic.State(**(objects := build("plain", seed=1))).load_checkpoint(f"{folder}/c")
+    assert_close(everything(**objects), alone(1))
 
 
 def on_four(folder):
     join(folder)
     for steps, layout in enumerate(["hybrid", "tensor parallel", "fsdp"], 3):
         go_on(f"{folder}/a", layout, steps)
+    go_on(f"{folder}/rows", "fsdp", 2, optimizer=RowScaledSGD)
     check_mistakes()
 
 
@@ -184,7 +211,7 @@ def check_mistakes():
         with pytest.raises(ValueError, match=r"state\.bind\(model=\.\.\.\) before commit"):
             state.commit()
         with torch.device("meta"):
-            empty = build("fsdp")["model"]
+            empty = fully_shard(Model())
         with pytest.raises(ValueError, match="to_empty"):
             state.bind(model=empty)
         objects = build("plain")
@@ -218,6 +245,8 @@ def train_through_changes(folder):
         state.bind(**(objects := build("fsdp", seed=state.step)))
         if kf.rank() == 0:
             print(f"size {kf.size()} at step {state.step}", flush=True)
+        with pytest.raises(TypeError, match="wrap that inside the training function"):
+            kf.elastic.State(model=build("ddp")["model"])
         assert hasattr(state, "added") == (state.step > 4)
         while state.step < 7:
             take_step(X.chunk(kf.size())[kf.rank()], **objects)

@@ -33,7 +33,7 @@ _OTHER_BUFFERS = "kungfu_buffers"
 
 class ModuleAdapter(GradientAdapter):
     def __init__(self, target: Any, parameters: ParameterNames) -> None:
-        if without_ddp(target) is not target and current_worker() is not None:
+        if isinstance(target, torch.nn.parallel.DistributedDataParallel) and current_worker():
             raise TypeError(
                 "it is a DistributedDataParallel, which ends with its membership. Give the State "
                 "the plain model, and wrap that inside the training function"
