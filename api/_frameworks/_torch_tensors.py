@@ -26,6 +26,10 @@ def is_module(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
+def is_dtensor(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
 def without_ddp(x: Any) -> Any:
     """The module that `DistributedDataParallel` wraps, or else `x`."""
     ddp = getattr(sys.modules.get("torch.nn.parallel"), "DistributedDataParallel", ())

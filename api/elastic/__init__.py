@@ -1,9 +1,9 @@
 """Training that grows, shrinks and survives crashes.
 
-`_state` holds the fields, and `_run` is the loop around the script's training function. They use
-`_snapshots` to copy fields, `_shards` for those that ranks hold parts of, `_checkpoints` to put the
-copies on disk, `_data` to keep the place in an epoch, and `kungfu._core.membership` to follow the
-job's record. Three paths go through them:
+`_state` commits and resumes the `_fields`, and `_run` is the loop around the script's training
+function. They use `_snapshots` to copy fields, `_shards` for those that ranks hold parts of,
+`_checkpoints` to put the copies on disk, `_data` to keep the place in an epoch, and
+`kungfu._core.membership` to follow the job's record. Three paths go through them:
 
 - **A commit.** `State.commit` copies the fields over its snapshots. `_run._finish_commit` then has
   the ranks vote on whether to write a checkpoint, and whether the membership changes. A change
@@ -23,9 +23,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from kungfu._core.membership import detached
     from kungfu.elastic._data import Sampler, TaskQueue
+    from kungfu.elastic._fields import PerRank
     from kungfu.elastic._resizing import propose_size
     from kungfu.elastic._run import run
-    from kungfu.elastic._state import PerRank, State
+    from kungfu.elastic._state import State
 
 __all__ = ["PerRank", "Sampler", "State", "TaskQueue", "detached", "propose_size", "run"]
 
@@ -34,6 +35,7 @@ _MODULES = (
     "_core.membership",
     "elastic._resizing",
     "elastic._data",
+    "elastic._fields",
     "elastic._state",
     "elastic._run",
 )

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,30 +14,15 @@ from kungfu.elastic._checkpoints._folder import read_newest
 from kungfu.elastic._checkpoints._together import read_whole
 from kungfu.elastic._data._source import check_before_commit
 from kungfu.elastic._field_checks import LoadOptions, SyncReport, check_all_or_none, refuse_pickles
-from kungfu.elastic._shards._bound import TREES, BoundFields, label_of
-from kungfu.elastic._snapshots._chunks import copy_back
-from kungfu.elastic._snapshots._hand_over import HandOver
-from kungfu.elastic._snapshots._initial_values import InitialValues
-from kungfu.elastic._snapshots._loading._rebuilding import load_snapshot
-from kungfu.elastic._snapshots._loading._stale import StaleObject
+from kungfu.elastic._fields import Fields
+from kungfu.elastic._shards._bound import TREES, label_of
 from kungfu.elastic._snapshots._outline import FlatFields
-from kungfu.elastic._snapshots._snapshot import Snapshot, SnapshotSet
+from kungfu.elastic._snapshots._snapshot import SnapshotSet
 
 logger = logging.getLogger("kungfu")
 
 
-class PerRank:
-    """Marks a field that differs between ranks: `State(rng=PerRank(rng))`.
-
-    Each rank rolls back its own. A new rank keeps the value that it made, or with `inherit`
-    starts from a copy of a survivor's.
-    """
-
-    def __init__(self, value: Any, *, inherit: bool = False) -> None:
-        self.value, self.inherit = value, inherit
-
-
-class State:
+class State(Fields):
     """The values that training needs in order to go on. Its attributes are its fields.
 
     Names that start with an underscore are no fields. The methods that `run` and subclasses use
@@ -45,16 +30,9 @@ class State:
     """
 
     def __init__(self, /, **fields: Any) -> None:
-        self._per_rank: dict[str, bool] = {}  # whether a joiner inherits it
-        self._initial = InitialValues()
-        self._stale: list[StaleObject] = []
-        self._last = SnapshotSet(self._initial)
-        self._bound = BoundFields()
-        self._open_hand_over: HandOver | None = None
-        self._declared: set[str] = set()  # the fields that the constructor got
+        super().__init__()
         self._from_files: set[str] = set()  # those that only a checkpoint brought
         self._loaded: LoadedCheckpoint | None = None
-        self._has_synced = False
         self._is_continuing = False  # from an earlier membership, and not from the job's start
         self._callbacks: list[Callable[[], Any]] = []
         self._checkpointer: Checkpointer | None = None
@@ -63,13 +41,6 @@ class State:
         self._before_commit: Callable[[], Any] | None = None
         self._after_commit: Callable[[], Any] | None = None
         self._add_fields(fields)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_"):
-            self._check_name(name)
-        if isinstance(value, PerRank):
-            self._per_rank[name], value = bool(value.inherit), value.value
-        super().__setattr__(name, value)
 
     if TYPE_CHECKING:
 
@@ -162,37 +133,6 @@ class State:
                 raise TypeError(f"a reset callback must be callable, not {callback!r}")
         self._callbacks += callbacks
 
-    @property
-    def _commit_number(self) -> int:
-        """The number of the last commit, or -1 before the first."""
-        return self._last.number
-
-    def _check_name(self, name: str) -> None:
-        if name.startswith("_"):
-            raise ValueError(f"a field's name cannot start with an underscore: {name!r}")
-        if callable(getattr(type(self), name, None)):
-            raise ValueError(f"{name!r} is a method of State. Give the field another name.")
-
-    def _add_fields(self, fields: dict[str, Any]) -> None:
-        for name, value in fields.items():
-            self._check_name(name)
-            setattr(self, name, value)
-            self._declared.add(name)
-            FlatFields({name: getattr(self, name)})  # Raises for what no snapshot can hold.
-
-    def _fields(self) -> dict[str, Any]:
-        """The fields as a snapshot has them. A bound one is None there."""
-        bound = self._bound.names
-        return {k: None if k in bound else x for k, x in vars(self).items() if k[:1] != "_"}
-
-    def _stored_fields(self) -> dict[str, Any]:
-        """The fields that a checkpoint holds, and that a joiner gets."""
-        return {name: x for name, x in self._fields().items() if self._per_rank.get(name, True)}
-
-    def _note_initial_values(self) -> None:
-        """Notes the fields' objects. Call it before training, when all processes have the same."""
-        self._initial.note(FlatFields(self._fields()))
-
     def _prepare_commit(self) -> None:
         """Lets each object get ready for a snapshot, or refuse it. That may take a collective."""
         if self._before_commit is not None:
@@ -208,36 +148,6 @@ class State:
             return self._take_snapshot()
         with self._bound.committing(vars(self)):
             self._take_snapshot()
-
-    def _take_snapshot(
-        self, number: int | None = None, unchanged: Collection[Snapshot] = ()
-    ) -> None:
-        """Copies the fields, as the next commit or as the one of `number`."""
-        self._finish_hand_over()
-        self._stale[:] = [each for each in self._stale if each.check()]
-        number = max(self._commit_number, 0) + 1 if number is None else number
-        self._last.take(self._fields(), self._per_rank, number, unchanged)
-
-    def _roll_back(self) -> None:
-        """Puts the fields back as they were at the last commit."""
-        if self._commit_number < 0:
-            return
-        self._finish_hand_over()
-        self._last.require_whole()
-        for adapter in self._last.adapters:
-            adapter.on_rollback()
-        copy_back(self._last.shared)
-        self._roll_back_to(self._last)
-
-    def _roll_back_to(self, commit: SnapshotSet) -> None:
-        for name in set(self._fields()).difference(*(each.outlines for each in commit.snapshots)):
-            delattr(self, name)
-        for snapshot in commit.snapshots:
-            self._load(snapshot)
-
-    def _load(self, snapshot: Snapshot, **options: bool) -> None:
-        values = load_snapshot(snapshot, self._fields(), self._initial, self._stale, **options)
-        vars(self).update(values)
 
     def _sync(
         self, group: Group, source: int, *, is_unchanged: bool = False, is_joiner: bool = False
@@ -305,51 +215,6 @@ class State:
         self._hand_over(group, *found, has_newcomers=False, may_be_late=False)
         self._bound.protect(group, label_of(self._last))
 
-    def _hand_over(
-        self, group: Group, source: int, number: int, has_newcomers: bool, may_be_late: bool
-    ) -> None:
-        """Makes the source's snapshot every rank's commit of `number`, and loads it."""
-        last, is_new, is_source = self._last, not self._has_synced, group.rank() == source
-        if group.size() > 1:
-            self._per_rank |= group.broadcast_object(self._per_rank, root=source)
-            last.is_whole = is_source  # If a loss comes now, the fields themselves still are.
-            shared = HandOver(group, source, last.shared)
-            shared.run(has_newcomers=has_newcomers, may_be_late=may_be_late)
-            if has_newcomers and any(self._per_rank.values()):
-                HandOver(group, source, last.inherited).run(is_wanted=is_new)
-                if is_new and not is_source:
-                    self._load(last.inherited)
-            if not is_source:
-                self._load_hand_over(shared, number)
-            self._open_hand_over = shared
-        last.number = number
-
-    def _load_hand_over(self, hand_over: HandOver, number: int) -> None:
-        last, shared = self._last, self._last.shared
-        is_lagging = self._has_synced and number != last.number
-        for name in self._fields().keys() - self._per_rank.keys() - shared.outlines.keys():
-            if is_lagging:
-                delattr(self, name)
-        self._load(shared, is_lagging=is_lagging)
-        if shared.late:
-            plain = {
-                name: getattr(self, name) for name in self._fields() if name in shared.outlines
-            }
-            if not shared.describes(FlatFields(plain, self._fields())):
-                hand_over.finish()
-                shared.late = []
-                self._load(shared)
-        # Taken anew, so that a rollback finds this rank's own objects.
-        late, is_alike = shared.late, self._has_synced and not hand_over.has_received
-        self._take_snapshot(number, last.snapshots if is_alike else [shared])
-        if late:
-            hand_over.fill_in_background(late)
-
-    def _finish_hand_over(self) -> None:
-        if self._open_hand_over is not None:
-            self._open_hand_over.finish()
-            self._open_hand_over = None
-
     def _on_new_membership(self) -> None:
         for adapter in self._last.adapters:
             adapter.on_new_membership()
@@ -386,8 +251,7 @@ class State:
         except Exception:
             self._roll_back_to(undo)
             raise
-        for name in may_lack - self._per_rank.keys() - commit.shared.outlines.keys():
-            delattr(self, name)
+        self._drop_fields(may_lack, commit.shared)
         self._from_files |= self._fields().keys() - before
         self._per_rank |= dict.fromkeys(commit.inherited.outlines.keys() - before, True)
 

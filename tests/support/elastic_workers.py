@@ -167,7 +167,8 @@ def train_with_torch(is_sharded):
 
     dist.init_process_group("kungfu")
     plain = new_state(is_founder=os.environ["KUNGFU_INIT_CLUSTER_VERSION"] == "0")
-    first, fields = plain.weights, {} if is_sharded else build()
+    first = plain.weights
+    fields = {} if is_sharded else build()
     state = kf.elastic.State(step=plain.step, trail=0, sampler=plain.sampler, **fields)
     if is_sharded:
         state.checkpoint_to(f"{FOLDER}/checkpoints", commits=20)

@@ -13,6 +13,7 @@ from kungfu._frameworks._torch_optimizers import load_optimizer, parameters_of
 from kungfu._frameworks._torch_tensors import (
     constant,
     constant_name,
+    is_dtensor,
     is_module,
     is_parameter,
     is_tensor,
@@ -29,7 +30,7 @@ def split(objects: dict[str, Any]) -> tuple[dict[str, Any], Parts | None]:
     keys: dict[int, tuple[str, Any]] = {}  # Tied weights are stored once.
 
     def take(path: _Path, x: Any) -> Any:
-        if not _is_dtensor(x):
+        if not is_dtensor(x):
             return x.detach() if is_parameter(x) else x
         key = keys.setdefault(id(x), ("/".join(map(str, path)), x))[0]
         dimensions = [getattr(placement, "dim", None) for placement in x.placements]
@@ -58,7 +59,7 @@ def prepare_load(name: str, target: Any, tree: Any) -> tuple[Parts, Callable[[],
                 tensors[key] = _tensor_for(present, parameter, shape, constant(dtype), dimensions)
             return tensors[key]
         like: Any = parameter if present is None else present
-        if is_tensor(saved) and _is_dtensor(like) and saved.shape == like.shape:
+        if is_tensor(saved) and is_dtensor(like) and saved.shape == like.shape:
             from torch.distributed.tensor import distribute_tensor
 
             return distribute_tensor(saved, like.device_mesh, like.placements, src_data_rank=None)
@@ -88,7 +89,7 @@ def _tensor_for(
         return present if present.dtype == dtype else torch.empty_like(present, dtype=dtype)
     if parameter is not None and list(parameter.shape) == shape:
         return torch.empty_like(parameter, dtype=dtype)
-    if not _is_dtensor(parameter):
+    if not is_dtensor(parameter):
         return torch.empty(shape, dtype=dtype, device=getattr(parameter, "device", "cpu"))
     from torch.distributed import tensor as dt
 
@@ -100,8 +101,8 @@ def _tensor_for(
 def _parts_of(tensors: dict[str, Any]) -> Parts:
     parts = {}
     for key, x in tensors.items():
-        local = x.detach().to_local() if _is_dtensor(x) else x.detach()
-        offsets = _offsets_of(key, x) if _is_dtensor(x) else (0,) * x.dim()
+        local = x.detach().to_local() if is_dtensor(x) else x.detach()
+        offsets = _offsets_of(key, x) if is_dtensor(x) else (0,) * x.dim()
         if local.numel():
             parts[key] = offsets, local
     return parts
@@ -132,7 +133,3 @@ def _map(function: Callable[[_Path, Any], Any], tree: Any, path: _Path) -> Any:
 
 def _is_placeholder(x: Any) -> bool:
     return type(x) is tuple and len(x) == 5 and type(x[0]) is str and x[0] == _SHARDED
-
-
-def _is_dtensor(x: Any) -> bool:
-    return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))

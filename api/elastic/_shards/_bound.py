@@ -9,6 +9,7 @@ from typing import Any
 from kungfu import Group
 from kungfu._core import join_world
 from kungfu._core.membership import current_worker
+from kungfu._frameworks._torch_tensors import is_module
 from kungfu.elastic._shards._binding import is_sharded, prepare_load, split
 from kungfu.elastic._shards._resharding import fill_parts
 from kungfu.elastic._shards._store import ShardStore, make_label
@@ -58,6 +59,7 @@ class BoundFields:
         if group is not None and not self._token:
             self._token = group.broadcast_object(secrets.token_hex(6))
         self.names.update(objects)
+        _watch_gradients(objects)
 
     def unbind(self, attributes: dict[str, Any]) -> None:
         """Lets go of the objects, so that the next ones have their memory."""
@@ -81,6 +83,7 @@ class BoundFields:
                 f"`del state.{missing[0]}`."
             )
         objects = {x: attributes[x] for x in sorted(self.names) if attributes.get(x) is not None}
+        _watch_gradients(objects)
         trees, parts = split(objects)
         world, worker = join_world(), current_worker()
         self._commits += 1
@@ -102,6 +105,13 @@ class BoundFields:
         if all(holders := self.store.holders(group, label)) and current_worker() is not None:
             self.store.spread(group, label, holders, stayers or range(group.size()))
         return all(holders)
+
+
+def _watch_gradients(objects: dict[str, Any]) -> None:
+    if parameters := [p for x in objects.values() if is_module(x) for p in x.parameters()]:
+        from kungfu.elastic._snapshots._adapters._gradients import mark_unused_gradients
+
+        mark_unused_gradients(parameters)
 
 
 @contextmanager

@@ -221,8 +221,16 @@ def check_mistakes():
         for name, x in (objects := build("fsdp", seed=1)).items():
             state.bind(**{name: x})
         assert_close(everything(**objects), alone(1))
-        del state.optimizer
+        for set_to_none in (True, False):
+            objects["model"](X).backward()
+            state.commit()
+            objects["optimizer"].zero_grad(set_to_none)
+            take_step(X, **objects)
+        objects["model"](X).backward()
+        del state.scheduler
         state.commit()
+        with pytest.raises(ValueError, match="gradients from before the last"):
+            take_step(X, **objects)
 
     gc.disable()
     second(state, first(state))

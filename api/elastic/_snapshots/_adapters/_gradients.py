@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kungfu._frameworks._torch_optimizers import parameters_of
 from kungfu._frameworks._torch_private import version_of
+from kungfu._frameworks._torch_tensors import is_dtensor
 from kungfu.elastic._snapshots._adapters._base import ObjectAdapter
 
 _MISTAKE = (
@@ -32,10 +33,7 @@ class GradientAdapter(ObjectAdapter):
         return list(self.target.parameters())
 
     def on_commit(self) -> None:
-        for parameter, history in self._trainable():
-            history.check_update_by_hand()
-            is_unchanged = history.version_at_backward == version_of(parameter)
-            history.mark(is_unchanged and _is_set(parameter))
+        mark_unused_gradients(self.parameters())
         super().on_commit()
 
     def on_new_membership(self) -> None:
@@ -43,7 +41,7 @@ class GradientAdapter(ObjectAdapter):
         for parameter in self.parameters():
             if parameter.grad is not None:
                 parameter.grad = torch.zeros_like(parameter.grad)
-        for parameter, history in self._trainable():
+        for parameter, history in _trainable(self.parameters()):
             history.version_at_backward = None
             if history.version_at_commit is not None:
                 # Not zero, so that it still shows whether the script clears it.
@@ -51,11 +49,19 @@ class GradientAdapter(ObjectAdapter):
                 history.mark(True)
         super().on_new_membership()
 
-    def _trainable(self) -> list[tuple[Any, "_GradientHistory"]]:
-        """Pairs each trainable parameter with its history, which begins now if it has none."""
-        _hook_optimizer_steps()
-        trainable = [p for p in self.parameters() if p.requires_grad and p.is_leaf]
-        return [(p, _histories.get(id(p)) or _GradientHistory(p)) for p in trainable]
+
+def mark_unused_gradients(parameters: list[Any]) -> None:
+    for parameter, history in _trainable(parameters):
+        history.check_update_by_hand()
+        is_unchanged = history.version_at_backward == version_of(parameter)
+        history.mark(is_unchanged and _is_set(parameter))
+
+
+def _trainable(parameters: list[Any]) -> list[tuple[Any, "_GradientHistory"]]:
+    """Pairs each trainable parameter with its history, which begins now if it has none."""
+    _hook_optimizer_steps()
+    trainable = [p for p in parameters if p.requires_grad and p.is_leaf]
+    return [(p, _histories.get(id(p)) or _GradientHistory(p)) for p in trainable]
 
 
 class _GradientHistory:
@@ -76,6 +82,7 @@ class _GradientHistory:
         self.version_at_commit = version_of(self._parameter()) if is_unused else None
         if is_unused:
             self.hook = self._parameter().register_hook(self._before_backward)
+            self._marked = weakref.ref(grad := self._parameter().grad), version_of(grad)
 
     def unhook(self, *, was_cleared: bool = False) -> None:
         if self.hook is not None:
@@ -96,6 +103,10 @@ class _GradientHistory:
 
     def _after_backward(self, parameter: Any) -> None:
         self.version_at_backward = version_of(parameter)
+        # FSDP2 calls no hook before backward, and adds to a gradient without counting the write.
+        if self.hook is not None and is_dtensor(grad := parameter.grad):
+            if grad is not self._marked[0]() or version_of(grad) != self._marked[1]:
+                self.unhook(was_cleared=True)
 
 
 @cache
@@ -119,4 +130,5 @@ def _after_step(optimizer: Any, *_: Any) -> None:
 
 
 def _is_set(parameter: Any) -> bool:
-    return parameter.grad is not None and bool(parameter.grad.any())
+    # Ranks must agree, and each has only a part of a DTensor.
+    return (grad := parameter.grad) is not None and (is_dtensor(grad) or bool(grad.any()))
