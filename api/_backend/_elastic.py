@@ -8,7 +8,7 @@ function every group ends, and a default group that was made outside the functio
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NoReturn
 from weakref import WeakSet
@@ -30,7 +30,7 @@ from kungfu._core import (
 )
 from kungfu._core.membership import ElasticWorker, current_worker
 from kungfu._frameworks import _torch_distributed as private
-from kungfu.collective import CollectiveTimeoutError
+from kungfu.collective import MismatchError
 from kungfu.collective.group import GroupCore
 from kungfu.native import KungFuError
 
@@ -38,6 +38,7 @@ from kungfu.native import KungFuError
 # mesh must not find new ones.
 _NAMES = 1_000_000
 _ABORT_SECONDS = 0.5
+_PING_SECONDS = 2.0
 
 
 def init_in_worker(init: Callable[..., None], /, *given: Any, **named: Any) -> None:
@@ -168,9 +169,15 @@ class ElasticGroups:
         seconds = None if is_default else options.timeout.total_seconds()
         name = f"torch {self._number}-{options.group_id}"
         try:
-            core = session.run(parent, parent.connect_subgroup(ranks, name, seconds))
-        except CollectiveTimeoutError as error:
-            session.report_lost([ranks[rank] for rank in error.ranks])
+            core = session.thread.run(parent.connect_subgroup(ranks, name, seconds))
+        except KungFuError as error:
+            # The error's ranks count within the new group, unless the world has stopped it.
+            if parent.engine.causes():
+                raise parent.engine.error_for("Making a process group") from None
+            if not isinstance(error, MismatchError):
+                # It names only neighbours, or nobody, so ranks that do not answer are blamed first.
+                if lost := _silent_among(world, ranks) or [ranks[rank] for rank in error.ranks]:
+                    session.report_lost(lost)
             raise
         if seconds is not None:
             core.set_timeout(seconds)
@@ -202,6 +209,16 @@ class ElasticGroups:
             if type(error) is RuntimeError and self._failure is not None:
                 raise self._failure from None
             raise
+
+
+def _silent_among(world: Group, ranks: list[int]) -> list[int]:
+    others = [rank for rank in ranks if rank != world.rank()]
+    pings = {rank: world.ping_async(rank, timeout=_PING_SECONDS) for rank in others}
+    for rank in others:
+        with suppress(KungFuError):
+            pings[rank].wait()
+            del pings[rank]
+    return list(pings)
 
 
 _groups_of = cache(ElasticGroups)

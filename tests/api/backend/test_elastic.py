@@ -2,6 +2,10 @@
 
 import gc
 import os
+import signal
+import subprocess
+import sys
+from datetime import timedelta
 from itertools import groupby
 from pathlib import Path
 
@@ -14,6 +18,7 @@ from torch.testing import assert_close
 
 import kungfu as kf
 from support.disturbing import die_once, launch, resize
+from support.jobs import job_environment, rank_command
 
 SAMPLES, STEPS = 48, 8
 
@@ -91,6 +96,7 @@ def train_with_ddp(folder):
             take_step(ddp, optimizer, indices)
             state.commit()
             if len(state.steps) == 3:
+                ddp(torch.ones(4).double())  # Its hooks now wait for the next backward pass.
                 resize(3, state.commit)
             if len(state.steps) == 7:
                 resize(1, state.commit)
@@ -130,3 +136,93 @@ def use_new_groups():
         dist.destroy_process_group(group)
     ends = dist.new_group(ranks := sorted({0, size - 1}))
     assert rank not in ranks or total(rank, ends) == size - 1
+
+
+@pytest.mark.slow
+def test_losses_inside_ddp_and_fsdp_are_survived_but_a_mismatch_is_not(tmp_path):
+    command = [sys.executable, "-P", "-m", "kungfu.cli.run", "-q", "-np", "5", "-min-np", "1"]
+    command += rank_command(fail_in_another_way_at_each_size, [str(tmp_path)])
+    done = subprocess.run(
+        command, env=job_environment(), capture_output=True, text=True, timeout=110
+    )
+    output = done.stdout + done.stderr
+    raised = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    expected = {f"{rank} of {n}": "PeerLostError" for n in (5, 4, 3) for rank in range(n - 1)}
+    expected |= {"4 of 5": "RuntimeError", "0 of 2": "MismatchError", "1 of 2": "MismatchError"}
+    assert done.returncode != 0 and raised == expected, output[-12000:]
+
+
+def fail_in_another_way_at_each_size(folder):
+    from torch.distributed.fsdp import fully_shard
+
+    class FailsInBackward(torch.nn.Module):
+        """Raises a RuntimeError from the line at which DDP raises one for a loss."""
+
+        def forward(self, x):
+            y = x.exp()
+            return y.mul_(2) if kf.rank() == 4 else y
+
+    def die(*arguments):
+        if kf.rank() == kf.size() - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def mismatch(state, bucket):
+        return dist.all_reduce(bucket.buffer()[kf.rank() :], async_op=True).get_future()
+
+    def make_model(size):
+        model = network(0)[0].append(FailsInBackward())
+        if size in (5, 2):
+            model = DistributedDataParallel(model)
+            if size == 2:
+                model.register_comm_hook(None, mismatch)
+            return model
+        if size == 4:
+            model[1].register_forward_hook(die)
+        else:
+            model[1].register_full_backward_hook(die)
+        fully_shard(model[0])
+        fully_shard(model[2])
+        return fully_shard(model)
+
+    @kf.elastic.run
+    def train(state):
+        dist.init_process_group("kungfu")
+        note = Path(folder, f"{dist.get_rank()} of {dist.get_world_size()}")
+        try:
+            model = make_model(kf.size())
+            dist.barrier()
+            model(torch.ones(2, 4).double()).sum().backward()
+        except Exception as error:
+            note.write_text(type(error).__name__)
+            if isinstance(error, kf.MismatchError):
+                kf.barrier()  # The job ends with the first rank that raises it.
+            raise
+        finally:
+            dist.destroy_process_group()
+
+    gc.freeze()
+    train(kf.elastic.State())
+
+
+@pytest.mark.slow
+def test_a_worker_that_freezes_while_a_group_forms_is_dropped(tmp_path):
+    launch(freeze_before_new_group, ["-np", "3", "-min-np", "1"], str(tmp_path))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0 was 0", "1 was 1"]
+
+
+def freeze_before_new_group(folder):
+    dist.init_process_group("kungfu")
+    first_rank = dist.get_rank()
+
+    @kf.elastic.run
+    def train(state):
+        dist.barrier()
+        if kf.rank() == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if kf.size() == 3:
+            dist.new_group([1, 2], timeout=timedelta(seconds=1))  # Rank 2 is its rank 1.
+        assert total(1) == 2
+
+    gc.freeze()
+    train(kf.elastic.State())
+    Path(folder, f"{dist.get_rank()} was {first_rank}").touch()
