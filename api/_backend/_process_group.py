@@ -20,9 +20,13 @@ from kungfu._backend._running._work import DoneWork
 from kungfu._frameworks._torch_distributed import (
     BackendStandIn,
     adapt_ddp,
+    is_profiling,
     is_registered,
     made_default_store,
+    never_compiled,
+    profiled,
 )
+from kungfu.collective.operations import Operation
 
 Lists = list[Tensors]
 
@@ -31,6 +35,7 @@ Lists = list[Tensors]
 _kept_stores: list[Any] = []
 
 
+@never_compiled
 class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     """One process group. It defines no `new_group`: PyTorch would call that for Gloo groups too."""
 
@@ -41,29 +46,30 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         self._store, self._name, self._description = options.store, options.group_id, "undefined"
 
     def use_runner(self, runner: GroupRunner | RefusingRunner) -> None:
-        self._runner, self._run, self.layout = runner, runner.run, runner.layout
+        self._runner, self.layout = runner, runner.layout
         self._backend = BackendStandIn(runner.set_timeout)
 
     def allreduce(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts, tensor = read_options(rest, named), sole_entry(tensors, "all_reduce")
         share_if_bucket(tensor, sys._getframe().f_back, self._runner.arena)
-        return self._run(reductions.all_reduce(self.layout, tensor, opts.reduceOp), opts, [tensor])
+        operation = reductions.all_reduce(self.layout, tensor, opts.reduceOp)
+        return self._run("all_reduce", operation, opts, [tensor])
 
     def allreduce_coalesced(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
         operation = reductions.all_reduce_coalesced(self.layout, tensors, opts.reduceOp)
-        return self._run(operation, opts, tensors)
+        return self._run("all_reduce", operation, opts, tensors)
 
     def reduce(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts, tensor = read_options(rest, named), sole_entry(tensors, "reduce")
         operation = reductions.reduce(self.layout, tensor, opts.reduceOp, opts.rootRank)
-        return self._run(operation, opts, [tensor])
+        return self._run("reduce", operation, opts, [tensor])
 
     def reduce_scatter(self, outputs: Tensors, inputs: Lists, *rest: Any, **named: Any) -> DoneWork:
         opts, call = read_options(rest, named), "reduce_scatter"
         output, tensors = sole_entry(outputs, call), sole_list(inputs, call)
         operation = reductions.reduce_scatter(self.layout, output, tensors, opts.reduceOp)
-        return self._run(operation, opts, [output])
+        return self._run("reduce_scatter", operation, opts, [output])
 
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, *rest: Any, **named: Any
@@ -75,23 +81,25 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     ) -> DoneWork:
         opts = read_options(rest, named)
         single = partial(reductions.reduce_scatter_single, self.layout, op=opts.reduceOp)
-        return self._run(for_each_pair("reduce_scatter", single, outputs, inputs), opts, outputs)
+        operation = for_each_pair("reduce_scatter", single, outputs, inputs)
+        return self._run("reduce_scatter", operation, opts, outputs)
 
     def broadcast(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts, tensor = read_options(rest, named), sole_entry(tensors, "broadcast")
-        return self._run(movement.broadcast(self.layout, tensor, opts.rootRank), opts, [tensor])
+        operation = movement.broadcast(self.layout, tensor, opts.rootRank)
+        return self._run("broadcast", operation, opts, [tensor])
 
     def allgather(self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
         tensors, tensor = sole_list(outputs, "all_gather"), sole_entry(inputs, "all_gather")
         operation = movement.all_gather(self.layout, tensors, tensor)
-        return self._run(operation, read_options(rest, named), tensors)
+        return self._run("all_gather", operation, read_options(rest, named), tensors)
 
     def allgather_coalesced(
         self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any
     ) -> DoneWork:
         operation = movement.all_gather_coalesced(self.layout, outputs, inputs)
         tensors = [tensor for each in outputs for tensor in each]
-        return self._run(operation, read_options(rest, named), tensors)
+        return self._run("all_gather", operation, read_options(rest, named), tensors)
 
     def all_gather_single(
         self, output: Tensor, input: Tensor, *rest: Any, **named: Any
@@ -102,28 +110,29 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any
     ) -> DoneWork:
         opts, single = read_options(rest, named), partial(movement.all_gather_single, self.layout)
-        return self._run(for_each_pair("all_gather", single, outputs, inputs), opts, outputs)
+        operation = for_each_pair("all_gather", single, outputs, inputs)
+        return self._run("all_gather", operation, opts, outputs)
 
     def gather(self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
         tensors, tensor = sole_list(outputs, "gather"), sole_entry(inputs, "gather")
         operation = movement.gather(self.layout, tensors, tensor, opts.rootRank)
-        return self._run(operation, opts, tensors or [tensor])
+        return self._run("gather", operation, opts, tensors or [tensor])
 
     def gather_single(self, output: Tensor, input: Tensor, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
         operation = movement.gather_single(self.layout, output, input, opts.rootRank)
-        return self._run(operation, opts, [output])
+        return self._run("gather", operation, opts, [output])
 
     def scatter(self, outputs: Tensors, inputs: Lists, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
         output, tensors = sole_entry(outputs, "scatter"), sole_list(inputs, "scatter")
         operation = movement.scatter(self.layout, output, tensors, opts.rootRank)
-        return self._run(operation, opts, [output])
+        return self._run("scatter", operation, opts, [output])
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
         operation = movement.all_to_all(self.layout, outputs, inputs)
-        return self._run(operation, read_options(rest, named), outputs)
+        return self._run("all_to_all", operation, read_options(rest, named), outputs)
 
     def all_to_all_single(
         self,
@@ -136,10 +145,11 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     ) -> DoneWork:
         splits = output_split_sizes, input_split_sizes
         operation = movement.all_to_all_single(self.layout, output, input, *splits)
-        return self._run(operation, read_options(rest, named), [output])
+        return self._run("all_to_all", operation, read_options(rest, named), [output])
 
     def barrier(self, *rest: Any, **named: Any) -> DoneWork:
-        return self._runner.barrier(read_options(rest, named))
+        opts, barrier = read_options(rest, named), self._runner.barrier
+        return profiled("barrier", barrier, opts) if is_profiling() else barrier(opts)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -148,13 +158,19 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         self.barrier(timeout=timeout).wait()
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> DoneWork:
-        return self._runner.send(sole_entry(tensors, "send"), dstRank, tag)
+        tensor = sole_entry(tensors, "send")
+        if is_profiling():
+            return profiled("send", self._runner.send, tensor, dstRank, tag)
+        return self._runner.send(tensor, dstRank, tag)
 
-    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> DoneWork:
-        return self._runner.receive(sole_entry(tensors, "recv"), srcRank, tag)
+    def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> DoneWork:
+        tensor = sole_entry(tensors, "recv")
+        if is_profiling():
+            return profiled("recv", self._runner.receive, tensor, srcRank, tag)
+        return self._runner.receive(tensor, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> DoneWork:
-        return self._runner.receive(sole_entry(tensors, "recv"), None, tag)
+        return self.recv(tensors, None, tag)
 
     # Their names in other versions of PyTorch.
     gather_into_tensor = gather_single
@@ -215,6 +231,11 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
 
     def _start_coalescing(self, device: Any) -> None:
         raise ValueError("The kungfu backend coalesces only without device=. Leave it out.")
+
+    def _run(self, name: str, operation: Operation[None], opts: Any, tensors: Tensors) -> DoneWork:
+        if is_profiling():
+            return profiled(name, self._runner.run, operation, opts, tensors)
+        return self._runner.run(operation, opts, tensors)
 
     def _close(self, *, abort: bool) -> None:
         store, self._store = store_under(self._store, dist.TCPStore), None

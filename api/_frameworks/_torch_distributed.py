@@ -5,14 +5,17 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, wraps
+from inspect import isfunction
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.distributed import distributed_c10d as c10d
 
 from kungfu._frameworks._probe import require_names
 from kungfu._frameworks._torch_private import TESTED
+
+T = TypeVar("T")
 
 # The function that runs autograd, and so calls DDP's C++ reducer.
 BACKWARD_FUNCTION = "_engine_run_backward"
@@ -77,7 +80,33 @@ def _wrap(owner: Any, name: str, wrapper: Any) -> None:
     """Replaces a function or a method by `wrapper`, which gets the original first."""
     original = getattr(owner, name)
     wrapped = wraps(original)(lambda *given, **named: wrapper(original, *given, **named))
-    setattr(owner, name, wrapped)
+    setattr(owner, name, never_compiled(wrapped))
+
+
+def never_compiled(code: T) -> T:
+    """Keeps torch.compile out of a function, or a class's methods, and out of all that they call.
+
+    `torch.compiler.disable` would import the compiler, which takes seconds, and slow each call.
+    """
+    for each in filter(isfunction, vars(code).values() if isinstance(code, type) else [code]):
+        vars(each)["_torchdynamo_disable"] = True  # for a caller that is being compiled
+        with suppress(AttributeError):  # Then a script that compiles gets the compiler's error.
+            frames = torch._C._dynamo.eval_frame
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(each.__code__, frames._FrameExecStrategy(skip, skip))
+    return code
+
+
+is_profiling = getattr(torch.autograd, "_profiler_enabled", bool)
+
+
+def profiled(name: str, call: Callable[..., T], *arguments: Any) -> T:
+    """Makes a call, which torch.profiler shows until the `Work` that it returns has ended."""
+    with torch.profiler.record_function(f"kungfu:{name}") as record:
+        work: Any = call(*arguments)
+        if not work.is_completed() and hasattr(record, "_call_end_callbacks_on_future"):
+            record._call_end_callbacks_on_future(work.get_future())
+    return cast(T, work)
 
 
 def is_registered(group: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from kungfu._backend._operations._tensors import Tensor
+from kungfu._frameworks._torch_distributed import never_compiled
 from kungfu.collective import CollectiveTimeoutError
 from kungfu.collective.engine import Engine, Task
 from kungfu.collective.handle import Handle
@@ -18,6 +19,7 @@ from kungfu.collective.handle import Handle
 _IDLE_SECONDS = 10.0
 
 
+@never_compiled
 class DoneWork(dist.Work):  # type: ignore[misc]
     """A call that has already succeeded."""
 
@@ -54,6 +56,7 @@ class DoneWork(dist.Work):  # type: ignore[misc]
         return torch.futures.Future(devices=list(devices))
 
 
+@never_compiled
 class Work(DoneWork):
     """An open call. Its waiter drives it, unless a future or a timeout needs the completer."""
 
@@ -189,6 +192,7 @@ class CollectiveWork(Work):
         return self._error
 
 
+@never_compiled
 class MessageWork(DoneWork):
     """A send or a receive. Only a future or a timeout makes a `Work` and a completer for it.
 

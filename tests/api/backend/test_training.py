@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+import time
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,11 @@ def test_sharding_under_torchrun():
         command, env=job_environment(), capture_output=True, text=True, timeout=110
     )
     assert done.returncode == 0, done.stderr[-8000:]
+
+
+@pytest.mark.slow
+def test_compiled_ddp_equals_gloo():
+    fork_job(train_compiled, [0, 0], env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def network(seed=0):
@@ -278,6 +284,53 @@ def check_checkpoint():
     assert optimizer.param_groups[0]["lr"] == 0.5
 
 
+def check_profiler():
+    rank, model, x = dist.get_rank(), DistributedDataParallel(network()), torch.ones(3)
+    with torch.profiler.profile() as profile:
+        loss(model, 0, rank).backward()
+        dist.broadcast(x, 0)
+        dist.reduce_scatter(x, [x.clone()] * 3)
+        if rank == 0:
+            # Neither can end before the send, so both last as long as the pause.
+            works = [dist.all_gather([x * 0, x * 1, x * 2], x, async_op=True), dist.irecv(x * 0, 1)]
+            time.sleep(0.05)
+            for other in (1, 2):
+                dist.send(x, other)
+        else:
+            dist.recv(x)
+            works = [dist.all_gather([x * 0, x * 1, x * 2], x, async_op=True)]
+            works += [dist.isend(x, 0)] if rank == 1 else []
+        for work in works:
+            work.wait()
+        dist.barrier()
+    events = [event for event in profile.events() if event.name.startswith("kungfu:")]
+    names = [event.name.removeprefix("kungfu:") for event in events]
+    middle = ["all_gather recv send send", "recv all_gather send", "recv all_gather"][rank].split()
+    assert names == ["all_reduce", "broadcast", "reduce_scatter", *middle, "barrier"]
+    assert rank or all(event.time_range.elapsed_us() >= 50_000 for event in events[3:5])
+
+
+def check_distributed_checkpoint():
+    from torch.distributed import checkpoint
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    def state_of(whole, group, axis):
+        mesh = DeviceMesh.from_group(group, "cpu")
+        return {"sharded": distribute_tensor(whole, mesh, [Shard(axis)]), "plain": whole[0].clone()}
+
+    rank, whole, pair = dist.get_rank(), torch.arange(35.0).view(5, 7), dist.new_group([0, 2])
+    checkpoint.save(state_of(whole, dist.group.WORLD, 0), checkpoint_id="saved 1")
+    checkpoint.async_save(
+        state_of(2 * whole, dist.group.WORLD, 0), checkpoint_id="saved 2"
+    ).result()
+    for factor in (1, 2) if rank != 1 else ():
+        state = state_of(0 * whole, pair, 1)
+        checkpoint.load(state, checkpoint_id=f"saved {factor}", process_group=pair)
+        assert_equal(state["sharded"].to_local(), factor * whole.chunk(2, 1)[rank // 2])
+        assert_equal(state["plain"], factor * whole[0])
+
+
 def check_alone():
     """A group of one changes no bit."""
     rank = dist.get_rank()
@@ -290,6 +343,44 @@ def check_alone():
     train(model, own_loss, 5)
     train(expected := network().float(), own_loss, 5)
     assert_equal(weights(model), weights(expected))
+
+
+class Wide(nn.Module):
+    """Has more than one bucket, and a call at which the compiler must break its graph."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(8, 400).double(), nn.Linear(400, 400).double()
+        self.register_buffer("offset", torch.tensor(float(dist.get_rank())))
+
+    def forward(self, x, group):
+        dist.all_reduce(total := x.sum(), group=group, async_op=True).wait()
+        return self.second(self.first(x + self.offset).tanh()) + total
+
+
+def train_compiled():
+    rank, graphs = int(os.environ["KUNGFU_RANK"]), []
+    dist.init_process_group("kungfu", f"file://{os.getcwd()}/torch", rank=rank, world_size=2)
+
+    def count_graphs(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def trained(group, is_ddp_inside):
+        torch.compiler.reset()
+        graphs.clear()
+        wrap = partial(DistributedDataParallel, process_group=group, bucket_cap_mb=1)
+        compiled = partial(torch.compile, backend=count_graphs)
+        model = compiled(wrap(Wide())) if is_ddp_inside else wrap(compiled(Wide()))
+        train(model, lambda model, step: model(batch(step, rank), group).square().mean())
+        layers = [graph.code.count("linear(") for graph in graphs]
+        assert list(filter(None, layers)) == [1, 1], "the graph was not split between the buckets"
+        return weights(model)
+
+    expected = trained(dist.new_group(backend="gloo"), True)
+    for is_ddp_inside in (True, False):
+        assert_close(trained(dist.group.WORLD, is_ddp_inside), expected)
 
 
 def train_sharded():
