@@ -171,12 +171,11 @@ class ElasticGroups:
         try:
             core = session.thread.run(parent.connect_subgroup(ranks, name, seconds))
         except KungFuError as error:
-            # The error's ranks count within the new group, unless the world has stopped it.
             if parent.engine.causes():
                 raise parent.engine.error_for("Making a process group") from None
             if not isinstance(error, MismatchError):
                 # It names only neighbours, or nobody, so ranks that do not answer are blamed first.
-                if lost := _silent_among(world, ranks) or [ranks[rank] for rank in error.ranks]:
+                if lost := _silent_among(world, ranks) or error.ranks:
                     session.report_lost(lost)
             raise
         if seconds is not None:

@@ -139,8 +139,16 @@ class GroupCore:
             journal=self._journal,
         )
         addresses = [self.addresses[rank] for rank in ranks]
-        task = asyncio.create_task(self.connect(self.router, addresses, name, options))
-        group: Self = await self._membership.unless_lost(task, ranks)
+
+        async def connect() -> Self:
+            try:
+                return await self.connect(self.router, addresses, name, options)
+            except KungFuError as error:
+                # The call is this group's, and a launcher takes its word for who is at fault.
+                error.ranks = tuple(sorted(ranks[rank] for rank in error.ranks))
+                raise
+
+        group: Self = await self._membership.unless_lost(asyncio.create_task(connect()), ranks)
         group.world_ranks = tuple(self.world_ranks[rank] for rank in ranks)
         group.on_peer_lost, group.engine.unreported = self.on_peer_lost, engine.unreported
         self._subgroups = [*(old for old in self._subgroups if not old.is_closing), group]

@@ -125,10 +125,8 @@ class Membership:
         for distance in self._distances:
             self.send_step((self.rank + distance) % self.size, values)
             source = (self.rank - distance) % self.size
-            self.waiting_for = {source}
             columns = zip(merges, values, await self.next_step(source), strict=True)
             values = [merge(ours, theirs) for merge, ours, theirs in columns]
-        self.waiting_for = set()
         return values
 
     def send_step(self, peer: int, value: Any, descriptors: Sequence[int] = ()) -> None:
@@ -137,7 +135,9 @@ class Membership:
         connection.send_with(packed, descriptors) if descriptors else connection.send(packed)
 
     async def next_step(self, peer: int) -> Any:
+        self.waiting_for = {peer}
         await self._until(partial(bool, self._steps[peer]))
+        self.waiting_for = set()
         return self._steps[peer].pop(0)
 
     def take_descriptors(self, peer: int) -> list[int]:
