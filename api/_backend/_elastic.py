@@ -37,6 +37,7 @@ from kungfu.native import KungFuError
 # Each default group starts a range of names this long. A mesh finds its groups by name, so an old
 # mesh must not find new ones.
 _NAMES = 1_000_000
+_ENDED_KEPT = 64  # groups whose use gives our error, and not one of PyTorch's
 _ABORT_SECONDS = 0.5
 _PING_SECONDS = 2.0
 
@@ -154,7 +155,7 @@ class ElasticGroups:
         for group in groups:
             group.abort()
             group.use_runner(RefusingRunner(ended, group.rank(), group.size()))
-        self._ended += self._open
+        self._ended = [*self._ended, *self._open][-_ENDED_KEPT:]
         self._open, self._failure = [], None
         for model in [each for each in self._models if each.process_group in groups]:
             private.remove_ddp_hooks(model)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kungfu.collective import MismatchError
 from kungfu.elastic._checkpoints._checkpointer import CheckpointerStatus, LoadedCheckpoint
+from kungfu.elastic._shards._bound import TREES
 from kungfu.elastic._snapshots._snapshot import SnapshotSet
 
 
@@ -77,8 +78,9 @@ def check_all_or_none(statuses: list[CheckpointerStatus | None]) -> list[Checkpo
 def refuse_pickles(pickled: dict[str, str], where: str = "this State") -> None:
     """Raises if any field holds a pickle. `pickled` gives its type by the field's name."""
     for name, kind in pickled.items():
+        field = "A bound object" if name == TREES else f"The field {name!r}"
         raise ValueError(
-            f"The field {name!r} of {where} holds a {kind}, which only pickle can store. Loading "
+            f"{field} of {where} holds a {kind}, which only pickle can store. Loading "
             "a pickle can run any code. Pass allow_pickle=True if you trust all who can write "
             "the checkpoints, or give the object state_dict() and load_state_dict()."
         )

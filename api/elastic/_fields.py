@@ -15,7 +15,7 @@ from kungfu.elastic._snapshots._initial_values import InitialValues
 from kungfu.elastic._snapshots._loading._rebuilding import load_snapshot
 from kungfu.elastic._snapshots._loading._stale import StaleObject
 from kungfu.elastic._snapshots._outline import FlatFields
-from kungfu.elastic._snapshots._snapshot import Snapshot, SnapshotSet
+from kungfu.elastic._snapshots._snapshot import Snapshot, SnapshotSet, flatten
 
 
 class PerRank:
@@ -87,7 +87,7 @@ class Fields:
         self._finish_hand_over()
         self._stale[:] = [each for each in self._stale if each.check()]
         number = max(self._commit_number, 0) + 1 if number is None else number
-        self._last.take(self._fields(), self._per_rank, number, unchanged)
+        self._last.take(flatten(self._fields(), self._per_rank), number, unchanged)
 
     def _roll_back(self) -> None:
         """Puts the fields back as they were at the last commit."""
@@ -116,39 +116,52 @@ class Fields:
         vars(self).update(values)
 
     def _hand_over(
-        self, group: Group, source: int, number: int, has_newcomers: bool, may_be_late: bool
+        self,
+        group: Group,
+        source: int,
+        number: int,
+        *,
+        has_newcomers: bool,
+        is_new: bool,
+        may_be_late: bool = False,
     ) -> None:
-        """Makes the source's snapshot every rank's commit of `number`, and loads it."""
-        last, is_new, is_source = self._last, not self._has_synced, group.rank() == source
+        """Makes the source's snapshot every rank's commit of `number`, and loads it.
+
+        Newcomers, such as this rank with `is_new`, also get the inherited fields.
+        """
+        last, is_source = self._last, group.rank() == source
         if group.size() > 1:
-            self._per_rank |= group.broadcast_object(self._per_rank, root=source)
             last.is_whole = is_source  # If a loss comes now, the fields themselves still are.
             shared = HandOver(group, source, last.shared)
-            shared.run(has_newcomers=has_newcomers, may_be_late=may_be_late)
-            if has_newcomers and any(self._per_rank.values()):
+            kinds = shared.run(self._per_rank, has_newcomers=has_newcomers, may_be_late=may_be_late)
+            self._per_rank |= kinds
+            if has_newcomers and any(kinds.values()):
                 HandOver(group, source, last.inherited).run(is_wanted=is_new)
             if not is_source:
-                self._load_hand_over(shared, number)
+                self._load_hand_over(shared, number, is_new)
             self._open_hand_over = shared
         last.number = number
 
-    def _load_hand_over(self, hand_over: HandOver, number: int) -> None:
+    def _load_hand_over(self, hand_over: HandOver, number: int, is_new: bool) -> None:
         last, shared = self._last, self._last.shared
         is_lagging = self._has_synced and number != last.number
-        if is_lagging:
+        if is_lagging or is_new:
             self._drop_fields(self._fields().keys(), shared)
-        self._load(shared, is_lagging=is_lagging)
-        if not self._has_synced:
-            self._load(last.inherited)
-        if shared.late:
-            plain = {k: x for k, x in self._fields().items() if k in shared.outlines}
-            if not shared.describes(FlatFields(plain, self._fields())):
-                hand_over.finish()
-                shared.late = []
-                self._load(shared)
+
+        def load() -> list[FlatFields]:
+            self._load(shared, is_lagging=is_lagging)
+            if is_new:
+                self._load(last.inherited, is_lagging=is_lagging)
+            return flatten(self._fields(), self._per_rank)
+
+        sources = load()
+        if shared.late and not shared.describes(sources[0]):
+            hand_over.finish()
+            shared.late = []
+            sources = load()
         # Taken anew, so that a rollback finds this rank's own objects.
-        late, is_alike = shared.late, self._has_synced and not hand_over.has_received
-        self._take_snapshot(number, last.snapshots if is_alike else [shared])
+        late, is_alike = shared.late, not (is_new or hand_over.has_received)
+        last.take(sources, number, last.snapshots if is_alike else [shared])
         if late:
             hand_over.fill_in_background(late)
 

@@ -1,15 +1,14 @@
 """`kf.elastic.run`: calls the training function once for each version of the job."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
 from kungfu._core import Group, join_world
-from kungfu._core.membership import ElasticWorker, current_worker, vote_on_change
-from kungfu.collective import CollectiveTimeoutError, MismatchError, PeerLostError
+from kungfu._core.membership import ElasticWorker, current_worker, detached, vote_on_change
+from kungfu.collective import MismatchError, PeerLostError
 from kungfu.elastic._checkpoints._checkpointer import PendingWrite
 from kungfu.elastic._shards._bound import label_of
 from kungfu.elastic._snapshots._chunks import checksums_of
@@ -46,6 +45,8 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
             )
         train = partial(function, state, *args, **options)
         if state._has_synced:
+            if not detached():
+                state._bound.check_before_function(vars(state))
             state._note_initial_values()  # Of fields that the script has added since.
         elif state._bound.names:
             raise ValueError(
@@ -83,11 +84,9 @@ def _train_at_fixed_size(state: State, train: Callable[[], T]) -> T:
     if state._checkpointer is not None:
         state._after_commit = partial(_finish_commit, None, state, world)
     try:
-        result = _train_once(state, world, train)
+        return _train_once(state, world, train)
     finally:
         state._after_commit = outer
-    _keep_bound_objects(state)
-    return result
 
 
 def _train_once(state: State, world: Group, train: Callable[[], T]) -> T:
@@ -100,13 +99,8 @@ def _train_once(state: State, world: Group, train: Callable[[], T]) -> T:
         checkpointer.finish(world)
         if checkpointer.failures:
             state._write_checkpoint(world, PendingWrite.REQUIRED)
+    state._bound.save_for_next_function(vars(state))
     return result
-
-
-def _keep_bound_objects(state: State) -> None:
-    """Saves them as the function has left them, for a later one to bind."""
-    if state._bound.names and not state._bound.missing(vars(state)):
-        state._take_commit()
 
 
 def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[[], T]) -> T | None:
@@ -126,11 +120,12 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
             source = _find_source(worker, state, world)
             state._sync(world, source, is_unchanged=is_unchanged, is_joiner=not worker.has_state)
             _refuse_start_without_rank_0(worker, state)
-            if worker.is_short:
-                _wait_for_workers(worker, state, world)
-                continue
-            if not (state._open_hand_over and state._open_hand_over.is_arriving):
+            if (hand_over := state._open_hand_over) is not None and hand_over.is_arriving:
+                hand_over.on_arrival = worker.note_synced
+            else:
                 worker.note_synced()
+            if worker.is_short or label_of(state._last):
+                _settle(worker, state, world)
             worker.on_new_world(world)
             is_training = True
             state._before_commit = partial(_begin_commit, worker, state)
@@ -141,9 +136,6 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
             if worker.finish_run():
                 if state._checkpointer is not None:
                     state._checkpointer.newest.forget()
-                # After a loss here, the next function finds whether the shards are whole.
-                with suppress(PeerLostError, CollectiveTimeoutError):
-                    _keep_bound_objects(state)
                 return results[0]
             worker.close_session()
         except _MembershipChange as change:
@@ -170,14 +162,16 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
     return None
 
 
-def _wait_for_workers(worker: ElasticWorker, state: State, world: Group) -> None:
-    """Below -min-np, the members write a checkpoint, since no more may ever come."""
-    state._finish_hand_over()
-    worker.note_synced()
-    if state._checkpointer is not None:
+def _settle(worker: ElasticWorker, state: State, world: Group) -> None:
+    """Makes the changes that are due before training, and waits while below -min-np."""
+    _begin_commit(worker, state)
+    if worker.is_short and state._checkpointer is not None:  # No more workers may ever come.
         state._write_checkpoint(world, PendingWrite.PERIODIC)
         state._checkpointer.finish(world)
-    worker.pause()
+    _finish_commit(worker, state, world)
+    while worker.is_short:
+        worker.member.wait()
+        _finish_commit(worker, state, world)
 
 
 def _refuse_start_without_rank_0(worker: ElasticWorker, state: State) -> None:

@@ -15,9 +15,9 @@ from kungfu.elastic._checkpoints._together import read_whole
 from kungfu.elastic._data._source import check_before_commit
 from kungfu.elastic._field_checks import LoadOptions, SyncReport, check_all_or_none, refuse_pickles
 from kungfu.elastic._fields import Fields
-from kungfu.elastic._shards._bound import TREES, label_of
+from kungfu.elastic._shards._bound import TREES, label_of, refuse_ordinary_fields
 from kungfu.elastic._snapshots._outline import FlatFields
-from kungfu.elastic._snapshots._snapshot import SnapshotSet
+from kungfu.elastic._snapshots._snapshot import SnapshotSet, flatten
 
 logger = logging.getLogger("kungfu")
 
@@ -67,7 +67,7 @@ class State(Fields):
             checkpointer.note_commit(self._commit_number, checkpoint)
         if self._after_commit is not None:
             self._after_commit()
-        elif checkpointer is not None and checkpointer.pending:
+        elif checkpointer is not None:
             self._write_outside_run(checkpointer)
         for step in early_steps:
             step.note_early_commit()
@@ -155,7 +155,7 @@ class State(Fields):
         """Gives every rank the source's present values, which become its last commit.
 
         With `is_unchanged`, they are those of its last snapshot, as after a rollback. A joiner is
-        no source until it has committed, so some of its values may still be on their way.
+        no source until all of its values have arrived, so some may still be on their way.
         """
         self._bound.unbind(vars(self))
         reports: list[SyncReport] = group.all_gather_object(self._sync_report())
@@ -171,7 +171,13 @@ class State(Fields):
             (source, number), is_unchanged = resumed, False
         self._take_snapshot(self._commit_number, self._last.snapshots if is_unchanged else ())
         has_newcomers = not all(each.has_synced for each in reports)
-        self._hand_over(group, source, number, has_newcomers, is_joiner and not self._has_synced)
+        is_new = not self._has_synced
+        self._hand_over(
+            *(group, source, number),
+            has_newcomers=has_newcomers,
+            is_new=is_new,
+            may_be_late=is_new and is_joiner,
+        )
         self._has_synced, self._is_continuing = True, has_synced
         if not self._bound.protect(group, label_of(self._last)):
             self._go_back_to_checkpoint(group)
@@ -212,7 +218,7 @@ class State(Fields):
         if (found := checkpointer.resume(group, adopt, None)) is None:
             raise KungFuError(f"{lost}, and no checkpoint is in {checkpointer.path}, so it fails.")
         self._take_snapshot(self._commit_number)
-        self._hand_over(group, *found, has_newcomers=False, may_be_late=False)
+        self._hand_over(group, *found, has_newcomers=True, is_new=True)
         self._bound.protect(group, label_of(self._last))
 
     def _on_new_membership(self) -> None:
@@ -235,9 +241,10 @@ class State(Fields):
     ) -> None:
         """Loads the whole file, or raises and leaves the State as it was."""
         before, stored = self._fields().keys(), self._stored_fields().keys()
+        refuse_ordinary_fields(self._fields(), commit, path)
         options.check(path, commit, stored - self._from_files - may_lack)
         self._finish_hand_over()
-        (undo := SnapshotSet(self._initial)).take(self._fields(), self._per_rank, -1)
+        (undo := SnapshotSet(self._initial)).take(flatten(self._fields(), self._per_rank), -1)
         try:
             for snapshot in commit.stored:
                 for name in before - stored:  # The script has since made these each rank's own.
@@ -263,14 +270,18 @@ class State(Fields):
             checkpointer.save(group, self._last, pending)
 
     def _write_outside_run(self, checkpointer: Checkpointer) -> None:
-        checkpointer.pending = PendingWrite.NONE
+        is_due, checkpointer.pending = bool(checkpointer.pending), PendingWrite.NONE
+        if is_sharded := label_of(self._last) is not None:
+            is_due = bool(join_world().all_reduce(is_due, op="max"))
+        if not is_due:
+            return
         if not self._has_synced:
             raise KungFuError(
                 "A checkpoint is due, but this State has not resumed from its folder, and would "
                 "overwrite what is there. Train in a function that kf.elastic.run wraps."
             )
         # Out here, nothing would repeat it.
-        if label_of(self._last) is not None:
+        if is_sharded:
             self._write_checkpoint(join_world(), PendingWrite.REQUIRED)
         elif rank() == 0:
             self._write_checkpoint(None, PendingWrite.REQUIRED)

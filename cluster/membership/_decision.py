@@ -93,11 +93,10 @@ def _update_members(record: JobRecord, now: float) -> None:
     else:
         _plan_change(record, now)
     # Members that wait for more workers reach no commit, and lose nothing by changing now.
-    is_short = len(record.members) < record.policy.min_size
+    is_short = len(record.members) < record.policy.min_size and not record.is_sharded
     if record.last_failed_version == record.version or (is_short and record.has_planned_change):
         record.last_failed_version = record.version
-        can_commit = len(record.live_members + record.ready_joiners) >= record.policy.min_size
-        changes.next_version(record, [] if record.is_sharded and can_commit else None)
+        changes.next_version(record, [] if record.is_sharded else None)
         if not record.members:
             return
         if not record.is_closing:

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgpack
 
 import kungfu as kf
+from kungfu._core import join_world
 from support import ROOT
 
 # Checkpoints that earlier releases wrote. They must never be made anew.
@@ -27,7 +28,7 @@ def roll_back(state):
 
 
 def sync(state, source, **options):
-    state._sync(kf, source, **options)
+    state._sync(join_world(), source, **options)
 
 
 def begin_membership(state):

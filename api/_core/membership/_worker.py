@@ -46,7 +46,6 @@ class ElasticWorker:
         self._session: VersionSession | None = None
         self._attempts = -1, 0  # a version, and how often it has formed here
         self._version_to_end = -1  # the newest version that is due to end at a commit
-        self._paused_version = -1
         self._has_reported_error = False
         self.first_rank_0: int | None = None  # rank 0's worker id, if we joined before training
         self.is_forked = False
@@ -95,8 +94,8 @@ class ElasticWorker:
     def join_newest_version(self, *, is_training: bool = True, save: _Save | None = None) -> Group:
         """Connects to the newest version and returns its world, or `detached` if that lacks us.
 
-        Training waits for -min-np workers, but a caller with `save` first gets the world of those
-        that there are, and calls `pause`. If the last workers leave the job here, one calls `save`.
+        Training waits for -min-np workers, but a caller with `save` gets the world of those that
+        there are, and waits by itself. If the last workers leave the job here, one calls `save`.
         """
         with _current.lock:
             if not self.await_admission():
@@ -126,7 +125,7 @@ class ElasticWorker:
                     time.sleep(_GIVE_WAY_SECONDS)
             elif self.is_in_run and record.phase < self.phase:
                 member.apply(membership.PhaseChanged(record.version, self.phase))
-            elif is_short and (save is None or self._paused_version == record.version):
+            elif is_short and save is None:
                 member.wait()
             elif _current.world is not None and self.session.number == record.version:
                 return _current.world
@@ -144,10 +143,6 @@ class ElasticWorker:
     def is_short(self) -> bool:
         """Whether the present version has fewer than -min-np members."""
         return len(self.session.members) < self.member.record.policy.min_size
-
-    def pause(self) -> None:
-        """Makes `join_newest_version` wait for a later one."""
-        self._paused_version = self.session.number
 
     def note_sharded(self) -> None:
         """Records that members hold state that others lack, so none may simply leave."""

@@ -174,7 +174,9 @@ class Checkpointer:
             if self._written == commit.number:
                 return
             raise OSError("The workers have left before they could write their shards together.")
-        self.wait() if group is None else self.finish(group)
+        if group is not None:
+            self.finish(group)
+        self.wait()
         self._unconfirmed, self.pending = self.pending, PendingWrite.NONE
         self._write = CheckpointWrite(self._folder, self._job, group, commit, label, self._shards)
         if self._unconfirmed is PendingWrite.REQUIRED or group is None:

@@ -13,7 +13,6 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from io import BufferedReader, BytesIO
 from operator import index
@@ -88,7 +87,6 @@ def read_shard(path: Path) -> Shard:
         if size > _bytes_left(file) or len(places) != len(specs):
             raise ValueError("its arrays are not those that it lists")
         buffer.lay_out(specs, np.asarray(np.memmap(file, mode="c"))[start:])
-        buffer.reader = Future()  # which never ends, so that no commit reuses the mapping
         file.seek(start + size)
     return Shard(places, buffer)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from kungfu import Group, KungFuError
 from kungfu.elastic._checkpoints._file import (
+    Section,
     read_file,
     read_shard,
     section_of,
@@ -47,44 +48,50 @@ class CheckpointWrite:
         store: ShardStore,
     ) -> None:
         self._folder, self._label, self.number = folder, label, commit.number
-        self._is_first = group is None or group.rank() == 0
-        self._sections = sections_of(commit) if self._is_first else []
-        self.future: Future[None] = Future()
-        buffers, shards = [each.buffer for each in commit.stored if self._is_first], {}
+        self._job, self._kept = job, list[int]()
+        is_first = group is None or group.rank() == 0
+        self._sections = sections_of(commit) if is_first else []
+        self._shards: dict[Path, Section] = {}
+        buffers = [each.buffer for each in commit.stored if is_first]
         if group is not None and label is not None:
-            # Copied, since later commits may come before it is their turn.
-            self._sections, buffers = [(header, x.copy()) for header, x in self._sections], []
             for owner, ranks in enumerate(store.holders(group, label)):
                 if _choose(owner, ranks) == group.rank():
-                    shards[owner] = section_of(shard := store.held[label, owner])
+                    path = folder.path / f"commit-{self.number:010}.{label}.{owner}.shard"
+                    self._shards[path] = section_of(shard := store.held[label, owner])
                     buffers.append(shard.buffer)
-
-        def write() -> None:
-            folder.lock(job)
-            folder.refuse_newer(self.number)
-            while shards:
-                owner, section = shards.popitem()
-                name = f"commit-{self.number:010}.{label}.{owner}.shard"
-                write_file(folder.path / name, self.number, [section])
-            if label is None:
-                self._write_own_file()
-
+        self.future: Future[None] = Future()
         for buffer in buffers:
             buffer.reader = self.future
-        if self._is_first or shards:
-            complete_on_thread(self.future, write, "kungfu-checkpoint")
+        if is_first or label:
+            complete_on_thread(self.future, partial(self._write, group), "kungfu-checkpoint")
         else:
             self.future.set_result(None)
 
     def complete(self, group: Group | None) -> None:
         on_all_ranks(group, self.future.result)
-        if self._label is not None:
-            kept = on_all_ranks(group, self._write_own_file, self._is_first)[0]
+        if group is not None and self._label is not None:
+            kept = group.broadcast_object(self._kept)
             on_all_ranks(group, partial(self._prune_shards, kept))
 
-    def _write_own_file(self) -> list[int]:
-        sections, self._sections = self._sections, []
-        return self._folder.write(self.number, sections)
+    def _write(self, group: Group | None) -> None:
+        sections, self._sections, is_whole = self._sections, [], False
+        paths = list(self._shards)
+        new = [path for path in paths if not path.exists()]
+        try:
+            self._folder.lock(self._job)
+            self._folder.refuse_newer(self.number)
+            for path in paths:
+                write_file(path, self.number, [self._shards.pop(path)])
+            is_whole = True
+        finally:
+            if group is not None and self._label is not None:
+                is_whole = bool(group.all_reduce(is_whole, op="min", name="kungfu checkpoint"))
+            # They may be what fills the disk. But a repeated write's belong to a checkpoint.
+            if not is_whole:
+                for path in new:
+                    path.unlink(missing_ok=True)
+        if is_whole and sections:
+            self._kept = self._folder.write(self.number, sections)
 
     def _prune_shards(self, kept: list[int]) -> None:
         for path, number, label, _ in _list_shards(self._folder.path):

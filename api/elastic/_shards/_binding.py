@@ -6,7 +6,6 @@ A tree is the state dict with a placeholder for each `DTensor`. It is part of th
 import copy
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from kungfu._frameworks._torch_optimizers import load_optimizer, parameters_of
@@ -66,9 +65,16 @@ def prepare_load(name: str, target: Any, tree: Any) -> tuple[Parts, Callable[[],
         return saved
 
     state = _map(place, tree, (name,))
-    if is_optimizer:
-        return _parts_of(tensors), partial(load_optimizer, target, state)
-    return _parts_of(tensors), partial(without_ddp(target).load_state_dict, state)
+
+    def load() -> None:
+        if is_module(module := without_ddp(target)):
+            _modules().load_other_buffers(module, state)
+        if is_optimizer:
+            load_optimizer(target, state)
+        else:
+            module.load_state_dict(state)
+
+    return _parts_of(tensors), load
 
 
 def is_sharded(tree: Any) -> bool:
@@ -89,8 +95,12 @@ def _tensor_for(
         return present if present.dtype == dtype else torch.empty_like(present, dtype=dtype)
     if parameter is not None and list(parameter.shape) == shape:
         return torch.empty_like(parameter, dtype=dtype)
+    if parameter is None:
+        raise ValueError(
+            "it lacks a tensor that was saved in shards. Make all of them at the start"
+        )
     if not is_dtensor(parameter):
-        return torch.empty(shape, dtype=dtype, device=getattr(parameter, "device", "cpu"))
+        return torch.empty(shape, dtype=dtype, device=parameter.device)
     from torch.distributed import tensor as dt
 
     # Such as Adafactor's statistics of rows and columns.
@@ -116,7 +126,17 @@ def _offsets_of(key: str, x: Any) -> Offsets:
 
 
 def _state_of(x: Any) -> Any:
-    return without_ddp(x).state_dict(keep_vars=True) if is_module(x) else x.state_dict()
+    if not is_module(module := without_ddp(x)):
+        return x.state_dict()
+    if any(type(layer).__name__ == "FullyShardedDataParallel" for layer in module.modules()):
+        raise TypeError("bind() takes models of fully_shard, and not of FullyShardedDataParallel")
+    return _modules().with_other_buffers(module, module.state_dict(keep_vars=True))
+
+
+def _modules() -> Any:
+    from kungfu.elastic._snapshots._adapters import _module  # It imports torch.
+
+    return _module
 
 
 def _map(function: Callable[[_Path, Any], Any], tree: Any, path: _Path) -> Any:

@@ -2,18 +2,26 @@
 
 import gc
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from kungfu import Group
 from kungfu._core import join_world
 from kungfu._core.membership import current_worker
-from kungfu._frameworks._torch_tensors import is_module
 from kungfu.elastic._shards._binding import is_sharded, prepare_load, split
+from kungfu.elastic._shards._objects import (
+    check_ranks_agree,
+    checksum_of_parts,
+    identity_of,
+    reset_for_training,
+    watch_gradients,
+)
 from kungfu.elastic._shards._resharding import fill_parts
-from kungfu.elastic._shards._store import ShardStore, make_label
+from kungfu.elastic._shards._store import Parts, ShardStore, make_label
 from kungfu.elastic._snapshots._adapters import ObjectAdapter
+from kungfu.elastic._snapshots._references import weak_reference
 from kungfu.elastic._snapshots._snapshot import SnapshotSet
 
 # Two fields that no script can name: the trees by field, and the label of the commit's shards.
@@ -27,28 +35,32 @@ def label_of(commit: SnapshotSet) -> str | None:
     return label
 
 
+def refuse_ordinary_fields(fields: dict[str, Any], commit: SnapshotSet, path: Path) -> None:
+    """Raises if a checkpoint has a bound object where the State has an ordinary one."""
+    _, names, *_ = commit.shared.outlines.get(TREES) or (None, ())
+    for name in names:
+        if fields.get(name) is not None:
+            raise ValueError(
+                f"The checkpoint {path} has {name!r} as bind() saved it. Leave it out of State(), "
+                f"and call state.bind({name}=...) after loading."
+            )
+
+
 class BoundFields:
-    """Binds and commits them. `attributes` are the State's."""
+    """Binds and saves them. `attributes` are the State's."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()  # those that this membership has bound
         self.store = ShardStore()
-        self._token, self._commits = "", 0
+        self._token, self._saves = "", 0
+        self._checksums: dict[str, int] = {}  # of an object's parts, while they are the saved ones
+        self._earlier: list[Callable[[], Any]] = []  # the last membership's objects, weakly
 
     def bind(self, attributes: dict[str, Any], objects: dict[str, Any], is_in_job: bool) -> None:
-        for name, x in objects.items():
-            if not ObjectAdapter.handles(x):
-                raise TypeError(
-                    f"bind() takes objects with state_dict() and load_state_dict(), but {name} is "
-                    f"a {type(x).__name__}. Make that an ordinary field."
-                )
-            if attributes.get(name) is not None and name not in self.names:
-                raise ValueError(
-                    f"{name!r} is an ordinary field of this State. Pass an object to State() if it "
-                    "is made once, or to bind() if the training function makes it, but not to both."
-                )
-        group = join_world() if is_in_job else None
         saved = attributes.get(TREES, {})
+        for name, x in objects.items():
+            self._check(name, x, attributes.get(name), name in saved)
+        group = join_world() if is_in_job else None
         for name in [x for x in objects if x in saved and x not in self.names]:
             with _naming_in_errors(name):
                 parts, load = prepare_load(name, objects[name], saved[name])
@@ -56,47 +68,95 @@ class BoundFields:
                 fill_parts(group, self.store, attributes[LABEL], parts)
             with _naming_in_errors(name):
                 load()
+            self._checksums[name] = checksum_of_parts(name, objects[name])
+            reset_for_training(objects[name], objects.values())
         if group is not None and not self._token:
             self._token = group.broadcast_object(secrets.token_hex(6))
         self.names.update(objects)
-        _watch_gradients(objects)
+        watch_gradients(objects)
+
+    def _check(self, name: str, x: Any, present: Any, is_saved: bool) -> None:
+        if not ObjectAdapter.handles(x):
+            raise TypeError(
+                f"bind() takes objects with state_dict() and load_state_dict(), but {name} is a "
+                f"{type(x).__name__}. Make that an ordinary field."
+            )
+        is_old = any(reference() is identity_of(x) for reference in self._earlier)
+        # An old one may have been trained since, and no commit could take that back.
+        if name not in self.names and (present is not None or (is_old and not is_saved)):
+            raise ValueError(
+                f"{name!r} is an ordinary field, or was made for an earlier membership. Pass an "
+                "object to State() if it is made once, and to bind() if the training function "
+                "makes it."
+            )
 
     def unbind(self, attributes: dict[str, Any]) -> None:
         """Lets go of the objects, so that the next ones have their memory."""
-        for name in self.names & attributes.keys():
-            attributes[name] = None
         if self.names:
-            self.names, self._token, self._commits = set(), "", 0
+            self._earlier = [
+                weak_reference(identity_of(x)) for x in self._objects(attributes).values()
+            ]
+            attributes.update(dict.fromkeys(self.names & attributes.keys()))
+            self.names, self._token, self._saves, self._checksums = set(), "", 0, {}
             gc.collect()  # FSDP's and DDP's objects refer to each other.
-
-    def missing(self, attributes: dict[str, Any]) -> list[str]:
-        """The saved fields that have not been bound again."""
-        return [x for x in attributes.get(TREES, ()) if x in attributes and x not in self.names]
 
     @contextmanager
     def committing(self, attributes: dict[str, Any]) -> Iterator[None]:
         """Saves the objects around a block that copies the fields. Every rank calls it."""
-        if missing := self.missing(attributes):
+        if missing := self._missing(attributes):
             raise ValueError(
                 f"The State has saved {missing[0]!r}, but this call of the training function has "
                 f"not bound it. Call state.bind({missing[0]}=...) before commit(), or drop it with "
                 f"`del state.{missing[0]}`."
             )
-        objects = {x: attributes[x] for x in sorted(self.names) if attributes.get(x) is not None}
-        _watch_gradients(objects)
-        trees, parts = split(objects)
-        world, worker = join_world(), current_worker()
-        self._commits += 1
-        label = make_label(f"{self._token}{self._commits}", world.size())
-        attributes.update({TREES: trees, LABEL: None if parts is None else label})
-        if parts is None:
+        watch_gradients(self._objects(attributes))
+        self._checksums = {}
+        if (shards := self._split(attributes)) is None:
             yield
             self.store.held.clear()
-            return
-        if worker is not None and world.rank() == 0:
+        else:
+            with self.store.committing(*shards):
+                yield
+
+    def save_for_next_function(self, attributes: dict[str, Any]) -> None:
+        """Keeps the objects as the function leaves them. A rollback still finds its commit."""
+        if self.names and not self._missing(attributes):
+            if (shards := self._split(attributes)) is not None:
+                self.store.add(*shards)
+            objects = self._objects(attributes)
+            self._checksums = {name: checksum_of_parts(name, x) for name, x in objects.items()}
+
+    def check_before_function(self, attributes: dict[str, Any]) -> None:
+        """Raises if the objects that an earlier function has bound are not as it saved them."""
+        for name, x in self._objects(attributes).items():
+            trees, parts = split({name: x})
+            if parts is not None and self._checksums.get(name) != checksum_of_parts(name, x):
+                raise ValueError(
+                    f"The shards of {name!r} have changed since they were saved, so they no longer "
+                    "fit the other fields. Change them only in a training function that binds "
+                    "every saved field and returns. After an error, load a checkpoint."
+                )
+            attributes[TREES] = attributes.get(TREES, {}) | trees
+
+    def _objects(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        return {x: attributes[x] for x in sorted(self.names) if attributes.get(x) is not None}
+
+    def _missing(self, attributes: dict[str, Any]) -> list[str]:
+        """The saved fields that have not been bound again."""
+        return [x for x in attributes.get(TREES, ()) if x in attributes and x not in self.names]
+
+    def _split(self, attributes: dict[str, Any]) -> tuple[Group, str, Parts, bool] | None:
+        """Sets the two fields, and returns what the store needs if anything is sharded."""
+        objects, world, worker = self._objects(attributes), join_world(), current_worker()
+        trees, parts = split(objects)
+        if not self._saves:
+            check_ranks_agree(world, objects)
+        self._saves += 1
+        label = make_label(f"{self._token}{self._saves}", world.size())
+        attributes.update({TREES: trees, LABEL: None if parts is None else label})
+        if parts is not None and worker is not None and world.rank() == 0:
             worker.note_sharded()
-        with self.store.committing(world, label, parts, backs_up=worker is not None):
-            yield
+        return None if parts is None else (world, label, parts, worker is not None)
 
     def protect(self, group: Group, label: str | None, stayers: list[int] | None = None) -> bool:
         """Gives the ranks, or those that stay, two copies of each shard. False if one is lost."""
@@ -105,13 +165,6 @@ class BoundFields:
         if all(holders := self.store.holders(group, label)) and current_worker() is not None:
             self.store.spread(group, label, holders, stayers or range(group.size()))
         return all(holders)
-
-
-def _watch_gradients(objects: dict[str, Any]) -> None:
-    if parameters := [p for x in objects.values() if is_module(x) for p in x.parameters()]:
-        from kungfu.elastic._snapshots._adapters._gradients import mark_unused_gradients
-
-        mark_unused_gradients(parameters)
 
 
 @contextmanager

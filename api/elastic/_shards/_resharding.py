@@ -3,11 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from kungfu import Group, wait_all
-from kungfu._core import Handle
+from kungfu import Group
 from kungfu.elastic._shards._store import Offsets, Parts, ShardStore
-
-_NAME = "kungfu resharding"
+from kungfu.elastic._transfers import Transfers
 
 
 class _Box(NamedTuple):
@@ -61,14 +59,18 @@ def fill_parts(group: Group | None, store: ShardStore, label: str, parts: Parts)
                 f"The saved shards of {key} do not make up one tensor. Every rank must bind the "
                 "same model, with a tensor of one name laid out alike on all."
             )
-    handles: list[Handle[Any]] = []
-    for asker, asked in enumerate(group.all_gather_object(requests) if group else ()):
-        for holder, *block in asked:
-            if group and holder == rank != asker:
-                handles.append(group.send_async(block_of(*block), asker, name=_NAME))
+    remote = []
     for (holder, owner, index, box), out in zip(requests, outs, strict=True):
-        if group and holder != rank:
-            handles.append(group.recv_async(holder, name=_NAME, out=out))
-        else:
+        if holder == rank:
             out.copy_(block_of(owner, index, box))
-    wait_all(handles)
+        else:
+            remote.append((out, holder))
+    if group is not None:
+        transfers = Transfers(group, "resharding")
+        for asker, asked in enumerate(group.all_gather_object(requests)):
+            for holder, *block in asked:
+                if holder == rank != asker:
+                    transfers.send(block_of(*block), asker)
+        for out, holder in remote:
+            transfers.receive(out, holder)
+        transfers.wait()

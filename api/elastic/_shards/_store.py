@@ -14,15 +14,16 @@ from contextlib import contextmanager
 from itertools import cycle
 from typing import Any, NamedTuple
 
-from kungfu import Group, wait_all
-from kungfu._core import Handle, core_of
-from kungfu.elastic._snapshots._arrays import ArrayBuffer, ArraySpec, spec_of
-
-_NAME = "kungfu shards"
+from kungfu import Group
+from kungfu._core import core_of
+from kungfu.elastic._snapshots._arrays import ArrayBuffer, spec_of
+from kungfu.elastic._transfers import Transfers
 
 Offsets = tuple[int, ...]
 # By the tensor's key, where this rank's part of it begins, and that part.
 Parts = dict[str, tuple[Offsets, Any]]
+# The places, specs and tensors of a shard.
+_Contents = tuple[list[tuple[str, Offsets]], list[Any], list[Any]]
 
 
 class Shard(NamedTuple):
@@ -43,30 +44,35 @@ class ShardStore:
     @contextmanager
     def committing(self, group: Group, label: str, parts: Parts, backs_up: bool) -> Iterator[None]:
         """Makes the three steps. The block copies the other fields."""
-        rank, tensors = group.rank(), [tensor for _, tensor in parts.values()]
-        places = [(key, offsets) for key, (offsets, _) in parts.items()]
-        specs: list[Any] = list(map(spec_of, tensors))
+        try:
+            self._back_up(group, label, parts, backs_up)
+        except Exception:
+            self._keep(group, label, parts)  # Another rank may have passed the barrier.
+            raise
+        yield
+        old = [self.held.pop(key).buffer for key in list(self.held) if key[0] != label]
+        # No more than the next commit needs, since a change of membership leaves others.
+        self._spare = old[: len(self.held) + 1]
+        del old
+        self._keep(group, label, parts)
 
-        def keep_own(buffer: ArrayBuffer) -> None:
-            buffer.lay_out(specs)
-            buffer.copy_from(tensors)
-            self.held[label, rank] = Shard(places, buffer)
+    def add(self, group: Group, label: str, parts: Parts, backs_up: bool) -> None:
+        """Holds shards beside those of the last commit. Every rank calls it."""
+        self._keep(group, label, parts)
+        self._back_up(group, label, parts, backs_up)
 
+    def _back_up(self, group: Group, label: str, parts: Parts, backs_up: bool) -> None:
         if backs_up:
             if self._backups is None or self._backups[0] is not group:
                 everyone = range(group.size())
                 self._backups = group, _plan_copies(group, [[r] for r in everyone], everyone)
-            try:
-                self._copy(group, label, self._backups[1], {rank: (places, specs, tensors)})
-            except Exception:
-                keep_own(ArrayBuffer())  # Another rank may have passed the barrier.
-                raise
-        yield
-        old = [self.held.pop(key) for key in list(self.held) if key[0] != label]
-        # No more than the next commit needs, since a change of membership leaves others.
-        self._spare = [shard.buffer for shard in old[: len(self.held) + 1]]
-        del old
-        keep_own(self._spare.pop() if self._spare else ArrayBuffer())
+            self._copy(group, label, self._backups[1], {group.rank(): _contents(parts)})
+
+    def _keep(self, group: Group, label: str, parts: Parts) -> None:
+        places, specs, tensors = _contents(parts)
+        (buffer := self._spare.pop() if self._spare else ArrayBuffer()).lay_out(specs)
+        buffer.copy_from(tensors)
+        self.held[label, group.rank()] = Shard(places, buffer)
 
     def holders(self, group: Group, label: str) -> list[list[int]]:
         """For each of the commit's shards, the ranks that hold it. Every rank calls it."""
@@ -94,24 +100,26 @@ class ShardStore:
         group: Group,
         label: str,
         copies: list[tuple[int, int, int]],
-        contents: dict[int, tuple[Any, list[ArraySpec], list[Any]]],
+        contents: dict[int, _Contents],
     ) -> None:
         """Makes the copies, and returns once every rank has. A shard is held only when whole."""
-        handles: list[Handle[Any]] = []
-        arriving = {}
-        for owner, sender, receiver in copies:
-            if sender == group.rank():
-                *header, tensors = contents[owner]
-                handles.append(group.send_object_async(header, receiver, name=_NAME))
-                handles += [group.send_async(x, receiver, name=_NAME) for x in tensors]
-        for owner, sender, receiver in copies:
-            if receiver == group.rank():
-                places, specs = group.recv_object(sender, name=_NAME)
-                (buffer := self._spare.pop() if self._spare else ArrayBuffer()).lay_out(specs)
-                outs = map(buffer.stored, range(len(specs)))
-                handles += [group.recv_async(sender, name=_NAME, out=out) for out in outs]
-                arriving[label, owner] = Shard(places, buffer)
-        wait_all(handles)
+        sent = [(owner, receiver) for owner, sender, receiver in copies if sender == group.rank()]
+        coming = [(owner, sender) for owner, sender, receiver in copies if receiver == group.rank()]
+        headers, arrays, arriving = Transfers(group, "layout"), Transfers(group, "shard"), {}
+        group.barrier()
+        for _, sender in coming:
+            headers.receive_object(sender)
+        for owner, receiver in sent:
+            *header, tensors = contents[owner]
+            headers.send_object(header, receiver)
+            for tensor in tensors:
+                arrays.send(tensor, receiver)
+        for (owner, sender), (places, specs) in zip(coming, headers.wait(), strict=False):
+            (buffer := self._spare.pop() if self._spare else ArrayBuffer()).lay_out(specs)
+            for index in range(len(specs)):
+                arrays.receive(buffer.stored(index), sender)
+            arriving[label, owner] = Shard(places, buffer)
+        arrays.wait()
         self.held |= arriving
         group.barrier()
 
@@ -123,6 +131,11 @@ def make_label(token: str, count: int) -> str:
 
 def count_shards(label: str) -> int:
     return int(label.rpartition("-")[2])
+
+
+def _contents(parts: Parts) -> _Contents:
+    tensors = [tensor for _, tensor in parts.values()]
+    return [(key, x) for key, (x, _) in parts.items()], list(map(spec_of, tensors)), tensors
 
 
 def _plan_copies(

@@ -118,15 +118,17 @@ class ArrayBuffer:
         self._memory: NDArray[np.uint8] = np.empty(0, np.uint8)
         self.data = self._memory
         self._stored: dict[int, Any] = {}  # all but the views
+        self._is_mapped = False  # from a file, which may be deleted
         # A checkpoint's write. If the next copy comes before it has ended, that gets other memory.
         self.reader: Future[None] | None = None
 
     def lay_out(self, specs: list[ArraySpec], memory: NDArray[np.uint8] | None = None) -> None:
-        """Makes room for these arrays in `data`, or finds them in `memory`."""
-        is_in_use = self.reader is not None and not self.reader.done()
+        """Makes room for these arrays in `data`, or finds them in the mapping `memory`."""
+        is_in_use = self._is_mapped or (self.reader is not None and not self.reader.done())
         if specs == self.specs and not is_in_use:
             return
         starts = [0, *accumulate(spec.stored_bytes for spec in specs)]
+        self._is_mapped = memory is not None
         if memory is None:
             fits = starts[-1] <= self._memory.size <= 2 * starts[-1] and not is_in_use
             memory = self._memory if fits else np.zeros(starts[-1], np.uint8)

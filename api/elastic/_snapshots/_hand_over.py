@@ -16,14 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu import Group, wait_all
-from kungfu._core import Handle
+from kungfu import Group
 from kungfu.elastic._snapshots._chunks import checksums_of, chunks_of, span_of
 from kungfu.elastic._snapshots._outline import mutable_parts
 from kungfu.elastic._snapshots._snapshot import Snapshot
+from kungfu.elastic._transfers import Transfers
 from kungfu.transport.threads import complete_on_thread
-
-_NAMES = "kungfu state", "kungfu late state"
 
 
 class _Offer(NamedTuple):
@@ -42,51 +40,61 @@ class HandOver:
     def __init__(self, group: Group, source: int, snapshot: Snapshot) -> None:
         self._group, self._source, self._snapshot = group, source, snapshot
         self.has_received = False
-        self._late_sends: list[Handle[None]] = []
-        self._late_receives: list[Handle[Any]] = []
+        self.on_arrival: Callable[[], None] = lambda: None  # for the script's thread
+        self._late = Transfers(group, "late state")
         self._filling: Future[None] | None = None
         self._undo: list[Callable[[], None]] = []
 
     @property
     def is_arriving(self) -> bool:
-        return bool(self._late_receives)
+        return self._filling is not None
 
     def run(
-        self, *, has_newcomers: bool = False, may_be_late: bool = False, is_wanted: bool = True
-    ) -> None:
-        """Every rank calls it, with a snapshot of its own fields as they are now."""
+        self,
+        note: Any = None,
+        *,
+        has_newcomers: bool = False,
+        may_be_late: bool = False,
+        is_wanted: bool = True,
+    ) -> Any:
+        """Every rank calls it, with a snapshot of its fields. Returns the source's `note`."""
         group, snapshot = self._group, self._snapshot
         is_source = group.rank() == self._source
-        own = checksums_of(snapshot) if is_source or is_wanted else []
-        made = _make_offer(snapshot, own, has_newcomers) if is_source else None
-        offer: _Offer = group.broadcast_object(made, root=self._source)
+        takes_part = is_source or is_wanted
+        own = checksums_of(snapshot) if takes_part else []
+        made = (_make_offer(snapshot, own, has_newcomers), note) if is_source else None
+        offer, note = group.broadcast_object(made, root=self._source)
         lacks = [own[n : n + 1] != [checksum] for n, checksum in enumerate(offer.checksums)]
         # The script may have other names for tensors that this rank has already.
         is_patient = may_be_late and bool(offer.late_arrays) and not _late_arrays(snapshot)
-        if is_wanted and not is_source:
+        if takes_part and not is_source:
             self._adopt_header(offer.header, lacks)
         if lacks:
-            row = np.array([is_source or is_wanted, is_patient, *lacks])
-            self._move(offer, group.all_gather(row))
+            self._move(offer, group.all_gather(np.array([takes_part, is_patient, *lacks])))
+        return note
 
     def fill_in_background(self, late: list[int]) -> None:
         """Fills the late tensors as they come. The snapshot has been loaded, and taken again."""
-        buffer, source = self._snapshot.buffer, self._snapshot.source
+        buffer, source, filling = self._snapshot.buffer, self._snapshot.source, Future[None]()
 
         def fill() -> None:
-            wait_all(self._late_receives)
+            self._late.wait()
             for index in late:
                 buffer.copy_to(index, source.arrays[index])
 
-        self._filling = Future()
-        complete_on_thread(self._filling, fill, "kungfu-hand-over")
-        self._undo = [each.hold_back(self._filling.result) for each in source.adapters.values()]
+        def arrive() -> None:
+            filling.result()
+            self.on_arrival()
+
+        self._filling = filling
+        complete_on_thread(filling, fill, "kungfu-hand-over")
+        self._undo = [x.hold_back(arrive) for x in source.adapters.values() if x.late_tensors()]
 
     def finish(self) -> None:
         """Waits until the buffer is whole, and no other rank is reading it."""
         if self._filling is not None:
             self._filling.result()
-        wait_all(self._late_receives + self._late_sends)
+        self._late.wait()
         self.abandon()
 
     def abandon(self) -> None:
@@ -95,7 +103,7 @@ class HandOver:
             self._filling.exception()
         for undo in self._undo:
             undo()
-        self._late_receives, self._late_sends, self._undo, self._filling = [], [], [], None
+        self._late.handles, self._undo, self._filling = [], [], None
 
     def _adopt_header(self, header: bytes, lacks: list[bool]) -> None:
         """Lays the buffer out as the source's, and keeps the chunks that are right."""
@@ -117,7 +125,7 @@ class HandOver:
         """Moves each run of chunks that the same ranks lack."""
         group, rank, whole = self._group, self._group.rank(), self._snapshot.buffer.data
         takes_part, is_patient, lacks = table[:, 0], table[:, 1], table[:, 2:]
-        handles: list[Handle[Any]] = []
+        now = Transfers(group, "state")
         kinds = [(x.tobytes(), late) for x, late in zip(lacks.T, offer.late_chunks, strict=True)]
         for (_, is_late), run in groupby(range(len(kinds)), kinds.__getitem__):
             first, *rest = run
@@ -130,15 +138,13 @@ class HandOver:
                 group.broadcast(data, root=holders[0], out=data)
                 continue
             for target, holder in zip(targets, holders, strict=False):
-                can_wait = is_late and is_patient[target]
+                transfers = self._late if is_late and is_patient[target] else now
                 if rank == holder:
-                    handle = group.send_async(whole[span], target, name=_NAMES[bool(can_wait)])
-                    (self._late_sends if can_wait else handles).append(handle)
+                    transfers.send(whole[span], target)
                 elif rank == target:
-                    handle = group.recv_async(holder, name=_NAMES[bool(can_wait)], out=whole[span])
-                    (self._late_receives if can_wait else handles).append(handle)
-        wait_all(handles)
-        if self._late_receives:
+                    transfers.receive(whole[span], holder)
+        now.wait()
+        if is_patient[rank] and self._late.handles:
             self._snapshot.late = offer.late_arrays
 
 

@@ -92,21 +92,9 @@ class SnapshotSet:
         return [each for snapshot in self.snapshots for each in snapshot.source.adapters.values()]
 
     def take(
-        self,
-        fields: Mapping[str, Any],
-        per_rank: Mapping[str, bool],
-        number: int,
-        unchanged: Collection[Snapshot] = (),
+        self, sources: list[FlatFields], number: int, unchanged: Collection[Snapshot] = ()
     ) -> None:
-        """Copies `fields` over the last commit. Fields that cannot be kept leave that as it is.
-
-        `per_rank` says of each per-rank field whether it is inherited. The snapshots in `unchanged`
-        are known to have the values of the fields' arrays.
-        """
-        groups: dict[bool | None, dict[str, Any]] = {None: {}, True: {}, False: {}}
-        for name, value in fields.items():
-            groups[per_rank.get(name)][name] = value
-        sources = [FlatFields(group, fields) if group else _NO_FIELDS for group in groups.values()]
+        """Copies what `flatten` gave. The snapshots in `unchanged` have its arrays' values."""
 
         def copy() -> None:
             self.is_whole = False
@@ -124,3 +112,11 @@ class SnapshotSet:
     def require_whole(self) -> None:
         if not self.is_whole:
             raise KungFuError("The last commit failed while it copied the State, so it is lost.")
+
+
+def flatten(fields: Mapping[str, Any], per_rank: Mapping[str, bool]) -> list[FlatFields]:
+    """The fields for each snapshot of a set. `per_rank` says of some whether they are inherited."""
+    groups: dict[bool | None, dict[str, Any]] = {None: {}, True: {}, False: {}}
+    for name, value in fields.items():
+        groups[per_rank.get(name)][name] = value
+    return [FlatFields(group, fields) if group else _NO_FIELDS for group in groups.values()]

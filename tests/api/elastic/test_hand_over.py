@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import tracemalloc
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -42,17 +43,18 @@ def all_checks(checks):
 
 def received_during(action):
     """The bytes of arrays that this rank gets from others, by the name of the message."""
-    counts, recv, broadcast = {}, kf.recv_async, kf.broadcast
+    counts = Counter()
 
-    def count(call, name, out, /, *args, **options):
-        counts[name] = counts.get(name, 0) + out.nbytes
-        return call(*args, out=out, **options)
+    def counting(call):
+        def counted(*args, out, **options):
+            counts[options.get("name")] += out.nbytes
+            return call(*args, out=out, **options)
+
+        return counted
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            kf, "recv_async", lambda src, name, out: count(recv, name, out, src, name=name)
-        )
-        patch.setattr(kf, "broadcast", lambda x, root, out: count(broadcast, "", out, x, root=root))
+        for method in ("recv_async", "broadcast"):
+            patch.setattr(kf.Group, method, counting(getattr(kf.Group, method)))
         action()
     return counts
 
@@ -118,16 +120,16 @@ def check_a_newcomer_trains_while_its_optimizers_state_arrives():
     take_step(state.model, state.optimizer)
     if kf.rank() == 2:
         state = State(**make_training())
-    held, send = [], kf.send_async
+    held, send = [], kf.Group.send_async
 
-    def hold_back(x, dst, name):
+    def hold_back(group, x, dst, name, timeout):
         if "late" not in name:
-            return send(x, dst, name=name)
+            return send(group, x, dst, name=name)
         held.append(lambda: kf.send(x, dst, name=name))
-        return send(x[:0], kf.rank(), name="unused")
+        return send(group, x[:0], kf.rank(), name="unused")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kf, "send_async", hold_back)
+        patch.setattr(kf.Group, "send_async", hold_back)
         moved = received_during(lambda: sync(state, 0, is_joiner=kf.rank() == 2))
     if kf.rank() == 2:
         # Of 16 MiB, it has the frozen layer, and needs only the other to begin.
@@ -147,7 +149,7 @@ def lose_the_sender_of_late_state(folder):
     gc.freeze()
     send, state = kf.Group.send_async, State(**make_training(), step=0)
 
-    def send_or_die(group, x, dst, name):
+    def send_or_die(group, x, dst, name, timeout):
         if "late" in name:
             threading.Timer(0.5, die).start()  # The newcomer has begun its step.
             return group.recv_async(dst, name="never")

@@ -1,6 +1,7 @@
 """Objects that `bind` makes fields of: FSDP2's and others, against one process."""
 
 import gc
+import itertools
 import os
 import re
 import signal
@@ -241,10 +242,12 @@ def train_through_changes(folder):
     dist.init_process_group("kungfu")
     state, barrier = kf.elastic.State(step=0), kf.Group.barrier
     state.checkpoint_to(Path(folder, "saved"))
+    barriers = itertools.count()
 
     def die_in_commit(group):
-        """Its shard has reached its backup, and the others wait to hear so."""
-        die_once(folder, "in a commit", 0)
+        """At its second barrier, its shard has reached its backup."""
+        if next(barriers):
+            die_once(folder, "in a commit", 0)
         barrier(group)
 
     @kf.elastic.run

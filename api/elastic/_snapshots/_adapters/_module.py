@@ -59,16 +59,7 @@ class ModuleAdapter(GradientAdapter):
         return isinstance(x, torch.nn.Module)
 
     def save(self) -> Any:
-        """All its tensors, of which `state_dict` misses some."""
-        others = {
-            name: _torch_private.buffers_of(layer)[key]
-            for name, layer, key in _buffer_slots(self.target)
-            if key in _torch_private.unsaved_buffers_of(layer)
-        }
-        state = self.target.state_dict()
-        if others:
-            state[_OTHER_BUFFERS] = others
-        return state
+        return with_other_buffers(self.target, self.target.state_dict())
 
     def load(self, state: Any) -> None:
         """Loads `state`, whose tensors replace the module's if they are not its own already.
@@ -76,11 +67,7 @@ class ModuleAdapter(GradientAdapter):
         They are not copied over them: that memory may be something else's, or no longer fit.
         """
         module = self.target
-        for name, given in state.pop(_OTHER_BUFFERS, {}).items():
-            path, _, key = name.rpartition(".")
-            layer = module.get_submodule(path)
-            if not _is_same(given, buffer := getattr(layer, key, None)):
-                layer.register_buffer(key, _cast_like(given, buffer), persistent=False)
+        load_other_buffers(module, state)
         own = module.state_dict()
         for name, layer, key in list(_buffer_slots(module)):
             given, buffer = state.get(name), _torch_private.buffers_of(layer)[key]
@@ -159,6 +146,27 @@ class ModuleAdapter(GradientAdapter):
     def _float_tensors(self) -> list[tuple[str, Any]]:
         tensors = *self.target.named_parameters(), *self.target.named_buffers()
         return [(name, x) for name, x in tensors if x.is_floating_point()]
+
+
+def with_other_buffers(module: Any, state: Any) -> Any:
+    """Adds to a module's state dict the buffers that it leaves out."""
+    others = {
+        name: _torch_private.buffers_of(layer)[key]
+        for name, layer, key in _buffer_slots(module)
+        if key in _torch_private.unsaved_buffers_of(layer)
+    }
+    if others:
+        state[_OTHER_BUFFERS] = others
+    return state
+
+
+def load_other_buffers(module: Any, state: Any) -> None:
+    """Takes them out of `state` again."""
+    for name, given in state.pop(_OTHER_BUFFERS, {}).items():
+        path, _, key = name.rpartition(".")
+        layer = module.get_submodule(path)
+        if not _is_same(given, buffer := getattr(layer, key, None)):
+            layer.register_buffer(key, _cast_like(given, buffer), persistent=False)
 
 
 def _check_layers(settings: dict[str, Any], layers: dict[str, Any]) -> None:

@@ -181,7 +181,7 @@ class _Rebuilder:
         if (adapter_class := adapter_for(target)) is None:
             raise TypeError(
                 "it is the state of an object with load_state_dict(), but this rank has no such "
-                "object in its place"
+                "object in its place. What was given to State() cannot go to bind()"
             )
         before, self._may_refill = self._may_refill, False
         state, tensors, *_ = *self._each([state, *others]), None
