@@ -54,7 +54,9 @@ class BoundFields:
         self.store = ShardStore()
         self._token, self._saves = "", 0
         self._checksums: dict[str, int] = {}  # of an object's parts, while they are the saved ones
-        self._earlier: list[Callable[[], Any]] = []  # the last membership's objects, weakly
+        # Weak references to what this membership, and the one before, have bound.
+        self._present: list[Callable[[], Any]] = []
+        self._earlier: list[Callable[[], Any]] = []
 
     def bind(self, attributes: dict[str, Any], objects: dict[str, Any], is_in_job: bool) -> None:
         saved = attributes.get(TREES, {})
@@ -73,6 +75,7 @@ class BoundFields:
         if group is not None and not self._token:
             self._token = group.broadcast_object(secrets.token_hex(6))
         self.names.update(objects)
+        self._present += [weak_reference(identity_of(x)) for x in objects.values()]
         watch_gradients(objects)
 
     def _check(self, name: str, x: Any, present: Any, is_saved: bool) -> None:
@@ -93,9 +96,7 @@ class BoundFields:
     def unbind(self, attributes: dict[str, Any]) -> None:
         """Lets go of the objects, so that the next ones have their memory."""
         if self.names:
-            self._earlier = [
-                weak_reference(identity_of(x)) for x in self._objects(attributes).values()
-            ]
+            self._earlier, self._present = self._present, []
             attributes.update(dict.fromkeys(self.names & attributes.keys()))
             self.names, self._token, self._saves, self._checksums = set(), "", 0, {}
             gc.collect()  # FSDP's and DDP's objects refer to each other.
@@ -128,14 +129,15 @@ class BoundFields:
 
     def check_before_function(self, attributes: dict[str, Any]) -> None:
         """Raises if the objects that an earlier function has bound are not as it saved them."""
-        for name, x in self._objects(attributes).items():
-            trees, parts = split({name: x})
-            if parts is not None and self._checksums.get(name) != checksum_of_parts(name, x):
+        trees, _ = split(objects := self._objects(attributes))
+        for name, x in objects.items():
+            if is_sharded(trees[name]) and self._checksums.get(name) != checksum_of_parts(name, x):
                 raise ValueError(
                     f"The shards of {name!r} have changed since they were saved, so they no longer "
                     "fit the other fields. Change them only in a training function that binds "
                     "every saved field and returns. After an error, load a checkpoint."
                 )
+        if trees:
             attributes[TREES] = attributes.get(TREES, {}) | trees
 
     def _objects(self, attributes: dict[str, Any]) -> dict[str, Any]:

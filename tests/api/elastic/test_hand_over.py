@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import threading
 import tracemalloc
 from collections import Counter
@@ -93,6 +94,16 @@ def check_newcomers_inherit_and_survivors_keep_their_own():
     assert (state.replica == [1, 2, 1][kf.rank()]).all()
 
 
+def check_an_inherited_field_of_one_survivor_stays_its_own():
+    state = enter(State(step=0))
+    if kf.rank() == 1:
+        state.extra = PerRank(1, inherit=True)
+    elif kf.rank() == 2:
+        state = State(step=1)
+    sync(state, 0)
+    assert (state.step, hasattr(state, "extra")) == (0, kf.rank() == 1)
+
+
 def make_training():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024))
@@ -120,6 +131,8 @@ def check_a_newcomer_trains_while_its_optimizers_state_arrives():
     take_step(state.model, state.optimizer)
     if kf.rank() == 2:
         state = State(**make_training())
+        state.old = np.ones(1)  # As if a checkpoint had brought it, and training had deleted it.
+        state._from_files.add("old")
     held, send = [], kf.Group.send_async
 
     def hold_back(group, x, dst, name, timeout):
@@ -175,6 +188,30 @@ def lose_the_sender_of_late_state(folder):
 def test_a_loss_while_state_arrives_costs_nothing(tmp_path):
     run_job(0, lose_the_sender_of_late_state, "-np 2 -min-np 1", tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["passed 1", "passed 2"]
+
+
+def freeze_a_joiner():
+    def freeze(*args, **options):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    is_joiner = os.environ["KUNGFU_WORKER_ID"].endswith("/1")
+    if is_joiner:
+        kf.Group.recv_async = freeze
+
+    @kf.elastic.run
+    def loop(state):
+        state.step += 1
+        if state.step == 1:
+            resize(2, state.commit)
+        print("went on with", kf.size())
+
+    loop(State(step=0, weights=np.full(MIB, is_joiner)))
+
+
+@pytest.mark.slow
+def test_a_rank_that_freezes_during_a_transfer_is_the_one_to_go():
+    output = run_job(0, freeze_a_joiner, "-np 1 -min-np 1 -x KUNGFU_TIMEOUT=4 -grace-period 0.1s")
+    assert "went on with 1" in output and "worker 1 on 127.0.0.1) was dropped" in output
 
 
 def test_a_state_keeps_one_copy():

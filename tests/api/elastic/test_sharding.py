@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import signal
+import time
 import weakref
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -25,7 +26,7 @@ import kungfu.torch as kt
 from support.checkpointing import run_job
 from support.disturbing import die_once, resize
 from support.forking import fork_job
-from support.states import STORED, enter
+from support.states import STORED, enter, roll_back, sync
 
 X = torch.randn(12, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
@@ -118,6 +119,10 @@ def go_on(folder, layout, steps, **options):
             state.step += 1
             state.commit()
         assert state.model is objects["model"]
+        deadline = time.monotonic() + 60  # It needs no further commit.
+        while not Path(folder, f"commit-{steps:010}.kungfu").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
         return everything(**objects)
 
     assert_close(train(state), alone(steps, **options))
@@ -148,6 +153,7 @@ def on_four(folder):
     for steps, layout in enumerate(["hybrid", "tensor parallel", "fsdp"], 3):
         go_on(f"{folder}/a", layout, steps)
     go_on(f"{folder}/rows", "fsdp", 2, optimizer=RowScaledSGD)
+    check_what_bind_keeps_and_refuses()
     check_mistakes()
 
 
@@ -161,6 +167,8 @@ def test_checkpoints_load_at_any_size_and_in_any_layout(tmp_path, caplog):
         (5, "kungfu"),
     ]
     assert len(names) == 2 * (1 + 4)
+    with pytest.raises(ValueError, match=r"call state\.bind\(model=\.\.\.\) after loading"):
+        kf.elastic.State(model=Model()).load_checkpoint(folder)
     reader = kf.elastic.State()
     reader.load_checkpoint(folder)
     reader.bind(**(objects := build("plain", seed=1)))
@@ -235,12 +243,56 @@ def check_mistakes():
 
     gc.disable()
     second(state, first(state))
+    with torch.no_grad():
+        state.model.first.bias += 1
+    if kf.rank() == 0:
+        with pytest.raises(ValueError, match="shards of 'model' have changed"):
+            first(state)
+
+
+def check_what_bind_keeps_and_refuses():
+    def make(seed=0):
+        torch.manual_seed(seed)
+        model = nn.Linear(2, 2)
+        model.register_buffer("table", torch.zeros(2), persistent=False)
+        return model
+
+    @kf.elastic.run
+    def warm_up(state, model):
+        state.bind(model=model, again=model, optimizer=torch.optim.SGD(model.parameters(), 1))
+        state.bind(rates=torch.optim.lr_scheduler.LambdaLR(state.optimizer, lambda n: n / 8))
+        found = state.optimizer.param_groups[0]["lr"], model.table[0].item(), model.bias.grad
+        model(torch.ones(2)).sum().backward()
+        state.optimizer.step()
+        state.rates.step()
+        model.table += 1
+        state.commit()
+        return found
+
+    state, kept = kf.elastic.State(), make()
+    models = fully_shard(make()), fully_shard(make()), kept, kept
+    assert [warm_up(state, x) for x in models] == [(n / 8, n, None) for n in range(4)]
+    with pytest.raises(kf.MismatchError, match="bound objects of rank 1 differ"):
+        warm_up(kf.elastic.State(), make(kf.rank()))
+    with pytest.raises(TypeError, match="not of FullyShardedDataParallel"):
+        warm_up(kf.elastic.State(), FullyShardedDataParallel(make(), device_id=torch.device("cpu")))
+
+    @kf.elastic.run
+    def lose_before_a_commit(state):
+        state.bind(model=kept)
+        roll_back(state)
+        sync(state, 0)
+        with pytest.raises(ValueError, match="made for an earlier membership"):
+            state.bind(model=DistributedDataParallel(kept))
+
+    lose_before_a_commit(kf.elastic.State())
 
 
 def train_through_changes(folder):
     gc.freeze()
     dist.init_process_group("kungfu")
-    state, barrier = kf.elastic.State(step=0), kf.Group.barrier
+    state = kf.elastic.State(step=0, own=kf.elastic.PerRank(0, inherit=True))
+    barrier = kf.Group.barrier
     state.checkpoint_to(Path(folder, "saved"))
     barriers = itertools.count()
 
@@ -258,10 +310,10 @@ def train_through_changes(folder):
             print(f"size {kf.size()} at step {state.step}", flush=True)
         with pytest.raises(TypeError, match="wrap that inside the training function"):
             kf.elastic.State(model=build("ddp")["model"])
-        assert hasattr(state, "added") == (state.step > 4)
+        assert hasattr(state, "added") == (state.step > 4) and state.own == state.step
         while state.step < 7:
             take_step(X.chunk(kf.size())[kf.rank()], **objects)
-            state.step += 1
+            state.step = state.own = state.step + 1
             if state.step == 5:
                 state.added = np.zeros(1)
             kf.Group.barrier = die_in_commit if state.step == 2 else barrier
