@@ -9,7 +9,6 @@ from typing import Any
 
 from kungfu import Group
 from kungfu.elastic._shards._bound import BoundFields
-from kungfu.elastic._snapshots._chunks import copy_back
 from kungfu.elastic._snapshots._hand_over import HandOver
 from kungfu.elastic._snapshots._initial_values import InitialValues
 from kungfu.elastic._snapshots._loading._rebuilding import load_snapshot
@@ -97,7 +96,7 @@ class Fields:
         self._last.require_whole()
         for adapter in self._last.adapters:
             adapter.on_rollback()
-        copy_back(self._last.shared)
+        self._last.shared.copy_back()
         self._roll_back_to(self._last)
 
     def _roll_back_to(self, commit: SnapshotSet) -> None:

@@ -11,7 +11,6 @@ from kungfu._core.membership import ElasticWorker, current_worker, detached, vot
 from kungfu.collective import MismatchError, PeerLostError
 from kungfu.elastic._checkpoints._checkpointer import PendingWrite
 from kungfu.elastic._shards._bound import label_of
-from kungfu.elastic._snapshots._chunks import checksums_of
 from kungfu.elastic._state import State
 from kungfu.native import KungFuError
 
@@ -105,10 +104,9 @@ def _train_once(state: State, world: Group, train: Callable[[], T]) -> T:
 
 def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[[], T]) -> T | None:
     """Joins a version, syncs and trains, until the function returns or this worker leaves."""
-    is_unchanged = not worker.has_state  # whether the fields are as in the last snapshot
-    if is_unchanged:  # A joiner gets ready now, while the members train.
-        state._take_snapshot(-1)
-        checksums_of(state._last.shared)
+    # A joiner does so now, while the members train.
+    digest = None if worker.has_state else state._prepare_sync()
+    is_rolled_back = False
     if not worker.await_admission():
         return None
     worker.withdraw_error()
@@ -117,8 +115,9 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
         results: list[T] = []
         is_training = False  # whether the fields may be ahead of the last commit
         try:
-            source = _find_source(worker, state, world)
-            state._sync(world, source, is_unchanged=is_unchanged, is_joiner=not worker.has_state)
+            digest = digest or state._prepare_sync(is_rolled_back)
+            source, are_alike = _find_source(worker, state, world, digest)
+            state._sync(world, source, are_alike=are_alike, is_joiner=not worker.has_state)
             _refuse_start_without_rank_0(worker, state)
             if (hand_over := state._open_hand_over) is not None and hand_over.is_arriving:
                 hand_over.on_arrival = worker.note_synced
@@ -153,12 +152,11 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
                 return results[0]
         finally:
             state._before_commit = state._after_commit = None
-            is_unchanged = False
             if state._open_hand_over is not None:
                 state._open_hand_over.abandon()
         if is_training:
             state._roll_back()
-            is_unchanged = True
+        digest, is_rolled_back = None, is_training
     return None
 
 
@@ -185,18 +183,21 @@ def _refuse_start_without_rank_0(worker: ElasticWorker, state: State) -> None:
         )
 
 
-def _find_source(worker: ElasticWorker, state: State, world: Group) -> int:
-    """The lowest rank of those survivors that have the newest commit."""
-    own = np.array([worker.phase, worker.has_state, state._commit_number], np.int64)
+def _find_source(
+    worker: ElasticWorker, state: State, world: Group, digest: int
+) -> tuple[int, bool]:
+    """The lowest rank of those survivors that have the newest commit, and whether all have it."""
+    own = np.array([worker.phase, worker.has_state, state._commit_number, digest], np.int64)
     reports: list[list[int]] = world.all_gather(own).tolist()
-    for rank, (phase, _, _) in enumerate(reports):
+    for rank, (phase, *_) in enumerate(reports):
         if phase != reports[0][0]:
             raise MismatchError(
                 f"kf.elastic.run does not match across ranks: rank 0 is in its call number "
                 f"{reports[0][0] // 2 + 1}, rank {rank} in number {phase // 2 + 1}.\n"
                 "Every rank must call it equally often."
             )
-    return reports.index(max(reports))
+    source = max(range(len(reports)), key=lambda rank: reports[rank][:3])
+    return source, min(reports) == max(reports)
 
 
 def _begin_commit(worker: ElasticWorker, state: State) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Set
 from functools import partial
+from hashlib import blake2b
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -149,16 +150,30 @@ class State(Fields):
         with self._bound.committing(vars(self)):
             self._take_snapshot()
 
+    def _prepare_sync(self, is_rolled_back: bool = False) -> int:
+        """Takes a snapshot. Ranks need no hand-over if all return the same number."""
+        self._bound.unbind(vars(self))
+        self._take_snapshot(self._commit_number, self._last.snapshots if is_rolled_back else ())
+        shared, report = self._last.shared, self._sync_report()
+        facts = report.commit, report.checkpointer, sorted(self._per_rank.items())
+        digest = blake2b(repr((facts, shared.checksums())).encode(), digest_size=7)
+        digest.update(shared.header() if self._has_synced else os.urandom(8))
+        return int.from_bytes(digest.digest())
+
     def _sync(
-        self, group: Group, source: int, *, is_unchanged: bool = False, is_joiner: bool = False
+        self, group: Group, source: int, *, are_alike: bool | None = None, is_joiner: bool = False
     ) -> None:
         """Gives every rank the source's present values, which become its last commit.
 
-        With `is_unchanged`, they are those of its last snapshot, as after a rollback. A joiner is
-        no source until all of its values have arrived, so some may still be on their way.
+        A caller of `_prepare_sync` passes `are_alike`. A joiner is no source until all of its
+        values have arrived, so some may still be on their way.
         """
-        self._bound.unbind(vars(self))
-        reports: list[SyncReport] = group.all_gather_object(self._sync_report())
+        if are_alike is None:
+            self._bound.unbind(vars(self))
+        own = self._sync_report()
+        reports: list[SyncReport] = (
+            [own] * group.size() if are_alike else group.all_gather_object(own)
+        )
         has_synced, number = reports[source].has_synced, max(reports[source].commit, 0)
         statuses = check_all_or_none([each.checkpointer for each in reports])
         if not self._has_synced:
@@ -167,17 +182,19 @@ class State(Fields):
                 delattr(self, name)
         if self._checkpointer is not None:
             self._checkpointer.begin_membership(group, statuses, number if has_synced else None)
-        if not has_synced and (resumed := self._resume(group, [each.loaded for each in reports])):
-            (source, number), is_unchanged = resumed, False
-        self._take_snapshot(self._commit_number, self._last.snapshots if is_unchanged else ())
-        has_newcomers = not all(each.has_synced for each in reports)
-        is_new = not self._has_synced
-        self._hand_over(
-            *(group, source, number),
-            has_newcomers=has_newcomers,
-            is_new=is_new,
-            may_be_late=is_new and is_joiner,
-        )
+        resumed = None if has_synced else self._resume(group, [each.loaded for each in reports])
+        source, number = resumed or (source, number)
+        # A newcomer may have deleted fields since it prepared.
+        is_unchanged = are_alike is not None and not resumed
+        if not (is_unchanged and self._has_synced):
+            self._take_snapshot(self._commit_number, self._last.snapshots if is_unchanged else ())
+        if not (are_alike and has_synced):
+            self._hand_over(
+                *(group, source, number),
+                has_newcomers=not all(each.has_synced for each in reports),
+                is_new=not self._has_synced,
+                may_be_late=is_joiner and not self._has_synced,
+            )
         self._has_synced, self._is_continuing = True, has_synced
         if not self._bound.protect(group, label_of(self._last)):
             self._go_back_to_checkpoint(group)

@@ -86,14 +86,13 @@ class State(kungfu.elastic.State):
         super()._roll_back()
         self._call_override(self.restore)
 
-    def _sync(
-        self, group: Group, source: int, *, is_unchanged: bool = False, is_joiner: bool = False
-    ) -> None:
+    def _prepare_sync(self, is_rolled_back: bool = False) -> int:
+        return super()._prepare_sync(is_rolled_back and type(self).restore is State.restore)
+
+    def _sync(self, group: Group, source: int, **options: Any) -> None:
         forget_process_sets_from_before(group)
         # An override copies from rank 0, and both parts must be of the same commit.
-        source = source if type(self).sync is State.sync else 0
-        is_unchanged &= type(self).restore is State.restore
-        super()._sync(group, source, is_unchanged=is_unchanged, is_joiner=is_joiner)
+        super()._sync(group, source if type(self).sync is State.sync else 0, **options)
         self._call_override(self.sync)
         # Or a rollback would take a newcomer's part back to what it made itself.
         self._call_override(self.save)

@@ -27,6 +27,10 @@ def roll_back(state):
     state._roll_back()
 
 
+def prepare_sync(state, **options):
+    return state._prepare_sync(**options)
+
+
 def sync(state, source, **options):
     state._sync(join_world(), source, **options)
 

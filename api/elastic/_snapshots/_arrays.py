@@ -1,6 +1,7 @@
 """The arrays and tensors of a snapshot, which lie side by side in one buffer."""
 
 import math
+from collections.abc import Container
 from concurrent.futures import Future
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -142,8 +143,10 @@ class ArrayBuffer:
             specs=specs, starts=starts, _memory=memory, data=data, _stored=stored, reader=None
         )
 
-    def copy_from(self, arrays: list[Any]) -> None:
+    def copy_from(self, arrays: list[Any], but: Container[int] = ()) -> None:
         for index, stored in self._stored.items():
+            if index in but:
+                continue
             if type(stored) is np.ndarray:
                 np.copyto(stored, arrays[index])
             else:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from kungfu.elastic._snapshots._arrays import ArrayBuffer, can_hold
+from kungfu.elastic._snapshots._arrays import ArrayBuffer, ArraySpec, can_hold
 from kungfu.elastic._snapshots._memory import is_contiguous, locate
-from kungfu.elastic._snapshots._snapshot import Snapshot
 from kungfu.native import ffi, lib
 
 _CHUNK_BYTES = 1 << 20
@@ -21,37 +20,37 @@ def chunks_of(buffer: ArrayBuffer, index: int) -> slice:
     return slice(start // _CHUNK_BYTES, -(-end // _CHUNK_BYTES) if end > start else 0)
 
 
-def checksums_of(snapshot: Snapshot) -> list[int]:
-    snapshot.checksums = snapshot.checksums or _sum_and_copy(snapshot.buffer, {})
-    return snapshot.checksums
+def copy_and_sum(
+    buffer: ArrayBuffer, arrays: list[Any], *, to_buffer: bool = False
+) -> tuple[dict[int, Any], list[int]]:
+    """Copies the arrays that are in plain memory, in the same pass as it takes the checksums.
 
-
-def copy_back(snapshot: Snapshot) -> None:
-    """Begins a rollback with the arrays in plain memory, so that one pass gives checksums too."""
-    specs, addresses, snapshot.unchanged = snapshot.buffer.specs, {}, {}
-    for index, x in enumerate(snapshot.source.arrays):
-        if specs[index].stored_bytes and can_hold(x, specs[index]) and is_contiguous(x):
-            if (location := locate(x)).device == "cpu" and location.is_plain:
-                snapshot.unchanged[index], addresses[index] = x, location.address
-    snapshot.checksums = _sum_and_copy(snapshot.buffer, addresses)
-
-
-def _sum_and_copy(buffer: ArrayBuffer, addresses: dict[int, int]) -> list[int]:
-    """Also copies each array that has an address to there."""
+    Returns those arrays by index, and the checksums. Towards the buffer, it copies the others too.
+    """
     data, checksums = ffi.from_buffer(buffer.data), [0] * -(-buffer.data.size // _CHUNK_BYTES)
+    plain = {index: x for index, x in enumerate(arrays) if _is_plain(x, buffer.specs[index])}
+    if to_buffer:
+        buffer.copy_from(arrays, but=plain)
     done = 0
 
-    def advance(end: int, target: Any) -> None:
+    def advance(end: int, array: Any = None) -> None:
         nonlocal done
         start = done
         while done < end:
             chunk, size = done // _CHUNK_BYTES, min(end - done, _CHUNK_BYTES - done % _CHUNK_BYTES)
-            to = target and target + (done - start)
-            checksums[chunk] = lib.kf_crc32c_onward(checksums[chunk], to, data + done, size)
+            ends = ffi.NULL if array is None else array + (done - start), data + done
+            target, source = reversed(ends) if to_buffer and array is not None else ends
+            checksums[chunk] = lib.kf_crc32c_onward(checksums[chunk], target, source, size)
             done += size
 
-    for index, address in addresses.items():
-        advance(buffer.starts[index], ffi.NULL)
-        advance(done + buffer.specs[index].nbytes, ffi.cast("char *", address))
-    advance(buffer.data.size, ffi.NULL)
-    return checksums
+    for index, x in plain.items():
+        advance(buffer.starts[index])
+        advance(done + buffer.specs[index].nbytes, ffi.cast("char *", locate(x).address))
+    advance(buffer.data.size)
+    return plain, checksums
+
+
+def _is_plain(x: Any, spec: ArraySpec) -> bool:
+    if not (spec.stored_bytes and can_hold(x, spec) and is_contiguous(x)):
+        return False
+    return (location := locate(x)).device == "cpu" and location.is_plain

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kungfu import Group
-from kungfu.elastic._snapshots._chunks import checksums_of, chunks_of, span_of
+from kungfu.elastic._snapshots._chunks import chunks_of, span_of
 from kungfu.elastic._snapshots._outline import mutable_parts
 from kungfu.elastic._snapshots._snapshot import Snapshot
 from kungfu.elastic._transfers import Transfers
@@ -61,7 +61,7 @@ class HandOver:
         group, snapshot = self._group, self._snapshot
         is_source = group.rank() == self._source
         takes_part = is_source or is_wanted
-        own = checksums_of(snapshot) if takes_part else []
+        own = snapshot.checksums() if takes_part else []
         made = (_make_offer(snapshot, own, has_newcomers), note) if is_source else None
         offer, note = group.broadcast_object(made, root=self._source)
         lacks = [own[n : n + 1] != [checksum] for n, checksum in enumerate(offer.checksums)]

@@ -8,6 +8,7 @@ import msgpack
 from kungfu import KungFuError
 from kungfu.elastic._snapshots._adapters import ObjectAdapter
 from kungfu.elastic._snapshots._arrays import ArrayBuffer, read_specs
+from kungfu.elastic._snapshots._chunks import copy_and_sum
 from kungfu.elastic._snapshots._initial_values import FieldChanges, InitialValues
 from kungfu.elastic._snapshots._outline import FlatFields
 from kungfu.elastic._snapshots._references import release_unused
@@ -26,7 +27,7 @@ class Snapshot:
         self.source = _NO_FIELDS  # the script's objects, if it was taken in this process
         self.changes = FieldChanges()  # if it came from another
         self.version = FORMAT  # of the file that it came from
-        self.checksums: list[int] | None = None  # of the buffer's chunks, if they are known
+        self._checksums: list[int] | None = None  # of the buffer's chunks, if they are known
         # By index, for the next load: the script's arrays that have the buffer's values already,
         # and the tensors whose values have yet to arrive. Loading copies neither.
         self.unchanged: dict[int, Any] = {}
@@ -41,14 +42,25 @@ class Snapshot:
         """Whether all but the arrays' elements are the same."""
         return source.specs == self.buffer.specs and source.outlines == self.outlines
 
-    def take(self, source: FlatFields, *, has_values: bool = False) -> None:
-        """With `has_values`, the arrays are not copied if the buffer has the same ones."""
+    def take(self, source: FlatFields, has_values: bool, sums: bool) -> None:
+        """With `has_values`, it may keep the buffer as it is. With `sums`, checksums come cheap."""
         if not (has_values and self.describes(source)):
-            self.checksums = None
+            self._checksums = None
             self.buffer.lay_out(source.specs)
-            self.buffer.copy_from(source.arrays)
+            if sums:
+                _, self._checksums = copy_and_sum(self.buffer, source.arrays, to_buffer=True)
+            else:
+                self.buffer.copy_from(source.arrays)
         self.outlines, self.pickled, self.source = source.outlines, source.pickled, source
         self.unchanged, self.late = {}, []
+
+    def checksums(self) -> list[int]:
+        self._checksums = self._checksums or copy_and_sum(self.buffer, [])[1]
+        return self._checksums
+
+    def copy_back(self) -> None:
+        """Begins a rollback with the plain arrays, so that the same pass gives the checksums."""
+        self.unchanged, self._checksums = copy_and_sum(self.buffer, self.source.arrays)
 
     def header(self) -> bytes:
         """Packs all but the arrays' elements, which are in `buffer.data`."""
@@ -67,7 +79,7 @@ class Snapshot:
         specs = read_specs(contents["arrays"])
         if most_bytes is not None and sum(spec.stored_bytes for spec in specs) > most_bytes:
             raise ValueError("its arrays are larger than the file")
-        self.checksums, self.unchanged = None, {}
+        self._checksums, self.unchanged = None, {}
         self.buffer.lay_out(specs)
 
 
@@ -95,11 +107,12 @@ class SnapshotSet:
         self, sources: list[FlatFields], number: int, unchanged: Collection[Snapshot] = ()
     ) -> None:
         """Copies what `flatten` gave. The snapshots in `unchanged` have its arrays' values."""
+        before = self.number  # A snapshot that is no new commit is for a hand-over.
 
         def copy() -> None:
             self.is_whole = False
             for snapshot, source in zip(self.snapshots, sources, strict=True):
-                snapshot.take(source, has_values=snapshot in unchanged)
+                snapshot.take(source, snapshot in unchanged, sums=number == before)
             self.number, self.is_whole = number, True
 
         try:

@@ -28,7 +28,7 @@ from support.checkpointing import (
 from support.checks import each_check, run_checks
 from support.disturbing import resize
 from support.forking import fork_job
-from support.states import enter, roll_back, sync
+from support.states import enter, prepare_sync, roll_back, sync
 
 MIB = 1 << 20
 
@@ -72,7 +72,9 @@ def check_only_what_differs_moves():
     state.weights += 1
     roll_back(state)
     assert state.weights[400_000] == (-1 if kf.rank() == 2 else 400_000)
-    moved = received_during(lambda: sync(state, 1, is_unchanged=True))
+    assert not kf.consensus(prepare_sync(state, is_rolled_back=True))
+    moved = received_during(lambda: sync(state, 1, are_alike=False))
+    assert kf.consensus(prepare_sync(state))
     assert sum(moved.values()) == MIB * (kf.rank() == 2)
     for _ in range(2):
         assert np.array_equal(state.weights, weights())

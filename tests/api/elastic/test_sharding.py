@@ -25,6 +25,7 @@ import kungfu as kf
 import kungfu.torch as kt
 from support.checkpointing import run_job
 from support.disturbing import die_once, resize
+from support.elastic import SETBACK, elastic_job
 from support.forking import fork_job
 from support.states import STORED, enter, roll_back, sync
 
@@ -349,3 +350,21 @@ def test_training_through_losses_and_resizes_equals_one_process(tmp_path):
     stages = [tuple(map(int, x)) for x in re.findall(r"size (\d) at step (\d)", output)]
     assert stages == [(3, 0), (2, 1), (4, 3), (2, 4), (1, 6)] and "equal" in output, output
     assert output.count("goes back to its newest checkpoint") == 1 and "Traceback" not in output
+
+
+@pytest.mark.slow
+def test_a_job_below_its_least_size_keeps_the_shards_of_those_who_leave(tmp_path):
+    flags = "-np", 1, "-min-np", 3, "-max-np", 3
+    with elastic_job(tmp_path, "train_with_torch", True) as job:
+        job.launch(1, "-np", 3, "-H", "127.0.0.1:1", *flags[2:])
+        job.until(job.registry.read, "job")
+        for host in (2, 3):
+            job.launch(host, *flags)
+        job.training(3)
+        for host in (2, 3):
+            job.launchers[host].terminate()
+            assert job.launchers[host].wait(60) == 0, job.output
+        job.launch(4, "-np", 2, *flags[2:])
+        job.finish(1, 4)
+        job.check_weights(3)
+        assert SETBACK not in job.output

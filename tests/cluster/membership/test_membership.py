@@ -94,6 +94,18 @@ def test_joiners_of_one_request_enter_together_after_the_survivors():
     assert job.record.expected_place(job.record.workers[4]) == (4, 5)
 
 
+def test_holders_of_shards_leave_only_once_they_have_handed_them_on():
+    job = Job(4, slots=2, min_size=2)
+    job.send(PhaseChanged(0, is_sharded=True), Drain("B"))
+    job.send(Exited(0, 137), Exited(3, 137))
+    job.send(Committed(1, may_leave=[]))
+    assert job.record.members == [1, 2]
+    job.send(Exited(1, 137))
+    assert job.record.members == [2] and job.record.has_planned_change
+    job.send(Committed(job.record.version, may_leave=[2]))
+    assert not job.record.members
+
+
 def test_a_loss_shrinks_the_job_and_only_the_first_report_counts():
     job = Job(3)
     assert "rank 0 (worker 0 on a) was lost" in job.send(VersionFailed(0, [0]))
