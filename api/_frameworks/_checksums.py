@@ -1,4 +1,4 @@
-"""The bytes of NumPy arrays and dense tensors, and their checksums, which checkpoints store."""
+"""The bytes of NumPy arrays and dense tensors, and their checksums."""
 
 import sys
 from collections import defaultdict
@@ -6,6 +6,8 @@ from typing import Any
 from zlib import crc32
 
 import numpy as np
+
+from kungfu.native import ffi, lib
 
 
 def bytes_of(x: Any) -> Any:
@@ -18,7 +20,7 @@ def bytes_of(x: Any) -> Any:
 
 
 def checksum(*arrays: Any, start: int = 0) -> int:
-    """The CRC-32 of the arrays' elements, continued from `start`."""
+    """The CRC-32 of the arrays' elements, continued from `start`. Checkpoints store it."""
     result, by_device = start, defaultdict(list)
     for x in arrays:
         if isinstance(x, np.ndarray):
@@ -28,4 +30,15 @@ def checksum(*arrays: Any, start: int = 0) -> int:
     # One transfer from each device. Of a copy, since numpy() would forbid resizing the tensor.
     for parts in by_device.values():
         result = crc32(sys.modules["torch"].cat(parts).cpu().numpy(), result)
+    return result
+
+
+def quick_checksum(*tensors: Any) -> int:
+    """The CRC32C of the tensors' elements, which is several times quicker for large ones."""
+    result = 0
+    for x in tensors:
+        data = bytes_of(x).cpu()
+        result = lib.kf_crc32c_onward(
+            result, ffi.NULL, ffi.cast("void *", data.data_ptr()), len(data)
+        )
     return result

@@ -104,9 +104,10 @@ def _train_once(state: State, world: Group, train: Callable[[], T]) -> T:
 
 def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[[], T]) -> T | None:
     """Joins a version, syncs and trains, until the function returns or this worker leaves."""
-    # A joiner does so now, while the members train.
-    digest = None if worker.has_state else state._prepare_sync()
-    is_rolled_back = False
+    digest, is_rolled_back = None, False
+    if not worker.has_state:  # A joiner gets ready now, while the members train.
+        digest = state._prepare_sync()
+        state._last.shared.copy_back()  # Weights that are mapped from a file get their own pages.
     if not worker.await_admission():
         return None
     worker.withdraw_error()

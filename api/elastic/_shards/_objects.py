@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from kungfu import Group, MismatchError
-from kungfu._frameworks._checksums import bytes_of
+from kungfu._frameworks._checksums import quick_checksum
 from kungfu._frameworks._torch_tensors import is_dtensor, is_module
 from kungfu.elastic._shards._binding import split
-from kungfu.native import ffi, lib
 
 _SAMPLED_ELEMENTS = 16
 # Replicas may drift a little, as kernels round differently. Other weights are nothing alike.
@@ -41,13 +40,7 @@ def watch_gradients(objects: dict[str, Any]) -> None:
 
 
 def checksum_of_parts(name: str, x: Any) -> int:
-    result = 0
-    for _, part in (split({name: x})[1] or {}).values():
-        data = bytes_of(part.cpu())
-        result = lib.kf_crc32c_onward(
-            result, ffi.NULL, ffi.cast("void *", data.data_ptr()), len(data)
-        )
-    return result
+    return quick_checksum(*(part for _, part in (split({name: x})[1] or {}).values()))
 
 
 def check_ranks_agree(group: Group, objects: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from zlib import crc32
 
 import torch
 
-from kungfu._frameworks._checksums import checksum
+from kungfu._frameworks._checksums import quick_checksum
 from kungfu._frameworks._torch_tensors import is_dense, take_apart
 
 
@@ -26,7 +26,7 @@ def all_equal(count: float, total: float, total_of_squares: float) -> bool:
 def deep_checksum(value: Any) -> int:
     """The checksum of a tensor, or of anything that holds tensors, as far as pickle gets in it."""
     if isinstance(value, torch.Tensor) and is_dense(value):
-        return crc32(f"{value.dtype}{value.shape}".encode(), checksum(value))
+        return crc32(f"{value.dtype}{value.shape}".encode(), quick_checksum(value))
     pickler = _ChecksumPickler(summary := io.BytesIO())
     pickler.fast = True  # Otherwise the bytes depend on which equal objects are the same object.
     with suppress(Exception):
