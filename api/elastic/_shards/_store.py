@@ -2,7 +2,8 @@
 
 A *shard* is one rank's parts of all tensors at one commit. A commit takes three steps:
 
-1. Each rank sends its parts to a rank on another host, which keeps its earlier backups meanwhile.
+1. Once all have come, each rank sends its parts to a rank on another host, which keeps its
+   earlier backups meanwhile.
 2. A barrier. Only now is the commit sure to outlive a host.
 3. Each rank copies the other fields, and its own parts over the last ones.
 

@@ -12,7 +12,7 @@ from support.pickled_objects import new_objects, used_objects
 from support.states import STORED, enter, roll_back
 
 
-@pytest.fixture(params=[1, 2, "this release"])
+@pytest.fixture(params=[1, 2, 3, "this release"])
 def objects(request, tmp_path):
     path = STORED / f"checkpoint-version-{request.param}-pickled.kungfu"
     if request.param == "this release":
