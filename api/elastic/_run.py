@@ -98,7 +98,7 @@ def _train_once(state: State, world: Group, train: Callable[[], T]) -> T:
         checkpointer.finish(world)
         if checkpointer.failures:
             state._write_checkpoint(world, PendingWrite.REQUIRED)
-    state._bound.save_for_next_function(vars(state))
+    state._bound.save_for_next_function(vars(state), state._last)
     return result
 
 

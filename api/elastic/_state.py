@@ -81,7 +81,6 @@ class State(Fields):
         for name in objects:
             self._check_name(name)
         self._bound.bind(vars(self), objects, self._has_synced)
-        vars(self).update(objects)
 
     def checkpoint_to(
         self,

@@ -5,16 +5,13 @@ from typing import Any
 from kungfu import CollectiveTimeoutError, Group, wait_all
 from kungfu._core import Handle, core_of, session_of
 
-# Of the group's timeout. A rank that waits for a frozen one must name it before the others, in
-# their next collective, name both.
-_SHARE_OF_TIMEOUT = 0.8
-
 
 class Transfers:
     """Some open transfers. They follow a collective, so that no rank is merely late for them."""
 
-    def __init__(self, group: Group, name: str) -> None:
-        timeout = core_of(group).engine.timeout * _SHARE_OF_TIMEOUT
+    def __init__(self, group: Group, name: str, share_of_timeout: float = 0.8) -> None:
+        # A rank that waits for a frozen one must name it before those that wait for it name both.
+        timeout = core_of(group).engine.timeout * share_of_timeout
         self._group, self._options = group, dict[str, Any](name=f"kungfu {name}", timeout=timeout)
         self.handles: list[Handle[Any]] = []
 

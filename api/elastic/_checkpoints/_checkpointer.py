@@ -186,6 +186,7 @@ class Checkpointer:
         """Waits for the open write, if any, and has every rank hear how it ended."""
         if (write := self._write) is None:
             return
+        write.await_shards(group)
         self.wait()
         is_writer = group is None or group.rank() == 0
         try:

@@ -5,8 +5,10 @@ them, and is written last, so a checkpoint that exists is whole.
 """
 
 import re
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,7 +55,10 @@ class CheckpointWrite:
         self._sections = sections_of(commit) if is_first else []
         self._shards: dict[Path, Section] = {}
         buffers = [each.buffer for each in commit.stored if is_first]
+        self._has_shards, self._new_paths = threading.Event(), list[Path]()
         if group is not None and label is not None:
+            # Copied, since later commits may come before it is their turn.
+            self._sections, buffers = [(header, x.copy()) for header, x in self._sections], []
             for owner, ranks in enumerate(store.holders(group, label)):
                 if _choose(owner, ranks) == group.rank():
                     path = folder.path / f"commit-{self.number:010}.{label}.{owner}.shard"
@@ -67,31 +72,58 @@ class CheckpointWrite:
         else:
             self.future.set_result(None)
 
-    def complete(self, group: Group | None) -> None:
-        on_all_ranks(group, self.future.result)
+    def await_shards(self, group: Group | None) -> None:
+        """Has the ranks meet, so that a frozen one is blamed, and not the one that awaits it."""
         if group is not None and self._label is not None:
-            kept = group.broadcast_object(self._kept)
+            self._has_shards.wait()
+            group.barrier()
+
+    def complete(self, group: Group | None) -> None:
+        try:
+            on_all_ranks(group, self.future.result)
+        except OSError:
+            for path in self._new_paths:  # They may be what fills the disk.
+                path.unlink(missing_ok=True)
+            raise
+        if group is not None and self._label is not None:
+            kept = on_all_ranks(group, self._write_own_file)[0]
             on_all_ranks(group, partial(self._prune_shards, kept))
 
     def _write(self, group: Group | None) -> None:
-        sections, self._sections, is_whole = self._sections, [], False
-        paths = list(self._shards)
-        new = [path for path in paths if not path.exists()]
+        is_whole = False
         try:
             self._folder.lock(self._job)
             self._folder.refuse_newer(self.number)
-            for path in paths:
+            # The files of a write that is repeated may be those of a checkpoint.
+            self._new_paths = [path for path in self._shards if not path.exists()]
+            for path in list(self._shards):
                 write_file(path, self.number, [self._shards.pop(path)])
             is_whole = True
         finally:
+            self._has_shards.set()
             if group is not None and self._label is not None:
-                is_whole = bool(group.all_reduce(is_whole, op="min", name="kungfu checkpoint"))
-            # They may be what fills the disk. But a repeated write's belong to a checkpoint.
-            if not is_whole:
-                for path in new:
-                    path.unlink(missing_ok=True)
-        if is_whole and sections:
-            self._kept = self._folder.write(self.number, sections)
+                is_whole = self._report(group, is_whole)
+        # With shards, `complete` tries again: an error here must not make it delete them.
+        with suppress(OSError) if self._label else nullcontext():
+            if is_whole:
+                self._write_own_file()
+
+    def _report(self, group: Group, is_whole: bool) -> bool:
+        """Whether rank 0 has heard in time that all shards are written. If not, `complete` will."""
+        name = f"kungfu checkpoint {self._label}"
+        with suppress(KungFuError):
+            if group.rank():
+                group.send(is_whole, 0, name=name)
+            else:
+                others = [group.recv(rank, name=name) for rank in range(1, group.size())]
+                return is_whole and all(others)
+        return False
+
+    def _write_own_file(self) -> list[int]:
+        """On rank 0, once. Returns the numbers of the checkpoints that are kept."""
+        if self._sections:
+            self._kept, self._sections = self._folder.write(self.number, self._sections), []
+        return self._kept
 
     def _prune_shards(self, kept: list[int]) -> None:
         for path, number, label, _ in _list_shards(self._folder.path):

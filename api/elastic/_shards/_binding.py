@@ -20,7 +20,7 @@ from kungfu._frameworks._torch_tensors import (
 )
 from kungfu.elastic._shards._store import Offsets, Parts
 
-_SHARDED = "kungfu sharded"
+_SHARDED, _RATES = "kungfu sharded", "kungfu_rates"
 _Path = tuple[Any, ...]
 
 
@@ -69,6 +69,10 @@ def prepare_load(name: str, target: Any, tree: Any) -> tuple[Parts, Callable[[],
     def load() -> None:
         if is_module(module := without_ddp(target)):
             _modules().load_other_buffers(module, state)
+            module.zero_grad()
+        elif _is_scheduler(target):  # Making it has set the rates of the first step.
+            for group, rate in zip(target.optimizer.param_groups, state.pop(_RATES), strict=True):
+                group["lr"] = rate
         if is_optimizer:
             load_optimizer(target, state)
         else:
@@ -126,6 +130,8 @@ def _offsets_of(key: str, x: Any) -> Offsets:
 
 
 def _state_of(x: Any) -> Any:
+    if _is_scheduler(x):
+        return x.state_dict() | {_RATES: [group["lr"] for group in x.optimizer.param_groups]}
     if not is_module(module := without_ddp(x)):
         return x.state_dict()
     if any(type(layer).__name__ == "FullyShardedDataParallel" for layer in module.modules()):
@@ -149,6 +155,10 @@ def _map(function: Callable[[_Path, Any], Any], tree: Any, path: _Path) -> Any:
     if type(tree) in (list, tuple) and not _is_placeholder(tree):
         return type(tree)(_map(function, x, (*path, index)) for index, x in enumerate(tree))
     return function(path, tree)
+
+
+def _is_scheduler(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch.optim.lr_scheduler"), "LRScheduler", ()))
 
 
 def _is_placeholder(x: Any) -> bool:

@@ -10,12 +10,11 @@ from typing import Any
 from kungfu import Group
 from kungfu._core import join_world
 from kungfu._core.membership import current_worker
+from kungfu._frameworks._checksums import quick_checksum
 from kungfu.elastic._shards._binding import is_sharded, prepare_load, split
 from kungfu.elastic._shards._objects import (
     check_ranks_agree,
-    checksum_of_parts,
     identity_of,
-    reset_for_training,
     watch_gradients,
 )
 from kungfu.elastic._shards._resharding import fill_parts
@@ -52,8 +51,8 @@ class BoundFields:
     def __init__(self) -> None:
         self.names: set[str] = set()  # those that this membership has bound
         self.store = ShardStore()
-        self._token, self._saves = "", 0
-        self._checksums: dict[str, int] = {}  # of an object's parts, while they are the saved ones
+        self._token, self._saves, self._rank = "", 0, -1
+        self._checksum: int | None = None  # of the parts as they were filled, until they are saved
         # Weak references to what this membership, and the one before, have bound.
         self._present: list[Callable[[], Any]] = []
         self._earlier: list[Callable[[], Any]] = []
@@ -63,18 +62,19 @@ class BoundFields:
         for name, x in objects.items():
             self._check(name, x, attributes.get(name), name in saved)
         group = join_world() if is_in_job else None
-        for name in [x for x in objects if x in saved and x not in self.names]:
+        for name in (filled := [x for x in objects if x in saved and x not in self.names]):
             with _naming_in_errors(name):
                 parts, load = prepare_load(name, objects[name], saved[name])
             if is_sharded(saved[name]):
                 fill_parts(group, self.store, attributes[LABEL], parts)
             with _naming_in_errors(name):
                 load()
-            self._checksums[name] = checksum_of_parts(name, objects[name])
-            reset_for_training(objects[name], objects.values())
         if group is not None and not self._token:
             self._token = group.broadcast_object(secrets.token_hex(6))
         self.names.update(objects)
+        attributes.update(objects)
+        if filled:
+            self._checksum = _checksum_of(split(self._objects(attributes))[1])
         self._present += [weak_reference(identity_of(x)) for x in objects.values()]
         watch_gradients(objects)
 
@@ -98,7 +98,7 @@ class BoundFields:
         if self.names:
             self._earlier, self._present = self._present, []
             attributes.update(dict.fromkeys(self.names & attributes.keys()))
-            self.names, self._token, self._saves, self._checksums = set(), "", 0, {}
+            self.names, self._token, self._saves, self._checksum = set(), "", 0, None
             gc.collect()  # FSDP's and DDP's objects refer to each other.
 
     @contextmanager
@@ -111,7 +111,6 @@ class BoundFields:
                 f"`del state.{missing[0]}`."
             )
         watch_gradients(self._objects(attributes))
-        self._checksums = {}
         if (shards := self._split(attributes)) is None:
             yield
             self.store.held.clear()
@@ -119,23 +118,25 @@ class BoundFields:
             with self.store.committing(*shards):
                 yield
 
-    def save_for_next_function(self, attributes: dict[str, Any]) -> None:
+    def save_for_next_function(self, attributes: dict[str, Any], last: SnapshotSet) -> None:
         """Keeps the objects as the function leaves them. A rollback still finds its commit."""
         if self.names and not self._missing(attributes):
             if (shards := self._split(attributes)) is not None:
-                self.store.add(*shards)
-            objects = self._objects(attributes)
-            self._checksums = {name: checksum_of_parts(name, x) for name, x in objects.items()}
+                self.store.add(*shards, label_of(last))
 
     def check_before_function(self, attributes: dict[str, Any]) -> None:
         """Raises if the objects that an earlier function has bound are not as it saved them."""
-        trees, _ = split(objects := self._objects(attributes))
-        for name, x in objects.items():
-            if is_sharded(trees[name]) and self._checksums.get(name) != checksum_of_parts(name, x):
+        trees, parts = split(self._objects(attributes))
+        if parts is not None:
+            saved = self._checksum
+            own = self.store.held.get((attributes.get(LABEL, ""), self._rank))
+            if saved is None and own is not None:
+                saved = quick_checksum(*map(own.buffer.stored, range(len(own.places))))
+            if saved != _checksum_of(parts):
                 raise ValueError(
-                    f"The shards of {name!r} have changed since they were saved, so they no longer "
-                    "fit the other fields. Change them only in a training function that binds "
-                    "every saved field and returns. After an error, load a checkpoint."
+                    "The bound objects' shards have changed since they were saved, so they no "
+                    "longer fit the other fields. Change them only before a commit, or in a "
+                    "training function that binds every saved field and returns."
                 )
         if trees:
             attributes[TREES] = attributes.get(TREES, {}) | trees
@@ -151,9 +152,10 @@ class BoundFields:
         """Sets the two fields, and returns what the store needs if anything is sharded."""
         objects, world, worker = self._objects(attributes), join_world(), current_worker()
         trees, parts = split(objects)
+        self._rank = world.rank()
         if not self._saves:
             check_ranks_agree(world, objects)
-        self._saves += 1
+        self._saves, self._checksum = self._saves + 1, None
         label = make_label(f"{self._token}{self._saves}", world.size())
         attributes.update({TREES: trees, LABEL: None if parts is None else label})
         if parts is not None and worker is not None and world.rank() == 0:
@@ -167,6 +169,10 @@ class BoundFields:
         if all(holders := self.store.holders(group, label)) and current_worker() is not None:
             self.store.spread(group, label, holders, stayers or range(group.size()))
         return all(holders)
+
+
+def _checksum_of(parts: Parts | None) -> int:
+    return quick_checksum(*(part for _, part in (parts or {}).values()))
 
 
 @contextmanager

@@ -1,15 +1,11 @@
 """What bound objects need beside their state dicts, and the mistakes that only they show."""
 
-import sys
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from kungfu import Group, MismatchError
-from kungfu._frameworks._checksums import quick_checksum
 from kungfu._frameworks._torch_tensors import is_dtensor, is_module
-from kungfu.elastic._shards._binding import split
 
 _SAMPLED_ELEMENTS = 16
 # Replicas may drift a little, as kernels round differently. Other weights are nothing alike.
@@ -17,19 +13,8 @@ _MOST_DIFFERENCE = 0.1
 
 
 def identity_of(x: Any) -> Any:
-    """What stays the same when a model is wrapped anew."""
-    return next(x.parameters(), x) if is_module(x) else x
-
-
-def reset_for_training(x: Any, bound_with: Collection[Any]) -> None:
-    """Undoes what an object that has just been filled has from before."""
-    if is_module(x):
-        x.zero_grad()
-    schedulers = sys.modules.get("torch.optim.lr_scheduler")
-    if schedulers and isinstance(x, schedulers.LRScheduler) and x.optimizer not in bound_with:
-        # Making it has set the rates of the first step.
-        for group, rate in zip(x.optimizer.param_groups, x.get_last_lr(), strict=True):
-            group["lr"] = rate
+    """What training changes, and stays the same object when a model is wrapped anew."""
+    return next((p for p in x.parameters() if p.requires_grad), x) if is_module(x) else x
 
 
 def watch_gradients(objects: dict[str, Any]) -> None:
@@ -37,10 +22,6 @@ def watch_gradients(objects: dict[str, Any]) -> None:
         from kungfu.elastic._snapshots._adapters._gradients import mark_unused_gradients
 
         mark_unused_gradients(parameters)
-
-
-def checksum_of_parts(name: str, x: Any) -> int:
-    return quick_checksum(*(part for _, part in (split({name: x})[1] or {}).values()))
 
 
 def check_ranks_agree(group: Group, objects: dict[str, Any]) -> None:

@@ -57,8 +57,9 @@ class ShardStore:
         del old
         self._keep(group, label, parts)
 
-    def add(self, group: Group, label: str, parts: Parts, backs_up: bool) -> None:
-        """Holds shards beside those of the last commit. Every rank calls it."""
+    def add(self, group: Group, label: str, parts: Parts, backs_up: bool, last: str | None) -> None:
+        """Holds shards beside those of the `last` commit. Every rank calls it."""
+        self.held = {key: shard for key, shard in self.held.items() if key[0] == last}
         self._keep(group, label, parts)
         self._back_up(group, label, parts, backs_up)
 
@@ -106,7 +107,7 @@ class ShardStore:
         """Makes the copies, and returns once every rank has. A shard is held only when whole."""
         sent = [(owner, receiver) for owner, sender, receiver in copies if sender == group.rank()]
         coming = [(owner, sender) for owner, sender, receiver in copies if receiver == group.rank()]
-        headers, arrays, arriving = Transfers(group, "layout"), Transfers(group, "shard"), {}
+        headers, arrays, arriving = Transfers(group, "layout", 0.4), Transfers(group, "shard"), {}
         group.barrier()
         for _, sender in coming:
             headers.receive_object(sender)

@@ -125,7 +125,8 @@ class HandOver:
         """Moves each run of chunks that the same ranks lack."""
         group, rank, whole = self._group, self._group.rank(), self._snapshot.buffer.data
         takes_part, is_patient, lacks = table[:, 0], table[:, 1], table[:, 2:]
-        now = Transfers(group, "state")
+        now, has_broadcast = Transfers(group, "state"), False
+        pairs: list[tuple[int, int, slice, bool]] = []
         kinds = [(x.tobytes(), late) for x, late in zip(lacks.T, offer.late_chunks, strict=True)]
         for (_, is_late), run in groupby(range(len(kinds)), kinds.__getitem__):
             first, *rest = run
@@ -136,13 +137,17 @@ class HandOver:
                 length = len(range(offer.nbytes)[span])
                 data = whole[span] if takes_part[rank] else np.empty(length, np.uint8)
                 group.broadcast(data, root=holders[0], out=data)
-                continue
-            for target, holder in zip(targets, holders, strict=False):
-                transfers = self._late if is_late and is_patient[target] else now
-                if rank == holder:
-                    transfers.send(whole[span], target)
-                elif rank == target:
-                    transfers.receive(whole[span], holder)
+                has_broadcast = True
+            else:
+                pairs += [(*pair, span, is_late) for pair in zip(targets, holders, strict=False)]
+        if has_broadcast and pairs:
+            group.barrier()
+        for target, holder, span, is_late in pairs:
+            transfers = self._late if is_late and is_patient[target] else now
+            if rank == holder:
+                transfers.send(whole[span], target)
+            elif rank == target:
+                transfers.receive(whole[span], holder)
         now.wait()
         if is_patient[rank] and self._late.handles:
             self._snapshot.late = offer.late_arrays

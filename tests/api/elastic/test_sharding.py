@@ -119,6 +119,7 @@ def go_on(folder, layout, steps, **options):
             take_step(X, **objects)
             state.step += 1
             state.commit()
+        kf.set_strategy("RING" if steps % 2 else "AUTO")
         assert state.model is objects["model"]
         deadline = time.monotonic() + 60  # It needs no further commit.
         while not Path(folder, f"commit-{steps:010}.kungfu").exists():
@@ -247,7 +248,7 @@ def check_mistakes():
     with torch.no_grad():
         state.model.first.bias += 1
     if kf.rank() == 0:
-        with pytest.raises(ValueError, match="shards of 'model' have changed"):
+        with pytest.raises(ValueError, match="shards have changed"):
             first(state)
 
 
@@ -266,13 +267,22 @@ def check_what_bind_keeps_and_refuses():
         model(torch.ones(2)).sum().backward()
         state.optimizer.step()
         state.rates.step()
+        state.optimizer.param_groups[0]["lr"] *= 2
         model.table += 1
         state.commit()
         return found
 
     state, kept = kf.elastic.State(), make()
     models = fully_shard(make()), fully_shard(make()), kept, kept
-    assert [warm_up(state, x) for x in models] == [(n / 8, n, None) for n in range(4)]
+    for n, model in enumerate(models):
+        assert warm_up(state, model) == (n / 4, n, None)
+        state.commit()
+    evaluate, held = kf.elastic.run(lambda state: state.bind(**build("fsdp"))), []
+    evaluate(state := kf.elastic.State())
+    for _ in range(3):
+        evaluate(state)
+        held.append(len(state._bound.store.held))
+    assert held == [2] * 3
     with pytest.raises(kf.MismatchError, match="bound objects of rank 1 differ"):
         warm_up(kf.elastic.State(), make(kf.rank()))
     with pytest.raises(TypeError, match="not of FullyShardedDataParallel"):
