@@ -27,7 +27,7 @@ from kungfu.elastic._shards._bound import label_of
 from kungfu.elastic._shards._store import Shard, ShardStore, count_shards
 from kungfu.elastic._snapshots._snapshot import SnapshotSet
 from kungfu.native.formatting import name_ranks
-from kungfu.transport.threads import complete_on_thread
+from kungfu.transport.threads import complete, complete_on_thread
 
 _LABEL = "[0-9a-f]{1,32}-[0-9]{1,5}"
 _SHARD = re.compile(rf"commit-([0-9]+)\.({_LABEL})\.([0-9]+)\.shard")
@@ -50,7 +50,7 @@ class CheckpointWrite:
         store: ShardStore,
     ) -> None:
         self._folder, self._label, self.number = folder, label, commit.number
-        self._job, self._kept = job, list[int]()
+        self._locking, self._kept = Future[None](), list[int]()
         is_first = group is None or group.rank() == 0
         self._sections = sections_of(commit) if is_first else []
         self._shards: dict[Path, Section] = {}
@@ -68,6 +68,8 @@ class CheckpointWrite:
         for buffer in buffers:
             buffer.reader = self.future
         if is_first or label:
+            # Not on the thread: a child that is forked meanwhile would not know to close it.
+            complete(self._locking, partial(folder.lock, job))
             complete_on_thread(self.future, partial(self._write, group), "kungfu-checkpoint")
         else:
             self.future.set_result(None)
@@ -92,7 +94,7 @@ class CheckpointWrite:
     def _write(self, group: Group | None) -> None:
         is_whole = False
         try:
-            self._folder.lock(self._job)
+            self._locking.result()
             self._folder.refuse_newer(self.number)
             # The files of a write that is repeated may be those of a checkpoint.
             self._new_paths = [path for path in self._shards if not path.exists()]

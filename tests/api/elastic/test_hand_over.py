@@ -1,5 +1,6 @@
 """What a change of membership moves, and what goes on in the background."""
 
+import fcntl
 import gc
 import os
 import signal
@@ -239,6 +240,12 @@ def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
         if state.step == 9:
             may_write.set()
 
+    def lock(*args):
+        assert threading.current_thread() is threading.main_thread(), "a fork could keep the lock"
+        return call(*args)
+
+    call = fcntl.fcntl
+    monkeypatch.setattr(fcntl, "fcntl", lock)
     monkeypatch.setattr(Path, "open", open_late)
     state = new_state()
     state.checkpoint_to(tmp_path, commits=5)

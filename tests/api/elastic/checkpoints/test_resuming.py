@@ -134,6 +134,8 @@ def hold_a_folder(folders, has_loader):
                 while not Path(folders[0], "stop").exists() and time.monotonic() < deadline:
                     time.sleep(0.05)
                 os._exit(0)
+            while not any(Path(folders[0]).glob("*3.kungfu")) and time.monotonic() < deadline:
+                time.sleep(0.01)
             jobs.report("holding")
             time.sleep(60 * has_loader)
 
