@@ -146,7 +146,7 @@ class Membership:
         taken, connection.descriptors = connection.descriptors, []
         return taken
 
-    async def unless_lost(self, task: asyncio.Task[Any], needed: Sequence[int] = ()) -> Any:
+    async def unless_lost(self, task: asyncio.Task[Any], needed: Sequence[int]) -> Any:
         """Awaits a part of joining that needs other ranks, for as long as none has gone."""
         task.add_done_callback(lambda _: self._news.set())
         try:

@@ -97,17 +97,17 @@ def _tensor_for(
         if list(present.shape) != shape:
             raise ValueError(f"a tensor of {list(present.shape)} was saved with the shape {shape}")
         return present if present.dtype == dtype else torch.empty_like(present, dtype=dtype)
-    if parameter is not None and list(parameter.shape) == shape:
-        return torch.empty_like(parameter, dtype=dtype)
     if parameter is None:
         raise ValueError(
             "it lacks a tensor that was saved in shards. Make all of them at the start"
         )
+    if list(parameter.shape) == shape:
+        return torch.empty_like(parameter, dtype=dtype)
     if not is_dtensor(parameter):
         return torch.empty(shape, dtype=dtype, device=parameter.device)
     from torch.distributed import tensor as dt
 
-    # Such as Adafactor's statistics of rows and columns.
+    # Such as a statistic of each row.
     placements = [dt.Replicate() if dim is None else dt.Shard(dim) for dim in dimensions]
     return dt.empty(shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
 

@@ -131,7 +131,7 @@ class BoundFields:
             saved = self._checksum
             own = self.store.held.get((attributes.get(LABEL, ""), self._rank))
             if saved is None and own is not None:
-                saved = quick_checksum(*map(own.buffer.stored, range(len(own.places))))
+                saved = quick_checksum(*own.tensors())
             if saved != _checksum_of(parts):
                 raise ValueError(
                     "The bound objects' shards have changed since they were saved, so they no "

@@ -29,7 +29,7 @@ class _Box(NamedTuple):
 def fill_parts(group: Group | None, store: ShardStore, label: str, parts: Parts) -> None:
     """Every rank of `group` calls it. With no group, this process holds all shards."""
     rank = 0 if group is None else group.rank()
-    own = {owner: shard for (each, owner), shard in store.held.items() if each == label}
+    own = store.shards_of(label)
     listed = [
         (key, _Box(offsets, spec.shape), owner, index)
         for owner, (places, buffer) in own.items()

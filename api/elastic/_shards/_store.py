@@ -33,6 +33,9 @@ class Shard(NamedTuple):
     places: list[tuple[str, Offsets]]  # of each array in the buffer
     buffer: ArrayBuffer
 
+    def tensors(self) -> list[Any]:
+        return list(map(self.buffer.stored, range(len(self.places))))
+
 
 class ShardStore:
     """Shards by their commit's label and their owner, who is a rank of that commit's membership."""
@@ -45,41 +48,46 @@ class ShardStore:
     @contextmanager
     def committing(self, group: Group, label: str, parts: Parts, backs_up: bool) -> Iterator[None]:
         """Makes the three steps. The block copies the other fields."""
+        own = _contents(parts)
         try:
-            self._back_up(group, label, parts, backs_up)
+            self._back_up(group, label, own, backs_up)
         except Exception:
-            self._keep(group, label, parts)  # Another rank may have passed the barrier.
+            self._keep(group, label, own)  # Another rank may have passed the barrier.
             raise
         yield
         old = [self.held.pop(key).buffer for key in list(self.held) if key[0] != label]
         # No more than the next commit needs, since a change of membership leaves others.
         self._spare = old[: len(self.held) + 1]
         del old
-        self._keep(group, label, parts)
+        self._keep(group, label, own)
 
     def add(self, group: Group, label: str, parts: Parts, backs_up: bool, last: str | None) -> None:
         """Holds shards beside those of the `last` commit. Every rank calls it."""
         self.held = {key: shard for key, shard in self.held.items() if key[0] == last}
-        self._keep(group, label, parts)
-        self._back_up(group, label, parts, backs_up)
+        self._keep(group, label, own := _contents(parts))
+        self._back_up(group, label, own, backs_up)
 
-    def _back_up(self, group: Group, label: str, parts: Parts, backs_up: bool) -> None:
+    def _back_up(self, group: Group, label: str, own: _Contents, backs_up: bool) -> None:
         if backs_up:
             if self._backups is None or self._backups[0] is not group:
                 everyone = range(group.size())
                 self._backups = group, _plan_copies(group, [[r] for r in everyone], everyone)
-            self._copy(group, label, self._backups[1], {group.rank(): _contents(parts)})
+            self._copy(group, label, self._backups[1], {group.rank(): own})
 
-    def _keep(self, group: Group, label: str, parts: Parts) -> None:
-        places, specs, tensors = _contents(parts)
+    def _keep(self, group: Group, label: str, own: _Contents) -> None:
+        places, specs, tensors = own
         (buffer := self._spare.pop() if self._spare else ArrayBuffer()).lay_out(specs)
         buffer.copy_from(tensors)
         self.held[label, group.rank()] = Shard(places, buffer)
 
+    def shards_of(self, label: str) -> dict[int, Shard]:
+        """Those that this rank holds of one commit, by owner."""
+        return {owner: shard for (each, owner), shard in self.held.items() if each == label}
+
     def holders(self, group: Group, label: str) -> list[list[int]]:
         """For each of the commit's shards, the ranks that hold it. Every rank calls it."""
         found: list[list[int]] = [[] for _ in range(count_shards(label))]
-        own = [owner for each, owner in self.held if each == label]
+        own = list(self.shards_of(label))
         for rank, owners in enumerate(group.all_gather_object(own)):
             for owner in owners:
                 found[owner].append(rank)
@@ -91,9 +99,8 @@ class ShardStore:
         """Gives the ranks that stay each shard on two hosts. Every rank calls it."""
         if copies := _plan_copies(group, holders, stayers):
             contents = {
-                owner: (places, buffer.specs, list(map(buffer.stored, range(len(places)))))
-                for (each, owner), (places, buffer) in self.held.items()
-                if each == label
+                owner: (shard.places, shard.buffer.specs, shard.tensors())
+                for owner, shard in self.shards_of(label).items()
             }
             self._copy(group, label, copies, contents)
 
