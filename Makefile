@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
 .PHONY: demo test test-slow jax-pairs churn finetune chaos kubernetes fuzz races lint clean
-.PHONY: versions versions-oldest versions-newest
+.PHONY: nvidia versions versions-oldest versions-newest
 
 demo: $(VENV)/.demo
 	$(BIN)/kungfu-run -q -np 4 $(BIN)/python examples/digits.py
@@ -44,6 +44,16 @@ build/races: $(wildcard native/include/* native/src/*/* tests/native/races/*)
 	$(CC) -std=gnu11 -O1 -g -Wall -Wextra -Werror -Wno-tsan -fsanitize=thread -D_GNU_SOURCE \
 		-Inative/include -Inative/src -Wl,--wrap=mmap,--wrap=mremap,--wrap=munmap -o $@ \
 		$(filter-out native/src/python/%,$(filter %.c,$^)) -ldl -lpthread
+
+# NVIDIA's headers and libraries, for tests/native/test_nvidia_headers.py. They stay out of the
+# environment, where KungFu would find and load them.
+nvidia: build/nvidia/.installed
+
+build/nvidia/.installed:
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --only-binary :all: --target $(@D) \
+		nvidia-cuda-runtime-cu12 "nvidia-cuda-runtime==13.*" "nvidia-cuda-crt==13.*" \
+		"nvidia-nccl-cu13==2.*"
+	touch $@
 
 # The oldest and the newest releases that pyproject.toml accepts. Each PyTorch takes 5 GB, or much
 # less with UV_TORCH_BACKEND=cpu.

@@ -7,6 +7,7 @@
 
 #ifdef NVIDIA_HEADERS
 #include <cuda.h>
+#include <cuda_runtime_api.h>
 #include <nccl.h>
 #define CONSTANT(name, value) _Static_assert(name == value, #name);
 #else
