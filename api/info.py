@@ -3,9 +3,9 @@
 import platform
 from importlib import metadata
 
-from kungfu.native import CudaError, load_runtime, selected_instructions
+from kungfu.native import CudaError, load_nccl, load_runtime, selected_instructions
 
-__all__ = ["cuda_runtime", "versions"]
+__all__ = ["cuda_runtime", "nccl_built", "versions"]
 
 
 def _installed(*distributions: str) -> str:
@@ -41,6 +41,11 @@ def cuda_runtime() -> str:
     return next((path for path in mapped if "libcudart" in path), "available")
 
 
+def nccl_built() -> bool:
+    """Whether this process can load an NCCL that GPU arrays may use. It needs no GPU."""
+    return not load_nccl().problem
+
+
 def main() -> None:
     try:
         cuda = cuda_runtime()
@@ -50,7 +55,7 @@ def main() -> None:
         "System": platform.platform(),
         "Instructions": selected_instructions(),
         "CUDA": cuda,
-        "NCCL": "not used",
+        "NCCL": load_nccl().version or f"unavailable, since {load_nccl().problem}.",
     }
     for name, value in facts.items():
         print(f"{name}: {value}")

@@ -4,7 +4,10 @@ from kungfu.native._arena import Arena as Arena
 from kungfu.native._cuda import CudaError as CudaError
 from kungfu.native._cuda import cuda_error_text as cuda_error_text
 from kungfu.native._cuda import load_runtime as load_runtime
-from kungfu.native._cuda_mirror import DeviceMemory as DeviceMemory
+from kungfu.native._cuda import may_have_gpu as may_have_gpu
+from kungfu.native._cuda_arrays import DeviceMemory as DeviceMemory
+from kungfu.native._cuda_arrays import checked as checked
+from kungfu.native._cuda_arrays import new_stream as new_stream
 from kungfu.native._cuda_mirror import Mirror as Mirror
 from kungfu.native._direct import TRANSFERRED as TRANSFERRED
 from kungfu.native._direct import WAITING as WAITING
@@ -26,6 +29,8 @@ from kungfu.native._journal import journal_label as journal_label
 from kungfu.native._journal import journal_text as journal_text
 from kungfu.native._library import ffi as ffi
 from kungfu.native._library import lib as lib
+from kungfu.native._nccl import gpu_identity as gpu_identity
+from kungfu.native._nccl import load_nccl as load_nccl
 from kungfu.native._reductions import OP_CODES as OP_CODES
 from kungfu.native._reductions import TYPE_CODES as TYPE_CODES
 from kungfu.native._reductions import available_instructions as available_instructions

@@ -29,6 +29,11 @@ _OWN_ERRORS = {
         "the GPU arrays in flight need more pinned host memory than KUNGFU_PINNED_BYTES allows "
         "(by default, half of the machine's memory). Raise it, or wait for earlier calls first."
     ),
+    lib.KF_CUDA_WRONG_SUMS: (
+        "known numbers came back wrong from a copy to the GPU, so no result could be trusted. "
+        "Check the GPU and its driver, and run `kungfu-ctl doctor --gpu`."
+    ),
+    lib.KF_CUDA_CHECK_TIMED_OUT: "a small copy to the GPU did not end. Look for a stuck kernel.",
 }
 _ADVICE = {
     2: "Free some host or GPU memory, or keep fewer GPU arrays in flight.",
@@ -42,7 +47,7 @@ _ADVICE = {
 
 
 class CudaError(KungFuError):
-    """A GPU array could not be copied."""
+    """A GPU array could not be used."""
 
 
 def cuda_error_text(code: int) -> str:
@@ -56,6 +61,12 @@ def cuda_error_text(code: int) -> str:
 
 def _describe(code: int, text: str) -> str:
     return f"{text} (CUDA error {code}). {_ADVICE.get(code, '')}".rstrip()
+
+
+def may_have_gpu() -> bool:
+    """False if this machine surely has none. It loads nothing."""
+    nodes = "/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu"  # Linux, WSL and Jetson
+    return any(map(os.path.exists, nodes)) or bool(os.environ.get("KUNGFU_CUDA_RUNTIME"))
 
 
 def _candidates() -> Iterator[tuple[str, bool]]:

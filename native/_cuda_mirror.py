@@ -1,11 +1,12 @@
-"""Copies of a call's GPU arrays in pinned host memory. See `include/mirror.h`."""
+"""Copies of GPU arrays in pinned host memory, made outside the engine. See `include/mirror.h`."""
 
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from kungfu.native._cuda import CudaError, cuda_error_text, load_runtime
+from kungfu.native._cuda import CudaError
+from kungfu.native._cuda_arrays import DeviceMemory, checked
 from kungfu.native._direct import address_of
 from kungfu.native._library import ffi, lib
 
@@ -19,55 +20,19 @@ class CudaTimeoutError(CudaError, TimeoutError):
     """The GPU did not finish a copy in time."""
 
 
-class DeviceMemory(NamedTuple):
-    """Where a GPU array lies."""
-
-    address: int
-    nbytes: int
-    # None: ask the runtime.
-    device: int | None
-    # The producer's stream: 0 or 1 is the legacy one, 2 the per-thread one. None: nothing pending.
-    stream: int | None
-
-
-def _device_array(memory: DeviceMemory | None, rows: int) -> Any:
-    if memory is None:
-        return ffi.NULL
-    if any(number is not None and not 0 <= number < 2**63 for number in memory):
-        raise ValueError(f"{memory} holds a number that is negative or too large.")
-    if rows < 1 or memory.nbytes % rows:
-        raise ValueError(f"A GPU array of {memory.nbytes} bytes does not have {rows} equal rows.")
-    device = -1 if memory.device is None else memory.device
-    stream = (memory.stream is not None, memory.stream or 0)
-    return ffi.new("kf_device_array *", (memory.address, memory.nbytes, rows, device, *stream))
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise CudaError(f"A GPU array cannot be copied: {cuda_error_text(result)}")
-    return result
-
-
 class Mirror:
-    """Pinned host memory for a call's GPU arrays. It starts loading `source` at once.
+    """Pinned host memory for GPU arrays. It starts loading `source` at once.
 
-    Make it on the thread that queued the arrays' producers. The caller keeps the GPU arrays alive
-    until `close`, and the mirror for as long as anything uses its `handle` or addresses. One thread
-    at a time may use it.
+    The caller keeps the GPU arrays alive until `close`, and the mirror for as long as anything uses
+    its `handle` or addresses. One thread at a time may use it.
     """
 
     def __init__(
-        self,
-        source: DeviceMemory | None,
-        target: DeviceMemory | None,
-        *,
-        source_rows: int = 1,
-        target_rows: int = 1,
+        self, source: DeviceMemory | None, target: DeviceMemory | None, *, rows: int = 1
     ) -> None:
-        arrays = _device_array(source, source_rows), _device_array(target, target_rows)
-        load_runtime()
-        opened = ffi.new("kf_mirror **")
-        _checked(lib.kf_mirror_open(*arrays, opened))
+        self._arrays = [memory.native if memory else ffi.NULL for memory in (source, target)]
+        arrays = ffi.new("kf_mirror_arrays *", (*self._arrays, rows, rows, True))
+        checked(lib.kf_mirror_open(arrays, opened := ffi.new("kf_mirror **")))
         self.handle: Any = opened[0]
         self._close = weakref.finalize(self, lib.kf_mirror_close, self.handle)
         # At exit, another thread may still be polling the handle.
@@ -81,7 +46,7 @@ class Mirror:
 
     def store_all(self) -> None:
         """Declares all of `target_address` final. Follow it with `wait_settled`."""
-        _checked(lib.kf_mirror_store(self._open_handle(), _EVERYTHING))
+        checked(lib.kf_mirror_store(self._open_handle(), _EVERYTHING))
 
     def wait_settled(self, timeout: float) -> None:
         """Returns once what was stored is on the device, and no copy is in flight."""
@@ -99,7 +64,7 @@ class Mirror:
 
     def _wait(self, is_done: Callable[[], int], timeout: float) -> None:
         start = time.monotonic()
-        while not _checked(is_done()):
+        while not checked(is_done()):
             waited = time.monotonic() - start
             if waited >= timeout:
                 raise CudaTimeoutError(

@@ -19,6 +19,14 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
+@pytest.fixture(scope="session")
+def fakes(tmp_path_factory):
+    """The variables that give a process the fake CUDA runtime and the fake NCCL."""
+    from support.fake_cuda import build_fakes
+
+    return build_fakes(tmp_path_factory.mktemp("cuda"))
+
+
 def pytest_configure(config):
     """Keeps the default secret, and all else, out of the user's own home folder."""
     home = tempfile.TemporaryDirectory(prefix="home-")

@@ -69,7 +69,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         opts, call = read_options(rest, named), "reduce_scatter"
         output, tensors = sole_entry(outputs, call), sole_list(inputs, call)
         operation = reductions.reduce_scatter(self.layout, output, tensors, opts.reduceOp)
-        return self._run("reduce_scatter", operation, opts, [output])
+        return self._run("reduce_scatter", operation, opts, [output], *tensors)
 
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, *rest: Any, **named: Any
@@ -82,7 +82,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
         opts = read_options(rest, named)
         single = partial(reductions.reduce_scatter_single, self.layout, op=opts.reduceOp)
         operation = for_each_pair("reduce_scatter", single, outputs, inputs)
-        return self._run("reduce_scatter", operation, opts, outputs)
+        return self._run("reduce_scatter", operation, opts, outputs, *inputs)
 
     def broadcast(self, tensors: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts, tensor = read_options(rest, named), sole_entry(tensors, "broadcast")
@@ -92,14 +92,14 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     def allgather(self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
         tensors, tensor = sole_list(outputs, "all_gather"), sole_entry(inputs, "all_gather")
         operation = movement.all_gather(self.layout, tensors, tensor)
-        return self._run("all_gather", operation, read_options(rest, named), tensors)
+        return self._run("all_gather", operation, read_options(rest, named), tensors, tensor)
 
     def allgather_coalesced(
         self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any
     ) -> DoneWork:
         operation = movement.all_gather_coalesced(self.layout, outputs, inputs)
         tensors = [tensor for each in outputs for tensor in each]
-        return self._run("all_gather", operation, read_options(rest, named), tensors)
+        return self._run("all_gather", operation, read_options(rest, named), tensors, *inputs)
 
     def all_gather_single(
         self, output: Tensor, input: Tensor, *rest: Any, **named: Any
@@ -111,28 +111,28 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     ) -> DoneWork:
         opts, single = read_options(rest, named), partial(movement.all_gather_single, self.layout)
         operation = for_each_pair("all_gather", single, outputs, inputs)
-        return self._run("all_gather", operation, opts, outputs)
+        return self._run("all_gather", operation, opts, outputs, *inputs)
 
     def gather(self, outputs: Lists, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
         tensors, tensor = sole_list(outputs, "gather"), sole_entry(inputs, "gather")
         operation = movement.gather(self.layout, tensors, tensor, opts.rootRank)
-        return self._run("gather", operation, opts, tensors or [tensor])
+        return self._run("gather", operation, opts, tensors or [tensor], tensor)
 
     def gather_single(self, output: Tensor, input: Tensor, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
         operation = movement.gather_single(self.layout, output, input, opts.rootRank)
-        return self._run("gather", operation, opts, [output])
+        return self._run("gather", operation, opts, [output], input)
 
     def scatter(self, outputs: Tensors, inputs: Lists, *rest: Any, **named: Any) -> DoneWork:
         opts = read_options(rest, named)
         output, tensors = sole_entry(outputs, "scatter"), sole_list(inputs, "scatter")
         operation = movement.scatter(self.layout, output, tensors, opts.rootRank)
-        return self._run("scatter", operation, opts, [output])
+        return self._run("scatter", operation, opts, [output], *tensors)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any) -> DoneWork:
         operation = movement.all_to_all(self.layout, outputs, inputs)
-        return self._run("all_to_all", operation, read_options(rest, named), outputs)
+        return self._run("all_to_all", operation, read_options(rest, named), outputs, *inputs)
 
     def all_to_all_single(
         self,
@@ -145,7 +145,7 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     ) -> DoneWork:
         splits = output_split_sizes, input_split_sizes
         operation = movement.all_to_all_single(self.layout, output, input, *splits)
-        return self._run("all_to_all", operation, read_options(rest, named), [output])
+        return self._run("all_to_all", operation, read_options(rest, named), [output], input)
 
     def barrier(self, *rest: Any, **named: Any) -> DoneWork:
         opts, barrier = read_options(rest, named), self._runner.barrier
@@ -232,10 +232,12 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     def _start_coalescing(self, device: Any) -> None:
         raise ValueError("The kungfu backend coalesces only without device=. Leave it out.")
 
-    def _run(self, name: str, operation: Operation[None], opts: Any, tensors: Tensors) -> DoneWork:
+    def _run(
+        self, name: str, operation: Operation[None], opts: Any, tensors: Tensors, *inputs: Tensor
+    ) -> DoneWork:
         if is_profiling():
-            return profiled(name, self._runner.run, operation, opts, tensors)
-        return self._runner.run(operation, opts, tensors)
+            return profiled(name, self._runner.run, operation, opts, tensors, *inputs)
+        return self._runner.run(operation, opts, tensors, *inputs)
 
     def _close(self, *, abort: bool) -> None:
         store, self._store = store_under(self._store, dist.TCPStore), None

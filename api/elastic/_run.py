@@ -9,10 +9,11 @@ import numpy as np
 from kungfu._core import Group, join_world
 from kungfu._core.membership import ElasticWorker, current_worker, detached, vote_on_change
 from kungfu.collective import MismatchError, PeerLostError
+from kungfu.collective.engine import finish_gpu_calls
 from kungfu.elastic._checkpoints._checkpointer import PendingWrite
 from kungfu.elastic._shards._bound import label_of
 from kungfu.elastic._state import State
-from kungfu.native import KungFuError
+from kungfu.native import KungFuError, may_have_gpu
 
 P = ParamSpec("P")
 S = TypeVar("S", bound=State)
@@ -92,6 +93,7 @@ def _train_once(state: State, world: Group, train: Callable[[], T]) -> T:
     """Calls the function, and ends what it has left open. A write that failed is made again."""
     state._on_new_membership()
     result = train()
+    finish_gpu_calls()
     if state._before_commit is not None:
         state._before_commit()
     if (checkpointer := state._checkpointer) is not None:
@@ -117,7 +119,7 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
         is_training = False  # whether the fields may be ahead of the last commit
         try:
             digest = digest or state._prepare_sync(is_rolled_back)
-            source, are_alike = _find_source(worker, state, world, digest)
+            source, are_alike, has_gpus = _find_source(worker, state, world, digest)
             state._sync(world, source, are_alike=are_alike, is_joiner=not worker.has_state)
             _refuse_start_without_rank_0(worker, state)
             if (hand_over := state._open_hand_over) is not None and hand_over.is_arriving:
@@ -129,6 +131,7 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
             worker.on_new_world(world)
             is_training = True
             state._before_commit = partial(_begin_commit, worker, state)
+            state._gpu_world = world if has_gpus else None
             state._after_commit = partial(_finish_commit, worker, state, world)
             results.append(_train_once(state, world, train))
             # Nobody leaves while another rank may still have to roll back.
@@ -152,7 +155,7 @@ def _train_in_each_version(worker: ElasticWorker, state: State, train: Callable[
             if results and worker.member.record.phase > worker.phase:
                 return results[0]
         finally:
-            state._before_commit = state._after_commit = None
+            state._before_commit = state._after_commit = state._gpu_world = None
             if state._open_hand_over is not None:
                 state._open_hand_over.abandon()
         if is_training:
@@ -186,10 +189,14 @@ def _refuse_start_without_rank_0(worker: ElasticWorker, state: State) -> None:
 
 def _find_source(
     worker: ElasticWorker, state: State, world: Group, digest: int
-) -> tuple[int, bool]:
-    """The lowest rank of those survivors that have the newest commit, and whether all have it."""
-    own = np.array([worker.phase, worker.has_state, state._commit_number, digest], np.int64)
-    reports: list[list[int]] = world.all_gather(own).tolist()
+) -> tuple[int, bool, bool]:
+    """The lowest rank of those survivors that have the newest commit, and whether all have it.
+
+    Last, whether any rank may have a GPU.
+    """
+    own = [worker.phase, worker.has_state, state._commit_number, digest, may_have_gpu()]
+    table = world.all_gather(np.array(own, np.int64))
+    reports: list[list[int]] = table[:, :-1].tolist()
     for rank, (phase, *_) in enumerate(reports):
         if phase != reports[0][0]:
             raise MismatchError(
@@ -198,7 +205,7 @@ def _find_source(
                 "Every rank must call it equally often."
             )
     source = max(range(len(reports)), key=lambda rank: reports[rank][:3])
-    return source, min(reports) == max(reports)
+    return source, min(reports) == max(reports), bool(table[:, -1].any())
 
 
 def _begin_commit(worker: ElasticWorker, state: State) -> None:

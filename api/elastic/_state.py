@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kungfu import Group, KungFuError, rank
 from kungfu._core import join_world
+from kungfu.collective.engine import finish_gpu_calls
 from kungfu.elastic._checkpoints._checkpointer import Checkpointer, LoadedCheckpoint, PendingWrite
 from kungfu.elastic._checkpoints._folder import read_newest
 from kungfu.elastic._checkpoints._together import read_whole
@@ -39,6 +40,7 @@ class State(Fields):
         self._checkpointer: Checkpointer | None = None
         self._resume_options = LoadOptions.of(False, ())
         # Set by `run`.
+        self._gpu_world: Group | None = None  # in an elastic job that may use GPUs
         self._before_commit: Callable[[], Any] | None = None
         self._after_commit: Callable[[], Any] | None = None
         self._add_fields(fields)
@@ -61,6 +63,8 @@ class State(Fields):
         is_resumable = checkpointer is not None or self._after_commit is not None
         early_steps = check_before_commit(self._fields, is_resumable)
         self._prepare_commit()
+        if self._gpu_world is not None:
+            self._gpu_world.barrier()  # A kernel also ends with garbage if a peer's was aborted.
         self._take_commit()
         if checkpointer is not None:
             if not self._resume_options.allow_pickle:
@@ -141,6 +145,7 @@ class State(Fields):
             self._take_snapshot(-1)  # It finds the objects.
         for adapter in self._last.adapters:
             adapter.on_commit()
+        finish_gpu_calls()  # An aborted one leaves garbage, which must not replace the last commit.
 
     def _take_commit(self) -> None:
         """Copies the fields and the bound objects, as the next commit."""

@@ -16,6 +16,7 @@ from kungfu.horovod._process_sets import (
 )
 from kungfu.horovod._reduce_ops import Adasum, Average, Max, Min, Product, Sum
 from kungfu.horovod._timeline import start_timeline, stop_timeline
+from kungfu.info import nccl_built
 
 __all__ = [
     "Adasum",
@@ -125,4 +126,4 @@ def _not_used() -> bool:
 
 
 mpi_built = mpi_enabled = mpi_threads_supported = gloo_built = gloo_enabled = _not_used
-nccl_built = ddl_built = ccl_built = rocm_built = _not_used
+ddl_built = ccl_built = rocm_built = _not_used

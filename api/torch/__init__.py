@@ -7,6 +7,7 @@ kungfu.torch.broadcast_parameters(model)
 import os
 
 import kungfu
+from kungfu.info import nccl_built
 from kungfu.torch import elastic, ops, optimizers
 from kungfu.torch._batch_norm import SyncBatchNorm
 from kungfu.torch._broadcasting._state import (
@@ -55,11 +56,6 @@ current_local_rank, current_local_size = kungfu.local_rank, kungfu.local_size
 
 def run_barrier() -> None:
     tracker_of(None).run("barrier")
-
-
-def nccl_built() -> bool:
-    """False: GPU tensors travel through host memory."""
-    return False
 
 
 def get_cuda_index() -> int:

@@ -17,6 +17,7 @@ from kungfu.native import (
     KungFuError,
     available_instructions,
     create_shared,
+    may_have_gpu,
     selected_instructions,
 )
 from kungfu.transport import Router
@@ -54,7 +55,7 @@ def _check_cuda() -> None:
     try:
         _report("CUDA", cuda_runtime())
     except (CudaError, ValueError) as error:
-        if os.path.exists("/dev/nvidiactl") or os.environ.get("KUNGFU_CUDA_RUNTIME"):
+        if may_have_gpu():
             _report("CUDA", "unavailable", str(error))
         else:
             _report("CUDA", "no GPU here, and CPU arrays need none")

@@ -12,8 +12,11 @@ from kungfu.collective.arrays._dtypes import from_torch as from_torch
 from kungfu.collective.arrays._dtypes import resolve_dtype as resolve_dtype
 from kungfu.collective.arrays._dtypes import to_numpy as to_numpy
 from kungfu.collective.arrays._dtypes import to_torch as to_torch
+from kungfu.collective.arrays._fusion import fuse as fuse
+from kungfu.collective.arrays._fusion import unfuse as unfuse
 from kungfu.collective.arrays._shared import new_arena as new_arena
 from kungfu.collective.arrays._shared import shared_array as shared_array
+from kungfu.collective.arrays._torch import on_stream as on_stream
 from kungfu.collective.arrays._torch import plain_memory as plain_memory
 from kungfu.collective.arrays._torch import require_plain_tensor as require_plain_tensor
 from kungfu.collective.arrays._view import View as View

@@ -8,7 +8,13 @@ from numpy import ndarray
 from kungfu.collective.arrays._dtypes import NUMPY_TYPES, DataType, to_numpy, to_torch
 from kungfu.collective.arrays._numpy import CHARS, ORIGIN, from_buffer, view_ndarray
 from kungfu.collective.arrays._protocols import view_other
-from kungfu.collective.arrays._torch import TENSOR_CLASSES, new_tensor, view_tensor
+from kungfu.collective.arrays._torch import (
+    TENSOR_CLASSES,
+    GpuTensorView,
+    new_tensor,
+    on_stream,
+    view_tensor,
+)
 from kungfu.collective.arrays._view import READ, UPDATE, WRITE, Access, View
 
 
@@ -41,8 +47,11 @@ def update_array(x: Any, access: Access = UPDATE) -> View:
 def write_array(
     out: Any, dtype: DataType | None = None, shape: tuple[int, ...] | None = None
 ) -> View:
-    """An output, all of which the call must write. None accepts any dtype, or any shape."""
-    view = update_array(out, WRITE)
+    """An output, all of which the call must write. None accepts any dtype, or any shape.
+
+    `out` may be what an earlier call of this function has returned.
+    """
+    view = out if isinstance(out, View) else update_array(out, WRITE)
     wrong_type = dtype is not None and view.dtype != dtype
     if wrong_type or (shape is not None and view.shape != shape):
         wanted = (dtype or view.dtype).describe(view.shape if shape is None else shape)
@@ -55,6 +64,9 @@ def write_array(
 
 def new_array(like: View, shape: tuple[int, ...]) -> View:
     """An uninitialised output: a tensor on the same device for a tensor, else a NumPy array."""
+    if isinstance(like, GpuTensorView):
+        with on_stream(like.stream):  # This may be another thread than the call's.
+            return new_tensor(shape, like.flat.dtype, like.flat.device)
     if like.is_tensor:
         return new_tensor(shape, like.original.dtype, like.original.device)
     if like.device is not None:

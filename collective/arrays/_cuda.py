@@ -1,6 +1,7 @@
 """GPU arrays other than torch's. Without their framework we cannot restride or allocate them."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,25 @@ from kungfu.collective.arrays._view import READ, Access, View, read_only_error
 from kungfu.native import DeviceMemory
 
 LEGACY_STREAM = 1
+
+
+class _InterfaceView(View):
+    __slots__ = ()
+    follows_streams = True
+
+    def order_callers_work(self, order: Callable[[int], None]) -> None:
+        # Read anew: CuPy names its current stream, and the one of the call may be gone.
+        order(_stream_in(self.original.__cuda_array_interface__))
+
+
+def _stream_in(interface: dict[str, Any]) -> int:
+    if (stream := interface.get("stream")) == 0:
+        raise ValueError(
+            "__cuda_array_interface__ forbids stream 0, which is ambiguous. "
+            "Use 1 for the legacy default stream or 2 for the per-thread one."
+        )
+    # None should mean that nothing is pending, but Numba gives it for its default stream.
+    return int(stream or LEGACY_STREAM)
 
 
 def view_cuda_interface(x: Any, interface: dict[str, Any], access: Access) -> View:
@@ -26,14 +46,8 @@ def view_cuda_interface(x: Any, interface: dict[str, Any], access: Access) -> Vi
         raise TypeError("a masked GPU array would lose its mask. Pass its data and mask apart.")
     if read_only and access is not READ:
         raise read_only_error(x)
-    # Before version 3 the stream goes unsaid, and the default one is the best guess.
-    stream = interface.get("stream", LEGACY_STREAM if interface.get("version", 0) < 3 else None)
-    if stream == 0:
-        raise ValueError(
-            "__cuda_array_interface__ forbids stream 0, which is ambiguous. "
-            "Use 1 for the legacy default stream or 2 for the per-thread one."
-        )
-    return view_device(x, x, dtype, shape, interface.get("strides"), address or 0, None, stream)
+    place = interface.get("strides"), address or 0, None, _stream_in(interface)
+    return view_device(x, x, dtype, shape, *place, kind=_InterfaceView)
 
 
 def view_device(
@@ -44,7 +58,8 @@ def view_device(
     strides: tuple[int, ...] | None,
     address: int,
     device: int | None,
-    stream: int | None,
+    stream: int,
+    kind: type[View] = View,
 ) -> View:
     count = math.prod(shape)
     if min(shape, default=0) < 0 or (count and not address):
@@ -60,7 +75,7 @@ def view_device(
             expected *= length
     nbytes = count * dtype.itemsize
     memory = DeviceMemory(address, nbytes, device, stream)
-    return View(dtype, shape, count, nbytes, address, owner, original, memory)
+    return kind(dtype, shape, count, nbytes, address, owner, original, memory)
 
 
 def _element_type(x: Any, interface: dict[str, Any]) -> DataType:

@@ -4,7 +4,8 @@ Torch is never imported here. Whoever holds a tensor has imported it already.
 """
 
 import sys
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from kungfu.collective.arrays._dtypes import TORCH_TYPES, DataType, from_torch
@@ -24,28 +25,57 @@ class _WrittenTensorView(TensorView):
     __slots__ = ()
 
     def result(self) -> Any:
-        tensor = self.original
-        # Lets autograd notice that a value it saved for the backward pass has been overwritten.
-        if not tensor.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(tensor)
-        return tensor
+        return _mark_written(self.original)
 
 
-class _StagedTensorView(_WrittenTensorView):
-    """A contiguous copy, which `result` writes back."""
+class _FlatTensorView(TensorView):
+    """A view of `flat`: the tensor's elements, or a contiguous copy that `result` writes back."""
 
-    __slots__ = ("staging", "stream")
-    staging: Any
-    stream: Any
+    __slots__ = ("flat", "is_copy", "is_written", "stream")
+    flat: Any
+    is_copy: bool
+    is_written: bool
+    stream: Any  # torch's current one at the time of the call, or None on the CPU
 
     def result(self) -> Any:
-        torch = sys.modules["torch"]
-        # This may run on another thread than the call did, which has another current stream.
-        on_stream = nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
-        # Inference mode is the one in which every tensor may be overwritten.
-        with on_stream, torch.inference_mode():
-            self.original.detach().copy_(self.staging)
-        return super().result()
+        if self.is_written and self.is_copy:
+            # Inference mode is the one in which every tensor may be overwritten.
+            with on_stream(self.stream), sys.modules["torch"].inference_mode():
+                self.original.detach().copy_(self.flat.view(self.shape))
+        return _mark_written(self.original) if self.is_written else self.original
+
+
+class GpuTensorView(_FlatTensorView):
+    __slots__ = ()
+    follows_streams = True
+
+    def order_own_work(self, order: Callable[[int], None]) -> bool:
+        order(self.stream.cuda_stream)
+        return True  # Torch reuses memory in the order of its stream.
+
+    def order_callers_work(self, order: Callable[[int], None]) -> None:
+        current = sys.modules["torch"].cuda.current_stream(self.stream.device)
+        if current != self.stream:
+            current.wait_stream(self.stream)
+
+
+def _mark_written(tensor: Any) -> Any:
+    """Lets autograd notice that a value it saved for the backward pass has been overwritten."""
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+    return tensor
+
+
+@contextmanager
+def on_stream(stream: Any) -> Iterator[None]:
+    """Makes one of torch's streams current on this thread, unless it is None."""
+    if stream is None:
+        yield
+        return
+    cuda = sys.modules["torch"].cuda
+    # The device first, or a new thread would make a context on GPU 0.
+    with cuda.device(stream.device), cuda.stream(stream):
+        yield
 
 
 def is_tensor(x: Any) -> bool:
@@ -98,14 +128,11 @@ def view_any_tensor(tensor: Any, access: Access) -> View:
         stream = torch.cuda.current_stream(tensor.device)
         device = DeviceMemory(address, nbytes, tensor.device.index, stream.cuda_stream)
     storage = memory.untyped_storage()
-    fields = (dtype, tuple(tensor.shape), count, nbytes, address, storage, tensor, device)
-    if access is READ:
-        return TensorView(*fields)
-    if memory is tensor:
-        return _WrittenTensorView(*fields)
-    staged = _StagedTensorView(*fields)
-    staged.staging, staged.stream = memory, stream
-    return staged
+    kind = _FlatTensorView if stream is None else GpuTensorView
+    view = kind(dtype, tuple(tensor.shape), count, nbytes, address, storage, tensor, device)
+    view.flat, view.stream = memory.detach().view(count), stream
+    view.is_copy, view.is_written = memory is not tensor, access is not READ
+    return view
 
 
 def new_tensor(shape: tuple[int, ...], dtype: Any, device: Any) -> View:

@@ -1,6 +1,6 @@
 """`View`: the address, dtype and shape of any array, as the engine needs them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from enum import Enum
@@ -32,6 +32,8 @@ class View:
     """`nbytes` at `address`, in C order and native byte order, valid while the View lives."""
 
     is_tensor: ClassVar[bool] = False
+    # Whether its owner's GPU work can be made to wait for a call, so that the call need not wait.
+    follows_streams: ClassVar[bool] = False
 
     dtype: DataType
     shape: tuple[int, ...]
@@ -44,6 +46,10 @@ class View:
 
     def __str__(self) -> str:
         return self.dtype.describe(self.shape)
+
+    def overlaps(self, other: "View") -> bool:
+        ends = self.address + self.nbytes, other.address + other.nbytes
+        return max(self.address, other.address) < min(ends)
 
     def bytes(self) -> NDArray[np.uint8]:
         """The same memory as a flat array, which keeps it alive."""
@@ -82,6 +88,16 @@ class View:
     def result(self) -> Any:
         """What the user should get. Call it once the memory holds its final value."""
         return self.original
+
+    def order_own_work(self, order: Callable[[int], None]) -> bool:
+        """After a call, on any thread. Gives `order` the stream of our own work on the array.
+
+        Returns whether its memory may then be freed before the call's kernel has run.
+        """
+        return False
+
+    def order_callers_work(self, order: Callable[[int], None]) -> None:
+        """On the thread that gets the result, makes its stream wait for the call."""
 
 
 def borrow(

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import logging
 import os
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Any
 
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.engine._lanes import Lanes
+from kungfu.collective.engine._nccl import NcclCalls
 from kungfu.collective.engine._open_tasks import OpenTask, OpenTasks
 from kungfu.collective.engine._stalls import Stalls
 from kungfu.collective.handle import UnreportedFailure
@@ -42,6 +44,17 @@ def add_pre_call_hook(hook: Callable[[], None]) -> None:
         engine.shortcuts.clear()
 
 
+def finish_gpu_calls() -> None:
+    """Waits for the kernels of all calls so far. Raises if a result holds garbage, by an abort."""
+    for engine in tuple(_open_engines):
+        started = time.monotonic()
+        while not engine.is_forked and engine.nccl.is_busy:
+            if engine.nccl.is_aborted:
+                engine.unreported.note_raised()
+                raise engine.error_for("A call on the GPU")
+            time.sleep(min(2e-5 + (time.monotonic() - started) / 8, 1e-3))
+
+
 # Registered on import, so that it runs after any hook that leaves in good order.
 @atexit.register
 def _halt_open_engines() -> None:
@@ -61,12 +74,13 @@ class Engine:
         board: Board,
         arena: Arena | None,
         recorder: Any,
+        nccl: NcclCalls,
         *,
         timeout: float,
         stall_warning: float,
     ) -> None:
         self.membership, self.layout = membership, layout
-        self.compiler, self.arena = compiler, arena
+        self.compiler, self.arena, self.nccl = compiler, arena, nccl
         self.timeout, self.stall_warning = timeout, stall_warning
         self.loop, self.loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self.tasks = OpenTasks()
@@ -110,7 +124,7 @@ class Engine:
         self.lanes.need(hop.peer for hop in self.layout.hops())
         self.loop.add_reader(self._notifier, self._notified)
         self.membership.has_call = lambda key: _includes(self.calls_made(), key)
-        self.membership.on_leaving = self._poll_soon
+        self.membership.on_leaving = self.poll_soon
 
     @property
     def is_broken(self) -> bool:
@@ -129,7 +143,7 @@ class Engine:
         """Has the loop finish a task unless a waiter does first. For any thread, and finalizers."""
         # The loop polls, because waking it at each call's end would slow those that are waited for.
         self.tasks.unattended[task] = self.tasks.unpolled[task] = None
-        self._poll_soon()
+        self.poll_soon()
 
     def stop_because_of(self, cause: Cause) -> None:
         """Ends the calls that can no longer complete."""
@@ -137,6 +151,7 @@ class Engine:
             lib.kf_engine_stop(self.native, cause.finished)
         elif "loss" not in self._timers:
             self._stop_when_idle(None)
+        self._abort_kernels(cause)
 
     def give_up(self, cause: Cause) -> None:
         """Ends every call here, and tells the other ranks why. For any thread."""
@@ -144,6 +159,7 @@ class Engine:
         self._own_causes.append((time.monotonic(), cause))
         lib.kf_engine_stop(self.native, 0)
         self.call_on_loop(self.membership.announce, cause)
+        self._abort_kernels(cause)
 
     def detach(self, call: Any, label: str) -> None:
         """Moves the call to copies of its arrays, or else fails the group. For any thread."""
@@ -189,7 +205,8 @@ class Engine:
         if os.getpid() == self._process:
             lib.kf_engine_close(self.native)
 
-    def _poll_soon(self) -> None:
+    def poll_soon(self) -> None:
+        """Has the loop look at what nobody waits for. For any thread."""
         if not self._is_polling and not self.is_forked:
             self._is_polling = True
             self.call_on_loop(self.loop.call_later, _POLL_SECONDS, self._poll)
@@ -200,8 +217,9 @@ class Engine:
         if self not in _open_engines:
             return
         self._stop_if_deadlocked()
-        if self.tasks.unpolled or self.membership.leaving:
-            self._poll_soon()
+        self._notice_nccl_failure()
+        if self.nccl.poll() or self.tasks.unpolled or self.membership.leaving:
+            self.poll_soon()
 
     def _stop_if_deadlocked(self) -> None:
         """Gives up if a call waits for a rank that is leaving, and so will never make it."""
@@ -226,6 +244,7 @@ class Engine:
         with suppress(BlockingIOError):
             os.eventfd_read(self._notifier)
         self._notice_own_fault()
+        self._notice_nccl_failure()
         fault = lib.kf_engine_fault(self.native)
         if fault.kind == lib.KF_LANE_FAULT and "lane" not in self._timers:
             cause = self.lanes.by_rank[fault.peer].stream.failure or os.strerror(fault.code)
@@ -242,6 +261,25 @@ class Engine:
             self.give_up(Cause("failed", peer, text=reason))
         elif not any(cause.finished <= finished for _, cause in self.membership.history):
             self.membership.announce(Cause("lost", peer, text=reason))
+
+    def _notice_nccl_failure(self) -> None:
+        if "nccl" not in self._timers and (failure := self.nccl.failure) is not None:
+            # As with a lane, a lost rank is the likely cause. A stopped engine gives no text.
+            grace = _LANE_GRACE_SECONDS if failure else 0
+            self._timers["nccl"] = self.loop.call_later(grace, self._blame_nccl, failure)
+
+    def _blame_nccl(self, failure: str) -> None:
+        if failure and not self.nccl.is_aborted:
+            self.give_up(Cause("failed", self.layout.rank, text=f"had NCCL fail: {failure}."))
+        self._abort_kernels(None)
+
+    def _abort_kernels(self, cause: Cause | None) -> None:
+        if lost := self.nccl.abort(cause):
+            finished = lib.kf_engine_finished(self.native)
+            error = explain_stop(lost[0].label, self.layout.rank, finished, self.causes())
+            text = "On rank %d, the results of %d call(s) on the GPU are garbage: %s"
+            logging.getLogger("kungfu").warning(text, self.layout.rank, len(lost), error)
+            self.unreported.note_failure(error, lost[-1].started)
 
     def _notice_own_fault(self) -> None:
         fault = lib.kf_engine_fault(self.native)

@@ -1,8 +1,8 @@
 """Finds the ranks that a stalled collective waits for, to name them in its warning and timeout."""
 
 import logging
+from typing import Any
 
-from kungfu.collective.engine._call import NativeCall
 from kungfu.collective.engine._engine import Engine
 from kungfu.collective.membership import Cause
 from kungfu.native import lib
@@ -23,8 +23,8 @@ class MissingRankFinder:
         self._has_timed_out = False
         self._answers: Deadline | None = None  # None while no query is open.
 
-    def check(self, call: NativeCall) -> float:
-        """Returns the seconds until it next has something to do."""
+    def check(self, call: Any) -> float:
+        """Takes the `kf_call`. Returns the seconds until it next has something to do."""
         engine, timer = self._engine, self._timer
         if self._has_timed_out:
             return _LONGEST_LEAD
@@ -36,7 +36,7 @@ class MissingRankFinder:
                 # The calls that have asked warn for this one, or time the whole group out.
                 return 0.0 if timer.take_warning() else timer.due_in or lead
             # Once all have agreed, the only question left is who still answers: key 0.
-            self._key = 0 if lib.kf_call_is_agreed(call.native) else call.native.key
+            self._key = 0 if lib.kf_call_is_agreed(call) else call.key
             self._query = engine.membership.query_number(self._key)
             self._answers = Deadline(lead)
             engine.call_on_loop(engine.membership.ask_who_called, self._key, self._query)
@@ -65,4 +65,5 @@ class MissingRankFinder:
             return f" for {name_ranks(missing)}, which {verb} {state}"
         if unconnected := self._engine.lanes.unconnected():
             return f" for a connection to {name_ranks(unconnected)}"
-        return ", though every rank has made the call"
+        gpu = " for a GPU" if self._engine.nccl.is_busy else ""
+        return f"{gpu}, though every rank has made the call"

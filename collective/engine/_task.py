@@ -11,7 +11,7 @@ and the C engine is asked whether it was.
 import asyncio
 import logging
 import threading
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import monotonic
 from typing import Any
 
@@ -21,6 +21,7 @@ from kungfu.collective.arguments import check_name
 from kungfu.collective.engine._call import NativeCall, prepare_call
 from kungfu.collective.engine._engine import CONTINUATION_KEY, NAMED_KEY, Engine, pre_call_hooks
 from kungfu.collective.engine._missing_ranks import MissingRankFinder
+from kungfu.collective.engine._nccl import Launch
 from kungfu.collective.handle import Handle
 from kungfu.collective.operations import EngineRequest, Operation
 from kungfu.native import KungFuError, ffi, journal_text, lib
@@ -51,6 +52,7 @@ class Task:
 
     _call: NativeCall | None = None
     _newest_call: NativeCall | None = None  # perhaps not yet submitted
+    _gpu_call: NativeCall | None = None  # the last one on GPU arrays, once it has ended
     _key: int | None = None
     _name_text: Any = None  # Its calls point to it.
     _rank_finder: MissingRankFinder | None = None
@@ -174,6 +176,8 @@ class Task:
     def result(self) -> Any:
         """Returns the result or raises the error, once that is ready."""
         self._is_collected = True
+        if self._gpu_call is not None and self._error is None:
+            self._order_callers_work(self._gpu_call)
         if self._error is not None:
             if self.reaches_script:
                 self._engine.unreported.note_raised()
@@ -267,6 +271,8 @@ class Task:
                 return self._retire()
             self._abandoned_because = self._abandoned_because or reason
             engine.detach(call.native, self._label())
+            if call.gpu is not None:
+                self._note_gpu_end(call, has_result=False)
             call.release_arrays()
             self._operation.close()
             self._watch()
@@ -277,6 +283,9 @@ class Task:
         if program.peers and not program.peers <= engine.lanes.needed:
             engine.lanes.need(program.peers)
         self._newest_call = call = prepare_call(request, program, engine.arena)
+        if call.gpu is not None and (nccl := self._compiler.nccl_program(request.signature)):
+            call.gpu.timeout = self._timeout
+            engine.nccl.offer(call, nccl, engine.timeout)
         if self._name_text is not None:
             call.native.name = self._name_text
         lib.kf_submit(engine.native, call.native, key, background)
@@ -292,14 +301,34 @@ class Task:
 
     def _check_stall(self) -> float:
         """Warns or times out if that is due. Returns the seconds until the next check."""
-        engine = self._engine
         with self._lock:
             # Made only now, since most calls never wait.
-            if self._rank_finder is None:
-                timer = StallTimer(self._timeout, engine.stall_warning, self.started)
-                self._rank_finder = MissingRankFinder(engine, self._label(), timer)
+            self._rank_finder = self._rank_finder or self._new_rank_finder()
             assert self._call is not None
-            return self._rank_finder.check(self._call)
+            return self._rank_finder.check(self._call.native)
+
+    def _new_rank_finder(self) -> MissingRankFinder:
+        timer = StallTimer(self._timeout, self._engine.stall_warning, self.started)
+        return MissingRankFinder(self._engine, self._label(), timer)
+
+    def _note_gpu_end(self, call: NativeCall, *, has_result: bool) -> None:
+        """Orders the rest of the operation after the call's kernel, and has that watched."""
+        is_new, self._gpu_call = call is not self._gpu_call, call
+        if is_new and call.gpu.communicator:
+            nccl, launch = self._engine.nccl, Launch(self._label(), self.started, call.views)
+            if nccl.note_end(call, launch):
+                self._engine.poll_soon()
+            if has_result and call.gpu.launch:
+                launch.check_stall = partial(self._new_rank_finder().check, call.native)
+                order = partial(nccl.order, call)
+                launch.views = [view for view in call.views if not view.order_own_work(order)]
+
+    def _order_callers_work(self, call: NativeCall) -> None:
+        if self._engine.nccl.is_lost(call):
+            self._error = self._engine.error_for(self._label())
+            return
+        for view in call.views:
+            view.order_callers_work(partial(self._engine.nccl.order, call))
 
     def _resume_operation(self, call: NativeCall, *, background: bool) -> None:
         """Once `call` has ended, submits the operation's next request, or ends the task."""
@@ -307,8 +336,8 @@ class Task:
             if call is not self._call or self._is_over:
                 return
             try:
-                if call.mirror is not None:
-                    call.mirror.close()
+                if call.gpu is not None:
+                    self._note_gpu_end(call, has_result=lib.kf_call_state(call.native) == _DONE)
                 if (request := self._next_request(call)) is None:
                     return self._retire()
                 self._submit(request, CONTINUATION_KEY | call.native.order, background)

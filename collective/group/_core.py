@@ -9,7 +9,7 @@ import numpy as np
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.arguments import as_integer, check_addresses, check_name, check_ranks
 from kungfu.collective.arrays import read_array, update_array
-from kungfu.collective.engine import Engine
+from kungfu.collective.engine import Engine, NcclCalls
 from kungfu.collective.group._closing import BROKEN_SECONDS, finish_calls
 from kungfu.collective.group._joining import GroupOptions, JoinResult, give_up_joining, join
 from kungfu.collective.membership import Cause
@@ -21,7 +21,7 @@ from kungfu.native import KungFuError, ffi, lib
 from kungfu.native.formatting import brief
 from kungfu.native.limits import can_open, explain_open_files, explain_shortage, open_file_limit
 from kungfu.transport import Router
-from kungfu.transport.routing import close_hooks, link_timeout_of
+from kungfu.transport.routing import close_hooks, is_encrypted, link_timeout_of
 
 CLOSE_SECONDS = 30.0
 _LIMITS = 2**32  # Above any limit on open files.
@@ -52,8 +52,9 @@ class GroupCore:
             for kind in (True, False)
         ]
         parts = self._membership, self.layout, compiler, self.board, options.arena
+        nccl = NcclCalls(self.layout, self._label, is_encrypted=is_encrypted(router))
         self.engine = engine = Engine(
-            *parts, self._recorders[0], timeout=timeout, stall_warning=stall_warning
+            *parts, self._recorders[0], nccl, timeout=timeout, stall_warning=stall_warning
         )
         engine.on_peer_lost = self._report_lost
         engine.start(f"{self._label}/data")
@@ -253,6 +254,10 @@ class GroupCore:
             self.peer_calls.close()
             await subgroups
         finally:
+            if engine.nccl.is_busy and not engine.nccl.is_aborted:
+                # Its peers must know that its kernels are aborted, and theirs with them.
+                text = "left before its GPU had finished its calls."
+                membership.announce(Cause("failed", self.layout.rank, text=text))
             membership.on_cause = lambda cause: None
             finished = engine.close()
             for task in tuple(engine.tasks.all):
@@ -263,6 +268,7 @@ class GroupCore:
             self.board.close()
             await membership.leave(finished, seconds, is_victim=engine.has_failed)
             await engine.lanes.finish(seconds)
+            await engine.nccl.close()
             close_hooks(self.router).remove(self._close_with_router)
 
 

@@ -26,6 +26,7 @@ from kungfu.collective.operations._request import (
     first_axis,
     share_numbers,
     target_for,
+    view_early,
 )
 from kungfu.collective.operations._signature import Signature
 from kungfu.collective.strategies import Collective
@@ -96,13 +97,15 @@ def _gather(
     source, call = read_array(x), collective.value
     signature = Signature(call, collective, source.dtype, source.shape, None, root)
     shape = (layout.size, *source.shape)
+    has_result = root in (None, layout.rank)
     if concat:
+        out = view_early(out) if has_result else None
         count = first_axis(f"{call} with concat=True", source)
         table = yield from share_numbers(layout, call, [count], _rows_of(source), name, timeout)
         rows, row = tuple(table[:, 0].tolist()), source.shape[1:]
         signature = signature._replace(shape=row, rows=rows, detail=_rows_of(source))
         shape = (sum(rows), *row)
-    target = target_for(source, out, shape) if root in (None, layout.rank) else None
+    target = target_for(source, out, shape) if has_result else None
     yield EngineRequest(signature, source, target, name, timeout)
     return None if target is None else target.result()
 
@@ -119,7 +122,7 @@ def scatter(
     """Gives rank r the root's `x[r]`. Other ranks pass None, or an `x` of the same shape."""
     root = layout.check_root(root)
     source = None if x is None and layout.rank != root else read_array(x)
-    header = np.zeros(_HEADER_BYTES, np.uint8)
+    out, header = view_early(out), np.zeros(_HEADER_BYTES, np.uint8)
     if layout.rank == root and source is not None:
         if first_axis("scatter", source) != layout.size:
             raise ValueError(
@@ -183,7 +186,7 @@ def all_to_all(
         target = target_for(source, out, source.shape)
     else:
         detail = f"{_rows_of(source)} with splits"
-        sent = _check_splits(splits, count, layout.size)
+        sent, out = _check_splits(splits, count, layout.size), view_early(out)
         table = yield from share_numbers(layout, "all_to_all", sent, detail, name, timeout)
         rows, row = tuple(table.ravel().tolist()), source.shape[1:]
         signature = signature._replace(shape=row, rows=rows, detail=detail)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.collective.arrays import DataType, View, read_array, resolve_dtype, update_array
+from kungfu.collective.arrays import DataType, View, fuse, read_array, resolve_dtype, unfuse
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._request import (
     EngineRequest,
@@ -159,11 +159,13 @@ def grouped_all_reduce(
     _check_op(op, None)
     outs = [None] * len(xs) if out is None else out
     pairs = [elementwise_views(x, into) for x, into in zip(xs, outs, strict=True)]
-    by_dtype: dict[DataType, list[tuple[View, View]]] = {}
+    by_dtype: dict[DataType, tuple[list[View], list[View]]] = {}
     for source, target in pairs:
         _check_op(op, source.dtype)
-        by_dtype.setdefault(source.dtype, []).append((source, target))
-    fused = [_fuse([source for source, _ in members]) for members in by_dtype.values()]
+        sources, targets = by_dtype.setdefault(source.dtype, ([], []))
+        sources.append(source)
+        targets.append(target)
+    fused = [fuse(*members) for members in by_dtype.values()]
     listing = ", ".join(str(source) for source, _ in pairs)
     # Errors cut a long listing short, so its fingerprint comes first.
     mark = f" with shapes #{hash_text(listing) & 0xFFFF:04x}" if len(listing) > 60 else ""
@@ -177,17 +179,6 @@ def grouped_all_reduce(
         shape = (view.nbytes // dtype.itemsize,)
         part = signature._replace(collective=Collective.ALL_REDUCE, dtype=dtype, shape=shape)
         yield EngineRequest(part, view, view, name, timeout, is_last=view is fused[-1])
-    for members, view in zip(by_dtype.values(), fused, strict=True):
-        rest = view.bytes()
-        for _, target in members:
-            target.copy_from(rest[: target.nbytes])
-            rest = rest[target.nbytes :]
+    for (_, targets), view in zip(by_dtype.values(), fused, strict=True):
+        unfuse(view, targets)
     return [target.result() for _, target in pairs]
-
-
-def _fuse(sources: list[View]) -> View:
-    rest = fused = np.empty(sum(source.nbytes for source in sources), np.uint8)
-    for source in sources:
-        source.copy_to(rest[: source.nbytes])
-        rest = rest[source.nbytes :]
-    return update_array(fused)

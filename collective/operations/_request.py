@@ -45,6 +45,11 @@ def target_for(source: View, out: Any, shape: tuple[int, ...]) -> View:
     return new_array(source, shape) if out is None else write_array(out, source.dtype, shape)
 
 
+def view_early(out: Any) -> View | None:
+    """For `target_for` after the first request. A GPU array's stream must be read before it."""
+    return None if out is None else write_array(out)
+
+
 def elementwise_views(x: Any, out: Any) -> tuple[View, View]:
     if out is x and x is not None:
         both = update_array(x)

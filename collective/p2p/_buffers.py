@@ -42,7 +42,7 @@ class SendBuffer:
             # Pinned memory is too scarce to be kept.
             pinned = self.mirror, self.mirror.source_address, nbytes
             self.memory = np.empty(nbytes, np.uint8) if snapshot else pinned
-        elif snapshot or (target is not None and _overlap(view, target)):
+        elif snapshot or (target is not None and view.overlaps(target)):
             self.memory = view.host_bytes().copy()
 
     @property
@@ -119,10 +119,6 @@ class ReceiveBuffer:
     def release(self) -> None:
         if self.mirror is not None:
             self.mirror.close()
-
-
-def _overlap(one: View, other: View) -> bool:
-    return one.address < other.address + other.nbytes and other.address < one.address + one.nbytes
 
 
 def _poll(wait: Callable[[float], None]) -> Generator[None, None, None]:

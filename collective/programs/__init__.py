@@ -2,4 +2,5 @@
 
 from kungfu.collective.programs._compiler import Compiler as Compiler
 from kungfu.collective.programs._compiler import strategy_label as strategy_label
+from kungfu.collective.programs._nccl import NcclProgram as NcclProgram
 from kungfu.collective.programs._program import Program as Program

@@ -8,6 +8,7 @@ from kungfu.collective.checker import check_strategy, validate_plan
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Signature, hash_text
 from kungfu.collective.programs._blocks import Extent
+from kungfu.collective.programs._nccl import NcclProgram, suits_nccl
 from kungfu.collective.programs._program import Program
 from kungfu.collective.programs._stages import StageBuilder
 from kungfu.collective.strategies import Collective, Plan, Strategy, Tuning
@@ -26,7 +27,7 @@ def strategy_label(strategy: Strategy, tuning: Tuning) -> str:
 
 
 class Compiler:
-    """Compiles signatures for one group and strategy. `program(signature)` is cached."""
+    """Compiles signatures for one group and strategy. Both kinds of program are cached."""
 
     def __init__(self, layout: RankLayout, strategy: Strategy, tuning: Tuning) -> None:
         self.strategy = strategy
@@ -36,15 +37,16 @@ class Compiler:
         self._plan = lru_cache(maxsize=64)(_valid_plan)
         self._proof = lru_cache(maxsize=64)(self._prove)
         self.program = lru_cache(maxsize=_PROGRAMS_KEPT)(self._compile)
+        self.nccl_program = lru_cache(maxsize=_PROGRAMS_KEPT)(self._compile_for_nccl)
 
     def _compile(self, signature: Signature) -> Program:
         layout, collective, name = self._layout, signature.collective, self._name
         if collective is None:
             # So that ranks whose strategies have come apart can still agree on a new one.
-            return Program(signature.digest(""), signature.description(name), signature.label())
+            return Program(signature, signature.digest(""), name)
         if self.strategy.name.startswith("function "):
             name = f"{name} ({self._proof(collective, signature.root or 0)})"
-        program = Program(signature.digest(name), signature.description(name), signature.label())
+        program = Program(signature, signature.digest(name), name)
         extent = Extent(signature, layout.size, layout.rank)
         program.native.input_bytes = extent.input * extent.unit_bytes
         program.native.output_bytes = extent.output * extent.unit_bytes
@@ -59,6 +61,11 @@ class Compiler:
             use_boards = is_auto and layout.most_members > 1 and not collective.is_scan
             StageBuilder(program, extent, layout, plans, use_boards).build()
         return program
+
+    def _compile_for_nccl(self, signature: Signature) -> NcclProgram | None:
+        if self.strategy.name == "AUTO" and suits_nccl(signature):
+            return NcclProgram(signature, self._layout.size, self._layout.rank)
+        return None
 
     def _prove(self, collective: Collective, root: int) -> str:
         """Checks a user's plans, and fingerprints them: ranks may not run the same code."""

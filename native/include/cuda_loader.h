@@ -8,7 +8,9 @@ enum kf_cuda_error {
     KF_CUDA_FORKED,
     KF_CUDA_NOT_DEVICE_MEMORY,
     KF_CUDA_CAPTURING,
-    KF_CUDA_PINNED_LIMIT
+    KF_CUDA_PINNED_LIMIT,
+    KF_CUDA_WRONG_SUMS,
+    KF_CUDA_CHECK_TIMED_OUT
 };
 
 /* Adopts the runtime `file`, unless one is adopted already. With `only_if_open`, the process must

@@ -4,9 +4,11 @@
  * the engine's own worker, which never takes the GIL. Any thread may call these functions. */
 #pragma once
 #include <stdint.h>
+#include "communicator.h"
 #include "journal.h"
 #include "link.h"
 #include "mirror.h"
+#include "nccl_program.h"
 #include "program.h"
 
 /* Calls with a key of their own that may be in flight. All must fit in one ballot. */
@@ -47,10 +49,21 @@ typedef struct {
 /* KF_UNORDERED refuses an unnamed call made while another thread is inside a blocking one. */
 enum kf_state { KF_DONE, KF_MISMATCHED, KF_STOPPED, KF_PENDING, KF_UNORDERED };
 
+/* Those of a call's arrays that are on a GPU, which stand for its `input` and `output`. */
+typedef struct {
+    kf_mirror_arrays arrays;
+    /* With these two, this rank offers NCCL. An engine only ever gets one communicator. */
+    kf_communicator *communicator;
+    const kf_nccl_program *program;
+    int must_finish; /* on the device, before the call ends */
+    double timeout;
+    uint64_t launch; /* set by the engine if NCCL has got the arrays, even if the call is stopped */
+} kf_gpu_call;
+
 typedef struct {
     const kf_program *program;
     void *input, *output;
-    kf_mirror *mirror;
+    kf_gpu_call *gpu; /* or NULL */
     int64_t shared_input, shared_output; /* offsets in this rank's arena, or -1 */
     uint64_t key;
     const kf_journal_text *name; /* for the journal, or NULL */
@@ -61,7 +74,7 @@ typedef struct {
 } kf_call;
 
 enum kf_fault_kind {
-    KF_NO_FAULT, KF_LANE_FAULT, KF_SYSTEM_FAULT, KF_DEVICE_FAULT, KF_PROTOCOL_FAULT
+    KF_NO_FAULT, KF_NCCL_FAULT, KF_LANE_FAULT, KF_SYSTEM_FAULT, KF_DEVICE_FAULT, KF_PROTOCOL_FAULT
 };
 
 typedef struct {
@@ -83,7 +96,7 @@ uint64_t kf_engine_finished(kf_engine *engine);
 uint64_t kf_engine_unnamed(kf_engine *engine);
 /* Grows whenever anything moves. */
 uint64_t kf_engine_progress(kf_engine *engine);
-/* The first fault. After a lane fault the engine waits to be stopped; any other stops it. */
+/* The first fault. After one of NCCL or a lane the engine waits to be stopped; others stop it. */
 kf_fault kf_engine_fault(kf_engine *engine);
 
 kf_call *kf_call_new(const kf_program *program, void *input, void *output);

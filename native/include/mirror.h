@@ -5,6 +5,7 @@
  * and any thread may call them, one at a time. Negative results are CUDA error codes, negated. */
 #pragma once
 #include <stdint.h>
+#include "device_array.h"
 
 typedef struct kf_mirror kf_mirror;
 
@@ -19,22 +20,17 @@ int kf_mirror_store(kf_mirror *mirror, uint64_t row_bytes);
 /* 1 once every copy asked for so far has ended, else 0. */
 int kf_mirror_settled(kf_mirror *mirror);
 
+/* Either array may be NULL, but not empty. They must stay open for as long as the mirror is. */
 typedef struct {
-    uint64_t address;
-    uint64_t size;
-    uint64_t rows;   /* at least 1, and divides `size` */
-    int device;      /* -1: ask the runtime */
-    int has_stream;  /* whether work queued on `stream` must end before the array is touched */
-    uint64_t stream;
-} kf_device_array;
+    const kf_device_array *source, *target;
+    uint64_t source_rows, target_rows; /* at least 1, and they divide the sizes */
+    /* Whether arrays of the same address and size share their host memory. No byte of it may then
+     * be written before kf_mirror_loaded has reported that byte. */
+    int may_share;
+} kf_mirror_arrays;
 
-/* Starts loading `source`. Either array may be NULL. Needs kf_cuda_load to have succeeded, and
- * blocks while the pool of pinned memory grows.
- *
- * Arrays of the same address and size share their host memory. No byte of it may then be written
- * before kf_mirror_loaded has reported that byte. */
-int kf_mirror_open(const kf_device_array *source, const kf_device_array *target,
-                   kf_mirror **opened);
+/* Starts loading the source. Blocks while the pool of pinned memory grows. */
+int kf_mirror_open(const kf_mirror_arrays *arrays, kf_mirror **opened);
 
 /* The host memory, or NULL for an absent array. */
 void *kf_mirror_source(kf_mirror *mirror);

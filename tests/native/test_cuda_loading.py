@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from support.fake_cuda import has_gpu
+from support.fake_cuda import build, has_gpu
+
+NAME = "libcudart.so.12"
 
 # Opens the runtimes named as arguments, each failing with the code after its "=".
 PROGRAM = """
 import ctypes, sys
-from kungfu.native import DeviceMemory, KungFuError, Mirror
+from kungfu.native import DeviceMemory, KungFuError
 
 def runtimes():
     return sorted({line.split()[-1] for line in open("/proc/self/maps") if "libcudart" in line})
@@ -26,7 +28,7 @@ for file, code in (argument.split("=") for argument in sys.argv[2:]):
     else:
         ctypes.CDLL(file)
 try:
-    Mirror(None, DeviceMemory(4096, 1, 0, None))
+    DeviceMemory(4096, 1, 0, 1)
 except (KungFuError, ValueError) as error:
     print(error)
 else:
@@ -42,6 +44,11 @@ def load(*opened, packages="", prologue="", **settings):
     command = [sys.executable, "-c", prologue + PROGRAM, str(packages), *opened]
     environment = inherited | {name: str(value) for name, value in settings.items()}
     return subprocess.check_output(command, env=environment, text=True, timeout=60).strip()
+
+
+@pytest.fixture(scope="module")
+def fake_runtime(tmp_path_factory):
+    return build("fake_cuda.c", tmp_path_factory.mktemp("cuda") / NAME, f"-Wl,-soname,{NAME}")
 
 
 @pytest.fixture

@@ -5,8 +5,6 @@ import signal
 import subprocess
 import sys
 
-from support.fake_cuda import build_fakes
-
 # Two ranks on two devices of one process. Plain ctypes, because importing NumPy would be slower.
 PROLOGUE = """
 import ctypes as c, os, struct, time
@@ -34,8 +32,8 @@ MISTAKES = {
 }
 
 
-def test_broken_rules_end_the_process(tmp_path):
-    environment = os.environ | build_fakes(tmp_path) | {"CUDA_VISIBLE_DEVICES": "0,1"}
+def test_broken_rules_end_the_process(fakes):
+    environment = os.environ | fakes | {"CUDA_VISIBLE_DEVICES": "0,1"}
     for rule, mistake in MISTAKES.items():
         command = [sys.executable, "-S", "-c", PROLOGUE + mistake]
         result = subprocess.run(command, env=environment, capture_output=True, timeout=60)

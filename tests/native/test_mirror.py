@@ -29,7 +29,7 @@ def noise(size, seed=0):
 
 
 def memory(array, device=None):
-    return DeviceMemory(array.address, array.nbytes, device, array.stream)
+    return DeviceMemory(array.address, array.nbytes, device, array.stream or 1)
 
 
 def host(address, size):
@@ -66,7 +66,7 @@ def invert(data, **options):
 @scenario
 def loads_follow_every_kind_of_stream():
     for stream in ["new", 1, 2, None]:
-        for size in [0, 1, MIB - 1, MIB, 2 * MIB + 3]:
+        for size in [1, MIB - 1, MIB, 2 * MIB + 3]:
             invert(noise(size, size), stream=stream)
 
     allow("producers", 0)
@@ -75,7 +75,8 @@ def loads_follow_every_kind_of_stream():
     assert mirror.target_address == 0
     with pytest.raises(TimeoutError, match=r"within 0\.05 s"):
         mirror.wait_loaded(0.05)
-    invert(noise(100), stream=None)  # A stuck producer holds up no other array.
+    other = FakeDeviceArray(noise(100), stream=None)
+    Mirror(DeviceMemory(other.address, 100, 0, 2), None).wait_loaded(30)  # It holds up no other.
     allow("producers")
     mirror.wait_loaded(30)
     assert np.array_equal(host(mirror.source_address, 100), noise(100))
@@ -85,8 +86,10 @@ def loads_follow_every_kind_of_stream():
 def columns_are_stored_while_later_ones_load():
     data = noise(3 * (2 * MIB + 5)).reshape(3, -1)
     array = FakeDeviceArray(data)
+    both = memory(array)
     allow("loads", 3)
-    mirror = Mirror(memory(array), memory(array), source_rows=3, target_rows=3)
+    stores = counters()["stores"]
+    mirror = Mirror(both, both, rows=3)
     staged = host(mirror.source_address, data.size).reshape(3, -1)
     wait_for_columns(mirror, MIB)
     assert lib.kf_mirror_loaded(mirror.handle, MIB + 1) == 0
@@ -95,7 +98,7 @@ def columns_are_stored_while_later_ones_load():
     staged[:, :MIB] = 7
     for row_bytes in range(0, MIB + 1, 4096):
         assert lib.kf_mirror_store(mirror.handle, row_bytes) == 0
-    assert counters()["stores"] == 3
+    assert counters()["stores"] == stores + 3
     while not (array.to_numpy()[:, :MIB] == 7).all():
         assert lib.kf_mirror_settled(mirror.handle) == 0
     assert np.array_equal(array.to_numpy()[:, MIB:], data[:, MIB:])
@@ -115,7 +118,7 @@ def columns_are_stored_while_later_ones_load():
 def a_stream_never_gets_more_copies_than_it_holds():
     data = noise(130 * (MIB + 1))
     array = FakeDeviceArray(data, stream=None)
-    mirror = Mirror(memory(array), None, source_rows=130)
+    mirror = Mirror(memory(array), None, rows=130)
     mirror.wait_loaded(30)
     assert counters()["loads"] <= 256
     assert np.array_equal(host(mirror.source_address, data.size), data)
@@ -141,8 +144,9 @@ def stores_follow_the_targets_producer():
 def stores_spare_an_overlapping_source():
     data = noise(4 * MIB)
     array = FakeDeviceArray(data, stream=None)
+    source = memory(array)
     allow("loads", 1)
-    mirror = Mirror(memory(array), DeviceMemory(array.address + 3 * MIB, MIB, None, None))
+    mirror = Mirror(source, DeviceMemory(array.address + 3 * MIB, MIB, None, 1))
     wait_for_columns(mirror, MIB)
     host(mirror.target_address, MIB)[:] = 7
     mirror.store_all()
@@ -184,7 +188,7 @@ def the_pool_stays_flat_and_never_overlaps():
     live = []
     for _ in range(2000):
         size = int(random.integers(1, MIB // 4))
-        mirror = Mirror(None, DeviceMemory(array.address, size, 0, None))
+        mirror = Mirror(None, DeviceMemory(array.address, size, 0, 1))
         start = mirror.target_address
         assert all(start + size <= begin or end <= start for _, begin, end in live)
         live.append((mirror, start, start + size))
@@ -203,7 +207,7 @@ def the_pool_stays_flat_and_never_overlaps():
 @scenario
 def threads_share_the_pool():
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda seed: invert(noise(5000 * seed, seed), stream=2), range(100)))
+        list(threads.map(lambda seed: invert(noise(5000 * seed, seed), stream=2), range(1, 100)))
     assert counters()["streams"] <= 8
 
 
@@ -240,9 +244,9 @@ def an_abandoned_store_never_lands():
 @scenario
 def every_failing_call_is_reported_and_loses_nothing():
     data = noise(MIB + 1)
+    invert(noise(1))  # The first array checks the path.
     for call, after in [
-        *[("HostAlloc", 0), ("StreamCreateWithFlags", 0)],
-        *[("EventCreateWithFlags", 1), ("StreamCreateWithFlags", 0), ("GetDevice", 0)],
+        *[("GetDevice", 0), ("ThreadExchangeStreamCaptureMode", 0), ("EventCreateWithFlags", 0)],
         *[("PointerGetAttributes", 1), ("StreamIsCapturing", 0), ("StreamWaitEvent", 0)],
         *[("EventRecord", count) for count in range(4)],
         *[("MemcpyAsync", count) for count in range(3)],
@@ -255,7 +259,7 @@ def every_failing_call_is_reported_and_loses_nothing():
         fake_cuda.drain()
         Mirror(None, None).close()
     invert(noise(8 * MIB))
-    assert counters()["pinned_allocations"] == 1 and counters()["streams"] == 2
+    assert counters()["pinned_allocations"] == 1 and counters()["streams"] == 3
 
     mirror = Mirror(memory(FakeDeviceArray(data)), None)
     fake_cuda.fail("cudaEventQuery", 700)
@@ -265,19 +269,25 @@ def every_failing_call_is_reported_and_loses_nothing():
 
 
 @scenario
+def a_check_that_could_not_run_is_tried_again():
+    for call in ("StreamCreateWithFlags", "Malloc", "HostAlloc", "MemcpyAsync"):
+        fake_cuda.fail(f"cuda{call}", 2)
+        with pytest.raises(CudaError, match="out of memory"):
+            invert(noise(1))
+    invert(noise(1))
+
+
+@scenario
 def bad_arrays_are_refused():
     os.environ["KUNGFU_PINNED_BYTES"] = str(MIB)
     data = noise(100)
     array = FakeDeviceArray(data)
     with pytest.raises(CudaError, match="does not know the array's address"):
-        Mirror(DeviceMemory(data.ctypes.data, 100, None, None), None)
+        Mirror(DeviceMemory(data.ctypes.data, 100, None, 1), None)
     with pytest.raises(CudaError, match="CUDA error 101"):
         Mirror(memory(array, device=5), None)
     with pytest.raises(ValueError, match="negative"):
         Mirror(memory(array, device=-1), None)
-    for rows in (0, 3):
-        with pytest.raises(ValueError, match=f"100 bytes does not have {rows} equal rows"):
-            Mirror(memory(array), None, source_rows=rows)
     fake_cuda.runtime().fake_capture(array.stream, True)
     with pytest.raises(CudaError, match="outside the capture"):
         Mirror(memory(array), None)
@@ -305,8 +315,8 @@ def a_forked_child_is_refused():
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_mirror(fake_runtime, name):
-    settings = {"KUNGFU_CUDA_RUNTIME": str(fake_runtime), "PYTHONPATH": str(ROOT / "tests")}
+def test_mirror(fakes, name):
+    settings = fakes | {"PYTHONPATH": str(ROOT / "tests")}
     command = [sys.executable, __file__, name]
     subprocess.run(command, env=os.environ | settings, check=True, timeout=60)
 

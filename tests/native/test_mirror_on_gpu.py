@@ -8,6 +8,8 @@ import pytest
 from kungfu.native import DeviceMemory, Mirror
 from support.fake_cuda import has_gpu
 
+pytestmark = pytest.mark.gpu
+
 # GPU clock cycles: about a second.
 LONG_KERNEL = 2_000_000_000
 
@@ -25,7 +27,7 @@ def torch():
 def mirror_in_place(torch, tensor, rows=1):
     stream = torch.cuda.current_stream(tensor.device).cuda_stream
     memory = DeviceMemory(tensor.data_ptr(), tensor.nbytes, None, stream)
-    return Mirror(memory, memory, source_rows=rows, target_rows=rows)
+    return Mirror(memory, memory, rows=rows)
 
 
 def double(mirror, count):

@@ -1,7 +1,7 @@
 """A fake CUDA runtime, arrays on it, and a fake NCCL. See fake_cuda.c and fake_nccl.c.
 
-A process adopts one runtime for good, so use these in a child process whose KUNGFU_CUDA_RUNTIME
-is the path that `build_fake_runtime` returned, or that has the variables from `build_fakes`.
+A process adopts one runtime for good, so use these in a child process that has the variables
+from `build_fakes`.
 """
 
 import copy
@@ -30,23 +30,19 @@ def has_gpu():
     return any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))
 
 
-def _build(source, library, *options):
+def build(source, library, *options):
     flags = ["-shared", "-fPIC", "-pthread", "-O1", "-fwrapv", "-D_GNU_SOURCE", "-Wall", "-Wextra"]
     command = ["cc", *flags, Path(__file__).with_name(source), *options, "-o", library]
     subprocess.run(command, check=True, timeout=60)
     return library
 
 
-def build_fake_runtime(directory) -> Path:
-    return _build("fake_cuda.c", Path(directory) / "libcudart.so.12", "-Wl,-soname,libcudart.so.12")
-
-
 def build_fakes(directory) -> dict[str, str]:
     """Builds both libraries, and returns the environment variables that select them."""
     directory = Path(directory).resolve()
     # With no soname the runtime is linked by path, so one that torch has loaded cannot stand in.
-    cuda = _build("fake_cuda.c", directory / "libcudart.so.12")
-    nccl = _build("fake_nccl.c", directory / "libnccl.so.2", cuda, "-Wl,-soname,libnccl.so.2")
+    cuda = build("fake_cuda.c", directory / "libcudart.so.12")
+    nccl = build("fake_nccl.c", directory / "libnccl.so.2", cuda, "-Wl,-soname,libnccl.so.2")
     return {"KUNGFU_CUDA_RUNTIME": str(cuda), "KUNGFU_NCCL": str(nccl)}
 
 

@@ -2,6 +2,7 @@
 
 from kungfu.transport.routing._peers import PeerTable as PeerTable
 from kungfu.transport.routing._router import close_hooks as close_hooks
+from kungfu.transport.routing._router import is_encrypted as is_encrypted
 from kungfu.transport.routing._router import link_fault_hooks as link_fault_hooks
 from kungfu.transport.routing._router import link_timeout_of as link_timeout_of
 from kungfu.transport.routing._router import open_resumable_lane as open_resumable_lane

@@ -326,6 +326,10 @@ def peers_of(router: Router) -> PeerTable:
     return router._core.peers
 
 
+def is_encrypted(router: Router) -> bool:
+    return router._handshaker.tls is not None
+
+
 def link_timeout_of(router: Router) -> float:
     return router._handshaker.times.timeout
 

@@ -1,27 +1,19 @@
 """Builds one operation out of several, so that it takes a single place in the group's order."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
-
-import torch
 
 from kungfu.collective.operations import EngineRequest, Operation, Signature
 
 T = TypeVar("T")
 
 
-def amend(
-    operation: Operation[T],
-    context: Callable[[], AbstractContextManager[Any]] = nullcontext,
-    **changes: Any,
-) -> Operation[T]:
-    """Changes fields of every request, and runs the code between requests within `context`."""
+def amend(operation: Operation[T], **changes: Any) -> Operation[T]:
+    """Changes fields of every request."""
     answer: Any = None
     while True:
         try:
-            with context():
-                request = operation.send(answer)
+            request = operation.send(answer)
         except StopIteration as stop:
             result: T = stop.value
             return result
@@ -49,12 +41,3 @@ def in_sequence(operations: Sequence[Operation[None]]) -> Operation[None]:
     for operation in operations[:-1]:
         yield from amend(operation, is_last=False)
     yield from operations[-1]
-
-
-def on_side_stream(operation: Operation[T], device: Any) -> Operation[T]:
-    """Gives an operation a CUDA stream of its own, so that any thread may start or finish it."""
-    stream = torch.cuda.Stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    result = yield from amend(operation, lambda: torch.cuda.stream(stream))
-    stream.synchronize()
-    return result

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor as PlainTensor
+from torch import cuda
 
 from kungfu._backend._operations._tensors import Tensor, flatten, write_back
 from kungfu._core import Handle
 from kungfu.collective import Collective, operations
-from kungfu.collective.arrays import plain_memory, update_array
+from kungfu.collective.arrays import on_stream, plain_memory, update_array
 from kungfu.collective.group import GroupCore
 from kungfu.collective.handle import wait_quietly
 from kungfu.collective.operations import EngineRequest, Operation, Signature
@@ -66,7 +67,10 @@ class TaggedMessages:
     def _receive_any_tensor(
         self, tensor: Tensor, src: int | None, name: str, finish: Callable[[Any], int]
     ) -> Handle[int]:
-        flat = flatten(tensor)
+        flat, stream = (
+            flatten(tensor),
+            cuda.current_stream(tensor.device) if tensor.is_cuda else None,
+        )
         if src is not None:
             call = self._calls.recv(src, name=name, out=flat)
         elif self._core.layout.size > 1:
@@ -76,7 +80,8 @@ class TaggedMessages:
 
         def fill(receiving: Steps[Any]) -> Steps[int]:
             result = yield from receiving
-            write_back(tensor, flat)
+            with on_stream(stream):  # This may be another thread.
+                write_back(tensor, flat)
             return finish(result[0] if src is None else src)
 
         call.steps = fill(call.steps)

@@ -11,8 +11,9 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from kungfu._backend._operations._composition import amend, on_side_stream
+from kungfu._backend._operations._composition import amend
 from kungfu._backend._operations._tensors import Tensor
+from kungfu._backend._running._gpu import GpuWork, GroupStreams
 from kungfu._backend._running._messages import TaggedMessages
 from kungfu._backend._running._watchdog import CallbackWatchdog
 from kungfu._backend._running._work import CollectiveWork, Completer, DoneWork, MessageWork
@@ -49,16 +50,22 @@ class GroupRunner:
         self._completer = Completer(self._threads, lingers=True)
         self._completer.on_failure = on_failure
         self._watchdog = CallbackWatchdog(self._engine, self._completer)
-        self._is_closed = False
+        self._streams, self._is_closed = GroupStreams(), False
         _open.append(self)
         leave_at_exit(_close_all)
 
-    def run(self, operation: Operation[None], options: Any, tensors: list[Tensor]) -> DoneWork:
-        """Makes a collective call. `tensors` are the result of its `Work`."""
+    def run(
+        self, operation: Operation[None], options: Any, tensors: list[Tensor], *inputs: Tensor
+    ) -> DoneWork:
+        """Makes a collective call, which reads `inputs` too. `tensors` are its `Work`'s result."""
         self._refuse_if_closed()
         if (seconds := options.timeout.total_seconds()) > 0:
             operation = amend(operation, timeout=seconds)
         completer, is_async = self._completer, getattr(options, "asyncOp", True)
+        is_direct = completer.is_current or not (is_async or completer.is_busy)
+        device = tensors[0].device if tensors and tensors[0].is_cuda else None
+        if is_direct and device is not None:
+            self._streams.order_current_stream(device)
         if completer.is_current:
             completer.note_activity(in_callback=False)
             try:
@@ -69,14 +76,17 @@ class GroupRunner:
             finally:
                 completer.note_activity(in_callback=True)
             return DoneWork(tensors)
-        if not (is_async or completer.is_busy):
+        if is_direct:
             (task := Task(self._engine, operation)).run()
             self._finish_calls_before(task.started)
             return DoneWork(tensors)
-        if tensors and tensors[0].is_cuda:
-            operation = on_side_stream(operation, tensors[0].device)
-        task = Task(self._engine, operation)
-        work = CollectiveWork(tensors, task, completer, self._engine, self._finish_calls_before)
+        work: DoneWork
+        if device is not None:
+            stream = self._streams.on(device)
+            work = GpuWork(operation, tensors, [*inputs], stream, completer, self._engine)
+        else:
+            task = Task(self._engine, operation)
+            work = CollectiveWork(tensors, task, completer, self._engine, self._finish_calls_before)
         if not is_async:
             work.wait()
         return work
@@ -105,6 +115,7 @@ class GroupRunner:
             self._leave(abort=abort)
         finally:
             self._join_threads()
+            self._streams.close()
 
     def _finish_calls_before(self, started: float) -> None:
         """Waits for earlier calls, since in Gloo a call's end means that they have ended too."""

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,10 +13,15 @@ from kungfu._backend._operations._tensors import Tensor
 from kungfu._frameworks._torch_distributed import never_compiled
 from kungfu.collective import CollectiveTimeoutError
 from kungfu.collective.engine import Engine, Task
-from kungfu.collective.handle import Handle
+from kungfu.collective.handle import Handle, UnreportedFailure
 
 # The thread outlasts the gap between training steps, so that a step does not pay for starting one.
 _IDLE_SECONDS = 10.0
+
+
+class _OpenCall(Protocol):
+    def done(self) -> bool: ...
+    def wait(self) -> Any: ...
 
 
 @never_compiled
@@ -40,7 +45,7 @@ class DoneWork(dist.Work):  # type: ignore[misc]
         return None
 
     def synchronize(self) -> None:
-        """Does nothing, since a completed call has no work left on any CUDA stream."""
+        """Does nothing, since the stream of the call is the one that waits for it."""
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -60,10 +65,16 @@ class DoneWork(dist.Work):  # type: ignore[misc]
 class Work(DoneWork):
     """An open call. Its waiter drives it, unless a future or a timeout needs the completer."""
 
-    def __init__(self, tensors: list[Tensor], handle: Handle[Any], completer: "Completer") -> None:
+    def __init__(
+        self,
+        tensors: list[Tensor],
+        handle: _OpenCall,
+        completer: "Completer",
+        unreported: UnreportedFailure | None = None,
+    ) -> None:
         super().__init__(tensors)
-        self._handle: Handle[Any] | None = handle  # None once the call has ended.
-        self._completer = completer
+        self._handle: _OpenCall | None = handle  # None once the call has ended.
+        self._completer, self._unreported = completer, unreported
         self._lock, self._ended = threading.RLock(), threading.Event()
         self._is_handed_over = self.is_awaited = False
         self._error: Exception | None = None
@@ -136,17 +147,19 @@ class Work(DoneWork):
                 self._is_handed_over = True
                 self._completer.take(self)
 
-    def _wait_for(self, handle: Handle[Any]) -> None:
+    def _wait_for(self, handle: _OpenCall) -> None:
         handle.wait()
 
     def _show_error(self) -> Exception | None:
+        if self._error is not None and self._unreported is not None:
+            self._unreported.note_raised()
         return self._error
 
     def _complete_future(self) -> None:
         with self._lock:
             promise, self._promise = self._promise, None
         if promise is not None:
-            promise.set_result(None)
+            promise.set_result(self._tensors)  # It notes the streams of those on a GPU.
 
     def _outcome(self) -> list[Tensor]:
         if (error := self._show_error()) is not None:
@@ -168,9 +181,9 @@ class CollectiveWork(Work):
         engine: Engine,
         finish_earlier: Callable[[float], None],
     ) -> None:
-        super().__init__(tensors, task.new_handle(), completer)
+        super().__init__(tensors, task.new_handle(), completer, engine.unreported)
         # The completer may collect its error, which the script has then yet to see.
-        task.reaches_script, self._unreported = False, engine.unreported
+        task.reaches_script = False
         self._started, self._finish_earlier = task.started, finish_earlier
         self._queued = task if completer.is_busy else None
         if self._queued is not None:
@@ -179,17 +192,12 @@ class CollectiveWork(Work):
             task.start(background=True)
             engine.finish_unattended(task)
 
-    def _wait_for(self, handle: Handle[Any]) -> None:
+    def _wait_for(self, handle: _OpenCall) -> None:
         task, self._queued = self._queued, None
         if task is not None:
             task.start(background=False)
         handle.wait()
         self._finish_earlier(self._started)
-
-    def _show_error(self) -> Exception | None:
-        if self._error is not None:
-            self._unreported.note_raised()
-        return self._error
 
 
 @never_compiled
@@ -332,7 +340,7 @@ class Completer:
             return self._waiting.popitem(last=False)[0] if work in self._waiting else None
 
 
-def _has_ended(handle: Handle[Any]) -> bool:
+def _has_ended(handle: _OpenCall) -> bool:
     try:
         return handle.done()
     except Exception:

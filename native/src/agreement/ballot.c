@@ -28,7 +28,7 @@ void ballot_resize_payload(ballot *b, uint32_t payload_bytes) {
 }
 
 static ballot_entry merge_entries(ballot_entry first, ballot_entry second) {
-    first.in_arenas &= second.in_arenas;
+    first.offers &= second.offers;
     if (first.mismatched_rank < 0)
         first.mismatched_rank =
             first.digest != second.digest ? second.rank : second.mismatched_rank;

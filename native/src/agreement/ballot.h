@@ -9,10 +9,13 @@
 #define UNNAMED_WINDOW 256
 #define MAX_ENTRIES (KF_MAX_KEYED_CALLS + UNNAMED_WINDOW)
 
+/* Faster ways to run a call, which a rank offers if its arrays allow. */
+enum { OFFERS_ARENA = 1, OFFERS_NCCL = 2 };
+
 typedef struct {
     uint64_t key, digest;
     uint32_t position;       /* in `rank`'s queue; agreed calls run in this order */
-    uint32_t in_arenas;      /* every rank's arrays are, so the call can run directly */
+    uint32_t offers;         /* those that every rank makes */
     int32_t rank;            /* whose digest this is */
     int32_t mismatched_rank; /* a rank with another digest, or -1 */
 } ballot_entry;

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-static int is_explanation(const round_state *r) { return r->payload == &r->descriptions; }
+static int is_aside(const round_state *r) { return r->payload == &r->aside; }
 
 int round_is_pending(round_state *r) {
     if (has_board(r) && board_someone_is_ahead(r->board)) return 1;
@@ -12,7 +12,7 @@ int round_is_pending(round_state *r) {
 }
 
 static const void *own_input(const round_state *r) {
-    return is_explanation(r) ? r->call->program->description : r->call->input;
+    return is_aside(r) ? r->aside_input : r->call->input;
 }
 
 ballot *round_open_ballot(round_state *r, const kf_call *call, const kf_inline_payload *payload) {
@@ -24,9 +24,18 @@ ballot *round_open_ballot(round_state *r, const kf_call *call, const kf_inline_p
     *b = (ballot){.payload_bytes = payload_bytes};
     if (payload) {
         b->payload_key = call->key;
-        b->payload_digest = is_explanation(r) ? 0 : call->program->digest;
+        b->payload_digest = is_aside(r) ? 0 : call->program->digest;
     }
     return b;
+}
+
+void round_begin_aside(round_state *r, const kf_call *call, const kf_inline_payload *payload,
+                       const void *input, void *output) {
+    r->aside = *payload;
+    r->aside_input = input;
+    r->aside_output = output;
+    round_open_ballot(r, call, &r->aside);
+    round_begin(r);
 }
 
 void round_begin_explanation(round_state *r, kf_call *call, int rank) {
@@ -35,13 +44,12 @@ void round_begin_explanation(round_state *r, kf_call *call, int rank) {
         report_fault(r->control, KF_SYSTEM_FAULT, -1, ENOMEM);
         return;
     }
-    r->descriptions = (kf_inline_payload){
+    kf_inline_payload payload = {
         .count = count, .type = KF_UINT8, .op = KF_MAX, .divisor = 1, .receive = {0, count}};
     for (uint64_t side = 0; side < 2; side++)
         if (call->ranks[side] == rank)
-            r->descriptions.send = (kf_span){side * KF_DESCRIPTION_BYTES, KF_DESCRIPTION_BYTES};
-    round_open_ballot(r, call, &r->descriptions);
-    round_begin(r);
+            payload.send = (kf_span){side * KF_DESCRIPTION_BYTES, KF_DESCRIPTION_BYTES};
+    round_begin_aside(r, call, &payload, call->program->description, call->descriptions);
 }
 
 /* Reduces this rank's span of the payloads in `r->operands` into the call's output. */
@@ -51,7 +59,7 @@ static void reduce_into_output(round_state *r, int operand_count) {
     for (int i = 0; payload->receive.offset && i < operand_count; i++)
         r->operands[i].data = (const char *)r->operands[i].data +
                               payload->receive.offset * kf_type_size(r->operands[i].type);
-    void *output = is_explanation(r) ? r->call->descriptions : r->call->output;
+    void *output = is_aside(r) ? r->aside_output : r->call->output;
     kf_reduce(output, payload->type, r->operands, operand_count, payload->receive.count,
               payload->op, payload->divisor);
 }

@@ -24,7 +24,9 @@ typedef struct {
     round_phase phase;
     const kf_call *call;              /* whose payload it is */
     const kf_inline_payload *payload; /* or NULL */
-    kf_inline_payload descriptions;   /* the payload of a round that explains a mismatch */
+    kf_inline_payload aside;          /* the payload of a round that is only about the call */
+    const void *aside_input;
+    void *aside_output;
     int hop;
     uint64_t sent, received; /* bytes, in this hop */
 } round_state;
@@ -42,6 +44,10 @@ static inline void round_begin(round_state *r) {
     r->phase = GATHERING;
     if (has_board(r)) board_publish(r->board);
 }
+
+/* Begins a round about an agreed call, with another payload than the call's own. */
+void round_begin_aside(round_state *r, const kf_call *call, const kf_inline_payload *payload,
+                       const void *input, void *output);
 
 /* Begins a round in which the two ranks that disagree on a call tell everyone what they passed. */
 void round_begin_explanation(round_state *r, kf_call *call, int rank);

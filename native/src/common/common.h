@@ -36,6 +36,11 @@ static inline struct timespec timespec_of(uint64_t nanoseconds) {
                              (long)(nanoseconds % 1000000000u)};
 }
 
+static inline void sleep_ns(uint64_t nanoseconds) {
+    struct timespec span = timespec_of(nanoseconds);
+    nanosleep(&span, NULL);
+}
+
 /* After a call on a socket has failed: 0 if it only has to wait, else -errno. */
 static inline int socket_failure(void) { return errno == EAGAIN || errno == EINTR ? 0 : -errno; }
 

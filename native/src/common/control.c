@@ -19,9 +19,9 @@ outcome report_fault(engine_control *control, int kind, int peer, int code) {
     pthread_mutex_lock(&control->lock);
     /* A fault that stops the engine must be the one that is explained. */
     int earlier = control->fault.kind;
-    if (earlier == KF_NO_FAULT || (earlier == KF_LANE_FAULT && kind != KF_LANE_FAULT))
+    if (earlier == KF_NO_FAULT || (earlier <= KF_LANE_FAULT && kind > KF_LANE_FAULT))
         control->fault = (kf_fault){kind, peer, code};
-    if (kind != KF_LANE_FAULT) atomic_store(&control->stop_after, 0);
+    if (kind > KF_LANE_FAULT) atomic_store(&control->stop_after, 0);
     signal_eventfd(control->notifier);
     pthread_mutex_unlock(&control->lock);
     control_wake(control);

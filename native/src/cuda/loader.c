@@ -1,23 +1,46 @@
-/* Loads the CUDA runtime, and keeps our calls from disturbing its other users. */
+/* Loads the CUDA runtime and NCCL, and keeps our calls from disturbing their other users. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cuda/runtime.h"
+#include "communicator.h"
+#include "cuda/nccl_api.h"
 
 const kf_cuda_calls *_Atomic kf_cuda;
+const kf_nccl_calls *_Atomic kf_nccl;
 static int forked;
 
 static void note_fork(void) { forked = 1; }
 
-static int find_calls(kf_cuda_calls *calls, void *library) {
-#define FIND(result, name, ...) \
-    if (!(calls->name = (result(*)(__VA_ARGS__))dlsym(library, "cuda" #name))) return 0;
-    CUDA_CALLS(FIND)
-#undef FIND
-    return 1;
+/* Never closed: these libraries leave threads and exit handlers behind. */
+static void *open_library(const char *file, int only_if_open) {
+    return dlopen(file, RTLD_NOW | (only_if_open ? RTLD_NOLOAD : 0));
+}
+
+static void explain_not_loaded(char *reason, uint64_t reason_size) {
+    const char *cause = dlerror();
+    snprintf(reason, reason_size, "%s", cause ? cause : "it is not open");
+}
+
+#define FIND(symbol, field) &&(calls.field = (__typeof__(calls.field))dlsym(library, symbol))
+#define FIND_CUDA(result, name, ...) FIND("cuda" #name, name)
+#define FIND_NCCL(result, name, ...) FIND("nccl" #name, name)
+
+int kf_nccl_load(const char *file, int only_if_open, char *reason, uint64_t reason_size) {
+    if (kf_nccl) return kf_nccl->version;
+    kf_nccl_calls calls = {0}, *kept;
+    void *library = open_library(file, only_if_open);
+    if (!(library NCCL_CALLS(FIND_NCCL)) || calls.GetVersion(&calls.version) ||
+        !(kept = malloc(sizeof calls))) {
+        explain_not_loaded(reason, reason_size);
+        return 0;
+    }
+    *kept = calls;
+    const kf_nccl_calls *none = NULL;
+    if (!atomic_compare_exchange_strong(&kf_nccl, &none, kept)) free(kept);
+    return kf_nccl->version;
 }
 
 /* The runtime has loaded the driver by now, unless it is linked to it. */
@@ -31,11 +54,9 @@ static void find_driver_call(kf_cuda_calls *calls, void *library) {
 int kf_cuda_load(const char *file, int only_if_open, char *reason, uint64_t reason_size) {
     if (kf_cuda) return 0;
     kf_cuda_calls calls;
-    /* Never closed: a runtime leaves threads and exit handlers behind. */
-    void *library = dlopen(file, RTLD_NOW | (only_if_open ? RTLD_NOLOAD : 0));
-    if (!library || !find_calls(&calls, library)) {
-        const char *cause = dlerror();
-        snprintf(reason, reason_size, "%s", cause ? cause : "it is not open");
+    void *library = open_library(file, only_if_open);
+    if (!(library CUDA_CALLS(FIND_CUDA))) {
+        explain_not_loaded(reason, reason_size);
         return -KF_CUDA_NOT_LOADED;
     }
 
@@ -70,21 +91,37 @@ int kf_cuda_result(int code) {
     return -code;
 }
 
-int kf_cuda_enter(int device, int *previous) {
-    *previous = -1;
-    int current, error = CUDA(GetDevice, &current);
-    if (error || current == device) return error;
-    *previous = current;
-    return CUDA(SetDevice, device);
+int kf_cuda_enter(int device, cuda_scope *previous) {
+    *previous = (cuda_scope){-1, -1};
+    if (device >= KF_MAX_DEVICES) return -CUDA_INVALID_DEVICE;
+    int current, mode = CUDA_CAPTURE_RELAXED, error = CUDA(GetDevice, &current);
+    if (!error && current != device) {
+        previous->device = current;
+        error = CUDA(SetDevice, device);
+    }
+    if (!error && !(error = CUDA(ThreadExchangeStreamCaptureMode, &mode)))
+        previous->capture_mode = mode;
+    return error;
 }
 
-void kf_cuda_leave(int previous) {
-    if (previous < 0) return;
+void kf_cuda_leave(cuda_scope previous) {
+    if (previous.capture_mode >= 0) CUDA(ThreadExchangeStreamCaptureMode, &previous.capture_mode);
+    if (previous.device < 0) return;
     /* Selecting a device creates its context. Every thread starts on device 0, so going back to
      * an unused one would cost that GPU hundreds of megabytes for each rank of the host. */
     unsigned flags;
-    int active;
-    if (kf_cuda->context_state && kf_cuda->context_state(previous, &flags, &active) == 0 && !active)
-        return;
-    CUDA(SetDevice, previous);
+    int active = 1;
+    if (kf_cuda->context_state && kf_cuda->context_state(previous.device, &flags, &active))
+        active = 1;
+    if (active) CUDA(SetDevice, previous.device);
+}
+
+int kf_cuda_record(cuda_event **event, cuda_stream *stream) {
+    if (!*event) {
+        cuda_event *created;
+        int error = CUDA(EventCreateWithFlags, &created, CUDA_EVENT_NO_TIMING);
+        if (error) return error;
+        *event = created;
+    }
+    return CUDA(EventRecord, *event, stream);
 }

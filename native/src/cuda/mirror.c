@@ -24,7 +24,7 @@ typedef struct {
     uint64_t rows;
     uint64_t row_bytes;
     uint64_t segment_bytes; /* of each row */
-    kf_copy_stream *stream; /* NULL if the array is absent or empty */
+    kf_copy_stream *stream; /* NULL if the array is absent */
     int busy;               /* the stream may hold commands */
 } mirrored_array;
 
@@ -33,13 +33,10 @@ struct kf_mirror {
     uint64_t loaded;   /* bytes of each source row known to have arrived */
     uint64_t stored;   /* bytes of each target row whose copies have started */
     uint64_t storable; /* bytes of each target row that are final */
-    int target_in_use; /* by its producer */
+    cuda_event *target_produced; /* NULL once it is known to be */
     int error;
     kf_mirror *next;
 };
-
-/* The host memory of empty arrays, which may have no device to allocate through. */
-static _Alignas(16) char empty_memory[1];
 
 /* Closed, but with copies in flight. */
 static kf_mirror *draining;
@@ -49,7 +46,8 @@ static uint64_t size_of(const mirrored_array *array) { return array->rows * arra
 
 /* 1 if the event, or else the whole stream, has completed, 0 if not, or an error. */
 static int has_completed(kf_copy_stream *stream, cuda_event *event) {
-    int previous, error = kf_cuda_enter(stream->device, &previous);
+    cuda_scope previous;
+    int error = kf_cuda_enter(stream->device, &previous);
     if (!error) error = event ? CUDA(EventQuery, event) : CUDA(StreamQuery, stream->handle);
     kf_cuda_leave(previous);
     return error == -CUDA_NOT_READY ? 0 : error ? error : 1;
@@ -59,16 +57,6 @@ static int is_idle(mirrored_array *array) {
     int idle = array->busy ? has_completed(array->stream, NULL) : 1;
     if (idle == 1) array->busy = 0;
     return idle;
-}
-
-static int record(cuda_event **event, cuda_stream *stream) {
-    if (!*event) {
-        cuda_event *created;
-        int error = CUDA(EventCreateWithFlags, &created, CUDA_EVENT_NO_TIMING);
-        if (error) return error;
-        *event = created;
-    }
-    return CUDA(EventRecord, *event, stream);
 }
 
 /* Queues the copy of bytes `begin` to `end` of every row. */
@@ -84,62 +72,38 @@ static int copy_columns(mirrored_array *array, char *to, const char *from, uint6
     return error;
 }
 
-static int start_loads(mirrored_array *source, int has_producer) {
+static int start_loads(mirrored_array *source, cuda_event *produced) {
     kf_copy_stream *stream = source->stream;
     source->busy = 1;
-    int error = has_producer ? CUDA(StreamWaitEvent, stream->handle, stream->produced, 0) : 0;
+    int error = CUDA(StreamWaitEvent, stream->handle, produced, 0);
     for (uint64_t begin = 0; begin < source->row_bytes && !error; begin += source->segment_bytes) {
         uint64_t end = smaller(begin + source->segment_bytes, source->row_bytes);
         error = copy_columns(source, source->host_memory, source->device_memory, begin, end);
-        if (!error)
-            error = record(&stream->segments[begin / source->segment_bytes], stream->handle);
+        cuda_event **loaded = &stream->segments[begin / source->segment_bytes];
+        if (!error) error = kf_cuda_record(loaded, stream->handle);
     }
     return error;
 }
 
-static int mark_producer(kf_copy_stream *stream, uint64_t handle) {
-    /* 0 means the legacy stream or the per-thread one, depending on how the caller was built. */
-    cuda_stream *producer = (cuda_stream *)(uintptr_t)(handle ? handle : 1);
-    int capturing, error = CUDA(StreamIsCapturing, producer, &capturing);
-    if (error) return error;
-    return capturing ? -KF_CUDA_CAPTURING : record(&stream->produced, producer);
-}
-
-static int find_device(const kf_device_array *given, int *device) {
-    *device = given->device;
-    if (*device >= 0) return 0;
-    cuda_pointer_attributes attributes;
-    int error = CUDA(PointerGetAttributes, &attributes, (void *)(uintptr_t)given->address);
-    if (error) return error;
-    *device = attributes.device;
-    return attributes.type == CUDA_MEMORY_UNREGISTERED ? -KF_CUDA_NOT_DEVICE_MEMORY : 0;
-}
-
-static int open_array(mirrored_array *array, const kf_device_array *given, int is_source) {
-    if (given->size == 0) {
-        array->host_memory = empty_memory;
-        return 0;
-    }
+static int open_array(mirrored_array *array, const kf_device_array *given, uint64_t rows,
+                      int is_source) {
     array->device_memory = (char *)(uintptr_t)given->address;
-    array->rows = given->rows;
-    array->row_bytes = given->size / given->rows;
-    uint64_t max_segments = given->rows < KF_MAX_COPIES ? KF_MAX_COPIES / given->rows : 1;
+    array->rows = rows;
+    array->row_bytes = given->size / rows;
+    uint64_t max_segments = rows < KF_MAX_COPIES ? KF_MAX_COPIES / rows : 1;
     array->segment_bytes = (array->row_bytes / max_segments / SEGMENT_BYTES + 1) * SEGMENT_BYTES;
 
-    int device, previous, error = find_device(given, &device);
-    if (error) return error;
-    error = kf_cuda_enter(device, &previous);
+    cuda_scope previous;
+    int error = kf_cuda_enter(given->device, &previous);
     if (!error && !array->host_memory) error = kf_pinned_take(given->size, &array->host_memory);
-    if (!error) error = kf_stream_take(device, &array->stream);
-    if (!error && given->has_stream) error = mark_producer(array->stream, given->stream);
-    if (!error && is_source) error = start_loads(array, given->has_stream);
+    if (!error) error = kf_stream_take(given->device, &array->stream);
+    if (!error && is_source) error = start_loads(array, given->produced->handle);
     kf_cuda_leave(previous);
     return error;
 }
 
 static void give_back(mirrored_array *array) {
-    if (array->host_memory && array->host_memory != empty_memory)
-        kf_pinned_give_back(array->host_memory);
+    if (array->host_memory) kf_pinned_give_back(array->host_memory);
     if (array->stream) kf_stream_give_back(array->stream);
 }
 
@@ -171,20 +135,20 @@ static void release_drained(void) {
     }
 }
 
-int kf_mirror_open(const kf_device_array *source, const kf_device_array *target,
-                   kf_mirror **opened) {
+int kf_mirror_open(const kf_mirror_arrays *arrays, kf_mirror **opened) {
+    const kf_device_array *source = arrays->source, *target = arrays->target;
     int error = kf_cuda_usable();
     if (error) return error;
     release_drained();
     kf_mirror *mirror = calloc(1, sizeof *mirror);
     if (!mirror) return -CUDA_OUT_OF_MEMORY;
 
-    if (source) error = open_array(&mirror->source, source, 1);
+    if (source) error = open_array(&mirror->source, source, arrays->source_rows, 1);
     if (target && !error) {
-        if (source && source->address == target->address && source->size == target->size)
-            mirror->target.host_memory = mirror->source.host_memory;
-        mirror->target_in_use = target->has_stream;
-        error = open_array(&mirror->target, target, 0);
+        int is_same = source && source->address == target->address && source->size == target->size;
+        if (is_same && arrays->may_share) mirror->target.host_memory = mirror->source.host_memory;
+        mirror->target_produced = target->produced->handle;
+        error = open_array(&mirror->target, target, arrays->target_rows, 0);
     }
     if (error)
         release(mirror);
@@ -233,15 +197,16 @@ static uint64_t loads_before_stores(const kf_mirror *mirror) {
 static int start_stores(kf_mirror *mirror) {
     mirrored_array *target = &mirror->target;
     if (mirror->stored == mirror->storable) return 1;
-    if (mirror->target_in_use) {
-        int produced = has_completed(target->stream, target->stream->produced);
+    if (mirror->target_produced) {
+        int produced = has_completed(target->stream, mirror->target_produced);
         if (produced != 1) return produced;
-        mirror->target_in_use = 0;
+        mirror->target_produced = NULL;
     }
     int loaded = kf_mirror_loaded(mirror, loads_before_stores(mirror));
     if (loaded != 1) return loaded;
 
-    int previous, error = kf_cuda_enter(target->stream->device, &previous);
+    cuda_scope previous;
+    int error = kf_cuda_enter(target->stream->device, &previous);
     if (!error)
         error = copy_columns(target, target->device_memory, target->host_memory, mirror->stored,
                              mirror->storable);
@@ -274,7 +239,6 @@ int kf_mirror_settled(kf_mirror *mirror) {
 void kf_mirror_close(kf_mirror *mirror) {
     if (kf_cuda_usable() != 0) return; /* In a forked child, all of it is the parent's. */
     uint64_t deadline = now_ns() + CLOSE_WAIT_NS;
-    while (is_idle(&mirror->target) == 0 && now_ns() < deadline)
-        nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+    while (is_idle(&mirror->target) == 0 && now_ns() < deadline) sleep_ns(100000);
     release(mirror);
 }

@@ -18,7 +18,8 @@ typedef struct piece {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static piece *pieces;
-static kf_copy_stream *idle_streams;
+static kf_copy_stream *idle_streams[KF_MAX_DEVICES];
+static kf_event *idle_events[KF_MAX_DEVICES];
 static uint64_t pinned_bytes;
 static _Atomic uint64_t pinned_limit = UINT64_MAX;
 
@@ -98,9 +99,7 @@ void kf_pinned_give_back(char *memory) {
 
 int kf_stream_take(int device, kf_copy_stream **stream) {
     pthread_mutex_lock(&lock);
-    kf_copy_stream **link = &idle_streams;
-    while (*link && (*link)->device != device) link = &(*link)->next;
-    if ((*stream = *link)) *link = (*stream)->next;
+    if ((*stream = idle_streams[device])) idle_streams[device] = (*stream)->next;
     pthread_mutex_unlock(&lock);
     if (*stream) return 0;
 
@@ -115,7 +114,22 @@ int kf_stream_take(int device, kf_copy_stream **stream) {
 
 void kf_stream_give_back(kf_copy_stream *stream) {
     pthread_mutex_lock(&lock);
-    stream->next = idle_streams;
-    idle_streams = stream;
+    stream->next = idle_streams[stream->device];
+    idle_streams[stream->device] = stream;
+    pthread_mutex_unlock(&lock);
+}
+
+int kf_event_take(int device, kf_event **event) {
+    pthread_mutex_lock(&lock);
+    if ((*event = idle_events[device])) idle_events[device] = (*event)->next;
+    pthread_mutex_unlock(&lock);
+    if (!*event && (*event = calloc(1, sizeof **event))) (*event)->device = device;
+    return *event ? 0 : -CUDA_OUT_OF_MEMORY;
+}
+
+void kf_event_give_back(kf_event *event) {
+    pthread_mutex_lock(&lock);
+    event->next = idle_events[event->device];
+    idle_events[event->device] = event;
     pthread_mutex_unlock(&lock);
 }

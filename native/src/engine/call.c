@@ -25,7 +25,7 @@ int kf_call_is_agreed(kf_call *public) { return atomic_load(&((call *)public)->i
 
 static int move_to_private_copy(call *c) {
     kf_call *public = &c->public;
-    if (public->mirror || is_in_arena(c)) return 0;
+    if (public->gpu || own_offers(c)) return 0;
     uint64_t input_bytes = public->program->input_bytes,
              output_bytes = public->program->output_bytes;
     char *copy = malloc(input_bytes + output_bytes + 1);

@@ -3,9 +3,9 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
-#include "engine.h"
+#include "agreement/ballot.h"
 
-typedef enum { PROPOSED, AGREED, MISMATCHED, RUNNING_STAGE, COMPUTED, STORING } call_phase;
+typedef enum { PROPOSED, AGREED, MISMATCHED, RUNNING_STAGE, ON_NCCL, COMPUTED, STORING } call_phase;
 
 /* It is its submitter's until it is submitted, and again once `state` is not KF_PENDING. */
 typedef struct call {
@@ -17,9 +17,10 @@ typedef struct call {
     int is_awaited, is_orphaned;
     kf_recorded_call record; /* but `agreed_ns` is the driver's */
     /* The driver's. */
-    int is_unnamed, is_direct, stage;
+    int is_unnamed, is_fenced, stage;
     call_phase phase;
-    uint32_t position; /* as in ballot_entry */
+    uint32_t position, offers; /* as in ballot_entry, once it is agreed */
+    kf_mirror *mirror;
     char *private_copy;
     struct call *next; /* guarded like the queue that holds it */
 } call;
@@ -44,6 +45,7 @@ static inline int state_of(const call *c) {
     return atomic_load_explicit(&c->state, memory_order_acquire);
 }
 
-static inline int is_in_arena(const call *c) {
-    return c->public.shared_input >= 0 && c->public.shared_output >= 0;
+static inline uint32_t own_offers(const call *c) {
+    if (c->public.gpu) return c->public.gpu->communicator ? OFFERS_NCCL : 0;
+    return c->public.shared_input >= 0 && c->public.shared_output >= 0 ? OFFERS_ARENA : 0;
 }

@@ -26,6 +26,7 @@ static int note_ended(thread_state *t, uint64_t token) {
 /* The call's owner may free it as soon as its state is stored. */
 void end_call(kf_engine *e, call *c, int state) {
     thread_state *t = &e->threads;
+    if (c->mirror) kf_mirror_close(c->mirror);
     pthread_mutex_lock(&t->lock);
     int is_watched = !!c->watch_token, is_awaited = c->is_awaited, is_orphaned = c->is_orphaned;
     int is_lost = is_watched && !note_ended(t, c->watch_token);

@@ -84,6 +84,7 @@ void kf_engine_free(kf_engine *e) {
     for (int peer = 0; d->lanes.by_peer && peer < e->setup.size; peer++)
         buffer_free(&d->lanes.by_peer[peer].read_ahead);
     free(e->threads.ended);
+    free(d->gpu.words);
     free(d->listed);
     free(d->sorted);
     free(d->polls);

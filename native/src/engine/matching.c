@@ -76,8 +76,7 @@ void propose_calls(kf_engine *e) {
     driver_state *d = &e->driver;
     const kf_call *oldest = &d->proposed.head->public;
     const kf_inline_payload *payload = &oldest->program->inline_payload;
-    if (!payload->count || (oldest->mirror && kf_mirror_loaded(oldest->mirror, UINT64_MAX) != 1))
-        payload = NULL;
+    if (!payload->count || oldest->gpu) payload = NULL;
     list_proposed_calls(d);
     ballot *b = round_open_ballot(&d->round, oldest, payload);
     ballot_entry *entries = ballot_entries(b);
@@ -87,7 +86,7 @@ void propose_calls(kf_engine *e) {
             .key = c->public.key,
             .digest = c->public.program->digest,
             .position = c->position,
-            .in_arenas = is_in_arena(c),
+            .offers = own_offers(c),
             .rank = e->setup.rank,
             .mismatched_rank = -1,
         };
@@ -104,7 +103,7 @@ static int is_possible(kf_engine *e, const call *c, const ballot_entry *entry) {
     if (entry->mismatched_rank != -1)
         return is_rank(e, entry->rank) && is_rank(e, entry->mismatched_rank) &&
                entry->rank != entry->mismatched_rank;
-    return entry->digest == c->public.program->digest && (!entry->in_arenas || is_in_arena(c));
+    return entry->digest == c->public.program->digest && !(entry->offers & ~own_offers(c));
 }
 
 outcome accept_agreement(kf_engine *e) {
@@ -122,7 +121,7 @@ outcome accept_agreement(kf_engine *e) {
                                                        : AGREED;
         needed_all |= c->position >= SHORT_BALLOT;
         c->position = entry->position;
-        c->is_direct = (int)entry->in_arenas;
+        c->offers = entry->offers;
         c->public.ranks[0] = entry->rank;
         c->public.ranks[1] = entry->mismatched_rank;
         atomic_store_explicit(&c->is_agreed, 1, memory_order_relaxed);

@@ -14,6 +14,7 @@ static void take_inbox(kf_engine *e) {
 static void stop_every_call(kf_engine *e) {
     driver_state *d = &e->driver;
     direct_stop(&d->exchange);
+    gpu_stop(e);
     for (call *c; (c = queue_pop(&d->agreed)) || (c = queue_pop(&d->proposed)) ||
                   (c = queue_pop(&d->backlog));)
         end_call(e, c, KF_STOPPED);
@@ -34,7 +35,7 @@ static outcome advance_round(kf_engine *e) {
     if (!c) return accept_agreement(e);
     if (e->driver.round.ours->payload_key != c->public.key) return report_garbled(&e->control, -1);
     if (c->phase == MISMATCHED) return finish(e, KF_MISMATCHED);
-    c->phase = COMPUTED;
+    if (c->phase != ON_NCCL) c->phase = COMPUTED;
     return MOVED;
 }
 
@@ -46,11 +47,11 @@ static int device_allows(kf_engine *e, int result) {
 }
 
 static int is_loaded(kf_engine *e, const call *c, uint64_t row_bytes) {
-    return !c->public.mirror || device_allows(e, kf_mirror_loaded(c->public.mirror, row_bytes));
+    return !c->mirror || device_allows(e, kf_mirror_loaded(c->mirror, row_bytes));
 }
 
 static int store(kf_engine *e, const call *c, uint64_t row_bytes) {
-    int result = c->public.mirror && row_bytes ? kf_mirror_store(c->public.mirror, row_bytes) : 0;
+    int result = c->mirror && row_bytes ? kf_mirror_store(c->mirror, row_bytes) : 0;
     return device_allows(e, result < 0 ? result : 1);
 }
 
@@ -88,9 +89,10 @@ static outcome advance_stage(kf_engine *e, call *c) {
     stage_arrays arrays = {array_of(e, c, stage->input, stage->input_offset_bytes),
                            array_of(e, c, stage->output, stage->output_offset_bytes)};
     driver_state *d = &e->driver;
-    outcome result = stage->plan    ? executor_advance(&d->executor, stage, arrays)
-                     : c->is_direct ? direct_advance(&d->exchange, stage, arrays, &c->public)
-                                    : exchange_advance(&d->exchange, stage, arrays, &c->public);
+    int is_direct = c->offers & OFFERS_ARENA;
+    outcome result = stage->plan ? executor_advance(&d->executor, stage, arrays)
+                     : is_direct ? direct_advance(&d->exchange, stage, arrays, &c->public)
+                                 : exchange_advance(&d->exchange, stage, arrays, &c->public);
     if (result != FINISHED) return result;
     c->stage++;
     c->phase = AGREED;
@@ -103,17 +105,24 @@ static outcome advance_call(kf_engine *e, call *c) {
         round_begin_explanation(&e->driver.round, &c->public, e->setup.rank);
         return MOVED;
     case AGREED:
-        return begin_stage(e, c);
+        return c->public.gpu && !c->mirror ? gpu_begin(e, c) : begin_stage(e, c);
+    case ON_NCCL: {
+        outcome result = gpu_advance(e, c);
+        if (result == FINISHED) c->phase = COMPUTED;
+        return result == BLOCKED ? BLOCKED : MOVED;
+    }
     case RUNNING_STAGE:
         return advance_stage(e, c);
     case COMPUTED:
+        if (e->driver.gpu.verdict == KF_PROVEN && c->public.program->is_barrier && !c->is_fenced)
+            return gpu_begin_fence(e, c);
         if (e->driver.lanes.unsettled && !lanes_settle(&e->driver.lanes)) return BLOCKED;
-        if (!c->public.mirror) return finish(e, KF_DONE);
+        if (!c->mirror) return finish(e, KF_DONE);
         if (!store(e, c, UINT64_MAX)) return BLOCKED;
         c->phase = STORING;
         /* fall through */
     default:
-        if (!device_allows(e, kf_mirror_settled(c->public.mirror))) return BLOCKED;
+        if (!device_allows(e, kf_mirror_settled(c->mirror))) return BLOCKED;
         return finish(e, KF_DONE);
     }
 }

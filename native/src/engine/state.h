@@ -5,7 +5,7 @@
 #pragma once
 #include "agreement/round.h"
 #include "common/threads.h"
-#include "engine/call.h"
+#include "engine/gpu.h"
 #include "net/executor.h"
 #include "shm/exchange.h"
 
@@ -34,6 +34,7 @@ typedef struct {
     round_state round;
     exchange_state exchange;
     executor_state executor;
+    gpu_state gpu;
 } driver_state;
 
 /* Who drives, who waits, and what they hand to the driver. `lock` guards it, and the recorder. */

@@ -1,4 +1,4 @@
-"""Training with CUDA tensors. One GPU is enough: the ranks share it."""
+"""Training with CUDA tensors: on the fake libraries, and on any real GPU."""
 
 import copy
 from functools import partial
@@ -11,19 +11,22 @@ from torch.testing import assert_close
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
-from support.jobs import launch
+from support.gpus import launch_on, nccl_of, on_both, torch_device
 from support.training import Heads, adamw, compare, loss_of, plain_loop, sgd, weights
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_two_ranks_on_a_gpu():
-    launch(train_on, [2], "cuda:0", flags=["-allow-nvlink"])
+@pytest.mark.slow
+@on_both
+def test_two_ranks(kind, fakes):
+    launch_on(kind, fakes, train, [2])
 
 
-def train_on(device):
+def train():
+    device = torch_device()
     small_buckets = partial(kt.DistributedOptimizer, bucket_bytes=100)
     for wrap in (small_buckets, hvd.DistributedOptimizer):
         compare(plain_loop, wrap, adamw, "AB", model=Heads().to(device))
+    assert nccl_of().launches > 20, nccl_of().problem
     halved = partial(small_buckets, compression="fp16")
     compare(plain_loop, halved, sgd, model=Heads().to(device), tolerance=1e-3)
     compare(
@@ -52,6 +55,10 @@ def train_on(device):
     basis = torch.eye(2, device=device)
     assert_close(hvd.allreduce(basis[kf.rank()], op=hvd.Adasum), basis.sum(0))
     assert_close(hvd.allgather(basis[kf.rank()]), basis.ravel())
+    before, pair = nccl_of().launches, [basis.clone().T, basis[0].clone()]
+    hvd.grouped_allreduce_(pair, op=hvd.Sum)
+    assert_close(pair, [2 * basis, 2 * basis[0]])
+    assert nccl_of().launches == before + 1 and hvd.nccl_built() and kt.nccl_built()
 
 
 def scaled_accumulation(job, model):

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from collections import namedtuple
 
 import ml_dtypes
 import numpy as np
@@ -356,12 +357,19 @@ def test_new_arrays_follow_their_model():
         assert (type(made), made.dtype, made.shape) == (np.ndarray, dtype, ())
 
 
-def test_cuda_array_interface():
+@pytest.fixture
+def no_runtime(monkeypatch):
+    """Keeps what a view would tell the CUDA runtime."""
+    described = namedtuple("DeviceMemory", "address nbytes device stream")
+    monkeypatch.setattr("kungfu.collective.arrays._cuda.DeviceMemory", described)
+
+
+def test_cuda_array_interface(no_runtime):
     view = update_array(GpuArray(stream=77, strides=(12, 4)))
     assert (view.dtype, view.shape, view.address) == (FLOAT32, (2, 3), 4096)
     memory = view.device
     assert (memory.address, memory.nbytes, memory.device, memory.stream) == (4096, 24, None, 77)
-    assert read_array(GpuArray()).device.stream is None
+    assert read_array(GpuArray()).device.stream == 1
     assert read_array(GpuArray(version=2)).device.stream == 1
     assert read_array(GpuArray(shape=(0, 3), data=(0, False), strides=(0, 0))).nbytes == 0
     assert read_array(GpuArray(shape=(1, 3), strides=(400, 4))).nbytes == 12
@@ -387,7 +395,7 @@ def test_cuda_array_interface():
 
 
 @pytest.mark.skipif(not HAS_DLPACK_1, reason="needs DLPack 1.0")
-def test_dlpack_on_a_gpu_is_ordered_on_the_stream_we_name():
+def test_dlpack_on_a_gpu_is_ordered_on_the_stream_we_name(no_runtime):
     base, streams = grid(), []
 
     class Producer:
@@ -407,6 +415,7 @@ def test_dlpack_on_a_gpu_is_ordered_on_the_stream_we_name():
         read_array(Producer())
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_tensors_carry_the_current_stream():
     stream = torch.cuda.Stream()
@@ -414,9 +423,9 @@ def test_cuda_tensors_carry_the_current_stream():
         x = torch.arange(6.0, device="cuda").reshape(2, 3)
         assert read_array(x).address == x.data_ptr()
         view = update_array(x.T)
-        assert (view.device.device, view.device.stream) == (x.device.index, stream.cuda_stream)
+        assert (view.device.device, view.stream) == (x.device.index, stream)
         assert new_array(view, (1,)).result().device == x.device
-        view.staging += 1
+        view.flat += 1
     view.result()
     stream.synchronize()
     assert x.tolist() == [[1, 2, 3], [4, 5, 6]]
@@ -467,6 +476,7 @@ assert shared_array(full, 3, "f4").flags.owndata and shared_array(None, 3, "f4")
 def test_no_framework_is_imported():
     script = """
 import sys
+from collections import namedtuple
 from kungfu.collective.arrays import new_host_array, read_array, resolve_dtype
 read_array([1]), read_array(b"a")
 assert not {"torch", "ml_dtypes"} & set(sys.modules)

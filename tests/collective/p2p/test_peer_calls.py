@@ -25,7 +25,6 @@ from kungfu.collective import (
 from kungfu.native import KungFuError
 from kungfu.transport import Router
 from support import ROOT
-from support.fake_cuda import build_fake_runtime
 from support.peer_calls import AwaitedCalls
 
 # Counts of float32: within the header's message, sent at once, and sent in chunks when asked for.
@@ -658,7 +657,6 @@ asyncio.run(main())
 """
 
 
-def test_gpu_arrays_on_the_fake_runtime(tmp_path):
-    runtime = {"KUNGFU_CUDA_RUNTIME": str(build_fake_runtime(tmp_path))}
-    environment = os.environ | runtime | {"PYTHONPATH": str(ROOT / "tests")}
+def test_gpu_arrays_on_the_fake_runtime(fakes):
+    environment = os.environ | fakes | {"PYTHONPATH": str(ROOT / "tests")}
     subprocess.run([sys.executable, "-c", ON_A_GPU], env=environment, check=True, timeout=100)
