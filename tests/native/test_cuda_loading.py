@@ -1,4 +1,4 @@
-"""Which CUDA runtime is adopted, and what is said when none will do."""
+"""Which CUDA runtime and NCCL are adopted, and what is said when none will do."""
 
 import os
 import shutil
@@ -101,3 +101,29 @@ def test_no_driver_or_no_gpu(fake_runtime, code, advice):
 
 def test_a_limit_that_is_no_number():
     assert "whole number of bytes, not 'lots'" in load(KUNGFU_PINNED_BYTES="lots")
+
+
+def find_nccl(*opened, packages="", **settings):
+    program = """
+import ctypes, sys
+from kungfu.info import nccl_built
+from kungfu.native import load_nccl
+sys.path = [sys.argv[1]]
+for file in sys.argv[2:]:
+    ctypes.CDLL(file)
+assert nccl_built() != bool(load_nccl().problem)
+files = {line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line}
+print(load_nccl().problem or files)
+"""
+    command = [sys.executable, "-c", program, str(packages), *opened]
+    return subprocess.check_output(command, env=os.environ | settings, text=True, timeout=60)
+
+
+def test_which_nccl_is_used(fakes, tmp_path):
+    opened, wheel = fakes["KUNGFU_NCCL"], tmp_path / "nvidia/nccl/lib/libnccl.so.2"
+    wheel.parent.mkdir(parents=True)
+    shutil.copy(opened, wheel)
+    assert find_nccl(packages=tmp_path) == f"{{'{wheel}'}}\n"
+    assert find_nccl(opened, packages=tmp_path) == f"{{'{opened}'}}\n"
+    assert "undefined symbol: ncclGetVersion" in find_nccl(KUNGFU_NCCL="libm.so.6")
+    assert "NCCL_COMM_BLOCKING=1" in find_nccl(opened, NCCL_COMM_BLOCKING="1")

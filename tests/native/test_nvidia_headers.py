@@ -1,5 +1,6 @@
 """Our declarations of CUDA and NCCL, and the fakes, against the files from `make nvidia`."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -113,3 +114,16 @@ library.ncclGetLastError.restype = c_char_p
 assert library.ncclGetLastError(None) == b""
 """
     run_on_library(NCCL, NCCL_HEADER, "nccl", program)
+
+
+@pytest.mark.parametrize("version", CUDA)
+def test_we_find_and_load_the_wheels(version, tmp_path):
+    (tmp_path / "nvidia").mkdir()
+    for folder in (CUDA[version], NCCL.parents[1]):
+        (tmp_path / "nvidia" / folder.name).symlink_to(folder)
+    command = [sys.executable, "-P", "-m", "kungfu.info"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    report = subprocess.check_output(command, env=environment, text=True, timeout=60)
+    assert re.search(r"^NCCL: 2\.\d+\.\d+$", report, re.MULTILINE)
+    assert f"libcudart.so.{version}" in report
+    assert has_gpu() or "(CUDA error 35). The NVIDIA driver is missing" in report

@@ -3,7 +3,7 @@
  * Ranks are threads of one process, and reach boards, rings and arenas at the same addresses, so
  * the sanitizer sees races between ranks too. What it cannot see:
  *   - A wrong fence, which it does not model. A wake-up that is lost shows only as a hang.
- *   - Python's threads, `src/python`, GPU mirrors, and readers of the journal and of link counters.
+ *   - Python's threads, `src/python`, GPU calls, and readers of the journal and of link counters.
  *   - Peers that read an arena array after its call was stopped. They discard what they read, and
  *     this test does not write to such an array again. */
 #pragma once
