@@ -46,6 +46,11 @@ class Algorithm(Replica):
         """Whether all ranks must take rank 0's momentum and the like, before the coming step."""
         return False
 
+    @property
+    def takes_gpu_tensors(self) -> bool:
+        """Whether its flat arrays may be CUDA tensors. A user's subclass expects NumPy's."""
+        return False
+
     def describe_parameters(self, sizes: list[int], checksum: str = "") -> None:
         """Takes the sizes of the tensors in the flat arrays, and a checksum that ranks compare."""
         self._parameters = checksum and f" over the parameters {checksum}"
@@ -64,27 +69,27 @@ class Algorithm(Replica):
         """Runs once the gradients have been taken at `weights`, before they are applied."""
         group = self.prepare()
         if self.needs_gradients:
-            gradients = check_flat(gradients, "gradients")
+            gradients = self._check(gradients, "gradients")
         if self.needs_weights_before:
-            self._update_before(group, check_flat(weights, "weights"))
+            self._update_before(group, self._check(weights, "weights"))
         if self.needs_gradients and gradients is not None:
             self._reduce_gradients(group, gradients)
 
     def after_step(self, weights: Flat | None) -> None:
         group = self.prepare()
         if self.needs_weights_after:
-            self._update_after(group, check_flat(weights, "weights"))
+            self._update_after(group, self._check(weights, "weights"))
         self.step += 1
 
     def average(self, weights: Flat) -> Flat:
         """The mean of all ranks' models, as a new array. Every rank must call it."""
-        check_flat(weights, "weights", writable=False)
+        self._check(weights, "weights", writable=False)
         mean: Flat = self.calls_in(self.prepare(), "the mean").all_reduce(weights, op="avg")
         return mean
 
     def synchronize(self, weights: Flat) -> None:
         """Replaces every rank's weights with `average(weights)`. Training may go on."""
-        check_flat(weights, "weights")[:] = self.average(weights)
+        self._check(weights, "weights")[:] = self.average(weights)
         self.drop_exchanges()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -117,7 +122,14 @@ class Algorithm(Replica):
     def _update_after(self, group: Group, weights: Flat) -> None:
         raise NotImplementedError
 
-    def _scratch_like(self, array: Flat) -> Flat:
+    def _check(self, array: Any, what: str, *, writable: bool = True) -> Any:
+        if self.takes_gpu_tensors and getattr(array, "is_cuda", False):
+            return array
+        return check_flat(array, what, writable=writable)
+
+    def _scratch_like(self, array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            return array.new_empty(array.shape)  # Torch keeps freed memory itself.
         scratch = self._scratch
         if scratch is None or (scratch.shape, scratch.dtype) != (array.shape, array.dtype):
             scratch = self._scratch = np.empty(array.shape, array.dtype)

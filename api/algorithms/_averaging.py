@@ -65,6 +65,10 @@ class SynchronousAveraging(Algorithm):
     def needs_weights_before(self) -> bool:
         return True
 
+    @property
+    def takes_gpu_tensors(self) -> bool:
+        return type(self) in (SynchronousAveraging, AdaptiveSGD)
+
     def _update_before(self, group: Group, weights: Flat) -> None:
         pull = self.calls_in(group).all_reduce(weights, op="avg", out=self._scratch_like(weights))
         pull -= weights
@@ -118,6 +122,10 @@ class LocalSGD(Algorithm):
     @property
     def needs_weights_after(self) -> bool:
         return (self.step + 1) % self.period == 0
+
+    @property
+    def takes_gpu_tensors(self) -> bool:
+        return type(self) is LocalSGD
 
     def _update_after(self, group: Group, weights: Flat) -> None:
         self.calls_in(group).all_reduce(weights, op="avg", out=weights)

@@ -8,6 +8,7 @@ import ctypes
 import threading
 from contextlib import contextmanager, nullcontext
 from ctypes import byref, c_void_p
+from importlib import import_module
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -88,9 +89,17 @@ class _Future(torch.futures.Future):
         super().set_result(result)
 
 
+def _keep_memory_until_kernels_end():
+    """Unlike CUDA's allocator, the CPU's would reuse freed memory ahead of the stream."""
+    view = import_module("kungfu.collective.arrays._torch").GpuTensorView
+    order = view.order_own_work
+    view.order_own_work = lambda *arguments: order(*arguments) and False
+
+
 def install():
     """For the rest of this process, which must have the variables of `build_fakes`."""
     fake_cuda.treat_host_as_device()
+    _keep_memory_until_kernels_end()
     _default.append(Stream())
     torch.Tensor.is_cuda, torch.Tensor.is_cpu = True, False
     torch.Tensor.record_stream = lambda tensor, stream: None

@@ -11,6 +11,7 @@ import kungfu as kf
 from kungfu._frameworks._torch_optimizers import parameters_of
 from kungfu._frameworks._torch_tensors import is_dense, refuse_subclass
 from kungfu.algorithms import Algorithm, SynchronousSGD
+from kungfu.info import nccl_built
 from kungfu.torch._broadcasting._overwriting import overwrite
 from kungfu.torch._broadcasting._state import broadcast_optimizer_state
 from kungfu.torch._calls._tracker import tracker_of
@@ -23,14 +24,23 @@ _STATE_KEY = "kungfu_algorithm"
 
 
 class FlatCopy:
-    """Tensors like `models` as one NumPy array, in float32 unless one has more precision."""
+    """Tensors like `models` as one array, in float32 unless one has more precision.
 
-    def __init__(self, models: Sequence[Any]) -> None:
+    It is NumPy's, unless they are on one GPU and the algorithm can all-reduce it there.
+    """
+
+    def __init__(self, models: Sequence[Any], algorithm: Algorithm) -> None:
         reals = [_real(tensor) for tensor in models]
-        is_double = any(tensor.dtype == torch.float64 for tensor in reals)
+        dtype = "float64" if any(tensor.dtype == torch.float64 for tensor in reals) else "float32"
         self.sizes = [tensor.numel() for tensor in reals]
-        self.array = kf.empty(sum(self.sizes), "float64" if is_double else "float32")
-        parts = torch.from_numpy(self.array).split(self.sizes)
+        is_on_gpu = len({tensor.device for tensor in reals}) == 1 and reals[0].is_cuda
+        if is_on_gpu and algorithm.takes_gpu_tensors and nccl_built():
+            with torch.inference_mode(False):
+                self.array = flat = reals[0].new_empty(sum(self.sizes), dtype=getattr(torch, dtype))
+        else:
+            self.array = kf.empty(sum(self.sizes), dtype)
+            flat = torch.from_numpy(self.array)
+        parts = flat.split(self.sizes)
         self._parts = [part.view(real.shape) for part, real in zip(parts, reals, strict=True)]
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -158,7 +168,7 @@ class AlgorithmMixin(OptimizerMixin):
         if algorithm.needs_same_optimizer_state:
             broadcast_optimizer_state(self, group=algorithm.prepare())
         if algorithm.needs_gradients:
-            flat = self._flat_gradients = self._flat_gradients or FlatCopy(parameters)
+            flat = self._flat_gradients = self._flat_gradients or FlatCopy(parameters, algorithm)
             gradients = flat.read([parameter.grad for parameter in parameters])
         with self._weights(parameters, algorithm.needs_weights_before) as weights:
             algorithm.before_step(weights, gradients)
@@ -220,7 +230,8 @@ class AlgorithmMixin(OptimizerMixin):
             self._watch_parameters()
             if self._layout is not None:
                 self.algorithm.drop_exchanges()
-            self._layout, self._flat_weights, self._flat_gradients = layout, FlatCopy(trained), None
+            self._layout, self._flat_gradients = layout, None
+            self._flat_weights = FlatCopy(trained, self.algorithm)
             summary = fingerprint([places, [p.shape for p in trained]])[0]
             self.algorithm.describe_parameters(self._flat_weights.sizes, f"{summary:x}")
         return trained

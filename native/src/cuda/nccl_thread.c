@@ -63,22 +63,23 @@ static int queue_step(kf_communicator *n, const nccl_launch *launch, const kf_nc
     char *out = launch->output ? launch->output + step->output_offset_bytes : NULL;
     int type = launch->program.type, op = launch->program.op, peer = step->peer;
     int is_root = peer == n->setup.rank;
+    size_t count = step->count;
     cuda_stream *stream = n->stream->handle;
     switch (step->function) {
     case KF_NCCL_ALL_REDUCE:
-        return kf_nccl->AllReduce(in, out, step->count, type, op, n->comm, stream);
+        return kf_nccl->AllReduce(in, out, count, type, op, n->comm, stream);
     case KF_NCCL_REDUCE:
-        return kf_nccl->Reduce(in, is_root ? out : in, step->count, type, op, peer, n->comm, stream);
+        return kf_nccl->Reduce(in, is_root ? out : in, count, type, op, peer, n->comm, stream);
     case KF_NCCL_BROADCAST:
-        return kf_nccl->Broadcast(is_root ? in : out, out, step->count, type, peer, n->comm, stream);
+        return kf_nccl->Broadcast(is_root ? in : out, out, count, type, peer, n->comm, stream);
     case KF_NCCL_ALL_GATHER:
-        return kf_nccl->AllGather(in, out, step->count, type, n->comm, stream);
+        return kf_nccl->AllGather(in, out, count, type, n->comm, stream);
     case KF_NCCL_REDUCE_SCATTER:
-        return kf_nccl->ReduceScatter(in, out, step->count, type, op, n->comm, stream);
+        return kf_nccl->ReduceScatter(in, out, count, type, op, n->comm, stream);
     case KF_NCCL_SEND:
-        return kf_nccl->Send(in, step->count, type, peer, n->comm, stream);
+        return kf_nccl->Send(in, count, type, peer, n->comm, stream);
     default:
-        return kf_nccl->Recv(out, step->count, type, peer, n->comm, stream);
+        return kf_nccl->Recv(out, count, type, peer, n->comm, stream);
     }
 }
 
@@ -122,7 +123,8 @@ static int multiple_of(int rank) { return 1 + rank % 7; }
 static int passes_check(kf_communicator *n) {
     enum { FEW = 4 };
     sum_check check;
-    int result = check_begin(&check, n->setup.device, n->stream->handle, multiple_of(n->setup.rank));
+    int own = multiple_of(n->setup.rank);
+    int result = check_begin(&check, n->setup.device, n->stream->handle, own);
     if (!cuda_succeeds(n, result)) return 0;
     kf_nccl_step steps[] = {
         {KF_NCCL_ALL_REDUCE, 0, FEW, 0, 0},
@@ -153,7 +155,7 @@ static int has_finished(kf_communicator *n, uint64_t number, uint64_t waited) {
     if (result == -CUDA_NOT_READY) {
         uint64_t timeout = n->timeouts_ns[number % LAUNCH_WINDOW];
         if (waited < timeout + DEADLINE_MARGIN_NS) return 0;
-        return communicator_fail(n, "a call timed out on the GPU after %g s", (double)timeout / 1e9);
+        return communicator_fail(n, "a kernel timed out after %g s", (double)timeout / 1e9);
     }
     if (!cuda_succeeds(n, result)) return 0;
     pthread_mutex_lock(&n->lock);

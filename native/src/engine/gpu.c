@@ -51,7 +51,8 @@ outcome gpu_begin(kf_engine *e, call *c) {
         size_t bytes = sizeof(vote) + (size_t)e->setup.size * sizeof *g->words;
         if (!(g->words = malloc(bytes)))
             return report_fault(&e->control, KF_SYSTEM_FAULT, -1, ENOMEM);
-        const kf_communicator_setup *setup = &(g->communicator = c->public.gpu->communicator)->setup;
+        g->communicator = c->public.gpu->communicator;
+        const kf_communicator_setup *setup = &g->communicator->setup;
         g->turn = (launch_turn){{0}, setup->device, 0, setup->group, &e->control};
     }
     c->phase = ON_NCCL;

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
+from kungfu.algorithms import AdaptiveSGD, LocalSGD
 from support.gpus import launch_on, nccl_of, on_both, torch_device
 from support.training import Heads, adamw, compare, loss_of, plain_loop, sgd, weights
 
@@ -32,6 +33,8 @@ def train():
     compare(
         scaled_accumulation, small_buckets, model=Heads(torch.float32).to(device), tolerance=1e-5
     )
+
+    check_averaging(device)
 
     model = Heads().to(device)
     optimizer = kt.DistributedOptimizer(adamw(model.parameters()))
@@ -59,6 +62,24 @@ def train():
     hvd.grouped_allreduce_(pair, op=hvd.Sum)
     assert_close(pair, [2 * basis, 2 * basis[0]])
     assert nccl_of().launches == before + 1 and hvd.nccl_built() and kt.nccl_built()
+
+
+def check_averaging(device):
+    """On the device, these give what their subclasses do on NumPy arrays."""
+    for kind in (LocalSGD, AdaptiveSGD):
+        trained, launches = [], []
+        for algorithm in (kind(2), type("OnTheHost", (kind,), {})(2)):
+            model, before = Heads().to(device), nccl_of().launches
+            optimizer = kt.optimizers.AlgorithmOptimizer(sgd(model.parameters()), algorithm)
+            for step in range(4):
+                optimizer.zero_grad()
+                loss_of(model, kf.rank(), step).backward()
+                optimizer.step()
+            with optimizer.averaged(model):
+                trained.append(weights(model))
+            launches.append(nccl_of().launches - before)
+        assert_close(*trained)
+        assert launches[0] >= launches[1] + 3
 
 
 def scaled_accumulation(job, model):
