@@ -5,10 +5,12 @@ import contextlib
 import json
 import os
 import resource
+import sys
 import time
 from dataclasses import replace
 from typing import Any
 
+from kungfu.cli.subcommands._doctor_cuda import Gpu
 from kungfu.cluster.environment import Job, Settings, discover_job, make_router
 from kungfu.cluster.rendezvous import Rendezvous
 from kungfu.info import cuda_runtime, versions
@@ -17,9 +19,11 @@ from kungfu.native import (
     KungFuError,
     available_instructions,
     create_shared,
+    load_nccl,
     may_have_gpu,
     selected_instructions,
 )
+from kungfu.native.formatting import count_text
 from kungfu.transport import Router
 
 _SECONDS = 5.0
@@ -31,46 +35,64 @@ _SHARED_BYTES = 64 << 20
 _ENOUGH_FILES = 1024
 
 
-def _report(check: str, found: str, fix: str = "", **facts: Any) -> None:
-    """Prints a check's result. One with a `fix` has failed."""
+def report(check: str, found: str, fix: str = "", **facts: Any) -> None:
+    """Prints a check's result. One with a `fix` has failed, and one with a `note` has not."""
     rank = int(os.environ["KUNGFU_RANK"])
     print(json.dumps({"rank": rank, "check": check, "found": found, "fix": fix, **facts}))
 
 
-def _check_host() -> None:
+def report_start(check: str, fix: str) -> None:
+    """Prints the failure that stands if no result follows, as after a hang or a crash."""
+    found = f"did not end on rank {os.environ['KUNGFU_RANK']}"
+    report(check, found, f"If it was only slow, raise -timeout. {fix}")
+
+
+def _check_host(needs_gpu: bool) -> None:
     installed = versions()
-    _report("version", installed["KungFu"])
-    _report("Python", f"{installed['Python']}, with NumPy {installed['NumPy']}")
+    report("version", installed["KungFu"])
+    report("Python", f"{installed['Python']}, with NumPy {installed['NumPy']}")
     chosen, best = selected_instructions(), available_instructions()[0]
-    _report("instructions", chosen, f"Unset KUNGFU_INSTRUCTIONS to use {best}." * (chosen != best))
+    report("instructions", chosen, f"Unset KUNGFU_INSTRUCTIONS to use {best}." * (chosen != best))
     _check_shared_memory()
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    _report("open files", str(files), "Raise it: ulimit -n 4096." * (0 <= files < _ENOUGH_FILES))
-    _check_cuda()
+    report("open files", str(files), "Raise it: ulimit -n 4096." * (0 <= files < _ENOUGH_FILES))
+    _check_cuda(needs_gpu)
     for name in ("PyTorch", "TensorFlow", "Keras", "JAX", "Ray"):
-        _report(name, installed[name])
+        report(name, installed[name])
 
 
-def _check_cuda() -> None:
+def _check_cuda(needs_gpu: bool) -> None:
+    report_start("CUDA", "Check that nvidia-smi answers, and reboot if it does not.")
     try:
-        _report("CUDA", cuda_runtime())
+        runtime = cuda_runtime()
+        gpus = Gpu().count
+        report("CUDA", f"{runtime}, with {count_text(gpus, 'GPU')}", gpus=gpus)
     except (CudaError, ValueError) as error:
         if may_have_gpu():
-            _report("CUDA", "unavailable", str(error))
+            report("CUDA", "unavailable", str(error))
+        elif needs_gpu:
+            fix = "Install NVIDIA's driver, or start the container with access to the GPUs."
+            return report("CUDA", "no GPU here, or no driver for it", fix)
         else:
-            _report("CUDA", "no GPU here, and CPU arrays need none")
+            return report("CUDA", "no GPU here, and CPU arrays need none")
+    if (nccl := load_nccl()).is_absent:
+        report("NCCL", "none, so GPU arrays go through host memory", note=f"{nccl.problem}.")
+    elif nccl.problem:
+        report("NCCL", "unusable, so GPU arrays go through host memory", f"{nccl.problem}.")
+    else:
+        report("NCCL", nccl.version, has_nccl=True)
 
 
 def _check_shared_memory() -> None:
     if not Settings.from_environ(os.environ).shared_memory:
-        return _report("shared memory", "switched off", "Unset KUNGFU_SHARED_MEMORY.")
+        return report("shared memory", "switched off", "Unset KUNGFU_SHARED_MEMORY.")
     try:
         os.close(create_shared(_SHARED_BYTES))
     except OSError as error:
         fix = "Allow memfd_create in the container, and raise its memory limit or ulimit -f."
         found = f"unavailable ({error.strerror}), so ranks use slower sockets"
-        return _report("shared memory", found, fix)
-    _report("shared memory", "available")
+        return report("shared memory", found, fix)
+    report("shared memory", "available")
 
 
 async def _ping(router: Router, peer: int, address: str) -> bool:
@@ -81,9 +103,9 @@ async def _ping(router: Router, peer: int, address: str) -> bool:
             "Let TCP through between the hosts; -port-range fixes the ports for a firewall. "
             "If that address is on the wrong network, choose with -network-interfaces."
         )
-        _report("link", str(error), fix, peer=peer)
+        report("link", str(error), fix, peer=peer)
         return False
-    _report("link", "", peer=peer, seconds=seconds)
+    report("link", "", peer=peer, seconds=seconds)
     return True
 
 
@@ -97,9 +119,9 @@ async def _send_stream(router: Router, peer: int, address: str) -> None:
         await router.recv(address, "receipt", timeout=4 * _SECONDS)
     except KungFuError as error:
         fix = "Small messages pass, and large ones do not. Check that the hosts have one MTU."
-        return _report("bandwidth", str(error), fix, peer=peer)
+        return report("bandwidth", str(error), fix, peer=peer)
     rate = blocks * _BLOCK_BYTES / (time.monotonic() - start)
-    _report("bandwidth", f"{rate * 8e-9:.3g} Gbit/s", peer=peer)
+    report("bandwidth", f"{rate * 8e-9:.3g} Gbit/s", peer=peer)
 
 
 async def _receive_stream(router: Router, address: str) -> None:
@@ -136,7 +158,7 @@ async def _check_links(job: Job, settings: Settings) -> None:
 
 
 def main() -> None:
-    _check_host()
+    _check_host(needs_gpu="gpu" in sys.argv[1:])
     if (job := discover_job(os.environ)).size > 1:
         asyncio.run(_check_links(job, Settings.from_environ(os.environ)))
 
