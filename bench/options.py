@@ -30,6 +30,7 @@ examples:
   kungfu-bench -np 2 --collective p2p --api kf,torch --compare mpi,gloo --json p2p.json
   kungfu-bench -H 127.0.0.1,127.0.0.2 --collective p2p --api router --compare uvloop,zmq
   kungfu-bench -H 127.0.0.1,127.0.0.2 --links plain,encrypted
+  kungfu-bench -np 2 --device cuda --api kf,torch --compare nccl,gloo
   kungfu-bench -np 2 --train
   kungfu-bench -np 8 -H node1:4,node2:4 --tune tuning.json
   kungfu-bench -np 1024 --ranks-per-host 8 --predict --bandwidth 100gbit
@@ -40,7 +41,7 @@ _CONTENDERS = ("strategy", "arrays", "calls", "links", "compare")
 _NETWORK = ("ranks_per_host", "latency", "bandwidth", "local_latency", "local_bandwidth")
 # The options that mean something in each mode, beside -np, -H, --json and --timeout.
 _USED_BY = {
-    "time": {*_CASES, *_CONTENDERS, "api", "rounds", "budget", "plot"},
+    "time": {*_CASES, *_CONTENDERS, "api", "device", "rounds", "budget", "plot"},
     "limited_links": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot", "latency"},
     "elastic": {"sizes", "rounds"},
     "startup": {"strategy", "compare", "rounds"},
@@ -90,6 +91,7 @@ def parse_options(argv: Sequence[str]) -> Options:
         raise BenchUsageError("two of --json, --plot and --tune name the same file. Change one")
     _check_cases(options)
     _check_contenders(options)
+    _check_device(options)
     _check_ranks(options)
     return options
 
@@ -121,6 +123,18 @@ def _check_contenders(options: Options) -> None:
         raise BenchUsageError(f"MPI has no standard {options.dtype}. Compare with gloo alone")
     if has_mpi and options.limited_links:
         raise BenchUsageError("--limited-links cannot start MPI's ranks. Compare with gloo alone")
+
+
+def _check_device(options: Options) -> None:
+    if options.device == "cpu":
+        if "nccl" in options.compare:
+            raise BenchUsageError("--compare nccl needs --device cuda, and no mode")
+        return
+    for word in options.api + options.compare + options.arrays:
+        if word not in ("kf", "torch", "nccl", "gloo", "plain"):
+            raise BenchUsageError(f"{word} does not run with --device cuda. Leave one of them out")
+    if "gloo" in options.compare and set(POINT_TO_POINT) & set(options.collective):
+        raise BenchUsageError("Gloo cannot send CUDA tensors. Compare p2p with nccl alone")
 
 
 def _check_ranks(options: Options) -> None:
@@ -159,6 +173,8 @@ def _parser() -> _Parser:
     add("--model", choices=MODELS, help="a model's gradients, one call for each")
     add("--dtype", choices=DTYPES, default="float32", metavar="TYPE",
         help="%(choices)s (default %(default)s)")
+    add("--device", choices=["cpu", "cuda"], default="cpu",
+        help="cpu (default), or cuda for torch's CUDA tensors")
     add("--parameters", type=_checked(parse_parameters), default="25M", metavar="COUNT",
         help="the rough size of the model of --train (default 25M, or 1M with the next two)")
     add = what.add_mutually_exclusive_group().add_argument
@@ -170,7 +186,7 @@ def _parser() -> _Parser:
     add = parser.add_argument_group("contenders").add_argument
     add("--compare", type=_checked(_peers), default=[], metavar="LIST",
         help="peers: gloo, mpi, or mpi=FOLDER for the MPI of another virtual environment; "
-             "for p2p also uvloop and zmq")
+             "for p2p also uvloop and zmq; with --device cuda, gloo and nccl")
     add("--api", type=_names(["kf", "torch", "router"]), default="kf", metavar="LIST",
         help="kf (default), torch for torch.distributed on our backend, or the awaited router")
     add("--strategy", "-strategy", type=_names(STRATEGY_NAMES), metavar="LIST",
@@ -265,9 +281,9 @@ def _peers(text: str) -> list[str]:
     peers = []
     for word in text.split(","):
         name, equals, folder = word.strip().partition("=")
-        known = ("mpi",) if folder else () if equals else ("gloo", "mpi", "uvloop", "zmq")
+        known = ("mpi",) if folder else () if equals else ("gloo", "mpi", "nccl", *_AWAITED[1:])
         if name.lower() not in known:
-            raise ValueError(f"{word!r} is not gloo, mpi, mpi=FOLDER, uvloop or zmq")
+            raise ValueError(f"{word!r} is not gloo, mpi, mpi=FOLDER, nccl, uvloop or zmq")
         peers.append(f"mpi={folder}" if folder else name.lower())
     return list(dict.fromkeys(peers))
 

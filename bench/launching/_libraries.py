@@ -1,5 +1,6 @@
 """The libraries that can be measured, and the commands that start their jobs."""
 
+import copy
 import os
 import sys
 from dataclasses import dataclass
@@ -36,12 +37,19 @@ class Library:
         ]
         return JobProcesses(self.name, in_namespaces or [launcher + program])
 
+    def on_gpus(self) -> "Library":
+        """The same with CUDA tensors. Its ranks see all GPUs, so that they can share too few."""
+        library = copy.copy(self)
+        library.worker, library.flags = f"{self.worker} cuda", (*self.flags, "-allow-nvlink")
+        return library
+
     def caveat(self, layout: HostLayout) -> str | None:
         """What a reader must know to judge its figures."""
         return None
 
 
 KUNGFU = Library("kungfu", "kungfu")
+TORCH_NCCL = Library("torch NCCL", "nccl")
 _NO_CERTIFICATES = tuple(f"-x=KUNGFU_TLS_{part}=" for part in ("CERT", "KEY", "CA"))
 # By the words of --links. A plain job must not inherit encryption from the user's variables.
 KUNGFU_BY_LINKS = {

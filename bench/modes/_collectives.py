@@ -1,6 +1,7 @@
 """The main mode, also on limited links: times every contender on every case."""
 
 from kungfu.bench.launching import Library, limited_hosts
+from kungfu.bench.modes._gpus import find_path, require_gpu, survey_gpus
 from kungfu.bench.modes._predict import predict, record_network
 from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.timing import Contender
@@ -18,9 +19,13 @@ def measure_on_limited_links(run: BenchRun) -> None:
 
 
 def measure_collectives(run: BenchRun, *further_peers: Contender) -> None:
+    if on_gpus := run.options.device == "cuda":
+        require_gpu(run.layout)
     ours, peers = run.own_libraries(), [*run.compared_contenders(), *further_peers]
     run.require_memory_for_cases(len(ours) * len(run.options.arrays) + len(run.options.compare))
-    with run.jobs(*ours, *(peer.library for peer in peers)):
+    with run.jobs(*ours, *(peer.library for peer in peers)) as jobs:
+        if on_gpus:
+            peers = survey_gpus(run, jobs[0], peers)
         for case in run.progress.track(run.cases()):
             time_case(run, case, run.own_contenders(), peers)
 
@@ -38,6 +43,8 @@ def time_case(
         row = own.columns() | {"operations_per_sample": case.operations, "ratios": ratios}
         if case.collective in POINT_TO_POINT[1:]:
             row["messages_per_second"] = 1 / own.median
+        if run.options.device == "cuda" and contender in ours:
+            row["path"] = find_path(run, contender, case)
         if _PLAIN_TCP in ratios:
             row["predicted_seconds"] = predict(run, contender.variant.strategy or "AUTO", case)
             row["share_of_plain_tcp"] = timings[_PLAIN_TCP].median / own.median

@@ -9,7 +9,16 @@ from dataclasses import dataclass, field
 import psutil
 
 from kungfu.bench.errors import BenchUsageError, require_package
-from kungfu.bench.launching import KUNGFU, KUNGFU_BY_LINKS, Awaited, BenchJob, Gloo, Library, Mpi
+from kungfu.bench.launching import (
+    KUNGFU,
+    KUNGFU_BY_LINKS,
+    TORCH_NCCL,
+    Awaited,
+    BenchJob,
+    Gloo,
+    Library,
+    Mpi,
+)
 from kungfu.bench.reporting import ProgressBar, Report
 from kungfu.bench.timing import Contender, Timings, rotated
 from kungfu.bench.units import spell_size
@@ -27,7 +36,7 @@ class BenchRun(Report):
 
     def own_libraries(self) -> list[Library]:
         by_links = [KUNGFU_BY_LINKS[word] for word in self.options.links]
-        return by_links or [self._library(word) for word in self.options.api]
+        return [self._on_device(each) for each in by_links or map(self._library, self.options.api)]
 
     def own_contenders(self) -> list[Contender]:
         choices = self.options.strategy or [None], self.options.arrays, self.options.calls
@@ -42,11 +51,14 @@ class BenchRun(Report):
         """A contender for each library that --compare names."""
         peers: list[Contender] = []
         for peer in self.options.compare:
-            library = self._library(peer)
+            library = self._on_device(self._library(peer))
             if same_named := sum(other.name.startswith(library.name) for other in peers):
                 library.name += f" #{same_named + 1}"
             peers.append(Contender(library.name, library))
         return peers
+
+    def _on_device(self, library: Library) -> Library:
+        return library.on_gpus() if self.options.device == "cuda" else library
 
     def _library(self, word: str) -> Library:
         """The library that a word of --api or --compare names."""
@@ -58,6 +70,8 @@ class BenchRun(Report):
                 return Library("kungfu torch", "backend")
             case "gloo", _, _:
                 return Gloo()
+            case "nccl", _, _:
+                return TORCH_NCCL
             case "mpi", _, folder:
                 return Mpi(folder or None)
         return Awaited(word, self.layout)
@@ -95,6 +109,9 @@ class BenchRun(Report):
                 self._jobs[library.name], self.libraries[library.name] = job, job.version
             yield jobs
 
+    def job_of(self, contender: Contender) -> BenchJob:
+        return self._jobs[contender.library.name]
+
     def time(self, case: Case, contenders: Sequence[Contender]) -> dict[str, Timings]:
         """Times them in turn, round after round, so that noise affects them all alike."""
         rounds, budget = self.options.rounds, self.options.budget
@@ -105,7 +122,7 @@ class BenchRun(Report):
         def take_turn(contender: Contender, samples: int, step: str) -> list[float]:
             self.progress.show(f"{case.collective} {case.label}", f"{step} {contender.name}")
             start = time.perf_counter()
-            seconds = contender.measure(self._jobs[contender.library.name], case, samples)
+            seconds = contender.measure(self.job_of(contender), case, samples)
             sample_cost[contender.name] = (time.perf_counter() - start) / samples
             return seconds
 

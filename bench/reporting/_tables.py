@@ -46,7 +46,7 @@ def _table(rows: list[ResultRow], columns: _Columns) -> Table:
     table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, collapse_padding=True)
     columns = {name: cell for name, cell in columns.items() if any(map(cell, rows))}
     for heading in columns:
-        table.add_column(heading, justify="left" if heading == "contender" else "right")
+        table.add_column(heading, justify="left" if heading in ("contender", "path") else "right")
     cases = [list(group) for _, group in itertools.groupby(rows, lambda row: row.get("bytes"))]
     for case in cases:
         for row in case:
@@ -104,6 +104,7 @@ def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
     return {
         "size": lambda row: None if row.get("collective") == "training" else row.get("case"),
         "contender": lambda row: row["contender"],
+        "path": lambda row: row.get("path"),
         **by_mode.get(mode, speeds),
     }
 

@@ -10,6 +10,7 @@ from types import ModuleType
 _RANKS = {
     "kungfu": "_kungfu:KungFuRank",
     "gloo": "_torch:GlooRank",
+    "nccl": "_torch:NcclRank",
     "backend": "_torch:BackendRank",
     "awaited": "_awaited:AwaitedRank",
     "mpi": "_mpi:MpiRank",

@@ -115,8 +115,8 @@ class Buffers:
 
     def _locate(self, index: int) -> str:
         call = 0
-        while index >= self.outputs[call].size:
-            index -= self.outputs[call].size
+        while index >= (count := math.prod(self.outputs[call].shape)):
+            index -= count
             call += 1
         return f"element {index} of call {call}"
 

@@ -23,10 +23,13 @@ def join_kungfu() -> JoinedJob:
 class KungFuRank(BenchRank):
     version = f"KungFu {version('kungfu-collective')}"
 
-    def __init__(self) -> None:
-        super().__init__(join_kungfu)
+    def __init__(self, device: str = "cpu") -> None:
+        super().__init__(join_kungfu, device)
         self.allocate_shared = kf.empty
         self._choice: object = None
+
+    def nccl_calls(self) -> Any:
+        return kf._core.core_of(kf._core.join_world()).engine.nccl
 
     def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
         strategy, thresholds = choice = variant.strategy, variant.thresholds

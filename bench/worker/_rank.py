@@ -10,13 +10,16 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import perf_counter_ns
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from kungfu.bench._control import CONTROL_VARIABLE, ControlChannel, ControlMessage
 from kungfu.bench.worker._buffers import Allocate, Buffers, WrongResultError
 from kungfu.bench.workload import Case, Variant
+
+if TYPE_CHECKING:
+    from kungfu.bench.worker._tensors import Gpu
 
 # Makes all the calls of one sample. Each library spells its calls out, as a user's loop would, so
 # that no wrapper of ours is timed with them.
@@ -39,8 +42,13 @@ class BenchRank:
 
     version: str
     allocate_shared: Allocate
+    gpu: "Gpu | None" = None
 
-    def __init__(self, join: Callable[[], JoinedJob]) -> None:
+    def __init__(self, join: Callable[[], JoinedJob], device: str = "cpu") -> None:
+        if device == "cuda":
+            from kungfu.bench.worker._tensors import Gpu
+
+            self.gpu = Gpu()
         self._case: Case | None = None
         self._buffers: dict[str, Buffers] = {}
         before = _status_bytes("VmRSS")
@@ -77,8 +85,28 @@ class BenchRank:
 
     def measure(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
         buffers = self._buffers_for(case, variant.arrays)
-        run = self.bind(case, buffers, variant)
-        return take_samples(samples, run, self.barrier, buffers.refill, buffers.check)
+        run, barrier = self.bind(case, buffers, variant), self.barrier
+        if self.gpu:
+            run, barrier = self.gpu.to_completion(run), self.gpu.to_completion(barrier)
+        return take_samples(samples, run, barrier, buffers.refill, buffers.check)
+
+    def describe_gpu(self) -> ControlMessage:
+        assert self.gpu
+        return self.gpu.describe()
+
+    def nccl_calls(self) -> Any:
+        """Our group's `NcclCalls`. The peers have none."""
+        raise NotImplementedError
+
+    def find_path(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
+        """Which way our calls on CUDA tensors take."""
+        from kungfu.native import load_nccl
+
+        nccl = self.nccl_calls()
+        before = nccl.launches
+        self.measure(case, variant, samples)
+        path = f"NCCL {load_nccl().version}" if nccl.launches > before else "host"
+        return {"path": path, "problem": nccl.problem}
 
     def measure_memory(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
         """Measures how far the calls raise peak memory. The job must be new, with no past peak."""
@@ -101,7 +129,9 @@ class BenchRank:
     def _buffers_for(self, case: Case, arrays: str) -> Buffers:
         if case != self._case:
             self._case, self._buffers = case, {}
-        if arrays not in self._buffers:
+        if self.gpu and arrays not in self._buffers:
+            self._buffers[arrays] = self.gpu.new_buffers(case, self.rank, self.size)
+        elif arrays not in self._buffers:
             allocate = self.allocate_shared if arrays == "shared" else np.empty
             self._buffers[arrays] = Buffers(case, self.rank, self.size, allocate)
         return self._buffers[arrays]

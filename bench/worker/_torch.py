@@ -1,13 +1,15 @@
-"""torch.distributed, on Gloo or on our backend. Its tensors share the harness's buffers."""
+"""torch.distributed, on Gloo, NCCL or our backend. Its tensors share the harness's buffers."""
 
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from kungfu.bench.worker._buffers import Array, Buffers
+from kungfu.bench.worker._buffers import Buffers
 from kungfu.bench.worker._rank import BenchRank, JoinedJob, SampleCalls
+from kungfu.bench.worker._tensors import as_tensor
 from kungfu.bench.workload import Case, Variant
 
 
@@ -21,13 +23,13 @@ class GlooRank(BenchRank):
     backend = "gloo"
     version = f"Gloo (torch {torch.__version__})"
 
-    def __init__(self) -> None:
-        super().__init__(lambda: join_torch(self.backend))
+    def __init__(self, device: str = "cpu") -> None:
+        super().__init__(lambda: join_torch(self.backend), device)
 
     def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
-        inputs = [_as_tensor(x) for x in buffers.inputs]
-        pairs = list(zip(inputs, map(_as_tensor, buffers.outputs), strict=True))
-        receipt = torch.zeros(1, dtype=torch.uint8)
+        inputs = [as_tensor(x) for x in buffers.inputs]
+        pairs = list(zip(inputs, map(as_tensor, buffers.outputs), strict=True))
+        receipt = inputs[0].new_zeros(1, dtype=torch.uint8)
         match case.collective, self.rank:
             case "all_reduce", _:
                 return lambda: [dist.all_reduce(x) for x in inputs]
@@ -75,8 +77,15 @@ class BackendRank(GlooRank):
     backend = "kungfu"
     version = f"KungFu {version('kungfu-collective')} (torch {torch.__version__})"
 
+    def nccl_calls(self) -> Any:
+        return dist.group.WORLD._runner._engine.nccl
 
-def _as_tensor(array: Array) -> Any:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
-    return torch.from_numpy(array)
+
+class NcclRank(GlooRank):
+    backend = "nccl"
+
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        self.barrier = partial(dist.barrier, device_ids=[torch.cuda.current_device()])
+        number = ".".join(map(str, torch.cuda.nccl.version()[:3]))
+        self.version = f"NCCL {number} (torch {torch.__version__})"

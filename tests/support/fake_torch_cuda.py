@@ -61,6 +61,10 @@ def current_stream(device=None):
 
 
 class _InStreamOrder(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Otherwise the first op imports it, which takes seconds.
+
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         if not function.is_view and "empty" not in function.__name__:
             current_stream().synchronize()
