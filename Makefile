@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
 .PHONY: demo test test-slow jax-pairs churn finetune chaos kubernetes fuzz races lint clean
-.PHONY: nvidia versions versions-oldest versions-newest
+.PHONY: nvidia versions versions-oldest versions-newest gpu-wheels test-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/kungfu-run -q -np 4 $(BIN)/python examples/digits.py
@@ -14,6 +14,42 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+
+# For a GPU machine with no network: `make gpu-wheels FOR_PYTHON=3.12` elsewhere, carry WHEELS over,
+# and there `make test-gpu`, with the PYTHON that has a CUDA build of torch.
+WHEELS ?= build/gpu-wheels
+# One for each PYTHON, so that naming another takes effect.
+GPU_VENV := .venv-gpu/$(firstword $(shell command -v $(PYTHON) | cksum))
+GPU_INSTALL = $(GPU_VENV)/bin/python "$$(ls $(WHEELS)/pip-*.whl | tail -1)/pip" install --quiet --no-index
+GPU_PACKAGES = "pytest>=8" pytest-asyncio pytest-timeout $$($(PYTHON) -c 'import tomllib; \
+	p = tomllib.load(open("pyproject.toml", "rb")); \
+	print(*p["build-system"]["requires"], *p["project"]["dependencies"])')
+SOURCES := README.md pyproject.toml setup.py api bench cli cluster collective native transport
+
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --only-binary :all: --dest $(WHEELS) \
+		$(if $(FOR_PYTHON),--python-version $(FOR_PYTHON)) $(ARGS) pip $(GPU_PACKAGES)
+	du -sh $(WHEELS)
+
+# Only files with GPU tests are imported, and none of the machine's own pytest plugins.
+test-gpu: $(GPU_VENV)/.installed
+	PYTHONPATH=tests PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(GPU_VENV)/bin/python -P -m pytest -m gpu \
+		-p pytest_asyncio.plugin -p pytest_timeout -p support.require_gpu \
+		--continue-on-collection-errors $(ARGS) \
+		$$(grep -rlE --include='test_*.py' 'mark\.gpu|support\.gpus import.*on_both' tests | sort)
+
+# It sees PYTHON's packages behind its own, which --system-site-packages would not do for a venv's.
+# A copy of the source is built, so that the checkout's own build stays as it is.
+$(GPU_VENV)/.installed: $(INPUTS) $(shell find $(SOURCES) -name '*.py')
+	@ls $(WHEELS)/pip-*.whl > /dev/null || { echo 'Run `make gpu-wheels` first.'; exit 1; }
+	$(PYTHON) -c 'import torch'
+	$(PYTHON) -m venv --clear --without-pip $(GPU_VENV)
+	$(PYTHON) -P -c 'import sys; print(*sys.path, sep="\n")' \
+		> "$$(echo $(GPU_VENV)/lib/python*/site-packages)/machine.pth"
+	$(GPU_INSTALL) --find-links $(WHEELS) $(GPU_PACKAGES)
+	mkdir $(GPU_VENV)/source && cp -r $(SOURCES) $(GPU_VENV)/source
+	$(GPU_INSTALL) --no-build-isolation --no-deps --ignore-installed $(GPU_VENV)/source
+	touch $@
 
 jax-pairs: $(VENV)/.test
 	KUNGFU_TEST_ON_JAX=option_pairs $(BIN)/pytest tests/api/tensorflow -k test_on_jax $(ARGS)
@@ -82,7 +118,7 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 
 clean:
-	rm -rf build dist *.egg-info native/*.so $(VENV) .venv-oldest .venv-newest
+	rm -rf build dist *.egg-info native/*.so $(VENV) .venv-oldest .venv-newest .venv-gpu
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
