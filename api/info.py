@@ -1,5 +1,6 @@
 """`python -m kungfu.info` prints the versions that a bug report needs. It joins no job."""
 
+import os
 import platform
 from importlib import metadata
 
@@ -35,10 +36,10 @@ def cuda_runtime() -> str:
     """The file of CUDA's runtime. Raises `CudaError` or `ValueError` if it is unavailable."""
     import psutil
 
-    load_runtime()
-    # The file's name holds the version.
+    name = os.path.basename(file := load_runtime())
+    # The mapped file's name holds the whole version.
     mapped = (each.path for each in psutil.Process().memory_maps())
-    return next((path for path in mapped if "libcudart" in path), "available")
+    return next((path for path in mapped if name in path), file)
 
 
 def nccl_built() -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from kungfu.collective import operations
 from kungfu.collective.arrays import new_arena, shared_array
-from kungfu.collective.engine import Task
+from kungfu.collective.engine import Task, await_gpu_calls
 from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions, Subgroup
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
@@ -111,6 +111,11 @@ class Communicator:
         """An uninitialised array that this group's ranks on one host reduce with no staging."""
         return shared_array(self._core.engine.arena, shape, dtype)
 
+    async def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
+        """Returns once every rank has called it, and its GPU has finished its earlier calls."""
+        await await_gpu_calls(timeout)
+        await self._run(operations.barrier(self._core.layout, name=name, timeout=timeout))
+
     def on_control(self, name: str, handler: Callable[[int, bytes], Any] | None) -> None:
         """Calls `handler(rank, data)` for each `send_control` of this name."""
         self._core.peer_calls.on_control(name, handler)
@@ -125,7 +130,6 @@ class Communicator:
     gather = _awaited(operations.gather)
     scatter = _awaited(operations.scatter)
     all_to_all = _awaited(operations.all_to_all)
-    barrier = _awaited(operations.barrier)
     consensus = _awaited(operations.consensus)
     broadcast_object = _awaited(operations.broadcast_object)
     all_gather_object = _awaited(operations.all_gather_object)

@@ -161,6 +161,9 @@ class UnreportedFailure:
     def note_raised(self) -> None:
         self._error, self._last_raised = None, time.monotonic()
 
+    def has_raised_since(self, started: float) -> bool:
+        return self._last_raised >= started
+
     def check(self) -> None:
         if (error := self._error) is not None and self._started > self._last_raised:
             self.note_raised()

@@ -31,7 +31,7 @@ _OWN_ERRORS = {
     ),
     lib.KF_CUDA_WRONG_SUMS: (
         "known numbers came back wrong from a copy to the GPU, so no result could be trusted. "
-        "Check the GPU and its driver, and run `kungfu-ctl doctor --gpu`."
+        "Check the GPU and its driver."
     ),
     lib.KF_CUDA_CHECK_TIMED_OUT: "a small copy to the GPU did not end. Look for a stuck kernel.",
 }
@@ -88,8 +88,8 @@ def _pinned_limit() -> int:
 
 
 @functools.cache
-def load_runtime() -> None:
-    """Adopts the first runtime that finds a GPU: a driver may be too old for some of them."""
+def load_runtime() -> str:
+    """Adopts and names the first runtime that finds a GPU: a driver may be too old for some."""
     lib.kf_cuda_limit_pinned(_pinned_limit())
     named = os.environ.get("KUNGFU_CUDA_RUNTIME")
     buffer = ffi.new("char[]", 1024)
@@ -97,7 +97,7 @@ def load_runtime() -> None:
     for file, only_if_open in [(named, False)] if named else _candidates():
         code = -lib.kf_cuda_load(os.fsencode(file), only_if_open, buffer, len(buffer))
         if code == 0:
-            return
+            return file
         reason = os.fsdecode(ffi.string(buffer))
         if code != lib.KF_CUDA_NOT_LOADED:
             failure = failure or f"The CUDA runtime {file} cannot start: {_describe(code, reason)}"

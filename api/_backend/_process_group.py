@@ -26,6 +26,7 @@ from kungfu._frameworks._torch_distributed import (
     never_compiled,
     profiled,
 )
+from kungfu.collective.engine import NcclUse
 from kungfu.collective.operations import Operation
 
 Lists = list[Tensors]
@@ -183,6 +184,9 @@ class ProcessGroupKungFu(dist.ProcessGroup):  # type: ignore[misc]
     def rank(self) -> int:
         # Every send asks, and the inherited method takes a fifth of its time.
         return self._runner.rank
+
+    def nccl_use(self) -> NcclUse:
+        return self._runner.nccl_use()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._runner.set_timeout(timeout)

@@ -12,7 +12,14 @@ from kungfu._core._exit import closing_timeout
 from kungfu._core._session import Session
 from kungfu.collective import Tuning, operations
 from kungfu.collective.arguments import check_rank
-from kungfu.collective.engine import SHORTCUT_OPERATIONS, Task, run_and_cache
+from kungfu.collective.engine import (
+    SHORTCUT_OPERATIONS,
+    NcclUse,
+    Task,
+    finish_gpu_calls,
+    gpu_engines,
+    run_and_cache,
+)
 from kungfu.collective.group import GroupCore, Subgroup
 from kungfu.collective.handle import Handle
 from kungfu.collective.layout import RankLayout
@@ -122,8 +129,10 @@ class Group:
         return self._all_reduce(x, op=op, out=out, name=name, timeout=timeout)
 
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
-        """Returns once every rank has called it."""
+        """Returns once every rank has called it, and its GPU has finished its earlier calls."""
         engine = self._engine
+        if gpu_engines:
+            finish_gpu_calls(timeout, repeats_errors=False)
         if name is not None or timeout is not None:
             self._barrier(name=name, timeout=timeout)
         elif repeat_call(engine.shortcuts, operations.barrier, _NO_DATA, _NO_DATA) is None:
@@ -193,6 +202,10 @@ class Group:
     ) -> None:
         """Every rank calls this with the same name, list of parents or plan function."""
         Task(self._engine, self._core.set_strategy(strategy, tuning, timeout)).run()
+
+    def nccl_use(self) -> NcclUse:
+        """How many of its calls have run on NCCL, and why none can, if that is known."""
+        return self._engine.nccl.use()
 
     def new_queue(self, src: int, dst: int) -> "Queue | None":
         """A FIFO from `src` to `dst`, or None on other ranks. The two pair theirs up in order."""

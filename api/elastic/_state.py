@@ -63,8 +63,7 @@ class State(Fields):
         is_resumable = checkpointer is not None or self._after_commit is not None
         early_steps = check_before_commit(self._fields, is_resumable)
         self._prepare_commit()
-        if self._gpu_world is not None:
-            self._gpu_world.barrier()  # A kernel also ends with garbage if a peer's was aborted.
+        self._confirm_gpu_calls()
         self._take_commit()
         if checkpointer is not None:
             if not self._resume_options.allow_pickle:
@@ -145,7 +144,12 @@ class State(Fields):
             self._take_snapshot(-1)  # It finds the objects.
         for adapter in self._last.adapters:
             adapter.on_commit()
-        finish_gpu_calls()  # An aborted one leaves garbage, which must not replace the last commit.
+
+    def _confirm_gpu_calls(self) -> None:
+        """Keeps the garbage of an aborted kernel, on any rank, from replacing the last commit."""
+        finish_gpu_calls()
+        if self._gpu_world is not None:
+            self._gpu_world.barrier()
 
     def _take_commit(self) -> None:
         """Copies the fields and the bound objects, as the next commit."""

@@ -6,6 +6,7 @@ from typing import Any
 import kungfu.elastic
 from kungfu import Group
 from kungfu._core import join_world
+from kungfu.collective.engine import finish_gpu_calls
 from kungfu.elastic import run
 from kungfu.horovod._process_sets import forget_process_sets_from_before
 
@@ -23,6 +24,7 @@ class State(kungfu.elastic.State):
         super().__init__()
 
     def commit(self, *, checkpoint: bool = False) -> None:
+        self._confirm_gpu_calls()
         self._call_override(self.save)
         super().commit(checkpoint=checkpoint)
 
@@ -35,6 +37,7 @@ class State(kungfu.elastic.State):
     def save(self) -> None:
         if not self._is_in_override:
             self._prepare_commit()
+            finish_gpu_calls()  # But no barrier, since one rank may call this alone.
             self._take_snapshot()
 
     def restore(self) -> None:
@@ -95,6 +98,7 @@ class State(kungfu.elastic.State):
         super()._sync(group, source if type(self).sync is State.sync else 0, **options)
         self._call_override(self.sync)
         # Or a rollback would take a newcomer's part back to what it made itself.
+        self._confirm_gpu_calls()
         self._call_override(self.save)
 
     def _call_reset_callbacks(self) -> None:

@@ -28,8 +28,8 @@ class KungFuRank(BenchRank):
         self.allocate_shared = kf.empty
         self._choice: object = None
 
-    def nccl_calls(self) -> Any:
-        return kf._core.core_of(kf._core.join_world()).engine.nccl
+    def nccl_use(self) -> Any:
+        return kf.nccl_use()
 
     def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
         strategy, thresholds = choice = variant.strategy, variant.thresholds

@@ -94,19 +94,18 @@ class BenchRank:
         assert self.gpu
         return self.gpu.describe()
 
-    def nccl_calls(self) -> Any:
-        """Our group's `NcclCalls`. The peers have none."""
+    def nccl_use(self) -> Any:
+        """That of our group. The peers have none."""
         raise NotImplementedError
 
     def find_path(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
         """Which way our calls on CUDA tensors take."""
         from kungfu.native import load_nccl
 
-        nccl = self.nccl_calls()
-        before = nccl.launches
+        before = self.nccl_use().calls
         self.measure(case, variant, samples)
-        path = f"NCCL {load_nccl().version}" if nccl.launches > before else "host"
-        return {"path": path, "problem": nccl.problem}
+        path = f"NCCL {load_nccl().version}" if self.nccl_use().calls > before else "host"
+        return {"path": path, "problem": self.nccl_use().problem}
 
     def measure_memory(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
         """Measures how far the calls raise peak memory. The job must be new, with no past peak."""

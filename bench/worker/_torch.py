@@ -77,8 +77,8 @@ class BackendRank(GlooRank):
     backend = "kungfu"
     version = f"KungFu {version('kungfu-collective')} (torch {torch.__version__})"
 
-    def nccl_calls(self) -> Any:
-        return dist.group.WORLD._runner._engine.nccl
+    def nccl_use(self) -> Any:
+        return dist.group.WORLD.nccl_use()
 
 
 class NcclRank(GlooRank):

@@ -46,7 +46,7 @@ class _Checks:
     def __init__(self, gpu: Gpu, group: kf.Group) -> None:
         self._gpu, self._group = gpu, group
         self._rank, self.size = group.rank(), group.size()
-        self.nccl = group._core.engine.nccl
+        self.nccl_use = group.nccl_use
 
     def first_call(self) -> str:
         return self._run([self._cases(1)[:1]])
@@ -94,7 +94,7 @@ class _Checks:
         x, out = self._gpu.put(ones), self._gpu.put(ones * 0)
         for calls in (1, _TIMED_CALLS):  # The first warms up.
             self._group.barrier()
-            launches, start = self.nccl.launches, time.perf_counter()
+            launches, start = self.nccl_use().calls, time.perf_counter()
             for _ in range(calls):
                 self._group.all_reduce(x, out=out)
             self._gpu.synchronize()
@@ -130,7 +130,7 @@ class _Checks:
 
     def _run(self, rounds: list[list[_Case]], *, is_named: bool = False) -> str:
         """Named calls of a round are open all at once. Odd ranks start them in reverse."""
-        launches = self.nccl.launches
+        launches = self.nccl_use().calls
         for cases in rounds:
             handles, results = [], list[tuple[_Case, GpuArray, Array]]()
             for case in cases[:: -1 if self._rank % 2 else 1]:
@@ -152,7 +152,7 @@ class _Checks:
         return self._paths(sum(map(len, rounds)), launches)
 
     def _paths(self, calls: int, launches_before: int) -> str:
-        on_nccl = self.nccl.launches - launches_before
+        on_nccl = self.nccl_use().calls - launches_before
         counts = {f"on NCCL {load_nccl().version}": on_nccl, "through host memory": calls - on_nccl}
         return ", ".join(f"{count_text(n, 'call')} {path}" for path, n in counts.items() if n)
 
@@ -189,15 +189,15 @@ def main(path: str) -> None:
         gpu.reserve(_MEMORY_BYTES)
         checks = _Checks(gpu, kf.new_group(range(size)))
         found = checks.first_call()
-        # These two are no faults. NCCL can still show that it works on each GPU.
-        if any(why in checks.nccl.problem for why in ("shares its GPU", "would not encrypt")):
-            skipped = f"NCCL was not checked, since {checks.nccl.problem}"
+        # That is no fault, and NCCL can still show that it works on each GPU.
+        if checks.nccl_use().is_unsuited:
+            skipped = f"NCCL was not checked, since {checks.nccl_use().problem}"
             report("between GPUs", skipped, note="Below, each rank is a group of its own.")
             checks = _Checks(gpu, kf.split(rank))
             found = checks.first_call()
         # Only the rank at fault knows all of the reason.
-        problem = max(kf.all_gather_object(checks.nccl.problem), key=len)
-        if path == "nccl" and not checks.nccl.launches:
+        problem = max(kf.all_gather_object(checks.nccl_use().problem), key=len)
+        if path == "nccl" and not checks.nccl_use().calls:
             raise _CheckError(problem or "the call did not use NCCL")
         return found
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.engine._lanes import Lanes
-from kungfu.collective.engine._nccl import NcclCalls
+from kungfu.collective.engine._nccl import Launch, NcclCalls
 from kungfu.collective.engine._open_tasks import OpenTask, OpenTasks
 from kungfu.collective.engine._stalls import Stalls
 from kungfu.collective.handle import UnreportedFailure
@@ -34,6 +34,7 @@ _POLL_SECONDS = 0.05
 NAMED_KEY, CONTINUATION_KEY = 1 << 63, 1 << 62
 
 _open_engines: set["Engine"] = set()
+gpu_engines: set["Engine"] = set()  # those of them that have offered NCCL a call
 pre_call_hooks: set[Callable[[], None]] = set()
 
 
@@ -42,17 +43,6 @@ def add_pre_call_hook(hook: Callable[[], None]) -> None:
     pre_call_hooks.add(hook)
     for engine in tuple(_open_engines):
         engine.shortcuts.clear()
-
-
-def finish_gpu_calls() -> None:
-    """Waits for the kernels of all calls so far. Raises if a result holds garbage, by an abort."""
-    for engine in tuple(_open_engines):
-        started = time.monotonic()
-        while not engine.is_forked and engine.nccl.is_busy:
-            if engine.nccl.is_aborted:
-                engine.unreported.note_raised()
-                raise engine.error_for("A call on the GPU")
-            time.sleep(min(2e-5 + (time.monotonic() - started) / 8, 1e-3))
 
 
 # Registered on import, so that it runs after any hook that leaves in good order.
@@ -124,7 +114,7 @@ class Engine:
         self.lanes.need(hop.peer for hop in self.layout.hops())
         self.loop.add_reader(self._notifier, self._notified)
         self.membership.has_call = lambda key: _includes(self.calls_made(), key)
-        self.membership.on_leaving = self.poll_soon
+        self.membership.on_leaving = self._poll_soon
 
     @property
     def is_broken(self) -> bool:
@@ -143,7 +133,14 @@ class Engine:
         """Has the loop finish a task unless a waiter does first. For any thread, and finalizers."""
         # The loop polls, because waking it at each call's end would slow those that are waited for.
         self.tasks.unattended[task] = self.tasks.unpolled[task] = None
-        self.poll_soon()
+        self._poll_soon()
+
+    def watch_kernel(self, launch: Launch) -> None:
+        """Has the loop keep a call's deadline after it has returned. For any thread."""
+        if self in _open_engines:
+            gpu_engines.add(self)
+            self.nccl.watch(launch)
+            self._poll_soon()
 
     def stop_because_of(self, cause: Cause) -> None:
         """Ends the calls that can no longer complete."""
@@ -187,6 +184,7 @@ class Engine:
         """Ends every call. Returns how many had finished."""
         self.halt()
         _open_engines.discard(self)
+        gpu_engines.discard(self)
         self.shortcuts.clear()
         self.arena = None
         for timer in self._timers.values():
@@ -205,8 +203,7 @@ class Engine:
         if os.getpid() == self._process:
             lib.kf_engine_close(self.native)
 
-    def poll_soon(self) -> None:
-        """Has the loop look at what nobody waits for. For any thread."""
+    def _poll_soon(self) -> None:
         if not self._is_polling and not self.is_forked:
             self._is_polling = True
             self.call_on_loop(self.loop.call_later, _POLL_SECONDS, self._poll)
@@ -219,7 +216,7 @@ class Engine:
         self._stop_if_deadlocked()
         self._notice_nccl_failure()
         if self.nccl.poll() or self.tasks.unpolled or self.membership.leaving:
-            self.poll_soon()
+            self._poll_soon()
 
     def _stop_if_deadlocked(self) -> None:
         """Gives up if a call waits for a rank that is leaving, and so will never make it."""
@@ -274,12 +271,20 @@ class Engine:
         self._abort_kernels(None)
 
     def _abort_kernels(self, cause: Cause | None) -> None:
-        if lost := self.nccl.abort(cause):
-            finished = lib.kf_engine_finished(self.native)
-            error = explain_stop(lost[0].label, self.layout.rank, finished, self.causes())
+        if not self.nccl.abort(cause):
+            return
+        is_lost = cause is not None and cause.kind == "lost"
+        if not is_lost:  # Calls that others have finished may still wait for NCCL here.
+            lib.kf_engine_stop(self.native, 0)
+        spoilt, finished = self.nccl.spoilt_calls(), lib.kf_engine_finished(self.native)
+        label = spoilt[0] if spoilt else "A call on the GPU"
+        error = explain_stop(label, self.layout.rank, finished, self.causes())
+        if spoilt:
             text = "On rank %d, the results of %d call(s) on the GPU are garbage: %s"
-            logging.getLogger("kungfu").warning(text, self.layout.rank, len(lost), error)
-            self.unreported.note_failure(error, lost[-1].started)
+            logging.getLogger("kungfu").warning(text, self.layout.rank, len(spoilt), error)
+        # If this news is late, a peer's abort has ended kernels here that count as finished.
+        if spoilt or (self.nccl.launches and not is_lost):
+            self.unreported.note_failure(error, self.nccl.last_offer)
 
     def _notice_own_fault(self) -> None:
         fault = lib.kf_engine_fault(self.native)

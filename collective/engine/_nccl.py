@@ -6,10 +6,12 @@ and a failure of the group aborts it, which leaves garbage in a result that the 
 
 import asyncio
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kungfu.collective.arrays import View
 from kungfu.collective.engine._call import NativeCall
@@ -29,14 +31,24 @@ _CLOSE_SECONDS = 5.0
 _stuck: list[object] = []
 
 
-@dataclass(slots=True)
+class NcclUse(NamedTuple):
+    """What a group has done with NCCL on this rank."""
+
+    calls: int
+    problem: str  # Why all its calls take the host path, once that is known.
+    is_unsuited: bool  # Whether that is the job's nature: its GPUs are shared, or it is encrypted.
+
+
+@dataclass(slots=True, eq=False)
 class Launch:
-    """A kernel that has not been seen to finish."""
+    """A call that NCCL was offered, until it is known to have no kernel or that has finished."""
 
     label: str
-    started: float
-    views: list[View]  # those that must outlive it
-    check_stall: Callable[[], object] | None = None  # None if its call has raised
+    native: Any  # its `kf_call`
+    gpu: Any  # its `kf_gpu_call`
+    views: list[View]  # those that must outlive the kernel
+    check_stall: Callable[[Any], object]
+    has_returned: bool = False
 
 
 class NcclCalls:
@@ -48,57 +60,70 @@ class NcclCalls:
         self._lock = threading.RLock()
         self._native: Any = None
         self._device: int | None = None
-        self._launches: dict[int, Launch] = {}
-        self._forgotten = 0
-        self._is_decided = self.is_aborted = False
+        self._launches: list[Launch] = []
+        self.last_offer = -math.inf
+        self._is_decided = self.is_aborted = self._is_unsuited = False
         # Why all calls take the host path, once that is known.
         self.problem = ""
 
-    def offer(self, call: NativeCall, program: NcclProgram, group_timeout: float) -> None:
+    def offer(self, call: NativeCall, program: NcclProgram, group_timeout: float) -> bool:
         """Has the engine offer NCCL for the call, if this rank's arrays suit it."""
         views = call.views
         if self.problem or any(view.device is None for view in views):
-            return
+            return False
         devices = {view.device.device for view in views if view.device} - {None}
         if self._native is None and len(devices) == 1:
             self._open(next(iter(devices)), group_timeout)
-        if self._native is not None and devices <= {self._device} and _fits(call, program):
-            call.nccl_program = program
-            call.gpu.communicator, call.gpu.program = self._native, program.native
-            call.gpu.must_finish = not all(view.follows_streams for view in views)
+        if self._native is None or devices - {self._device} or not _fits(call, program):
+            return False
+        call.nccl_program, self.last_offer = program, time.monotonic()
+        call.gpu.communicator, call.gpu.program = self._native, program.native
+        call.gpu.must_finish = not all(view.follows_streams for view in views)
+        return True
 
-    def note_end(self, call: NativeCall, launch: Launch) -> bool:
-        """Takes a call that was offered. Returns whether its kernel needs watching."""
-        status = lib.kf_communicator_look(self._native)
+    def watch(self, launch: Launch) -> None:
         with self._lock:
-            if not self._is_decided and status.verdict != lib.KF_UNTRIED:
-                self._is_decided = True
-                self._note_verdict(status)
-            if is_open := call.gpu.launch > max(status.finished, self._forgotten):
-                self._launches[call.gpu.launch] = launch
-        return bool(is_open)
+            self._launches.append(launch)
+
+    def note_verdict(self) -> None:
+        """Tells the user, once, if the ranks have decided against NCCL."""
+        if not self._is_decided:
+            with self._lock:
+                status = lib.kf_communicator_look(self._native)
+                if not self._is_decided and status.verdict != lib.KF_UNTRIED:
+                    self._is_decided = True
+                    self._explain(status)
 
     def order(self, call: NativeCall, stream: int) -> None:
         """Makes later work on the stream wait for the call's kernel, if it has one."""
-        if call.gpu.launch:
-            checked(lib.kf_communicator_order(self._native, call.gpu.launch, stream))
+        if launch := call.gpu.launch:
+            deadline = Deadline(_CLOSE_SECONDS)
+            while checked(lib.kf_communicator_order(self._native, launch, stream)):
+                if not deadline.time_left:
+                    return
+                time.sleep(0.005)
 
     def is_lost(self, call: NativeCall) -> bool:
         """Whether the call's kernel has been aborted."""
-        return self.is_aborted and call.gpu.launch > lib.kf_communicator_look(self._native).finished
+        return self.is_aborted and call.gpu.launch > self.finished
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether a kernel has yet to finish, or never will."""
-        if self._native is None:
-            return False
-        status = lib.kf_communicator_look(self._native)
-        return bool(status.finished < status.launches)
+    def use(self) -> NcclUse:
+        return NcclUse(self.launches, self.problem, self._is_unsuited)
 
     @property
     def launches(self) -> int:
         """How many calls it has been given."""
         return 0 if self._native is None else int(lib.kf_communicator_look(self._native).launches)
+
+    @property
+    def finished(self) -> int:
+        """How many of their kernels have ended, and not by an abort."""
+        return 0 if self._native is None else int(lib.kf_communicator_look(self._native).finished)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a kernel has yet to finish, or never will."""
+        return self.finished < self.launches
 
     @property
     def failure(self) -> str | None:
@@ -109,32 +134,39 @@ class NcclCalls:
         return _failure_in(status) if status.failure and status.verdict == lib.KF_PROVEN else None
 
     def poll(self) -> bool:
-        """Forgets what has finished, and times the oldest of the rest. Returns whether any are."""
+        """Forgets what has finished, and times the kernels of the rest. Returns whether any are."""
         if not self._launches or self.is_aborted:
             return False
         with self._lock:
-            finished = lib.kf_communicator_look(self._native).finished
-            for number in range(self._forgotten + 1, finished + 1):
-                self._launches.pop(number, None)
-            self._forgotten, oldest = finished, self._launches.get(finished + 1)
-        if oldest is not None and oldest.check_stall is not None:
-            oldest.check_stall()
+            finished, launches, self._launches = self.finished, self._launches, []
+            queued = []
+            for launch in launches:
+                if lib.kf_call_state(launch.native) == lib.KF_PENDING:
+                    self._launches.append(launch)
+                elif launch.gpu.launch > finished:
+                    queued.append(launch)
+            self._launches += queued
+        for launch in queued:
+            launch.check_stall(launch.native)
         return bool(self._launches)
 
-    def abort(self, cause: Cause | None) -> list[Launch]:
-        """Aborts the kernels, unless the cause lets all finish. Gives those of returned calls."""
+    def abort(self, cause: Cause | None) -> bool:
+        """Aborts the communicator, and says so, unless the cause lets its kernels finish."""
         with self._lock:
-            if self._native is None or self.is_aborted:
-                return []
+            if self._native is None or self.problem or self.is_aborted:
+                return False
             status = lib.kf_communicator_look(self._native)
             if cause is not None and cause.kind == "left":
                 if status.finished == status.launches or status.newest_order < cause.finished:
-                    return []
+                    return False
             self.is_aborted = True
             lib.kf_communicator_abort(self._native)
-            finished = lib.kf_communicator_look(self._native).finished
-            launches = sorted(self._launches.items())
-        return [launch for number, launch in launches if number > finished and launch.check_stall]
+            return True
+
+    def spoilt_calls(self) -> list[str]:
+        """After an abort, the labels of the calls that have returned garbage."""
+        launches, finished = self._launches, self.finished
+        return [each.label for each in launches if each.has_returned and each.gpu.launch > finished]
 
     async def close(self) -> None:
         """Waits until nothing more is written to any array. The engine must be closed."""
@@ -157,6 +189,7 @@ class NcclCalls:
             if self._native is not None or self.problem:
                 return
             if self._must_encrypt:
+                self._is_unsuited = True
                 return self._decline("NCCL would not encrypt what crosses the network")
             if (nccl := load_nccl()).problem:
                 is_news = not nccl.is_absent and not self._layout.member
@@ -169,9 +202,10 @@ class NcclCalls:
                 raise no_memory_for("NCCL")
             self._device, self._native = device, ffi.gc(native, lib.kf_communicator_free)
 
-    def _note_verdict(self, status: Any) -> None:
+    def _explain(self, status: Any) -> None:
         is_own = status.rank == self._layout.rank
         if status.verdict == lib.KF_GPU_SHARED:
+            self._is_unsuited = True
             self._decline(f"rank {status.rank} shares its GPU with another")
         elif status.verdict == lib.KF_VERSIONS_DIFFER:
             self._decline("the ranks have different versions of NCCL. Install one", is_news=is_own)

@@ -11,6 +11,7 @@ and the C engine is asked whether it was.
 import asyncio
 import logging
 import threading
+from contextlib import suppress
 from functools import lru_cache, partial
 from time import monotonic
 from typing import Any
@@ -24,7 +25,7 @@ from kungfu.collective.engine._missing_ranks import MissingRankFinder
 from kungfu.collective.engine._nccl import Launch
 from kungfu.collective.handle import Handle
 from kungfu.collective.operations import EngineRequest, Operation
-from kungfu.native import KungFuError, ffi, journal_text, lib
+from kungfu.native import CudaError, KungFuError, ffi, journal_text, lib
 from kungfu.native.formatting import printable
 from kungfu.transport.arguments import check_timeout
 from kungfu.transport.timers import Deadline, StallTimer
@@ -53,6 +54,7 @@ class Task:
     _call: NativeCall | None = None
     _newest_call: NativeCall | None = None  # perhaps not yet submitted
     _gpu_call: NativeCall | None = None  # the last one on GPU arrays, once it has ended
+    _launch: Launch | None = None  # of the newest call that NCCL was offered
     _key: int | None = None
     _name_text: Any = None  # Its calls point to it.
     _rank_finder: MissingRankFinder | None = None
@@ -176,7 +178,7 @@ class Task:
     def result(self) -> Any:
         """Returns the result or raises the error, once that is ready."""
         self._is_collected = True
-        if self._gpu_call is not None and self._error is None:
+        if self._gpu_call is not None:
             self._order_callers_work(self._gpu_call)
         if self._error is not None:
             if self.reaches_script:
@@ -272,7 +274,9 @@ class Task:
             self._abandoned_because = self._abandoned_because or reason
             engine.detach(call.native, self._label())
             if call.gpu is not None:
-                self._note_gpu_end(call, has_result=False)
+                with suppress(CudaError):
+                    self._note_gpu_end(call)
+                self._order_callers_work(call)
             call.release_arrays()
             self._operation.close()
             self._watch()
@@ -283,9 +287,8 @@ class Task:
         if program.peers and not program.peers <= engine.lanes.needed:
             engine.lanes.need(program.peers)
         self._newest_call = call = prepare_call(request, program, engine.arena)
-        if call.gpu is not None and (nccl := self._compiler.nccl_program(request.signature)):
-            call.gpu.timeout = self._timeout
-            engine.nccl.offer(call, nccl, engine.timeout)
+        if call.gpu is not None:
+            self._offer_nccl(call)
         if self._name_text is not None:
             call.native.name = self._name_text
         lib.kf_submit(engine.native, call.native, key, background)
@@ -311,24 +314,31 @@ class Task:
         timer = StallTimer(self._timeout, self._engine.stall_warning, self.started)
         return MissingRankFinder(self._engine, self._label(), timer)
 
-    def _note_gpu_end(self, call: NativeCall, *, has_result: bool) -> None:
-        """Orders the rest of the operation after the call's kernel, and has that watched."""
+    def _offer_nccl(self, call: NativeCall) -> None:
+        engine, program = self._engine, self._compiler.nccl_program(call.request.signature)
+        if program is not None and engine.nccl.offer(call, program, engine.timeout):
+            call.gpu.timeout, check = self._timeout, self._new_rank_finder().check
+            self._launch = Launch(self._label(), call.native, call.gpu, call.views, check)
+            engine.watch_kernel(self._launch)
+
+    def _note_gpu_end(self, call: NativeCall) -> None:
+        """Orders the rest of the operation after the call's kernel, even after an aborted one."""
         is_new, self._gpu_call = call is not self._gpu_call, call
-        if is_new and call.gpu.communicator:
-            nccl, launch = self._engine.nccl, Launch(self._label(), self.started, call.views)
-            if nccl.note_end(call, launch):
-                self._engine.poll_soon()
-            if has_result and call.gpu.launch:
-                launch.check_stall = partial(self._new_rank_finder().check, call.native)
-                order = partial(nccl.order, call)
-                launch.views = [view for view in call.views if not view.order_own_work(order)]
+        if is_new and (launch := self._launch) is not None and launch.native is call.native:
+            (nccl := self._engine.nccl).note_verdict()
+            launch.has_returned = lib.kf_call_state(call.native) == _DONE and not nccl.is_aborted
+            order = partial(nccl.order, call)
+            launch.views = [view for view in call.views if not view.order_own_work(order)]
 
     def _order_callers_work(self, call: NativeCall) -> None:
-        if self._engine.nccl.is_lost(call):
+        nccl = self._engine.nccl
+        if self._error is None and nccl.is_lost(call):
             self._error = self._engine.error_for(self._label())
-            return
-        for view in call.views:
-            view.order_callers_work(partial(self._engine.nccl.order, call))
+        try:
+            for view in call.views:
+                view.order_callers_work(partial(nccl.order, call))
+        except CudaError as error:
+            self._error = self._error or error
 
     def _resume_operation(self, call: NativeCall, *, background: bool) -> None:
         """Once `call` has ended, submits the operation's next request, or ends the task."""
@@ -337,7 +347,7 @@ class Task:
                 return
             try:
                 if call.gpu is not None:
-                    self._note_gpu_end(call, has_result=lib.kf_call_state(call.native) == _DONE)
+                    self._note_gpu_end(call)
                 if (request := self._next_request(call)) is None:
                     return self._retire()
                 self._submit(request, CONTINUATION_KEY | call.native.order, background)

@@ -43,10 +43,10 @@ class Compiler:
         layout, collective, name = self._layout, signature.collective, self._name
         if collective is None:
             # So that ranks whose strategies have come apart can still agree on a new one.
-            return Program(signature, signature.digest(""), name)
+            return Program(signature.digest(""), signature.description(name), signature.label())
         if self.strategy.name.startswith("function "):
             name = f"{name} ({self._proof(collective, signature.root or 0)})"
-        program = Program(signature, signature.digest(name), name)
+        program = Program(signature.digest(name), signature.description(name), signature.label())
         extent = Extent(signature, layout.size, layout.rank)
         program.native.input_bytes = extent.input * extent.unit_bytes
         program.native.output_bytes = extent.output * extent.unit_bytes

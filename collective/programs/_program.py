@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from kungfu.collective.operations import Signature
 from kungfu.native import ffi, journal_text, lib
 
 # The fields of a `kf_stage`.
@@ -14,11 +13,10 @@ class Program:
 
     __slots__ = ("_memory", "input_rows", "may_go_direct", "native", "output_rows", "peers")
 
-    def __init__(self, signature: Signature, digest: int, strategy: str) -> None:
+    def __init__(self, digest: int, description: bytes, label: str) -> None:
         self._memory: list[Any] = []
-        fields = {"digest": digest, "description": signature.description(strategy)}
-        self.native = self.new("kf_program *", fields | {"is_barrier": signature.call == "barrier"})
-        text = journal_text(signature.label(), lib.KF_LABEL_BYTES)
+        self.native = self.new("kf_program *", {"digest": digest, "description": description})
+        text = journal_text(label, lib.KF_LABEL_BYTES)
         self.native.label = text[0]
         self.peers: set[int] = set()  # to whom it needs lanes
         self.may_go_direct = False  # whether ranks may read each other's `kf.empty` arrays

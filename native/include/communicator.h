@@ -33,7 +33,8 @@ typedef struct {
 /* Needs kf_nccl_load to have succeeded, and starts nothing. NULL if memory is short. */
 kf_communicator *kf_communicator_new(const kf_communicator_setup *setup);
 kf_communicator_status kf_communicator_look(kf_communicator *communicator);
-/* Makes later work on `stream` wait for a launch. Returns 0 or a negated CUDA error code. */
+/* Makes later work on `stream` wait for a launch. Returns 0 or a negated CUDA error code, or 1 for
+ * a stopped call whose kernel may yet be queued. */
 int kf_communicator_order(kf_communicator *communicator, uint64_t launch, uint64_t stream);
 void kf_communicator_abort(kf_communicator *communicator);
 /* Has its thread end, after the engine is closed. That aborts any launch that has not finished. */

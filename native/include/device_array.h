@@ -13,7 +13,7 @@ typedef struct {
 int kf_device_array_open(kf_device_array *array, uint64_t stream);
 void kf_device_array_close(kf_device_array *array);
 
-/* Passes known numbers from the device through a mirror and back. For one thread at a time. */
+/* Passes known numbers from the device through a mirror and back. */
 int kf_device_check_copies(int device, double seconds);
 
 int kf_device_new_stream(int device, uint64_t *stream);

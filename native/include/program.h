@@ -84,7 +84,6 @@ typedef struct {
     const kf_stage *stages;
     int stage_count;
     int may_run_in_place;
-    int is_barrier; /* it also waits for earlier kernels of NCCL */
     uint64_t input_bytes, output_bytes, intermediate_bytes;
     kf_journal_text label; /* for the journal */
     char description[KF_DESCRIPTION_BYTES];

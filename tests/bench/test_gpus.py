@@ -19,7 +19,7 @@ elif sys.orig_argv[-1] == "cuda" and "-m" not in sys.orig_argv:
     gpu = os.environ["CUDA_VISIBLE_DEVICES"] = {gpu}
     fake_torch_cuda.install()
     cuda, dist = torch.cuda, torch.distributed
-    cuda.init = cuda.set_device = lambda *device: None
+    cuda.init = lambda: None
     cuda.device_count, cuda.current_device = lambda: 1, lambda: 0
     cuda.get_device_properties = lambda device: SimpleNamespace(name="Fake", uuid=gpu)
     cuda.synchronize, cuda.nccl.version = fake_cuda.drain, lambda: (2, 30, 7)

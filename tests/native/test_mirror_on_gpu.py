@@ -1,10 +1,11 @@
-"""Mirrors on a real GPU. Skipped without one, in CI too."""
+"""Views and mirrors on a real GPU. Skipped without one, in CI too."""
 
 import ctypes
 
 import numpy as np
 import pytest
 
+from kungfu.collective.arrays import new_array, read_array, update_array
 from kungfu.native import DeviceMemory, Mirror
 from support.fake_cuda import has_gpu
 
@@ -68,3 +69,17 @@ def test_the_current_device_is_kept(torch):
     double(mirror_in_place(torch, tensor), 1000)
     assert torch.cuda.current_device() == 0
     assert (tensor == 2).all()
+
+
+def test_cuda_tensors_carry_the_current_stream(torch):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        x = torch.arange(6.0, device="cuda").reshape(2, 3)
+        assert read_array(x).address == x.data_ptr()
+        view = update_array(x.T)
+        assert (view.device.device, view.stream) == (x.device.index, stream)
+        assert new_array(view, (1,)).result().device == x.device
+        view.flat += 1
+    view.result()
+    stream.synchronize()
+    assert x.tolist() == [[1, 2, 3], [4, 5, 6]]

@@ -11,6 +11,7 @@ from ctypes import byref, c_void_p
 from importlib import import_module
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import fake_cuda
@@ -93,6 +94,19 @@ class _Future(torch.futures.Future):
         super().set_result(result)
 
 
+def _set_device(index):
+    assert fake_cuda.runtime().cudaSetDevice(index) == 0, "invalid device ordinal"
+
+
+class CudaAsCpu(TorchFunctionMode):
+    """Within it, `device="cuda"` works."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if str((options or {}).get("device")).startswith("cuda"):
+            _set_device(torch.device(options.pop("device")).index or 0)
+        return function(*arguments, **(options or {}))
+
+
 def _keep_memory_until_kernels_end():
     """Unlike CUDA's allocator, the CPU's would reuse freed memory ahead of the stream."""
     view = import_module("kungfu.collective.arrays._torch").GpuTensorView
@@ -112,6 +126,7 @@ def install():
     torch.cuda.Stream = torch.cuda.ExternalStream = Stream
     torch.cuda.current_stream, torch.cuda.stream = current_stream, _on_stream
     torch.cuda.device = lambda device: nullcontext()
+    torch.cuda.set_device = _set_device
     torch.cuda.get_device_capability = lambda device: (9, 0)
     torch.futures.Future = _Future
     _InStreamOrder().__enter__()

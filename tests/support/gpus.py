@@ -5,7 +5,6 @@ import os
 import pytest
 
 import kungfu as kf
-from kungfu._core import core_of, join_world
 from support import fake_cuda
 from support.jobs import launch
 
@@ -15,15 +14,12 @@ on_both = pytest.mark.parametrize(
 )
 
 
-def nccl_of(group=None):
-    return core_of(group or join_world()).engine.nccl
-
-
 def launch_on(kind, fakes, function, slots, *arguments, env=None, **options):
     """The ranks must begin with `own_gpu` or `torch_device`."""
     variables = fakes if kind == "fake" else {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     variables = variables | {"KUNGFU_TEST_GPU": kind, "KUNGFU_TIMEOUT": "60"} | (env or {})
-    return launch(function, slots, *arguments, env=variables, flags=["-allow-nvlink"], **options)
+    flags = ["-allow-nvlink"] * (kind == "real")  # There may be too few GPUs.
+    return launch(function, slots, *arguments, env=variables, flags=flags, **options)
 
 
 def own_gpu():

@@ -77,11 +77,12 @@ class GpuWork(Work):
         super().__init__(tensors, _QueuedCall(self._run), completer, engine.unreported)
         self._operation, self._stream, self._engine = operation, stream, engine
         self._must_finish = not threading.current_thread().daemon
-        self._start, self._end = torch.cuda.current_stream(stream.device).record_event(), None
         for tensor in (*tensors, *inputs):
             # So that their memory is not reused if they are dropped before `wait`.
             for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else [tensor]:
                 part.record_stream(stream)
+        # Only now, since that has made the stream wait for results of functional collectives.
+        self._start, self._end = torch.cuda.current_stream(stream.device).record_event(), None
         self._hand_over()
 
     def wait(self, timeout: timedelta | None = None) -> bool:

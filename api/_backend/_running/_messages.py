@@ -82,6 +82,10 @@ class TaggedMessages:
             result = yield from receiving
             with on_stream(stream):  # This may be another thread.
                 write_back(tensor, flat)
+            if stream is not None and not tensor.is_contiguous():
+                written = stream.record_event()
+                while not written.query():
+                    yield None
             return finish(result[0] if src is None else src)
 
         call.steps = fill(call.steps)

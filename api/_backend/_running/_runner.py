@@ -18,7 +18,7 @@ from kungfu._backend._running._messages import TaggedMessages
 from kungfu._backend._running._watchdog import CallbackWatchdog
 from kungfu._backend._running._work import CollectiveWork, Completer, DoneWork, MessageWork
 from kungfu._core import NonMemberGroup, closing_timeout, leave_at_exit
-from kungfu.collective.engine import Task
+from kungfu.collective.engine import NcclUse, Task, finish_gpu_calls, gpu_engines
 from kungfu.collective.group import GroupCore
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Operation
@@ -92,6 +92,8 @@ class GroupRunner:
         return work
 
     def barrier(self, options: Any) -> DoneWork:
+        if gpu_engines:
+            finish_gpu_calls(max(options.timeout.total_seconds(), 0) or None, repeats_errors=False)
         return self.run(self.messages.barrier(), options, [])
 
     def send(self, tensor: Tensor, dst: int, tag: int) -> DoneWork:
@@ -101,6 +103,9 @@ class GroupRunner:
     def receive(self, tensor: Tensor, src: int | None, tag: int) -> DoneWork:
         self._refuse_if_closed()
         return MessageWork(tensor, self.messages.receive(tensor, src, tag), self._threads)
+
+    def nccl_use(self) -> NcclUse:
+        return self._engine.nccl.use()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._core.set_timeout(timeout.total_seconds())
@@ -150,7 +155,7 @@ class RefusingRunner:
     def run(self, *arguments: Any) -> NoReturn:
         self._world.refuse_call()
 
-    send = receive = run
+    send = receive = nccl_use = run
 
     def barrier(self, options: Any) -> DoneWork:
         self._world.barrier()

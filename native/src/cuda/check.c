@@ -1,6 +1,8 @@
-/* The known sums, and the check of the host path. A check that is given up keeps its pinned
- * memory and its stream for good, since copies may still be queued. */
+/* The known sums, and the check of the host path. A check that is given up keeps its memory
+ * and its stream for good, since copies and kernels may still be queued. */
 #include "cuda/check.h"
+
+#include <stdatomic.h>
 
 #include "common/common.h"
 #include "cuda/pool.h"
@@ -8,7 +10,7 @@
 #include "reduce.h"
 
 /* Kept, because freeing it would wait for the whole device. */
-static void *scratch[KF_MAX_DEVICES];
+static void *_Atomic spare[KF_MAX_DEVICES];
 
 /* Small enough that the sums of any number of ranks are exact. */
 static float pattern(int index, int multiple) { return (float)((1 + index % 61) * multiple); }
@@ -21,9 +23,10 @@ static int has_pattern(const float *numbers, int multiple) {
 
 int check_begin(sum_check *check, int device, cuda_stream *stream, int multiple) {
     char *pinned;
-    int error = scratch[device] ? 0 : CUDA(Malloc, &scratch[device], CHECK_BYTES);
+    void *on_device = atomic_exchange(&spare[device], NULL);
+    int error = on_device ? 0 : CUDA(Malloc, &on_device, CHECK_BYTES);
     if (error || (error = kf_pinned_take(CHECK_BYTES, &pinned))) return error;
-    *check = (sum_check){stream, scratch[device], (float *)(void *)pinned};
+    *check = (sum_check){device, stream, on_device, (float *)(void *)pinned};
     for (int i = 0; i < CHECK_COUNT; i++) check->on_host[i] = pattern(i, multiple);
     return CUDA(MemcpyAsync, check->on_device, pinned, CHECK_BYTES, CUDA_COPY_INFER_DIRECTION,
                 stream);
@@ -39,6 +42,7 @@ int check_compare(sum_check *check, int multiple) {
     if (error) return error == -CUDA_NOT_READY ? 0 : error;
     int is_right = has_pattern(check->on_host, multiple);
     kf_pinned_give_back((char *)check->on_host);
+    spare[check->device] = check->on_device;
     return is_right ? 1 : -KF_CUDA_WRONG_SUMS;
 }
 

@@ -1,12 +1,13 @@
 /* Checks a path against known sums: it gets multiples of one pattern, and must add them up.
  *
- * A device has one check at a time, and must be current. Negative results are error codes. */
+ * The device must be current. Negative results are error codes. */
 #pragma once
 #include "cuda/runtime.h"
 
 enum { CHECK_COUNT = 1 << 16, CHECK_BYTES = CHECK_COUNT * sizeof(float) };
 
 typedef struct {
+    int device;
     cuda_stream *stream;
     float *on_device, *on_host;
 } sum_check;

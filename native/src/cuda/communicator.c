@@ -158,8 +158,11 @@ int communicator_has_launched(kf_communicator *n) {
 int kf_communicator_order(kf_communicator *n, uint64_t launch, uint64_t stream) {
     int error = kf_cuda_usable();
     if (error) return error;
-    kf_communicator_status status = kf_communicator_look(n);
-    if (launch <= status.finished || !status.is_running) return 0;
+    pthread_mutex_lock(&n->lock);
+    int is_over = launch <= n->status.finished || !n->status.is_running;
+    int is_queued = launch <= n->launched;
+    pthread_mutex_unlock(&n->lock);
+    if (is_over || !is_queued) return !is_over;
     /* If the event has passed to a later launch meanwhile, the stream only waits longer. */
     cuda_event *end = n->stream->segments[launch % LAUNCH_WINDOW];
     cuda_scope scope;

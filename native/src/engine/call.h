@@ -17,7 +17,7 @@ typedef struct call {
     int is_awaited, is_orphaned;
     kf_recorded_call record; /* but `agreed_ns` is the driver's */
     /* The driver's. */
-    int is_unnamed, is_fenced, stage;
+    int is_unnamed, is_first_agreed, stage;
     call_phase phase;
     uint32_t position, offers; /* as in ballot_entry, once it is agreed */
     kf_mirror *mirror;

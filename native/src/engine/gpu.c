@@ -56,8 +56,10 @@ outcome gpu_begin(kf_engine *e, call *c) {
         g->turn = (launch_turn){{0}, setup->device, 0, setup->group, &e->control};
     }
     c->phase = ON_NCCL;
-    g->words[0] = turn_propose(&g->turn);
-    return share_words(e, c, sizeof *g->words, NUMBERED);
+    g->step = ARRIVED;
+    g->words[0] = 0;
+    /* A proposal holds up other groups, whose kernels a peer's earlier call may be waiting for. */
+    return c->is_first_agreed ? MOVED : share_words(e, c, sizeof *g->words, ARRIVED);
 }
 
 static outcome decide(gpu_state *g, call *c, int verdict, int rank) {
@@ -119,6 +121,9 @@ static outcome count_votes(gpu_state *g, call *c) {
 outcome gpu_advance(kf_engine *e, call *c) {
     gpu_state *g = &e->driver.gpu;
     switch (g->step) {
+    case ARRIVED:
+        g->words[0] = turn_propose(&g->turn);
+        return share_words(e, c, sizeof *g->words, NUMBERED);
     case NUMBERED:
         turn_fix(&g->turn, g->words[0]);
         g->step = AWAITING_TURN;
@@ -150,19 +155,12 @@ outcome gpu_advance(kf_engine *e, call *c) {
     }
 }
 
-outcome gpu_begin_fence(kf_engine *e, call *c) {
-    if (!is_idle(&e->driver.gpu)) return BLOCKED;
-    c->is_fenced = 1;
-    return share_words(e, c, sizeof(uint64_t), NO_STEP);
-}
-
 void gpu_stop(kf_engine *e) {
     gpu_state *g = &e->driver.gpu;
     if (!g->communicator) return;
     turn_end(&g->turn);
     communicator_detach(g->communicator);
     /* Its peers may never launch what it is launching. */
-    if (g->step != NO_STEP && g->step != NUMBERED && g->step != AWAITING_TURN)
-        kf_communicator_abort(g->communicator);
+    if (g->step > AWAITING_TURN) kf_communicator_abort(g->communicator);
     g->communicator = NULL;
 }

@@ -5,7 +5,8 @@
 
 /* Each step that ends in -ED follows a round, whose result is in `words`. */
 typedef enum {
-    NO_STEP, NUMBERED, AWAITING_TURN, INTRODUCED, CONNECTING, VOTED, POSTING, LAUNCHING, FINISHING
+    NO_STEP, ARRIVED, NUMBERED, AWAITING_TURN, INTRODUCED, CONNECTING, VOTED, POSTING, LAUNCHING,
+    FINISHING
 } nccl_step;
 
 /* Only the driver uses it. */
@@ -22,6 +23,4 @@ typedef struct {
 outcome gpu_begin(kf_engine *e, call *c);
 /* FINISHED once its kernel is on the stream. */
 outcome gpu_advance(kf_engine *e, call *c);
-/* For a barrier: once this rank's kernels have finished, begins a round that says all have. */
-outcome gpu_begin_fence(kf_engine *e, call *c);
 void gpu_stop(kf_engine *e);

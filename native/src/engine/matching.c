@@ -135,6 +135,7 @@ outcome accept_agreement(kf_engine *e) {
     d->lists_all = !count || needed_all;
     remove_agreed(d, count);
     if (count > 1) qsort(d->listed, count, sizeof *d->listed, by_position);
+    if (count) d->listed[0]->is_first_agreed = 1;
     for (uint32_t i = 0; i < count; i++) queue_push(&d->agreed, d->listed[i]);
     return MOVED;
 }

@@ -114,8 +114,6 @@ static outcome advance_call(kf_engine *e, call *c) {
     case RUNNING_STAGE:
         return advance_stage(e, c);
     case COMPUTED:
-        if (e->driver.gpu.verdict == KF_PROVEN && c->public.program->is_barrier && !c->is_fenced)
-            return gpu_begin_fence(e, c);
         if (e->driver.lanes.unsettled && !lanes_settle(&e->driver.lanes)) return BLOCKED;
         if (!c->mirror) return finish(e, KF_DONE);
         if (!store(e, c, UINT64_MAX)) return BLOCKED;

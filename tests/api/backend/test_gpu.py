@@ -85,8 +85,7 @@ def use_the_backend(kind):
     dist.init_process_group("kungfu")
     for is_async in (False, True):
         check_calls(device, is_async)
-    nccl = dist.group.WORLD._runner._engine.nccl
-    assert nccl.launches == 18, nccl.problem
+    assert dist.group.WORLD.nccl_use() == (18, "", False)
     check_order_without_waiting(device)
     check_a_strided_receive(device)
     check_ddp(device)

@@ -1,6 +1,7 @@
 """Collectives on GPU arrays: on fake libraries whose work ends late, and on any real GPU."""
 
 import asyncio
+import os
 import threading
 import time
 from functools import partial
@@ -11,7 +12,7 @@ import pytest
 import kungfu as kf
 from support import fake_cuda
 from support.fake_cuda import FakeDeviceArray, allow, counters, nccl_counters
-from support.gpus import launch_on, nccl_of, needs_gpu, own_gpu, torch_device
+from support.gpus import launch_on, needs_gpu, own_gpu, torch_device
 from support.reference import DTYPES, assert_same, ops_for, reduced, scanned, values
 
 HOST_PATH = {"KUNGFU_NCCL": "0"}
@@ -41,14 +42,14 @@ def check_every_collective(to_device, to_host, uses_nccl, lengths=(0, 3, 300_001
         ]
         for number, (call, options, inputs, expected) in enumerate(cases):
             for in_place in (False, True)[: 2 if number < 5 else 1]:
-                x, before = to_device(inputs[rank]), nccl_of().launches
+                x, before = to_device(inputs[rank]), kf.nccl_use().calls
                 out = None if expected is None else x if in_place else to_device(expected * 0)
                 call(x, out=out, **options)
                 if expected is not None:
                     assert_same(to_host(out), expected, f"case {number} of {length}")
                 suits = call is not kf.scan and not (in_place and call is kf.all_to_all)
                 if length:
-                    assert nccl_of().launches - before == (uses_nccl and suits), number
+                    assert kf.nccl_use().calls - before == (uses_nccl and suits), number
         # As in FSDP: the input is this rank's part of the output, or the other way round.
         whole = to_device(xs[rank])
         kf.reduce_scatter(whole, out=whole[rank : rank + 1])
@@ -67,13 +68,13 @@ def check_every_reduction(to_device, to_host, uses_nccl):
     for dtype in (name for name in DTYPES if name != "bfloat16"):
         for op in ops_for(dtype):
             xs = [(np.arange(5) * (rank + 1) % 4 * 6).astype(dtype) for rank in range(kf.size())]
-            x, before = to_device(xs[kf.rank()]), nccl_of().launches
+            x, before = to_device(xs[kf.rank()]), kf.nccl_use().calls
             np.testing.assert_allclose(
                 to_host(kf.all_reduce(x, op=op, out=x)), reduced(xs, op), 1e-3
             )
             drops_nan = "float" in dtype and op in ("min", "max")
             suits = dtype in NCCL_DTYPES and not drops_nan
-            assert nccl_of().launches - before == (uses_nccl and suits), (dtype, op)
+            assert kf.nccl_use().calls - before == (uses_nccl and suits), (dtype, op)
     x = to_device(np.array([np.nan if kf.rank() else 1.0]))
     assert np.isnan(to_host(kf.all_reduce(x, op="max", out=x)))
 
@@ -156,13 +157,11 @@ def check_that_calls_do_not_wait():
     for _ in range(3):
         kf.all_reduce(x, out=x)
     assert kf.all_reduce(1) == kf.size()
-    barrier = kf.barrier_async()
-    with pytest.raises(TimeoutError):
-        barrier.wait(timeout=0.05)
+    with pytest.raises(kf.CollectiveTimeoutError, match="GPU has not finished"):
+        kf.barrier(timeout=0.01)
     assert nccl_counters()["unfinished"] == 3
-    kf.ping((kf.rank() + 1) % kf.size())
-    allow("kernels")
-    barrier.wait()
+    threading.Timer(0.02, allow, ["kernels"]).start()
+    kf.barrier()
     assert nccl_counters()["unfinished"] == 0
     assert (x.to_numpy() == kf.size() ** 3).all()
     # More than may be unfinished at once.
@@ -229,22 +228,25 @@ async def embed_two_ranks():
         ranks = await asyncio.gather(*(Communicator.connect(r, addresses) for r in (one, two)))
         xs = [FakeDeviceArray(np.full(3, rank + 1.0), device=rank) for rank in (0, 1)]
         await asyncio.gather(*(c.all_reduce(x, out=x) for c, x in zip(ranks, xs, strict=True)))
+        await asyncio.gather(*(each.barrier() for each in ranks))
+        assert nccl_counters()["unfinished"] == 0
         assert [x.to_numpy()[0] for x in xs] == [3, 3]
         assert nccl_counters()["inits"] == 2
         await asyncio.gather(*(each.close() for each in ranks))
 
 
 def use_one_process():
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
     asyncio.run(embed_two_ranks())
     x, out = (FakeDeviceArray(np.full(3, value), stream=None) for value in (5.0, 0.0))
     kf.all_reduce(x, out=x)
     allow("kernels", 0)
     threading.Timer(0.05, allow, ["kernels"]).start()
     kf.all_reduce(DlpackArray(x), out=DlpackArray(out))
-    assert (out.to_numpy() == 5).all() and nccl_of().launches == 2
+    assert (out.to_numpy() == 5).all() and kf.nccl_use().calls == 2
     other = FakeDeviceArray(np.ones(3), device=1)
     kf.all_reduce(other, out=out)
-    assert (out.to_numpy() == 1).all() and nccl_of().launches == 2
+    assert (out.to_numpy() == 1).all() and kf.nccl_use().calls == 2
 
 
 def test_awaited_calls_dlpack_and_a_second_device(fakes):

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import kungfu as kf
+from kungfu._core import core_of, join_world
 from support import fake_cuda
 from support.disturbing import die_once, launch
 from support.fake_cuda import FakeDeviceArray, allow, nccl_counters
-from support.gpus import launch_on, nccl_of, own_gpu
+from support.gpus import launch_on, own_gpu
 from support.jobs import ranks, report, report_error
 
 
@@ -38,16 +39,16 @@ def fail_each_check():
         "wrong sums": fake_cuda.nccl_wrong_sums,
         "no answer": fake_cuda.nccl_hang_init,
     }
-    assert add_ones().to_numpy()[0] == 2 and nccl_of().launches == 1
+    assert add_ones().to_numpy()[0] == 2 and kf.nccl_use().calls == 1
     for name, cause_fault in faults.items():
         group = kf.new_group([0, 1])
         if name == "no answer":
-            group._core.set_timeout(1)
+            core_of(group).set_timeout(1)
         if kf.rank() == 1:
             cause_fault()
         for _ in range(2):
             assert (add_ones(group, timeout=30).to_numpy() == 2).all()
-        assert nccl_of(group).launches == 0 and "failed its check" in nccl_of(group).problem
+        assert group.nccl_use().calls == 0 and "failed its check" in group.nccl_use().problem
         group.close()
     assert nccl_counters()["unfinished"] == 0
 
@@ -57,7 +58,8 @@ def test_nccl_that_fails_its_check_is_named_and_left(fakes):
     reasons = "NCCL error 2", "NCCL error 1", "CUDA error 2", "wrong sums", "within 0.5 s"
     assert len(lines) == len(reasons), lines
     for line, reason in zip(lines, reasons, strict=True):
-        assert "go through host memory, since NCCL failed its check on rank 1: " in line
+        # Either rank may be the first to give up waiting.
+        assert f"since NCCL failed its check on rank {'' if 'within' in reason else 1}" in line
         assert reason in line
 
 
@@ -69,7 +71,7 @@ def take_the_host_path(variables, reason):
     for _ in range(2):
         assert (add_ones().to_numpy() == 2).all()
     assert nccl_counters()["inits"] == 0
-    assert kf.rank() == 0 or reason in nccl_of().problem
+    assert kf.rank() == 0 or reason in kf.nccl_use().problem
 
 
 @pytest.mark.slow
@@ -126,8 +128,8 @@ def fail_after_returning(fault):
     if kf.rank() == 1:
         allow("kernels", 0)
     x, y = FakeDeviceArray(np.ones(3)), FakeDeviceArray(np.ones(3))
-    kf.all_reduce(x, out=x, timeout=1 if fault in ("freeze", "stall") else None)
     unwaited = kf.all_reduce_async(y, out=y)
+    kf.all_reduce(x, out=x, timeout=1 if fault in ("freeze", "stall") else None)
     kf.all_reduce(0)
     if kf.rank() == 1:
         if fault in ("kill", "freeze"):
@@ -136,11 +138,14 @@ def fail_after_returning(fault):
             fake_cuda.nccl_async_error(6)
         if fault == "exit":
             raise RuntimeError("a bug in the script")
-    x.to_numpy()  # It would wait for ever, but for the abort.
-    await_condition(lambda: nccl_counters()["unfinished"] == 0)
-    assert nccl_counters()["aborts"] == 1
+    await_condition(lambda: core_of(join_world()).engine.nccl.is_aborted)
     with pytest.raises(kf.KungFuError):
         unwaited.wait()
+    # Their streams would wait for ever but for the abort, and must not go on before it.
+    y.to_numpy()
+    assert nccl_counters()["unfinished"] <= 1
+    x.to_numpy()
+    await_condition(lambda: nccl_counters()["aborts"] == 1)
     with pytest.raises(kf.KungFuError) as caught:
         kf.barrier()
     report_error(caught.value)
@@ -183,6 +188,51 @@ def test_a_script_that_ends_after_an_abort_fails(fakes):
         assert "PeerLostError" in job[0].output and "rank 1 was lost" in job[0].output
 
 
+def lose_a_subgroups_result():
+    own_gpu()
+    pair = kf.new_group([0, 1])
+    add_ones(pair).to_numpy()
+    if kf.rank() == 1:
+        allow("kernels", 0)
+    add_ones(pair, timeout=0.3)
+    with pytest.raises(kf.CollectiveTimeoutError, match="for a GPU"):
+        kf.barrier()
+    kf.barrier()
+    allow("kernels")
+    assert (add_ones().to_numpy() == 2).all()
+
+
+def test_any_barrier_tells_of_garbage_once(fakes):
+    launch_on("fake", fakes, lose_a_subgroups_result, [2])
+
+
+def lag_behind_a_failure():
+    """Rank 1's launch waits for its turn, since another group connects. Rank 0's NCCL fails."""
+    own_gpu()
+    failing, connecting = kf.new_group([0, 1]), kf.new_group([1, 2])
+    if failing:
+        add_ones(failing).to_numpy()
+    kf.barrier()
+    if connecting:
+        fake_cuda.nccl_hang_init()
+        core_of(connecting).set_timeout(3)
+        handle = connecting.all_reduce_async(y := FakeDeviceArray(np.ones(4)), out=y, timeout=60)
+        await_condition(lambda: nccl_counters()["inits"] == 1 + bool(failing))
+    kf.all_reduce(0)
+    if failing:
+        with pytest.raises(kf.KungFuError, match="rank 0 had NCCL fail"):
+            add_ones(failing, timeout=60)
+            fake_cuda.nccl_async_error(6)
+            kf.barrier()
+    if connecting:
+        assert handle.wait().to_numpy()[0] == 2
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_yet_to_launch_stops_too(fakes):
+    launch_on("fake", fakes, lag_behind_a_failure, [3], timeout=40)
+
+
 def block_the_loop():
     own_gpu()
     add_ones().to_numpy()
@@ -205,8 +255,27 @@ def test_a_deadline_holds_while_the_loop_is_blocked(fakes):
         job[0].await_report("error")
 
 
-def train_elastically(folder):
-    state, sizes = kf.elastic.State(total=0.0, sizes=[]), []
+def state_with_own_copies():
+    from kungfu.horovod.torch.elastic import State
+
+    class OwnCopies(State):
+        total, sizes = 0.0, ()
+
+        def save(self):
+            self.kept = self.total, self.sizes
+
+        def restore(self):
+            self.total, self.sizes = self.kept
+
+        def sync(self):
+            pass
+
+    return OwnCopies()
+
+
+def train_elastically(folder, has_own_copies):
+    state = state_with_own_copies() if has_own_copies else kf.elastic.State(total=0.0, sizes=())
+    sizes = []
 
     @kf.elastic.run
     def train(state):
@@ -220,19 +289,20 @@ def train_elastically(folder):
             if is_doomed:
                 die_once(folder, "once", 0)
             state.total += float(x.to_numpy()[0])  # garbage, in the step that is doomed
-            state.sizes.append(kf.size())
+            state.sizes += (kf.size(),)
             state.commit()
 
     train(state)
-    assert (state.total, state.sizes, sizes) == (10, [3, 3, 2, 2], [3, 2])
+    assert (state.total, state.sizes, sizes) == (10, (3, 3, 2, 2), [3, 2])
     counts = nccl_counters()
     assert (counts["inits"], counts["aborts"], counts["unfinished"]) == (2, 1, 0)
     Path(folder, "passed").touch()
 
 
 @pytest.mark.slow
-def test_an_elastic_job_commits_no_garbage_and_connects_anew(fakes, tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_own_copies", [False, True])
+def test_an_elastic_job_commits_no_garbage(has_own_copies, fakes, tmp_path, monkeypatch):
     for name, value in fakes.items():
         monkeypatch.setenv(name, value)
-    launch(train_elastically, ["-np", "3", "-min-np", "2"], str(tmp_path))
+    launch(train_elastically, ["-np", "3", "-min-np", "2"], str(tmp_path), has_own_copies)
     assert (tmp_path / "passed").exists()

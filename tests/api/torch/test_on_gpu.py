@@ -1,6 +1,7 @@
 """Training with CUDA tensors: on the fake libraries, and on any real GPU."""
 
 import copy
+import re
 from functools import partial
 
 import pytest
@@ -12,22 +13,35 @@ import kungfu as kf
 import kungfu.horovod.torch as hvd
 import kungfu.torch as kt
 from kungfu.algorithms import AdaptiveSGD, LocalSGD
-from support.gpus import launch_on, nccl_of, on_both, torch_device
+from support import ROOT
+from support.gpus import launch_on, on_both, torch_device
 from support.training import Heads, adamw, compare, loss_of, plain_loop, sgd, weights
 
 
 @pytest.mark.slow
 @on_both
 def test_two_ranks(kind, fakes):
-    launch_on(kind, fakes, train, [2])
+    launch_on(kind, fakes, train, [2], kind)
 
 
-def train():
+def check_the_manuals_example():
+    """Under kungfu-run's default of one visible GPU."""
+    from support.fake_torch_cuda import CudaAsCpu
+
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/gpu.md").read_text(), re.DOTALL)[1]
+    with CudaAsCpu():
+        exec(example, names := {})
+    assert (names["total"] == 4).all() and kf.nccl_use().calls == 2
+
+
+def train(kind):
     device = torch_device()
+    if kind == "fake":
+        check_the_manuals_example()
     small_buckets = partial(kt.DistributedOptimizer, bucket_bytes=100)
     for wrap in (small_buckets, hvd.DistributedOptimizer):
         compare(plain_loop, wrap, adamw, "AB", model=Heads().to(device))
-    assert nccl_of().launches > 20, nccl_of().problem
+    assert kf.nccl_use().calls > 20, kf.nccl_use().problem
     halved = partial(small_buckets, compression="fp16")
     compare(plain_loop, halved, sgd, model=Heads().to(device), tolerance=1e-3)
     compare(
@@ -58,10 +72,10 @@ def train():
     basis = torch.eye(2, device=device)
     assert_close(hvd.allreduce(basis[kf.rank()], op=hvd.Adasum), basis.sum(0))
     assert_close(hvd.allgather(basis[kf.rank()]), basis.ravel())
-    before, pair = nccl_of().launches, [basis.clone().T, basis[0].clone()]
+    before, pair = kf.nccl_use().calls, [basis.clone().T, basis[0].clone()]
     hvd.grouped_allreduce_(pair, op=hvd.Sum)
     assert_close(pair, [2 * basis, 2 * basis[0]])
-    assert nccl_of().launches == before + 1 and hvd.nccl_built() and kt.nccl_built()
+    assert kf.nccl_use().calls == before + 1 and hvd.nccl_built() and kt.nccl_built()
 
 
 def check_averaging(device):
@@ -69,7 +83,7 @@ def check_averaging(device):
     for kind in (LocalSGD, AdaptiveSGD):
         trained, launches = [], []
         for algorithm in (kind(2), type("OnTheHost", (kind,), {})(2)):
-            model, before = Heads().to(device), nccl_of().launches
+            model, before = Heads().to(device), kf.nccl_use().calls
             optimizer = kt.optimizers.AlgorithmOptimizer(sgd(model.parameters()), algorithm)
             for step in range(4):
                 optimizer.zero_grad()
@@ -77,7 +91,7 @@ def check_averaging(device):
                 optimizer.step()
             with optimizer.averaged(model):
                 trained.append(weights(model))
-            launches.append(nccl_of().launches - before)
+            launches.append(kf.nccl_use().calls - before)
         assert_close(*trained)
         assert launches[0] >= launches[1] + 3
 

@@ -415,22 +415,6 @@ def test_dlpack_on_a_gpu_is_ordered_on_the_stream_we_name(no_runtime):
         read_array(Producer())
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors_carry_the_current_stream():
-    stream = torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        x = torch.arange(6.0, device="cuda").reshape(2, 3)
-        assert read_array(x).address == x.data_ptr()
-        view = update_array(x.T)
-        assert (view.device.device, view.stream) == (x.device.index, stream)
-        assert new_array(view, (1,)).result().device == x.device
-        view.flat += 1
-    view.result()
-    stream.synchronize()
-    assert x.tolist() == [[1, 2, 3], [4, 5, 6]]
-
-
 def test_shared_arrays_lie_in_the_arena():
     arena = Arena()
     for shape, dtype, kind, lengths in [
