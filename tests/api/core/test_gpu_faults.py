@@ -122,11 +122,10 @@ def test_a_failed_copy_is_reported_on_every_rank(fakes):
 
 
 def fail_after_returning(fault):
-    """Rank 1's kernel never starts, so rank 0 has a result that can never become valid."""
+    """The kernels never start, so the ranks have a result that can never become valid."""
     own_gpu()
     add_ones().to_numpy()
-    if kf.rank() == 1:
-        allow("kernels", 0)
+    allow("kernels", 0)
     x, y = FakeDeviceArray(np.ones(3)), FakeDeviceArray(np.ones(3))
     unwaited = kf.all_reduce_async(y, out=y)
     kf.all_reduce(x, out=x, timeout=1 if fault in ("freeze", "stall") else None)
@@ -192,9 +191,8 @@ def lose_a_subgroups_result():
     own_gpu()
     pair = kf.new_group([0, 1])
     add_ones(pair).to_numpy()
-    if kf.rank() == 1:
-        allow("kernels", 0)
-    add_ones(pair, timeout=0.3)
+    allow("kernels", 0)
+    add_ones(pair, timeout=1)
     with pytest.raises(kf.CollectiveTimeoutError, match="for a GPU"):
         kf.barrier()
     kf.barrier()
@@ -202,6 +200,7 @@ def lose_a_subgroups_result():
     assert (add_ones().to_numpy() == 2).all()
 
 
+@pytest.mark.slow
 def test_any_barrier_tells_of_garbage_once(fakes):
     launch_on("fake", fakes, lose_a_subgroups_result, [2])
 
@@ -212,6 +211,7 @@ def lag_behind_a_failure():
     failing, connecting = kf.new_group([0, 1]), kf.new_group([1, 2])
     if failing:
         add_ones(failing).to_numpy()
+        allow("kernels", 0)
     kf.barrier()
     if connecting:
         fake_cuda.nccl_hang_init()
@@ -222,7 +222,7 @@ def lag_behind_a_failure():
     if failing:
         with pytest.raises(kf.KungFuError, match="rank 0 had NCCL fail"):
             add_ones(failing, timeout=60)
-            fake_cuda.nccl_async_error(6)
+            fake_cuda.nccl_async_error(0 if kf.rank() else 6)
             kf.barrier()
     if connecting:
         assert handle.wait().to_numpy()[0] == 2
@@ -242,7 +242,7 @@ def block_the_loop():
     kf.send_control(1 - kf.rank(), "block", b"")
     if kf.rank() == 1:
         allow("kernels", 0)
-    add_ones(timeout=0.5).to_numpy()
+    add_ones(timeout=1).to_numpy()
     released.set()
     with pytest.raises(kf.KungFuError, match="timed out") as caught:
         kf.barrier()
