@@ -48,8 +48,7 @@ class View:
         return self.dtype.describe(self.shape)
 
     def overlaps(self, other: "View") -> bool:
-        ends = self.address + self.nbytes, other.address + other.nbytes
-        return max(self.address, other.address) < min(ends)
+        return -self.nbytes < self.address - other.address < other.nbytes
 
     def bytes(self) -> NDArray[np.uint8]:
         """The same memory as a flat array, which keeps it alive."""
