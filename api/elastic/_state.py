@@ -31,6 +31,8 @@ class State(Fields):
     have one too, as a named tuple's do, so that they take no name away from the fields.
     """
 
+    _gpu_world: Group | None = None  # Set by `run`, in an elastic job that may use GPUs.
+
     def __init__(self, /, **fields: Any) -> None:
         super().__init__()
         self._from_files: set[str] = set()  # those that only a checkpoint brought
@@ -40,7 +42,6 @@ class State(Fields):
         self._checkpointer: Checkpointer | None = None
         self._resume_options = LoadOptions.of(False, ())
         # Set by `run`.
-        self._gpu_world: Group | None = None  # in an elastic job that may use GPUs
         self._before_commit: Callable[[], Any] | None = None
         self._after_commit: Callable[[], Any] | None = None
         self._add_fields(fields)
