@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
-.PHONY: demo test test-slow jax-pairs churn finetune chaos kubernetes fuzz races lint clean
+.PHONY: demo test test-slow test-long jax-pairs churn finetune chaos kubernetes fuzz races lint clean
 .PHONY: nvidia versions versions-oldest versions-newest gpu-wheels test-gpu
 
 demo: $(VENV)/.demo
@@ -13,7 +13,10 @@ test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "slow and not long" $(ARGS)
+
+test-long: $(VENV)/.test
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long $(ARGS)
 
 # For a GPU machine with no network: `make gpu-wheels FOR_PYTHON=3.12` elsewhere, carry WHEELS over,
 # and there `make test-gpu`, with the PYTHON that has a CUDA build of torch.

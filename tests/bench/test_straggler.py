@@ -13,6 +13,7 @@ from support.bench import measure
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_contender_runs_with_and_without_the_straggler(tmp_path):
     require(importlib.util.find_spec("torch"), "torch")
     brief = "-np", "2", "--parameters", "100K", "--rounds", "1", "--budget", "1ms"

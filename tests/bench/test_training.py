@@ -42,6 +42,7 @@ def test_every_contender_is_timed_and_ends_with_the_right_weights(tmp_path, torc
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_pipeline_is_timed_beside_gloo_and_ends_with_the_right_weights(tmp_path, torch):
     arguments = "--train", "--pipeline", "1F1B", "--parameters", "100K"
     document, table = measure(tmp_path, *arguments, *BRIEF)

@@ -29,3 +29,8 @@ def require_program(name):
 
 def require_root():
     require(os.geteuid() == 0, "root")
+
+
+def long(*values):
+    """One case of a slow test that is left to `make test-long`."""
+    return pytest.param(*values, marks=pytest.mark.long)

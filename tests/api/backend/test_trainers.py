@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from support import long
 from support.jobs import launch
 
 STEPS, SAVED, KILLED = 6, 3, 4
@@ -19,7 +20,8 @@ BATCH = 2
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("trainer", "slots"), [("transformers", [1, 1]), ("accelerate", [2]), ("lightning", [1, 1])]
+    ("trainer", "slots"),
+    [("transformers", [1, 1]), long("accelerate", [2]), long("lightning", [1, 1])],
 )
 def test_a_killed_job_resumes_and_has_the_losses_of_gloo(trainer, slots, tmp_path):
     env = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}

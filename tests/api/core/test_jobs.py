@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import kungfu as kf
-from support import BIN, ROOT
+from support import BIN, ROOT, long
 from support.forking import fork_ranks
 from support.jobs import launch
 from support.reference import DTYPES, assert_same, ops_for, reduced, scanned, values
@@ -55,7 +55,18 @@ def reduce_every_type():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "slots", [[1], [2], [1, 1], [3], [2, 2], [1, 1, 1, 2], [6], [3, 3, 1], [8], [1] * 8], ids=str
+    "slots",
+    [
+        [1],
+        [2],
+        [1, 1],
+        [3],
+        [2, 2],
+        [1, 1, 1, 2],
+        [3, 3, 1],
+        *(long(slots) for slots in ([6], [8], [1] * 8)),
+    ],
+    ids=str,
 )
 def test_every_dtype_and_op(slots):
     fork_ranks(reduce_every_type, hosts_of(slots))
@@ -306,6 +317,7 @@ def test_an_unnamed_call_beside_another_threads_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.alone
 def test_64_ranks_keep_few_connections():
     # A script, because 64 imports of this module would take most of the time.
@@ -369,7 +381,7 @@ def pass_two_gibibytes(as_object_too):
 @pytest.mark.slow
 @pytest.mark.alone
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(("slots", "as_object_too"), [([2], True), ([1, 1], False)], ids=str)
+@pytest.mark.parametrize(("slots", "as_object_too"), [long([2], True), ([1, 1], False)], ids=str)
 def test_sizes_are_64_bit(slots, as_object_too):
     launch(pass_two_gibibytes, slots, as_object_too, timeout=280)
 
@@ -393,6 +405,7 @@ def run_long():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_memory_stays_flat():
     launch(run_long, [2])
 

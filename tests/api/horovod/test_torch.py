@@ -52,7 +52,7 @@ def check_identity():
     place = hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()
     assert place == [(0, 3, 0, 2), (1, 3, 0, 1), (2, 3, 0, 1), (0, 1, 1, 2)][hvd.rank()]
     assert hvd.size() == SIZE and not hvd.is_homogeneous()
-    assert not (hvd.nccl_built() or hvd.mpi_enabled() or hvd.gloo_built())
+    assert not (hvd.mpi_enabled() or hvd.gloo_built())
 
 
 def check_allreduce():

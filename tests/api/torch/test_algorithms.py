@@ -186,6 +186,7 @@ def example_rank():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_optimizer_learns_the_digits_about_as_well_as_synchronous_sgd():
     output = fork_job(example_rank, [0, 0, 1, 1])[0]
     synchronous, *others = map(float, re.findall(r"test accuracy (\S+)%", output))

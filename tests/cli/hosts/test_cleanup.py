@@ -102,7 +102,8 @@ def test_workers_may_clean_up_and_get_user_signals(launcher):
 def test_workers_have_time_to_save_after_sigterm(launcher, sshd, port):
     def start(*flags, seconds=4):
         save = f"trap '' TERM; echo saving; sleep {seconds}; echo saved; exit"
-        program = ["sh", "-c", f'trap "{save}" TERM; echo up; sleep 100 & wait']
+        # Twice, since the first sleep may get its signal before the shell does.
+        program = ["sh", "-c", f'trap "{save}" TERM; echo up; sleep 100 & wait; sleep 100 & wait']
         return launcher.start("-q", *flags, program, env=launcher.mock_names({}))
 
     apart = [start(HOSTS, f"-port {port} -self 127.0.0.{n}") for n in (1, 2)]

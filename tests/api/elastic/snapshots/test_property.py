@@ -83,6 +83,7 @@ def disturb_one(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_real_job_that_loses_and_gains_workers_and_starts_again(tmp_path):
     for last_step in (STEPS // 2, STEPS):
         launch(train_all, ["-np", "2", "-min-np", "1"], str(tmp_path), last_step)
