@@ -1,13 +1,11 @@
 """The doctor's own GPU arrays. They need no framework, and share no code with what they check."""
 
 import ctypes
-import os
 from ctypes import byref, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from kungfu.native import CudaError, cuda_error_text, load_runtime
@@ -35,12 +33,8 @@ class Gpu:
     """The first GPU that this process can see, out of `count`."""
 
     def __init__(self) -> None:
-        load_runtime()
-        named, count = os.environ.get("KUNGFU_CUDA_RUNTIME"), c_int()
-        mapped = (each.path for each in psutil.Process().memory_maps() if "libcudart" in each.path)
-        # A runtime that the driver has refused stays mapped too.
-        libraries = map(ctypes.CDLL, [named] if named else mapped)
-        self._runtime = next(x for x in libraries if not x.cudaGetDeviceCount(byref(count)))
+        self._runtime = ctypes.CDLL(load_runtime())
+        self._call("cudaGetDeviceCount", byref(count := c_int()))
         self.count = count.value
 
     def reserve(self, nbytes: int) -> None:

@@ -126,6 +126,11 @@ class NcclCalls:
         return self.finished < self.launches
 
     @property
+    def may_yet_finish(self) -> bool:
+        """Whether a kernel is unfinished, and not aborted."""
+        return self.is_busy and not self.is_aborted
+
+    @property
     def failure(self) -> str | None:
         """Why the communicator has stopped since it passed its check. Empty if it was told to."""
         if self._native is None:

@@ -34,7 +34,7 @@ async def finish_calls(
             not task.done() if task.must_finish else is_early and task.is_running()
             for task in tuple(engine.tasks.all)
         ]
-        is_running.append(engine.nccl.is_busy and not engine.nccl.is_aborted)
+        is_running.append(engine.nccl.may_yet_finish)
         if not (any(is_running) or receivers or not subgroups.done()):
             return
         if waited >= timer.timeout or (engine.is_broken and waited >= BROKEN_SECONDS):

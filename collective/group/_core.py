@@ -254,7 +254,7 @@ class GroupCore:
             self.peer_calls.close()
             await subgroups
         finally:
-            if engine.nccl.is_busy and not engine.nccl.is_aborted:
+            if engine.nccl.may_yet_finish:
                 # Its peers must know that its kernels are aborted, and theirs with them.
                 text = "left before its GPU had finished its calls."
                 membership.announce(Cause("failed", self.layout.rank, text=text))

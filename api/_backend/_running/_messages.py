@@ -67,10 +67,8 @@ class TaggedMessages:
     def _receive_any_tensor(
         self, tensor: Tensor, src: int | None, name: str, finish: Callable[[Any], int]
     ) -> Handle[int]:
-        flat, stream = (
-            flatten(tensor),
-            cuda.current_stream(tensor.device) if tensor.is_cuda else None,
-        )
+        flat = flatten(tensor)
+        stream = cuda.current_stream(tensor.device) if tensor.is_cuda else None
         if src is not None:
             call = self._calls.recv(src, name=name, out=flat)
         elif self._core.layout.size > 1:

@@ -110,10 +110,10 @@ void kf_cuda_leave(cuda_scope previous) {
     /* Selecting a device creates its context. Every thread starts on device 0, so going back to
      * an unused one would cost that GPU hundreds of megabytes for each rank of the host. */
     unsigned flags;
-    int active = 1;
-    if (kf_cuda->context_state && kf_cuda->context_state(previous.device, &flags, &active))
-        active = 1;
-    if (active) CUDA(SetDevice, previous.device);
+    int device = previous.device, active;
+    if (kf_cuda->context_state && kf_cuda->context_state(device, &flags, &active) == 0 && !active)
+        return;
+    CUDA(SetDevice, device);
 }
 
 int kf_cuda_record(cuda_event **event, cuda_stream *stream) {

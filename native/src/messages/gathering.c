@@ -25,7 +25,7 @@ static void *push_until_closed(void *mailbox) {
             continue;
         }
         pthread_mutex_unlock(&m->lock);
-        nanosleep(&(struct timespec){.tv_nsec = LONGEST_GATHERING_NS}, NULL);
+        sleep_ns(LONGEST_GATHERING_NS);
         lock_mailbox(m);
         EACH(node, &m->gathering) push_gathered(ITEM(node, kf_channel, in_gathering));
     }
