@@ -100,7 +100,7 @@ versions: versions-oldest versions-newest
 
 RESOLUTION_oldest := lowest-direct
 RESOLUTION_newest := highest
-VERSION_TESTS := tests/collective/arrays tests/api/core/test_messages.py \
+VERSION_TESTS := tests/transport/arrays tests/api/core/test_messages.py \
 	tests/api/torch/test_optimizer.py tests/api/torch/test_front_end.py \
 	tests/api/torch/test_broadcast.py tests/api/elastic/snapshots tests/api/elastic/test_torch.py
 

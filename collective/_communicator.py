@@ -5,7 +5,6 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from kungfu.collective import operations
-from kungfu.collective.arrays import new_arena, shared_array
 from kungfu.collective.engine import Task, await_gpu_calls
 from kungfu.collective.group import CLOSE_SECONDS, GroupCore, GroupOptions, Subgroup
 from kungfu.collective.layout import RankLayout
@@ -14,6 +13,7 @@ from kungfu.collective.p2p import PeerCall, PeerCalls
 from kungfu.collective.strategies import StrategyChoice, Tuning
 from kungfu.transport import Router
 from kungfu.transport.arguments import check_timeout
+from kungfu.transport.arrays import new_arena, shared_array
 
 P = ParamSpec("P")
 T = TypeVar("T")

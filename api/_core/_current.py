@@ -8,8 +8,8 @@ from kungfu._core._children import tell_children
 from kungfu._core._exit import leave_at_exit
 from kungfu._core._group import Group
 from kungfu._core._session import Session
-from kungfu.collective.arrays import new_arena
 from kungfu.native import Arena, KungFuError, Shortcut
+from kungfu.transport.arrays import new_arena
 
 # Held while a session is entered or left.
 lock = threading.RLock()

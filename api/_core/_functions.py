@@ -19,12 +19,12 @@ from kungfu.collective import CollectiveTimeoutError as CollectiveTimeoutError
 from kungfu.collective import MismatchError as MismatchError
 from kungfu.collective import NotSavedError as NotSavedError
 from kungfu.collective import PeerLostError as PeerLostError
-from kungfu.collective.arrays import shared_array
 from kungfu.collective.handle import Handle as Handle
 from kungfu.collective.handle import wait_all as wait_all
 from kungfu.collective.handle import wait_any as wait_any
 from kungfu.native import KungFuError as KungFuError
 from kungfu.native import call_directly, repeat_call
+from kungfu.transport.arrays import shared_array
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

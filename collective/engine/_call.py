@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays import View, read_array
 from kungfu.collective.operations import EngineRequest
 from kungfu.collective.programs import NcclProgram, Program
 from kungfu.native import Arena, ffi, lib
 from kungfu.native.limits import no_memory_for
+from kungfu.transport.arrays import View, read_array
 
 _ORIGIN = ffi.cast("char *", 0)
 

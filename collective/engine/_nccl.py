@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kungfu.collective.arrays import View
 from kungfu.collective.engine._call import NativeCall
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Cause
@@ -21,6 +20,7 @@ from kungfu.collective.operations import hash_text
 from kungfu.collective.programs import NcclProgram
 from kungfu.native import checked, ffi, gpu_identity, lib, load_nccl
 from kungfu.native.limits import no_memory_for
+from kungfu.transport.arrays import View
 from kungfu.transport.timers import Deadline
 
 logger = logging.getLogger("kungfu")

@@ -8,7 +8,6 @@ import numpy as np
 
 from kungfu.collective._errors import PeerLostError
 from kungfu.collective.arguments import as_integer, check_addresses, check_name, check_ranks
-from kungfu.collective.arrays import read_array, update_array
 from kungfu.collective.engine import Engine, NcclCalls
 from kungfu.collective.group._closing import BROKEN_SECONDS, finish_calls
 from kungfu.collective.group._joining import GroupOptions, JoinResult, give_up_joining, join
@@ -21,6 +20,7 @@ from kungfu.native import KungFuError, ffi, lib
 from kungfu.native.formatting import brief
 from kungfu.native.limits import can_open, explain_open_files, explain_shortage, open_file_limit
 from kungfu.transport import Router
+from kungfu.transport.arrays import read_array, update_array
 from kungfu.transport.routing import close_hooks, is_encrypted, link_timeout_of
 
 CLOSE_SECONDS = 30.0

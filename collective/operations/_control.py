@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays import View, read_array, update_array
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._request import EngineRequest, Operation, share_numbers
 from kungfu.collective.operations._signature import Signature
 from kungfu.collective.strategies import Collective
+from kungfu.transport.arrays import View, read_array, update_array
 
 _AN_OBJECT = "an object"
 

@@ -9,15 +9,6 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from kungfu.collective.arrays import (
-    DataType,
-    View,
-    new_host_array,
-    read_array,
-    resolve_dtype,
-    update_array,
-    write_array,
-)
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._request import (
     EngineRequest,
@@ -32,6 +23,15 @@ from kungfu.collective.operations._signature import Signature
 from kungfu.collective.strategies import Collective
 from kungfu.native import KungFuError
 from kungfu.native.formatting import brief
+from kungfu.transport.arrays import (
+    DataType,
+    View,
+    new_host_array,
+    read_array,
+    resolve_dtype,
+    update_array,
+    write_array,
+)
 
 _HEADER_BYTES = 2048
 

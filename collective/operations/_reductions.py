@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.collective.arrays import DataType, View, fuse, read_array, resolve_dtype, unfuse
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._request import (
     EngineRequest,
@@ -19,6 +18,7 @@ from kungfu.collective.operations._signature import Signature, hash_text
 from kungfu.collective.strategies import Collective
 from kungfu.native import OP_CODES, lib
 from kungfu.native.formatting import brief
+from kungfu.transport.arrays import DataType, View, fuse, read_array, resolve_dtype, unfuse
 
 
 def _check_op(op: str, dtype: DataType | None) -> None:

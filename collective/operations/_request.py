@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.collective.arrays import View, new_array, read_array, update_array, write_array
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations._signature import Signature
 from kungfu.collective.strategies import Collective
+from kungfu.transport.arrays import View, new_array, read_array, update_array, write_array
 
 T = TypeVar("T")
 

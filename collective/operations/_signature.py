@@ -4,8 +4,8 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from kungfu.collective._errors import MismatchError
-from kungfu.collective.arrays import DataType
 from kungfu.collective.strategies import Collective
+from kungfu.transport.arrays import DataType
 
 _SEPARATOR = "\x1f"
 # Five of these fit in KF_DESCRIPTION_BYTES.

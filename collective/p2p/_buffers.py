@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays import View, new_host_array, read_array, write_array
 from kungfu.collective.p2p._notes import ARRAY, Note, spell_array
 from kungfu.native import Mirror, Transfer, ffi, lib
+from kungfu.transport.arrays import View, new_host_array, read_array, write_array
 
 # Up to here, the mailbox copies a send that cannot go at once.
 LARGEST_COPIED: int = lib.KF_LARGEST_EAGER

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kungfu.collective._errors import MismatchError
-from kungfu.collective.arrays import to_numpy, to_torch
 from kungfu.collective.p2p._buffers import LARGEST_COPIED, ReceiveBuffer, SendBuffer
 from kungfu.collective.p2p._call import AWAITED, BLOCKING, WITH_HANDLE, PeerCall, Steps
 from kungfu.collective.p2p._notes import OBJECT, Note, parse_note
 from kungfu.collective.p2p._routes import Route
 from kungfu.native import TRANSFERRED, Transfer, lib
 from kungfu.native.limits import no_memory_for
+from kungfu.transport.arrays import to_numpy, to_torch
 
 UNATTENDED, _HELD, _COPIES = int(lib.KF_UNATTENDED), int(lib.KF_HELD), int(lib.KF_COPIES)
 # By form. A call with a handle has nobody to ask for a buffer, and only an awaited one can be

@@ -11,8 +11,8 @@ import struct
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from kungfu.collective.arrays import DataType
 from kungfu.native import TYPE_CODES, KungFuError, lib
+from kungfu.transport.arrays import DataType
 
 _END = struct.Struct("<?I")
 # An array; the bytes of an object; and an empty reply, whose text says what the owner lacks.

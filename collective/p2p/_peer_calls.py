@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kungfu.collective.arguments import as_integer, check_name
-from kungfu.collective.arrays import NUMPY_TYPES
 from kungfu.collective.handle import Handle
 from kungfu.collective.p2p import _messages, _routes
 from kungfu.collective.p2p._buffers import ReceiveBuffer, SendBuffer
@@ -27,6 +26,7 @@ from kungfu.collective.p2p._saved_arrays import SavedArrays, Version
 from kungfu.native import KungFuError, Transfer, start_message
 from kungfu.native.formatting import brief
 from kungfu.transport import Router
+from kungfu.transport.arrays import NUMPY_TYPES
 from kungfu.transport.routing import peers_of
 
 T = TypeVar("T")

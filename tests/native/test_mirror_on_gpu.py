@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from kungfu.collective.arrays import new_array, read_array, update_array
 from kungfu.native import DeviceMemory, Mirror
+from kungfu.transport.arrays import new_array, read_array, update_array
 from support.fake_cuda import has_gpu
 
 pytestmark = pytest.mark.gpu

@@ -109,7 +109,7 @@ class CudaAsCpu(TorchFunctionMode):
 
 def _keep_memory_until_kernels_end():
     """Unlike CUDA's allocator, the CPU's would reuse freed memory ahead of the stream."""
-    view = import_module("kungfu.collective.arrays._torch").GpuTensorView
+    view = import_module("kungfu.transport.arrays._torch").GpuTensorView
     order = view.order_own_work
     view.order_own_work = lambda *arguments: order(*arguments) and False
 

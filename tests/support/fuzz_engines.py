@@ -11,12 +11,12 @@ from itertools import permutations
 import numpy as np
 
 from kungfu.collective import Collective, Tuning
-from kungfu.collective.arrays import resolve_dtype
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import Signature, mismatch_error
 from kungfu.collective.programs import Compiler
 from kungfu.collective.strategies import resolve_strategy
 from kungfu.native import Arena, ffi, lib
+from kungfu.transport.arrays import resolve_dtype
 
 HOSTS = [(0, 1), (0, 0), (0, 1, 2), (0, 0, 1), (0, 0, 0)]
 # Each rank's element counts: with the ballot, staged, late for the ballot, and mismatched.

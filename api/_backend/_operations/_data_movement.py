@@ -15,9 +15,9 @@ from kungfu._backend._operations._tensors import (
 )
 from kungfu.collective import Collective, MismatchError, operations
 from kungfu.collective.arguments import check_rank
-from kungfu.collective.arrays import read_array, write_array
 from kungfu.collective.layout import RankLayout
 from kungfu.collective.operations import EngineRequest, Operation, Signature, share_numbers
+from kungfu.transport.arrays import read_array, write_array
 
 
 def broadcast(group: RankLayout, tensor: Tensor, root: int) -> Operation[None]:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from kungfu.collective.arrays import require_plain_tensor
 from kungfu.collective.layout import RankLayout
+from kungfu.transport.arrays import require_plain_tensor
 
 Tensor = Any
 Tensors = list[Tensor]

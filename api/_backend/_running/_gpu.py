@@ -16,10 +16,10 @@ import torch
 from kungfu._backend._operations._tensors import Tensor
 from kungfu._backend._running._work import Completer, Work
 from kungfu._frameworks._torch_distributed import never_compiled
-from kungfu.collective.arrays import on_stream
 from kungfu.collective.engine import Engine, Task
 from kungfu.collective.operations import Operation
 from kungfu.native import new_stream
+from kungfu.transport.arrays import on_stream
 
 # Those of closed groups. Torch keeps free memory for each stream, so there should be few.
 _spare_streams: defaultdict[Any, list[Any]] = defaultdict(list)

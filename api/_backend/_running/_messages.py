@@ -16,11 +16,11 @@ from torch import cuda
 from kungfu._backend._operations._tensors import Tensor, flatten, write_back
 from kungfu._core import Handle
 from kungfu.collective import Collective, operations
-from kungfu.collective.arrays import on_stream, plain_memory, update_array
 from kungfu.collective.group import GroupCore
 from kungfu.collective.handle import wait_quietly
 from kungfu.collective.operations import EngineRequest, Operation, Signature
 from kungfu.collective.p2p import Steps, spell_array
+from kungfu.transport.arrays import on_stream, plain_memory, update_array
 
 
 class TaggedMessages:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from kungfu._frameworks import _torch_tensors
 from kungfu._frameworks._checksums import bytes_of
 from kungfu._frameworks._torch_tensors import constant
-from kungfu.collective.arrays import from_numpy, from_torch, to_numpy
 from kungfu.elastic._snapshots._memory import MemoryLocation, ViewSpec, is_contiguous, locate
+from kungfu.transport.arrays import from_numpy, from_torch, to_numpy
 
 ALIGNMENT_BYTES = 64
 

@@ -22,12 +22,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kungfu._frameworks._torch_tensors import constant_name, take_apart
-from kungfu.collective.arrays import from_numpy
 from kungfu.elastic._data._weighting import ZERO_WEIGHT
 from kungfu.elastic._snapshots import _generators
 from kungfu.elastic._snapshots._adapters import ObjectAdapter, ParameterNames, adapter_for
 from kungfu.elastic._snapshots._arrays import ArraySpec, spec_of
 from kungfu.elastic._snapshots._memory import find_views
+from kungfu.transport.arrays import from_numpy
 
 _SCALARS_OF_ANY_SIZE = frozenset([type(None), bool, float, str, bytes])
 _SCALARS = _SCALARS_OF_ANY_SIZE | {int}

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import kungfu as kf
-from kungfu.collective.arrays import read_array
+from kungfu.transport.arrays import read_array
 from support.forking import fork_job
 
 

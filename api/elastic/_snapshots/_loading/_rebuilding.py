@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from kungfu._frameworks._torch_tensors import constant, is_parameter, put_together
-from kungfu.collective.arrays import to_numpy
 from kungfu.elastic._snapshots import _generators
 from kungfu.elastic._snapshots._adapters import ObjectAdapter, ParameterNames, adapter_for
 from kungfu.elastic._snapshots._arrays import can_hold, empty_tensor, spec_of, view_of
@@ -20,6 +19,7 @@ from kungfu.elastic._snapshots._loading._unpickling import unpickle
 from kungfu.elastic._snapshots._memory import locate
 from kungfu.elastic._snapshots._outline import FlatFields, mutable_parts
 from kungfu.elastic._snapshots._snapshot import Snapshot
+from kungfu.transport.arrays import to_numpy
 
 _CONTAINERS = {kind.__name__.lower(): kind for kind in (list, tuple, set, frozenset, dict, Counter)}
 _CUSTOM_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__new__")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays._dtypes import is_torch_dtype, resolve_dtype, to_numpy
 from kungfu.native import Arena
 from kungfu.native.formatting import brief
+from kungfu.transport.arrays._dtypes import is_torch_dtype, resolve_dtype, to_numpy
 
 _warned = False
 

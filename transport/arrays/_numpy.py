@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.collective.arrays._dtypes import from_numpy
-from kungfu.collective.arrays._view import (
+from kungfu.native import ffi
+from kungfu.transport.arrays._dtypes import from_numpy
+from kungfu.transport.arrays._view import (
     READ,
     WRITE,
     Access,
@@ -14,7 +15,6 @@ from kungfu.collective.arrays._view import (
     read_only_error,
     refuse_overlap,
 )
-from kungfu.native import ffi
 
 # `from_buffer(CHARS, array) - ORIGIN` is the quickest way to an array's address.
 from_buffer = ffi.from_buffer

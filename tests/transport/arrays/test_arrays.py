@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from kungfu.collective.arrays import (
+from kungfu.native import TYPE_CODES, Arena
+from kungfu.transport.arrays import (
     DataType,
     new_array,
     new_host_array,
@@ -24,7 +25,6 @@ from kungfu.collective.arrays import (
     update_array,
     write_array,
 )
-from kungfu.native import TYPE_CODES, Arena
 
 FLOAT32 = resolve_dtype("float32")
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -361,7 +361,7 @@ def test_new_arrays_follow_their_model():
 def no_runtime(monkeypatch):
     """Keeps what a view would tell the CUDA runtime."""
     described = namedtuple("DeviceMemory", "address nbytes device stream")
-    monkeypatch.setattr("kungfu.collective.arrays._cuda.DeviceMemory", described)
+    monkeypatch.setattr("kungfu.transport.arrays._cuda.DeviceMemory", described)
 
 
 def test_cuda_array_interface(no_runtime):
@@ -446,7 +446,7 @@ def test_without_shared_memory_arrays_are_ordinary_and_one_warning_says_why():
     assert shared_array(None, 3, torch.int8).shape == (3,)
     script = """
 from unittest.mock import Mock
-from kungfu.collective.arrays import shared_array
+from kungfu.transport.arrays import shared_array
 full = Mock(allocate=Mock(side_effect=MemoryError("at most 0 arrays")))
 assert shared_array(full, 3, "f4").flags.owndata and shared_array(None, 3, "f4").flags.owndata
 """
@@ -461,7 +461,7 @@ def test_no_framework_is_imported():
     script = """
 import sys
 from collections import namedtuple
-from kungfu.collective.arrays import new_host_array, read_array, resolve_dtype
+from kungfu.transport.arrays import new_host_array, read_array, resolve_dtype
 read_array([1]), read_array(b"a")
 assert not {"torch", "ml_dtypes"} & set(sys.modules)
 made = new_host_array(resolve_dtype("bfloat16"), (1,), prefer_tensor=True).result()

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays._dtypes import DataType, from_numpy, resolve_dtype
-from kungfu.collective.arrays._view import READ, Access, View, read_only_error
 from kungfu.native import DeviceMemory
+from kungfu.transport.arrays._dtypes import DataType, from_numpy, resolve_dtype
+from kungfu.transport.arrays._view import READ, Access, View, read_only_error
 
 LEGACY_STREAM = 1
 

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.collective.arrays._dtypes import DataType
 from kungfu.native import DeviceMemory, Mirror, ffi
+from kungfu.transport.arrays._dtypes import DataType
 
 # Whole-array copies wait only for this rank's own GPU, never for a peer.
 _DEVICE_TIMEOUT = 30 * 60.0

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kungfu.collective.arrays._dtypes import TORCH_TYPES, DataType, from_torch
-from kungfu.collective.arrays._view import READ, WRITE, Access, View, refuse_overlap
 from kungfu.native import DeviceMemory
+from kungfu.transport.arrays._dtypes import TORCH_TYPES, DataType, from_torch
+from kungfu.transport.arrays._view import READ, WRITE, Access, View, refuse_overlap
 
 # The classes of tensor seen so far that keep their own elements.
 TENSOR_CLASSES: set[type] = set()

@@ -4,9 +4,9 @@ import sys
 
 import numpy as np
 
-from kungfu.collective.arrays._access import update_array
-from kungfu.collective.arrays._torch import GpuTensorView, on_stream
-from kungfu.collective.arrays._view import View
+from kungfu.transport.arrays._access import update_array
+from kungfu.transport.arrays._torch import GpuTensorView, on_stream
+from kungfu.transport.arrays._view import View
 
 
 def fuse(sources: list[View], targets: list[View]) -> View:

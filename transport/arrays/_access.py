@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from kungfu.collective.arrays._dtypes import NUMPY_TYPES, DataType, to_numpy, to_torch
-from kungfu.collective.arrays._numpy import CHARS, ORIGIN, from_buffer, view_ndarray
-from kungfu.collective.arrays._protocols import view_other
-from kungfu.collective.arrays._torch import (
+from kungfu.transport.arrays._dtypes import NUMPY_TYPES, DataType, to_numpy, to_torch
+from kungfu.transport.arrays._numpy import CHARS, ORIGIN, from_buffer, view_ndarray
+from kungfu.transport.arrays._protocols import view_other
+from kungfu.transport.arrays._torch import (
     TENSOR_CLASSES,
     GpuTensorView,
     new_tensor,
     on_stream,
     view_tensor,
 )
-from kungfu.collective.arrays._view import READ, UPDATE, WRITE, Access, View
+from kungfu.transport.arrays._view import READ, UPDATE, WRITE, Access, View
 
 
 def read_array(x: Any) -> View:

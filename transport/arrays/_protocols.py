@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.collective.arrays._cuda import view_cuda_interface
-from kungfu.collective.arrays._numpy import view_ndarray
-from kungfu.collective.arrays._torch import is_tensor, view_any_tensor
-from kungfu.collective.arrays._view import READ, Access, View
+from kungfu.transport.arrays._cuda import view_cuda_interface
+from kungfu.transport.arrays._numpy import view_ndarray
+from kungfu.transport.arrays._torch import is_tensor, view_any_tensor
+from kungfu.transport.arrays._view import READ, Access, View
 
 _NUMBERS = (int, float, complex, np.generic)
 _SEQUENCES = (list, tuple, range)
@@ -44,7 +44,7 @@ def view_other(x: Any, access: Access) -> View:
 
     converts = hasattr(x, "__array__") or hasattr(x, "__array_interface__")
     if hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__"):
-        from kungfu.collective.arrays._dlpack import view_dlpack
+        from kungfu.transport.arrays._dlpack import view_dlpack
 
         try:
             return view_dlpack(x, access)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from kungfu.collective.arrays._cuda import LEGACY_STREAM, view_device
-from kungfu.collective.arrays._dtypes import from_numpy, to_numpy
-from kungfu.collective.arrays._numpy import view_ndarray
-from kungfu.collective.arrays._view import READ, Access, View, borrow, read_only_error
+from kungfu.transport.arrays._cuda import LEGACY_STREAM, view_device
+from kungfu.transport.arrays._dtypes import from_numpy, to_numpy
+from kungfu.transport.arrays._numpy import view_ndarray
+from kungfu.transport.arrays._view import READ, Access, View, borrow, read_only_error
 
 _HOST_DEVICES = (1, 3)  # ordinary and pinned memory
 _CUDA_DEVICES = (2, 13)  # device and managed memory
