@@ -88,6 +88,10 @@ def loopback(family: int) -> str:
     return "::1" if family == socket.AF_INET6 else "127.0.0.1"
 
 
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
 def is_numeric(host: str) -> bool:
     try:
         ipaddress.ip_address(host)

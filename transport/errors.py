@@ -26,5 +26,17 @@ class TransportTimeoutError(TransportError):
     """The call's deadline passed. If dialling failed, `__cause__` is the last reason."""
 
 
+class RemoteError(TransportError):
+    """A call's handler raised. `.type_name` is the class of its exception, and `.text` its text."""
+
+    def __init__(self, message: str, type_name: str = "", text: str = "") -> None:
+        super().__init__(message)
+        self.type_name, self.text = type_name, text
+
+
+class NoHandlerError(TransportError):
+    """The peer serves no call of that name, so nothing ran."""
+
+
 class HandshakeError(TransportError):
     """The two ends differ in secret, job id, membership version, protocol version or TLS."""

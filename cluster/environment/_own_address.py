@@ -1,13 +1,12 @@
 """Chooses the address to listen at: by a setting, a route or an interface, never by our name."""
 
-import ipaddress
-import socket
 from collections.abc import Iterable
 
 from kungfu.cluster._errors import ConfigurationError
 from kungfu.cluster.environment._variables import Environ, read_text
 from kungfu.cluster.stores._url import StoreUrl
 from kungfu.transport import addresses, split_address
+from kungfu.transport.interfaces import interface_addresses, outward_interfaces
 
 
 def own_address(
@@ -28,7 +27,7 @@ def _choose_host(environ: Environ, url: StoreUrl | None, one_host: bool, family:
     if host := read_text(environ, "KUNGFU_HOST"):
         return _check_own_host(host.strip("[]"), family)
     if interface := read_text(environ, "KUNGFU_NIC"):
-        usable = _interface_addresses(family)
+        usable = interface_addresses(family)
         if interface not in usable:
             raise ConfigurationError(
                 f"KUNGFU_NIC is {interface!r}, but the interfaces that are up and have an "
@@ -65,31 +64,9 @@ def address_towards(destinations: Iterable[str]) -> str | None:
     return next(filter(None, map(addresses.source_address, destinations)), None)
 
 
-def _interface_addresses(family: int) -> dict[str, str]:
-    """One address for each interface that is up. IPv4 is preferred, and link-local is useless."""
-    import psutil
-
-    states = psutil.net_if_stats()
-    chosen = {}
-    for name, entries in psutil.net_if_addrs().items():
-        usable = [
-            entry.address
-            for wanted in ([family] if family else [socket.AF_INET, socket.AF_INET6])
-            for entry in entries
-            if entry.family == wanted and not ipaddress.ip_address(entry.address).is_link_local
-        ]
-        if usable and (name not in states or states[name].isup):
-            chosen[name] = usable[0]
-    return chosen
-
-
 def outward_address(family: int) -> str:
     """The address that other hosts most likely reach, for when there is no peer to route to."""
-    usable = _interface_addresses(family)
-    found = {name: ip for name, ip in usable.items() if not addresses.is_loopback(ip)}
-    for name in _default_route_interfaces():
-        if name in found:
-            return found[name]
+    found = outward_interfaces(family)
     if len(found) > 1:
         choices = ", ".join(f"{name} ({address})" for name, address in found.items())
         raise ConfigurationError(
@@ -97,17 +74,3 @@ def outward_address(family: int) -> str:
             "Set KUNGFU_NIC to the interface, or KUNGFU_HOST to the address."
         )
     return next(iter(found.values()), addresses.loopback(family))
-
-
-def _default_route_interfaces() -> list[str]:
-    # The kernel lists routes to one destination by rising metric.
-    version4 = [row[0] for row in _table("route") if row[1] == row[7] == "00000000"]
-    return version4 + [row[9] for row in _table("ipv6_route") if row[1] == "00"]
-
-
-def _table(name: str) -> list[list[str]]:
-    try:
-        with open(f"/proc/net/{name}") as file:
-            return [line.split() for line in file]
-    except OSError:
-        return []

@@ -231,7 +231,7 @@ class GroupCore:
             )
         is_gone = cause.kind == "lost" or (cause.kind == "left" and self._owns_routers)
         if is_gone and cause.rank != self.layout.rank:
-            self.router.mark_lost(self.addresses[cause.rank], cause.text or "it has left")
+            self.peer_calls.members.mark_lost(cause.rank, cause.text or "it has left")
 
     async def _close_with_router(self, seconds: float) -> None:
         try:

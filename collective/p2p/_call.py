@@ -288,7 +288,7 @@ class PeerCall(Generic[T]):
         routes, reason, cause = self.calls.routes, self.route.hint, None
         for transfer, route in self.transfers:
             if transfer.state == WAITING and route.rank is not None:
-                report = routes.peers.get(routes.addresses[route.rank]).dial_report(route.mode)
+                report = routes.members.get(route.rank).dial_report(route.mode)
                 if report is not None and report[1] is not None:
                     reason, cause = f"Could not connect: {report[1]}", report[1]
         others = set(range(routes.size)) - {routes.rank}

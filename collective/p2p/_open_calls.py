@@ -18,7 +18,7 @@ from kungfu.collective.p2p._routes import Route, Routes
 from kungfu.native import Transfer
 from kungfu.native.formatting import name_ranks
 from kungfu.transport import PeerGoneError
-from kungfu.transport.routing import yield_counter
+from kungfu.transport.routing import error_for, yield_counter
 
 logger = logging.getLogger("kungfu")
 
@@ -83,6 +83,7 @@ class OpenCalls:
     def close(self) -> None:
         self.is_closed = self.routes.is_closed = True
         self.routes.clear()
+        self.routes.members.close()
         if self._timer is not None:
             self._timer.cancel()
         # Newest first, since an older one that fails could pass its message to a later one.
@@ -91,9 +92,8 @@ class OpenCalls:
 
     def fault_of(self, transfer: Transfer, route: Route) -> Exception:
         """The error of a transfer that ended for a reason outside its message."""
-        routes = self.routes
-        address = None if route.rank is None else routes.addresses[route.rank]
-        error = routes.peers.error_for(transfer.state, address)
+        peer = None if route.rank is None else self.routes.members.get(route.rank)
+        error = error_for(transfer.state, peer)
         if not isinstance(error, PeerGoneError) or route.rank is None:
             return error
         lost = PeerLostError(f"lost rank {route.rank}: {error}", [route.rank])
@@ -116,7 +116,7 @@ class OpenCalls:
             gone &= ranks
             return PeerLostError(f"{name_ranks(gone)} left the group", gone) if gone else None
         routes, lost = self.routes, self.lost.copy()
-        gone |= {r for r in lost | self.left if routes.peers.get(routes.addresses[r]).is_gone}
+        gone |= {r for r in lost | self.left if routes.members.get(r).is_gone}
         if lost := lost & gone:
             return PeerLostError(f"lost {name_ranks(lost)}", lost)
         is_alone = gone and len(gone | {routes.rank}) == routes.size

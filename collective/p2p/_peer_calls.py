@@ -57,6 +57,7 @@ class PeerCalls:
         # For `repeat_message`.
         self.sends, self.receives = routes.tables[SEND], routes.tables[RECV]
         self.tensor_note_end = routes.note_ends[True]
+        self.members = routes.members
         self.open = OpenCalls(routes, timeout, stall_warning)
         self._queues, self._saved = SendQueues(self.open), SavedArrays(self.open)
         self._handled_names: set[str] = set()

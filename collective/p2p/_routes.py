@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kungfu.collective.arguments import check_name, check_rank
 from kungfu.collective.p2p._notes import DTYPE_NOTES, spell_end
 from kungfu.native import address_of, journal_label, lib
-from kungfu.transport.routing import PeerTable
+from kungfu.transport.routing import Members, PeerTable
 
 # A script may use each name only once.
 _ROUTES_KEPT = 2048
@@ -84,7 +84,7 @@ class Routes:
         yields: bool,
         take_over: Callable[..., Any],
     ) -> None:
-        self.peers, self.addresses, self.rank = peers, tuple(addresses), rank
+        self.peers, self.members, self.rank = peers, Members(peers, addresses), rank
         self.size = len(addresses)
         # Of fixed length, so that no choice of names can make two groups collide.
         self.prefix = hashlib.blake2b(label.encode(), digest_size=8).hexdigest()
@@ -126,7 +126,7 @@ class Routes:
     def _make(self, verb: Verb, rank: int, name: int | str) -> Route:
         quoted = repr(name)
         label = verb.label.format(name=name and f" {quoted}", label=quoted, rank=f"rank {rank}")
-        peer = self.peers.get(self.addresses[rank]) if verb.role else None
+        peer = self.members.get(rank) if verb.role else None
         space = verb.space if isinstance(name, str) else "n"
         return Route(
             peer.handle if peer else self.peers.mailbox.any_peer,

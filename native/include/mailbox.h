@@ -63,7 +63,8 @@ typedef struct {
 } kf_notice;
 
 typedef struct {
-    int has_transfers, has_messages;
+    int has_transfers;
+    uint64_t held_bytes; /* of its messages that have not been taken, bookkeeping included */
 } kf_peer_load;
 
 typedef struct {
@@ -93,6 +94,9 @@ kf_peer *kf_peer_new(kf_mailbox *mailbox, uint64_t number);
 void kf_peer_release(kf_peer *peer);
 void kf_peer_set_state(kf_peer *peer, int state);
 kf_peer_load kf_peer_look(kf_peer *peer);
+/* Drops a gone peer's unclaimed messages of one key, and returns how many. `dropped` gets the key,
+ * and the kind as `wanted`. The router has notice whenever a gone peer holds less. */
+uint64_t kf_peer_drop_messages(kf_peer *peer, kf_notice *dropped);
 /* Ends with KF_REFUSED the transfers that wait for a dial of this kind. */
 void kf_peer_refuse(kf_peer *peer, int kind);
 /* Gives `real` the transfers of `alias`, which has no channel, and all later ones. */

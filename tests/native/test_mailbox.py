@@ -368,7 +368,7 @@ def test_a_disposable_receive_takes_its_message_with_it(pair, payload, carried):
     settle(a, b)
     assert states(*sends, receive) == [TRANSFERRED, TRANSFERRED, lib.KF_RETRACTED]
     assert (b.take_all(b"x"), buffer) == ([b"next"], bytes(len(buffer)))
-    assert not lib.kf_peer_look(b.native).has_messages
+    assert not lib.kf_peer_look(b.native).held_bytes
 
 
 def test_a_skipped_offer_ends_well_and_sends_no_payload(peer):
@@ -720,7 +720,7 @@ class History:
             assert got == [number for number in sent if number in got]
         assert all(bytes(buffer) == bytes(len(buffer)) for buffer in self.released)
         self.pairs[1][1].take_all(b"")
-        assert not any(lib.kf_peer_look(b.native).has_messages for _, b in self.pairs.values())
+        assert not any(lib.kf_peer_look(b.native).held_bytes for _, b in self.pairs.values())
 
 
 def test_any_mix_of_cancellations_keeps_messages_whole_and_in_order():

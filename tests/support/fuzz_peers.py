@@ -50,7 +50,7 @@ async def feed_saved_arrays(data):
     async with group((0, 1)) as (victim, member):
         await victim.save("x", np.arange(3))
         routes = member._core.peer_calls._routes
-        peer, prefix = routes.peers.get(routes.addresses[0]).handle, routes.prefix.encode()
+        peer, prefix = routes.members.get(0).handle, routes.prefix.encode()
         sends, rank = lib.KF_SENDS | lib.KF_UNATTENDED, (1).to_bytes(4)
         # The save took the number 0, so the victim's first request has 1.
         forged = [

@@ -9,10 +9,13 @@ import socket
 import threading
 from pathlib import Path
 
+import pytest
 import trustme
 import uvloop
 
+from kungfu.native import lib
 from kungfu.transport import TLS, Router
+from kungfu.transport.routing import peers_of
 
 LINKS = ["tcp", "unix", "shm", "encrypted"]  # And "tls", with certificates, where a test asks.
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
@@ -35,6 +38,19 @@ def reserved_address(host="127.0.0.1"):
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
         yield f"{host}:{holder.getsockname()[1]}"
+
+
+def only(*links):
+    return pytest.mark.parametrize("routers", links, indirect=True)
+
+
+async def turns(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+def unclaimed_bytes(router):
+    return sum(lib.kf_peer_look(p.native).held_bytes for p in peers_of(router).by_number.values())
 
 
 async def until(condition):

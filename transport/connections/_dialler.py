@@ -92,7 +92,8 @@ class Dialler:
                     return await self._shake_hands(stream, purpose, link)
                 except OSError as error:
                     note(f"The last handshake with {address} failed: {error}.", error)
-                    if owed is None and purpose.lane is None and not stream.is_local:
+                    has_no_link = stream.is_local or isinstance(error, ConnectionRefusedError)
+                    if owed is None and purpose.lane is None and not has_no_link:
                         owed = Deadline(self._handshaker.times.timeout)
             self.retries += 1
             await asyncio.sleep(pause * self._random.uniform(0.5, 1))

@@ -48,8 +48,8 @@ class Lane:
             self.close()
 
 
-class LaneCall:
-    """A caller's request for a lane, while the router works on it."""
+class ConnectionCall:
+    """A caller's request for a lane or a channel, while the router works on it."""
 
     done = False
     error: BaseException | None = None
@@ -57,7 +57,6 @@ class LaneCall:
 
     def retract(self) -> None:
         """Gives back whatever the call had claimed."""
-        raise NotImplementedError
 
     def progress(self) -> str:
         """How far the call got, for the message of a timeout."""
@@ -74,8 +73,12 @@ class LaneCall:
             self.finish(error)
 
 
+class OpenChannel(ConnectionCall):
+    """Waits for the channel that carries calls, whichever end dials it."""
+
+
 @dataclass(eq=False)
-class OpenLane(LaneCall):
+class OpenLane(ConnectionCall):
     purpose: Purpose
     task: asyncio.Task[None] | None = None
     lane: Lane | None = None
@@ -87,7 +90,7 @@ class OpenLane(LaneCall):
             self.task.cancel()
 
 
-class AcceptLane(LaneCall):
+class AcceptLane(ConnectionCall):
     peer = ""
     lane: Lane | None = None
 

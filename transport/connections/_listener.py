@@ -21,7 +21,14 @@ from kungfu.native.limits import (
     explain_errno,
     explain_shortage,
 )
-from kungfu.transport.addresses import advertised, split_address, tcp_endpoints, unix_endpoint
+from kungfu.transport.addresses import (
+    advertised,
+    is_wildcard,
+    loopback,
+    split_address,
+    tcp_endpoints,
+    unix_endpoint,
+)
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose, Welcome
 from kungfu.transport.connections._lanes import LaneAcceptor
 from kungfu.transport.connections._link import Stream
@@ -29,6 +36,7 @@ from kungfu.transport.connections._link_table import LinkTable
 from kungfu.transport.connections._resources import OwnedSocket
 from kungfu.transport.connections._stream import ByteStream
 from kungfu.transport.errors import HandshakeError, TransportError
+from kungfu.transport.interfaces import outward_interfaces
 from kungfu.transport.protocol import ProtocolVersionError
 from kungfu.transport.timers import Deadline
 
@@ -77,9 +85,15 @@ class Listener:
         try:
             tcp = await self._bind_tcp(address)
             self._spare = OwnedSocket(self._resources, socket.socket(tcp.socket.family))
-            public = advertised(address, advertise, tcp.socket.getsockname()[1])
-            # First, so that a peer on this host that can reach the TCP port can reach this one too.
-            self._bind_local(public)
+            ip, port, *_ = tcp.socket.getsockname()
+            hosts = [advertise]
+            if advertise is None and is_wildcard(ip):
+                family = tcp.socket.family
+                hosts = [*list(outward_interfaces(family).values())[:1], loopback(family)]
+            names = [advertised(address, host, port) for host in hosts]
+            # First, so that a peer on this host that can reach the TCP port can reach these too.
+            for name in names:
+                self._bind_local(name)
             tcp.socket.listen(_BACKLOG)
         except OSError as error:
             host, port = split_address(address)
@@ -92,7 +106,7 @@ class Listener:
             raise TransportError(f"cannot listen on {address}: {reason}.{hint}") from error
         for listening in self._sockets:
             self._resume(listening)
-        return public
+        return names[0]
 
     async def raise_for_other_release(self, addresses: Collection[str]) -> None:
         since = time.monotonic() - _REFUSAL_KEPT_SECONDS

@@ -24,7 +24,7 @@ import msgpack
 from kungfu.transport.errors import HandshakeError
 from kungfu.transport.secret import HOW_TO_SHARE
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 # The steps after the hello count on from it.
 REFUSAL, HELLO = 0, 1
 

@@ -6,18 +6,25 @@ from functools import partial
 from kungfu.native import lib
 from kungfu.transport.connections._dialler import Dialler
 from kungfu.transport.connections._handshaker import Handshaker, Identity, Purpose
-from kungfu.transport.connections._lanes import Lane, LaneAcceptor, LaneCall, OpenLane
+from kungfu.transport.connections._lanes import (
+    AcceptLane,
+    ConnectionCall,
+    Lane,
+    LaneAcceptor,
+    OpenLane,
+)
 from kungfu.transport.connections._link import Stream
 from kungfu.transport.connections._link_table import LinkTable
 from kungfu.transport.connections._listener import Listener
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.errors import TransportError, TransportTimeoutError
 from kungfu.transport.routing._mailbox import Mailbox, wake
-from kungfu.transport.routing._peers import Peer, PeerTable
+from kungfu.transport.routing._peer_table import PeerTable
+from kungfu.transport.routing._peers import Peer
 
 
 class RouterCore:
-    """Waits for lanes, times them out, and closes everything in order."""
+    """Waits for connections, times them out, and closes everything in order."""
 
     def __init__(self, handshaker: Handshaker, family: int, timeout: float) -> None:
         self.why_unusable: str | None = "has not started. Use `async with`, or await start()."
@@ -26,20 +33,19 @@ class RouterCore:
         self.mailbox = Mailbox(self.resources)
         self.links = LinkTable(self.resources, handshaker, family)
         self.dialler = Dialler(self.links, handshaker, family)
-        self.peers = PeerTable(self.resources, self.dialler, self.mailbox, self.lanes)
+        self.peers = PeerTable(self.links, self.dialler, self.mailbox, self.lanes)
         self.listener = Listener(self.links, handshaker, family, timeout, self.lanes, self._on_peer)
         self.mailbox.on_peer = self.peers.on_notice
 
     async def run(
         self,
-        call: LaneCall,
-        address: str,
+        call: ConnectionCall,
+        peer: Peer,
         timeout: float,
         action: str,
         watch_after: float | None = None,
     ) -> None:
-        """Begins a call for a lane with the peer at `address`, and waits for it."""
-        peer = self.peers.get(address)
+        """Begins a call for a lane or a channel, and waits for it."""
         peer.begin(call)
         if call.done:
             return await self._wait(call, timeout, action, peer)
@@ -50,9 +56,9 @@ class RouterCore:
         finally:
             if timer and not self.resources.abandoned:
                 timer.cancel()
-            self.peers.by_address.get(peer.address, peer).calls.pop(call, None)
+            (peer.real or peer).calls.pop(call, None)
 
-    async def _wait(self, call: LaneCall, timeout: float, action: str, peer: Peer) -> None:
+    async def _wait(self, call: ConnectionCall, timeout: float, action: str, peer: Peer) -> None:
         """`action` names the call in the message of a timeout."""
         try:
             await (asyncio.sleep(0) if call.done else self._sleep(call, timeout))
@@ -61,7 +67,8 @@ class RouterCore:
                 call.retract()
             raise
         if not call.done:
-            needs = call if isinstance(call, OpenLane) else lib.KF_RECEIVES
+            mode = lib.KF_RECEIVES if isinstance(call, AcceptLane) else lib.KF_PEER_TO_PEER
+            needs = call if isinstance(call, OpenLane) else mode
             status, cause = peer.dial_report(needs) or (call.progress(), None)
             text = f"{action} timed out after {timeout:g} s. {status}"
             call.retract()
@@ -69,7 +76,7 @@ class RouterCore:
         if call.error is not None:
             raise call.error
 
-    async def _sleep(self, call: LaneCall, timeout: float) -> None:
+    async def _sleep(self, call: ConnectionCall, timeout: float) -> None:
         woken = self.resources.loop.create_future()
         call.wake = partial(wake, woken)
         timer = self.resources.loop.call_later(timeout, call.wake)
@@ -82,8 +89,9 @@ class RouterCore:
 
     async def close(self, timeout: float) -> None:
         self.listener.admit_only_resumes()
+        self.peers.events.close()
         self.resources.cancel_tasks(spared=self.links.resuming)
-        peers = set(self.peers.by_address.values())
+        peers = list(self.peers.by_number.values())
         channels = [channel for peer in peers for channel in peer.channels]
         lanes = list(self.lanes.open)
         for peer in peers:

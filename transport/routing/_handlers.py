@@ -53,7 +53,7 @@ class ControlHandlers:
         try:
             while self._has_work(peer, name):
                 if (data := await self._receive(peer, name)) is not None:
-                    await self._handle(peer.address, name, data)
+                    await self._handle(peer.name, name, data)
         finally:
             del self._serving[peer, name]
 
@@ -61,9 +61,7 @@ class ControlHandlers:
         """Receives the message that is on its way, or, if that is withdrawn, the next one."""
         transfer = self._serving[peer, name] = post_transfer(peer.handle, _RECEIVE, name, None, b"")
         try:
-            await wait_for_transfer(
-                self._core.peers, transfer, _RECEIVE, peer.address, "", math.inf
-            )
+            await wait_for_transfer(self._core.peers, transfer, _RECEIVE, peer, "", math.inf)
         except TransportError:
             return None
         finally:

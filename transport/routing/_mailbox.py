@@ -58,6 +58,9 @@ class Mailbox:
                 self._set_timer(deadline)
         return state
 
+    def unwatch(self, transfer: Transfer) -> None:
+        self._watchers.pop(transfer, None)
+
     def collect(self) -> None:
         # A forked child may run the loop that it inherited.
         if self._resources.abandoned:

@@ -1,61 +1,116 @@
-"""The other routers that this one knows of.
+"""One stay of another router: from its first connection until it leaves or is lost.
 
 Connections carry messages both ways. When both ends dial at once both connections stay, and each
 end sends on the one it got first, which keeps its messages in order.
 
     present --(goodbye, broken connection, mark_lost)--> leaving --(all is read)--> gone
+
+A `Peer` never comes back. The next router at its address, or its own after a loss, is a new one.
 """
 
 import asyncio
+import copy
 import time
-from collections import deque
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
-from typing import Any
+from typing import Any, Protocol, Self
 
 from kungfu.native import address_of, ffi, lib
 from kungfu.native.limits import explain_errno, no_memory_for
-from kungfu.transport.addresses import normalise, split_address
 from kungfu.transport.connections._channel import MessageChannel
 from kungfu.transport.connections._dialler import Dialler
 from kungfu.transport.connections._handshaker import Identity, Purpose
-from kungfu.transport.connections._lanes import AcceptLane, Lane, LaneAcceptor, LaneCall, OpenLane
+from kungfu.transport.connections._lanes import (
+    AcceptLane,
+    ConnectionCall,
+    Lane,
+    LaneAcceptor,
+    OpenChannel,
+    OpenLane,
+)
 from kungfu.transport.connections._link import Stream
 from kungfu.transport.connections._resources import RouterResources
 from kungfu.transport.errors import HandshakeError, PeerGoneError, TransportError
-from kungfu.transport.kinds import WATCH
+from kungfu.transport.kinds import WATCH, Kind
 from kungfu.transport.routing._mailbox import Mailbox
 
-# A server may see any number of clients come and go.
-_MOST_REMEMBERED_GONE = 16384
 # How long a lost peer's last messages get to arrive on its other connections. It passes in
 # several steps, so that even a starved loop gets the turns that it needs to read them.
 _GRACE_STEPS = 5
 _GRACE_STEP = 0.05
 
+_GAP = "its link failed earlier, so messages may be missing. Make calls, or start a new router"
+
 DialReport = tuple[str, OSError | None]
 
 
-class Peer:
-    """One other router: the connections to it, the calls that need it, and whether it is gone."""
+class PeerAddress(str):
+    """A peer's address, which stands for that stay of the peer alone."""
 
-    def __init__(self, table: "PeerTable", address: str, number: int) -> None:
-        self._table, self.address, self.number = table, address, number
+    __slots__ = ("peer",)
+    peer: "Peer"
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is PeerAddress and other.peer.table is self.peer.table:
+            return other.peer is self.peer
+        return str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__
+
+
+class PeerOwner(Protocol):
+    """What a peer needs of its table."""
+
+    resources: RouterResources
+    dialler: Dialler
+    mailbox: Mailbox
+    lanes: LaneAcceptor
+
+    def identify(self, identity: Identity, stream: Stream, dialled: "Peer") -> "Peer": ...
+    def note_channel(self, peer: "Peer", kind: int) -> None: ...
+    def note_leaving(self, peer: "Peer") -> None: ...
+    def note_gone(self, peer: "Peer") -> None: ...
+
+
+class Peer:
+    """The connections to one router, the calls that need it, and whether it is gone."""
+
+    def __init__(self, table: PeerOwner, address: str, number: int) -> None:
+        self.table, self.address, self.number = table, address, number
+        self.name = PeerAddress(address)
+        self.name.peer = self
+        self.dialled_at = ""  # The last spelling that a dial of ours got through to.
+        self.spellings = {address}
+        self.incarnation: bytes | None = None
+        # Once it has turned out to be another spelling of that one's address.
+        self.real: Peer | None = None
+        # Until it is reached, the departed peer in whose place it is tried, with one dial.
+        self.replaces: Peer | None = None
         if not (native := lib.kf_peer_new(table.mailbox.native, number)):
             raise no_memory_for("a peer")
         self.native: Any = ffi.gc(native, lib.kf_peer_release)
         self.handle = address_of(native)  # for `post_transfer`, on any thread
         self.channels: set[MessageChannel] = set()
         # Oldest first: should this turn out to be another peer's alias, they begin again in order.
-        self.calls: dict[LaneCall, None] = {}
+        self.calls: dict[ConnectionCall, None] = {}
         self.why_leaving: str | None = None
         self.is_gone = False
-        self._incarnation: bytes | None = None
-        self._left_at = 0.0
-        self._last_reason = ""  # Outlasts the coming of another router to this address.
+        self.left_at = 0.0
+        self.said_goodbye = self.is_marked_lost = False
+        # Its router was lost earlier, perhaps with messages on their way.
+        self.has_gap = False
         self.refusal: Exception = HandshakeError()
-        self._connected: set[int] = set()
+        self.connected: set[int] = set()
         self._dials: dict[int | OpenLane, asyncio.Task[None]] = {}
         self._dial_reports: dict[int | OpenLane, DialReport] = {}
         self._grace: asyncio.TimerHandle | None = None
@@ -78,8 +133,21 @@ class Peer:
         links = [each.link for each in streams]
         return sent + sum(k.sent for k in links), received + sum(k.received for k in links)
 
+    @property
+    def may_return(self) -> bool:
+        return self.is_gone and not (self.said_goodbye or self.is_marked_lost)
+
+    @property
+    def is_dialling(self) -> bool:
+        return any(isinstance(key, int) for key in self._dials)
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.calls or lib.kf_peer_look(self.native).has_transfers)
+
     def gone_error(self) -> PeerGoneError:
-        return PeerGoneError(f"{self.address} is gone: {self._last_reason}", self.address)
+        reason = self.why_leaving or _GAP
+        return PeerGoneError(f"{self.address} is gone: {reason}", self.address)
 
     def dial_report(self, needs: int | OpenLane) -> DialReport | None:
         """The state and last error of the dial that a lane, or a transfer of this mode, needs."""
@@ -87,18 +155,22 @@ class Peer:
         if isinstance(needs, OpenLane):
             return reports.get(needs)
         if not needs & lib.KF_RECEIVES:
-            return None if (kind := needs & WATCH) in self._connected else reports.get(kind)
+            return None if (kind := needs & WATCH) in self.connected else reports.get(kind)
         for_messages = (report for key, report in reports.items() if isinstance(key, int))
         return None if self.channels else next(for_messages, None)
 
-    def begin(self, call: LaneCall) -> None:
+    def begin(self, call: ConnectionCall) -> None:
         """Hands the call to what serves it. What has arrived is given out even if the peer left."""
         if isinstance(call, AcceptLane):
-            self._table.lanes.post(call, self.address)
+            self.table.lanes.post(call, self.address)
         elif self.why_leaving is not None:
             call.finish(self.gone_error())
         elif isinstance(call, OpenLane):
             call.task = self._start_dial(call, call.purpose)
+        elif Kind.PEER_TO_PEER in self.connected:
+            call.finish()
+        else:
+            self._dial(Kind.PEER_TO_PEER)
         if self.is_gone:
             call.fail(self.gone_error())
 
@@ -113,29 +185,8 @@ class Peer:
 
     def watch(self) -> None:
         """Makes sure of a connection, because only a connection can tell of the peer's death."""
-        is_dialling = any(isinstance(key, int) for key in self._dials)
-        if not (self.channels or is_dialling or self.why_leaving) and self._is_needed():
+        if not (self.channels or self.is_dialling or self.why_leaving) and self.is_needed:
             self._dial(WATCH)
-
-    def _is_needed(self) -> bool:
-        return bool(self.calls or lib.kf_peer_look(self.native).has_transfers)
-
-    def note_incarnation(self, identity: Identity) -> None:
-        """Starts afresh if another router has replaced the one that we knew at this address."""
-        if self._incarnation is not None:
-            is_new = identity.incarnation != self._incarnation
-        else:
-            is_new = self.why_leaving is not None and identity.started_at > self._left_at
-        # With no connection to the old router and no news of its end, no call depends on it.
-        if is_new and (self.channels or self.why_leaving is not None):
-            # These dials reach the new router, which would take an abandoned one for our end.
-            dials = {key: self._dials.pop(key) for key in list(self._dials) if isinstance(key, int)}
-            self.lose("another router has taken its address")
-            self._mark_gone()
-            self._dials.update(dials.items())
-            self.why_leaving, self.is_gone = None, False
-            lib.kf_peer_set_state(self.native, lib.KF_PRESENT)
-        self._incarnation = identity.incarnation
 
     def attach(self, stream: Stream, kind: int) -> None:
         if self.is_gone:
@@ -147,14 +198,30 @@ class Peer:
             stream.close()
             reason = explain_errno(error.errno or 0)
             return self.lose(f"this router cannot serve its connection, since {reason}")
-        self._connected.add(kind)
+        self.connected.add(kind)
+        for call in list(self.calls):
+            if kind == Kind.PEER_TO_PEER and isinstance(call, OpenChannel) and not call.done:
+                call.finish()
+        self.table.note_channel(self, kind)
+
+    def mark_lost(self, reason: str) -> None:
+        """Its router will not be admitted again."""
+        (self.replaces or self).is_marked_lost = True
+        self.lose(reason)
+
+    def give_up(self, detail: str = "") -> None:
+        """Ends the attempt to replace a departed peer, if this is one."""
+        if self.replaces is not None and self.why_leaving is None:
+            self.lose(f"{self.replaces.why_leaving}{detail}")
+            self._mark_gone()
 
     def lose(self, reason: str, *, orderly: bool = False) -> None:
         if self.is_gone:
             return
         if self.why_leaving is None:
-            self.why_leaving, self._last_reason, self._left_at = reason, reason, time.monotonic()
+            self.left_at, self.why_leaving = time.monotonic(), reason
             lib.kf_peer_set_state(self.native, lib.KF_LEAVING)
+            self.table.note_leaving(self)
         if not self.channels and not self._dials:
             self._mark_gone()
         # After a goodbye, the other connections may take their time to flush.
@@ -170,7 +237,7 @@ class Peer:
         if steps == 0:
             self._mark_gone()
         else:
-            loop = self._table.resources.loop
+            loop = self.table.resources.loop
             self._grace = loop.call_later(_GRACE_STEP, self._count_down, steps - 1)
 
     def _mark_gone(self) -> None:
@@ -180,46 +247,50 @@ class Peer:
         self.stop_timer()
         for channel in list(self.channels):
             channel.cut()
-        for task in self._dials.values():
-            if task is not asyncio.current_task():
+        # The other dials end by themselves. A new router would take an abandoned one for our end.
+        for key, task in self._dials.items():
+            if isinstance(key, OpenLane) and task is not asyncio.current_task():
                 task.cancel()
-        self._dials.clear()
-        self._dial_reports.clear()
         lib.kf_peer_set_state(self.native, lib.KF_GONE)
-        self._connected.clear()
+        self.connected.clear()
         for call in list(self.calls):
             call.fail(self.gone_error())
-        self._table.remember_gone(self)
+        self.table.note_gone(self)
 
     def _on_channel_end(self, channel: MessageChannel, fault: str | None) -> None:
         self.channels.discard(channel)
+        self.said_goodbye |= fault is None
         self.lose(fault or "it closed its router", orderly=fault is None)
 
     def _dial(self, kind: int) -> None:
-        if kind not in self._dials and kind not in self._connected:
+        if kind not in self._dials and kind not in self.connected:
             self._start_dial(kind, Purpose(kind, rings=kind != WATCH))
 
     def _start_dial(self, key: int | OpenLane, purpose: Purpose) -> asyncio.Task[None]:
         """Dials in a task that outlives calls: the peer takes an abandoned dial for our death."""
-        task = self._dials[key] = self._table.resources.spawn(self._run_dial(key, purpose))
+        task = self._dials[key] = self.table.resources.spawn(self._run_dial(key, purpose))
         task.add_done_callback(partial(self._forget_dial, key))
+        # It may be frozen, and nothing must wait for it again.
+        if self.replaces is not None and self.replaces.is_marked_lost:
+            self.table.resources.loop.call_later(_GRACE_STEPS * _GRACE_STEP, self.give_up)
         return task
 
     async def _run_dial(self, key: int | OpenLane, purpose: Purpose) -> None:
         def is_wanted() -> bool:
-            if self.why_leaving or key in self._connected:
+            if key in self._dial_reports:
+                self.give_up()
+            if self.why_leaving or key in self.connected:
                 return False
             return (
-                not key.done
-                if isinstance(key, OpenLane)
-                else bool(self.channels) or self._is_needed()
+                not key.done if isinstance(key, OpenLane) else bool(self.channels) or self.is_needed
             )
 
         def report(status: str, failure: OSError | None) -> None:
             self._dial_reports[key] = status, failure
 
         try:
-            reached = await self._table.dialler.dial(self.address, purpose, is_wanted, report)
+            address = self.dialled_at or self.address
+            reached = await self.table.dialler.dial(address, purpose, is_wanted, report)
         except (TransportError, ValueError) as error:
             self._on_refusal(key, error)
         else:
@@ -238,99 +309,33 @@ class Peer:
                 self.lose(self.why_leaving, orderly=True)
 
     def _on_reached(self, key: int | OpenLane, stream: Stream, identity: Identity) -> None:
-        peer = self._table.identify(identity, stream, dialled=self)
-        if isinstance(key, OpenLane):
-            if key.done:
-                stream.close()
-            else:
-                key.lane = Lane(stream, self.address, self._table.lanes.open)
-                key.finish()
-            if peer is not self:
-                # It has taken over our calls, but not the dial that was to watch for them.
-                peer.watch()
+        peer = self.table.identify(identity, stream, dialled=self)
+        if peer not in (self, self.real):
+            self.give_up()
+            text = f"{self.address} is gone, or cannot be dialled: another router has its address"
+            self._on_refusal(key, PeerGoneError(text, self.address))
+        if not isinstance(key, OpenLane):
+            peer.attach(stream, key)
+            if not stream.is_local and peer.why_leaving is None:
+                peer._dial(WATCH)
             return
-        peer.attach(stream, key)
-        if not stream.is_local and peer.why_leaving is None:
-            peer._dial(WATCH)
+        if key.done:
+            stream.close()
+        else:
+            key.lane = Lane(stream, self.address, self.table.lanes.open)
+            key.finish()
+        if peer is not self:
+            # It has taken over our calls, but not the dial that was to watch for them.
+            peer.watch()
 
     def _on_refusal(self, key: int | OpenLane, error: Exception) -> None:
+        self.give_up(f". A new dial failed: {error}")
         if isinstance(key, OpenLane):
-            key.finish(error)
-        elif key not in self._connected:
+            key.finish(error if self.why_leaving is None else self.gone_error())
+        elif key not in self.connected and self.why_leaving is None:
             self.refusal = error
             lib.kf_peer_refuse(self.native, key)
             for call in list(self.calls):
-                if not self.channels and isinstance(call, AcceptLane):
-                    call.fail(type(error)(*error.args))
-
-
-@dataclass
-class PeerTable:
-    """Every peer by its address, and the parts of the router that peers share."""
-
-    resources: RouterResources
-    dialler: Dialler
-    mailbox: Mailbox
-    lanes: LaneAcceptor
-    # A peer appears under each spelling of its address that has been used.
-    by_address: dict[str, Peer] = field(default_factory=dict)
-    by_number: dict[int, Peer] = field(default_factory=dict)
-    _numbers: "count[int]" = field(default_factory=lambda: count(1))
-    _gone: deque[Peer] = field(default_factory=deque)
-
-    def get(self, address: str) -> Peer:
-        """The peer at `address`, which is made on first use. For any thread."""
-        if isinstance(address, str) and address in self.by_address:
-            return self.by_address[address]
-        if split_address(address)[1] == 0:
-            raise ValueError(f"{address} has no port. Use the .address of the started router.")
-        return self._find_or_add(normalise(address))
-
-    def _find_or_add(self, address: str) -> Peer:
-        if (peer := self.by_address.get(address)) is None:
-            new = Peer(self, address, next(self._numbers))
-            self.by_number[new.number] = new
-            if (peer := self.by_address.setdefault(address, new)) is not new:
-                del self.by_number[new.number]
-        return peer
-
-    def error_for(self, state: int, address: str | None) -> Exception:
-        """Why a transfer ended with KF_PEER_GONE, KF_REFUSED or KF_CLOSED. For any thread."""
-        if address is None or state not in (lib.KF_PEER_GONE, lib.KF_REFUSED):
-            return TransportError("the router was closed during the call")
-        peer = self.get(address)
-        refusal = peer.refusal
-        return peer.gone_error() if state == lib.KF_PEER_GONE else type(refusal)(*refusal.args)
-
-    def on_notice(self, number: int, wanted: int) -> None:
-        if (peer := self.by_number.get(number)) is not None:
-            peer.look(wanted)
-
-    def identify(self, identity: Identity, stream: Stream, dialled: Peer | None = None) -> Peer:
-        """The peer on a new stream. If we dialled another address, that one becomes an alias."""
-        peer = self._find_or_add(identity.address)
-        peer.note_incarnation(identity)
-        peer.count_traffic(stream)
-        if dialled is not None and dialled is not peer:
-            self.by_address[dialled.address] = peer
-            self.by_number.pop(dialled.number, None)
-            lib.kf_peer_merge(dialled.native, peer.native)
-            calls, dialled.calls = dialled.calls, {}
-            peer.calls.update(calls)
-            for call in calls:
-                if not call.done and not isinstance(call, OpenLane):
-                    call.retract()
-                    peer.begin(call)
-        return peer
-
-    def traffic(self) -> dict[str, tuple[int, int]]:
-        """For any thread: the bytes sent to and received from each peer."""
-        return {peer.address: peer.traffic for peer in self.by_address.copy().values()}
-
-    def remember_gone(self, peer: Peer) -> None:
-        self._gone.append(peer)
-        if len(self._gone) > _MOST_REMEMBERED_GONE and (oldest := self._gone.popleft()).is_gone:
-            if lib.kf_peer_look(oldest.native).has_messages:
-                return self._gone.append(oldest)
-            self.by_address.pop(oldest.address, None)
-            self.by_number.pop(oldest.number, None)
+                needed_it = isinstance(call, OpenChannel) and key == Kind.PEER_TO_PEER
+                if needed_it or (isinstance(call, AcceptLane) and not self.channels):
+                    call.fail(copy.copy(error))

@@ -5,14 +5,14 @@ import os
 import socket
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import AsyncExitStack
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from contextlib import AsyncExitStack, suppress
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple, Self, overload
 
 from kungfu.native import TRANSFERRED, ffi, lib, post_transfer
 from kungfu.native.formatting import brief
-from kungfu.transport.addresses import advertised, host_of
+from kungfu.transport.addresses import advertised, host_of, is_wildcard
 from kungfu.transport.arguments import (
     check_kind,
     check_seconds,
@@ -25,11 +25,15 @@ from kungfu.transport.connections._handshaker import Handshaker, Purpose
 from kungfu.transport.connections._lanes import AcceptLane, Lane, OpenLane
 from kungfu.transport.connections._tcp import LinkTimes
 from kungfu.transport.connections._tls import TLS, TlsContext
-from kungfu.transport.errors import TransportError
+from kungfu.transport.errors import PeerGoneError, TransportError
 from kungfu.transport.kinds import Kind
+from kungfu.transport.routing._callee import CallHandler
+from kungfu.transport.routing._calls import Calls
 from kungfu.transport.routing._core import RouterCore
+from kungfu.transport.routing._envelopes import CALL, END, ITEM, STREAM
 from kungfu.transport.routing._handlers import ControlHandlers, Handler
-from kungfu.transport.routing._peers import PeerTable
+from kungfu.transport.routing._peer_events import PeerCallback
+from kungfu.transport.routing._peer_table import PeerTable
 from kungfu.transport.routing._waiting import wait_for_transfer, yield_counter
 from kungfu.transport.secret import default_secret
 
@@ -43,7 +47,7 @@ _started: "weakref.WeakSet[Router]" = weakref.WeakSet()
 
 
 class Router:
-    """Sends named messages to other routers, on the loop that starts it and from no other thread.
+    """Exchanges messages and calls with other routers, on the loop that starts it and no other.
 
     `timeout` is the default deadline of calls, and a link outlasts outages of `link_timeout`.
     Peers must agree on `secret`, `job_id`, `version`, `encrypt` and the use of `tls`. An empty
@@ -65,11 +69,8 @@ class Router:
         tls: TLS | None = None,
         family: int = socket.AF_UNSPEC,
     ) -> None:
-        if host_of(advertised(address, advertise, 0)) in ("0.0.0.0", "::"):
-            raise ValueError(
-                f"peers cannot dial {advertise or address}. Bind one address, or pass advertise= "
-                "with the host that they should use."
-            )
+        if is_wildcard(host_of(advertised(address, advertise, 0))) and advertise is not None:
+            raise ValueError(f"peers cannot dial advertise={advertise!r}. Name one of its hosts.")
         if not isinstance(secret, bytes):
             raise TypeError(f"secret= is bytes, not {type(secret).__name__}")
         encode_name(job_id, "job_id=")
@@ -93,7 +94,8 @@ class Router:
         self._handshaker = Handshaker(secret, job_id, version, self.shared_memory, times, context)
         self._core = RouterCore(self._handshaker, family, self.timeout)
         self._handlers = ControlHandlers(self._core)
-        self._close_hooks: list[Callable[[float], Awaitable[None]]] = []
+        self._calls = Calls(self._core)
+        self._close_hooks: list[Callable[[float], Awaitable[None]]] = [self._calls.close]
         self._must_yield = yield_counter()
         self._closed: asyncio.Event | None = None
 
@@ -103,6 +105,11 @@ class Router:
         if not self._handshaker.address:
             raise TransportError(f"the router {self._core.why_unusable}")
         return self._handshaker.address
+
+    @property
+    def peers(self) -> list[str]:
+        """The routers that are connected to this one, in the order in which they joined."""
+        return [peer.name for peer in self._core.peers.events.present]
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -178,9 +185,11 @@ class Router:
                 f"a control message may take {lib.KF_LARGEST_CONTROL} bytes, but {name!r} takes "
                 f"{len(data)}. Send it as Kind.PEER_TO_PEER."
             )
-        transfer = post_transfer(core.peers.get(peer).handle, mode, key, data, b"")
+        if (target := core.peers.reach(peer)).has_gap:
+            raise target.gone_error()
+        transfer = post_transfer(target.handle, mode, key, data, b"")
         if transfer.state != TRANSFERRED or self._must_yield():
-            await wait_for_transfer(core.peers, transfer, mode, peer, name, seconds)
+            await wait_for_transfer(core.peers, transfer, mode, target, name, seconds)
 
     @overload
     async def recv(
@@ -211,10 +220,21 @@ class Router:
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
         buffer = None if into is None else writable_bytes(into)
         key, mode = encode_name(name), _RECEIVE | check_kind(kind)
-        transfer = post_transfer(core.peers.get(peer).handle, mode, key, buffer, b"")
+        source, leftovers = core.peers.get(peer), core.peers.leftovers
+        if leftovers.drops:
+            leftovers.raise_for_drop(source.address, kind, key)
+        if source.address in leftovers.peers and peer is not source.name:
+            for earlier in [each for each in leftovers.peers[source.address] if each is not source]:
+                with suppress(PeerGoneError):
+                    return await self.recv(
+                        earlier.name, name, kind=kind, into=into, timeout=seconds
+                    )
+        if source.has_gap:
+            raise source.gone_error()
+        transfer = post_transfer(source.handle, mode, key, buffer, b"")
         if transfer.state != TRANSFERRED or self._must_yield():
             room = 0 if buffer is None else len(buffer)
-            await wait_for_transfer(core.peers, transfer, mode, peer, name, seconds, room)
+            await wait_for_transfer(core.peers, transfer, mode, source, name, seconds, room)
         data: bytes | memoryview = transfer.take() if buffer is None else buffer[: transfer.take()]
         return data
 
@@ -224,31 +244,74 @@ class Router:
         """The oldest message of this name from any peer, after that peer's address."""
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
         key, mode = encode_name(name), _RECEIVE | check_kind(kind)
+        if core.peers.leftovers.drops:
+            core.peers.leftovers.raise_for_drop(None, kind, key)
         transfer = post_transfer(core.mailbox.any_peer, mode, key, None, b"")
         if transfer.state != TRANSFERRED or self._must_yield():
             await wait_for_transfer(core.peers, transfer, mode, None, name, seconds)
         data = transfer.take()
-        return core.peers.by_number[transfer.sender].address, data
+        return core.peers.by_number[transfer.sender].name, data
 
     async def ping(self, peer: str, *, timeout: float | None = None) -> float:
         """The seconds of one round trip to the peer's loop, not counting any dialling."""
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
-        transfer = post_transfer(core.peers.get(peer).handle, _PING, b"", None, b"")
-        await wait_for_transfer(core.peers, transfer, _PING, peer, "", seconds)
+        target = core.peers.reach(peer)
+        transfer = post_transfer(target.handle, _PING, b"", None, b"")
+        await wait_for_transfer(core.peers, transfer, _PING, target, "", seconds)
         return transfer.ping_ns / 1e9
+
+    async def call(
+        self, peer: str, name: str, payload: Any = None, timeout: float | None = None
+    ) -> Any:
+        """Runs the peer's handler of this name at most once, and returns its reply."""
+        self._running()
+        encode_name(name)
+        seconds = check_timeout(timeout, self.timeout)
+        caller, call = await self._calls.begin(CALL, peer, name, payload, seconds)
+        try:
+            return (await caller.next_reply(call))[1]
+        finally:
+            caller.finish(call)
+
+    async def stream(
+        self, peer: str, name: str, payload: Any = None, timeout: float | None = None
+    ) -> AsyncGenerator[Any, None]:
+        """As `call`, but yields what the handler yields. `timeout` is for the whole stream."""
+        self._running()
+        encode_name(name)
+        seconds, sort = check_timeout(timeout, self.timeout), ITEM
+        caller, call = await self._calls.begin(STREAM, peer, name, payload, seconds)
+        try:
+            while sort == ITEM:
+                sort, reply = await caller.next_reply(call)
+                if sort != END:
+                    yield reply
+        finally:
+            caller.finish(call)
+
+    def serve(self, name: str, handler: CallHandler | None) -> None:
+        """Answers calls of this name with what `handler(peer, data)` returns or yields."""
+        encode_name(name)
+        _check_function(handler, "a handler is a function of (peer, data)")
+        if handler is None:
+            self._calls.handlers.pop(name, None)
+        else:
+            self._calls.handlers[name] = handler
+
+    def on_peer(self, callback: PeerCallback | None) -> None:
+        """Calls `callback(peer, event)` with "joined", also for present peers, "left" or "lost"."""
+        _check_function(callback, "the callback is a function of (peer, event)")
+        self._core.peers.events.set_callback(callback)
 
     def on_control(self, name: str, handler: Handler | None) -> None:
         """Calls `handler(peer, data)`, plain or async, for each control message of this name."""
-        if handler is not None and not callable(handler):
-            raise TypeError(
-                f"a handler is a function of (peer, data) or None, not {brief(handler)}"
-            )
+        _check_function(handler, "a handler is a function of (peer, data)")
         self._handlers.set(encode_name(name), handler)
 
     def mark_lost(self, peer: str, reason: str) -> None:
         """Fails the calls that need `peer`, once what it has already sent has been read."""
         if self._closed is None:
-            self._running().peers.get(peer).lose(reason)
+            self._running().peers.get(peer).mark_lost(reason)
 
     async def open_lane(
         self,
@@ -271,7 +334,9 @@ class Router:
     ) -> Lane:
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
         call = OpenLane(purpose)
-        await core.run(call, peer, seconds, f"opening the lane {name!r} to {peer}")
+        await core.run(
+            call, core.peers.reach(peer), seconds, f"opening the lane {name!r} to {peer}"
+        )
         assert call.lane is not None
         return call.lane
 
@@ -279,7 +344,9 @@ class Router:
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
         call = AcceptLane(core.lanes, encode_name(name))
         action = f"accepting the lane {name!r} from {peer}"
-        await core.run(call, peer, seconds, action, watch_after=_WATCH_LANE_PEER_AFTER)
+        await core.run(
+            call, core.peers.get(peer), seconds, action, watch_after=_WATCH_LANE_PEER_AFTER
+        )
         assert call.lane is not None
         return call.lane
 
@@ -297,6 +364,11 @@ class Router:
                 "the router runs on another event loop. Use asyncio.run_coroutine_threadsafe."
             )
         return self._core
+
+
+def _check_function(function: object, expected: str) -> None:
+    if function is not None and not callable(function):
+        raise TypeError(f"{expected} or None, not {brief(function)}")
 
 
 class RouterStats(NamedTuple):

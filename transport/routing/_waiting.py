@@ -1,6 +1,7 @@
 """Awaits a router's send, receive or ping that did not end at once."""
 
 import asyncio
+import copy
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
@@ -8,9 +9,10 @@ from time import monotonic
 
 from kungfu.native import TRANSFERRED, WAITING, Transfer, lib
 from kungfu.native.limits import no_memory_for
-from kungfu.transport.errors import TransportTimeoutError
+from kungfu.transport.errors import TransportError, TransportTimeoutError
 from kungfu.transport.routing._mailbox import wake
-from kungfu.transport.routing._peers import PeerTable
+from kungfu.transport.routing._peer_table import PeerTable
+from kungfu.transport.routing._peers import Peer
 
 _NEEDS_BUFFER: int = lib.KF_NEEDS_BUFFER
 
@@ -26,7 +28,7 @@ async def wait_for_transfer(
     peers: PeerTable,
     transfer: Transfer,
     mode: int,
-    address: str | None,
+    peer: Peer | None,
     name: str,
     timeout: float,
     room: int = 0,
@@ -40,16 +42,24 @@ async def wait_for_transfer(
             if state == _NEEDS_BUFFER:
                 _supply_bytes(peers, transfer)
             elif state != WAITING:
-                raise _error(peers, transfer, address, name, room)
+                raise _error(peers, transfer, peer, name, room)
             else:
                 woken = peers.resources.loop.create_future()
                 if mailbox.watch(transfer, partial(wake, woken), deadline) == WAITING:
                     await woken
                     if transfer.state == WAITING and monotonic() >= deadline:
-                        raise _timeout_error(peers, transfer, mode, address, name, timeout)
+                        raise _timeout_error(transfer, mode, peer, name, timeout)
     except BaseException:
         transfer.retract()
         raise
+
+
+def error_for(state: int, peer: Peer | None) -> Exception:
+    """Why a transfer ended with KF_PEER_GONE, KF_REFUSED or KF_CLOSED. For any thread."""
+    if peer is None or state not in (lib.KF_PEER_GONE, lib.KF_REFUSED):
+        return TransportError("the router was closed during the call")
+    peer = peer.real or peer
+    return peer.gone_error() if state == lib.KF_PEER_GONE else copy.copy(peer.refusal)
 
 
 def _supply_bytes(peers: PeerTable, transfer: Transfer) -> None:
@@ -61,7 +71,7 @@ def _supply_bytes(peers: PeerTable, transfer: Transfer) -> None:
 
 
 def _error(
-    peers: PeerTable, transfer: Transfer, address: str | None, name: str, room: int
+    peers: PeerTable, transfer: Transfer, peer: Peer | None, name: str, room: int
 ) -> Exception:
     if transfer.state == lib.KF_TOO_LARGE and (arrival := transfer.arrival()):
         return ValueError(
@@ -70,7 +80,7 @@ def _error(
         )
     if transfer.state in (lib.KF_TOO_LARGE, lib.KF_NO_MEMORY):
         return _memory_error(peers, transfer)
-    return peers.error_for(transfer.state, address)
+    return error_for(transfer.state, peer)
 
 
 def _memory_error(peers: PeerTable, transfer: Transfer) -> MemoryError:
@@ -80,8 +90,9 @@ def _memory_error(peers: PeerTable, transfer: Transfer) -> MemoryError:
 
 
 def _timeout_error(
-    peers: PeerTable, transfer: Transfer, mode: int, address: str | None, name: str, timeout: float
+    transfer: Transfer, mode: int, peer: Peer | None, name: str, timeout: float
 ) -> TransportTimeoutError:
+    address = peer and peer.address
     action, status, cause = f"pinging {address}", "", None
     if mode & lib.KF_RECEIVES:
         action = f"receiving {name!r} from {address or 'any peer'}"
@@ -94,7 +105,7 @@ def _timeout_error(
             status = (
                 "The peer never asked for the message. Does it receive with this name and kind?"
             )
-    if address and (report := peers.get(address).dial_report(mode)):
+    if peer and (report := (peer.real or peer).dial_report(mode)):
         status, cause = report
     error = TransportTimeoutError(f"{action} timed out after {timeout:g} s. {status}".rstrip())
     error.__cause__ = cause

@@ -54,7 +54,9 @@ void free_message(message *incoming) {
     mark_finished(incoming);
     return_credit(incoming);
     if (incoming->owns_payload) free(incoming->payload);
-    incoming->queue->peer->messages--;
+    kf_peer *peer = incoming->queue->peer;
+    peer->held_bytes -= message_cost(incoming);
+    if (peer->state == KF_GONE) notice_peer(peer);
     release_queue(incoming->queue);
     release_channel(incoming->channel);
     free(incoming);
@@ -73,7 +75,7 @@ void drop_unfinished(kf_channel *c) {
 
 /* The whole payload follows, on the sender's credit. */
 static int begin_eager(kf_channel *c, message *incoming) {
-    uint64_t cost = credit_cost(incoming->queue->key_size, incoming->note_size, incoming->size);
+    uint64_t cost = message_cost(incoming);
     if (incoming->size > KF_LARGEST_EAGER || c->credit_used + cost > KF_CREDIT_WINDOW) return 0;
     c->credit_used += incoming->credit = cost;
     c->arriving = incoming, c->payload_left = incoming->size;
@@ -93,7 +95,7 @@ static int on_announcement(kf_channel *c, const frame_header *h, const char *key
     incoming->ticket = h->ticket, incoming->size = h->size, incoming->note_size = h->note_size;
     incoming->is_offered = h->type == OFFER;
     memcpy(incoming->note, key + h->key_size, h->note_size);
-    c->references++, c->peer->messages++;
+    c->references++, c->peer->held_bytes += message_cost(incoming);
     list_add(&c->unfinished, &incoming->in_unfinished);
     if (h->type == OFFER)
         table_add(&c->mailbox->offers, &incoming->by_ticket, offer_hash(c, h->ticket));

@@ -149,15 +149,19 @@ void kf_mailbox_begin_closing(kf_mailbox *m) {
     unlock_mailbox(m);
 }
 
-static void drop_messages(kf_mailbox *m) {
-    for (uint64_t bucket = 0; bucket <= m->queues.mask; bucket++) {
-        table_node **first = m->queues.buckets ? &m->queues.buckets[bucket] : &m->queues.only;
-        for (table_node *node = *first; node;) {
-            message *unclaimed = FIRST(&ITEM(node, queue, by_key)->messages, message, in_queue);
-            if (unclaimed) withdraw_message(unclaimed);
-            node = unclaimed ? *first : node->next;
-        }
+static uint64_t drop_messages(kf_peer *peer, kf_notice *dropped) {
+    EACH(node, &peer->queues) {
+        queue *q = ITEM(node, queue, of_peer);
+        if (list_is_empty(&q->messages)) continue;
+        dropped->wanted = q->kind, dropped->key_size = (int)q->key_size;
+        memcpy(dropped->key, q->key, q->key_size);
+        uint64_t count = 0;
+        for (q->references++; !list_is_empty(&q->messages); count++)
+            withdraw_message(FIRST(&q->messages, message, in_queue));
+        release_queue(q);
+        return count;
     }
+    return 0;
 }
 
 void kf_mailbox_close(kf_mailbox *m) {
@@ -171,7 +175,14 @@ void kf_mailbox_close(kf_mailbox *m) {
     kf_mailbox_begin_closing(m);
     if (must_join) pthread_join(m->thread, NULL);
     lock_mailbox(m);
-    drop_messages(m);
+    /* A peer may go with its last message. */
+    for (list *node = m->peers.next; node != &m->peers;) {
+        kf_peer *peer = ITEM(node, kf_peer, in_peers);
+        for (peer->references++; drop_messages(peer, &(kf_notice){0});) {
+        }
+        node = node->next;
+        release_peer(peer);
+    }
     close_descriptors(m);
     unlock_mailbox(m);
 }
@@ -182,7 +193,7 @@ kf_peer *kf_peer_new(kf_mailbox *m, uint64_t number) {
     kf_peer *peer = malloc(sizeof *peer);
     if (!peer) return NULL;
     *peer = (kf_peer){.mailbox = m, .number = number, .references = 1};
-    list_init(&peer->transfers), list_init(&peer->channels);
+    list_init(&peer->transfers), list_init(&peer->channels), list_init(&peer->queues);
     if (lock_mailbox(m)) list_add(&m->peers, &peer->in_peers), unlock_mailbox(m);
     return peer;
 }
@@ -216,9 +227,16 @@ void kf_peer_set_state(kf_peer *peer, int state) {
 
 kf_peer_load kf_peer_look(kf_peer *peer) {
     if (!lock_mailbox(peer->mailbox)) return (kf_peer_load){0};
-    kf_peer_load load = {!list_is_empty(&peer->transfers), peer->messages > 0};
+    kf_peer_load load = {!list_is_empty(&peer->transfers), peer->held_bytes};
     unlock_mailbox(peer->mailbox);
     return load;
+}
+
+uint64_t kf_peer_drop_messages(kf_peer *peer, kf_notice *dropped) {
+    if (!lock_mailbox(peer->mailbox)) return 0;
+    uint64_t count = drop_messages(peer, dropped);
+    unlock_mailbox(peer->mailbox);
+    return count;
 }
 
 void kf_peer_refuse(kf_peer *peer, int kind) {

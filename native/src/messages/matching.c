@@ -26,6 +26,7 @@ queue *open_queue(kf_peer *peer, int kind, const char *key, uint32_t key_size) {
     memcpy(q->key, key, key_size);
     list_init(&q->messages), list_init(&q->receives), list_init(&q->sends), list_init(&q->senders);
     peer->references++;
+    list_add(&peer->queues, &q->of_peer);
     table_add(&m->queues, &q->by_key, hash);
     return q;
 }
@@ -33,7 +34,7 @@ queue *open_queue(kf_peer *peer, int kind, const char *key, uint32_t key_size) {
 static void drop_reference(queue *q) {
     if (!q || --q->references) return;
     table_remove(&q->peer->mailbox->queues, &q->by_key);
-    list_remove(&q->in_noticed);
+    list_remove(&q->of_peer), list_remove(&q->in_noticed);
     drop_reference(q->any);
     release_peer(q->peer);
     free(q);

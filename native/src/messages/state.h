@@ -38,7 +38,7 @@ typedef struct queue {
     struct queue *any;               /* the same key's queue for any peer, or NULL in that one */
     list messages, receives, sends;  /* unclaimed, unmatched and held: each oldest first */
     list senders, in_senders;        /* the queue for any peer lists those that have messages */
-    list in_noticed;
+    list of_peer, in_noticed;
     list *returned_message, *returned_receive; /* the last put back, where the next search begins */
     kf_transfer *in_order;           /* the receive that the next message waits for */
     uint64_t references;
@@ -65,10 +65,10 @@ typedef struct message {
 struct kf_peer {
     kf_mailbox *mailbox;
     kf_peer *real; /* if this turned out to be another spelling of its address */
-    uint64_t number, references, messages, held_sends;
+    uint64_t number, references, held_bytes, held_sends;
     uint64_t urgent; /* transfers and sleeping threads that the background must serve promptly */
     int state, wanted;
-    list transfers, channels, in_peers, in_noticed;
+    list transfers, channels, queues, in_peers, in_noticed;
     /* The first channel of each kind carries all sends, which keeps them in order. */
     kf_channel *sending[4];
     int has_had_channel[4];
@@ -123,6 +123,10 @@ struct kf_mailbox {
 /* What an unclaimed message takes of its receiver's memory, bookkeeping included. */
 static inline uint64_t credit_cost(uint64_t key_size, uint64_t note_size, uint64_t size) {
     return size + key_size + note_size + 512;
+}
+
+static inline uint64_t message_cost(const message *incoming) {
+    return credit_cost(incoming->queue->key_size, incoming->note_size, incoming->size);
 }
 
 /* Makes room for `size` more bytes. Returns 0 if memory is short. */

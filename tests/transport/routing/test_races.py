@@ -20,24 +20,15 @@ from kungfu.transport import (
     split_address,
 )
 from kungfu.transport.routing import peers_of
-from support.routers import on_each_loop, reserved_address, until
+from support.routers import on_each_loop, only, reserved_address, turns, until
 
 CHUNK, LARGEST_EAGER_MESSAGE = 1 << 20, 256 << 10
 NOISE = random.Random(0).randbytes(4 * CHUNK)
 SIZES = [0, 100, 40_000, LARGEST_EAGER_MESSAGE - 4, LARGEST_EAGER_MESSAGE, 3 * CHUNK]
 
 
-def only(*links):
-    return pytest.mark.parametrize("routers", links, indirect=True)
-
-
 def channels(router, other):
     return peers_of(router).get(other.address).channels
-
-
-async def turns(count):
-    for _ in range(count):
-        await asyncio.sleep(0)
 
 
 async def interrupt(chance, call):
