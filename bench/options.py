@@ -22,6 +22,8 @@ Options = argparse.Namespace
 _MOST_RANKS = 1024
 _MOST_NAMESPACES = 64
 _AWAITED = ("router", "uvloop", "zmq")
+_PEERS = ("gloo", "mpi", "nccl", "uvloop", "zmq", "grpc")
+_CALLED = ("call", "async_call", "grpc")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _EXAMPLES = """\
 examples:
@@ -32,6 +34,7 @@ examples:
   kungfu-bench -H 127.0.0.1,127.0.0.2 --links plain,encrypted
   kungfu-bench -np 2 --device cuda --api kf,torch --compare nccl,gloo
   kungfu-bench -np 2 --train
+  kungfu-bench --weights --limited-links 200mbit
   kungfu-bench -np 8 -H node1:4,node2:4 --tune tuning.json
   kungfu-bench -np 1024 --ranks-per-host 8 --predict --bandwidth 100gbit
 """
@@ -42,6 +45,7 @@ _NETWORK = ("ranks_per_host", "latency", "bandwidth", "local_latency", "local_ba
 # The options that mean something in each mode, beside -np, -H, --json and --timeout.
 _USED_BY = {
     "time": {*_CASES, *_CONTENDERS, "api", "device", "rounds", "budget", "plot"},
+    "weights": {"sizes", "dtype", "rounds"},
     "limited_links": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot", "latency"},
     "elastic": {"sizes", "rounds"},
     "startup": {"strategy", "compare", "rounds"},
@@ -53,6 +57,7 @@ _USED_BY = {
     "predict": {*_CASES, *_NETWORK, "strategy", "plot"},
 }
 _DEFAULTS_BY_MODE: dict[str, dict[str, str]] = {
+    "weights": {"np": "9", "sizes": "64M", "dtype": "bfloat16"},
     "limited_links": {"sizes": "64M"},
     "elastic": {"sizes": "10M"},
     "memory": {"sizes": "1G"},
@@ -71,7 +76,9 @@ def parse_options(argv: Sequence[str]) -> Options:
     parser, of_modes = _parser(), set().union(*_USED_BY.values())
     # What the namespace already holds gets no default, which shows what the user has given.
     given = parser.parse_args(argv, Options(**dict.fromkeys(of_modes)))
-    mode = next((mode for mode in _USED_BY if getattr(given, mode, None)), "time")
+    mode, *others = [mode for mode in _USED_BY if getattr(given, mode, None)] or ["time"]
+    if given.weights and others not in ([], ["limited_links"]):
+        raise BenchUsageError(f"--weights is not allowed with {_flag(others[-1])}. Leave one out")
     if (given.straggler or given.pipeline) and not given.train:
         raise BenchUsageError(f"--{'straggler' if given.straggler else 'pipeline'} needs --train")
     for name in sorted(of_modes - _USED_BY[mode]):
@@ -104,7 +111,7 @@ def _check_cases(options: Options) -> None:
             raise BenchUsageError("--predict prices collectives, not p2p")
         if options.np != 2 or options.calls != ["blocking"]:
             raise BenchUsageError("--collective p2p needs two ranks. Use -np 2, and no --calls")
-    if options.mode != "predict" and DTYPES[options.dtype][1] < 2 * options.np:
+    if options.mode not in ("predict", "weights") and DTYPES[options.dtype][1] < 2 * options.np:
         raise BenchUsageError(
             f"{options.dtype} cannot hold a sum of {options.np} ranks. Use a wider one"
         )
@@ -114,9 +121,13 @@ def _check_contenders(options: Options) -> None:
     is_varied = options.arrays != ["plain"] or options.calls != ["blocking"]
     if options.api != ["kf"] and (is_varied or options.strategy or options.links):
         raise BenchUsageError("--strategy, --arrays, --calls and --links need --api kf alone")
-    for word in _AWAITED:
-        is_messages = options.mode == "time" and set(options.collective) <= set(POINT_TO_POINT)
-        if word in options.api + options.compare and not is_messages:
+    timed = set(options.collective if options.mode == "time" else COLLECTIVES)
+    for word in options.api + options.compare:
+        if word in _CALLED and timed != {"p2p_latency"}:
+            raise BenchUsageError(
+                f"{word} only makes round trips. Use --collective p2p_latency, and no mode"
+            )
+        if word in _AWAITED and not timed <= set(POINT_TO_POINT):
             raise BenchUsageError(f"{word} only passes messages. Use --collective p2p, and no mode")
     has_mpi = any(peer.startswith("mpi") for peer in options.compare)
     if has_mpi and options.dtype in ("float16", "bfloat16"):
@@ -147,7 +158,7 @@ def _check_ranks(options: Options) -> None:
         raise BenchUsageError(f"--limited-links takes -np from 2 to {_MOST_NAMESPACES}")
     if options.pipeline and options.np != 2:
         raise BenchUsageError("--pipeline has two stages. Use -np 2")
-    if options.mode in ("tune", "predict", "straggler", "elastic") and options.np < 2:
+    if options.mode in ("tune", "predict", "straggler", "elastic", "weights") and options.np < 2:
         raise BenchUsageError(f"{_flag(options.mode)} needs -np 2 or more")
 
 
@@ -186,9 +197,12 @@ def _parser() -> _Parser:
     add = parser.add_argument_group("contenders").add_argument
     add("--compare", type=_checked(_peers), default=[], metavar="LIST",
         help="peers: gloo, mpi, or mpi=FOLDER for the MPI of another virtual environment; "
-             "for p2p also uvloop and zmq; with --device cuda, gloo and nccl")
-    add("--api", type=_names(["kf", "torch", "router"]), default="kf", metavar="LIST",
-        help="kf (default), torch for torch.distributed on our backend, or the awaited router")
+             "for p2p also uvloop and zmq; for p2p_latency also grpc; "
+             "with --device cuda, gloo and nccl")
+    add("--api", default="kf", metavar="LIST",
+        type=_names(["kf", "torch", "router"], call=["call"], async_call=["async_call"]),
+        help="kf (default), torch for torch.distributed on our backend, or the awaited router; "
+             "for p2p_latency also call and async_call: router.call, by its kind of handler")
     add("--strategy", "-strategy", type=_names(STRATEGY_NAMES), metavar="LIST",
         help=f"{', '.join(STRATEGY_NAMES)}, or all")
     add("--arrays", type=_names(["plain", "shared"]), default="plain", metavar="LIST",
@@ -211,7 +225,11 @@ def _parser() -> _Parser:
     add("--plot", type=_checked(_plot_file), metavar="FILE",
         help=f"draw time and bandwidth against size: {', '.join(_PLOT_SUFFIXES)}")
 
-    add = parser.add_argument_group("other modes").add_mutually_exclusive_group().add_argument
+    (modes := parser.add_argument_group("other modes")).add_argument(
+        "--weights", action="store_true",
+        help="time a version's way from a Publisher to its subscribers, also on --limited-links "
+             "(default -np 9, and 64M of bfloat16)")
+    add = modes.add_mutually_exclusive_group().add_argument
     add("--train", action="store_true",
         help="time training steps under DDP on Gloo, DDP on kungfu and DistributedOptimizer")
     add("--startup", action="store_true", help="time a trivial job, and count sockets")
@@ -281,9 +299,9 @@ def _peers(text: str) -> list[str]:
     peers = []
     for word in text.split(","):
         name, equals, folder = word.strip().partition("=")
-        known = ("mpi",) if folder else () if equals else ("gloo", "mpi", "nccl", *_AWAITED[1:])
+        known = ("mpi",) if folder else () if equals else _PEERS
         if name.lower() not in known:
-            raise ValueError(f"{word!r} is not gloo, mpi, mpi=FOLDER, nccl, uvloop or zmq")
+            raise ValueError(f"{word!r} is not gloo, mpi, mpi=FOLDER, nccl, uvloop, zmq or grpc")
         peers.append(f"mpi={folder}" if folder else name.lower())
     return list(dict.fromkeys(peers))
 

@@ -56,20 +56,27 @@ KUNGFU_BY_LINKS = {
     "plain": Library("kungfu", "kungfu", flags=("-encrypt=false", *_NO_CERTIFICATES)),
     "encrypted": Library("kungfu encrypted", "kungfu", port=23000, flags=("-encrypt",)),
 }
+_AWAITED_NAMES = {
+    "router": "kungfu Router",
+    "call": "kungfu call",
+    "async_call": "kungfu call (async handler)",
+    "uvloop": "uvloop streams",
+    "zmq": "pyzmq",
+    "grpc": "grpc.aio",
+}
 
 
 class Awaited(Library):
-    """Awaited messages between two ranks, by "router", "uvloop" or "zmq"."""
+    """Awaited messages or calls between two ranks, by a word of --api or --compare."""
 
     def __init__(self, word: str, layout: HostLayout) -> None:
-        if word == "zmq":
-            require_package("--compare zmq", "pyzmq", "zmq")
-        name = {"router": "kungfu Router", "uvloop": "uvloop streams", "zmq": "pyzmq"}[word]
-        super().__init__(name, " ".join(["awaited", word, *layout.hosts.elements()]))
-        self._is_ours = word == "router"
+        if package := {"zmq": "pyzmq", "grpc": "grpcio"}.get(word):
+            require_package(f"--compare {word}", package, word)
+        worker = " ".join(["awaited", word, *layout.hosts.elements()])
+        super().__init__(_AWAITED_NAMES[word], worker)
 
     def caveat(self, layout: HostLayout) -> str | None:
-        if self._is_ours or len(layout.hosts) > 1:
+        if self.name.startswith("kungfu") or len(layout.hosts) > 1:
             return None
         return "TCP even within a host, where kungfu has shared memory"
 

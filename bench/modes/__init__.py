@@ -16,6 +16,7 @@ from kungfu.bench.modes._training import (
     step_times,
 )
 from kungfu.bench.modes._tune import find_crossover, find_thresholds
+from kungfu.bench.modes._weights import measure_weights
 
 __all__ = [
     "MODES",
@@ -32,6 +33,7 @@ MODES: dict[str, Callable[[BenchRun], None]] = {
     "time": measure_collectives,
     "limited_links": measure_on_limited_links,
     "elastic": measure_elasticity,
+    "weights": measure_weights,
     "startup": measure_startup,
     "memory": measure_memory,
     "train": measure_training,

@@ -96,6 +96,15 @@ def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
             "slowest\nms": _scaled("slowest_seconds", 1e3),
             "collectives": _scaled("collectives", 1),
         },
+        "weights": {
+            "values\nchanged": lambda row: f"{row['changed']:.0%}",
+            "median\nms": _scaled("seconds", 1e3),
+            **ratios,
+            "sent, %\nof size": _scaled("sent_share", 100),
+            "publish\nms": _scaled("publish_seconds", 1e3),
+            "copy\nms": _scaled("copy_seconds", 1e3),
+            "publish /\ncopy": _scaled("publish_over_copy", 1),
+        },
         "memory": {
             "extra peak MiB,\ncalling": _scaled("calling_bytes", 2**-20),
             "extra peak MiB,\njoining and calling": _scaled("joining_and_calling_bytes", 2**-20),

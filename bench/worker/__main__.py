@@ -19,6 +19,7 @@ _RANKS = {
     "pipeline": "_pipeline:PipelineRank",
     "straggler": "_straggler:StragglerRank",
     "elastic": "_elastic:ElasticRank",
+    "weights": "_weights:WeightsRank",
 }
 
 kind, *arguments = sys.argv[1:]

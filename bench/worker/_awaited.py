@@ -1,4 +1,4 @@
-"""Times awaited messages between two ranks, on uvloop. KungFu's job only introduces the ranks."""
+"""Times awaited messages or calls between two ranks, on uvloop. KungFu's job introduces them."""
 
 import asyncio
 import pkgutil
@@ -11,7 +11,7 @@ import uvloop
 import kungfu as kf
 from kungfu.bench._control import ControlMessage
 from kungfu.bench.worker._buffers import Buffers
-from kungfu.bench.worker._endpoints import Endpoint
+from kungfu.bench.worker._endpoints import CallEndpoint, Endpoint
 from kungfu.bench.worker._kungfu import join_kungfu
 from kungfu.bench.worker._rank import BenchRank, collector_off, keep_freed_memory
 from kungfu.bench.workload import Case, Variant
@@ -19,6 +19,9 @@ from kungfu.transport.addresses import resolve
 
 _ENDPOINTS = {
     "router": "_endpoints:RouterEndpoint",
+    "call": "_endpoints:RouterCallEndpoint",
+    "async_call": "_endpoints:AsyncRouterCallEndpoint",
+    "grpc": "_grpc:GrpcEndpoint",
     "uvloop": "_endpoints:StreamEndpoint",
     "zmq": "_zmq:ZmqEndpoint",
 }
@@ -47,10 +50,11 @@ class AwaitedRank(BenchRank):
         """As `take_samples`, but on the loop, whose start and stop must not be timed."""
         inputs = [x.view("uint8").data for x in buffers.inputs]
         outputs = [out.view("uint8").data for out in buffers.outputs]
-        run = self._calls(case, list(zip(inputs, outputs, strict=True)))
         starts, ends = [], []
         for _ in range(samples):
             buffers.refill()
+            messages = [x if case.nbytes >= _LARGE_BYTES else bytes(x) for x in inputs]
+            run = self._calls(case, list(zip(messages, outputs, strict=True)))
             await self._round_trip()
             await self._round_trip()
             starts.append(perf_counter_ns())
@@ -65,10 +69,20 @@ class AwaitedRank(BenchRank):
         return {"starts": starts, "ends": ends}
 
     def _calls(
-        self, case: Case, pairs: list[tuple[memoryview, memoryview]]
+        self, case: Case, pairs: list[tuple[bytes | memoryview, memoryview]]
     ) -> Callable[[], Awaitable[list[Any]]]:
         """Returns a function that makes one sample's calls, and gives the messages received."""
         endpoint, is_large = self._endpoint, case.nbytes >= _LARGE_BYTES
+        if isinstance(endpoint, CallEndpoint):
+            endpoint.requests, endpoint.replies = [], iter([x for x, _ in pairs])
+
+            async def ask() -> list[Any]:
+                return [await endpoint.call(x) for x, _ in pairs]
+
+            async def answer() -> list[Any]:
+                return endpoint.requests  # The handler fills it before the next barrier ends.
+
+            return (ask, answer)[self.rank]
         send = endpoint.send_large if is_large else endpoint.send
         recv, recv_large = endpoint.recv, endpoint.recv_large
 

@@ -58,7 +58,7 @@ class Buffers:
                 "scatter": (stacked if rank == 0 else (0,), one),
             }
             input_shapes, output_shapes = ([s] * case.repeats for s in shapes[case.collective])
-        dtype = _numpy_type(case.dtype)
+        dtype = numpy_type(case.dtype)
         self._input, self.inputs = _allocate_together(input_shapes, dtype, allocate)
         self._output, self.outputs = self._input, self.inputs
         if case.collective not in ELEMENTWISE:
@@ -122,7 +122,7 @@ class Buffers:
 
 
 @lru_cache
-def _numpy_type(name: str) -> np.dtype[Any]:
+def numpy_type(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         importlib.import_module("ml_dtypes")  # teaches NumPy the name
     return np.dtype(name)
@@ -135,7 +135,7 @@ def _table(dtype: str, size: int, source: int | None) -> Array:
     total = np.zeros(_PERIOD, np.int64)
     for rank in range(size) if source is None else [source]:
         total += np.random.default_rng(rank).integers(1, highest, _PERIOD, endpoint=True)
-    return np.tile(total, 2).astype(_numpy_type(dtype))
+    return np.tile(total, 2).astype(numpy_type(dtype))
 
 
 def _in_periods(array: Array) -> tuple[Array, Array]:

@@ -1,8 +1,8 @@
-"""One end of a connection for awaited messages: KungFu's `Router`, and bare asyncio streams."""
+"""One end of a connection for awaited messages or calls: the `Router`, and asyncio streams."""
 
 import asyncio
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -87,3 +87,53 @@ class StreamEndpoint(Endpoint):
     async def close(self) -> None:
         self._writer.close()
         await self._writer.wait_closed()
+
+
+class CallEndpoint(StreamEndpoint):
+    """Its handler keeps each request, and returns the next reply. The stream is for barriers."""
+
+    call: Callable[[bytes | memoryview], Awaitable[Any]]
+    requests: list[Any]
+    replies: Iterator[bytes | memoryview]
+
+    async def serve(self, host: str) -> str:
+        """Returns the address that the other rank is to call."""
+        raise NotImplementedError
+
+    def dial(self, peer: str) -> None:
+        raise NotImplementedError
+
+    async def listen(self, host: str) -> str:
+        return f"{await super().listen(host)} {await self.serve(host)}"
+
+    async def connect(self, peer: str, is_client: bool) -> None:
+        stream, server = peer.split()
+        await super().connect(stream, is_client)
+        self.dial(server)
+
+
+class RouterCallEndpoint(CallEndpoint):
+    version = RouterEndpoint.version
+
+    def _answer(self, peer: str, data: bytes) -> object:
+        self.requests.append(data)
+        return next(self.replies)
+
+    async def serve(self, host: str) -> str:
+        self._router = Router(join_address(host, 0))
+        self._router.serve("bench", self._answer)
+        await self._router.start()
+        return self._router.address
+
+    def dial(self, peer: str) -> None:
+        self.call = partial(self._router.call, peer, "bench")
+
+    async def close(self) -> None:
+        await self._router.close()
+        await super().close()
+
+
+class AsyncRouterCallEndpoint(RouterCallEndpoint):
+    async def _answer(self, peer: str, data: bytes) -> object:
+        self.requests.append(data)
+        return next(self.replies)

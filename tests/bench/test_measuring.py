@@ -104,6 +104,57 @@ def test_awaited_messages_are_timed_and_checked(tmp_path):
 
 
 @pytest.mark.slow
+def test_calls_are_timed_as_the_bare_round_trip_is(tmp_path):
+    require(importlib.util.find_spec("grpc"), "grpcio")
+    document, _ = measure(
+        *(tmp_path, *TWO_HOSTS, *BRIEF, "--collective", "p2p_latency", "--sizes", "64,5M"),
+        *("--api", "router,call,async_call", "--compare", "grpc"),
+    )
+    bare, plain, awaited, grpc = rows = document["results"][:4]
+    assert [row["operations_per_sample"] for row in rows] == [64] * 4
+    assert grpc["contender"] == "grpc.aio"
+    for call in plain, awaited:
+        assert call["ratios"] == ratios(call, [bare, grpc])
+
+
+@pytest.mark.slow
+def test_weights_on_limited_links_count_the_publishers_bytes(tmp_path, namespaces):
+    arguments = ["--weights", "-np", "3", "--sizes", "2M", "--rounds", "1"]
+    document, tables = measure(tmp_path, *arguments, "--limited-links", "200mbit")
+    one, both, one_sparse, both_sparse = document["results"]
+    assert (both["contender"], both["dtype"]) == ("2 subscribers", "bfloat16")
+    assert both["ratios"] == ratios(both, [one])
+    assert both_sparse["ratios"] == ratios(both_sparse, [one_sparse])
+    assert both["publish_over_copy"] == both["publish_seconds"] / both["copy_seconds"]
+    assert all(1 < row["sent_share"] < 1.5 for row in (one, both))
+    assert all(0.01 < row["sent_share"] < 0.05 for row in (one_sparse, both_sparse))
+    assert re.search(r"2 MiB +2 subscribers +1% ", tables)
+
+
+SPOIL_SECOND_SIZE = """
+from kungfu.weights import Subscriber
+real = Subscriber.update
+def update(self, state, timeout):
+    version = real(self, state, timeout)
+    state["weight"][1000:1001] ^= 1
+    return version
+Subscriber.update = update
+"""
+
+
+@pytest.mark.slow
+def test_weights_on_one_host_are_checked_to_the_bit(tmp_path):
+    result = run_bench(
+        *("--weights", "-np", "3", "--sizes", "4,4K", "--dtype", "int8", "--rounds", "1"),
+        variables=run_first_in_ranks(tmp_path, "127.0.0.1", SPOIL_SECOND_SIZE),
+    )
+    assert result.returncode == 1
+    assert "publishing 4 KiB to 1 subscriber on rank 1: element 1000 has" in result.stderr
+    assert re.search(r"4 B +2 subscribers +100% ", result.stdout)
+    assert "sent, %" not in result.stdout
+
+
+@pytest.mark.slow
 def test_every_strategy_and_bus_bandwidth_on_three_ranks(tmp_path):
     document, _ = measure(
         *(tmp_path, "-H", "127.0.0.1:2,127.0.0.2", "--strategy", "all", "--dtype", "bfloat16"),
