@@ -8,7 +8,7 @@ from kungfu.native import ffi, lib
 from kungfu.native.formatting import brief
 from kungfu.transport.kinds import Kind
 
-__all__ = ["check_timeout", "encode_name"]
+__all__ = ["check_seconds", "check_timeout", "encode_name"]
 
 _HOLDS_OBJECTS = "holds Python objects, which have no bytes to send. Serialise them."
 

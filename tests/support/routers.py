@@ -40,6 +40,9 @@ def reserved_address(host="127.0.0.1"):
         yield f"{host}:{holder.getsockname()[1]}"
 
 
+on_uvloop = pytest.mark.parametrize("loop_factory", ["uvloop"], indirect=True)
+
+
 def only(*links):
     return pytest.mark.parametrize("routers", links, indirect=True)
 

@@ -11,6 +11,7 @@ import runpy
 import tempfile
 import threading
 import time
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from random import Random
@@ -45,11 +46,17 @@ class Member:
         if "KUNGFU_TLS_CA" in os.environ:
             options["tls"] = TLS(*(os.environ[f"KUNGFU_TLS_{x}"] for x in ("CERT", "KEY", "CA")))
         self.router = Router(self.peers[self.rank], **options)
+        self._calls_made, self._calls_run = Counter(), Counter()
+        self.router.serve("count", self._count)
         self.submit(self.router.start()).result()
         stack.callback(lambda: self.submit(self.router.close()).result())
 
     def submit(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def _count(self, peer, data):
+        self._calls_run[peer] += 1
+        return [self._calls_run[peer], data]
 
     def link_faults(self):
         """Resumes and bad records: of the job's router, and of the embedded one."""
@@ -130,8 +137,16 @@ class Member:
                 data = await self.router.recv(self.peers[other], "x", kind=kind)
                 assert_same(np.frombuffer(data, "uint8"), x(other).ravel(), "Router.recv")
 
+        async def call(other):
+            """The count shows a call that ran twice."""
+            self._calls_made[other] += 1
+            x = payloads[0](self.rank)
+            count, echo = await self.router.call(self.peers[other], "count", x)
+            assert count == self._calls_made[other]
+            assert_same(echo, x, "Router.call")
+
         others = [other for other in range(self.size) if other != self.rank]
-        await asyncio.gather(*map(send, others), *map(receive, others))
+        await asyncio.gather(*map(send, others), *map(receive, others), *map(call, others))
         return len(payloads) * len(others)
 
 
@@ -203,6 +218,10 @@ class Job:
             self.dismiss(rank)
         for rank in self.ranks:
             assert rank.process.wait(60) == 0, self.output
+
+    def _count(self, peer, data):
+        self._calls_run[peer] += 1
+        return [self._calls_run[peer], data]
 
     def link_faults(self):
         """Resumes and bad records, each by rank and router."""

@@ -32,7 +32,7 @@ class Calls:
         self._numbers = count()
         self._pack = msgpack.Packer().pack
         self._is_closing = False
-        core.peers.on_channel = self._on_channel
+        core.peers.on_channel, core.peers.on_gone = self._on_channel, self._on_gone
 
     async def begin(
         self, sort: int, address: str, name: str, payload: Any, timeout: float
@@ -59,6 +59,11 @@ class Calls:
         deadline = Deadline(min(timeout, _REPLY_SECONDS))
         while deadline.time_left and any(callee.unsent for callee in self._callees.values()):
             await asyncio.sleep(0.002)
+
+    def _on_gone(self, peer: Peer) -> None:
+        """At once, so that no handler for it begins after `on_peer` has told of its end."""
+        if (callee := self._callees.get(peer)) is not None:
+            callee.stop()
 
     def _on_channel(self, peer: Peer, kind: int) -> None:
         # A job's own router makes no calls, and a posted receive would slow its messages.

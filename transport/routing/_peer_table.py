@@ -43,6 +43,7 @@ class PeerTable:
         self.dialler, self.mailbox, self.lanes = dialler, mailbox, lanes
         self.events, self.leftovers = PeerEvents(self.resources), Leftovers()
         self.on_channel: Callable[[Peer, int], None] = lambda peer, kind: None
+        self.on_gone: Callable[[Peer], None] = lambda peer: None
         self.groups: list[PeerGroup] = []
         # A peer appears under each spelling of its address that has been used.
         self.by_address: dict[str, Peer] = {}
@@ -112,6 +113,7 @@ class PeerTable:
     def note_gone(self, peer: Peer) -> None:
         self._count_leftovers(peer)
         self._forget_oldest()
+        self.on_gone(peer)
         self.events.leave(peer)
 
     def remove_group(self, group: PeerGroup) -> None:

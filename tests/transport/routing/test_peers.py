@@ -10,7 +10,15 @@ import pytest
 from kungfu.collective import Communicator, PeerLostError
 from kungfu.transport import PeerGoneError, Router, split_address
 from kungfu.transport.routing import peers_of
-from support.routers import on_each_loop, only, reserved_address, turns, unclaimed_bytes, until
+from support.routers import (
+    on_each_loop,
+    on_uvloop,
+    only,
+    reserved_address,
+    turns,
+    unclaimed_bytes,
+    until,
+)
 
 
 def who(router):
@@ -197,7 +205,7 @@ async def test_a_wildcard_server_is_reached_at_any_of_its_addresses(routers):
 
 
 @only("tcp", "shm")
-@pytest.mark.parametrize("loop_factory", ["uvloop"], indirect=True)
+@on_uvloop
 @on_each_loop
 async def test_what_departed_peers_leave_is_bounded_and_its_dropping_is_told(routers, caplog):
     server, clients = await routers.start(), []

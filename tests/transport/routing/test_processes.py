@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 
 from kungfu.transport import Kind, PeerGoneError, TransportTimeoutError
 from support import ROOT, require, require_program, require_root
-from support.routers import on_each_loop, reserved_address
+from support.namespaces import bridged_hosts
+from support.routers import on_each_loop, on_uvloop, only, reserved_address, until
 
 PEER = """
 import asyncio, json, os, sys, uvloop
@@ -32,15 +36,16 @@ uvloop.run(main())
 
 
 @contextlib.contextmanager
-def peer_process(routers, parent, body):
+def peer_process(routers, parent, body, address=None, **popen):
     """Runs `body` with a `router` of its own. Yields the process and the router's address."""
     options = {key: value for key, value in routers.options.items() if key != "secret"}
     if "tls" in options:
         options["tls"] = [str(path) for path in vars(options["tls"]).values()]
     script = PEER.format(body)
-    with reserved_address(routers.next_host()) as address:
+    with reserved_address(routers.next_host()) as free:
+        address = address or free
         command = [sys.executable, "-c", script, address, parent.address, json.dumps(options)]
-        with subprocess.Popen(command) as process:
+        with subprocess.Popen(command, **popen) as process:
             try:
                 yield process, address
             finally:
@@ -97,6 +102,138 @@ async def test_a_late_then_frozen_then_killed_peer(routers):
             assert outcome.peer == peer
             assert "without a goodbye" in str(outcome)
         assert await router.recv(peer, "x") == b"last words"
+
+
+@only("tcp", "shm")
+@on_uvloop
+@on_each_loop
+async def test_a_killed_server_fails_its_calls_and_its_successor_takes_the_next(routers):
+    client, events = await routers.start(), []
+    client.on_peer(lambda peer, event: events.append(event))
+    body = """
+        router.serve("pid", lambda peer, data: os.getpid())
+        router.serve("die", lambda peer, data: os.kill(os.getpid(), 9))
+        print(flush=True)
+        await asyncio.sleep(100)
+    """
+    with reserved_address(routers.next_host()) as address:
+        for _ in range(2):
+            with peer_process(routers, client, body, address, stdout=subprocess.PIPE) as (
+                server,
+                _,
+            ):
+                server.stdout.readline()
+                assert await client.call(address, "pid") == server.pid
+                for name in ("die", "pid"):
+                    with pytest.raises(PeerGoneError, match="without a goodbye"):
+                        await client.call(address, name)
+    assert events == ["joined", "lost"] * 2
+
+
+@only("tcp", "shm")
+@on_uvloop
+@on_each_loop
+async def test_a_frozen_client_holds_up_nobody_and_costs_little(routers):
+    server, ran, cancelled = await routers.start(), [], asyncio.Event()
+
+    async def waits(peer, data):
+        try:
+            await asyncio.Future()
+        finally:
+            cancelled.set()
+
+    server.serve("wait", waits)
+    server.serve("large", lambda peer, data: ran.append(peer) or bytes(16 << 20))
+    body = """
+        await router.send(parent, "ready", b"")
+        await router.recv(parent, "go")
+        calls = [router.call(parent, "wait", timeout=0.5)]
+        calls += [router.call(parent, "large") for _ in range(20)]
+        calls = asyncio.gather(*calls, return_exceptions=True)
+        await asyncio.sleep(0)
+        os.kill(os.getpid(), 19)
+        _, *replies = await calls
+        await router.send(parent, "total", b"%d" % sum(map(len, replies)))
+    """
+    with peer_process(routers, server, body) as (process, peer):
+        await server.recv(peer, "ready")
+        await server.send(peer, "go", b"")
+        await cancelled.wait()  # By the server's own clock.
+        assert len(ran) == 4
+        assert len(await (await routers.start()).call(server.address, "large")) == 16 << 20
+        process.send_signal(signal.SIGCONT)
+        assert int(await server.recv(peer, "total")) == 20 * (16 << 20)
+
+
+@pytest.mark.slow
+@only("tcp", "shm")
+@on_uvloop
+@on_each_loop
+async def test_a_thousand_clients_leave_the_server_as_it_was(routers):
+    server, events, used = await routers.start(), Counter(), []
+    server.serve("x", lambda peer, data: data)
+    server.serve("never", lambda peer, data: asyncio.Future())
+    server.on_peer(lambda peer, event: events.update([event]))
+    body = """
+        async def visit(number):
+            async with Router(address.rpartition(":")[0] + ":0", **options) as client:
+                left_open = asyncio.ensure_future(client.call(parent, "never", bytes(30_000)))
+                await client.call(parent, "x", bytes(30_000))
+            await asyncio.gather(left_open, return_exceptions=True)
+        await router.call(parent, "x")
+        for _ in range(2):
+            for _ in range(25):
+                await asyncio.gather(*map(visit, range(20)))
+            await router.call(parent, "half")
+    """
+
+    async def measure(peer, data):
+        await until(lambda: len(server.peers) == 1)
+        gc.collect()
+        process = psutil.Process()
+        used.append((sys.getallocatedblocks(), process.num_fds(), process.memory_info().rss))
+
+    server.serve("half", measure)
+    with peer_process(routers, server, body):
+        await until(lambda: events["left"] == 1001)
+    assert events == {"joined": 1001, "left": 1001}
+    blocks, descriptors, resident = (after - before for before, after in zip(*used, strict=True))
+    # Less than one object for each further client.
+    assert blocks < 500 and descriptors == 0 and resident < 2 << 20, used
+
+
+@pytest.mark.slow
+def test_a_wildcard_server_serves_other_hosts_that_give_one_loopback_address():
+    script = """
+import asyncio, sys
+from kungfu.transport import Router
+
+async def serve():
+    async with Router("0.0.0.0:7000", timeout=60) as router:
+        everyone = asyncio.Barrier(2)
+        async def meet(peer, data):
+            await everyone.wait()
+            return await router.call(peer, "name")
+        router.serve("meet", meet)
+        left = asyncio.Queue()
+        router.on_peer(lambda peer, event: event == "joined" or left.put_nowait(event))
+        print(router.address, await left.get(), await left.get())
+
+async def visit(server, name):
+    async with Router("127.0.0.1:5000", timeout=60) as router:
+        router.serve("name", lambda peer, data: name.encode())
+        print((await router.call(server, "meet")).decode())
+
+asyncio.run(visit(*sys.argv[1:]) if sys.argv[1:] else serve())
+"""
+    with bridged_hosts(3) as hosts, contextlib.ExitStack() as stack:
+        address, processes = f"{hosts[0].address}:7000", []
+        for host, arguments in zip(hosts, [[], [address, "a"], [address, "b"]], strict=True):
+            command = [*host.prefix, sys.executable, "-c", script, *arguments]
+            processes.append(stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)))
+            stack.callback(processes[-1].kill)
+        printed = [process.communicate(timeout=60)[0].decode() for process in processes]
+    assert printed == [f"{address} left left\n", "a\n", "b\n"]
 
 
 @pytest.mark.parametrize("routers", ["shm", "tls"], indirect=True)
@@ -238,7 +375,7 @@ def test_the_parameter_server_example_learns_the_true_weights():
 @pytest.mark.parametrize(
     ("heading", "printed"),
     [
-        ("# Embedding", "b'worker 7' [1, 2, 3, 4]\n"),
+        ("# Embedding", "[0 2 4] b'worker 7' True\n"),
         ("## Collectives", "[[3.0, 3.0], [3.0, 3.0]]\n"),
     ],
 )

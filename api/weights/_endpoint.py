@@ -1,0 +1,82 @@
+"""What a publisher and a subscriber share: a router on a thread of its own."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+from collections.abc import Coroutine
+from typing import Any, Self, TypeVar
+
+from kungfu._core import LoopThread
+from kungfu.native import KungFuError
+from kungfu.transport import Router
+
+T = TypeVar("T")
+
+# Replies and goodbyes to a peer that is frozen are not worth more.
+_CLOSE_SECONDS = 2.0
+
+
+class Changes:
+    """Wakes all that wait, so that they look again. Unlike a condition, it needs no lock."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def announce(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def wait(self, seconds: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._event.wait()
+
+
+class Endpoint:
+    def __init__(self, address: str, options: dict[str, Any]) -> None:
+        options = {"encrypt": True, "job_id": "weights", **options}
+        self._router = Router(address, **options)
+        self._changes, self._is_closed = Changes(), False
+        self._thread = LoopThread("kungfu-weights")
+        try:
+            self._thread.run(self._start())
+        except BaseException:
+            self._stop()
+            raise
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop()
+
+    async def _start(self) -> None:
+        await self._router.start()
+
+    async def _finish(self) -> None:
+        await self._router.close(timeout=_CLOSE_SECONDS)
+
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        if not self._is_usable:
+            coroutine.close()
+            state = "is closed" if self._is_closed else "belongs to the parent of this process"
+            raise KungFuError(f"this {type(self).__name__} {state}. Make a new one.")
+        return self._thread.run(coroutine)
+
+    @property
+    def _is_usable(self) -> bool:
+        return not self._is_closed and os.getpid() == self._thread.process
+
+    def _stop(self) -> None:
+        if self._is_usable:
+            self._is_closed = True
+            atexit.unregister(self.close)
+            try:
+                self._thread.run(self._finish())
+            finally:
+                self._thread.stop()

@@ -1,0 +1,168 @@
+"""Fetches each version that the publisher assigns, and passes it on to other subscribers."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import socket
+from collections.abc import Coroutine, Iterator
+from time import monotonic
+from typing import Any
+
+import msgpack
+
+from kungfu.native import KungFuError
+from kungfu.transport import Router, TransportError, TransportTimeoutError, host_of
+from kungfu.transport.timers import Deadline
+from kungfu.weights._chunks import Manifest, decode
+from kungfu.weights._download import Download
+from kungfu.weights._endpoint import Changes
+
+logger = logging.getLogger("kungfu")
+
+_CHUNKS_IN_FLIGHT = 32
+_PULSE_SECONDS = 0.5
+# A relay that takes longer to answer a ping is frozen or out of reach, and is avoided for a while.
+_PING_SECONDS, _AVOID_SECONDS = 2.0, 60.0
+
+
+class _UnavailableError(Exception):
+    """This source cannot give the version."""
+
+
+class Fetcher:
+    """It holds two versions: the newest that is whole, and the one before or after it."""
+
+    def __init__(self, router: Router, publisher: str, changes: Changes, *, relays: bool) -> None:
+        self._router, self._publisher, self._changes = router, publisher, changes
+        self._relays = relays
+        self.whole: Download | None = None
+        self.other: Download | None = None
+        self._avoided: dict[str, float] = {}  # until when
+        router.serve("chunk", self._serve_chunk)
+        router.serve("memory", self._serve_memory)
+
+    async def fetch_next(self) -> None:
+        """Waits for a version that is newer than `whole`, and tries to get it."""
+        base = self.whole
+        request = msgpack.packb([base.manifest.id if base else b"", self._relays])
+        reply = await self._router.call(self._publisher, "next", request, math.inf)
+        fields, ticket, sources = msgpack.unpackb(reply)
+        if not (manifest := Manifest(*fields)).layout and base is not None:
+            manifest = manifest._replace(layout=base.manifest.layout)
+        self.hold(base, download := Download(manifest, ticket))
+        try:
+            await _first_of(self._fetch(download, sources), self._report_fetching(download))
+        except _UnavailableError:
+            pass
+        finally:
+            download.end()
+            self.hold(base, None) if download.missing else self.hold(download, base)
+
+    def hold(self, whole: Download | None, other: Download | None) -> None:
+        for dropped in {self.whole, self.other} - {whole, other}:
+            if dropped is not None:
+                dropped.release()
+        self.whole, self.other = whole, other
+        self._changes.announce()
+
+    async def _fetch(self, download: Download, sources: list[tuple[str, bytes]]) -> None:
+        self._avoided = {each: end for each, end in self._avoided.items() if end > monotonic()}
+        for source, ticket in sources:
+            if source in self._avoided or not download.missing:
+                continue
+            is_local = host_of(source) == host_of(self._router.address)
+            take = self._take_memory if is_local else self._take_chunks
+            try:
+                await _first_of(take(download, source, ticket), self._watch(source))
+            except (TransportError, _UnavailableError) as error:
+                logger.info("%s passes over the relay %s: %r", self._router.address, source, error)
+                if isinstance(error, TransportTimeoutError):
+                    self._avoided[source] = monotonic() + _AVOID_SECONDS
+        await self._take_chunks(download, self._publisher, download.manifest.id)
+
+    async def _watch(self, relay: str) -> None:
+        while True:
+            await asyncio.sleep(_PULSE_SECONDS)
+            await self._router.ping(relay, timeout=_PING_SECONDS)
+
+    async def _report_fetching(self, download: Download) -> None:
+        """The publisher keeps a version for as long as it hears of it."""
+        while True:
+            await asyncio.sleep(_PULSE_SECONDS)
+            with contextlib.suppress(TransportError):
+                await self._router.call(self._publisher, "fetching", download.manifest.id, 1)
+
+    async def _take_chunks(self, download: Download, source: str, ticket: bytes) -> None:
+        async def take(indices: Iterator[int]) -> None:
+            for index in indices:
+                download.store(index, await self._take_chunk(download, source, ticket, index))
+
+        indices = iter(sorted(download.missing))
+        takers = range(min(_CHUNKS_IN_FLIGHT, len(download.missing)))
+        await _run_until(asyncio.FIRST_EXCEPTION, *(take(indices) for _ in takers))
+
+    async def _take_chunk(self, download: Download, source: str, ticket: bytes, index: int) -> Any:
+        manifest = download.manifest
+        for base in (self.whole, None):
+            request = msgpack.packb([ticket, base.manifest.id if base else b"", index])
+            if (encoded := await self._router.call(source, "chunk", request, math.inf)) is None:
+                raise _UnavailableError
+            if (chunk := decode(encoded, index, manifest, base)) is not None:
+                return chunk
+            text = f"part of version {manifest.version} from {source} failed its checksum"
+            logger.warning("%s", text)
+        if source != self._publisher:
+            raise _UnavailableError
+        raise KungFuError(f"{text}, twice. Check the memory of both hosts.")
+
+    async def _take_memory(self, download: Download, source: str, ticket: bytes) -> None:
+        with contextlib.closing(await self._router.open_lane(source, ticket.hex())) as lane:
+            if not await self._router.call(source, "memory", ticket, math.inf):
+                raise _UnavailableError
+            if not (descriptors := socket.recv_fds(lane.socket, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]):
+                raise _UnavailableError
+            download.adopt(descriptors[0])
+
+    async def _serve_chunk(self, subscriber: str, request: bytes) -> Any:
+        ticket, base_id, index = msgpack.unpackb(request)
+        if (download := await self._find(ticket)) is None or not await download.wait_for(index):
+            return None
+        held = [each for each in (self.whole, self.other) if each and not each.missing]
+        return download.encode(index, next((x for x in held if x.manifest.id == base_id), None))
+
+    async def _serve_memory(self, subscriber: str, ticket: bytes) -> bool:
+        with contextlib.closing(await self._router.accept_lane(subscriber, ticket.hex())) as lane:
+            download = await self._find(ticket) if lane.is_local else None
+            if download is None or not await download.wait_for(None):
+                return False
+            socket.send_fds(lane.socket, [b"\0"], [download.descriptor])
+            return True
+
+    async def _find(self, ticket: bytes) -> Download | None:
+        """Waits a little, since the next in the chain may have heard from the publisher first."""
+        deadline = Deadline(_PING_SECONDS)
+        while True:
+            found = [each for each in (self.whole, self.other) if each and each.ticket == ticket]
+            if found or not deadline.time_left:
+                return next(iter(found), None)
+            await self._changes.wait(deadline.time_left)
+
+
+async def _first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
+    await _run_until(asyncio.FIRST_COMPLETED, *coroutines)
+
+
+async def _run_until(condition: str, *coroutines: Coroutine[Any, Any, None]) -> None:
+    """Runs them side by side, cancels what is left, and raises the first error."""
+    if not (tasks := [asyncio.create_task(each) for each in coroutines]):
+        return
+    try:
+        await asyncio.wait(tasks, return_when=condition)
+    finally:
+        for task in tasks:
+            task.cancel()
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
