@@ -1,6 +1,7 @@
-"""A subscriber's copy of a version, in shared memory that nothing changes once it is whole."""
+"""A subscriber's copy of a version, in shared memory that never changes while others read it."""
 
 import asyncio
+import contextlib
 import mmap
 import os
 from collections import defaultdict
@@ -14,6 +15,7 @@ from kungfu.weights._chunks import Manifest, Snapshot, chunk_bytes
 
 class Download(Snapshot):
     descriptor = -1  # until it has memory
+    is_shared = False
 
     def __init__(self, manifest: Manifest, ticket: bytes) -> None:
         super().__init__(manifest, np.empty(0, np.uint8))
@@ -22,6 +24,15 @@ class Download(Snapshot):
         self.has_ended = False
         # By chunk, or None for the end.
         self._events: defaultdict[int | None, asyncio.Event] = defaultdict(asyncio.Event)
+
+    def take_over(self, old: "Download") -> None:
+        """Takes its memory if nothing else can see that. New memory costs more than a copy."""
+        if old.descriptor < 0 or old.is_shared or old.manifest.size != self.manifest.size:
+            return
+        old.data = np.empty(0, np.uint8)
+        with contextlib.suppress(BufferError):  # A reply or an update still reads it.
+            old._memory.close()
+            self._map(os.dup(old.descriptor))
 
     def store(self, index: int, chunk: Any) -> None:
         if self.descriptor < 0:
@@ -37,7 +48,9 @@ class Download(Snapshot):
 
     def adopt(self, descriptor: int) -> None:
         """Takes the memory in which another subscriber of this host has checked the version."""
+        self.release()
         self._map(descriptor)
+        self.is_shared = True
         self.missing.clear()
 
     def end(self) -> None:
@@ -50,6 +63,7 @@ class Download(Snapshot):
         """Tracebacks may keep this object until a collection, but must not keep its memory."""
         if self.descriptor >= 0:
             os.close(self.descriptor)
+            del self._memory
         self.descriptor, self.data = -1, np.empty(0, np.uint8)
         self.missing = set(range(len(self.manifest.checksums)))
 
@@ -61,8 +75,8 @@ class Download(Snapshot):
 
     def _map(self, descriptor: int) -> None:
         try:
-            memory = mmap.mmap(descriptor, self.manifest.size, prot=mmap.PROT_READ)
+            self._memory = mmap.mmap(descriptor, self.manifest.size, prot=mmap.PROT_READ)
         except BaseException:
             os.close(descriptor)
             raise
-        self.descriptor, self.data = descriptor, np.frombuffer(memory, np.uint8)
+        self.descriptor, self.data = descriptor, np.frombuffer(self._memory, np.uint8)

@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import os
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Self, TypeVar
 
 from kungfu._core import LoopThread
@@ -61,12 +61,14 @@ class Endpoint:
     async def _finish(self) -> None:
         await self._router.close(timeout=_CLOSE_SECONDS)
 
-    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def _run(self, call: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
+        self._refuse_if_unusable()
+        return self._thread.run(call(*arguments))
+
+    def _refuse_if_unusable(self) -> None:
         if not self._is_usable:
-            coroutine.close()
             state = "is closed" if self._is_closed else "belongs to the parent of this process"
             raise KungFuError(f"this {type(self).__name__} {state}. Make a new one.")
-        return self._thread.run(coroutine)
 
     @property
     def _is_usable(self) -> bool:

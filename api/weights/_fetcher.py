@@ -5,6 +5,7 @@ import contextlib
 import logging
 import math
 import socket
+from collections import deque
 from collections.abc import Coroutine, Iterator
 from time import monotonic
 from typing import Any
@@ -39,6 +40,8 @@ class Fetcher:
         self.whole: Download | None = None
         self.other: Download | None = None
         self._avoided: dict[str, float] = {}  # until when
+        # The next in the chain usually asks for the very changes that have just come.
+        self._recent: deque[tuple[tuple[bytes, bytes, int], Any]] = deque(maxlen=_CHUNKS_IN_FLIGHT)
         router.serve("chunk", self._serve_chunk)
         router.serve("memory", self._serve_memory)
 
@@ -50,7 +53,10 @@ class Fetcher:
         fields, ticket, sources = msgpack.unpackb(reply)
         if not (manifest := Manifest(*fields)).layout and base is not None:
             manifest = manifest._replace(layout=base.manifest.layout)
-        self.hold(base, download := Download(manifest, ticket))
+        download = Download(manifest, ticket)
+        if self.other is not None:
+            download.take_over(self.other)
+        self.hold(base, download)
         try:
             await _first_of(self._fetch(download, sources), self._report_fetching(download))
         except _UnavailableError:
@@ -109,6 +115,8 @@ class Fetcher:
             if (encoded := await self._router.call(source, "chunk", request, math.inf)) is None:
                 raise _UnavailableError
             if (chunk := decode(encoded, index, manifest, base)) is not None:
+                if base is not None and isinstance(encoded, list):
+                    self._recent.append(((download.ticket, base.manifest.id, index), encoded))
                 return chunk
             text = f"part of version {manifest.version} from {source} failed its checksum"
             logger.warning("%s", text)
@@ -128,6 +136,8 @@ class Fetcher:
         ticket, base_id, index = msgpack.unpackb(request)
         if (download := await self._find(ticket)) is None or not await download.wait_for(index):
             return None
+        if changes := dict(self._recent).get((ticket, base_id, index)):
+            return changes
         held = [each for each in (self.whole, self.other) if each and not each.missing]
         return download.encode(index, next((x for x in held if x.manifest.id == base_id), None))
 
@@ -136,6 +146,7 @@ class Fetcher:
             download = await self._find(ticket) if lane.is_local else None
             if download is None or not await download.wait_for(None):
                 return False
+            download.is_shared = True
             socket.send_fds(lane.socket, [b"\0"], [download.descriptor])
             return True
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping
 from itertools import count
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 import msgpack
 import numpy as np
@@ -22,6 +22,8 @@ from kungfu.weights._rounds import IDLE_SECONDS, Rounds
 
 logger = logging.getLogger("kungfu")
 
+T = TypeVar("T")
+
 _LOOK_SECONDS = 0.5
 
 
@@ -33,6 +35,8 @@ class Publisher(Endpoint):
         self._ids, self._published_at = count(secrets.randbits(64) << 64), 0.0
         # The first use of new memory costs several copies.
         self._spare: deque[NDArray[np.uint8]] = deque(maxlen=1)
+        # Until the loop has had its turn, which `publish` does not wait for.
+        self._pending: deque[Snapshot] = deque(maxlen=1)
         super().__init__(address, options)
         self.address = self._router.address
 
@@ -47,10 +51,13 @@ class Publisher(Endpoint):
         layout, views = lay_out(state_dict)
         if not (size := sum(map(padded_size, views))):
             raise ValueError("this state dict holds no values, so there is nothing to publish")
-        data = self._run(self._take_spare())
+        self._refuse_if_unusable()
+        data = _pop(self._spare)
         if data is None or len(data) != size:
             data = np.empty(size, np.uint8)
-        self._run(self._add(Manifest(b"", version, size, layout, copy_and_sum(views, data)), data))
+        manifest = Manifest(b"", version, size, layout, copy_and_sum(views, data))
+        self._pending.append(Snapshot(manifest, data))
+        self._thread.loop.call_soon_threadsafe(self._accept)
         self._version = version
         return version
 
@@ -59,7 +66,7 @@ class Publisher(Endpoint):
         deadline = Deadline(check_seconds(timeout, "timeout="))
         try:
             if self._is_usable:
-                self._run(self._drain(deadline))
+                self._run(self._drain, deadline)
         finally:
             self._stop()
             self._rounds = Rounds()
@@ -76,13 +83,12 @@ class Publisher(Endpoint):
         self._router.on_peer(self._on_peer)
         await super()._start()
 
-    async def _take_spare(self) -> NDArray[np.uint8] | None:
-        return self._spare.pop() if self._spare else None
-
-    async def _add(self, manifest: Manifest, data: NDArray[np.uint8]) -> None:
-        self._rounds.add(Snapshot(manifest._replace(id=next(self._ids).to_bytes(16)), data))
-        self._published_at = monotonic()
-        self._tidy()
+    def _accept(self) -> None:
+        if (snapshot := _pop(self._pending)) is not None:
+            snapshot.manifest = snapshot.manifest._replace(id=next(self._ids).to_bytes(16))
+            self._rounds.add(snapshot)
+            self._published_at = monotonic()
+            self._tidy()
 
     async def _drain(self, deadline: Deadline) -> None:
         rounds = self._rounds
@@ -133,7 +139,16 @@ class Publisher(Endpoint):
             found.heard_at = monotonic()
 
     def _newest(self, subscriber: str, request: None) -> bytes:
+        self._accept()
         return self._rounds.newest.snapshot.manifest.id if self._rounds.newest else b""
+
+
+def _pop(slot: deque[T]) -> T | None:
+    """For either thread."""
+    try:
+        return slot.pop()
+    except IndexError:
+        return None
 
 
 def _check_version(version: Any) -> int:

@@ -46,14 +46,14 @@ class Subscriber(Endpoint):
         check_mapping(state_dict)
         deadline = Deadline(check_timeout(timeout, self._router.timeout))
         while True:
-            self._run(self._wait(deadline))
+            self._run(self._wait, deadline)
             if (version := self.poll(state_dict)) is not None:
                 return version
 
     def poll(self, state_dict: Mapping[str, Any]) -> int | None:
         """As `update`, but takes what has arrived. With nothing new, it returns None at once."""
         check_mapping(state_dict)
-        if (snapshot := self._run(self._look())) is None:
+        if (snapshot := self._run(self._look)) is None:
             return None
         fill(state_dict, snapshot.manifest.layout, snapshot.data)
         self._taken, self.version = snapshot.manifest.id, snapshot.manifest.version

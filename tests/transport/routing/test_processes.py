@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -50,6 +51,16 @@ def peer_process(routers, parent, body, address=None, **popen):
                 yield process, address
             finally:
                 process.kill()
+
+
+def allocated_bytes():
+    """What malloc has given out. The resident size would also count its free lists."""
+
+    class Counts(ctypes.Structure):
+        _fields_ = [("all", ctypes.c_size_t * 10)]
+
+    counts = ctypes.CFUNCTYPE(Counts)(("mallinfo2", ctypes.CDLL(None)))().all
+    return counts[4] + counts[7]
 
 
 def freeze(process):
@@ -190,16 +201,15 @@ async def test_a_thousand_clients_leave_the_server_as_it_was(routers):
     async def measure(peer, data):
         await until(lambda: len(server.peers) == 1)
         gc.collect()
-        process = psutil.Process()
-        used.append((sys.getallocatedblocks(), process.num_fds(), process.memory_info().rss))
+        used.append((len(gc.get_objects()), psutil.Process().num_fds(), allocated_bytes()))
 
     server.serve("half", measure)
     with peer_process(routers, server, body):
         await until(lambda: events["left"] == 1001)
     assert events == {"joined": 1001, "left": 1001}
-    blocks, descriptors, resident = (after - before for before, after in zip(*used, strict=True))
-    # Less than one object for each further client.
-    assert blocks < 500 and descriptors == 0 and resident < 2 << 20, used
+    objects, descriptors, size = (after - before for before, after in zip(*used, strict=True))
+    # For 500 further clients.
+    assert objects < 100 and descriptors == 0 and size < 100_000, used
 
 
 @pytest.mark.slow
@@ -241,7 +251,8 @@ asyncio.run(visit(*sys.argv[1:]) if sys.argv[1:] else serve())
 async def test_a_forked_child_neither_disturbs_its_parent_nor_hides_its_death(routers):
     router = await routers.start()
     body = """
-        import gc
+        import ctypes
+import gc
         from kungfu.native import lib
         await router.recv(parent, "x")
         lane = await router.open_lane(parent, "x", rings=True)
