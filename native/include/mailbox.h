@@ -64,7 +64,8 @@ typedef struct {
 
 typedef struct {
     int has_transfers;
-    uint64_t held_bytes; /* of its messages that have not been taken, bookkeeping included */
+    /* Of its messages that have not been taken, and of those that no receive has claimed. */
+    uint64_t held_bytes, unclaimed_bytes;
 } kf_peer_load;
 
 typedef struct {

@@ -139,7 +139,7 @@ class Callee:
             call.task = self._resources.spawn(self._run(call, outcome))
             call.task.add_done_callback(partial(self._end_task, call, outcome))
             self._envelopes.wake_at(call.deadline)
-        except (Exception, asyncio.CancelledError) as error:
+        except BaseException as error:
             self._fail(call, error)
         finally:
             _deadline.reset(token)
@@ -159,7 +159,9 @@ class Callee:
                 await self._stream(call, outcome)
             else:
                 self._reply(call, outcome)
-        except (Exception, asyncio.CancelledError) as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:
             # Unless the call was cancelled, the handler only awaited something that was.
             if not (call.is_cancelled and isinstance(error, asyncio.CancelledError)):
                 self._fail(call, error)
@@ -184,14 +186,15 @@ class Callee:
                 if monotonic() > turn_ends:
                     await asyncio.sleep(0)
                     turn_ends = monotonic() + _SECONDS_PER_TURN
-        self._answer(call, sorts.END)
+        if (waiting := self._answer(call, sorts.END)) is not None:
+            self._count_unsent(waiting, ITEM_OVERHEAD, math.inf)
 
     async def _send_item(self, call: _IncomingCall, item: Any) -> None:
         """Returns once the handler may change the item, and the reader has room for another."""
         envelopes, mode = self._envelopes, lib.KF_SENDS
         payload = pack_payload(item, envelopes.numbers)
         sends = envelopes.send_parts(payload)
-        envelopes.send(sorts.ITEM, call.number, payload.body, payload.size)
+        envelope = envelopes.send(sorts.ITEM, call.number, payload.body, payload.size)
         call.ahead += payload.size + ITEM_OVERHEAD
         try:
             for send in sends:
@@ -199,7 +202,10 @@ class Callee:
         finally:
             for send in sends:
                 send.retract()
-        while call.ahead >= STREAM_WINDOW:
+        # Closing withdraws an item that waits for credit, so nothing may be sent after it.
+        if envelope is not None:
+            envelopes.peers.mailbox.watch(envelope, call.has_room.set, math.inf)
+        while call.ahead >= STREAM_WINDOW or (envelope and envelope.state == WAITING):
             call.has_room.clear()
             await call.has_room.wait()
 
@@ -227,16 +233,22 @@ class Callee:
         if call.is_cancelled:
             text = "the handler for %r failed after its call from %s was given up"
             logger.error(text, call.name, self._peer.address, exc_info=error)
-            return
-        summary = traceback.TracebackException.from_exception(error)
-        name, text, lines = type(error).__name__, str(summary), "".join(summary.format()).rstrip()
-        texts = name, text[:_LONGEST_TEXT], lines[-_LONGEST_TEXT:]
-        self._answer(call, sorts.FAILED, [x.encode(errors="replace").decode() for x in texts])
+        else:
+            self._answer(call, sorts.FAILED, _describe(error))
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            self._resources.loop.call_soon(self._take_next_turn)
+            raise error
 
     def _answer(self, call: _IncomingCall, sort: int, body: Any = None) -> Transfer | None:
         if self._calls.pop(call.number, None) is None or self._resources.abandoned:
             return None
         return self._envelopes.send(sort, call.number, body)
+
+
+def _describe(error: BaseException) -> list[str]:
+    summary = traceback.TracebackException.from_exception(error)
+    text, lines = str(summary)[:_LONGEST_TEXT], "".join(summary.format()).rstrip()[-_LONGEST_TEXT:]
+    return [each.encode(errors="replace").decode() for each in (type(error).__name__, text, lines)]
 
 
 async def _in_turns(generator: Generator[Any, None, None]) -> AsyncGenerator[Any, None]:

@@ -29,10 +29,10 @@ class Leftovers:
 
     def count(self, peer: Peer, *, may_drop: bool) -> bool:
         """Looks at what a gone peer holds, and returns whether that is anything."""
-        held = lib.kf_peer_look(peer.native).held_bytes
+        held = (load := lib.kf_peer_look(peer.native)).held_bytes
         self._total -= self._sizes.get(peer, 0)
-        if held and may_drop:
-            self._sizes[peer] = size = held + _BYTES_PER_PEER
+        if load.unclaimed_bytes and may_drop:
+            self._sizes[peer] = size = load.unclaimed_bytes + _BYTES_PER_PEER
             self._total += size
         else:
             self._sizes.pop(peer, None)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
@@ -65,12 +65,19 @@ class Mailbox:
         # A forked child may run the loop that it inherited.
         if self._resources.abandoned:
             return
-        for transfer in collect_transfers(self._address):
-            if transfer is None:
-                self._read_notices()
-            else:
-                for callback in self._watchers.pop(transfer, ()):
-                    callback()
+        self._call_watchers(iter(collect_transfers(self._address)))
+
+    def _call_watchers(self, transfers: Iterator[Transfer | None]) -> None:
+        try:
+            for transfer in transfers:
+                if transfer is None:
+                    self._read_notices()
+                else:
+                    for callback in self._watchers.pop(transfer, ()):
+                        callback()
+        except BaseException:  # A program may survive a KeyboardInterrupt in its handler.
+            self._resources.loop.call_soon(self._call_watchers, transfers)
+            raise
 
     def begin_closing(self) -> None:
         """Fails every transfer but the sends that have a connection, which may yet be flushed."""
@@ -108,7 +115,7 @@ class Mailbox:
                 del self._watchers[transfer]
         self._set_timer(earliest)
         for callback in overdue:
-            callback()
+            self._resources.loop.call_soon(callback)
 
     def _read_notices(self) -> None:
         notice = ffi.new("kf_notice *")

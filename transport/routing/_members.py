@@ -27,7 +27,7 @@ class Members:
         """For any thread."""
         if (peer := self._peers[address := self._addresses[rank]]) is None:
             if self._has_left_before(peer := self._table.get(address)):
-                peer = self._table.reach(address)
+                peer = self._table.renew(address)
             self._peers[address] = peer = self._peers[address] or peer
         return peer.real or peer
 
@@ -44,4 +44,5 @@ class Members:
 
     def _has_left_before(self, peer: Peer) -> bool:
         """Whether it is an earlier stay than the member's."""
-        return peer.why_leaving is not None and (peer.replaces or peer).left_at < self.formed_at
+        peer = peer.replaces or peer
+        return peer.why_leaving is not None and peer.left_at < self.formed_at

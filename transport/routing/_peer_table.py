@@ -73,19 +73,23 @@ class PeerTable:
         if peer.why_leaving is None or address is peer.name:
             return peer
         # A frozen one would never answer, and dials would pile up.
-        if (departed := peer.replaces or peer).is_marked_lost and peer.is_dialling:
+        if peer.is_marked_lost and peer.successor is not None and peer.successor.is_dialling:
             return peer
-        successor = self._make(address := normalise(address))
-        successor.replaces = departed
-        self._assign(address, successor)
+        peer.successor = successor = self.renew(normalise(address))
+        successor.replaces = peer
         return successor
+
+    def renew(self, address: str) -> Peer:
+        """Has `address` lead to a peer that is yet to be reached. For any thread."""
+        self._assign(address, peer := self._make(address))
+        return peer
 
     def identify(self, identity: Identity, stream: Stream, dialled: Peer | None = None) -> Peer:
         """The peer on a new stream. The one that we dialled becomes its alias, if it may."""
         peer = self._by_incarnation.get(identity.incarnation)
         # A dial from before the loss brings nobody back.
         if peer is None or (peer.may_return and peer is not dialled):
-            peer = self._begin_stay(identity, has_gap=peer is not None)
+            peer = self._begin_stay(identity, dialled, has_gap=peer is not None)
         peer.count_traffic(stream)
         if dialled is not None and peer.why_leaving is None:
             if dialled is not peer and not dialled.real and self._is_vacant(dialled, identity):
@@ -111,7 +115,15 @@ class PeerTable:
             self.leftovers.expect(peer)
 
     def note_gone(self, peer: Peer) -> None:
-        self._count_leftovers(peer)
+        if (departed := peer.replaces) is None:
+            self._count_leftovers(peer)
+        else:
+            # Failed attempts must not push the departures themselves out of memory.
+            if self.by_address.get(peer.address) is peer and departed.number in self.by_number:
+                self.by_address[peer.address] = departed
+                if self._unconnected.pop(departed, False) is None:
+                    self._remember(departed)
+            self._forget(peer)
         self._forget_oldest()
         self.on_gone(peer)
         self.events.leave(peer)
@@ -144,19 +156,28 @@ class PeerTable:
         peer.spellings.add(address)
         self.by_address[address] = peer
 
-    def _begin_stay(self, identity: Identity, *, has_gap: bool) -> Peer:
-        peer = self.by_address.get(identity.address)
-        lost = peer and (peer.replaces or peer)
-        if lost and lost.is_marked_lost and not lost.incarnation:
-            if identity.started_at <= lost.left_at:
+    def _begin_stay(self, identity: Identity, dialled: Peer | None, *, has_gap: bool) -> Peer:
+        peer = holder = self.by_address.get(identity.address)
+        for lost in (each.replaces or each for each in (holder, dialled) if each is not None):
+            if lost.is_marked_lost and not lost.incarnation and identity.started_at <= lost.left_at:
                 return self._note_incarnation(lost, identity)
-        if peer is None or peer.address != identity.address or not self._is_vacant(peer, identity):
-            holder, peer = peer, self._make(identity.address)
+        # Only a dial shows that a router which we know has been replaced.
+        is_free = peer is not None and (peer is dialled or peer.incarnation is None)
+        if not (
+            peer
+            and is_free
+            and peer.address == identity.address
+            and self._is_vacant(peer, identity)
+        ):
+            peer = self._make(identity.address)
             # The router that we reached there has the better claim, for as long as it lives.
-            if holder is None or holder.why_leaving or not (holder.dialled_at and holder.channels):
+            if not (holder and holder.dialled_at and holder.has_streams and not holder.why_leaving):
                 self._assign(identity.address, peer)
-        peer.replaces, peer.has_gap = None, has_gap
-        if has_gap:
+            if holder is not None and holder.why_leaving is not None:
+                for spelling in [x for x in holder.spellings if self.by_address.get(x) is holder]:
+                    self.reach(spelling)
+        was_tried, peer.replaces, peer.has_gap = peer.replaces, None, has_gap
+        if has_gap and was_tried:
             _fail_transfers(peer)
         return self._note_incarnation(peer, identity)
 
@@ -173,12 +194,12 @@ class PeerTable:
         return all(identity.started_at < group.formed_at for group in groups)
 
     def _merge(self, alias: Peer, peer: Peer) -> None:
-        alias.real, alias.replaces = peer, None
+        was_tried, alias.real, alias.replaces = alias.replaces, peer, None
         for address in alias.spellings:
             if self.by_address.get(address) is alias:
                 self._assign(address, peer)
         self._forget(alias)
-        if peer.has_gap:
+        if peer.has_gap and was_tried:
             _fail_transfers(alias)
         lib.kf_peer_merge(alias.native, peer.native)
         peer.dialled_at = alias.dialled_at or alias.address
@@ -205,7 +226,7 @@ class PeerTable:
         for peer in list(self._unconnected)[:-_MOST_REMEMBERED]:
             if peer.is_gone or not (peer.is_dialling or peer.is_needed):
                 self._unconnected.pop(peer, None)
-                if not self._is_member(peer) or (peer.is_gone and peer.replaces):
+                if not self._is_member(peer):
                     self._forget(peer)
 
     def _forget(self, peer: Peer) -> None:
@@ -217,6 +238,7 @@ class PeerTable:
             del self._by_incarnation[incarnation]
         self.by_number.pop(peer.number, None)
         self._unconnected.pop(peer, None)
+        peer.successor = None
 
 
 def _fail_transfers(peer: Peer) -> None:

@@ -96,6 +96,7 @@ class Peer:
         self.real: Peer | None = None
         # Until it is reached, the departed peer in whose place it is tried, with one dial.
         self.replaces: Peer | None = None
+        self.successor: Peer | None = None  # the last that was tried in its place
         if not (native := lib.kf_peer_new(table.mailbox.native, number)):
             raise no_memory_for("a peer")
         self.native: Any = ffi.gc(native, lib.kf_peer_release)
@@ -132,6 +133,10 @@ class Peer:
         streams, sent, received = self._traffic
         links = [each.link for each in streams]
         return sent + sum(k.sent for k in links), received + sum(k.received for k in links)
+
+    @property
+    def has_streams(self) -> bool:
+        return not all(stream.closed for stream in self._traffic[0])
 
     @property
     def may_return(self) -> bool:

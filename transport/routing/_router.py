@@ -22,7 +22,7 @@ from kungfu.transport.arguments import (
     writable_bytes,
 )
 from kungfu.transport.connections._handshaker import Handshaker, Purpose
-from kungfu.transport.connections._lanes import AcceptLane, Lane, OpenLane
+from kungfu.transport.connections._lanes import AcceptLane, Lane, OpenChannel, OpenLane
 from kungfu.transport.connections._tcp import LinkTimes
 from kungfu.transport.connections._tls import TLS, TlsContext
 from kungfu.transport.errors import PeerGoneError, TransportError
@@ -221,10 +221,11 @@ class Router:
         buffer = None if into is None else writable_bytes(into)
         key, mode = encode_name(name), _RECEIVE | check_kind(kind)
         source, leftovers = core.peers.get(peer), core.peers.leftovers
-        if leftovers.drops:
-            leftovers.raise_for_drop(source.address, kind, key)
-        if source.address in leftovers.peers and peer is not source.name:
-            for earlier in [each for each in leftovers.peers[source.address] if each is not source]:
+        address, is_plain = (source.replaces or source).address, peer is not source.name
+        if leftovers.drops and (is_plain or source.is_gone):
+            leftovers.raise_for_drop(address, kind, key)
+        if address in leftovers.peers and is_plain:
+            for earlier in [each for each in leftovers.peers[address] if each is not source]:
                 with suppress(PeerGoneError):
                     return await self.recv(
                         earlier.name, name, kind=kind, into=into, timeout=seconds
@@ -255,7 +256,9 @@ class Router:
     async def ping(self, peer: str, *, timeout: float | None = None) -> float:
         """The seconds of one round trip to the peer's loop, not counting any dialling."""
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
-        target = core.peers.reach(peer)
+        if (target := core.peers.reach(peer)).replaces is not None:
+            # Messages that wait for this dial fail if it finds the router that was lost.
+            await core.run(OpenChannel(), target, seconds, f"pinging {peer}")
         transfer = post_transfer(target.handle, _PING, b"", None, b"")
         await wait_for_transfer(core.peers, transfer, _PING, target, "", seconds)
         return transfer.ping_ns / 1e9

@@ -227,7 +227,7 @@ void kf_peer_set_state(kf_peer *peer, int state) {
 
 kf_peer_load kf_peer_look(kf_peer *peer) {
     if (!lock_mailbox(peer->mailbox)) return (kf_peer_load){0};
-    kf_peer_load load = {!list_is_empty(&peer->transfers), peer->held_bytes};
+    kf_peer_load load = {!list_is_empty(&peer->transfers), peer->held_bytes, peer->unclaimed_bytes};
     unlock_mailbox(peer->mailbox);
     return load;
 }

@@ -74,6 +74,7 @@ static void enqueue(message *incoming, int is_new) {
     if (is_new) list_add(&q->messages, &incoming->in_queue);
     else put_back(&q->messages, &incoming->in_queue, offset, &q->returned_message);
     list_add(&q->any->senders, &q->in_senders);
+    q->peer->unclaimed_bytes += message_cost(incoming);
 }
 
 static void dequeue_receive(kf_transfer *t) {
@@ -84,6 +85,7 @@ static void dequeue_receive(kf_transfer *t) {
 static void dequeue(message *incoming) {
     queue *q = incoming->queue;
     if (q->returned_message == &incoming->in_queue) q->returned_message = NULL;
+    if (incoming->in_queue.next) q->peer->unclaimed_bytes -= message_cost(incoming);
     list_remove(&incoming->in_queue);
     if (list_is_empty(&q->messages)) list_remove(&q->in_senders);
 }

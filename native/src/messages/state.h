@@ -65,7 +65,7 @@ typedef struct message {
 struct kf_peer {
     kf_mailbox *mailbox;
     kf_peer *real; /* if this turned out to be another spelling of its address */
-    uint64_t number, references, held_bytes, held_sends;
+    uint64_t number, references, held_bytes, unclaimed_bytes, held_sends;
     uint64_t urgent; /* transfers and sleeping threads that the background must serve promptly */
     int state, wanted;
     list transfers, channels, queues, in_peers, in_noticed;

@@ -127,7 +127,7 @@ async def test_errors_are_typed_and_harm_nothing(routers):
     with pytest.raises(NoHandlerError, match="serves nothing"):
         await client.call(server.address, "x", NOISE)
 
-    class Odd(Exception):
+    class Odd(BaseException):
         def __reduce__(self):
             raise AssertionError("pickled")
 
@@ -306,6 +306,31 @@ async def test_streams(routers):
         async for _ in client.stream(server.address, "x", 100_000, timeout=0.05):
             pass
     await until(lambda: unclaimed_bytes(client) == 0)
+
+
+@only("tcp", "shm")
+@on_each_loop
+async def test_a_stream_that_lacks_credit_is_whole_when_its_server_closes(routers):
+    server, client = await routers.pair()
+    done, got = asyncio.Event(), []
+
+    def items(peer, data):
+        yield from (bytes([number]) * 10_000 for number in range(50))
+        done.set()
+
+    async def close_when_done():
+        await done.wait()
+        await server.close()
+
+    server.serve("x", items)
+    # These leave credit for the end of the stream, but for none of its items.
+    for _ in range(16):
+        await server.send(client.address, "unclaimed", bytes(261_400))
+    closing = asyncio.create_task(close_when_done())
+    async for item in client.stream(server.address, "x"):
+        got.append(item[0])
+    await closing
+    assert got == list(range(50))
 
 
 @on_each_loop

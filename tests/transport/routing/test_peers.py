@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from kungfu.collective import Communicator, PeerLostError
-from kungfu.transport import PeerGoneError, Router, split_address
-from kungfu.transport.routing import peers_of
+from kungfu.native import lib, post_transfer
+from kungfu.transport import Kind, PeerGoneError, Router, split_address
+from kungfu.transport.routing import Members, peers_of
 from support.routers import (
     on_each_loop,
     on_uvloop,
@@ -26,10 +27,20 @@ def who(router):
     return router
 
 
+async def send_and_close(router, peer, data):
+    await router.send(peer, "large", data)
+    await router.close()
+
+
 def events_of(router):
     events = []
     router.on_peer(lambda peer, event: events.append((peer, event)))
     return events
+
+
+def free_unix_name(router):
+    """As if it were on another machine, where the next router may give the same address."""
+    router._core.listener._sockets[-1].close()
 
 
 async def cut(router, other):
@@ -99,6 +110,8 @@ async def test_the_next_call_reaches_a_restarted_server(routers):
         server = await routers.start(address)
         await asyncio.gather(*(client.send(spelling, "x", bytes([n])) for n in range(3)))
         assert [await server.recv(client.address, "x") for _ in range(3)] == [b"\0", b"\1", b"\2"]
+    # Closing cannot interrupt a dial's look-up of the name.
+    await until(lambda: len(asyncio.all_tasks()) == 1)
 
 
 @on_each_loop
@@ -128,6 +141,7 @@ async def test_after_a_loss_calls_reconnect_and_messages_do_not_skip(routers):
     with pytest.raises(PeerGoneError, match="messages may be missing"):
         await client.send(server.address, "x", b"after")
     assert await client.call(server.address, "who") == id(server)
+    await client.ping(server.address)
     for call in (client.send(server.address, "x", b""), server.recv(client.address, "x")):
         with pytest.raises(PeerGoneError, match="messages may be missing"):
             await call
@@ -141,8 +155,9 @@ async def test_a_peer_that_was_marked_lost_is_replaced_only_by_another_router(ro
     await client.call(who(server).address, "who")
     client.mark_lost(server.address, "it hangs")
     await until(lambda: not client.peers)
-    with pytest.raises(PeerGoneError, match="it hangs"):
-        await client.call(server.address, "who")
+    for _ in range(300):  # More than the departures that are remembered.
+        with pytest.raises(PeerGoneError, match="it hangs"):
+            await client.call(server.address, "who")
     await server.close()
     again = who(await routers.start(server.address))
     assert await client.call(server.address, "who") == id(again)
@@ -169,6 +184,51 @@ async def test_a_lost_member_stays_lost(routers):
     await asyncio.gather(ours.close(), theirs.close())
 
 
+@only("shm")
+@on_uvloop
+@on_each_loop
+async def test_a_rebuilt_group_waits_for_a_restarted_member_that_is_slow_to_answer(routers):
+    a, b = await routers.pair()
+    await a.ping(b.address)
+    a.mark_lost(b.address, "it was killed")
+    await b.close()
+    members = Members(peers_of(a), [a.address, b.address])
+    send = post_transfer(members.get(1).handle, lib.KF_SENDS | lib.KF_CONTROL, b"x", b"hi", b"")
+    await asyncio.sleep(0.3)
+    again = await routers.start(b.address)
+    assert await again.recv(a.address, "x", kind=Kind.CONTROL) == b"hi" and send.sent == 2
+
+
+@only("shm")
+@on_each_loop
+async def test_messages_are_found_by_an_alias_across_a_restart(routers):
+    client, server = await routers.pair()
+    alias = server.address.replace("127.0.0.1", "localhost")
+    await client.ping(alias)
+    await server.send(client.address, "x", b"first")
+    await server.close()
+    await until(lambda: not client.peers)
+    with pytest.raises(PeerGoneError):
+        await client.send(alias, "x", b"")
+    assert await client.recv(alias, "x") == b"first"
+    await (await routers.start(server.address)).send(client.address, "x", b"second")
+    assert await client.recv(alias, "x") == b"second"
+
+
+@only("tcp")
+@on_each_loop
+async def test_servers_that_give_one_address_are_told_apart(routers):
+    client, servers = await routers.start(), {}
+    with reserved_address("127.0.0.9") as claimed:
+        for host in ("127.0.0.2", "127.0.0.3"):
+            with reserved_address(host) as address:
+                servers[address] = who(await routers.start(address, advertise=claimed))
+            free_unix_name(servers[address])
+        await client.open_lane(next(iter(servers)), "x")
+        for address, server in reversed(servers.items()):
+            assert await client.call(address, "who") == id(server)
+
+
 @only("tcp")
 @on_each_loop
 async def test_clients_that_give_one_address_are_told_apart(routers):
@@ -177,7 +237,7 @@ async def test_clients_that_give_one_address_are_told_apart(routers):
     server.serve("x", lambda peer, data: seen.setdefault(peer, data))
     with reserved_address("127.0.0.9") as claimed:
         clients = [await routers.start(advertise=claimed)]
-        clients[0]._core.listener.close()  # Frees the name of its Unix socket.
+        free_unix_name(clients[0])
         clients.append(await routers.start(advertise=claimed))
         for number, client in [*enumerate(clients)] * 2:
             assert await who(client).call(server.address, "x", number) == number
@@ -223,6 +283,11 @@ async def test_what_departed_peers_leave_is_bounded_and_its_dropping_is_told(rou
     for call in (server.recv(clients[0].address, "x"), server.recv_any("x")):
         with pytest.raises(PeerGoneError, match=r"'x' of .* were dropped"):
             await call
+    # One that a receive has claimed does not count.
+    sender = await routers.start()
+    sending = asyncio.create_task(send_and_close(sender, server.address, bytes(70 << 20)))
+    assert len((await server.recv_any("large"))[1]) == 70 << 20
+    await sending
     kept = [(await server.recv_any("x"))[1][0] for _ in range(21 * 12)]
     assert kept == [number for number in range(9, 30) for _ in range(12)]
     await until(lambda: not peers_of(server).leftovers.peers)

@@ -251,8 +251,7 @@ asyncio.run(visit(*sys.argv[1:]) if sys.argv[1:] else serve())
 async def test_a_forked_child_neither_disturbs_its_parent_nor_hides_its_death(routers):
     router = await routers.start()
     body = """
-        import ctypes
-import gc
+        import gc
         from kungfu.native import lib
         await router.recv(parent, "x")
         lane = await router.open_lane(parent, "x", rings=True)
