@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Self, TypeVar
 
@@ -38,6 +39,7 @@ class Endpoint:
         options = {"encrypt": True, "job_id": "weights", **options}
         self._router = Router(address, **options)
         self._changes, self._is_closed = Changes(), False
+        self._lock = threading.RLock()  # A signal handler may close it.
         self._thread = LoopThread("kungfu-weights")
         try:
             self._thread.run(self._start())
@@ -63,7 +65,11 @@ class Endpoint:
 
     def _run(self, call: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
         self._refuse_if_unusable()
-        return self._thread.run(call(*arguments))
+        try:
+            return self._thread.run(call(*arguments))
+        except KungFuError:
+            self._refuse_if_unusable()  # Another thread may have closed it.
+            raise
 
     def _refuse_if_unusable(self) -> None:
         if not self._is_usable:
@@ -75,7 +81,11 @@ class Endpoint:
         return not self._is_closed and os.getpid() == self._thread.process
 
     def _stop(self) -> None:
-        if self._is_usable:
+        if not self._is_usable:
+            return
+        with self._lock:
+            if self._is_closed:
+                return
             self._is_closed = True
             atexit.unregister(self.close)
             try:

@@ -6,7 +6,7 @@ import logging
 import math
 import socket
 from collections import deque
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Iterator
 from time import monotonic
 from typing import Any
 
@@ -23,7 +23,7 @@ logger = logging.getLogger("kungfu")
 
 _CHUNKS_IN_FLIGHT = 32
 _PULSE_SECONDS = 0.5
-# A relay that takes longer to answer a ping is frozen or out of reach, and is avoided for a while.
+# A relay that is silent for longer is frozen or out of reach, and is avoided for a while.
 _PING_SECONDS, _AVOID_SECONDS = 2.0, 60.0
 
 
@@ -39,7 +39,9 @@ class Fetcher:
         self._relays = relays
         self.whole: Download | None = None
         self.other: Download | None = None
+        self.chunks_taken = 0
         self._avoided: dict[str, float] = {}  # until when
+        self._tickets: deque[bytes] = deque(maxlen=256)  # of the latest downloads, kept or not
         # The next in the chain usually asks for the very changes that have just come.
         self._recent: deque[tuple[tuple[bytes, bytes, int], Any]] = deque(maxlen=_CHUNKS_IN_FLIGHT)
         router.serve("chunk", self._serve_chunk)
@@ -54,11 +56,12 @@ class Fetcher:
         if not (manifest := Manifest(*fields)).layout and base is not None:
             manifest = manifest._replace(layout=base.manifest.layout)
         download = Download(manifest, ticket)
+        self._tickets.append(ticket)
         if self.other is not None:
             download.take_over(self.other)
         self.hold(base, download)
         try:
-            await _first_of(self._fetch(download, sources), self._report_fetching(download))
+            await first_of(self._fetch(download, sources), self._report_fetching(download))
         except _UnavailableError:
             pass
         finally:
@@ -74,23 +77,40 @@ class Fetcher:
 
     async def _fetch(self, download: Download, sources: list[tuple[str, bytes]]) -> None:
         self._avoided = {each: end for each, end in self._avoided.items() if end > monotonic()}
-        for source, ticket in sources:
-            if source in self._avoided or not download.missing:
-                continue
-            is_local = host_of(source) == host_of(self._router.address)
-            take = self._take_memory if is_local else self._take_chunks
-            try:
-                await _first_of(take(download, source, ticket), self._watch(source))
-            except (TransportError, _UnavailableError) as error:
-                logger.info("%s passes over the relay %s: %r", self._router.address, source, error)
-                if isinstance(error, TransportTimeoutError):
-                    self._avoided[source] = monotonic() + _AVOID_SECONDS
+        sources = [(source, ticket) for source, ticket in sources if source not in self._avoided]
+        # All at once, or each that cannot be reached would add its own wait.
+        watches = [asyncio.create_task(self._watch(source)) for source, _ in sources]
+        try:
+            for (source, ticket), watch in zip(sources, watches, strict=True):
+                await self._take_from_relay(download, source, ticket, watch)
+                if not download.missing:
+                    return
+        finally:
+            await _cancel(watches)
         await self._take_chunks(download, self._publisher, download.manifest.id)
 
+    async def _take_from_relay(
+        self, download: Download, source: str, ticket: bytes, watch: Awaitable[None]
+    ) -> None:
+        is_local = host_of(source) == host_of(self._router.address)
+        take = self._take_memory if is_local else self._take_chunks
+        try:
+            await first_of(take(download, source, ticket), watch)
+        except (TransportError, _UnavailableError) as error:
+            logger.info("%s passes over the relay %s: %r", self._router.address, source, error)
+            if isinstance(error, TransportTimeoutError):
+                self._avoided[source] = monotonic() + _AVOID_SECONDS
+
     async def _watch(self, relay: str) -> None:
+        """Raises once it is silent. On a slow link, its answer may queue behind chunks."""
         while True:
             await asyncio.sleep(_PULSE_SECONDS)
-            await self._router.ping(relay, timeout=_PING_SECONDS)
+            count = self.chunks_taken
+            try:
+                await self._router.ping(relay, timeout=_PING_SECONDS)
+            except TransportTimeoutError:
+                if count == self.chunks_taken:
+                    raise
 
     async def _report_fetching(self, download: Download) -> None:
         """The publisher keeps a version for as long as it hears of it."""
@@ -103,6 +123,7 @@ class Fetcher:
         async def take(indices: Iterator[int]) -> None:
             for index in indices:
                 download.store(index, await self._take_chunk(download, source, ticket, index))
+                self.chunks_taken += 1
 
         indices = iter(sorted(download.missing))
         takers = range(min(_CHUNKS_IN_FLIGHT, len(download.missing)))
@@ -122,7 +143,10 @@ class Fetcher:
             logger.warning("%s", text)
         if source != self._publisher:
             raise _UnavailableError
-        raise KungFuError(f"{text}, twice. Check the memory of both hosts.")
+        raise KungFuError(
+            f"{text}, twice. Let nothing write to the arrays while publish() copies them. "
+            "If nothing does, check the memory of both hosts."
+        )
 
     async def _take_memory(self, download: Download, source: str, ticket: bytes) -> None:
         with contextlib.closing(await self._router.open_lane(source, ticket.hex())) as lane:
@@ -153,27 +177,29 @@ class Fetcher:
     async def _find(self, ticket: bytes) -> Download | None:
         """Waits a little, since the next in the chain may have heard from the publisher first."""
         deadline = Deadline(_PING_SECONDS)
-        while True:
-            found = [each for each in (self.whole, self.other) if each and each.ticket == ticket]
-            if found or not deadline.time_left:
-                return next(iter(found), None)
+        while ticket not in self._tickets and deadline.time_left:
             await self._changes.wait(deadline.time_left)
+        return next((x for x in (self.whole, self.other) if x and x.ticket == ticket), None)
 
 
-async def _first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
-    await _run_until(asyncio.FIRST_COMPLETED, *coroutines)
+async def first_of(*awaitables: Awaitable[None]) -> None:
+    await _run_until(asyncio.FIRST_COMPLETED, *awaitables)
 
 
-async def _run_until(condition: str, *coroutines: Coroutine[Any, Any, None]) -> None:
+async def _run_until(condition: str, *awaitables: Awaitable[None]) -> None:
     """Runs them side by side, cancels what is left, and raises the first error."""
-    if not (tasks := [asyncio.create_task(each) for each in coroutines]):
+    if not (tasks := [asyncio.ensure_future(each) for each in awaitables]):
         return
     try:
         await asyncio.wait(tasks, return_when=condition)
     finally:
-        for task in tasks:
-            task.cancel()
-        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        outcomes = await _cancel(tasks)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> list[BaseException | None]:
+    for task in tasks:
+        task.cancel()
+    return await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,14 +1,14 @@
-"""Where each entry of a state dict lies in a version's bytes, and the copies to and from there."""
+"""Where each entry of a state dict lies in a version's bytes, and the copy to there."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from kungfu.native import TYPE_CODES, ffi, lib
-from kungfu.transport.arrays import DataType, View, new_host_array, read_array, update_array
+from kungfu.native import ffi, lib
+from kungfu.transport.arrays import View, read_array
 from kungfu.weights._chunks import chunk_bytes
 
 _ALIGNMENT = 8
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 def lay_out(state_dict: Mapping[str, Any]) -> tuple[bytes, list[View]]:
     """Returns the packed entries, and the arrays to copy. Tied weights are stored once."""
     entries, stored, end = [], {}, 0
-    for name, view in _views(state_dict, read_array).items():
+    for name, view in view_all(state_dict, read_array).items():
         if (place := (view.address, view.nbytes)) not in stored:
             stored[place] = end, view
             end += padded_size(view)
@@ -55,33 +55,13 @@ def copy_and_sum(views: list[View], data: NDArray[np.uint8]) -> list[int]:
     return checksums
 
 
-def fill(state_dict: Mapping[str, Any], layout: bytes, data: NDArray[np.uint8]) -> None:
-    """Writes nothing unless every entry fits. An empty dict gets new arrays."""
-    entries = [Entry(*fields) for fields in msgpack.unpackb(layout, use_list=False)]
-    is_new = isinstance(state_dict, MutableMapping) and not state_dict
-    if is_new:
-        views = {
-            each.name: new_host_array(_dtype_of(each), each.shape, prefer_tensor=each.is_tensor)
-            for each in entries
-        }
-    else:
-        views = _views(state_dict, update_array)
-        _check_fit(views, entries, data)
-    for entry in entries:
-        view = views[entry.name]
-        view.copy_from(data[entry.start : entry.start + view.nbytes])
-        result = view.result()
-        if is_new:
-            state_dict[entry.name] = result  # type: ignore[index]
-
-
 def check_mapping(state_dict: object) -> None:
     if not isinstance(state_dict, Mapping):
         given = type(state_dict).__name__
         raise TypeError(f"expected a dict of arrays, such as model.state_dict(), not {given}")
 
 
-def _views(state_dict: Mapping[str, Any], make_view: Callable[[Any], View]) -> dict[str, View]:
+def view_all(state_dict: Mapping[str, Any], make_view: Callable[[Any], View]) -> dict[str, View]:
     check_mapping(state_dict)
     views = {}
     for name, value in state_dict.items():
@@ -97,29 +77,3 @@ def _views(state_dict: Mapping[str, Any], make_view: Callable[[Any], View]) -> d
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name!r}: {error}") from None
     return views
-
-
-def _dtype_of(entry: Entry) -> DataType:
-    return DataType(entry.dtype, entry.itemsize, TYPE_CODES.get(entry.dtype))
-
-
-def _check_fit(views: dict[str, View], entries: list[Entry], data: NDArray[np.uint8]) -> None:
-    published = {entry.name for entry in entries}
-    faults = [f"{name!r} was not published" for name in views if name not in published]
-    first_at: dict[tuple[int, int], Entry] = {}
-    for entry in entries:
-        if (view := views.get(entry.name)) is None:
-            faults.append(f"{entry.name!r} is missing")
-        elif (view.dtype, view.shape) != (_dtype_of(entry), entry.shape):
-            theirs = _dtype_of(entry).describe(entry.shape)
-            faults.append(f"{entry.name!r} is {view}, but was published as {theirs}")
-        elif (tied := first_at.setdefault((view.address, view.nbytes), entry)).start != entry.start:
-            first, second = (data[each.start :][: view.nbytes] for each in (tied, entry))
-            if not np.array_equal(first, second):
-                faults.append(f"{entry.name!r} shares memory with {tied.name!r}, but differs")
-    if faults:
-        more = f"; and {len(faults) - 3} more" * (len(faults) > 3)
-        raise ValueError(
-            f"the state dict does not fit the published one: {'; '.join(faults[:3])}{more}. "
-            "Build the same model, or pass an empty dict to get the arrays as they were published."
-        )

@@ -13,6 +13,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
+from kungfu.transport import host_of
 from kungfu.transport.arguments import check_seconds
 from kungfu.transport.timers import Deadline
 from kungfu.weights._chunks import Manifest, Snapshot
@@ -31,7 +32,7 @@ class Publisher(Endpoint):
     """Offers versions of a state dict at `address`. The options are those of `Router`."""
 
     def __init__(self, address: str = "127.0.0.1:0", **options: Any) -> None:
-        self._rounds, self._version = Rounds(), 0
+        self._version = 0
         self._ids, self._published_at = count(secrets.randbits(64) << 64), 0.0
         # The first use of new memory costs several copies.
         self._spare: deque[NDArray[np.uint8]] = deque(maxlen=1)
@@ -47,18 +48,20 @@ class Publisher(Endpoint):
 
     def publish(self, state_dict: Mapping[str, Any], version: int | None = None) -> int:
         """Copies the arrays, and returns `version`, by default one more than the last."""
-        version = self._version + 1 if version is None else _check_version(version)
         layout, views = lay_out(state_dict)
         if not (size := sum(map(padded_size, views))):
             raise ValueError("this state dict holds no values, so there is nothing to publish")
-        self._refuse_if_unusable()
-        data = _pop(self._spare)
-        if data is None or len(data) != size:
-            data = np.empty(size, np.uint8)
-        manifest = Manifest(b"", version, size, layout, copy_and_sum(views, data))
-        self._pending.append(Snapshot(manifest, data))
-        self._thread.loop.call_soon_threadsafe(self._accept)
-        self._version = version
+        self._refuse_if_unusable()  # In a forked child, the lock may be held for good.
+        with self._lock:
+            version = _check_version(self._version + 1 if version is None else version)
+            data = _pop(self._spare)
+            if data is None or len(data) != size:
+                data = np.empty(size, np.uint8)
+            manifest = Manifest(b"", version, size, layout, copy_and_sum(views, data))
+            self._refuse_if_unusable()
+            self._pending.append(Snapshot(manifest, data))
+            self._thread.loop.call_soon_threadsafe(self._accept)
+            self._version = version
         return version
 
     def close(self, timeout: float = 30) -> None:
@@ -69,7 +72,7 @@ class Publisher(Endpoint):
                 self._run(self._drain, deadline)
         finally:
             self._stop()
-            self._rounds = Rounds()
+            self._rounds = Rounds("")
             self._spare.clear()
 
     def __exit__(self, *exception: object) -> None:
@@ -82,6 +85,7 @@ class Publisher(Endpoint):
         self._router.serve("newest", self._newest)
         self._router.on_peer(self._on_peer)
         await super()._start()
+        self._rounds = Rounds(host_of(self._router.address))
 
     def _accept(self) -> None:
         if (snapshot := _pop(self._pending)) is not None:

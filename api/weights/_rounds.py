@@ -6,7 +6,8 @@ on every chunk as it comes, so the publisher sends one copy:
     publisher --> first of host A --> first of host B --> ...
                     '--> the others of A, which map its memory
 
-A subscriber reads only from those placed before it, so none can wait for another in a circle.
+A subscriber reads only from those placed before it, so none can wait for another in a circle. Those
+on the publisher's own host stay out of the chain, which would otherwise leave that host twice.
 """
 
 import os
@@ -46,11 +47,13 @@ class Round:
 
 
 class Rounds:
-    def __init__(self) -> None:
+    def __init__(self, host: str) -> None:
+        self._host = host  # the publisher's
         self.rounds: dict[bytes, Round] = {}  # by version's id, oldest first
         self.newest: Round | None = None
         self.held: dict[str, bytes] = {}  # the id of the version that each subscriber has
-        self._latest: Round | None = None  # the last to begin
+        # The id of the last round to begin, on this host (True) and on the others.
+        self._latest = {True: b"", False: b""}
 
     def add(self, snapshot: Snapshot) -> None:
         self.rounds[snapshot.manifest.id] = self.newest = Round(snapshot)
@@ -75,26 +78,27 @@ class Rounds:
         they travel, each subscriber would take its own.
         """
         newer = [each for its, each in self.rounds.items() if is_older(self.held[subscriber], its)]
-        if self._latest in newer and self._latest and self._latest.is_active:
-            return self._latest
+        latest = self.rounds.get(self._latest[self._is_here(subscriber)])
+        if latest in newer and latest and latest.is_active:
+            return latest
         if newer and sum(each.is_active for each in self.rounds.values()) < _MOST_KEPT - 1:
             return self.newest
         return next((each for each in reversed(newer) if each.is_active), None)
 
     def place(self, subscriber: str, joined: Round, *, relays: bool) -> tuple[Place, list[Place]]:
         """Returns its place, and the places to read from, best first."""
-        host = host_of(subscriber)
+        host, is_here = host_of(subscriber), self._is_here(subscriber)
         others = [each for each in joined.places.values() if each.subscriber != subscriber]
         local = [each for each in others if host_of(each.subscriber) == host]
         firsts: dict[str, Place] = {}
         for each in others[: others.index(local[0])] if local else others:
-            if each.relays and (is_loopback(host) or not is_loopback(host_of(each.subscriber))):
+            if each.relays and not is_here:
                 firsts.setdefault(host_of(each.subscriber), each)
-        joined.places[subscriber] = place = Place(subscriber, relays)
+        joined.places[subscriber] = place = Place(subscriber, relays and not is_here)
         joined.fetching.add(subscriber)
         joined.heard_at = monotonic()
         if joined is self.newest:
-            self._latest = joined
+            self._latest[is_here] = joined.snapshot.manifest.id
         return place, local[::-1][:_MOST_SOURCES] + list(firsts.values())[::-1][:_MOST_SOURCES]
 
     def evict(self) -> list[Snapshot]:
@@ -108,6 +112,8 @@ class Rounds:
         needed = [each for each in self.rounds.values() if any(need(each))]
         kept = sorted(needed, key=need)[-_MOST_KEPT:]
         dropped = [version for version, each in self.rounds.items() if each not in kept]
-        if self._latest not in kept:
-            self._latest = None
         return [self.rounds.pop(version).snapshot for version in dropped]
+
+    def _is_here(self, subscriber: str) -> bool:
+        host = host_of(subscriber)
+        return host == self._host or (is_loopback(host) and not is_loopback(self._host))

@@ -28,6 +28,9 @@ class _StagedArrayView(View):
     __slots__ = ("target",)
     target: NDArray[Any]
 
+    def placement(self) -> tuple[int, tuple[int, ...] | None]:
+        return self.target.ctypes.data, self.target.strides
+
     def result(self) -> Any:
         np.copyto(self.target, self.memory, casting="equiv")
         return self.original

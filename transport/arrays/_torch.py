@@ -37,6 +37,10 @@ class _FlatTensorView(TensorView):
     is_written: bool
     stream: Any  # torch's current one at the time of the call, or None on the CPU
 
+    def placement(self) -> tuple[int, tuple[int, ...] | None]:
+        strides = tuple(step * self.dtype.itemsize for step in self.original.stride())
+        return self.original.data_ptr(), strides if self.is_copy else None
+
     def result(self) -> Any:
         if self.is_written and self.is_copy:
             # Inference mode is the one in which every tensor may be overwritten.

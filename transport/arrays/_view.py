@@ -50,6 +50,10 @@ class View:
     def overlaps(self, other: "View") -> bool:
         return -self.nbytes < self.address - other.address < other.nbytes
 
+    def placement(self) -> tuple[int, tuple[int, ...] | None]:
+        """Of an array to be written: its own address, and if this is a copy, its byte strides."""
+        return self.address, None
+
     def bytes(self) -> NDArray[np.uint8]:
         """The same memory as a flat array, which keeps it alive."""
         if self.device is not None:

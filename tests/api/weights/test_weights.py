@@ -1,5 +1,6 @@
 """Publishers and subscribers on real sockets. Each loopback address counts as a host."""
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -9,7 +10,9 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -17,8 +20,11 @@ import pytest
 
 from kungfu import KungFuError
 from kungfu.transport import HandshakeError, PeerGoneError, TransportTimeoutError
+from kungfu.transport.arrays import View
 from kungfu.transport.routing import peers_of, stats_of
-from kungfu.weights import Publisher, Subscriber
+from kungfu.weights import Publisher, Subscriber, _fetcher, _subscriber
+from kungfu.weights._chunks import Manifest, Snapshot
+from kungfu.weights._rounds import Rounds
 from support import ROOT
 from support.routers import reserved_address
 
@@ -107,7 +113,7 @@ def test_every_kind_of_array_arrives_exactly(publisher, subscribe):
     subscriber, new = subscribe(2), {}
     assert subscriber.poll(new) is subscriber.version is None
     assert publisher.publish(sent, version=np.int64(7)) == subscriber.update(new) == 7
-    assert same(sent, new)
+    assert same(sent, new) and new["tied"] is new["grid"]
 
     new["strided"] = np.empty((30, 70)).T
     arrays, bits[::1000], sent["scalar"][()] = dict(new), 5, 0.0
@@ -138,6 +144,48 @@ def test_a_torch_model(publisher, subscribe):
     subscriber.update(new)
     assert all(torch.equal(new[name], each) for name, each in ours.named_parameters())
 
+    flat, theirs = torch.arange(6.0).view(2, 3), torch.zeros(2, 3)
+    publisher.publish({"all": flat, "column": flat[:, 1]})
+    with pytest.raises(ValueError, match="'column' shares memory with 'all'"):
+        subscriber.update({"all": theirs, "column": theirs[:, 2]})
+    subscriber.update({"all": theirs, "column": theirs[:, 1]})
+    assert torch.equal(flat, theirs)
+
+
+def test_an_interrupt_leaves_one_version(publisher, subscribe, monkeypatch):
+    subscriber, copy_from = subscribe(), View.copy_from
+    publisher.publish(sent := {"a": np.ones(2), "b": np.ones(2)})
+
+    def interrupted(view, data):
+        copy_from(view, data)
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(View, "copy_from", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        subscriber.update(got := {"a": np.zeros(2), "b": np.zeros(2)})
+    assert same(sent, got) and subscriber.version == 1
+
+
+def test_threads_publish_and_close(publisher, subscribe):
+    subscriber, versions = subscribe(), []
+
+    def repeat(call):
+        with pytest.raises(KungFuError, match="r is closed"):
+            while True:
+                call()
+
+    def publish():
+        versions.append(publisher.publish({"w": np.ones(50_000)}))
+
+    with ThreadPoolExecutor(3) as pool:
+        loops = [pool.submit(repeat, x) for x in (publish, publish, lambda: subscriber.update({}))]
+        wait_until(lambda: len(versions) > 200)
+        subscriber.close()
+        publisher.close()
+    assert not any(each.exception() for each in loops)
+    assert sorted(versions) == list(range(1, len(versions) + 1))
+
 
 def test_bad_input_is_explained_and_changes_nothing(publisher, subscribe):
     subscriber, one = subscribe(), np.ones(2)
@@ -154,19 +202,23 @@ def test_bad_input_is_explained_and_changes_nothing(publisher, subscribe):
         with pytest.raises(error, match=text):
             publisher.publish(state_dict, version)
     publisher.publish({"a": one, "b": 2 * one})
-    a, frozen = np.zeros(2), np.zeros(2)
+    a, frozen = (memory := np.zeros(4))[:2], np.zeros(2)
     frozen.flags.writeable = False
     for others, text in [
         ({}, "'b' is missing"),
         ({"b": np.zeros(2), "c": np.zeros(2)}, "'c' was not published"),
         ({"b": np.zeros(2, "f4")}, r"float32\[2\], but was published as float64\[2\]"),
-        ({"b": frozen}, "'b': .*read-only"),
+        ({"b": frozen}, "'b': .*read-only.*empty dict"),
         ({"b": a}, "'b' shares memory with 'a'"),
+        ({"b": memory[1:3]}, "'b' shares memory with 'a'"),
+        ({"b": memory[3::-2]}, "'b' shares memory with 'a'"),
+        ({"a": memory[::2], "b": memory[::2]}, "'b' shares memory with 'a'"),
     ]:
         with pytest.raises(ValueError, match=text):
             subscriber.update({"a": a, **others})
-        assert not a.any()
-    assert subscriber.update({"a": a, "b": np.zeros(2)}) == 1
+        assert not memory.any()
+    assert subscriber.update({"a": memory[::2], "b": memory[1::2]}) == 1
+    assert memory.tolist() == [1, 2, 1, 2]
     subscriber.close()
     with pytest.raises(KungFuError, match="Subscriber is closed"):
         subscriber.update({})
@@ -268,6 +320,108 @@ def test_a_publisher_that_comes_late_leaves_and_comes_back(stack):
             assert subscriber.update(got) == 1 and same(sent, got)
             with pytest.raises(PeerGoneError, match="closed its router"):
                 subscriber.update(got)
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """`release` lets the transfers to host 9 go on, and `waits` says that an `update` does."""
+    held = SimpleNamespace(release=threading.Event(), waits=threading.Event())
+    fetch, wait_for = _fetcher.Fetcher._fetch, Subscriber._wait_for
+
+    async def fetch_later(fetcher, *arguments):
+        while "127.0.0.9:" in fetcher._router.address and not held.release.is_set():
+            await asyncio.sleep(0.005)
+        await fetch(fetcher, *arguments)
+
+    monkeypatch.setattr(_fetcher.Fetcher, "_fetch", fetch_later)
+    monkeypatch.setattr(Subscriber, "_wait_for", lambda *args: held.waits.set() or wait_for(*args))
+    return held
+
+
+def test_an_update_follows_the_publisher_that_takes_over(stack, held):
+    with reserved_address() as address, ThreadPoolExecutor(1) as pool:
+        subscriber = stack.enter_context(Subscriber(address, address="127.0.0.9:0", timeout=600))
+        with Publisher(address) as first:
+            first.publish({"w": np.zeros(2)}, version=50)
+            update = pool.submit(subscriber.update, {})
+            wait_until(lambda: held.waits.is_set() and subscriber._fetcher.other)
+            first.close(0)
+        with Publisher(address) as second:
+            second.publish({"w": np.ones(2)}, version=40)
+            held.release.set()
+            assert update.result(60) == 40
+
+
+def test_an_update_waits_for_a_slow_publisher_but_not_a_frozen_one(
+    publisher, subscribe, held, monkeypatch
+):
+    monkeypatch.setattr(_subscriber, "_SILENT_SECONDS", 0.2)
+    subscriber, thaw = subscribe(9), threading.Event()
+    (release := held.release).set()
+    fetcher, call = subscriber._fetcher, subscriber._router.call
+    publisher.publish({"w": np.zeros(2)})
+    wait_until(lambda: fetcher.whole)
+    release.clear()
+    publisher.publish({"w": np.ones(2)})
+    with ThreadPoolExecutor(1) as pool:
+        update = pool.submit(subscriber.update, {}, 600)
+        wait_until(lambda: held.waits.is_set() or update.done())
+        publisher._thread.loop.call_soon_threadsafe(thaw.wait, 60)
+        assert update.result(60) == 1
+    thaw.set()
+    release.set()
+    wait_until(lambda: fetcher.whole.manifest.version == 2)
+
+    async def behind_chunks(peer, name, *rest):
+        if name == "newest" and fetcher.whole.manifest.version == 2:
+            fetcher.chunks_taken += 1
+            await asyncio.sleep(0.01)
+            release.set()
+            raise TransportTimeoutError("timed out")
+        return await call(peer, name, *rest)
+
+    release.clear()
+    subscriber._router.call = behind_chunks
+    publisher.publish({"w": np.ones(2)})
+    assert subscriber.update({}) == 3
+
+
+def test_a_relay_says_at_once_that_it_has_moved_on(publisher, subscribe, held, monkeypatch):
+    monkeypatch.setattr(_fetcher, "_PING_SECONDS", 600)
+    relay = subscribe(2)
+    assert publisher.publish({"w": np.zeros(2)}) == relay.update({})
+    slow = subscribe(9)
+    wait_until(lambda: slow._fetcher.other)
+    for _ in range(3):
+        assert publisher.publish({"w": np.zeros(2)}) == relay.update({})
+    held.release.set()
+    assert slow.update({}) == 4 and not slow._fetcher._avoided
+
+
+def test_a_wrong_address_is_reported_to_one_who_only_polls(stack, monkeypatch, caplog):
+    monkeypatch.setattr(_subscriber, "_DIAL_SECONDS", 0.1)
+    with reserved_address() as address, Subscriber(address) as subscriber:
+        wait_until(lambda: f"cannot get weights from {address}" in caplog.text)
+        assert subscriber.poll({}) is None
+
+
+@pytest.mark.parametrize("beside", ["10.0.0.1:1", "127.0.0.1:1"])
+def test_subscribers_beside_the_publisher_stay_out_of_the_chain(beside):
+    rounds = Rounds("10.0.0.1")
+
+    def join(subscriber, held=b""):
+        rounds.note_held(subscriber, held)
+        sources = rounds.place(subscriber, joined := rounds.choose(subscriber), relays=True)[1]
+        return joined.snapshot.manifest.version, [each.subscriber for each in sources]
+
+    def publish(version):
+        rounds.add(Snapshot(Manifest(version.to_bytes(16), version, 0, b"", []), None))
+
+    publish(1)
+    assert [join("10.0.0.2:1"), join(beside)] == [(1, []), (1, [])]
+    publish(2)
+    assert [join(beside, (1).to_bytes(16)), join(beside + "0")] == [(2, []), (2, [beside])]
+    assert join("10.0.0.3:1") == (1, ["10.0.0.2:1"])
 
 
 def test_it_is_encrypted_and_closed_to_strangers(stack, publisher, subscribe):
