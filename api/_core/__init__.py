@@ -25,3 +25,5 @@ from kungfu._core._world import join_world as join_world
 from kungfu._core._world import last_world as last_world
 from kungfu._core._world import resolve_group as resolve_group
 from kungfu.collective.handle import Handle as Handle
+from kungfu.collective.operations import ErrorFeedback as ErrorFeedback
+from kungfu.collective.operations import check_compression as check_compression

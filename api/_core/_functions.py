@@ -22,6 +22,7 @@ from kungfu.collective import PeerLostError as PeerLostError
 from kungfu.collective.handle import Handle as Handle
 from kungfu.collective.handle import wait_all as wait_all
 from kungfu.collective.handle import wait_any as wait_any
+from kungfu.collective.operations import Compression
 from kungfu.native import KungFuError as KungFuError
 from kungfu.native import call_directly, repeat_call
 from kungfu.transport.arrays import shared_array
@@ -80,15 +81,17 @@ def all_reduce(
     *,
     op: str = "sum",
     out: Any = None,
+    compression: Compression = None,
     name: str | None = None,
     timeout: float | None = None,
 ) -> Any:
     """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
     # Not made by `_on_world`, whose *args and **options cost as much as a small call.
-    if name is None and timeout is None and type(x) is ndarray:
+    if name is None and timeout is None and compression is None and type(x) is ndarray:
         if (result := repeat_call(_current.shortcuts, op, x, out)) is not None:
             return result
-    return join_world().all_reduce(x, op=op, out=out, name=name, timeout=timeout)
+    world = join_world()
+    return world.all_reduce(x, op=op, out=out, compression=compression, name=name, timeout=timeout)
 
 
 def rank() -> int:

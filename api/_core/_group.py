@@ -23,7 +23,7 @@ from kungfu.collective.engine import (
 from kungfu.collective.group import GroupCore, Subgroup
 from kungfu.collective.handle import Handle
 from kungfu.collective.layout import RankLayout
-from kungfu.collective.operations import Operation
+from kungfu.collective.operations import Compression, Operation
 from kungfu.collective.p2p import PeerCall, PeerCalls
 from kungfu.collective.strategies import StrategyChoice
 from kungfu.native import repeat_call, repeat_message
@@ -116,17 +116,20 @@ class Group:
         *,
         op: str = "sum",
         out: Any = None,
+        compression: Compression = None,
         name: str | None = None,
         timeout: float | None = None,
     ) -> Any:
         """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
-        if type(x) is ndarray and name is None and timeout is None:
+        if type(x) is ndarray and name is None and timeout is None and compression is None:
             engine = self._engine
             if (result := repeat_call(engine.shortcuts, op, x, out)) is not None:
                 return result
             operation = operations.all_reduce(engine.layout, x, op=op, out=out)
             return run_and_cache(engine, operation, op, x, out)
-        return self._all_reduce(x, op=op, out=out, name=name, timeout=timeout)
+        return self._all_reduce(
+            x, op=op, out=out, compression=compression, name=name, timeout=timeout
+        )
 
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
         """Returns once every rank has called it, and its GPU has finished its earlier calls."""

@@ -50,6 +50,8 @@ def prepare_call(request: EngineRequest, program: Program, arena: Arena | None) 
     if not (native := lib.kf_call_new(program.native, _ORIGIN + reads, _ORIGIN + writes)):
         raise no_memory_for("a collective call")
     call = NativeCall(request, program, ffi.gc(native, lib.kf_call_free))
+    if request.residual is not None:
+        native.residual = _ORIGIN + request.residual.ctypes.data
     if loads or stores:
         arrays = [memory.native if memory else ffi.NULL for memory in (loads, stores)]
         rows, may_share = (program.input_rows, program.output_rows), program.native.may_run_in_place

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kungfu.collective.layout import RankLayout
+from kungfu.collective.operations._compression import Compression, check_compression, residual_of
 from kungfu.collective.operations._request import (
     EngineRequest,
     Operation,
@@ -44,6 +45,7 @@ def all_reduce(
     *,
     op: str = "sum",
     out: Any = None,
+    compression: Compression = None,
     name: str | None = None,
     timeout: float | None = None,
 ) -> Operation[Any]:
@@ -51,7 +53,11 @@ def all_reduce(
     source, target = elementwise_views(x, out)
     _check_op(op, source.dtype)
     signature = Signature("all_reduce", Collective.ALL_REDUCE, source.dtype, source.shape, op)
-    yield EngineRequest(signature, source, target, name, timeout)
+    residual = None
+    if compression is not None:
+        signature = signature._replace(compression=check_compression(compression, op, source.dtype))
+        residual = residual_of(compression, layout, source.dtype, source.count)
+    yield EngineRequest(signature, source, target, name, timeout, True, residual)
     return target.result()
 
 
@@ -148,6 +154,7 @@ def grouped_all_reduce(
     *,
     op: str = "sum",
     out: Sequence[Any] | None = None,
+    compression: Compression = None,
     name: str | None = None,
     timeout: float | None = None,
 ) -> Operation[list[Any]]:
@@ -157,11 +164,13 @@ def grouped_all_reduce(
     if out is not None and len(out) != len(xs):
         raise ValueError(f"out has {len(out)} arrays, but {len(xs)} are to be reduced")
     _check_op(op, None)
+    method = check_compression(compression, op)
     outs = [None] * len(xs) if out is None else out
     pairs = [elementwise_views(x, into) for x, into in zip(xs, outs, strict=True)]
     by_dtype: dict[DataType, tuple[list[View], list[View]]] = {}
     for source, target in pairs:
         _check_op(op, source.dtype)
+        check_compression(compression, op, source.dtype)
         sources, targets = by_dtype.setdefault(source.dtype, ([], []))
         sources.append(source)
         targets.append(target)
@@ -169,16 +178,16 @@ def grouped_all_reduce(
     listing = ", ".join(str(source) for source, _ in pairs)
     # Errors cut a long listing short, so its fingerprint comes first.
     mark = f" with shapes #{hash_text(listing) & 0xFFFF:04x}" if len(listing) > 60 else ""
-    signature = Signature(
-        "grouped_all_reduce", op=op, detail=f"{len(pairs)} arrays{mark} ({listing})"
-    )
+    detail = f"{len(pairs)} arrays{mark} ({listing})"
+    signature = Signature("grouped_all_reduce", op=op, detail=detail, compression=method)
 
     if not fused:
         yield EngineRequest(signature, name=name, timeout=timeout)
     for dtype, view in zip(by_dtype, fused, strict=True):
         shape = (view.nbytes // dtype.itemsize,)
         part = signature._replace(collective=Collective.ALL_REDUCE, dtype=dtype, shape=shape)
-        yield EngineRequest(part, view, view, name, timeout, is_last=view is fused[-1])
+        residual = residual_of(compression, layout, dtype, shape[0])
+        yield EngineRequest(part, view, view, name, timeout, view is fused[-1], residual)
     for (_, targets), view in zip(by_dtype.values(), fused, strict=True):
         unfuse(view, targets)
     return [target.result() for _, target in pairs]

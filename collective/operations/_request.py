@@ -30,6 +30,7 @@ class EngineRequest(NamedTuple):
     name: str | None = None
     timeout: float | None = None
     is_last: bool = True
+    residual: NDArray[Any] | None = None  # from an `ErrorFeedback`
 
 
 Operation = Generator[EngineRequest, int, T]

@@ -23,6 +23,7 @@ class Signature(NamedTuple):
     root: int | None = None
     rows: tuple[int, ...] | None = None  # in each block, where blocks may differ
     detail: str = ""  # stands for the array in errors
+    compression: str | None = None
 
     def digest(self, strategy: str) -> int:
         # A subclass of str, such as an enum's member, has a repr of its own.
@@ -35,10 +36,11 @@ class Signature(NamedTuple):
         return self.detail or (self.dtype.describe(self.shape) if self.collective else "")
 
     def description(self, strategy: str) -> bytes:
+        compression = f' and compression="{self.compression}"' if self.compression else ""
         fields = (
             self.call,
             self._array(),
-            f'op="{self.op}"' if self.op else "",
+            f'op="{self.op}"{compression}' if self.op else "",
             "" if self.root is None else f"root={self.root}",
             f"strategy {strategy}",
         )
@@ -77,6 +79,8 @@ def mismatch_error(label: str, sides: dict[int, bytes]) -> MismatchError:
             for rank, (_, *rest) in fields.items()
         ]
         last = "strategy" if wanted[3] else "root" if wanted[2] else "op"
+        if ("compression" in first[1]) != ("compression" in second[1]):
+            last = "compression"
         advice = f"Every rank must pass the same dtype, shape and {last}."
     message = f"{label} does not match across ranks: {', '.join(shown)}.\n{advice}"
     return MismatchError(message, calls)

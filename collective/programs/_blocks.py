@@ -9,7 +9,7 @@ from kungfu.collective.strategies import Collective
 from kungfu.native import OP_CODES, lib
 
 # Keeps slices on cache lines, so that two ranks never write the same one.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class Block(NamedTuple):
@@ -21,10 +21,10 @@ class Block(NamedTuple):
 Blocks = dict[int, Block]
 
 
-def slices(count: int, parts: int) -> Blocks:
+def slices(count: int, parts: int, alignment: int = ALIGNMENT) -> Blocks:
     """An elementwise collective's array, in nearly equal parts."""
-    units = -(-count // _ALIGNMENT)
-    bounds = [min(count, units * part // parts * _ALIGNMENT) for part in range(parts + 1)]
+    units = -(-count // alignment)
+    bounds = [min(count, units * part // parts * alignment) for part in range(parts + 1)]
     return {
         part: Block(bounds[part + 1] - bounds[part], bounds[part], bounds[part])
         for part in range(parts)

@@ -53,7 +53,10 @@ class Compiler:
         program.native.may_run_in_place = collective.is_elementwise
         program.input_rows, program.output_rows = extent.input_rows, extent.output_rows
         is_auto = self.strategy.name == "AUTO"
-        if is_auto and self._is_small(extent):
+        if self._is_compressed(signature):
+            plans = partial(self._plan, strategies.compressed)
+            StageBuilder(program, extent, layout, plans, layout.most_members > 1, True).build()
+        elif is_auto and self._is_small(extent):
             self._add_inline_payload(program, extent)
         else:
             is_medium = is_auto and self._is_medium(extent)
@@ -63,7 +66,8 @@ class Compiler:
         return program
 
     def _compile_for_nccl(self, signature: Signature) -> NcclProgram | None:
-        if self.strategy.name == "AUTO" and suits_nccl(signature):
+        is_auto = self.strategy.name == "AUTO"
+        if is_auto and suits_nccl(signature) and not self._is_compressed(signature):
             return NcclProgram(signature, self._layout.size, self._layout.rank)
         return None
 
@@ -73,6 +77,13 @@ class Compiler:
         check_strategy(self.strategy, collective, hosts, root)
         plans = [self.strategy.plan(collective, hosts, rank, root) for rank in range(len(hosts))]
         return f"plans {hash_text(repr(plans)):016x}"
+
+    def _is_compressed(self, signature: Signature) -> bool:
+        """Within one host, and in a call that is bound by latency, rounding would gain nothing."""
+        layout = self._layout
+        if signature.compression is None or len(set(layout.hosts)) == 1:
+            return False
+        return not self._is_small(Extent(signature, layout.size, layout.rank))
 
     def _is_small(self, extent: Extent) -> bool:
         layout, collective = self._layout, extent.collective

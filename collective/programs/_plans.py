@@ -18,9 +18,13 @@ def lower_plan(
     plan: Plan,
     blocks: Blocks,
     ranks: Sequence[int],
+    is_compressed: bool = False,
 ) -> Stage:
     """A stage over lanes. `ranks` maps the plan's peers to the group's ranks."""
     segment = SEGMENT_BYTES // partial_bytes
+    if is_compressed:
+        # One pass. Otherwise each segment would wait for a round trip of the one before it.
+        segment = max(segment, *(block.length for block in blocks.values()))
     scratch: dict[int, int] = {}
     scratch_count = 0
     for step in plan.steps:
@@ -49,6 +53,7 @@ def lower_plan(
             "first_dependency": len(waits),
             "dependency_count": len(earlier),
             "next": -1,
+            "residual_offset": block.output,
         }
         if step.peer is not None and block.length:
             program.peers.add(ranks[step.peer])
@@ -69,5 +74,6 @@ def lower_plan(
         "queue_count": len(heads),
         "segment": segment,
         "scratch_count": scratch_count,
+        "is_compressed": is_compressed,
     }
     return {"plan": program.new("kf_plan *", native)}

@@ -12,6 +12,7 @@ from kungfu.collective.strategies._strategy import STRATEGY_NAMES as STRATEGY_NA
 from kungfu.collective.strategies._strategy import Strategy as Strategy
 from kungfu.collective.strategies._strategy import StrategyChoice as StrategyChoice
 from kungfu.collective.strategies._strategy import auto_medium as auto_medium
+from kungfu.collective.strategies._strategy import compressed as compressed
 from kungfu.collective.strategies._strategy import resolve_strategy as resolve_strategy
 from kungfu.collective.strategies._tuning import Tuning as Tuning
 from kungfu.collective.strategies._tuning import small_call_bytes as small_call_bytes

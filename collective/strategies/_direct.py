@@ -35,6 +35,19 @@ def all_gather_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
     return steps
 
 
+def compressed_all_reduce(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
+    """For two or more ranks whose sends and copies round: each value meets at most two of those.
+
+    A block's owner copies the same sum that it sends, and so gets the same bits as the others.
+    """
+    sums = [
+        step._replace(target=SCRATCH) if step.target == OUTPUT else step
+        for step in reduce_scatter_steps(hosts, rank)
+    ]
+    own = copy(rank)._replace(source=SCRATCH)
+    return Plan(len(hosts), (*sums, *all_gather_steps(hosts, rank, SCRATCH), own))
+
+
 def all_to_all(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
     size = len(hosts)
     steps = []

@@ -75,6 +75,8 @@ STRATEGY_NAMES = tuple(_NAMED)
 auto_medium = Strategy(
     "AUTO (medium)", elementwise_plans(topologies.binary_tree_of_binomial_trees) | _HALVING
 )
+# What a compressed call runs under every strategy, since a ring or tree would round at each hop.
+compressed = Strategy("compressed", {Collective.ALL_REDUCE: _direct.compressed_all_reduce})
 
 
 def resolve_strategy(choice: StrategyChoice, size: int) -> Strategy:

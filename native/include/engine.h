@@ -67,6 +67,7 @@ typedef struct {
     int64_t shared_input, shared_output; /* offsets in this rank's arena, or -1 */
     uint64_t key;
     const kf_journal_text *name; /* for the journal, or NULL */
+    void *residual; /* for error feedback: as long as the output, in its partial type. Or NULL */
     /* Set by the engine, and valid once the call has ended. */
     uint64_t order; /* how many calls finished before it */
     int ranks[2]; /* two ranks that disagree, and what they passed */

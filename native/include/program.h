@@ -25,6 +25,7 @@ typedef struct {
     uint64_t source_offset, target_offset, count;
     int first_dependency, dependency_count;
     int next; /* the next step of the same queue, or -1 */
+    uint64_t residual_offset;
 } kf_step;
 
 /* Steps run in queues: one for the sends to each peer, one for the receives, one for copies. */
@@ -34,6 +35,7 @@ typedef struct {
     const int *queue_heads;
     int step_count, queue_count;
     uint64_t segment, scratch_count;
+    int is_compressed; /* every send and copy rounds to int8: see executor.h */
 } kf_plan;
 
 /* Spans may be empty, so these four patterns cover the collectives with a root too. */

@@ -68,7 +68,7 @@ static outcome begin_stage(kf_engine *e, call *c) {
         const kf_stage *stage = &program->stages[c->stage];
         if (!is_loaded(e, c, stage->needed_bytes) ||
             !buffer_reserve(&e->driver.intermediate, program->intermediate_bytes, &e->control) ||
-            (stage->plan && !executor_begin(&e->driver.executor, stage)))
+            (stage->plan && !executor_begin(&e->driver.executor, stage, c->public.residual)))
             return BLOCKED;
         e->driver.exchange.step = 0;
         c->phase = RUNNING_STAGE;

@@ -2,6 +2,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "common/common.h"
+#include "int8.h"
 #include "kernel_set.h"
 
 #ifdef __x86_64__
@@ -84,6 +86,17 @@ static uint64_t float_modes(void) { return 0; }
 static void set_float_modes(uint64_t modes) { (void)modes; }
 #endif
 
+/* Returns the thread's own modes, for restore_modes. */
+static inline uint64_t use_usual_modes(void) {
+    uint64_t modes = float_modes();
+    if (modes & UNUSUAL_MODES) set_float_modes(modes & ~(uint64_t)UNUSUAL_MODES);
+    return modes;
+}
+
+static inline void restore_modes(uint64_t modes) {
+    if (modes & UNUSUAL_MODES) set_float_modes(modes);
+}
+
 void kf_reduce(void *target, int target_type, const kf_operand *operands, int operand_count,
                uint64_t count, int op, uint32_t divisor) {
     if (count == 0) return;
@@ -101,8 +114,31 @@ void kf_reduce(void *target, int target_type, const kf_operand *operands, int op
     }
 
     reduction call = {target, operands, count, target_type, operand_count, op, divisor};
-    uint64_t modes = float_modes();
-    if (modes & UNUSUAL_MODES) set_float_modes(modes & ~(uint64_t)UNUSUAL_MODES);
+    uint64_t modes = use_usual_modes();
     atomic_load_explicit(&selected, memory_order_relaxed)->kernels[type][op](&call);
-    if (modes & UNUSUAL_MODES) set_float_modes(modes);
+    restore_modes(modes);
+}
+
+uint64_t kf_packed_bytes(int type, uint64_t count) {
+    return count + (count + KF_INT8_BLOCK - 1) / KF_INT8_BLOCK * kf_type_size(type);
+}
+
+void kf_pack(void *packed, const void *values, void *errors, int type, uint64_t count) {
+    const kf_kernel_set *set = selected;
+    uint64_t modes = use_usual_modes(), size = kf_type_size(type);
+    for (uint64_t at = 0; at < count; at += KF_INT8_BLOCK)
+        set->pack[type == KF_FLOAT64](
+            (char *)packed + kf_packed_bytes(type, at), (const char *)values + at * size,
+            errors ? (char *)errors + at * size : NULL, smaller(count - at, KF_INT8_BLOCK));
+    restore_modes(modes);
+}
+
+void kf_unpack(void *values, const void *packed, int type, uint64_t count) {
+    const kf_kernel_set *set = selected;
+    uint64_t modes = use_usual_modes(), size = kf_type_size(type);
+    for (uint64_t at = 0; at < count; at += KF_INT8_BLOCK)
+        set->unpack[type == KF_FLOAT64]((char *)values + at * size,
+                                        (const char *)packed + kf_packed_bytes(type, at),
+                                        smaller(count - at, KF_INT8_BLOCK));
+    restore_modes(modes);
 }

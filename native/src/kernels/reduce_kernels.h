@@ -5,6 +5,9 @@
  *   - a lane never meets another lane, and operands are combined in their order;
  *   - the end of an array goes through the same instructions, padded with zeros;
  *   - every NaN is stored as NumPy's `nan`, since processors differ in which NaN they produce. */
+#include <math.h>
+#include <stdlib.h>
+
 #include "kernel_set.h"
 
 /* Vectors reduced side by side. They hide an addition's latency and the loop over operands. */
@@ -194,6 +197,18 @@ DEFINE_FLOAT_KERNELS(mixed, MIXED, float32s)
 DEFINE_FLOAT_KERNELS(float32, FLOATS, float32s)
 DEFINE_FLOAT_KERNELS(float64, DOUBLES, float64s)
 
+#define REAL float
+#define BITS int32_t
+#define BITS_MAX INT32_MAX
+#define NAME(name) name##_float32
+#include "int8_kernels.h"
+
+#define REAL double
+#define BITS int64_t
+#define BITS_MAX INT64_MAX
+#define NAME(name) name##_float64
+#include "int8_kernels.h"
+
 /* In the order of `enum kf_op`. */
 #define ROW(arithmetic, order) {arithmetic##_SUM, order##_MIN, order##_MAX, arithmetic##_PROD}
 
@@ -216,4 +231,6 @@ const kf_kernel_set SET = {
         [KF_COMPLEX64] = {NULL, kf_reduce_complex64, kf_reduce_complex64, kf_reduce_complex64},
         [KF_COMPLEX128] = {NULL, kf_reduce_complex128, kf_reduce_complex128, kf_reduce_complex128},
     },
+    {pack_float32, pack_float64},
+    {unpack_float32, unpack_float64},
 };

@@ -2,16 +2,22 @@
 
 #include <string.h>
 
+#include "int8.h"
 #include "reduce.h"
 
 /* Small enough to stay in cache between the kernel's copy and our reduction. */
 #define BOUNCE_BYTES 262144
+/* Elements that a compressed step handles at once. They pass through `bounce`, even as float64. */
+#define CHUNK (BOUNCE_BYTES / 8)
+#define PACKED_CHUNK_BYTES ((uint64_t)CHUNK + CHUNK / KF_INT8_BLOCK * 8)
 
 typedef struct {
     int step;
     uint64_t pass;
     uint32_t partial_bytes; /* of an element that has only partly moved */
     char partial[16];
+    /* In a compressed plan, `partial_bytes` counts within the queue's chunk instead. */
+    uint32_t packed_count; /* elements in that chunk, while it is being sent */
 } queue_cursor;
 
 typedef struct {
@@ -47,14 +53,17 @@ static void find_work(const kf_plan *plan, const uint64_t *done, queue_cursor *c
     cursor->step = -1;
 }
 
-int executor_begin(executor_state *s, const kf_stage *stage) {
+int executor_begin(executor_state *s, const kf_stage *stage, void *residual) {
     const kf_plan *plan = stage->plan;
-    uint64_t scratch_bytes = plan->scratch_count * kf_type_size(type_of(stage, KF_SCRATCH));
+    uint64_t partial_size = kf_type_size(type_of(stage, KF_SCRATCH));
+    uint64_t scratch_bytes = plan->scratch_count * partial_size;
+    uint64_t packed_bytes = plan->is_compressed ? plan->queue_count * PACKED_CHUNK_BYTES : 0;
     uint64_t done_bytes = (uint64_t)plan->step_count * sizeof(uint64_t);
     engine_control *control = s->lanes->control;
     if (!buffer_reserve(&s->done, done_bytes, control) ||
         !buffer_reserve(&s->cursors, (uint64_t)plan->queue_count * sizeof(queue_cursor), control) ||
         !buffer_reserve(&s->scratch, scratch_bytes, control) ||
+        !buffer_reserve(&s->packed, packed_bytes, control) ||
         !buffer_reserve(&s->bounce, BOUNCE_BYTES, control))
         return 0;
     if (done_bytes) memset(s->done.data, 0, done_bytes);
@@ -63,6 +72,9 @@ int executor_begin(executor_state *s, const kf_stage *stage) {
         *cursor = (queue_cursor){.step = plan->queue_heads[queue]};
         find_work(plan, (uint64_t *)s->done.data, cursor, cursor->step);
     }
+    s->residual = residual;
+    if (residual)
+        s->residual += stage->output_offset_bytes / kf_type_size(stage->output_type) * partial_size;
     s->lowest_pass = 0;
     return 1;
 }
@@ -72,6 +84,7 @@ void executor_free(executor_state *s) {
     buffer_free(&s->cursors);
     buffer_free(&s->scratch);
     buffer_free(&s->bounce);
+    buffer_free(&s->packed);
 }
 
 static uint64_t elements_allowed(const context *x, const queue_cursor *cursor) {
@@ -151,6 +164,76 @@ static int advance_step(const context *x, queue_cursor *cursor, uint64_t allowed
     return moved > 0;
 }
 
+static char *locate_residual(const context *x, const kf_step *step, uint64_t element) {
+    uint64_t size = kf_type_size(type_of(x->stage, KF_SCRATCH));
+    char *residual = x->state->residual;
+    return residual ? residual + (step->residual_offset + element) * size : NULL;
+}
+
+static void pack_source(const context *x, const kf_step *step, char *packed, uint64_t start,
+                        uint64_t count) {
+    int type = type_of(x->stage, KF_SCRATCH), is_input = step->source == KF_INPUT;
+    char *values = locate(x, step->source, step->source_offset, start);
+    char *residual = is_input || step->action == KF_COPY ? locate_residual(x, step, start) : NULL;
+    if (is_input) {
+        kf_operand operands[] = {{values, x->stage->input_type}, {residual, type}};
+        values = x->state->bounce.data;
+        kf_reduce(values, type, operands, residual ? 2 : 1, count, KF_SUM, 1);
+    }
+    kf_pack(packed, values, residual, type, count);
+}
+
+/* Finishes a step as if the unpacked values had arrived from a peer's scratch. */
+static void compute_unpacked(const context *x, kf_step step, const char *packed, uint64_t start,
+                             uint64_t count) {
+    int type = type_of(x->stage, KF_SCRATCH);
+    char *values = x->state->bounce.data, *residual = locate_residual(x, &step, start);
+    kf_unpack(values, packed, type, count);
+    if (residual && step.action == KF_REDUCE && step.source == KF_INPUT) {
+        kf_operand operands[] = {{values, type}, {residual, type}};
+        kf_reduce(values, type, operands, 2, count, KF_SUM, 1);
+    }
+    if (step.action == KF_COPY) step.action = KF_RECEIVE;
+    step.wire = KF_SCRATCH;
+    compute(x, &step, values, start, count);
+}
+
+/* As advance_step. Counts grow by whole blocks of int8, so all ranks cut the same blocks. */
+static int advance_compressed_step(const context *x, int queue, uint64_t allowed) {
+    lane_set *lanes = x->state->lanes;
+    queue_cursor *cursor = (queue_cursor *)x->state->cursors.data + queue;
+    const kf_step *step = &x->stage->plan->steps[cursor->step];
+    char *packed = x->state->packed.data + queue * PACKED_CHUNK_BYTES;
+    int type = type_of(x->stage, KF_SCRATCH);
+    uint64_t *done = &x->done[cursor->step], count = smaller(allowed, CHUNK);
+    uint64_t partial = cursor->partial_bytes, moved = 1;
+    if (step->action == KF_COPY) {
+        pack_source(x, step, packed, *done, count);
+        compute_unpacked(x, *step, packed, *done, count);
+    } else if (step->action == KF_SEND) {
+        if (!cursor->packed_count) {
+            pack_source(x, step, packed, *done, count);
+            cursor->packed_count = (uint32_t)count;
+        }
+        uint64_t bytes = kf_packed_bytes(type, cursor->packed_count);
+        partial += moved = lane_send(lanes, step->peer, packed + partial, bytes - partial);
+        count = partial == bytes ? cursor->packed_count : 0;
+        if (count) partial = cursor->packed_count = 0;
+    } else {
+        uint64_t bytes = kf_packed_bytes(type, count);
+        partial += moved = lane_receive(lanes, step->peer, packed + partial, bytes - partial);
+        if (partial < bytes) count = partial / kf_packed_bytes(type, KF_INT8_BLOCK) * KF_INT8_BLOCK;
+        if (count) {
+            compute_unpacked(x, *step, packed, *done, count);
+            bytes = kf_packed_bytes(type, count);
+            memmove(packed, packed + bytes, partial -= bytes);
+        }
+    }
+    *done += count;
+    cursor->partial_bytes = (uint32_t)partial;
+    return moved > 0;
+}
+
 outcome executor_advance(executor_state *s, const kf_stage *stage, stage_arrays arrays) {
     const kf_plan *plan = stage->plan;
     context x = {s, stage, arrays, (uint64_t *)s->done.data};
@@ -160,7 +243,8 @@ outcome executor_advance(executor_state *s, const kf_stage *stage, stage_arrays 
         queue_cursor *cursor = (queue_cursor *)s->cursors.data + queue;
         if (cursor->step < 0) continue;
         uint64_t allowed = elements_allowed(&x, cursor);
-        if (allowed && advance_step(&x, cursor, allowed)) {
+        if (allowed && (plan->is_compressed ? advance_compressed_step(&x, queue, allowed)
+                                            : advance_step(&x, cursor, allowed))) {
             moved = 1;
             find_work(plan, x.done, cursor, plan->queue_heads[queue]);
         }
