@@ -32,6 +32,7 @@ examples:
   kungfu-bench -np 2 --collective p2p --api kf,torch --compare mpi,gloo --json p2p.json
   kungfu-bench -H 127.0.0.1,127.0.0.2 --collective p2p --api router --compare uvloop,zmq
   kungfu-bench -H 127.0.0.1,127.0.0.2 --links plain,encrypted
+  kungfu-bench -np 4 --limited-links 1gbit --compression none,int8
   kungfu-bench -np 2 --device cuda --api kf,torch --compare nccl,gloo
   kungfu-bench -np 2 --train
   kungfu-bench --weights --limited-links 200mbit
@@ -40,7 +41,7 @@ examples:
 """
 
 _CASES = ("sizes", "model", "dtype", "collective")
-_CONTENDERS = ("strategy", "arrays", "calls", "links", "compare")
+_CONTENDERS = ("strategy", "arrays", "calls", "links", "compression", "compare")
 _NETWORK = ("ranks_per_host", "latency", "bandwidth", "local_latency", "local_bandwidth")
 # The options that mean something in each mode, beside -np, -H, --json and --timeout.
 _USED_BY = {
@@ -121,6 +122,11 @@ def _check_contenders(options: Options) -> None:
     is_varied = options.arrays != ["plain"] or options.calls != ["blocking"]
     if options.api != ["kf"] and (is_varied or options.strategy or options.links):
         raise BenchUsageError("--strategy, --arrays, --calls and --links need --api kf alone")
+    if options.compression != ["none"]:
+        if options.api != ["kf"] or options.collective != ["all_reduce"]:
+            raise BenchUsageError("--compression needs --api kf and --collective all_reduce alone")
+        if "float" not in options.dtype:
+            raise BenchUsageError(f"--compression needs a float --dtype, not {options.dtype}")
     timed = set(options.collective if options.mode == "time" else COLLECTIVES)
     for word in options.api + options.compare:
         if word in _CALLED and timed != {"p2p_latency"}:
@@ -211,6 +217,8 @@ def _parser() -> _Parser:
         metavar="LIST", help="blocking (default), named, async, or busy: async beside pure Python")
     add("--links", type=_names(["plain", "encrypted"]), default=[], metavar="LIST",
         help="between hosts: plain, or encrypted as by kungfu-run -encrypt")
+    add("--compression", type=_names(["none", "int8"]), default="none", metavar="LIST",
+        help="of an all-reduce between hosts: none (default), or int8")
 
     add = parser.add_argument_group("how long").add_argument
     add("--rounds", type=_count(1000), default=5, metavar="N",

@@ -5,7 +5,7 @@ few calls that each have buffers of their own, so that every result is there to 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kungfu.bench.units import spell_size
@@ -102,6 +102,8 @@ class Variant(NamedTuple):
     arrays: str = "plain"
     calls: str = "blocking"
     thresholds: dict[str, int] | None = None
+    compression: str | None = None
+    ranks_per_host: Sequence[int] = ()  # on which the error of a compression depends
 
 
 def resnet50() -> list[Shape]:

@@ -3,21 +3,44 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kungfu._core import Flat, Group
+from kungfu._core import ErrorFeedback, Flat, Group, check_compression
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.collective.arguments import check_count, check_number
 from kungfu.monitors._gradients import GradientMonitor
 
 
-class SynchronousSGD(Algorithm):
+class _GradientAveraging(Algorithm):
+    """Lets an algorithm send its gradients with a `compression`, and feeds the error back."""
+
+    compression: str | None = None
+    _feedback: ErrorFeedback | None = None
+
+    def drop_exchanges(self) -> None:
+        self._feedback = None
+
+    def _reduce_gradients(self, group: Group, gradients: Flat) -> None:
+        if self.compression is None:
+            return super()._reduce_gradients(group, gradients)
+        feedback = self._feedback = self._feedback or ErrorFeedback()
+        calls = self.calls_in(group, "the gradients")
+        calls.all_reduce(gradients, op="avg", out=gradients, compression=feedback)
+        feedback.clear_unless_finite([gradients])
+
+
+class SynchronousSGD(_GradientAveraging):
     """Replaces the gradients with their mean, and shows both to the `monitors`."""
 
     needs_gradients = True
 
     def __init__(
-        self, monitors: Iterable[GradientMonitor] = (), *, group: Group | None = None
+        self,
+        monitors: Iterable[GradientMonitor] = (),
+        *,
+        compression: str | None = None,
+        group: Group | None = None,
     ) -> None:
         super().__init__(group=group)
+        self.compression = check_compression(compression)
         self.monitors = list(monitors) if isinstance(monitors, Iterable) else [monitors]
         for monitor in self.monitors:
             if not isinstance(monitor, GradientMonitor):
@@ -40,7 +63,8 @@ class SynchronousSGD(Algorithm):
                 saved.remove(fitting[0])
 
     def _settings(self) -> dict[str, Any]:
-        return {"monitors": [(type(each).__name__, each.interval) for each in self.monitors]}
+        monitors = [(type(each).__name__, each.interval) for each in self.monitors]
+        return {"monitors": monitors, "compression": self.compression}
 
     def _reduce_gradients(self, group: Group, gradients: Flat) -> None:
         own = gradients
@@ -76,13 +100,21 @@ class SynchronousAveraging(Algorithm):
         weights += pull
 
 
-class AdaptiveSGD(SynchronousAveraging):
+class AdaptiveSGD(SynchronousAveraging, _GradientAveraging):
     """SMA for `change_step` steps. Then all take rank 0's model, and apply the mean gradient."""
 
-    _compared = "change_step", "alpha"
+    _compared = "change_step", "alpha", "compression"
 
-    def __init__(self, change_step: int, alpha: float = 0.1, *, group: Group | None = None) -> None:
+    def __init__(
+        self,
+        change_step: int,
+        alpha: float = 0.1,
+        *,
+        compression: str | None = None,
+        group: Group | None = None,
+    ) -> None:
         super().__init__(alpha, group=group)
+        self.compression = check_compression(compression)
         self.change_step = check_count(change_step, "change_step", 0)
         self._first_step_in_group = 0
 

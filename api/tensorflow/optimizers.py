@@ -8,6 +8,7 @@ from typing import Any
 
 import kungfu
 from kungfu import algorithms, monitors
+from kungfu._core import ErrorFeedback, check_compression
 from kungfu.tensorflow._fit._coordination import hook_keras
 from kungfu.tensorflow._updates._algorithm import AlgorithmRule
 from kungfu.tensorflow._updates._gradients import GradientReduction
@@ -46,9 +47,12 @@ def SynchronousSGDOptimizer(
     name: str | None = None,
     use_locking: bool = False,
     with_keras: bool = False,
+    *,
+    compression: str | None = None,
 ) -> Any:
-    """Applies the mean of the ranks' gradients."""
-    return distribute(optimizer, SynchronousRule(GradientReduction()))
+    """Applies the mean of the ranks' gradients. `compression` may be "int8"."""
+    feedback = ErrorFeedback() if check_compression(compression) else None
+    return distribute(optimizer, SynchronousRule(GradientReduction(feedback=feedback)))
 
 
 def SynchronousAveragingOptimizer(
@@ -69,9 +73,12 @@ def AdaptiveSGDOptimizer(
     name: str | None = None,
     use_locking: bool = False,
     with_keras: bool = False,
+    *,
+    compression: str | None = None,
 ) -> Any:
     """Model averaging for `change_step` steps, then synchronous SGD from rank 0's state."""
-    return AlgorithmOptimizer(optimizer, algorithms.AdaptiveSGD(change_step, alpha))
+    algorithm = algorithms.AdaptiveSGD(change_step, alpha, compression=compression)
+    return AlgorithmOptimizer(optimizer, algorithm)
 
 
 def LocalSGDOptimizer(optimizer: Any, period: int = 8) -> Any:

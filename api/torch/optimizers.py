@@ -27,13 +27,16 @@ __all__ = [
 _Named = Iterable[tuple[str, Any]] | None
 
 
-def SynchronousSGDOptimizer(optimizer: Any, named_parameters: _Named, op: str | None = None) -> Any:
+def SynchronousSGDOptimizer(
+    optimizer: Any, named_parameters: _Named, op: str | None = None, *, compression: Any = None
+) -> Any:
     """`DistributedOptimizer`, but by default it applies the **sum** of the ranks' gradients.
 
     That is KungFu's behaviour, and acts as a learning rate multiplied by the number of ranks.
     Pass `op="avg"` for the mean.
     """
-    return DistributedOptimizer(optimizer, named_parameters, op="sum" if op is None else op)
+    op = "sum" if op is None else op
+    return DistributedOptimizer(optimizer, named_parameters, op=op, compression=compression)
 
 
 def _wrapper_for(kind: Callable[..., algorithms.Algorithm]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """The main mode, also on limited links: times every contender on every case."""
 
+from kungfu.bench.errors import BenchUsageError
 from kungfu.bench.launching import Library, limited_hosts
 from kungfu.bench.modes._gpus import find_path, require_gpu, survey_gpus
 from kungfu.bench.modes._predict import predict, record_network
@@ -19,6 +20,11 @@ def measure_on_limited_links(run: BenchRun) -> None:
 
 
 def measure_collectives(run: BenchRun, *further_peers: Contender) -> None:
+    if "int8" in run.options.compression and len(run.layout.hosts) < 2:
+        raise BenchUsageError(
+            "--compression int8 needs ranks on two hosts, since nothing within one is compressed. "
+            "Use --limited-links 1gbit, or -H 127.0.0.1,127.0.0.2"
+        )
     if on_gpus := run.options.device == "cuda":
         require_gpu(run.layout)
     ours, peers = run.own_libraries(), [*run.compared_contenders(), *further_peers]
@@ -46,7 +52,8 @@ def time_case(
         if run.options.device == "cuda" and contender in ours:
             row["path"] = find_path(run, contender, case)
         if _PLAIN_TCP in ratios:
-            row["predicted_seconds"] = predict(run, contender.variant.strategy or "AUTO", case)
+            if contender.variant.compression is None:
+                row["predicted_seconds"] = predict(run, contender.variant.strategy or "AUTO", case)
             row["share_of_plain_tcp"] = timings[_PLAIN_TCP].median / own.median
         run.add_speeds(case, contender.name, row)
     return [each.median for each in timings.values()]

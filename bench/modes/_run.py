@@ -43,8 +43,13 @@ class BenchRun(Report):
         contenders = []
         for library, *choice in itertools.product(self.own_libraries(), *choices):
             words = [word for word in choice if word and word not in ("plain", "blocking")]
-            name = " ".join([library.name, *words])
-            contenders.append(Contender(name, library, Variant(*choice)))
+            name, variant = " ".join([library.name, *words]), Variant(*choice)
+            if "none" in self.options.compression:
+                contenders.append(Contender(name, library, variant))
+            if "int8" in self.options.compression:
+                hosts = list(self.layout.hosts.values())
+                variant = variant._replace(compression="int8", ranks_per_host=hosts)
+                contenders.append(Contender(f"{name} int8", library, variant))
         return contenders
 
     def compared_contenders(self) -> list[Contender]:

@@ -9,11 +9,12 @@ another place in it, so a stale result is wrong too. Any rank can work out any a
 import importlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from kungfu.bench.workload import BLOCKWISE, DTYPES, ELEMENTWISE, Case, Shape
@@ -25,6 +26,8 @@ _PERIOD = 4093
 _SHIFT_PER_SAMPLE = 1597
 # Keeps the comparison's temporary array small.
 _PERIODS_COMPARED_AT_ONCE = 32
+_INT8_BLOCK = 256
+_BLOCKS_COMPARED_AT_ONCE = 256
 
 
 class WrongResultError(Exception):
@@ -75,7 +78,10 @@ class Buffers:
         rows[:] = period
         rest[:] = period[: len(rest)]
 
-    def check(self) -> None:
+    def check(self, compressing_hosts: Sequence[int] = ()) -> None:
+        """After an all-reduce in int8, it takes each host's number of ranks."""
+        if compressing_hosts:
+            return self._check_rounded(tuple(compressing_hosts))
         for piece in self._pieces:
             period = self._period(piece.source, piece.source_start)
             result = self._output[piece.start : piece.start + piece.length]
@@ -89,6 +95,27 @@ class Buffers:
                     f"{self._locate(piece.start + index)} is {result[index]}, "
                     f"but should be {period[index % _PERIOD]}"
                 )
+
+    def _check_rounded(self, hosts: tuple[int, ...]) -> None:
+        dtype, step = self._case.dtype, _BLOCKS_COMPARED_AT_ONCE * _INT8_BLOCK
+        sums = _table(dtype, self._size, None).astype(np.float64)
+        ends = itertools.accumulate((math.prod(x.shape) for x in self.outputs), initial=0)
+        for first, end in itertools.pairwise(ends):
+            short = end - (end - first) % _INT8_BLOCK  # where a last, short block begins
+            for start, stop in itertools.pairwise([*range(first, short, step), short, end]):
+                if not (width := min(stop - start, _INT8_BLOCK)):
+                    continue
+                places = (np.arange(start, stop, width) + self._shift) % _PERIOD
+                exact = sliding_window_view(sums, width)[places]
+                result = self._output[start:stop].reshape(exact.shape)
+                # The second term is the dtype's own rounding.
+                bound = _int8_bounds(dtype, hosts, width)[places, None] + exact / DTYPES[dtype][1]
+                if not (is_near := np.abs(result - exact) <= bound).all():
+                    index = int(np.argmin(is_near))
+                    raise WrongResultError(
+                        f"{self._locate(start + index)} is {result.flat[index]}, but should be "
+                        f"within {bound.flat[index]:g} of {exact.flat[index]}"
+                    )
 
     def _period(self, source: int | None, start: int) -> Array:
         first = (start + self._shift) % _PERIOD
@@ -136,6 +163,17 @@ def _table(dtype: str, size: int, source: int | None) -> Array:
     for rank in range(size) if source is None else [source]:
         total += np.random.default_rng(rank).integers(1, highest, _PERIOD, endpoint=True)
     return np.tile(total, 2).astype(numpy_type(dtype))
+
+
+@lru_cache(maxsize=_INT8_BLOCK)
+def _int8_bounds(dtype: str, hosts: tuple[int, ...], width: int) -> Array:
+    """The error that docs/api.md allows in a block of `width`, by where in the table it starts."""
+    size = sum(hosts)
+    tables = [_table(dtype, size, rank).astype(np.float64) for rank in range(size)]
+    sums = [*np.add.reduceat(tables, [0, *itertools.accumulate(hosts[:-1])]), np.sum(tables, 0)]
+    largest = [sliding_window_view(each, width)[:_PERIOD].max(1) for each in sums]
+    bounds: Array = np.sum(largest, 0) / 250
+    return bounds
 
 
 def _in_periods(array: Array) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """KungFu, through its public blocking and handle calls."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -66,6 +67,8 @@ class KungFuRank(BenchRank):
                 )
 
         call, submit = getattr(kf, collective), getattr(kf, f"{collective}_async")
+        if variant.compression:
+            call, submit = (partial(f, compression=variant.compression) for f in (call, submit))
         named = [(x, out, f"bench/{index}") for index, (x, out) in enumerate(pairs)]
         match variant.calls:
             case "blocking":

@@ -8,6 +8,7 @@ import os
 import socket
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -88,7 +89,8 @@ class BenchRank:
         run, barrier = self.bind(case, buffers, variant), self.barrier
         if self.gpu:
             run, barrier = self.gpu.to_completion(run), self.gpu.to_completion(barrier)
-        return take_samples(samples, run, barrier, buffers.refill, buffers.check)
+        check = partial(buffers.check, variant.ranks_per_host if variant.compression else ())
+        return take_samples(samples, run, barrier, buffers.refill, check)
 
     def describe_gpu(self) -> ControlMessage:
         assert self.gpu

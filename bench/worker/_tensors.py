@@ -1,7 +1,7 @@
 """The harness's buffers as torch tensors, on the CPU or on this rank's GPU."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,9 @@ class _GpuBuffers(Buffers):
         super().refill()
         self._gpu_input.copy_(as_tensor(self._input))
 
-    def check(self) -> None:
+    def check(self, compressing_hosts: Sequence[int] = ()) -> None:
         as_tensor(self._output).copy_(self._gpu_output)
-        super().check()
+        super().check(compressing_hosts)
 
 
 def _copy_to_gpu(pool: Array, arrays: list[Array]) -> tuple[Any, list[Any]]:

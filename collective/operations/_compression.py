@@ -1,5 +1,7 @@
 """The `compression=` of an all-reduce, and the error feedback that optimizers pass for it."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -23,22 +25,38 @@ class ErrorFeedback:
     def __init__(self) -> None:
         self._layout: RankLayout | None = None
         self._residuals: dict[DataType, NDArray[Any]] = {}
+        # As they were before the last call. Kept only once `undo` has been needed.
+        self._earlier: dict[DataType, NDArray[Any]] | None = None
 
     def __reduce__(self) -> Any:
         return ErrorFeedback, ()
 
     def clear(self) -> None:
         """Forgets the error, because the last result was not used. A call may be under way."""
-        self._residuals = {}
+        self._residuals, self._earlier = {}, self._earlier and {}
+
+    def clear_unless_finite(self, results: Iterable[Any]) -> None:
+        """A step that overflows is skipped, and its error may be as large as a later gradient."""
+        with np.errstate(invalid="ignore"):
+            ends = [end for x in results if 0 not in x.shape for end in (x.min(), x.max())]
+        if not all(map(math.isfinite, ends)):
+            self.clear()
+
+    def undo(self) -> None:
+        """Takes back the last call, which has ended. The first time, that is only a `clear`."""
+        self._residuals, self._earlier = self._earlier or {}, {}
 
     def residual(self, layout: RankLayout, dtype: DataType, count: int) -> NDArray[Any]:
         """The array that the engine adds to a call's input, and fills with the new error."""
         if layout is not self._layout:
-            self._layout, self._residuals = layout, {}
+            self._layout = layout
+            self.clear()
         residual = self._residuals.get(dtype)
         if residual is None or residual.size != count:
             wide = np.float64 if dtype.code == lib.KF_FLOAT64 else np.float32
             residual = self._residuals[dtype] = np.zeros(count, wide)
+        if self._earlier is not None:
+            self._earlier[dtype] = residual.copy()
         return residual
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from keras import KerasTensor, ops
 
 from kungfu import Group, MismatchError
-from kungfu._core import join_world
+from kungfu._core import ErrorFeedback, join_world
 from kungfu.tensorflow._checks import StepChecks
 from kungfu.tensorflow._host_calls._any_backend import host_call
 from kungfu.tensorflow._tensors import as_dense, dtype_of, is_sparse
@@ -62,6 +62,7 @@ class GradientReduction:
     compression: Any = None  # one of Horovod's compressors
     predivide: float = 1.0
     sparse_as_dense: bool = False
+    feedback: ErrorFeedback | None = None  # for int8
 
     def __call__(
         self,
@@ -91,9 +92,10 @@ class GradientReduction:
             checks.has_unsent_passes = not is_due
             if not (is_due and group):
                 return [False, *(x.copy() for x in arrays)]
-            *reduced, used, flags = checks.calls_in(group).grouped_all_reduce(
-                [*(arrays[index] for index in dense), missing.has_gradient, checks.flags()],
-                op=self.op,
+            *reduced, used, flags = self._reduce_dense(
+                checks.calls_in(group),
+                [arrays[index] for index in dense],
+                [missing.has_gradient, checks.flags()],
             )
             is_check_due = checks.read_flags(group, flags, arrays)
             missing.note(used)
@@ -113,6 +115,14 @@ class GradientReduction:
         for index, indices in zip(sparse, results[len(grads) :], strict=True):
             values[index] = type(grads[index])(values[index], indices, grads[index].dense_shape)
         return missing.restore(values)
+
+    def _reduce_dense(self, calls: Group, grads: list[Any], counts: list[Any]) -> list[Any]:
+        if self.feedback is None:
+            return calls.grouped_all_reduce([*grads, *counts], op=self.op)
+        exact = calls.grouped_all_reduce_async(counts, op=self.op)
+        reduced = calls.grouped_all_reduce(grads, op=self.op, compression=self.feedback)
+        self.feedback.clear_unless_finite(reduced)
+        return [*reduced, *exact.wait()]
 
     def _pack(self, x: Any) -> Any:
         x = x if self.predivide == 1 else x / self.predivide

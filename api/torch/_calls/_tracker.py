@@ -181,6 +181,8 @@ class CallTracker:
         tensors = x[0] if x and method in ("grouped_all_reduce", "adasum") else x
         arrays = [(each.dtype, each.shape) for each in tensors if isinstance(each, torch.Tensor)]
         shared: dict[str, Any] = {key: options[key] for key in ("op", "concat") if key in options}
+        if options.get("compression"):
+            shared["compression"] = "int8"  # A joined rank has no error to feed back.
         purpose, this_thread.last_call = purpose or this_thread.purpose, (self, name)
         with self._lock:
             call = CallRecord(name, self._count(name), method, arrays, shared, tag, purpose)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kungfu import Group
-from kungfu._core import check_group
+from kungfu._core import check_compression, check_group
 from kungfu._frameworks._torch_optimizers import reducers
 from kungfu.torch._mixins._base import OptimizerMixin, check_wrappable, wrap
 from kungfu.torch._reduction._bucket import ReductionOptions
@@ -113,9 +113,9 @@ def DistributedOptimizer(
 ) -> Any:
     """Makes `optimizer.step()` apply the average of all ranks' gradients, and returns `optimizer`.
 
-    Call `synchronize()` first to clip or to read the averaged gradients. `compression` is "fp16",
-    "bf16", or an object with `compress` and `decompress`. `backward_passes_per_step` only says
-    when reducing may begin; by default that is learnt from the step before.
+    Call `synchronize()` first to clip or to read the averaged gradients. `compression` is "int8",
+    "fp16", "bf16", or an object with `compress` and `decompress`. `backward_passes_per_step` only
+    says when reducing may begin; by default that is learnt from the step before.
     """
     options = reduction_options(op, compression, predivide, sparse_as_dense, bucket_bytes)
     passes = backward_passes_per_step
@@ -134,8 +134,11 @@ def reduction_options(
     check_positive(bucket_bytes, "bucket_bytes")
     # Entries that a sparse gradient lacks can only be added up.
     as_dense = bool(sparse_as_dense) or op not in ("avg", "sum")
+    if is_int8 := isinstance(compression, str) and compression == "int8":
+        check_compression(compression, op)
+    dtype, compressor = _check_compression(None if is_int8 else compression)
     return ReductionOptions(
-        op, *_check_compression(compression), float(predivide), as_dense, bucket_bytes
+        op, dtype, compressor, float(predivide), as_dense, bucket_bytes, is_int8
     )
 
 
@@ -192,6 +195,6 @@ def _check_compression(compression: Any) -> tuple[Any, Any]:
         if compression in (name, dtype):
             return dtype, None
     raise ValueError(
-        'compression must be None, "fp16", "bf16" or an object with compress and decompress, '
-        f"not {compression!r}"
+        'compression must be None, "int8", "fp16", "bf16" or an object with compress and '
+        f"decompress, not {compression!r}"
     )

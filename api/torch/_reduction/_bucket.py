@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 import kungfu as kf
-from kungfu._core import current_world, session_of
+from kungfu._core import ErrorFeedback, current_world, session_of
 from kungfu._frameworks._torch_private import can_watch, unwatched
+from kungfu.native import lib
 from kungfu.torch._calls._tracker import CallTracker
 from kungfu.torch._reduction._slot import GradientSlot, gradient_dtype
 
@@ -21,6 +22,7 @@ class ReductionOptions(NamedTuple):
     predivide: float = 1.0
     sparse_as_dense: bool = False
     bucket_bytes: int = 1
+    is_int8: bool = False
 
 
 def _wire_dtype(parameter: Any, compression: Any) -> Any:
@@ -40,12 +42,14 @@ class Bucket:
         self.slots = [GradientSlot(parameter, options.predivide) for parameter in parameters]
         self._unstaged, self._device = len(self.slots), parameters[0].device
         self._dtype = dtype = _wire_dtype(parameters[0], options.compression)
+        self.feedback = ErrorFeedback() if options.is_int8 and dtype.is_floating_point else None
         is_exact = options.predivide == 1 and all(gradient_dtype(p) == dtype for p in parameters)
         self._allocate(lends=is_exact and self._device.type == "cpu" and can_watch())
 
     def _allocate(self, *, lends: bool) -> None:
         """Gets new memory. To lend it to the gradients, it needs an output apart from its input."""
-        step = _ALIGNMENT_BYTES // self._dtype.itemsize
+        # In int8, a small gradient must not share a block, and so its scale, with a large one.
+        step = lib.KF_INT8_BLOCK if self.feedback else _ALIGNMENT_BYTES // self._dtype.itemsize
         lengths = [-(-slot.parameter.numel() // step) * step for slot in self.slots]
         if self._device.type == "cpu":
             self._input = kf.empty(sum(lengths), self._dtype).zero_()
@@ -101,8 +105,9 @@ class Bucket:
                 slot.stage(slot.is_movable())
         for stream in {slot.stream for slot in self.slots} - {None}:
             torch.cuda.current_stream(self._input.device).wait_stream(stream)
+        options: Any = {"op": self._op, "out": self._output, "compression": self.feedback}
         self.handle = self._tracker.start(
-            "all_reduce", self._input, op=self._op, out=self._output, name=self._name, tag="bucket"
+            "all_reduce", self._input, name=self._name, tag="bucket", **options
         )
 
     def finish(self) -> None:
@@ -110,6 +115,13 @@ class Bucket:
             self.handle.wait()
         self.handle = None
         self.forget()
+
+    def discard(self) -> None:
+        """As `finish`, for a result that will not be used."""
+        was_launched = self.handle is not None
+        self.finish()
+        if was_launched and self.feedback:
+            self.feedback.undo()
 
     def forget(self) -> None:
         for slot in self.slots:

@@ -133,7 +133,7 @@ class GradientReducer:
         """Waits for the buckets sent during backward. Every rank must have matched them."""
         self._skipped = 0
         for bucket in self._buckets:
-            bucket.finish()
+            bucket.discard()
             bucket.reset_passes()
 
     def reset(self) -> None:
@@ -222,7 +222,7 @@ class GradientReducer:
                 bucket.launch()
         for bucket, stale in zip(self._buckets, total.stale, strict=True):
             if stale or is_outdated:
-                bucket.finish()
+                bucket.discard()
         if is_outdated:
             self._make_buckets(tracker, wanted | self._slots.keys())
         for bucket in self._buckets:
@@ -238,6 +238,11 @@ class GradientReducer:
             else:
                 bucket.deliver(members)
             bucket.reset_passes()
+        if options.is_int8 and not all(bucket.is_finite() for bucket in self._buckets):
+            # GradScaler skips this step, whose error may be as large as a later gradient.
+            for bucket in self._buckets:
+                if bucket.feedback:
+                    bucket.feedback.clear()
 
     def _reduce_others(self, tracker: CallTracker, total: StepReport) -> None:
         """Reduces the sparse gradients, and all of them if the user has a compressor."""

@@ -614,7 +614,8 @@ def test_a_copy_is_of_the_plain_optimizer():
     ("options", "text"),
     [
         ({"op": "mean"}, "op must be"),
-        ({"compression": "int8"}, "compression must be"),
+        ({"compression": "int4"}, "compression must be"),
+        ({"compression": "int8", "op": "max"}, 'not op="max"'),
         ({"predivide": 0}, "predivide must be"),
         ({"predivide": 2, "op": "max"}, "predivide needs"),
         ({"bucket_bytes": 0.5}, "bucket_bytes must be"),
