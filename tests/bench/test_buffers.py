@@ -80,6 +80,27 @@ def test_the_previous_samples_result_is_wrong(collective):
         receiver.check()
 
 
+@pytest.mark.parametrize("nbytes", [1000, 300_004])
+def test_int8_may_err_by_the_documented_bound_and_no_more(nbytes):
+    ranks = make_ranks("all_reduce", nbytes, 3)
+    for buffers in ranks:
+        buffers.refill()
+    calls = range(len(ranks[0].inputs))
+    for call in calls:
+        a, b, c = (buffers.inputs[call].astype(float) for buffers in ranks)
+        starts, exact = np.arange(0, a.size, 256), a + b + c
+        largest = sum(np.maximum.reduceat(x, starts) for x in (a + b, c, exact))
+        bound = np.repeat(largest / 250, 256)[: a.size]
+        ranks[0].outputs[call][:] = exact + 0.9999 * bound
+    ranks[0].check([2, 1])
+    for index in (0, a.size - 1):
+        for wrong in (exact[index] - 1.0001 * bound[index], np.nan):
+            ranks[0].outputs[-1][index] = wrong
+            with pytest.raises(WrongResultError, match=f"element {index} of call {calls[-1]} is"):
+                ranks[0].check([2, 1])
+        ranks[0].outputs[-1][index] = exact[index]
+
+
 def test_swapped_segments_are_wrong():
     ranks = make_ranks("all_reduce", 1 << 20, 2)
     for length in (2**power for power in range(18)):

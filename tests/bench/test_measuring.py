@@ -189,6 +189,13 @@ with open({!r}, "a") as file:
 
 
 @pytest.mark.slow
+def test_int8_against_plain(tmp_path):
+    arguments = "--compression", "none,int8", "--sizes", "1M", "--dtype", "float16"
+    document, _ = measure(tmp_path, *TWO_HOSTS, *arguments, *BRIEF)
+    assert column(document, "contender") == ["kungfu", "kungfu int8"]
+
+
+@pytest.mark.slow
 def test_encrypted_links_against_plain_ones_whatever_the_variable(tmp_path):
     (seen := tmp_path / "seen").touch()
     variables = run_first_in_ranks(tmp_path, "kungfu", NOTE_ENCRYPTION.format(str(seen)))

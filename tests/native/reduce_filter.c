@@ -1,10 +1,11 @@
 /* Runs the kf_reduce calls on its input with the named instruction set, and writes the results.
- * With "crc32c" it prints the checksum of its input. It lets tests reach processors that only an
- * emulator has. */
+ * With "crc32c" it prints the checksum of its input, and with "int8" it packs and unpacks it.
+ * It lets tests reach processors that only an emulator has. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "int8.h"
 #include "kernels/crc32c.h"
 #include "records.h"
 #include "reduce.h"
@@ -15,6 +16,16 @@ int main(int argument_count, char **arguments) {
         size_t size = fread(data, 1, sizeof data, stdin);
         uint32_t while_copying = copy_with_crc32c(copy, data, size);
         return printf("%u %u", while_copying, kf_crc32c(copy, size, 0)) < 0;
+    }
+    if (argument_count == 3 && !strcmp(arguments[1], "int8")) {
+        static double values[1 << 12], errors[1 << 12], packed[1 << 12];
+        int type = atoi(arguments[2]);
+        size_t size = kf_type_size(type), count = fread(values, size, 1 << 12, stdin);
+        kf_pack(packed, values, errors, type, count);
+        kf_unpack(values, packed, type, count);
+        fwrite(packed, 1, kf_packed_bytes(type, count), stdout);
+        fwrite(values, size, count, stdout);
+        return fwrite(errors, size, count, stdout) != count;
     }
     if (argument_count != 2 || kf_instructions_select(arguments[1]) != 0) return 1;
     struct {

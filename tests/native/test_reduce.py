@@ -15,6 +15,7 @@ import pytest
 from kungfu import native
 from kungfu.native import OP_CODES, TYPE_CODES, ffi, lib
 from support import ROOT, require_program
+from support.reference import hard_to_round, rounded_to_int8
 
 HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
@@ -214,6 +215,9 @@ def test_neon_under_emulation(tmp_path):
     data = random.bytes(10_001)
     checksums = subprocess.check_output([emulator, program, "crc32c"], input=data).split()
     assert list(map(int, checksums)) == [native.lib.kf_crc32c(data, len(data), True)] * 2
+    for x in map(hard_to_round, ["float32", "float64"]):
+        command = [emulator, program, "int8", str(TYPE_CODES[x.dtype.name])]
+        assert subprocess.check_output(command, input=x.tobytes()) == rounded_to_int8(x)
     cases = [(*case, "sum", 1) for half in HALVES for case in conversions(half)]
     for dtype, op in itertools.product(map(np.dtype, TYPE_CODES), UFUNCS):
         for count, length in [(2, 1), (2, 333), (3, 333), (4, 70)]:

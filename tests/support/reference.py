@@ -62,3 +62,31 @@ def assert_same(actual, expected, context=""):
     if not np.array_equal(actual, expected):
         wrong = np.flatnonzero(actual != expected)
         raise AssertionError(f"{context}: {wrong.size} wrong values, the first at {wrong[0]}")
+
+
+def hard_to_round(dtype):
+    """Blocks of zeros, of subnormal, usual and huge values, of ties, and of no finite value."""
+    limits, random = np.finfo(dtype), np.random.default_rng(0)
+    sizes = [0, limits.smallest_subnormal * 3, limits.tiny, 1, limits.max]
+    blocks = [random.uniform(-1, 1, 256) * size for size in sizes]
+    blocks[4][:2] = limits.max, -limits.max
+    specials = [np.nan, -np.nan, np.inf, -np.inf]
+    blocks += [np.arange(-252, 4) / 2, specials * 64, [*specials, *blocks[3][4:]]]
+    return np.concatenate([*blocks, blocks[3][:100]]).astype(dtype)
+
+
+@np.errstate(all="ignore")
+def rounded_to_int8(x):
+    """The bytes of its packed form, then of its unpacked values, then of their errors."""
+    real, packed, unpacked = x.dtype.type, b"", x.copy()
+    for start in range(0, x.size, 256):
+        block = x[start : start + 256]
+        finite = np.isfinite(block)
+        largest = np.abs(block[finite]).max(initial=0)
+        codes = np.rint(block / (largest or real(1)) * real(126))
+        codes = np.nan_to_num(codes, nan=-128, posinf=127, neginf=-127).astype(np.int8)
+        packed += largest.tobytes() + codes.tobytes()
+        values = codes.astype(real) * (real(1) / real(126)) * largest
+        specials = np.where(np.isnan(block), real("nan"), block)
+        unpacked[start : start + 256] = np.where(finite, values, specials)
+    return packed + unpacked.tobytes() + np.where(np.isfinite(x), x - unpacked, 0).tobytes()

@@ -79,6 +79,14 @@ def check_every_reduction(to_device, to_host, uses_nccl):
     assert np.isnan(to_host(kf.all_reduce(x, op="max", out=x)))
 
 
+def check_compression(to_device, to_host, uses_nccl):
+    own = values(kf.rank(), 100_001)
+    x, before = to_device(own), kf.nccl_use().calls
+    kf.all_reduce(x, out=x, compression="int8")
+    assert_same(to_host(x), kf.all_reduce(own, compression="int8"))
+    assert kf.nccl_use().calls - before == (uses_nccl and kf.local_size() == kf.size())
+
+
 def check_order_of_calls(to_device, to_host):
     rank, size = kf.rank(), kf.size()
     # Whichever path each takes, a call sees the result of the one before.
@@ -124,6 +132,7 @@ def use_the_fakes(uses_nccl, lengths):
     kit = FakeDeviceArray, FakeDeviceArray.to_numpy
     check_every_collective(*kit, uses_nccl, lengths)
     check_every_reduction(*kit, uses_nccl)
+    check_compression(*kit, uses_nccl)
     check_order_of_calls(*kit)
     check_streams_of_other_threads()
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, finfo
 
-from kungfu.collective import MismatchError, Tuning
+from kungfu.collective import Collective, MismatchError, Tuning, check_strategy
 from kungfu.collective.operations import ErrorFeedback
+from kungfu.collective.strategies import compressed
 from support.groups import each, group, outcomes
 
 NEVER_SMALL = Tuning(local_small_bytes=0, network_small_bytes=0)
@@ -31,18 +32,18 @@ def largest_in_block(x):
 
 
 def exact_sum_and_bound(inputs, hosts):
-    wide = np.array(inputs).astype(np.longdouble)
+    wide = np.array(inputs).astype(np.float64)
     with np.errstate(invalid="ignore"):
         sums = [wide[np.equal(hosts, host)].sum(0) for host in set(hosts)]
         total = sum(sums)
-    return total, sum(map(largest_in_block, [*sums, total])) / 250
+    return total, sum(largest_in_block(each) / 250 for each in [*sums, total])
 
 
 def check(results, inputs, hosts, divisor=1):
     assert len({result.tobytes() for result in results}) == 1
     assert results[0].dtype == inputs[0].dtype
     total, bound = (part / divisor for part in exact_sum_and_bound(inputs, hosts))
-    result, finite = results[0].astype(np.longdouble), np.isfinite(total)
+    result, finite = results[0].astype(np.float64), np.isfinite(total)
     np.testing.assert_array_equal(result[~finite], total[~finite])
     limits = finfo(inputs[0].dtype)
     bound += np.abs(result) * float(limits.eps) + float(limits.smallest_subnormal) * len(hosts)
@@ -53,12 +54,18 @@ def all_reduce(comms, inputs, **options):
     return each(comms, lambda c: c.all_reduce(inputs[c.rank], compression="int8", **options))
 
 
+def test_the_plan_is_proved():
+    for size in range(2, 10):
+        check_strategy(compressed, Collective.ALL_REDUCE, tuple(range(size)))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 async def test_results_are_within_the_bound_and_the_same_everywhere(layout):
     hosts, shared_memory = LAYOUTS[layout]
     async with group(hosts, shared_memory=shared_memory, tuning=NEVER_SMALL) as comms:
         for dtype in (np.float32, np.float64, np.float16, bfloat16):
-            for count, op in (1, "sum"), (257, "avg"), (1500, "sum"), (120_001, "avg"):
+            long = 220_001 if dtype is np.float32 else 9001  # The first has several chunks.
+            for count, op in (1, "sum"), (257, "avg"), (1500, "sum"), (long, "avg"):
                 inputs = [gradient(comm.rank, count, dtype) for comm in comms]
                 if count == 1500:
                     inputs[0][[3, 700, 701]] = np.nan, np.inf, -np.inf

@@ -57,6 +57,14 @@ def assert_alike(model, reference, atol=2e-6):
     assert_allclose(weights_of(model), weights_of(reference), atol=atol)
 
 
+def check_int8_on_one_host_is_exact():
+    reference = new_model(keras.optimizers.SGD(0.1))
+    model = new_model(SynchronousSGDOptimizer(keras.optimizers.SGD(0.1), compression="int8"))
+    fit(reference, rank=None)
+    fit(model)
+    assert_alike(model, reference)
+
+
 def check_fit_save_and_resume():
     def adam():
         return keras.optimizers.Adam(0.01, global_clipnorm=0.5)
