@@ -7,6 +7,7 @@ algorithm.after_step(weights)
 
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.algorithms._averaging import AdaptiveSGD, LocalSGD, SynchronousAveraging, SynchronousSGD
+from kungfu.algorithms._diloco import DiLoCo
 from kungfu.algorithms._gossip import DecentralizedSGD, StochasticGradientPush
 from kungfu.algorithms._pairs import PairAveraging
 
@@ -14,6 +15,7 @@ __all__ = [
     "AdaptiveSGD",
     "Algorithm",
     "DecentralizedSGD",
+    "DiLoCo",
     "LocalSGD",
     "PairAveraging",
     "StochasticGradientPush",

@@ -20,6 +20,7 @@ class Algorithm(Replica):
     """
 
     monitors: Sequence[Any] = ()
+    frozen: Sequence[slice] = ()  # The parts of the weights that the caller trains no longer.
     _saved = ("step",)
     _compared: tuple[str, ...] = ()  # The settings that must be the same on all ranks.
 
@@ -50,6 +51,10 @@ class Algorithm(Replica):
     def takes_gpu_tensors(self) -> bool:
         """Whether its flat arrays may be CUDA tensors. A user's subclass expects NumPy's."""
         return False
+
+    def span_after(self, size: int) -> slice:
+        """The part of `size` weights that the coming `after_step` uses. The rest may be stale."""
+        return slice(0, size)
 
     def describe_parameters(self, sizes: list[int], checksum: str = "") -> None:
         """Takes the sizes of the tensors in the flat arrays, and a checksum that ranks compare."""

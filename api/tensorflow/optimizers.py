@@ -19,6 +19,7 @@ __all__ = [
     "AdaptiveSGDOptimizer",
     "AlgorithmOptimizer",
     "DecentralizedSGDOptimizer",
+    "DiLoCoOptimizer",
     "LocalSGDOptimizer",
     "MonitorGradientNoiseScaleOptimizer",
     "MonitorGradientVarianceOptimizer",
@@ -84,6 +85,11 @@ def AdaptiveSGDOptimizer(
 def LocalSGDOptimizer(optimizer: Any, period: int = 8) -> Any:
     """Ranks step by themselves, and average their weights every `period` steps."""
     return AlgorithmOptimizer(optimizer, algorithms.LocalSGD(period))
+
+
+def DiLoCoOptimizer(optimizer: Any, period: int = 100, **options: Any) -> Any:
+    """Ranks step by themselves, and take an outer step on their mean change once in `period`."""
+    return AlgorithmOptimizer(optimizer, algorithms.DiLoCo(period, **options))
 
 
 def PairAveragingOptimizer(

@@ -15,6 +15,7 @@ __all__ = [
     "AdaptiveSGDOptimizer",
     "AlgorithmOptimizer",
     "DecentralizedSGDOptimizer",
+    "DiLoCoOptimizer",
     "LocalSGDOptimizer",
     "MonitorGradientNoiseScaleOptimizer",
     "MonitorGradientVarianceOptimizer",
@@ -55,6 +56,7 @@ def _wrapper_for(kind: Callable[..., algorithms.Algorithm]) -> Callable[..., Any
 
 AdaptiveSGDOptimizer = _wrapper_for(algorithms.AdaptiveSGD)
 DecentralizedSGDOptimizer = _wrapper_for(algorithms.DecentralizedSGD)
+DiLoCoOptimizer = _wrapper_for(algorithms.DiLoCo)
 LocalSGDOptimizer = _wrapper_for(algorithms.LocalSGD)
 PairAveragingOptimizer = _wrapper_for(algorithms.PairAveraging)
 StochasticGradientPushOptimizer = _wrapper_for(algorithms.StochasticGradientPush)

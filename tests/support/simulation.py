@@ -83,3 +83,31 @@ def push_sum(hosts, offsets, overlap=0):
     total = held.sum(0) + sum(each.sum(0) for each in in_transit.values())
     assert math.isclose(total[-1], n)
     return z, total[:-1] / n
+
+
+class Diloco:
+    """`starts` gives, by the number of steps into a period, the columns whose exchange begins."""
+
+    def __init__(self, n, period, starts, overlap=0):
+        self.period, self.starts, self.overlap, self.open = period, starts, overlap, None
+        self.z, self.m = start(n).mean(0), np.zeros(WIDTH)
+        self.w = start(n)
+
+    def run(self, steps):
+        for step in steps:
+            self.w = (self.w if step else self.z) - RATE * gradients(self.w, step)
+            if columns := self.starts.get(step % self.period + 1):
+                sent = self.w[:, columns]
+                self.open = step + self.overlap, columns, sent, self.z[columns] - sent.mean(0)
+            if self.open and self.open[0] == step:
+                _, columns, sent, change = self.open
+                self.m[columns] = 0.9 * self.m[columns] + change
+                self.z[columns] -= 0.7 * (change + 0.9 * self.m[columns])
+                self.w[:, columns] += self.z[columns] - sent
+        return self.w
+
+    def keep(self, ranks):
+        """Goes on with these ranks' weights, and their parts of an open exchange."""
+        self.w = self.w[ranks]
+        due, columns, sent, change = self.open
+        self.open = due, columns, sent[ranks], change

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from kungfu.torch._checks._gradient_changes import GradientWatches, refuse_chang
 from kungfu.torch._mixins._base import OptimizerMixin, check_wrappable, wrap
 
 _STATE_KEY = "kungfu_algorithm"
+_WHOLE = slice(None)
 
 
 class FlatCopy:
@@ -33,6 +35,7 @@ class FlatCopy:
         reals = [_real(tensor) for tensor in models]
         dtype = "float64" if any(tensor.dtype == torch.float64 for tensor in reals) else "float32"
         self.sizes = [tensor.numel() for tensor in reals]
+        self.spans = [slice(*ends) for ends in pairwise(accumulate(self.sizes, initial=0))]
         is_on_gpu = len({tensor.device for tensor in reals}) == 1 and reals[0].is_cuda
         if is_on_gpu and algorithm.takes_gpu_tensors and nccl_built():
             with torch.inference_mode(False):
@@ -44,9 +47,9 @@ class FlatCopy:
         self._parts = [part.view(real.shape) for part, real in zip(parts, reals, strict=True)]
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def read(self, tensors: Sequence[Any]) -> Any:
-        """Copies the tensors in, and returns the array. None counts as zeros."""
-        for part, tensor in zip(self._parts, tensors, strict=True):
+    def read(self, tensors: Sequence[Any], span: slice = _WHOLE) -> Any:
+        """Copies in the tensors that overlap `span`, and returns the array. None is zeros."""
+        for part, tensor in self._pairs(tensors, span):
             if tensor is None:
                 part.zero_()
             else:
@@ -54,14 +57,24 @@ class FlatCopy:
         return self.array
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def write(self, tensors: Sequence[Any]) -> None:
-        for part, tensor in zip(self._parts, tensors, strict=True):
+    def write(self, tensors: Sequence[Any], span: slice = _WHOLE) -> None:
+        for part, tensor in self._pairs(tensors, span):
             if tensor is not None:
                 _real(tensor).copy_(part)
+
+    def _pairs(self, tensors: Sequence[Any], span: slice) -> Iterator[tuple[Any, Any]]:
+        start, stop, _ = span.indices(len(self.array))
+        for part, tensor, own in zip(self._parts, tensors, self.spans, strict=True):
+            if own.stop > start and own.start < stop:
+                yield part, tensor
 
 
 def _real(tensor: Any) -> Any:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _is_trained(parameter: Any) -> bool:
+    return parameter.requires_grad or parameter.grad is not None
 
 
 class AlgorithmMixin(OptimizerMixin):
@@ -150,7 +163,11 @@ class AlgorithmMixin(OptimizerMixin):
         self._watches.freeze_verdict()
         if not self._before_step(parameters, "step()", self._unscale()):
             loss = step(**options)
-        with self._weights(parameters, algorithm.needs_weights_after) as weights:
+        if algorithm.needs_weights_after:
+            pairs = zip(parameters, self._flat_weights.spans, strict=True)
+            algorithm.frozen = [span for p, span in pairs if not _is_trained(p)]
+        span = algorithm.span_after(len(self._flat_weights.array))
+        with self._weights(parameters, algorithm.needs_weights_after, span) as weights:
             algorithm.after_step(weights)
         if self._drift.has_just_started:
             self._drift.check_first_step(tracker_of(algorithm.prepare()), self)
@@ -184,11 +201,13 @@ class AlgorithmMixin(OptimizerMixin):
         return has_overflowed
 
     @contextmanager
-    def _weights(self, parameters: list[Any], are_needed: bool = True) -> Iterator[Any]:
+    def _weights(
+        self, parameters: list[Any], are_needed: bool = True, span: slice = _WHOLE
+    ) -> Iterator[Any]:
         """Gives the flat weights to change, or None."""
-        yield self._flat_weights.read(parameters) if are_needed else None
+        yield self._flat_weights.read(parameters, span) if are_needed else None
         if are_needed:
-            self._flat_weights.write(parameters)
+            self._flat_weights.write(parameters, span)
 
     def _agree(
         self, parameters: list[Any], call: str, has_overflowed: bool
@@ -222,7 +241,7 @@ class AlgorithmMixin(OptimizerMixin):
     def _trained(self) -> list[Any]:
         """The parameters to exchange. If they have changed, makes new flat copies."""
         everything = parameters_of(self)
-        self._ever_trained.update(p for p in everything if p.requires_grad or p.grad is not None)
+        self._ever_trained.update(filter(_is_trained, everything))
         places = [i for i, p in enumerate(everything) if p in self._ever_trained]
         trained = [everything[place] for place in places]
         layout = [(id(p), p.dtype, p.shape) for p in trained]

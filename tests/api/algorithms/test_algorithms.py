@@ -1,11 +1,13 @@
 """Each algorithm against a simulation of its equations."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import kungfu as kf
 from kungfu import algorithms
-from kungfu.algorithms import DecentralizedSGD, PairAveraging, StochasticGradientPush
+from kungfu.algorithms import DecentralizedSGD, DiLoCo, PairAveraging, StochasticGradientPush
 from kungfu.algorithms._graphs import GRAPHS, offsets_at
 from support import simulation
 from support.checks import each_check, run_checks
@@ -107,6 +109,46 @@ def check_local_sgd():
     check(lambda: algorithms.LocalSGD(4), simulation.local(kf.size(), 4))
 
 
+def check_diloco():
+    for period, starts, overlap in [
+        (4, {4: [0, 1, 2, 3, 4]}, 0),
+        (4, {2: [0, 1], 4: [2, 3, 4]}, 1),
+        (5, {5: [0, 1, 2, 3, 4]}, 3),  # An exchange is open where `check` resumes.
+        (8, {2: [0], 5: [1, 2], 8: [3, 4]}, 1),
+        (6, {1: [], 2: [0], 3: [1], 4: [2], 5: [3], 6: [4]}, 0),
+    ]:
+        expected = simulation.Diloco(kf.size(), period, starts, overlap).run(range(STEPS))
+        check(partial(DiLoCo, period, fragments=len(starts), overlap=overlap), expected)
+
+
+def check_that_diloco_asks_for_weights_only_to_exchange_them_and_keeps_a_state_dict_as_it_was():
+    algorithm, needed = DiLoCo(6, fragments=2, overlap=1), []
+    weights = train(algorithm, steps=range(1))
+    saved = algorithm.state_dict()
+    before = saved["global_weights"].tolist()
+    for step in range(1, 8):
+        assert not algorithm.needs_weights_before
+        needed += [(step, algorithm.span_after(5))] * algorithm.needs_weights_after
+        take_step(algorithm, weights, step)
+    assert needed == [(2, slice(0, 2)), (3, slice(0, 2)), (5, slice(2, 5)), (6, slice(2, 5))]
+    assert saved["global_weights"].tolist() == before
+
+
+def check_that_diloco_refuses_a_nan_another_size_and_states_that_differ():
+    algorithm = DiLoCo(2)
+    weights = train(algorithm, steps=range(1))
+    first = algorithm.state_dict()
+    with pytest.raises(FloatingPointError, match="NaN or infinite, by step 2"):
+        algorithm.after_step(np.full(5, np.nan) if kf.rank() == 3 else weights)
+    with pytest.raises(ValueError, match=r"are float64\[4\], but DiLoCo began with float64\[5\]"):
+        algorithm.after_step(weights[:4])
+    assert np.isfinite(train(algorithm, weights, range(1, 3))).all()
+    if kf.rank() == 3:
+        algorithm.load_state_dict(first)
+    with pytest.raises(kf.MismatchError, match="global weights differ"):
+        take_step(algorithm, weights, 3)
+
+
 def run_on_a_rank(checks):
     run_checks(globals(), checks)
     kf.barrier()
@@ -181,6 +223,9 @@ def test_the_graphs_are_those_of_the_paper():
         (lambda: algorithms.SynchronousAveraging(float("nan")), "alpha must be finite"),
         (lambda: StochasticGradientPush("star"), "graph must be one of n_peer_exponential"),
         (lambda: StochasticGradientPush(overlap=9), "at most 8 steps"),
+        (lambda: DiLoCo(8, fragments=2, overlap=4), "which is 10, not 8"),
+        (lambda: DiLoCo(fragments=0), "fragments must be at least 1"),
+        (lambda: DiLoCo(outer_momentum=1), "outer_momentum below 1"),
         (lambda: PairAveraging(choose_peer=1), "function of the step"),
         (lambda: PairAveraging(group=[0, 1]), "new_group"),
         (lambda: PairAveraging().load_state_dict({}), "what its state_dict"),

@@ -31,6 +31,7 @@ def make_algorithms():
         algorithms.StochasticGradientPush(overlap=2),
         algorithms.StochasticGradientPush(overlap=1, within_hosts=True),
         algorithms.DecentralizedSGD(),
+        algorithms.DiLoCo(4, fragments=2, overlap=1, outer_rate=1, outer_momentum=0),
         algorithms.PairAveraging(),
     ]
 
@@ -56,6 +57,7 @@ def check_steps(trained):
     assert kf.consensus(np.array([algorithm.step for algorithm, _ in trained[:-1]]))
     assert kf.consensus(trained[0][0].monitors[0].value)
     assert kf.consensus(trained[1][1])
+    assert kf.consensus(trained[-2][0].state_dict()["global_weights"])
 
 
 def check_that_pairs_exchange(algorithm, weights):

@@ -102,6 +102,23 @@ def check_local_sgd():
     ranks.assert_matches(trained(lambda sgd: optimizers.LocalSGDOptimizer(sgd, period=3)))
 
 
+def check_diloco_with_overlap():
+    ranks, shared = Ranks(), START.mean(0)
+    for step in range(STEPS):
+        gradients = ranks.gradients(step)
+        ranks.pull(step == 0)
+        ranks.apply(gradients)
+        if step == 1:
+            sent = ranks.w
+        if step == 2:
+            ranks.w = ranks.w - sent + shared - 0.7 * 1.9 * (shared - sent.mean(0))
+    model = trained(lambda sgd: optimizers.DiLoCoOptimizer(sgd, period=2, overlap=1))
+    ranks.assert_matches(model)
+    ranks.pull(1)
+    model.optimizer.synchronize_weights(model)  # The second exchange is still open.
+    ranks.assert_matches(model)
+
+
 def check_gossip_with_overlap():
     ranks, mass, in_transit = Ranks(), 1.0, (0, 0)
     for step in range(STEPS):
