@@ -46,6 +46,7 @@ _NETWORK = ("ranks_per_host", "latency", "bandwidth", "local_latency", "local_ba
 # The options that mean something in each mode, beside -np, -H, --json and --timeout.
 _USED_BY = {
     "time": {*_CASES, *_CONTENDERS, "api", "device", "rounds", "budget", "plot"},
+    "convergence": {"steps", "plot"},
     "weights": {"sizes", "dtype", "rounds"},
     "limited_links": {*_CASES, *_CONTENDERS, "rounds", "budget", "plot", "latency"},
     "elastic": {"sizes", "rounds"},
@@ -58,6 +59,7 @@ _USED_BY = {
     "predict": {*_CASES, *_NETWORK, "strategy", "plot"},
 }
 _DEFAULTS_BY_MODE: dict[str, dict[str, str]] = {
+    "convergence": {"np": "4", "limited_links": "100mbit"},
     "weights": {"np": "9", "sizes": "64M", "dtype": "bfloat16"},
     "limited_links": {"sizes": "64M"},
     "elastic": {"sizes": "10M"},
@@ -78,8 +80,8 @@ def parse_options(argv: Sequence[str]) -> Options:
     # What the namespace already holds gets no default, which shows what the user has given.
     given = parser.parse_args(argv, Options(**dict.fromkeys(of_modes)))
     mode, *others = [mode for mode in _USED_BY if getattr(given, mode, None)] or ["time"]
-    if given.weights and others not in ([], ["limited_links"]):
-        raise BenchUsageError(f"--weights is not allowed with {_flag(others[-1])}. Leave one out")
+    if mode in ("weights", "convergence") and (extra := set(others) - {"limited_links"}):
+        raise BenchUsageError(f"--{mode} is not allowed with {_flag(min(extra))}. Leave one out")
     if (given.straggler or given.pipeline) and not given.train:
         raise BenchUsageError(f"--{'straggler' if given.straggler else 'pipeline'} needs --train")
     for name in sorted(of_modes - _USED_BY[mode]):
@@ -225,6 +227,8 @@ def _parser() -> _Parser:
         help="turns for each contender (default %(default)s)")
     add("--budget", type=_checked(_duration), default="100ms", metavar="DURATION",
         help="the time for one turn at one size (default 100ms, or 1s with --train)")
+    add("--steps", type=_count(10**6), default=2000, metavar="N",
+        help="of training, for each optimizer of --convergence (default %(default)s)")
     add("--timeout", type=_checked(_duration), default=300.0, metavar="DURATION",
         help="give up on a start or a turn after this long (default 5m)")
 
@@ -237,6 +241,10 @@ def _parser() -> _Parser:
         "--weights", action="store_true",
         help="time a version's way from a Publisher to its subscribers, also on --limited-links "
              "(default -np 9, and 64M of bfloat16)")
+    modes.add_argument(
+        "--convergence", action="store_true",
+        help="train a small language model with each optimizer, and compare loss, time and bytes "
+             "(default -np 4, and --limited-links 100mbit)")
     add = modes.add_mutually_exclusive_group().add_argument
     add("--train", action="store_true",
         help="time training steps under DDP on Gloo, DDP on kungfu and DistributedOptimizer")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from kungfu.bench.modes._collectives import measure_collectives, measure_on_limited_links
+from kungfu.bench.modes._convergence import compare_curves, measure_convergence
 from kungfu.bench.modes._elastic import measure_elasticity, summarise_pauses
 from kungfu.bench.modes._footprint import measure_memory, measure_startup
 from kungfu.bench.modes._pipeline import measure_pipeline
@@ -21,6 +22,7 @@ from kungfu.bench.modes._weights import measure_weights
 __all__ = [
     "MODES",
     "BenchRun",
+    "compare_curves",
     "compare_rates",
     "compare_with_one_process",
     "find_crossover",
@@ -39,6 +41,7 @@ MODES: dict[str, Callable[[BenchRun], None]] = {
     "train": measure_training,
     "pipeline": measure_pipeline,
     "straggler": measure_straggler,
+    "convergence": measure_convergence,
     "tune": find_thresholds,
     "predict": predict_times,
 }

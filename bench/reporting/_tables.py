@@ -18,6 +18,7 @@ _SUBJECTS = {
     "train": "a training step",
     "pipeline": "a training step",
     "straggler": "a training step",
+    "convergence": "training a language model",
     "elastic": "the pause in training",
 }
 
@@ -90,6 +91,14 @@ def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
             "kept\n%": _scaled("kept", 100),
             "straggler's\nsteps/s": _scaled("stragglers_steps_per_second", 1),
             "exchanges\nper step": _scaled("exchanges_per_step", 1),
+        },
+        "convergence": {
+            "held-out\nloss": lambda row: f"{row['loss']:.3f}",
+            "over the\nfirst": lambda row: f"{row['excess_loss']:+.1%}",
+            "to the\ntarget, s": lambda row: _scaled("seconds_to_target", 1)(row) or "never",
+            "all\nsteps, s": _scaled("seconds", 1),
+            "MB sent\nby a host": _scaled("sent_bytes", 1e-6),
+            "times\nfewer": _scaled("times_fewer_bytes", 1),
         },
         "elastic": {
             "median\nms": _scaled("seconds", 1e3),

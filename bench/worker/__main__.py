@@ -18,6 +18,7 @@ _RANKS = {
     "train": "_training:TrainingRank",
     "pipeline": "_pipeline:PipelineRank",
     "straggler": "_straggler:StragglerRank",
+    "convergence": "_convergence:ConvergenceRank",
     "elastic": "_elastic:ElasticRank",
     "weights": "_weights:WeightsRank",
 }
@@ -29,7 +30,7 @@ if kind == "mpi":
     package.__path__ = []
     bench = sys.modules["kungfu.bench"] = ModuleType("kungfu.bench")
     bench.__path__ = [str(Path(__file__).resolve().parents[1])]
-elif kind in ("train", "pipeline", "straggler"):
+elif kind in ("train", "pipeline", "straggler", "convergence"):
     # Collecting is a good part of importing PyTorch, which every rank of four jobs does at once.
     gc.disable()
 sys.exit(pkgutil.resolve_name(f"kungfu.bench.worker.{_RANKS[kind]}")(*arguments).serve())
