@@ -11,6 +11,7 @@ flat arrays are cut into equal *fragments*, and each has an *exchange* once in a
 Nothing changes until an exchange ends. So one that is dropped loses no training: the next has it.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from kungfu._core import Flat, Group, Handle
+from kungfu._core import ErrorFeedback, Flat, Group, Handle, check_compression
 from kungfu._frameworks._checksums import checksum
 from kungfu.algorithms._algorithm import Algorithm
 from kungfu.collective import MismatchError, PeerLostError
@@ -73,7 +74,7 @@ class DiLoCo(Algorithm):
         self.period = check_count(period, "period")
         self.fragments = check_count(fragments, "fragments")
         self.overlap = check_count(overlap, "overlap", 0)
-        self.compression = compression
+        self.compression = check_compression(compression)
         self.outer_rate = check_number(outer_rate, "outer_rate", 0)
         self.outer_momentum = check_number(outer_momentum, "outer_momentum", 0, 1)
         if self.overlap >= self.period // self.fragments:
@@ -86,6 +87,7 @@ class DiLoCo(Algorithm):
         self._global = self._momentum = _EMPTY
         self._changes = 0  # How often the global weights have been set. The most are the newest.
         self._exchange: _Exchange | None = None
+        self._rounding: dict[int, ErrorFeedback] = defaultdict(ErrorFeedback)  # By each `start`.
         self._is_in_state_dict = False  # Whether the two arrays must be copied before a change.
         self._is_new_group = self._is_unchecked = True
 
@@ -108,6 +110,7 @@ class DiLoCo(Algorithm):
         """The global weights then start again from the ranks' mean. The momentum is kept."""
         self._changes += bool(self._global.size)
         self._global, self._exchange, self._is_unchecked = _EMPTY, None, True
+        self._rounding.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """Waits for an exchange that is under way, and includes it unless a rank was lost."""
@@ -205,9 +208,10 @@ class DiLoCo(Algorithm):
     def _begin_exchange(self, calls: Group, weights: Flat, span: slice) -> None:
         sent = weights[span].copy()
         change = self._global[span] - sent
+        feedback = self._rounding[span.start] if self.compression else None
         handles = [
             calls.consensus_async(f"{self.step} {checksum(self._global[span])}"),
-            calls.all_reduce_async(change, op="avg", out=change),
+            calls.all_reduce_async(change, op="avg", out=change, compression=feedback),
         ]
         self._exchange = _Exchange(self.step + self.overlap, span.start, sent, change, handles)
 

@@ -17,7 +17,7 @@ _CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "gradient push, overlap 1": ("StochasticGradientPush", {"overlap": 1}),
     "local SGD, period 8": ("LocalSGD", {"period": 8}),
     f"local SGD, period {_DILOCO['period']}": ("LocalSGD", {"period": _DILOCO["period"]}),
-    "DiLoCo, int8": ("DiLoCo", _DILOCO | {"compression": None}),
+    "DiLoCo, int8": ("DiLoCo", _DILOCO | {"compression": "int8"}),
 }
 _TARGET = 1.03  # of synchronous SGD's last loss
 _STEPS_PER_EVALUATION = 100

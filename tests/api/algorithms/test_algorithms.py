@@ -121,6 +121,19 @@ def check_diloco():
         check(partial(DiLoCo, period, fragments=len(starts), overlap=overlap), expected)
 
 
+def check_that_diloco_feeds_back_what_int8_rounds_away():
+    """Every exchange rounds the same change, so without that the errors would add up."""
+    changes = np.random.default_rng(0).uniform(-1, 1, (kf.size(), 50_000)).astype(np.float32)
+    algorithm = DiLoCo(2, fragments=2, compression="int8", outer_rate=1, outer_momentum=0)
+    weights = np.zeros_like(changes[0])
+    for _ in range(60):
+        algorithm.before_step(weights)
+        weights += changes[kf.rank()]
+        algorithm.after_step(weights)
+    assert kf.consensus(algorithm.state_dict()["global_weights"])
+    assert 1e-3 < abs(algorithm.average(weights) - 60 * changes.mean(0)).max() < 4 / 250
+
+
 def check_that_diloco_asks_for_weights_only_to_exchange_them_and_keeps_a_state_dict_as_it_was():
     algorithm, needed = DiLoCo(6, fragments=2, overlap=1), []
     weights = train(algorithm, steps=range(1))
@@ -224,6 +237,7 @@ def test_the_graphs_are_those_of_the_paper():
         (lambda: StochasticGradientPush("star"), "graph must be one of n_peer_exponential"),
         (lambda: StochasticGradientPush(overlap=9), "at most 8 steps"),
         (lambda: DiLoCo(8, fragments=2, overlap=4), "which is 10, not 8"),
+        (lambda: DiLoCo(compression="fp8"), 'must be None or "int8"'),
         (lambda: DiLoCo(fragments=0), "fragments must be at least 1"),
         (lambda: DiLoCo(outer_momentum=1), "outer_momentum below 1"),
         (lambda: PairAveraging(choose_peer=1), "function of the step"),
