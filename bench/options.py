@@ -21,6 +21,7 @@ Options = argparse.Namespace
 
 _MOST_RANKS = 1024
 _MOST_NAMESPACES = 64
+_LONGEST_ROUND_TRIP = 1
 _AWAITED = ("router", "uvloop", "zmq")
 _PEERS = ("gloo", "mpi", "nccl", "uvloop", "zmq", "grpc")
 _CALLED = ("call", "async_call", "grpc")
@@ -36,6 +37,7 @@ examples:
   kungfu-bench -np 2 --device cuda --api kf,torch --compare nccl,gloo
   kungfu-bench -np 2 --train
   kungfu-bench --weights --limited-links 200mbit
+  kungfu-bench -np 4 --limited-links 1gbit --round-trip 100ms --sizes 4,256M
   kungfu-bench -np 8 -H node1:4,node2:4 --tune tuning.json
   kungfu-bench -np 1024 --ranks-per-host 8 --predict --bandwidth 100gbit
 """
@@ -84,6 +86,10 @@ def parse_options(argv: Sequence[str]) -> Options:
         raise BenchUsageError(f"--{mode} is not allowed with {_flag(min(extra))}. Leave one out")
     if (given.straggler or given.pipeline) and not given.train:
         raise BenchUsageError(f"--{'straggler' if given.straggler else 'pipeline'} needs --train")
+    if given.round_trip and (not given.limited_links or given.latency is not None):
+        raise BenchUsageError("--round-trip needs --limited-links, and takes the place of --latency")
+    if given.round_trip and given.round_trip > _LONGEST_ROUND_TRIP:
+        raise BenchUsageError(f"--round-trip is at most {_LONGEST_ROUND_TRIP}s. Try 100ms")
     for name in sorted(of_modes - _USED_BY[mode]):
         if getattr(given, name) is not None:
             needed = _flag(next(each for each in reversed(_USED_BY) if name in _USED_BY[each]))
@@ -256,6 +262,8 @@ def _parser() -> _Parser:
         help="write AUTO's thresholds, for kungfu-run -tuning FILE")
     add("--limited-links", type=_checked(parse_rate), metavar="SPEED",
         help="make each rank a network namespace with a link of, say, 1gbit (needs root)")
+    modes.add_argument("--round-trip", type=_checked(_duration), metavar="DURATION",
+        help="with --limited-links: delay packets, so that a round trip takes, say, 100ms")
     add("--predict", action="store_true", help="run nothing, and price the plans with a model")
 
     add = parser.add_argument_group("the cluster for --predict").add_argument

@@ -19,6 +19,7 @@ class HostLayout:
     # If every host is a network namespace: the command that enters each, and its interface.
     enter_commands: dict[str, list[str]] = field(default_factory=dict)
     interface: str | None = None
+    round_trip: float | None = None  # as measured, if their links have a delay
 
     @classmethod
     def of(cls, options: Options) -> "HostLayout":

@@ -1,7 +1,7 @@
 """The main mode, also on limited links: times every contender on every case."""
 
 from kungfu.bench.errors import BenchUsageError
-from kungfu.bench.launching import Library, limited_hosts
+from kungfu.bench.launching import Library
 from kungfu.bench.modes._gpus import find_path, require_gpu, survey_gpus
 from kungfu.bench.modes._predict import predict, record_network
 from kungfu.bench.modes._run import BenchRun
@@ -12,8 +12,8 @@ _PLAIN_TCP = "plain TCP"
 
 
 def measure_on_limited_links(run: BenchRun) -> None:
-    run.notes.append(f"Predictions are a model's figures for {record_network(run)}.")
-    with limited_hosts(run.options.np, run.options.limited_links) as run.layout:
+    with run.limited_links():
+        run.notes.append(f"Predictions are a model's figures for {record_network(run)}.")
         _, receiver, *_ = run.layout.hosts
         stream = Library(_PLAIN_TCP, f"tcp {receiver}", port=22000)
         measure_collectives(run, Contender(_PLAIN_TCP, stream))
@@ -54,6 +54,8 @@ def time_case(
         if _PLAIN_TCP in ratios:
             if contender.variant.compression is None:
                 row["predicted_seconds"] = predict(run, contender.variant.strategy or "AUTO", case)
+            if run.layout.round_trip:
+                row["round_trips"] = own.median / run.layout.round_trip
             row["share_of_plain_tcp"] = timings[_PLAIN_TCP].median / own.median
         run.add_speeds(case, contender.name, row)
     return [each.median for each in timings.values()]

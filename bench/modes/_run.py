@@ -18,6 +18,7 @@ from kungfu.bench.launching import (
     Gloo,
     Library,
     Mpi,
+    limited_hosts,
 )
 from kungfu.bench.reporting import ProgressBar, Report
 from kungfu.bench.timing import Contender, Timings, rotated
@@ -102,6 +103,19 @@ class BenchRun(Report):
                 f"{what} needs up to {spell_size(needed)} of memory for all ranks and contenders, "
                 f"but {spell_size(available)} is free. Lower {flags}"
             )
+
+    @contextlib.contextmanager
+    def limited_links(self) -> Iterator[None]:
+        """Lays out the hosts of --limited-links, and reports their round trip."""
+        options = self.options
+        with limited_hosts(options.np, options.limited_links, options.round_trip) as self.layout:
+            if measured := self.layout.round_trip:
+                options.latency, self.settings["round_trip_seconds"] = measured / 2, measured
+                self.notes.append(
+                    f"A round trip was set to {options.round_trip * 1e3:g} ms, "
+                    f"and measured as {measured * 1e3:.1f} ms."
+                )
+            yield
 
     @contextlib.contextmanager
     def jobs(self, *libraries: Library) -> Iterator[list[BenchJob]]:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import statistics
 
-from kungfu.bench.launching import BenchJob, Library, limited_hosts
+from kungfu.bench.launching import BenchJob, Library
 from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.reporting import ResultRow
 from kungfu.bench.timing import rotated
@@ -24,7 +24,7 @@ def measure_weights(run: BenchRun) -> None:
     counts = sorted({1, options.np - 1})
     with contextlib.ExitStack() as stack:
         if options.limited_links:
-            run.layout = stack.enter_context(limited_hosts(options.np, options.limited_links))
+            stack.enter_context(run.limited_links())
             run.notes.append(f"Each link carries {options.limited_links * 8e-6:g} Mbit/s.")
         else:
             run.notes.append("The bytes sent are counted only with --limited-links.")

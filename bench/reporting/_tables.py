@@ -68,6 +68,7 @@ def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
         "bus\nMB/s": _scaled("bus_bytes_per_second", 1e-6),
         "messages\na second": _scaled("messages_per_second", 1),
         **ratios,
+        "round\ntrips": _scaled("round_trips", 1),
         "bus, % of\nplain TCP": _scaled("share_of_plain_tcp", 100),
         "predicted\ntime, us": _scaled("predicted_seconds", 1e6),
     }
