@@ -1,5 +1,6 @@
 """The trainer's end: keeps copies of its versions, and tells subscribers where to get them."""
 
+import asyncio
 import logging
 import operator
 import secrets
@@ -122,6 +123,8 @@ class Publisher(Endpoint):
         self._tidy()
         while (joined := self._rounds.choose(subscriber)) is None:
             await self._changes.wait(IDLE_SECONDS)
+            if not relays:
+                await asyncio.sleep(0)  # Placed before the others, it would cost a copy of its own.
         place, sources = self._rounds.place(subscriber, joined, relays=relays)
         manifest, base = joined.snapshot.manifest, self._rounds.rounds.get(held)
         if base is not None and base.snapshot.manifest.layout == manifest.layout:

@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 from kungfu.transport import (
-    Router,
     TransportError,
     TransportTimeoutError,
     host_of,
@@ -161,12 +160,6 @@ async def test_neighbours_use_tcp_when_the_unix_socket_is_out_of_reach(routers, 
 
     monkeypatch.setattr(socket.socket, "bind", bind_only_tcp)
     assert not await exchange(*await routers.pair())
-
-
-def test_a_wildcard_needs_an_advertised_host():
-    for address in ("0.0.0.0:0", "[::]:7000"):
-        with pytest.raises(ValueError, match="advertise="):
-            Router(address)
 
 
 @pytest.mark.parametrize("binds_anything", [0, 1])

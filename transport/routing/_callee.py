@@ -163,8 +163,9 @@ class Callee:
             raise
         except BaseException as error:
             # Unless the call was cancelled, the handler only awaited something that was.
-            if not (call.is_cancelled and isinstance(error, asyncio.CancelledError)):
-                self._fail(call, error)
+            if call.is_cancelled and isinstance(error, asyncio.CancelledError):
+                raise
+            self._fail(call, error)
 
     def _end_task(self, call: _IncomingCall, outcome: object, task: object) -> None:
         if inspect.iscoroutine(outcome):

@@ -19,12 +19,10 @@ import numpy as np
 import pytest
 
 from kungfu import KungFuError
-from kungfu.transport import HandshakeError, PeerGoneError, TransportTimeoutError
+from kungfu.transport import HandshakeError, PeerGoneError, Router, TransportTimeoutError
 from kungfu.transport.arrays import View
 from kungfu.transport.routing import peers_of, stats_of
-from kungfu.weights import Publisher, Subscriber, _fetcher, _subscriber
-from kungfu.weights._chunks import Manifest, Snapshot
-from kungfu.weights._rounds import Rounds
+from kungfu.weights import Publisher, Subscriber
 from support import ROOT
 from support.routers import reserved_address
 
@@ -226,19 +224,22 @@ def test_bad_input_is_explained_and_changes_nothing(publisher, subscribe):
 
 def test_the_publisher_sends_one_copy_and_then_only_changes(publisher, subscribe):
     hosts = [2, 3, 3, 4, 5, 3, 6]
-    subscribers = [subscribe(host) for host in hosts] + [subscribe(7, relay=False), subscribe(8)]
+    silent = subscribe(7, relay=False)
+    subscribers = [*map(subscribe, hosts), silent, subscribe(8)]
+    wait_until(lambda: len(publisher._rounds.held) == len(subscribers))
     sent = {"w": RANDOM.integers(0, 1 << 16, 2 * MIB, np.uint16).view(ml_dtypes.bfloat16)}
     for share, limit in [(1, 1.05), (0.01, 0.05), (0, 0.02), (0.3, 0.7)]:
         changed = RANDOM.random(2 * MIB) < share
         sent["w"].view(np.uint16)[changed] += 1
         before = [traffic(publisher, 0), *(traffic(each, 1) for each in subscribers)]
+        wait_until(lambda: len(set(publisher._rounds.held.values())) == 1)
         version = publisher.publish(sent)
         for subscriber in subscribers:
             assert subscriber.update(got := {}) == version and same(sent, got)
         after = [traffic(publisher, 0), *(traffic(each, 1) for each in subscribers)]
         shares = np.subtract(after, before) / (4 * MIB)
         assert shares.max() < limit and shares[[2, 3, 6]].sum() < limit
-    assert traffic(subscribers[7], 0) < MIB
+    assert traffic(silent, 0) < MIB
     # Two versions on each host, and at the publisher the newest and one to write to.
     assert len(memories()) == 2 * 7
     wait_until(lambda: len(publisher._rounds.rounds) == 1)
@@ -326,14 +327,14 @@ def test_a_publisher_that_comes_late_leaves_and_comes_back(stack):
 def held(monkeypatch):
     """`release` lets the transfers to host 9 go on, and `waits` says that an `update` does."""
     held = SimpleNamespace(release=threading.Event(), waits=threading.Event())
-    fetch, wait_for = _fetcher.Fetcher._fetch, Subscriber._wait_for
+    call, wait_for = Router.call, Subscriber._wait_for
 
-    async def fetch_later(fetcher, *arguments):
-        while "127.0.0.9:" in fetcher._router.address and not held.release.is_set():
+    async def call_later(router, peer, name, *rest):
+        while name == "chunk" and "127.0.0.9:" in router.address and not held.release.is_set():
             await asyncio.sleep(0.005)
-        await fetch(fetcher, *arguments)
+        return await call(router, peer, name, *rest)
 
-    monkeypatch.setattr(_fetcher.Fetcher, "_fetch", fetch_later)
+    monkeypatch.setattr(Router, "call", call_later)
     monkeypatch.setattr(Subscriber, "_wait_for", lambda *args: held.waits.set() or wait_for(*args))
     return held
 
@@ -355,7 +356,7 @@ def test_an_update_follows_the_publisher_that_takes_over(stack, held):
 def test_an_update_waits_for_a_slow_publisher_but_not_a_frozen_one(
     publisher, subscribe, held, monkeypatch
 ):
-    monkeypatch.setattr(_subscriber, "_SILENT_SECONDS", 0.2)
+    monkeypatch.setattr("kungfu.weights._subscriber._SILENT_SECONDS", 0.2)
     subscriber, thaw = subscribe(9), threading.Event()
     (release := held.release).set()
     fetcher, call = subscriber._fetcher, subscriber._router.call
@@ -387,7 +388,7 @@ def test_an_update_waits_for_a_slow_publisher_but_not_a_frozen_one(
 
 
 def test_a_relay_says_at_once_that_it_has_moved_on(publisher, subscribe, held, monkeypatch):
-    monkeypatch.setattr(_fetcher, "_PING_SECONDS", 600)
+    monkeypatch.setattr("kungfu.weights._fetcher._PING_SECONDS", 600)
     relay = subscribe(2)
     assert publisher.publish({"w": np.zeros(2)}) == relay.update({})
     slow = subscribe(9)
@@ -399,29 +400,17 @@ def test_a_relay_says_at_once_that_it_has_moved_on(publisher, subscribe, held, m
 
 
 def test_a_wrong_address_is_reported_to_one_who_only_polls(stack, monkeypatch, caplog):
-    monkeypatch.setattr(_subscriber, "_DIAL_SECONDS", 0.1)
+    monkeypatch.setattr("kungfu.weights._subscriber._DIAL_SECONDS", 0.1)
     with reserved_address() as address, Subscriber(address) as subscriber:
         wait_until(lambda: f"cannot get weights from {address}" in caplog.text)
         assert subscriber.poll({}) is None
 
 
-@pytest.mark.parametrize("beside", ["10.0.0.1:1", "127.0.0.1:1"])
-def test_subscribers_beside_the_publisher_stay_out_of_the_chain(beside):
-    rounds = Rounds("10.0.0.1")
-
-    def join(subscriber, held=b""):
-        rounds.note_held(subscriber, held)
-        sources = rounds.place(subscriber, joined := rounds.choose(subscriber), relays=True)[1]
-        return joined.snapshot.manifest.version, [each.subscriber for each in sources]
-
-    def publish(version):
-        rounds.add(Snapshot(Manifest(version.to_bytes(16), version, 0, b"", []), None))
-
-    publish(1)
-    assert [join("10.0.0.2:1"), join(beside)] == [(1, []), (1, [])]
-    publish(2)
-    assert [join(beside, (1).to_bytes(16)), join(beside + "0")] == [(2, []), (2, [beside])]
-    assert join("10.0.0.3:1") == (1, ["10.0.0.2:1"])
+def test_subscribers_beside_the_publisher_stay_out_of_the_chain(publisher, subscribe):
+    publisher.publish({"w": np.ones(MIB, np.uint8)})
+    for subscriber in (beside := subscribe(1), subscribe(2)):
+        assert subscriber.update({}) == 1
+    assert traffic(beside, 0) < MIB // 10 and traffic(publisher, 0) > 2 * MIB
 
 
 def test_it_is_encrypted_and_closed_to_strangers(stack, publisher, subscribe):

@@ -49,7 +49,7 @@ def test_no_changed_byte_of_a_hello_is_accepted():
 
 
 def test_other_protocols_are_known_by_their_first_bytes():
-    oversized = struct.pack("!6sHBH", b"KungFu", 5, 1, 65535)
+    oversized = Handshake(b"").write(**HELLO)[:9] + struct.pack("!H", 65535)
     for record in (b"G", oversized, Handshake(b"").write(nonce=1), Handshake(b"").refuse("no")):
         with pytest.raises(ForeignProtocolError):
             read(Handshake(b""), record)

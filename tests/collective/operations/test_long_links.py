@@ -1,0 +1,71 @@
+"""A long link changes how tiles are scheduled, and must change no bit of any result."""
+
+import numpy as np
+import pytest
+
+from kungfu.collective import Collective, check_strategy
+from kungfu.collective.membership import Membership
+from kungfu.collective.operations import ErrorFeedback
+from kungfu.collective.programs import _stages
+from kungfu.collective.strategies import auto_distant
+from support.groups import each, group
+
+_COUNT = 1_000_003
+
+
+def test_the_plan_is_proved():
+    for size in range(2, 10):
+        check_strategy(auto_distant, Collective.ALL_REDUCE, tuple(range(size)))
+
+
+async def call_everything(comm):
+    x = np.random.default_rng(comm.rank).standard_normal(_COUNT).astype(np.float32)
+    rows, feedback = x[: _COUNT // comm.size * comm.size], ErrorFeedback()
+    in_place, zeros = x.copy(), np.copysign(np.float32(0), x)
+    return [
+        await comm.all_reduce(x),
+        await comm.all_reduce(in_place, op="avg", out=in_place),
+        await comm.all_reduce(x.astype(np.float16)),
+        await comm.all_reduce(zeros, op="max"),
+        await comm.all_reduce(x, compression=feedback),
+        await comm.all_reduce(x, compression=feedback),
+        await comm.reduce(x.astype(np.float16), root=1),
+        await comm.broadcast(x, root=2),
+        await comm.reduce_scatter(x),
+        await comm.all_gather(x),
+        await comm.all_to_all(rows),
+        await comm.scan(x),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "shared_memory"),
+    [
+        ([0, 1, 2, 3], True),
+        ([0, 1, 2, 0, 1, 2], True),
+        ([0, 1, 1, 2], True),
+        ([0, 1, 0, 1], False),
+    ],
+)
+async def test_results_are_those_of_a_short_link(hosts, shared_memory, monkeypatch):
+    # So that a call of 4 MB has several sets of several tiles.
+    monkeypatch.setattr(_stages, "_MIB", 1 << 16)
+    monkeypatch.setattr(_stages, "_COMPRESSED_TILE_BYTES", 1 << 18)
+    monkeypatch.setattr(_stages, "SEGMENT_BYTES", 1 << 16)
+    monkeypatch.setattr(_stages, "window_for", lambda round_trip: 1 << 19)
+    results, lower, most_tiles = [], _stages.lower_plan, {}
+
+    def count_tiles(program, stage, tiles, segment):
+        most_tiles[round_trip] = max(most_tiles.get(round_trip, 0), len(tiles))
+        return lower(program, stage, tiles, segment)
+
+    monkeypatch.setattr(_stages, "lower_plan", count_tiles)
+    for round_trip in (0, 0.1):
+        # One rank's measurement decides for all.
+        measured = property(lambda self, seconds=round_trip: seconds * (self.rank == 1))
+        monkeypatch.setattr(Membership, "round_trip", measured)
+        async with group(hosts, shared_memory=shared_memory) as comms:
+            arrays = await each(comms, call_everything)
+        results.append([x is None or x.tobytes() for of_rank in arrays for x in of_rank])
+    assert [i for i, pair in enumerate(zip(*results, strict=True)) if len(set(pair)) > 1] == []
+    assert most_tiles == {0: 1, 0.1: 4}
