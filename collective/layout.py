@@ -7,6 +7,9 @@ from kungfu.native import lib
 
 __all__ = ["RankLayout"]
 
+# Below this round trip, in seconds, staying in cache gains more than waiting for each hop costs.
+_LONG_ROUND_TRIP = 1e-3
+
 
 class Hop(NamedTuple):
     """One exchange of ballots with another host. The fields are those of a `kf_hop`."""
@@ -21,11 +24,19 @@ class RankLayout:
 
     `boards` lists the ranks of each board, and `board` indexes this rank's. `members` are the ranks
     of that one, and `member` indexes this rank. A rank that shares no memory counts as a board.
+    `round_trip` is the longest that any rank measured while joining, and the same on all.
     """
 
     def __init__(
-        self, hosts: tuple[int, ...], rank: int, *, has_boards: bool, is_oversubscribed: bool
+        self,
+        hosts: tuple[int, ...],
+        rank: int,
+        *,
+        has_boards: bool,
+        is_oversubscribed: bool,
+        round_trip: float = 0,
     ) -> None:
+        self.round_trip, self.is_distant = round_trip, round_trip >= _LONG_ROUND_TRIP
         self.is_oversubscribed = is_oversubscribed
         self.hosts = hosts
         self.rank = rank

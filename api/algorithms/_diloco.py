@@ -43,7 +43,8 @@ class _Exchange:
         return slice(self.start, self.start + len(self.mean))
 
     def wait(self) -> None:
-        if self.calls and not [call.wait() for call in self.calls][0]:
+        results = [call.wait() for call in self.calls]
+        if results and not results[0]:
             raise MismatchError(
                 "The ranks' global weights differ in DiLoCo. Once training has begun, all must "
                 "load states of the same step, and freeze the same parameters."

@@ -5,7 +5,7 @@ import statistics
 from typing import Any
 
 from kungfu.bench.errors import require_package
-from kungfu.bench.launching import BenchJob, Library, limited_hosts
+from kungfu.bench.launching import BenchJob, Library
 from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.reporting import ResultRow
 from kungfu.bench.workload import Case
@@ -29,7 +29,7 @@ def measure_convergence(run: BenchRun) -> None:
     require_package("--convergence", "torch")
     run.require_memory("--convergence", _BYTES_PER_RANK, "-np")
     run.settings |= {"steps": options.steps, "link_bytes_per_second": options.limited_links}
-    with limited_hosts(options.np, options.limited_links) as run.layout:
+    with run.limited_links():
         with run.jobs(Library("kungfu", "convergence")) as (job,):
             for name in run.progress.track(list(_CONTENDERS)):
                 wrapper, chosen = _CONTENDERS[name]

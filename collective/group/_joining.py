@@ -73,8 +73,9 @@ async def join(
                     await membership.connect(local, timeout * 0.95)
                     await share_board(board, membership, members, arena)
                 is_ready = len(members) == 1 or board.mapping is not None
-                own = [is_ready, _own_usage(rank, own_host)]
-                has_boards, usage = await membership.combine(own, operator.and_, _merge_usage)
+                own = [is_ready, _own_usage(rank, own_host), membership.round_trip]
+                merges = operator.and_, _merge_usage, max
+                has_boards, usage, round_trip = await membership.combine(own, *merges)
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -97,7 +98,9 @@ async def join(
     ]
     if any(place.startswith(_QUOTA) for place in crowded):
         lib.kf_spin_briefly()
-    layout = RankLayout(hosts, rank, has_boards=has_boards, is_oversubscribed=bool(crowded))
+    layout = RankLayout(
+        hosts, rank, has_boards=has_boards, is_oversubscribed=bool(crowded), round_trip=round_trip
+    )
     return JoinResult(membership, layout, board, label)
 
 

@@ -26,6 +26,7 @@ class ControlConnection:
         self, lane: Lane, on_message: Callable[[Any], bool], on_end: Callable[[str], None]
     ) -> None:
         self._lane, self._stream = lane, lane.stream
+        self.round_trip = lane.stream.round_trip
         self._on_message, self._on_end = on_message, on_end
         self._loop = asyncio.get_running_loop()
         self._unpacker = msgpack.Unpacker(read_size=4096, max_buffer_size=16 << 20)

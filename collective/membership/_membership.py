@@ -62,6 +62,11 @@ class Membership:
         self._answers: dict[tuple[int, int], set[int]] = {}
         self._last_query = (0.0, 0, 0)  # when, key, number
 
+    @property
+    def round_trip(self) -> float:
+        """The longest to a neighbour, in seconds."""
+        return max((each.round_trip for each in self._connections.values()), default=0)
+
     async def join(self, timeout: float) -> None:
         """Connects to this rank's neighbours."""
         steps = (distance * sign for distance in self._distances for sign in (1, -1))

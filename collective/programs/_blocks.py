@@ -39,6 +39,13 @@ def cropped(blocks: Blocks, start: int, length: int) -> Blocks:
     }
 
 
+def shifted(blocks: Blocks, inputs: int, outputs: int) -> Blocks:
+    return {
+        number: Block(block.length, block.input + inputs, block.output + outputs)
+        for number, block in blocks.items()
+    }
+
+
 class Extent:
     """A call's data on one rank, in units: elements if it reduces, and otherwise bytes."""
 

@@ -18,6 +18,8 @@ from kungfu.native import lib
 _PROGRAMS_KEPT = 1024
 # Moving data as a reduction reads a whole frame from every rank, so it pays only when tiny.
 _GATHERING_PENALTY = 8
+# Each takes a lane to every other.
+_MOST_DIRECT_HOSTS = 32
 
 
 def strategy_label(strategy: Strategy, tuning: Tuning) -> str:
@@ -59,8 +61,7 @@ class Compiler:
         elif is_auto and self._is_small(extent):
             self._add_inline_payload(program, extent)
         else:
-            is_medium = is_auto and self._is_medium(extent)
-            plans = partial(self._plan, strategies.auto_medium if is_medium else self.strategy)
+            plans = partial(self._plan, self._auto_strategy(extent) if is_auto else self.strategy)
             use_boards = is_auto and layout.most_members > 1 and not collective.is_scan
             StageBuilder(program, extent, layout, plans, use_boards).build()
         return program
@@ -101,9 +102,12 @@ class Compiler:
             and network_bytes <= self.tuning.network_small_bytes
         )
 
-    def _is_medium(self, extent: Extent) -> bool:
+    def _auto_strategy(self, extent: Extent) -> Strategy:
         hosts, nbytes = len(self._layout.boards), extent.total * extent.unit_bytes
-        return not self.tuning.takes_ring(extent.collective, nbytes, hosts, self._layout.size)
+        if not self.tuning.takes_ring(extent.collective, nbytes, hosts, self._layout.size):
+            return strategies.auto_medium
+        is_direct = self._layout.is_distant and 2 < hosts <= _MOST_DIRECT_HOSTS
+        return strategies.auto_distant if is_direct else self.strategy
 
     def _add_inline_payload(self, program: Program, extent: Extent) -> None:
         own = extent.blocks[0 if extent.collective.is_elementwise else self._layout.rank]

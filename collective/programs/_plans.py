@@ -1,9 +1,21 @@
-"""Lowers a plan to the steps that the C executor runs."""
+"""Lowers a plan to the steps that the C executor runs.
+
+A plan usually runs on one tile, a segment at a time, so that data is passed on while it is still in
+cache. But each segment then waits for the latency of every hop. So on a long link, a plan runs on
+many tiles in one pass: each step is done for all of them before the next.
+
+    on a short link    a0 b0 c0    a1 b1 c1    a2 b2 c2      (steps a, b, c; tiles 0, 1, 2)
+    on a long link     a0 a1 a2    b0 b1 b2    c0 c1 c2
+
+Every element meets the same steps either way, so what was measured of a link changes no bit.
+"""
 
 from collections.abc import Sequence
+from itertools import product
+from typing import Any, NamedTuple
 
 from kungfu.collective.programs._blocks import Blocks
-from kungfu.collective.programs._program import Program, Stage
+from kungfu.collective.programs._program import Program
 from kungfu.collective.strategies import Action, Buffer, Collective, Plan, dependencies
 from kungfu.native import lib
 
@@ -11,34 +23,37 @@ from kungfu.native import lib
 SEGMENT_BYTES = 512 * 1024
 
 
+class PlanStage(NamedTuple):
+    """A stage over lanes, on one tile. `ranks` maps the plan's peers to the group's ranks."""
+
+    collective: Collective
+    plan: Plan
+    blocks: Blocks
+    ranks: Sequence[int]
+    is_compressed: bool = False
+
+
 def lower_plan(
-    program: Program,
-    collective: Collective,
-    partial_bytes: int,
-    plan: Plan,
-    blocks: Blocks,
-    ranks: Sequence[int],
-    is_compressed: bool = False,
-) -> Stage:
-    """A stage over lanes. `ranks` maps the plan's peers to the group's ranks."""
-    segment = SEGMENT_BYTES // partial_bytes
-    if is_compressed:
-        # One pass. Otherwise each segment would wait for a round trip of the one before it.
-        segment = max(segment, *(block.length for block in blocks.values()))
-    scratch: dict[int, int] = {}
+    program: Program, stage: PlanStage, tiles: Sequence[Blocks], segment: int | None
+) -> Any:
+    """The stage's plan on the blocks of all these tiles. With no `segment`, it has one pass."""
+    plan, ranks = stage.plan, stage.ranks
+    segment = segment or max(1, *(block.length for tile in tiles for block in tile.values()))
+    scratch: dict[tuple[int, int], int] = {}
     scratch_count = 0
-    for step in plan.steps:
-        if Buffer.SCRATCH in (step.source, step.target) and step.block not in scratch:
-            scratch[step.block] = scratch_count
-            scratch_count += min(blocks[step.block].length, lib.KF_SEGMENT_WINDOW * segment)
+    for step, tile in product(plan.steps, range(len(tiles))):
+        if Buffer.SCRATCH in (step.source, step.target) and (tile, step.block) not in scratch:
+            scratch[tile, step.block] = scratch_count
+            scratch_count += min(tiles[tile][step.block].length, lib.KF_SEGMENT_WINDOW * segment)
 
     steps: list[dict[str, int]] = []
     waits: list[int] = []
     heads: list[int] = []
     tails: dict[tuple[bool, int | None], dict[str, int]] = {}
-    for step, earlier in zip(plan.steps, dependencies(collective, plan), strict=True):
-        block = blocks[step.block]
-        offsets = (block.input, block.output, scratch.get(step.block, 0))
+    ordered = zip(plan.steps, dependencies(stage.collective, plan), strict=True)
+    for (step, earlier), tile in product(ordered, range(len(tiles))):
+        block = tiles[tile][step.block]
+        offsets = (block.input, block.output, scratch.get((tile, step.block), 0))
         source, target = step.source or Buffer.INPUT, step.target or Buffer.INPUT
         lowered = {
             "action": step.action,
@@ -64,7 +79,7 @@ def lower_plan(
             heads.append(len(steps))
         tails[queue] = lowered
         steps.append(lowered)
-        waits += earlier
+        waits += [index * len(tiles) + tile for index in earlier]
 
     native = {
         "steps": program.new("kf_step[]", steps),
@@ -74,6 +89,6 @@ def lower_plan(
         "queue_count": len(heads),
         "segment": segment,
         "scratch_count": scratch_count,
-        "is_compressed": is_compressed,
+        "is_compressed": stage.is_compressed,
     }
-    return {"plan": program.new("kf_plan *", native)}
+    return program.new("kf_plan *", native)

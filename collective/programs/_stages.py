@@ -10,17 +10,27 @@ from functools import partial
 from typing import Any
 
 from kungfu.collective.layout import RankLayout
-from kungfu.collective.programs._blocks import ALIGNMENT, Block, Blocks, Extent, cropped, slices
+from kungfu.collective.programs._blocks import (
+    ALIGNMENT,
+    Block,
+    Blocks,
+    Extent,
+    cropped,
+    shifted,
+    slices,
+)
 from kungfu.collective.programs._exchanges import lower_exchange
-from kungfu.collective.programs._plans import SEGMENT_BYTES, lower_plan
+from kungfu.collective.programs._plans import SEGMENT_BYTES, PlanStage, lower_plan
 from kungfu.collective.programs._program import Program, Stage
 from kungfu.collective.strategies import Action, Buffer, Collective, Plan, Step, ranks_by_host
 from kungfu.native import lib
+from kungfu.transport.connections import window_for
 
 _MIB = 1 << 20
 # Links idle at the end of each tile. This one puts about as much on them as a plain one of 16 MiB.
 _COMPRESSED_TILE_BYTES = 64 * _MIB
 _EVERYTHING = 2**64 - 1
+_SIDES = "input", "output"
 _CONVERSION = Plan(1, (Step(Action.COPY, 0, source=Buffer.INPUT, target=Buffer.OUTPUT),))
 
 # (collective, hosts, rank, root) -> a plan that is safe to run
@@ -43,39 +53,70 @@ class StageBuilder:
         self._partial = lib.kf_partial_type(self._type)
         self._partial_bytes = lib.kf_type_size(self._partial)
         self._exchange = partial(lower_exchange, self.program, self.layout)
-        self._lowered = partial(lower_plan, self.program, self._collective, self._partial_bytes)
+        self._lowered: dict[tuple[int, ...], Any] = {}
         self._slices = partial(
             slices, alignment=lib.KF_INT8_BLOCK if self.is_compressed else ALIGNMENT
         )
 
     def build(self) -> None:
-        extent, size = self.extent, self.layout.size
+        extent, layout, native = self.extent, self.layout, self.program.native
         # A pipeline drains at the end of a tile, which costs more the longer it is.
-        tile_bytes = min(max(4, size), 24) * _MIB
+        tile_bytes = min(max(4, layout.size), 24) * _MIB
         if self.is_compressed:
             tile_bytes = _COMPRESSED_TILE_BYTES
+        at_once = (
+            max(1, 2 * window_for(layout.round_trip) // tile_bytes) if layout.is_distant else 1
+        )
         if not self._collective.is_elementwise:
-            tile_bytes = max(SEGMENT_BYTES, tile_bytes // size // 64 * 64)
+            tile_bytes = max(SEGMENT_BYTES, tile_bytes // layout.size // 64 * 64)
         tile = tile_bytes // self._partial_bytes
-        stages: list[Stage] = []
+        tiles: list[list[Stage]] = []
         by_blocks: dict[tuple[Any, ...], list[Stage]] = {}
-        for start in range(0, extent.longest, tile):
+        for number, start in enumerate(range(0, extent.longest, tile)):
             length = min(tile, extent.longest - start)
             blocks = cropped(extent.blocks, start, length)
             if (key := (length, *blocks.values())) not in by_blocks:
                 by_blocks[key] = self._tile(blocks, length)
             end_bytes = (start + length) * extent.unit_bytes
-            stages += [self._placed(stage, start, end_bytes) for stage in by_blocks[key]]
-            stages[-1]["final_bytes"] = end_bytes if extent.is_even else 0
-        self.program.native.stages = self.program.new("kf_stage[]", stages)
-        self.program.native.stage_count = len(stages)
+            # Only the last tile can differ in the room that it needs.
+            partial_offset = number % at_once * native.intermediate_bytes
+            tiles.append(
+                [self._placed(x, start, end_bytes, partial_offset) for x in by_blocks[key]]
+            )
+            tiles[-1][-1]["final_bytes"] = end_bytes if extent.is_even else 0
+        native.intermediate_bytes *= min(at_once, len(tiles))
+        stages: list[Stage] = []
+        for first in range(0, len(tiles), at_once):
+            for alike in zip(*tiles[first : first + at_once], strict=True):
+                stages += [self._joined(alike)] if "plan" in alike[0] else alike
+        native.stages, native.stage_count = self.program.new("kf_stage[]", stages), len(stages)
 
-    def _placed(self, stage: Stage, start: int, end_bytes: int) -> Stage:
+    def _placed(self, stage: Stage, start: int, end_bytes: int, partial_offset: int) -> Stage:
         placed = stage | {"needed_bytes": end_bytes if self.extent.is_even else _EVERYTHING}
-        for side in ("input", "output"):
-            if stage[side] != lib.KF_SCRATCH:
-                placed[f"{side}_offset_bytes"] = start * self.extent.unit_bytes
+        for side in _SIDES:
+            offset = start * self.extent.unit_bytes
+            placed[f"{side}_offset_bytes"] = (
+                partial_offset if stage[side] == lib.KF_SCRATCH else offset
+            )
         return placed
+
+    def _joined(self, alike: Sequence[Stage]) -> Stage:
+        """One stage that runs the same plan for one or more tiles."""
+        first: PlanStage = alike[0]["plan"]
+        origin = {key: alike[0][key] for key in ("input_offset_bytes", "output_offset_bytes")}
+        if (key := tuple(id(stage["plan"]) for stage in alike)) not in self._lowered:
+            tiles = []
+            for stage in alike:
+                shifts = (
+                    (stage[f"{side}_offset_bytes"] - origin[f"{side}_offset_bytes"])
+                    // lib.kf_type_size(stage[f"{side}_type"])
+                    for side in _SIDES
+                )
+                tiles.append(shifted(stage["plan"].blocks, *shifts))
+            has_one_pass = first.is_compressed or self.layout.is_distant
+            segment = None if has_one_pass else SEGMENT_BYTES // self._partial_bytes
+            self._lowered[key] = lower_plan(self.program, first, tiles, segment)
+        return alike[-1] | origin | {"plan": self._lowered[key]}
 
     def _tile(self, blocks: Blocks, length: int) -> list[Stage]:
         layout, collective, root = self.layout, self._collective, self.extent.root
@@ -109,15 +150,12 @@ class StageBuilder:
         at_start = {member: part._replace(output=0) for member, part in parts.items()}
         peers = [ranks[layout.member] for ranks in layout.boards]
         plan = self.plans(self._collective, tuple(range(len(peers))), layout.board, 0)
-        blocks = {
-            number: block._replace(output=own.output + block.output)
-            for number, block in self._slices(own.length, plan.blocks).items()
-        }
+        blocks = shifted(self._slices(own.length, plan.blocks), 0, own.output)
         first, second = self._partial_stages(whole, own.length)
         return [
             first
             | self._exchange(Collective.REDUCE_SCATTER, at_start, longest, rank, self._partial),
-            second | self._lowered(plan, blocks, peers, self.is_compressed),
+            second | {"plan": PlanStage(self._collective, plan, blocks, peers, self.is_compressed)},
             whole
             | {"input": lib.KF_OUTPUT}
             | self._exchange(Collective.ALL_GATHER, parts, longest, rank, self._type),
@@ -145,7 +183,7 @@ class StageBuilder:
             if has_others:
                 local |= self._on_host(Collective.REDUCE, length, members, leader, self._partial)
             else:
-                local |= self._lowered(_CONVERSION, blocks, ())
+                local |= {"plan": PlanStage(self._collective, _CONVERSION, blocks, ())}
             stages.append(local)
         if leader == layout.rank:
             stages.append(whole | self._plan(blocks, tuple(range(len(leaders))), leaders))
@@ -163,12 +201,11 @@ class StageBuilder:
             return self._exchange(collective, {0: Block(length, 0, 0)}, length, root, widest)
         places = members.index(self.layout.rank), members.index(root)
         plan = self.plans(collective, (0,) * len(members), *places)
-        blocks = slices(length, plan.blocks)
-        return lower_plan(self.program, collective, self._partial_bytes, plan, blocks, members)
+        return {"plan": PlanStage(collective, plan, slices(length, plan.blocks), members)}
 
     def _plan(self, blocks: Blocks, hosts: tuple[int, ...], ranks: Sequence[int]) -> Stage:
         rank, root = ranks.index(self.layout.rank), ranks.index(self.extent.root)
         plan = self.plans(self._collective, hosts, rank, root)
         if self._collective.is_elementwise:
             blocks = self._slices(blocks[0].length, plan.blocks)
-        return self._lowered(plan, blocks, ranks, self.is_compressed)
+        return {"plan": PlanStage(self._collective, plan, blocks, ranks, self.is_compressed)}

@@ -16,6 +16,7 @@ typedef struct {
     kf_ring *outgoing;
     int peer_closed;
     uint64_t sent, received; /* bytes so far, which others may read */
+    uint64_t window;         /* bytes that must be on their way to fill a long link, or 0 */
     /* Private, and zero at first. Kept out of shared memory, where the peer could change them. */
     uint64_t known_consumed; /* the peer's reading position, when we last looked */
     uint64_t reader_wake_ups, writer_wake_ups; /* the peer's sleeps that we have ended */

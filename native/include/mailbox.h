@@ -12,6 +12,8 @@
 #define KF_LARGEST_CONTROL 1048576
 #define KF_LONGEST_KEY 1024
 #define KF_LONGEST_NOTE 65536
+/* On a long link the receiver raises this to the link's window, and the largest message that goes
+ * without an offer grows in proportion. */
 #define KF_CREDIT_WINDOW 4194304
 
 typedef struct kf_mailbox kf_mailbox;

@@ -3,13 +3,15 @@
  * A byte stream travels as records, each with its offset, an acknowledgement and checksums.
  * docs/protocol.md has the format. The rules:
  *   - Sent bytes stay in a resend ring until the peer has consumed them.
- *   - At most `window` bytes are unacknowledged. So the receiver has room for all that is on its
+ *   - At most a window of bytes is unacknowledged. So the receiver has room for all that is on its
  *     way, and can always read on to an acknowledgement.
+ *   - A sender may widen its window, up to KF_MOST_WIDENING times, without telling the receiver.
  *   - No byte is offered before its whole record has been checked. */
 #pragma once
 #include <stdint.h>
 
 #define KF_RECORD_HEADER_BYTES 32
+#define KF_MOST_WIDENING 32
 
 typedef struct kf_records kf_records;
 
@@ -27,6 +29,7 @@ typedef struct {
     uint64_t room;      /* how many more may be appended */
     uint64_t memory;    /* bytes of buffers */
     int has_output, peer_has_ended;
+    int is_ring_full; /* without an acknowledgement, the next record waits or enlarges the ring */
     int awaits_acknowledgement; /* the peer will send one, even if it has nothing else to say */
 } kf_records_state;
 
@@ -34,6 +37,10 @@ typedef struct {
 kf_records *kf_records_new(uint64_t window, uint32_t longest_record, int has_checksums);
 void kf_records_free(kf_records *records);
 kf_records_state kf_records_look(const kf_records *records);
+/* Never narrows it. Buffers still grow only with what is on its way. */
+void kf_records_widen(kf_records *records, uint64_t window);
+/* Gives back the memory that a wide window has taken, as far as it is unused. */
+void kf_records_shrink(kf_records *records);
 
 /* Copies up to one record's worth into the ring. Returns the bytes taken, or -ENOMEM. That is 0
  * while there is output or no room. */
@@ -48,7 +55,7 @@ void kf_records_written(kf_records *records, uint64_t size);
 char *kf_records_space(kf_records *records, uint64_t *size);
 /* Returns 0, or -EBADMSG for a bad record. After that only a restart makes sense. */
 int kf_records_filled(kf_records *records, uint64_t size);
-/* The checked bytes that have not been consumed. They stay put until `space` is next called. */
+/* The checked bytes that have not been consumed. They stay put until `space` or `shrink`. */
 kf_piece kf_records_peek(const kf_records *records);
 void kf_records_consume(kf_records *records, uint64_t size);
 

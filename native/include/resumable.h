@@ -10,7 +10,7 @@
 #include "records.h"
 #include "tls.h"
 
-/* The most that a link keeps for resending. */
+/* The most that a link keeps for resending, unless its `window` is larger. */
 #define KF_LINK_WINDOW 4194304
 
 typedef struct {
@@ -28,6 +28,8 @@ void kf_link_release(kf_link *link);
 int kf_link_connect(kf_link *link, int fd, kf_tls *tls, uint64_t peer_received);
 /* Writes what the socket takes. With `to_read`, it also takes in all that has arrived. */
 kf_link_state kf_link_pump(kf_link *link, int to_read);
+/* Frees what an idle link no longer needs of a larger window. */
+void kf_link_shrink(kf_link *link);
 /* Takes in what has arrived, and lets go of the socket and its TLS. */
 kf_link_state kf_link_disconnect(kf_link *link);
 /* Queues the end of the stream, behind all that was sent. */

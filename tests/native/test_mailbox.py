@@ -245,6 +245,21 @@ def test_all_credit_returns_and_only_for_messages_that_were_claimed(peer, way):
     assert returned == 20 * LARGEST_EAGER
 
 
+def test_a_long_link_grants_more_credit_and_takes_larger_messages_unasked(mailbox):
+    payload = NOISE[: 2 * LARGEST_EAGER - OVERHEAD]
+    with Mailbox() as other:
+        near, far = mailbox.peer().connect(), other.peer().connect(window=2 * WINDOW)
+        other.run()
+        settle(near, far)
+        offered = near.send(b"", NOISE[: 2 * LARGEST_EAGER + 1])
+        sends = [near.send(b"", payload) for _ in range(17)]
+        settle(near, far)
+        assert states(offered, *sends) == [WAITING, *[TRANSFERRED] * 16, WAITING]
+        receives = [far.receive(b"") for _ in range(18)]
+        settle(near, far)
+        assert [receive.take() for receive in receives[1:]] == [payload] * 17
+
+
 # The options of a send
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from kungfu.native import ffi, lib
-from support.fuzz_records import END, LONGEST, WINDOW, End, Pair, crc32c, record
+from support.fuzz_records import END, LONGEST, WIDEST, WINDOW, End, Pair, crc32c, record
 
 
 def crc_by_bits(data):
@@ -39,10 +39,11 @@ def test_the_checksum_is_crc32c():
 def test_every_byte_arrives_once_and_in_order_through_resets_and_damage(seed):
     choose = random.Random(seed)
     window, longest = choose.choice([(WINDOW, LONGEST), (1 << 16, 1 << 14), (1 << 15, 64)])
-    pair, actions = Pair(window, longest), ["send", "write", "read", "consume", "damage", "reset"]
+    pair = Pair(window, longest, 1 + 7 * (seed % 2))
+    actions = ["send", "write", "read", "consume", "damage", "reset", "shrink"]
     for _ in range(40):
         # Phases differ, so that rings fill, drain and wrap.
-        weights = [*(choose.choice([1, 30, 100]) for _ in range(4)), 2, 1]
+        weights = [*(choose.choice([1, 30, 100]) for _ in range(4)), 2, 1, 5]
         for action in choose.choices(actions, weights, k=200):
             amount = choose.randint(1, choose.choice([5, longest, 4 * longest]))
             pair.step(choose.randrange(2), action, amount)
@@ -71,7 +72,7 @@ def test_no_changed_bit_is_offered():
         record(0, 0, flags=2),
         record(0, 0, b"data in the end", flags=END),
         record(0, 0, flags=END) + record(0, 0, b"data after the end"),
-        b"".join(record(at, 0, bytes(LONGEST)) for at in range(0, WINDOW + 1, LONGEST)),
+        b"".join(record(at, 0, bytes(LONGEST)) for at in range(0, WIDEST + 1, LONGEST)),
     ],
     ids=range(8),
 )
@@ -96,6 +97,20 @@ def test_an_acknowledgement_passes_a_full_window_of_unread_data():
     while far.wire:
         assert near.read(far.wire)
     assert (near.state.room, near.consumed) == (WINDOW, b"")
+
+
+def test_a_wide_window_is_bounded_and_its_memory_is_given_back():
+    pair = Pair(WINDOW, LONGEST, 1000)
+    near, far = pair.ends
+    while near.send(bytes(LONGEST)):
+        near.write()
+    while near.wire:
+        assert far.read(near.wire)
+    assert len(near.sent) == WIDEST <= min(end.state.memory for end in pair.ends)
+    pair.settle()
+    for side, end in enumerate(pair.ends):
+        pair.step(side, "shrink", 0)
+        assert end.state.memory < WINDOW
 
 
 def test_the_end_follows_the_data_and_is_sent_again():

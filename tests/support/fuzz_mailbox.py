@@ -95,11 +95,12 @@ class Peer:
         self.mailbox, self.native, self.kind = mailbox, native, kind
         mailbox.callback(lib.kf_peer_release, native)
 
-    def connect(self, *, rings=False):
+    def connect(self, *, rings=False, window=0):
         self.sockets = [self.mailbox.enter_context(end) for end in socket.socketpair()]
         # So that frames stop halfway.
         self.sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32 << 10)
         self._near, self._far = (ffi.new("kf_link *", [end.fileno()]) for end in self.sockets)
+        self._near.window = window
         if rings:
             self._rings = ffi.from_buffer(mmap.mmap(-1, lib.kf_link_rings_size()))
             for side, link in enumerate([self._near, self._far]):

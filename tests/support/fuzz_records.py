@@ -7,6 +7,7 @@ import struct
 from kungfu.native import ffi, lib
 
 WINDOW, LONGEST = 1024, 128
+WIDEST = lib.KF_MOST_WIDENING * WINDOW
 # Offset, acknowledgement, length, flags and the payload's CRC. Then the CRC of those.
 FIELDS = struct.Struct("<QQIII")
 END = 1
@@ -25,9 +26,10 @@ def crc32c(data):
 class End:
     """One end, with what it has been given and has given out, and its bytes on the wire."""
 
-    def __init__(self, window=WINDOW, longest=LONGEST):
+    def __init__(self, window=WINDOW, longest=LONGEST, widening=1):
         self.records = ffi.gc(lib.kf_records_new(window, longest, True), lib.kf_records_free)
-        self.most_memory = 3 * window + 4 * (longest + lib.KF_RECORD_HEADER_BYTES)
+        lib.kf_records_widen(self.records, widening * window)
+        self.most_memory = 3 * widening * window + 4 * (longest + lib.KF_RECORD_HEADER_BYTES)
         self.sent, self.consumed, self.wire = bytearray(), bytearray(), bytearray()
 
     @property
@@ -96,6 +98,8 @@ class Pair:
             self._is_damaged = True
         elif action == "reset":
             self.restart()
+        elif action == "shrink":
+            lib.kf_records_shrink(end.records)
         elif action == "end":
             lib.kf_records_end(end.records)
         assert end.state.delivered <= other.state.received <= end.state.appended
@@ -125,12 +129,12 @@ class Pair:
             self.restart()
 
 
-_ACTIONS = [*["send", "write", "read"] * 4, "consume", "consume", "damage", "reset"]
+_ACTIONS = [*["send", "write", "read"] * 4, "consume", "shrink", "damage", "reset"]
 
 
 def feed_record_pair(data):
     """Steps of 2 bytes: who does what, and how much of it."""
-    pair = Pair()
+    pair = Pair(WINDOW, LONGEST, 1 + len(data) % 2)
     for choice, amount in zip(data[::2], data[1::2], strict=False):
         pair.step(choice & 1, "end" if choice >= 254 else _ACTIONS[choice >> 1 & 15], 1 + amount)
     pair.settle()
@@ -145,14 +149,14 @@ def feed_records(data):
         signed += record(at, acknowledged, bytes(length - kept % (1 + length)), flags, claimed)
         offset += length
     for wire in (bytearray(data), signed):
-        end = End()
+        end = End(widening=lib.KF_MOST_WIDENING)
         end.send(bytes(100))
         end.write()
         while wire and end.read(wire, 1 + len(wire) % 200):
             end.consume(len(wire) % 50)
             end.write()
         state = end.state
-        assert state.received - state.consumed <= WINDOW and state.delivered <= state.appended
+        assert state.received - state.consumed <= WIDEST and state.delivered <= state.appended
         assert lib.kf_records_restart(end.records, data[0] if data else 0) in (0, -errno.EPROTO)
         end.write()
 

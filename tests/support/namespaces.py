@@ -3,12 +3,14 @@
 Each fault gives proof that it happened: the sockets that it killed, or a count of packets.
 """
 
+import os
 import re
 import secrets
 import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from kungfu.bench.launching import limited_hosts
 from support import require, require_program, require_root
 
 
@@ -145,6 +147,22 @@ class Host:
         # Reading them first keeps shorter packets from using up the limit.
         chosen = f"iifname eth0 meta l4proto tcp {match} {pair} >= 0 {limit}"
         return Filter(self, input=f"{chosen} {pair} set {pair} ^ 0xffff counter")
+
+
+class _DistantHost(Host):
+    prefix = ()
+
+
+@contextmanager
+def distant_hosts(count, round_trip):
+    """They cannot `go_dark`."""
+    require_root()
+    require(os.path.exists("/dev/net/tun"), "tun devices")
+    with limited_hosts(count, 125e6, round_trip) as layout:
+        hosts = [_DistantHost(address, None, None, None) for address in layout.hosts]
+        for host in hosts:
+            host.prefix = layout.enter_commands[host.address]
+        yield hosts
 
 
 @contextmanager

@@ -23,7 +23,7 @@ import kungfu as kf
 from kungfu.transport import TLS, Kind, Router
 from kungfu.transport.routing import stats_of
 from support.jobs import ranks, report
-from support.namespaces import bridged_hosts
+from support.namespaces import bridged_hosts, distant_hosts
 from support.reference import DTYPES, assert_same, ops_for, reduced, values
 
 _DTYPES = [dtype for dtype in DTYPES if dtype != "bfloat16"]  # Slow to import.
@@ -247,11 +247,13 @@ class Job:
 
 
 @contextmanager
-def job_on_hosts(count, *, link_timeout=30, seed=0, env=None):
+def job_on_hosts(count, *, link_timeout=30, seed=0, env=None, round_trip=0):
     """Yields once the ranks have joined, and have played enough to open most connections."""
     env = {"KUNGFU_LINK_TIMEOUT": str(link_timeout), **(env or {})}
     with ExitStack() as stack:
-        hosts = stack.enter_context(bridged_hosts(count))
+        hosts = stack.enter_context(
+            distant_hosts(count, round_trip) if round_trip else bridged_hosts(count)
+        )
         folder, pipes = stack.enter_context(tempfile.TemporaryDirectory()), []
         for rank in range(count):
             Path(folder, f"checked{rank}").touch()
@@ -261,5 +263,5 @@ def job_on_hosts(count, *, link_timeout=30, seed=0, env=None):
         started = ranks(_obey, addresses, folder, addresses, seed, env=env, prefixes=prefixes)
         job = Job(folder, hosts, stack.enter_context(started), pipes)
         with job.busy(1000):
-            job.advance(50)
+            job.advance(1 if round_trip else 50)
         yield job

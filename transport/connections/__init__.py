@@ -6,3 +6,4 @@ from kungfu.transport.connections._resources import replace_with_null as replace
 from kungfu.transport.connections._stream import ByteStream as ByteStream
 from kungfu.transport.connections._tcp import LinkTimes as LinkTimes
 from kungfu.transport.connections._tcp import set_keepalive as set_keepalive
+from kungfu.transport.connections._tcp import window_for as window_for

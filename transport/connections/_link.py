@@ -31,6 +31,8 @@ from kungfu.transport.connections._tcp import (
     has_unacknowledged,
     health_of,
     reset_on_close,
+    round_trip_of,
+    window_for,
 )
 from kungfu.transport.timers import Deadline
 
@@ -67,6 +69,7 @@ class ResumableLink:
 
     is_local = False
     rings = None
+    round_trip = 0.0  # In seconds, as its first connection measured it.
     endpoint: SocketAddress  # The peer's end of the last connection.
 
     def __init__(
@@ -124,6 +127,9 @@ class ResumableLink:
         self._stop_resuming()
         is_first, self.generation, self.endpoint = not self.generation, generation, stream.endpoint
         self._stream, self._connected_at = stream, time.monotonic()
+        if is_first:
+            self.round_trip = round_trip_of(stream.wire.socket)
+            self.link.window = window_for(self.round_trip)
         fd = stream.wire.fd
         if peer_received < 0 or lib.kf_link_connect(self.link, fd, stream.tls, peer_received):
             return self.fail(errno.EPROTO, f"the ends of {self._name} disagree on what was sent")
@@ -209,9 +215,12 @@ class ResumableLink:
         self._is_busy, is_stalled = True, False
         # The user of an active link holds its lock most of the time, so that one is left alone.
         if may_stall or not is_active:
-            state = self._pump(to_read=may_stall)
+            # The last acknowledgements may lie unread, and hold a wide window's memory.
+            is_wide = self.link.window > lib.KF_LINK_WINDOW
+            state = self._pump(to_read=may_stall or is_wide)
             if self._stream is not stream:
                 return True
+            lib.kf_link_shrink(self.link)
             self._is_busy = state.is_mid_record or has_unacknowledged(stream.wire.socket)
             is_stalled = may_stall and state.is_mid_record
         if health.is_unanswered and health.since_answer > dark:

@@ -23,6 +23,8 @@ _CONNECT_SECONDS, _LAST_CONNECT_SECONDS = 2.0, 0.5
 # How long the peer gets to come back when the signs of its death are doubtful, and when they are
 # all but sure. A dialler's own address may refuse us while it lives, as behind NAT.
 _GRACE_SECONDS, _SHORT_GRACE_SECONDS = 0.4, 0.1
+# Each is longer by the way back: news of the break, TCP's handshake, that of TLS, and ours.
+_ROUND_TRIPS_TO_RETURN = 5
 # A connection that was made, and broke at once.
 _BROKEN = (errno.ECONNRESET, errno.ECONNABORTED, errno.ENOTCONN)
 
@@ -63,6 +65,7 @@ class Resumer:
         timeout = min(self._deadline.time_left, _CONNECT_SECONDS) or _LAST_CONNECT_SECONDS
         if self._cause == errno.EPIPE:
             timeout = _GRACE_SECONDS
+        timeout += link.round_trip
         source, endpoints = link.endpoint[1][0], [link.endpoint]
         if not link.is_dialler:
             try:
@@ -90,6 +93,8 @@ class Resumer:
         return None
 
     async def _declare_dead(self, grace: float) -> None:
+        if grace:
+            grace += _ROUND_TRIPS_TO_RETURN * self._link.round_trip
         await asyncio.sleep(Deadline(grace, self._began).time_left)
         self._link.fail(errno.EPIPE)
 

@@ -23,6 +23,7 @@ class ByteStream:
 
     # Only a resumable link has more to say of its end than an errno.
     failure = None
+    round_trip = 0.0  # Nor does it measure this.
 
     def __init__(self, resources: RouterResources, sock: socket.socket, remote: Any) -> None:
         self.resources = resources

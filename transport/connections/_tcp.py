@@ -8,8 +8,13 @@ import struct
 import termios
 from typing import NamedTuple
 
+from kungfu.native import lib
+
 # Linux's struct tcp_info: probes, unacked, last_data_recv and last_ack_recv.
 _TCP_INFO = struct.Struct("3xB20xI24xII")
+_MIN_RTT = struct.Struct("148xI")  # in microseconds, or all ones before the first sample
+# Windows are sized for 20 Gbit/s. A slower link never fills them, and so takes less memory.
+_BYTES_PER_SECOND = 2.5e9
 
 
 class LinkTimes(NamedTuple):
@@ -39,6 +44,21 @@ def health_of(sock: socket.socket) -> Health:
     probes, segments, data, answer = _TCP_INFO.unpack(info)
     # A peer that is not reading answers every probe, but one may be on its way.
     return Health(segments > 0 or probes > 1, data / 1000, min(data, answer) / 1000)
+
+
+def round_trip_of(sock: socket.socket) -> float:
+    """The least that the kernel has seen of late, so queues and busy processors add nothing."""
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size)
+    microseconds: int = _MIN_RTT.unpack(info.ljust(_MIN_RTT.size, b"\0"))[0]
+    return 0 if microseconds == 2**32 - 1 else microseconds / 1e6
+
+
+def window_for(round_trip: float) -> int:
+    """How many bytes may be on their way over a link, a power of two."""
+    window: int = lib.KF_LINK_WINDOW
+    while 2 * window <= round_trip * _BYTES_PER_SECOND:
+        window *= 2
+    return min(window, int(lib.KF_MOST_WIDENING * lib.KF_LINK_WINDOW))
 
 
 def has_unacknowledged(sock: socket.socket) -> bool:

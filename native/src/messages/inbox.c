@@ -76,7 +76,9 @@ void drop_unfinished(kf_channel *c) {
 /* The whole payload follows, on the sender's credit. */
 static int begin_eager(kf_channel *c, message *incoming) {
     uint64_t cost = message_cost(incoming);
-    if (incoming->size > KF_LARGEST_EAGER || c->credit_used + cost > KF_CREDIT_WINDOW) return 0;
+    /* The receive of a larger offer may be waiting for its buffer, so that is never pushed. */
+    uint64_t largest = incoming->is_offered ? KF_LARGEST_EAGER : largest_eager(c->credit_granted);
+    if (incoming->size > largest || c->credit_used + cost > c->credit_granted) return 0;
     c->credit_used += incoming->credit = cost;
     c->arriving = incoming, c->payload_left = incoming->size;
     return incoming->is_asked = 1;
@@ -128,7 +130,10 @@ static int on_frame(kf_channel *c, const frame_header *h, const char *key) {
     case ASK:
     case SKIP:
     case PONG: answer_send(c, h); return 1;
-    case CREDIT: c->credit = smaller(c->credit + h->size, KF_CREDIT_WINDOW); return 1;
+    case CREDIT:
+        if (h->ticket > c->most_credit) c->most_credit = h->ticket;
+        c->credit = smaller(c->credit + h->size, c->most_credit);
+        return 1;
     case PING: send_signal(c, PONG, h->ticket, 0); return 1;
     case WITHDRAW:
         if (!(offer = find_offer(c, h->ticket)))

@@ -270,12 +270,17 @@ kf_channel *kf_channel_open(kf_peer *peer, int kind, kf_link *link) {
     kf_channel *c = error ? NULL : malloc(sizeof *c);
     if (c) {
         *c = (kf_channel){.mailbox = m, .peer = peer, .link = link, .references = 1, .kind = kind,
-                          .credit = KF_CREDIT_WINDOW};
+                          .credit_granted = KF_CREDIT_WINDOW, .credit = KF_CREDIT_WINDOW,
+                          .most_credit = KF_CREDIT_WINDOW};
         list_init(&c->unfinished), list_init(&c->ready), list_init(&c->starved);
         peer->references++;
         list_add(&peer->channels, &c->of_peer), list_add(&m->channels, &c->in_channels);
         table_add(&m->channels_by_number, &c->by_number, ++m->last_number);
         c->watcher = (link_watcher){.poller = m->poller, .token = m->last_number};
+        if (link->window > KF_CREDIT_WINDOW && kind != KF_WATCH) {
+            c->credit_granted = link->window;
+            send_signal(c, CREDIT, link->window, link->window - KF_CREDIT_WINDOW);
+        }
         make_ready(c);
     }
     if (c && !peer->has_had_channel[kind]) {
@@ -328,7 +333,7 @@ void kf_channel_drain(kf_channel *c) {
     if (!lock_mailbox(c->mailbox)) return;
     /* Bounded, since the peer may be alive, and sending. */
     uint64_t before = c->state.has_ended ? 0 : c->link->received;
-    while (read_step(c) && c->link->received - before < 16 * KF_CREDIT_WINDOW) {
+    while (read_step(c) && c->link->received - before < 16 * c->credit_granted) {
     }
     unlock_mailbox(c->mailbox);
 }

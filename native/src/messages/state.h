@@ -90,12 +90,12 @@ struct kf_channel {
     byte_buffer input;
     message *arriving;
     int was_short; /* the last read ahead */
-    uint64_t payload_left, credit_used, credit_freed;
+    uint64_t payload_left, credit_granted, credit_used, credit_freed;
     list unfinished;
 
     /* Writing */
     byte_buffer head, signals;
-    uint64_t body_left, credit;
+    uint64_t body_left, credit, most_credit;
     kf_transfer *writing;
     list ready, starved; /* sends with a frame to write; small ones that were offered */
     uint64_t burst, last_send_ns; /* small sends in quick succession, from the loop */
@@ -123,6 +123,10 @@ struct kf_mailbox {
 /* What an unclaimed message takes of its receiver's memory, bookkeeping included. */
 static inline uint64_t credit_cost(uint64_t key_size, uint64_t note_size, uint64_t size) {
     return size + key_size + note_size + 512;
+}
+
+static inline uint64_t largest_eager(uint64_t most_credit) {
+    return most_credit / (KF_CREDIT_WINDOW / KF_LARGEST_EAGER);
 }
 
 static inline uint64_t message_cost(const message *incoming) {

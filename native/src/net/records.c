@@ -26,6 +26,7 @@ _Static_assert(sizeof(header) == KF_RECORD_HEADER_BYTES, "the header has no padd
 
 typedef struct {
     char *ring;
+    uint64_t window;
     uint64_t capacity, origin; /* the offset that lies at the ring's start */
     /* In ascending order. The ring holds the bytes from the first to the last. */
     uint64_t acknowledged, delivered, framed, appended;
@@ -46,7 +47,7 @@ typedef struct {
 } receiver;
 
 struct kf_records {
-    uint64_t window, longest;
+    uint64_t window, longest; /* the window that both ends began with */
     int has_checksums;
     sender out;
     receiver in;
@@ -54,7 +55,7 @@ struct kf_records {
 
 kf_records *kf_records_new(uint64_t window, uint32_t longest_record, int has_checksums) {
     kf_records *r = malloc(sizeof *r);
-    if (r) *r = (kf_records){window, longest_record, has_checksums, {0}, {0}};
+    if (r) *r = (kf_records){window, longest_record, has_checksums, {.window = window}, {0}};
     return r;
 }
 
@@ -79,7 +80,7 @@ static int has_output(const kf_records *r) {
 }
 
 static uint64_t room(const kf_records *r) {
-    return r->out.is_ending ? 0 : r->window - (r->out.appended - r->out.acknowledged);
+    return r->out.is_ending ? 0 : r->out.window - (r->out.appended - r->out.acknowledged);
 }
 
 static uint64_t place_in_ring(const sender *out, uint64_t offset) {
@@ -96,17 +97,18 @@ static uint64_t record_length(const kf_records *r, uint64_t offset, uint64_t siz
     return smaller(size, smaller(r->longest, to_end));
 }
 
-static int grow_ring(kf_records *r, uint64_t needed) {
-    sender *out = &r->out, grown = *out;
-    for (grown.capacity = smaller(SMALLEST_BUFFER, r->window / 4); grown.capacity < needed;)
-        grown.capacity *= 2;
-    if (posix_memalign((void **)&grown.ring, 64, grown.capacity)) return 0;
+static int resize_ring(kf_records *r, uint64_t needed) {
+    sender *out = &r->out, resized = *out;
+    resized.origin = out->acknowledged;
+    for (resized.capacity = smaller(SMALLEST_BUFFER, r->window / 4); resized.capacity < needed;)
+        resized.capacity *= 2;
+    if (posix_memalign((void **)&resized.ring, 64, resized.capacity)) return 0;
     for (uint64_t at = out->acknowledged, length; at < out->appended; at += length) {
         length = record_length(r, at, out->appended - at);
-        memcpy(in_ring(&grown, at), in_ring(out, at), length);
+        memcpy(in_ring(&resized, at), in_ring(out, at), length);
     }
     free(out->ring);
-    *out = grown;
+    *out = resized;
     return 1;
 }
 
@@ -127,7 +129,7 @@ int64_t kf_records_append(kf_records *r, const void *data, uint64_t size) {
     /* Starting over keeps to memory that is in cache, and a record that wraps costs two writes. */
     if (out->acknowledged == out->appended) out->origin = out->appended;
     uint64_t needed = out->appended - out->acknowledged + size;
-    if (needed > out->capacity && !grow_ring(r, needed)) return -ENOMEM;
+    if (needed > out->capacity && !resize_ring(r, needed)) return -ENOMEM;
     size = record_length(r, out->appended, size);
     uint32_t crc = 0;
     if (r->has_checksums) crc = copy_with_crc32c(in_ring(out, out->appended), data, size);
@@ -190,7 +192,8 @@ static int accept_header(kf_records *r) {
     sender *out = &r->out;
     uint64_t written = out->framed - (out->unwritten ? out->current.length : 0);
     if (h->header_crc != crc_of_header(h) || h->offset != r->in.received ||
-        h->length > r->longest || h->offset + h->length - r->in.consumed > r->window ||
+        h->length > r->longest ||
+        h->offset + h->length - r->in.consumed > KF_MOST_WIDENING * r->window ||
         h->acknowledged < out->acknowledged || h->acknowledged > written ||
         h->flags > (h->length ? 0 : END) || (r->in.has_ended && h->flags != END))
         return 0;
@@ -262,7 +265,23 @@ int kf_records_restart(kf_records *r, uint64_t peer_received) {
     return 0;
 }
 
+void kf_records_widen(kf_records *r, uint64_t window) {
+    if (window > r->out.window) r->out.window = smaller(window, KF_MOST_WIDENING * r->window);
+}
+
+void kf_records_shrink(kf_records *r) {
+    uint64_t kept = r->out.appended - r->out.acknowledged, held = bytes_held(&r->in);
+    if (r->out.capacity > r->window && kept <= r->window) resize_ring(r, kept);
+    receiver *in = &r->in;
+    char *buffer = in->capacity > r->window && held < r->window ? malloc(held + 1) : NULL;
+    if (!buffer) return;
+    memcpy(buffer, in->buffer + in->start, held);
+    free(in->buffer);
+    in->buffer = buffer, in->capacity = held, in->start = 0;
+}
+
 kf_records_state kf_records_look(const kf_records *r) {
+    uint64_t kept = r->out.appended - r->out.acknowledged;
     return (kf_records_state){
         .appended = r->out.appended,
         .delivered = r->out.delivered,
@@ -272,6 +291,8 @@ kf_records_state kf_records_look(const kf_records *r) {
         .memory = r->out.capacity + r->in.capacity,
         .has_output = has_output(r),
         .peer_has_ended = r->in.has_ended,
-        .awaits_acknowledgement = r->out.appended - r->out.acknowledged >= OWED(r),
+        .is_ring_full =
+            !room(r) || (r->out.capacity >= r->window && kept + r->longest > r->out.capacity),
+        .awaits_acknowledgement = kept >= OWED(r),
     };
 }

@@ -137,7 +137,7 @@ static int has_delivered_all(const kf_resumable *l) {
 
 static int64_t send_locked(kf_resumable *l, const void *data, uint64_t size) {
     if (!l->unreported && !why_not(l) && write_output(l)) {
-        if (!kf_records_look(l->records).room) read_all_input(l); /* for an acknowledgement */
+        if (kf_records_look(l->records).is_ring_full) read_all_input(l); /* for acknowledgements */
         int64_t taken = kf_records_append(l->records, data, size);
         if (taken < 0) return -(l->failure = (int)-taken);
         l->unreported = (uint64_t)taken;
@@ -278,6 +278,7 @@ void kf_link_release(kf_link *link) {
 int kf_link_connect(kf_link *link, int fd, kf_tls *tls, uint64_t peer_received) {
     kf_resumable *l = link->resumable;
     pthread_mutex_lock(&l->lock);
+    kf_records_widen(l->records, link->window);
     int result = kf_records_restart(l->records, peer_received);
     if (!result) l->fd = fd, l->tls = tls, l->error = 0;
     note_activity(l); /* the handshake's last record may never be acknowledged */
@@ -293,6 +294,12 @@ kf_link_state kf_link_pump(kf_link *link, int to_read) {
     kf_link_state state = look(l);
     pthread_mutex_unlock(&l->lock);
     return state;
+}
+
+void kf_link_shrink(kf_link *link) {
+    pthread_mutex_lock(&link->resumable->lock);
+    kf_records_shrink(link->resumable->records);
+    pthread_mutex_unlock(&link->resumable->lock);
 }
 
 kf_link_state kf_link_disconnect(kf_link *link) {

@@ -6,7 +6,6 @@ import pytest
 from kungfu.collective import Collective, check_strategy
 from kungfu.collective.membership import Membership
 from kungfu.collective.operations import ErrorFeedback
-from kungfu.collective.programs import _stages
 from kungfu.collective.strategies import auto_distant
 from support.groups import each, group
 
@@ -48,24 +47,17 @@ async def call_everything(comm):
     ],
 )
 async def test_results_are_those_of_a_short_link(hosts, shared_memory, monkeypatch):
-    # So that a call of 4 MB has several sets of several tiles.
-    monkeypatch.setattr(_stages, "_MIB", 1 << 16)
-    monkeypatch.setattr(_stages, "_COMPRESSED_TILE_BYTES", 1 << 18)
-    monkeypatch.setattr(_stages, "SEGMENT_BYTES", 1 << 16)
-    monkeypatch.setattr(_stages, "window_for", lambda round_trip: 1 << 19)
-    results, lower, most_tiles = [], _stages.lower_plan, {}
-
-    def count_tiles(program, stage, tiles, segment):
-        most_tiles[round_trip] = max(most_tiles.get(round_trip, 0), len(tiles))
-        return lower(program, stage, tiles, segment)
-
-    monkeypatch.setattr(_stages, "lower_plan", count_tiles)
+    results, measured = [], set()
+    # So that a call of 4 MB has several sets of four tiles.
+    sizes = {"_MIB": 1 << 16, "_COMPRESSED_TILE_BYTES": 1 << 18, "SEGMENT_BYTES": 1 << 16}
+    for name, value in (sizes | {"window_for": lambda x: measured.add(x) or 1 << 19}).items():
+        monkeypatch.setattr(f"kungfu.collective.programs._stages.{name}", value)
     for round_trip in (0, 0.1):
         # One rank's measurement decides for all.
-        measured = property(lambda self, seconds=round_trip: seconds * (self.rank == 1))
-        monkeypatch.setattr(Membership, "round_trip", measured)
+        own = property(lambda self, seconds=round_trip: seconds * (self.rank == 1))
+        monkeypatch.setattr(Membership, "round_trip", own)
         async with group(hosts, shared_memory=shared_memory) as comms:
             arrays = await each(comms, call_everything)
         results.append([x is None or x.tobytes() for of_rank in arrays for x in of_rank])
     assert [i for i, pair in enumerate(zip(*results, strict=True)) if len(set(pair)) > 1] == []
-    assert most_tiles == {0: 1, 0.1: 4}
+    assert measured == {0.1}

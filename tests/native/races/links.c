@@ -85,6 +85,7 @@ static void act_as_routers(link_end *ends, uint64_t random) {
         for (int side = 0; side < 2; side++) {
             CHECK(kf_link_pump(&ends[side].link, (int)random_below(&random, 2)).error != EBADMSG);
             kf_link_take_activity(&ends[side].link);
+            kf_link_shrink(&ends[side].link);
             signal_eventfd(ends[side].doorbell);
         }
         usleep(random_below(&random, 100 + 10 * (uint32_t)turn));
