@@ -1,7 +1,7 @@
 """A program that delays packets, since not every kernel has netem.
 
 It makes the tun device that its first argument names, and hands every packet back to the kernel
-after the seconds of its second. Packets stay as large as TCP made them, so Python keeps up.
+after the seconds of its second.
 """
 
 import contextlib
@@ -13,10 +13,9 @@ import sys
 import time
 from collections import deque
 
-_TUNSETIFF, _TUNSETOFFLOAD = 0x400454CA, 0x400454D0
-_IFF_TUN, _IFF_NO_PI, _IFF_VNET_HDR = 0x1, 0x1000, 0x4000
-_TUN_F_CSUM, _TUN_F_TSO4 = 0x1, 0x2
-_LARGEST_PACKET = 1 << 17
+_TUNSETIFF = 0x400454CA
+_IFF_TUN, _IFF_NO_PI = 0x1, 0x1000
+_LARGEST_PACKET = 1 << 14
 # Once our input has closed, launchers may still need the network to end their job.
 _IDLE_SECONDS = 3.0
 
@@ -41,9 +40,8 @@ def _delay_packets(device: int, seconds: float) -> None:
 def _main(name: str, seconds: str) -> None:
     try:
         device = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
-        flags = _IFF_TUN | _IFF_NO_PI | _IFF_VNET_HDR
+        flags = _IFF_TUN | _IFF_NO_PI
         fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), flags))
-        fcntl.ioctl(device, _TUNSETOFFLOAD, _TUN_F_CSUM | _TUN_F_TSO4)
     except OSError as error:
         sys.exit(str(error))
     print("ready", flush=True)

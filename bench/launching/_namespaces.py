@@ -26,6 +26,8 @@ _INTERFACE = "eth0"
 _BURST_SECONDS = 0.002
 _SMALLEST_BURST = 128 << 10
 _GATEWAY = "10.77.0.254"
+# The delay handles packets one by one in Python, and keeps up only with jumbo frames.
+_MTU, _DELAYED_MTU = 1500, 9000
 # A refused connection takes one round trip. The first also has to find the neighbours.
 _TIME_ROUND_TRIP = """import socket, sys, timeit
 socket.setdefaulttimeout(5)
@@ -43,6 +45,7 @@ def limited_hosts(
         )
     burst = max(_SMALLEST_BURST, round(bytes_per_second * _BURST_SECONDS))
     bucket = f"root tbf rate {bytes_per_second * 8:.0f}bit burst {burst} latency 50ms"
+    mtu = _DELAYED_MTU if round_trip else _MTU
     with contextlib.ExitStack() as stack:
         switch = _Namespace(stack)
         switch.run("ip link add name switch up type bridge")
@@ -54,10 +57,10 @@ def limited_hosts(
         for number in range(1, count + 1):
             host, port, address = _Namespace(stack), f"port{number}", f"10.77.0.{number}"
             switch.run(f"ip link add name {port} type veth peer name {_INTERFACE} netns {host.pid}")
-            switch.run(f"ip link set dev {port} master switch up")
+            switch.run(f"ip link set dev {port} mtu {mtu} master switch up")
             switch.run(f"tc qdisc add dev {port} {bucket}")
             host.run(f"ip address add {address}/24 dev {_INTERFACE}")
-            host.run(f"ip link set dev {_INTERFACE} up")
+            host.run(f"ip link set dev {_INTERFACE} mtu {mtu} up")
             host.run("ip link set dev lo up")
             host.run(f"tc qdisc add dev {_INTERFACE} {bucket}")
             if round_trip:
@@ -78,7 +81,7 @@ def _add_delay(switch: "_Namespace", seconds: float, stack: contextlib.ExitStack
     for device in ("all", "switch", "delay"):
         switch.set(f"conf/{device}/rp_filter", "0")
     switch.run(f"ip address add {_GATEWAY}/24 dev switch")
-    switch.run("ip link set dev delay up txqueuelen 10000")
+    switch.run(f"ip link set dev delay mtu {_DELAYED_MTU} txqueuelen 10000 up")
     switch.run("ip route add default dev delay table 1")
     switch.run("ip rule add iif switch table 1")
 
