@@ -86,10 +86,10 @@ def parse_options(argv: Sequence[str]) -> Options:
         raise BenchUsageError(f"--{mode} is not allowed with {_flag(min(extra))}. Leave one out")
     if (given.straggler or given.pipeline) and not given.train:
         raise BenchUsageError(f"--{'straggler' if given.straggler else 'pipeline'} needs --train")
-    if given.round_trip and (not given.limited_links or given.latency is not None):
-        raise BenchUsageError(
-            "--round-trip needs --limited-links, and takes the place of --latency"
-        )
+    if given.round_trip and not (given.limited_links or given.convergence):
+        raise BenchUsageError("--round-trip needs --limited-links")
+    if given.round_trip and given.latency is not None:
+        raise BenchUsageError("--round-trip takes the place of --latency. Leave one out")
     if given.round_trip and given.round_trip > _LONGEST_ROUND_TRIP:
         raise BenchUsageError(f"--round-trip is at most {_LONGEST_ROUND_TRIP}s. Try 100ms")
     for name in sorted(of_modes - _USED_BY[mode]):

@@ -74,6 +74,8 @@ def keep_signal_handlers(monkeypatch, tmp_path):
         ("--train --compare gloo", "--compare has no effect with --train"),
         ("--startup --memory", "not allowed with"),
         ("--limited-links 1gbit -H 127.0.0.1:2", "Leave out -H"),
+        ("--round-trip 100ms", "needs --limited-links"),
+        ("--limited-links 1gbit --round-trip 100", "at most 1s. Try 100ms"),
     ],
 )
 def test_bad_input_is_refused_with_the_fix(capsys, arguments, message):

@@ -346,6 +346,16 @@ def test_limited_links_limit_and_are_predicted(tmp_path, namespaces):
 
 
 @pytest.mark.slow
+def test_a_delay_is_measured_and_times_are_given_in_round_trips(tmp_path, namespaces):
+    require(os.path.exists("/dev/net/tun"), "tun devices")
+    links = "--limited-links", "200mbit", "--round-trip", "20ms"
+    document, tables = measure(tmp_path, "-np", "3", "--sizes", "1M", *links, *BRIEF)
+    ours, round_trip = document["results"][0], document["settings"]["round_trip_seconds"]
+    assert round_trip >= 0.02 and "set to 20 ms" in tables
+    assert 1 < ours["round_trips"] == ours["seconds"] / round_trip
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_no_process_or_namespace_outlives_the_command(tmp_path, namespaces, number):
     arguments = ["--limited-links", "100mbit", "--sizes", "4", "--rounds", "1000"]
