@@ -22,10 +22,11 @@ import numpy as np
 from kungfu._core import ErrorFeedback, Flat, Group, Handle, check_compression
 from kungfu._frameworks._checksums import checksum
 from kungfu.algorithms._algorithm import Algorithm
-from kungfu.collective import MismatchError, PeerLostError
+from kungfu.collective import CollectiveTimeoutError, MismatchError, PeerLostError
 from kungfu.collective.arguments import check_count, check_number
 
 _EMPTY: Flat = np.empty(0, np.float32)
+_INTERRUPTIONS = PeerLostError, CollectiveTimeoutError
 
 
 @dataclass
@@ -114,10 +115,10 @@ class DiLoCo(Algorithm):
         self._rounding.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """Waits for an exchange that is under way, and includes it unless a rank was lost."""
+        """Waits for an exchange that is under way, and includes it unless it has failed."""
         saved = None
         if (exchange := self._exchange) is not None:
-            with suppress(PeerLostError):  # Training on would still raise.
+            with suppress(*_INTERRUPTIONS):  # Training on would still raise.
                 exchange.wait()
                 saved = {key: getattr(exchange, key) for key in ("due", "start", "sent", "mean")}
         self._is_in_state_dict = True
@@ -152,7 +153,7 @@ class DiLoCo(Algorithm):
         """After a loss, some ranks may have ended an exchange that others have not."""
         exchange, due = self._exchange, -1
         if exchange is not None:
-            with suppress(PeerLostError):
+            with suppress(*_INTERRUPTIONS):
                 exchange.wait()
                 due = exchange.due
         own = [self._changes, checksum(self._global, self._momentum), due]
@@ -222,6 +223,7 @@ class DiLoCo(Algorithm):
         exchange.wait()
         self._exchange, span, mean = None, exchange.span, exchange.mean
         if not np.isfinite(mean).all():
+            self._rounding.pop(span.start, None)  # The error of diverged weights is as large.
             raise FloatingPointError(
                 f"Some rank's weights have become NaN or infinite, by step {self.step + 1}. DiLoCo "
                 "has kept them from the other ranks. Resume from a checkpoint, with a lower rate."

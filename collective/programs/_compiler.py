@@ -24,8 +24,8 @@ _MOST_DIRECT_HOSTS = 32
 
 def strategy_label(strategy: Strategy, tuning: Tuning) -> str:
     """Names a strategy and its tuning, for ranks to check that theirs are the same."""
-    is_tuned = strategy.name == "AUTO" and tuning != Tuning()
-    return f"AUTO tuned to {astuple(tuning)}" if is_tuned else strategy.name
+    # Under any strategy, the tuning decides which calls are too small to compress.
+    return strategy.name if tuning == Tuning() else f"{strategy.name} tuned to {astuple(tuning)}"
 
 
 class Compiler:

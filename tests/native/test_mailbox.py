@@ -252,12 +252,14 @@ def test_a_long_link_grants_more_credit_and_takes_larger_messages_unasked(mailbo
         other.run()
         settle(near, far)
         offered = near.send(b"", NOISE[: 2 * LARGEST_EAGER + 1])
-        sends = [near.send(b"", payload) for _ in range(17)]
+        sends = [near.send(b"", payload) for _ in range(9)]
+        small = [near.send(b"", NOISE[: LARGEST_EAGER - OVERHEAD]) for _ in range(17)]
         settle(near, far)
-        assert states(offered, *sends) == [WAITING, *[TRANSFERRED] * 16, WAITING]
-        receives = [far.receive(b"") for _ in range(18)]
+        assert states(offered, *sends) == [WAITING, *[TRANSFERRED] * 8, WAITING]
+        assert states(*small) == [*[TRANSFERRED] * 16, WAITING], "as many as on a short link"
+        receives = [far.receive(b"") for _ in range(10)]
         settle(near, far)
-        assert [receive.take() for receive in receives[1:]] == [payload] * 17
+        assert [receive.take() for receive in receives[1:]] == [payload] * 9
 
 
 # The options of a send

@@ -32,7 +32,9 @@ class Leftovers:
         held = (load := lib.kf_peer_look(peer.native)).held_bytes
         self._total -= self._sizes.get(peer, 0)
         if load.unclaimed_bytes and may_drop:
-            self._sizes[peer] = size = load.unclaimed_bytes + _BYTES_PER_PEER
+            # A long link has more credit, which must not cost its peer what it has sent.
+            size = min(load.unclaimed_bytes, lib.KF_CREDIT_WINDOW) + _BYTES_PER_PEER
+            self._sizes[peer] = size
             self._total += size
         else:
             self._sizes.pop(peer, None)

@@ -4,8 +4,10 @@ A step is compiled once, but which arrays the algorithm needs changes from step 
 step asks first, and copies arrays to the host only in a branch that it takes if they are needed.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -111,6 +113,9 @@ class AlgorithmRule(UpdateRule):
             grads = missing.restore(grads)
         apply(grads)
         weights = trained if self._may_need("needs_weights_after") else []
+        spans = pairwise(accumulate((math.prod(v.shape) for v in weights), initial=0))
+        pairs = zip(weights, spans, strict=True)
+        self.algorithm.frozen = [slice(*span) for v, span in pairs if not v.trainable]
         after = partial(_change_flat, self.algorithm.after_step)
         assign(weights, _call_unless(self._skip_after, [], after, weights))
 

@@ -110,7 +110,9 @@ static int begin_frame(kf_channel *c) {
     } else if ((t = FIRST(&c->starved, kf_transfer, in_line)) && cost_of(t) <= c->credit) {
         frame_transfer(c, t, PUSH);
     } else if ((t = FIRST(&c->ready, kf_transfer, in_line)) && !c->has_framed_goodbye) {
-        int is_eager = t->size <= largest_eager(c->most_credit) && cost_of(t) <= c->credit;
+        /* Small messages keep the credit of a short link, so what runs there cannot hang here. */
+        uint64_t needed = cost_of(t) + (t->size > KF_LARGEST_EAGER ? KF_CREDIT_WINDOW : 0);
+        int is_eager = t->size <= largest_eager(c->most_credit) && needed <= c->credit;
         int type = t->has_ticket ? DATA : is_eager ? MESSAGE : OFFER;
         frame_transfer(c, t, t->mode & KF_PINGS ? PING : type);
     } else if (c->is_leaving && !c->has_framed_goodbye) {

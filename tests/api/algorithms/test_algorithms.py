@@ -1,5 +1,6 @@
 """Each algorithm against a simulation of its equations."""
 
+import os
 from functools import partial
 
 import numpy as np
@@ -162,6 +163,18 @@ def check_that_diloco_refuses_a_nan_another_size_and_states_that_differ():
         take_step(algorithm, weights, 3)
 
 
+def check_that_diloco_forgets_the_rounding_error_of_weights_that_diverged():
+    algorithm = DiLoCo(1, compression="int8")
+    weights = np.zeros(50_000, np.float32)
+    algorithm.before_step(weights)
+    diverged = np.random.default_rng(0).uniform(-1e20, 1e20, weights.size).astype(np.float32)
+    diverged[0] = np.nan
+    with pytest.raises(FloatingPointError):
+        algorithm.after_step(diverged if kf.rank() == 3 else weights)
+    algorithm.after_step(weights)
+    assert not weights.any()
+
+
 def run_on_a_rank(checks):
     run_checks(globals(), checks)
     kf.barrier()
@@ -170,6 +183,21 @@ def run_on_a_rank(checks):
 @each_check(__file__)
 def test_the_algorithms_match_their_equations_and_resume_exactly(checks):
     fork_ranks(run_on_a_rank, [0, 0, 1, 1, 2], arguments=[checks])
+
+
+def abandoned_rank():
+    os.environ["KUNGFU_TIMEOUT"] = "2s"
+    algorithm = DiLoCo(2, group=kf.new_group([0, 1], timeout=30))
+    weights = train(algorithm, steps=range(1))
+    if kf.rank() == 0:
+        with pytest.raises(kf.CollectiveTimeoutError):
+            take_step(algorithm, weights, 1)
+        assert algorithm.state_dict()["exchange"] is None
+    kf.barrier(timeout=30)
+
+
+def test_diloco_can_be_saved_after_an_exchange_has_timed_out():
+    fork_ranks(abandoned_rank, [0, 1])
 
 
 def mix(algorithm, weights, steps):

@@ -155,6 +155,11 @@ async def test_mistakes_are_refused():
             assert isinstance(error, MismatchError)
             assert 'rank 0 passed float32[4] with op="sum" and compression="int8"' in str(error)
             assert "same dtype, shape and compression" in str(error)
+        tunings = [Tuning(), NEVER_SMALL]  # Only one rank would round.
+        for error in await outcomes(
+            comms, lambda c: c.set_strategy("RING", tuning=tunings[c.rank])
+        ):
+            assert isinstance(error, MismatchError) and "RING tuned to" in str(error)
         for value in ("fp16", True, x):
             with pytest.raises(ValueError, match='must be None or "int8"'):
                 await comms[0].all_reduce(x, compression=value)

@@ -291,3 +291,18 @@ async def test_what_departed_peers_leave_is_bounded_and_its_dropping_is_told(rou
     kept = [(await server.recv_any("x"))[1][0] for _ in range(21 * 12)]
     assert kept == [number for number in range(9, 30) for _ in range(12)]
     await until(lambda: not peers_of(server).leftovers.peers)
+
+
+@only("tcp")
+async def test_all_that_a_long_link_lets_a_peer_send_outlives_it(routers, monkeypatch):
+    monkeypatch.setattr("kungfu.transport.connections._link.round_trip_of", lambda _: 0.1)
+    server, client = await routers.start(), await routers.start()
+    # The answer comes behind the grant of more credit.
+    await client.send(server.address, "hello", b"")
+    await server.send((await server.recv_any("hello"))[0], "hello", b"")
+    await client.recv(server.address, "hello")
+    for number in range(20):
+        await client.send(server.address, "x", bytes([number]) * (4 << 20), timeout=10)
+    await client.close()
+    await until(lambda: not server.peers)
+    assert [(await server.recv_any("x"))[1][-1] for _ in range(20)] == list(range(20))

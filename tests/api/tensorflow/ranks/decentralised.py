@@ -119,6 +119,19 @@ def check_diloco_with_overlap():
     ranks.assert_matches(model)
 
 
+def check_that_diloco_stops_moving_what_is_frozen():
+    if keras.backend.backend() == "jax":  # There, Keras needs a new optimizer after freezing.
+        return
+    model = trained(lambda sgd: optimizers.DiLoCoOptimizer(sgd, period=2))
+    kernel, bias = model.weights
+    bias.trainable = False
+    model.compile(model.optimizer, "mse")
+    fit(model)
+    before = [x.numpy().copy() for x in (kernel, bias)]
+    fit(model)
+    assert (kernel.numpy() != before[0]).all() and (bias.numpy() == before[1]).all()
+
+
 def check_gossip_with_overlap():
     ranks, mass, in_transit = Ranks(), 1.0, (0, 0)
     for step in range(STEPS):
