@@ -235,7 +235,7 @@ def _parser() -> _Parser:
         help="turns for each contender (default %(default)s)")
     add("--budget", type=_checked(_duration), default="100ms", metavar="DURATION",
         help="the time for one turn at one size (default 100ms, or 1s with --train)")
-    add("--steps", type=_count(10**6), default=2000, metavar="N",
+    add("--steps", type=_count(10**6), default=6000, metavar="N",
         help="of training, for each optimizer of --convergence (default %(default)s)")
     add("--timeout", type=_checked(_duration), default=300.0, metavar="DURATION",
         help="give up on a start or a turn after this long (default 5m)")

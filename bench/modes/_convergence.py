@@ -10,7 +10,7 @@ from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.reporting import ResultRow
 from kungfu.bench.workload import Case
 
-_DILOCO = {"period": 32, "fragments": 2, "overlap": 4, "outer_rate": 0.7, "outer_momentum": 0.6}
+_DILOCO = {"period": 30, "outer_rate": 0.7, "outer_momentum": 0.6}
 # Each contender's name, wrapper and options. The others are compared with the first.
 _CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "synchronous SGD": ("Distributed", {}),
