@@ -20,6 +20,9 @@ _PROGRAMS_KEPT = 1024
 _GATHERING_PENALTY = 8
 # Each takes a lane to every other.
 _MOST_DIRECT_HOSTS = 32
+# Streams that share a link fill it less well than the ring's one. So they pay only while a host's
+# share would cross a link of this many bytes a second within a round trip.
+_SLOW_LINK = 12.5e6
 
 
 def strategy_label(strategy: Strategy, tuning: Tuning) -> str:
@@ -106,7 +109,8 @@ class Compiler:
         hosts, nbytes = len(self._layout.boards), extent.total * extent.unit_bytes
         if not self.tuning.takes_ring(extent.collective, nbytes, hosts, self._layout.size):
             return strategies.auto_medium
-        is_direct = self._layout.is_distant and 2 < hosts <= _MOST_DIRECT_HOSTS
+        is_brief = nbytes <= hosts * self._layout.round_trip * _SLOW_LINK
+        is_direct = is_brief and 2 < hosts <= _MOST_DIRECT_HOSTS
         return strategies.auto_distant if is_direct else self.strategy
 
     def _add_inline_payload(self, program: Program, extent: Extent) -> None:
