@@ -37,7 +37,7 @@ examples:
   kungfu-bench -np 2 --device cuda --api kf,torch --compare nccl,gloo
   kungfu-bench -np 2 --train
   kungfu-bench --weights --limited-links 200mbit
-  kungfu-bench -np 4 --limited-links 1gbit --round-trip 100ms --sizes 4,256M
+  kungfu-bench -np 4 --limited-links 200mbit --round-trip 100ms --sizes 4,128M
   kungfu-bench -np 8 -H node1:4,node2:4 --tune tuning.json
   kungfu-bench -np 1024 --ranks-per-host 8 --predict --bandwidth 100gbit
 """
