@@ -46,7 +46,7 @@ def memories():
     found = set()
     for path in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
-            if "memfd:kungfu" in os.readlink(path):
+            if "memfd:kungfu " in os.readlink(path):  # not the arena or the journal
                 found.add(path.stat().st_ino)
     return found
 

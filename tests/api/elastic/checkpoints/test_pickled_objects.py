@@ -30,7 +30,8 @@ def layout(x):
         return sorted(vars(x))
     if not type(x).__module__.startswith("kungfu."):
         return None
-    return type(x), {name: layout(value) for name, value in getattr(x, "__dict__", {}).items()}
+    own = getattr(x, "__dict__", {})  # A class may give a new attribute's default.
+    return type(x), {name: layout(own.get(name)) for name in {*own, *dir(type(x))}}
 
 
 def test_each_has_the_class_and_the_attributes_of_a_new_one(objects):
