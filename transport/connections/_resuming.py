@@ -23,8 +23,9 @@ _CONNECT_SECONDS, _LAST_CONNECT_SECONDS = 2.0, 0.5
 # How long the peer gets to come back when the signs of its death are doubtful, and when they are
 # all but sure. A dialler's own address may refuse us while it lives, as behind NAT.
 _GRACE_SECONDS, _SHORT_GRACE_SECONDS = 0.4, 0.1
-# Each is longer by the way back: news of the break, TCP's handshake, that of TLS, and ours.
-_ROUND_TRIPS_TO_RETURN = 5
+# Each is longer by twice the way back, which takes up to 5 round trips: news of the break, TCP's
+# handshake, that of TLS, and ours.
+_ROUND_TRIPS_TO_RETURN = 10
 # A connection that was made, and broke at once.
 _BROKEN = (errno.ECONNRESET, errno.ECONNABORTED, errno.ENOTCONN)
 

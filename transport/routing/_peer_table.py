@@ -115,6 +115,7 @@ class PeerTable:
             self.leftovers.expect(peer)
 
     def note_gone(self, peer: Peer) -> None:
+        peer.count_traffic()
         if (departed := peer.replaces) is None:
             self._count_leftovers(peer)
         else:

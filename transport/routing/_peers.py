@@ -118,11 +118,12 @@ class Peer:
         # The open streams, and what closed ones sent and received. Other threads read it whole.
         self._traffic: tuple[list[Stream], int, int] = [], 0, 0
 
-    def count_traffic(self, stream: Stream) -> None:
+    def count_traffic(self, *new: Stream) -> None:
+        """Also lets go of the streams that have closed."""
         streams, sent, received = self._traffic
         closed = [each.link for each in streams if each.closed]
         self._traffic = (
-            [*(each for each in streams if not each.closed), stream],
+            [*(each for each in streams if not each.closed), *new],
             sent + sum(link.sent for link in closed),
             received + sum(link.received for link in closed),
         )
@@ -196,7 +197,7 @@ class Peer:
     def attach(self, stream: Stream, kind: int) -> None:
         if self.is_gone:
             stream.close()
-            return
+            return self.count_traffic()
         try:
             self.channels.add(MessageChannel(stream, self.native, kind, self._on_channel_end))
         except OSError as error:

@@ -199,7 +199,9 @@ async def test_a_thousand_clients_leave_the_server_as_it_was(routers):
     """
 
     async def measure(peer, data):
-        await until(lambda: len(server.peers) == 1)
+        # The last clients' handlers need a few turns to end. That leaves this task and the test's.
+        await until(lambda: len(server.peers) == 1 and len(asyncio.all_tasks()) == 2)
+        await asyncio.sleep(0)
         gc.collect()
         used.append((len(gc.get_objects()), psutil.Process().num_fds(), allocated_bytes()))
 
