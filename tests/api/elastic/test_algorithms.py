@@ -115,6 +115,8 @@ def elastic_rank(folder):
 @kf.elastic.run
 def resume(state):
     assert state.sizes == [2, 3, 4, 3, 2]
+    # An exchange that DiLoCo saved holds the old ranks' progress, and moves the mean as it ends.
+    take_step(*state.trained[-2])
     check_steps(state.trained)
     check_that_pairs_exchange(*state.trained[-1])
     jobs.report("resumed", step=state.run.step, synchronous=state.trained[0][1].tolist())
