@@ -5,8 +5,6 @@ import gc
 from time import perf_counter
 from typing import Any
 
-import psutil
-
 import kungfu as kf
 from kungfu.bench._control import ControlMessage
 from kungfu.bench.worker._buffers import WrongResultError
@@ -35,10 +33,7 @@ class ConvergenceRank(KungFuRank):
         }
 
     def train(self, steps: int, interface: str) -> ControlMessage:
-        def count_sent() -> int:
-            return psutil.net_io_counters(pernic=True)[interface].bytes_sent
-
-        optimizer, before = self._trainer.optimizer, count_sent()
+        optimizer, before = self._trainer.optimizer, self.count_sent(interface)["bytes"]
         self.barrier()
         started = perf_counter()
         for _ in range(steps):
@@ -50,7 +45,8 @@ class ConvergenceRank(KungFuRank):
             if not self._steps_left:
                 optimizer.synchronize_weights()
         self.barrier()
-        return {"seconds": perf_counter() - started, "bytes": count_sent() - before}
+        seconds = perf_counter() - started
+        return {"seconds": seconds, "bytes": self.count_sent(interface)["bytes"] - before}
 
     def evaluate(self) -> ControlMessage:
         """The loss of the ranks' mean model, on this rank's share of the held-out text."""

@@ -6,8 +6,10 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
+import psutil
 
 import kungfu as kf
+from kungfu.bench._control import ControlMessage
 from kungfu.bench.worker._buffers import Buffers
 from kungfu.bench.worker._rank import BenchRank, JoinedJob, SampleCalls
 from kungfu.bench.workload import Case, Variant
@@ -31,6 +33,9 @@ class KungFuRank(BenchRank):
 
     def nccl_use(self) -> Any:
         return kf.nccl_use()
+
+    def count_sent(self, interface: str) -> ControlMessage:
+        return {"bytes": psutil.net_io_counters(pernic=True)[interface].bytes_sent}
 
     def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
         strategy, thresholds = choice = variant.strategy, variant.thresholds

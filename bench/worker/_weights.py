@@ -9,7 +9,6 @@ import time
 from time import perf_counter_ns
 
 import numpy as np
-import psutil
 
 from kungfu.bench._control import ControlMessage
 from kungfu.bench.worker._buffers import WrongResultError, numpy_type
@@ -103,6 +102,3 @@ class WeightsRank(KungFuRank):
         if self.rank == 0:
             np.copyto(self._received, self._expected)
         return {"seconds": (perf_counter_ns() - start) / 1e9}
-
-    def count_sent(self, interface: str) -> ControlMessage:
-        return {"bytes": psutil.net_io_counters(pernic=True)[interface].bytes_sent}
