@@ -7,9 +7,6 @@ from kungfu.native import lib
 
 __all__ = ["RankLayout"]
 
-# Below this round trip, in seconds, staying in cache gains more than waiting for each hop costs.
-_LONG_ROUND_TRIP = 1e-3
-
 
 class Hop(NamedTuple):
     """One exchange of ballots with another host. The fields are those of a `kf_hop`."""
@@ -36,7 +33,7 @@ class RankLayout:
         is_oversubscribed: bool,
         round_trip: float = 0,
     ) -> None:
-        self.round_trip, self.is_distant = round_trip, round_trip >= _LONG_ROUND_TRIP
+        self.round_trip = round_trip
         self.is_oversubscribed = is_oversubscribed
         self.hosts = hosts
         self.rank = rank

@@ -29,6 +29,8 @@ from kungfu.transport.connections import window_for
 _MIB = 1 << 20
 # Links idle at the end of each tile. This one puts about as much on them as a plain one of 16 MiB.
 _COMPRESSED_TILE_BYTES = 64 * _MIB
+# Below this round trip, in seconds, staying in cache gains more than waiting for each hop costs.
+_LONG_ROUND_TRIP = 1e-3
 _EVERYTHING = 2**64 - 1
 _SIDES = "input", "output"
 _CONVERSION = Plan(1, (Step(Action.COPY, 0, source=Buffer.INPUT, target=Buffer.OUTPUT),))
@@ -53,6 +55,7 @@ class StageBuilder:
         self._partial = lib.kf_partial_type(self._type)
         self._partial_bytes = lib.kf_type_size(self._partial)
         self._exchange = partial(lower_exchange, self.program, self.layout)
+        self._is_distant = self.layout.round_trip >= _LONG_ROUND_TRIP
         self._lowered: dict[tuple[int, ...], Any] = {}
         self._slices = partial(
             slices, alignment=lib.KF_INT8_BLOCK if self.is_compressed else ALIGNMENT
@@ -64,9 +67,7 @@ class StageBuilder:
         tile_bytes = min(max(4, layout.size), 24) * _MIB
         if self.is_compressed:
             tile_bytes = _COMPRESSED_TILE_BYTES
-        at_once = (
-            max(1, 2 * window_for(layout.round_trip) // tile_bytes) if layout.is_distant else 1
-        )
+        at_once = max(1, 2 * window_for(layout.round_trip) // tile_bytes) if self._is_distant else 1
         if not self._collective.is_elementwise:
             tile_bytes = max(SEGMENT_BYTES, tile_bytes // layout.size // 64 * 64)
         tile = tile_bytes // self._partial_bytes
@@ -113,7 +114,7 @@ class StageBuilder:
                     for side in _SIDES
                 )
                 tiles.append(shifted(stage["plan"].blocks, *shifts))
-            has_one_pass = first.is_compressed or self.layout.is_distant
+            has_one_pass = first.is_compressed or self._is_distant
             segment = None if has_one_pass else SEGMENT_BYTES // self._partial_bytes
             self._lowered[key] = lower_plan(self.program, first, tiles, segment)
         return alike[-1] | origin | {"plan": self._lowered[key]}
