@@ -20,6 +20,7 @@ _PROBE = (
     "import numpy, mpi4py; mpi4py.rc.initialize = False\n"
     "from mpi4py import MPI; print(MPI.get_vendor()[0])"
 )
+_TCP_ON_LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
 
 class Mpi(Library):
@@ -36,8 +37,14 @@ class Mpi(Library):
         self._mpiexec = mpiexec
 
     def launch(self, layout: HostLayout, arguments: list[str], *flags: str) -> JobProcesses:
-        settings = _open_mpi_settings if self._vendor == "Open MPI" else _mpich_settings
-        own_flags, variables = settings(layout)
+        if self._vendor == "Open MPI":
+            own_flags, variables = _open_mpi_settings(layout)
+        elif layout.remote_facing_address is not None:
+            own_flags, variables = ["-hosts", _host_list(layout)], {}
+        else:
+            own_flags, variables = [], _mpich_variables(layout)
+        if self._vendor == "Intel MPI":
+            variables = _intel_variables(layout, Path(self._mpiexec).parents[1] / "lib/libfabric")
         launcher = [self._mpiexec, "-n", str(layout.ranks), *own_flags, *flags]
         # A user who has tuned their MPI keeps that tuning.
         variables |= os.environ
@@ -46,7 +53,7 @@ class Mpi(Library):
     def caveat(self, layout: HostLayout) -> str | None:
         if not _simulates_hosts(layout):
             return None
-        if len(layout.hosts) == layout.ranks or (self._vendor != "Open MPI" and _is_even(layout)):
+        if len(layout.hosts) == layout.ranks or (self._vendor == "MPICH" and _is_even(layout)):
             return "TCP on loopback between hosts"
         return "TCP on loopback even within a host, where kungfu has shared memory"
 
@@ -86,20 +93,23 @@ def _open_mpi_settings(layout: HostLayout) -> tuple[list[str], dict[str, str]]:
     return flags, variables
 
 
-def _mpich_settings(layout: HostLayout) -> tuple[list[str], dict[str, str]]:
-    if layout.remote_facing_address is not None:
-        return ["-hosts", _host_list(layout)], {}
+def _mpich_variables(layout: HostLayout) -> dict[str, str]:
     if not _simulates_hosts(layout):
-        return [], {}
-    variables = {
-        "MPIR_CVAR_CH4_NETMOD": "ofi",  # its UCX cannot connect over loopback
-        "FI_PROVIDER": "tcp",
-        "FI_TCP_IFACE": "lo",
-    }
+        return {}
+    variables = _TCP_ON_LOOPBACK | {"MPIR_CVAR_CH4_NETMOD": "ofi"}  # UCX cannot use loopback
     if _is_even(layout):
         cliques = str(len(layout.hosts))
-        return [], variables | {"MPIR_CVAR_NUM_CLIQUES": cliques, "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
-    return [], variables | {"MPIR_CVAR_NOLOCAL": "1"}
+        return variables | {"MPIR_CVAR_NUM_CLIQUES": cliques, "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
+    return variables | {"MPIR_CVAR_NOLOCAL": "1"}
+
+
+def _intel_variables(layout: HostLayout, providers: Path) -> dict[str, str]:
+    # Its wheel does not find its own network providers.
+    variables = {"FI_PROVIDER_PATH": str(providers)} if providers.is_dir() else {}
+    if _simulates_hosts(layout):
+        fabric = {"I_MPI_FABRICS": "ofi", "I_MPI_COLL_INTRANODE": "pt2pt"}
+        return variables | fabric | _TCP_ON_LOOPBACK
+    return variables | ({"I_MPI_FABRICS": "shm"} if len(layout.hosts) == 1 else {})
 
 
 def _python_of(environment: str) -> str:
