@@ -21,6 +21,7 @@ from kungfu.native._direct import post_transfer as post_transfer
 from kungfu.native._direct import record_call as record_call
 from kungfu.native._direct import repeat_call as repeat_call
 from kungfu.native._direct import repeat_message as repeat_message
+from kungfu.native._direct import set_array_type as set_array_type
 from kungfu.native._direct import shortcut_key as shortcut_key
 from kungfu.native._direct import start_message as start_message
 from kungfu.native._errors import KungFuError as KungFuError

@@ -3,6 +3,9 @@
 Peers get the descriptor once and learn where an array lies by its offset. Each array has a
 mapping of its own, so none moves when the file grows.
 
+A failed call *withdraws* the array that peers were writing (`src/shm/direct.c`). It is an ordinary
+array from then on, and its range is never used again, since a frozen peer may still write there.
+
 An array's finalizer can run on any thread between any two lines, including lines here. It
 therefore only queues its range, and whoever next finds the free list idle merges the queue in.
 """
@@ -18,7 +21,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kungfu.native._library import ffi
 from kungfu.native._shared_memory import READ_WRITE, libc, map_shared
@@ -35,6 +38,7 @@ _CHECKED_SIZE = 16 << 20
 _END_OF_FILE = 1 << 62
 _PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 _MAP_FIXED = 0x10
+_UINTPTR = ffi.typeof("uintptr_t")
 
 _arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
 
@@ -56,7 +60,7 @@ class Arena:
         self._lock = threading.RLock()
         self._editing = threading.Lock()  # Inside `_lock`, to notice that its holder has come back.
         self._free = [(0, _END_OF_FILE)]  # (start, end), sorted
-        self._live: dict[int, tuple[int, int]] = {}  # address -> (offset, nbytes)
+        self._live: dict[int, Any] = {}  # each `kf_shared_array`, by address
         self._addresses: list[int] = []  # Sorted. Replaced, never changed: `locate` has no lock.
         self._released: deque[tuple[int, int, int]] = deque()  # (address, offset, size)
         _arenas.add(self)
@@ -98,29 +102,30 @@ class Arena:
             raise
         # The base of the array and all its views. The memory goes when this does.
         owner = ffi.buffer(ffi.cast("char *", address), nbytes)
+        array = ffi.new("kf_shared_array *", [ffi.cast("char *", address), nbytes, offset])
         weakref.finalize(owner, self._release, address, offset, size).atexit = False
         with self._edit():
-            self._live[address] = (offset, nbytes)
+            self._live[address] = array
             addresses = self._addresses.copy()
             insort(addresses, address)
             self._addresses = addresses
         return np.frombuffer(owner, np.uint8)
 
     def locate(self, address: int, nbytes: int) -> int:
-        """The offset in the file of a range that lies in one live array, else -1."""
+        """The address of the `kf_shared_array` that holds a range and is still shared, else 0."""
         addresses = self._addresses
         if addresses and (index := bisect_right(addresses, address)):
             start = addresses[index - 1]
-            found = self._live.get(start)
-            if found is not None and address + nbytes <= start + found[1]:
-                return found[0] + address - start
-        return -1
+            array = self._live.get(start)
+            if array and address + nbytes <= start + array.bytes and not array.is_withdrawn:
+                return int(ffi.cast(_UINTPTR, array))
+        return 0
 
     def _kept(self) -> int:
         """The bytes of freed arrays that the file still holds."""
         if not self._keeps_pages:
             return 0
-        return self.size - sum(nbytes for _, nbytes in self._live.copy().values())
+        return self.size - sum(array.bytes for array in self._live.copy().values())
 
     def _reserve_and_map(self, offset: int, size: int) -> int:
         try:
@@ -177,13 +182,15 @@ class Arena:
     def _merge_released(self) -> None:
         while self._released:
             address, start, size = self._released.popleft()
-            if self._live.pop(address, None) is not None:
+            if array := self._live.pop(address, None):
                 addresses = self._addresses.copy()
                 del addresses[bisect_left(addresses, address)]
                 self._addresses = addresses
             # Only now, or `locate` could take this address's next user for ours.
             if address:
                 libc.munmap(address, size)
+            if array and array.is_withdrawn:
+                continue
             end = start + size
             first = last = bisect_left(self._free, (start, end))
             if first and self._free[first - 1][1] == start:
@@ -197,9 +204,11 @@ class Arena:
     def _detach_from_parent(self) -> None:
         """Makes a forked child's arrays private, as any other array would be."""
         live, self._live, self._addresses = self._live.copy(), {}, []
-        for address, (offset, nbytes) in live.items():
+        for address, array in live.items():
+            contents = ffi.buffer(array.address, array.bytes)[:] if array.is_withdrawn else b""
             flags = mmap.MAP_PRIVATE | _MAP_FIXED
-            libc.mmap(address, _whole_pages(nbytes), READ_WRITE, flags, self.fd, offset)
+            libc.mmap(address, _whole_pages(array.bytes), READ_WRITE, flags, self.fd, array.offset)
+            ffi.memmove(array.address, contents, len(contents))
         self._close()
         self.fd = -1
 

@@ -1,6 +1,6 @@
 """What Python calls without cffi, which is too slow for small calls. See `src/python`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,9 @@ from kungfu.native._library import ffi, lib
 WAITING: int = lib.KF_WAITING
 TRANSFERRED: int = lib.KF_TRANSFERRED
 
+# A hash, the operation and the arrays' layouts as bytes, and the options' names and values.
+ShortcutKey = tuple[int, bytes, tuple[object, ...]]
+
 
 def address_of(pointer: Any) -> int:
     return int(ffi.cast("uintptr_t", pointer))
@@ -18,9 +21,10 @@ def address_of(pointer: Any) -> int:
 class Shortcut(NamedTuple):
     """All that C needs to repeat one collective. It reads the fields by position."""
 
+    key: ShortcutKey
     engine: int  # the address of a `kf_engine`
     program: int  # the address of a `kf_program`
-    allocate: Callable[[], Any]  # makes the result when there is no `out`
+    allocate: Callable[[], Any] | None  # makes a missing `out`. None if this rank gets no result
     locate: Callable[[int, int], int] | None  # as `Arena.locate`
     wait: Callable[[int], object]  # takes over a call that is slow or has failed, by its address
     program_owner: object
@@ -70,10 +74,12 @@ class Transfer(Protocol):
 _loader = ExtensionFileLoader("kungfu.native._direct_library", _path)
 _module = _loader.create_module(ModuleSpec(_loader.name, _loader, origin=_loader.path))
 
-# (tag, x, out) -> their key in a table of shortcuts, or None if they can have none.
-shortcut_key: Callable[[Hashable, Any, Any], Hashable | None] = _module.shortcut_key
-# (table, tag, x, out) -> the result, or None if no call was made.
-repeat_call: Callable[[dict[Hashable, Shortcut], Hashable, Any, Any], Any] = _module.repeat_call
+# (ndarray). This package cannot import NumPy, which the launcher does without.
+set_array_type: Callable[[type], None] = _module.set_array_type
+# (operation, a call's arguments) -> its key, or None if it can have no shortcut.
+shortcut_key: Callable[..., ShortcutKey | None] = _module.shortcut_key
+# (shortcuts by hash, operation, a call's arguments) -> the result, or NotImplemented on a miss.
+repeat_call: Callable[..., Any] = _module.repeat_call
 # (a `kf_peer`'s address, mode, key, memory, note). Memory is None, a buffer, or a tuple of an
 # owner, an address and a size.
 post_transfer: Callable[[int, int, bytes, Any, bytes], Transfer] = _module.post_transfer
@@ -82,9 +88,10 @@ post_transfer: Callable[[int, int, bytes, Any, bytes], Transfer] = _module.post_
 repeat_message: Callable[[Any, Any, Any, Any, Any], bool] = _module.repeat_message
 # The same without waiting. It returns the transfer if that has not yet succeeded.
 start_message: Callable[[Any, Any, Any, Any, Any], Transfer | bool] = _module.start_message
-# (send, recv, [the routes of each], the type of arrays) -> the two as functions in C, which try
-# `repeat_message` first. For `kf.send` and `kf.recv` alone.
-call_directly: Callable[[Any, Any, list[object], type], tuple[Any, Any]] = _module.call_directly
+# (a function, its module, name and doc, [the routes of sends, of receives, the shortcuts], its
+# place in that list, its operation) -> the same function in C, which tries that table first.
+call_directly: Callable[[Any, str, str, str, list[object], int, object], Any]
+call_directly = _module.call_directly
 # (a `kf_mailbox`'s address) -> the watched transfers that have moved on, and None for notices.
 collect_transfers: Callable[[int], list[Transfer | None]] = _module.collect
 # ((a `kf_recorder`'s address or 0, its owner), a `journal_label`)

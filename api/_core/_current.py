@@ -2,13 +2,12 @@
 
 import os
 import threading
-from collections.abc import Hashable
 
 from kungfu._core._children import tell_children
 from kungfu._core._exit import leave_at_exit
 from kungfu._core._group import Group
 from kungfu._core._session import Session
-from kungfu.native import Arena, KungFuError, Shortcut
+from kungfu.native import Arena, KungFuError
 from kungfu.transport.arrays import new_arena
 
 # Held while a session is entered or left.
@@ -16,10 +15,8 @@ lock = threading.RLock()
 session: Session | None = None
 world: Group | None = None
 last_world: Group | None = None
-# The table of the world's engine, kept here so that `kf.all_reduce` reaches it in one step.
-shortcuts: dict[Hashable, Shortcut] = {}
-# Likewise the routes of `kf.send` and `kf.recv`.
-routes: list[object] = [{}, {}]
+# The world's routes for sends, those for receives, and its shortcuts, where C finds them.
+tables: list[object] = [{}, {}, {}]
 # Each `kf.init()` after a shutdown meets the other ranks under a new number.
 generation = 0
 _arena: Arena | None = None
@@ -28,7 +25,7 @@ _arena_lock = threading.Lock()
 
 def enter(new: Session) -> Group:
     """Joins the job through this session, and returns its world."""
-    global session, world, last_world, shortcuts
+    global session, world, last_world
     with lock:
         session = new
         try:
@@ -37,8 +34,8 @@ def enter(new: Session) -> Group:
             session = None
             raise
         world = last_world = Group(new, new.core)
-        shortcuts = new.core.engine.shortcuts
-        routes[:] = new.core.peer_calls.sends, new.core.peer_calls.receives
+        calls = new.core.peer_calls
+        tables[:] = calls.sends, calls.receives, new.core.engine.shortcuts
         tell_children(world)
         leave_at_exit(leave)
         return world
@@ -46,7 +43,7 @@ def enter(new: Session) -> Group:
 
 def leave(*, abort: bool) -> None:
     """Ends the current session, if there is one. See `Session.leave`."""
-    global session, world, shortcuts
+    global session, world
     if (current := session) is not None and current.thread.is_current:
         raise KungFuError("A control handler cannot call kf.shutdown(). Use another thread.")
     with lock:
@@ -56,7 +53,7 @@ def leave(*, abort: bool) -> None:
             session.leave(abort=abort)
         finally:
             session = world = None
-            shortcuts, routes[:] = {}, [{}, {}]
+            tables[:] = {}, {}, {}
             if not abort:  # An elastic worker aborts between versions, and keeps its place.
                 tell_children(None)
 

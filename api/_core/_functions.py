@@ -6,9 +6,7 @@ Most of the functions are methods of the world, which they join on first use.
 import inspect
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
-
-from numpy import ndarray
+from typing import Any, ParamSpec, TypeVar, cast
 
 from kungfu._core import _current
 from kungfu._core._group import Group as Group
@@ -19,12 +17,12 @@ from kungfu.collective import CollectiveTimeoutError as CollectiveTimeoutError
 from kungfu.collective import MismatchError as MismatchError
 from kungfu.collective import NotSavedError as NotSavedError
 from kungfu.collective import PeerLostError as PeerLostError
+from kungfu.collective.engine import SHORTCUT_OPERATIONS
 from kungfu.collective.handle import Handle as Handle
 from kungfu.collective.handle import wait_all as wait_all
 from kungfu.collective.handle import wait_any as wait_any
-from kungfu.collective.operations import Compression
 from kungfu.native import KungFuError as KungFuError
-from kungfu.native import call_directly, repeat_call
+from kungfu.native import call_directly
 from kungfu.transport.arrays import shared_array
 
 _P = ParamSpec("_P")
@@ -45,9 +43,23 @@ def _on_world(method: Method[_P, _T]) -> Callable[_P, _T]:
     return function
 
 
+def _in_c(function: Callable[_P, _T], method: Any) -> Callable[_P, _T]:
+    """The same function in C, if a known call of it can be repeated there."""
+    name, operation = method.__name__, getattr(method, "__wrapped__", None)
+    table = 2 if operation in SHORTCUT_OPERATIONS else {"send": 0, "recv": 1}.get(name)
+    if table is None:
+        return function
+    # A C function has its signature at the top of its docstring, with no types.
+    parameters = inspect.signature(function).parameters.values()
+    signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    doc = f"{name}{signature}\n--\n\n{method.__doc__}"
+    made = call_directly(function, __name__, name, doc, _current.tables, table, operation)
+    return cast(Callable[_P, _T], made)
+
+
 def _both_forms(method: Method[_P, _T]) -> tuple[Callable[_P, _T], Callable[_P, Handle[_T]]]:
     """Makes the functions for a blocking method, and for its twin that returns a handle."""
-    return _on_world(method), _on_world(getattr(Group, f"{method.__name__}_async"))
+    return _in_c(_on_world(method), method), _on_world(getattr(Group, f"{method.__name__}_async"))
 
 
 def init() -> None:
@@ -74,24 +86,6 @@ def launch(fn: Callable[..., _T], n: int, args: Sequence[Any] = ()) -> list[_T]:
 def empty(shape: int | Sequence[int], dtype: Any = "float32") -> Any:
     """An uninitialised array in shared memory, which one host's ranks reduce with no staging."""
     return shared_array(_current.own_arena(), shape, dtype)
-
-
-def all_reduce(
-    x: Any,
-    *,
-    op: str = "sum",
-    out: Any = None,
-    compression: Compression = None,
-    name: str | None = None,
-    timeout: float | None = None,
-) -> Any:
-    """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
-    # Not made by `_on_world`, whose *args and **options cost as much as a small call.
-    if name is None and timeout is None and compression is None and type(x) is ndarray:
-        if (result := repeat_call(_current.shortcuts, op, x, out)) is not None:
-            return result
-    world = join_world()
-    return world.all_reduce(x, op=op, out=out, compression=compression, name=name, timeout=timeout)
 
 
 def rank() -> int:
@@ -125,9 +119,9 @@ split = _on_world(Group.split)
 new_queue = _on_world(Group.new_queue)
 set_strategy = _on_world(Group.set_strategy)
 on_control = _on_world(Group.on_control)
-all_reduce_async = _on_world(Group.all_reduce_async)
 barrier_async = _on_world(Group.barrier_async)
 nccl_use = _on_world(Group.nccl_use)
+all_reduce, all_reduce_async = _both_forms(Group.all_reduce)
 grouped_all_reduce, grouped_all_reduce_async = _both_forms(Group.grouped_all_reduce)
 reduce, reduce_async = _both_forms(Group.reduce)
 reduce_scatter, reduce_scatter_async = _both_forms(Group.reduce_scatter)
@@ -155,4 +149,3 @@ save, save_async = _both_forms(Group.save)
 request, request_async = _both_forms(Group.request)
 ping, ping_async = _both_forms(Group.ping)
 send_control, send_control_async = _both_forms(Group.send_control)
-send, recv = call_directly(send, recv, _current.routes, ndarray)

@@ -23,7 +23,7 @@ from kungfu.collective.engine import (
 from kungfu.collective.group import GroupCore, Subgroup
 from kungfu.collective.handle import Handle
 from kungfu.collective.layout import RankLayout
-from kungfu.collective.operations import Compression, Operation
+from kungfu.collective.operations import Operation
 from kungfu.collective.p2p import PeerCall, PeerCalls
 from kungfu.collective.strategies import StrategyChoice
 from kungfu.native import repeat_call, repeat_message
@@ -35,6 +35,11 @@ Method = Callable[Concatenate["Group", P], T]
 _NO_DATA = empty(0)
 
 
+def _barrier_on_array(layout: RankLayout, x: Any) -> Operation[None]:
+    """A barrier in the form that a shortcut needs."""
+    return operations.barrier(layout)
+
+
 def _collective_forms(
     operation: Callable[Concatenate[RankLayout, P], Operation[T]],
 ) -> tuple[Method[P, T], Method[P, Handle[T]]]:
@@ -44,16 +49,12 @@ def _collective_forms(
     @wraps(operation)
     def blocking(self: "Group", /, *args: P.args, **options: P.kwargs) -> Any:
         engine = self._engine
-        if has_shortcut and len(args) == 1 and type(x := args[0]) is ndarray:
-            if "name" not in options and "timeout" not in options and "splits" not in options:
-                out = options.pop("out", None)
-                tag = (operation, *options.items())
-                if (result := repeat_call(engine.shortcuts, tag, x, out)) is not None:
-                    return result
-                options["out"] = out
-                call = operation(engine.layout, *args, **options)
-                return run_and_cache(engine, call, tag, x, out)
-        return Task(engine, operation(engine.layout, *args, **options)).run()
+        if not has_shortcut:
+            return Task(engine, operation(engine.layout, *args, **options)).run()
+        result = repeat_call(engine.shortcuts, operation, *args, **options)
+        if result is NotImplemented:
+            return run_and_cache(engine, operation, *args, **options)
+        return result
 
     @wraps(operation)
     def in_background(self: "Group", /, *args: P.args, **options: P.kwargs) -> Handle[T]:
@@ -110,27 +111,6 @@ class Group:
         """The number of ranks on this host."""
         return self._hosts.count(self._hosts[self._rank])
 
-    def all_reduce(
-        self,
-        x: Any,
-        *,
-        op: str = "sum",
-        out: Any = None,
-        compression: Compression = None,
-        name: str | None = None,
-        timeout: float | None = None,
-    ) -> Any:
-        """Gives every rank the sum, avg, min, max or prod of all `x`. `out=x` works in place."""
-        if type(x) is ndarray and name is None and timeout is None and compression is None:
-            engine = self._engine
-            if (result := repeat_call(engine.shortcuts, op, x, out)) is not None:
-                return result
-            operation = operations.all_reduce(engine.layout, x, op=op, out=out)
-            return run_and_cache(engine, operation, op, x, out)
-        return self._all_reduce(
-            x, op=op, out=out, compression=compression, name=name, timeout=timeout
-        )
-
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
         """Returns once every rank has called it, and its GPU has finished its earlier calls."""
         engine = self._engine
@@ -138,9 +118,8 @@ class Group:
             finish_gpu_calls(timeout, repeats_errors=False)
         if name is not None or timeout is not None:
             self._barrier(name=name, timeout=timeout)
-        elif repeat_call(engine.shortcuts, operations.barrier, _NO_DATA, _NO_DATA) is None:
-            operation = operations.barrier(engine.layout)
-            run_and_cache(engine, operation, operations.barrier, _NO_DATA, _NO_DATA)
+        elif repeat_call(engine.shortcuts, _barrier_on_array, _NO_DATA) is NotImplemented:
+            run_and_cache(engine, _barrier_on_array, _NO_DATA)
 
     def send(self, x: Any, dst: int, *, name: str = "", timeout: float | None = None) -> None:
         """Passes an array to `dst`. A large one waits for its receiver."""
@@ -228,7 +207,7 @@ class Group:
             core = core_of(self)
             self._session.run(core, core.close(closing_timeout()))
 
-    _all_reduce, all_reduce_async = _collective_forms(operations.all_reduce)
+    all_reduce, all_reduce_async = _collective_forms(operations.all_reduce)
     grouped_all_reduce, grouped_all_reduce_async = _collective_forms(operations.grouped_all_reduce)
     reduce, reduce_async = _collective_forms(operations.reduce)
     reduce_scatter, reduce_scatter_async = _collective_forms(operations.reduce_scatter)

@@ -57,6 +57,7 @@ def prepare_call(request: EngineRequest, program: Program, arena: Arena | None) 
         rows, may_share = (program.input_rows, program.output_rows), program.native.may_run_in_place
         call.gpu = native.gpu = ffi.new("kf_gpu_call *", [(*arrays, *rows, may_share)])
     elif program.may_go_direct and arena is not None and target is not None:
-        call.native.shared_input = arena.locate(reads, target.nbytes)
-        call.native.shared_output = arena.locate(writes, target.nbytes)
+        if shared_input := arena.locate(reads, target.nbytes):
+            native.shared_input = ffi.cast("void *", shared_input)
+            native.shared_output = ffi.cast("void *", arena.locate(writes, target.nbytes))
     return call

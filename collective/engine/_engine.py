@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -76,7 +76,7 @@ class Engine:
         self.tasks = OpenTasks()
         self.unreported = UnreportedFailure()
         self.stalls = Stalls()
-        self.shortcuts: dict[Hashable, Shortcut] = {}
+        self.shortcuts: dict[int, Shortcut] = {}
         self.on_peer_lost: Callable[[Iterable[int]], None] = lambda ranks: None
         self.has_failed = False
         self.is_forked = False

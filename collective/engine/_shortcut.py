@@ -4,9 +4,8 @@ A small call takes about a microsecond in C, so the usual views, request and tas
 its cost. A shortcut makes them only if the call turns out to be slow or to fail.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -17,45 +16,51 @@ from kungfu.collective.engine._engine import Engine, pre_call_hooks
 from kungfu.collective.engine._task import Task
 from kungfu.collective.operations import EngineRequest, Operation
 from kungfu.collective.programs import Program
-from kungfu.native import Shortcut, address_of, ffi, lib, shortcut_key
+from kungfu.native import Shortcut, address_of, ffi, lib, set_array_type, shortcut_key
 
-# Only those that have the engine fill `out`, and return it, which is all that a shortcut can do.
+# Only those that have the engine fill `out`, and return it or None. A shortcut can do no more.
 SHORTCUT_OPERATIONS = {
     operations.all_reduce,
+    operations.reduce,
     operations.broadcast,
+    operations.gather,
     operations.all_gather,
     operations.reduce_scatter,
     operations.all_to_all,
     operations.scan,
 }
+_NEEDING_A_TASK = "name", "timeout", "splits", "compression"
 _SHORTCUTS_KEPT = 2048
 
 
-def run_and_cache(
-    engine: Engine, operation: Operation[Any], tag: Hashable, x: Any, out: Any
-) -> Any:
-    """Runs a blocking call, and keeps a shortcut for the next one like it.
+set_array_type(np.ndarray)
 
-    `x` is exactly an ndarray, and `tag` stands for the operation and its other arguments.
-    """
+
+def run_and_cache(
+    engine: Engine, operation: Callable[..., Operation[Any]], /, *args: Any, **options: Any
+) -> Any:
+    """Runs a blocking call, and keeps a shortcut for the next one like it, if it can have one."""
     compiler = engine.compiler
-    task = Task(engine, operation)
+    task = Task(engine, operation(engine.layout, *args, **options))
     result = task.run()
+    if (key := shortcut_key(operation, *args, **options)) is None or pre_call_hooks:
+        return result
+    x, out = args[0], options.get("out")
     dtypes = x.dtype, getattr(out, "dtype", x.dtype)
-    key = shortcut_key(tag, x, out)
-    is_plain = _is_constant(tag) and all(dtype.isnative for dtype in dtypes)
     # Rank 0 of an exclusive scan has an input, but writes its result itself.
-    is_all_in_c = task.first.is_last and (task.first.target or not task.first.source)
-    if key is None or not is_all_in_c or not is_plain or pre_call_hooks:
+    is_all_in_c = task.first.is_last and (task.first.target or result is None)
+    is_plain = all(options.get(name) is None for name in _NEEDING_A_TASK)
+    if not is_all_in_c or not is_plain or not all(dtype.isnative for dtype in dtypes):
         return result
     request = EngineRequest(task.first.signature)
     program, arena = compiler.program(request.signature), engine.arena
     if len(engine.shortcuts) >= _SHORTCUTS_KEPT:
         engine.shortcuts.clear()
-    engine.shortcuts[key] = Shortcut(
+    engine.shortcuts[key[0]] = Shortcut(
+        key,
         address_of(engine.native),
         address_of(program.native),
-        partial(np.empty, np.shape(result), x.dtype),
+        None if result is None else partial(np.empty, np.shape(result), x.dtype),
         arena.locate if program.may_go_direct and arena is not None else None,
         partial(_wait, engine, request, program),
         program,
@@ -64,13 +69,6 @@ def run_and_cache(
     if compiler is not engine.compiler:
         engine.shortcuts.clear()
     return result
-
-
-def _is_constant(tag: object) -> bool:
-    """Whether `tag` can be a key. A root given as a tensor, say, can change and hash the same."""
-    if isinstance(tag, tuple):
-        return all(map(_is_constant, tag))
-    return tag is None or isinstance(tag, str | int | np.integer | FunctionType)
 
 
 def _wait(engine: Engine, request: EngineRequest, program: Program, address: int) -> None:

@@ -16,8 +16,10 @@ from kungfu.native import lib
 
 # A model's distinct shapes fit many times over, and ever-changing ones cannot fill memory.
 _PROGRAMS_KEPT = 1024
-# Moving data as a reduction reads a whole frame from every rank, so it pays only when tiny.
+# Moving data as a reduction copies whole frames, one after the other, so it pays only when tiny.
 _GATHERING_PENALTY = 8
+# Between hosts, each hop carries the whole frame, where a plan would send a few of its blocks.
+_BLOCKWISE_PENALTY = 4
 # Each takes a lane to every other.
 _MOST_DIRECT_HOSTS = 32
 # Streams that share a link fill it less well than the ring's one. So they pay only while a host's
@@ -97,8 +99,10 @@ class Compiler:
         local_bytes, network_bytes = strategies.small_call_bytes(
             frame_bytes, len(layout.boards), layout.most_members
         )
-        if not (collective.is_reducing or collective.is_elementwise):
+        if not collective.is_reducing:
             local_bytes *= _GATHERING_PENALTY
+        if not collective.is_elementwise:
+            network_bytes *= _BLOCKWISE_PENALTY
         return bool(
             frame_bytes <= lib.KF_MAX_INLINE_BYTES
             and local_bytes <= self.tuning.local_small_bytes

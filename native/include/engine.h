@@ -60,11 +60,18 @@ typedef struct {
     uint64_t launch; /* set by the engine if NCCL has got the arrays, even if the call is stopped */
 } kf_gpu_call;
 
+/* An array of `kf.empty`. */
+typedef struct {
+    char *address;
+    uint64_t bytes, offset; /* in this rank's arena */
+    int is_withdrawn;       /* a failed call has made some of its pages private */
+} kf_shared_array;
+
 typedef struct {
     const kf_program *program;
     void *input, *output;
     kf_gpu_call *gpu; /* or NULL */
-    int64_t shared_input, shared_output; /* offsets in this rank's arena, or -1 */
+    kf_shared_array *shared_input, *shared_output; /* in which those lie, or NULL */
     uint64_t key;
     const kf_journal_text *name; /* for the journal, or NULL */
     void *residual; /* for error feedback: as long as the output, in its partial type. Or NULL */

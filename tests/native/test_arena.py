@@ -12,13 +12,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kungfu.native import Arena
+from kungfu.native import Arena, ffi
 
 PAGE = mmap.PAGESIZE
 
 
 def offset_of(arena, array):
-    return arena.locate(array.ctypes.data, array.nbytes)
+    found = ffi.cast("kf_shared_array *", arena.locate(array.ctypes.data, array.nbytes))
+    return (
+        found.offset + array.ctypes.data - int(ffi.cast("size_t", found.address)) if found else -1
+    )
 
 
 def resident(arena):
@@ -51,12 +54,22 @@ def test_locate_refuses_what_is_not_inside_one_live_array():
     assert offset_of(arena, np.zeros(8)) == -1
     array, neighbour = arena.allocate(100), arena.allocate(PAGE)
     address = array.ctypes.data
-    assert arena.locate(address + 99, 1) == 99
-    assert arena.locate(address, 101) == -1
-    assert arena.locate(neighbour.ctypes.data, PAGE + 1) == -1
+    assert offset_of(arena, array[99:]) == 99
+    assert not arena.locate(address, 101)
+    assert not arena.locate(neighbour.ctypes.data, PAGE + 1)
     assert offset_of(arena, np.zeros(8)) == offset_of(Arena(), array) == -1
     del array
-    assert arena.locate(address, 1) == -1
+    assert not arena.locate(address, 1)
+
+
+def test_a_withdrawn_array_is_no_longer_shared_and_its_range_is_not_used_again():
+    arena = Arena()
+    array = arena.allocate(PAGE)
+    ffi.cast("kf_shared_array *", arena.locate(array.ctypes.data, 1)).is_withdrawn = 1
+    assert offset_of(arena, array) == -1
+    del array
+    assert resident(arena) == 0
+    assert offset_of(arena, arena.allocate(1)) == PAGE
 
 
 def test_memory_goes_with_the_last_view_and_ranges_merge():
@@ -177,7 +190,7 @@ def test_a_failed_reservation_loses_no_range():
         else:
             raise AssertionError("allocated past the limit")
         array = arena.allocate(1 << 20)
-        assert arena.locate(array.ctypes.data, 1) == 0
+        assert arena.locate(array.ctypes.data, 1) and arena.size == 1 << 20
     """)
 
 
@@ -192,7 +205,7 @@ def test_a_forked_child_reads_but_cannot_disturb_its_parent():
         freed[:], written[:] = 1, 2
         if not (child := os.fork()):
             assert arena.inherited and (freed == 1).all() and (written == 2).all()
-            assert arena.locate(freed.ctypes.data, 1) == -1
+            assert not arena.locate(freed.ctypes.data, 1)
             del freed
             written[:] = 3
             Arena().allocate(9000)[:] = 4

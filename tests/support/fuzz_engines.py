@@ -80,8 +80,8 @@ class Engines:
         x[:], out[:] = rank + 1, _UNWRITTEN
         call = lib.kf_call_new(program.native, ffi.from_buffer(x), ffi.from_buffer(out))
         if is_shared and program.may_go_direct:
-            call.shared_input = arena.locate(x.ctypes.data, x.nbytes)
-            call.shared_output = arena.locate(out.ctypes.data, out.nbytes)
+            call.shared_input = ffi.cast("void *", arena.locate(x.ctypes.data, x.nbytes))
+            call.shared_output = ffi.cast("void *", arena.locate(out.ctypes.data, out.nbytes))
         self.calls.append((rank, ffi.gc(call, lib.kf_call_free), x, out))
         lib.kf_submit(self.natives[rank], call, 0, False)
 

@@ -1,4 +1,4 @@
-"""`kf.empty`: arrays that the other ranks of a host can read where they lie."""
+"""`kf.empty`: arrays that the other ranks of a host can read and write where they lie."""
 
 import logging
 import math

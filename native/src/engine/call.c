@@ -6,7 +6,7 @@
 kf_call *kf_call_new(const kf_program *program, void *input, void *output) {
     call *c = malloc(sizeof *c);
     if (!c) return NULL;
-    *c = (call){.public = {program, input, output, .shared_input = -1, .shared_output = -1}};
+    *c = (call){.public = {.program = program, .input = input, .output = output}};
     atomic_init(&c->state, KF_PENDING);
     return &c->public;
 }

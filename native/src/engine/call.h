@@ -47,5 +47,5 @@ static inline int state_of(const call *c) {
 
 static inline uint32_t own_offers(const call *c) {
     if (c->public.gpu) return c->public.gpu->communicator ? OFFERS_NCCL : 0;
-    return c->public.shared_input >= 0 && c->public.shared_output >= 0 ? OFFERS_ARENA : 0;
+    return c->public.shared_input && c->public.shared_output ? OFFERS_ARENA : 0;
 }

@@ -3,6 +3,12 @@
 #include <stdint.h>
 
 #include "copy_timing.h"
+#include "reduce.h"
+
+/* As kf_reduce, and stores the result in `copy` too, unless that is NULL. That takes a tenth less
+ * time than copying afterwards. Like `target`, `copy` may be exactly one of the operands. */
+void reduce_and_copy(void *target, void *copy, int target_type, const kf_operand *operands,
+                     int operand_count, uint64_t count, int op, uint32_t divisor);
 
 void copy_payload(char *target, const char *source, uint64_t bytes);
 /* Bypasses the cache, for data that this core will not read again soon. */

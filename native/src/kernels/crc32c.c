@@ -1,7 +1,8 @@
 /* CRC32C (Castagnoli), as in iSCSI.
  *
  * The processor's instruction takes three cycles, but one can start in each. So a block is three
- * strips that are summed side by side, and then joined. */
+ * strips that are summed side by side, and then joined. Where the processor has a 512-bit
+ * carry-less multiply, long data is first folded with that. */
 #include "kernels/crc32c.h"
 
 #include <string.h>
@@ -11,7 +12,7 @@
 #include "records.h"
 
 #if defined(__x86_64__)
-#include <nmmintrin.h>
+#include <immintrin.h>
 #define WITH_INSTRUCTION __attribute__((target("sse4.2")))
 #define HAS_INSTRUCTION() (__builtin_cpu_init(), __builtin_cpu_supports("sse4.2"))
 #define ADD_WORD _mm_crc32_u64
@@ -29,8 +30,9 @@
 
 #define POLYNOMIAL 0x82F63B78u
 #define STRIP 1024
+#define FOLD 256
 
-static int has_instruction;
+static int has_instruction, has_wide_multiply;
 static uint32_t after_byte[256];
 /* What each byte of a sum turns into over a strip of zeros. */
 static uint32_t after_strip[4][256];
@@ -57,6 +59,37 @@ __attribute__((constructor)) static void fill_tables(void) {
         }
 }
 
+#ifdef __x86_64__
+/* What the two halves of a 128-bit lane are multiplied by, to move it on by a fold. */
+static uint64_t multipliers[2];
+
+__attribute__((constructor)) static void find_multipliers(void) {
+    __builtin_cpu_init();
+    has_wide_multiply = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq");
+    uint32_t power = 1u << 31; /* of x, modulo the polynomial, with its bits reversed */
+    for (int exponent = 1; exponent <= 8 * FOLD + 31; exponent++) {
+        power = power >> 1 ^ (power & 1 ? POLYNOMIAL : 0);
+        multipliers[exponent <= 8 * FOLD - 33] = power;
+    }
+}
+
+/* Folds `size` bytes, a multiple of FOLD, into one fold with the same sum. Copies too. */
+static __attribute__((target("avx512f,vpclmulqdq"))) void
+fold_and_copy(uint64_t sum, char *target, const char *source, uint64_t size, char *folded) {
+    __m512i by = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)multipliers));
+    __m512i carried[FOLD / 64] = {{(long long)sum}};
+    for (uint64_t done = 0; done < size; done += FOLD)
+        for (int i = 0; i < FOLD / 64; i++) {
+            __m512i line = _mm512_loadu_si512(source + done + 64 * i);
+            if (target) _mm512_storeu_si512(target + done + 64 * i, line);
+            line ^= carried[i];
+            if (done + FOLD == size) _mm512_storeu_si512(folded + 64 * i, line);
+            carried[i] =
+                _mm512_clmulepi64_epi128(line, by, 0x00) ^ _mm512_clmulepi64_epi128(line, by, 0x11);
+        }
+}
+#endif
+
 static inline uint32_t skip_strip(uint64_t sum) {
     return after_strip[0][sum & 255] ^ after_strip[1][sum >> 8 & 255] ^
            after_strip[2][sum >> 16 & 255] ^ after_strip[3][sum >> 24 & 255];
@@ -82,6 +115,14 @@ static inline void copy_line(char *target, const char *source, int streams) {
 static inline __attribute__((always_inline)) WITH_INSTRUCTION uint32_t
 sum_and_copy(uint32_t before, char *target, const char *source, uint64_t size, int streams) {
     uint64_t sum = (uint32_t)~before, done = 0;
+#ifdef __x86_64__
+    if (has_wide_multiply && !streams && size >= 2 * FOLD) {
+        char folded[FOLD];
+        fold_and_copy(sum, target, source, done = size - size % FOLD, folded);
+        sum = 0;
+        for (int at = 0; at < FOLD; at += 8) sum = ADD_WORD(sum, word_at(folded + at));
+    }
+#endif
     for (; done + 3 * STRIP <= size; done += 3 * STRIP) {
         const char *block = source + done;
         uint64_t second = 0, third = 0;

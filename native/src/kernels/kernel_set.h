@@ -2,9 +2,9 @@
 #pragma once
 #include "reduce.h"
 
-/* The arguments of kf_reduce. */
+/* The arguments of reduce_and_copy. */
 typedef struct {
-    void *target;
+    void *target, *copy;
     const kf_operand *operands;
     uint64_t count;
     int target_type, operand_count, op;
@@ -24,5 +24,5 @@ typedef struct {
 
 extern const kf_kernel_set kf_kernels_avx512, kf_kernels_avx2, kf_kernels_neon, kf_kernels_portable;
 
-/* The minimum, maximum or product of complex numbers, which all sets share. */
+/* The minimum, maximum or product of complex numbers, which all sets share. They make no copy. */
 kf_kernel kf_reduce_complex64, kf_reduce_complex128;

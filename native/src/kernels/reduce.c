@@ -5,6 +5,7 @@
 #include "common/common.h"
 #include "int8.h"
 #include "kernel_set.h"
+#include "kernels/copy.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -97,12 +98,13 @@ static inline void restore_modes(uint64_t modes) {
     if (modes & UNUSUAL_MODES) set_float_modes(modes);
 }
 
-void kf_reduce(void *target, int target_type, const kf_operand *operands, int operand_count,
-               uint64_t count, int op, uint32_t divisor) {
+void reduce_and_copy(void *target, void *copy, int target_type, const kf_operand *operands,
+                     int operand_count, uint64_t count, int op, uint32_t divisor) {
     if (count == 0) return;
+    uint64_t bytes = count * kf_type_size(target_type);
     if (operand_count == 1 && operands[0].type == target_type && divisor == 1) {
-        if (target != operands[0].data)
-            memcpy(target, operands[0].data, count * kf_type_size(target_type));
+        if (target != operands[0].data) copy_payload(target, operands[0].data, bytes);
+        if (copy) copy_payload(copy, target, bytes);
         return;
     }
 
@@ -113,10 +115,16 @@ void kf_reduce(void *target, int target_type, const kf_operand *operands, int op
         count *= 2;
     }
 
-    reduction call = {target, operands, count, target_type, operand_count, op, divisor};
+    reduction call = {target, copy, operands, count, target_type, operand_count, op, divisor};
     uint64_t modes = use_usual_modes();
     atomic_load_explicit(&selected, memory_order_relaxed)->kernels[type][op](&call);
     restore_modes(modes);
+    if (copy && type >= KF_COMPLEX64) copy_payload(copy, target, bytes);
+}
+
+void kf_reduce(void *target, int target_type, const kf_operand *operands, int operand_count,
+               uint64_t count, int op, uint32_t divisor) {
+    reduce_and_copy(target, NULL, target_type, operands, operand_count, count, op, divisor);
 }
 
 uint64_t kf_packed_bytes(int type, uint64_t count) {

@@ -99,8 +99,8 @@ INLINE void replace_nans(vector *values, int width, enum lanes lanes) {
     for (int i = 0; i < width; i++) values[i] = SELECT(is_nan(values[i], lanes), nan, values[i]);
 }
 
-/* Reduces `width` vectors of `size` bytes. It reads all before it writes, so the target may be
- * any of the operands. */
+/* Reduces `width` vectors of `size` bytes. It reads all before it writes, so the target and its
+ * copy may be any of the operands. */
 INLINE void reduce_vectors(reduction call, enum lanes lanes, combiner *combine, double reciprocal,
                            int width, uint64_t size, uint64_t offset) {
     vector results[UNROLL], next[UNROLL];
@@ -114,6 +114,7 @@ INLINE void reduce_vectors(reduction call, enum lanes lanes, combiner *combine, 
         replace_nans(results, width, lanes);
     }
     store(results, width, size, lanes, call.target, call.target_type, offset);
+    if (call.copy) store(results, width, size, lanes, call.copy, call.target_type, offset);
 }
 
 /* It takes `call` by value, so that its fields can stay in registers. */
@@ -127,7 +128,7 @@ INLINE void reduce_strides(reduction call, enum lanes lanes, combiner *combine, 
 INLINE void reduce_pair(reduction call, enum lanes lanes, combiner *combine, uint64_t size,
                         int type) {
     kf_operand pair[2] = {{call.operands[0].data, type}, {call.operands[1].data, type}};
-    reduction known = {call.target, pair, call.count, type, 2, KF_SUM, call.divisor};
+    reduction known = {call.target, call.copy, pair, call.count, type, 2, KF_SUM, call.divisor};
     reduce_strides(known, lanes, combine, size);
 }
 

@@ -7,23 +7,6 @@
 /* The fields of a `Route` tuple. */
 enum { PEER, MODE, KEY, NOTE_END, DTYPE_NOTES, RECORDER, LABEL, YIELDS, TAKE_OVER };
 
-/* The start of PyArrayObject, which is part of NumPy's stable ABI. Asking an array for its dtype
- * and its buffer would add a tenth to a small message. */
-typedef struct {
-    PyObject_HEAD
-    char *data;
-    int axes;
-    Py_ssize_t *shape, *strides;
-    PyObject *base, *dtype;
-    int flags;
-} numpy_array;
-
-enum { C_CONTIGUOUS = 1, WRITEABLE = 0x400, WARNS = INT_MIN };
-
-/* Set once, by call_directly. Both pairs begin with the one for sending. */
-static PyObject *plain_functions[2], *routes, *array_type;
-static PyObject *no_name, *name_keyword, *out_keyword, *timeout_keyword;
-
 /* Writes the note as collective/p2p/_notes.py does. Returns 0, with no error set, for an array
  * that is strided, read-only or otherwise unusual. */
 static int open_array(transfer_object *self, PyObject *array) {
@@ -34,10 +17,8 @@ static int open_array(transfer_object *self, PyObject *array) {
         t->note = PyBytes_AsString(self->note), t->note_size = (uint32_t)PyBytes_Size(self->note);
         return 1;
     }
-    const numpy_array *fields = (numpy_array *)array;
-    int needed = C_CONTIGUOUS | (t->mode & KF_SENDS ? 0 : WRITEABLE);
-    if ((PyObject *)Py_TYPE(array) != array_type || (fields->flags & (needed | WARNS)) != needed)
-        return 0;
+    const numpy_array *fields = plain_array(array, !(t->mode & KF_SENDS));
+    if (!fields) return 0;
     PyObject *spelled =
         PyDict_GetItemWithError(PyTuple_GetItem(self->route, DTYPE_NOTES), fields->dtype);
     if (!spelled) return PyErr_Clear(), 0;
@@ -139,78 +120,4 @@ PyObject *settle_transfer(PyObject *object, PyObject *seconds) {
     finish(self);
     PyBuffer_Release(&self->buffer);
     Py_RETURN_TRUE;
-}
-
-/* `kf.send` and `kf.recv` themselves. A Python function around them would add a quarter. */
-
-static PyObject *call_plain_function(int sends, PyObject *const *arguments, Py_ssize_t count,
-                                     PyObject *names) {
-    PyObject *positional = PyTuple_New(count), *named = PyDict_New(), *result = NULL;
-    int failed = !positional || !named;
-    for (Py_ssize_t i = 0; !failed && i < count; i++)
-        PyTuple_SetItem(positional, i, Py_NewRef(arguments[i]));
-    for (Py_ssize_t i = 0; !failed && names && i < PyTuple_Size(names); i++)
-        failed = PyDict_SetItem(named, PyTuple_GetItem(names, i), arguments[count + i]);
-    if (!failed) result = PyObject_Call(plain_functions[!sends], positional, named);
-    Py_XDECREF(positional);
-    Py_XDECREF(named);
-    return result;
-}
-
-static PyObject *send_or_receive(PyObject *const *arguments, Py_ssize_t count,
-                                 PyObject *names, int sends) {
-    /* As repeat_message takes them. */
-    PyObject *given[] = {PyList_GetItem(routes, !sends), NULL, NULL, no_name,
-                         Py_None};
-    int is_usual = count == 1 + sends;
-    if (is_usual) given[1] = sends ? arguments[0] : NULL, given[2] = arguments[sends];
-    for (Py_ssize_t i = names ? PyTuple_Size(names) : 0; is_usual && i--;) {
-        PyObject *name = PyTuple_GetItem(names, i);
-        int place = name == out_keyword && !sends ? 1
-                    : name == name_keyword        ? 3
-                    : name == timeout_keyword     ? 4
-                                                  : 0;
-        if ((is_usual = place)) given[place] = arguments[count + i];
-    }
-    if (is_usual && given[1] && !PyTuple_Check(given[1])) {
-        PyObject *is_made = repeat_message(NULL, given, 5);
-        Py_XDECREF(is_made);
-        if (is_made != Py_False) return is_made ? Py_NewRef(sends ? Py_None : given[1]) : NULL;
-    }
-    return call_plain_function(sends, arguments, count, names);
-}
-
-static PyObject *send_function(PyObject *module, PyObject *const *arguments, Py_ssize_t count,
-                               PyObject *names) {
-    (void)module;
-    return send_or_receive(arguments, count, names, 1);
-}
-
-static PyObject *recv_function(PyObject *module, PyObject *const *arguments, Py_ssize_t count,
-                               PyObject *names) {
-    (void)module;
-    return send_or_receive(arguments, count, names, 0);
-}
-
-PyObject *call_directly(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    static PyMethodDef functions[] = {
-        {"send", (PyCFunction)(void (*)(void))send_function, METH_FASTCALL | METH_KEYWORDS,
-         "send($module, /, x, dst, *, name='', timeout=None)\n--\n\n"
-         "Passes an array to `dst`. A large one waits for its receiver."},
-        {"recv", (PyCFunction)(void (*)(void))recv_function, METH_FASTCALL | METH_KEYWORDS,
-         "recv($module, /, src, *, name='', out=None, timeout=None)\n--\n\n"
-         "The next array of this name from `src`."},
-    };
-    if (count != 4) return PyErr_Format(PyExc_TypeError, "expected four arguments");
-    plain_functions[0] = Py_NewRef(arguments[0]), plain_functions[1] = Py_NewRef(arguments[1]);
-    routes = Py_NewRef(arguments[2]), array_type = Py_NewRef(arguments[3]);
-    no_name = PyUnicode_InternFromString(""), name_keyword = PyUnicode_InternFromString("name");
-    out_keyword = PyUnicode_InternFromString("out");
-    timeout_keyword = PyUnicode_InternFromString("timeout");
-    PyObject *home = PyErr_Occurred() ? NULL : PyObject_GetAttrString(arguments[0], "__module__");
-    if (!home) return NULL;
-    PyObject *made = Py_BuildValue("NN", PyCFunction_NewEx(&functions[0], module, home),
-                                   PyCFunction_NewEx(&functions[1], module, home));
-    Py_DECREF(home);
-    return made;
 }

@@ -1,59 +1,85 @@
 /* Repeats a blocking collective that Python has made before, in one step. */
 #include "python/objects.h"
 
-#include <string.h>
-
 #include "engine/state.h"
 
 #define MAX_AXES 8
+#define MAX_OPTIONS 4
 
-/* The fields of a `Shortcut` tuple. */
-enum { ENGINE, PROGRAM, ALLOCATE, LOCATE, WAIT, PROGRAM_OWNER };
+/* The fields of a `Shortcut` tuple, and of its key. */
+enum { KEY, ENGINE, PROGRAM, ALLOCATE, LOCATE, WAIT, PROGRAM_OWNER };
+enum { HASH, WORDS, OPTIONS };
 
+/* What a call passes. Two with equal words and options can take the same shortcut. */
 typedef struct {
-    Py_buffer buffer;
-    Py_ssize_t layout[2 + MAX_AXES]; /* the dtype's identity, the number of axes, their lengths */
-} array;
+    const numpy_array *x, *out;
+    /* The operation's identity, whether it is in place, and each array's dtype and shape. */
+    Py_ssize_t words[2 + 2 * (2 + MAX_AXES)], word_count;
+    PyObject *options[2 * MAX_OPTIONS]; /* names and values */
+    Py_ssize_t option_count;
+    uint64_t hash;
+} call_arguments;
 
-static PyObject *dtype_attribute;
-
-/* Returns 0, with no error set, for an array that is strided, read-only or otherwise unusual. */
-static int open_array(PyObject *object, array *a, int flags) {
-    PyObject *dtype = PyObject_GetAttr(object, dtype_attribute);
-    Py_XDECREF(dtype); /* the array keeps it alive */
-    if (!dtype || PyObject_GetBuffer(object, &a->buffer, flags | PyBUF_ND)) {
-        PyErr_Clear();
-        return 0;
-    }
-    if (a->buffer.ndim > MAX_AXES) return 0;
-    a->layout[0] = (Py_ssize_t)dtype;
-    a->layout[1] = a->buffer.ndim;
-    for (int axis = 0; axis < a->buffer.ndim; axis++) a->layout[2 + axis] = a->buffer.shape[axis];
+static int add_array(call_arguments *a, const numpy_array *array) {
+    if (array->axes > MAX_AXES) return 0;
+    a->words[a->word_count++] = (Py_ssize_t)array->dtype;
+    a->words[a->word_count++] = array->axes;
+    for (int axis = 0; axis < array->axes; axis++) a->words[a->word_count++] = array->shape[axis];
     return 1;
 }
 
-/* Takes (tag, x, out). Returns their key, or None if they can have no shortcut. */
-static PyObject *open_arrays(PyObject *const *arguments, array *x, array *out) {
-    PyObject *tag = arguments[0], *source = arguments[1], *target = arguments[2];
-    int is_separate = target != source && target != Py_None;
-    if (Py_TYPE(target) != Py_TYPE(source) && is_separate) Py_RETURN_NONE;
-    if (!open_array(source, x, target == source ? PyBUF_WRITABLE : 0)) Py_RETURN_NONE;
-    if (is_separate && !open_array(target, out, PyBUF_WRITABLE)) Py_RETURN_NONE;
-    Py_ssize_t words[1 + 2 * (2 + MAX_AXES)], count = 0;
-    words[count++] = target == source;
-    for (int i = 0; i < 2 + x->layout[1]; i++) words[count++] = x->layout[i];
-    for (int i = 0; is_separate && i < 2 + out->layout[1]; i++) words[count++] = out->layout[i];
-    PyObject *layout = PyBytes_FromStringAndSize((char *)words, count * (Py_ssize_t)sizeof *words);
-    PyObject *key = layout ? PyTuple_Pack(2, tag, layout) : NULL;
-    Py_XDECREF(layout);
-    return key;
+static void add_to_hash(call_arguments *a, Py_ssize_t word) {
+    a->hash = (a->hash ^ (a->hash >> 29) ^ (uint64_t)word) * 0x9E3779B97F4A7C15;
 }
 
-static int locate(PyObject *shortcut, const Py_buffer *buffer, int64_t *offset) {
+/* Returns 0, with no error set, if the call can have no shortcut. */
+static int read_arguments(call_arguments *a, PyObject *operation, PyObject *const *arguments,
+                          Py_ssize_t count, PyObject *names) {
+    if (count != 1 || !(a->x = plain_array(arguments[0], 0))) return 0;
+    a->out = NULL, a->hash = 0, a->option_count = 0;
+    for (Py_ssize_t i = 0, end = names ? PyTuple_Size(names) : 0; i < end; i++) {
+        PyObject *name = PyTuple_GetItem(names, i), *value = arguments[1 + i];
+        if (name == out_keyword) {
+            if (value != Py_None && !(a->out = plain_array(value, 1))) return 0;
+            continue;
+        }
+        /* Of these types alone: a root given as a tensor, say, can change and hash the same. */
+        int is_constant = value == Py_None || PyUnicode_CheckExact(value) ||
+                          PyLong_CheckExact(value) || PyBool_Check(value);
+        if (!is_constant || a->option_count == 2 * MAX_OPTIONS) return 0;
+        a->options[a->option_count++] = name, a->options[a->option_count++] = value;
+        add_to_hash(a, PyObject_Hash(name)), add_to_hash(a, PyObject_Hash(value));
+    }
+    a->words[0] = (Py_ssize_t)operation, a->words[1] = a->out == a->x, a->word_count = 2;
+    if (!add_array(a, a->x) || (a->out && a->out != a->x && !add_array(a, a->out))) return 0;
+    for (Py_ssize_t i = 0; i < a->word_count; i++) add_to_hash(a, a->words[i]);
+    return 1;
+}
+
+/* Small enough to be an int of one digit, which is the quickest key that a dict can have. */
+static PyObject *hash_of(const call_arguments *a) { return PyLong_FromLong((long)(a->hash >> 34)); }
+
+static int matches(const call_arguments *a, PyObject *key) {
+    PyObject *options = PyTuple_GetItem(key, OPTIONS);
+    char *words;
+    Py_ssize_t size;
+    PyBytes_AsStringAndSize(PyTuple_GetItem(key, WORDS), &words, &size);
+    int is_same = size == a->word_count * (Py_ssize_t)sizeof *a->words &&
+                  !memcmp(words, a->words, (size_t)size) && PyTuple_Size(options) == a->option_count;
+    for (Py_ssize_t i = 0; is_same && i < a->option_count; i++) {
+        PyObject *known = PyTuple_GetItem(options, i), *given = a->options[i];
+        is_same = Py_TYPE(known) == Py_TYPE(given) && PyObject_RichCompareBool(known, given, Py_EQ);
+    }
+    return is_same;
+}
+
+static int locate(PyObject *shortcut, const numpy_array *array, uint64_t bytes,
+                  kf_shared_array **shared) {
     PyObject *function = PyTuple_GetItem(shortcut, LOCATE);
-    if (function == Py_None) return 1;
-    PyObject *found = PyObject_CallFunction(function, "nn", (Py_ssize_t)buffer->buf, buffer->len);
-    if (found) *offset = PyLong_AsLongLong(found);
+    if (function == Py_None || !array->base) return 1;
+    PyObject *found =
+        PyObject_CallFunction(function, "nn", (Py_ssize_t)array->data, (Py_ssize_t)bytes);
+    if (found) *shared = PyLong_AsVoidPtr(found);
     Py_XDECREF(found);
     return found != NULL;
 }
@@ -72,17 +98,17 @@ static void abandon_call(kf_engine *e, kf_call *c, PyObject *shortcut) {
 }
 
 /* Returns 1 when done, 0 if no call was made, or -1 with an error set. */
-static int make_call(PyObject *shortcut, const Py_buffer *source, const Py_buffer *target) {
+static int make_call(PyObject *shortcut, const numpy_array *source, const numpy_array *target) {
     kf_engine *e = PyLong_AsVoidPtr(PyTuple_GetItem(shortcut, ENGINE));
     const kf_program *program = PyLong_AsVoidPtr(PyTuple_GetItem(shortcut, PROGRAM));
-    uintptr_t reads = (uintptr_t)source->buf, writes = (uintptr_t)target->buf;
+    uintptr_t reads = (uintptr_t)source->data, writes = (uintptr_t)target->data;
     int overlaps = reads < writes + program->output_bytes && writes < reads + program->input_bytes;
     if (overlaps && !(reads == writes && program->may_run_in_place)) return 0;
-    int64_t shared_input = -1, shared_output = -1;
-    if (!locate(shortcut, source, &shared_input)) return -1;
+    kf_shared_array *shared_input = NULL, *shared_output = NULL;
+    if (!locate(shortcut, source, program->input_bytes, &shared_input)) return -1;
     if (source == target) shared_output = shared_input;
-    else if (!locate(shortcut, target, &shared_output)) return -1;
-    kf_call *c = kf_call_new(program, source->buf, target->buf);
+    else if (!locate(shortcut, target, program->output_bytes, &shared_output)) return -1;
+    kf_call *c = kf_call_new(program, source->data, target->data);
     if (!c) return 0;
     c->shared_input = shared_input;
     c->shared_output = shared_output;
@@ -105,63 +131,57 @@ static int make_call(PyObject *shortcut, const Py_buffer *source, const Py_buffe
     return 1;
 }
 
-static PyObject *run_shortcut(PyObject *shortcut, PyObject *const *arguments, array *x,
-                              array *out) {
-    PyObject *source = arguments[1], *target = arguments[2];
-    if (target != Py_None) {
-        Py_INCREF(target);
-    } else {
-        if (!(target = PyObject_CallNoArgs(PyTuple_GetItem(shortcut, ALLOCATE)))) return NULL;
-        if (PyObject_GetBuffer(target, &out->buffer, PyBUF_WRITABLE)) {
-            Py_DECREF(target);
-            return NULL;
-        }
-    }
-    int result = make_call(shortcut, &x->buffer, target == source ? &x->buffer : &out->buffer);
+static PyObject *run_shortcut(PyObject *shortcut, const call_arguments *a) {
+    static const numpy_array no_output;
+    PyObject *allocate = PyTuple_GetItem(shortcut, ALLOCATE);
+    PyObject *target = allocate == Py_None ? Py_NewRef(Py_None)
+                       : a->out            ? Py_NewRef((PyObject *)a->out)
+                                           : PyObject_CallNoArgs(allocate);
+    if (!target) return NULL;
+    int result = make_call(shortcut, a->x, target == Py_None ? &no_output : (numpy_array *)target);
     if (result > 0) return target;
     Py_DECREF(target);
-    return result ? NULL : Py_NewRef(Py_None);
+    return result ? NULL : Py_NewRef(Py_NotImplemented);
 }
 
-static PyObject *run_or_make_key(PyObject *shortcuts, PyObject *const *arguments) {
-    array x, out;
-    x.buffer.obj = out.buffer.obj = NULL;
-    PyObject *key = open_arrays(arguments, &x, &out), *result = key;
-    if (shortcuts && key && key != Py_None) {
-        /* An unhashable tag finds nothing, and the ordinary path then says what is wrong. */
-        PyObject *shortcut = Py_XNewRef(PyDict_GetItem(shortcuts, key));
-        result = shortcut ? run_shortcut(shortcut, arguments, &x, &out) : Py_NewRef(Py_None);
-        Py_XDECREF(shortcut);
-        Py_DECREF(key);
-    }
-    PyBuffer_Release(&x.buffer);
-    PyBuffer_Release(&out.buffer);
+PyObject *repeat_collective(PyObject *shortcuts, PyObject *operation, PyObject *const *arguments,
+                            Py_ssize_t count, PyObject *names) {
+    call_arguments a;
+    if (!read_arguments(&a, operation, arguments, count, names)) Py_RETURN_NOTIMPLEMENTED;
+    PyObject *hash = hash_of(&a);
+    PyObject *shortcut = hash ? Py_XNewRef(PyDict_GetItemWithError(shortcuts, hash)) : NULL;
+    Py_XDECREF(hash);
+    if (!shortcut) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
+    int is_ours = matches(&a, PyTuple_GetItem(shortcut, KEY));
+    PyObject *result = is_ours ? run_shortcut(shortcut, &a) : Py_NewRef(Py_NotImplemented);
+    Py_DECREF(shortcut);
     return result;
 }
 
-static PyObject *repeat_call(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+static PyObject *repeat_call(PyObject *module, PyObject *const *arguments, Py_ssize_t count,
+                             PyObject *names) {
     (void)module;
-    if (count == 4) return run_or_make_key(arguments[0], arguments + 1);
-    return PyErr_Format(PyExc_TypeError, "expected shortcuts, tag, x and out");
+    if (count < 2) return PyErr_Format(PyExc_TypeError, "expected shortcuts and an operation");
+    return repeat_collective(arguments[0], arguments[1], arguments + 2, count - 2, names);
 }
 
-static PyObject *shortcut_key(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+static PyObject *shortcut_key(PyObject *module, PyObject *const *arguments, Py_ssize_t count,
+                              PyObject *names) {
     (void)module;
-    if (count == 3) return run_or_make_key(NULL, arguments);
-    return PyErr_Format(PyExc_TypeError, "expected tag, x and out");
+    call_arguments a;
+    if (!count || !read_arguments(&a, arguments[0], arguments + 1, count - 1, names)) Py_RETURN_NONE;
+    PyObject *options = PyTuple_New(a.option_count);
+    for (Py_ssize_t i = 0; options && i < a.option_count; i++)
+        PyTuple_SetItem(options, i, Py_NewRef(a.options[i]));
+    Py_ssize_t size = a.word_count * (Py_ssize_t)sizeof *a.words;
+    return options ? Py_BuildValue("Ny#N", hash_of(&a), (char *)a.words, size, options) : NULL;
 }
 
-static PyMethodDef functions[] = {
-    FAST_FUNCTION("repeat_call", repeat_call),
-    FAST_FUNCTION("shortcut_key", shortcut_key),
-    {0},
-};
-
-PyMODINIT_FUNC PyInit__direct_library(void) {
-    static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_direct_library", .m_size = -1,
-                                 .m_methods = functions};
-    dtype_attribute = PyUnicode_InternFromString("dtype");
-    PyObject *made = dtype_attribute ? PyModule_Create(&module) : NULL;
-    if (made && (add_transfers(made) || add_recorded_calls(made))) Py_CLEAR(made);
-    return made;
+int add_shortcuts(PyObject *module) {
+    static PyMethodDef functions[] = {
+        KEYWORD_FUNCTION("repeat_call", repeat_call),
+        KEYWORD_FUNCTION("shortcut_key", shortcut_key),
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
 }

@@ -214,7 +214,6 @@ int add_transfers(PyObject *module) {
     static PyMethodDef functions[] = {FAST_FUNCTION("post_transfer", post_transfer),
                                       FAST_FUNCTION("repeat_message", repeat_message),
                                       FAST_FUNCTION("start_message", start_message),
-                                      FAST_FUNCTION("call_directly", call_directly),
                                       {"collect", collect, METH_O, NULL},
                                       {0}};
     static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods},

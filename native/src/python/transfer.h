@@ -29,5 +29,4 @@ int wait_for_transfer(kf_transfer *t, double seconds, int yields);
 /* In route.c */
 PyObject *settle_transfer(PyObject *self, PyObject *seconds);
 PyObject *repeat_message(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
-PyObject *call_directly(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *start_message(PyObject *module, PyObject *const *arguments, Py_ssize_t count);

@@ -1,11 +1,21 @@
-/* All-reduces arrays that live in arenas: members read each other's arrays with no copy between.
+/* All-reduces arrays that live in arenas. Each member reads its slice of every input, and writes
+ * the result into every output, so each byte is read and written once.
  *
- * The first step tells where the arrays are. Each later one says that a member's next chunk is
- * reduced, and the last that it has stopped reading. Sums have the same order as on the board. */
+ * The first step tells where the arrays are, and the second that a member has finished. Sums have
+ * the same order as on the board.
+ *
+ * A member that freezes may go on writing long after the call has failed. So whoever gives up
+ * swaps its output's pages for private ones. That must spare the data around the output, so the
+ * first and the last page's worth of results go through the board. */
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
 #include "shm/exchange.h"
+
+/* A piece stays in the nearest cache between being reduced and being copied to the others. */
+#define PIECE_BYTES 8192
+#define READ_WRITE (PROT_READ | PROT_WRITE)
 
 typedef struct {
     uint64_t input, output, end;
@@ -17,16 +27,21 @@ static outcome map_arena(exchange_state *s, int member, uint64_t bytes) {
     struct stat file;
     if (fstat(s->arenas[member], &file) || (uint64_t)file.st_size < bytes)
         return report_garbled(s->control, -1);
-    void *base = view->base ? mremap((void *)view->base, view->bytes, bytes, MREMAP_MAYMOVE)
-                            : mmap(NULL, bytes, PROT_READ, MAP_SHARED, s->arenas[member], 0);
+    void *base = view->base ? mremap(view->base, view->bytes, bytes, MREMAP_MAYMOVE)
+                            : mmap(NULL, bytes, READ_WRITE, MAP_SHARED, s->arenas[member], 0);
     if (base == MAP_FAILED) return report_fault(s->control, KF_SYSTEM_FAULT, -1, errno);
     madvise(base, bytes, MADV_DONTFORK);
     *view = (arena_view){.base = base, .bytes = bytes};
     return MOVED;
 }
 
+static uint64_t offset_of(const kf_shared_array *array, const char *address) {
+    return array->offset + (uint64_t)(address - array->address);
+}
+
 static void write_offsets(exchange_state *s, const kf_stage *stage, const kf_call *c) {
-    uint64_t input = (uint64_t)c->shared_input, output = (uint64_t)c->shared_output;
+    uint64_t input = offset_of(c->shared_input, c->input);
+    uint64_t output = offset_of(c->shared_output, c->output);
     *(array_offsets *)board_next_slot(s->board) = (array_offsets){
         .input = input + stage->input_offset_bytes,
         .output = output + stage->output_offset_bytes,
@@ -43,7 +58,7 @@ static outcome find_arrays(exchange_state *s, stage_arrays own, uint64_t bytes) 
     for (int member = 0; member < s->board->member_count; member++) {
         arena_view *view = &s->views[member];
         if (member == s->board->self) {
-            view->input = own.input;
+            view->input = own.input, view->output = own.output;
             continue;
         }
         array_offsets where = *(const volatile array_offsets *)board_slot(s->board, member);
@@ -57,57 +72,92 @@ static outcome find_arrays(exchange_state *s, stage_arrays own, uint64_t bytes) 
     return MOVED;
 }
 
-static void receive_chunk(exchange_state *s, const kf_stage *stage, char *output, uint64_t index) {
-    uint64_t size = kf_type_size(stage->output_type);
-    for (int turn = 1; turn < s->board->member_count; turn++) {
-        int member = (s->board->self + turn) % s->board->member_count;
-        kf_span span = chunk_of(stage->exchange->receive[member], stage->exchange->chunk, index);
-        uint64_t start = span.offset * size;
-        if (!span.count) continue;
-        const char *source = s->views[member].output + start;
-        copy_for_others(&s->receive_timing, output + start, source, span.count * size);
-    }
+/* A stage's bytes: a head and a tail of up to a page each, and the middle, which others write. */
+typedef struct {
+    kf_span head, middle, tail;
+} stage_parts;
+
+static stage_parts parts_of(const exchange_state *s, const kf_stage *stage) {
+    kf_span last = stage->exchange->send[s->board->member_count - 1];
+    uint64_t bytes = (last.offset + last.count) * kf_type_size(stage->input_type);
+    uint64_t page = (uint64_t)getpagesize();
+    uint64_t head = smaller(page, bytes), tail = smaller(page, bytes - head);
+    return (stage_parts){{0, head}, {head, bytes - head - tail}, {bytes - tail, tail}};
 }
 
-static void reduce_chunk(exchange_state *s, const kf_stage *stage, char *output, uint64_t index) {
-    kf_span span = chunk_of(stage->exchange->send[s->board->self], stage->exchange->chunk, index);
-    uint64_t start = span.offset * kf_type_size(stage->input_type);
-    if (!span.count) return;
+static void reduce_bytes(exchange_state *s, const kf_stage *stage, kf_span span, char *target,
+                         char *copy) {
     for (int member = 0; member < s->board->member_count; member++)
-        s->operands[member] = (kf_operand){s->views[member].input + start, stage->input_type};
-    kf_reduce(output + start, stage->output_type, s->operands, s->board->member_count, span.count,
-              stage->op, stage->divisor);
+        s->operands[member] = (kf_operand){s->views[member].input + span.offset, stage->input_type};
+    reduce_and_copy(target, copy, stage->output_type, s->operands, s->board->member_count,
+                    span.count / kf_type_size(stage->input_type), stage->op, stage->divisor);
+}
+
+/* Returns whether any of this member's slice is left. */
+static int reduce_chunk(exchange_state *s, const kf_stage *stage, kf_span middle, uint64_t index) {
+    int self = s->board->self, members = s->board->member_count;
+    uint64_t slice_bytes = (middle.count / (uint64_t)members / LINE_PAIR + 1) * LINE_PAIR;
+    uint64_t chunk_bytes = stage->exchange->chunk * kf_type_size(stage->input_type);
+    kf_span slice = chunk_of(middle, slice_bytes, (uint64_t)self);
+    kf_span chunk = chunk_of(slice, chunk_bytes, index), piece;
+    for (uint64_t i = 0; (piece = chunk_of(chunk, PIECE_BYTES, i)).count; i++) {
+        char *result = s->views[self].output + piece.offset;
+        reduce_bytes(s, stage, piece, result, s->views[(self + 1) % members].output + piece.offset);
+        for (int turn = 2; turn < members; turn++)
+            copy_payload(s->views[(self + turn) % members].output + piece.offset, result,
+                         piece.count);
+    }
+    return (index + 1) * chunk_bytes < slice.count;
 }
 
 outcome direct_advance(exchange_state *s, const kf_stage *stage, stage_arrays arrays,
                        const kf_call *call) {
-    if (!s->is_exposed) {
-        s->is_exposed = 1;
+    stage_parts parts = parts_of(s, stage);
+    int last = s->board->member_count - 1;
+    if (!s->exposed.array) {
+        s->exposed = (exposed_output){call->shared_output, arrays.output + parts.middle.offset,
+                                      parts.middle.count};
         write_offsets(s, stage, call);
         board_publish(s->board);
         return MOVED;
     }
     if (!board_all_published(s->board)) return BLOCKED;
-    if (s->step > stage->exchange->chunks) {
-        /* What we read from a member that has given up may be anything. Its reason will stop us. */
+    if (s->has_sent) {
+        /* What was read from a member that has given up may be anything. Its reason will stop us. */
         if (board_someone_revoked(s->board)) return BLOCKED;
-        s->is_exposed = 0;
+        memcpy(arrays.output, board_slot(s->board, 0), parts.head.count);
+        memcpy(arrays.output + parts.tail.offset, board_slot(s->board, last), parts.tail.count);
+        s->exposed.array = NULL, s->has_sent = 0;
         return FINISHED;
     }
     uint64_t remaining = call->program->input_bytes - stage->input_offset_bytes;
-    if (s->step) receive_chunk(s, stage, arrays.output, s->step - 1);
-    else if (find_arrays(s, arrays, remaining) == BLOCKED) return BLOCKED;
-    reduce_chunk(s, stage, arrays.output, s->step++);
+    if (!s->step && find_arrays(s, arrays, remaining) == BLOCKED) return BLOCKED;
+    if (reduce_chunk(s, stage, parts.middle, s->step++)) return MOVED;
+    char *slot = board_next_slot(s->board);
+    if (s->board->self == 0) reduce_bytes(s, stage, parts.head, slot, NULL);
+    if (s->board->self == last) reduce_bytes(s, stage, parts.tail, slot, NULL);
     board_publish(s->board);
+    s->has_sent = 1;
     return MOVED;
 }
 
+static void withdraw(exposed_output output) {
+    uintptr_t in_page = (uintptr_t)output.start % (uintptr_t)getpagesize();
+    __atomic_store_n(&output.array->is_withdrawn, 1, __ATOMIC_RELAXED);
+    if (mmap(output.start - in_page, output.bytes + in_page, READ_WRITE,
+             MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != MAP_FAILED)
+        return;
+    perror("kungfu: cannot protect a kf.empty array from the other ranks after a failed call");
+    abort();
+}
+
 void direct_stop(exchange_state *s) {
-    if (s->is_exposed) board_revoke_arrays(s->board);
-    s->is_exposed = 0;
+    if (s->exposed.array) board_revoke_arrays(s->board);
+    if (s->exposed.array && s->exposed.bytes) withdraw(s->exposed);
+    s->exposed.array = NULL;
     for (int member = 0; member < s->board->member_count; member++) {
         arena_view *view = &s->views[member];
-        if (view->base) munmap((void *)view->base, view->bytes);
+        if (view->base) munmap(view->base, view->bytes);
         *view = (arena_view){0};
     }
 }

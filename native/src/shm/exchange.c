@@ -5,7 +5,8 @@
  * later, so each chunk costs a single wait and each cache line moves as seldom as it can. */
 #include "shm/exchange.h"
 
-/* An output this large would only push everything else out of the cache. */
+/* An output this large would only push everything else out of the cache. But streaming into
+ * an array that is also an input, as a broadcast's is, was slower at every size. */
 #define STREAMED_OUTPUT_BYTES (8u << 20)
 /* A piece stays in the nearest cache between being reduced and being copied back. */
 #define PIECE_BYTES 8192
@@ -71,7 +72,8 @@ static void receive_chunk(const context *x, uint64_t index) {
 }
 
 /* Reduces `count` elements from `start` of this member's chunk. Returns where the result is. */
-static const char *reduce_piece(const context *x, uint64_t index, uint64_t start, uint64_t count) {
+static const char *reduce_piece(const context *x, uint64_t index, uint64_t start, uint64_t count,
+                                char *copy) {
     kf_operand *operands = x->state->operands;
     for (int member = 0; member < x->member_count; member++) {
         const char *part =
@@ -82,8 +84,8 @@ static const char *reduce_piece(const context *x, uint64_t index, uint64_t start
     kf_span own = received_span(x, x->self, index);
     char *target = own.count ? x->arrays.output + (own.offset + start) * x->output_size
                              : x->state->root_result.data;
-    kf_reduce(target, x->stage->output_type, operands, x->member_count, count, x->stage->op,
-              x->stage->divisor);
+    reduce_and_copy(target, copy, x->stage->output_type, operands, x->member_count, count,
+                    x->stage->op, x->stage->divisor);
     return target;
 }
 
@@ -91,15 +93,17 @@ static void reduce_chunk(const context *x, uint64_t index) {
     uint64_t total = sent_span(x, x->self, index).count;
     int sends_back = x->exchange->mode == KF_ALL_REDUCE, root = x->exchange->root;
     /* A wider result would overwrite parts that have not been read. */
-    uint64_t piece =
-        sends_back && x->input_size == x->output_size ? PIECE_BYTES / x->input_size : total;
+    int has_pieces = sends_back && x->input_size == x->output_size;
+    uint64_t piece = has_pieces ? PIECE_BYTES / x->input_size : total;
+    /* The member whose cell the reduction itself fills. */
+    int first = !has_pieces ? x->self : root >= 0 ? root : (x->self + 1) % x->member_count;
     for (uint64_t start = 0; start < total; start += piece) {
-        uint64_t count = smaller(piece, total - start);
-        const char *result = reduce_piece(x, index, start, count);
+        uint64_t count = smaller(piece, total - start), at = start * x->output_size;
+        char *copy = first == x->self ? NULL : cell(x, first, x->self, 0) + at;
+        const char *result = reduce_piece(x, index, start, count, copy);
         for (int member = 0; sends_back && member < x->member_count; member++)
-            if (member != x->self && (root < 0 || member == root))
-                copy_payload(cell(x, member, x->self, 0) + start * x->output_size, result,
-                             count * x->output_size);
+            if (member != x->self && member != first && (root < 0 || member == root))
+                copy_payload(cell(x, member, x->self, 0) + at, result, count * x->output_size);
     }
 }
 
@@ -116,7 +120,8 @@ outcome exchange_advance(exchange_state *s, const kf_stage *stage, stage_arrays 
         arrays,
         s->board->self,
         s->board->member_count,
-        moves_only && call->program->output_bytes >= STREAMED_OUTPUT_BYTES,
+        moves_only && !call->program->may_run_in_place &&
+            call->program->output_bytes >= STREAMED_OUTPUT_BYTES,
         kf_type_size(stage->input_type),
         kf_type_size(stage->output_type),
     };

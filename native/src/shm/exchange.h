@@ -5,12 +5,19 @@
 #include "reduce.h"
 #include "shm/board.h"
 
-/* Our read-only mapping of a member's arena. */
+/* Our mapping of a member's arena. */
 typedef struct {
-    const char *base;
+    char *base;
     uint64_t bytes;
-    const char *input, *output; /* the member's arrays in this stage */
+    char *input, *output; /* the member's arrays in this stage */
 } arena_view;
+
+/* The part of our output that other members may be writing. */
+typedef struct {
+    kf_shared_array *array; /* or NULL, outside a stage */
+    char *start;
+    uint64_t bytes;
+} exposed_output;
 
 /* Only the driver uses it. */
 typedef struct {
@@ -18,15 +25,14 @@ typedef struct {
     engine_control *control;
     kf_operand *operands; /* one for each member */
     uint64_t step;        /* of this stage, so the driver zeroes it before each */
+    int has_sent;         /* all that we have for this step */
     /* Through the board. */
-    int has_sent;            /* this step's chunk */
     work_buffer root_result; /* a chunk that we reduce for the root alone */
     copy_timing send_timing;
     /* Directly. */
     const int *arenas;
     arena_view *views; /* one for each member */
-    int is_exposed;    /* others may be reading our arrays */
-    copy_timing receive_timing;
+    exposed_output exposed;
 } exchange_state;
 
 static inline kf_span chunk_of(kf_span span, uint64_t chunk, uint64_t index) {
@@ -38,5 +44,5 @@ outcome exchange_advance(exchange_state *s, const kf_stage *stage, stage_arrays 
                          const kf_call *call);
 outcome direct_advance(exchange_state *s, const kf_stage *stage, stage_arrays arrays,
                        const kf_call *call);
-/* Tells members that still read our arrays that these no longer hold, and unmaps theirs. */
+/* Takes our arrays away from members that still use them, and unmaps theirs. */
 void direct_stop(exchange_state *s);

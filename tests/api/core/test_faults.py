@@ -172,6 +172,38 @@ def test_strangers_during_start_up_and_calls_change_nothing(tmp_path):
             rank.succeed()
 
 
+def freeze_a_writer():
+    """Rank 1 is nearly always inside a call, in which it writes into the array of rank 0."""
+    doomed, pids = kf.new_group([0, 1]), kf.all_gather(os.getpid())
+    pools = [kf.empty(16 << 20, "int32") for _ in range(2)]
+    for pool in pools:
+        pool[:] = 1
+    x, other = pools[0][1000 + kf.rank() :][: 15 << 20], pools[1][: 15 << 20]
+    for array in (x, other):
+        doomed.all_reduce(array, op="max", out=array)
+    if kf.rank() == 0:
+        threading.Timer(0.1, os.kill, [pids[1], signal.SIGSTOP]).start()
+    with pytest.raises(kf.KungFuError):
+        while True:
+            doomed.all_reduce(x, op="max", out=x, timeout=None if kf.rank() else 0.5)
+    x[:] = -1 - kf.rank()
+    os.kill(pids[1], signal.SIGCONT)
+    kf.barrier()
+    assert (x == -1 - kf.rank()).all()
+    assert pools[0].sum() == (1 << 20) + x.sum()
+    if not (child := os.fork()):
+        os._exit(not (x == x[0]).all())
+    assert os.waitpid(child, 0)[1] == 0
+    for array, total in (x, -3), (other, 2):
+        assert (kf.all_reduce(array, out=array) == total).all()
+
+
+def test_a_frozen_rank_cannot_write_into_a_shared_array_after_the_call_has_failed():
+    with ranks(freeze_a_writer, (0, 0)) as job:
+        for rank in job:
+            rank.succeed()
+
+
 def wait_for_a_frozen_rank():
     everyone_is_ready = threading.Barrier(len(every_call(kf)))
 

@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import inspect
+import itertools
 import random
 import subprocess
 import sys
@@ -162,8 +163,7 @@ def use_every_form(slots):
         assert (shared == sum(range(session, size + session))).all()
         if len(slots) == 1:
             maps = Path("/proc/self/maps").read_text().splitlines()
-            modes = sorted(line.split()[1] for line in maps if "kungfu-arena" in line)
-            assert modes == ["r--s"] * (size - 1) + ["rw-s"]
+            assert sum("kungfu-arena" in line for line in maps) == size
         kf.shutdown()
         assert threading.active_count() == 1
     with pytest.raises(kf.KungFuError if group else ValueError):
@@ -173,6 +173,27 @@ def use_every_form(slots):
 @pytest.mark.parametrize("slots", [[3], [1, 2, 1]], ids=str)
 def test_every_call_in_both_forms(slots):
     launch(use_every_form, slots, slots)
+
+
+def reduce_shared_arrays():
+    """Each rank's arrays start elsewhere within a page, and must give the bits of ordinary ones."""
+    rank, pool = kf.rank(), kf.empty(12 << 20, "uint8")
+    for dtype, nbytes in itertools.product(("f2", "f4", "c16"), (66_000, (4 << 20) + 4112)):
+        x = np.random.default_rng(rank).random(nbytes // np.dtype(dtype).itemsize).astype(dtype)
+        source, target = (
+            pool[start + 1001 * rank :][:nbytes].view(dtype) for start in (16, 6 << 20)
+        )
+        for out in source, target:
+            pool[:], source[:] = 9, x
+            expected = pool.copy()
+            start = out.ctypes.data - pool.ctypes.data
+            expected[start:][:nbytes] = kf.all_reduce(x, op="avg").view("u1")
+            kf.all_reduce(source, op="avg", out=out)
+            assert np.array_equal(pool, expected)
+
+
+def test_shared_arrays_at_any_offset():
+    fork_ranks(reduce_shared_arrays, hosts_of([3]))
 
 
 def repeat_calls():
@@ -188,6 +209,11 @@ def repeat_calls():
             assert_same(result, scanned(xs, rank, "sum", exclusive))
         for root in (0, 1):
             assert_same(kf.broadcast(x, root=root, out=np.empty_like(x)), xs[root])
+            for call, expected in (kf.reduce, total), (kf.gather, np.stack(xs)):
+                result = call(x, root=root, out=(out := np.zeros_like(expected)))
+                assert result is (out if rank == root else None)
+                assert_same(out, expected if rank == root else np.zeros_like(out))
+                assert (call(x, root=root) is None) == (rank != root)
         root = np.array(0)
         for _ in range(2):
             assert_same(kf.broadcast(x, root=root), xs[root])
@@ -417,7 +443,7 @@ def count_python_calls():
         sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
         all_reduce(x, out=x)
         sys.setprofile(None)
-    assert [code.co_name for code in calls] == ["all_reduce"] * 2
+    assert [code.co_name for code in calls] == ["blocking"]  # the group's method
 
 
 def test_a_repeated_all_reduce_goes_straight_to_c():

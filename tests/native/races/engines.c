@@ -66,10 +66,7 @@ static job prepare_job(actor *a, int batch, int place) {
     for (uint32_t i = 0; i < bytes / 4; i++) j.input[i] = (uint32_t)(a->rank + 1) * (id + i + 1);
     memset(j.output, 0, bytes);
     CHECK(j.call = kf_call_new(program, j.input, j.output));
-    if (j.way == DIRECT) {
-        j.call->shared_input = offset;
-        j.call->shared_output = offset + (int64_t)bytes;
-    }
+    if (j.way == DIRECT) j.call->shared_input = j.call->shared_output = &a->state->shared;
     return j;
 }
 

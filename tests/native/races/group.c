@@ -14,6 +14,7 @@ void *__real_mmap(void *address, size_t bytes, int protection, int flags, int fd
 int __real_munmap(void *address, size_t bytes);
 
 void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int fd, off_t offset) {
+    if (flags & MAP_FIXED) return address;
     for (int rank = 0; rank < current->size; rank++)
         if (current->ranks[rank].arena_fd == fd) return current->ranks[rank].arena;
     return __real_mmap(address, bytes, protection, flags, fd, offset);
@@ -82,6 +83,7 @@ group *group_new(const layout *shape, int use_rings, int oversubscribed) {
         doorbells[rank] = eventfd(0, EFD_NONBLOCK);
         r->notifier = eventfd(0, EFD_NONBLOCK);
         r->arena = new_zeroed_pages(ARENA_BYTES);
+        r->shared = (kf_shared_array){.address = r->arena, .bytes = ARENA_BYTES};
         r->arena_fd = memfd_create("arena", 0);
         CHECK(!ftruncate(r->arena_fd, ARENA_BYTES));
         r->recorder = (kf_recorder){&r->track, r->entries, 7, .is_precise = rank % 2};

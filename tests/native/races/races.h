@@ -4,8 +4,8 @@
  * the sanitizer sees races between ranks too. What it cannot see:
  *   - A wrong fence, which it does not model. A wake-up that is lost shows only as a hang.
  *   - Python's threads, `src/python`, GPU calls, and readers of the journal and of link counters.
- *   - Peers that read an arena array after its call was stopped. They discard what they read, and
- *     this test does not write to such an array again. */
+ *   - Peers that use an arena array after its call was stopped. Their mapping is the owner's here,
+ *     so this test leaves its pages alone, and does not touch the array again. */
 #pragma once
 #include <pthread.h>
 #include <stdatomic.h>
@@ -48,6 +48,7 @@ typedef struct {
     kf_engine *engine;
     program_set programs;
     char *arena;
+    kf_shared_array shared; /* all of it */
     int arena_fd, notifier;
     int doorbells[MAX_RANKS], arenas[MAX_RANKS]; /* by member; the doorbells are its own copies */
     int member_count;

@@ -429,7 +429,7 @@ def test_shared_arrays_lie_in_the_arena():
         x[...] = 1
         view = update_array(x)
         assert (type(x), view.shape, view.dtype) == (kind, lengths, resolve_dtype(dtype))
-        assert arena.locate(view.address, view.nbytes) == 0
+        assert arena.locate(view.address, view.nbytes)
         del x, view
     assert shared_array(arena, (3, 0), torch.float32).shape == (3, 0)
     assert shared_array(arena, (3, 0), np.float32).shape == (3, 0)
