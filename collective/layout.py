@@ -7,6 +7,9 @@ from kungfu.native import lib
 
 __all__ = ["RankLayout"]
 
+# Below this round trip, in seconds, staying in cache gains more than waiting for each hop costs.
+_LONG_ROUND_TRIP = 1e-3
+
 
 class Hop(NamedTuple):
     """One exchange of ballots with another host. The fields are those of a `kf_hop`."""
@@ -34,6 +37,7 @@ class RankLayout:
         round_trip: float = 0,
     ) -> None:
         self.round_trip = round_trip
+        self.is_distant = round_trip >= _LONG_ROUND_TRIP
         self.is_oversubscribed = is_oversubscribed
         self.hosts = hosts
         self.rank = rank

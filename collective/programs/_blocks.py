@@ -60,6 +60,7 @@ class Extent:
         contributors = collective.contributors(size, rank)
         self.divisor = max(contributors, 1) if signature.op == "avg" else 1
         self.unit_bytes = signature.dtype.itemsize if collective.is_reducing else 1
+        self.partial_bytes: int = lib.kf_type_size(lib.kf_partial_type(self.type))
         units = prod(signature.shape) * signature.dtype.itemsize // self.unit_bytes
         if rows is not None:
             counts = [row * units for row in rows]

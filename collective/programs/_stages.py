@@ -1,7 +1,10 @@
 """Builds the stages of a call that is too large to travel in a ballot.
 
 The arrays are worked through in tiles. That bounds scratch memory, and lets GPU copies of one
-tile overlap the communication of another.
+tile overlap the communication of another. So can one tile's work on the board, and another's plan:
+
+    board    reduce 0   reduce 1   spread 0, reduce 2   spread 1   spread 2
+    lanes               plan 0     plan 1               plan 2
 """
 
 from collections.abc import Callable, Sequence
@@ -19,18 +22,13 @@ from kungfu.collective.programs._blocks import (
     shifted,
     slices,
 )
+from kungfu.collective.programs._choice import Choice, Scheme
 from kungfu.collective.programs._exchanges import lower_exchange
 from kungfu.collective.programs._plans import SEGMENT_BYTES, PlanStage, lower_plan
 from kungfu.collective.programs._program import Program, Stage
 from kungfu.collective.strategies import Action, Buffer, Collective, Plan, Step, ranks_by_host
 from kungfu.native import lib
-from kungfu.transport.connections import window_for
 
-_MIB = 1 << 20
-# Links idle at the end of each tile. This one puts about as much on them as a plain one of 16 MiB.
-_COMPRESSED_TILE_BYTES = 64 * _MIB
-# Below this round trip, in seconds, staying in cache gains more than waiting for each hop costs.
-_LONG_ROUND_TRIP = 1e-3
 _EVERYTHING = 2**64 - 1
 _SIDES = "input", "output"
 _CONVERSION = Plan(1, (Step(Action.COPY, 0, source=Buffer.INPUT, target=Buffer.OUTPUT),))
@@ -47,30 +45,24 @@ class StageBuilder:
     extent: Extent
     layout: RankLayout
     plans: PlanSource
-    use_boards: bool
-    is_compressed: bool = False  # between hosts
+    choice: Choice
 
     def __post_init__(self) -> None:
         self._collective, self._type = self.extent.collective, self.extent.type
         self._partial = lib.kf_partial_type(self._type)
-        self._partial_bytes = lib.kf_type_size(self._partial)
+        self._partial_bytes = self.extent.partial_bytes
+        self.is_compressed = self.choice.is_compressed
         self._exchange = partial(lower_exchange, self.program, self.layout)
-        self._is_distant = self.layout.round_trip >= _LONG_ROUND_TRIP
         self._lowered: dict[tuple[int, ...], Any] = {}
         self._slices = partial(
             slices, alignment=lib.KF_INT8_BLOCK if self.is_compressed else ALIGNMENT
         )
 
     def build(self) -> None:
-        extent, layout, native = self.extent, self.layout, self.program.native
-        # A pipeline drains at the end of a tile, which costs more the longer it is.
-        tile_bytes = min(max(4, layout.size), 24) * _MIB
-        if self.is_compressed:
-            tile_bytes = _COMPRESSED_TILE_BYTES
-        at_once = max(1, 2 * window_for(layout.round_trip) // tile_bytes) if self._is_distant else 1
-        if not self._collective.is_elementwise:
-            tile_bytes = max(SEGMENT_BYTES, tile_bytes // layout.size // 64 * 64)
-        tile = tile_bytes // self._partial_bytes
+        extent, native = self.extent, self.program.native
+        tile, at_once = self.choice.tile, self.choice.tiles_at_once
+        overlaps = self.choice.overlaps and len(self.layout.members) > 1
+        in_flight = 2 if overlaps else at_once
         tiles: list[list[Stage]] = []
         by_blocks: dict[tuple[Any, ...], list[Stage]] = {}
         for number, start in enumerate(range(0, extent.longest, tile)):
@@ -80,16 +72,18 @@ class StageBuilder:
                 by_blocks[key] = self._tile(blocks, length)
             end_bytes = (start + length) * extent.unit_bytes
             # Only the last tile can differ in the room that it needs.
-            partial_offset = number % at_once * native.intermediate_bytes
+            partial_offset = number % in_flight * native.intermediate_bytes
             tiles.append(
                 [self._placed(x, start, end_bytes, partial_offset) for x in by_blocks[key]]
             )
             tiles[-1][-1]["final_bytes"] = end_bytes if extent.is_even else 0
-        native.intermediate_bytes *= min(at_once, len(tiles))
+        native.intermediate_bytes *= min(in_flight, len(tiles))
         stages: list[Stage] = []
         for first in range(0, len(tiles), at_once):
             for alike in zip(*tiles[first : first + at_once], strict=True):
                 stages += [self._joined(alike)] if "plan" in alike[0] else alike
+        if overlaps:
+            stages = _overlapped(stages)
         native.stages, native.stage_count = self.program.new("kf_stage[]", stages), len(stages)
 
     def _placed(self, stage: Stage, start: int, end_bytes: int, partial_offset: int) -> Stage:
@@ -114,7 +108,7 @@ class StageBuilder:
                     for side in _SIDES
                 )
                 tiles.append(shifted(stage["plan"].blocks, *shifts))
-            has_one_pass = first.is_compressed or self._is_distant
+            has_one_pass = first.is_compressed or self.layout.is_distant
             segment = None if has_one_pass else SEGMENT_BYTES // self._partial_bytes
             self._lowered[key] = lower_plan(self.program, first, tiles, segment)
         return alike[-1] | origin | {"plan": self._lowered[key]}
@@ -129,15 +123,14 @@ class StageBuilder:
             "op": self.extent.op,
             "divisor": self.extent.divisor,
         }
-        if self.use_boards and len(layout.boards) == 1:
-            self.program.may_go_direct = collective == Collective.ALL_REDUCE
-            return [whole | self._exchange(collective, blocks, length, root, self._type)]
-        is_even = layout.most_members * len(layout.boards) == layout.size
-        if self.use_boards and is_even and collective == Collective.ALL_REDUCE:
-            return self._sliced_stages(whole, length)
-        shares_hosts = self.is_compressed and len(set(layout.hosts)) < layout.size
-        if shares_hosts or (self.use_boards and collective.is_elementwise):
-            return self._leader_stages(whole, blocks, length)
+        match self.choice.scheme:
+            case Scheme.BOARD:
+                self.program.may_go_direct = collective == Collective.ALL_REDUCE
+                return [whole | self._exchange(collective, blocks, length, root, self._type)]
+            case Scheme.SLICED:
+                return self._sliced_stages(whole, length)
+            case Scheme.LEADERS:
+                return self._leader_stages(whole, blocks, length)
         return [whole | self._plan(blocks, layout.hosts, range(layout.size))]
 
     def _sliced_stages(self, whole: Stage, length: int) -> list[Stage]:
@@ -198,7 +191,7 @@ class StageBuilder:
         self, collective: Collective, length: int, members: Sequence[int], root: int, widest: int
     ) -> Stage:
         """On the board. A compressed call gets here even if ranks share no memory."""
-        if self.use_boards:
+        if self.choice.uses_boards:
             return self._exchange(collective, {0: Block(length, 0, 0)}, length, root, widest)
         places = members.index(self.layout.rank), members.index(root)
         plan = self.plans(collective, (0,) * len(members), *places)
@@ -210,3 +203,18 @@ class StageBuilder:
         if self._collective.is_elementwise:
             blocks = self._slices(blocks[0].length, plan.blocks)
         return {"plan": PlanStage(self._collective, plan, blocks, ranks, self.is_compressed)}
+
+
+def _overlapped(stages: list[Stage]) -> list[Stage]:
+    """Puts plans in the background, and spreads each one's result once the next has begun."""
+    ordered: list[Stage] = []
+    delayed: list[Stage] = []
+    for stage in stages:
+        if "plan" in stage:
+            ordered.append(stage | {"is_background": True})
+        elif stage["input"] == lib.KF_OUTPUT:
+            ordered += delayed
+            delayed = [stage]
+        else:
+            ordered.append(stage)
+    return ordered + [stage | {"waits_for_plan": True} for stage in delayed]

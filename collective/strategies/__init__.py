@@ -11,7 +11,7 @@ from kungfu.collective.strategies._plan import dependencies as dependencies
 from kungfu.collective.strategies._strategy import STRATEGY_NAMES as STRATEGY_NAMES
 from kungfu.collective.strategies._strategy import Strategy as Strategy
 from kungfu.collective.strategies._strategy import StrategyChoice as StrategyChoice
-from kungfu.collective.strategies._strategy import auto_distant as auto_distant
+from kungfu.collective.strategies._strategy import auto_direct as auto_direct
 from kungfu.collective.strategies._strategy import auto_medium as auto_medium
 from kungfu.collective.strategies._strategy import compressed as compressed
 from kungfu.collective.strategies._strategy import resolve_strategy as resolve_strategy

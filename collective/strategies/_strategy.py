@@ -71,8 +71,8 @@ _PLANS_BY_NAME = {
 _NAMED = {name: Strategy(name, plans) for name, plans in _PLANS_BY_NAME.items()}
 STRATEGY_NAMES = tuple(_NAMED)
 
-# What AUTO runs in place of the ring where hops are slow.
-auto_distant = Strategy("AUTO (distant)", {Collective.ALL_REDUCE: _ring.all_reduce_in_two_hops})
+# What AUTO runs among a few hosts, where the ring's hops would take longer than its bytes.
+auto_direct = Strategy("AUTO (direct)", {Collective.ALL_REDUCE: _ring.all_reduce_in_two_hops})
 # What AUTO runs on data too small to pay for the ring's O(n) hops.
 auto_medium = Strategy(
     "AUTO (medium)", elementwise_plans(topologies.binary_tree_of_binomial_trees) | _HALVING

@@ -68,6 +68,9 @@ typedef struct {
     uint32_t divisor;
     /* For mirrors: how much of each row the stage needs, and how much is final after it. */
     uint64_t needed_bytes, final_bytes;
+    /* A plan in the background runs beside the next exchanges. It must have finished before another
+     * plan, before an exchange that waits for it, and before the call's end. */
+    int is_background, waits_for_plan;
 } kf_stage;
 
 /* A small call's data, which travels inside a ballot as one reduction of `count` elements.

@@ -3,23 +3,26 @@ import math
 import pytest
 
 from kungfu.collective import STRATEGY_NAMES, Action, Buffer, Collective, Plan, PlanError, Step
-from kungfu.collective.cost import predict_seconds
+from kungfu.collective.cost import Network, predict_call, predict_plan
+from kungfu.collective.operations import Signature
 from kungfu.collective.strategies import auto_medium, resolve_strategy
+from kungfu.transport.arrays import resolve_dtype
 
 LATENCY, BANDWIDTH = 50e-6, 1.25e9
 LOCAL_LATENCY, LOCAL_BANDWIDTH = 1e-6, 1e10
 SEGMENT = 256 * 1024
 MIB = 1 << 20
-NETWORK = {
-    "latency": LATENCY,
-    "bandwidth": BANDWIDTH,
-    "local_latency": LOCAL_LATENCY,
-    "local_bandwidth": LOCAL_BANDWIDTH,
-}
+LONG = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(900)]
+NETWORK = Network(LATENCY, BANDWIDTH, LOCAL_LATENCY, LOCAL_BANDWIDTH, overhead=0)
 
 
-def price(strategy, collective, hosts, nbytes, **changes):
-    return predict_seconds(strategy, collective, hosts, nbytes, **NETWORK | changes)
+def price(strategy, collective, hosts, nbytes, segment=SEGMENT, **changes):
+    return predict_plan(strategy, collective, hosts, nbytes, NETWORK._replace(**changes), segment)
+
+
+def all_reduce_of(nbytes, compression=None):
+    array = resolve_dtype("float32"), (nbytes // 4,)
+    return Signature("", Collective.ALL_REDUCE, *array, "sum", compression=compression)
 
 
 @pytest.mark.parametrize("nbytes", [0, 4096, 64 * MIB])
@@ -103,20 +106,37 @@ def test_1024_ranks_are_planned_once_for_all_sizes_and_networks():
     assert len(calls) < 2 * 1024
 
 
+def test_a_call_is_priced_as_it_runs():
+    def call(hosts, nbytes, compression=None, **changes):
+        return predict_call(all_reduce_of(nbytes, compression), hosts, NETWORK._replace(**changes))
+
+    assert call(range(8), 400) == pytest.approx(3 * (LATENCY + 400 / BANDWIDTH))
+    assert call("aaaa", MIB) == pytest.approx(3 * LOCAL_LATENCY + 1.5 * MIB / LOCAL_BANDWIDTH)
+    # Three hops of ballots, and two of data to seven peers.
+    direct = 5 * LATENCY + 1.75 * MIB / BANDWIDTH
+    assert call(range(8), MIB, overhead=1e-5) == pytest.approx(direct + 10 * 1e-5)
+    assert call(range(8), MIB, "int8") == pytest.approx(
+        5 * LATENCY + 1.75 * MIB / 4 * 260 / 256 / BANDWIDTH
+    )
+    on_the_wire, on_a_board = 1024 * MIB / BANDWIDTH, 1536 * MIB / LOCAL_BANDWIDTH
+    assert on_the_wire < call("aaaabbbb", 1024 * MIB) < on_the_wire + on_a_board / 5
+
+
 @pytest.mark.parametrize(
-    "change",
+    ("hosts", "slots"),
     [
-        {"latency": -1},
-        {"local_latency": math.nan},
-        {"bandwidth": 0},
-        {"local_bandwidth": math.nan},
-        {"segment": 0},
+        *[(1, 2), (1, 16), (2, 1), (3, 1), (12, 1), (40, 1), (2, 8), (3, 4), (8, 8)],
+        *(pytest.param(*layout, marks=LONG) for layout in [(256, 1), (1024, 1), (128, 8)]),
     ],
-    ids=str,
 )
-def test_impossible_networks_are_refused(change):
-    with pytest.raises(ValueError, match=f"^{next(iter(change))} must be"):
-        price("RING", "all_reduce", range(2), MIB, **change)
+def test_auto_is_about_the_best_in_the_model(hosts, slots):
+    layout = [rank // slots for rank in range(hosts * slots)]
+    network = NETWORK._replace(latency=25e-6, overhead=10e-6)
+    for nbytes in (4 << shift for shift in range(29)):
+        times = [predict_call(all_reduce_of(nbytes), layout, network, s) for s in STRATEGY_NAMES]
+        # With too few tiles to overlap, the work on the boards comes on top of the plan's.
+        is_exposed = min(hosts, slots) > 1 and MIB // 2 <= nbytes <= 16 * MIB
+        assert times[0] <= (1.15 if is_exposed else 1.1) * min(times), nbytes
 
 
 def test_a_plan_that_cannot_run_has_no_price():

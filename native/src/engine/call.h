@@ -20,6 +20,7 @@ typedef struct call {
     int is_unnamed, is_first_agreed, stage;
     call_phase phase;
     uint32_t position, offers; /* as in ballot_entry, once it is agreed */
+    const kf_stage *background; /* a plan that is still running, or NULL */
     kf_mirror *mirror;
     char *private_copy;
     struct call *next; /* guarded like the queue that holds it */

@@ -63,15 +63,18 @@ static outcome begin_stage(kf_engine *e, call *c) {
         round_open_ballot(&e->driver.round, &c->public, &program->inline_payload);
         round_begin(&e->driver.round);
     } else if (c->stage == program->stage_count) {
+        if (c->background) return BLOCKED;
         c->phase = COMPUTED;
     } else {
         const kf_stage *stage = &program->stages[c->stage];
+        if (c->background && (stage->plan || stage->waits_for_plan)) return BLOCKED;
         if (!is_loaded(e, c, stage->needed_bytes) ||
             !buffer_reserve(&e->driver.intermediate, program->intermediate_bytes, &e->control) ||
             (stage->plan && !executor_begin(&e->driver.executor, stage, c->public.residual)))
             return BLOCKED;
         e->driver.exchange.step = 0;
-        c->phase = RUNNING_STAGE;
+        if (stage->is_background) c->background = stage, c->stage++;
+        else c->phase = RUNNING_STAGE;
     }
     return MOVED;
 }
@@ -84,10 +87,14 @@ static char *array_of(kf_engine *e, const call *c, int buffer, uint64_t offset) 
     return base ? base + offset : NULL;
 }
 
+static stage_arrays arrays_of(kf_engine *e, const call *c, const kf_stage *stage) {
+    return (stage_arrays){array_of(e, c, stage->input, stage->input_offset_bytes),
+                          array_of(e, c, stage->output, stage->output_offset_bytes)};
+}
+
 static outcome advance_stage(kf_engine *e, call *c) {
     const kf_stage *stage = &c->public.program->stages[c->stage];
-    stage_arrays arrays = {array_of(e, c, stage->input, stage->input_offset_bytes),
-                           array_of(e, c, stage->output, stage->output_offset_bytes)};
+    stage_arrays arrays = arrays_of(e, c, stage);
     driver_state *d = &e->driver;
     int is_direct = c->offers & OFFERS_ARENA;
     outcome result = stage->plan ? executor_advance(&d->executor, stage, arrays)
@@ -125,6 +132,13 @@ static outcome advance_call(kf_engine *e, call *c) {
     }
 }
 
+static outcome advance_with_background(kf_engine *e, call *c) {
+    outcome plan =
+        executor_advance(&e->driver.executor, c->background, arrays_of(e, c, c->background));
+    if (plan == FINISHED) c->background = NULL;
+    return advance_call(e, c) == BLOCKED && plan == BLOCKED ? BLOCKED : MOVED;
+}
+
 outcome schedule_advance(kf_engine *e) {
     driver_state *d = &e->driver;
     lanes_clear_waits(&d->lanes);
@@ -137,7 +151,8 @@ outcome schedule_advance(kf_engine *e) {
         return FINISHED;
     }
     if (d->round.phase != NO_ROUND) return advance_round(e);
-    if (d->agreed.head) return advance_call(e, d->agreed.head);
+    call *c = d->agreed.head;
+    if (c) return c->background ? advance_with_background(e, c) : advance_call(e, c);
     if (!d->proposed.head) return FINISHED;
     /* Proposing the same calls again is useless until another rank has new ones. */
     if (!d->has_new_calls && !round_is_pending(&d->round)) return BLOCKED;

@@ -6,7 +6,7 @@ import pytest
 from kungfu.collective import Collective, check_strategy
 from kungfu.collective.membership import Membership
 from kungfu.collective.operations import ErrorFeedback
-from kungfu.collective.strategies import auto_distant
+from kungfu.collective.strategies import auto_direct
 from support.groups import each, group
 
 _COUNT = 1_000_003
@@ -14,7 +14,7 @@ _COUNT = 1_000_003
 
 def test_the_plan_is_proved():
     for size in range(2, 10):
-        check_strategy(auto_distant, Collective.ALL_REDUCE, tuple(range(size)))
+        check_strategy(auto_direct, Collective.ALL_REDUCE, tuple(range(size)))
 
 
 async def call_everything(comm):
@@ -51,7 +51,8 @@ async def test_results_are_those_of_a_short_link(hosts, shared_memory, monkeypat
     # So that a call of 4 MB has several sets of four tiles.
     sizes = {"_MIB": 1 << 16, "_COMPRESSED_TILE_BYTES": 1 << 18, "SEGMENT_BYTES": 1 << 16}
     for name, value in (sizes | {"window_for": lambda x: measured.add(x) or 1 << 19}).items():
-        monkeypatch.setattr(f"kungfu.collective.programs._stages.{name}", value)
+        monkeypatch.setattr(f"kungfu.collective.programs._choice.{name}", value)
+    monkeypatch.setattr("kungfu.collective.programs._stages.SEGMENT_BYTES", 1 << 16)
     for round_trip in (0, 0.1):
         # One rank's measurement decides for all.
         own = property(lambda self, seconds=round_trip: seconds * (self.rank == 1))

@@ -1,5 +1,6 @@
 """Tuning files, and that thresholds change the path but not the result."""
 
+import numpy as np
 import pytest
 
 from kungfu.collective import Tuning
@@ -24,9 +25,26 @@ def test_version_1_loads_as_people_save_it(tmp_path, encoding, newline):
 
 
 def test_what_is_saved_loads(tmp_path):
-    ITS_TUNING.save(path := tmp_path / "tuning.json")
-    assert Tuning.load(path) == ITS_TUNING
+    tuning = Tuning(ring_block_bytes=3, strategies=[["all_reduce", 8, 64, "STAR"]])
+    tuning.save(path := tmp_path / "tuning.json")
+    assert Tuning.load(path) == tuning
     assert list(tmp_path.iterdir()) == [path]
+
+
+async def test_a_range_of_sizes_gets_the_strategy_that_is_named_for_it():
+    xs = np.random.default_rng(0).standard_normal((5, 4000)).astype("f4")
+
+    async def sums(comm, *choice, **options):
+        await comm.set_strategy(*choice, **options)
+        return [(await comm.all_reduce(xs[comm.rank, :n])).tobytes() for n in (999, 1000, 4000)]
+
+    tuning = Tuning(strategies=[("all_reduce", 4000, 15999, "RING")])
+    async with group([0] * 5) as comms:
+        auto, *_ = await each(comms, lambda comm: sums(comm, "AUTO"))
+        ring, *_ = await each(comms, lambda comm: sums(comm, "RING"))
+        tuned, *_ = await each(comms, lambda comm: sums(comm, "AUTO", tuning=tuning))
+    assert auto[1] != ring[1]
+    assert tuned == [auto[0], ring[1], auto[2]]
 
 
 @pytest.mark.parametrize(
@@ -34,12 +52,14 @@ def test_what_is_saved_loads(tmp_path):
     [
         ("", "Expecting value"),
         ("[]", '"format"'),
-        (VERSION_1.replace('"version": 1', '"version": 2'), "version 2"),
+        (VERSION_1.replace('"version": 1', '"version": 3'), "version 3"),
+        (VERSION_1.replace("}\n}", '}, "strategies": [["all_reduce", 0, 9, "RUNG"]]}'), "'RUNG'"),
+        (VERSION_1.replace("}\n}", '}, "strategies": 5}'), "must be like"),
         (VERSION_1.replace("ring_block", "ring"), "'ring_bytes' is not one of"),
         (VERSION_1.replace("3}", '"3K"}'), "ring_block_bytes must be a whole number"),
         (" " * 2**21, "larger than 1 MiB"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, text, cause):
     (path := tmp_path / "tuning.json").write_text(text)
