@@ -4,19 +4,10 @@ import importlib.util
 import shlex
 import sys
 
+from kungfu.cli import CommandLineError as BenchUsageError
+from kungfu.cli import LaunchError as BenchError
+
 __all__ = ["BenchError", "BenchUsageError"]
-
-
-class BenchError(Exception):
-    """Ends the command with its message and no traceback."""
-
-    status = 1
-
-
-class BenchUsageError(BenchError):
-    """The command line asks for what cannot be done here."""
-
-    status = 2
 
 
 def pip_command(packages: str, python: str = sys.executable) -> str:

@@ -20,18 +20,24 @@ def parse_size(text: str) -> int:
     return int(size)
 
 
-def parse_sizes(text: str) -> list[int]:
-    """Reads a list in which `1K..1M` stands for every doubling in between."""
+def parse_sizes(text: str, factor: float = 2) -> list[int]:
+    """Reads a list in which `1K..1M` stands for the sizes in between, `factor` apart."""
     sizes = []
     for entry in text.split(","):
         first, dots, last = entry.partition("..")
-        size, limit = parse_size(first), parse_size(last if dots else first)
+        size, limit = float(parse_size(first)), parse_size(last if dots else first)
         if size > limit:
             raise ValueError(f"{entry!r} runs backwards. Write the smaller size first")
-        while size <= limit:
-            sizes.append(size)
-            size *= 2
+        while round(size) <= limit:
+            sizes.append(round(size))
+            size *= factor
     return list(dict.fromkeys(sizes))
+
+
+def parse_factor(text: str) -> float:
+    if not re.fullmatch(_NUMBER, text) or float(text) < 1.1:
+        raise ValueError(f"{text!r} is not a number from 1.1 up")
+    return float(text)
 
 
 def parse_parameters(text: str) -> int:

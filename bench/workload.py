@@ -6,11 +6,11 @@ few calls that each have buffers of their own, so that every result is there to 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kungfu.bench.units import spell_size
 
-__all__ = ["COLLECTIVES", "DTYPES", "Case", "resnet50"]
+__all__ = ["COLLECTIVES", "DTYPES", "OPS", "Case", "resnet50"]
 
 Shape = tuple[int, ...]
 
@@ -18,6 +18,8 @@ ELEMENTWISE = ("all_reduce", "broadcast", "reduce")
 # These cut their largest buffer into one block for each rank.
 BLOCKWISE = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
 COLLECTIVES = ELEMENTWISE + BLOCKWISE
+REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+OPS = ("sum", "avg", "min", "max", "prod")
 POINT_TO_POINT = ("p2p_latency", "p2p_bandwidth", "p2p_rate")
 # Some ranks may return from these before others have begun.
 ONE_WAY = ("broadcast", "reduce", "gather", "scatter")
@@ -49,6 +51,7 @@ class Case(NamedTuple):
     # The largest buffer of one call, or all of a model's tensors.
     elements: int
     model: str | None = None
+    op: str = "sum"
 
     @classmethod
     def of_size(cls, collective: str, dtype: str, nbytes: int, ranks: int) -> "Case":
@@ -100,8 +103,8 @@ class Variant(NamedTuple):
 
     strategy: str | None = None  # None leaves the job's own
     arrays: str = "plain"
-    calls: str = "blocking"
-    thresholds: dict[str, int] | None = None
+    calls: str = "blocking"  # or "limit", which only reads and writes the buffers
+    thresholds: dict[str, Any] | None = None
     compression: str | None = None
     ranks_per_host: Sequence[int] = ()  # on which the error of a compression depends
 

@@ -4,3 +4,4 @@ from kungfu.cli._errors import CommandLineError as CommandLineError
 from kungfu.cli._errors import HelpRequested as HelpRequested
 from kungfu.cli._errors import LaunchError as LaunchError
 from kungfu.cli._errors import VersionRequested as VersionRequested
+from kungfu.cli._errors import run_command as run_command

@@ -35,6 +35,7 @@ from kungfu.native._nccl import load_nccl as load_nccl
 from kungfu.native._reductions import OP_CODES as OP_CODES
 from kungfu.native._reductions import TYPE_CODES as TYPE_CODES
 from kungfu.native._reductions import available_instructions as available_instructions
+from kungfu.native._reductions import describe_methods as describe_methods
 from kungfu.native._reductions import select_instructions as select_instructions
 from kungfu.native._reductions import selected_instructions as selected_instructions
 from kungfu.native._shared_memory import SharedMapping as SharedMapping

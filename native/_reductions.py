@@ -31,6 +31,14 @@ def selected_instructions() -> str:
     return str(ffi.string(lib.kf_instructions_selected()).decode())
 
 
+def describe_methods() -> str:
+    """The ways of handling payloads that were chosen for this processor."""
+    copy, checksum = (
+        ffi.string(f()).decode() for f in (lib.kf_copy_method, lib.kf_checksum_method)
+    )
+    return f"reduces with {selected_instructions()}, copies with {copy}, checksums with {checksum}"
+
+
 def select_instructions(name: str) -> None:
     available = available_instructions()
     if name not in available:

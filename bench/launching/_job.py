@@ -27,9 +27,14 @@ class BenchJob:
         self._channels: dict[int, ControlChannel] = {}
         self._token = secrets.token_hex(16)
         self._listening = stack.enter_context(contextlib.ExitStack())
-        self._listener, address = _listen(layout, self._listening)
+        self.greetings: list[ControlMessage] = []
+        control = ""
+        if layout.is_leader:
+            self._listener, address = _listen(layout, self._listening)
+            control = json.dumps([self._token, *address])
+        control = layout.team.share(control) if layout.team else control
         self.processes = library.launch(layout, library.program)
-        self.processes.start(stack, {CONTROL_VARIABLE: json.dumps([self._token, *address])})
+        self.processes.start(stack, {CONTROL_VARIABLE: control})
         stack.callback(self._disconnect_ranks)
 
     @classmethod
@@ -37,9 +42,15 @@ class BenchJob:
     def running(
         cls, libraries: Sequence[Library], layout: HostLayout, timeout: float
     ) -> Iterator[list[Self]]:
-        """Starts a job of each library, all at once."""
+        """Starts a job of each library, all at once. All of a team but its leader end here."""
         with contextlib.ExitStack() as stack:
             jobs = [cls(library, layout, timeout, stack) for library in libraries]
+            if not layout.is_leader:
+                # The leader keeps the deadlines, and ranks end when it does.
+                ended = wait([descriptor for job in jobs for descriptor in job.processes.exits])
+                for job in sorted(jobs, key=lambda job: job.processes.exits[0] not in ended):
+                    job.processes.wait(timeout)
+                raise SystemExit(0)
             for job in jobs:
                 job._accept_ranks()
             yield jobs
@@ -50,7 +61,6 @@ class BenchJob:
 
     def _accept_ranks(self) -> None:
         deadline = time.monotonic() + self.timeout
-        clocks = set()
         while len(self._channels) < self.layout.ranks:
             self._wait_for([self._listener], deadline, "start")
             channel = ControlChannel(self._listener.accept()[0])
@@ -65,8 +75,8 @@ class BenchJob:
                 )
             channel.connection.settimeout(self.timeout)
             self.version: str = greeting["version"]
-            clocks.add(greeting["clock"])
-        self.has_one_clock = len(clocks) == 1
+            self.greetings.append(greeting)
+        self.has_one_clock = len({each["clock"] for each in self.greetings}) == 1
         self._listening.close()
 
     def ask(self, what: str, do: str, **arguments: object) -> list[ControlMessage]:

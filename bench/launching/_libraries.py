@@ -2,13 +2,15 @@
 
 import copy
 import os
+import secrets
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kungfu.bench.errors import require_package
 from kungfu.bench.launching._layout import HostLayout
 from kungfu.bench.launching._processes import JobProcesses
+from kungfu.cli.agent import interface_addresses
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Library:
     # Where its launchers meet in our namespaces, below the ports that the kernel hands out.
     port: int = 20000
     flags: tuple[str, ...] = ()  # for kungfu-run
+    variables: dict[str, str] = field(default_factory=dict)  # for the ranks
 
     @property
     def program(self) -> list[str]:
@@ -27,15 +30,23 @@ class Library:
         return ["-P", str(Path(__file__).parents[1] / "worker/__main__.py"), *self.worker.split()]
 
     def launch(self, layout: HostLayout, arguments: list[str], *flags: str) -> JobProcesses:
-        """The launchers, one in all or one per namespace, whose ranks run `python arguments`."""
+        """What this command starts, so that the job's ranks run `python arguments`."""
+        program, team = [sys.executable, *arguments], layout.team
+        if team and team.job:
+            return JobProcesses(self.name, [program], team.rank_variables() | self.variables)
         launcher = [sys.executable, "-P", "-m", "kungfu.cli.run", "-q", "-np", str(layout.ranks)]
-        launcher += [*self.flags, *flags, *(["-H", layout.host_list] if layout.host_list else [])]
-        program = [sys.executable, *arguments]
-        in_namespaces = [
+        exports = [f"-x={name}={value}" for name, value in self.variables.items()]
+        launcher += [*layout.flags, *self.flags, *flags, *exports]
+        if team:
+            launcher += ["-self", team.own_host, "-port", str(team.choose_ports()[1])]
+        if not layout.enter_commands:
+            return JobProcesses(self.name, [launcher + program])
+        commands = [
             [*enter, *launcher, "-self", host, "-port", str(self.port), *program]
             for host, enter in layout.enter_commands.items()
         ]
-        return JobProcesses(self.name, in_namespaces or [launcher + program])
+        secret = os.environ.get("KUNGFU_JOB_SECRET") or secrets.token_hex(16)
+        return JobProcesses(self.name, commands, {"KUNGFU_JOB_SECRET": secret})
 
     def on_gpus(self) -> "Library":
         """The same with CUDA tensors. Its ranks see all GPUs, so that they can share too few."""
@@ -50,11 +61,11 @@ class Library:
 
 KUNGFU = Library("kungfu", "kungfu")
 TORCH_NCCL = Library("torch NCCL", "nccl")
-_NO_CERTIFICATES = tuple(f"-x=KUNGFU_TLS_{part}=" for part in ("CERT", "KEY", "CA"))
+_NO_CERTIFICATES = {f"KUNGFU_TLS_{part}": "" for part in ("CERT", "KEY", "CA")}
 # By the words of --links. A plain job must not inherit encryption from the user's variables.
 KUNGFU_BY_LINKS = {
-    "plain": Library("kungfu", "kungfu", flags=("-encrypt=false", *_NO_CERTIFICATES)),
-    "encrypted": Library("kungfu encrypted", "kungfu", port=23000, flags=("-encrypt",)),
+    "plain": Library("kungfu", "kungfu", variables={"KUNGFU_ENCRYPT": "0", **_NO_CERTIFICATES}),
+    "encrypted": Library("kungfu encrypted", "kungfu", 23000, variables={"KUNGFU_ENCRYPT": "1"}),
 }
 _AWAITED_NAMES = {
     "router": "kungfu Router",
@@ -91,6 +102,9 @@ class Gloo(Library):
         interface = layout.interface or os.environ.get("GLOO_SOCKET_IFNAME")
         if interface is None and layout.remote_facing_address is None:
             interface = "lo"
-        if interface:
-            flags += "-x", f"GLOO_SOCKET_IFNAME={interface}"
+        if interface is None and (team := layout.team):
+            # Gloo would go by the host's name, which may well mean loopback to the host itself.
+            names = (name for name, own in interface_addresses().items() if team.address in own)
+            interface = next(names, None)
+        self.variables = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
         return super().launch(layout, arguments, *flags)

@@ -14,7 +14,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kungfu.bench.errors import BenchError, BenchUsageError
@@ -37,7 +37,7 @@ print(min(timeit.repeat(lambda: socket.socket().connect_ex((sys.argv[1], 1)), nu
 
 @contextlib.contextmanager
 def limited_hosts(
-    count: int, bytes_per_second: float, round_trip: float | None = None
+    count: int, bytes_per_second: float, round_trip: float | None = None, flags: Sequence[str] = ()
 ) -> Iterator[HostLayout]:
     if os.geteuid() != 0:
         raise BenchUsageError(
@@ -70,7 +70,9 @@ def limited_hosts(
         hosts = list(enter_commands)
         timing = [sys.executable, "-I", "-c", _TIME_ROUND_TRIP, hosts[0]]
         measured = float(host.output_of(timing)) if round_trip else None
-        yield HostLayout(Counter(hosts), ",".join(hosts), enter_commands, _INTERFACE, measured)
+        yield HostLayout(
+            Counter(hosts), ["-H", ",".join(hosts), *flags], enter_commands, _INTERFACE, measured
+        )
 
 
 def _add_delay(switch: "_Namespace", seconds: float, stack: contextlib.ExitStack) -> None:

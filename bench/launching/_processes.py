@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import signal
 import subprocess
 import tempfile
@@ -34,11 +33,10 @@ class JobProcesses:
         # Each becomes readable when its process ends, so that waiting takes no CPU.
         self.exits: list[int] = []
         stack.callback(self._stop)
-        secret = {"KUNGFU_JOB_SECRET": secrets.token_hex(16)}
         for command in self.commands:
             process = subprocess.Popen(
                 command,
-                env=secret | dict(os.environ) | self.variables | variables,
+                env=os.environ | self.variables | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,

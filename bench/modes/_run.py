@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import psutil
 
+from kungfu.bench._control import ControlMessage
 from kungfu.bench.errors import BenchUsageError, require_package
 from kungfu.bench.launching import (
     KUNGFU,
@@ -23,7 +25,8 @@ from kungfu.bench.launching import (
 from kungfu.bench.reporting import ProgressBar, Report
 from kungfu.bench.timing import Contender, Timings, rotated
 from kungfu.bench.units import spell_size
-from kungfu.bench.workload import ELEMENTWISE, Case, Variant
+from kungfu.bench.workload import ELEMENTWISE, REDUCING, Case, Variant
+from kungfu.native.formatting import count_text
 
 _MOST_SAMPLES = 100_000
 
@@ -37,6 +40,11 @@ class BenchRun(Report):
 
     def own_libraries(self) -> list[Library]:
         by_links = [KUNGFU_BY_LINKS[word] for word in self.options.links]
+        if "encrypted" in self.options.links and len(self.layout.hosts) < 2:
+            raise BenchUsageError(
+                "--links encrypted needs ranks on two hosts, since nothing within one is "
+                "encrypted. Use -H 127.0.0.1,127.0.0.2"
+            )
         return [self._on_device(each) for each in by_links or map(self._library, self.options.api)]
 
     def own_contenders(self) -> list[Contender]:
@@ -84,10 +92,10 @@ class BenchRun(Report):
 
     def cases(self) -> list[Case]:
         cases, options = [], self.options
-        for name in options.collective:
-            cases += [Case.of_size(name, options.dtype, size, options.np) for size in options.sizes]
-            if options.model:
-                cases.append(Case.of_model(name, options.dtype, options.model))
+        for name, op in itertools.product(options.collective, options.op):
+            own = [Case.of_size(name, options.dtype, size, options.np) for size in options.sizes]
+            own += [Case.of_model(name, options.dtype, options.model)] if options.model else []
+            cases += [case._replace(op=op) for case in own] if name in REDUCING else own
         return list(dict.fromkeys(cases))
 
     def require_memory_for_cases(self, sets_of_buffers: int) -> None:
@@ -108,7 +116,8 @@ class BenchRun(Report):
     def limited_links(self) -> Iterator[None]:
         """Lays out the hosts of --limited-links, and reports their round trip."""
         options = self.options
-        with limited_hosts(options.np, options.limited_links, options.round_trip) as self.layout:
+        links = options.limited_links, options.round_trip
+        with limited_hosts(options.np, *links, options.passed_on) as self.layout:
             if measured := self.layout.round_trip:
                 options.latency, self.settings["round_trip_seconds"] = measured / 2, measured
                 self.notes.append(
@@ -126,7 +135,23 @@ class BenchRun(Report):
                 if library.name not in self._jobs and (caveat := library.caveat(self.layout)):
                     self.notes.append(f"{library.name} uses {caveat}.")
                 self._jobs[library.name], self.libraries[library.name] = job, job.version
+            self._describe_machines(jobs[0].greetings)
             yield jobs
+
+    def _describe_machines(self, greetings: list[ControlMessage]) -> None:
+        methods = {each["processor"]: each["methods"] for each in greetings}
+        self.processors = {
+            name: text or self.processors.get(name, "") for name, text in methods.items()
+        }
+        # Ranks with one clock are on one machine, whatever their hosts are called.
+        for clock, ranks in Counter(each["clock"] for each in greetings).items():
+            cpus = {cpu for each in greetings if each["clock"] == clock for cpu in each["cpus"]}
+            if ranks > len(cpus) and not self.settings.get("is_oversubscribed"):
+                self.settings["is_oversubscribed"] = True
+                self.notes.append(
+                    f"Ranks outnumber cores: {ranks} share {count_text(len(cpus), 'CPU')}. "
+                    "The times include waiting for one."
+                )
 
     def job_of(self, contender: Contender) -> BenchJob:
         return self._jobs[contender.library.name]

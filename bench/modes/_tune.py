@@ -40,8 +40,9 @@ def find_thresholds(run: BenchRun) -> None:
         ring_block_bytes=ring_bytes,
     )
     tuning.save(run.options.tune)
-    run.settings["thresholds"] = asdict(tuning)
-    found = ", ".join(f"{name} = {value}" for name, value in asdict(tuning).items())
+    run.settings["thresholds"] = thresholds = asdict(tuning)
+    del thresholds["strategies"]
+    found = ", ".join(f"{name} = {value}" for name, value in thresholds.items())
     run.notes.append(f"Thresholds: {found}.")
     run.notes.append(f"Load them with: kungfu-run -tuning {run.options.tune}")
 

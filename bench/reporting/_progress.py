@@ -26,7 +26,8 @@ class ProgressBar:
         self._task = self._bar.add_task("", total=None)
         self._prefix: str | None = ""  # of the next line, if one is due
 
-    def displayed(self) -> AbstractContextManager[object]:
+    def displayed(self, *, is_wanted: bool) -> AbstractContextManager[object]:
+        self._console.quiet = not is_wanted
         return self._bar if self._console.is_interactive else nullcontext()
 
     def track(self, items: Sequence[T]) -> Iterator[T]:

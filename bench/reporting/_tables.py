@@ -1,18 +1,23 @@
-"""Prints a report as tables."""
+"""Prints a report as tables, and last its verdict."""
 
 import itertools
 from collections.abc import Callable
+from operator import itemgetter
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from kungfu.bench.reporting._report import Report, ResultRow, hardware
+from kungfu.bench.reporting._spread import FEWEST_ROUNDS, ratios_by_round, spread
+from kungfu.bench.reporting._verdict import SizeRange, advise
 from kungfu.bench.units import spell_number
+from kungfu.native.formatting import count_text
 
 # A heading, and what to show under it. None leaves the cell empty.
 _Columns = dict[str, Callable[[ResultRow], str | None]]
 
+_WORDS = "contender", "path", "call", "best", "select with", "next best", "outcome"
 _SUBJECTS = {
     "startup": "a trivial job",
     "train": "a training step",
@@ -29,25 +34,68 @@ def print_report(report: Report) -> None:
     mode = report.options.mode
     if mode != "predict":
         machine = hardware()
-        console.print(f"{machine['cpu']}, {machine['usable_cpus']} CPUs, Linux {machine['kernel']}")
+        for name, methods in (report.processors or {machine["cpu"]: ""}).items():
+            console.print(f"{name}: KungFu {methods}" if methods else name)
         console.print(", ".join(dict.fromkeys(report.libraries.values())))
-    for collective, group in itertools.groupby(report.rows, lambda row: row.get("collective")):
-        rows = list(group)
-        subject = _SUBJECTS.get(mode) or f"{collective} of {rows[0]['dtype']}"
-        rounds = report.settings.get("rounds")
-        method = f", {rounds} round{'s' * (rounds > 1)}" if rounds else ""
-        kind = "PREDICTED: " if mode == "predict" else ""
+    kind = "PREDICTED: " if mode == "predict" else ""
+    for subject, group in itertools.groupby(report.rows, lambda row: _subject(mode, row)):
+        rows, rounds = list(group), report.settings.get("rounds")
+        method = f", {count_text(rounds, 'round')}" if rounds else ""
         console.print(f"\n{kind}{subject}, {report.layout.describe()}{method}", style="bold")
         console.print(_table(rows, _columns(mode, rows)))
     for note in report.notes:
         console.print(note)
+    if verdict := report.verdict():
+        _print_verdict(console, report, verdict)
+    elif mode == "time" and not report.options.strategy:
+        console.print("To find the best strategy for each size, add --strategy all.")
+
+
+def _subject(mode: str, row: ResultRow) -> str:
+    if mode in _SUBJECTS:
+        return _SUBJECTS[mode]
+    return f"{_call(row['collective'], row['op'])} of {row['dtype']}"
+
+
+def _call(collective: str, op: str) -> str:
+    return collective if op == "sum" else f"{collective} ({op})"
+
+
+def _print_verdict(console: Console, report: Report, verdict: list[SizeRange]) -> None:
+    def ratio(each: SizeRange, name: str) -> str:
+        return " to ".join(dict.fromkeys(f"{value:.2f}" for value in each.ratios.get(name, ())))
+
+    def outcome(ties: list[str]) -> str:
+        more = f" and {len(ties) - 1} more" if len(ties) > 1 else ""
+        return f"tie with {ties[0]}{more}" if ties else "win"
+
+    rows = [
+        {
+            "call": _call(each.collective, each.op),
+            "sizes": " to ".join(dict.fromkeys([each.cases[0], each.cases[-1]])),
+            "best": each.best,
+            "next best": (runner_up := next(iter(each.ratios))),
+            "its time\n/ best": ratio(each, runner_up),
+            "AUTO's time\n/ best": ratio(each, "AUTO"),
+            "outcome": outcome(each.ties),
+            "select with": f"-strategy {each.best}"
+            * (report.compares_strategies and each.best != "AUTO"),
+        }
+        for each in verdict
+    ]
+    console.print("\nThe model's verdict" if report.options.predict else "\nVerdict", style="bold")
+    console.print(_table(rows, {name: itemgetter(name) for name in rows[0]}))
+    if report.settings.get("rounds", FEWEST_ROUNDS) < FEWEST_ROUNDS:
+        console.print(f"Under {FEWEST_ROUNDS} rounds cannot tell a win from noise. Raise --rounds.")
+    elif report.compares_strategies:
+        console.print(advise(verdict, report.complete and report.options.tune))
 
 
 def _table(rows: list[ResultRow], columns: _Columns) -> Table:
     table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, collapse_padding=True)
     columns = {name: cell for name, cell in columns.items() if any(map(cell, rows))}
     for heading in columns:
-        table.add_column(heading, justify="left" if heading in ("contender", "path") else "right")
+        table.add_column(heading, justify="left" if heading in _WORDS else "right")
     cases = [list(group) for _, group in itertools.groupby(rows, lambda row: row.get("bytes"))]
     for case in cases:
         for row in case:
@@ -60,7 +108,7 @@ def _table(rows: list[ResultRow], columns: _Columns) -> Table:
 def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
     """All that the mode can show. `_table` leaves out those that stay empty."""
     baselines = dict.fromkeys(name for row in rows for name in row.get("ratios", ()))
-    ratios = {f"time /\n{name}": _ratio(name) for name in baselines}
+    ratios = {f"time /\n{name}": _ratio(name, rows) for name in baselines}
     speeds = {
         "predicted\nus" if mode == "predict" else "median\nus": _scaled("seconds", 1e6),
         "p99\nus": _scaled("p99_seconds", 1e6),
@@ -68,6 +116,7 @@ def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
         "bus\nMB/s": _scaled("bus_bytes_per_second", 1e-6),
         "messages\na second": _scaled("messages_per_second", 1),
         **ratios,
+        "memory's\nlimit, us": _scaled("limit_seconds", 1e6),
         "round\ntrips": _scaled("round_trips", 1),
         "bus, % of\nplain TCP": _scaled("share_of_plain_tcp", 100),
         "predicted\ntime, us": _scaled("predicted_seconds", 1e6),
@@ -129,8 +178,24 @@ def _columns(mode: str, rows: list[ResultRow]) -> _Columns:
 
 
 def _scaled(key: str, factor: float) -> Callable[[ResultRow], str | None]:
-    return lambda row: spell_number(row[key] * factor) if key in row else None
+    return lambda row: _figure(row[key] * factor, row.get(f"round_{key}")) if key in row else None
 
 
-def _ratio(baseline: str) -> Callable[[ResultRow], str | None]:
-    return lambda row: spell_number(row["ratios"][baseline]) if baseline in row["ratios"] else None
+def _ratio(baseline: str, rows: list[ResultRow]) -> Callable[[ResultRow], str | None]:
+    def place(row: ResultRow) -> tuple[object, object]:
+        return row.get("bytes"), row.get("changed")
+
+    rounds = {place(row): row["round_seconds"] for row in rows if row["contender"] == baseline}
+
+    def cell(row: ResultRow) -> str | None:
+        if baseline not in row["ratios"]:
+            return None
+        by_round = ratios_by_round(row["round_seconds"], rounds[place(row)])
+        return _figure(row["ratios"][baseline], by_round)
+
+    return cell
+
+
+def _figure(value: float, by_round: list[float] | None) -> str:
+    share = spread(by_round or ())
+    return spell_number(value) + ("" if share is None else f" ±{share:3.0%}")

@@ -2,6 +2,7 @@
 
 Rank r's input repeats a table of random whole numbers, seeded by r. They are at least 1, so a lost
 or doubled contribution changes every element, and so small that any order of summation is exact.
+For a product they are mostly 1, and 2 or 3 on as many ranks as keep it exact.
 The table's length is a prime, which no segment or block lines up with, and every sample starts at
 another place in it, so a stale result is wrong too. Any rank can work out any answer by itself.
 """
@@ -10,7 +11,7 @@ import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,13 @@ _SHIFT_PER_SAMPLE = 1597
 _PERIODS_COMPARED_AT_ONCE = 32
 _INT8_BLOCK = 256
 _BLOCKS_COMPARED_AT_ONCE = 256
+_COMBINE: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "avg": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "prod": np.multiply,
+}
 
 
 class WrongResultError(Exception):
@@ -39,12 +47,15 @@ class _Piece(NamedTuple):
 
     start: int
     length: int
-    source: int | None  # a rank, or None for the sum of all
+    source: int | None  # a rank, or None for the reduction of all
     source_start: int
 
 
 class Buffers:
-    """`inputs` and `outputs` hold an array for each call. They are the same arrays in place."""
+    """`inputs` and `outputs` hold an array for each call. They are the same arrays in place.
+
+    The inputs lie side by side in `pool`.
+    """
 
     def __init__(self, case: Case, rank: int, size: int, allocate: Allocate) -> None:
         self._case, self._rank, self._size = case, rank, size
@@ -67,9 +78,10 @@ class Buffers:
         if case.collective not in ELEMENTWISE:
             self._output, self.outputs = _allocate_together(output_shapes, dtype, allocate)
             self._output[:] = 0
+        self.pool = self._input
         self._pieces = list(self._describe_answer())
         for source in {rank, *(piece.source for piece in self._pieces)}:
-            _table(case.dtype, size, source)
+            _table(case.dtype, size, source, case.op)
 
     def refill(self) -> None:
         self._shift += _SHIFT_PER_SAMPLE
@@ -119,7 +131,7 @@ class Buffers:
 
     def _period(self, source: int | None, start: int) -> Array:
         first = (start + self._shift) % _PERIOD
-        return _table(self._case.dtype, self._size, source)[first : first + _PERIOD]
+        return _table(self._case.dtype, self._size, source, self._case.op)[first : first + _PERIOD]
 
     def _describe_answer(self) -> Iterator[_Piece]:
         collective, rank, size = self._case.collective, self._rank, self._size
@@ -156,13 +168,22 @@ def numpy_type(name: str) -> np.dtype[Any]:
 
 
 @lru_cache(maxsize=4096)
-def _table(dtype: str, size: int, source: int | None) -> Array:
-    """The pattern of one rank's input, or of the sum of all. Doubled, to slice from any start."""
-    highest = DTYPES[dtype][1] // size
-    total = np.zeros(_PERIOD, np.int64)
-    for rank in range(size) if source is None else [source]:
-        total += np.random.default_rng(rank).integers(1, highest, _PERIOD, endpoint=True)
-    return np.tile(total, 2).astype(numpy_type(dtype))
+def _table(dtype: str, size: int, source: int | None, op: str = "sum") -> Array:
+    """The pattern of one rank's input, or of the result. Doubled, to slice from any start."""
+    if source is None:
+        values = reduce(_COMBINE[op], (_values(dtype, size, rank, op) for rank in range(size)))
+        values = values / size if op == "avg" else values
+    else:
+        values = _values(dtype, size, source, op)
+    return np.tile(values, 2).astype(numpy_type(dtype))
+
+
+def _values(dtype: str, size: int, rank: int, op: str) -> Array:
+    limit, random = DTYPES[dtype][1], np.random.default_rng(rank)
+    if op != "prod":
+        return random.integers(1, limit // size, _PERIOD, endpoint=True)
+    has_factor = (np.arange(_PERIOD) + rank) % size < int(math.log(limit, 3))
+    return np.where(has_factor, random.integers(2, 3, _PERIOD, endpoint=True), 1)
 
 
 @lru_cache(maxsize=_INT8_BLOCK)

@@ -11,9 +11,10 @@ import psutil
 import kungfu as kf
 from kungfu.bench._control import ControlMessage
 from kungfu.bench.worker._buffers import Buffers
-from kungfu.bench.worker._rank import BenchRank, JoinedJob, SampleCalls
+from kungfu.bench.worker._rank import BenchRank, JoinedJob, SampleCalls, take_samples
 from kungfu.bench.workload import Case, Variant
 from kungfu.collective import Tuning
+from kungfu.native import describe_methods, ffi, lib
 
 _BUSY_STEPS = 4000  # about 100 microseconds of bytecode
 
@@ -28,7 +29,7 @@ class KungFuRank(BenchRank):
 
     def __init__(self, device: str = "cpu") -> None:
         super().__init__(join_kungfu, device)
-        self.allocate_shared = kf.empty
+        self.allocate_shared, self.methods = kf.empty, describe_methods()
         self._choice: object = None
 
     def nccl_use(self) -> Any:
@@ -36,6 +37,15 @@ class KungFuRank(BenchRank):
 
     def count_sent(self, interface: str) -> ControlMessage:
         return {"bytes": psutil.net_io_counters(pernic=True)[interface].bytes_sent}
+
+    def measure(self, case: Case, variant: Variant, samples: int) -> ControlMessage:
+        if variant.calls != "limit":
+            return super().measure(case, variant, samples)
+        buffers = self._buffers_for(case, variant.arrays)
+        memory = ffi.from_buffer(buffers.pool.view(np.uint8))
+        twice = ffi.new("kf_operand[]", [(memory, lib.KF_UINT8)] * 2)
+        rewrite = partial(lib.kf_reduce, memory, lib.KF_UINT8, twice, 2, len(memory), lib.KF_MAX, 1)
+        return take_samples(samples, rewrite, self.barrier, buffers.refill)
 
     def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
         strategy, thresholds = choice = variant.strategy, variant.thresholds
@@ -72,8 +82,11 @@ class KungFuRank(BenchRank):
                 )
 
         call, submit = getattr(kf, collective), getattr(kf, f"{collective}_async")
-        if variant.compression:
-            call, submit = (partial(f, compression=variant.compression) for f in (call, submit))
+        if variant.compression or case.op != "sum":
+            option = (
+                {"compression": variant.compression} if variant.compression else {"op": case.op}
+            )
+            call, submit = (partial(f, **option) for f in (call, submit))
         named = [(x, out, f"bench/{index}") for index, (x, out) in enumerate(pairs)]
         match variant.calls:
             case "blocking":

@@ -29,7 +29,7 @@ class MpiRank(BenchRank):
 
     def bind(self, case: Case, buffers: Buffers, variant: Variant) -> SampleCalls:
         world: Any = MPI.COMM_WORLD
-        in_place = MPI.IN_PLACE
+        in_place, op = MPI.IN_PLACE, getattr(MPI, case.op.upper())
         # Naming the type saves mpi4py from working it out at every call.
         datatype = MPI.Datatype.fromcode(buffers.inputs[0].dtype.char)
         inputs = [[x, datatype] for x in buffers.inputs]
@@ -37,17 +37,17 @@ class MpiRank(BenchRank):
         receipt = np.zeros(1, np.uint8)
         match case.collective, self.rank:
             case "all_reduce", _:
-                return lambda: [world.Allreduce(in_place, x) for x in inputs]
+                return lambda: [world.Allreduce(in_place, x, op) for x in inputs]
             case "broadcast", _:
                 return lambda: [world.Bcast(x) for x in inputs]
             case "reduce", 0:
-                return lambda: [world.Reduce(in_place, x) for x in inputs]
+                return lambda: [world.Reduce(in_place, x, op) for x in inputs]
             case "reduce", _:
-                return lambda: [world.Reduce(x, None) for x in inputs]
+                return lambda: [world.Reduce(x, None, op) for x in inputs]
             case "all_gather", _:
                 return lambda: [world.Allgather(x, out) for x, out in pairs]
             case "reduce_scatter", _:
-                return lambda: [world.Reduce_scatter_block(x, out) for x, out in pairs]
+                return lambda: [world.Reduce_scatter_block(x, out, op) for x, out in pairs]
             case "all_to_all", _:
                 return lambda: [world.Alltoall(x, out) for x, out in pairs]
             case "gather", _:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from kungfu.bench._control import CONTROL_VARIABLE, ControlChannel, ControlMessage
+from kungfu.bench.machine import processor
 from kungfu.bench.worker._buffers import Allocate, Buffers, WrongResultError
 from kungfu.bench.workload import Case, Variant
 
@@ -42,6 +43,7 @@ class BenchRank:
     """Each library has a subclass. A command names a method, which returns the reply."""
 
     version: str
+    methods = ""  # by which KungFu copies and reduces on this processor
     allocate_shared: Allocate
     gpu: "Gpu | None" = None
 
@@ -60,7 +62,17 @@ class BenchRank:
         token, *address = json.loads(os.environ[CONTROL_VARIABLE])
         # Ranks under one kernel read the same clock.
         clock = Path("/proc/sys/kernel/random/boot_id").read_text()
-        facts = {"rank": self.rank, "size": self.size, "version": self.version, "clock": clock}
+        facts: ControlMessage = {
+            "rank": self.rank,
+            "size": self.size,
+            "version": self.version,
+            "clock": clock,
+        }
+        facts |= {
+            "cpus": [*os.sched_getaffinity(0)],
+            "processor": processor(),
+            "methods": self.methods,
+        }
         with contextlib.closing(ControlChannel(_connect(address))) as channel:
             channel.send({"token": token, **facts})
             while (command := channel.receive()) is not None:

@@ -30,13 +30,14 @@ class GlooRank(BenchRank):
         inputs = [as_tensor(x) for x in buffers.inputs]
         pairs = list(zip(inputs, map(as_tensor, buffers.outputs), strict=True))
         receipt = inputs[0].new_zeros(1, dtype=torch.uint8)
+        op = getattr(dist.ReduceOp, "PRODUCT" if case.op == "prod" else case.op.upper())
         match case.collective, self.rank:
             case "all_reduce", _:
-                return lambda: [dist.all_reduce(x) for x in inputs]
+                return lambda: [dist.all_reduce(x, op) for x in inputs]
             case "broadcast", _:
                 return lambda: [dist.broadcast(x, 0) for x in inputs]
             case "reduce", _:
-                return lambda: [dist.reduce(x, 0) for x in inputs]
+                return lambda: [dist.reduce(x, 0, op) for x in inputs]
             case "all_gather", _:
                 # Newer releases warn at every call by the older name.
                 gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -44,7 +45,7 @@ class GlooRank(BenchRank):
                 return lambda: [gather(out, x) for x, out in flat]
             case "reduce_scatter", _:
                 scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-                return lambda: [scatter(out, x) for x, out in pairs]
+                return lambda: [scatter(out, x, op) for x, out in pairs]
             case "all_to_all", _:
                 return lambda: [dist.all_to_all_single(out, x) for x, out in pairs]
             case "gather", _:

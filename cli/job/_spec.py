@@ -22,7 +22,7 @@ from kungfu.transport import join_address
 from kungfu.transport.addresses import is_local, is_loopback, loopback, source_address, try_resolve
 from kungfu.transport.secret import PUBLIC_SECRET, default_secret, read_secret, read_secret_file
 
-_DEFAULT_PORT = 38080
+DEFAULT_PORT = 38080
 _KUNGFU_PORTS = range(10000, 11001)
 # Where nothing else bounds one machine's workers, a mistyped resize must not bring it down.
 _SLOTS_OF_ONE_MACHINE = 64
@@ -44,7 +44,7 @@ class JobSpec:
     serve_at: tuple[str, int] | None = None
     server: StoreServer | None = None
     """Set once this launcher serves the store."""
-    port: int = _DEFAULT_PORT
+    port: int = DEFAULT_PORT
     """The launchers' port, as workers and configs are told."""
     may_create: bool = True
     """Whether it creates the job if none runs. Otherwise it waits for one."""
@@ -227,11 +227,11 @@ def _choose_store(options: LaunchOptions, spec: JobSpec) -> None:
     """Sets where the store is, whether this launcher serves it, and whether it creates the job."""
     is_first = not spec.hosts or spec.hosts[0].is_ours
     spec.url, spec.may_create = options.rendezvous or "", is_first and options.init_version >= 0
-    spec.port = options.port or _DEFAULT_PORT
+    spec.port = options.port or DEFAULT_PORT
     if _has_shared_store(options):
         return
     if options.rendezvous:
-        port = urlsplit(options.rendezvous).port or _DEFAULT_PORT
+        port = urlsplit(options.rendezvous).port or DEFAULT_PORT
         addresses = _addresses_to_serve(options, spec)
     elif spec.accepts_launchers:
         spec.url = f"tcp://{join_address(spec.hosts[0].host.name, spec.port)}"

@@ -1,6 +1,5 @@
 """The collectives, each written once. The blocking, handle and awaited forms all run these."""
 
-from kungfu.collective.operations._compression import Compression as Compression
 from kungfu.collective.operations._compression import ErrorFeedback as ErrorFeedback
 from kungfu.collective.operations._compression import check_compression as check_compression
 from kungfu.collective.operations._control import all_gather_object as all_gather_object

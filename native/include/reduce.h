@@ -35,6 +35,9 @@ void kf_reduce(void *target, int target_type, const kf_operand *operands, int op
  * All give the same bits. The best is in use until another is selected. */
 const char *kf_instructions_available(int index);
 const char *kf_instructions_selected(void);
+/* How payloads are copied and checksummed on this processor. */
+const char *kf_copy_method(void);
+const char *kf_checksum_method(void);
 
 /* Returns 0, or -1 if `name` is not available. */
 int kf_instructions_select(const char *name);

@@ -1,6 +1,7 @@
 """The harness's answers against collectives done by NumPy, and the faults that it must notice."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from kungfu.bench.modes import find_crossover
 from kungfu.bench.timing import Timings, rotated, sample_seconds
 from kungfu.bench.units import parse_rate, parse_sizes
 from kungfu.bench.worker import Buffers, WrongResultError
-from kungfu.bench.workload import COLLECTIVES, DTYPES, Case, resnet50
+from kungfu.bench.workload import COLLECTIVES, DTYPES, OPS, Case, resnet50
 
 
 def results_by_rank(collective, inputs):
@@ -65,6 +66,23 @@ def test_right_results_pass_and_any_one_wrong_element_fails(collective, nbytes):
             with pytest.raises(WrongResultError, match=f"element {index} of call {call} is"):
                 ranks[0].check()
         flat[index] = right
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_each_op_is_told_from_the_others_and_from_a_lost_rank(op, dtype):
+    case = Case.of_size("all_reduce", dtype, 1 << 17, 7)._replace(op=op)
+    ranks = [Buffers(case, rank, 7, np.empty) for rank in range(7)]
+    for buffers in ranks:
+        buffers.refill()
+    xs = np.array([buffers.inputs[0] for buffers in ranks], float)
+    for name in OPS:
+        combine = getattr(np, "mean" if name == "avg" else name)
+        for used in xs, xs[1:]:
+            ranks[0].outputs[0][:] = combine(used, axis=0)
+            with nullcontext() if name == op and used is xs else pytest.raises(WrongResultError):
+                ranks[0].check()
 
 
 @pytest.mark.parametrize("collective", COLLECTIVES)

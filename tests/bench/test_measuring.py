@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import statistics
+import threading
 import time
 from collections import Counter
 
@@ -47,7 +48,16 @@ def test_every_collective_of_every_library(tmp_path, mpi):
     require(importlib.util.find_spec("torch"), "torch")
     document, tables = measure(
         *(tmp_path, *TWO_HOSTS, "--collective", "all,p2p", "--sizes", "70000", *BRIEF),
-        *("--api", "kf,torch", "--compare", "mpi,gloo", "--plot", tmp_path / "plot.png"),
+        *(
+            "--op",
+            "max",
+            "--api",
+            "kf,torch",
+            "--compare",
+            "mpi,gloo",
+            "--plot",
+            tmp_path / "plot.png",
+        ),
     )
     assert (document["format"], document["version"], document["ranks"]) == ("kungfu-bench", 1, 2)
     assert document["hardware"]["usable_cpus"] == len(os.sched_getaffinity(0))
@@ -93,7 +103,9 @@ def test_awaited_messages_are_timed_and_checked(tmp_path):
     for ours, *peers in zip(*[iter(rows)] * 3, strict=True):
         assert ours["ratios"] == ratios(ours, peers)
     assert [row["operations_per_sample"] for row in rows[::3]] == [64, 4, 1024, 32, 64, 64]
-    printed = re.findall(r"pyzmq(?: +[\d,.]+){4} +([\d,.]+)", tables)[-1].replace(",", "")
+    printed = re.findall(r"pyzmq +[\d,.]+ ± *\d+%(?: +[\d,.]+){3} +([\d,.]+)", tables)[-1].replace(
+        ",", ""
+    )
     assert float(printed) == pytest.approx(1 / rows[-1]["seconds"], rel=0.01)
 
     # The last argument of these ranks is the second host.
@@ -156,11 +168,15 @@ def test_weights_on_one_host_are_checked_to_the_bit(tmp_path):
 
 @pytest.mark.slow
 def test_every_strategy_and_bus_bandwidth_on_three_ranks(tmp_path):
-    document, _ = measure(
+    document, tables = measure(
         *(tmp_path, "-H", "127.0.0.1:2,127.0.0.2", "--strategy", "all", "--dtype", "bfloat16"),
+        *("--tune", tmp_path / "tuning.json"),
         *("--collective", "all_reduce,all_gather,broadcast", "--sizes", "1000", *BRIEF),
     )
     assert column(document, "contender") == [f"kungfu {name}" for name in STRATEGY_NAMES]
+    assert ("Ranks outnumber cores: 3 share" in tables) == (len(os.sched_getaffinity(0)) < 3)
+    assert tables.endswith("Raise --rounds.\n") and len(document["verdict"]) == 3
+    assert Tuning.load(tmp_path / "tuning.json") == Tuning()
     moved = {"all_reduce": 1000 * 4 / 3, "all_gather": 1002 * 2 / 3, "broadcast": 1000}
     for row in document["results"]:
         assert row["bus_bytes_per_second"] == pytest.approx(
@@ -176,6 +192,7 @@ def test_every_form_of_call_on_both_kinds_of_array_and_a_model(tmp_path):
     forms = ["", " named", " async", " busy"]
     names = [f"kungfu{arrays}{form}" for arrays in ("", " shared") for form in forms]
     assert column(document, "contender") == names
+    assert all(row["limit_seconds"] > 0 for row in document["results"])
     assert column(document, "bytes") == [65536, 25_557_032]
     assert [list(row["ratios"]) for row in document["results"][:3]] == [[], ["kungfu"], ["kungfu"]]
 
@@ -253,7 +270,7 @@ real = MPI.COMM_WORLD
 class World:
     def __getattr__(self, name):
         return getattr(real, name)
-    def Allreduce(self, source, target):
+    def Allreduce(self, source, target, op):
         real.Allreduce(source, target, MPI.MAX)
 MPI.COMM_WORLD = World()
 """
@@ -386,9 +403,13 @@ def test_a_host_that_is_another_machine(tmp_path, namespaces):
         shell = tmp_path / "shell"
         shell.write_text(f'#!/bin/sh\nshift\nexec {shlex.join(second)} sh -c "$*"\n')
         shell.chmod(0o755)
+        # Only ssh's own name for the second host leads there, and the file can be read only once.
+        shell.write_text(shell.read_text().replace("shift", '[ "$3" = far ] && shift 3 || exit'))
+        os.mkfifo(hostfile := tmp_path / "hosts")
+        text = "{}\n{} public_addr=far port=2222\n".format(*layout.hosts)
+        threading.Thread(target=hostfile.write_text, args=[text], daemon=True).start()
         document, _ = measure(
-            *(tmp_path, "-H", layout.host_list, "--sizes", "4K", *BRIEF),
-            variables={"KUNGFU_RSH": str(shell)},
+            *(tmp_path, "-hostfile", hostfile, "-rsh", shell, "--sizes", "4K", *BRIEF),
             entrance=first,
         )
     assert list(document["hosts"]) == list(layout.hosts)

@@ -36,7 +36,7 @@ def test_every_contender_is_timed_and_ends_with_the_right_weights(tmp_path, torc
         assert (row["contender"], row["added_seconds"]) == (name, statistics.median(added))
         assert row["steps"] > row["samples"] >= 2
         assert row["deviation"] < 1e-3
-        step, _, printed = re.search(rf"{name} +(\S+) +(\S+) +(\S+)", table).groups()
+        step, _, printed = re.search(rf"{name} +(\S+) ± *\d+% +(\S+) +(\S+)", table).groups()
         shown = [float(figure.replace(",", "")) / 1e3 for figure in (step, printed)]
         assert shown == pytest.approx([row["seconds"], row["added_seconds"]], rel=0.01, abs=1e-7)
 

@@ -39,10 +39,20 @@ static __attribute__((target("avx2"))) void copy_vectors(char *target, const cha
 }
 #endif
 
-void copy_payload(char *target, const char *source, uint64_t bytes) {
+static inline int prefers_vector_loop(void) {
 #ifdef __x86_64__
     /* On AMD, `rep movsb` is several times slower for some offsets of the two within a page. */
-    if (bytes >= MIN_REP_MOVSB_BYTES && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) {
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2");
+#else
+    return 0;
+#endif
+}
+
+const char *kf_copy_method(void) { return prefers_vector_loop() ? "an AVX2 loop" : "memcpy"; }
+
+void copy_payload(char *target, const char *source, uint64_t bytes) {
+#ifdef __x86_64__
+    if (bytes >= MIN_REP_MOVSB_BYTES && prefers_vector_loop()) {
         copy_vectors(target, source, bytes);
         return;
     }

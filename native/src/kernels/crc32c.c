@@ -144,6 +144,10 @@ sum_and_copy(uint32_t before, char *target, const char *source, uint64_t size, i
     return ~add_bytes((uint32_t)sum, source + done, size - done);
 }
 
+const char *kf_checksum_method(void) {
+    return has_wide_multiply ? "VPCLMULQDQ" : has_instruction ? "the CRC32 instruction" : "a table";
+}
+
 WITH_INSTRUCTION uint32_t kf_crc32c(const void *data, uint64_t size, int portable) {
     if (has_instruction && !portable) return sum_and_copy(0, NULL, data, size, 0);
     return ~add_bytes(UINT32_MAX, data, size);

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import trustme
 
-from support import require, require_program
+from support import bench, require, require_program
 from support.services import clean_environ, free_port, running, wait_until
 from support.services_slurm import slurm_cluster, two_hosts
 
@@ -151,6 +151,28 @@ def test_torchrun_on_two_hosts(hosts, agent_serves, tmp_path):
     output = "".join(log.read_text() for log in tmp_path.rglob("std*.log"))
     check(output, FIRST, SECOND, also_at=[] if agent_serves else ["::", "0.0.0.0"])
     assert "TCPStore::compareSet" not in output
+
+
+BENCH = [*bench.COMMAND, *bench.BRIEF, "--sizes", "4,1M", "--op", "prod", "--compare", "gloo"]
+
+
+def check_benchmark(path, outputs, hosts):
+    document = json.loads(path.read_text())
+    assert (document["complete"], document["hosts"]) == (True, hosts)
+    assert [row["contender"] for row in document["results"]] == ["kungfu", "Gloo"] * 2
+    assert "".join(outputs).count("Verdict") == 1
+
+
+def test_the_benchmark_inside_srun(slurm, tmp_path):
+    srun = [*slurm, "srun", "-N2", "-n3", "--distribution=cyclic"]
+    outputs = launch([*srun, *BENCH, "--json", tmp_path / "run"])
+    check_benchmark(tmp_path / "run", outputs, {FIRST: 2, SECOND: 1})
+
+
+def test_the_benchmark_started_on_each_host(hosts, tmp_path):
+    flags = "-H", "host1,host2", "-nic", "wire", "--json", tmp_path / "run"
+    outputs = launch(*([*host.enter, *BENCH, *flags] for host in hosts))
+    check_benchmark(tmp_path / "run", outputs, {"host1": 1, "host2": 1})
 
 
 def test_srun_jobs_side_by_side_on_one_node_and_on_two(slurm):
