@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py native/_build.py $(wildcard native/include/* native/src/*/*)
 
-.PHONY: demo test test-slow test-long jax-pairs churn finetune chaos kubernetes fuzz races lint clean
+.PHONY: demo test test-slow test-long jax-pairs churn finetune chaos kubernetes fuzz races lint wheel clean
 .PHONY: nvidia versions versions-oldest versions-newest gpu-wheels test-gpu
 
 demo: $(VENV)/.demo
@@ -119,6 +119,17 @@ lint: $(VENV)/.test
 	rm -rf build/typing && mkdir -p build/typing/kungfu
 	ln -sr api/* native transport collective cluster cli bench build/typing/kungfu
 	$(BIN)/mypy
+
+# It needs a glibc as new as this machine's. The workflow in .github builds for older ones.
+wheel: build/wheel-tools/.installed
+	rm -rf dist build/wheel
+	build/wheel-tools/bin/python -m build --quiet --outdir build/wheel
+	PATH="$(CURDIR)/build/wheel-tools/bin:$$PATH" auditwheel repair --strip -w dist build/wheel/*.whl
+
+build/wheel-tools/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet auditwheel "build>=1.4" patchelf
+	touch $@
 
 clean:
 	rm -rf build dist *.egg-info native/*.so $(VENV) .venv-oldest .venv-newest .venv-gpu

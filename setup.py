@@ -25,4 +25,6 @@ setup(
     package_data={"kungfu": ["py.typed"]},
     include_package_data=False,
     cffi_modules=["native/_build.py:builder"],
+    # A newer Python's headers count references in ways that an older one does not know.
+    options={"bdist_wheel": {"py_limited_api": f"cp3{sys.version_info.minor}"}},
 )

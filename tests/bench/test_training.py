@@ -48,7 +48,7 @@ def test_a_pipeline_is_timed_beside_gloo_and_ends_with_the_right_weights(tmp_pat
     document, table = measure(tmp_path, *arguments, *BRIEF)
     ours, gloo = document["results"]
     assert ours["ratios"] == {"1F1B on Gloo": (ratio := ours["seconds"] / gloo["seconds"])}
-    printed = re.search(r"1F1B on kungfu +\S+ +\S+ +(\S+)", table)[1]
+    printed = re.search(r"1F1B on kungfu +\S+ ± *\d+% +\S+ +(\S+)", table)[1]
     assert float(printed) == pytest.approx(ratio, rel=0.01)
     assert all(row["steps"] > 2 and row["deviation"] < 1e-3 for row in (ours, gloo))
 
