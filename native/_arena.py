@@ -14,6 +14,7 @@ import errno
 import mmap
 import operator
 import os
+import re
 import threading
 import weakref
 from bisect import bisect_left, bisect_right, insort
@@ -205,16 +206,22 @@ class Arena:
         """Makes a forked child's arrays private, as any other array would be."""
         live, self._live, self._addresses = self._live.copy(), {}, []
         for address, array in live.items():
-            contents = ffi.buffer(array.address, array.bytes)[:] if array.is_withdrawn else b""
-            flags = mmap.MAP_PRIVATE | _MAP_FIXED
-            libc.mmap(address, _whole_pages(array.bytes), READ_WRITE, flags, self.fd, array.offset)
-            ffi.memmove(array.address, contents, len(contents))
+            whole = address, address + _whole_pages(array.bytes)
+            for start, end in _shared_parts(*whole) if array.is_withdrawn else [whole]:
+                flags, offset = mmap.MAP_PRIVATE | _MAP_FIXED, array.offset + start - address
+                libc.mmap(start, end - start, READ_WRITE, flags, self.fd, offset)
         self._close()
         self.fd = -1
 
 
 def _whole_pages(nbytes: int) -> int:
     return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _shared_parts(start: int, end: int) -> list[tuple[int, int]]:
+    found = re.findall(rb"(?m)^(\w+)-(\w+) rw-s", Path("/proc/self/maps").read_bytes())
+    parts = [(max(start, int(low, 16)), min(end, int(high, 16))) for low, high in found]
+    return [(low, high) for low, high in parts if low < high]
 
 
 def _available_memory(kept: int) -> int:

@@ -45,9 +45,8 @@ class BenchJob:
         """Starts a job of each library, all at once. All of a team but its leader end here."""
         with contextlib.ExitStack() as stack:
             jobs = [cls(library, layout, timeout, stack) for library in libraries]
-            if not layout.is_leader:
-                # The leader keeps the deadlines, and ranks end when it does.
-                ended = wait([descriptor for job in jobs for descriptor in job.processes.exits])
+            if layout.team and not layout.is_leader:
+                ended = layout.team.follow([job.processes.exits[0] for job in jobs], timeout)
                 for job in sorted(jobs, key=lambda job: job.processes.exits[0] not in ended):
                     job.processes.wait(timeout)
                 raise SystemExit(0)
@@ -91,6 +90,8 @@ class BenchJob:
             for connection in self._wait_for(list(awaited), deadline, f"finish {what}"):
                 rank = awaited.pop(connection)
                 if (reply := self._channels[rank].receive()) is None:
+                    if self.layout.team and self.layout.team.job:  # No launcher will say more.
+                        raise self.processes.failure(f"ended early, on rank {rank}")
                     raise self.processes.explain_early_end()
                 if "wrong" in reply:
                     raise BenchError(f"wrong result of {what} on rank {rank}: {reply['wrong']}.")

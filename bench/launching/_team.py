@@ -8,9 +8,11 @@ import os
 import socket
 from collections import Counter
 from dataclasses import dataclass, replace
+from multiprocessing.connection import wait
 from typing import Any, Self, TypeVar
 
 import kungfu as kf
+from kungfu._core import join_world, session_of
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import PlacedHost
 from kungfu.cli.job import DEFAULT_PORT
@@ -61,13 +63,20 @@ class Team:
         # Ranks are numbered host by host, as kungfu-run does, however the tasks were dealt out.
         local_rank = addresses[: job.rank].count(address)
         rank = list(hosts.elements()).index(address) + local_rank
-        place = replace(job, rank=rank, port=0, local_rank=local_rank, local_size=hosts[address])
+        joined = session_of(join_world()).job  # with the secret, if that came through a store
+        place = replace(joined, rank=rank, port=0, local_rank=local_rank, local_size=hosts[address])
         return cls(rank == 0, address, job=place), hosts
 
     def share(self, value: T) -> T:
         """The leader's `value`. Every copy must call it."""
         shared: T = kf.broadcast_object(value)
         return shared
+
+    def follow(self, exits: list[int], timeout: float) -> list[Any]:
+        """Waits for some of these processes to end, as long as the leader answers."""
+        while not (ended := wait(exits, timeout)):
+            kf.ping(0, timeout=timeout)
+        return ended
 
     def choose_ports(self) -> tuple[str, int, int]:
         """The leader's address, and two ports that are free there."""

@@ -14,6 +14,8 @@ _Rows = dict[str, dict[str, Any]]
 
 # A smaller difference can come from where a job's memory happens to lie.
 _LEAST_LEAD = 1.03
+# And the model leaves out more than this.
+_LEAST_PREDICTED_LEAD = 1.1
 # Such a lead in four rounds of five is no tie, even if the fifth was disturbed.
 _CLEAR_LEAD = 1.25
 
@@ -76,10 +78,10 @@ def _ranges(sizes: list[_Rows]) -> Iterator[SizeRange]:
 
 
 def _is_slower(row: dict[str, Any], other: dict[str, Any]) -> bool:
+    if row.get("predicted"):
+        return bool(row["seconds"] > _LEAST_PREDICTED_LEAD * other["seconds"])
     if row["seconds"] < _LEAST_LEAD * other["seconds"]:
         return False
-    if row.get("predicted"):
-        return True
     ratios = sorted(ratios_by_round(row["round_seconds"], other["round_seconds"]))
     is_clear = interval(ratios)[0] > 1 or ratios[len(ratios) // 5] > _CLEAR_LEAD
     return is_clear and len(ratios) >= FEWEST_ROUNDS

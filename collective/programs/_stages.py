@@ -71,7 +71,7 @@ class StageBuilder:
             if (key := (length, *blocks.values())) not in by_blocks:
                 by_blocks[key] = self._tile(blocks, length)
             end_bytes = (start + length) * extent.unit_bytes
-            # Only the last tile can differ in the room that it needs.
+            # No tile needs more room than the first.
             partial_offset = number % in_flight * native.intermediate_bytes
             tiles.append(
                 [self._placed(x, start, end_bytes, partial_offset) for x in by_blocks[key]]
@@ -145,7 +145,8 @@ class StageBuilder:
         peers = [ranks[layout.member] for ranks in layout.boards]
         plan = self.plans(self._collective, tuple(range(len(peers))), layout.board, 0)
         blocks = shifted(self._slices(own.length, plan.blocks), 0, own.output)
-        first, second = self._partial_stages(whole, own.length)
+        # Not our own length, which can be greater in a shorter tile.
+        first, second = self._partial_stages(whole, longest)
         return [
             first
             | self._exchange(Collective.REDUCE_SCATTER, at_start, longest, rank, self._partial),

@@ -76,13 +76,15 @@ int board_shares_core(const board_state *board, int core) {
 }
 
 void board_revoke_arrays(board_state *board) {
-    atomic_store(&flags_of(board, board->self)->has_revoked, 1);
+    atomic_store(&flags_of(board, board->self)->revoked_at, board->step);
     atomic_thread_fence(memory_order_seq_cst);
 }
 
 int board_someone_revoked(const board_state *board) {
     atomic_thread_fence(memory_order_seq_cst);
-    for (int member = 0; member < board->member_count; member++)
-        if (atomic_load(&flags_of(board, member)->has_revoked)) return 1;
+    for (int member = 0; member < board->member_count; member++) {
+        uint64_t step = atomic_load(&flags_of(board, member)->revoked_at);
+        if (step && step <= board->step) return 1;
+    }
     return 0;
 }

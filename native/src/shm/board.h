@@ -19,7 +19,7 @@ enum { NO_MEMBER = 0, ANY_MEMBER = -1 };
 
 typedef struct {
     _Alignas(LINE_PAIR) _Atomic int awaited; /* while it sleeps */
-    _Atomic int has_revoked;
+    _Atomic uint64_t revoked_at; /* a step, or 0 */
     _Atomic int core; /* on which it last published, plus 1 */
 } member_flags;
 
@@ -78,6 +78,7 @@ int board_announce_wait(board_state *board, int awaited);
 /* Whether another member last published on this core. */
 int board_shares_core(const board_state *board, int core);
 
-/* Says that our arrays go back to their owner while others may still be reading them. */
+/* Says that our arrays go back to their owner while others may still be using them. */
 void board_revoke_arrays(board_state *board);
+/* Only up to this step: a member that gave up in a later call was done with this one. */
 int board_someone_revoked(const board_state *board);

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -192,14 +192,36 @@ def freeze_a_writer():
     assert (x == -1 - kf.rank()).all()
     assert pools[0].sum() == (1 << 20) + x.sum()
     if not (child := os.fork()):
-        os._exit(not (x == x[0]).all())
-    assert os.waitpid(child, 0)[1] == 0
+        is_whole = (x == x[0]).all()
+        x[:] = 5
+        os._exit(not is_whole)
+    assert os.waitpid(child, 0)[1] == 0 and (x == -1 - kf.rank()).all()
     for array, total in (x, -3), (other, 2):
         assert (kf.all_reduce(array, out=array) == total).all()
 
 
-def test_a_frozen_rank_cannot_write_into_a_shared_array_after_the_call_has_failed():
-    with ranks(freeze_a_writer, (0, 0)) as job:
+def freeze_between_shared_calls():
+    """Rank 0 may give up in the call after the one that rank 1 has all but finished."""
+    pids = kf.all_gather(os.getpid())
+    for delay in range(8):
+        group, arrays = kf.new_group([0, 1]), [kf.empty(1 << 18, "int32") for _ in range(100)]
+        freezing = threading.Timer(0.003 + delay / 2000, os.kill, [pids[1], signal.SIGSTOP])
+        if kf.rank() == 0:
+            freezing.start()
+        timeout = 1000 if kf.rank() else 0.1
+        for handle in [group.all_reduce_async(x, out=x, timeout=timeout) for x in arrays]:
+            with suppress(kf.KungFuError):
+                handle.wait()
+        if kf.rank() == 0:
+            freezing.join()
+            os.kill(pids[1], signal.SIGCONT)
+        kf.barrier(timeout=30)
+        group.close()
+
+
+@pytest.mark.parametrize("script", [freeze_a_writer, freeze_between_shared_calls])
+def test_a_rank_that_was_frozen_in_a_shared_call_neither_writes_nor_hangs(script):
+    with ranks(script, (0, 0)) as job:
         for rank in job:
             rank.succeed()
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import kungfu as kf
+from kungfu._core import join_world
 from kungfu.collective.engine import Engine
 from support.jobs import launch, ranks
 
@@ -54,7 +55,7 @@ def be_interrupted_everywhere():
     (engine,) = [each for each in gc.get_objects() if type(each) is Engine]
     x = np.arange(8, dtype="float32")
     calls = [
-        lambda: kf.all_reduce(x),
+        lambda: join_world().all_reduce(x),  # `kf.all_reduce` would run no Python
         lambda: kf.broadcast(x, name="a"),
         lambda: kf.all_gather(x, concat=True, name="a"),
         lambda: kf.grouped_all_reduce([x, 1])[0],

@@ -1,12 +1,19 @@
 """A long link changes how tiles are scheduled, and must change no bit of any result."""
 
+import itertools
+import operator
+
 import numpy as np
 import pytest
 
-from kungfu.collective import Collective, check_strategy
+from kungfu.collective import Collective, Tuning, check_strategy
+from kungfu.collective.layout import RankLayout
 from kungfu.collective.membership import Membership
-from kungfu.collective.operations import ErrorFeedback
-from kungfu.collective.strategies import auto_direct
+from kungfu.collective.operations import ErrorFeedback, Signature
+from kungfu.collective.programs import Compiler
+from kungfu.collective.strategies import auto_direct, resolve_strategy
+from kungfu.native import lib
+from kungfu.transport.arrays import resolve_dtype
 from support.groups import each, group
 
 _COUNT = 1_000_003
@@ -62,3 +69,24 @@ async def test_results_are_those_of_a_short_link(hosts, shared_memory, monkeypat
         results.append([x is None or x.tobytes() for of_rank in arrays for x in of_rank])
     assert [i for i, pair in enumerate(zip(*results, strict=True)) if len(set(pair)) > 1] == []
     assert measured == {0.1}
+
+
+@pytest.mark.parametrize("round_trip", [0, 0.1])
+@pytest.mark.parametrize("members", [2, 5, 6, 7, 12])
+def test_tiles_in_flight_together_share_no_scratch(members, round_trip):
+    hosts = tuple(rank // members for rank in range(2 * members))
+    for rank, short in itertools.product(range(members), (0, 64, 128, 192)):
+        layout = RankLayout(
+            hosts, rank, has_boards=True, is_oversubscribed=False, round_trip=round_trip
+        )
+        array = resolve_dtype("float32"), (49 * 65536 - short,)  # seven tiles
+        signature = Signature("", Collective.ALL_REDUCE, *array, "sum")
+        program = Compiler(layout, resolve_strategy("AUTO", 1), Tuning()).program(signature)
+        ends = {}
+        for stage in program.native.stages[0 : program.native.stage_count]:
+            if stage.output == lib.KF_SCRATCH:
+                start = stage.output_offset_bytes
+                end = start + 4 * stage.exchange.receive[rank].count
+                ends[start] = max(end, ends.get(start, 0))
+        limits = [*sorted(ends)[1:], program.native.intermediate_bytes]
+        assert len(ends) > 1 and all(map(operator.le, map(ends.get, sorted(ends)), limits))
