@@ -1,12 +1,21 @@
-"""What our own store's client and server say to each other. docs/protocol.md describes it.
+"""What our own store's client and server say to each other.
 
-The handshake is the router's. Its first two records are signed with the job id, and only the last
-two with the secret. So another job is not reported as a wrong secret, and the server proves itself
-last, which gives an outsider nothing to guess the secret from.
+The handshake is the router's. Its first two records are signed with the job id's SHA-256, and only
+the last two with the secret. So another job is not reported as a wrong secret, which would end a
+job that is forming. And the server proves itself last, which gives an outsider nothing to guess the
+secret from.
 
 After that, each request and its reply is a msgpack value behind a header with checksums. Requests
 are numbered, and the last two records name the client and the server. So a request can be sent
 again on a new connection, to the same server, which applies it once.
+
+    [number, "get", keys]                     their values
+    [number, "set", key, value]               true. Nil deletes
+    [number, "swap", key, expected, value]    whether the key held `expected`, and so was set
+    [number, "wait", {key: known}, seconds]   a map of the keys that differ from `known` to their
+                                              values, as soon as any does
+
+Nil stands for an absent key. A bad checksum ends the connection.
 """
 
 import hashlib
@@ -20,8 +29,9 @@ import msgpack
 from kungfu.transport.protocol import HandshakeFormat
 
 # Never change the magic: every release answers to it, and so can be told apart at once.
+# Version 1 had another handshake behind it, and its clients take a later server for another job's.
 HANDSHAKE = HandshakeFormat(b"KFSTORE1", [{"nonce": bytes}] * 2 + [{"id": bytes}] * 2)
-# The body's length, a checksum of that length, and one of the body.
+# The body's length, the CRC-32 of that length, and that of the body.
 HEADER = struct.Struct("!III")
 LARGEST_MESSAGE = 64 * 1024 * 1024
 

@@ -1,4 +1,8 @@
-"""The engine's lanes: one to each rank that its programs use, dialled by the lower of the two."""
+"""The engine's lanes: one to each rank that its programs use, dialled by the lower of the two.
+
+They carry ballots and the bytes of plans, with no frames. All ranks run calls in one order, so each
+knows what comes next, and nothing can arrive unclaimed.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable

@@ -2,7 +2,7 @@
 
 Each rank connects to those 1, 2, 4, ... places before and after it, and to its host's first rank.
 News is flooded to all of them, so it gets round a frozen or busy rank. The kernel tells of a death:
-there are no heartbeats.
+there are no heartbeats. A message is a msgpack array that begins with a `_Notice`.
 
 Everything here runs on the router's loop, except where it says otherwise.
 """

@@ -1,9 +1,10 @@
 """The note that travels with each of a group's messages: what its array is, and who sent it.
 
-It holds its sort, the number of axes, their lengths, the size of an element, the dtype's name and a
-zero byte. A receive with an `out` expects exactly that much, and any other only the sort. Then come
-whether the array is a tensor, the sender's rank, and any text. `native/src/python/route.c` writes
-the same.
+    sort (u8) | axes (u8) | each axis's length (u64) | element size (u32) | dtype's name | 0 (u8)
+    is a tensor (u8) | sender's rank (u32) | any text
+
+Integers are little-endian. A receive with an `out` expects exactly the first line, and any other
+only the sort. `native/src/python/route.c` writes the same. A router's own messages have no note.
 """
 
 import math

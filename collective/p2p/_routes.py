@@ -1,4 +1,7 @@
-"""Routes: all that a group works out once for the calls of one verb, name and rank."""
+"""Routes: all that a group works out once for the calls of one verb, name and rank.
+
+A message's key is 16 hex digits of a hash of the group's label, its verb's `space`, and its name.
+"""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -13,6 +16,8 @@ from kungfu.transport.routing import Members, PeerTable
 # A script may use each name only once.
 _ROUTES_KEPT = 2048
 _SEND = lib.KF_PEER_TO_PEER | lib.KF_SENDS
+# One message of a name is matched at a time. So a receive that is cancelled, or whose `out` is
+# wrong, leaves its message to the next.
 _RECEIVE = lib.KF_PEER_TO_PEER | lib.KF_RECEIVES | lib.KF_IN_ORDER
 
 

@@ -1,12 +1,20 @@
 /* The record layer of a resumable link: one end's state, free of I/O and of locks.
  *
- * A byte stream travels as records, each with its offset, an acknowledgement and checksums.
- * docs/protocol.md has the format. The rules:
+ * A byte stream travels each way as records: a `header` (src/net/records.c), then the payload.
+ *   offset        of the payload in the stream
+ *   acknowledged  how much of the other stream has been consumed
+ *   length        of the payload. An empty record only acknowledges, or ends the stream
+ *   flags         1 if this empty record ends the stream, else 0
+ *   payload_crc   CRC32C of the payload, or 0 without checksums, as under TLS
+ *   header_crc    CRC32C of the fields above
+ *
+ * The rules:
  *   - Sent bytes stay in a resend ring until the peer has consumed them.
  *   - At most a window of bytes is unacknowledged. So the receiver has room for all that is on its
  *     way, and can always read on to an acknowledgement.
  *   - A sender may widen its window, up to KF_MOST_WIDENING times, without telling the receiver.
- *   - No byte is offered before its whole record has been checked. */
+ *   - No byte is offered before its whole record has been checked.
+ *   - A record that fails a checksum or a rule breaks the connection. */
 #pragma once
 #include <stdint.h>
 

@@ -51,6 +51,11 @@ class MessageChannel:
             self._end("the connection was cut")
 
     async def leave(self, timeout: float) -> None:
+        """Finishes the messages that were asked for, withdraws the other offers, and says goodbye.
+
+        A link then ends its stream and half-closes. The peer answers with its own end once it has
+        checked everything, and until then the link is still resumed.
+        """
         loop = self.stream.resources.loop
         deadline = loop.time() + timeout
         if self._native is not None:

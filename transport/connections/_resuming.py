@@ -3,6 +3,27 @@
 Only the end that first dialled resumes. The other end dials too, but only to ask: the answer shows
 that the peer lives, and tells it of the break. A connection that is accepted shows life, so a peer
 that is frozen or holds the GIL only delays resuming.
+
+A hello's `link` is `[id, intent, generation, received]`. The link's dialler picks the 16 random
+bytes of `id`. `generation` numbers its attempts, so that a late one cannot replace a newer. Each
+end goes on from the other's `received`. The intents are:
+
+    OPEN    a new link. If its id is known, the last welcome was lost, and this resumes it
+    RESUME  this connection replaces the broken one
+    PROBE   from the link's acceptor: the connection of this generation has broken
+
+The welcome's `ended` is nil if the link is known. Otherwise it is why the link was given up, or
+empty. After a break:
+
+    the dial is refused, or the link is unknown there    it ends: the peer has died
+    the last connection was closed in good order         it ends, unless the peer accepts a dial
+                                                         or is back within the grace
+    the connection is accepted, but not answered         it waits
+    nothing answers                                      it fails `link_timeout` after the last
+                                                         answer, and one last attempt
+    it keeps breaking, with no progress in between       it fails
+
+A refusal by an address that the link's dialler did not come from counts only after a reset.
 """
 
 import asyncio

@@ -1,4 +1,12 @@
-"""One connection: a TCP or Unix socket, with its TLS or its shared-memory rings."""
+"""One connection: a TCP or Unix socket, with its TLS or its shared-memory rings.
+
+Between hosts it is TCP, and serves a resumable link unless it is a user's lane. Within a host it is
+the peer's Unix socket, or TCP if that is out of reach. Rings go beside a Unix socket. If either end
+cannot have their memory, both keep to the socket.
+
+These are raw sockets, not asyncio transports. One code path then serves TCP, Unix sockets and
+rings, can pass descriptors, and can lend a socket with no byte read ahead.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,8 @@
-"""Asks the kernel whether a TCP connection is alive. It answers for a busy or frozen process."""
+"""Asks the kernel whether a TCP connection is alive. It answers for a busy or frozen process.
+
+There are no heartbeats, since they would stop whenever user code holds the GIL. Keepalive covers an
+idle connection, and the router reads the TCP_INFO of one that is in use.
+"""
 
 import array
 import contextlib

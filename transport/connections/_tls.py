@@ -1,4 +1,8 @@
-"""A router's TLS settings, and the errors of TLS. The work is done in C, by OpenSSL."""
+"""A router's TLS settings, and the errors of TLS. The work is done in C, by OpenSSL.
+
+On TCP, TLS comes before our own handshake, and an acceptor knows it by its first byte. A key that
+is derived from the secret serves as a pre-shared key, to which TLS adds a key exchange.
+"""
 
 import errno
 import hmac

@@ -6,10 +6,29 @@
     PROOF      rings? (with their memory)     ->
                <-  rings?, busy?, offset      WELCOME
 
-Those are a router's fields. Each record carries an HMAC, under the job's secret, of itself and of
-the record before it. So the challenge proves the acceptor, and the proof the dialler, each against
-the other's fresh nonce. A replayed hello gets no further than the challenge. Nothing is unpacked
-before its HMAC is checked.
+A record has this layout. Integers are big-endian, and the body is a msgpack map.
+
+    magic | protocol version (u16) | step (u8) | length of the rest (u16) | HMAC (32 bytes) | body
+
+The HMAC is HMAC-SHA256, under the job's secret, of the previous record's HMAC and of this record's
+other bytes. So the challenge proves the acceptor, and the proof the dialler, each against the
+other's fresh nonce. A replayed hello gets no further than the challenge. Nothing is unpacked before
+its HMAC is checked. An acceptor that disagrees on the secret, the job, a version or TLS answers
+with a refusal, which has its reason in UTF-8 in place of the HMAC and the body.
+
+The picture shows a router's records. Their fields, which `_ROUTER_FORMAT` lists, mean:
+
+    address          the router's own name for itself, which a dialler may have spelled otherwise
+    incarnation      16 random bytes, drawn once by each router
+    age              the router's age in seconds, which shows whether it began after a loss
+    job, version     the job's id, and the version of its membership
+    kind             a `Kind`, or WATCH
+    lane             a name, if the connection is lent out whole, or nil if frames follow
+    link             nil, or the resumable link that it is for (`connections/_resuming.py`)
+    received, ended  the answer about that link
+    rings            in the challenge, that the acceptor would take them; in the proof, that their
+                     memfd comes with this record; in the welcome, that they are in use
+    busy             the acceptor is closing, or has too many unclaimed lanes: dial again
 """
 
 import hmac
@@ -86,8 +105,8 @@ class Handshake:
         self.secret = secret
         self.step = HELLO
         self._magic, self._fields = service
-        # Magic, protocol version, step, and length of the rest. This much stays the same in every
-        # version of the protocol, so that a mismatch can be explained.
+        # All before the HMAC. This much stays the same in every version of the protocol, so that a
+        # mismatch can be explained.
         self._prelude = struct.Struct(f"!{len(self._magic)}sHBH")
         self._last_tag = b""
         self._record = b""
@@ -128,7 +147,10 @@ class Handshake:
         return self._open(step, record[: self._prelude.size], record[self._prelude.size :])
 
     def _refuse_release(self, protocol: int, step: int, length: int) -> None:
-        """Raises, but first reads a router's hello to its end. Every release signs it alike."""
+        """Raises, but first reads a router's hello to its end. Every release signs it alike.
+
+        That tells a member of the job from a stranger, so a group that waits for it fails at once.
+        """
         error = ProtocolVersionError(
             f"the protocol version differs: {protocol} against {PROTOCOL_VERSION}. "
             "Install the same release of KungFu everywhere."

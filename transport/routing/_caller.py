@@ -13,7 +13,8 @@ from kungfu.transport.routing import _envelopes as sorts
 from kungfu.transport.routing._envelopes import ITEM, ITEM_OVERHEAD, REPLY, STREAM_WINDOW, Envelopes
 from kungfu.transport.routing._payloads import Incoming, Outgoing
 
-# What a server may hold for us under one name. One call of any size always goes.
+# What a server may hold for us under one name. One call of any size always goes. The caller
+# enforces this, so the server needs no queue, and a cancel never waits behind calls.
 _MOST_CALLS = 1024
 _MOST_BYTES = 64 << 20
 # Looking for deadlines that have passed takes at most a fixed share of the time.

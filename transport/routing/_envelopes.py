@@ -1,4 +1,18 @@
-"""The messages that calls consist of, to and from one peer. docs/protocol.md has their format."""
+"""The messages that calls consist of, to and from one peer.
+
+They share the peer-to-peer channel, so a server can also `send` to a client that it cannot dial.
+Each is an *envelope*, under ENVELOPE_KEY: a msgpack array of its sort, the caller's number for the
+call, and these fields. `_payloads` describes a body.
+
+    from the caller  CALL, STREAM    the handler's name, the seconds left, a body
+                     CANCEL          none
+                     CONSUMED        the cost of the items that it has read since it last said so
+    from the server  ITEM            a body, and its size in bytes
+                     REPLY           a body
+                     END, CANCELLED  nil
+                     FAILED          a list of the exception's class, text and traceback, as strings
+                     UNKNOWN         a list of some of the names that it serves
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,7 +29,7 @@ from kungfu.transport.routing._peer_table import PeerTable
 from kungfu.transport.routing._peers import Peer
 from kungfu.transport.routing._waiting import error_for
 
-# From the caller. Every CALL and STREAM is answered by exactly one of the last five.
+# Every CALL and STREAM is answered by exactly one of the last five, even after a CANCEL.
 CALL, STREAM, CANCEL, CONSUMED, ITEM, REPLY, END, FAILED, UNKNOWN, CANCELLED = range(10)
 
 # A stream may be this far ahead of its reader. An item counts its size and this much more.

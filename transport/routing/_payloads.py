@@ -2,6 +2,10 @@
 
 Each of those is a *part*. A small one travels inside the envelope. Any other is a message of its
 own, sent from where it lies just before the envelope, so that it is there when that is read.
+
+In the envelope, a payload is a *body*: nil, bytes, or `[is_list, parts]`. A part is
+`[bytes, key, array]`, with either its bytes or its message's key, and nil for the other. `array` is
+nil or `[dtype, itemsize, shape, is_tensor]`.
 """
 
 from collections.abc import Iterator
@@ -15,7 +19,7 @@ from kungfu.transport.routing._peer_table import PeerTable
 from kungfu.transport.routing._peers import Peer
 from kungfu.transport.routing._waiting import wait_for_transfer
 
-# No name is spelled so in UTF-8. A part's key has its number after this.
+# No name is spelled so in UTF-8. A part's key has its number after this, as a big-endian u64.
 ENVELOPE_KEY = b"\xff"
 # Up to this size a copy is cheaper than a second message.
 _LARGEST_INLINE = 16 << 10
@@ -30,7 +34,6 @@ _WHAT_FITS = "A payload is bytes, an array, a tensor, a list of those, or None. 
 
 @dataclass(slots=True)
 class Outgoing:
-    # For the envelope: None, bytes, or whether it is a list and what each part is.
     body: Any
     messages: dict[bytes, Any]  # by key
     size: int

@@ -1,7 +1,8 @@
 /* A ballot lists the calls that some set of ranks have all submitted. Merging two keeps what both
  * list, so merging everyone's gives the calls that can run. Ballots do no I/O.
  *
- * Layout: header, the inline payload padded to 8 bytes, then entries in order of key. */
+ * Layout: header, the inline payload padded to 8 bytes, then entries in order of key. Integers are
+ * in the host's byte order, between hosts too. */
 #pragma once
 #include "engine.h"
 

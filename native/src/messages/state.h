@@ -1,5 +1,27 @@
 /* The inside of a mailbox. One lock guards all of it, and the links of its channels.
- * A link's own lock is the only one that is taken while it is held. */
+ * A link's own lock is the only one that is taken while it is held.
+ *
+ * A channel carries frames both ways: a `frame_header`, the key, the note, then any payload. Only
+ * MESSAGE and OFFER have a key and a note, and their order is the order of messages. A ticket is
+ * the sender's number for a message or a ping.
+ *   MESSAGE     A whole message, of a size up to `largest_eager`. Its payload follows.
+ *   OFFER       A message of this key and size waits at the sender.
+ *   ASK         A receive has claimed the offer with this ticket.
+ *   DATA        The next `size` bytes of that message follow. Those of several take turns.
+ *   WITHDRAW    The sender gave up on the offer. Any part already sent is discarded.
+ *   CREDIT      Adds `size` to the other side's credit. A ticket above its most credit replaces
+ *               that limit.
+ *   PING, PONG  A round trip.
+ *   GOODBYE     The router is closing, and this is its last frame. A stream that ends without it
+ *               means that the peer is lost.
+ *   PUSH        The whole payload of an offer of up to KF_LARGEST_EAGER, unasked, since credit is
+ *               back.
+ *   SKIP        Nobody will take this offer. The sender withdraws it, and counts it as sent.
+ *
+ * Each direction starts with KF_CREDIT_WINDOW of credit, which is also its most. A MESSAGE or a
+ * PUSH takes its `credit_cost`, which the receiver returns once the message is claimed. An OFFER
+ * needs none, so unclaimed messages never block a posted receive. A peer that breaks these rules
+ * is dropped. */
 #pragma once
 #include <pthread.h>
 #include <string.h>
@@ -18,7 +40,7 @@ enum { DOORBELL_TOKEN, TIMER_TOKEN };
 
 enum { MESSAGE = 1, OFFER, ASK, DATA, WITHDRAW, CREDIT, PING, PONG, GOODBYE, PUSH, SKIP };
 
-/* Little-endian. docs/protocol.md has the format. */
+/* Little-endian. */
 typedef struct {
     uint16_t type, key_size;
     uint32_t note_size;
