@@ -2,11 +2,25 @@
 
 Every version begins and ends alike, so that damage can be told from a newer format:
 
-    magic (8 bytes) | version (u32) | ... | CRC-32 of all that comes before (u32)
+    magic (8 bytes) | version (u32) | ... | zlib's CRC-32 of all that comes before (u32)
 
 In versions 1 to 3 the middle is the commit's number (u64) and *sections*. Each is its header's
-length (u64), the header, and the arrays. A checkpoint has two, for the shared and the inherited
-fields, and the file of a shard has one. Integers are little-endian.
+length (u64), the header, and the arrays (`_snapshots/_arrays.py`). Integers are little-endian.
+
+A checkpoint, `commit-N.kungfu`, has two sections: the snapshots of the shared and of the inherited
+fields. `_snapshots/_snapshot.py` describes their headers.
+
+Rank R's shard, `commit-N.LABEL.R.shard`, has one. Its header is a msgpack map of `arrays`, as in a
+snapshot, and `places`: for each array, its tensor's key and the offsets at which it begins there.
+`_shards/_bound.py` and `_shards/_binding.py` describe the fields that refer to shards.
+
+    version 3   all of the above
+    version 2   lacks bound objects and shards
+    version 1   also lacks a header's `changes`, views, an object's other tensors, and the outlines
+                "tensor" and "torch"
+
+Every release must open all earlier versions, also where a pickle holds objects of KungFu's own.
+The format is not that of `torch.distributed.checkpoint`, whose files are pickles with no checksum.
 """
 
 import os

@@ -1,6 +1,9 @@
 """Splits a bound object's state dict into a *tree* and local parts, and loads one from those.
 
 A tree is the state dict with a placeholder for each `DTensor`. It is part of the checkpoint format.
+A placeholder is the tuple `("kungfu sharded", key, shape, dtype, dimensions)`. The key names the
+tensor in the shards, and `dimensions` has the sharded dimension, or None, for each of the mesh's. A
+scheduler's tree also has its optimizer's rates, under "kungfu_rates".
 """
 
 import copy

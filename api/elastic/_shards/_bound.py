@@ -24,6 +24,7 @@ from kungfu.elastic._snapshots._references import weak_reference
 from kungfu.elastic._snapshots._snapshot import SnapshotSet
 
 # Two fields that no script can name: the trees by field, and the label of the commit's shards.
+# The label is None if nothing is sharded, and a snapshot has None in the objects' own fields.
 # Part of the checkpoint format.
 TREES, LABEL = "bound objects", "bound shards"
 

@@ -134,7 +134,7 @@ class ShardStore:
 
 
 def make_label(token: str, count: int) -> str:
-    """Names a commit's shards. Part of the checkpoint format."""
+    """Names a commit's `count` shards, with a token in hex. Part of the checkpoint format."""
     return f"{token}-{count}"
 
 

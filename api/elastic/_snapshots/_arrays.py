@@ -1,4 +1,8 @@
-"""The arrays and tensors of a snapshot, which lie side by side in one buffer."""
+"""The arrays and tensors of a snapshot, which lie side by side in one buffer.
+
+A file holds that buffer as it is. Each array that is not a view is in C order and the writer's byte
+order, padded to a multiple of ALIGNMENT_BYTES.
+"""
 
 import math
 from collections.abc import Container
@@ -19,15 +23,15 @@ ALIGNMENT_BYTES = 64
 
 
 class ArraySpec(NamedTuple):
-    """All about an array but its elements. Part of the checkpoint format."""
+    """All about an array but its elements. A checkpoint holds it as a list, in this order."""
 
     kind: str  # "numpy", "tensor" or "parameter"
-    dtype: str
+    dtype: str  # the name of its `DataType`
     shape: tuple[int, ...]
     itemsize: int
     device: str = "cpu"
     requires_grad: bool = False
-    strides: tuple[int, ...] | None = None  # of a tensor that is not contiguous
+    strides: tuple[int, ...] | None = None  # in elements, of a tensor that is not contiguous
     view: ViewSpec | None = None  # of another array, which holds its elements
 
     @property

@@ -19,7 +19,10 @@ from kungfu.elastic._snapshots._references import weak_reference
 
 @dataclass
 class FieldChanges:
-    """What training has done at each path. Part of the checkpoint format."""
+    """What training has done at each path. Part of the checkpoint format.
+
+    The paths are those of `MutablePart`, and the keys of settings those of the object's adapter.
+    """
 
     rebound: list[str] = field(default_factory=list)  # while the initial value is in use elsewhere
     moved: list[str] = field(default_factory=list)  # holds something other than its initial value

@@ -10,6 +10,18 @@ None, bool, float, str, bytes and 64-bit int stand for themselves. Anything else
     ["complex", real, imaginary]        ["counter", keys, values]
     ["random", family, state]           ["deque", outlines, maximum length]
     ["tensor", form, outlines]          ["torch", type, value]
+
+    array    its index in the header's `arrays`
+    scalar   a NumPy scalar
+    dict     like "counter" and "ordered", with two lists of outlines. An OrderedDict's attributes
+             are the outline of a dict
+    object   the outline of what its adapter saves, usually `state_dict()`. Then nil, or that of a
+             dict of an optimizer's parameters that no field holds, by position
+    named    a named tuple, whose class is a "pickle" outline
+    pickle   its persistent ids are positions in its list of indices
+    random   a generator's family (`_generators`), and the outline of its state
+    tensor   a sparse, quantized, nested, MKL-DNN or meta tensor, as `take_apart` gives it
+    torch    "Size" and a list, "device" and a string, or "constant" and a name such as "float32"
 """
 
 import io

@@ -1,4 +1,12 @@
-"""A copy of some fields, which can be rolled back to, sent to other ranks, or written to a file."""
+"""A copy of some fields, which can be rolled back to, sent to other ranks, or written to a file.
+
+Its header is part of the checkpoint format. It is a msgpack map, whose strings may hold surrogates:
+
+    arrays   a list with each array's `ArraySpec`
+    fields   from each field's name to its outline (`_outline`)
+    pickled  from each field that holds a pickle to the name of the pickled type
+    changes  a map of the attributes of `FieldChanges`
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -106,7 +114,10 @@ class SnapshotSet:
     def take(
         self, sources: list[FlatFields], number: int, unchanged: Collection[Snapshot] = ()
     ) -> None:
-        """Copies what `flatten` gave. The snapshots in `unchanged` have its arrays' values."""
+        """Copies what `flatten` gave. The snapshots in `unchanged` have its arrays' values.
+
+        It overwrites the last commit, and talks to no other rank, so a loss cannot cut it short.
+        """
         before = self.number  # A snapshot that is no new commit is for a hand-over.
 
         def copy() -> None:

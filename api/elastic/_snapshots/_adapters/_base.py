@@ -74,7 +74,7 @@ class ObjectAdapter:
         return lambda: None
 
     def settings(self) -> dict[str, Any]:
-        """The settings as plain values, under the keys that docs/checkpoints.md lists."""
+        """The settings as plain values. Their keys are part of the checkpoint format."""
         return {"class": type(self.target).__name__}
 
     def restore_settings(self) -> None:

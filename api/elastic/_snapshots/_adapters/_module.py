@@ -94,6 +94,14 @@ class ModuleAdapter(GradientAdapter):
         module.load_state_dict(state)
 
     def settings(self) -> dict[str, Any]:
+        """Adds these keys, in which layers, tensors and parameters go by their dotted names.
+
+        LAYER:ATTRIBUTE  a number, string, boolean or None
+        LAYER=           the layer's class, and a Sequential's length
+        LAYER?           a checksum of the layer's caches
+        TENSOR#          the dtype of a floating-point parameter or buffer
+        PARAMETER!       [requires_grad, whether it has a gradient]
+        """
         settings = super().settings()
         for name, tensor in self._float_tensors():
             settings[f"{name}#"] = constant_name(tensor.dtype)

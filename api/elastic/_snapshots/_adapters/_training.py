@@ -63,6 +63,7 @@ class OptimizerAdapter(GradientAdapter):
         return undo
 
     def settings(self) -> dict[str, Any]:
+        """Adds "groups": each group's parameters by name, with None for one that no field holds."""
         names = self._names.by_id
         groups = [[names.get(id(p)) for p in members] for _, members in self._groups]
         return super().settings() | {"groups": groups}
