@@ -102,7 +102,10 @@ class Journal:
             track.open, track.group = 0, b""
 
     def start_trace(self) -> JournalFile:
-        """Keeps as many calls as a timeline needs, whatever the file's size. Gives their reader."""
+        """Keeps as many calls as a timeline needs, whatever the file's size. Gives their reader.
+
+        It takes private rings, since the shared one cannot be resized while C writes to it.
+        """
         with self._lock:
             self._is_tracing = self._is_precise = True
             for index, recorder in self._recorders.items():

@@ -35,7 +35,7 @@ def create_shared(size: int) -> int:
     """Returns a descriptor for `size` zeroed bytes, or raises OSError.
 
     Touching them never raises SIGBUS: the size is sealed, and a kernel that may refuse a page
-    later is asked for all of them now.
+    later is asked for all of them now. Any other is not, since all ranks would wait meanwhile.
     """
     if size <= 0:
         raise ValueError(f"shared memory needs a positive size, not {size}")

@@ -19,7 +19,7 @@ __all__ = [
 ]
 
 
-# Everybody knows this one, so choosing it is how to run open.
+# Everybody knows this one, so choosing it is how to run open. No handshake needs a second mode.
 PUBLIC_SECRET = b"insecure"
 HOW_TO_SHARE = (
     "Give every host the same secret: copy ~/.config/kungfu/secret to each, or set "

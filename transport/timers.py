@@ -1,4 +1,7 @@
-"""Deadlines and stall timers. They have no thread or loop: their owner checks them."""
+"""Deadlines and stall timers. They have no thread or loop: their owner checks them.
+
+So a blocking call wakes no other thread.
+"""
 
 from time import monotonic
 

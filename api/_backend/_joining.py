@@ -67,7 +67,10 @@ def _choose_host(store: Any, one_host: bool) -> str:
 
 
 class _TorchRendezvous(Rendezvous):
-    """Swaps addresses through PyTorch's store."""
+    """Swaps addresses through PyTorch's store.
+
+    The usual rendezvous would not do: ranks swap hosts before they have a secret or an address.
+    """
 
     def __init__(self, job: Job, settings: Settings, exchange: StoreExchange, options: Any) -> None:
         super().__init__(job, settings)

@@ -22,7 +22,10 @@ BACKWARD_FUNCTION = "_engine_run_backward"
 
 
 def move_storage(storage: Any, allocate: Callable[[int], Any]) -> None:
-    """Moves a storage and all its views into a buffer from `allocate`, if this PyTorch can."""
+    """Moves a storage and all its views into a buffer from `allocate`, if this PyTorch can.
+
+    If not, a bucket is staged like any tensor, with the same results.
+    """
     if hasattr(storage, "_swap_data_ptr_"):
         with suppress(RuntimeError, TypeError):
             memory = torch.frombuffer(allocate(storage.nbytes()), dtype=torch.uint8)
@@ -139,7 +142,10 @@ _MESH_CACHES = {
 
 
 def watch_training(on_ddp: Callable[[Any], None], around_backward: Callable[[], Any]) -> None:
-    """Passes each new DDP to `on_ddp`, and runs each backward pass in a context manager."""
+    """Passes each new DDP to `on_ddp`, and runs each backward pass in a context manager.
+
+    A DDP must be known, since its hooks stay on the parameters after its group has ended.
+    """
     require_names(torch, TESTED, _ELASTIC_NAMES)
 
     def note_ddp(original: Any, model: Any, *rest: Any, **named: Any) -> None:

@@ -178,7 +178,11 @@ def has_aliases(grad: Any, owner: Any) -> bool:
 
 @cache
 def can_watch() -> bool:
-    """Whether the calls above work in this PyTorch. Warns once if not."""
+    """Whether the calls above work in this PyTorch. Warns once if not.
+
+    They notice that a gradient is read, kept or changed. Without them, even scaling one needs
+    `synchronize()` or `own_gradients()`.
+    """
     with suppress(Exception), torch.inference_mode(False), torch.no_grad():
         if all(_watching_trials()):
             return True

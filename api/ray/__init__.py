@@ -1,4 +1,4 @@
-"""Runs a function as a job on Ray's actors. docs/schedulers.md."""
+"""Runs a function as a job on Ray's actors. docs/guide/clusters.md."""
 
 import math
 import operator

@@ -1,6 +1,8 @@
 """A version's bytes, which travel a *chunk* at a time: whole, or as changes from a base version.
 
 Changes are the positions and new values of 16-bit words, never differences, so they are exact.
+They are found when a chunk is asked for. So `publish` stays one copy, and any relay can find them
+for any base that it holds.
 """
 
 from dataclasses import dataclass
@@ -44,7 +46,10 @@ class Snapshot:
         return self.data[index * size : (index + 1) * size]
 
     def encode(self, index: int, base: "Snapshot | None") -> Any:
-        """The chunk itself, or a list of changes if that is smaller."""
+        """The chunk itself, or a list of changes if that is smaller.
+
+        The list has how many words differ in each block, their positions there, and their values.
+        """
         chunk = self.chunk(index)
         if base is None or base.manifest.size != self.manifest.size:
             return chunk

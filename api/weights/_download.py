@@ -15,6 +15,7 @@ from kungfu.weights._chunks import Manifest, Snapshot, chunk_bytes
 
 class Download(Snapshot):
     descriptor = -1  # until it has memory
+    # Its memory is then never reused: others may still map it, and the kernel counts its users.
     is_shared = False
 
     def __init__(self, manifest: Manifest, ticket: bytes) -> None:

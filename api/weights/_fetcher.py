@@ -87,6 +87,7 @@ class Fetcher:
                     return
         finally:
             await _cancel(watches)
+        # The last resort, so that subscribers which cannot dial each other, as behind NAT, work.
         await self._take_chunks(download, self._publisher, download.manifest.id)
 
     async def _take_from_relay(
@@ -130,6 +131,7 @@ class Fetcher:
         await _run_until(asyncio.FIRST_EXCEPTION, *(take(indices) for _ in takers))
 
     async def _take_chunk(self, download: Download, source: str, ticket: bytes, index: int) -> Any:
+        """A chunk that fails its checksum is fetched again whole, and then from the next source."""
         manifest = download.manifest
         for base in (self.whole, None):
             request = msgpack.packb([ticket, base.manifest.id if base else b"", index])

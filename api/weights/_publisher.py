@@ -30,7 +30,10 @@ _LOOK_SECONDS = 0.5
 
 
 class Publisher(Endpoint):
-    """Offers versions of a state dict at `address`. The options are those of `Router`."""
+    """Offers versions of a state dict at `address`. The options are those of `Router`.
+
+    It usually holds 2 copies, and at most 6 plus 32 MiB for each subscriber that reads from it.
+    """
 
     def __init__(self, address: str = "127.0.0.1:0", **options: Any) -> None:
         self._version = 0

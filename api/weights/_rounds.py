@@ -6,6 +6,8 @@ on every chunk as it comes, so the publisher sends one copy:
     publisher --> first of host A --> first of host B --> ...
                     '--> the others of A, which map its memory
 
+In a tree, a relay with two readers would halve the speed of each.
+
 A subscriber reads only from those placed before it, so none can wait for another in a circle. Those
 on the publisher's own host stay out of the chain, which would otherwise leave that host twice.
 """
@@ -18,7 +20,8 @@ from kungfu.transport import host_of
 from kungfu.transport.addresses import is_loopback
 from kungfu.weights._chunks import Snapshot, is_older
 
-# The newest, and those of the rounds. Bases fill what is left.
+# The newest, and those of the rounds. Bases fill what is left. With three older versions on their
+# way to slow subscribers, others wait for one of those rounds to end.
 _MOST_KEPT = 4
 # A round of which nothing is heard for this long may be frozen, and gives way to a new one.
 IDLE_SECONDS = 5.0

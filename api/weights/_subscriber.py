@@ -36,6 +36,9 @@ class Subscriber(Endpoint):
     """Follows the publisher at `publisher`. The options are those of `Router`.
 
     `address` is where other subscribers reach this one. With `relay=False`, no other host does.
+    Pass that on a slow link, since a relay slows those that read from it.
+
+    A host's subscribers usually share 2 copies. One that has fallen behind holds at most 3.
     """
 
     def __init__(

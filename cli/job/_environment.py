@@ -78,6 +78,7 @@ def job_variables(
         "ROLE_WORLD_SIZE": str(len(peers)),
         "ROLE_NAME": exported.get("ROLE_NAME", "default"),
         "GROUP_WORLD_SIZE": str(len({peer.host for peer in peers})),
+        # Frameworks then see torchrun. By the prefix, our own ranks do not.
         "TORCHELASTIC_RUN_ID": f"{OUR_LAUNCHER}-{spec.job_id}",
         "TORCHELASTIC_RESTART_COUNT": str(record.restarts),
         "TORCHELASTIC_MAX_RESTARTS": str(record.policy.restarts),

@@ -224,7 +224,10 @@ class _JobLoop:
             await supervisor.wait(lambda: not client.record.is_running)
 
     async def _find_culprit(self) -> Outcome:
-        """Waits for a rank to fail, and for the others' reports."""
+        """Waits for a rank to fail, and for the others' reports.
+
+        `decide` cannot assign blame: the reports have keys of their own, and take time to arrive.
+        """
         supervisor, client = self._supervisor, self._record_client
         hosts = [placed.host.name for placed in self._spec.hosts for _ in placed.ranks]
         await supervisor.wait(lambda: client.record.first_failed is not None)

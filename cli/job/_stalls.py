@@ -33,6 +33,7 @@ async def stopped_workers(supervisor: Supervisor) -> dict[int, str]:
 async def report_stalls(supervisor: Supervisor, client: RecordClient) -> None:
     """Says once what has not changed for the stall warning's time. It stops nothing.
 
+    A frozen worker is only named, since it may be in a debugger.
     Looks are counted, not time, so that a suspension of the whole job is not held against it.
     """
     limit, console = _stall_warning(supervisor), supervisor.console

@@ -1,4 +1,4 @@
-"""KungFu's cluster config: where the runners and the workers listen. docs/elastic-launcher.md.
+"""KungFu's cluster config: where the runners and the workers listen. docs/reference/launcher.md.
 
     {"Runners": [{"IPv4": 2130706433, "Port": 38080}],
      "Workers": [{"IPv4": 2130706433, "Port": 10000}]}

@@ -83,6 +83,7 @@ def _default_store(launcher: LauncherProfile, environ: Environ, one_host: bool, 
         # Kubeflow has told rank 0 "localhost", and the other pods its real name.
         if host == "localhost" and "KUBERNETES_SERVICE_HOST" in environ and not one_host:
             host = outward_address(family)
+        # Our own store needs no PyTorch, and keeps out those who lack the secret.
         # Never MASTER_PORT, which the script may need, nor the next, which another job may.
         return f"tcp://{join_address(host, _STORE_PORTS[port % len(_STORE_PORTS)])}"
     if one_host and (run := launcher.name_run(environ) or read_text(environ, "KUNGFU_JOB_ID")):

@@ -1,4 +1,4 @@
-"""How a rank behaves, as opposed to who it is. docs/environment.md lists the variables."""
+"""How a rank behaves, as opposed to who it is. docs/reference/launcher.md lists the variables."""
 
 import logging
 import os

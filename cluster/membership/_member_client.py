@@ -72,7 +72,10 @@ class MemberClient:
         return self.record
 
     def await_version_after(self, version: int) -> None:
-        """Gives another member a moment to end the version, where that beats a race to write."""
+        """Gives another member a moment to end the version, where that beats a race to write.
+
+        Each loser of a race decides twice. But shared stores are polled, so there all race at once.
+        """
         deadline = Deadline(0 if self._store.persistent else _TURN_SECONDS)
         while self.record.version == version and self._has_news.wait(deadline.time_left):
             self._has_news.clear()

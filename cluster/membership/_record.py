@@ -282,7 +282,10 @@ class JobRecord:
         return self.version == self.restarts and self.outcome is None
 
     def all_workers(self) -> list[WorkerEntry]:
-        """Those in `workers`, or the ranks of a fixed job, which follow from its hosts."""
+        """Those in `workers`, or the ranks of a fixed job, which follow from its hosts.
+
+        Listing those would slow every write, and the largest jobs would not fit in one value.
+        """
         if not (self.policy.is_fixed and self.is_running):
             return list(self.workers.values())
         slots = ((host, slot) for host in self.hosts for slot in range(host.slots))

@@ -98,7 +98,8 @@ class RecordWatcher:
         watched = min(now - self._last_heartbeat, interval + 2 * _POLL_SECONDS + _pause(record))
         self._last_heartbeat = now
         self._store.send_heartbeat(heartbeat_key(launcher))
-        # Each watches the next few in a ring, and further as it finds them quiet.
+        # Each watches the next few in a ring, and further as it finds them quiet. Watching all
+        # would be quadratic.
         others = sorted(set(record.launchers) - {launcher}, key=lambda it: (it < launcher, it))
         reach = _LAUNCHERS_WATCHED + 2 * sum(quiet > 0 for _, quiet in self._heartbeats.values())
         reason = f"its launcher has been silent for {timeout:g} s"

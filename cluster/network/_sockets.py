@@ -35,7 +35,10 @@ def dial(host: str, port: int, family: int, timeout: float) -> socket.socket:
 
 
 def fail_when_dark(connection: socket.socket) -> None:
-    """Has the kernel probe the other host, whose own kernel answers for a slow or frozen server."""
+    """Has the kernel probe the other host, whose own kernel answers for a slow or frozen server.
+
+    Dialling again at a late reply would swamp a server that is only busy.
+    """
     set_keepalive(connection, _TIMES, while_sending=DARK_SECONDS)
 
 

@@ -104,7 +104,11 @@ class Participant(ABC):
         return is_running(record.process, self.process) is False
 
     def is_live(self, other: RendezvousRound) -> bool | None:
-        """Whether the rank 0 of a round in our way still runs. None: ask again soon."""
+        """Whether the rank 0 of a round in our way still runs. None: ask again soon.
+
+        On its own machine the kernel tells, and from another it is pinged through the store. One
+        that is frozen meanwhile is taken for dead, which does not disturb a job that has formed.
+        """
         if self.has_left(other) or other.failure:
             return False
         visible = is_running(other.process, self.process)

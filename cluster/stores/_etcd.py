@@ -84,7 +84,10 @@ class EtcdStore(Store):
         self._post("kv/deleterange", {"key": self._key(key)}, bool)
 
     def send_heartbeat(self, key: str) -> None:
-        """Grants an empty lease anew, for a random time. etcd keeps every put, but no old lease."""
+        """Grants an empty lease anew, for a random time. etcd keeps every put, but no old lease.
+
+        Compacting its history is not ours to do.
+        """
         lease = self._lease(key)
         self._post("lease/revoke", lease, bool)
         self._post("lease/grant", lease | {"TTL": _DAY + int.from_bytes(os.urandom(2))}, bool)

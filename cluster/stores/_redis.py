@@ -86,7 +86,10 @@ class RedisStore(Store):
             client.close()
 
     def _scoped(self, key: str) -> str:
-        """On a cluster, braces round the job's id put all its keys in one slot."""
+        """On a cluster, braces round the job's id put all its keys in one slot.
+
+        Elsewhere there are none, so that keys keep their spelling across releases.
+        """
         root, job, rest = super()._scoped(key).split("/", 2)
         return f"{root}/{{{job}}}/{rest}" if self._is_sharded else f"{root}/{job}/{rest}"
 

@@ -34,7 +34,11 @@ class NativeCall:
 
 
 def prepare_call(request: EngineRequest, program: Program, arena: Arena | None) -> NativeCall:
-    """Makes a call ready to submit. It copies an input that the output would overwrite."""
+    """Makes a call ready to submit. It copies an input that the output would overwrite.
+
+    It copies no other, even for a call with a handle. Large calls would be slower, and one that
+    reads an earlier call's `out` would get stale values.
+    """
     source, target = request.source, request.target
     reads = source.address if source is not None else 0
     writes = target.address if target is not None else 0

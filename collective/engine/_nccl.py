@@ -52,7 +52,11 @@ class Launch:
 
 
 class NcclCalls:
-    """Owns a group's communicator, which its first GPU array makes. For any thread."""
+    """Owns a group's communicator, which its first GPU array makes. For any thread.
+
+    So each membership of an elastic job has a new one. Shrinking or growing one would need a recent
+    NCCL, and the help of every survivor.
+    """
 
     def __init__(self, layout: RankLayout, label: str, *, is_encrypted: bool) -> None:
         self._layout, self._label = layout, label

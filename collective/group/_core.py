@@ -211,7 +211,11 @@ class GroupCore:
             group.abandon_after_fork()
 
     def _rank_if_short(self, is_member: bool) -> int:
-        """-1, or this rank and its limit as one number if it lacks descriptors for a subgroup."""
+        """-1, or this rank and its limit as one number if it lacks descriptors for a subgroup.
+
+        Ranks agree on this first. One that ran out halfway could not tell the others, and would
+        break the parent.
+        """
         # While joining: three for each local rank, the neighbours' lanes, and some to spare.
         needed = 3 * len(self.layout.members) + 3 * self.layout.size.bit_length() + 8
         if not is_member or can_open(needed):

@@ -87,6 +87,7 @@ class StageBuilder:
         native.stages, native.stage_count = self.program.new("kf_stage[]", stages), len(stages)
 
     def _placed(self, stage: Stage, start: int, end_bytes: int, partial_offset: int) -> Stage:
+        # Uneven blocks make no rows for a mirror, so the whole input is loaded first.
         placed = stage | {"needed_bytes": end_bytes if self.extent.is_even else _EVERYTHING}
         for side in _SIDES:
             offset = start * self.extent.unit_bytes
@@ -108,6 +109,7 @@ class StageBuilder:
                     for side in _SIDES
                 )
                 tiles.append(shifted(stage["plan"].blocks, *shifts))
+            # Each further pass would wait for a round trip.
             has_one_pass = first.is_compressed or self.layout.is_distant
             segment = None if has_one_pass else SEGMENT_BYTES // self._partial_bytes
             self._lowered[key] = lower_plan(self.program, first, tiles, segment)

@@ -38,7 +38,8 @@ def all_gather_steps(hosts: Hosts, rank: int, own: Buffer) -> list[Step]:
 def compressed_all_reduce(collective: Collective, hosts: Hosts, rank: int, root: int) -> Plan:
     """For two or more ranks whose sends and copies round: each value meets at most two of those.
 
-    A block's owner copies the same sum that it sends, and so gets the same bits as the others.
+    A ring would round at every hop. A block's owner copies the same sum that it sends, and so gets
+    the same bits as the others.
     """
     sums = [
         step._replace(target=SCRATCH) if step.target == OUTPUT else step

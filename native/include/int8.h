@@ -2,7 +2,10 @@
  *
  * A block is its largest finite magnitude m, as a float of the values' type, and then one byte for
  * each value x: round(x / m * 126), or 127 for infinity, -127 for its negative and -128 for NaN.
- * Only the last block may be short. */
+ * Only the last block may be short.
+ *
+ * 126 steps each way leave those three codes free. With m itself as the scale, no subnormal or huge
+ * block needs a path of its own. */
 #pragma once
 #include <stdint.h>
 

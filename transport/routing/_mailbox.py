@@ -27,6 +27,8 @@ class Mailbox:
     native: Any = None  # until it is opened
     any_peer = 0  # the address of the `kf_peer` that stands for any
     # A thread moves the bytes in place of the loop, and other threads may wait for transfers.
+    # An embedded router has none: its loop is the waiter, and a hop between threads would double a
+    # round trip.
     has_thread = False
 
     def __init__(self, resources: RouterResources) -> None:

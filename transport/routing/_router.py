@@ -220,6 +220,7 @@ class Router:
         core, seconds = self._running(), check_timeout(timeout, self.timeout)
         buffer = None if into is None else writable_bytes(into)
         key, mode = encode_name(name), _RECEIVE | check_kind(kind)
+        # Not `reach`: it would wait on a restarted server for a reply that the old one owed.
         source, leftovers = core.peers.get(peer), core.peers.leftovers
         address, is_plain = (source.replaces or source).address, peer is not source.name
         if leftovers.drops and (is_plain or source.is_gone):

@@ -1,7 +1,8 @@
 """`kf.launch`, in the parent and in the ranks.
 
 Ranks are new interpreters, since OpenMP's pool, autograd's threads and CUDA do not survive a fork.
-They never run the caller's script, as those of multiprocessing do.
+They never run the caller's script, as those of multiprocessing do. They get their function by
+cloudpickle, since multiprocessing's `spawn` cannot find what a notebook defines.
 """
 
 import linecache

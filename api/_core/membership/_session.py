@@ -38,7 +38,11 @@ class _RecordRendezvous(Rendezvous):
 
 
 class VersionSession(Session):
-    """The session among the members of one version. `attempt` counts reconnections."""
+    """The session among the members of one version. `attempt` counts reconnections.
+
+    Each has a new thread and loop. Keeping them would save little, and let an old group's timers
+    and tasks run on.
+    """
 
     def __init__(
         self, job: Job, settings: Settings, member: MemberClient, record: JobRecord, attempt: int

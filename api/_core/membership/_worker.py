@@ -166,6 +166,7 @@ class ElasticWorker:
             self.member.await_version_after(version)
         if self.member.record.version == version:
             self.member.apply(membership.Committed(version, progress, may_leave))
+        # Only now, or a peer could take the closing for a loss, and have this worker dropped.
         self.close_session()
 
     def note_synced(self) -> None:

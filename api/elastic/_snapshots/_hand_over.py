@@ -5,6 +5,7 @@ and a newcomer those of weights that it has loaded and training has not changed.
 any rank that has it, or by broadcast if most lack it.
 
 An optimizer's state is *late*: a newcomer gets it during its first forward and backward passes.
+It gets nothing before it joins, since each step changes every trained weight and moment.
 """
 
 from collections import Counter

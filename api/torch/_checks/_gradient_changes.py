@@ -3,6 +3,9 @@
 Clipping the ranks' gradients and then averaging them is not clipping their average. The rule: once
 the script has read a gradient from autograd, it may only clear it. Until then it may scale, mask,
 shift or replace it, since nothing that it does can depend on the values.
+
+Breaking the rule raises. Reducing at a gradient's first read would instead be a collective, which a
+rank that only logs would make alone.
 """
 
 import weakref

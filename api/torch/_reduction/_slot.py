@@ -40,6 +40,8 @@ class GradientSlot:
         self.forget()
         self._lends = result is not None and self.parameter.numel() > 0
         if self._lends:
+            # Made now, so that nothing is allocated while a gradient moves in. glibc then reuses
+            # the freed gradient. Otherwise page faults doubled the time of backward.
             self._source = private.with_own_storage(source, *self._layout)
             self._result = private.with_own_storage(result, *self._layout)
         else:

@@ -16,7 +16,8 @@
 #define ABORT_DELAY_NS (SECOND_NS / 10)
 /* After a failure here, Python tells them and then allows the abort, unless it is held up. */
 #define TELLING_NS SECOND_NS
-/* Python times a launch out, and names the rank at fault. We do if it has not, this much later. */
+/* Python times a launch out, and names the rank at fault. We do if it has not, this much later:
+ * an embedded router's loop may itself be waiting for the stream. */
 #define DEADLINE_MARGIN_NS (3 * SECOND_NS)
 #define FINALIZE_NS (2 * SECOND_NS)
 

@@ -33,7 +33,7 @@ static int is_idle(const gpu_state *g) {
     return status.finished == status.launches;
 }
 
-/* Only now, so that it loads what earlier calls have stored. */
+/* Only now, so that the call's path is known, and it loads what earlier calls have stored. */
 static outcome open_mirror(kf_engine *e, call *c) {
     kf_mirror_arrays *arrays = &c->public.gpu->arrays;
     if (!is_idle(&e->driver.gpu)) return BLOCKED;

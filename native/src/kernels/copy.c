@@ -1,3 +1,5 @@
+/* On Zen 4, none of these gained anything beyond the noise: further software prefetching, 512-bit
+ * copies, huge pages for the arena, and streaming stores for results in `kf.empty` arrays. */
 #include "kernels/copy.h"
 
 #include <string.h>

@@ -2,7 +2,8 @@
  *
  * The processor's instruction takes three cycles, but one can start in each. So a block is three
  * strips that are summed side by side, and then joined. Where the processor has a 512-bit
- * carry-less multiply, long data is first folded with that. */
+ * carry-less multiply, long data is first folded with that. The 256-bit VPCLMULQDQ is not used: it
+ * gained a fifth on Zen 3, but lost on a shared core. */
 #include "kernels/crc32c.h"
 
 #include <string.h>

@@ -4,7 +4,8 @@
  * waits for wakes no thread. It goes on holding them after its call, since it will probably be
  * back. All other channels are *watched* in an epoll set, which the background serves: the
  * mailbox's thread, or else the router's loop. The background gets a held channel back when an
- * urgent transfer needs it, when its caller sleeps, or when nobody has read it for a tick. */
+ * urgent transfer needs it, when its caller sleeps, or when nobody has read it for a tick.
+ * Watching costs the sender a system call, and wakes a thread here. */
 #include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -150,6 +151,8 @@ static int shares_core_with_peer(kf_transfer *t) {
     return 0;
 }
 
+/* A sleeper leaves its channels to the background. It then needs no descriptor of its own, and
+ * polls none that the router may close. The second wake-up is little beside the spin before it. */
 static void sleep_until(kf_transfer *t, uint64_t deadline) {
     struct timespec until = timespec_of(deadline);
     set_urgent(t, 1);

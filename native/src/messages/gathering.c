@@ -2,7 +2,9 @@
  *
  * A task that sends them in a row would otherwise spend most of its time on their packets. What is
  * gathered goes at the loop's next turn. The task may block the loop before that, so a thread,
- * which starts at the first burst, sends it if it has waited too long. */
+ * which starts at the first burst, sends it if it has waited too long.
+ *
+ * The kernel holds the bytes, and we do not, so that a send which has returned outlives a kill. */
 #include "messages/state.h"
 
 /* So many sends with gaps this short are a burst. */

@@ -6,7 +6,9 @@
  *
  * In a compressed plan, every send and copy rounds its source to int8, a chunk at a time. With a
  * residual, a step that reads INPUT adds that to it. The error of rounding a block then replaces
- * the residual: a send from INPUT writes it, and so does the copy of the rank's own sum. */
+ * the residual: a send from INPUT writes it, and so does the copy of the rank's own sum. The
+ * error is kept here, and not by an optimizer, which sees neither a host's sum nor the second
+ * rounding. One array holds both errors, since no rank rounds a block twice. */
 #pragma once
 #include "net/lane.h"
 

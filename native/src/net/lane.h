@@ -1,5 +1,8 @@
 /* Lanes: the connections that the router lends to an engine, one for each peer.
  *
+ * The engine moves their bytes itself. A hop to the router's loop would cost far more than a small
+ * call, and while the script runs Python, that loop waits for the GIL after each system call.
+ *
  * A lane that is not attached yet, or has failed, simply never moves. Whom to blame for a failure
  * is not decided here: a peer also closes its lanes when it gives up because of a third rank. */
 #pragma once

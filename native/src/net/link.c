@@ -1,5 +1,9 @@
 /* Sockets and single-producer, single-consumer rings behind one interface.
  *
+ * Even a large message goes through the ring, in two copies that overlap. One copy by the kernel
+ * leaves the sender's core idle, and is slower. Splitting that copy between the two would let a
+ * frozen sender write after the call had failed.
+ *
  * Every shared word has one writer. Positions count bytes from the start of the stream.
  *
  * A side that wants to sleep stores a new number for its sleep, then looks at the ring once more.

@@ -122,6 +122,8 @@ static void frame(kf_records *r, uint64_t length, uint32_t crc) {
     out->unwritten = sizeof(header) + length;
 }
 
+/* It copies, because the engine reuses its scratch at once. Leaving the copy out made an all-reduce
+ * no faster. */
 int64_t kf_records_append(kf_records *r, const void *data, uint64_t size) {
     sender *out = &r->out;
     size = smaller(size, smaller(r->longest, room(r)));

@@ -64,6 +64,7 @@ static kf_link_state look(const kf_resumable *l) {
     return state;
 }
 
+/* The kernel copies from the resend ring. Lending it the pages with vmsplice was no faster. */
 static int64_t write_plain(kf_resumable *l, const kf_piece *pieces) {
     struct iovec parts[] = {{(void *)pieces[0].data, pieces[0].size},
                             {(void *)pieces[1].data, pieces[1].size}};

@@ -41,7 +41,8 @@ static struct {
 } openssl;
 static char why_not_loaded[200];
 
-/* A copy that Python has loaded is found by its name too. It is never closed. */
+/* We load it ourselves, since Python's `ssl` gives C no access to a connection. A copy that Python
+ * has loaded is found by its name too. It is never closed. */
 static void load_openssl(void) {
     void *library = dlopen("libssl.so.3", RTLD_NOW);
     if (!library) library = dlopen("libssl.so.1.1", RTLD_NOW);

@@ -1,4 +1,5 @@
-/* `RecordedCall`: a peer-to-peer call in the journal. The GIL keeps its recorder to one writer. */
+/* `RecordedCall`: a peer-to-peer call in the journal. The GIL keeps its recorder to one writer.
+ * That costs nothing, since such calls begin and end in Python anyway. */
 #include "python/objects.h"
 
 #include "common/threads.h"

@@ -1,4 +1,5 @@
-/* Repeats a blocking collective that Python has made before, in one step. */
+/* Repeats a blocking collective that Python has made before, in one step.
+ * Through cffi, a 4-byte all-reduce took 1.6 times as long as MPI's. */
 #include "python/objects.h"
 
 #include "engine/state.h"

@@ -6,6 +6,7 @@
 
 #include "common/common.h"
 
+/* Coarse unless a timeline or metrics need more: the journal times even the smallest calls. */
 static uint64_t read_clock(const kf_recorder *r) {
     return read_clock_ns(r->is_precise ? CLOCK_MONOTONIC : CLOCK_MONOTONIC_COARSE);
 }
