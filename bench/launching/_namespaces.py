@@ -89,7 +89,7 @@ def _add_delay(switch: "_Namespace", seconds: float, stack: contextlib.ExitStack
 
 
 def _tune_for_long_link(host: "_Namespace", bytes_in_flight: float) -> None:
-    """What docs/clusters.md tells the operator of such a link to do."""
+    """What docs/guide/clusters.md tells the operator of such a link to do."""
     most = min(max(round(4 * bytes_in_flight), 6 << 20), 1 << 30)
     host.set("tcp_rmem", f"4096 131072 {most}")
     host.set("tcp_wmem", f"4096 16384 {most}")

@@ -5,6 +5,7 @@ They meet as a KungFu job of their own, which carries only what the others need 
 """
 
 import os
+import secrets
 import socket
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -12,7 +13,6 @@ from multiprocessing.connection import wait
 from typing import Any, Self, TypeVar
 
 import kungfu as kf
-from kungfu._core import join_world, session_of
 from kungfu.cli.flags import LaunchOptions
 from kungfu.cli.hosts import PlacedHost
 from kungfu.cli.job import DEFAULT_PORT
@@ -63,8 +63,10 @@ class Team:
         # Ranks are numbered host by host, as kungfu-run does, however the tasks were dealt out.
         local_rank = addresses[: job.rank].count(address)
         rank = list(hosts.elements()).index(address) + local_rank
-        joined = session_of(join_world()).job  # with the secret, if that came through a store
-        place = replace(joined, rank=rank, port=0, local_rank=local_rank, local_size=hosts[address])
+        if not job.secret and (job.rendezvous or "").startswith("torch:"):
+            # Hosts under torchrun need have no secret in common, and its store is no more private.
+            job = replace(job, secret=kf.broadcast_object(secrets.token_hex(16).encode()))
+        place = replace(job, rank=rank, port=0, local_rank=local_rank, local_size=hosts[address])
         return cls(rank == 0, address, job=place), hosts
 
     def share(self, value: T) -> T:

@@ -188,7 +188,7 @@ def _values(dtype: str, size: int, rank: int, op: str) -> Array:
 
 @lru_cache(maxsize=_INT8_BLOCK)
 def _int8_bounds(dtype: str, hosts: tuple[int, ...], width: int) -> Array:
-    """The error that docs/api.md allows in a block of `width`, by where in the table it starts."""
+    """The documented error of a block of `width`, by where in the table it starts."""
     size = sum(hosts)
     tables = [_table(dtype, size, rank).astype(np.float64) for rank in range(size)]
     sums = [*np.add.reduceat(tables, [0, *itertools.accumulate(hosts[:-1])]), np.sum(tables, 0)]

@@ -13,7 +13,7 @@ from kungfu.cluster import StoreError
 from kungfu.cluster.hosts import ProcessIdentity
 from kungfu.cluster.membership import JobPolicy, JobRecord
 from kungfu.cluster.rendezvous import RankClaim, RendezvousRound, exited_ranks
-from kungfu.collective import Tuning
+from kungfu.collective import STRATEGY_NAMES, Collective, Tuning
 from kungfu.collective.operations import parse_scatter_header
 from kungfu.collective.p2p import ReceiveBuffer, parse_note
 from kungfu.native import Journal, KungFuError, address_of, journal_label, record_call
@@ -54,11 +54,13 @@ def feed_tuning(data):
         except ValueError as error:
             assert "kungfu-bench --tune" in str(error)
         else:
-            assert all(type(value) is int and value >= 0 for value in vars(tuning).values())
+            *thresholds, _ = vars(tuning).values()
+            assert all(type(value) is int and value >= 0 for value in thresholds)
+            assert tuning.strategy_for(Collective.REDUCE, 4).name in STRATEGY_NAMES
 
 
 def spell_note(dtype, itemsize, shape, is_tensor=False, rank=1, text=b"", sort=0):
-    """As docs/protocol.md has it, without the encoder."""
+    """As collective/p2p/_notes.py describes it, without the encoder."""
     array = struct.pack(f"<BB{len(shape)}QI", sort, len(shape), *shape, itemsize)
     return array + dtype + b"\0" + struct.pack("<?I", is_tensor, rank) + text
 
@@ -94,12 +96,12 @@ def feed_store_record(data):
 
 
 _PROCESS = ProcessIdentity("host", 1, 2, "pids", "network")
-_THRESHOLDS = {"ring_block_bytes": 1}
+_TUNING = {"format": "kungfu-tuning", "version": 2, "thresholds": {"ring_block_bytes": 1}}
 TARGETS = {
     "journal": (feed_journal, [b'{"format": 2, "pid": 1}', b"\0\0\x09\x01\0\x07"]),
     "tuning": (
         feed_tuning,
-        [json.dumps({"format": "kungfu-tuning", "version": 1, "thresholds": _THRESHOLDS}).encode()],
+        [json.dumps(_TUNING | {"strategies": [["reduce", 0, 9, "RING"]]}).encode()],
     ),
     "note": (
         feed_note,

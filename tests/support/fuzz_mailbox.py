@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kungfu.native import address_of, collect_transfers, ffi, lib, post_transfer
 
-# As docs/protocol.md has them, without the encoder.
+# As native/src/messages/state.h has them, without the encoder.
 MESSAGE, OFFER, ASK, DATA, WITHDRAW, CREDIT, PING, PONG, GOODBYE, PUSH, SKIP = range(1, 12)
 HEADER = struct.Struct("<HHIQQ")
 LARGEST_EAGER, CHUNK, WINDOW = 256 << 10, 1 << 20, 4 << 20
