@@ -28,7 +28,9 @@ def check_the_manuals_example():
     """Under kungfu-run's default of one visible GPU."""
     from support.fake_torch_cuda import CudaAsCpu
 
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/gpu.md").read_text(), re.DOTALL)[1]
+    example = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/gpu.md").read_text(), re.DOTALL
+    )[1]
     with CudaAsCpu():
         exec(example, names := {})
     assert (names["total"] == 4).all() and kf.nccl_use().calls == 2

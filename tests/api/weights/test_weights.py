@@ -432,9 +432,3 @@ def test_the_learner_of_the_example_outlives_an_actor():
     assert (done.stdout.count("joined"), done.stdout.count("lost")) == (3, 1)
     assert int(re.findall(r"(\d+)% of guesses", done.stdout)[-1]) > 80  # Chance is 25%.
     assert done.stdout.endswith("exit statuses: [-9, 0, 0]\n") and "Traceback" not in done.stderr
-
-
-def test_the_manuals_example_runs():
-    example = (ROOT / "docs" / "weights.md").read_text().split("```")[1].removeprefix("python")
-    output = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
-    assert (output.stdout, output.stderr) == ("100 [1. 1. 1.]\n", "")

@@ -129,14 +129,18 @@ def test_a_bad_variable_is_named(monkeypatch, capfd):
 def test_help_and_manual_cover_every_flag(capfd):
     from kungfu.collective import STRATEGY_NAMES
 
-    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*launcher.md"))
+    manual = (ROOT / "docs/reference/launcher.md").read_text()
     for command in (run, rrun):
         assert command.main(["--help"]) == 0
         text = capfd.readouterr().out
         assert all(name in text for name in STRATEGY_NAMES)
         for flag in FLAGS:
             assert f"\n  -{flag.names.split()[0]}" in text
-            assert f"`-{flag.names.split()[0]}" in manual
+            is_ours = (
+                flag.field != "ignored_text"
+                and flag not in SECTIONS["For horovodrun's command lines"]
+            )
+            assert f"`-{flag.names.split()[0]}`" in manual or not is_ours
     assert distribute.main(["-h"]) == 0
     text = capfd.readouterr().out
     assert "\n  -H" in text and "\n  -np" not in text

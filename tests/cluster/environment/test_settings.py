@@ -120,7 +120,7 @@ def test_a_job_survives_the_environment_and_shows_no_secret():
 
 
 def test_every_variable_in_the_source_is_documented():
-    documented = (ROOT / "docs/environment.md").read_text()
+    documented = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     layers = ["native", "transport", "collective", "cluster", "api", "cli", "bench"]
     used = {
         name

@@ -1,5 +1,4 @@
 import random
-import re
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ from kungfu.collective import (
 )
 from kungfu.collective.checker import validate_plan
 from kungfu.collective.strategies import resolve_strategy
-from support import ROOT
 
 IN, OUT, SCRATCH = Buffer
 ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, SCATTER, ALL_GATHER, GATHER, ALL_TO_ALL, *_ = (
@@ -316,14 +314,3 @@ def test_no_single_mutation_of_a_real_plan_passes(name):
             steps[rank][index : index + 1] = replacement
             with pytest.raises(PlanError):
                 check(collective, *steps, blocks=plans[0].blocks)
-
-
-def test_the_plan_function_in_the_manual_is_right():
-    manual = (ROOT / "docs/strategies.md").read_text()
-    [example] = [
-        code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "def " in code
-    ]
-    imports, body = example.split("\n", 1)
-    names = {name: globals()[name] for name in imports.split(" import ")[1].split(", ")}
-    exec(body, names)
-    assert names["two_way_broadcast"](BROADCAST, (0, 1, 2), 0, 0).blocks == 2

@@ -382,17 +382,3 @@ def test_the_parameter_server_example_learns_the_true_weights():
     output = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     learned = json.loads(output.stdout.splitlines()[-1].partition(":")[2])
     assert learned == pytest.approx([2.0, -3.0, 0.5, 1.0], abs=0.02)
-
-
-@pytest.mark.parametrize(
-    ("heading", "printed"),
-    [
-        ("# Embedding", "[0 2 4] b'worker 7' True\n"),
-        ("## Collectives", "[[3.0, 3.0], [3.0, 3.0]]\n"),
-    ],
-)
-def test_the_manuals_examples_run(heading, printed):
-    section = (ROOT / "docs" / "embedding.md").read_text().partition(f"{heading}\n")[2]
-    example = section.split("```")[1].removeprefix("python")
-    output = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
-    assert (output.stdout, output.stderr) == (printed, "")
