@@ -44,17 +44,20 @@ def find_verdict(rows: list[dict[str, Any]], *, among_strategies: bool) -> list[
     return [
         size_range
         for table in tables.values()
-        for size_range in _ranges([table[size] for size in sorted(table) if len(table[size]) > 1])
+        for size_range in _ranges(
+            [table[size] for size in sorted(table) if len(table[size]) > 1], among_strategies
+        )
     ]
 
 
-def _ranges(sizes: list[_Rows]) -> Iterator[SizeRange]:
+def _ranges(sizes: list[_Rows], among_strategies: bool) -> Iterator[SizeRange]:
     judged, best = [], ""
     for rows in sizes:
         by_time = sorted(rows, key=lambda name: rows[name]["seconds"])
         unbeaten = [name for name in by_time if not _is_slower(rows[name], rows[by_time[0]])]
         # A tie is no reason to leave the default, or to change between sizes.
-        best = next(name for name in ("AUTO", best, by_time[0]) if name in unbeaten)
+        preferred = ("AUTO", best) if among_strategies else ()
+        best = next(name for name in (*preferred, by_time[0]) if name in unbeaten)
         judged.append((best, unbeaten, rows))
     for (best, _), group in itertools.groupby(judged, lambda each: (each[0], len(each[1]) > 1)):
         _, unbeaten_by_size, tables = zip(*group, strict=True)

@@ -42,6 +42,14 @@ def test_each_range_of_sizes_has_its_best_and_its_ties():
     assert [each.name for each in chosen] == ["AUTO", "RING", "RING", "AUTO"]
 
 
+def test_a_tie_among_libraries_names_the_lowest_median():
+    rows = rows_of({4: {"A": 1, "B": 2}, 64: {"A": [2, 0.5, 2, 0.5, 2], "B": 1}})
+    assert [(r.best, r.ties) for r in find_verdict(rows, among_strategies=False)] == [
+        ("kungfu A", []),
+        ("kungfu B", ["kungfu A"]),
+    ]
+
+
 def test_too_few_rounds_decide_nothing():
     rows = rows_of({4: {"AUTO": 9, "RING": 1}})
     for row in rows:
