@@ -13,8 +13,6 @@
 
 #include "shm/exchange.h"
 
-/* A piece stays in the nearest cache between being reduced and being copied to the others. */
-#define PIECE_BYTES 8192
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 
 typedef struct {

@@ -8,8 +8,6 @@
 /* An output this large would only push everything else out of the cache. But streaming into
  * an array that is also an input, as a broadcast's is, was slower at every size. */
 #define STREAMED_OUTPUT_BYTES (8u << 20)
-/* A piece stays in the nearest cache between being reduced and being copied back. */
-#define PIECE_BYTES 8192
 
 typedef struct {
     exchange_state *state;

@@ -5,6 +5,9 @@
 #include "reduce.h"
 #include "shm/board.h"
 
+/* A piece stays in the nearest cache between being reduced and being copied to the others. */
+#define PIECE_BYTES 8192
+
 /* Our mapping of a member's arena. */
 typedef struct {
     char *base;
