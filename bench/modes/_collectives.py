@@ -10,7 +10,6 @@ from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.reporting import PLAIN_TCP, strategies_by_size
 from kungfu.bench.timing import Contender
 from kungfu.bench.workload import POINT_TO_POINT, Case, Variant
-from kungfu.collective import Tuning
 
 
 def measure_on_limited_links(run: BenchRun) -> None:
@@ -37,9 +36,8 @@ def measure_collectives(run: BenchRun, *further_peers: Contender) -> None:
         for case in run.progress.track(run.cases()):
             time_case(run, case, run.own_contenders(), peers)
     if run.options.tune:
-        base = Tuning.load(path) if (path := run.options.launch.tuning) else Tuning()
         ranges = [each for each in run.verdict() if each.collective not in POINT_TO_POINT]
-        replace(base, strategies=strategies_by_size(ranges)).save(run.options.tune)
+        replace(run.tuning, strategies=strategies_by_size(ranges)).save(run.options.tune)
 
 
 def time_case(

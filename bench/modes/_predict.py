@@ -5,7 +5,7 @@ from collections import Counter
 
 from kungfu.bench.modes._run import BenchRun
 from kungfu.bench.workload import POINT_TO_POINT, Case, Variant
-from kungfu.collective import Collective, Tuning
+from kungfu.collective import Collective
 from kungfu.collective.cost import Network, predict_call
 from kungfu.collective.operations import Signature
 from kungfu.transport.arrays import resolve_dtype
@@ -43,11 +43,11 @@ def predict(run: BenchRun, variant: Variant, case: Case) -> float:
         return float(waiting + case.nbytes / run.options.bandwidth)
     hosts, total = list(run.layout.hosts.elements()), 0.0
     collective, dtype = Collective(case.collective), resolve_dtype(case.dtype)
-    tuning = Tuning.load(path) if (path := run.options.launch.tuning) else None
+    strategy = variant.strategy or "AUTO"
     op, network = case.op if collective.is_reducing else None, _network(run)
     blocks = len(hosts) if collective in (Collective.ALL_GATHER, Collective.GATHER) else 1
     for elements, calls in Counter(map(math.prod, case.shapes())).items():
         signature = Signature("", collective, dtype, (elements // blocks,), op, root=0)
         signature = signature._replace(compression=variant.compression)
-        total += calls * predict_call(signature, hosts, network, variant.strategy or "AUTO", tuning)
+        total += calls * predict_call(signature, hosts, network, strategy, run.tuning)
     return total / case.operations

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import psutil
 
@@ -26,6 +27,7 @@ from kungfu.bench.reporting import ProgressBar, Report
 from kungfu.bench.timing import Contender, Timings, rotated
 from kungfu.bench.units import spell_size
 from kungfu.bench.workload import ELEMENTWISE, REDUCING, Case, Variant
+from kungfu.collective import Tuning
 from kungfu.native.formatting import count_text
 
 _MOST_SAMPLES = 100_000
@@ -37,6 +39,11 @@ class BenchRun(Report):
 
     progress: ProgressBar = field(default_factory=ProgressBar)
     _jobs: dict[str, BenchJob] = field(default_factory=dict)  # the latest of each library
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        """That of -tuning, or the default."""
+        return Tuning.load(path) if (path := self.options.launch.tuning) else Tuning()
 
     def own_libraries(self) -> list[Library]:
         by_links = [KUNGFU_BY_LINKS[word] for word in self.options.links]

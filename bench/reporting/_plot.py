@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from kungfu.bench.reporting._report import Report, ResultRow
+from kungfu.bench.reporting._report import Report, ResultRow, spell_call
 from kungfu.bench.reporting._spread import interval
 from kungfu.transport.files import atomic_write
 
@@ -53,7 +53,7 @@ def _draw_speeds(report: Report, calls: list[tuple[str, str]], grid: Any) -> Non
     kind = "predicted " if report.options.mode == "predict" else ""
     for (collective, op), pair in zip(calls, grid, strict=True):
         rows = [row for row in report.rows if (row["collective"], row["op"]) == (collective, op)]
-        call = collective if op == "sum" else f"{collective} ({op})"
+        call = spell_call(collective, op)
         for axes, (key, factor, label) in zip(pair, _CHARTS, strict=True):
             _draw(axes, rows, key, factor)
             axes.set_title(f"{call} of {rows[0]['dtype']}, {report.layout.describe()}")

@@ -106,6 +106,10 @@ class Report:
             file.write(json.dumps(document, indent=2).encode() + b"\n")
 
 
+def spell_call(collective: str, op: str) -> str:
+    return collective if op == "sum" else f"{collective} ({op})"
+
+
 def hardware() -> ResultRow:
     return {
         "cpu": processor(),

@@ -8,7 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from kungfu.bench.reporting._report import Report, ResultRow, hardware
+from kungfu.bench.machine import processor
+from kungfu.bench.reporting._report import Report, ResultRow, spell_call
 from kungfu.bench.reporting._spread import FEWEST_ROUNDS, ratios_by_round, spread
 from kungfu.bench.reporting._verdict import SizeRange, advise
 from kungfu.bench.units import spell_number
@@ -33,8 +34,7 @@ def print_report(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=1000)
     mode = report.options.mode
     if mode != "predict":
-        machine = hardware()
-        for name, methods in (report.processors or {machine["cpu"]: ""}).items():
+        for name, methods in (report.processors or {processor(): ""}).items():
             console.print(f"{name}: KungFu {methods}" if methods else name)
         console.print(", ".join(dict.fromkeys(report.libraries.values())))
     kind = "PREDICTED: " if mode == "predict" else ""
@@ -54,11 +54,7 @@ def print_report(report: Report) -> None:
 def _subject(mode: str, row: ResultRow) -> str:
     if mode in _SUBJECTS:
         return _SUBJECTS[mode]
-    return f"{_call(row['collective'], row['op'])} of {row['dtype']}"
-
-
-def _call(collective: str, op: str) -> str:
-    return collective if op == "sum" else f"{collective} ({op})"
+    return f"{spell_call(row['collective'], row['op'])} of {row['dtype']}"
 
 
 def _print_verdict(console: Console, report: Report, verdict: list[SizeRange]) -> None:
@@ -71,7 +67,7 @@ def _print_verdict(console: Console, report: Report, verdict: list[SizeRange]) -
 
     rows = [
         {
-            "call": _call(each.collective, each.op),
+            "call": spell_call(each.collective, each.op),
             "sizes": " to ".join(dict.fromkeys([each.cases[0], each.cases[-1]])),
             "best": each.best,
             "next best": (runner_up := next(iter(each.ratios))),

@@ -62,13 +62,11 @@ class BenchRank:
         token, *address = json.loads(os.environ[CONTROL_VARIABLE])
         # Ranks under one kernel read the same clock.
         clock = Path("/proc/sys/kernel/random/boot_id").read_text()
-        facts: ControlMessage = {
+        facts = {
             "rank": self.rank,
             "size": self.size,
             "version": self.version,
             "clock": clock,
-        }
-        facts |= {
             "cpus": [*os.sched_getaffinity(0)],
             "processor": processor(),
             "methods": self.methods,
