@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from kungfu.native import TYPE_CODES, Arena
+from kungfu.native import TYPE_CODES, Arena, address_of, ffi
 from kungfu.transport.arrays import (
     DataType,
     new_array,
@@ -429,7 +429,8 @@ def test_shared_arrays_lie_in_the_arena():
         x[...] = 1
         view = update_array(x)
         assert (type(x), view.shape, view.dtype) == (kind, lengths, resolve_dtype(dtype))
-        assert arena.locate(view.address, view.nbytes)
+        assert (found := ffi.cast("kf_shared_array *", arena.locate(view.address, view.nbytes)))
+        assert (found.offset, address_of(found.address)) == (0, view.address)
         del x, view
     assert shared_array(arena, (3, 0), torch.float32).shape == (3, 0)
     assert shared_array(arena, (3, 0), np.float32).shape == (3, 0)
